@@ -1,0 +1,3 @@
+from ds4ctl.cli.main import main
+
+main()

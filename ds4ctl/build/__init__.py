@@ -1,0 +1,1 @@
+"""One immutable build per commit, backend and set of variables."""

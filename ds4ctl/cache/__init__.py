@@ -1,0 +1,1 @@
+"""The index of the cache directory and the ledger of what happened to it."""

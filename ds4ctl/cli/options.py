@@ -1,0 +1,28 @@
+"""Options that many commands share."""
+
+import click
+
+from ds4ctl.home import Home
+
+_HOME = "ds4ctl.home"
+
+
+def _remember_home(context: click.Context, _parameter: click.Parameter, folder: str | None) -> None:
+    if folder:
+        context.meta[_HOME] = folder
+
+
+# Accepted before or after the command's name; the command reads it with current_home().
+home_option = click.option(
+    "--home",
+    metavar="DIR",
+    expose_value=False,
+    is_eager=True,
+    callback=_remember_home,
+    help="Folder for the config and all state (default: DS4CTL_HOME, else XDG folders).",
+)
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+
+
+def current_home() -> Home:
+    return Home.find(click.get_current_context().meta.get(_HOME))

@@ -1,0 +1,1 @@
+"""config.toml: its settings, how it is read, and how it is edited."""

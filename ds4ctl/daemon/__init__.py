@@ -1,0 +1,1 @@
+"""The daemon that looks after one ds4-server."""

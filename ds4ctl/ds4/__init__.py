@@ -1,0 +1,1 @@
+"""What ds4-server says and writes."""

@@ -1,0 +1,1 @@
+"""The checkout: clone, fetch, guard rails, move to the pin."""

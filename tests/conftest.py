@@ -1,0 +1,21 @@
+import os
+
+import pytest
+
+# Snapshots are stored in colour.
+os.environ.pop("NO_COLOR", None)
+
+
+@pytest.fixture(autouse=True)
+def isolated(tmp_path, monkeypatch):
+    """No test sees a real home, the user's git settings or the machine's ds4 lock."""
+    for name in list(os.environ):
+        if name.startswith(("DS4", "XDG_", "GIT_")):
+            monkeypatch.delenv(name)
+    user = tmp_path / "user"
+    user.mkdir()
+    monkeypatch.setenv("HOME", str(user))
+    monkeypatch.setenv("DS4CTL_HOME", str(tmp_path / "home"))
+    monkeypatch.setenv("DS4_LOCK_FILE", str(tmp_path / "ds4.lock"))
+    monkeypatch.setenv("GIT_CONFIG_NOSYSTEM", "1")
+    monkeypatch.setenv("TZ", "UTC")
