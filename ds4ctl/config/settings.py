@@ -52,6 +52,25 @@ class AlertSettings:
 
 
 @dataclass(frozen=True)
+class RoutingSettings:
+    strategy: str = "reusable"
+
+
+@dataclass(frozen=True)
+class ModelSettings:
+    windows: tuple[int, ...] = (0,)
+
+
+@dataclass(frozen=True)
+class NodeSettings:
+    ssh: str | None = None
+    # Text, because with `ssh` it names a folder on the other machine. Absolute without `ssh`.
+    home: str | None = None
+    url: str | None = None
+    vllm_events: str | None = None
+
+
+@dataclass(frozen=True)
 class Config:
     server: ServerSettings
     source: SourceSettings = SourceSettings()
@@ -59,3 +78,6 @@ class Config:
     cache: CacheSettings = CacheSettings()
     metrics: MetricsSettings = MetricsSettings()
     alerts: AlertSettings = AlertSettings()
+    routing: RoutingSettings = RoutingSettings()
+    models: Mapping[str, ModelSettings] = field(default_factory=dict)
+    nodes: Mapping[str, NodeSettings] = field(default_factory=dict)

@@ -1,0 +1,123 @@
+"""Changing one setting in config.toml, and leaving the rest as its owner wrote it."""
+
+import fcntl
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from ds4ctl.config.document import Key, decode, format_key, format_value, parse_toml, read_file
+from ds4ctl.config.load import bad_value, check_settings
+from ds4ctl.config.schema import is_variable, kind_of, known_key, split_key
+from ds4ctl.errors import BadInput, Failed
+from ds4ctl.files import write_atomically
+
+
+def typed_value(dotted_key: str, text: str) -> Any:
+    """The TOML value that a word on the command line stands for."""
+    key = known_key(dotted_key)
+    kind = kind_of(key)
+    try:
+        return kind.typed(text) if kind else text
+    except ValueError as error:
+        problem = bad_value(key, error)
+        raise BadInput(problem.message, problem.hint) from None
+
+
+def set_setting(path: Path, dotted_key: str, value: Any) -> None:
+    """Refuses a change that adds a problem. Problems that other keys already had do not stand in its way."""
+    _edit(path, known_key(dotted_key), str(value) if isinstance(value, Path) else value)
+
+
+def unset_setting(path: Path, dotted_key: str) -> bool:
+    """Whether the file had the key. A misspelt key, or a whole section, can be removed too."""
+    removed = _edit(path, split_key(dotted_key), None)
+    if not removed:
+        known_key(dotted_key)
+    return removed
+
+
+@contextmanager
+def editing(path: Path) -> Iterator[None]:
+    """One editor at a time. The lock is on the folder, because each edit replaces the file."""
+    folder = None
+    try:
+        # Without the folder, the read that follows says what is wrong. Some network disks cannot lock one.
+        with suppress(OSError):
+            folder = os.open(os.path.dirname(os.path.realpath(path)), os.O_RDONLY | os.O_DIRECTORY)
+            fcntl.flock(folder, fcntl.LOCK_EX)
+        yield
+    except OSError as error:
+        raise Failed(
+            f"Cannot write {path}: {error.strerror}.", "Check the folder's permissions and free space."
+        ) from error
+    finally:
+        if folder is not None:
+            os.close(folder)
+
+
+def _edit(path: Path, key: Key, value: Any) -> bool:
+    with editing(path):
+        document = decode(read_file(path), path)
+        before = parse_toml(document.text, path)
+        wanted = _changed(before, key, list(value) if isinstance(value, tuple) else value)
+        _refuse_new_problems(before, wanted, key if value is not None else None, path)
+        if repr(wanted) == repr(before):
+            return False
+        try:
+            text = _rewrite(document.text, key, value)
+            data = document.encode(text)
+            faithful = _essence(parse_toml(decode(data, path).text, path)) == _essence(wanted)
+        except (ValueError, TypeError, LookupError, BadInput):
+            faithful = False
+        if not faithful:
+            raise BadInput(f"Cannot safely change {format_key(key)} in {path}.", "Edit the file by hand.")
+        write_atomically(path, data)
+        return True
+
+
+def _changed(table: Any, key: Key, value: Any) -> Any:
+    """A copy with the key set, or removed if the value is None."""
+    name = key[0]
+    if value is None and not (isinstance(table, dict) and name in table):
+        return table
+    copy = dict(table) if isinstance(table, dict) else {}
+    copy[name] = _changed(copy.get(name), key[1:], value) if key[1:] else value
+    if copy[name] is None:
+        del copy[name]
+    return copy
+
+
+def _essence(table: dict[str, Any], prefix: Key = ()) -> dict[Key, str]:
+    """The values, without order or empty tables, in a form where NaN equals itself."""
+    values = {}
+    for name, item in table.items():
+        key = (*prefix, name)
+        values |= _essence(item, key) if isinstance(item, dict) else {key: repr(item)}
+    return values
+
+
+def _refuse_new_problems(before: dict[str, Any], after: dict[str, Any], key: Key | None, path: Path) -> None:
+    old = {problem.key for problem in check_settings(before, path)[1]}
+    setting = key[:2] if key and is_variable(key) else key
+    for problem in check_settings(after, path)[1]:
+        if problem.key not in old or problem.key == setting:
+            raise BadInput(problem.message, f"{problem.hint} The config was not changed.".lstrip())
+
+
+def _rewrite(text: str, key: Key, value: Any) -> str:
+    import tomlkit  # Slow to import, and the daemon seldom needs it.
+
+    document = tomlkit.parse(text if text.endswith("\n") or not text else text + "\n")
+    table: Any = document
+    for depth, name in enumerate(key[:-1], start=1):
+        if not isinstance(table.get(name), dict):
+            is_inline = isinstance(table, tomlkit.items.InlineTable) or (depth == 2 and is_variable(key))
+            table[name] = tomlkit.inline_table() if is_inline else tomlkit.table()
+        table = table[name]
+    if value is None:
+        del table[key[-1]]
+    else:
+        table[key[-1]] = tomlkit.value(format_value(value))
+    return tomlkit.dumps(document)

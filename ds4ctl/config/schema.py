@@ -1,0 +1,148 @@
+"""Every setting, described once. A new one needs a field in settings.py, a row here and a row in the manual."""
+
+from collections.abc import Iterator
+from difflib import get_close_matches
+from typing import Any
+
+from ds4ctl.config import kinds, settings
+from ds4ctl.config.document import Key, format_key
+from ds4ctl.config.kinds import Kind, optional
+from ds4ctl.errors import BadInput
+from ds4ctl.units import MIB
+
+BACKENDS = ("auto", "metal", "cuda", "cuda-spark", "rocm", "cpu")
+
+# Each section's class, which holds the defaults, and the kind of each of its settings.
+SECTIONS: dict[str, tuple[type, dict[str, Kind]]] = {
+    "source": (
+        settings.SourceSettings,
+        {
+            "repo": kinds.REPOSITORY,
+            "ref": kinds.TEXT,
+            "pin": optional(kinds.TEXT),
+            "checkout": optional(kinds.PATH),
+        },
+    ),
+    "build": (settings.BuildSettings, {"backend": kinds.choice(*BACKENDS), "vars": kinds.VARIABLES}),
+    "server": (
+        settings.ServerSettings,
+        {
+            "model": kinds.PATH,
+            "host": kinds.HOST,
+            "port": kinds.whole(1, 65535),
+            "ctx": kinds.whole(1),
+            "args": kinds.WORDS,
+            "env": kinds.VARIABLES,
+            "stall_seconds": optional(kinds.seconds(may_be_zero=False)),
+        },
+    ),
+    "cache": (
+        settings.CacheSettings,
+        {
+            "dir": optional(kinds.PATH),
+            "budget": kinds.size(least=MIB),
+            "policy": kinds.choice("lineage", "server"),
+            "guard_seconds": kinds.seconds(may_be_zero=True),
+            "overdraft": kinds.size(least=0),
+        },
+    ),
+    "metrics": (settings.MetricsSettings, {"listen": optional(kinds.ADDRESS)}),
+    "alerts": (settings.AlertSettings, {"command": kinds.WORDS}),
+    "routing": (
+        settings.RoutingSettings,
+        {"strategy": kinds.choice("reusable", "hybrid-model", "longest-prefix")},
+    ),
+    "models": (settings.ModelSettings, {"windows": kinds.WINDOWS}),
+    "nodes": (
+        settings.NodeSettings,
+        {
+            "ssh": optional(kinds.matching(r"[^-\s]\S*", "me@spark")),
+            "home": optional(kinds.TEXT),
+            "url": optional(kinds.matching(r"https?://[^/\s]\S*", "http://spark:8000")),
+            "vllm_events": optional(kinds.matching(r"\w+://\S+", "tcp://spark:5557")),
+        },
+    ),
+}
+# These hold one table per name, as in [nodes.spark].
+NAMED_SECTIONS = ("models", "nodes")
+
+# Every setting as the manual spells it.
+NAMES = tuple(
+    f"{section}.NAME.{name}" if section in NAMED_SECTIONS else f"{section}.{name}"
+    for section, (_, table) in SECTIONS.items()
+    for name in table
+)
+
+# The server's flags and other words that people reach for, which no measure of spelling would match.
+_OTHER_WORDS = {
+    "branch": "source.ref",
+    "commit": "source.pin",
+    "context": "server.ctx",
+    "ctx_size": "server.ctx",
+    "directory": "cache.dir",
+    "environment": "server.env",
+    "flags": "server.args",
+    "kv_disk_dir": "cache.dir",
+    "kv_disk_space_mb": "cache.budget",
+}
+
+
+def kind_of(key: Key) -> Kind | None:
+    if key[0] in SECTIONS and len(key) == (3 if key[0] in NAMED_SECTIONS else 2):
+        return SECTIONS[key[0]][1].get(key[-1])
+    return None
+
+
+def is_variable(key: Key) -> bool:
+    """Whether the key is one entry of a table such as server.env."""
+    return len(key) == 3 and kind_of(key[:2]) is kinds.VARIABLES
+
+
+def split_key(dotted: str) -> Key:
+    parts = dotted.strip().split(".")
+    if parts[0] in NAMED_SECTIONS and len(parts) > 3:
+        # A model's name may hold dots, as in llama-3.1.
+        parts[1:-1] = [".".join(parts[1:-1])]
+    return tuple(part.strip('"') for part in parts)
+
+
+def known_key(dotted: str) -> Key:
+    key = split_key(dotted)
+    if not (kind_of(key) or is_variable(key)):
+        raise BadInput(f"{dotted} is not a setting.", suggestion(key))
+    return key
+
+
+def suggestion(key: Key, *, is_section: bool = False) -> str:
+    """What to write in place of an unknown key."""
+    word, section = key[-1][:64].lower().replace("-", "_"), key[0]
+    if is_section and len(key) == 1:
+        if close := get_close_matches(word, SECTIONS, n=1):
+            return f"Did you mean [{close[0]}]?"
+        return f"The sections are {', '.join(SECTIONS)}."
+    siblings = SECTIONS[section][1] if section in SECTIONS else {}
+    elsewhere = {name.rpartition(".")[2]: name for name in NAMES} | _OTHER_WORDS
+    # The right word in the wrong section is likelier than a misspelling.
+    close = get_close_matches(word, siblings, n=1) if word in siblings or word not in elsewhere else []
+    if close and kind_of(sibling := (*key[:-1], close[0])):
+        return f"Did you mean {format_key(sibling)}?"
+    if word not in SECTIONS and (close := get_close_matches(word, elsewhere, n=1, cutoff=0.7)):
+        table, _, name = elsewhere[close[0]].rpartition(".")
+        return f"Did you mean {table}.{name}? In the file, that is `{name}` under [{table}]."
+    if siblings:
+        return f"The settings of [{section}] are {', '.join(siblings)}."
+    return "`ds4ctl config show` lists the settings."
+
+
+def effective(config: settings.Config) -> Iterator[tuple[Key, Kind, Any]]:
+    """Every setting with its value, defaults included."""
+    for section, (_, table) in SECTIONS.items():
+        held = getattr(config, section)
+        entries: dict[Key, Any] = (
+            {(section, name): entry for name, entry in held.items()}
+            if section in NAMED_SECTIONS
+            else {(section,): held}
+        )
+        for prefix, entry in entries.items():
+            for name, kind in table.items():
+                yield (*prefix, name), kind, getattr(entry, name)
