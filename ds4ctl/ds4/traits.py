@@ -5,6 +5,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from ds4ctl.ds4.kv import CacheFile
+
 _CACHE_SOURCES = ("ds4_kvstore.c", "ds4_kvstore.h", "ds4_server.c", "ds4.h", "ds4.c")
 # The first match wins.
 _EVICTION_MARKS = (
@@ -15,6 +17,7 @@ _EVICTION_MARKS = (
     (b"kv_entry_is_live_continued_prefix", "token-keyed"),
 )
 _PAYLOAD_ABI = re.compile(rb"#\s*define\s+KV_CACHE_PAYLOAD_ABI\s+(?:UINT\d+_C\()?(\d+)")
+_FILE_VERSION = re.compile(rb"#\s*define\s+KV_CACHE_VERSION\s+(?:UINT\d+_C\()?(\d+)")
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,15 @@ class Traits:
     """Header byte 20 of the files that it writes. From 2 on, it ignores files with any other."""
     consumes_hits: bool = False
     """Whether a hit deletes a file that is longer than the cold limit."""
+    file_version: int | None = None
+
+    def counts(self, file: CacheFile) -> bool:
+        """Whether this server counts the file against its budget. It never cleans up the others."""
+        if file.problem or not file.header:
+            return False
+        if self.payload_abi and file.header.payload_abi != self.payload_abi:
+            return False
+        return self.file_version in (None, file.header.version)
 
 
 def read_traits(tree: Path) -> Traits:
@@ -36,4 +48,10 @@ def read_traits(tree: Path) -> Traits:
     abi = _PAYLOAD_ABI.search(source)
     if not (rule or abi or b"kv cache evicted" in source):
         return Traits()
-    return Traits(rule or "original", int(abi[1]) if abi else 0, b"consumed file=" in source)
+    version = _FILE_VERSION.search(source)
+    return Traits(
+        eviction=rule or "original",
+        payload_abi=int(abi[1]) if abi else 0,
+        consumes_hits=b"consumed file=" in source,
+        file_version=int(version[1]) if version else None,
+    )

@@ -1,0 +1,157 @@
+"""The body of a server line, from any era, as a record. Fields are found by name, since forks insert some."""
+
+import re
+
+from ds4ctl.ds4 import records as r
+from ds4ctl.units import MIB
+
+_N = r"(\d{1,12})"
+_F = r"(\d{1,12}(?:\.\d{1,9})?)"
+_REQUEST = re.compile(
+    rf"(?:chat|completion) ctx={_N}\.\.{_N}(?::\d+)?(?: gen={_N})?(?: [A-Z_]+\b)* +(.*)", re.ASCII
+)
+_CHUNK = re.compile(rf"prefill chunk {_N}/{_N}(?:.*? avg={_F})?", re.ASCII)
+_AVERAGE = re.compile(rf" avg={_F}", re.ASCII)
+_DONE = re.compile(rf"prompt done {_F}s", re.ASCII)
+_FINISH = re.compile(r'finish=(\w*)(?: error="(.*)")?', re.ASCII)
+_TOTAL_SECONDS = re.compile(rf" (?:total=)?{_F}s\b", re.ASCII)
+_EARLY_ENDS = (
+    "stream closed during prefill",
+    "sse headers failed",
+    "prefill failed",
+    "prefill SSE error failed",
+    "anthropic stream start failed",
+    "openai role chunk failed",
+    "responses created event failed",
+)
+_FIELD = re.compile(r"(\w+)=([^\s,)]*)")
+_NUMBER = re.compile(_F, re.ASCII)
+_FILE = re.compile(r"([^\s/=]+\.kv)(?=$|[\s:])")
+_BANNER = re.compile(r"KV disk cache (.*?)(?: \((budget=.*))?$")
+_LOAD_ERROR = re.compile(r"\.kv: (.*?)(?: load=\S* ms)?$")
+_LONGEST_BODY = 4096 + 512  # a path and the fields around it
+
+
+def parse_body(time: float, body: str) -> r.Record | None:
+    """None if the body is nothing that we know."""
+    if len(body) > _LONGEST_BODY:
+        body = body[:_LONGEST_BODY]
+    if request := _REQUEST.match(body):
+        return _request_line(time, body, request)
+    if body.startswith("kv cache "):
+        return _cache_line(time, body)
+    if body.startswith("live kv cache miss"):
+        fields = _fields(body)
+        return r.LiveMiss(time, body, _int(fields, "live"), _int(fields, "prompt"), _int(fields, "common"))
+    return _lifecycle_line(time, body)
+
+
+def _request_line(time: float, body: str, match: re.Match[str]) -> r.Record:
+    first, last, generated, rest = match.groups()
+    cached, prompt = int(first), int(last)
+    if chunk := _CHUNK.match(rest):
+        done, total, speed = chunk.groups()
+        return r.PrefillProgress(time, body, cached, prompt, int(total) - int(done), speed and float(speed))
+    if rest.startswith("decoding"):
+        average = _AVERAGE.search(rest)
+        return r.Decoding(time, body, cached, prompt, int(generated or 0), average and float(average[1]))
+    if rest.startswith("prompt start"):
+        return r.PromptStart(time, body, cached, prompt)
+    if rest.startswith("prompt done"):
+        seconds = _DONE.match(rest)
+        return r.PromptDone(time, body, cached, prompt, seconds and float(seconds[1]))
+    if finish := _FINISH.match(rest):
+        seconds = _TOTAL_SECONDS.search(rest, finish.end())
+        count = generated and int(generated)
+        return r.Finished(time, body, cached, prompt, count, finish[1], finish[2], seconds and float(seconds[1]))
+    if rest.startswith(_EARLY_ENDS):
+        return r.Aborted(time, body, cached, prompt, rest)
+
+    return r.Remark(time, body)
+
+
+def _cache_line(time: float, body: str) -> r.Record:
+    # The path comes last and may hold anything, even `tokens=`.
+    head = body.partition(" file=")[0]
+    verb = head[9:].partition(" ")[0]
+    fields = _fields(head)
+    tokens = _int(fields, "tokens")
+    if verb == "stored":
+        return r.Stored(time, body, tokens, fields.get("reason"), _size(fields), _seconds(fields, "save"))
+    file = _file(body)
+    if verb == "hit":
+        return r.Hit(time, body, tokens, _seconds(fields, "load"), " consumed" in head, file)
+    if verb == "evicted":
+        reason = fields.get("reason", "disk-cache-full")
+        if reason == "disk-cache-full":
+            return r.Evicted(time, body, tokens, _int(fields, "hits"), _size(fields), file)
+        return r.Dropped(time, body, "discarded", reason, file)
+    if verb == "discarded":
+        reason = "corrupt" if head.startswith("kv cache discarded corrupt") else fields.get("reason", "unknown")
+        return r.Dropped(time, body, "discarded", reason, file)
+    if verb == "replaced":
+        return r.Dropped(time, body, "replaced", "incompatible", file)
+    if body.startswith("kv cache load failed"):
+        error = _LOAD_ERROR.search(body)
+        return r.LoadFailed(time, body, file, error[1] if error else "")
+    if body.startswith(("kv cache store failed", "kv cache failed to create")):
+        return r.StoreFailed(time, body, skipped=False)
+    if verb == "skipped":
+        return r.StoreFailed(time, body, skipped="staging failed" not in body)
+    return r.Remark(time, body)
+
+
+def _lifecycle_line(time: float, body: str) -> r.Record | None:
+    if body.startswith("context buffers "):
+        fields = _fields(body)
+        return r.Loaded(time, body, _int(fields, "ctx"), fields.get("backend"))
+    if banner := _BANNER.match(body):
+        fields = _fields(banner[2] or "")
+        budget = _int(fields, "budget")
+        return r.CacheBanner(
+            time,
+            body,
+            dir=banner[1],
+            budget=budget and budget * MIB,
+            min_tokens=_int(fields, "min"),
+            cold_max=_int(fields, "cold_max"),
+            continued=_int(fields, "continued"),
+            decays_hits=bool(_int(fields, "hit_half_life")),
+        )
+    if body.startswith("batched mode enabled"):
+        return r.Batching(time, body, _int(_fields(body), "resident_sessions") or 2)
+    if body.startswith("listening on http"):
+        return r.Listening(time, body, body.split()[2])
+    if body.startswith("shutdown requested"):
+        return r.ShuttingDown(time, body)
+    return None
+
+
+def _fields(text: str) -> dict[str, str]:
+    return dict(_FIELD.findall(text))
+
+
+def _number(fields: dict[str, str], name: str) -> float | None:
+    match = _NUMBER.match(fields.get(name, ""))
+    return match and float(match[1])
+
+
+def _int(fields: dict[str, str], name: str) -> int | None:
+    number = _number(fields, name)
+    return None if number is None else int(number)
+
+
+def _size(fields: dict[str, str]) -> int | None:
+    mebibytes = _number(fields, "size")
+    return None if mebibytes is None else round(mebibytes * MIB)
+
+
+def _seconds(fields: dict[str, str], name: str) -> float | None:
+    milliseconds = _number(fields, name)
+    return None if milliseconds is None else round(milliseconds / 1000, 4)
+
+
+def _file(body: str) -> str | None:
+    end = body.rfind(".kv")
+    match = _FILE.search(body, max(body.rfind("/", 0, end), end - 255, 0)) if end > 0 else None
+    return match and match[1]

@@ -1,0 +1,155 @@
+"""Bytes to lines, in bounded memory: from a finished log, or from one that is still growing."""
+
+import codecs
+import gzip
+import io
+import os
+import zlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import BinaryIO
+
+LONGEST_LINE = 64 * 1024
+"""Only this much of a longer line is read."""
+_CHUNK = 256 * 1024
+_MARK_BYTES = 128
+
+
+def _split(text: str) -> list[str]:
+    # The CPU build ends its progress lines with a carriage return alone.
+    return [line[:LONGEST_LINE] for line in text.replace("\r", "\n").split("\n") if line]
+
+
+def read_lines(source: io.BufferedReader) -> Iterator[str]:
+    """Every line of a log, which may be gzipped or UTF-16. Raises ValueError for a damaged gzip."""
+    stream: BinaryIO | gzip.GzipFile = gzip.GzipFile(fileobj=source) if source.peek(2)[:2] == b"\x1f\x8b" else source
+    try:
+        chunk = stream.read(_CHUNK)
+        decoder = codecs.getincrementaldecoder(_encoding(chunk))("replace")
+        unfinished = ""
+        while chunk:
+            text = unfinished + decoder.decode(chunk)
+            end = max(text.rfind("\n"), text.rfind("\r")) + 1
+            yield from _split(text[:end])
+            unfinished = text[end : end + LONGEST_LINE]
+            chunk = stream.read(_CHUNK)
+    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+        raise ValueError(f"the gzip data is damaged or cut short ({error})") from error
+    yield from _split(unfinished)
+
+
+def _encoding(start: bytes) -> str:
+    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return "utf-16"
+    even, odd = start[:400:2], start[1:400:2]
+    if odd.count(0) > len(odd) * 0.8 and 0 not in even:
+        return "utf-16-le"
+    if even.count(0) > len(even) * 0.8 and 0 not in odd:
+        return "utf-16-be"
+    return "utf-8-sig"
+
+
+def last_lines(path: Path, count: int) -> list[str]:
+    """The end of a log; nothing if it cannot be read."""
+    try:
+        with open(path, "rb") as file:
+            return lines_before(file.fileno(), os.fstat(file.fileno()).st_size, count)
+    except OSError:
+        return []
+
+
+def lines_before(descriptor: int, end: int, count: int) -> list[str]:
+    span = LONGEST_LINE
+    while True:
+        start = max(end - span, 0)
+        lines = _split(os.pread(descriptor, end - start, start).decode(errors="replace"))
+        if start == 0 or len(lines) > count or span > count * LONGEST_LINE:
+            return lines[-count:] if count else []
+        span *= 4
+
+
+@dataclass
+class Position:
+    """How far a log has been read. Stored with what was read, so that no line counts twice."""
+
+    offset: int = 0
+    mark: int = 0
+    """Checksum of the bytes just before the offset, to notice a log that was truncated and has grown again."""
+    in_long_line: bool = False
+
+
+class Tail:
+    """Reads the whole lines that a log gains. It may be missing, truncated, deleted or replaced."""
+
+    def __init__(self, path: Path, position: Position | None = None) -> None:
+        self.path = path
+        self.position = position or Position()
+        self.at_end = False
+        self._descriptor: int | None = None
+
+    def read(self, final: bool = False) -> list[str]:
+        """The next lines; call again until `at_end`. With `final`, a last line needs no newline."""
+        descriptor = self._open()
+        if descriptor is None:
+            self.at_end = True
+            return []
+        if self._mark(descriptor, self.position.offset) != self.position.mark:
+            self.position = Position()
+        position = self.position
+        data = os.pread(descriptor, _CHUNK, position.offset)
+        self.at_end = len(data) < _CHUNK
+        end = max(data.rfind(b"\n"), data.rfind(b"\r")) + 1
+        cut_short = len(data) - end >= LONGEST_LINE
+        if cut_short or (final and self.at_end):
+            end = len(data)
+        if not end:
+            self._follow_replacement(descriptor)
+            return []
+        text = data[:end].decode(errors="replace")
+        if position.in_long_line:
+            text = text.replace("\r", "\n").partition("\n")[2]
+        offset = position.offset + end
+        self.position = Position(offset, self._mark(descriptor, offset), cut_short)
+        return _split(text)
+
+    def skip_to_end(self, keep: int) -> list[str]:
+        """Go on from the last whole line, and return the `keep` lines before that point."""
+        descriptor = self._open()
+        if descriptor is None:
+            return []
+        start = max(os.fstat(descriptor).st_size - LONGEST_LINE, 0)
+        data = os.pread(descriptor, LONGEST_LINE, start)
+        offset = start + max(data.rfind(b"\n"), data.rfind(b"\r")) + 1
+        self.position = Position(offset, self._mark(descriptor, offset))
+        return lines_before(descriptor, offset, keep)
+
+    def close(self) -> None:
+        if self._descriptor is not None:
+            os.close(self._descriptor)
+            self._descriptor = None
+
+    def _open(self) -> int | None:
+        if self._descriptor is None:
+            try:
+                self._descriptor = os.open(self.path, os.O_RDONLY | os.O_NONBLOCK)
+            except OSError:
+                return None
+        return self._descriptor
+
+    def _follow_replacement(self, descriptor: int) -> None:
+        # A deleted log is still read: its writer has it open too.
+        try:
+            current = os.stat(self.path)
+        except OSError:
+            return
+        # An empty replacement is not yet the writer's: it goes on with the old file until it is told.
+        if current.st_size and not os.path.samestat(current, os.fstat(descriptor)):
+            self.close()
+            self.at_end = False
+
+    @staticmethod
+    def _mark(descriptor: int, offset: int) -> int:
+        length = min(offset, _MARK_BYTES)
+        before = os.pread(descriptor, length, offset - length)
+        return zlib.crc32(before) if len(before) == length else -1

@@ -1,0 +1,114 @@
+"""Requests, pieced together from log lines that carry no request id."""
+
+from dataclasses import dataclass, field
+
+from ds4ctl.ds4 import records as r
+
+_MOST_OPEN = 256
+# With batching, only silence tells that a request was cancelled. Queued slices can be minutes apart.
+_BATCHED_SILENCE_SECONDS = 1800
+
+
+@dataclass(slots=True)
+class Request:
+    started_at: float
+    updated_at: float
+    prompt_tokens: int
+    cached_tokens: int
+    source: str
+    """Where the cached tokens came from: `live`, `disk`, or `cold` if there are none."""
+    file: str | None = None
+    load_seconds: float | None = None
+    live_tokens: int | None = None
+    """On a miss in memory, the length of the conversation that was there."""
+    common_tokens: int | None = None
+    """On a miss in memory, how far that conversation and this prompt agree."""
+    prefilled_tokens: int = 0
+    prefill_seconds: float | None = None
+    prefill_speed: float | None = None
+    phase: str = "prefill"
+    output_tokens: int | None = None
+    decode_speed: float | None = None
+    seconds: float | None = None
+    outcome: str | None = None
+    """The server's `finish=` word, `aborted`, or `unfinished` if the log shows no end."""
+    error: str | None = None
+
+
+@dataclass
+class RequestTracker:
+    slots: int = 1
+    open: list[Request] = field(default_factory=list)
+    hits: list[r.Hit] = field(default_factory=list)
+    misses: list[r.LiveMiss] = field(default_factory=list)
+
+    def expect(self, lookup: r.Hit | r.LiveMiss) -> None:
+        """Note a cache lookup, whose request has yet to log its start."""
+        if isinstance(lookup, r.Hit):
+            self.hits = [*self.hits, lookup][-self.slots :]
+        else:
+            self.misses = [*self.misses, lookup][-self.slots :]
+
+    def start(self, line: r.PromptStart) -> list[Request]:
+        """Open a request. Returns those that this shows to be over."""
+        if self.slots == 1:
+            over = self.abandon_all()
+        else:
+            limit = line.time - _BATCHED_SILENCE_SECONDS
+            over = [request for request in self.open if request.updated_at < limit] or self.open[:-_MOST_OPEN]
+            for request in over:
+                self._close(request, "unfinished")
+        request = Request(line.time, line.time, line.prompt, line.cached, "live" if line.cached else "cold")
+        if hit := next((hit for hit in self.hits if line.cached and hit.tokens in (line.cached, None)), None):
+            request.source, request.file, request.load_seconds = "disk", hit.file, hit.seconds
+            self.hits.remove(hit)
+        if self.misses and request.source != "live":
+            miss = min(self.misses, key=lambda miss: abs((miss.prompt or 0) - line.prompt))
+            request.live_tokens, request.common_tokens = miss.live, miss.common
+            self.misses.remove(miss)
+        self.open.append(request)
+        return over
+
+    def advance(self, line: r.RequestLine) -> Request | None:
+        """Apply a later line of a request. Returns the request if this ends it."""
+        request = self._owner(line)
+        if self.slots == 1:
+            # Whatever was looked up since the start served this request, to rebuild a tool checkpoint.
+            self.hits.clear()
+            self.misses.clear()
+        if request is None:
+            return None
+        request.updated_at = line.time
+        new_tokens = request.prompt_tokens - request.cached_tokens
+        if isinstance(line, r.PrefillProgress):
+            request.prefilled_tokens = max(new_tokens - line.remaining, 0)
+            request.prefill_speed = line.speed or None
+        elif isinstance(line, r.Decoding):
+            request.phase, request.output_tokens, request.decode_speed = "decode", line.generated, line.speed
+        elif isinstance(line, r.PromptDone):
+            request.phase, request.prefilled_tokens, request.prefill_seconds = "decode", new_tokens, line.seconds
+            request.prefill_speed = round(new_tokens / line.seconds, 2) if new_tokens and line.seconds else None
+        elif isinstance(line, r.Finished):
+            request.output_tokens, request.seconds, request.error = line.generated, line.seconds, line.error
+            return self._close(request, line.outcome)
+        elif isinstance(line, r.Aborted):
+            request.error = line.error
+            return self._close(request, "aborted")
+        return None
+
+    def abandon_all(self) -> list[Request]:
+        return [self._close(request, "unfinished") for request in self.open[:]]
+
+    def _owner(self, line: r.RequestLine) -> Request | None:
+        # Newest first: of two requests with one span, the older is likelier to have been cancelled.
+        for request in reversed(self.open):
+            if request.prompt_tokens == line.prompt and request.cached_tokens == line.cached:
+                return request
+            if isinstance(line, r.Decoding) and request.prompt_tokens == line.prompt - line.generated:
+                return request
+        return None
+
+    def _close(self, request: Request, outcome: str) -> Request:
+        self.open = [other for other in self.open if other is not request]
+        request.outcome = outcome
+        return request
