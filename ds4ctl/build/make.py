@@ -1,0 +1,149 @@
+"""Runs make in a tree, and judges the result by its binary."""
+
+import os
+import re
+import shlex
+import shutil
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import BinaryIO
+
+from ds4ctl.build.backend import make_target
+from ds4ctl.build.store import BINARY
+from ds4ctl.errors import BadInput, Failed
+from ds4ctl.job import Job, TimedOut
+from ds4ctl.text import plain
+from ds4ctl.units import format_duration
+
+_MAKE_SECONDS = 4 * 3600
+_HELP_SECONDS = 60
+_MOST_JOBS = 8
+_STEP_SECONDS = 2
+_QUIET_SECONDS = 15
+_TAIL_BYTES = 4096
+_TAIL_LINES = 20
+_VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
+_STEP = re.compile(rb" -o +([\w./+-]+)[^\n]*\n")
+# Upstream's Makefile takes these from the environment, where they would change a build but not its identity.
+_TUNING = {
+    *("CFLAGS", "OBJCFLAGS", "NVCCFLAGS", "ROCM_CFLAGS", "DEBUG_FLAGS", "NATIVE_CPU_FLAG"),
+    *("CUDA_ARCH", "ROCM_ARCH", "LDLIBS", "CUDA_LDLIBS", "ROCM_LDLIBS"),
+}
+
+
+class BuildFailed(Failed):
+    pass
+
+
+@dataclass(frozen=True)
+class Make:
+    job: Job
+    environ: Mapping[str, str]
+    variables: Mapping[str, str]
+    server_env: Mapping[str, str] = field(default_factory=dict)
+    """The binary may need these to start at all, as with LD_LIBRARY_PATH."""
+    jobs: int = min(os.cpu_count() or 1, _MOST_JOBS)
+
+    def build(self, tree: Path, backend: str, log: Path, what: str, *, force: bool = False) -> None:
+        """Leave a fresh binary that answers --help in `tree`, or raise. `force` trusts no object file."""
+        command = self._command(tree, backend, force)
+        self.job.report(f"Building {what} for {backend}; the log is {log}")
+        log.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with log.open("wb", buffering=0) as file:
+            progress = _Progress(self.job, file)
+            try:
+                problem = self._compile(command, tree, progress) or self._try_help(tree, progress)
+            except TimedOut as error:
+                problem = error.message.removesuffix(".")
+        if problem:
+            hint = f"The whole log is {log}"
+            if backend == "metal" and os.uname().sysname != "Darwin":
+                hint = f"Metal needs macOS; change build.backend. {hint}"
+            raise BuildFailed(f"The build of {what} for {backend} failed: {problem}.\n{_tail(log)}", hint)
+        self.job.report(f"Built {what} in {progress.elapsed}")
+
+    def _command(self, tree: Path, backend: str, force: bool) -> list[str]:
+        if not shutil.which("make", path=self.environ.get("PATH")):
+            raise Failed("make is not installed, or not on the PATH.", "Install make and a C compiler.")
+        for name in self.variables:
+            if not _VARIABLE.fullmatch(name):
+                raise BadInput(f"{name!r} in build.vars is not the name of a make variable.")
+        makefiles = (tree / name for name in ("GNUmakefile", "makefile", "Makefile"))
+        if not (makefile := next(filter(Path.is_file, makefiles), None)):
+            raise BuildFailed("This source has no Makefile.", "Check that it is ds4.")
+        target = make_target(makefile.read_text(errors="replace"), backend, self.variables)
+        return [
+            *("make", f"-j{self.jobs}"),
+            *(["-B"] if force else []),
+            *([target] if target else []),
+            *(f"{name}={value}" for name, value in sorted(self.variables.items())),
+        ]
+
+    def _compile(self, command: list[str], tree: Path, progress: "_Progress") -> str | None:
+        before = binary_stamp(tree)
+        progress.note(command)
+        finished = self.job.run(
+            command,
+            cwd=tree,
+            env={name: value for name, value in self.environ.items() if name not in _TUNING},
+            timeout=_MAKE_SECONDS,
+            on_output=progress.add,
+        )
+        if finished.code:
+            return f"make exited with code {finished.code}"
+        if binary_stamp(tree) in (None, before):
+            return f"make exited with code 0 but built no {BINARY}"
+        return None
+
+    def _try_help(self, tree: Path, progress: "_Progress") -> str | None:
+        command = [f"./{BINARY}", "--help"]
+        progress.note(command)
+        env = {**self.environ, **self.server_env}
+        finished = self.job.run(command, cwd=tree, env=env, timeout=_HELP_SECONDS)
+        if finished.code:
+            progress.add(finished.output + finished.errors.encode())
+            return f"`{BINARY} --help` exited with code {finished.code}"
+        return None if finished.output or finished.errors else f"`{BINARY} --help` printed nothing"
+
+
+def binary_stamp(tree: Path) -> tuple[int, int, int, int] | None:
+    """Changes whenever the binary is written."""
+    if not (tree / BINARY).is_file():
+        return None
+    status = (tree / BINARY).stat()
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+class _Progress:
+    """Writes everything to the log, and tells the operator a little."""
+
+    def __init__(self, job: Job, log: BinaryIO) -> None:
+        self._job = job
+        self._log = log
+        self._started = self._told = time.monotonic()
+        self._step = self._told_step = ""
+
+    @property
+    def elapsed(self) -> str:
+        return format_duration(time.monotonic() - self._started)
+
+    def note(self, command: list[str]) -> None:
+        self._log.write(os.fsencode(f"$ {shlex.join(command)}\n"))
+
+    def add(self, chunk: bytes) -> None:
+        self._log.write(chunk)
+        if steps := _STEP.findall(chunk):
+            self._step = f" {steps[-1].decode()}"
+        is_new = self._step != self._told_step
+        if time.monotonic() - self._told >= (_STEP_SECONDS if is_new else _QUIET_SECONDS):
+            self._job.report(f"{'Compiling' + self._step if is_new else 'Still compiling'} ({self.elapsed})")
+            self._told, self._told_step = time.monotonic(), self._step
+
+
+def _tail(log: Path) -> str:
+    with log.open("rb") as file:
+        file.seek(max(log.stat().st_size - _TAIL_BYTES, 0))
+        lines = file.read().decode(errors="replace").splitlines()
+    return "\n".join(f"  {plain(line)}" for line in lines[-_TAIL_LINES:])

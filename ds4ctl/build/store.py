@@ -1,0 +1,133 @@
+"""Finished builds: one folder each, never changed once it has its name."""
+
+import hashlib
+import json
+import os
+import re
+import shutil
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass, fields, replace
+from pathlib import Path
+from typing import Any
+
+from ds4ctl.ds4.traits import Traits
+from ds4ctl.files import write_atomically
+
+BINARY = "ds4-server"
+_FORMAT = 1
+_METADATA = ".ds4ctl-build.json"
+_DRAFT = ".draft-"
+_ID = re.compile(r"[0-9a-z][0-9a-z-]*")
+_SPARE_LOGS = 10
+
+
+def build_id(commit: str, backend: str, variables: Mapping[str, str], edits: str | None) -> str:
+    identity = json.dumps([commit, backend, sorted(variables.items()), edits])
+    return f"{commit[:12]}-{backend}-{hashlib.sha256(identity.encode()).hexdigest()[:10]}"
+
+
+@dataclass(frozen=True)
+class Build:
+    id: str
+    commit: str | None
+    subject: str
+    backend: str
+    vars: Mapping[str, str]
+    edits: str | None
+    """A digest of a frozen checkout's edits."""
+    dir: Path
+    """The server's working directory."""
+    built_at: float
+    traits: Traits
+
+    @property
+    def binary(self) -> Path:
+        return self.dir / BINARY
+
+    @property
+    def is_runnable(self) -> bool:
+        return os.path.isfile(self.binary) and os.access(self.binary, os.X_OK)
+
+    def to_json(self) -> dict[str, Any]:
+        return {**vars(self), "vars": dict(self.vars), "dir": str(self.dir), "traits": asdict(self.traits)}
+
+    @classmethod
+    def from_json(cls, data: Mapping[str, Any]) -> "Build":
+        """Keys that a later release added are ignored."""
+        known = {field.name for field in fields(Traits)}
+        traits = Traits(**{name: value for name, value in dict(data["traits"]).items() if name in known})
+        values = {field.name: data[field.name] for field in fields(cls)}
+        return cls(**{**values, "vars": dict(data["vars"]), "dir": Path(data["dir"]), "traits": traits})
+
+
+class BuildStore:
+    """Anyone may read. Whoever writes holds the home's build lock."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+
+    def all(self) -> list[Build]:
+        """Newest first."""
+        builds = (self.get(path.name) for path in self._folder.glob("*"))
+        return sorted(filter(None, builds), key=lambda build: build.built_at, reverse=True)
+
+    def get(self, id: str) -> Build | None:
+        """None also for a damaged build, which is then built again."""
+        if not _ID.fullmatch(id):
+            return None
+        try:
+            data = json.loads((self._folder / id / _METADATA).read_bytes())
+            if data["format"] != _FORMAT:
+                return None
+            # The home may have been moved since.
+            build = replace(Build.from_json(data), id=id, dir=self._folder / id)
+        except (OSError, ValueError, KeyError, TypeError):
+            return None
+        return build if build.is_runnable else None
+
+    def remove(self, id: str) -> None:
+        if _ID.fullmatch(id):
+            self._discard(self._folder / id)
+            self.log(id).unlink(missing_ok=True)
+
+    def log(self, id: str) -> Path:
+        return self._folder / f"{id}.log"
+
+    def tidy(self) -> None:
+        """Remove what interrupted builds left, and all but the latest logs of failed ones."""
+        for draft in self._folder.glob(_DRAFT + "*"):
+            shutil.rmtree(draft, ignore_errors=True)
+        with suppress(OSError):
+            spare = [log for log in self._folder.glob("*.log") if not log.with_suffix("").exists()]
+            for log in sorted(spare, key=os.path.getmtime)[:-_SPARE_LOGS]:
+                log.unlink()
+
+    @contextmanager
+    def draft(self) -> Iterator[Path]:
+        self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        folder = Path(tempfile.mkdtemp(prefix=_DRAFT, dir=self._folder))
+        try:
+            yield folder
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
+
+    def publish(self, draft: Build) -> Build:
+        """Give a build that was made in a draft folder its name."""
+        build = replace(draft, dir=self._folder / draft.id)
+        # After a power cut, a named build must not hold an empty binary or shader.
+        for path in (draft.binary, *draft.dir.glob("metal/*.metal")):
+            with path.open("rb") as file:
+                os.fsync(file.fileno())
+        (draft.dir / _METADATA).unlink(missing_ok=True)
+        write_atomically(draft.dir / _METADATA, json.dumps({"format": _FORMAT, **build.to_json()}).encode())
+        self._discard(build.dir)
+        draft.dir.rename(build.dir)
+        return build
+
+    def _discard(self, folder: Path) -> None:
+        # Renamed first, so that nobody sees half a build.
+        if folder.exists():
+            with self.draft() as scrap:
+                folder.rename(scrap / "removed")

@@ -1,0 +1,75 @@
+"""The guard rails: what of the user's would be lost if HEAD moved."""
+
+from collections.abc import Iterable, Sequence
+from pathlib import PurePosixPath
+
+from ds4ctl.errors import Refused
+from ds4ctl.pin.git import Git
+from ds4ctl.text import one_line
+
+_LISTED = 20
+_UNDER_WAY = {
+    "MERGE_HEAD": "merge",
+    "rebase-merge": "rebase",
+    "rebase-apply": "rebase",
+    "CHERRY_PICK_HEAD": "cherry-pick",
+    "REVERT_HEAD": "revert",
+    "BISECT_LOG": "bisect",
+}
+STAY_PUT = "To run the checkout as it is, set DS4_SUPPORT_PIN= (empty)."
+
+
+def changed_files(git: Git, untracked: str = "normal") -> list[str]:
+    options = ("--porcelain", "-z", "--no-renames", f"--untracked-files={untracked}")
+    return [entry[3:] for entry in git.fields("status", *options)]
+
+
+def ignored_files(git: Git) -> list[str]:
+    return git.fields("ls-files", "-z", "--others", "--ignored", "--exclude-standard")
+
+
+def collisions(ignored: Iterable[str], tracked: Iterable[str]) -> list[str]:
+    """The ignored files that checking out `tracked` would replace, as a file or as a folder."""
+    files = {PurePosixPath(name) for name in tracked}
+    taken = files | {folder for file in files for folder in file.parents}
+    return [
+        name
+        for name in ignored
+        if PurePosixPath(name) in taken or not files.isdisjoint(PurePosixPath(name).parents)
+    ]
+
+
+def listing(items: Sequence[str]) -> str:
+    lines = [f"  {one_line(item)}" for item in items[:_LISTED]]
+    if len(items) > _LISTED:
+        lines.append(f"  and {len(items) - _LISTED} more")
+    return "\n".join(lines)
+
+
+def check_move(git: Git, head: str | None, target: str) -> None:
+    """Raise `Refused` unless going from `head` to `target` loses nothing."""
+    found, remedies = [], []
+    if doing := next((name for file, name in _UNDER_WAY.items() if (git.folder / file).exists()), None):
+        found.append(f"A {doing} is under way.")
+        remedies.append(f"finish or abort the {doing}")
+    if changed := changed_files(git):
+        found.append(f"It is dirty, with uncommitted changes:\n{listing(changed)}")
+        remedies.append("commit the changes to a branch or remove them")
+    if head and (orphans := _orphans(git, head, target)):
+        found.append(f"It has local commits that no branch holds:\n{listing(orphans)}")
+        remedies.append("keep the commits with `git branch NAME`")
+    if (ignored := ignored_files(git)) and (
+        in_the_way := collisions(ignored, git.fields("ls-tree", "-r", "-z", "--name-only", target))
+    ):
+        found.append(f"That commit would overwrite ignored files:\n{listing(in_the_way)}")
+        remedies.append("move the ignored files elsewhere")
+    if found:
+        raise Refused(
+            "\n".join([f"The checkout {one_line(str(git.tree))} cannot move to {target[:12]}.", *found]),
+            f"In the checkout, {', and '.join(remedies)}. {STAY_PUT}",
+        )
+
+
+def _orphans(git: Git, head: str, target: str) -> list[str]:
+    holders = (target, "--branches", "--tags", "--remotes", "--glob=refs/ds4ctl/*")
+    return git.fields("log", "-z", "--format=%h %s", head, "--not", *holders, "--")
