@@ -1,0 +1,102 @@
+"""The chat template, the tokenizer and the replies.
+
+A marker is one token. The text between two markers is cut every four bytes, so a transcript's tokens stay
+the same when it grows.
+"""
+
+import hashlib
+import json
+import re
+from bisect import bisect_right
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+TOKEN_BYTES = 4
+BEGIN = "<｜begin▁of▁sentence｜>"
+END = "<｜end▁of▁sentence｜>"
+USER = "<｜User｜>"
+ASSISTANT = "<｜Assistant｜>"
+_NO_THINKING = "</think>"
+_MARKER = re.compile("|".join([BEGIN, END, USER, ASSISTANT, _NO_THINKING]).encode())
+_WORDS = (
+    b"add and api bug can fix for get key let log map new now old one out put run see set the try two".split()
+)
+
+
+class Transcript:
+    def __init__(self, text: bytes = b"") -> None:
+        self.text = text
+        self.tokens = 0
+        # Where each marker and each stretch of plain text starts, in bytes and in tokens.
+        self._offsets: list[int] = []
+        self._positions: list[int] = []
+        offset = 0
+        for marker in _MARKER.finditer(text):
+            self._add(offset, -(-(marker.start() - offset) // TOKEN_BYTES))
+            self._add(marker.start(), 1)
+            offset = marker.end()
+        self._add(offset, -(-(len(text) - offset) // TOKEN_BYTES))
+
+    def _add(self, offset: int, tokens: int) -> None:
+        if tokens:
+            self._offsets.append(offset)
+            self._positions.append(self.tokens)
+            self.tokens += tokens
+
+    def head(self, tokens: int) -> bytes:
+        """The text of the first `tokens` tokens."""
+        return self.text[: self._offset_of(tokens)]
+
+    def _offset_of(self, position: int) -> int:
+        if position >= self.tokens:
+            return len(self.text)
+        part = bisect_right(self._positions, position) - 1
+        return self._offsets[part] + (position - self._positions[part]) * TOKEN_BYTES
+
+    def shared_tokens(self, other: bytes) -> int:
+        """How many of the leading tokens `other` starts with."""
+        counts = range(1, self.tokens + 1)
+        return bisect_right(counts, False, key=lambda count: not other.startswith(self.head(count)))
+
+    def anchor(self) -> int:
+        """The tokens before the user's first question: what other conversations are likely to share."""
+        offset = self.text.rfind(USER.encode(), 0, max(self.text.find(ASSISTANT.encode()), 0))
+        return self._positions[bisect_right(self._offsets, offset) - 1] if offset > 0 else 0
+
+
+def _flatten(content: Any) -> str:
+    if content is None or isinstance(content, str):
+        return content or ""
+    if isinstance(content, list):
+        return "".join(map(_flatten, content))
+    if content.get("type") == "tool_result":
+        return f"<tool_result>{_flatten(content.get('content'))}</tool_result>"
+    return _flatten(content["text"]) if "text" in content else json.dumps(content)
+
+
+def render(messages: Sequence[Mapping[str, Any]], tools: Any = None) -> Transcript:
+    system = [json.dumps(tools)] if tools else []
+    turns, previous = [], ""
+    for message in messages:
+        role, content = message["role"], _flatten(message.get("content"))
+        if role in ("system", "developer"):
+            system.append(content)
+        elif role == "assistant":
+            turns.append(ASSISTANT + _NO_THINKING + content + _flatten(message.get("tool_calls")) + END)
+        elif role == "tool":
+            turns.append(f"{'' if previous == role else USER}<tool_result>{content}</tool_result>")
+        else:
+            turns.append(USER + content)
+        previous = role
+    text = "".join([BEGIN, "\n\n".join(system), *turns, ASSISTANT, _NO_THINKING])
+    return Transcript(text.encode(errors="replace"))
+
+
+def natural_length(prompt: Transcript) -> int:
+    return 20 + hashlib.sha1(prompt.text).digest()[0] % 40
+
+
+def compose_reply(prompt: Transcript, tokens: int) -> bytes:
+    """Exactly `tokens` tokens, which depend on nothing but the prompt."""
+    picks = hashlib.shake_128(prompt.text).digest(tokens)
+    return b"".join(_WORDS[pick % len(_WORDS)] + b" " for pick in picks)[:-1] + b"." if tokens else b""

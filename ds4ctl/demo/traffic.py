@@ -1,0 +1,132 @@
+"""A small chat client, and the agent-like traffic that the demo sends with it."""
+
+import http.client
+import json
+import random
+import threading
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from typing import Any
+from urllib.parse import urlsplit
+
+# With these, `run_traffic` causes live hits, disk hits, evictions and an overshoot within seconds.
+DEMO_ERA = "decay"
+DEMO_BUDGET_MIB = 640
+DEMO_CTX = 100_000
+DEMO_ENV = {"DS4_SIM_PREFILL_TPS": "6000", "DS4_SIM_DECODE_TPS": "400"}
+
+_AGENTS = 3
+_SYSTEM_TOKENS = 2500
+_BRISK_REQUESTS = 30
+_WORDS = ("build", "cache", "class", "error", "index", "parse", "patch", "query", "return", "test", "value")
+
+
+class ChatFailed(OSError):
+    """The server refused the request, failed it, or went away during it."""
+
+    def __init__(self, message: str, status: int | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+@dataclass(frozen=True)
+class Reply:
+    text: str
+    finish: str
+    prompt_tokens: int
+    cached_tokens: int | None
+    """None from a server that does not report it."""
+    completion_tokens: int
+
+
+def chat(
+    url: str,
+    messages: Sequence[Mapping[str, Any]],
+    max_tokens: int | None = None,
+    stream: bool = False,
+    timeout: float = 60,
+) -> Reply:
+    """One chat completion from the server at `url`, such as http://127.0.0.1:8000. Fails with OSError."""
+    body: dict[str, Any] = {"model": "deepseek-chat", "messages": messages}
+    if max_tokens is not None:
+        body["max_tokens"] = max_tokens
+    if stream:
+        body |= {"stream": True, "stream_options": {"include_usage": True}}
+    try:
+        with closing(http.client.HTTPConnection(urlsplit(url).netloc, timeout=timeout)) as connection:
+            headers = {"Content-Type": "application/json"}
+            connection.request("POST", "/v1/chat/completions", json.dumps(body).encode(), headers)
+            with connection.getresponse() as response:
+                status, answer = response.status, response.read()
+        if status != 200:
+            raise ChatFailed(f"HTTP {status}: {answer.decode(errors='replace').strip()}", status)
+        events = (line[5:] for line in answer.splitlines() if line.startswith(b"data: {"))
+        return _assemble(map(json.loads, events if stream else [answer]))
+    except (http.client.HTTPException, ValueError) as error:
+        raise ChatFailed(f"no whole reply: {error}") from error
+
+
+def _assemble(documents: Iterable[dict[str, Any]]) -> Reply:
+    text, finish, usage = "", None, None
+    for document in documents:
+        usage = document.get("usage") or usage
+        for choice in document.get("choices", []):
+            text += choice.get("message", choice.get("delta", {})).get("content") or ""
+            finish = choice.get("finish_reason") or finish
+    if not usage or not finish or finish == "error":
+        raise ChatFailed("the reply broke off")
+    cached = usage.get("prompt_tokens_details", {}).get("cached_tokens")
+    return Reply(text, finish, usage["prompt_tokens"], cached, usage["completion_tokens"])
+
+
+class Conversation:
+    """Sends the whole history with each turn, replies included, as a real client does."""
+
+    def __init__(self, url: str, system: str = "") -> None:
+        self.url = url
+        self.messages = [{"role": "system", "content": system}] if system else []
+
+    def say(
+        self, text: str, max_tokens: int | None = None, stream: bool = False, role: str = "user"
+    ) -> Reply:
+        """A turn that fails leaves the history as it was."""
+        turn = {"role": role, "content": text}
+        reply = chat(self.url, [*self.messages, turn], max_tokens, stream)
+        self.messages += [turn, {"role": "assistant", "content": reply.text}]
+        return reply
+
+
+def filler(tokens: int, seed: int | str = 0) -> str:
+    """Text of exactly `tokens` tokens to the simulated server. Other seeds give other text."""
+    return " ".join(random.Random(seed).choices(_WORDS, k=tokens))[: 4 * tokens]
+
+
+def run_traffic(url: str, stop: threading.Event, seed: int = 0) -> None:
+    """Play a few coding agents that share a system prompt and take turns at the server, until `stop`."""
+    chance = random.Random(seed)
+    system = filler(_SYSTEM_TOKENS, f"system {seed}")
+    turns_left: dict[Conversation, int] = {}
+    answered = 0
+    while not stop.is_set():
+        while len(turns_left) < _AGENTS:
+            turns_left[Conversation(url, system)] = chance.randint(5, 16)
+        # The agent that has waited longest is the likeliest to go next.
+        agent = chance.choices(list(turns_left), weights=range(_AGENTS, 0, -1))[0]
+        left = turns_left.pop(agent)
+        for turn in range(min(chance.randint(1, 4), left)):
+            role, tokens = ("tool", chance.randint(150, 1200)) if turn else ("user", chance.randint(30, 300))
+            try:
+                agent.say(filler(tokens, chance.getrandbits(64)), stream=True, role=role)
+            except OSError as error:
+                if isinstance(error, ChatFailed) and error.status == 400:
+                    left = 0  # It has outgrown the context.
+                stop.wait(0.2)
+                break
+            left -= 1
+            answered += 1
+            # A brisk start fills the cache while the viewer is still watching.
+            if stop.wait(0 if answered < _BRISK_REQUESTS else chance.uniform(0.2, 1)):
+                return
+        if left:
+            turns_left[agent] = left
