@@ -145,14 +145,13 @@ def _too_deep(text: str) -> int | None:
     for token in _TOKEN.finditer(text):
         depth += (token[0] in "[{") - (token[0] in "]}")
         dots = 0 if token[0] in ("\n", "=", ",") else dots + (token[0] == ".")
-        # After `=`, dots belong to a value that lacks its quotes, for which tomllib has the better message.
-        if depth > MAX_NESTING or dots > 4 * MAX_NESTING:
+        if depth > MAX_NESTING or dots > MAX_NESTING:
             return text.count("\n", 0, token.start()) + 1
     return None
 
 
 def _statements(text: str) -> Iterator[tuple[int, str, bool]]:
-    """For each header and assignment of valid TOML: its line, a document of its key alone, and if a header."""
+    """Each header and assignment of valid TOML: its line, its key as a document, and if it is a header."""
     line, start, depth, named = 1, 0, 0, False
     for token in _TOKEN.finditer(text + "\n"):
         depth += (token[0] in "[{") - (token[0] in "]}")

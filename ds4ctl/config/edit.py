@@ -14,12 +14,16 @@ from ds4ctl.errors import BadInput, Failed
 from ds4ctl.files import write_atomically
 
 
-def typed_value(dotted_key: str, text: str) -> Any:
-    """The TOML value that a word on the command line stands for."""
+def typed_setting(dotted_key: str, text: str) -> Any:
+    """The TOML value that a word on the command line stands for, checked."""
     key = known_key(dotted_key)
     kind = kind_of(key)
     try:
-        return kind.typed(text) if kind else text
+        if kind is None:
+            return text
+        value = kind.typed(text)
+        kind.check(value, Path())
+        return value
     except ValueError as error:
         problem = bad_value(key, error)
         raise BadInput(problem.message, problem.hint) from None
@@ -91,7 +95,7 @@ def _changed(table: Any, key: Key, value: Any) -> Any:
 
 def _essence(table: dict[str, Any], prefix: Key = ()) -> dict[Key, str]:
     """The values, without order or empty tables, in a form where NaN equals itself."""
-    values = {}
+    values: dict[Key, str] = {}
     for name, item in table.items():
         key = (*prefix, name)
         values |= _essence(item, key) if isinstance(item, dict) else {key: repr(item)}

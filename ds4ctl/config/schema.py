@@ -1,4 +1,4 @@
-"""Every setting, described once. A new one needs a field in settings.py, a row here and a row in the manual."""
+"""Every setting, described once. A new one needs a field in settings.py, a row here and one in the manual."""
 
 from collections.abc import Iterator
 from difflib import get_close_matches

@@ -1,0 +1,207 @@
+"""`ds4ctl config`: show, check and change the settings."""
+
+from typing import Any
+
+import click
+
+from ds4ctl.cli.options import current_home, home_option, json_option
+from ds4ctl.cli.output import note, print_json, say
+from ds4ctl.config.document import format_key, format_value
+from ds4ctl.config.edit import set_setting, typed_setting, unset_setting
+from ds4ctl.config.kinds import Kind
+from ds4ctl.config.load import load_config
+from ds4ctl.config.schema import effective, is_variable, known_key, split_key
+from ds4ctl.daemon.client import call
+from ds4ctl.ds4.gguf import check_model
+from ds4ctl.errors import BadInput, Failed, NotRunning
+from ds4ctl.home import Home
+
+
+@click.group(invoke_without_command=True)
+@json_option
+@home_option
+@click.pass_context
+def config(context: click.Context, as_json: bool) -> None:
+    """Show, check and change the settings.
+
+    \b
+    Example:
+      ds4ctl config
+      ds4ctl config set cache.budget 64GiB
+    """
+    if context.invoked_subcommand is None:
+        context.invoke(show, as_json=as_json)
+    elif as_json:
+        raise click.UsageError(f"Put --json after `{context.invoked_subcommand}`.")
+
+
+@config.command()
+@json_option
+@home_option
+def show(as_json: bool) -> None:
+    """Print every setting, with defaults filled in.
+
+    \b
+    Example:
+      ds4ctl config show --json
+    """
+    settings = list(effective(load_config(current_home().config)))
+    if as_json:
+        tree: dict[str, Any] = {}
+        for key, kind, value in settings:
+            table = tree
+            for name in key[:-1]:
+                table = table.setdefault(name, {})
+            table[key[-1]] = _for_json(kind, value)
+        print_json(tree)
+        return
+    for key, kind, value in settings:
+        if value is None:
+            say(f"# {format_key(key)} is not set")
+        else:
+            say(f"{format_key(key)} = {format_value(kind.written(value))}")
+
+
+@config.command()
+@json_option
+@home_option
+def check(as_json: bool) -> None:
+    """Check the config, and the model that it names.
+
+    Exits 2 if the config is invalid. A missing or incomplete model is a warning.
+
+    \b
+    Example:
+      ds4ctl config check
+    """
+    file = current_home().config
+    problem = check_model(load_config(file).server.model)
+    if as_json:
+        print_json({"path": str(file), "warnings": [problem] if problem else []})
+        return
+    say(f"{file} is valid.")
+    if problem:
+        note(f"Warning: {problem}")
+
+
+@config.command()
+@click.argument("key")
+@json_option
+@home_option
+def get(key: str, as_json: bool) -> None:
+    """Print one setting, or an empty line if it is not set.
+
+    \b
+    Example:
+      ds4ctl config get server.port
+    """
+    wanted = known_key(key)
+    settings = {name: (kind, value) for name, kind, value in effective(load_config(current_home().config))}
+    if is_variable(wanted):
+        written = for_json = settings[wanted[:2]][1].get(wanted[2])
+    elif wanted in settings:
+        kind, value = settings[wanted]
+        written, for_json = None if value is None else kind.written(value), _for_json(kind, value)
+    else:
+        raise BadInput(f"The config has no [{format_key(wanted[:2])}].", "`ds4ctl config` shows what it has.")
+    if as_json:
+        print_json(for_json)
+    elif written is None or isinstance(written, str):
+        say(written or "")
+    else:
+        say(format_value(written))
+
+
+# A value may be a flag of the server's, such as "-t 4 --chdir x", in which click would otherwise find -h.
+@config.command("set", context_settings={"ignore_unknown_options": True, "help_option_names": ["--help"]})
+@click.argument("key")
+@click.argument("value")
+@home_option
+def set_(key: str, value: str) -> None:
+    """Change one setting, and tell a running daemon.
+
+    \b
+    Example:
+      ds4ctl config set cache.budget 64GiB
+      ds4ctl config set server.args "--threads 8"
+      ds4ctl config set server.env.DS4_LOCK_FILE /tmp/second.lock
+    """
+    home = current_home()
+    typed = typed_setting(key, value)
+    set_setting(home.config, key, typed)
+    say(f"{format_key(split_key(key))} = {format_value(typed)}")
+    _after_edit(home, key)
+
+
+@config.command()
+@click.argument("key")
+@home_option
+def unset(key: str) -> None:
+    """Remove a setting, so that its default applies.
+
+    \b
+    Example:
+      ds4ctl config unset cache.dir
+    """
+    home = current_home()
+    say(f"Removed {key}." if unset_setting(home.config, key) else f"{key} was not set.")
+    _after_edit(home, key)
+
+
+@config.command()
+@home_option
+def path() -> None:
+    """Print where the config is.
+
+    \b
+    Example:
+      $EDITOR "$(ds4ctl config path)"
+    """
+    say(str(current_home().config))
+
+
+@config.command()
+@json_option
+@home_option
+def reload(as_json: bool) -> None:
+    """Make the daemon read the config again.
+
+    Settings that need a new server wait until it is idle. If the config is invalid, the old one stays.
+
+    \b
+    Example:
+      ds4ctl config reload
+    """
+    pending = call(current_home(), "reload")["pending"]
+    if as_json:
+        print_json({"pending": pending})
+    else:
+        _say_reloaded(pending)
+
+
+def _for_json(kind: Kind, value: Any) -> Any:
+    """Sizes stay in bytes, as in all of ds4ctl's JSON."""
+    return value if isinstance(value, int | None) else kind.written(value)
+
+
+def _after_edit(home: Home, key: str) -> None:
+    try:
+        settings = load_config(home.config)
+    except BadInput as error:
+        note(f"Warning: the config cannot be used until this is fixed too:\n{error}")
+        return
+    if split_key(key) == ("server", "model") and (problem := check_model(settings.server.model)):
+        note(f"Warning: {problem}")
+    try:
+        _say_reloaded(call(home, "reload")["pending"])
+    except NotRunning:
+        return
+    except Failed as error:
+        message = f"The change is saved, but the daemon has not taken it: {error.message}"
+        raise type(error)(message, error.hint) from None
+
+
+def _say_reloaded(pending: list[str]) -> None:
+    say("The daemon has reloaded its config.")
+    if pending:
+        say(f"Waiting for the server to be idle: {', '.join(pending)}. `ds4ctl restart` does not wait.")
