@@ -125,7 +125,8 @@ def exact_size(size: int) -> str:
 
 def size(least: int) -> Kind:
     def check(value: Any, _folder: Path) -> int:
-        amount = parse_size(value if isinstance(value, str) else _quote(value))
+        # A size pasted from a web page often has a no-break space before its unit.
+        amount = parse_size(" ".join(value.split()) if isinstance(value, str) else _quote(value))
         if amount < least:
             raise ValueError(f'{_quote(value)} is too small; write at least "{exact_size(least)}"')
         if amount > LARGEST_INT * MIB:

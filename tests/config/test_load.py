@@ -115,6 +115,7 @@ def test_files_as_editors_save_them(data):
     ("key", "written", "expected"),
     [
         ("cache.budget", '"32g"', 32 * GIB),
+        ("cache.budget", '"32\u00a0GB"', 32 * GIB),
         ("cache.overdraft", "0", 0),
         ("cache.guard_seconds", '"2m"', 120),
         ("cache.dir", '""', None),
