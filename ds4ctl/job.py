@@ -136,9 +136,10 @@ class Job:
             for stream in filter(None, (process.stdout, process.stderr)):
                 selector.register(stream, selectors.EVENT_READ)
             while selector.get_map():
-                exited = process.poll() is not None
+                if exited := process.poll() is not None:
+                    _end_group(process)
                 ready = selector.select(0 if exited else _POLL_SECONDS)
-                # A stray background process may hold the pipes open for ever.
+                # A process that left the group may hold the pipes open for ever.
                 if exited and not ready:
                     break
                 for key, _ in ready:

@@ -1,11 +1,12 @@
 """The git checkout that holds the pin."""
 
 import errno
+import fcntl
 import glob
 import os
 import shutil
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -73,12 +74,12 @@ class Checkout:
 
 
 @contextmanager
-def locked(folder: Path, job: Job) -> Iterator[None]:
-    """Several homes may name one checkout. Locking the folder itself leaves no file in it."""
-    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+def locked(tree: Path, job: Job) -> Iterator[None]:
+    """Several homes may name one checkout. Locking a folder leaves no file behind."""
+    descriptor = os.open(tree / ".git" if (tree / ".git").exists() else tree, os.O_RDONLY)
     try:
         try:
-            job.lock(descriptor, f"Waiting for another ds4ctl that is using {folder}")
+            job.lock(descriptor, f"Waiting for another ds4ctl that is using {tree}")
         except OSError as error:
             # Network file systems cannot lock a folder; the home's lock still holds there.
             if error.errno not in (errno.EBADF, errno.ENOLCK, errno.ENOTSUP):
@@ -94,27 +95,39 @@ def ensure_clone(
     """The checkout at `path`, cloned at the tip of `ref` if there is none. It appears whole or not at all."""
     if (path / ".git").exists():
         return Checkout(path, repo, job, environ)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with locked(path.parent, job):
-        if (path / ".git").exists():
-            return Checkout(path, repo, job, environ)
-        if path.exists() and (not path.is_dir() or any(path.iterdir())):
-            raise Refused(
-                f"{path} is in the way: it is not a git checkout.",
-                "Move it, or name another folder in source.checkout.",
-            )
-        prefix = f".{path.name}.{_CLONED_MARK}-"
-        for stale in path.parent.glob(glob.escape(prefix) + "*"):
-            shutil.rmtree(stale, ignore_errors=True)
-        draft = path.with_name(prefix + os.urandom(4).hex())
-        draft.mkdir()
-        try:
+    if path.exists() and (not path.is_dir() or any(path.iterdir())):
+        raise Refused(
+            f"{path} is in the way: it is not a git checkout.",
+            "Move it, or name another folder in source.checkout.",
+        )
+    prefix = f".{path.name}.{_CLONED_MARK}-"
+    for earlier in path.parent.glob(glob.escape(prefix) + "*"):
+        _remove_if_abandoned(earlier)
+    draft = path.with_name(prefix + os.urandom(4).hex())
+    draft.mkdir(parents=True)
+    try:
+        with locked(draft, job):
             job.report(f"Cloning into {path}")
             _fill(Checkout(draft, repo, job, environ), repo, ref, need_ref)
             draft.rename(path)
-        finally:
-            shutil.rmtree(draft, ignore_errors=True)
+    except OSError:
+        # Another home may have cloned to the same place meanwhile.
+        if not (path / ".git").exists():
+            raise
+        return Checkout(path, repo, job, environ)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
     return Checkout(path, repo, job, environ, fetched=True)
+
+
+def _remove_if_abandoned(draft: Path) -> None:
+    with suppress(OSError):
+        descriptor = os.open(draft, os.O_RDONLY | os.O_DIRECTORY)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            shutil.rmtree(draft)
+        finally:
+            os.close(descriptor)
 
 
 def _fill(draft: Checkout, repo: str, ref: str, need_ref: bool) -> None:

@@ -1,0 +1,74 @@
+import os
+import sys
+
+import pytest
+
+from ds4ctl.build.backend import Hardware, choose_backend, make_target, read_hardware
+from ds4ctl.errors import Failed
+from ds4ctl.job import Job
+
+METAL_ONLY = "all: ds4-server\n"
+CUDA_BY_DEFAULT = "NVCC ?= nvcc\nall: ds4-server\ncpu: a.o\ncuda-regression:\n"
+NAMED = CUDA_BY_DEFAULT + ".PHONY: rocm\nrocm := 1\ncuda-spark:\ncuda-generic:\ncuda:\n\techo rocm: no\n"
+linux_only = pytest.mark.skipif(sys.platform == "darwin", reason="a Mac is always metal")
+
+
+@pytest.mark.parametrize(
+    ("hardware", "backend"),
+    [
+        (Hardware("darwin"), "metal"),
+        (Hardware("linux"), None),
+        (Hardware("linux", ("NVIDIA H100",), has_amd_gpu=True), "cuda"),
+        (Hardware("linux", ("NVIDIA GB10",)), "cuda-spark"),
+        (Hardware("linux", ("Unknown",), "NVIDIA_DGX_Spark"), "cuda-spark"),
+        (Hardware("linux", has_amd_gpu=True), "rocm"),
+    ],
+)
+def test_backend_follows_the_hardware(hardware, backend):
+    assert choose_backend(hardware) == backend
+
+
+@linux_only
+@pytest.mark.parametrize(
+    ("name", "text", "backend"),
+    [
+        ("bin/nvcc", "#!/bin/sh\n", None),
+        ("bin/nvidia-smi", "#!/bin/sh\necho NVIDIA GB10\n", "cuda-spark"),
+        ("bin/nvidia-smi", "#!/bin/sh\necho NVIDIA-SMI has failed; exit 9\n", None),
+        ("bin/rocminfo", "#!/bin/sh\necho '  Name: gfx1151'\n", "rocm"),
+        ("proc/driver/nvidia/gpus/0000:01:00.0/information", "Model: \t NVIDIA RTX 6000\n", "cuda"),
+        ("sys/class/kfd/kfd/topology/nodes/1/properties", "gfx_target_version 110501\n", "rocm"),
+        ("sys/class/kfd/kfd/topology/nodes/0/properties", "gfx_target_version 0\n", None),
+    ],
+)
+def test_reads_what_the_drivers_show(tmp_path, name, text, backend):
+    (tmp_path / name).parent.mkdir(parents=True)
+    (tmp_path / name).write_text(text)
+    os.chmod(tmp_path / name, 0o755)
+    assert choose_backend(read_hardware(Job(), {"PATH": str(tmp_path / "bin")}, tmp_path)) == backend
+
+
+@pytest.mark.parametrize(
+    ("makefile", "backend", "variables", "target"),
+    [
+        (METAL_ONLY, "metal", {}, None),
+        (CUDA_BY_DEFAULT, "cuda", {}, None),
+        (CUDA_BY_DEFAULT, "cuda-spark", {}, None),
+        (NAMED, "cpu", {}, "cpu"),
+        (NAMED, "cuda", {}, "cuda-generic"),
+        (NAMED, "cuda", {"CUDA_ARCH": "sm_90"}, "cuda"),
+        (NAMED, "cuda-spark", {}, "cuda-spark"),
+        (NAMED + "rocm:\n", "rocm", {}, "rocm"),
+        (NAMED + "strix-halo:\nrocm: strix-halo\n", "rocm", {}, "strix-halo"),
+    ],
+)
+def test_target_follows_the_makefile(makefile, backend, variables, target):
+    assert make_target(makefile, backend, variables) == target
+
+
+@pytest.mark.parametrize(
+    ("makefile", "backend"), [(METAL_ONLY, "cpu"), (METAL_ONLY, "cuda"), (NAMED, "rocm")]
+)
+def test_a_missing_target_is_named(makefile, backend):
+    with pytest.raises(Failed, match=f"cannot be built for {backend}"):
+        make_target(makefile, backend, {})
