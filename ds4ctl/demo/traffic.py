@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 
 # With these, `run_traffic` causes live hits, disk hits, evictions and an overshoot within seconds.
 DEMO_ERA = "decay"
-DEMO_BUDGET_MIB = 640
+DEMO_BUDGET_MIB = 512
 DEMO_CTX = 100_000
 DEMO_ENV = {"DS4_SIM_PREFILL_TPS": "6000", "DS4_SIM_DECODE_TPS": "400"}
 

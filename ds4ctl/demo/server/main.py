@@ -63,7 +63,7 @@ def _die_with_thread(failure: threading.ExceptHookArgs) -> None:
 
 
 def _watch_signals(faults: Faults) -> tuple[threading.Event, int]:
-    """At the first signal the event is set and the descriptor becomes readable. The second ends the process."""
+    """The first signal sets the event and makes the descriptor readable. The second ends the process."""
     signals = {signal.SIGINT, signal.SIGTERM}
     signal.pthread_sigmask(signal.SIG_BLOCK, signals)
     for number in signals:

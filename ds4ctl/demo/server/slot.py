@@ -170,12 +170,15 @@ class Slot:
         cold = 0 if cached else _cold_length(self._transcript, self._options, self._era)
         if cached < end:
             self._report_prefill(label, pace, 0, end - cached)
+        # A cold save that falls on the interval stands in for the continued saves up to it.
+        on_interval = self._continued_step and cold % self._continued_step == 0
+        covered = cold if on_interval and self._era.anchors_cold_stores else 0
         stops = {cold, end, *range(0, end, chunk)}
         for stop in sorted(stop for stop in stops if stop > cached):
             pace.spend(stop - self._length)
             self._length = stop
             self._report_prefill(label, pace, stop - cached, end - cached)
-            if stop != cold or not self._era.anchors_cold_stores:
+            if stop > covered:
                 self._store_if_at_interval()
             if stop == cold:
                 self._store("cold", trimmed=end - cold)

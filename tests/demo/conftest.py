@@ -1,0 +1,1 @@
+from tests.demo.simulated import server  # noqa: F401
