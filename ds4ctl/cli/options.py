@@ -1,5 +1,7 @@
 """Options that many commands share."""
 
+from pathlib import Path
+
 import click
 
 from ds4ctl.home import Home
@@ -22,6 +24,13 @@ home_option = click.option(
     help="Folder for the config and all state (default: DS4CTL_HOME, else XDG folders).",
 )
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+dir_option = click.option(
+    "--dir",
+    "directory",
+    type=click.Path(path_type=Path),
+    metavar="DIR",
+    help="Any cache directory, instead of this node's.",
+)
 
 
 def current_home() -> Home:

@@ -51,19 +51,21 @@ def _request_line(time: float, body: str, match: re.Match[str]) -> r.Record:
     cached, prompt = int(first), int(last)
     if chunk := _CHUNK.match(rest):
         done, total, speed = chunk.groups()
-        return r.PrefillProgress(time, body, cached, prompt, int(total) - int(done), speed and float(speed))
+        return r.PrefillProgress(
+            time, body, cached, prompt, int(total) - int(done), float(speed) if speed else None
+        )
     if rest.startswith("decoding"):
         average = _AVERAGE.search(rest)
-        return r.Decoding(time, body, cached, prompt, int(generated or 0), average and float(average[1]))
+        return r.Decoding(time, body, cached, prompt, int(generated or 0), _found(average))
     if rest.startswith("prompt start"):
         return r.PromptStart(time, body, cached, prompt)
     if rest.startswith("prompt done"):
         seconds = _DONE.match(rest)
-        return r.PromptDone(time, body, cached, prompt, seconds and float(seconds[1]))
+        return r.PromptDone(time, body, cached, prompt, _found(seconds))
     if finish := _FINISH.match(rest):
         seconds = _TOTAL_SECONDS.search(rest, finish.end())
-        count = generated and int(generated)
-        return r.Finished(time, body, cached, prompt, count, finish[1], finish[2], seconds and float(seconds[1]))
+        count = int(generated) if generated else None
+        return r.Finished(time, body, cached, prompt, count, finish[1], finish[2], _found(seconds))
     if rest.startswith(_EARLY_ENDS):
         return r.Aborted(time, body, cached, prompt, rest)
 
@@ -87,7 +89,9 @@ def _cache_line(time: float, body: str) -> r.Record:
             return r.Evicted(time, body, tokens, _int(fields, "hits"), _size(fields), file)
         return r.Dropped(time, body, "discarded", reason, file)
     if verb == "discarded":
-        reason = "corrupt" if head.startswith("kv cache discarded corrupt") else fields.get("reason", "unknown")
+        reason = (
+            "corrupt" if head.startswith("kv cache discarded corrupt") else fields.get("reason", "unknown")
+        )
         return r.Dropped(time, body, "discarded", reason, file)
     if verb == "replaced":
         return r.Dropped(time, body, "replaced", "incompatible", file)
@@ -131,9 +135,12 @@ def _fields(text: str) -> dict[str, str]:
     return dict(_FIELD.findall(text))
 
 
+def _found(number: re.Match[str] | None) -> float | None:
+    return float(number[1]) if number else None
+
+
 def _number(fields: dict[str, str], name: str) -> float | None:
-    match = _NUMBER.match(fields.get(name, ""))
-    return match and float(match[1])
+    return _found(_NUMBER.match(fields.get(name, "")))
 
 
 def _int(fields: dict[str, str], name: str) -> int | None:
@@ -154,4 +161,4 @@ def _seconds(fields: dict[str, str], name: str) -> float | None:
 def _file(body: str) -> str | None:
     end = body.rfind(".kv")
     match = _FILE.search(body, max(body.rfind("/", 0, end), end - 255, 0)) if end > 0 else None
-    return match and match[1]
+    return match[1] if match else None

@@ -68,7 +68,9 @@ def inspect(directory: str, name: str, status: os.stat_result) -> CacheFile:
     problem: str | None = "foreign"
     header, size = None, status.st_size
     if not stat.S_ISREG(status.st_mode):
-        problem = {stat.S_IFDIR: "directory", stat.S_IFLNK: "link"}.get(stat.S_IFMT(status.st_mode), "special")
+        problem = {stat.S_IFDIR: "directory", stat.S_IFLNK: "link"}.get(
+            stat.S_IFMT(status.st_mode), "special"
+        )
         size = 0
     elif CHECKPOINT_NAME.fullmatch(name):
         problem, header = _read_header(directory, name, size)
@@ -106,7 +108,9 @@ def parse_header(data: bytes, size: int) -> tuple[str | None, Header | None]:
     if not tokens or bits not in _QUANT_BITS or (created | used | payload) > _LARGEST:
         return "bad-header", None
     word = REASONS[reason] if reason < len(REASONS) else REASONS[0]
-    header = Header(version, bits, word, flags, model, tokens, hits, ctx, abi, created, used, payload, text, 52)
+    header = Header(
+        version, bits, word, flags, model, tokens, hits, ctx, abi, created, used, payload, text, 52
+    )
     return ("truncated" if size < _HEADER.size + text + payload else None), header
 
 

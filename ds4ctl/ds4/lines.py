@@ -23,7 +23,9 @@ def _split(text: str) -> list[str]:
 
 def read_lines(source: io.BufferedReader) -> Iterator[str]:
     """Every line of a log, which may be gzipped or UTF-16. Raises ValueError for a damaged gzip."""
-    stream: BinaryIO | gzip.GzipFile = gzip.GzipFile(fileobj=source) if source.peek(2)[:2] == b"\x1f\x8b" else source
+    stream: BinaryIO | gzip.GzipFile = (
+        gzip.GzipFile(fileobj=source) if source.peek(2)[:2] == b"\x1f\x8b" else source
+    )
     try:
         chunk = stream.read(_CHUNK)
         decoder = codecs.getincrementaldecoder(_encoding(chunk))("replace")

@@ -27,8 +27,8 @@ _PREFIXES = re.compile(
     ){0,8}""",
     re.VERBOSE,
 )
-_QUOTES_MODEL = "invalid tool call"
-_LONGEST_QUOTE_SECONDS = 3600
+_QUOTES_MODEL = re.compile(r"chat ctx=\S+(?: [A-Z_]+)* invalid tool call(?=.{0,200}snippet: )")
+_LONGEST_QUOTE = 2000
 
 
 class LogParser:
@@ -36,6 +36,7 @@ class LogParser:
         self._clock = StampClock(reference)
         # While set, lines are model output that the server quoted, however much they look like its own.
         self.quoting_since = quoting_since
+        self._quoted = 0
 
     def parse(self, lines: Iterable[str]) -> Iterator[r.Record]:
         clock, stamp, time = self._clock, "", 0.0
@@ -44,7 +45,7 @@ class LogParser:
             if line[14:26] == _SERVER and self.quoting_since is None and line.find(": ", 26) < 0:
                 if line[:14] != stamp and (match := _AS_WRITTEN.match(line)):
                     stamp, time = line[:14], clock.read(*match.groups())
-                if line[:14] == stamp and _QUOTES_MODEL not in line and "\x1b" not in line:
+                if line[:14] == stamp and "\x1b" not in line:
                     body = line[26:]
                     yield parse_body(time, body) or r.Remark(time, body)
                     continue
@@ -81,9 +82,9 @@ class LogParser:
         while text:
             from_server = text.startswith(_SERVER)
             body, text = text[len(_SERVER if from_server else _ENGINE) :], ""
-            if from_server and _QUOTES_MODEL in body[:200]:
-                self.quoting_since = time if stamped else None
-                yield r.Remark(time, body[: body.index(_QUOTES_MODEL) + len(_QUOTES_MODEL)])
+            if quote := _QUOTES_MODEL.match(body):
+                self.quoting_since, self._quoted = time if stamped else None, 0
+                yield r.Remark(time, quote[0])
                 return
             next_time = time
             if following := _NEXT_TAG.search(body):
@@ -91,7 +92,9 @@ class LogParser:
                     next_time = self._clock.read(*stamp.groups())
                 body, text = body[: following.start()], body[body.rindex("ds4", 0, following.end()) :]
             if body := body.strip():
-                yield (parse_body(time, body) or r.Remark(time, body)) if from_server else r.Engine(time, body)
+                yield (
+                    (parse_body(time, body) or r.Remark(time, body)) if from_server else r.Engine(time, body)
+                )
             time = next_time
 
     def _untagged(self, line: str) -> r.Record:
@@ -103,13 +106,13 @@ class LogParser:
         return record or r.Foreign(self._clock.now, line)
 
     def _ends_quote(self, line: str, since: float) -> bool:
-        # A log that the model quotes is older than the line that quotes it.
-        stamp = _AS_WRITTEN.match(line)
-        if not stamp:
-            return False
-        if StampClock(since + _LONGEST_QUOTE_SECONDS).read(*stamp.groups()) >= since:
-            return True
-        return line.startswith(("context buffers ", "chat ", "completion "), stamp.end()) and " finish=" in line
+        if stamp := _AS_WRITTEN.search(line):
+            # A log that the model quotes is older than the line that quotes it.
+            clock = StampClock(since, started=True)
+            if clock.read(*stamp.groups()) >= since:
+                return True
+        self._quoted += len(line)
+        return self._quoted > _LONGEST_QUOTE
 
 
 def _from_docker_json(line: str) -> list[str]:

@@ -86,8 +86,14 @@ class RequestTracker:
         elif isinstance(line, r.Decoding):
             request.phase, request.output_tokens, request.decode_speed = "decode", line.generated, line.speed
         elif isinstance(line, r.PromptDone):
-            request.phase, request.prefilled_tokens, request.prefill_seconds = "decode", new_tokens, line.seconds
-            request.prefill_speed = round(new_tokens / line.seconds, 2) if new_tokens and line.seconds else None
+            request.phase, request.prefilled_tokens, request.prefill_seconds = (
+                "decode",
+                new_tokens,
+                line.seconds,
+            )
+            request.prefill_speed = (
+                round(new_tokens / line.seconds, 2) if new_tokens and line.seconds else None
+            )
         elif isinstance(line, r.Finished):
             request.output_tokens, request.seconds, request.error = line.generated, line.seconds, line.error
             return self._close(request, line.outcome)

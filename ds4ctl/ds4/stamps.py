@@ -6,10 +6,10 @@ _DAY = 86400
 
 
 class StampClock:
-    def __init__(self, reference: float) -> None:
-        """`reference` is a time at or after the log's first line, such as when the file was last written."""
+    def __init__(self, reference: float, started: bool = False) -> None:
+        """`reference` is when the log was last written, or if `started`, the time of the line before."""
         self.now = reference
-        self._started = False
+        self._started = started
         self._minute: tuple[str | None, str] | None = None
         self._minute_start = 0.0
 

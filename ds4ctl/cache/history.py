@@ -1,0 +1,63 @@
+"""Reading the ledger. It needs no daemon, and never blocks one."""
+
+import json
+import sqlite3
+from collections.abc import Collection, Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import Any
+
+from ds4ctl.cache.events import Event
+from ds4ctl.errors import Failed
+
+
+class History:
+    def __init__(self, connection: sqlite3.Connection) -> None:
+        self._connection = connection
+
+    def events(
+        self,
+        limit: int | None = None,
+        kinds: Collection[str] = (),
+        after: int = 0,
+        since: float | None = None,
+        file: str | None = None,
+    ) -> list[Event]:
+        """The newest `limit` events that match, oldest first."""
+        conditions: list[str] = ["id > ?"]
+        values: list[object] = [after]
+        if kinds:
+            conditions.append(f"kind IN ({','.join('?' * len(kinds))})")
+            values += kinds
+        for condition, value in (("time >= ?", since), ("file = ?", file)):
+            if value is not None:
+                conditions.append(condition)
+                values.append(value)
+        query = f"SELECT * FROM events WHERE {' AND '.join(conditions)} ORDER BY id DESC LIMIT ?"
+        rows = self._connection.execute(query, [*values, -1 if limit is None else limit]).fetchall()
+        return [_event(row) for row in reversed(rows)]
+
+    def last_id(self) -> int:
+        return int(self._connection.execute("SELECT coalesce(max(id), 0) FROM events").fetchone()[0])
+
+    def state(self, key: str) -> Any:
+        row = self._connection.execute("SELECT value FROM state WHERE key = ?", [key]).fetchone()
+        return row and json.loads(row[0])
+
+
+def _event(row: tuple[Any, ...]) -> Event:
+    number, time, kind, file, tokens, size, detail = row
+    return Event(time, kind, file, tokens, size, json.loads(detail), number)
+
+
+@contextmanager
+def open_history(path: Path) -> Iterator[History]:
+    if not path.exists():
+        raise Failed(f"There is no history in {path.parent} yet.", "It begins with the first `ds4ctl up`.")
+    try:
+        with closing(sqlite3.connect(f"{path.as_uri()}?mode=ro", uri=True, timeout=5)) as connection:
+            yield History(connection)
+    except sqlite3.Error as error:
+        raise Failed(
+            f"Cannot read {path}: {error}.", "The daemon sets a damaged database aside when it starts."
+        ) from error

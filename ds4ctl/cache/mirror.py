@@ -1,0 +1,155 @@
+"""Every entry of a cache directory, by header alone, and which of them a log line means."""
+
+import os
+import time
+from collections import defaultdict
+from collections.abc import Iterable
+from pathlib import Path
+
+from ds4ctl.ds4 import kv
+from ds4ctl.ds4 import records as r
+from ds4ctl.ds4.kv import CacheFile
+from ds4ctl.units import MIB
+
+_REMEMBERED_DEPARTURES = 256
+# A log line gives a size to 0.01 MiB. A store may also add to the trailer of a file that exists.
+_SIZE_SLACK = MIB // 100
+_SLOWEST_WRITE = 50 * MIB
+# How long after a rename or an unlink the server's line about it may still be on its way.
+_LINE_DELAY_SECONDS = 0.5
+
+
+class Mirror:
+    def __init__(self, directory: Path | None = None, known: Iterable[CacheFile] = ()) -> None:
+        self.directory = directory
+        self.files = {file.name: file for file in known}
+        self.error: OSError | None = None
+        self.changed: set[str] = set()
+        """Names that came, went or changed. Whoever stores the mirror empties this."""
+        self.version = 0
+        self._departed: dict[str, CacheFile] = {}
+        self._unexplained: dict[str, float] = {}
+        self._claimed: dict[str, int] = {}
+        self._by_tokens: dict[int, list[CacheFile]] | None = None
+
+    def rescan(self) -> None:
+        """Bring every entry up to date, reading only the headers of files that changed."""
+        if self.directory is None:
+            return
+        directory, files, present = str(self.directory), self.files, set()
+        try:
+            with os.scandir(directory) as entries:
+                for entry in entries:
+                    try:
+                        status = entry.stat(follow_symlinks=False)
+                    except FileNotFoundError:
+                        continue
+                    name = entry.name
+                    present.add(name)
+                    old = files.get(name)
+                    if (
+                        not old
+                        or old.problem
+                        or old[1:4] != (status.st_size, status.st_mtime_ns, status.st_ino)
+                    ):
+                        self._update(name, old, kv.inspect(directory, name, status))
+            self.error = None
+        except OSError as error:
+            self.error = error
+        for name in files.keys() - present:
+            self._update(name, files[name], None)
+
+    def refresh(self, names: Iterable[str]) -> None:
+        """Read these again whatever their times say: a hit can rewrite a header within one clock tick."""
+        if self.directory is None:
+            return
+        for name in names:
+            try:
+                new = kv.inspect(str(self.directory), name, os.lstat(self.directory / name))
+            except (OSError, ValueError):
+                new = None
+            self._update(name, self.files.get(name), new)
+
+    def _update(self, name: str, old: CacheFile | None, new: CacheFile | None) -> None:
+        if new == old:
+            return
+        self.changed.add(name)
+        self.version += 1
+        self._by_tokens = None
+        if new:
+            self.files[name] = new
+        else:
+            del self.files[name]
+        if new and not old and not new.problem:
+            self._unexplained[name] = time.monotonic()
+            self._departed.pop(name, None)
+        elif old and not new and not old.problem:
+            self._unexplained[name] = time.monotonic()
+            self._departed[name] = old
+            if len(self._departed) > _REMEMBERED_DEPARTURES:
+                forgotten = next(iter(self._departed))
+                del self._departed[forgotten]
+                self._claimed.pop(forgotten, None)
+
+    def awaits_log(self) -> bool:
+        """Whether a checkpoint came or went so recently that the log may not have told of it yet."""
+        cutoff = time.monotonic() - _LINE_DELAY_SECONDS
+        self._unexplained = {name: seen for name, seen in self._unexplained.items() if seen > cutoff}
+        return bool(self._unexplained)
+
+    def explain(self, name: str | None) -> None:
+        self._unexplained.pop(name or "", None)
+
+    def find(self, name: str | None) -> CacheFile | None:
+        """The file of that name, even if it has just gone."""
+        return self.files.get(name or "") or self._departed.get(name or "")
+
+    def claim_stored(self, line: r.Stored) -> CacheFile | None:
+        """The file that a `stored` line is about. No era of the server names it."""
+        earliest = line.time - (line.seconds or 0) - 1
+        best: tuple[float, int, CacheFile] | None = None
+        for file in self._with_tokens(line.tokens):
+            assert file.header
+            created = file.header.created_at
+            if self._claimed.get(file.name) == created or line.reason not in (file.header.reason, None):
+                continue
+            distance = max(earliest - created, created - line.time, 0)
+            slack = 1 if created > line.time else 2 + file.size / _SLOWEST_WRITE
+            if distance <= slack and _same_size(file, line.size):
+                best = min(best or (distance, file.modified_ns, file), (distance, file.modified_ns, file))
+        if not best:
+            return None
+        file = best[2]
+        assert file.header
+        self._claimed[file.name] = file.header.created_at
+        self.explain(file.name)
+        return file
+
+    def claim_evicted(self, line: r.Evicted) -> CacheFile | None:
+        """The file that an `evicted` line is about. The first servers do not name it."""
+        if line.file:
+            self.explain(line.file)
+            file = self.find(line.file)
+            return file if file and _same_size(file, line.size) else None
+        for file in reversed(self._departed.values()):
+            assert file.header
+            if (file.header.tokens, file.header.hits) == (line.tokens, line.hits) and _same_size(
+                file, line.size
+            ):
+                self.explain(file.name)
+                self._claimed.pop(file.name, None)
+                self._by_tokens = None
+                return self._departed.pop(file.name)
+        return None
+
+    def _with_tokens(self, tokens: int | None) -> list[CacheFile]:
+        if self._by_tokens is None:
+            self._by_tokens = defaultdict(list)
+            for file in (*self.files.values(), *self._departed.values()):
+                if file.header and not file.problem:
+                    self._by_tokens[file.header.tokens].append(file)
+        return self._by_tokens.get(tokens or 0, [])
+
+
+def _same_size(file: CacheFile, size: int | None) -> bool:
+    return size is None or abs(file.size - size) <= _SIZE_SLACK

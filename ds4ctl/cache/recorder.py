@@ -1,0 +1,266 @@
+"""Keeps the index and the ledger level with a cache directory and the server's logs.
+
+The position in the log is saved in one transaction with all that was read from it. So after a crash, each
+line is counted exactly once.
+"""
+
+import sqlite3
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from ds4ctl.cache.chronicle import Chronicle
+from ds4ctl.cache.database import Database, NewerDatabase, is_damage, set_aside
+from ds4ctl.cache.events import Event
+from ds4ctl.cache.excursions import describe
+from ds4ctl.cache.history import History
+from ds4ctl.cache.listing import summarize
+from ds4ctl.cache.mirror import Mirror
+from ds4ctl.ds4 import records as r
+from ds4ctl.ds4.lines import Position, Tail
+from ds4ctl.ds4.log import LogParser
+from ds4ctl.ds4.traits import Traits
+
+_MOST_UNSAVED = 50_000
+_RETRY_SAVE_SECONDS = 5
+_PRUNE_SECONDS = 3600
+# Lines read within this time of the last look are new, and our clock is finer than their stamps.
+_FOLLOWING_SECONDS = 3
+_FILE_LINES = (r.Stored, r.Hit, r.Evicted, r.Dropped)
+
+
+@dataclass(frozen=True)
+class Scope:
+    """The cache that the server was started with. With no budget, the log's banner gives it."""
+
+    directory: Path | None = None
+    budget: int | None = None
+    traits: Traits = Traits()
+    build: str | None = None
+
+
+class Recorder:
+    def __init__(self, database: Path | None, logs: Callable[[], Sequence[Path]], scope: Scope) -> None:
+        """`logs` lists the logs of all runs, oldest first."""
+        self._path, self._logs = database, logs
+        self.problem: str | None = None
+        self.request_seen_at = time.monotonic()
+        self._unsaved: deque[Event] = deque(maxlen=_MOST_UNSAVED)
+        self._news: list[Event] = []
+        self._dirty = True
+        self._save_after = self._prune_after = self._looked_at = 0.0
+        self._summary: dict[str, Any] | None = None
+        self._summarized = 0
+        saved = self._open()
+        log = saved.get("log")
+        self.chronicle = Chronicle.from_json(saved["chronicle"]) if "chronicle" in saved else Chronicle()
+        self._tail = log and Tail(Path(log["path"]), Position(**log["position"]))
+        if self._tail and (same := [path for path in logs() if path.name == self._tail.path.name]):
+            self._tail.path = same[0]  # The home may have moved.
+        self._parser = LogParser(time.time(), log and log["quoting_since"])
+        self._replace_files = saved.get("directory") != str(scope.directory)
+        self.chronicle.files = Mirror(scope.directory, () if self._replace_files else saved["files"])
+        self.point_at(scope)
+
+    @property
+    def mirror(self) -> Mirror:
+        return self.chronicle.files
+
+    @property
+    def history(self) -> History:
+        return History(self.database.db.conn)
+
+    @property
+    def log(self) -> Path | None:
+        return self._tail.path if self._tail else None
+
+    def _open(self) -> dict[str, Any]:
+        try:
+            try:
+                return self._load(self._path)
+            except sqlite3.Error as error:
+                if not (self._path and is_damage(error)):
+                    raise
+                aside = set_aside(self._path)
+                saved = self._load(self._path)
+                self._notice(
+                    f"The database was damaged ({error}). It is now {aside}, and a new one is built."
+                )
+                return saved
+        except NewerDatabase:
+            self.problem = f"{self._path} is from a newer ds4ctl, so no history is saved. Upgrade ds4ctl."
+        except (sqlite3.Error, OSError) as error:
+            self.problem = (
+                f"Cannot open {self._path} ({error}), so no history is saved until the daemon restarts."
+            )
+        return self._load(None)
+
+    def _load(self, path: Path | None) -> dict[str, Any]:
+        self.database = Database(path)
+        try:
+            self._last_id = self.history.last_id()
+            return {**self.database.state(), "files": self.database.files()}
+        except sqlite3.Error:
+            self.database.close()
+            raise
+
+    def point_at(self, scope: Scope) -> None:
+        self.scope, self._summary, self._dirty = scope, None, True
+        if scope.directory != self.mirror.directory:
+            self.chronicle.files, self._replace_files = Mirror(scope.directory), True
+        self.mirror.rescan()
+        self.chronicle.supervised = scope.budget is not None
+        if self.chronicle.supervised:
+            usage, rule = self.chronicle.usage, scope.traits.eviction
+            usage.set_budget(scope.budget)
+            usage.evicts_first = None if rule is None else rule == "upstream"
+            usage.spares_fresh_files = rule == "guard"
+
+    def add(self, events: Iterable[Event]) -> None:
+        for event in events:
+            self._last_id = event.id = self._last_id + 1
+            event.time = round(event.time, 3)
+            if event.kind == "request":
+                event.detail["build"] = self.scope.build
+            self._unsaved.append(event)
+            self._news.append(event)
+            self._dirty = True
+
+    def _notice(self, message: str) -> None:
+        self.add([Event(time.time(), "notice", detail={"message": message})])
+
+    def end_run(self, log: Path | None) -> None:
+        """The server that wrote this log has exited."""
+        if self._tail and self._tail.path == log and self._tail.at_end:
+            self._fold(self._tail.read(final=True))
+            self.add(self.chronicle.end_run())
+            self._dirty = True
+
+    def read_log(self) -> bool:
+        """Read a bounded piece of the logs. True once they are all read."""
+        if self._tail:
+            self._fold(self._tail.read())
+            if not self._tail.at_end:
+                self._looked_at = 0
+                return False
+        newer = next(
+            (path for path in self._logs() if not self._tail or path.name > self._tail.path.name), None
+        )
+        if newer is None:
+            self._looked_at = time.monotonic()
+            return True
+        if self._tail:
+            self.end_run(self._tail.path)
+            self._tail.close()
+        self._tail, self._parser = Tail(newer), LogParser(time.time())
+        return False
+
+    def _fold(self, lines: list[str]) -> None:
+        if not lines:
+            return
+        records = list(self._parser.parse(lines))
+        if time.monotonic() - self._looked_at < _FOLLOWING_SECONDS:
+            now = round(time.time(), 3)
+            for record in records:
+                record.time = now
+        if any(isinstance(record, _FILE_LINES) for record in records):
+            self.mirror.rescan()
+            self.mirror.refresh(
+                {record.file for record in records if isinstance(record, r.Hit) and record.file}
+            )
+        if any(isinstance(record, (r.RequestLine, r.LiveMiss, r.Hit)) for record in records):
+            self.request_seen_at = time.monotonic()
+        self.add(self.chronicle.fold(records))
+        self._dirty = True
+
+    def measure(self) -> bool:
+        """Hold the files against the budget. False if the log may yet have something to say about them."""
+        if self.mirror.awaits_log():
+            return False
+        if self.mirror.directory:
+            self.add(self.chronicle.usage.observe(time.time(), self._totalled()["bytes"]))
+        return True
+
+    def _totalled(self) -> dict[str, Any]:
+        if self._summary is None or self._summarized != self.mirror.version:
+            self._summary = summarize(self.mirror.files.values(), self.scope.traits)
+            self._summarized = self.mirror.version
+        return self._summary
+
+    def save(self) -> None:
+        """A failure is only noted: what is unsaved stays in memory, and goes with the next try."""
+        if not (self._dirty or self.mirror.changed) or time.monotonic() < self._save_after:
+            return
+        try:
+            self._write()
+            if time.monotonic() >= self._prune_after and not self.database.prune(time.time()):
+                self._prune_after = time.monotonic() + _PRUNE_SECONDS
+        except sqlite3.Error as error:
+            if self.database.path and is_damage(error):
+                self._start_new_database(self.database.path, error)
+                return
+            self.problem = f"Cannot write to {self._path} ({error}). History is held in memory meanwhile."
+            self._save_after = time.monotonic() + _RETRY_SAVE_SECONDS
+        else:
+            self.problem = None if self.database.path else self.problem
+
+    def _write(self) -> None:
+        state: dict[str, object] = {
+            "chronicle": self.chronicle.to_json(),
+            "directory": str(self.mirror.directory),
+        }
+        if self._tail:
+            position, quoting = asdict(self._tail.position), self._parser.quoting_since
+            state["log"] = {"path": str(self._tail.path), "position": position, "quoting_since": quoting}
+        self.database.save(
+            state, self._unsaved, self.mirror.files, None if self._replace_files else self.mirror.changed
+        )
+        self._unsaved.clear()
+        self.mirror.changed.clear()
+        self._dirty = self._replace_files = False
+
+    def _start_new_database(self, path: Path, error: sqlite3.Error) -> None:
+        last_id = self._last_id
+        self.database.close()
+        aside = set_aside(path)
+        self._open()
+        self._last_id, self._replace_files = last_id, True
+        self._notice(f"The database was damaged ({error}). It is now {aside}, and a new one is built.")
+
+    def recent(self, limit: int) -> list[Event]:
+        try:
+            saved = self.history.events(limit)
+        except sqlite3.Error:
+            saved = []
+        return [*saved, *self._unsaved][-limit:]
+
+    def take_news(self) -> list[Event]:
+        news, self._news = self._news, []
+        return news
+
+    def view(self) -> dict[str, Any]:
+        """This recorder's part of `status`."""
+        usage, summary = self.chronicle.usage, self._totalled()
+        lasting = usage.current if usage.current and usage.current.end is None else None
+        return {
+            "cache": {
+                "dir": self.mirror.directory and str(self.mirror.directory),
+                **summary,
+                "budget_bytes": usage.budget,
+                "over_budget": usage.budget is not None and summary["bytes"] > usage.budget,
+                "excursions": usage.count,
+                "excursion": lasting and describe(lasting),
+            },
+            "totals": asdict(self.chronicle.totals),
+            "requests": [asdict(request) for request in self.chronicle.requests.open],
+        }
+
+    def close(self) -> None:
+        self._save_after = 0
+        self.save()
+        self.database.close()
+        if self._tail:
+            self._tail.close()

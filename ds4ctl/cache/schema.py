@@ -1,0 +1,27 @@
+"""The database's tables. A released migration is never edited: a change is a new one below it."""
+
+from sqlite_utils import Database, Migrations
+
+migrations = Migrations("ds4ctl")
+
+
+@migrations()
+def create_index_and_ledger(db: Database) -> None:
+    db.execute("CREATE TABLE state (key TEXT PRIMARY KEY, value TEXT NOT NULL) WITHOUT ROWID")
+    db.execute(
+        """CREATE TABLE files (
+            name TEXT PRIMARY KEY, size INTEGER NOT NULL, modified_ns INTEGER NOT NULL, inode INTEGER NOT NULL,
+            problem TEXT, version INTEGER, quant_bits INTEGER, reason TEXT, flags INTEGER, model_id INTEGER,
+            tokens INTEGER, hits INTEGER, ctx_size INTEGER, payload_abi INTEGER, created_at INTEGER,
+            last_used INTEGER, payload_bytes INTEGER, text_bytes INTEGER, text_offset INTEGER
+        )"""
+    )
+    db.execute(
+        """CREATE TABLE events (
+            id INTEGER PRIMARY KEY, time REAL NOT NULL, kind TEXT NOT NULL,
+            file TEXT, tokens INTEGER, size INTEGER, detail TEXT NOT NULL
+        )"""
+    )
+    db.execute("CREATE INDEX events_by_kind ON events (kind)")
+    db.execute("CREATE INDEX events_by_file ON events (file) WHERE file IS NOT NULL")
+    db.execute("CREATE INDEX unnamed_stores ON events (tokens) WHERE kind = 'store' AND file IS NULL")

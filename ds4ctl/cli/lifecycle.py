@@ -1,0 +1,152 @@
+"""Starting and stopping the daemon and the server."""
+
+import sys
+from typing import Any
+
+import click
+
+from ds4ctl.cli.options import current_home, home_option, json_option
+from ds4ctl.cli.output import note, print_json, say
+from ds4ctl.daemon.background import await_exit, start_daemon
+from ds4ctl.daemon.client import call, is_running
+from ds4ctl.errors import NotRunning
+from ds4ctl.home import Home
+
+
+@click.command()
+@json_option
+@home_option
+def up(as_json: bool) -> None:
+    """Start the daemon in the background, and wait until the server answers.
+
+    The first time, this clones and builds ds4. Ctrl-C ends only the waiting.
+
+    \b
+    Example:
+      ds4ctl up
+    """
+    home = current_home()
+    if not is_running(home):
+        start_daemon(home)
+    _show(call(home, "start", note), as_json)
+
+
+@click.command()
+@home_option
+def down() -> None:
+    """Stop the server, letting it save its conversation, and then the daemon.
+
+    \b
+    Example:
+      ds4ctl down
+    """
+    home = current_home()
+    try:
+        pid = call(home, "ping")
+    except NotRunning:
+        if not _stop_orphan(home):
+            say("Nothing is running.")
+            return
+    else:
+        call(home, "down", note)
+        await_exit(home, pid)
+    say("The server and the daemon have stopped.")
+
+
+def _stop_orphan(home: Home) -> bool:
+    """A daemon that was killed leaves its server running."""
+    from ds4ctl.daemon.main import run_daemon
+    from ds4ctl.daemon.record import NodeRecord
+
+    if not NodeRecord.load(home.record).run:
+        return False
+    run_daemon(home, log_to_stderr=True, only_stop=True)
+    return True
+
+
+@click.command()
+@json_option
+@home_option
+def start(as_json: bool) -> None:
+    """Start the server under a running daemon, and wait until it answers.
+
+    \b
+    Example:
+      ds4ctl start
+    """
+    _show(call(current_home(), "start", note), as_json)
+
+
+@click.command()
+@json_option
+@home_option
+def stop(as_json: bool) -> None:
+    """Stop the server. It stays stopped until `start` or `up`.
+
+    \b
+    Example:
+      ds4ctl stop
+    """
+    _show(call(current_home(), "stop", note), as_json)
+
+
+@click.command()
+@click.option(
+    "--daemon", "daemon_alone", is_flag=True, help="Restart the daemon and keep the server running."
+)
+@json_option
+@home_option
+def restart(daemon_alone: bool, as_json: bool) -> None:
+    """Restart the server now, with the current config.
+
+    \b
+    Example:
+      ds4ctl restart
+      ds4ctl restart --daemon    # after upgrading ds4ctl
+    """
+    home = current_home()
+    _show(_restart_daemon(home) if daemon_alone else call(home, "restart", note), as_json)
+
+
+def _restart_daemon(home: Home) -> Any:
+    from ds4ctl.config.load import load_config
+
+    pid = call(home, "ping")
+    # A config that the next daemon would refuse must not cost us this one.
+    load_config(home.config)
+    call(home, "detach")
+    await_exit(home, pid)
+    start_daemon(home)
+    return call(home, "status")
+
+
+@click.command()
+@click.option("--quiet", is_flag=True, help="Log only to logs/daemon.log, not to stderr as well.")
+@home_option
+def daemon(quiet: bool) -> None:
+    """Run the daemon in the foreground.
+
+    SIGTERM or Ctrl-C stops the server too. SIGHUP reloads the config.
+
+    \b
+    Example:
+      ds4ctl daemon
+    """
+    # sqlite-utils imports these whenever they are installed, at a cost of 50 MiB that the model could use.
+    for unwanted in ("numpy", "pandas"):
+        sys.modules.setdefault(unwanted, None)  # type: ignore[arg-type]
+    from ds4ctl.daemon.main import run_daemon
+
+    run_daemon(current_home(), log_to_stderr=not quiet)
+
+
+def _show(status: dict[str, Any], as_json: bool) -> None:
+    for warning in filter(None, (status["pin"]["reason"], *status["warnings"])):
+        note(f"Warning: {warning}")
+    server = status["server"]
+    if as_json:
+        print_json(status)
+    elif server["state"] == "serving":
+        say(f"Serving {(server['commit'] or 'a dev tree')[:10]} at {server['url']} (pid {server['pid']}).")
+    else:
+        say(f"The server is {server['state']}: {server['reason']}.")

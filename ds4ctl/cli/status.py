@@ -1,0 +1,91 @@
+"""`status`. Scripts poll this, so it imports next to nothing."""
+
+import time
+from typing import Any
+
+import click
+
+from ds4ctl.cli.options import current_home, home_option, json_option
+from ds4ctl.cli.output import print_fields, print_json
+from ds4ctl.cli.totals import totals_fields
+from ds4ctl.daemon.client import call
+from ds4ctl.units import format_duration, format_share, format_size
+
+
+@click.command()
+@json_option
+@home_option
+def status(as_json: bool) -> None:
+    """Show the server's state, the pin, the cache and lifetime totals.
+
+    \b
+    Example:
+      ds4ctl status --json | jq -r .server.state
+    """
+    node = call(current_home(), "status")
+    if as_json:
+        print_json(node)
+        return
+    daemon = node["daemon"]
+    fields = [
+        ("Server", _server(node["server"])),
+        *(("Request", _request(request)) for request in node["requests"]),
+        ("Pin", _pin(node["pin"], node["server"])),
+        ("Cache", _cache(node["cache"])),
+        *totals_fields(node["totals"]),
+        ("Daemon", _lines(f"pid {daemon['pid']}, up {_since(daemon['started_at'])}", daemon["activity"])),
+        *(("Warning", warning) for warning in node["warnings"]),
+    ]
+    print_fields(fields)
+
+
+def _lines(*lines: str | None) -> str:
+    return "\n".join(filter(None, lines))
+
+
+def _since(start: float) -> str:
+    return format_duration(time.time() - start)
+
+
+def _server(server: dict[str, Any]) -> str:
+    head = f"{server['state']} for {_since(server['since'])}: {server['reason']}"
+    facts = [server["url"], server["pid"] and f"pid {server['pid']}", f"{server['restarts']} restarts"]
+    failure = server["failure"] or {"log": (), "hint": None}
+    return _lines(
+        head,
+        ", ".join(filter(None, facts)),
+        server["pending"] and f"pending until it is idle: {', '.join(server['pending'])}",
+        *(f"| {line}" for line in failure["log"]),
+        failure["hint"],
+    )
+
+
+def _request(request: dict[str, Any]) -> str:
+    new = request["prompt_tokens"] - request["cached_tokens"]
+    if request["phase"] == "prefill":
+        doing = f"prefilled {request['prefilled_tokens']:,} of {new:,} new tokens"
+    else:
+        doing = f"generated {request['output_tokens'] or 0:,} tokens"
+    return f"{doing}, open for {_since(request['started_at'])}"
+
+
+def _pin(pin: dict[str, Any], server: dict[str, Any]) -> str:
+    head = (
+        f"{(pin['commit'] or 'none yet')[:10]} ({', '.join(filter(None, (pin['mode'], server['backend'])))})"
+    )
+    if server["commit"] not in (None, pin["commit"]):
+        head += f", but the server's build is {server['commit'][:10]}"
+    return _lines(head, pin["reason"])
+
+
+def _cache(cache: dict[str, Any]) -> str:
+    used, budget = cache["bytes"], cache["budget_bytes"]
+    head = f"{format_size(used)} of {format_size(budget)} ({format_share(used, budget or 0)})"
+    return _lines(
+        f"{head}{', OVER BUDGET' * cache['over_budget']}, {cache['entries']} checkpoints, "
+        f"{cache['excursions']} excursions",
+        cache["ignored_files"]
+        and f"and {format_size(cache['ignored_bytes'])} in "
+        f"{cache['ignored_files']} files that the server ignores",
+        cache["dir"],
+    )

@@ -1,0 +1,105 @@
+"""Exactly how the server is started, given a config and a build."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from pathlib import Path
+from typing import Any
+
+from ds4ctl.build.store import Build
+from ds4ctl.cache.recorder import Scope
+from ds4ctl.config.settings import Config
+from ds4ctl.ds4.flags import DEFAULT_LOCK_FILE, ServerFlags
+from ds4ctl.ds4.gguf import weights_digest
+from ds4ctl.errors import BadInput
+from ds4ctl.home import Home
+from ds4ctl.units import MIB
+
+# These would make the server speak to systemd in our name.
+_SERVICE_VARIABLES = ("NOTIFY_SOCKET", "WATCHDOG_USEC", "WATCHDOG_PID")
+
+
+@dataclass(frozen=True)
+class Launch:
+    build: Build
+    settings: Mapping[str, tuple[str, ...]]
+    """The arguments, by the setting that each comes from."""
+    env: Mapping[str, str]
+    weights: str | None
+    """None if the model cannot be read."""
+
+    @property
+    def args(self) -> list[str]:
+        return [arg for args in self.settings.values() for arg in args]
+
+    @cached_property
+    def flags(self) -> ServerFlags:
+        return ServerFlags.read(self.args, self.build.dir)
+
+    @property
+    def environment(self) -> dict[str, str]:
+        return {name: value for name, value in os.environ.items() if name not in _SERVICE_VARIABLES} | {
+            **self.env
+        }
+
+    @property
+    def lock_file(self) -> Path:
+        return self.build.dir / (self.environment.get("DS4_LOCK_FILE") or DEFAULT_LOCK_FILE)
+
+    @property
+    def scope(self) -> Scope:
+        return Scope(self.flags.cache_dir, self.flags.budget, self.build.traits, self.build.id)
+
+    def differences(self, other: "Launch") -> list[str]:
+        """The settings that a restart would apply, to get from this launch to the other."""
+        names = [name for name, args in other.settings.items() if self.settings.get(name) != args]
+        if self.weights != other.weights:
+            names = ["server.model", *(name for name in names if name != "cache.dir")]
+        names += ["server.env"] * (self.env != other.env) + ["build"] * (self.build.id != other.build.id)
+        return list(dict.fromkeys(names))
+
+    def to_json(self) -> dict[str, Any]:
+        fields = {"settings": dict(self.settings), "env": dict(self.env), "weights": self.weights}
+        return {"build": self.build.to_json(), **fields}
+
+    @classmethod
+    def from_json(cls, saved: Mapping[str, Any]) -> "Launch":
+        settings = {name: tuple(args) for name, args in saved["settings"].items()}
+        return cls(Build.from_json(saved["build"]), settings, saved["env"], saved["weights"])
+
+
+def plan_launch(home: Home, config: Config, build: Build) -> Launch:
+    server, cache = config.server, config.cache
+    model = ServerFlags.read(["-m", str(server.model), *server.args], build.dir).model
+    weights = _weights(model)
+    cache_dir = cache.dir or (cache_folder(home, weights, build) if weights else None)
+    settings = {
+        "build.backend": ("--cpu",) if config.build.backend == "cpu" else (),
+        "server.model": ("-m", str(server.model)),
+        "server.host": ("--host", server.host),
+        "server.port": ("--port", str(server.port)),
+        "server.ctx": ("--ctx", str(server.ctx)),
+        "cache.dir": ("--kv-disk-dir", str(cache_dir)) if cache_dir else (),
+        "cache.budget": ("--kv-disk-space-mb", str(cache.budget // MIB)),
+        "server.args": server.args,
+    }
+    return Launch(build, settings, server.env, weights)
+
+
+def cache_folder(home: Home, weights: str, build: Build) -> Path:
+    """The server cannot tell weights apart, and one payload format poisons another's cache."""
+    return home.caches / f"{weights[:16]}-abi{build.traits.payload_abi or 0}"
+
+
+def _weights(model: Path) -> str | None:
+    try:
+        status = model.stat()
+        return _digest(model, status.st_ino, status.st_size, status.st_ctime_ns) if model.is_file() else None
+    except (OSError, BadInput):
+        return None
+
+
+@lru_cache(maxsize=4)
+def _digest(model: Path, *_state_of_file: int) -> str:
+    return weights_digest(model)

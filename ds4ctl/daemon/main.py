@@ -1,0 +1,90 @@
+"""The daemon's life: lock, config, signals, shutdown."""
+
+import asyncio
+import logging
+import os
+import signal
+import sys
+from contextlib import suppress
+from logging.handlers import RotatingFileHandler
+from pathlib import Path
+
+from ds4ctl.config.load import load_config
+from ds4ctl.config.settings import Config, ServerSettings
+from ds4ctl.daemon.control import ControlServer
+from ds4ctl.daemon.node import Node
+from ds4ctl.daemon.operations import Operations
+from ds4ctl.daemon.record import NodeRecord
+from ds4ctl.daemon.tasks import start_task
+from ds4ctl.errors import BadInput, Failed
+from ds4ctl.files import try_lock
+from ds4ctl.home import Home
+from ds4ctl.units import MIB
+
+log = logging.getLogger(__name__)
+
+
+def run_daemon(home: Home, log_to_stderr: bool, only_stop: bool = False) -> None:
+    """With `only_stop`, it adopts a server that was left running, stops it properly, and ends."""
+    config = _config_for_stopping(home) if only_stop else load_config(home.config)
+    home.create()
+    lock = try_lock(home.daemon_lock)
+    if lock is None:
+        pid = home.daemon_lock.read_text().strip()
+        raise Failed(f"A daemon is already running in {home.state} (pid {pid}).", "See `ds4ctl status`.")
+    try:
+        with suppress(OSError):
+            os.ftruncate(lock, 0)
+            os.write(lock, b"%d\n" % os.getpid())
+        _start_logging(home, log_to_stderr)
+        asyncio.run(_live(home, config, only_stop))
+    finally:
+        os.close(lock)
+
+
+def _config_for_stopping(home: Home) -> Config:
+    """A broken config must not keep `down` from working."""
+    try:
+        return load_config(home.config)
+    except BadInput:
+        return Config(ServerSettings(model=Path()))
+
+
+def _start_logging(home: Home, to_stderr: bool) -> None:
+    handlers: list[logging.Handler] = [logging.StreamHandler(sys.stderr)] if to_stderr else []
+    with suppress(OSError):
+        handlers.append(
+            RotatingFileHandler(home.daemon_log, maxBytes=4 * MIB, backupCount=1, errors="replace")
+        )
+    logging.raiseExceptions = False
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s", handlers=handlers)
+
+
+async def _live(home: Home, config: Config, only_stop: bool) -> None:
+    node = Node(home, config, NodeRecord.load(home.record))
+    operations = Operations(node)
+    control = ControlServer(home.socket, operations, node.on_progress)
+
+    async def reload() -> None:
+        with suppress(Failed):  # `status` shows why.
+            await operations.reload()
+
+    def shut_down(why: str) -> None:
+        start_task(operations.down(why))
+
+    loop = asyncio.get_running_loop()
+    loop.add_signal_handler(signal.SIGHUP, lambda: start_task(reload()))
+    for number in (signal.SIGTERM, signal.SIGINT):
+        loop.add_signal_handler(number, shut_down, f"the daemon got {number.name}")
+    try:
+        await control.open()
+        log.info("daemon %d is up in %s", os.getpid(), home.state)
+        node.warn("record", node.record.problem)
+        operations.begin(start=not only_stop)
+        if only_stop:
+            shut_down("ds4ctl down")
+        await operations.finished.wait()
+        await control.close()
+    finally:
+        node.recording.close()
+    log.info("daemon %d is down", os.getpid())

@@ -1,0 +1,159 @@
+"""One node's live state: its config, its server and its recorder, wired together."""
+
+import asyncio
+import logging
+import os
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import TypeVar
+
+from ds4ctl.build.store import Build
+from ds4ctl.cache.events import Event
+from ds4ctl.cache.recorder import Recorder, Scope
+from ds4ctl.cache.recording import Recording, Update
+from ds4ctl.config.settings import Config
+from ds4ctl.daemon import machine as m
+from ds4ctl.daemon.launch import Launch, plan_launch
+from ds4ctl.daemon.logs import prune_logs, run_logs
+from ds4ctl.daemon.machine import Phase, State
+from ds4ctl.daemon.record import NodeRecord
+from ds4ctl.daemon.supervisor import Supervisor
+from ds4ctl.daemon.tasks import Changes
+from ds4ctl.daemon.timings import Timings
+from ds4ctl.ds4.lines import last_lines
+from ds4ctl.errors import Failed
+from ds4ctl.home import Home
+from ds4ctl.text import one_line
+from ds4ctl.units import format_duration
+
+T = TypeVar("T")
+
+_REMINDER_SECONDS = 10
+
+log = logging.getLogger(__name__)
+
+
+class Node:
+    def __init__(self, home: Home, config: Config, record: NodeRecord) -> None:
+        self.home, self.config, self.record = home, config, record
+        self.timings = Timings.read(os.environ)
+        self.started_at = time.time()
+        self.build: Build | None = record.launch.build if record.launch else None
+        """What the next launch runs."""
+        self.warnings: dict[str, str] = {}
+        """By subject, so that each can be withdrawn."""
+        self.changes = Changes()
+        self.on_progress: set[Callable[[str], None]] = set()
+        self.on_events: set[Callable[[list[Event]], None]] = set()
+        self.supervisor = Supervisor(record, home.logs, self.timings, self.plan, self._phase_changed)
+        scope = record.launch.scope if record.launch else Scope(config.cache.dir, config.cache.budget)
+        recorder = Recorder(home.database, lambda: run_logs(home.logs), scope)
+        self.recorded = Update(recorder.view(), [], recorder.problem, recorder.request_seen_at)
+        loop = asyncio.get_running_loop()
+
+        def publish(update: Update) -> None:
+            loop.call_soon_threadsafe(self._recorded, update)
+
+        self.recording = Recording(recorder, home.logs, publish)
+
+    @property
+    def phase(self) -> Phase:
+        return self.supervisor.phase
+
+    def plan(self) -> Launch:
+        assert self.build
+        return plan_launch(self.home, self.config, self.build)
+
+    async def with_recorder(self, job: Callable[[Recorder], T]) -> T:
+        return await asyncio.wrap_future(self.recording.submit(job))
+
+    def report(self, line: str) -> None:
+        """Progress, for the daemon's log and for every command that is waiting."""
+        log.info("%s", one_line(line))
+        for listener in list(self.on_progress):
+            listener(line)
+
+    def note(self, kind: str, **detail: object) -> None:
+        event = Event(time.time(), kind, detail=detail)
+        self.recording.submit(lambda recorder: recorder.add([event]))
+
+    def warn(self, subject: str, message: str | None) -> None:
+        if message and message != self.warnings.get(subject):
+            self.warnings[subject] = message
+            log.warning("%s", one_line(message))
+            self.note("notice", message=message)
+        elif not message:
+            self.warnings.pop(subject, None)
+        self.changes.announce()
+
+    def _recorded(self, update: Update) -> None:
+        self.recorded = update
+        if update.events:
+            for listener in list(self.on_events):
+                listener(update.events)
+        if any(event.kind in ("miss", "store-failed") for event in update.events):
+            self._restore_cache_dir()
+        self.changes.announce()
+
+    def _restore_cache_dir(self) -> None:
+        """The server makes its directory only at start-up, so after a wipe every store would fail."""
+        launch = self.supervisor.launch
+        if launch and launch.flags.cache_dir:
+            with suppress(OSError):
+                launch.flags.cache_dir.mkdir(mode=0o700)
+                self.note("notice", message=f"{launch.flags.cache_dir} was gone, and has been made again.")
+
+    def _phase_changed(self, happening: m.Happening, before: Phase, after: Phase) -> None:
+        launch, ended = self.supervisor.launch, self.supervisor.log
+        if isinstance(happening, m.Launched) and launch:
+            self.recording.submit(lambda recorder: recorder.point_at(launch.scope))
+            self.recording.submit(lambda recorder: prune_logs(self.home.logs, recorder.log))
+        elif isinstance(happening, m.Exited):
+            self.recording.submit(lambda recorder: recorder.end_run(ended))
+        elif isinstance(happening, m.Answered) and launch:
+            self.record.last_good = launch.build
+        if (before.state, before.reason) != (after.state, after.reason):
+            self.report(f"{after.state}: {after.reason}")
+            self.note("server", state=after.state, previous=before.state, reason=after.reason)
+        self.changes.announce()
+
+    async def until_serving(self) -> None:
+        """Raises with the cause if the server fails, keeps crashing or is stopped instead."""
+        reminded = began = time.monotonic()
+        while (phase := self.phase).state in (State.STARTING, State.STOPPING):
+            await self.changes.wait(_REMINDER_SECONDS)
+            if phase.has_process and time.monotonic() - reminded >= _REMINDER_SECONDS:
+                reminded = time.monotonic()
+                latest = "".join(f": {line}" for line in last_lines(self.supervisor.log, 1))
+                self.report(f"still {phase.state} after {format_duration(reminded - began)}{latest}")
+        if phase.state != State.SERVING:
+            raise not_serving(phase)
+
+    def busy_with(self) -> str | None:
+        """What a restart would interrupt, or None once no request has been open for a while."""
+        if self.phase.state != State.SERVING:
+            return None
+        requests = self.recorded.view["requests"]
+        # A cancelled request logs no end, so an open one counts only while its client is there.
+        if requests and self.supervisor.has_clients():
+            return f"a request of {requests[-1]['prompt_tokens']:,} tokens to finish"
+        if time.monotonic() - self.recorded.request_seen_at < self.timings.idle:
+            return f"{self.timings.idle:g} s without a request"
+        return None
+
+    async def until_idle(self) -> None:
+        said, said_at = None, 0.0
+        await self.with_recorder(lambda _: None)
+        while what := self.busy_with():
+            if what != said and time.monotonic() - said_at > self.timings.idle:
+                said, said_at = what, time.monotonic()
+                self.report(f"Waiting for {what}")
+            await asyncio.sleep(self.timings.idle / 10)
+
+
+def not_serving(phase: Phase) -> Failed:
+    failure = phase.failure
+    evidence = "".join(f"\n  | {line}" for line in failure.log) if failure else ""
+    verdict = {State.BACKOFF: "keeps crashing", State.FAILED: "cannot start"}.get(phase.state, "was stopped")
+    return Failed(f"The server {verdict}: {phase.reason}{evidence}", failure.hint if failure else "")

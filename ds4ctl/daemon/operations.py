@@ -1,0 +1,168 @@
+"""What clients can ask of the daemon. Each public coroutine is one operation of the control socket."""
+
+import asyncio
+import os
+import time
+from collections import deque
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from ds4ctl.cache.events import Event
+from ds4ctl.cache.listing import describe_file
+from ds4ctl.cache.recorder import Recorder
+from ds4ctl.config.load import load_config
+from ds4ctl.daemon import machine as m
+from ds4ctl.daemon.machine import State
+from ds4ctl.daemon.node import Node
+from ds4ctl.daemon.pinning import describe_prepared, list_new_commits, preparation
+from ds4ctl.daemon.status import describe_node
+from ds4ctl.daemon.tasks import in_thread
+from ds4ctl.daemon.updater import Updater
+from ds4ctl.errors import BadInput, Failed
+
+_FEED_EVENTS = 500
+_FEED_PAUSE_SECONDS = 0.03
+
+
+class Operations:
+    def __init__(self, node: Node) -> None:
+        self._node = node
+        self._updater = Updater(node, self._reload_pin)
+        self._leaving = False
+        self.finished = asyncio.Event()
+
+    def begin(self, start: bool) -> None:
+        node = self._node
+        node.supervisor.adopt()
+        if not node.phase.has_process:
+            node.recording.submit(lambda recorder: recorder.end_run(recorder.log))
+        if not node.record.wanted:
+            node.supervisor.dispatch(m.Stop("stopped by the operator"))
+        elif start:
+            self._updater.converge("the daemon started")
+
+    async def ping(self) -> int:
+        return os.getpid()
+
+    async def status(self) -> dict[str, Any]:
+        # A command that follows a request at once should see it. A stuck disk must not hide the rest.
+        with suppress(TimeoutError):
+            async with asyncio.timeout(2):
+                await self._node.with_recorder(lambda _: None)
+        return describe_node(self._node, self._updater)
+
+    async def start(self) -> dict[str, Any]:
+        return await self._run_server("started by the operator", restart=False)
+
+    async def restart(self) -> dict[str, Any]:
+        return await self._run_server("restarted by the operator", restart=True)
+
+    async def _run_server(self, reason: str, restart: bool) -> dict[str, Any]:
+        self._load_config()
+        self._want(True)
+        await asyncio.wait([self._updater.converge(reason, restart)])
+        await self._node.until_serving()
+        return await self.status()
+
+    async def stop(self) -> dict[str, Any]:
+        self._want(False)
+        await self._stop_server("stopped by the operator")
+        return await self.status()
+
+    async def down(self, reason: str = "ds4ctl down") -> None:
+        """Stop both. The next daemon starts the server again, unless the operator had stopped it."""
+        self._leaving = True
+        await self._stop_server(reason)
+        self._node.record.restarts = 0
+        self._node.record.save()
+        self.finished.set()
+
+    async def detach(self) -> None:
+        """End the daemon and leave the server for the next one."""
+        self._leaving = True
+        self._updater.abandon()
+        self.finished.set()
+
+    async def _stop_server(self, reason: str) -> None:
+        node = self._node
+        self._updater.abandon()
+        if node.phase.state != State.STOPPED:
+            node.supervisor.dispatch(m.Stop(reason))
+        await node.changes.until(lambda: node.phase.state != State.STOPPING)
+
+    def _want(self, running: bool) -> None:
+        self._require_staying()
+        self._node.record.wanted = running
+        self._node.record.save()
+
+    def _require_staying(self) -> None:
+        if self._leaving:
+            raise Failed("The daemon is shutting down.", "Run `ds4ctl up` once it has.")
+
+    async def reload(self) -> dict[str, Any]:
+        node = self._node
+        self._load_config()
+        self._updater.converge("the config was reloaded")
+        launch = node.supervisor.launch
+        return {"pending": launch.differences(node.plan()) if launch else []}
+
+    def _load_config(self) -> None:
+        node = self._node
+        self._require_staying()
+        try:
+            node.config = load_config(node.home.config)
+        except BadInput as error:
+            node.warn("config", f"The edited config was rejected, and the old one stays. {error}")
+            raise
+        node.warn("config", None)
+
+    def _reload_pin(self) -> None:
+        """Take the pin that was just written, and no edit that has not been reloaded."""
+        node = self._node
+        with suppress(BadInput):
+            pin = load_config(node.home.config).source.pin
+            node.config = replace(node.config, source=replace(node.config.source, pin=pin))
+
+    async def change(self, command: str, ref: str | None = None) -> dict[str, Any]:
+        self._load_config()
+        prepared = await self._updater.change(f"`ds4ctl {command}`", preparation(command, ref))
+        return describe_prepared(prepared, self._node.phase.state == State.SERVING)
+
+    async def check_update(self) -> dict[str, Any]:
+        async with self._updater.provisioner() as (provisioner, job):
+            return await in_thread(job, partial(list_new_commits, provisioner))
+
+    async def cache(self) -> dict[str, Any]:
+        def listing(recorder: Recorder) -> dict[str, Any]:
+            recorder.mirror.rescan()
+            files = [describe_file(file, recorder.scope.traits) for file in recorder.mirror.files.values()]
+            return {**recorder.view()["cache"], "files": files}
+
+        return await self._node.with_recorder(listing)
+
+    async def watch(self, send: Callable[[object], Awaitable[None]]) -> None:
+        """Push the status and new events whenever either changes, starting with recent history."""
+        node = self._node
+        unsent: deque[Event] = deque(maxlen=_FEED_EVENTS)
+        node.on_events.add(unsent.extend)
+        try:
+            events = await node.with_recorder(lambda recorder: recorder.recent(_FEED_EVENTS))
+            shown, last_id = None, 0
+            while True:
+                events = [event for event in (*events, *unsent) if (event.id or 0) > last_id]
+                events = list({event.id: event for event in events}.values())
+                unsent.clear()
+                status = describe_node(node, self._updater)
+                if events or status != shown:
+                    shown, last_id = status, max([last_id, *(event.id or 0 for event in events)])
+                    await send(
+                        {"time": time.time(), "status": status, "events": [e.to_json() for e in events]}
+                    )
+                    await asyncio.sleep(_FEED_PAUSE_SECONDS)
+                else:
+                    await node.changes.wait()
+        finally:
+            node.on_events.discard(unsent.extend)

@@ -1,0 +1,82 @@
+"""node.json: what a new daemon needs to take over. It is outside the database, which can then be lost."""
+
+import json
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from ds4ctl.build.store import Build
+from ds4ctl.daemon.launch import Launch
+from ds4ctl.daemon.process import Identity
+from ds4ctl.errors import Failed
+from ds4ctl.files import write_atomically
+
+_FORMAT = 1
+
+
+@dataclass
+class Run:
+    """A server process that has not been seen to exit."""
+
+    identity: Identity
+    log: str
+    started_at: float
+    answered: bool = False
+    stopping: bool = False
+
+
+@dataclass
+class NodeRecord:
+    path: Path
+    wanted: bool = True
+    """False after an operator's `stop`."""
+    restarts: int = 0
+    run: Run | None = None
+    launch: Launch | None = None
+    """Of the current run, or else the last."""
+    last_good: Build | None = None
+    problem: str | None = None
+
+    @classmethod
+    def load(cls, path: Path) -> "NodeRecord":
+        try:
+            saved = json.loads(path.read_bytes())
+            if saved["format"] > _FORMAT:
+                raise Failed(f"{path} is from a newer ds4ctl.", "Upgrade ds4ctl.")
+            return cls._from_json(path, saved)
+        except (FileNotFoundError, NotADirectoryError):
+            return cls(path)
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            return cls(
+                path, problem=f"{path} was damaged ({error!r}), so a running server cannot be adopted."
+            )
+
+    @classmethod
+    def _from_json(cls, path: Path, saved: dict[str, Any]) -> "NodeRecord":
+        run = saved["run"]
+        return cls(
+            path,
+            wanted=saved["wanted"],
+            restarts=saved["restarts"],
+            run=run and Run(**{**run, "identity": Identity(**run["identity"])}),
+            launch=saved["launch"] and Launch.from_json(saved["launch"]),
+            last_good=saved["last_good"] and Build.from_json(saved["last_good"]),
+        )
+
+    def save(self) -> None:
+        """A full disk must not stop the server, so a failure is only noted."""
+        saved = {
+            "format": _FORMAT,
+            "wanted": self.wanted,
+            "restarts": self.restarts,
+            "run": self.run and asdict(self.run),
+            "launch": self.launch and self.launch.to_json(),
+            "last_good": self.last_good and self.last_good.to_json(),
+        }
+        try:
+            write_atomically(self.path, json.dumps(saved, indent=1).encode())
+            self.problem = None
+        except OSError as error:
+            self.problem = (
+                f"Cannot write {self.path} ({error.strerror}), so a new daemon may not find the server."
+            )

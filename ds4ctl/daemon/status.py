@@ -1,0 +1,63 @@
+"""The `status` document."""
+
+import os
+from typing import Any
+
+from ds4ctl import __version__
+from ds4ctl.daemon.machine import State
+from ds4ctl.daemon.node import Node
+from ds4ctl.daemon.updater import Updater
+from ds4ctl.ds4.flags import ServerFlags
+from ds4ctl.pin.intent import read_intent
+
+
+def describe_node(node: Node, updater: Updater) -> dict[str, Any]:
+    problems = (*node.warnings.values(), node.record.problem, node.recorded.problem)
+    return {
+        "daemon": {
+            "pid": os.getpid(),
+            "version": __version__,
+            "started_at": node.started_at,
+            "activity": updater.activity,
+        },
+        "server": _server(node, updater),
+        "pin": _pin(node, updater),
+        **node.recorded.view,
+        "warnings": [problem for problem in problems if problem],
+    }
+
+
+def _server(node: Node, updater: Updater) -> dict[str, Any]:
+    phase, process, launch, settings = (
+        node.phase,
+        node.supervisor.process,
+        node.supervisor.launch,
+        node.config.server,
+    )
+    build = launch.build if launch else node.build
+    configured = ["--host", settings.host, "--port", str(settings.port), *settings.args]
+    failure = phase.failure if phase.state in (State.FAILED, State.BACKOFF) else None
+    return {
+        "state": phase.state,
+        "reason": phase.reason,
+        "since": phase.since,
+        "pid": process and process.pid,
+        "started_at": node.record.run and node.record.run.started_at,
+        "url": (launch.flags if launch else ServerFlags.read(configured, node.home.state)).url,
+        "commit": build and build.commit,
+        "backend": build and build.backend,
+        "restarts": phase.restarts,
+        "pending": updater.pending,
+        "failure": failure and {"cause": failure.cause, "hint": failure.hint, "log": failure.log},
+    }
+
+
+def _pin(node: Node, updater: Updater) -> dict[str, Any]:
+    prepared = updater.prepared
+    intent = read_intent(node.config.source, node.home.checkout, os.environ)
+    reasons = (intent.reason, updater.refusal or (prepared and prepared.warning))
+    return {
+        "commit": prepared.commit if prepared else intent.pin,
+        "mode": intent.mode,
+        "reason": "\n".join(reason for reason in reasons if reason) or None,
+    }

@@ -1,0 +1,188 @@
+"""Carries out the state machine's decisions on the real process."""
+
+import asyncio
+import os
+import time
+from collections.abc import Callable, Coroutine
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from ds4ctl.daemon import machine as m
+from ds4ctl.daemon.launch import Launch
+from ds4ctl.daemon.logs import create_log
+from ds4ctl.daemon.machine import Action, Phase, State
+from ds4ctl.daemon.preflight import find_obstacle
+from ds4ctl.daemon.probe import lists_models
+from ds4ctl.daemon.process import Identity, ServerProcess
+from ds4ctl.daemon.record import NodeRecord, Run
+from ds4ctl.daemon.tasks import start_task
+from ds4ctl.daemon.timings import Timings
+from ds4ctl.ds4.faults import Cause, Failure, explain_exit
+from ds4ctl.ds4.lines import last_lines
+
+# Enough to reach back past the usage text that follows a bad flag.
+_EXIT_LINES = 400
+_LONGEST_PROBE_PAUSE = 0.5
+_SIGNAL_SECONDS = 1
+
+
+class Supervisor:
+    def __init__(
+        self,
+        record: NodeRecord,
+        logs: Path,
+        timings: Timings,
+        plan: Callable[[], Launch],
+        on_change: Callable[[m.Happening, Phase, Phase], None],
+    ) -> None:
+        """`plan` is asked at each launch, so a restart for any reason applies the config of the moment."""
+        self.phase = Phase(State.STOPPED, "not started", time.time(), restarts=record.restarts)
+        self.process: ServerProcess | None = None
+        self._record, self._logs, self._timings = record, logs, timings
+        self._plan, self._on_change = plan, on_change
+        self._last_log = record.run.log if record.run else ""
+        self._action: asyncio.Task[None] | None = None
+
+    @property
+    def log(self) -> Path:
+        return self._logs / self._last_log
+
+    @property
+    def launch(self) -> Launch | None:
+        """How the running server was started."""
+        return self._record.launch if self.process else None
+
+    def adopt(self) -> None:
+        """Take over the server that an earlier daemon left, if it is still there."""
+        record = self._record
+        if record.run and record.launch and (process := ServerProcess.find(record.run.identity)):
+            self._watch(process)
+            self.dispatch(m.Adopted(process.pid, record.run.stopping))
+        else:
+            record.run = None
+
+    def dispatch(self, happening: m.Happening) -> None:
+        before = self.phase
+        self.phase, action = m.step(before, happening, time.time())
+        self._record.restarts = self.phase.restarts
+        if action != Action.NONE and self._action:
+            self._action.cancel()
+        if self.phase != before:
+            self._on_change(happening, before, self.phase)
+        match action:
+            case Action.LAUNCH:
+                self.dispatch(self._launch())
+            case Action.PROBE:
+                self._act(self._probe())
+            case Action.TERMINATE:
+                self._terminate()
+            case Action.WAIT:
+                self._act(self._wait(m.delay(self.phase)))
+
+    def has_clients(self) -> bool:
+        """True also where the system will not say."""
+        states = self._connection_states()
+        return states is None or bool(states - {psutil.CONN_LISTEN})
+
+    def _connection_states(self) -> set[str] | None:
+        return (
+            self.process.connection_states(self.launch.flags.port) if self.process and self.launch else set()
+        )
+
+    def _act(self, work: Coroutine[Any, Any, None]) -> None:
+        self._action = start_task(work)
+
+    def _launch(self) -> m.Launched | m.Blocked:
+        launch = self._plan()
+        if obstacle := find_obstacle(launch):
+            return m.Blocked(obstacle)
+        self._last_log, output = create_log(self._logs, self._last_log)
+
+        def put_on_record(identity: Identity) -> None:
+            self._record.run, self._record.launch = Run(identity, self._last_log, time.time()), launch
+            self._record.save()
+
+        try:
+            command = [str(launch.build.binary), *launch.args]
+            process = ServerProcess.spawn(
+                command, launch.build.dir, launch.environment, output, put_on_record
+            )
+        except (OSError, ValueError, psutil.Error) as error:
+            return m.Blocked(Failure(Cause.CRASH, f"cannot start a process: {error}"))
+        finally:
+            os.close(output)
+        self._watch(process)
+        return m.Launched(process.pid)
+
+    def _watch(self, process: ServerProcess) -> None:
+        self.process = process
+        start_task(self._await_exit(process))
+
+    async def _await_exit(self, process: ServerProcess) -> None:
+        code = await process.wait()
+        run, self._record.run, self.process = self._record.run, None, None
+        assert run
+        self.dispatch(m.Exited(explain_exit(code, last_lines(self.log, _EXIT_LINES), run.answered)))
+        if not self.process:
+            self._record.save()
+
+    async def _wait(self, seconds: float) -> None:
+        await asyncio.sleep(seconds)
+        self.dispatch(m.TimerFired())
+
+    async def _probe(self) -> None:
+        assert self.process and self._record.run
+        run, pause = self._record.run, 0.02
+        while not await self._answers():
+            await asyncio.sleep(pause)
+            pause = min(pause * 1.2, _LONGEST_PROBE_PAUSE)
+        run.answered, run.identity.command = True, self.process.command() or None
+        self.dispatch(m.Answered())
+        self._record.save()
+
+    async def _answers(self) -> bool:
+        """Whatever else may listen on the port, only our own child's answer counts."""
+        assert self.launch
+        states = self._connection_states()
+        if states is None:
+            listens = any("ds4-server: listening on" in line for line in last_lines(self.log, _EXIT_LINES))
+        else:
+            listens = psutil.CONN_LISTEN in states
+        return listens and await lists_models(self.launch.flags)
+
+    def _terminate(self) -> None:
+        assert self.process and self._record.run
+        signalled_before = self._record.run.stopping
+        self._record.run.stopping = True
+        self._record.save()
+        if not signalled_before:
+            self.process.terminate()
+        self._act(self._see_out(self.process, maybe_signalled=signalled_before))
+
+    async def _see_out(self, process: ServerProcess, maybe_signalled: bool) -> None:
+        if maybe_signalled:
+            # The last daemon died about when it signalled. A server that got the signal stops listening.
+            await asyncio.sleep(_SIGNAL_SECONDS)
+            if await self._answers():
+                process.terminate()
+        patience = self._timings.stop_patience
+        progress, quiet_since = self._written(process), time.monotonic()
+        while time.monotonic() - quiet_since < patience:
+            await asyncio.sleep(min(patience / 10, 1))
+            if (written := self._written(process)) != progress:
+                progress, quiet_since = written, time.monotonic()
+        self.dispatch(m.Overdue(patience))
+        process.kill()
+
+    def _written(self, process: ServerProcess) -> list[int]:
+        """Changes while the server is finishing a prefill or saving its conversation."""
+        cache = self.launch.flags.cache_dir if self.launch else None
+        sizes = [process.staged_bytes()]
+        with suppress(OSError):
+            sizes.append(self.log.stat().st_size)
+        with suppress(OSError):
+            sizes += [path.stat().st_size for path in sorted(cache.glob("*.kv.tmp.*"))] if cache else []
+        return sizes
