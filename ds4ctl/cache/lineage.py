@@ -1,0 +1,122 @@
+"""Which checkpoint is a prefix of which, from digests of their texts."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+BLOCK = 4096
+# A branch is dead when a newer one agrees with this much of it: the client rewrote its end and went on.
+_REWRITTEN_SHARE = 0.8
+
+
+class Text(Protocol):
+    """A checkpoint's text, known only by digests. Equal digests mean equal texts from the start."""
+
+    length: int
+    blocks: Sequence[int]
+    """Item k is the digest of the first k blocks."""
+    whole: int
+    opening: int | None
+    """The digest up to the model's first turn, which a conversation has to itself. None if it ends sooner."""
+
+    def digest(self, length: int) -> int | None:
+        """Of the first `length` bytes. None if they can no longer be read."""
+
+
+@dataclass(slots=True, eq=False)
+class Checkpoint:
+    name: str
+    text: Text
+    tokens: int
+    size: int
+    reason: str
+    hits: int
+    created_at: float
+    active_at: float
+    """When its conversation last needed it, or would have but for a hit in memory."""
+    parent: "Checkpoint | None" = None
+    children: dict[str, "Checkpoint"] = field(default_factory=dict)
+
+    def ancestry(self) -> Iterator["Checkpoint"]:
+        """Itself, then each shorter prefix."""
+        node: Checkpoint | None = self
+        while node:
+            yield node
+            node = node.parent
+
+
+class Lineage:
+    def __init__(self) -> None:
+        self.nodes: dict[str, Checkpoint] = {}
+        self.roots: dict[str, Checkpoint] = {}
+        # By the digest of the last whole block, then by length, then by the digest of the whole text.
+        self._endings: dict[int, dict[int, dict[int, Checkpoint]]] = {}
+        self._longest = 0
+
+    def add(self, node: Checkpoint) -> None:
+        """Quickest shortest first, since a text that is longest so far can be nobody's parent."""
+        text = node.text
+        node.parent = self._longest_prefix(text)
+        siblings = node.parent.children if node.parent else self.roots
+        if text.length < self._longest:
+            for other in [other for other in siblings.values() if _extends(other.text, text)]:
+                node.children[other.name] = siblings.pop(other.name)
+                other.parent = node
+        siblings[node.name] = self.nodes[node.name] = node
+        self._longest = max(self._longest, text.length)
+        self._endings.setdefault(text.blocks[-1], {}).setdefault(text.length, {})[text.whole] = node
+
+    def remove(self, name: str) -> None:
+        node = self.nodes.pop(name)
+        siblings = node.parent.children if node.parent else self.roots
+        del siblings[name]
+        siblings.update(node.children)
+        for child in node.children.values():
+            child.parent = node.parent
+        text = node.text
+        by_length = self._endings.get(text.blocks[-1], {})
+        # Two files can hold one text, under names that differ in case.
+        if by_length.get(text.length, {}).get(text.whole) is node:
+            del by_length[text.length][text.whole]
+            if not by_length[text.length]:
+                del by_length[text.length]
+            if not by_length:
+                del self._endings[text.blocks[-1]]
+
+    def _longest_prefix(self, text: Text) -> Checkpoint | None:
+        for block in reversed(text.blocks):
+            if by_length := self._endings.get(block):
+                for length in sorted(by_length, reverse=True):
+                    if length < text.length and (found := by_length[length].get(text.digest(length) or 0)):
+                        return found
+        return None
+
+    def dead_branches(self, live: Sequence[Checkpoint] = ()) -> set[Checkpoint]:
+        """The last checkpoints of branches that their conversations have left.
+
+        `live` are the checkpoints that the conversations in the server's memory continue from.
+        """
+        conversations: dict[int, list[Checkpoint]] = {}
+        for node in self.nodes.values():
+            if not node.children and node.text.opening is not None and node not in live:
+                conversations.setdefault(node.text.opening, []).append(node)
+        dead = set()
+        for opening, ends in conversations.items():
+            newer = [node for node in live if node.text.opening == opening]
+            if len(ends) + len(newer) == 1:
+                continue
+            travelled = {block for node in newer for block in node.text.blocks}
+            for end in sorted(ends, key=lambda node: (node.active_at, node.created_at), reverse=True):
+                blocks = end.text.blocks
+                if blocks[int(end.text.length * _REWRITTEN_SHARE) // BLOCK] in travelled:
+                    dead.add(end)
+                else:
+                    travelled.update(blocks)
+        return dead
+
+
+def _extends(longer: Text, text: Text) -> bool:
+    last = len(text.blocks) - 1
+    if longer.length <= text.length or longer.blocks[last] != text.blocks[last]:
+        return False
+    return longer.digest(text.length) == text.whole
