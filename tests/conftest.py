@@ -19,3 +19,13 @@ def isolated(tmp_path, monkeypatch):
     monkeypatch.setenv("DS4_LOCK_FILE", str(tmp_path / "ds4.lock"))
     monkeypatch.setenv("GIT_CONFIG_NOSYSTEM", "1")
     monkeypatch.setenv("TZ", "UTC")
+
+
+@pytest.fixture
+def node(isolated, tmp_path):
+    """A configured node on the simulated server, not yet started."""
+    from tests.support.node import Node
+
+    made = Node(tmp_path)
+    yield made
+    made.close()

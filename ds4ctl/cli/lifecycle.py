@@ -7,9 +7,9 @@ import click
 
 from ds4ctl.cli.options import current_home, home_option, json_option
 from ds4ctl.cli.output import note, print_json, say
-from ds4ctl.daemon.background import await_exit, start_daemon
-from ds4ctl.daemon.client import call, is_running
-from ds4ctl.errors import NotRunning
+from ds4ctl.daemon.background import await_exit, find_daemon, start_daemon
+from ds4ctl.daemon.client import call
+from ds4ctl.errors import Failed
 from ds4ctl.home import Home
 
 
@@ -26,9 +26,11 @@ def up(as_json: bool) -> None:
       ds4ctl up
     """
     home = current_home()
-    if not is_running(home):
+    if find_daemon(home):
+        _show(call(home, "start", note), as_json)
+    else:
         start_daemon(home)
-    _show(call(home, "start", note), as_json)
+        _show(call(home, "start", note, retry=False), as_json)
 
 
 @click.command()
@@ -41,15 +43,12 @@ def down() -> None:
       ds4ctl down
     """
     home = current_home()
-    try:
-        pid = call(home, "ping")
-    except NotRunning:
-        if not _stop_orphan(home):
-            say("Nothing is running.")
-            return
-    else:
+    if pid := find_daemon(home):
         call(home, "down", note)
         await_exit(home, pid)
+    elif not _stop_orphan(home):
+        say("Nothing is running.")
+        return
     say("The server and the daemon have stopped.")
 
 
@@ -58,7 +57,10 @@ def _stop_orphan(home: Home) -> bool:
     from ds4ctl.daemon.main import run_daemon
     from ds4ctl.daemon.record import NodeRecord
 
-    if not NodeRecord.load(home.record).run:
+    record = NodeRecord.load(home.record)
+    if record.problem:
+        raise Failed(record.problem, "If ds4-server is still running, send it one SIGTERM yourself.")
+    if not record.run:
         return False
     run_daemon(home, log_to_stderr=True, only_stop=True)
     return True
@@ -114,10 +116,11 @@ def _restart_daemon(home: Home) -> Any:
     pid = call(home, "ping")
     # A config that the next daemon would refuse must not cost us this one.
     load_config(home.config)
+    was_serving = call(home, "status")["server"]["state"] == "serving"
     call(home, "detach")
     await_exit(home, pid)
     start_daemon(home)
-    return call(home, "status")
+    return call(home, "start", note, retry=False) if was_serving else call(home, "status")
 
 
 @click.command()
@@ -144,6 +147,8 @@ def _show(status: dict[str, Any], as_json: bool) -> None:
     for warning in filter(None, (status["pin"]["reason"], *status["warnings"])):
         note(f"Warning: {warning}")
     server = status["server"]
+    if server["pending"]:
+        note(f"Pending until the server is idle: {', '.join(server['pending'])}.")
     if as_json:
         print_json(status)
     elif server["state"] == "serving":

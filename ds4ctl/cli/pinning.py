@@ -9,6 +9,7 @@ import click
 from ds4ctl.cli.options import current_home, home_option, json_option
 from ds4ctl.cli.output import note, print_json, print_table, say
 from ds4ctl.config.load import load_config
+from ds4ctl.daemon.background import find_daemon
 from ds4ctl.daemon.client import call, is_running
 from ds4ctl.daemon.pinning import describe_prepared, list_new_commits, preparation
 from ds4ctl.daemon.provision import Provisioner
@@ -101,7 +102,7 @@ def _provisioner(home: Home) -> Provisioner:
 def _change(command: str, ref: str | None, as_json: bool) -> None:
     home = current_home()
     result: dict[str, Any]
-    if is_running(home):
+    if find_daemon(home):
         result = call(home, "change", note, command=command, ref=ref)
     else:
         with _provisioner(home) as provisioner:

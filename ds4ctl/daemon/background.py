@@ -7,8 +7,8 @@ import tempfile
 import time
 from collections.abc import Mapping
 
-from ds4ctl.daemon.client import is_running
-from ds4ctl.errors import Failed, from_exit_code
+from ds4ctl.daemon.client import call
+from ds4ctl.errors import Failed, NotRunning, from_exit_code
 from ds4ctl.files import try_lock
 from ds4ctl.home import Home
 
@@ -34,15 +34,40 @@ def start_daemon(home: Home, env: Mapping[str, str] | None = None) -> subprocess
             stderr=errors,
             start_new_session=True,
         )
-        while not is_running(home):
+        while not (pid := _ping(home)):
             if child.poll() is not None and not _is_locked(home):
                 errors.seek(0)
                 message = errors.read().decode(errors="replace").strip().removeprefix("Error: ")
                 raise from_exit_code(child.returncode, message or "The daemon exited as it started.", "")
             if time.monotonic() > deadline:
-                raise Failed("The daemon does not answer.", f"Its log is {home.daemon_log}.")
+                raise _silent(home)
             time.sleep(_POLL_SECONDS)
+    if pid != child.pid:
+        # Ours lost the race. Left alone, it could take over after a prompt `down`.
+        child.kill()
+        child.wait()
     return child
+
+
+def find_daemon(home: Home) -> int | None:
+    """The daemon's pid. One that holds the lock but does not answer is coming or going, and is waited for."""
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    while not (pid := _ping(home)) and home.daemon_lock.exists() and _is_locked(home):
+        if time.monotonic() > deadline:
+            raise _silent(home)
+        time.sleep(_POLL_SECONDS)
+    return pid
+
+
+def _ping(home: Home) -> int | None:
+    try:
+        return int(call(home, "ping"))
+    except NotRunning:
+        return None
+
+
+def _silent(home: Home) -> Failed:
+    return Failed("The daemon does not answer.", f"Its log is {home.daemon_log}.")
 
 
 def await_exit(home: Home, pid: int) -> None:

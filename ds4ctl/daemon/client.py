@@ -52,7 +52,7 @@ def connect(home: Home, operation: str, **arguments: object) -> socket.socket:
 def call(
     home: Home, operation: str, progress: Callable[[str], None] | None = None, **arguments: object
 ) -> Any:
-    """Run one operation. With `progress` it may take any time, and hanging up cancels it where that is safe."""
+    """Run one operation. With `progress` it may take any time. Hanging up cancels it if that is safe."""
     with connect(home, operation, **arguments) as connection, connection.makefile("rb") as replies:
         if progress:
             connection.settimeout(None)

@@ -19,8 +19,8 @@ LONGEST_REQUEST = 2**20
 _REQUEST_SECONDS = 10
 # A client that stops reading loses progress lines past this much, rather than costing us memory.
 _MOST_BUFFERED = 2**20
-# Once begun, these go on whether or not their client stays.
-_UNCANCELLABLE = ("down",)
+# These end the daemon. They go on whether or not their client stays, and the daemon waits for their reply.
+_FAREWELLS = ("down", "detach")
 
 log = logging.getLogger(__name__)
 
@@ -29,6 +29,7 @@ class ControlServer:
     def __init__(self, path: Path, operations: Operations, on_progress: set[Callable[[str], None]]) -> None:
         self._path, self._operations, self._on_progress = path, operations, on_progress
         self._clients: set[asyncio.Task[Any]] = set()
+        self._owed_reply: set[asyncio.Task[Any] | None] = set()
 
     async def open(self) -> None:
         """Only the holder of the daemon's lock may call this, since it replaces the socket."""
@@ -43,9 +44,7 @@ class ControlServer:
         self._server.close()
         with suppress(OSError):
             self._path.unlink()
-        # Whoever asked for the shutdown is about to get its reply.
-        await asyncio.sleep(0.02)
-        for client in self._clients:
+        for client in self._clients - self._owed_reply:
             client.cancel()
         await asyncio.gather(*self._clients, return_exceptions=True)
 
@@ -66,6 +65,8 @@ class ControlServer:
     async def _reply(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> dict[str, Any]:
         try:
             name, arguments = await _read_request(reader)
+            if name in _FAREWELLS:
+                self._owed_reply.add(asyncio.current_task())
             return {"result": await self._run(name, arguments, reader, writer)}
         except Failed as error:
             return {"error": {"code": error.exit_code, "message": error.message, "hint": error.hint}}
@@ -102,7 +103,7 @@ class ControlServer:
             self._on_progress.add(report)
         try:
             await asyncio.wait(
-                [work] if name in _UNCANCELLABLE else [work, hang_up], return_when="FIRST_COMPLETED"
+                [work] if name in _FAREWELLS else [work, hang_up], return_when="FIRST_COMPLETED"
             )
         finally:
             self._on_progress.discard(report)

@@ -54,7 +54,10 @@ class Launch:
     def differences(self, other: "Launch") -> list[str]:
         """The settings that a restart would apply, to get from this launch to the other."""
         names = [name for name, args in other.settings.items() if self.settings.get(name) != args]
-        if self.weights != other.weights:
+        if other.weights is None and self.flags.model == other.flags.model:
+            # The loaded model has gone from the disk, which is no reason to give it up.
+            names = [name for name in names if name != "cache.dir" or other.settings[name]]
+        elif self.weights != other.weights:
             names = ["server.model", *(name for name in names if name != "cache.dir")]
         names += ["server.env"] * (self.env != other.env) + ["build"] * (self.build.id != other.build.id)
         return list(dict.fromkeys(names))

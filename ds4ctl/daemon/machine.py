@@ -1,4 +1,4 @@
-"""The supervisor's decisions: a pure function from a phase and what happened to the next phase and an action."""
+"""The supervisor's decisions: a pure function from phase and happening to next phase and action."""
 
 from dataclasses import dataclass, replace
 from enum import StrEnum

@@ -5,6 +5,7 @@ import logging
 import os
 import signal
 import sys
+import time
 from contextlib import suppress
 from logging.handlers import RotatingFileHandler
 from pathlib import Path
@@ -21,6 +22,8 @@ from ds4ctl.files import try_lock
 from ds4ctl.home import Home
 from ds4ctl.units import MIB
 
+_LOCK_SECONDS = 1
+
 log = logging.getLogger(__name__)
 
 
@@ -28,10 +31,7 @@ def run_daemon(home: Home, log_to_stderr: bool, only_stop: bool = False) -> None
     """With `only_stop`, it adopts a server that was left running, stops it properly, and ends."""
     config = _config_for_stopping(home) if only_stop else load_config(home.config)
     home.create()
-    lock = try_lock(home.daemon_lock)
-    if lock is None:
-        pid = home.daemon_lock.read_text().strip()
-        raise Failed(f"A daemon is already running in {home.state} (pid {pid}).", "See `ds4ctl status`.")
+    lock = _take_lock(home)
     try:
         with suppress(OSError):
             os.ftruncate(lock, 0)
@@ -40,6 +40,17 @@ def run_daemon(home: Home, log_to_stderr: bool, only_stop: bool = False) -> None
         asyncio.run(_live(home, config, only_stop))
     finally:
         os.close(lock)
+
+
+def _take_lock(home: Home) -> int:
+    """Waits a moment, since the holder may be a daemon on its way out, or a command that is only looking."""
+    deadline = time.monotonic() + _LOCK_SECONDS
+    while (lock := try_lock(home.daemon_lock)) is None:
+        if time.monotonic() > deadline:
+            pid = home.daemon_lock.read_text().strip()
+            raise Failed(f"A daemon is already running in {home.state} (pid {pid}).", "See `ds4ctl status`.")
+        time.sleep(0.02)
+    return lock
 
 
 def _config_for_stopping(home: Home) -> Config:

@@ -31,18 +31,21 @@ class Operations:
     def __init__(self, node: Node) -> None:
         self._node = node
         self._updater = Updater(node, self._reload_pin)
-        self._leaving = False
         self.finished = asyncio.Event()
 
     def begin(self, start: bool) -> None:
         node = self._node
+        left = node.record.run
         node.supervisor.adopt()
+        reason = "the daemon started"
         if not node.phase.has_process:
             node.recording.submit(lambda recorder: recorder.end_run(recorder.log))
+            if left:
+                reason = f"pid {left.identity.pid} ended while no daemon ran"
         if not node.record.wanted:
             node.supervisor.dispatch(m.Stop("stopped by the operator"))
         elif start:
-            self._updater.converge("the daemon started")
+            self._updater.converge(reason)
 
     async def ping(self) -> int:
         return os.getpid()
@@ -54,8 +57,12 @@ class Operations:
                 await self._node.with_recorder(lambda _: None)
         return describe_node(self._node, self._updater)
 
-    async def start(self) -> dict[str, Any]:
-        return await self._run_server("started by the operator", restart=False)
+    async def start(self, retry: bool = True) -> dict[str, Any]:
+        """Without `retry`, the start that a new daemon makes by itself counts, even if it has failed."""
+        if retry or not self._node.record.wanted:
+            return await self._run_server("started by the operator", restart=False)
+        await self._updater.until_serving()
+        return await self.status()
 
     async def restart(self) -> dict[str, Any]:
         return await self._run_server("restarted by the operator", restart=True)
@@ -63,8 +70,8 @@ class Operations:
     async def _run_server(self, reason: str, restart: bool) -> dict[str, Any]:
         self._load_config()
         self._want(True)
-        await asyncio.wait([self._updater.converge(reason, restart)])
-        await self._node.until_serving()
+        self._updater.converge(reason, restart)
+        await self._updater.until_serving()
         return await self.status()
 
     async def stop(self) -> dict[str, Any]:
@@ -74,7 +81,7 @@ class Operations:
 
     async def down(self, reason: str = "ds4ctl down") -> None:
         """Stop both. The next daemon starts the server again, unless the operator had stopped it."""
-        self._leaving = True
+        self._updater.close()
         await self._stop_server(reason)
         self._node.record.restarts = 0
         self._node.record.save()
@@ -82,8 +89,7 @@ class Operations:
 
     async def detach(self) -> None:
         """End the daemon and leave the server for the next one."""
-        self._leaving = True
-        self._updater.abandon()
+        self._updater.close()
         self.finished.set()
 
     async def _stop_server(self, reason: str) -> None:
@@ -99,15 +105,13 @@ class Operations:
         self._node.record.save()
 
     def _require_staying(self) -> None:
-        if self._leaving:
+        if self._updater.closed:
             raise Failed("The daemon is shutting down.", "Run `ds4ctl up` once it has.")
 
     async def reload(self) -> dict[str, Any]:
-        node = self._node
         self._load_config()
         self._updater.converge("the config was reloaded")
-        launch = node.supervisor.launch
-        return {"pending": launch.differences(node.plan()) if launch else []}
+        return {"pending": self._updater.pending}
 
     def _load_config(self) -> None:
         node = self._node

@@ -83,7 +83,7 @@ class ServerProcess:
             if _start_mark(identity.pid) != identity.started:
                 return None
             process = cls(identity)
-            # A process that is on its way out has no command line, but may still hold the lock and the memory.
+            # A process on its way out has no command line, but may still hold the lock and the memory.
             same = identity.command is None or process.command() in (identity.command, [])
             return process if same and process.is_alive() else None
         except (OSError, psutil.Error):

@@ -23,7 +23,7 @@ def describe_node(node: Node, updater: Updater) -> dict[str, Any]:
         "server": _server(node, updater),
         "pin": _pin(node, updater),
         **node.recorded.view,
-        "warnings": [problem for problem in problems if problem],
+        "warnings": list(dict.fromkeys(filter(None, problems))),
     }
 
 

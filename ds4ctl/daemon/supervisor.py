@@ -26,7 +26,7 @@ from ds4ctl.ds4.lines import last_lines
 # Enough to reach back past the usage text that follows a bad flag.
 _EXIT_LINES = 400
 _LONGEST_PROBE_PAUSE = 0.5
-_SIGNAL_SECONDS = 1
+_STOP_POLL_SECONDS = 1
 
 
 class Supervisor:
@@ -163,15 +163,15 @@ class Supervisor:
         self._act(self._see_out(self.process, maybe_signalled=signalled_before))
 
     async def _see_out(self, process: ServerProcess, maybe_signalled: bool) -> None:
-        if maybe_signalled:
-            # The last daemon died about when it signalled. A server that got the signal stops listening.
-            await asyncio.sleep(_SIGNAL_SECONDS)
-            if await self._answers():
-                process.terminate()
         patience = self._timings.stop_patience
         progress, quiet_since = self._written(process), time.monotonic()
         while time.monotonic() - quiet_since < patience:
-            await asyncio.sleep(min(patience / 10, 1))
+            await asyncio.sleep(min(patience / 10, _STOP_POLL_SECONDS))
+            # The last daemon died about when it signalled. A server that got the signal stops listening,
+            # and one that is still loading shows which it is only later.
+            if maybe_signalled and await self._answers():
+                maybe_signalled, quiet_since = False, time.monotonic()
+                process.terminate()
             if (written := self._written(process)) != progress:
                 progress, quiet_since = written, time.monotonic()
         self.dispatch(m.Overdue(patience))

@@ -1,12 +1,15 @@
 """Brings the running server in line with the pin and the config."""
 
 import asyncio
+import logging
 import os
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
+from dataclasses import replace
 from functools import partial
 
 from ds4ctl.daemon import machine as m
+from ds4ctl.daemon.launch import Launch
 from ds4ctl.daemon.machine import State
 from ds4ctl.daemon.node import Node
 from ds4ctl.daemon.provision import Prepared, Provisioner
@@ -15,6 +18,8 @@ from ds4ctl.ds4.faults import Cause, Failure
 from ds4ctl.errors import Failed, Refused
 from ds4ctl.job import Job
 
+log = logging.getLogger(__name__)
+
 
 class Updater:
     def __init__(self, node: Node, reload_pin: Callable[[], None]) -> None:
@@ -22,60 +27,116 @@ class Updater:
         self.prepared: Prepared | None = None
         self.refusal: str | None = None
         self.activity: str | None = None
+        self.closed = False
+        """The daemon is leaving, so nothing may start the server."""
         self._turn = asyncio.Lock()
         self._converging: asyncio.Task[None] | None = None
+        self._build_inputs: object = None
+        self._restart_reason: str | None = None
         self._applying: asyncio.Task[None] | None = None
-        self.pending: list[str] = []
+        self._outdated: Launch | None = None
+        self._differences: list[str] = []
 
-    def converge(self, reason: str, restart: bool = False) -> asyncio.Task[None]:
-        """Get what the config asks for built and running. Joins such work if it is under way."""
+    @property
+    def pending(self) -> list[str]:
+        """The settings that wait for a restart. Any restart applies them, even one after a crash."""
+        return self._differences if self._node.supervisor.launch is self._outdated else []
+
+    def converge(self, reason: str, restart: bool = False) -> None:
+        """Get what the config asks for built and running.
+
+        There is one such task at most. A second call joins it, or replaces it if its build is out of date.
+        """
         node = self._node
+        if restart:
+            self._restart_reason = reason
+        self._review_pending()
+        inputs = (node.config.source, node.config.build, node.config.server.env)
+        if self._converging and not self._converging.done():
+            if inputs == self._build_inputs:
+                return
+            self._converging.cancel()
         if node.record.wanted and not node.phase.has_process:
             node.supervisor.dispatch(m.Prepare(f"preparing the build; {reason}"))
-        self._converging = start_task(self._converge(reason, restart, after=self._converging))
-        return self._converging
+        self._build_inputs, self._converging = inputs, start_task(self._converge(reason))
+
+    async def until_serving(self) -> None:
+        """Waits for the build too, and for pending settings unless a request holds them up."""
+        node = self._node
+        while self._converging and not self._converging.done():
+            await asyncio.wait([self._converging])
+        while self.pending and not node.busy_with():
+            await node.changes.wait(node.timings.idle / 10)
+        await node.until_serving()
 
     def abandon(self) -> None:
         for task in (self._converging, self._applying):
             if task:
                 task.cancel()
-        self.pending = []
+        self._converging, self._restart_reason, self._differences = None, None, []
+        self._node.changes.announce()
 
-    async def _converge(self, reason: str, restart: bool, after: asyncio.Task[None] | None) -> None:
+    def close(self) -> None:
+        self.closed = True
+        self.abandon()
+
+    async def _converge(self, reason: str) -> None:
         node = self._node
-        if after and not after.done():
-            await after
         try:
-            await self._prepare(lambda provisioner: provisioner.for_start(node.record.last_good))
-        except Failed as error:
-            if not node.phase.has_process:
+            await self._prepare_start()
+        except Exception as problem:
+            # Whatever went wrong, the state must not stay `starting` with commands waiting on it.
+            error = _readable(problem)
+            if node.record.wanted and not node.phase.has_process:
+                self._restart_reason = None
+                if node.phase.state == State.STOPPED:
+                    node.supervisor.dispatch(m.Prepare(reason))
                 node.supervisor.dispatch(m.Blocked(Failure(Cause.BAD_BUILD, error.message, error.hint)))
                 return
             self.refusal = str(error)
-            node.report(f"Keeping the running build. {error}")
-        self._apply(reason, restart)
+            node.report(f"Keeping the build that last ran. {error}")
+        restart_reason, self._restart_reason = self._restart_reason, None
+        self._apply(restart_reason or reason, restart=bool(restart_reason))
+
+    async def _prepare_start(self) -> None:
+        async with self.provisioner() as (provisioner, job):
+            prepared = await in_thread(job, partial(provisioner.for_start, self._node.record.last_good))
+            try:
+                await in_thread(None, partial(provisioner.settle, prepared))
+            except Failed as error:
+                # The build is sound. Only the checkout or the config could not follow it.
+                warnings = (prepared.warning, f"Serving the pin, built apart from the checkout. {error}")
+                prepared = replace(prepared, warning="\n".join(filter(None, warnings)))
+            self._take(prepared)
 
     async def change(self, reason: str, prepare: Callable[[Provisioner], Prepared]) -> Prepared:
         """Build beside the running server, then switch to the result."""
-        node = self._node
+        node, loop = self._node, asyncio.get_running_loop()
+
+        def switch() -> None:
+            self._take(prepared)
+            self._apply(reason)
+
+        def settle() -> None:
+            provisioner.settle(prepared)
+            # Once the pin is written the server must follow it, even if the client has just hung up.
+            loop.call_soon_threadsafe(switch)
+
         try:
-            prepared = await self._prepare(prepare)
+            async with self.provisioner() as (provisioner, job):
+                prepared = await in_thread(job, partial(prepare, provisioner))
+                await in_thread(None, settle)
         except Refused as refusal:
             self.refusal = f"{reason} was refused. {refusal}"
             raise
+        await node.changes.until(lambda: not self.pending)
         if node.record.wanted:
-            self._apply(reason)
-            await node.changes.until(lambda: not self.pending)
             await node.until_serving()
         return prepared
 
-    async def _prepare(self, prepare: Callable[[Provisioner], Prepared]) -> Prepared:
-        async with self.provisioner() as (provisioner, job):
-            prepared = await in_thread(job, partial(prepare, provisioner))
-            await in_thread(None, partial(provisioner.settle, prepared))
-            self._reload_pin()
+    def _take(self, prepared: Prepared) -> None:
+        self._reload_pin()
         self.prepared, self.refusal, self._node.build = prepared, None, prepared.build
-        return prepared
 
     @asynccontextmanager
     async def provisioner(self) -> AsyncIterator[tuple[Provisioner, Job]]:
@@ -102,28 +163,38 @@ class Updater:
         self._node.report(line)
         self._node.changes.announce()
 
-    def _apply(self, reason: str, restart: bool = False) -> None:
+    def _review_pending(self) -> None:
+        """Works out what is pending, and calls off the wait for it until `_apply` renews that."""
         node = self._node
         if self._applying:
             self._applying.cancel()
-        self.pending = []
-        launch = node.supervisor.launch
-        if not node.record.wanted:
-            return
-        if restart:
-            node.supervisor.dispatch(m.Restart(reason))
-        elif not launch or node.phase.state == State.STOPPING:
-            node.supervisor.dispatch(m.Start(reason))
-        elif differences := launch.differences(node.plan()):
-            self.pending = differences
-            self._applying = start_task(self._restart_when_idle())
+        launch = self._outdated = node.supervisor.launch
+        stays = node.phase.state != State.STOPPING
+        self._differences = launch.differences(node.plan()) if launch and stays else []
         node.changes.announce()
 
-    async def _restart_when_idle(self) -> None:
+    def _apply(self, reason: str, restart: bool = False) -> None:
         node = self._node
-        await node.until_idle()
-        self.pending = []
-        # A crash meanwhile has applied everything already.
-        if (launch := node.supervisor.launch) and (differences := launch.differences(node.plan())):
-            node.supervisor.dispatch(m.Restart(f"to apply {', '.join(differences)}"))
-        node.changes.announce()
+        self._review_pending()
+        if self.closed or not node.record.wanted:
+            return
+        if restart:
+            self._differences = []
+            node.supervisor.dispatch(m.Restart(reason))
+        elif not node.phase.has_process or node.phase.state == State.STOPPING:
+            node.supervisor.dispatch(m.Start(reason))
+        elif self.pending:
+            self._applying = start_task(self._restart_when_idle())
+
+    async def _restart_when_idle(self) -> None:
+        await self._node.until_idle()
+        pending, self._differences = self.pending, []
+        if pending:
+            self._node.supervisor.dispatch(m.Restart(f"to apply {', '.join(pending)}"))
+
+
+def _readable(error: Exception) -> Failed:
+    if isinstance(error, Failed):
+        return error
+    log.error("preparing the build failed", exc_info=error)
+    return Failed(f"Cannot prepare the server: {error!r}.", "The daemon's log has the details.")

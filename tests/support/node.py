@@ -1,0 +1,175 @@
+"""A whole node on the simulated server, in a temporary home."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+from contextlib import suppress
+
+import psutil
+
+from ds4ctl.config.edit import set_setting
+from ds4ctl.config.load import load_config
+from ds4ctl.daemon import client
+from ds4ctl.daemon.background import daemon_command, start_daemon
+from ds4ctl.daemon.logs import run_logs
+from ds4ctl.demo.repository import create_repository, write_model
+from ds4ctl.demo.traffic import Conversation, filler
+from ds4ctl.errors import NotRunning
+from ds4ctl.home import Home
+from tests.support.command import DS4CTL, ds4ctl
+from tests.support.waiting import until
+
+TIMINGS = {"stop_patience": 20, "idle": 0.2}
+# Every process that the node starts inherits this, which is how teardown knows them.
+_MARK = "DS4CTL_TEST_NODE"
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def is_alive(pid):
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+class Node:
+    """`run` and `json` go through the real command. `up`, `call` and `status` skip its start-up time."""
+
+    def __init__(self, folder, home=None, era="upstream"):
+        self.folder = folder
+        self.home = home or Home(folder / "home")
+        self.repo, self.model = folder / "origin", folder / "model.gguf"
+        self.lock_file, self._faults = folder / "ds4.lock", folder / "faults"
+        self.port = free_port()
+        self.url = f"http://127.0.0.1:{self.port}"
+        self.first_commit = create_repository(self.repo, era)
+        write_model(self.model)
+        self.env = {
+            **os.environ,
+            _MARK: str(folder),
+            "DS4CTL_HOME": str(self.home.state) if self.home.is_one_folder else "",
+            "DS4_LOCK_FILE": str(self.lock_file),
+            "DS4_SIM_FAULTS": str(self._faults),
+        }
+        self.set_timings()
+        self.home.config.parent.mkdir(parents=True, exist_ok=True)
+        self.home.config.write_text(
+            f'[source]\nrepo = "{self.repo}"\n[build]\nbackend = "cpu"\n'
+            f'[server]\nmodel = "{self.model}"\nport = {self.port}\n'
+        )
+        self._children = []
+
+    def set(self, key, value):
+        """Edit the config, without telling the daemon."""
+        set_setting(self.home.config, key, value)
+
+    def set_timings(self, **timings):
+        """For the next daemon."""
+        self.env["DS4CTL_TIMINGS"] = json.dumps(TIMINGS | timings)
+
+    def set_faults(self, *words):
+        self._faults.write_text(" ".join(words))
+
+    def run(self, *args, expect=0):
+        return ds4ctl(*args, expect=expect, env=self.env)
+
+    def json(self, *args):
+        return json.loads(self.run(*args, "--json").stdout)
+
+    def spawn(self, *args):
+        """Start a command without waiting for it."""
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        return self._own(subprocess.Popen([*DS4CTL, *args], env=self.env, text=True, **pipes))
+
+    def spawn_daemon(self):
+        """Start the daemon without waiting for it."""
+        return self._own(subprocess.Popen([*daemon_command(self.home), "--quiet"], env=self.env))
+
+    def start_daemon(self):
+        return self._own(start_daemon(self.home, self.env))
+
+    def up(self):
+        """Start a daemon, and return `status.server` once it is serving."""
+        self.start_daemon()
+        return self.call("start", retry=False)["server"]
+
+    def call(self, operation, **arguments):
+        return client.call(self.home, operation, lambda line: None, **arguments)
+
+    def status(self):
+        return client.call(self.home, "status")
+
+    def server(self):
+        return self.status()["server"]
+
+    def until_state(self, state, other_than=None):
+        """Wait for the state, of a process other than the pid `other_than`, and return `status.server`."""
+
+        def reached():
+            with suppress(NotRunning):
+                server = self.server()
+                is_new = other_than is None or server["pid"] != other_than
+                return server["state"] == state and is_new and server
+
+        return until(reached, f"the server to be {state}")
+
+    def ask(self, tokens=600, seed=0):
+        """One request, in a conversation of its own."""
+        return Conversation(self.url).say(filler(tokens, seed), max_tokens=5)
+
+    def kill(self, pid):
+        os.kill(pid, signal.SIGKILL)
+        until(lambda: not is_alive(pid), f"pid {pid} to end")
+
+    def kill_daemon(self):
+        self.kill(self.call("ping"))
+
+    @property
+    def pin(self):
+        return load_config(self.home.config).source.pin
+
+    def logs(self):
+        """The text of each run's log, oldest first."""
+        return [path.read_text() for path in run_logs(self.home.logs)]
+
+    def processes(self):
+        found = []
+        for process in psutil.process_iter():
+            with suppress(psutil.Error, OSError):
+                if process.environ().get(_MARK) == str(self.folder):
+                    found.append(process)
+        return found
+
+    def server_pids(self):
+        """From the system, whatever the daemon believes."""
+        pids = []
+        for process in self.processes():
+            with suppress(psutil.Error):
+                pids += [process.pid] * ("--kv-disk-space-mb" in process.cmdline())
+        return pids
+
+    def close(self):
+        def all_gone():
+            processes = self.processes()
+            for process in processes:
+                with suppress(psutil.Error):
+                    process.kill()
+            return not processes
+
+        for child in self._children:
+            child.kill()
+        until(all_gone, "the node's processes to end")
+        for child in self._children:
+            with child:
+                pass
+
+    def _own(self, child):
+        self._children.append(child)
+        return child
