@@ -1,0 +1,50 @@
+"""`tui`."""
+
+import os
+import sys
+from pathlib import Path
+
+import click
+
+from ds4ctl.cli.options import current_home, dir_option, home_option
+from ds4ctl.errors import BadInput
+
+
+def has_terminal() -> bool:
+    """The dashboard reads keys from stdin and draws on stderr. Whoever redirects stdout expects text."""
+    return all(map(os.isatty, (0, 1, 2))) and os.environ.get("TERM") != "dumb"
+
+
+@click.command()
+@dir_option
+@click.option("--log", type=click.Path(path_type=Path), metavar="FILE", help="Any server's log.")
+@home_option
+def tui(directory: Path | None, log: Path | None) -> None:
+    """Open the live dashboard. `q` quits, and leaves the server running.
+
+    With --dir or --log it watches a server that someone else runs, and changes nothing.
+
+    \b
+    Example:
+      ds4ctl tui
+      ds4ctl tui --dir ~/ds4-kv --log ~/ds4-server.log
+    """
+    from ds4ctl.tui.app import Dashboard
+    from ds4ctl.tui.feed import DaemonFeed, Feed
+    from ds4ctl.tui.terminal import run_dashboard
+
+    feed: Feed
+    if directory or log:
+        from ds4ctl.tui.onlooker import OnlookerFeed
+
+        feed = OnlookerFeed.checked(directory, log)
+    else:
+        home = current_home()
+        feed = DaemonFeed(home, f"{os.uname().nodename}: {home.state}")
+    if not has_terminal():
+        raise BadInput(
+            "The dashboard needs a terminal.",
+            "Over ssh, add -t. In a script, use `ds4ctl status --json` or `ds4ctl events -f`.",
+        )
+    if caught := run_dashboard(Dashboard(feed)):
+        sys.exit(128 + caught)

@@ -1,0 +1,156 @@
+"""The demo's node: a real daemon on the simulated server, in a folder that goes away with it."""
+
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import tempfile
+import threading
+import time
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Any, Self
+
+import tomlkit
+
+from ds4ctl.daemon.background import start_daemon
+from ds4ctl.daemon.client import call
+from ds4ctl.daemon.process import ServerProcess
+from ds4ctl.daemon.record import NodeRecord
+from ds4ctl.demo import traffic
+from ds4ctl.demo.repository import create_repository, write_model
+from ds4ctl.errors import Failed
+from ds4ctl.home import Home
+
+_POLL_SECONDS = 0.05
+_STOP_SECONDS = 10
+
+
+class Demo:
+    """A context manager. Inside it, a signal is only noted, so that none can cut the clean-up short."""
+
+    home: Home
+
+    def __init__(self, seconds: float | None, progress: Callable[[str], None]) -> None:
+        """`seconds` count from when the server first answers."""
+        self.signal: int | None = None
+        self._seconds, self._progress = seconds, progress
+        self._deadline: float | None = None
+        self._failure: Failed | None = None
+        self._stop_traffic = threading.Event()
+        self._player = threading.Thread(target=self._play, name="traffic", daemon=True)
+        self._undo = ExitStack()
+
+    def __enter__(self) -> Self:
+        if missing := [tool for tool in ("git", "make") if not shutil.which(tool)]:
+            raise Failed(
+                f"The demo needs {' and '.join(missing)} on the PATH.",
+                f"On macOS run `xcode-select --install`; on Debian, `apt install {' '.join(missing)}`.",
+            )
+        with ExitStack() as undo:
+            for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+                undo.callback(signal.signal, number, signal.signal(number, self._note_signal))
+            folder = Path(undo.enter_context(tempfile.TemporaryDirectory(prefix="ds4ctl-demo-"))).absolute()
+            self.home = _furnish(folder)
+            self._daemon = start_daemon(self.home, _environment(folder))
+            undo.callback(self._stop_node)
+            self._player.start()
+            self._undo = undo.pop_all()
+        return self
+
+    def __exit__(self, *_error: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._undo.close()
+
+    def is_over(self) -> bool:
+        if self._daemon.poll() is not None and not self._failure:
+            self._failure = Failed("The demo's daemon exited unexpectedly.", "Run the demo again.")
+        out_of_time = self._deadline is not None and time.monotonic() >= self._deadline
+        return bool(self.signal or self._failure or out_of_time)
+
+    def wait(self) -> None:
+        while not self.is_over():
+            time.sleep(_POLL_SECONDS)
+        self.raise_failure()
+
+    def raise_failure(self) -> None:
+        if self._failure and not self.signal:
+            raise self._failure
+
+    def final_status(self) -> dict[str, Any]:
+        self._stop_traffic.set()
+        self._player.join(_STOP_SECONDS)
+        return {"simulated": True, **call(self.home, "status")}
+
+    def _note_signal(self, number: int, _frame: object) -> None:
+        self.signal = self.signal or number
+
+    def _play(self) -> None:
+        try:
+            url = call(self.home, "start", self._progress)["server"]["url"]
+        except (Failed, OSError) as error:
+            # Its hint would name files that are about to be deleted.
+            why = error.message if isinstance(error, Failed) else error
+            self._failure = Failed(f"The simulated server did not start. {why}")
+            return
+        if self._seconds is not None:
+            self._deadline = time.monotonic() + self._seconds
+        traffic.run_traffic(url, self._stop_traffic)
+
+    def _stop_node(self) -> None:
+        self._stop_traffic.set()
+        self._daemon.terminate()
+        with suppress(subprocess.TimeoutExpired):
+            self._daemon.wait(_STOP_SECONDS)
+        self._daemon.kill()
+        self._daemon.wait()
+        # A server outlives a daemon that was killed.
+        run = NodeRecord.load(self.home.record).run
+        if server := run and ServerProcess.find(run.identity):
+            server.kill()
+            deadline = time.monotonic() + _STOP_SECONDS
+            while server.is_alive() and time.monotonic() < deadline:
+                time.sleep(_POLL_SECONDS)
+        self._player.join(_STOP_SECONDS)
+
+
+def _furnish(folder: Path) -> Home:
+    home, repository, model = Home(folder / "home"), folder / "simulated-ds4", folder / "simulated.gguf"
+    try:
+        create_repository(repository, traffic.DEMO_ERA)
+    except subprocess.CalledProcessError as error:
+        raise Failed(
+            f"git could not make the demo's repository: {error.stderr.strip() or 'it was interrupted'}",
+            "The demo needs git 2.28 or newer, and room in TMPDIR.",
+        ) from error
+    write_model(model)
+    home.create()
+    settings = {
+        "source": {"repo": str(repository)},
+        "build": {"backend": "cpu"},
+        "server": {
+            "model": str(model),
+            "port": _free_port(),
+            "ctx": traffic.DEMO_CTX,
+            "env": traffic.DEMO_ENV | {"DS4_LOCK_FILE": str(folder / "ds4.lock")},
+        },
+        "cache": {"budget": f"{traffic.DEMO_BUDGET_MIB} MiB", "policy": "server"},
+    }
+    home.config.write_text(tomlkit.dumps(settings), encoding="utf-8")
+    return home
+
+
+def _environment(folder: Path) -> dict[str, str]:
+    """None of the user's settings for ds4ctl, ds4 or git, and no temporary file outside the folder."""
+    kept = {name: value for name, value in os.environ.items() if not name.startswith(("DS4", "GIT_"))}
+    return kept | {"TMPDIR": str(folder), "GIT_CONFIG_GLOBAL": os.devnull, "GIT_CONFIG_NOSYSTEM": "1"}
+
+
+def _free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return int(probe.getsockname()[1])

@@ -1,0 +1,81 @@
+"""What the dashboard shows comes from a feed, so that no view knows where it came from."""
+
+import asyncio
+import json
+from collections.abc import AsyncGenerator
+from contextlib import closing
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from ds4ctl.daemon.client import connect
+from ds4ctl.errors import Failed, NotRunning, from_exit_code
+from ds4ctl.home import Home
+
+KEPT_EVENTS = 500
+_RETRY_SECONDS = 0.5
+_FIRST_ANSWER_SECONDS = 10
+_LONGEST_LINE = 2**24
+
+Json = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Report:
+    status: Json
+    """As `status --json` has it. A part that the source cannot know is None."""
+    events: list[Json]
+    """Oldest first."""
+    is_first: bool = False
+    """The events are the recent history, and replace those seen so far. Ids may have begun again."""
+
+
+@dataclass(frozen=True)
+class Outage:
+    message: str
+    hint: str
+
+
+class Feed(Protocol):
+    @property
+    def title(self) -> str: ...
+
+    def follow(self) -> AsyncGenerator[Report | Outage]:
+        """Yields whenever something changes, and outlasts any outage."""
+
+
+@dataclass(frozen=True)
+class DaemonFeed:
+    home: Home
+    title: str
+
+    async def follow(self) -> AsyncGenerator[Report | Outage]:
+        told = None
+        while True:
+            try:
+                connection = await asyncio.to_thread(connect, self.home, "watch")
+                reader, writer = await asyncio.open_unix_connection(sock=connection, limit=_LONGEST_LINE)
+                with closing(writer):
+                    report = await asyncio.wait_for(self._read(reader, is_first=True), _FIRST_ANSWER_SECONDS)
+                    told = None
+                    while True:
+                        yield report
+                        report = await self._read(reader, is_first=False)
+            except Failed as error:
+                outage = Outage(error.message, error.hint)
+            except (OSError, ValueError, KeyError):
+                outage = Outage("The daemon gives no usable answer.", f"Its log is {self.home.daemon_log}.")
+            if outage != told:
+                yield (told := outage)
+            await asyncio.sleep(_RETRY_SECONDS)
+
+    @staticmethod
+    async def _read(reader: asyncio.StreamReader, is_first: bool) -> Report:
+        try:
+            reply = json.loads(await reader.readuntil())
+        except (asyncio.IncompleteReadError, ConnectionError) as error:
+            raise NotRunning("The daemon went away.", "Start it with `ds4ctl up`.") from error
+        except asyncio.LimitOverrunError as error:
+            raise ValueError("the line is too long") from error
+        if "error" in reply:
+            raise from_exit_code(**reply["error"])
+        return Report(reply["progress"]["status"], reply["progress"]["events"], is_first)

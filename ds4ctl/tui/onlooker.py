@@ -1,0 +1,143 @@
+"""The feed for a server that someone else runs: the daemon's pipeline, in memory, writing nothing."""
+
+import asyncio
+import os
+from collections import deque
+from collections.abc import AsyncGenerator
+from dataclasses import dataclass
+from pathlib import Path
+
+from ds4ctl.cache.events import Event
+from ds4ctl.cache.recorder import Recorder, Scope
+from ds4ctl.cache.recording import Recording, Update
+from ds4ctl.ds4 import records as r
+from ds4ctl.ds4.lines import last_lines
+from ds4ctl.ds4.log import LogParser
+from ds4ctl.errors import BadInput
+from ds4ctl.tui.feed import KEPT_EVENTS, Json, Outage, Report
+
+# A shutdown is followed by a save and its evictions, and by little else.
+_TELLING_LINES = 100
+_STATES = ((r.ShuttingDown, "stopped"), (r.Loaded, "starting"), (r.Listening, "serving"))
+_NEEDS_DIRECTORY = ("entries", "bytes", "ignored_files", "ignored_bytes")
+
+
+@dataclass(frozen=True)
+class OnlookerFeed:
+    directory: Path | None
+    log: Path | None
+
+    @classmethod
+    def checked(cls, directory: Path | None, log: Path | None) -> "OnlookerFeed":
+        if directory:
+            _check_directory(directory)
+        if log:
+            _check_log(log)
+        return cls(directory and directory.absolute(), log and log.absolute())
+
+    @property
+    def title(self) -> str:
+        return f"read-only: {self.log or self.directory}"
+
+    async def follow(self) -> AsyncGenerator[Report | Outage]:
+        loop, changed = asyncio.get_running_loop(), asyncio.Event()
+        # A long log is read faster than it can be drawn, so only the newest of it waits here.
+        views: deque[Json] = deque(maxlen=1)
+        events: deque[Event] = deque(maxlen=KEPT_EVENTS)
+
+        def receive(update: Update) -> None:
+            views.append(update.view)
+            events.extend(update.events)
+            changed.set()
+
+        def publish(update: Update) -> None:
+            loop.call_soon_threadsafe(receive, update)
+
+        recorder = _Onlooker(self.directory, self.log)
+        recording = Recording(recorder, self.log and self.log.resolve().parent, publish)
+        try:
+            while True:
+                await changed.wait()
+                changed.clear()
+                news = [event.to_json() for event in events]
+                events.clear()
+                yield Report(views[0], news)
+        finally:
+            recording.close()
+
+
+class _Onlooker(Recorder):
+    """Its view is a whole status. The server's state is whatever the log last said."""
+
+    def __init__(self, directory: Path | None, log: Path | None) -> None:
+        super().__init__(None, lambda: [log] if log else [], Scope(directory))
+        self._watched = log
+        self._log_version: object = None
+        self._said: str | None = None
+
+    def view(self) -> Json:
+        view, warnings = super().view(), []
+        if error := self.mirror.error:
+            warnings.append(f"Cannot read {self.mirror.directory}: {error.strerror}. Still watching for it.")
+        if self.mirror.directory is None or error:
+            view["cache"] |= dict.fromkeys(_NEEDS_DIRECTORY)
+        if self._watched is None:
+            view["totals"] = view["cache"]["excursions"] = None
+        else:
+            try:
+                self._read_state(self._watched)
+            except OSError as gone:
+                warnings.append(f"Cannot read {self._watched}: {gone.strerror}. Still watching for it.")
+        state = self._said or ("serving" if self.chronicle.run.url else "unknown")
+        reason = "as its log last said" if self._watched else "add --log FILE to see it"
+        if self._watched and state == "unknown":
+            reason = "its log does not say"
+        server = {
+            "state": state,
+            "reason": reason,
+            "url": self.chronicle.run.url,
+            "backend": self.chronicle.run.backend,
+            **dict.fromkeys(("since", "pid", "commit", "restarts", "pending", "failure")),
+        }
+        requests = [] if state == "stopped" else view["requests"]
+        return view | {
+            "daemon": None,
+            "pin": None,
+            "server": server,
+            "requests": requests,
+            "warnings": warnings,
+        }
+
+    def _read_state(self, log: Path) -> None:
+        status = log.stat()
+        version = (status.st_ino, status.st_size, status.st_mtime_ns)
+        if version == self._log_version:
+            return
+        self._log_version, self._said = version, None
+        for record in LogParser(status.st_mtime).parse(last_lines(log, _TELLING_LINES)):
+            # A server that is shutting down finishes the requests that it has.
+            if isinstance(record, r.RequestLine) and self._said != "stopped":
+                self._said = "serving"
+            self._said = next((state for kind, state in _STATES if isinstance(record, kind)), self._said)
+
+
+def _check_directory(directory: Path) -> None:
+    try:
+        os.scandir(directory).close()
+    except OSError as error:
+        raise BadInput(
+            f"Cannot read {directory}: {error.strerror}.", "--dir takes the server's --kv-disk-dir."
+        ) from error
+
+
+def _check_log(log: Path) -> None:
+    hint = "--log takes the file that the server's stderr goes to: ds4-server ... 2>>server.log"
+    try:
+        if log.exists() and not log.is_file():
+            raise BadInput(f"{log} is not a regular file.", hint)
+        with open(log, "rb") as file:
+            start = file.read(2)
+    except OSError as error:
+        raise BadInput(f"Cannot read {log}: {error.strerror}.", hint) from error
+    if start == b"\x1f\x8b":
+        raise BadInput(f"{log} is compressed, so it cannot be followed.", "`ds4ctl report` reads it.")

@@ -1,0 +1,62 @@
+"""Small widgets that are drawn again only when what they show has changed."""
+
+from textual.app import ComposeResult
+from textual.containers import Vertical
+from textual.content import Content
+from textual.widget import Widget
+from textual.widgets import Digits
+
+from ds4ctl.tui import wording
+from ds4ctl.tui.feed import Json
+
+
+class Lines(Widget):
+    def __init__(self, title: str | None = None, *, id: str | None = None, classes: str = "") -> None:
+        super().__init__(id=id, classes=classes, markup=False)
+        self.border_title = title
+        self._lines = Content()
+
+    def show(self, lines: Content, resize: bool = False) -> None:
+        if not lines.is_same(self._lines):
+            self._lines = lines
+            self.refresh(layout=resize)
+
+    def render(self) -> Content:
+        return self._lines
+
+
+class BudgetGauge(Widget):
+    BORDER_TITLE = "Disk cache"
+    _cache: Json | None = None
+
+    def show(self, cache: Json) -> None:
+        if cache != self._cache:
+            self._cache = cache
+            self.border_subtitle = wording.cache_contents(cache)
+            self.refresh()
+
+    def render(self) -> Content:
+        if self._cache is None:
+            return wording.words("n/a", "bold")
+        return wording.gauge(self._cache, self.size.width)
+
+
+class Tile(Vertical):
+    """One figure. The stylesheet picks the tall digits or the plain ones, by the room there is."""
+
+    def __init__(self, title: str, id: str) -> None:
+        super().__init__(id=id, classes="panel")
+        self.border_title = title
+        self._digits, self._value, self._remark = Digits(), Lines(classes="value"), Lines(classes="remark")
+        self._value.show(wording.words("n/a"))
+        self.add_class("wordy")
+
+    def compose(self) -> ComposeResult:
+        yield from (self._digits, self._value, self._remark)
+
+    def show(self, figure: wording.Figure) -> None:
+        self.set_class(not figure.value[0].isdigit(), "wordy")
+        if self._digits.value != (digits := figure.value.replace(",", "")):
+            self._digits.update(digits)
+        self._value.show(wording.words(figure.value))
+        self._remark.show(wording.words(figure.remark))

@@ -1,0 +1,142 @@
+"""The dashboard on real daemons, logs and terminals."""
+
+import gzip
+import os
+import signal
+import socket
+from asyncio import to_thread
+
+import pytest
+
+from ds4ctl.daemon.client import call
+from ds4ctl.demo.repository import create_repository, write_model
+from ds4ctl.demo.traffic import Conversation, filler
+from ds4ctl.home import Home
+from ds4ctl.tui.app import Dashboard
+from ds4ctl.tui.event_list import EventList
+from ds4ctl.tui.feed import DaemonFeed
+from ds4ctl.tui.onlooker import OnlookerFeed
+from tests.support.captures import capture_log, restore_cache
+from tests.support.command import ds4ctl, ds4ctl_json
+from tests.tui.driving import drive, eventually, screen, sees
+from tests.tui.terminals import LEAVE_ALTERNATE_SCREEN, on_terminal
+
+
+@pytest.fixture
+def node(tmp_path):
+    commit = create_repository(tmp_path / "ds4")
+    write_model(tmp_path / "model.gguf")
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    home = Home.find()
+    home.create()
+    home.config.write_text(
+        f'[source]\nrepo = "{tmp_path}/ds4"\n[build]\nbackend = "cpu"\n'
+        f'[server]\nmodel = "{tmp_path}/model.gguf"\nport = {port}\n'
+    )
+    yield home, commit, f"http://127.0.0.1:{port}"
+    ds4ctl("down")
+
+
+def test_it_waits_for_a_daemon_and_outlasts_one_without_repeating_events(node):
+    home, commit, url = node
+    talk = Conversation(url)
+
+    async def scenario(pilot):
+        listed = pilot.app.query_one(EventList)
+
+        def requests():
+            return sum(event["kind"] == "request" for event in listed.events)
+
+        await sees(pilot, "disconnected", "ds4ctl up")
+        await to_thread(ds4ctl, "up")
+        await to_thread(talk.say, filler(2996))
+        await sees(pilot, "● serving", commit[:10], "3,000 tokens, cold")
+        os.kill(call(home, "ping"), signal.SIGKILL)
+        await sees(pilot, "disconnected", "last seen serving")
+        await to_thread(talk.say, "While nobody watches")
+        await to_thread(ds4ctl, "up")
+        await to_thread(talk.say, "And after")
+        await sees(pilot, "● serving", "2 memory, 0 disk")
+        await eventually(pilot, lambda: requests() >= 3, "all the requests")
+        ids = [event["id"] for event in listed.events]
+        assert requests() == 3
+        assert ids == list(range(len(ids), 0, -1))
+        await to_thread(ds4ctl, "stop")
+        await sees(pilot, "○ stopped", "ds4ctl start")
+
+    drive(Dashboard(DaemonFeed(home, "test")), scenario)
+
+
+def files_under(folder):
+    return {path: (path.stat().st_size, path.stat().st_mtime_ns) for path in folder.rglob("*")}
+
+
+def test_it_follows_the_files_of_another_server_and_changes_nothing(tmp_path):
+    directory, log = restore_cache("may-mixed", tmp_path / "kv"), tmp_path / "server.log"
+    whole = capture_log("may-mixed")
+    log.write_bytes(whole)
+    totals = ds4ctl_json("report", log)["totals"]
+    cut = whole.index(b"\n", whole.index(b"listening on")) + 1
+    log.write_bytes(whole[:cut])
+    before = {}
+
+    async def scenario(pilot):
+        await sees(pilot, "read-only", "● serving", "not run by ds4ctl", "of 0 stores", "checkpoints")
+        with log.open("ab") as file:
+            file.write(whole[cut:])
+        before.update(files_under(tmp_path))
+        await sees(pilot, "○ stopped", f"of {totals['stores']} stores", f" {totals['evictions']} ")
+
+    drive(Dashboard(OnlookerFeed.checked(directory, log)), scenario)
+    assert files_under(tmp_path) == before
+    assert not Home.find().state.exists()
+
+
+def test_a_directory_alone_has_no_totals(tmp_path):
+    directory = restore_cache("may-mixed", tmp_path / "kv")
+    entries = sum(file["valid"] for file in ds4ctl_json("cache", "ls", "--dir", directory))
+
+    async def scenario(pilot):
+        await sees(pilot, f"{entries} checkpoints", "○ unknown", "needs --log", "budget is not known")
+        directory.rename(tmp_path / "moved")
+        await sees(pilot, "Cannot read")
+        assert "checkpoints" not in screen(pilot.app)
+
+    drive(Dashboard(OnlookerFeed.checked(directory, None)), scenario)
+
+
+def test_a_log_alone_has_no_cache_size(tmp_path):
+    log = tmp_path / "server.log"
+    log.write_bytes(capture_log("may-mixed"))
+    drive(Dashboard(OnlookerFeed.checked(None, log)), lambda pilot: sees(pilot, "n/a of", "--dir", "stopped"))
+
+
+@pytest.mark.parametrize(
+    ("flag", "name", "cause"),
+    [
+        ("--dir", "missing", "No such file"),
+        ("--dir", "log.gz", "Not a directory"),
+        ("--log", "missing", "No such file"),
+        ("--log", "pipe", "not a regular file"),
+        ("--log", "log.gz", "ds4ctl report"),
+    ],
+)
+def test_a_bad_path_is_named(tmp_path, flag, name, cause):
+    os.mkfifo(tmp_path / "pipe")
+    (tmp_path / "log.gz").write_bytes(gzip.compress(b"text"))
+    errors = ds4ctl("tui", flag, tmp_path / name, expect=2).stderr
+    assert name in errors and cause in errors
+
+
+def test_without_a_terminal_it_says_so():
+    assert "needs a terminal" in ds4ctl("tui", expect=2).stderr
+
+
+@pytest.mark.parametrize(("ending", "code"), [("q", 0), ("\x03", 0), (signal.SIGTERM, 143)])
+def test_it_hands_the_terminal_back(ending, code):
+    with on_terminal("tui") as terminal:
+        terminal.shows("disconnected", "ds4ctl init")
+        (terminal.type if isinstance(ending, str) else terminal.process.send_signal)(ending)
+        assert terminal.exit_code() == code
+        assert LEAVE_ALTERNATE_SCREEN in terminal.output
