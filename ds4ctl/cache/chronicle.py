@@ -43,6 +43,7 @@ class Chronicle:
     supervised: bool = False
     """Whether the budget and the server's habits are known beforehand, rather than read from the log."""
     _sizes: dict[int | None, int] = field(default_factory=dict)
+    """Size by token count, for a hit on a file that no scan saw."""
     _last_error: str = ""
 
     def fold(self, records: Iterable[r.Record]) -> list[Event]:
@@ -116,7 +117,8 @@ class Chronicle:
                 del self._sizes[next(iter(self._sizes))]
         detail = {"reason": line.reason, "seconds": line.seconds}
         store = Event(line.time, "store", file.name if file else None, line.tokens, size, detail)
-        return [*self.usage.stored(line.time, size or 0, line.seconds or 0), store]
+        added = 0 if file and self.files.was_measured(file) else size or 0
+        return [*self.usage.stored(line.time, added, line.seconds or 0), store]
 
     def _evicted(self, line: r.Evicted) -> Event:
         file = self.files.claim_evicted(line)
@@ -159,13 +161,15 @@ class Chronicle:
         run.min_tokens, run.cold_max, run.continued = banner.min_tokens, banner.cold_max, banner.continued
         if not self.supervised:
             usage.set_budget(banner.budget)
-            # Only servers from before hit decay can be told by their banner to store first, or to spare files.
+            # A banner without hit decay is from a server that stores first, and that may spare fresh files.
             usage.evicts_first = None if banner.decays_hits else False
             usage.spares_fresh_files = not banner.decays_hits
-            usage.removed(banner.time, max(usage.level - (banner.budget or usage.level), 0))
+            if banner.budget and not usage.spares_fresh_files:
+                usage.removed(banner.time, max(usage.level - banner.budget, 0))
 
     def to_json(self) -> dict[str, Any]:
-        return {name: asdict(getattr(self, name)) for name in ("totals", "requests", "usage", "run")}
+        parts = {name: asdict(getattr(self, name)) for name in ("totals", "requests", "usage", "run")}
+        return {**parts, "sizes": list(self._sizes.items()), "last_error": self._last_error}
 
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> "Chronicle":
@@ -180,6 +184,8 @@ class Chronicle:
             ),
             usage=BudgetWatch(**{**usage, "current": usage["current"] and Excursion(**usage["current"])}),
             run=Run(**saved["run"]),
+            _sizes=dict(saved["sizes"]),
+            _last_error=saved["last_error"],
         )
 
 

@@ -21,14 +21,17 @@ _NO_HEADER = (None,) * len(Header._fields)
 _SIGNED = 2**63 - 1
 _PRUNED_AT_ONCE = 20_000
 _DAMAGE = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
-# An event that names a file also names the store that made it, if the file was gone before any scan saw it.
+# A file that was gone before any scan saw it is named by its hit or eviction. That names its store too,
+# unless the store is already known, or several recent stores fit.
 _NAME_STORE = """
     UPDATE events SET file = :file WHERE id = (
-        SELECT max(id) FROM events INDEXED BY unnamed_stores
-        WHERE kind = 'store' AND file IS NULL AND tokens = :tokens AND id < :id
+        SELECT CASE count(*) WHEN 1 THEN max(id) END FROM events INDEXED BY unnamed_stores
+        WHERE kind = 'store' AND file IS NULL AND tokens = :tokens AND id BETWEEN :id - 5000 AND :id
             AND (:size IS NULL OR abs(size - :size) < 11000)
-            AND NOT EXISTS (SELECT 1 FROM events WHERE file = :file AND kind = 'store' AND id > coalesce(
-                (SELECT max(id) FROM events WHERE file = :file AND id < :id AND kind IN ('eviction', 'consumed')), 0))
+    ) AND 'store' IS NOT (
+        SELECT kind FROM events INDEXED BY events_by_file
+        WHERE file = :file AND id < :id AND kind IN ('store', 'eviction', 'consumed', 'discarded', 'replaced')
+        ORDER BY id DESC LIMIT 1
     )"""
 
 
@@ -36,8 +39,12 @@ class NewerDatabase(Exception):
     pass
 
 
+class DamagedState(sqlite3.DatabaseError):
+    """SQLite finds nothing wrong, but what it holds is not what we wrote."""
+
+
 def is_damage(error: sqlite3.Error) -> bool:
-    return getattr(error, "sqlite_errorcode", 0) & 0xFF in _DAMAGE
+    return isinstance(error, DamagedState) or getattr(error, "sqlite_errorcode", 0) & 0xFF in _DAMAGE
 
 
 class Database:

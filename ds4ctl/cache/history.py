@@ -34,7 +34,9 @@ class History:
                 conditions.append(condition)
                 values.append(value)
         query = f"SELECT * FROM events WHERE {' AND '.join(conditions)} ORDER BY id DESC LIMIT ?"
-        rows = self._connection.execute(query, [*values, -1 if limit is None else limit]).fetchall()
+        rows = self._connection.execute(
+            query, [*values, -1 if limit is None else min(limit, 2**62)]
+        ).fetchall()
         return [_event(row) for row in reversed(rows)]
 
     def last_id(self) -> int:
@@ -57,7 +59,7 @@ def open_history(path: Path) -> Iterator[History]:
     try:
         with closing(sqlite3.connect(f"{path.as_uri()}?mode=ro", uri=True, timeout=5)) as connection:
             yield History(connection)
-    except sqlite3.Error as error:
+    except (sqlite3.Error, json.JSONDecodeError) as error:
         raise Failed(
             f"Cannot read {path}: {error}.", "The daemon sets a damaged database aside when it starts."
         ) from error

@@ -12,8 +12,9 @@ from ds4ctl.ds4.kv import CacheFile
 from ds4ctl.units import MIB
 
 _REMEMBERED_DEPARTURES = 256
-# A log line gives a size to 0.01 MiB. A store may also add to the trailer of a file that exists.
-_SIZE_SLACK = MIB // 100
+# A log line rounds a size to 0.01 MiB.
+_SIZE_SLACK = MIB // 200 + 2
+_STAMP_SLACK_SECONDS = 4
 _SLOWEST_WRITE = 50 * MIB
 # How long after a rename or an unlink the server's line about it may still be on its way.
 _LINE_DELAY_SECONDS = 0.5
@@ -29,6 +30,7 @@ class Mirror:
         self.version = 0
         self._departed: dict[str, CacheFile] = {}
         self._unexplained: dict[str, float] = {}
+        self._unlogged: set[CacheFile] = set()
         self._claimed: dict[str, int] = {}
         self._by_tokens: dict[int, list[CacheFile]] | None = None
 
@@ -49,7 +51,7 @@ class Mirror:
                     old = files.get(name)
                     if (
                         not old
-                        or old.problem
+                        or old.problem == "unreadable"
                         or old[1:4] != (status.st_size, status.st_mtime_ns, status.st_ino)
                     ):
                         self._update(name, old, kv.inspect(directory, name, status))
@@ -76,6 +78,7 @@ class Mirror:
         self.changed.add(name)
         self.version += 1
         self._by_tokens = None
+        self._unlogged.discard(old)
         if new:
             self.files[name] = new
         else:
@@ -94,8 +97,15 @@ class Mirror:
     def awaits_log(self) -> bool:
         """Whether a checkpoint came or went so recently that the log may not have told of it yet."""
         cutoff = time.monotonic() - _LINE_DELAY_SECONDS
-        self._unexplained = {name: seen for name, seen in self._unexplained.items() if seen > cutoff}
-        return bool(self._unexplained)
+        if any(seen > cutoff for seen in self._unexplained.values()):
+            return True
+        self._unlogged.update(self.files[name] for name in self._unexplained if name in self.files)
+        self._unexplained.clear()
+        return False
+
+    def was_measured(self, file: CacheFile) -> bool:
+        """Whether its line came so late that the file was already held against the budget."""
+        return file in self._unlogged
 
     def explain(self, name: str | None) -> None:
         self._unexplained.pop(name or "", None)
@@ -106,24 +116,30 @@ class Mirror:
 
     def claim_stored(self, line: r.Stored) -> CacheFile | None:
         """The file that a `stored` line is about. No era of the server names it."""
-        earliest = line.time - (line.seconds or 0) - 1
-        best: tuple[float, int, CacheFile] | None = None
+        started = line.time - (line.seconds or 0)
+        fitting = []
         for file in self._with_tokens(line.tokens):
             assert file.header
             created = file.header.created_at
-            if self._claimed.get(file.name) == created or line.reason not in (file.header.reason, None):
-                continue
-            distance = max(earliest - created, created - line.time, 0)
-            slack = 1 if created > line.time else 2 + file.size / _SLOWEST_WRITE
-            if distance <= slack and _same_size(file, line.size):
-                best = min(best or (distance, file.modified_ns, file), (distance, file.modified_ns, file))
-        if not best:
+            if (
+                self._claimed.get(file.name) != created
+                and line.reason in (file.header.reason, None)
+                and started - _STAMP_SLACK_SECONDS - file.size / _SLOWEST_WRITE <= created <= line.time
+                and _same_size(file, line.size)
+            ):
+                fitting.append((max(started - 1 - created, 0), file.modified_ns, file.name, file))
+        if not fitting:
             return None
-        file = best[2]
-        assert file.header
-        self._claimed[file.name] = file.header.created_at
+        file = min(fitting)[-1]
+        self.note_stored(file.name, line.time)
         self.explain(file.name)
         return file
+
+    def note_stored(self, name: str | None, when: float) -> None:
+        """This file's store is known, so no other line can mean it."""
+        file = self.find(name)
+        if file and file.header and file.header.created_at <= when:
+            self._claimed[file.name] = file.header.created_at
 
     def claim_evicted(self, line: r.Evicted) -> CacheFile | None:
         """The file that an `evicted` line is about. The first servers do not name it."""
@@ -131,16 +147,22 @@ class Mirror:
             self.explain(line.file)
             file = self.find(line.file)
             return file if file and _same_size(file, line.size) else None
-        for file in reversed(self._departed.values()):
-            assert file.header
-            if (file.header.tokens, file.header.hits) == (line.tokens, line.hits) and _same_size(
-                file, line.size
-            ):
-                self.explain(file.name)
-                self._claimed.pop(file.name, None)
-                self._by_tokens = None
-                return self._departed.pop(file.name)
-        return None
+        # Hits that came just before the eviction may never have been seen in the header.
+        fitting = [
+            ((line.hits or 0) - file.header.hits, age, file)
+            for age, file in enumerate(reversed(self._departed.values()))
+            if file.header
+            and file.header.tokens == line.tokens
+            and file.header.hits <= (line.hits or 0)
+            and _same_size(file, line.size)
+        ]
+        if not fitting:
+            return None
+        name = min(fitting)[-1].name
+        self.explain(name)
+        self._claimed.pop(name, None)
+        self._by_tokens = None
+        return self._departed.pop(name)
 
     def _with_tokens(self, tokens: int | None) -> list[CacheFile]:
         if self._by_tokens is None:

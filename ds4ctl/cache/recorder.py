@@ -4,16 +4,18 @@ The position in the log is saved in one transaction with all that was read from 
 line is counted exactly once.
 """
 
+import math
 import sqlite3
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import asdict, dataclass
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 from ds4ctl.cache.chronicle import Chronicle
-from ds4ctl.cache.database import Database, NewerDatabase, is_damage, set_aside
+from ds4ctl.cache.database import DamagedState, Database, NewerDatabase, is_damage, set_aside
 from ds4ctl.cache.events import Event
 from ds4ctl.cache.excursions import describe
 from ds4ctl.cache.history import History
@@ -21,14 +23,16 @@ from ds4ctl.cache.listing import summarize
 from ds4ctl.cache.mirror import Mirror
 from ds4ctl.ds4 import records as r
 from ds4ctl.ds4.lines import Position, Tail
-from ds4ctl.ds4.log import LogParser
+from ds4ctl.ds4.log import LogParser, Quote
 from ds4ctl.ds4.traits import Traits
 
 _MOST_UNSAVED = 50_000
 _RETRY_SAVE_SECONDS = 5
 _PRUNE_SECONDS = 3600
+_RECENT_STORES = 32
 # Lines read within this time of the last look are new, and our clock is finer than their stamps.
 _FOLLOWING_SECONDS = 3
+_DAMAGED = "The database was damaged ({}). It is now {}, and a new one is built."
 _FILE_LINES = (r.Stored, r.Hit, r.Evicted, r.Dropped)
 
 
@@ -38,8 +42,25 @@ class Scope:
 
     directory: Path | None = None
     budget: int | None = None
-    traits: Traits = Traits()
+    traits: Traits = field(default_factory=Traits)
     build: str | None = None
+
+
+class _Saved:
+    """Where the last daemon left off."""
+
+    def __init__(self, database: Database) -> None:
+        try:
+            state = database.state()
+            log = state.get("log", {})
+            self.chronicle = Chronicle.from_json(state["chronicle"]) if "chronicle" in state else Chronicle()
+            self.tail = Tail(Path(log["path"]), Position(**log["position"])) if log else None
+            self.quote = Quote(**log["quote"]) if log.get("quote") else None
+            self.directory = state.get("directory")
+            self.files = database.files()
+            self.stores = History(database.db.conn).events(_RECENT_STORES, ["store"])
+        except (ValueError, TypeError, KeyError, AttributeError) as error:
+            raise DamagedState("its saved state cannot be read") from error
 
 
 class Recorder:
@@ -51,19 +72,20 @@ class Recorder:
         self._unsaved: deque[Event] = deque(maxlen=_MOST_UNSAVED)
         self._news: list[Event] = []
         self._dirty = True
-        self._save_after = self._prune_after = self._looked_at = 0.0
+        self._save_after = self._prune_after = 0.0
+        self._looked_at = -math.inf
         self._summary: dict[str, Any] | None = None
         self._summarized = 0
         saved = self._open()
-        log = saved.get("log")
-        self.chronicle = Chronicle.from_json(saved["chronicle"]) if "chronicle" in saved else Chronicle()
-        self._tail = log and Tail(Path(log["path"]), Position(**log["position"]))
+        self.chronicle, self._tail = saved.chronicle, saved.tail
         if self._tail and (same := [path for path in logs() if path.name == self._tail.path.name]):
             self._tail.path = same[0]  # The home may have moved.
-        self._parser = LogParser(time.time(), log and log["quoting_since"])
-        self._replace_files = saved.get("directory") != str(scope.directory)
-        self.chronicle.files = Mirror(scope.directory, () if self._replace_files else saved["files"])
+        self._parser = LogParser(time.time(), saved.quote)
+        self._replace_files = saved.directory != str(scope.directory)
+        self.chronicle.files = Mirror(scope.directory, () if self._replace_files else saved.files)
         self.point_at(scope)
+        for store in saved.stores:
+            self.mirror.note_stored(store.file, store.time)
 
     @property
     def mirror(self) -> Mirror:
@@ -77,7 +99,7 @@ class Recorder:
     def log(self) -> Path | None:
         return self._tail.path if self._tail else None
 
-    def _open(self) -> dict[str, Any]:
+    def _open(self) -> _Saved:
         try:
             try:
                 return self._load(self._path)
@@ -86,9 +108,7 @@ class Recorder:
                     raise
                 aside = set_aside(self._path)
                 saved = self._load(self._path)
-                self._notice(
-                    f"The database was damaged ({error}). It is now {aside}, and a new one is built."
-                )
+                self._notice(_DAMAGED.format(error, aside))
                 return saved
         except NewerDatabase:
             self.problem = f"{self._path} is from a newer ds4ctl, so no history is saved. Upgrade ds4ctl."
@@ -98,11 +118,11 @@ class Recorder:
             )
         return self._load(None)
 
-    def _load(self, path: Path | None) -> dict[str, Any]:
+    def _load(self, path: Path | None) -> _Saved:
         self.database = Database(path)
         try:
             self._last_id = self.history.last_id()
-            return {**self.database.state(), "files": self.database.files()}
+            return _Saved(self.database)
         except sqlite3.Error:
             self.database.close()
             raise
@@ -144,7 +164,7 @@ class Recorder:
         if self._tail:
             self._fold(self._tail.read())
             if not self._tail.at_end:
-                self._looked_at = 0
+                self._looked_at = -math.inf
                 return False
         newer = next(
             (path for path in self._logs() if not self._tail or path.name > self._tail.path.name), None
@@ -194,6 +214,8 @@ class Recorder:
         """A failure is only noted: what is unsaved stays in memory, and goes with the next try."""
         if not (self._dirty or self.mirror.changed) or time.monotonic() < self._save_after:
             return
+        if self.database.path and not self.database.path.exists():
+            self._start_new_database(self.database.path, None)
         try:
             self._write()
             if time.monotonic() >= self._prune_after and not self.database.prune(time.time()):
@@ -213,8 +235,8 @@ class Recorder:
             "directory": str(self.mirror.directory),
         }
         if self._tail:
-            position, quoting = asdict(self._tail.position), self._parser.quoting_since
-            state["log"] = {"path": str(self._tail.path), "position": position, "quoting_since": quoting}
+            position, quote = asdict(self._tail.position), self._parser.quote and asdict(self._parser.quote)
+            state["log"] = {"path": str(self._tail.path), "position": position, "quote": quote}
         self.database.save(
             state, self._unsaved, self.mirror.files, None if self._replace_files else self.mirror.changed
         )
@@ -222,13 +244,16 @@ class Recorder:
         self.mirror.changed.clear()
         self._dirty = self._replace_files = False
 
-    def _start_new_database(self, path: Path, error: sqlite3.Error) -> None:
-        last_id = self._last_id
+    def _start_new_database(self, path: Path, damage: sqlite3.Error | None) -> None:
+        """The totals and the place in the log carry over; the ledger does not."""
+        last_id, message = self._last_id, "The database was deleted, and a new one is built."
         self.database.close()
-        aside = set_aside(path)
+        with suppress(OSError):
+            aside = set_aside(path)
+            message = _DAMAGED.format(damage, aside) if damage else message
         self._open()
         self._last_id, self._replace_files = last_id, True
-        self._notice(f"The database was damaged ({error}). It is now {aside}, and a new one is built.")
+        self._notice(message)
 
     def recent(self, limit: int) -> list[Event]:
         try:

@@ -10,7 +10,8 @@ def create_index_and_ledger(db: Database) -> None:
     db.execute("CREATE TABLE state (key TEXT PRIMARY KEY, value TEXT NOT NULL) WITHOUT ROWID")
     db.execute(
         """CREATE TABLE files (
-            name TEXT PRIMARY KEY, size INTEGER NOT NULL, modified_ns INTEGER NOT NULL, inode INTEGER NOT NULL,
+            name TEXT PRIMARY KEY, size INTEGER NOT NULL, modified_ns INTEGER NOT NULL,
+            inode INTEGER NOT NULL,
             problem TEXT, version INTEGER, quant_bits INTEGER, reason TEXT, flags INTEGER, model_id INTEGER,
             tokens INTEGER, hits INTEGER, ctx_size INTEGER, payload_abi INTEGER, created_at INTEGER,
             last_used INTEGER, payload_bytes INTEGER, text_bytes INTEGER, text_offset INTEGER

@@ -77,7 +77,7 @@ def _number(value: int | None) -> str:
 
 
 def _ago(when: float | None) -> str:
-    return f"{format_duration(time.time() - when)} ago" if when else "n/a"
+    return f"{format_duration(max(time.time() - when, 0))} ago" if when else "n/a"
 
 
 def _footing(found: dict[str, Any]) -> str:
@@ -104,7 +104,8 @@ def show(name: str, show_text: bool, directory: Path | None, as_json: bool) -> N
         directory = Path(name).parent
     found = survey(current_home(), directory)
     file = pick(found["files"], name)
-    events = [] if directory else _events_of(file["name"])
+    is_ours = not directory and kv.CHECKPOINT_NAME.fullmatch(file["name"])
+    events = _events_of(file["name"]) if is_ours else []
     text = {"text": _text(Path(found["dir"]), file["name"])} if show_text else {}
     if as_json:
         print_json({**file, "events": [event.to_json() for event in events], **text})

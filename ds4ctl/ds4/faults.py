@@ -2,9 +2,12 @@
 
 import re
 import signal
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import StrEnum
+
+from ds4ctl.ds4.log import without_quotes
 
 
 class Cause(StrEnum):
@@ -41,6 +44,7 @@ _OUT_OF_MEMORY = re.compile(
     r"|failed to create \w+ session",
     re.IGNORECASE,
 )
+_CORRECT_FLAGS = "Correct the [server] settings, then run `ds4ctl start`."
 _START_FAILURES = (
     (Cause.LOCK_HELD, r"another ds4 process is already running|failed to (open lock file|lock )", ""),
     (Cause.PORT_TAKEN, r"failed to listen on .*: (Address already in use|Can(no|')t assign)", ""),
@@ -49,7 +53,7 @@ _START_FAILURES = (
         Cause.BAD_FLAG,
         r"unknown option|missing value for|invalid value for|invalid --|--[\w-]+ (must|requires|cannot)"
         r"|failed to (chdir|open trace file|listen on)",
-        "Correct the [server] settings, then run `ds4ctl start`.",
+        _CORRECT_FLAGS,
     ),
     (
         Cause.BAD_MODEL,
@@ -69,6 +73,7 @@ _SHOWN_LINES = 20
 
 def explain_exit(code: int | None, lines: Sequence[str], had_served: bool) -> Failure:
     """`code` is negative for a signal, and None for an adopted server, whose code went to another parent."""
+    lines = list(without_quotes(lines, time.time()))
     own = [(at, match[1]) for at, line in enumerate(lines) if (match := _OWN_LINE.match(line))]
     if not had_served and (code is None or code > 0):
         for at, message in reversed(own[-5:]):
@@ -81,7 +86,7 @@ def explain_exit(code: int | None, lines: Sequence[str], had_served: bool) -> Fa
         return out_of_memory(f"out of memory: {message}", tail)
     if code == 2 and not had_served:
         reason = own[-1][1] if own else "the server refused its arguments"
-        return Failure(Cause.BAD_FLAG, reason, _START_FAILURES[3][2], tail)
+        return Failure(Cause.BAD_FLAG, reason, _CORRECT_FLAGS, tail)
     return Failure(Cause.CRASH, describe_exit(code), "`ds4ctl logs` shows its last words.", tail)
 
 

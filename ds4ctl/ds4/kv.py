@@ -1,4 +1,4 @@
-"""The .kv checkpoint file: a 48-byte header, the text's length, the text, the payload, an optional trailer."""
+"""The .kv file: a 48-byte header, the text's length, the text, the payload, an optional trailer."""
 
 import hashlib
 import os
@@ -86,7 +86,9 @@ def _read_header(directory: str, name: str, size: int) -> tuple[str | None, Head
             problem, header = parse_header(os.read(descriptor, _HEADER.size), size)
             if header and header.version == 2:
                 header = _fork_layout(descriptor, name, header)
-                return (None if header else "unknown-version"), header
+                if not header:
+                    return "unknown-version", None
+                problem = "truncated" if size < header.payload_offset + header.payload_bytes else None
             return problem, header
         finally:
             os.close(descriptor)

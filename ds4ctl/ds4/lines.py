@@ -4,6 +4,7 @@ import codecs
 import gzip
 import io
 import os
+import stat
 import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -77,7 +78,7 @@ class Position:
 
     offset: int = 0
     mark: int = 0
-    """Checksum of the bytes just before the offset, to notice a log that was truncated and has grown again."""
+    """Checksum of the bytes just before the offset, to notice a log that was cut and has grown again."""
     in_long_line: bool = False
 
 
@@ -134,7 +135,8 @@ class Tail:
     def _open(self) -> int | None:
         if self._descriptor is None:
             try:
-                self._descriptor = os.open(self.path, os.O_RDONLY | os.O_NONBLOCK)
+                if stat.S_ISREG(os.stat(self.path).st_mode):
+                    self._descriptor = os.open(self.path, os.O_RDONLY | os.O_NONBLOCK)
             except OSError:
                 return None
         return self._descriptor

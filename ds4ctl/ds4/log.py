@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 
 from ds4ctl.ds4 import records as r
 from ds4ctl.ds4.grammar import parse_body
@@ -27,22 +28,48 @@ _PREFIXES = re.compile(
     ){0,8}""",
     re.VERBOSE,
 )
-_QUOTES_MODEL = re.compile(r"chat ctx=\S+(?: [A-Z_]+)* invalid tool call(?=.{0,200}snippet: )")
+_QUOTES_MODEL = re.compile(r"(chat ctx=\S+(?: [A-Z_]+)* invalid tool call).{0,200}?(\w*)snippet: ")
+_LONGEST_TEXT_SNIPPET = 300
 _LONGEST_QUOTE = 2000
+_DAY = 86400
+
+
+@dataclass
+class Quote:
+    """Model output that the server is quoting. Its lines can look just like the server's own."""
+
+    since: float
+    length: int
+    bracketed: bool
+    """Whether the server ends it with `]`."""
+    may_end: bool
+
+    def ends_before(self, line: str) -> bool:
+        self.length += len(line)
+        if self.length > _LONGEST_QUOTE:
+            return True
+        stamp = _AS_WRITTEN.search(line)
+        # A log that the model repeats is older than this quote, and one that it invents is of any date.
+        if (
+            stamp
+            and (self.may_end or self.length > _LONGEST_TEXT_SNIPPET + 1)
+            and 0 <= StampClock(self.since, started=True).read(*stamp.groups()) - self.since < _DAY
+        ):
+            return True
+        self.may_end = not self.bracketed or line.endswith("]")
+        return False
 
 
 class LogParser:
-    def __init__(self, reference: float, quoting_since: float | None = None) -> None:
+    def __init__(self, reference: float, quote: Quote | None = None) -> None:
         self._clock = StampClock(reference)
-        # While set, lines are model output that the server quoted, however much they look like its own.
-        self.quoting_since = quoting_since
-        self._quoted = 0
+        self.quote = quote
 
     def parse(self, lines: Iterable[str]) -> Iterator[r.Record]:
         clock, stamp, time = self._clock, "", 0.0
         for line in lines:
             # Nearly every line takes this path: as the server wrote it, and alone on its line.
-            if line[14:26] == _SERVER and self.quoting_since is None and line.find(": ", 26) < 0:
+            if line[14:26] == _SERVER and self.quote is None and line.find(": ", 26) < 0:
                 if line[:14] != stamp and (match := _AS_WRITTEN.match(line)):
                     stamp, time = line[:14], clock.read(*match.groups())
                 if line[:14] == stamp and "\x1b" not in line:
@@ -65,10 +92,10 @@ class LogParser:
         line = line[prefix.end() if prefix else 0 :]
         if not line:
             return
-        if self.quoting_since is not None and not self._ends_quote(line, self.quoting_since):
+        if self.quote and not self.quote.ends_before(line):
             yield r.Foreign(self._clock.now, "")
             return
-        self.quoting_since = None
+        self.quote = None
         tag = _TAG.search(line)
         if tag is None:
             yield self._untagged(line)
@@ -83,8 +110,11 @@ class LogParser:
             from_server = text.startswith(_SERVER)
             body, text = text[len(_SERVER if from_server else _ENGINE) :], ""
             if quote := _QUOTES_MODEL.match(body):
-                self.quoting_since, self._quoted = time if stamped else None, 0
-                yield r.Remark(time, quote[0])
+                if stamped:
+                    bracketed = quote[2] == "text_"
+                    may_end = not bracketed or body.endswith("]")
+                    self.quote = Quote(time, len(body) - quote.end(), bracketed, may_end)
+                yield r.Remark(time, quote[1])
                 return
             next_time = time
             if following := _NEXT_TAG.search(body):
@@ -105,14 +135,16 @@ class LogParser:
             record.time = self._clock.read(*stamp.groups())
         return record or r.Foreign(self._clock.now, line)
 
-    def _ends_quote(self, line: str, since: float) -> bool:
-        if stamp := _AS_WRITTEN.search(line):
-            # A log that the model quotes is older than the line that quotes it.
-            clock = StampClock(since, started=True)
-            if clock.read(*stamp.groups()) >= since:
-                return True
-        self._quoted += len(line)
-        return self._quoted > _LONGEST_QUOTE
+
+def without_quotes(lines: Iterable[str], reference: float) -> Iterator[str]:
+    """The lines, less the model output that the server quoted in them."""
+    parser = LogParser(reference)
+    for line in lines:
+        records = list(parser.parse([line]))
+        if parser.quote is None:
+            yield line
+        elif records and isinstance(records[-1], r.Remark):
+            yield _SERVER + records[-1].text
 
 
 def _from_docker_json(line: str) -> list[str]:

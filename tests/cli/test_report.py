@@ -1,0 +1,48 @@
+import gzip
+import json
+
+import pytest
+
+from tests.support.captures import CAPTURES, DATA, REPORTS, capture_log, capture_truth
+from tests.support.command import ds4ctl, ds4ctl_json
+
+
+@pytest.mark.parametrize("name", CAPTURES)
+def test_totals_of_captures(name):
+    totals = ds4ctl_json("report", DATA / "captures" / name / "server.log.gz")["totals"]
+    truth = capture_truth(name)
+    seen, grep = truth["totals"], truth["grep"]
+    expected = {
+        "requests": seen.get("requests_reaching_engine", seen["requests_sent"]),
+        "stores": seen["files_stored"],
+        "evictions": seen["files_deleted"] - grep["consumed"] - grep["replaced"],
+        "disk_hits": seen.get("files_loaded", grep["hits"]),
+        "live_misses": capture_log(name).count(b"live kv cache miss"),
+        "cached_tokens": seen.get("engine_cached_tokens", seen["api_cached_tokens"]),
+        "disk_tokens": seen.get("engine_disk_tokens"),
+    }
+    # A prefill that is killed part of the way never gives the engine its whole prompt.
+    if "lifecycle" not in name:
+        expected["prompt_tokens"] = seen.get("engine_prompt_tokens", seen["api_prompt_tokens"])
+    expected = {key: value for key, value in expected.items() if value is not None}
+    assert {key: totals[key] for key in expected} == expected
+
+
+@pytest.mark.parametrize("log", REPORTS, ids=lambda log: log.stem)
+def test_counts_of_excerpts(log):
+    totals = ds4ctl_json("report", "-", input=log.read_text())["totals"]
+    truth = json.loads(log.with_suffix(".json").read_text())
+    keys = ("requests", "stores", "disk_hits", "evictions", "live_misses")
+    assert {key: totals[key] for key in keys} == {key: truth[key] for key in keys}
+
+
+def test_the_table():
+    assert "Evictions  3" in ds4ctl("report", DATA / "reports/self-eviction.log").stdout
+
+
+def test_bad_input_names_its_cause(tmp_path):
+    (tmp_path / "cut.gz").write_bytes(gzip.compress(capture_log("may-mixed"))[:500])
+    assert "cut short" in ds4ctl("report", tmp_path / "cut.gz", expect=2).stderr
+    assert "No such file" in ds4ctl("report", tmp_path / "missing", expect=2).stderr
+    assert "Is a directory" in ds4ctl("report", tmp_path, expect=2).stderr
+    assert "logs to stderr" in ds4ctl("report", "-", input="").stderr
