@@ -4,7 +4,7 @@ Most are over before any scan could see them: a server that stores first and evi
 for a moment. So the level is carried forward line by line from the log, and corrected from the files.
 """
 
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass
 
 from ds4ctl.cache.events import Event
 
@@ -101,13 +101,13 @@ class BudgetWatch:
         if not current or (current.end is None and current.announced):
             return []
         if current.end is None:
-            self.current = replace(current, announced=True)
+            current.announced = True
             return [Event(current.start, "excursion-start", detail=describe(current))]
         self.current = None
         return [Event(current.end, "excursion", detail=describe(current))]
 
 
 def describe(excursion: Excursion) -> dict[str, object]:
-    fields = asdict(excursion)
-    del fields["announced"]
-    return fields
+    return {
+        name: getattr(excursion, name) for name in ("start", "end", "peak_bytes", "budget_bytes", "cause")
+    }

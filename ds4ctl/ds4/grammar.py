@@ -7,11 +7,12 @@ from ds4ctl.units import MIB
 
 _N = r"(\d{1,12})"
 _F = r"(\d{1,12}(?:\.\d{1,9})?)"
+# Progress lines are most of a log, so this one match reads all of theirs.
 _REQUEST = re.compile(
-    rf"(?:chat|completion) ctx={_N}\.\.{_N}(?::\d+)?(?: gen={_N})?(?: [A-Z_]+\b)* +(.*)", re.ASCII
+    rf"(?:chat|completion) ctx={_N}\.\.{_N}(?::\d+)?(?: gen={_N})?(?: [A-Z_]+\b)* +"
+    rf"(?:(?:prefill chunk {_N}/{_N}|(decoding))(?:.* avg={_F})?)?",
+    re.ASCII,
 )
-_CHUNK = re.compile(rf"prefill chunk {_N}/{_N}(?:.*? avg={_F})?", re.ASCII)
-_AVERAGE = re.compile(rf" avg={_F}", re.ASCII)
 _DONE = re.compile(rf"prompt done {_F}s", re.ASCII)
 _FINISH = re.compile(r'finish=(\w*)(?: error="(.*)")?', re.ASCII)
 _TOTAL_SECONDS = re.compile(rf" (?:total=)?{_F}s\b", re.ASCII)
@@ -24,10 +25,11 @@ _EARLY_ENDS = (
     "openai role chunk failed",
     "responses created event failed",
 )
-_FIELD = re.compile(r"(\w+)=([^\s,)]*)")
+_FIELD = re.compile(r"[ (](\w++)=([^\s,)]*)", re.ASCII)
 _NUMBER = re.compile(_F, re.ASCII)
+_WHOLE = re.compile(_N, re.ASCII)
 _FILE = re.compile(r"([^\s/=]+\.kv)(?=$|[\s:])")
-_BANNER = re.compile(r"KV disk cache (.*?)(?: \((budget=.*))?$")
+_BANNER = re.compile(r"KV disk cache (.*?)(?: (\(budget=.*))?$")
 _LOAD_ERROR = re.compile(r"\.kv: (.*?)(?: load=\S* ms)?$")
 _LONGEST_BODY = 4096 + 512  # a path and the fields around it
 
@@ -47,16 +49,13 @@ def parse_body(time: float, body: str) -> r.Record | None:
 
 
 def _request_line(time: float, body: str, match: re.Match[str]) -> r.Record:
-    first, last, generated, rest = match.groups()
-    cached, prompt = int(first), int(last)
-    if chunk := _CHUNK.match(rest):
-        done, total, speed = chunk.groups()
-        return r.PrefillProgress(
-            time, body, cached, prompt, int(total) - int(done), float(speed) if speed else None
-        )
-    if rest.startswith("decoding"):
-        average = _AVERAGE.search(rest)
-        return r.Decoding(time, body, cached, prompt, int(generated or 0), _found(average))
+    first, last, generated, done, total, decoding, average = match.groups()
+    cached, prompt, speed = int(first), int(last), float(average) if average else None
+    if total:
+        return r.PrefillProgress(time, body, cached, prompt, int(total) - int(done), speed)
+    if decoding:
+        return r.Decoding(time, body, cached, prompt, int(generated or 0), speed)
+    rest = body[match.end() :]
     if rest.startswith("prompt start"):
         return r.PromptStart(time, body, cached, prompt)
     if rest.startswith("prompt done"):
@@ -140,12 +139,13 @@ def _found(number: re.Match[str] | None) -> float | None:
 
 
 def _number(fields: dict[str, str], name: str) -> float | None:
-    return _found(_NUMBER.match(fields.get(name, "")))
+    number = _NUMBER.match(fields.get(name, ""))
+    return float(number[1]) if number else None
 
 
 def _int(fields: dict[str, str], name: str) -> int | None:
-    number = _number(fields, name)
-    return None if number is None else int(number)
+    number = _WHOLE.match(fields.get(name, ""))
+    return int(number[1]) if number else None
 
 
 def _size(fields: dict[str, str]) -> int | None:

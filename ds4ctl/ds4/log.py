@@ -72,7 +72,7 @@ class LogParser:
             if line[14:26] == _SERVER and self.quote is None and line.find(": ", 26) < 0:
                 if line[:14] != stamp and (match := _AS_WRITTEN.match(line)):
                     stamp, time = line[:14], clock.read(*match.groups())
-                if line[:14] == stamp and "\x1b" not in line:
+                if line[:14] == stamp and line.isascii() and "\x1b" not in line:
                     body = line[26:]
                     yield parse_body(time, body) or r.Remark(time, body)
                     continue
@@ -87,7 +87,7 @@ class LogParser:
             yield from self._bare(line)
 
     def _bare(self, line: str) -> Iterator[r.Record]:
-        line = without_colour(line).rstrip(" \t`")
+        line = without_colour(line).replace("\xa0", " ").rstrip(" \t`")
         prefix = _PREFIXES.match(line)
         line = line[prefix.end() if prefix else 0 :]
         if not line:

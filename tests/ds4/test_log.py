@@ -42,6 +42,7 @@ FORMS = {
     "no-date": each_line(lambda line: line.removeprefix("1225 ")),
     "no-tag": each_line(lambda line: line.replace("ds4-server: ", "")),
     "fenced": f"My log:\n```text\n{LOG}```\n".encode(),
+    "no-break-spaces": LOG.replace(" ", "\xa0").encode(),
     "crlf": LOG.replace("\n", "\r\n").encode(),
     "no-last-newline": LOG.rstrip().encode(),
     "gzip": gzip.compress(LOG.encode()),
