@@ -19,8 +19,9 @@ LONGEST_REQUEST = 2**20
 _REQUEST_SECONDS = 10
 # A client that stops reading loses progress lines past this much, rather than costing us memory.
 _MOST_BUFFERED = 2**20
-# These end the daemon. They go on whether or not their client stays, and the daemon waits for their reply.
-_FAREWELLS = ("down", "detach")
+# Once begun, these go on whether or not their client stays.
+_UNCANCELLABLE = ("down",)
+_LAST_REPLY_SECONDS = 2
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +30,7 @@ class ControlServer:
     def __init__(self, path: Path, operations: Operations, on_progress: set[Callable[[str], None]]) -> None:
         self._path, self._operations, self._on_progress = path, operations, on_progress
         self._clients: set[asyncio.Task[Any]] = set()
-        self._owed_reply: set[asyncio.Task[Any] | None] = set()
+        self._owed_reply: set[asyncio.Task[Any]] = set()
 
     async def open(self) -> None:
         """Only the holder of the daemon's lock may call this, since it replaces the socket."""
@@ -44,7 +45,10 @@ class ControlServer:
         self._server.close()
         with suppress(OSError):
             self._path.unlink()
-        for client in self._clients - self._owed_reply:
+        # Whoever waited for the server to stop is about to get a reply.
+        if self._owed_reply:
+            await asyncio.wait(self._owed_reply, timeout=_LAST_REPLY_SECONDS)
+        for client in self._clients:
             client.cancel()
         await asyncio.gather(*self._clients, return_exceptions=True)
 
@@ -60,13 +64,12 @@ class ControlServer:
                     await writer.wait_closed()
         finally:
             self._clients.discard(task)
+            self._owed_reply.discard(task)
             writer.transport.abort()
 
     async def _reply(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> dict[str, Any]:
         try:
             name, arguments = await _read_request(reader)
-            if name in _FAREWELLS:
-                self._owed_reply.add(asyncio.current_task())
             return {"result": await self._run(name, arguments, reader, writer)}
         except Failed as error:
             return {"error": {"code": error.exit_code, "message": error.message, "hint": error.hint}}
@@ -99,11 +102,12 @@ class ControlServer:
         except TypeError as error:
             raise _version_skew(f"The daemon cannot take this request: {error}.") from error
         hang_up = asyncio.create_task(reader.read(1))
-        if not streams:
+        if not streams and (client := asyncio.current_task()):
+            self._owed_reply.add(client)
             self._on_progress.add(report)
         try:
             await asyncio.wait(
-                [work] if name in _FAREWELLS else [work, hang_up], return_when="FIRST_COMPLETED"
+                [work] if name in _UNCANCELLABLE else [work, hang_up], return_when="FIRST_COMPLETED"
             )
         finally:
             self._on_progress.discard(report)

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import os
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
 from functools import partial
 
@@ -61,12 +61,13 @@ class Updater:
         self._build_inputs, self._converging = inputs, start_task(self._converge(reason))
 
     async def until_serving(self) -> None:
-        """Waits for the build too, and for pending settings unless a request holds them up."""
+        """Waits for the build too, and for pending settings if the server turns out to be idle."""
         node = self._node
         while self._converging and not self._converging.done():
             await asyncio.wait([self._converging])
-        while self.pending and not node.busy_with():
-            await node.changes.wait(node.timings.idle / 10)
+        with suppress(TimeoutError):
+            async with asyncio.timeout(node.timings.idle + 1):
+                await node.changes.until(lambda: not self.pending or node.recorded.view["requests"])
         await node.until_serving()
 
     def abandon(self) -> None:
