@@ -15,6 +15,9 @@ KINDS = (
     "consumed",
     "discarded",
     "replaced",
+    "deletion",
+    "restored",
+    "released",
     "excursion-start",
     "excursion",
     "engine-error",
@@ -51,3 +54,4 @@ class Totals:
     live_hits: int = 0
     disk_tokens: int = 0
     stored_bytes: int = 0
+    deletions: int = 0

@@ -39,6 +39,17 @@ class History:
         ).fetchall()
         return [_event(row) for row in reversed(rows)]
 
+    def writes_since(self, start: float) -> tuple[float | None, int, int]:
+        """The time of the first store, the bytes stored, and how many of those no later hit has read."""
+        first, written, unread = self._connection.execute(
+            """SELECT min(time), total(size), total(size * NOT EXISTS (
+                SELECT 1 FROM events AS hit INDEXED BY events_by_file
+                WHERE hit.file = store.file AND hit.id > store.id AND hit.kind = 'hit'
+            )) FROM events AS store WHERE kind = 'store' AND time >= ?""",
+            [start],
+        ).fetchone()
+        return first, int(written), int(unread)
+
     def last_id(self) -> int:
         return int(self._connection.execute("SELECT coalesce(max(id), 0) FROM events").fetchone()[0])
 

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
 
+from ds4ctl.cache.kept import KEPT_FOLDER
 from ds4ctl.ds4 import kv
 from ds4ctl.ds4 import records as r
 from ds4ctl.ds4.kv import CacheFile
@@ -46,7 +47,8 @@ class Mirror:
                         status = entry.stat(follow_symlinks=False)
                     except FileNotFoundError:
                         continue
-                    name = entry.name
+                    if (name := entry.name) == KEPT_FOLDER:
+                        continue
                     present.add(name)
                     old = files.get(name)
                     if (
@@ -65,7 +67,7 @@ class Mirror:
         """Read these again whatever their times say: a hit can rewrite a header within one clock tick."""
         if self.directory is None:
             return
-        for name in names:
+        for name in set(names) - {KEPT_FOLDER}:
             try:
                 new = kv.inspect(str(self.directory), name, os.lstat(self.directory / name))
             except (OSError, ValueError):

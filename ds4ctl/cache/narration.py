@@ -17,6 +17,14 @@ _EXCURSION_CAUSES = {
     "budget-lowered": "the budget was lowered",
     "files-added": "files came from outside",
 }
+_DELETION_REASONS = {
+    "dead-branch": "its conversation went another way",
+    "superseded": "a longer one does its job",
+    "idle": "the least likely to be needed",
+    "no-room": "no room for the next store",
+    "guard-yielded": "fresh, but the server would have evicted",
+    "unusable": "this server cannot load it",
+}
 _SOURCES = {"live": "from memory", "disk": "from disk"}
 
 
@@ -35,6 +43,14 @@ def narrate(event: dict[str, Any]) -> str:
         case "eviction":
             hits = event["hits"]
             return _checkpoint(event, "never hit" if hits == 0 else hits and f"hit {hits}x")
+        case "deletion":
+            return _checkpoint(
+                event, f"by the {event['by']}: {_DELETION_REASONS.get(event['reason'], event['reason'])}"
+            )
+        case "restored":
+            return _checkpoint(event, "kept, so it is back")
+        case "released":
+            return _checkpoint(event, f"no longer kept: {event['reason']}")
         case "excursion" | "excursion-start":
             return _excursion(event)
         case "listening":

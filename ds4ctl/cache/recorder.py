@@ -10,7 +10,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -21,10 +21,11 @@ from ds4ctl.cache.excursions import describe
 from ds4ctl.cache.history import History
 from ds4ctl.cache.listing import summarize
 from ds4ctl.cache.mirror import Mirror
+from ds4ctl.cache.scope import Scope
 from ds4ctl.ds4 import records as r
+from ds4ctl.ds4.kv import CacheFile
 from ds4ctl.ds4.lines import Position, Tail
 from ds4ctl.ds4.log import LogParser, Quote
-from ds4ctl.ds4.traits import Traits
 
 _MOST_UNSAVED = 50_000
 _RETRY_SAVE_SECONDS = 5
@@ -34,16 +35,6 @@ _RECENT_STORES = 32
 _FOLLOWING_SECONDS = 3
 _DAMAGED = "The database was damaged ({}). It is now {}, and a new one is built."
 _FILE_LINES = (r.Stored, r.Hit, r.Evicted, r.Dropped)
-
-
-@dataclass(frozen=True)
-class Scope:
-    """The cache that the server was started with. With no budget, the log's banner gives it."""
-
-    directory: Path | None = None
-    budget: int | None = None
-    traits: Traits = field(default_factory=Traits)
-    build: str | None = None
 
 
 class _Saved:
@@ -69,6 +60,7 @@ class Recorder:
         self._path, self._logs = database, logs
         self.problem: str | None = None
         self.request_seen_at = time.monotonic()
+        self.on_event: list[Callable[[Event], None]] = []
         self._unsaved: deque[Event] = deque(maxlen=_MOST_UNSAVED)
         self._news: list[Event] = []
         self._dirty = True
@@ -137,7 +129,7 @@ class Recorder:
             usage, rule = self.chronicle.usage, scope.traits.eviction
             usage.set_budget(scope.budget)
             usage.evicts_first = None if rule is None else rule == "upstream"
-            usage.spares_fresh_files = rule == "guard"
+            usage.spares_fresh_files = rule == "guard" or scope.overdraft > 0
 
     def add(self, events: Iterable[Event]) -> None:
         for event in events:
@@ -148,6 +140,19 @@ class Recorder:
             self._unsaved.append(event)
             self._news.append(event)
             self._dirty = True
+            for listener in self.on_event:
+                listener(event)
+
+    def changed_file(self, kind: str, file: CacheFile, **detail: object) -> None:
+        """We have deleted or restored this file ourselves, so the log will not speak of it."""
+        now = time.time()
+        self.mirror.refresh([file.name])
+        self.mirror.explain(file.name)
+        if kind == "deletion":
+            self.chronicle.totals.deletions += 1
+            self.chronicle.usage.removed(now, file.size if self.scope.traits.counts(file) else 0)
+        self.add([Event(now, kind, file.name, file.header and file.header.tokens, file.size, detail)])
+        self.save()
 
     def _notice(self, message: str) -> None:
         self.add([Event(time.time(), "notice", detail={"message": message})])
@@ -201,8 +206,12 @@ class Recorder:
         if self.mirror.awaits_log():
             return False
         if self.mirror.directory:
-            self.add(self.chronicle.usage.observe(time.time(), self._totalled()["bytes"]))
+            self.add(self.chronicle.usage.observe(time.time(), self.counted_bytes))
         return True
+
+    @property
+    def counted_bytes(self) -> int:
+        return int(self._totalled()["bytes"])
 
     def _totalled(self) -> dict[str, Any]:
         if self._summary is None or self._summarized != self.mirror.version:
@@ -275,6 +284,7 @@ class Recorder:
                 "dir": self.mirror.directory and str(self.mirror.directory),
                 **summary,
                 "budget_bytes": usage.budget,
+                "policy": "lineage" if self.scope.governed else "server",
                 "over_budget": usage.budget is not None and summary["bytes"] > usage.budget,
                 "excursions": usage.count,
                 "excursion": lasting and describe(lasting),

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from ds4ctl.cache.events import Event
+from ds4ctl.cache.governor import Governor
 from ds4ctl.cache.recorder import Recorder
 from ds4ctl.cache.watcher import DirectoryWatch
 
@@ -44,6 +45,8 @@ class Recording:
     ) -> None:
         """`publish` is called on the recording's thread whenever something changed."""
         self._recorder, self._log_folder, self._publish = recorder, log_folder, publish
+        self.governor = Governor(recorder)
+        """Like the recorder, only for use in a submitted job."""
         self._wake = threading.Event()
         self._jobs: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._names: set[str] = set()
@@ -96,8 +99,11 @@ class Recording:
                 pause = self._step()
             except Exception:
                 log.exception("recording failed; trying again")
+            scope = self._recorder.scope
             while not self._jobs.empty():
                 self._jobs.get()()
+            if self._recorder.scope != scope:
+                pause = 0
             if closing:
                 self._recorder.close()
                 return
@@ -124,7 +130,11 @@ class Recording:
             if time.monotonic() - now > _LONGEST_CATCH_UP_SECONDS:
                 return 0  # A flood must not keep jobs waiting.
         measured = recorder.measure()
+        judged = not measured or self.governor.step()
+        measured = measured and recorder.measure()
         self._conclude()
+        if not judged:
+            return 0
         # macOS tells of writes to a file only when it is closed, and the server never closes its log.
         hinted = self._log_watch.active and sys.platform != "darwin"
         return _POLL_SECONDS if measured and (hinted or not self._log_folder) else _QUICK_POLL_SECONDS
@@ -132,7 +142,8 @@ class Recording:
     def _conclude(self) -> None:
         recorder = self._recorder
         recorder.save()
-        update = Update(recorder.view(), recorder.take_news(), recorder.problem, recorder.request_seen_at)
+        problem = recorder.problem or self.governor.problem
+        update = Update(recorder.view(), recorder.take_news(), problem, recorder.request_seen_at)
         if update != self._published:
             self._publish(update)
             self._published = Update(update.view, [], update.problem, update.request_seen_at)

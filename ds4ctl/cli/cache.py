@@ -11,16 +11,22 @@ import click
 
 from ds4ctl.cache.events import Event
 from ds4ctl.cache.history import open_history
+from ds4ctl.cli.cache_changes import keep, prune
+from ds4ctl.cli.cache_simulate import simulate
 from ds4ctl.cli.history import event_line
 from ds4ctl.cli.options import current_home, dir_option, home_option, json_option
 from ds4ctl.cli.output import print_fields, print_json, print_table, say
 from ds4ctl.daemon.survey import pick, survey
 from ds4ctl.ds4 import kv
+from ds4ctl.ds4.payload import byte_split
 from ds4ctl.ds4.payload import verify as find_damage
 from ds4ctl.errors import Failed
 from ds4ctl.units import format_duration, format_share, format_size
 
 _SORT_KEYS = {"used": "last_used", "size": "size", "tokens": "tokens", "hits": "hits"}
+_NEXT_VICTIMS = 3
+_DAY = 86400
+_WRITES_DAYS = 7
 
 
 @click.group()
@@ -35,6 +41,10 @@ def cache() -> None:
     """
 
 
+for _command in (keep, prune, simulate):
+    cache.add_command(_command)
+
+
 @cache.command()
 @click.option(
     "--sort", type=click.Choice(list(_SORT_KEYS)), default="used", show_default=True, help="Largest first."
@@ -44,6 +54,8 @@ def cache() -> None:
 @home_option
 def ls(sort: str, directory: Path | None, as_json: bool) -> None:
     """List every file, including those that the server ignores.
+
+    "next 1" marks the file that the policy in force would delete first.
 
     \b
     Example:
@@ -68,8 +80,20 @@ def _row(file: dict[str, Any]) -> list[str]:
         _number(file["hits"]),
         file["reason"] or "n/a",
         _ago(file["last_used"]),
-        f"ignored: {file['problem']}" if file["problem"] else "",
+        _notes(file),
     ]
+
+
+def _notes(file: dict[str, Any]) -> str:
+    rank, guard = file["victim_rank"], file["guarded_until"]
+    notes = (
+        file["problem"] and f"ignored: {file['problem']}",
+        file["role"],
+        file["kept"] and "kept",
+        guard and f"guarded {format_duration(guard - time.time())}",
+        rank and rank <= _NEXT_VICTIMS and f"next {rank}",
+    )
+    return ", ".join(filter(None, notes))
 
 
 def _number(value: int | None) -> str:
@@ -102,17 +126,24 @@ def show(name: str, show_text: bool, directory: Path | None, as_json: bool) -> N
     """
     if directory is None and os.sep in name:
         directory = Path(name).parent
-    found = survey(current_home(), directory)
+    found = survey(current_home(), directory, lineage=True)
     file = pick(found["files"], name)
+    header = _inspect(Path(found["dir"]), file["name"]).header
+    split = byte_split(header) if header and file["valid"] else None
     is_ours = not directory and kv.CHECKPOINT_NAME.fullmatch(file["name"])
     events = _events_of(file["name"]) if is_ours else []
     text = {"text": _text(Path(found["dir"]), file["name"])} if show_text else {}
     if as_json:
-        print_json({**file, "events": [event.to_json() for event in events], **text})
+        print_json({**file, "split": split, "events": [event.to_json() for event in events], **text})
         return
     fields = [("File", f"{found['dir']}/{file['name']}"), ("Size", format_size(file["size"]))]
-    if file["problem"]:
-        fields.append(("Ignored", file["problem"]))
+    fields += [
+        (f"  {part.replace('_', ' ')}", _part(size, file["size"])) for part, size in (split or {}).items()
+    ]
+    if notes := _notes(file):
+        fields.append(("Notes", notes))
+    if file["parent"]:
+        fields.append(("Extends", file["parent"]))
     if file["tokens"]:
         fields += [
             ("Tokens", f"{file['tokens']:,} ({file['text_bytes']:,} bytes of text)"),
@@ -176,11 +207,13 @@ def stats(directory: Path | None, as_json: bool) -> None:
         "tokens": sum(file["tokens"] for file in counted),
         "never_hit_bytes": sum(file["size"] for file in counted if not file["hits"]),
         "bytes_by_reason": dict(by_reason.most_common()),
+        **_writes(ours=directory is None),
     }
     if as_json:
         print_json(result)
         return
-    total = result["bytes"]
+    total, unread = result["bytes"], result["never_read_share"]
+    written = f"{format_size(result['written_bytes_per_day'])} a day, {unread or 0:.0%} of it never read"
     print_fields(
         [
             ("Directory", result["dir"]),
@@ -188,9 +221,22 @@ def stats(directory: Path | None, as_json: bool) -> None:
             ("Size", f"{format_size(total)}; budget {format_size(result['budget_bytes'])}"),
             *((f"  {reason}", _part(size, total)) for reason, size in by_reason.most_common()),
             ("Never hit", _part(result["never_hit_bytes"], total)),
+            ("Written", "n/a" if unread is None else written),
             ("Ignored", f"{result['ignored_files']} files, {format_size(result['ignored_bytes'])}"),
         ]
     )
+
+
+def _writes(ours: bool) -> dict[str, Any]:
+    """From the last week of the ledger. Less than a day counts as a day, so that nothing is extrapolated."""
+    first, written, unread, now = None, 0, 0, time.time()
+    if ours:
+        with suppress(Failed), open_history(current_home().database) as history:
+            first, written, unread = history.writes_since(now - _WRITES_DAYS * _DAY)
+    return {
+        "written_bytes_per_day": round(written / max((now - first) / _DAY, 1)) if first else None,
+        "never_read_share": round(unread / written, 4) if written else None,
+    }
 
 
 def _part(size: int, total: int) -> str:

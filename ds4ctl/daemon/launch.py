@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from ds4ctl.build.store import Build
-from ds4ctl.cache.recorder import Scope
-from ds4ctl.config.settings import Config
-from ds4ctl.ds4.flags import DEFAULT_LOCK_FILE, ServerFlags
+from ds4ctl.cache.scope import Scope
+from ds4ctl.config.settings import CacheSettings, Config
+from ds4ctl.ds4.flags import DEFAULT_LOCK_FILE, ServerFlags, value_of
 from ds4ctl.ds4.gguf import weights_digest
 from ds4ctl.errors import BadInput
 from ds4ctl.home import Home
@@ -47,9 +47,23 @@ class Launch:
     def lock_file(self) -> Path:
         return self.build.dir / (self.environment.get("DS4_LOCK_FILE") or DEFAULT_LOCK_FILE)
 
-    @property
-    def scope(self) -> Scope:
-        return Scope(self.flags.cache_dir, self.flags.budget, self.build.traits, self.build.id)
+    def scope(self, cache: CacheSettings, running: bool = False) -> Scope:
+        """The governor's settings need no restart, and neither does a budget below the server's own."""
+        flags, governed = self.flags, cache.policy == "lineage"
+        own_budget = value_of(self.settings["server.args"], "--kv-disk-space-mb") is not None
+        budget = min(cache.budget, flags.budget) if governed and not own_budget else flags.budget
+        return Scope(
+            directory=flags.cache_dir,
+            budget=budget,
+            traits=self.build.traits,
+            build=self.build.id,
+            ctx=flags.ctx,
+            min_tokens=flags.min_tokens,
+            governed=governed,
+            running=running,
+            overdraft=min(cache.overdraft, flags.budget - budget),
+            guard_seconds=cache.guard_seconds,
+        )
 
     def differences(self, other: "Launch") -> list[str]:
         """The settings that a restart would apply, to get from this launch to the other."""
@@ -77,6 +91,7 @@ def plan_launch(home: Home, config: Config, build: Build) -> Launch:
     model = ServerFlags.read(["-m", str(server.model), *server.args], build.dir).model
     weights = _weights(model)
     cache_dir = cache.dir or (cache_folder(home, weights, build) if weights else None)
+    ceiling = cache.budget + (cache.overdraft if cache.policy == "lineage" else 0)
     settings = {
         "build.backend": ("--cpu",) if config.build.backend == "cpu" else (),
         "server.model": ("-m", str(server.model)),
@@ -84,7 +99,7 @@ def plan_launch(home: Home, config: Config, build: Build) -> Launch:
         "server.port": ("--port", str(server.port)),
         "server.ctx": ("--ctx", str(server.ctx)),
         "cache.dir": ("--kv-disk-dir", str(cache_dir)) if cache_dir else (),
-        "cache.budget": ("--kv-disk-space-mb", str(cache.budget // MIB)),
+        "cache.budget": ("--kv-disk-space-mb", str(ceiling // MIB)),
         "server.args": server.args,
     }
     return Launch(build, settings, server.env, weights)

@@ -10,8 +10,9 @@ from typing import TypeVar
 
 from ds4ctl.build.store import Build
 from ds4ctl.cache.events import Event
-from ds4ctl.cache.recorder import Recorder, Scope
+from ds4ctl.cache.recorder import Recorder
 from ds4ctl.cache.recording import Recording, Update
+from ds4ctl.cache.scope import Scope
 from ds4ctl.config.settings import Config
 from ds4ctl.daemon import machine as m
 from ds4ctl.daemon.launch import Launch, plan_launch
@@ -47,8 +48,7 @@ class Node:
         self.on_progress: set[Callable[[str], None]] = set()
         self.on_events: set[Callable[[list[Event]], None]] = set()
         self.supervisor = Supervisor(record, home.logs, self.timings, self.plan, self._phase_changed)
-        scope = record.launch.scope if record.launch else Scope(config.cache.dir, config.cache.budget)
-        recorder = Recorder(home.database, lambda: run_logs(home.logs), scope)
+        recorder = Recorder(home.database, lambda: run_logs(home.logs), self._scope())
         self.recorded = Update(recorder.view(), [], recorder.problem, recorder.request_seen_at)
         loop = asyncio.get_running_loop()
 
@@ -64,6 +64,20 @@ class Node:
     def plan(self) -> Launch:
         assert self.build
         return plan_launch(self.home, self.config, self.build)
+
+    def _scope(self) -> Scope:
+        cache = self.config.cache
+        if self.record.launch:
+            return self.record.launch.scope(cache, running=self.supervisor.process is not None)
+        return Scope(cache.dir, cache.budget, governed=cache.policy == "lineage")
+
+    def configure(self, config: Config) -> None:
+        self.config = config
+        self._rescope()
+
+    def _rescope(self) -> None:
+        scope = self._scope()
+        self.recording.submit(lambda recorder: recorder.point_at(scope))
 
     async def with_recorder(self, job: Callable[[Recorder], T]) -> T:
         return await asyncio.wrap_future(self.recording.submit(job))
@@ -106,8 +120,9 @@ class Node:
 
     def _phase_changed(self, happening: m.Happening, before: Phase, after: Phase) -> None:
         launch, ended = self.supervisor.launch, self.supervisor.log
-        if isinstance(happening, m.Launched) and launch:
-            self.recording.submit(lambda recorder: recorder.point_at(launch.scope))
+        if before.has_process != after.has_process:
+            self._rescope()
+        if isinstance(happening, m.Launched):
             self.recording.submit(lambda recorder: prune_logs(self.home.logs, recorder.log))
         elif isinstance(happening, m.Exited):
             self.recording.submit(lambda recorder: recorder.end_run(ended))

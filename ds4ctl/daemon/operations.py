@@ -8,10 +8,10 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from ds4ctl.cache.events import Event
-from ds4ctl.cache.listing import describe_file
 from ds4ctl.cache.recorder import Recorder
 from ds4ctl.config.load import load_config
 from ds4ctl.daemon import machine as m
@@ -117,7 +117,7 @@ class Operations:
         node = self._node
         self._require_staying()
         try:
-            node.config = load_config(node.home.config)
+            node.configure(load_config(node.home.config))
         except BadInput as error:
             node.warn("config", f"The edited config was rejected, and the old one stays. {error}")
             raise
@@ -139,13 +139,19 @@ class Operations:
         async with self._updater.provisioner() as (provisioner, job):
             return await in_thread(job, partial(list_new_commits, provisioner))
 
-    async def cache(self) -> dict[str, Any]:
+    async def cache(self, by_worth: bool = False) -> dict[str, Any]:
         def listing(recorder: Recorder) -> dict[str, Any]:
             recorder.mirror.rescan()
-            files = [describe_file(file, recorder.scope.traits) for file in recorder.mirror.files.values()]
-            return {**recorder.view()["cache"], "files": files}
+            return {**recorder.view()["cache"], "files": self._node.recording.governor.listing(by_worth)}
 
         return await self._node.with_recorder(listing)
+
+    async def delete(self, directory: str, reasons: dict[str, str]) -> list[str] | None:
+        """The names that went, or None if that is not this node's cache directory."""
+        governor = self._node.recording.governor
+        return await self._node.with_recorder(
+            lambda _: governor.delete_for_operator(Path(directory), reasons)
+        )
 
     async def watch(self, send: Callable[[object], Awaitable[None]]) -> None:
         """Push the status and new events whenever either changes, starting with recent history."""

@@ -1,28 +1,35 @@
 """A cache directory as the `cache` commands see it: from the daemon's index, or else read on the spot."""
 
 import os
+from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from ds4ctl.cache.listing import describe_file, summarize
+from ds4ctl.cache.appraisal import REMEMBERED_EVENTS, Appraisal, describe_files
+from ds4ctl.cache.deletion import delete_unchanged
+from ds4ctl.cache.history import open_history
+from ds4ctl.cache.listing import summarize
 from ds4ctl.cache.mirror import Mirror
-from ds4ctl.cache.recorder import Scope
+from ds4ctl.cache.scope import Scope
 from ds4ctl.config.load import load_config
 from ds4ctl.daemon.client import call
-from ds4ctl.daemon.record import NodeRecord
 from ds4ctl.errors import BadInput, Failed, NotRunning
 from ds4ctl.home import Home
 
 
-def survey(home: Home, directory: Path | None) -> dict[str, Any]:
-    """`dir`, `budget_bytes`, the totals of `listing.summarize`, and `files`."""
+def survey(
+    home: Home, directory: Path | None, lineage: bool = False, by_worth: bool = False
+) -> dict[str, Any]:
+    """`dir`, `budget_bytes`, `policy`, the totals of `listing.summarize`, and `files`.
+
+    For someone else's directory, texts are read only if `lineage` asks for it.
+    """
     if directory is None:
-        try:
-            found: dict[str, Any] = call(home, "cache")
+        with suppress(NotRunning):
+            found: dict[str, Any] = call(home, "cache", lambda _: None, by_worth=by_worth)
             if found["dir"]:
                 return found
-        except NotRunning:
-            pass
     scope = Scope(Path(os.path.abspath(directory))) if directory else _last_scope(home)
     mirror = Mirror(scope.directory)
     mirror.rescan()
@@ -31,23 +38,46 @@ def survey(home: Home, directory: Path | None) -> dict[str, Any]:
             f"Cannot list {scope.directory}: {mirror.error.strerror}.",
             "Name the directory that the server has as --kv-disk-dir.",
         )
+    past = []
+    if directory is None:
+        with suppress(Failed), open_history(home.database) as history:
+            past = history.events(REMEMBERED_EVENTS)
+    appraisal = Appraisal(mirror, scope, past)
+    if lineage or directory is None:
+        appraisal.catch_up()
     return {
         "dir": str(scope.directory),
         "budget_bytes": scope.budget,
+        "policy": "lineage" if scope.governed else "server",
         **summarize(mirror.files.values(), scope.traits),
-        "files": [describe_file(file, scope.traits) for file in mirror.files.values()],
+        "files": describe_files(appraisal, by_worth),
     }
 
 
 def _last_scope(home: Home) -> Scope:
-    if (launch := NodeRecord.load(home.record).launch) and launch.scope.directory:
-        return launch.scope
+    from ds4ctl.daemon.record import NodeRecord
+
     if not home.config.exists():
         raise BadInput(f"There is no config at {home.config}.", "Name any cache directory with --dir DIR.")
     cache = load_config(home.config).cache
+    if (launch := NodeRecord.load(home.record).launch) and launch.flags.cache_dir:
+        return launch.scope(cache)
     if not cache.dir:
         raise Failed("This node has no cache yet.", "Run `ds4ctl up`, or name a directory with --dir DIR.")
-    return Scope(cache.dir, cache.budget)
+    return Scope(
+        cache.dir, cache.budget, governed=cache.policy == "lineage", guard_seconds=cache.guard_seconds
+    )
+
+
+def delete_files(home: Home, directory: Path, reasons: Mapping[str, str]) -> set[str]:
+    """Through the daemon if the directory is its own, so that the ledger has it. Returns what went."""
+    with suppress(NotRunning):
+        names = call(home, "delete", lambda _: None, directory=str(directory), reasons=reasons)
+        if names is not None:
+            return set(names)
+    mirror = Mirror(directory)
+    mirror.refresh(reasons)
+    return {name for name, file in mirror.files.items() if delete_unchanged(directory, file)}
 
 
 def pick(files: list[dict[str, Any]], name: str) -> dict[str, Any]:

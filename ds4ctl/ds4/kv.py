@@ -18,6 +18,7 @@ CHECKPOINT_NAME = re.compile(r"[0-9a-fA-F]{40}\.kv")
 TEMPORARY_NAME = re.compile(r"[0-9a-fA-F]{40}\.kv\.tmp\.(\d{1,9})")
 
 _HEADER = struct.Struct("<3sBBBBBIIIB3xQQQI")
+_AGENT_TITLE_FLAG = 8
 _QUANT_BITS = (2, 4, 5, 6, 8)
 # Two forks each call their layout version 2. One of them adds 24 bytes before the text's length.
 _FORK_TEXT_OFFSETS = (52, 76)
@@ -61,6 +62,13 @@ class CacheFile(NamedTuple):
     @property
     def valid(self) -> bool:
         return self.problem is None
+
+    @property
+    def is_agents(self) -> bool:
+        """Whether ds4-agent saved it. That is a user's conversation, which no prefill brings back."""
+        return bool(
+            self.header and (self.header.reason in REASONS[5:] or self.header.flags & _AGENT_TITLE_FLAG)
+        )
 
 
 def inspect(directory: str, name: str, status: os.stat_result) -> CacheFile:

@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ds4ctl.cache.events import Event
-from ds4ctl.cache.recorder import Recorder, Scope
+from ds4ctl.cache.recorder import Recorder
 from ds4ctl.cache.recording import Recording, Update
+from ds4ctl.cache.scope import Scope
 from ds4ctl.ds4 import records as r
 from ds4ctl.ds4.lines import last_lines
 from ds4ctl.ds4.log import LogParser

@@ -7,7 +7,8 @@ import pytest
 
 from ds4ctl.cache import database
 from ds4ctl.cache.events import Event
-from ds4ctl.cache.recorder import Recorder, Scope
+from ds4ctl.cache.recorder import Recorder
+from ds4ctl.cache.scope import Scope
 from ds4ctl.ds4.traits import Traits
 from tests.support.captures import CAPTURES, capture_log, capture_truth, restore_cache
 from tests.support.checkpoints import MIB, evicted, stamped, stored, write_checkpoint

@@ -6,8 +6,9 @@ from contextlib import closing
 
 import pytest
 
-from ds4ctl.cache.recorder import Recorder, Scope
+from ds4ctl.cache.recorder import Recorder
 from ds4ctl.cache.recording import Recording
+from ds4ctl.cache.scope import Scope
 from tests.support.checkpoints import stamped, stored, write_checkpoint
 from tests.support.waiting import until
 

@@ -3,7 +3,8 @@ import subprocess
 
 import pytest
 
-from ds4ctl.cache.recorder import Recorder, Scope
+from ds4ctl.cache.recorder import Recorder
+from ds4ctl.cache.scope import Scope
 from ds4ctl.daemon.logs import run_logs
 from ds4ctl.home import Home
 from tests.support.captures import capture_log, capture_truth

@@ -1,0 +1,152 @@
+"""The `cache` commands that change a directory."""
+
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import TypeVar
+
+import click
+
+from ds4ctl.cache.kept import Kept
+from ds4ctl.cache.pruning import Criteria, choose
+from ds4ctl.cli.options import current_home, dir_option, home_option, json_option
+from ds4ctl.cli.output import note, print_json, print_table, say
+from ds4ctl.daemon.survey import delete_files, pick, survey
+from ds4ctl.ds4.kv import CHECKPOINT_NAME
+from ds4ctl.errors import BadInput, Refused
+from ds4ctl.units import format_size, parse_duration, parse_size
+
+T = TypeVar("T")
+
+
+def _parsed(parse: Callable[[str], T], flag: str, text: str | None) -> T | None:
+    try:
+        return None if text is None else parse(text)
+    except ValueError as error:
+        raise BadInput(f"{flag}: {error}.") from error
+
+
+@click.command()
+@click.argument("names", nargs=-1)
+@click.option("--older-than", metavar="AGE", help="Checkpoints unused for this long, such as 7d or 12h.")
+@click.option(
+    "--max-size", metavar="SIZE", help="The least valuable checkpoints, until the rest fit in SIZE."
+)
+@click.option("--dead", is_flag=True, help="The ends of branches that their conversations have left.")
+@click.option("--ignored", is_flag=True, help="Truncated, old-format and leftover temporary files.")
+@click.option("-n", "--dry-run", is_flag=True, help="Only list what would go.")
+@click.option("-y", "--yes", is_flag=True, help="Do not ask.")
+@dir_option
+@json_option
+@home_option
+def prune(
+    names: tuple[str, ...],
+    older_than: str | None,
+    max_size: str | None,
+    dead: bool,
+    ignored: bool,
+    dry_run: bool,
+    yes: bool,
+    directory: Path | None,
+    as_json: bool,
+) -> None:
+    """Delete the named checkpoints, or those that meet any of the criteria.
+
+    Safe while the server runs. Kept checkpoints stay, as does anything that no ds4 program wrote.
+
+    \b
+    Example:
+      ds4ctl cache prune --dead --ignored --dry-run
+      ds4ctl cache prune --older-than 7d --max-size 16GiB
+    """
+    age, size = (
+        _parsed(parse_duration, "--older-than", older_than),
+        _parsed(parse_size, "--max-size", max_size),
+    )
+    if not (names or dead or ignored) and age is None and size is None:
+        raise BadInput("Nothing to prune by.", "Give names, --older-than, --max-size, --dead or --ignored.")
+    home = current_home()
+    found = survey(home, directory, lineage=True, by_worth=True)
+    named = [pick(found["files"], name) for name in names]
+    for file in named:
+        if file["kept"]:
+            raise Refused(f"{file['name']} is kept.", "Release it first, with `ds4ctl cache keep --release`.")
+        if not CHECKPOINT_NAME.match(file["name"]):
+            raise Refused(f"{file['name']} is not a file of the server's, so ds4ctl leaves it alone.")
+    since = None if age is None else time.time() - age
+    chosen = choose(found["files"], Criteria(frozenset(f["name"] for f in named), ignored, dead, since, size))
+    rows = [{"name": file["name"], "size": file["size"], "reason": why} for file, why in chosen]
+    if rows and not as_json:
+        table = [(row["name"], format_size(row["size"]), row["reason"]) for row in rows]
+        print_table(("NAME", "SIZE", "REASON"), table, right=("SIZE",))
+    if rows and not dry_run:
+        confirm(f"Delete {len(rows)} files ({format_size(sum(row['size'] for row in rows))})?", yes)
+        deleted = delete_files(home, Path(found["dir"]), {row["name"]: row["reason"] for row in rows})
+        rows = [row for row in rows if row["name"] in deleted]
+    freed = sum(row["size"] for row in rows)
+    if as_json:
+        print_json({"dry_run": dry_run, "bytes": freed, "files": rows})
+    else:
+        say(f"{'Would delete' if dry_run else 'Deleted'} {len(rows)} files, {format_size(freed)}.")
+
+
+def confirm(question: str, yes: bool) -> None:
+    """A script that pipes no answer gets an error that names --yes."""
+    if yes:
+        return
+    click.echo(f"{question} [y/N] ", nl=False, err=True)
+    answer = sys.stdin.readline() if sys.stdin else ""
+    if not answer:
+        note("")
+        raise BadInput("Nothing was deleted, since there was no answer.", "Add --yes, or --dry-run to look.")
+    if answer.strip().lower() not in ("y", "yes"):
+        raise Refused("Nothing was deleted.")
+
+
+@click.command()
+@click.argument("names", nargs=-1)
+@click.option("--release", is_flag=True, help="Stop keeping them.")
+@dir_option
+@json_option
+@home_option
+def keep(names: tuple[str, ...], release: bool, directory: Path | None, as_json: bool) -> None:
+    """Protect checkpoints, and list those that are protected.
+
+    The governor never deletes them, and puts them back if the server evicts them. They may take up to half
+    of the budget.
+
+    \b
+    Example:
+      ds4ctl cache keep 12e3f6
+      ds4ctl cache keep --release 12e3f6
+    """
+    found = survey(current_home(), directory)
+    kept = Kept(Path(found["dir"]))
+    sizes = {name: file.size for name, file in kept.files().items()}
+    if release:
+        for file in [pick([{"name": known, "valid": True} for known in sizes], name) for name in names]:
+            kept.release(file["name"])
+    elif names:
+        files = [pick(found["files"], name) for name in names]
+        if unfit := next((file for file in files if not file["counted"]), None):
+            raise BadInput(
+                f"The server ignores {unfit['name']} ({unfit['problem']}), so it is not worth keeping."
+            )
+        total, budget = sum((sizes | {f["name"]: f["size"] for f in files}).values()), found["budget_bytes"]
+        if budget and total > budget // 2:
+            raise Refused(
+                f"That would keep {format_size(total)}, more than half of the {format_size(budget)} budget.",
+                "Release another with `ds4ctl cache keep --release NAME`, or raise cache.budget.",
+            )
+        for file in files:
+            kept.keep(file["name"])
+        if found["policy"] != "lineage":
+            note('Only a daemon with cache.policy = "lineage" puts a kept checkpoint back after an eviction.')
+    sizes = {name: file.size for name, file in kept.files().items()}
+    if as_json:
+        print_json([{"name": name, "size": size} for name, size in sizes.items()])
+    else:
+        for name, size in sizes.items():
+            say(f"{name}  {format_size(size)}")
+        say(f"Keeping {len(sizes)} checkpoints.")
