@@ -24,6 +24,7 @@ KINDS = (
     "listening",
     "server",
     "notice",
+    "alert",
 )
 
 

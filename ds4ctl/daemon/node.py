@@ -47,6 +47,9 @@ class Node:
         self.changes = Changes()
         self.on_progress: set[Callable[[str], None]] = set()
         self.on_events: set[Callable[[list[Event]], None]] = set()
+        self.on_alert: set[Callable[[str, str], None]] = set()
+        self.unhealthy: str | None = None
+        """Why a server that is running should get no traffic: it is hung, or about to be replaced."""
         self.supervisor = Supervisor(record, home.logs, self.timings, self.plan, self._phase_changed)
         recorder = Recorder(home.database, lambda: run_logs(home.logs), self._scope())
         self.recorded = Update(recorder.view(), [], recorder.problem, recorder.request_seen_at)
@@ -93,13 +96,23 @@ class Node:
         self.recording.submit(lambda recorder: recorder.add([event]))
 
     def warn(self, subject: str, message: str | None) -> None:
-        if message and message != self.warnings.get(subject):
+        """A lasting condition, shown in `status` until it is withdrawn with None. Its onset is an alert."""
+        if message == self.warnings.get(subject):
+            return
+        if message:
+            if subject not in self.warnings:
+                self.alert(subject, message)
             self.warnings[subject] = message
-            log.warning("%s", one_line(message))
-            self.note("notice", message=message)
-        elif not message:
+        else:
             self.warnings.pop(subject, None)
         self.changes.announce()
+
+    def alert(self, subject: str, message: str) -> None:
+        """Something happened that an operator would want to hear of."""
+        log.warning("%s", one_line(message))
+        self.note("alert", alert=subject, message=message)
+        for listener in list(self.on_alert):
+            listener(subject, message)
 
     def _recorded(self, update: Update) -> None:
         self.recorded = update

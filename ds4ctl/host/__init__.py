@@ -1,0 +1,1 @@
+"""Readings of memory, disk and GPU."""
