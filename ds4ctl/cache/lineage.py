@@ -1,6 +1,7 @@
 """Which checkpoint is a prefix of which, from digests of their texts."""
 
-from collections.abc import Iterator, Sequence
+from bisect import bisect_left, insort
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -50,45 +51,63 @@ class Lineage:
         self.nodes: dict[str, Checkpoint] = {}
         self.roots: dict[str, Checkpoint] = {}
         # By the digest of the last whole block, then by length, then by the digest of the whole text.
-        self._endings: dict[int, dict[int, dict[int, Checkpoint]]] = {}
+        # Two files can hold one text, under names that differ in case. The first is then the parent.
+        self._endings: dict[int, dict[int, dict[int, list[Checkpoint]]]] = {}
+        # Texts that start with the same blocks are neighbours here.
+        self._sorted: list[Checkpoint] = []
         self._longest = 0
 
     def add(self, node: Checkpoint) -> None:
         """Quickest shortest first, since a text that is longest so far can be nobody's parent."""
+        if node.name in self.nodes:
+            self.remove(node.name)
         text = node.text
-        node.parent = self._longest_prefix(text)
+        node.parent, node.children = self._longest_prefix(text), {}
         siblings = node.parent.children if node.parent else self.roots
         if text.length < self._longest:
-            for other in [other for other in siblings.values() if _extends(other.text, text)]:
-                node.children[other.name] = siblings.pop(other.name)
-                other.parent = node
+            for other in self._starting_like(text, siblings):
+                if other.parent is node.parent and _extends(other.text, text):
+                    node.children[other.name] = siblings.pop(other.name)
+                    other.parent = node
         siblings[node.name] = self.nodes[node.name] = node
+        insort(self._sorted, node, key=_order)
         self._longest = max(self._longest, text.length)
-        self._endings.setdefault(text.blocks[-1], {}).setdefault(text.length, {})[text.whole] = node
+        by_length = self._endings.setdefault(text.blocks[-1], {})
+        by_length.setdefault(text.length, {}).setdefault(text.whole, []).append(node)
 
     def remove(self, name: str) -> None:
         node = self.nodes.pop(name)
-        siblings = node.parent.children if node.parent else self.roots
-        del siblings[name]
-        siblings.update(node.children)
-        for child in node.children.values():
-            child.parent = node.parent
         text = node.text
-        by_length = self._endings.get(text.blocks[-1], {})
-        # Two files can hold one text, under names that differ in case.
-        if by_length.get(text.length, {}).get(text.whole) is node:
+        del self._sorted[bisect_left(self._sorted, _order(node), key=_order)]
+        del (node.parent.children if node.parent else self.roots)[name]
+        by_length = self._endings[text.blocks[-1]]
+        twins = by_length[text.length][text.whole]
+        twins.remove(node)
+        heir = twins[0] if twins else node.parent
+        (heir.children if heir else self.roots).update(node.children)
+        for child in node.children.values():
+            child.parent = heir
+        if not twins:
             del by_length[text.length][text.whole]
             if not by_length[text.length]:
                 del by_length[text.length]
             if not by_length:
                 del self._endings[text.blocks[-1]]
 
+    def _starting_like(self, text: Text, siblings: dict[str, Checkpoint]) -> Iterable[Checkpoint]:
+        """The shorter of two lists that each hold every sibling that extends the text."""
+        blocks = tuple(text.blocks)
+        first = bisect_left(self._sorted, (blocks, ""), key=_order)
+        last = bisect_left(self._sorted, ((*blocks[:-1], blocks[-1] + 1), ""), first, key=_order)
+        return self._sorted[first:last] if last - first < len(siblings) else list(siblings.values())
+
     def _longest_prefix(self, text: Text) -> Checkpoint | None:
         for block in reversed(text.blocks):
             if by_length := self._endings.get(block):
                 for length in sorted(by_length, reverse=True):
-                    if length < text.length and (found := by_length[length].get(text.digest(length) or 0)):
-                        return found
+                    digest = text.digest(length) if length < text.length else None
+                    if digest is not None and (found := by_length[length].get(digest)):
+                        return found[0]
         return None
 
     def dead_branches(self, live: Sequence[Checkpoint] = ()) -> set[Checkpoint]:
@@ -113,6 +132,10 @@ class Lineage:
                 else:
                     travelled.update(blocks)
         return dead
+
+
+def _order(node: Checkpoint) -> tuple[tuple[int, ...], str]:
+    return tuple(node.text.blocks), node.name
 
 
 def _extends(longer: Text, text: Text) -> bool:

@@ -10,6 +10,8 @@ from ds4ctl.cache.worth import Live, Ranking
 
 _SLACK_SHARE = 1 / 32
 _RECENT_STORES = 8
+# The log's counts and a slot's true length differ by end-of-turn tokens.
+_SAME_SLOT_TOKENS = 16
 _REASONS = {"tip": "idle", "ancestor": "superseded", "anchor": "idle", "live": "no-room"}
 
 
@@ -31,6 +33,7 @@ class _Slot:
     tokens: int
     active_at: float
     file: str | None = None
+    busy: bool = True
 
 
 class Policy:
@@ -71,23 +74,36 @@ class Policy:
 
     def stored(self, name: str, tokens: int, reason: str, time: float) -> None:
         if reason in ("cold", "continued"):
-            self.reached(name, tokens, time)
-        elif reason == "evict" and self._left_at and (node := self.lineage.nodes.get(name)):
+            slot = self._serving(tokens) or self._slot_near(tokens) or self._occupy(tokens, time)
+            self._reach(slot, name, tokens, time)
+        elif reason == "evict" and self._left_at is not None and (node := self.lineage.nodes.get(name)):
             # The file is new, but its conversation may have sat in memory for hours.
             node.active_at = self._left_at
 
     def reached(self, name: str, tokens: int, time: float) -> None:
         """The conversation being served was loaded from this checkpoint, or has just saved it."""
-        slot = next((slot for slot in reversed(self._slots) if slot.tokens >= tokens), None)
-        slot = slot or self._occupy(tokens, time)
+        self._reach(self._serving(tokens) or self._occupy(tokens, time), name, tokens, time)
+
+    def _serving(self, tokens: int) -> _Slot | None:
+        fits = [slot for slot in reversed(self._slots) if slot.busy and slot.tokens >= tokens]
+        return max(fits, key=lambda slot: slot.active_at, default=None)
+
+    def _reach(self, slot: _Slot, name: str, tokens: int, time: float) -> None:
         slot.file, slot.tokens = name, max(slot.tokens, tokens)
         self._touch(name, time)
 
     def served(self, cached_tokens: int, prompt_tokens: int, output_tokens: int, time: float) -> None:
         """A request is under way or done. A hit in memory shows only here: it never touches a file."""
-        fits = [slot for slot in self._slots if cached_tokens <= slot.tokens <= prompt_tokens + output_tokens]
-        slot = max(fits, key=lambda slot: slot.tokens) if fits else self._occupy(prompt_tokens, time)
-        slot.tokens, slot.active_at = prompt_tokens + output_tokens, time
+        end = prompt_tokens + output_tokens
+
+        def distance(slot: _Slot) -> int:
+            under_way = max(prompt_tokens - slot.tokens, slot.tokens - end, 0)
+            return min(under_way, abs(slot.tokens - cached_tokens)) if cached_tokens else under_way
+
+        slot = min(self._slots, key=lambda slot: (distance(slot), not slot.busy), default=None)
+        if slot is None or distance(slot) > _SAME_SLOT_TOKENS:
+            slot = self._occupy(prompt_tokens, time)
+        slot.tokens, slot.active_at, slot.busy = end, time, not output_tokens
 
     def restarted(self) -> None:
         for slot in self._slots:

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from ds4ctl.cache.events import Event
 from ds4ctl.cache.lineage import Checkpoint
 from ds4ctl.cache.policy import Limits, Policy
 from ds4ctl.cache.transcript import Excerpt, Transcript, Transcripts
@@ -40,8 +41,11 @@ class _File:
     hits: int = 0
 
 
-def simulate(turns: Iterable[Turn], policy: str, limits: Limits) -> Outcome:
-    server, transcripts = _Server(policy, limits), Transcripts()
+def simulate(
+    turns: Iterable[Turn], policy: str, limits: Limits, ledger: list[Event] | None = None
+) -> Outcome:
+    """`ledger` is given the events that a daemon would have recorded."""
+    server, transcripts = _Server(policy, limits, ledger), Transcripts()
     for turn in turns:
         server.serve(turn, transcripts.after(turn))
     return server.outcome
@@ -52,8 +56,9 @@ def file_size(tokens: int) -> int:
 
 
 class _Server:
-    def __init__(self, policy: str, limits: Limits) -> None:
+    def __init__(self, policy: str, limits: Limits, ledger: list[Event] | None) -> None:
         self.outcome = Outcome()
+        self._ledger = ledger
         self._governor = Policy(limits) if policy == "lineage" else None
         # Under the governor, today's server is the backstop.
         self._rule = "upstream" if self._governor else policy
@@ -68,7 +73,10 @@ class _Server:
 
     def serve(self, turn: Turn, text: Transcript) -> None:
         self._now, governor = turn.t, self._governor
-        cached = self._look_up(turn, text)
+        if governor:
+            self._govern(governor)  # Guards have lapsed since the last request.
+        live = self._live
+        cached, hit = self._look_up(turn, text)
         self._live = text
         self.outcome.requests += 1
         self.outcome.prompt_tokens += turn.prompt
@@ -88,11 +96,29 @@ class _Server:
         if governor:
             governor.served(cached, turn.prompt, turn.output, turn.t)
             self._govern(governor)
+        if self._ledger is not None:
+            source = "disk" if hit else "live" if cached else "cold"
+            common = min(live.common(text), turn.prompt) if live and source != "live" else None
+            self._record(
+                "request",
+                hit,
+                started_at=turn.t,
+                prompt_tokens=turn.prompt,
+                cached_tokens=cached,
+                output_tokens=turn.output,
+                source=source,
+                common_tokens=common,
+            )
 
-    def _look_up(self, turn: Turn, text: Transcript) -> int:
+    def _record(self, kind: str, file: _File | None, **detail: object) -> None:
+        if self._ledger is not None:
+            name, tokens = (str(file.key), file.tokens) if file else (None, None)
+            self._ledger.append(Event(self._now, kind, name, tokens, detail=detail))
+
+    def _look_up(self, turn: Turn, text: Transcript) -> tuple[int, _File | None]:
         if (live := self._live) and live.tokens:
             if live.tokens <= turn.prompt and text.key(live.tokens) == live.key(live.tokens):
-                return live.tokens
+                return live.tokens, None
             if self._governor:
                 self._governor.missed(live.tokens, turn.prompt, turn.t)
             self._store(live, live.tokens, "evict")
@@ -101,8 +127,8 @@ class _Server:
         for at in range(bisect_right(self._lengths, reach) - 1, -1, -1):
             if file := self._files.get(text.key(self._lengths[at])):
                 self._hit(file)
-                return file.tokens
-        return 0
+                return file.tokens, file
+        return 0, None
 
     def _hit(self, file: _File) -> None:
         file.hits, file.last_used = file.hits + 1, self._now
@@ -121,6 +147,7 @@ class _Server:
         if before:
             self._evict(self._ceiling - size, text, tokens)
         self._files[key] = _File(key, tokens, size, reason, self._now)
+        self._record("store", self._files[key], reason=reason)
         self._total += size
         self._files_of_length[tokens] += 1
         if self._files_of_length[tokens] == 1:
@@ -155,6 +182,7 @@ class _Server:
             self._delete(self._files[int(victim.checkpoint.name)])
 
     def _delete(self, file: _File) -> None:
+        self._record("eviction", file)
         del self._files[file.key]
         self._total -= file.size
         self._files_of_length[file.tokens] -= 1

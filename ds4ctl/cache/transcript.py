@@ -1,7 +1,7 @@
 """The simulator's stand-in for text: token counts, and where each stretch of them was first written."""
 
 from bisect import bisect_left
-from itertools import count
+from collections.abc import Sequence
 
 from ds4ctl.cache.lineage import BLOCK
 from ds4ctl.cache.workload import Turn
@@ -34,6 +34,11 @@ class Transcript:
     def key(self, tokens: int) -> int:
         return self.digest(tokens * _BYTES_PER_TOKEN)
 
+    def common(self, other: "Transcript") -> int:
+        """How many leading tokens the two have in common."""
+        lengths = range(1, min(self.tokens, other.tokens) + 1)
+        return bisect_left(lengths, True, key=lambda tokens: self.key(tokens) != other.key(tokens))
+
     def then(self, turn: Turn, stretch: int) -> "Transcript":
         """After the turn and its reply."""
         kept = min(turn.kept, turn.prompt, self.tokens)
@@ -51,12 +56,15 @@ class Transcript:
 class Transcripts:
     def __init__(self) -> None:
         self._latest: dict[str, Transcript] = {}
-        self._stretches = count(_SHARED + 1)
+        self._all: list[Transcript] = []
 
     def after(self, turn: Turn) -> Transcript:
         before = self._latest.get(turn.conversation) or Transcript([0], [_SHARED], 0, [])
-        self._latest[turn.conversation] = before.then(turn, next(self._stretches))
-        return self._latest[turn.conversation]
+        if turn.follows is not None:
+            before = self._all[turn.follows]
+        text = self._latest[turn.conversation] = before.then(turn, _SHARED + 1 + len(self._all))
+        self._all.append(text)
+        return text
 
 
 class Excerpt:
@@ -65,7 +73,7 @@ class Excerpt:
     def __init__(self, transcript: Transcript, tokens: int) -> None:
         self._transcript = transcript
         self.length = tokens * _BYTES_PER_TOKEN
-        self.blocks = transcript.blocks[: self.length // BLOCK + 1]
+        self.blocks: Sequence[int] = transcript.blocks[: self.length // BLOCK + 1]
         self.whole = transcript.digest(self.length)
         self.opening = transcript.key(transcript.opening) if transcript.opening <= tokens else None
 

@@ -1,12 +1,17 @@
-"""A timeline of requests for the simulator: one JSON object a line, as docs/cache.md describes."""
+"""A timeline of requests for the simulator: one JSON object a line, as docs/simulator.md describes."""
 
 import json
+import random
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from ds4ctl.errors import BadInput
 
 MOST_TOKENS = 10_000_000
+_HINT = (
+    'Each line is like {"t":0,"conversation":"a","system":0,"prompt":900,"kept":0,"output":50}; '
+    "see docs/simulator.md."
+)
 _COUNTS = ("system", "prompt", "output", "kept")
 
 
@@ -21,12 +26,14 @@ class Turn(NamedTuple):
     """How much of this conversation's last prompt and reply the prompt starts with."""
     shared: int = 0
     """This many leading tokens are the same in every conversation."""
+    follows: int | None = None
+    """In rebuilt history: the index of the turn that `kept` refers to, whatever its conversation."""
 
 
 def read_workload(lines: Iterable[str], name: str) -> list[Turn]:
     turns = sorted(_turns(lines, name), key=lambda turn: turn.t)
     if not turns:
-        raise BadInput(f"{name} holds no requests.", "docs/cache.md describes the format.")
+        raise BadInput(f"{name} holds no requests.", "docs/simulator.md describes the format.")
     return turns
 
 
@@ -34,13 +41,12 @@ def _turns(lines: Iterable[str], name: str) -> Iterator[Turn]:
     for number, line in enumerate(lines, 1):
         if line.strip():
             try:
-                yield _turn(json.loads(line))
+                yield _turn(json.loads(line.lstrip("\ufeff")))
             except (ValueError, RecursionError) as error:
                 problem = (
                     "it is not JSON" if isinstance(error, (json.JSONDecodeError, RecursionError)) else error
                 )
-                hint = 'Each line is like {"t":0,"conversation":"a","system":0,"prompt":900,"kept":0,"output":50}.'
-                raise BadInput(f"Request {number} of {name}: {problem}.", hint) from error
+                raise BadInput(f"Request {number} of {name}: {problem}.", _HINT) from error
 
 
 def _turn(fields: object) -> Turn:
@@ -48,12 +54,34 @@ def _turn(fields: object) -> Turn:
         raise ValueError("it is not a JSON object")
     if missing := [key for key in ("t", "conversation", *_COUNTS) if fields.get(key) is None]:
         raise ValueError(f"it lacks {', '.join(missing)}")
-    counts = {key: fields.get(key) or 0 for key in (*_COUNTS, "shared")}
+    counts = {key: 0 if fields.get(key) is None else fields[key] for key in (*_COUNTS, "shared")}
     for key, count in counts.items():
         if type(count) not in (int, float) or not 0 <= count <= MOST_TOKENS or count != int(count):
-            raise ValueError(f"{key} is {count!r}, not a whole number of tokens up to {MOST_TOKENS:,}")
+            raise ValueError(f"{key} is {count!r:.40}, not a whole number of tokens up to {MOST_TOKENS:,}")
     if type(fields["t"]) not in (int, float) or not abs(fields["t"]) < 1e12:
-        raise ValueError(f"t is {fields['t']!r}, not a number of seconds")
+        raise ValueError(f"t is {fields['t']!r:.40}, not a number of seconds")
+    if type(fields["conversation"]) not in (str, int):
+        raise ValueError("conversation is neither a string nor a whole number")
     return Turn(
         fields["t"], str(fields["conversation"]), **{key: int(count) for key, count in counts.items()}
     )
+
+
+def invent_workload(
+    seed: int, conversations: int, turns: int = 40, apart: float = 600, rewrites: float = 0.1, shared: int = 0
+) -> list[Turn]:
+    """Made-up traffic. `turns` and `apart` (seconds between starts) are means; `rewrites` is a share."""
+    rng, timeline, start = random.Random(seed), [], 0.0
+    for number in range(conversations):
+        t = start = start + rng.expovariate(1 / apart)
+        system = shared or rng.randint(1000, 12_000)
+        prompt, kept = system + rng.randint(100, 6000), 0
+        for _ in range(rng.randint(1, 2 * turns)):
+            output = round(rng.lognormvariate(5.5, 0.8))
+            timeline.append(Turn(t, str(number), system, prompt, output, kept, shared))
+            t += rng.lognormvariate(3.5, 1.5)
+            kept = prompt + output
+            if rng.random() < rewrites:
+                kept = max(kept - round(rng.lognormvariate(6.5, 1.5)), system)
+            prompt = kept + round(rng.lognormvariate(6.8, 1.1))
+    return sorted(timeline)

@@ -64,11 +64,10 @@ class Ranking:
         """Share a conversation's next request among the checkpoints that it may fall back on."""
         use, node = self._use, last
         served = 1 - _REWRITES - _DEEP_REWRITES - _RESTARTS if in_memory else 0.0
-        end = max(end, last.tokens + in_memory)
+        end = max(end, last.tokens + in_memory, 1)
         while True:
-            lost = (
-                _REWRITES / (1 + (end - node.tokens) / _USUAL_REWRITE_TOKENS)
-                + _DEEP_REWRITES * node.tokens / end
+            lost = _REWRITES / (1 + max(end - node.tokens, 0) / _USUAL_REWRITE_TOKENS) + _DEEP_REWRITES * min(
+                node.tokens / end, 1
             )
             matches = 1 - lost - (0 if node.text.opening is None else _RESTARTS)
             use[node] += rate * max(matches - served, 0)
@@ -78,7 +77,11 @@ class Ranking:
 
     def worth(self, node: Checkpoint) -> float:
         parent = self._parent[node]
-        return self._use[node] * (node.tokens - (parent.tokens if parent else 0)) / node.size
+        saved: float = node.tokens - (parent.tokens if parent else 0)
+        if parent and saved <= 0:
+            # The parent's tokens include reasoning that its text leaves out.
+            saved = node.tokens * (1 - parent.text.length / node.text.length)
+        return self._use[node] * saved / node.size
 
     def role(self, node: Checkpoint) -> str:
         if node in self._dead:

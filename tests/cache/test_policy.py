@@ -1,0 +1,171 @@
+import random
+
+import pytest
+
+from ds4ctl.cache.lineage import Checkpoint
+from ds4ctl.cache.policy import Limits, Policy
+from ds4ctl.cache.transcript import Excerpt, Transcripts
+from ds4ctl.cache.workload import Turn
+
+NOW = 100_000
+
+
+class Cache:
+    """Files take one byte a token."""
+
+    def __init__(self, budget, slots=1, shared=0, **limits):
+        self.policy = Policy(Limits(budget, **limits))
+        self.policy.slot_count = slots
+        self._shared, self._transcripts, self._texts = shared, Transcripts(), {}
+
+    def put(self, conversation, tokens, age, reason="evict", hits=0):
+        if conversation not in self._texts:
+            turn = Turn(0, conversation, 0, self._shared + 100, 20_000, 0, self._shared)
+            self._texts[conversation] = self._transcripts.after(turn)
+        text, name = Excerpt(self._texts[conversation], tokens), f"{conversation}{tokens}"
+        self.policy.add(Checkpoint(name, text, tokens, tokens, reason, hits, NOW - age, NOW - age))
+        return name
+
+    @property
+    def total(self):
+        return sum(node.size for node in self.policy.lineage.nodes.values())
+
+    def victims(self, now=NOW, spared=()):
+        return {v.checkpoint.name: v.reason for v in self.policy.victims(self.total, now, spared)}
+
+    def live(self):
+        ranking = self.policy.ranking(NOW)
+        return {name for name, node in self.policy.lineage.nodes.items() if ranking.role(node) == "live"}
+
+
+def test_the_longest_idle_goes_first_however_large():
+    cache = Cache(10_000)
+    cache.put("new", 2000, 100)
+    cache.put("mid", 2000, 1000)
+    assert cache.victims() == {}
+    cache.put("old", 7000, 50_000)
+    assert cache.victims() == {"old7000": "idle"}
+
+
+def test_an_ancestor_goes_before_its_tip():
+    cache = Cache(10_000)
+    cache.put("a", 5000, 100, "continued")
+    cache.put("a", 6000, 100)
+    assert cache.victims() == {"a5000": "superseded"}
+
+
+def test_fresh_files_use_the_overdraft_until_the_guard_lapses():
+    cache = Cache(10_000, overdraft=5000)
+    for name in "abc":
+        cache.put(name, 4000, 10)
+    assert cache.victims() == cache.victims(NOW + 49) == {}
+    assert list(cache.victims(NOW + 50).values()) == ["idle"]
+
+
+def test_the_guard_yields_where_the_server_would_evict():
+    cache = Cache(10_000)
+    for age, name in enumerate("abc"):
+        cache.put(name, 4000, age)
+    assert cache.victims() == {"c4000": "guard-yielded"}
+
+
+def test_a_hit_or_a_longer_checkpoint_ends_the_guard():
+    cache = Cache(1000, overdraft=50_000)
+    cache.put("a", 2000, 1, "continued")
+    cache.put("a", 3000, 1, "continued")
+    cache.put("b", 2000, 1, hits=1)
+    assert cache.victims().keys() == {"a2000", "b2000"}
+
+
+def test_headroom_follows_the_live_conversation():
+    cache = Cache(20_000)
+    for number in range(8):
+        cache.put(f"c{number}-", 2000, 100 + number)
+    assert cache.victims() == {}
+    cache.policy.served(0, 7000, 100, NOW)
+    assert cache.victims().keys() == {"c7-2000", "c6-2000"}
+
+
+def test_a_small_cache_is_not_emptied_for_headroom():
+    cache = Cache(5000)
+    cache.put("a", 4000, 1000)
+    cache.policy.served(0, 4500, 100, NOW)
+    assert cache.victims() == {}
+
+
+def test_a_conversation_served_from_memory_keeps_its_old_file():
+    cache = Cache(13_000)
+    name = cache.put("live", 4000, 9000, hits=1)
+    cache.put("b", 4000, 3000)
+    cache.put("c", 4000, 2000)
+    cache.policy.reached(name, 4000, NOW - 9000)
+    cache.policy.served(4000, 4100, 100, NOW)
+    assert cache.victims().keys() == {"b4000"}
+
+
+def test_a_shared_system_prompt_outlasts_idle_conversations():
+    cache = Cache(22_000, shared=5000)
+    cache.put("a", 5000, 600, "cold", hits=3)
+    for age, name in enumerate("abcd"):
+        cache.put(name, 8000, 500 - age * 100)
+    assert list(cache.victims()) == ["a8000", "b8000", "c8000"]
+
+
+def test_each_slot_keeps_its_own_conversation():
+    cache = Cache(100_000, slots=3)
+    policy = cache.policy
+    a, b = cache.put("a", 5000, 500), cache.put("b", 3000, 500)
+    for name, tokens in ((a, 5000), (b, 3000)):
+        policy.reached(name, tokens, NOW)
+        policy.served(tokens, tokens + 200, 0, NOW)
+        policy.served(tokens, tokens + 200, 50, NOW)
+    policy.served(0, 9000, 0, NOW)
+    c = cache.put("c", 2000, 0, "cold")
+    policy.stored(c, 2000, "cold", NOW)
+    policy.served(0, 9000, 50, NOW)
+    policy.served(3250, 6000, 50, NOW)
+    assert cache.live() == {a, b, c}
+    policy.missed(5250, 700, NOW)
+    assert cache.live() == {b, c}
+    policy.restarted()
+    assert cache.live() == set()
+
+
+def test_hidden_reasoning_can_give_a_prefix_more_tokens_than_its_extension():
+    cache = Cache(6000)
+    prefix, tip = cache.put("a", 2000, 100, "continued"), cache.put("a", 5000, 100)
+    nodes = cache.policy.lineage.nodes
+    nodes[prefix].tokens = 5250
+    assert cache.policy.ranking(NOW).worth(nodes[tip]) > 0
+
+
+@pytest.mark.parametrize("seed", range(200))
+def test_promises_hold_for_any_cache(seed):
+    rng = random.Random(seed)
+    cache = Cache(rng.randint(2000, 80_000), shared=rng.choice([0, 3000]), overdraft=rng.choice([0, 9000]))
+    policy, limits = cache.policy, cache.policy.limits
+    for _ in range(rng.randint(1, 20)):
+        age, reason = rng.choice([0, 30, 59, 60, 5000]), rng.choice(["cold", "continued", "evict"])
+        cache.put(rng.choice("abcde"), rng.randint(600, 9000), age, reason, rng.choice([0, 0, 2]))
+    policy.served(0, rng.randint(1, 9000), 10, NOW)
+    nodes = policy.lineage.nodes
+    spared = {name for name in nodes if rng.random() < 0.15}
+    guarded = {
+        name
+        for name, node in nodes.items()
+        if NOW - node.created_at < 60 and not node.hits and not (node.reason == "continued" and node.children)
+    }
+    victims = cache.victims(spared=spared)
+    assert not spared & victims.keys()
+    assert {name for name, reason in victims.items() if reason == "guard-yielded"} == guarded & victims.keys()
+    needed, wanted = policy.headroom()
+    assert needed <= wanted <= limits.budget // 2
+    must_stay = sum(nodes[name].size for name in guarded | spared)
+    for name in filter(guarded.__contains__, victims):
+        assert must_stay + needed > limits.budget + limits.overdraft
+        must_stay -= nodes[name].size
+    left = nodes.keys() - victims.keys()
+    size = sum(nodes[name].size for name in left)
+    assert size <= limits.budget - wanted or left <= guarded | spared or len(left - spared) == 1
+    assert size <= limits.budget + limits.overdraft or left <= spared
+    assert not victims or size + nodes[list(victims)[-1]].size > limits.budget - wanted

@@ -1,0 +1,74 @@
+import pytest
+
+from ds4ctl.cache.chronicle import Chronicle
+from ds4ctl.cache.policy import Limits
+from ds4ctl.cache.replay import rebuild, recommend
+from ds4ctl.cache.simulator import simulate
+from ds4ctl.cache.workload import invent_workload
+from ds4ctl.ds4.log import LogParser
+from ds4ctl.units import GIB
+from tests.support.captures import capture_log, capture_truth
+
+
+def ledger_of(capture, names_stores):
+    truth, chronicle = capture_truth(capture), Chronicle()
+    lines = capture_log(capture).decode().splitlines()
+    events = chronicle.fold(LogParser(truth["runs"][-1]["started_at"] + 3600).parse(lines))
+    names = (
+        name
+        for number, run in enumerate(truth["runs"], 1)
+        for step in (*(request for request in truth["requests"] if request["run"] == number), run["at_stop"])
+        for name in step.get("stored", ())
+    )
+    for event in events:
+        # The daemon names a store from the directory, which a log alone cannot.
+        event.file = next(names) if event.kind == "store" and names_stores else event.file and event.file[:12]
+    return events + chronicle.end_run()
+
+
+def previous_turns(conversations):
+    latest = {}
+    for number, conversation in enumerate(conversations):
+        yield latest.get(conversation)
+        latest[conversation] = number
+
+
+def share_linked_rightly(turns, conversations):
+    pairs = zip(previous_turns(t.conversation for t in turns), previous_turns(conversations), strict=True)
+    return sum(ours == true for ours, true in pairs) / len(turns)
+
+
+# Without names, the conversations of pr159 cannot be told apart: they are all of one length.
+@pytest.mark.parametrize(("scenario", "names_stores"), [("mixed", True), ("mixed", False), ("pr159", True)])
+@pytest.mark.parametrize("era", ["original", "guard", "may", "august"])
+def test_conversations_are_found_in_real_logs(era, scenario, names_stores):
+    truth = capture_truth(f"{era}-{scenario}")
+    replay = rebuild(ledger_of(f"{era}-{scenario}", names_stores))
+    requests = [request for request in truth["requests"] if "engine_prompt_tokens" in request]
+    assert [turn.prompt for turn in replay.turns] == [request["engine_prompt_tokens"] for request in requests]
+    share = share_linked_rightly(replay.turns, [request["conversation"] for request in requests])
+    rule = {"august": "upstream", "guard": "guard"}.get(era, "original")
+    ratio = (
+        simulate(replay.turns, rule, Limits(truth["budget_bytes"])).prefilled_tokens / replay.prefilled_tokens
+    )
+    print(f"{era}-{scenario} {names_stores}: {share:.0%} linked rightly, {ratio:.2f} of the real prefill")
+    assert share >= 0.8
+    assert ratio == pytest.approx(1, abs=0.07 if names_stores else 0.15)
+
+
+@pytest.mark.parametrize("shared", [0, 15_000])
+@pytest.mark.parametrize("recorded_under", ["upstream", "lineage"])
+def test_a_round_trip_predicts_other_budgets(recorded_under, shared):
+    turns, ledger = invent_workload(3, 16, turns=25, apart=300, shared=shared), []
+    recorded = simulate(turns, recorded_under, Limits(4 * GIB), ledger)
+    replay = rebuild(ledger)
+    assert replay.prefilled_tokens == recorded.prefilled_tokens
+    assert share_linked_rightly(replay.turns, [turn.conversation for turn in turns]) >= 0.9
+    for budget in (4 * GIB, 16 * GIB):
+        ours, true = (simulate(t, "lineage", Limits(budget)).prefilled_tokens for t in (replay.turns, turns))
+        assert ours == pytest.approx(true, rel=0.2)
+
+
+def test_the_smallest_budget_near_unlimited_is_recommended():
+    assert recommend({4: 300, 8: 109, 16: 100}, unlimited=100) == 8
+    assert recommend({4: 300, 8: 111}, unlimited=100) is None

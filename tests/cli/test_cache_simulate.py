@@ -1,0 +1,88 @@
+import gzip
+import json
+
+import pytest
+
+from ds4ctl.cache.database import Database
+from ds4ctl.cache.policy import Limits
+from ds4ctl.cache.simulator import simulate
+from ds4ctl.cache.workload import invent_workload
+from ds4ctl.home import Home
+from ds4ctl.units import GIB
+from tests.support.command import ds4ctl, ds4ctl_json
+
+TURNS = invent_workload(1, 6, turns=10, apart=60)
+TEXT = "".join(json.dumps(turn._asdict()) + "\n" for turn in TURNS)
+ONE = ("--budget", "1GiB", "--policy", "lineage")
+
+
+@pytest.fixture
+def workload(tmp_path):
+    path = tmp_path / "workload.jsonl"
+    path.write_text(TEXT)
+    return path
+
+
+def test_one_budget_and_policy_give_one_object_however_the_file_comes(workload, tmp_path):
+    row = ds4ctl_json("cache", "simulate", "-", *ONE, "--dir", tmp_path, input=TEXT)
+    assert row["prefilled_tokens"] == simulate(TURNS, "lineage", Limits(GIB)).prefilled_tokens
+    assert 0 < row["peak_bytes"] <= GIB < row["written_bytes"]
+    assert row["estimate"] is False
+    workload.write_bytes(gzip.compress(TEXT.replace("\n", "\r\n").encode("utf-8-sig")))
+    assert ds4ctl_json("cache", "simulate", workload, *ONE) == row
+
+
+def test_several_give_a_list_or_a_chart(workload):
+    args = (
+        "cache",
+        "simulate",
+        workload,
+        "--budget",
+        "1GiB,2 GiB",
+        "--policy",
+        "lru",
+        "--policy",
+        "unlimited",
+    )
+    rows = ds4ctl_json(*args)
+    assert [(r["policy"], r["budget_bytes"]) for r in rows] == [
+        ("lru", GIB),
+        ("lru", 2 * GIB),
+        ("unlimited", None),
+    ]
+    assert f"{rows[0]['prefilled_tokens']:,}  {'#' * 24}" in ds4ctl(*args).stdout
+
+
+@pytest.mark.parametrize(
+    ("args", "text", "complaint"),
+    [
+        (["absent.jsonl"], "", "Cannot read absent.jsonl"),
+        (["-"], "", "holds no requests"),
+        (["-"], TEXT + "{", f"Request {len(TURNS) + 1} of standard input"),
+        (["-"], TEXT.replace('"kept": 0', '"kept": -1'), "kept is -1"),
+        (["-", "--budget", "16"], TEXT, "has no unit"),
+        (["-", "--policy", "best"], TEXT, "Choose from original"),
+        (["-", "--guard-seconds", "nan"], TEXT, "--guard-seconds"),
+        (["--dir", "."], "", "no history of requests"),
+    ],
+    ids=range(8),
+)
+def test_bad_input_is_named(args, text, complaint):
+    assert complaint in ds4ctl("cache", "simulate", *args, input=text, expect=2).stderr
+
+
+def test_the_nodes_own_history_gives_an_estimate_and_a_budget():
+    assert "no history" in ds4ctl("cache", "simulate", expect=1).stderr
+    home, ledger = Home.find(), []
+    real = simulate(TURNS, "upstream", Limits(GIB), ledger)
+    home.create()
+    database = Database(home.database)
+    database.save({}, ledger, {}, None)
+    database.close()
+    text = ds4ctl("cache", "simulate").stdout
+    assert text.startswith(f"Estimate from {len(TURNS)} requests")
+    assert f"really prefilled {real.prefilled_tokens:,}" in text
+    assert "Recommended budget: 4.0 GiB" in text
+    rows = ds4ctl_json("cache", "simulate")
+    assert all(row["estimate"] for row in rows)
+    assert [(r["policy"], r["budget_bytes"]) for r in rows if r["recommended"]] == [("lineage", 4 * GIB)]
