@@ -44,6 +44,8 @@ class Make:
     variables: Mapping[str, str]
     server_env: Mapping[str, str] = field(default_factory=dict)
     """The binary may need these to start at all, as with LD_LIBRARY_PATH."""
+    beside_server: bool = False
+    """Whether a server is running, which the build must neither slow down nor starve of memory."""
     jobs: int = min(os.cpu_count() or 1, _MOST_JOBS)
 
     def build(self, tree: Path, backend: str, log: Path, what: str, *, force: bool = False) -> None:

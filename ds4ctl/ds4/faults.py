@@ -17,8 +17,12 @@ class Cause(StrEnum):
     MISSING_MODEL = "missing-model"
     LOCK_HELD = "lock-held"
     PORT_TAKEN = "port-taken"
+    CACHE_UNUSABLE = "cache-unusable"
     OUT_OF_MEMORY = "out-of-memory"
     CRASH = "crash"
+
+
+_PASSING = (Cause.MISSING_MODEL, Cause.LOCK_HELD, Cause.PORT_TAKEN, Cause.CACHE_UNUSABLE)
 
 
 @dataclass(frozen=True)
@@ -27,11 +31,13 @@ class Failure:
     reason: str
     hint: str = ""
     log: tuple[str, ...] = ()
+    may_clear: bool = False
+    """For a cause that usually lasts: this case can be looked at again without starting the server."""
 
     @property
     def passes(self) -> bool:
         """Whether it is down to the surroundings, which may change with no help from us."""
-        return self.cause in (Cause.MISSING_MODEL, Cause.LOCK_HELD, Cause.PORT_TAKEN)
+        return self.may_clear or self.cause in _PASSING
 
     @property
     def is_crash(self) -> bool:
@@ -88,6 +94,14 @@ def explain_exit(code: int | None, lines: Sequence[str], had_served: bool) -> Fa
         reason = own[-1][1] if own else "the server refused its arguments"
         return Failure(Cause.BAD_FLAG, reason, _CORRECT_FLAGS, tail)
     return Failure(Cause.CRASH, describe_exit(code), "`ds4ctl logs` shows its last words.", tail)
+
+
+def explain_refusal(code: int, lines: Sequence[str]) -> Failure | None:
+    """A bad flag, but only on the server's own word: a shell or a held lock exits with 2 as well."""
+    if code != 2 or not any(map(_OWN_LINE.match, lines)):
+        return None
+    failure = explain_exit(code, lines, had_served=False)
+    return failure if failure.cause == Cause.BAD_FLAG else None
 
 
 def out_of_memory(reason: str, log: tuple[str, ...]) -> Failure:
