@@ -1,0 +1,124 @@
+"""Runs `alerts.command`: one at a time, for a limited time, and seldom for any one subject."""
+
+import asyncio
+import json
+import logging
+import math
+import os
+import signal
+import socket
+import subprocess
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from ds4ctl.daemon.tasks import Changes, start_task
+from ds4ctl.text import one_line, plain
+
+_CLOSING_SECONDS = 2
+_KEPT_STDERR = 300
+_LONGEST_MESSAGE = 4000
+
+log = logging.getLogger(__name__)
+
+
+class Notifier:
+    def __init__(
+        self, command: Callable[[], Sequence[str]], folder: Path, limit: float = 30, quiet: float = 300
+    ) -> None:
+        """A run is killed after `limit` seconds. A subject is sent at most once in `quiet` seconds."""
+        self._command, self._folder, self._limit, self._quiet = command, folder, limit, quiet
+        self._waiting: dict[str, dict[str, Any]] = {}
+        self._sent_at: dict[str, float] = {}
+        self._arrivals = Changes()
+        self._closing = False
+        self._task: asyncio.Task[None] | None = None
+
+    def send(self, subject: str, message: str) -> None:
+        """An alert that must wait its turn is merged with later ones, so the last word is never lost."""
+        if not self._command():
+            return
+        self._waiting[subject] = {
+            "time": round(time.time(), 3),
+            "host": socket.gethostname(),
+            "alert": subject,
+            "message": plain(message)[:_LONGEST_MESSAGE],
+            "count": self._waiting.get(subject, {}).get("count", 0) + 1,
+        }
+        if self._task is None or self._task.done():
+            self._task = start_task(self._deliver())
+        self._arrivals.announce()
+
+    async def close(self) -> None:
+        """What still waits gets a moment to go out."""
+        self._closing = True
+        self._arrivals.announce()
+        if self._task:
+            await asyncio.wait([self._task], timeout=_CLOSING_SECONDS)
+            if self._task.cancel():
+                log.warning("alerts.command was cut short, since the daemon is ending")
+                await asyncio.wait([self._task])
+
+    def _due(self, subject: str) -> float:
+        return self._sent_at.get(subject, -math.inf) + self._quiet
+
+    async def _deliver(self) -> None:
+        while self._waiting:
+            subject = min(self._waiting, key=self._due)
+            if not self._closing and (wait := self._due(subject) - time.monotonic()) > 0:
+                await self._arrivals.wait(wait)
+                continue
+            alert = self._waiting.pop(subject)
+            if command := self._command():
+                self._sent_at[subject] = time.monotonic()
+                if failure := await self._run(command, json.dumps(alert).encode() + b"\n"):
+                    log.warning("alerts.command failed for the alert %s: %s", subject, one_line(failure))
+
+    async def _run(self, command: Sequence[str], alert: bytes) -> str | None:
+        """Returns what went wrong."""
+        try:
+            transport, run = await asyncio.get_running_loop().subprocess_exec(
+                _Run,
+                os.path.expanduser(command[0]),
+                *command[1:],
+                stdout=subprocess.DEVNULL,
+                cwd=self._folder,
+                # With this, it could speak to systemd in our name.
+                env={name: value for name, value in os.environ.items() if name != "NOTIFY_SOCKET"},
+                start_new_session=True,
+            )
+        except (OSError, ValueError) as error:
+            return str(error)
+        try:
+            stdin: Any = transport.get_pipe_transport(0)
+            stdin.write(alert)
+            stdin.close()
+            async with asyncio.timeout(self._limit):
+                await run.exited.wait()
+        except TimeoutError:
+            return f"it was killed after {self._limit:g} s"
+        finally:
+            if not run.exited.is_set():
+                with suppress(OSError):
+                    os.killpg(transport.get_pid(), signal.SIGKILL)
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(run.exited.wait(), 1)
+            transport.close()
+        code, said = transport.get_returncode(), run.stderr.decode(errors="replace").strip()
+        return f"exit code {code}{f': {said}' if said else ''}" if code else None
+
+
+class _Run(asyncio.SubprocessProtocol):
+    """asyncio's own Process waits for the pipes too, which a child left in the background holds open."""
+
+    def __init__(self) -> None:
+        self.exited = asyncio.Event()
+        self.stderr = b""
+
+    def pipe_data_received(self, fd: int, data: bytes) -> None:
+        self.stderr = (self.stderr + data)[-_KEPT_STDERR:]
+
+    def process_exited(self) -> None:
+        self.exited.set()

@@ -1,0 +1,153 @@
+"""Memory, swap, CPU and disk. Each figure that cannot be had is None, whatever becomes of the others."""
+
+import os
+import re
+import struct
+import sys
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+import psutil
+
+from ds4ctl.units import KIB
+
+T = TypeVar("T")
+
+_SHORTEST_CPU_SPAN = 1
+# struct rusage_info_v0: a UUID, seven counters, ri_phys_footprint, and two more.
+_RUSAGE_FOOTPRINT = struct.Struct("72xQ16x")
+
+
+def attempt(read: Callable[[], T]) -> T | None:
+    """Drivers, sandboxes and bindings fail in too many ways to list."""
+    try:
+        return read()
+    except Exception:
+        return None
+
+
+@dataclass(frozen=True)
+class Machine:
+    cpu_percent: float | None = None
+    memory_total_bytes: int | None = None
+    memory_available_bytes: int | None = None
+    swap_total_bytes: int | None = None
+    swap_used_bytes: int | None = None
+
+
+@dataclass(frozen=True)
+class Usage:
+    """One process's share."""
+
+    cpu_percent: float | None = None
+    resident_bytes: int | None = None
+    private_bytes: int | None = None
+    """What it allocated, in RAM or swapped out. The pages of a mapped model are not counted."""
+
+
+@dataclass(frozen=True)
+class Disk:
+    total_bytes: int | None = None
+    free_bytes: int | None = None
+
+
+class _Rate:
+    """Busy time as a percentage of elapsed time, between one call and the next."""
+
+    def __init__(self) -> None:
+        self._before: tuple[float, float] | None = None
+        self._percent: float | None = None
+
+    def update(self, busy: float, elapsed: float) -> float | None:
+        if self._before:
+            span = elapsed - self._before[1]
+            if 0 <= span < _SHORTEST_CPU_SPAN:
+                return self._percent
+            self._percent = round(100 * max(busy - self._before[0], 0) / span, 1) if span > 0 else None
+        self._before = busy, elapsed
+        return self._percent
+
+
+class MachineReader:
+    def __init__(self) -> None:
+        # psutil.cpu_percent keeps its last call for each thread, and begins with a 0.
+        self._rate = _Rate()
+
+    def read(self) -> Machine:
+        memory, swap = attempt(psutil.virtual_memory), attempt(psutil.swap_memory)
+        return Machine(
+            attempt(self._cpu),
+            memory.total if memory else None,
+            memory.available if memory else None,
+            swap.total if swap else None,
+            swap.used if swap else None,
+        )
+
+    def _cpu(self) -> float | None:
+        times, cores = psutil.cpu_times()._asdict(), os.cpu_count() or 1
+        # Linux counts a guest's time in `user` and `nice` as well.
+        total = sum(seconds for name, seconds in times.items() if not name.startswith("guest"))
+        return self._rate.update((total - times["idle"] - times.get("iowait", 0)) / cores, total / cores)
+
+
+class UsageReader:
+    def __init__(self) -> None:
+        self._pid: int | None = None
+        self._rate = _Rate()
+
+    def read(self, pid: int | None) -> Usage:
+        if pid != self._pid:
+            self._pid, self._rate = pid, _Rate()
+        process = attempt(lambda: psutil.Process(pid)) if pid else None
+        if process is None:
+            return Usage()
+        return Usage(
+            attempt(lambda: self._rate.update(sum(process.cpu_times()[:2]), time.monotonic())),
+            attempt(lambda: process.memory_info().rss or None),
+            attempt(lambda: _private_bytes(process) or None),
+        )
+
+
+def _private_bytes(process: psutil.Process) -> int | None:
+    """psutil's `uss` counts mapped files, and walks every page of the model to do it."""
+    if sys.platform == "linux":
+        return private_in_status(Path(f"/proc/{process.pid}/status").read_bytes())
+    import ctypes
+
+    usage = ctypes.create_string_buffer(_RUSAGE_FOOTPRINT.size)
+    if ctypes.CDLL("/usr/lib/libproc.dylib").proc_pid_rusage(process.pid, 0, usage):
+        return None
+    return int(_RUSAGE_FOOTPRINT.unpack(usage.raw)[0])
+
+
+def private_in_status(status: bytes) -> int | None:
+    sizes = dict(re.findall(rb"^(RssAnon|VmSwap):\s+(\d+) kB", status, re.MULTILINE))
+    return sum(map(int, sizes.values())) * KIB if b"RssAnon" in sizes else None
+
+
+def read_disk(path: Path) -> Disk:
+    """Of the file system that holds the path, or will once it is made."""
+    for place in (path, *path.parents):
+        try:
+            usage = psutil.disk_usage(str(place))
+        except (FileNotFoundError, NotADirectoryError):
+            continue
+        except OSError:
+            break
+        return Disk(usage.total, usage.free) if usage.total else Disk()
+    return Disk()
+
+
+def why_unwritable(directory: Path) -> str | None:
+    """What keeps files from being made there. None for a directory that is merely yet to be made."""
+    with suppress(OSError):
+        place = next(place for place in (directory, *directory.parents) if os.path.lexists(place))
+        if not place.is_dir():
+            return f"{place} is not a directory"
+        if not os.access(place, os.W_OK | os.X_OK):
+            return f"{place} is not writable"
+    return None
