@@ -9,6 +9,8 @@ from ds4ctl.cli.options import current_home, home_option, json_option
 from ds4ctl.cli.output import note, print_json, say
 from ds4ctl.daemon.background import await_exit, find_daemon, start_daemon
 from ds4ctl.daemon.client import call
+from ds4ctl.daemon.service.installed import find_service, replace_daemon, start_service
+from ds4ctl.daemon.service.manager import NoManager, Service
 from ds4ctl.errors import Failed
 from ds4ctl.home import Home
 
@@ -20,6 +22,7 @@ def up(as_json: bool) -> None:
     """Start the daemon in the background, and wait until the server answers.
 
     The first time, this clones and builds ds4. Ctrl-C ends only the waiting.
+    If a service is installed, it starts that.
 
     \b
     Example:
@@ -29,8 +32,20 @@ def up(as_json: bool) -> None:
     if find_daemon(home):
         _show(call(home, "start", note), as_json)
     else:
-        start_daemon(home)
+        _start_daemon(home)
         _show(call(home, "start", note, retry=False), as_json)
+
+
+def _start_daemon(home: Home) -> None:
+    if service := find_service(home):
+        from ds4ctl.daemon.good_config import config_for_start
+
+        # A config that the daemon would refuse is bad input, and no reason to set the service retrying.
+        config_for_start(home)
+        note(f"Starting {service.name}, with the environment that `ds4ctl service install` gave it.")
+        start_service(service)
+    else:
+        start_daemon(home)
 
 
 @click.command()
@@ -38,21 +53,40 @@ def up(as_json: bool) -> None:
 def down() -> None:
     """Stop the server, letting it save its conversation, and then the daemon.
 
+    An installed service is stopped too, until `up` or the next boot.
+
     \b
     Example:
       ds4ctl down
     """
     home = current_home()
+    stopped = stop_both(home, find_service(home))
+    say("The server and the daemon have stopped." if stopped else "Nothing is running.")
+
+
+def stop_both(home: Home, service: Service | None) -> bool:
+    """Whether anything was running. A daemon started by hand may be there beside an installed service."""
+    stopped = service is not None and _stop_service(service)
     if pid := find_daemon(home):
         call(home, "down", note)
         await_exit(home, pid)
-    elif not _stop_orphan(home):
-        say("Nothing is running.")
-        return
-    say("The server and the daemon have stopped.")
+        return True
+    return stop_orphan(home) or stopped
 
 
-def _stop_orphan(home: Home) -> bool:
+def _stop_service(service: Service) -> bool:
+    try:
+        if not service.standing().active:
+            return False
+    except NoManager as error:
+        note(f"Warning: {error.message} If {service.name} is active, it will start the daemon again.")
+        return False
+    note(f"Stopping {service.name}, which waits for the server to save its conversation.")
+    service.stop()
+    return True
+
+
+def stop_orphan(home: Home) -> bool:
     """A daemon that was killed leaves its server running."""
     from ds4ctl.daemon.main import run_daemon
     from ds4ctl.daemon.record import NodeRecord
@@ -117,9 +151,12 @@ def _restart_daemon(home: Home) -> Any:
     # A config that the next daemon would refuse must not cost us this one.
     load_config(home.config)
     was_serving = call(home, "status")["server"]["state"] == "serving"
-    call(home, "detach")
-    await_exit(home, pid)
-    start_daemon(home)
+    if service := find_service(home):
+        replace_daemon(service, pid)
+    else:
+        call(home, "detach")
+        await_exit(home, pid)
+        start_daemon(home)
     return call(home, "start", note, retry=False) if was_serving else call(home, "status")
 
 

@@ -22,6 +22,7 @@ _MODULES = {
     "stop": "lifecycle",
     "restart": "lifecycle",
     "daemon": "lifecycle",
+    "service": "service",
     "logs": "history",
     "events": "history",
     "report": "report",

@@ -5,7 +5,9 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
 
 from ds4ctl.daemon.client import call
 from ds4ctl.errors import Failed, NotRunning, from_exit_code
@@ -16,9 +18,18 @@ _POLL_SECONDS = 0.02
 _PATIENCE_SECONDS = 60
 
 
-def daemon_command(home: Home) -> list[str]:
+def own_command(home: Home) -> list[str]:
     where = ["--home", str(home.state)] if home.is_one_folder else []
-    return [sys.executable, "-m", "ds4ctl", *where, "daemon"]
+    return [sys.executable, "-m", "ds4ctl", *where]
+
+
+def daemon_command(home: Home) -> list[str]:
+    return [*own_command(home), "daemon"]
+
+
+def start_error_file(home: Home) -> Path:
+    """Why the latest daemon refused to start. Under a service, its stderr does not reach `up`."""
+    return home.logs / "start-error.txt"
 
 
 def start_daemon(home: Home, env: Mapping[str, str] | None = None) -> subprocess.Popen[bytes]:
@@ -35,7 +46,7 @@ def start_daemon(home: Home, env: Mapping[str, str] | None = None) -> subprocess
             start_new_session=True,
         )
         while not (pid := _ping(home)):
-            if child.poll() is not None and not _is_locked(home):
+            if child.poll() is not None and not _is_locked(home.daemon_lock):
                 errors.seek(0)
                 message = errors.read().decode(errors="replace").strip().removeprefix("Error: ")
                 raise from_exit_code(child.returncode, message or "The daemon exited as it started.", "")
@@ -52,7 +63,7 @@ def start_daemon(home: Home, env: Mapping[str, str] | None = None) -> subprocess
 def find_daemon(home: Home) -> int | None:
     """The daemon's pid. One that holds the lock but does not answer is coming or going, and is waited for."""
     deadline = time.monotonic() + _PATIENCE_SECONDS
-    while not (pid := _ping(home)) and home.daemon_lock.exists() and _is_locked(home):
+    while not (pid := _ping(home)) and _is_locked(home.daemon_lock):
         if time.monotonic() > deadline:
             raise _silent(home)
         time.sleep(_POLL_SECONDS)
@@ -85,9 +96,31 @@ def await_exit(home: Home, pid: int) -> None:
         pass
 
 
-def _is_locked(home: Home) -> bool:
+@contextmanager
+def keeping_server(home: Home) -> Iterator[None]:
+    """Meanwhile, SIGTERM ends the daemon alone. It is a lock, so that it cannot outlast its holder."""
+    lock = try_lock(_handover_lock(home))
+    if lock is None:
+        raise Failed("Another command is replacing the daemon.", "Try again when it has finished.")
     try:
-        descriptor = try_lock(home.daemon_lock)
+        yield
+    finally:
+        os.close(lock)
+
+
+def is_keeping_server(home: Home) -> bool:
+    return _is_locked(_handover_lock(home))
+
+
+def _handover_lock(home: Home) -> Path:
+    return home.state / "handover.lock"
+
+
+def _is_locked(path: Path) -> bool:
+    try:
+        if not path.exists():
+            return False
+        descriptor = try_lock(path)
     except OSError:
         return False
     if descriptor is not None:

@@ -12,10 +12,13 @@ from pathlib import Path
 
 from ds4ctl.config.load import load_config
 from ds4ctl.config.settings import Config, ServerSettings
+from ds4ctl.daemon.background import is_keeping_server, start_error_file
 from ds4ctl.daemon.control import ControlServer
+from ds4ctl.daemon.good_config import config_for_start, keep_copy
 from ds4ctl.daemon.node import Node
 from ds4ctl.daemon.operations import Operations
 from ds4ctl.daemon.record import NodeRecord
+from ds4ctl.daemon.service.notify import Notifier
 from ds4ctl.daemon.tasks import start_task
 from ds4ctl.errors import BadInput, Failed
 from ds4ctl.files import try_lock
@@ -29,7 +32,16 @@ log = logging.getLogger(__name__)
 
 def run_daemon(home: Home, log_to_stderr: bool, only_stop: bool = False) -> None:
     """With `only_stop`, it adopts a server that was left running, stops it properly, and ends."""
-    config = _config_for_stopping(home) if only_stop else load_config(home.config)
+    try:
+        _run(home, log_to_stderr, only_stop)
+    except (Failed, OSError) as error:
+        with suppress(OSError):
+            start_error_file(home).write_text(str(error), errors="replace")
+        raise
+
+
+def _run(home: Home, log_to_stderr: bool, only_stop: bool) -> None:
+    config, warning = (_config_for_stopping(home), None) if only_stop else config_for_start(home)
     home.create()
     lock = _take_lock(home)
     try:
@@ -37,7 +49,7 @@ def run_daemon(home: Home, log_to_stderr: bool, only_stop: bool = False) -> None
             os.ftruncate(lock, 0)
             os.write(lock, b"%d\n" % os.getpid())
         _start_logging(home, log_to_stderr)
-        asyncio.run(_live(home, config, only_stop))
+        asyncio.run(_live(home, config, warning, only_stop))
     finally:
         os.close(lock)
 
@@ -71,7 +83,18 @@ def _start_logging(home: Home, to_stderr: bool) -> None:
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s", handlers=handlers)
 
 
-async def _live(home: Home, config: Config, only_stop: bool) -> None:
+async def _copy_each_config(node: Node) -> None:
+    """A reload or a new pin replaces `node.config`. A stale copy would take the server back to the old one."""
+    copied = None
+    while True:
+        if node.config is not copied:
+            copied = node.config
+            keep_copy(node.home)
+        await node.changes.wait()
+
+
+async def _live(home: Home, config: Config, config_warning: str | None, only_stop: bool) -> None:
+    notifier = Notifier(os.environ)
     node = Node(home, config, NodeRecord.load(home.record))
     operations = Operations(node)
     control = ControlServer(home.socket, operations, node.on_progress)
@@ -81,7 +104,8 @@ async def _live(home: Home, config: Config, only_stop: bool) -> None:
             await operations.reload()
 
     def shut_down(why: str) -> None:
-        start_task(operations.down(why))
+        start_task(notifier.ask_for_time())
+        start_task(operations.detach() if is_keeping_server(home) else operations.down(why))
 
     loop = asyncio.get_running_loop()
     loop.add_signal_handler(signal.SIGHUP, lambda: start_task(reload()))
@@ -91,9 +115,15 @@ async def _live(home: Home, config: Config, only_stop: bool) -> None:
         await control.open()
         log.info("daemon %d is up in %s", os.getpid(), home.state)
         node.warn("record", node.record.problem)
+        node.warn("config", config_warning)
         operations.begin(start=not only_stop)
         if only_stop:
             shut_down("ds4ctl down")
+        else:
+            start_task(notifier.stay_alive())
+            start_task(_copy_each_config(node))
+            with suppress(OSError):
+                start_error_file(home).unlink()
         await operations.finished.wait()
         await control.close()
     finally:

@@ -1,0 +1,1 @@
+"""Running the daemon under systemd or launchd."""
