@@ -5,11 +5,12 @@ import re
 import shlex
 import shutil
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import BinaryIO
 
+from ds4ctl.build import headroom
 from ds4ctl.build.backend import make_target
 from ds4ctl.build.store import BINARY
 from ds4ctl.errors import BadInput, Failed
@@ -47,19 +48,24 @@ class Make:
     beside_server: bool = False
     """Whether a server is running, which the build must neither slow down nor starve of memory."""
     jobs: int = min(os.cpu_count() or 1, _MOST_JOBS)
+    available_memory: Callable[[], int | None] = headroom.available_memory
 
     def build(self, tree: Path, backend: str, log: Path, what: str, *, force: bool = False) -> None:
         """Leave a fresh binary that answers --help in `tree`, or raise. `force` trusts no object file."""
         command = self._command(tree, backend, force)
-        self.job.report(f"Building {what} for {backend}; the log is {log}")
+        self._mind_memory(what)
+        manner = f" beside the server (low priority, {command[1]})" if self.beside_server else ""
+        self.job.report(f"Building {what} for {backend}{manner}; the log is {log}")
         log.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         with log.open("wb", buffering=0) as file:
             progress = _Progress(self.job, file)
             try:
-                problem = self._compile(command, tree, progress) or self._try_help(tree, progress)
+                problem = self._compile(command, tree, progress, what) or self._try_help(tree, progress)
             except TimedOut as error:
                 problem = error.message.removesuffix(".")
         if problem:
+            if self.beside_server and headroom.was_starved(_tail(log)):
+                raise headroom.ShortOfMemory(what, f"the compiler ran out of memory (see {log})")
             hint = f"The whole log is {log}"
             if backend == "metal" and os.uname().sysname != "Darwin":
                 hint = f"Metal needs macOS; change build.backend. {hint}"
@@ -76,22 +82,33 @@ class Make:
         if not (makefile := next(filter(Path.is_file, makefiles), None)):
             raise BuildFailed("This source has no Makefile.", "Check that it is ds4.")
         target = make_target(makefile.read_text(errors="replace"), backend, self.variables)
+        jobs = self.jobs
+        if self.beside_server:
+            jobs = headroom.affordable_jobs(self.available_memory(), backend, jobs)
         return [
-            *("make", f"-j{self.jobs}"),
+            *("make", f"-j{jobs}"),
             *(["-B"] if force else []),
             *([target] if target else []),
             *(f"{name}={value}" for name, value in sorted(self.variables.items())),
         ]
 
-    def _compile(self, command: list[str], tree: Path, progress: "_Progress") -> str | None:
+    def _mind_memory(self, what: str) -> None:
+        if self.beside_server:
+            headroom.demand_reserve(self.available_memory(), what)
+
+    def _compile(self, command: list[str], tree: Path, progress: "_Progress", what: str) -> str | None:
+        def watch(chunk: bytes) -> None:
+            progress.add(chunk)
+            self._mind_memory(what)
+
         before = binary_stamp(tree)
         progress.note(command)
         finished = self.job.run(
-            command,
+            headroom.at_low_priority(command) if self.beside_server else command,
             cwd=tree,
             env={name: value for name, value in self.environ.items() if name not in _TUNING},
             timeout=_MAKE_SECONDS,
-            on_output=progress.add,
+            on_output=watch,
         )
         if finished.code:
             return f"make exited with code {finished.code}"
