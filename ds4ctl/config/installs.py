@@ -26,7 +26,7 @@ def pi_ds4_folder() -> Path | None:
 
 
 def find_installs(*nearby: Path) -> list[Install]:
-    """One for each model, likeliest first. `nearby` folders are tried before the usual places."""
+    """Each model once: pi-ds4's first, then those of `nearby` checkouts, then those of the usual places."""
     found = []
     if pi := pi_ds4_folder():
         # The original pi-ds4 names its cache after the quant, so only `kv` is known to go with the link.

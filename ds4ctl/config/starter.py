@@ -2,7 +2,9 @@
 
 import os
 import shutil
+import socket
 from collections.abc import Mapping
+from contextlib import suppress
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -46,11 +48,31 @@ def free_space(folder: Path) -> int:
     return shutil.disk_usage(next(path for path in (folder, *folder.parents) if os.path.exists(path))).free
 
 
-def fitted_budget(free: int) -> int:
-    """The default, or a quarter of the free space if that is less: the server can overshoot its budget."""
+def held_bytes(cache: Path) -> int:
+    total = 0
+    with suppress(OSError):
+        for path in cache.glob("*.kv"):
+            with suppress(OSError):
+                total += path.stat().st_size
+    return total
+
+
+def free_port_after(port: int) -> int:
+    for candidate in range(port + 1, port + 100):
+        with socket.socket() as probe, suppress(OSError):
+            probe.bind((ServerSettings.host, candidate))
+            return candidate
+    return port + 1
+
+
+def fitted_budget(free: int, held: int = 0) -> int:
+    """The default, or a quarter of the free space if that is less: the server can overshoot its budget.
+
+    It is never below what an adopted cache holds, or the first start would purge the difference.
+    """
     share = min(CacheSettings.budget, free // 4)
     unit = GIB if share >= GIB else MIB
-    return max(share // unit * unit, MIB)
+    return max(share // unit * unit, -(-held // unit) * unit, MIB)
 
 
 def starter_text(chosen: Mapping[str, Any], detected_backend: str | None) -> str:
@@ -71,14 +93,19 @@ def starter_text(chosen: Mapping[str, Any], detected_backend: str | None) -> str
     return "\n".join(lines) + "\n"
 
 
+def refuse_existing(path: Path) -> None:
+    if os.path.lexists(path):
+        raise BadInput(
+            f"{path} already exists.",
+            "Change it with `ds4ctl config set KEY VALUE`, or add --force to start afresh with a backup.",
+        )
+
+
 def write_starter(path: Path, data: bytes, *, replace: bool) -> Path | None:
     """Returns the backup of the config that it replaced, if there was one."""
     with editing(path):
-        if os.path.lexists(path) and not replace:
-            raise BadInput(
-                f"{path} already exists.",
-                "Change it with `ds4ctl config set KEY VALUE`, or add --force to start afresh with a backup.",
-            )
+        if not replace:
+            refuse_existing(path)
         backup = None
         if path.is_file():
             names = (path.with_name(f"{path.name}.bak{number if number > 1 else ''}") for number in count(1))

@@ -1,15 +1,22 @@
+import os
+import pty
+import select
+import shlex
 import struct
 import subprocess
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
 
 from ds4ctl.build.backend import detect_backend
+from ds4ctl.config.installs import find_installs
 from ds4ctl.config.load import load_config
 from ds4ctl.config.starter import fitted_budget
+from ds4ctl.demo.repository import write_model
 from ds4ctl.home import Home
 from ds4ctl.units import GIB, MIB
-from tests.support.command import ds4ctl
+from tests.support.command import DS4CTL, ds4ctl
 
 
 @pytest.fixture
@@ -73,3 +80,89 @@ def test_no_config_is_ever_lost(model):
 )
 def test_the_budget_fits_the_disk(free, budget):
     assert fitted_budget(free) == budget
+
+
+def checkout(folder, *models):
+    for name in models:
+        write_model(folder / "gguf" / name)
+    (folder / "ds4flash.gguf").symlink_to(folder / "gguf" / models[0])
+    (folder / "Makefile").touch()
+    (folder / "ds4_server.c").touch()
+    return folder
+
+
+@pytest.fixture
+def pi_ds4():
+    folder = Path.home() / ".pi" / "ds4"
+    checkout(folder / "support", "it's q2.gguf")
+    (folder / "kv").mkdir()
+    with (folder / "kv" / f"{'a' * 40}.kv").open("wb") as file:
+        file.truncate(40 * GIB)
+    return folder
+
+
+def state_of(folder):
+    return {path: (path.lstat().st_ctime_ns, path.lstat().st_size) for path in (folder, *folder.rglob("*"))}
+
+
+def on_a_terminal(typed, expect=0):
+    ours, theirs = pty.openpty()
+    os.write(ours, typed.encode())
+    with subprocess.Popen([*DS4CTL, "init"], stdin=theirs, stdout=theirs, stderr=theirs) as process:
+        os.close(theirs)
+        shown = b""
+        with suppress(OSError):  # How Linux says that the other side has closed.
+            while select.select([ours], [], [], 60)[0] and (chunk := os.read(ours, 4096)):
+                shown += chunk
+        os.close(ours)
+    assert process.returncode == expect, shown
+    return shown.decode()
+
+
+def test_a_script_gets_commands_that_work_and_no_guess(pi_ds4, tmp_path):
+    before, home = state_of(pi_ds4), tmp_path / "other home"
+    said = ds4ctl("init", "--ctx", 512, "--home", home, expect=2, stdin=subprocess.DEVNULL).stderr
+    assert "will prune" in said and not home.exists()
+    [_, with_cache] = [shlex.split(line) for line in said.splitlines() if line.startswith("  ds4ctl")]
+    assert "will prune" in ds4ctl(*with_cache[1:]).stdout
+    config = load_config(home / "config.toml")
+    assert (config.server.model, config.server.ctx) == (pi_ds4 / "support/gguf/it's q2.gguf", 512)
+    assert (config.cache.dir, config.cache.budget) == (pi_ds4 / "kv", 40 * GIB)
+    assert config.source.checkout is None
+    assert state_of(pi_ds4) == before
+
+
+@pytest.mark.parametrize(("typed", "takes_cache"), [("\n\n", False), ("7\n1\ny\n", True)])
+def test_a_terminal_is_asked(pi_ds4, typed, takes_cache):
+    before = state_of(pi_ds4)
+    shown = on_a_terminal(typed)
+    assert shown.index("will prune") < shown.index("Use that cache too?")
+    config = load_config(Home.find().config)
+    assert config.server.model.name == "it's q2.gguf"
+    assert config.cache.dir == (pi_ds4 / "kv" if takes_cache else None)
+    assert state_of(pi_ds4) == before
+
+
+def test_declining_writes_nothing(pi_ds4):
+    assert "./download_model.sh" in on_a_terminal("0\n", expect=2)
+    assert not Home.find().state.exists()
+
+
+def test_each_model_is_found_once_with_the_linked_one_first(tmp_path):
+    usual = checkout(Path.home() / "src" / "ds4", "q4.gguf", "q2.gguf", "Flash-DSpark-support-0731.gguf")
+    near = checkout(tmp_path / "near", "gone.gguf")
+    (near / "gguf" / "gone.gguf").rename(near / "gguf" / "gone.gguf.part")
+    write_model(tmp_path / "gguf" / "in no checkout.gguf")
+    assert [found.model.name for found in find_installs(tmp_path, near, usual)] == ["q4.gguf", "q2.gguf"]
+
+
+def test_the_port_of_pi_ds4_is_avoided_unless_named(pi_ds4, model):
+    assert "watchdog" in ds4ctl("init", "--model", model).stdout
+    assert load_config(Home.find().config).server.port > 8000
+    assert "watchdog" in ds4ctl("init", "--model", model, "--port", 8000, "--force").stderr
+    assert load_config(Home.find().config).server.port == 8000
+
+
+def test_a_budget_below_an_adopted_cache_is_a_warning(pi_ds4, model):
+    result = ds4ctl("init", "--model", model, "--cache-dir", pi_ds4 / "kv", "--budget", "1GiB")
+    assert "the cache holds 40" in result.stderr
