@@ -2,8 +2,7 @@
 
 import re
 import subprocess
-import sys
-from contextlib import suppress
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,6 +13,7 @@ from ds4ctl.daemon.launch import Launch
 from ds4ctl.ds4.flags import number_of, value_of
 from ds4ctl.ds4.gguf import read_metadata
 from ds4ctl.errors import BadInput
+from ds4ctl.host.gpu import Gpu, GpuReader
 from ds4ctl.units import GIB, KIB, MIB, format_size
 
 # V4 Flash, the cheapest model. Every figure here errs low, so that a warning can be believed.
@@ -122,23 +122,24 @@ def _share_of_layers(model: Path, layers: str | None) -> float | None:
 
 def _capacity(backend: str) -> Capacity | None:
     total = psutil.virtual_memory().total
-    if backend == "metal" and sys.platform == "darwin":
-        limit = _numbers("/usr/sbin/sysctl", "-n", "iogpu.wired_limit_mb")
-        return Capacity(total, limit[0] * MIB if limit else None)
-    if backend == "cuda":
-        cards = _numbers("nvidia-smi", "--query-gpu=memory.total", "--format=csv,noheader,nounits")
-        return None if cards is None else Capacity(total + sum(cards) * MIB)
-    if backend == "rocm":
-        for reading in Path("/sys/class/drm").glob("card*/device/mem_info_vram_total"):
-            with suppress(OSError, ValueError):
-                total += int(reading.read_text())
-    return Capacity(total)
+    if backend == "metal":
+        return Capacity(total, _wired_limit())
+    return Capacity(total) if backend == "cpu" else capacity_with(total, GpuReader().read(None))
 
 
-def _numbers(*command: str) -> list[int] | None:
-    """A GPU that shares the host's memory reports `[N/A]`, which is passed over."""
-    try:
-        done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=10, check=True)
-    except (OSError, subprocess.SubprocessError):
+def capacity_with(host: int, gpus: Sequence[Gpu]) -> Capacity | None:
+    """None if a card's memory is unknown, since the model may well fit there."""
+    if not gpus or any(not gpu.unified and gpu.memory_total_bytes is None for gpu in gpus):
         return None
-    return [int(word) for word in done.stdout.split() if word.isdigit()]
+    # What the BIOS sets aside for an integrated GPU is missing from the host's total.
+    shared = max([host, *(gpu.memory_total_bytes or 0 for gpu in gpus if gpu.unified)])
+    return Capacity(shared + sum(gpu.memory_total_bytes or 0 for gpu in gpus if not gpu.unified))
+
+
+def _wired_limit() -> int | None:
+    command = ("/usr/sbin/sysctl", "-n", "iogpu.wired_limit_mb")
+    try:
+        done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=10)
+        return int(done.stdout) * MIB
+    except (OSError, ValueError, subprocess.SubprocessError):
+        return None

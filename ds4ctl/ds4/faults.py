@@ -98,7 +98,8 @@ def explain_exit(code: int | None, lines: Sequence[str], had_served: bool) -> Fa
 
 def explain_refusal(code: int, lines: Sequence[str]) -> Failure | None:
     """A bad flag, but only on the server's own word: a shell or a held lock exits with 2 as well."""
-    if code != 2 or not any(map(_OWN_LINE.match, lines)):
+    # A shell starts its complaints with the script's path, which the server never does.
+    if code != 2 or not any(_OWN_LINE.match(line) and "/" not in line.partition(": ")[0] for line in lines):
         return None
     failure = explain_exit(code, lines, had_served=False)
     return failure if failure.cause == Cause.BAD_FLAG else None
