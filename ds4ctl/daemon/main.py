@@ -84,7 +84,7 @@ def _start_logging(home: Home, to_stderr: bool) -> None:
 
 
 async def _copy_each_config(node: Node) -> None:
-    """A reload or a new pin replaces `node.config`. A stale copy would take the server back to the old one."""
+    """A reload or a new pin replaces `node.config`. A stale copy would undo either."""
     copied = None
     while True:
         if node.config is not copied:
