@@ -33,6 +33,7 @@ def status(as_json: bool) -> None:
         ("Pin", _pin(node["pin"], node["server"])),
         ("Cache", _cache(node["cache"])),
         *totals_fields(node["totals"]),
+        *_host(node.get("host")),
         ("Daemon", _lines(f"pid {daemon['pid']}, up {_since(daemon['started_at'])}", daemon["activity"])),
         *(("Warning", warning) for warning in node["warnings"]),
     ]
@@ -89,3 +90,33 @@ def _cache(cache: dict[str, Any]) -> str:
         f"{cache['ignored_files']} files that the server ignores",
         cache["dir"],
     )
+
+
+def _host(host: dict[str, Any] | None) -> list[tuple[str, str]]:
+    if not (host and host["time"]):
+        return []
+    resident, swapped = host["server"]["resident_bytes"], host["swap_used_bytes"]
+    available, total = host["memory_available_bytes"], host["memory_total_bytes"]
+    memory = [
+        f"{format_size(available)} available of {format_size(total)}",
+        resident and f"server {format_size(resident)}",
+        swapped and f"swap {format_size(swapped)}",
+        f"disk {format_size(host['disk']['free_bytes'])} free",
+    ]
+    gpus = ["n/a"] if host["gpus"] is None else map(_gpu, host["gpus"])
+    return [("Memory", ", ".join(filter(None, memory))), *(("GPU", gpu) for gpu in gpus)]
+
+
+def _gpu(gpu: dict[str, Any]) -> str:
+    busy, total, heat, power = (
+        gpu[key] for key in ("busy_percent", "memory_total_bytes", "temperature_celsius", "power_watts")
+    )
+    facts = [
+        f"load {'n/a' if busy is None else f'{busy:.0f}%'}",
+        f"memory {format_size(gpu['memory_used_bytes'])}"
+        + (f" of {format_size(total)}" if total else "")
+        + (" (unified)" if gpu["unified"] else ""),
+        heat and f"{heat:.0f} °C",
+        power and f"{power:.0f} W",
+    ]
+    return f"{gpu['name'] or gpu['vendor']}: {', '.join(filter(None, facts))}"

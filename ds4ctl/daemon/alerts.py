@@ -97,17 +97,24 @@ class Notifier:
             stdin.close()
             async with asyncio.timeout(self._limit):
                 await run.exited.wait()
+            if transport.get_returncode():
+                await _briefly(run.finished)
         except TimeoutError:
             return f"it was killed after {self._limit:g} s"
         finally:
             if not run.exited.is_set():
                 with suppress(OSError):
                     os.killpg(transport.get_pid(), signal.SIGKILL)
-                with suppress(TimeoutError):
-                    await asyncio.wait_for(run.exited.wait(), 1)
+                await _briefly(run.exited)
             transport.close()
         code, said = transport.get_returncode(), run.stderr.decode(errors="replace").strip()
         return f"exit code {code}{f': {said}' if said else ''}" if code else None
+
+
+async def _briefly(event: asyncio.Event) -> None:
+    with suppress(TimeoutError):
+        async with asyncio.timeout(1):
+            await event.wait()
 
 
 class _Run(asyncio.SubprocessProtocol):
@@ -115,6 +122,8 @@ class _Run(asyncio.SubprocessProtocol):
 
     def __init__(self) -> None:
         self.exited = asyncio.Event()
+        self.finished = asyncio.Event()
+        """Its stderr has been read to the end as well."""
         self.stderr = b""
 
     def pipe_data_received(self, fd: int, data: bytes) -> None:
@@ -122,3 +131,6 @@ class _Run(asyncio.SubprocessProtocol):
 
     def process_exited(self) -> None:
         self.exited.set()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self.finished.set()

@@ -119,7 +119,7 @@ def _amd_device(device: Path) -> Gpu:
         values = (_number(path) for name in names for path in sorted(device.glob(f"hwmon/*/{name}")))
         return next((value / scale for value in values if value is not None), None)
 
-    # An APU's VRAM is only what the BIOS set aside, and its model lives in GTT. It has no memory chips to name.
+    # An APU's VRAM is only what the BIOS set aside, and its model lives in GTT. It names no VRAM vendor.
     unified = not (device / "mem_info_vram_vendor").exists()
     used, total = zip(memory("vram"), *([memory("gtt")] if unified else []), strict=True)
     return Gpu(
