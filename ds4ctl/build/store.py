@@ -47,6 +47,10 @@ class Build:
         return self.dir / BINARY
 
     @property
+    def is_dev(self) -> bool:
+        return self.id.startswith("dev-")
+
+    @property
     def is_runnable(self) -> bool:
         return os.path.isfile(self.binary) and os.access(self.binary, os.X_OK)
 

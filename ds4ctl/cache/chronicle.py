@@ -1,6 +1,5 @@
 """Folds log records into ledger events and totals. The daemon, the dashboard and `report` all use this."""
 
-import re
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 from typing import Any
@@ -9,9 +8,9 @@ from ds4ctl.cache.events import Event, Totals
 from ds4ctl.cache.excursions import BudgetWatch, Excursion
 from ds4ctl.cache.mirror import Mirror
 from ds4ctl.ds4 import records as r
+from ds4ctl.ds4.health import ENGINE_ERROR, EngineHealth, Pace
 from ds4ctl.ds4.requests import Request, RequestTracker
 
-_ENGINE_ERROR = re.compile(r"\bfailed\b|\berror\b|out of memory|illegal|VIOL|aborting", re.IGNORECASE)
 _LONGEST_MESSAGE = 300
 _REMEMBERED_SIZES = 512
 
@@ -38,6 +37,8 @@ class Chronicle:
     requests: RequestTracker = field(default_factory=RequestTracker)
     usage: BudgetWatch = field(default_factory=BudgetWatch)
     run: Run = field(default_factory=Run)
+    health: EngineHealth = field(default_factory=EngineHealth)
+    pace: Pace = field(default_factory=Pace)
     files: Mirror = field(default_factory=Mirror)
     """Names the files of lines that name none. With no directory, those stay unnamed."""
     supervised: bool = False
@@ -56,6 +57,10 @@ class Chronicle:
                     events += self._start_request(record)
                 elif request := self.requests.advance(record):
                     events.append(_request_event(request))
+                self.health.request_line(record)
+                if gap := self.requests.last_gap:
+                    self.pace.note(record.time, gap)
+                    self.requests.last_gap = 0
             elif isinstance(record, (r.Stored, r.Hit, r.Evicted, r.Dropped, r.LiveMiss)):
                 events += self._cache_events(record)
             elif not isinstance(record, (r.Remark, r.Foreign)):
@@ -65,7 +70,7 @@ class Chronicle:
     def end_run(self) -> list[Event]:
         """The server is gone, and its open requests with it."""
         over = self.requests.abandon_all()
-        self.requests, self.run = RequestTracker(), Run()
+        self.requests, self.run, self.health = RequestTracker(), Run(), EngineHealth()
         return [*map(_request_event, over), *self.usage.pass_ended()]
 
     def _start_request(self, line: r.PromptStart) -> list[Event]:
@@ -134,9 +139,11 @@ class Chronicle:
     def _other_events(self, line: r.Record) -> list[Event]:
         run, message = self.run, line.text[:_LONGEST_MESSAGE]
         match line:
-            case r.Engine() if message != self._last_error and _ENGINE_ERROR.search(message):
-                self._last_error = message
-                return [Event(line.time, "engine-error", detail={"message": message})]
+            case r.Engine():
+                self.health.engine_line(message)
+                if message != self._last_error and ENGINE_ERROR.search(message):
+                    self._last_error = message
+                    return [Event(line.time, "engine-error", detail={"message": message})]
             case r.StoreFailed():
                 kind = "store-skipped" if line.skipped else "store-failed"
                 return [Event(line.time, kind, detail={"message": message})]
@@ -157,6 +164,7 @@ class Chronicle:
 
     def _read_banner(self, banner: r.CacheBanner) -> None:
         run, usage = self.run, self.usage
+        usage.use_directory(banner.time, banner.dir)
         run.cache_dir, run.budget_bytes, run.decays_hits = banner.dir, banner.budget, banner.decays_hits
         run.min_tokens, run.cold_max, run.continued = banner.min_tokens, banner.cold_max, banner.continued
         if not self.supervised:
@@ -168,7 +176,10 @@ class Chronicle:
                 usage.removed(banner.time, max(usage.level - banner.budget, 0))
 
     def to_json(self) -> dict[str, Any]:
-        parts = {name: asdict(getattr(self, name)) for name in ("totals", "requests", "usage", "run")}
+        parts = {
+            name: asdict(getattr(self, name))
+            for name in ("totals", "requests", "usage", "run", "health", "pace")
+        }
         return {**parts, "sizes": list(self._sizes.items()), "last_error": self._last_error}
 
     @classmethod
@@ -184,6 +195,8 @@ class Chronicle:
             ),
             usage=BudgetWatch(**{**usage, "current": usage["current"] and Excursion(**usage["current"])}),
             run=Run(**saved["run"]),
+            health=EngineHealth(**saved.get("health", {})),
+            pace=Pace(**saved.get("pace", {})),
             _sizes=dict(saved["sizes"]),
             _last_error=saved["last_error"],
         )

@@ -34,6 +34,14 @@ class BudgetWatch:
     lowered: bool = False
     current: Excursion | None = None
     count: int = 0
+    directory: str | None = None
+
+    def use_directory(self, time: float, directory: str) -> None:
+        """A log that is read late can span several cache directories, and each has a level of its own."""
+        if self.directory not in (None, directory):
+            self.measured = False
+            self.removed(time, self.level)
+        self.directory = directory
 
     def set_budget(self, budget: int | None) -> None:
         self.lowered = self.lowered or (budget or 0) < (self.budget or 0)

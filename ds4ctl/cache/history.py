@@ -50,6 +50,13 @@ class History:
         ).fetchone()
         return first, int(written), int(unread)
 
+    def requests_of(self, build: str, limit: int) -> list[Event]:
+        query = "SELECT * FROM events WHERE kind = 'request' AND json_extract(detail, '$.build') = ?"
+        return [
+            _event(row)
+            for row in self._connection.execute(f"{query} ORDER BY id DESC LIMIT ?", [build, limit])
+        ]
+
     def last_id(self) -> int:
         return int(self._connection.execute("SELECT coalesce(max(id), 0) FROM events").fetchone()[0])
 

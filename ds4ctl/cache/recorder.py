@@ -19,6 +19,7 @@ from ds4ctl.cache.database import DamagedState, Database, NewerDatabase, is_dama
 from ds4ctl.cache.events import Event
 from ds4ctl.cache.excursions import describe
 from ds4ctl.cache.history import History
+from ds4ctl.cache.kept import FATES
 from ds4ctl.cache.listing import summarize
 from ds4ctl.cache.mirror import Mirror
 from ds4ctl.cache.scope import Scope
@@ -31,6 +32,7 @@ _MOST_UNSAVED = 50_000
 _RETRY_SAVE_SECONDS = 5
 _PRUNE_SECONDS = 3600
 _RECENT_STORES = 32
+_FATES = 100
 # Lines read within this time of the last look are new, and our clock is finer than their stamps.
 _FOLLOWING_SECONDS = 3
 _DAMAGED = "The database was damaged ({}). It is now {}, and a new one is built."
@@ -206,6 +208,8 @@ class Recorder:
         if self.mirror.awaits_log():
             return False
         if self.mirror.directory:
+            if self.chronicle.supervised:
+                self.chronicle.usage.directory = str(self.mirror.directory)
             self.add(self.chronicle.usage.observe(time.time(), self.counted_bytes))
         return True
 
@@ -270,6 +274,15 @@ class Recorder:
         except sqlite3.Error:
             saved = []
         return [*saved, *self._unsaved][-limit:]
+
+    def fates(self, name: str) -> list[str]:
+        """The kinds of the last events about one file, newest first."""
+        try:
+            saved = self.history.events(_FATES, FATES, file=name)
+        except sqlite3.Error:
+            saved = []
+        unsaved = [event for event in self._unsaved if event.file == name and event.kind in FATES]
+        return [event.kind for event in reversed(saved + unsaved)]
 
     def take_news(self) -> list[Event]:
         news, self._news = self._news, []

@@ -7,7 +7,7 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -37,6 +37,10 @@ class Update:
     problem: str | None
     request_seen_at: float
     """Monotonic time of the last log line about a request."""
+    log: Path | None = None
+    verdict: str | None = None
+    """Why the server that writes this log can no longer generate."""
+    longest_gap: float = 0
 
 
 class Recording:
@@ -48,6 +52,7 @@ class Recording:
         self.governor = Governor(recorder)
         """Like the recorder, only for use in a submitted job."""
         self._wake = threading.Event()
+        self._hurry = threading.Event()
         self._jobs: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._names: set[str] = set()
         self._names_lock = threading.Lock()
@@ -89,12 +94,15 @@ class Recording:
                 self._rescan_at = 0
             else:
                 self._names.add(name)
+        if name and name.endswith(".kv") and self._recorder.scope.governed:
+            self._hurry.set()  # The governor has to make room before the next store.
         self._wake.set()
 
     def _run(self) -> None:
         while True:
             closing, pause = self._closing, _POLL_SECONDS
             self._wake.clear()
+            self._hurry.clear()
             try:
                 pause = self._step()
             except Exception:
@@ -108,7 +116,7 @@ class Recording:
                 self._recorder.close()
                 return
             if self._wake.wait(pause) and self._jobs.empty():
-                time.sleep(_GATHER_SECONDS)
+                self._hurry.wait(_GATHER_SECONDS)
 
     def _step(self) -> float:
         """One round. Returns how long the next may wait for a hint."""
@@ -130,7 +138,7 @@ class Recording:
             if time.monotonic() - now > _LONGEST_CATCH_UP_SECONDS:
                 return 0  # A flood must not keep jobs waiting.
         measured = recorder.measure()
-        judged = not measured or self.governor.step()
+        judged = self.governor.step(settled=measured)
         measured = measured and recorder.measure()
         self._conclude()
         if not judged:
@@ -143,7 +151,15 @@ class Recording:
         recorder = self._recorder
         recorder.save()
         problem = recorder.problem or self.governor.problem
-        update = Update(recorder.view(), recorder.take_news(), problem, recorder.request_seen_at)
+        update = Update(
+            recorder.view(),
+            recorder.take_news(),
+            problem,
+            recorder.request_seen_at,
+            recorder.log,
+            recorder.chronicle.health.verdict,
+            recorder.chronicle.pace.longest,
+        )
         if update != self._published:
             self._publish(update)
-            self._published = Update(update.view, [], update.problem, update.request_seen_at)
+            self._published = replace(update, events=[])

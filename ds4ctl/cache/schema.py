@@ -26,3 +26,10 @@ def create_index_and_ledger(db: Database) -> None:
     db.execute("CREATE INDEX events_by_kind ON events (kind)")
     db.execute("CREATE INDEX events_by_file ON events (file) WHERE file IS NOT NULL")
     db.execute("CREATE INDEX unnamed_stores ON events (tokens) WHERE kind = 'store' AND file IS NULL")
+
+
+@migrations()
+def index_requests_by_build(db: Database) -> None:
+    db.execute(
+        "CREATE INDEX requests_by_build ON events (json_extract(detail, '$.build')) WHERE kind = 'request'"
+    )

@@ -16,6 +16,7 @@ from ds4ctl.cli.cache_simulate import simulate
 from ds4ctl.cli.history import event_line
 from ds4ctl.cli.options import current_home, dir_option, home_option, json_option
 from ds4ctl.cli.output import print_fields, print_json, print_table, say
+from ds4ctl.config.load import load_config
 from ds4ctl.daemon.survey import pick, survey
 from ds4ctl.ds4 import kv
 from ds4ctl.ds4.payload import byte_split
@@ -208,6 +209,7 @@ def stats(directory: Path | None, as_json: bool) -> None:
         "never_hit_bytes": sum(file["size"] for file in counted if not file["hits"]),
         "bytes_by_reason": dict(by_reason.most_common()),
         **_writes(ours=directory is None),
+        "other_dirs": [] if directory else _other_dirs(),
     }
     if as_json:
         print_json(result)
@@ -223,8 +225,23 @@ def stats(directory: Path | None, as_json: bool) -> None:
             ("Never hit", _part(result["never_hit_bytes"], total)),
             ("Written", "n/a" if unread is None else written),
             ("Ignored", f"{result['ignored_files']} files, {format_size(result['ignored_bytes'])}"),
+            *(("Other cache", _other_dir(other)) for other in result["other_dirs"]),
         ]
     )
+
+
+def _other_dirs() -> list[dict[str, Any]]:
+    from ds4ctl.daemon.cache_owner import other_caches
+
+    home = current_home()
+    with suppress(Failed):
+        return other_caches(home, load_config(home.config))
+    return []
+
+
+def _other_dir(other: dict[str, Any]) -> str:
+    use = "a kept build uses it" if other["used"] else "`ds4ctl cache prune --old-dirs` removes it"
+    return f"{format_size(other['size'])} in {other['dir']}; {use}"
 
 
 def _writes(ours: bool) -> dict[str, Any]:

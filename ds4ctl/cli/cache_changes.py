@@ -4,17 +4,18 @@ import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import click
 
 from ds4ctl.cache.kept import Kept
-from ds4ctl.cache.pruning import Criteria, choose
+from ds4ctl.cache.pruning import Criteria, choose, may_be_named
 from ds4ctl.cli.options import current_home, dir_option, home_option, json_option
 from ds4ctl.cli.output import note, print_json, print_table, say
+from ds4ctl.config.load import load_config
 from ds4ctl.daemon.survey import delete_files, pick, survey
-from ds4ctl.ds4.kv import CHECKPOINT_NAME
 from ds4ctl.errors import BadInput, Refused
+from ds4ctl.home import Home
 from ds4ctl.units import format_size, parse_duration, parse_size
 
 T = TypeVar("T")
@@ -35,6 +36,7 @@ def _parsed(parse: Callable[[str], T], flag: str, text: str | None) -> T | None:
 )
 @click.option("--dead", is_flag=True, help="The ends of branches that their conversations have left.")
 @click.option("--ignored", is_flag=True, help="Truncated, old-format and leftover temporary files.")
+@click.option("--old-dirs", is_flag=True, help="Whole caches of weights or formats that no kept build uses.")
 @click.option("-n", "--dry-run", is_flag=True, help="Only list what would go.")
 @click.option("-y", "--yes", is_flag=True, help="Do not ask.")
 @dir_option
@@ -46,6 +48,7 @@ def prune(
     max_size: str | None,
     dead: bool,
     ignored: bool,
+    old_dirs: bool,
     dry_run: bool,
     yes: bool,
     directory: Path | None,
@@ -64,31 +67,68 @@ def prune(
         _parsed(parse_duration, "--older-than", older_than),
         _parsed(parse_size, "--max-size", max_size),
     )
-    if not (names or dead or ignored) and age is None and size is None:
-        raise BadInput("Nothing to prune by.", "Give names, --older-than, --max-size, --dead or --ignored.")
+    by_file = bool(names or dead or ignored) or age is not None or size is not None
     home = current_home()
+    if old_dirs:
+        if by_file or directory:
+            raise BadInput("--old-dirs works on this node's own directories, and takes no other criteria.")
+        _prune_old_dirs(home, dry_run, yes, as_json)
+        return
+    if not by_file:
+        hint = "Give names, --older-than, --max-size, --dead, --ignored or --old-dirs."
+        raise BadInput("Nothing to prune by.", hint)
     found = survey(home, directory, lineage=True, by_worth=True)
     named = [pick(found["files"], name) for name in names]
     for file in named:
         if file["kept"]:
             raise Refused(f"{file['name']} is kept.", "Release it first, with `ds4ctl cache keep --release`.")
-        if not CHECKPOINT_NAME.match(file["name"]):
-            raise Refused(f"{file['name']} is not a file of the server's, so ds4ctl leaves it alone.")
+        if not may_be_named(file):
+            raise Refused(
+                f"{file['name']} ({file['problem']}) is no checkpoint, or is still being written.",
+                "ds4ctl leaves it alone.",
+            )
     since = None if age is None else time.time() - age
-    chosen = choose(found["files"], Criteria(frozenset(f["name"] for f in named), ignored, dead, since, size))
+    criteria = Criteria(frozenset(file["name"] for file in named), ignored, dead, since, size)
+    chosen = choose(found["files"], criteria)
     rows = [{"name": file["name"], "size": file["size"], "reason": why} for file, why in chosen]
+    if _agreed(rows, "files", dry_run, yes, as_json):
+        if not yes:
+            # While the question waited, a file may have been kept, hit or stored anew.
+            files = survey(home, directory, lineage=True, by_worth=True)["files"]
+            still = {(file["name"], why) for file, why in choose(files, criteria)}
+            rows = [row for row in rows if (row["name"], row["reason"]) in still]
+        deleted = delete_files(home, Path(found["dir"]), {row["name"]: row["reason"] for row in rows})
+        rows = [row for row in rows if row["name"] in deleted]
+    _conclude(rows, "files", dry_run, as_json)
+
+
+def _prune_old_dirs(home: Home, dry_run: bool, yes: bool, as_json: bool) -> None:
+    from ds4ctl.daemon.cache_owner import other_caches, remove_cache
+
+    unused = [cache for cache in other_caches(home, load_config(home.config)) if not cache["used"]]
+    rows = [{"name": cache["dir"], "size": cache["size"], "reason": "old-dir"} for cache in unused]
+    if _agreed(rows, "directories", dry_run, yes, as_json):
+        for row in rows:
+            remove_cache(Path(row["name"]))
+    _conclude(rows, "directories", dry_run, as_json)
+
+
+def _agreed(rows: list[dict[str, Any]], things: str, dry_run: bool, yes: bool, as_json: bool) -> bool:
     if rows and not as_json:
         table = [(row["name"], format_size(row["size"]), row["reason"]) for row in rows]
         print_table(("NAME", "SIZE", "REASON"), table, right=("SIZE",))
-    if rows and not dry_run:
-        confirm(f"Delete {len(rows)} files ({format_size(sum(row['size'] for row in rows))})?", yes)
-        deleted = delete_files(home, Path(found["dir"]), {row["name"]: row["reason"] for row in rows})
-        rows = [row for row in rows if row["name"] in deleted]
+    if not rows or dry_run:
+        return False
+    confirm(f"Delete {len(rows)} {things} ({format_size(sum(row['size'] for row in rows))})?", yes)
+    return True
+
+
+def _conclude(rows: list[dict[str, Any]], things: str, dry_run: bool, as_json: bool) -> None:
     freed = sum(row["size"] for row in rows)
     if as_json:
         print_json({"dry_run": dry_run, "bytes": freed, "files": rows})
     else:
-        say(f"{'Would delete' if dry_run else 'Deleted'} {len(rows)} files, {format_size(freed)}.")
+        say(f"{'Would delete' if dry_run else 'Deleted'} {len(rows)} {things}, {format_size(freed)}.")
 
 
 def confirm(question: str, yes: bool) -> None:

@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from ds4ctl.cli.options import current_home, home_option, json_option
+from ds4ctl.cli.options import current_home, home_option, json_option, yes_option
 from ds4ctl.cli.output import note, print_json, say
 from ds4ctl.daemon.background import await_exit, find_daemon, start_daemon
 from ds4ctl.daemon.client import call
@@ -16,9 +16,10 @@ from ds4ctl.home import Home
 
 
 @click.command()
+@yes_option
 @json_option
 @home_option
-def up(as_json: bool) -> None:
+def up(yes: bool, as_json: bool) -> None:
     """Start the daemon in the background, and wait until the server answers.
 
     The first time, this clones and builds ds4. Ctrl-C ends only the waiting.
@@ -30,10 +31,10 @@ def up(as_json: bool) -> None:
     """
     home = current_home()
     if find_daemon(home):
-        _show(call(home, "start", note), as_json)
+        _show(call(home, "start", note, yes=yes), as_json)
     else:
         _start_daemon(home)
-        _show(call(home, "start", note, retry=False), as_json)
+        _show(call(home, "start", note, retry=False, yes=yes), as_json)
 
 
 def _start_daemon(home: Home) -> None:
@@ -101,16 +102,17 @@ def stop_orphan(home: Home) -> bool:
 
 
 @click.command()
+@yes_option
 @json_option
 @home_option
-def start(as_json: bool) -> None:
+def start(yes: bool, as_json: bool) -> None:
     """Start the server under a running daemon, and wait until it answers.
 
     \b
     Example:
       ds4ctl start
     """
-    _show(call(current_home(), "start", note), as_json)
+    _show(call(current_home(), "start", note, yes=yes), as_json)
 
 
 @click.command()
@@ -130,9 +132,10 @@ def stop(as_json: bool) -> None:
 @click.option(
     "--daemon", "daemon_alone", is_flag=True, help="Restart the daemon and keep the server running."
 )
+@yes_option
 @json_option
 @home_option
-def restart(daemon_alone: bool, as_json: bool) -> None:
+def restart(daemon_alone: bool, yes: bool, as_json: bool) -> None:
     """Restart the server now, with the current config.
 
     \b
@@ -141,7 +144,7 @@ def restart(daemon_alone: bool, as_json: bool) -> None:
       ds4ctl restart --daemon    # after upgrading ds4ctl
     """
     home = current_home()
-    _show(_restart_daemon(home) if daemon_alone else call(home, "restart", note), as_json)
+    _show(_restart_daemon(home) if daemon_alone else call(home, "restart", note, yes=yes), as_json)
 
 
 def _restart_daemon(home: Home) -> Any:

@@ -29,7 +29,9 @@ _MODULES = {
     "cache": "cache",
     "pin": "pinning",
     "update": "pinning",
+    "rollback": "pinning",
     "build": "pinning",
+    "builds": "pinning",
     "config": "config",
     "demo": "demo",
 }

@@ -24,6 +24,12 @@ home_option = click.option(
     help="Folder for the config and all state (default: DS4CTL_HOME, else XDG folders).",
 )
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+yes_option = click.option(
+    "-y",
+    "--yes",
+    is_flag=True,
+    help="Let other weights or another format take over the cache.dir that you named.",
+)
 dir_option = click.option(
     "--dir",
     "directory",

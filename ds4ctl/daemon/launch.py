@@ -47,6 +47,10 @@ class Launch:
     def lock_file(self) -> Path:
         return self.build.dir / (self.environment.get("DS4_LOCK_FILE") or DEFAULT_LOCK_FILE)
 
+    @property
+    def cache_owner(self) -> str | None:
+        return _cache_owner(self.weights, self.build)
+
     def scope(self, cache: CacheSettings, running: bool = False) -> Scope:
         """The governor's settings need no restart, and neither does a budget below the server's own."""
         flags, governed = self.flags, cache.policy == "lineage"
@@ -90,7 +94,8 @@ def plan_launch(home: Home, config: Config, build: Build) -> Launch:
     server, cache = config.server, config.cache
     model = ServerFlags.read(["-m", str(server.model), *server.args], build.dir).model
     weights = _weights(model)
-    cache_dir = cache.dir or (cache_folder(home, weights, build) if weights else None)
+    owner = _cache_owner(weights, build)
+    cache_dir = cache.dir or (home.caches / owner if owner else None)
     ceiling = cache.budget + (cache.overdraft if cache.policy == "lineage" else 0)
     settings = {
         "build.backend": ("--cpu",) if config.build.backend == "cpu" else (),
@@ -105,9 +110,9 @@ def plan_launch(home: Home, config: Config, build: Build) -> Launch:
     return Launch(build, settings, server.env, weights)
 
 
-def cache_folder(home: Home, weights: str, build: Build) -> Path:
+def _cache_owner(weights: str | None, build: Build) -> str | None:
     """The server cannot tell weights apart, and one payload format poisons another's cache."""
-    return home.caches / f"{weights[:16]}-abi{build.traits.payload_abi or 0}"
+    return weights and f"{weights[:16]}-abi{build.traits.payload_abi or 0}"
 
 
 def _weights(model: Path) -> str | None:

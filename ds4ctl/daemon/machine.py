@@ -80,6 +80,13 @@ class Exited:
 
 
 @dataclass(frozen=True)
+class Hung:
+    """It is alive, but can no longer generate."""
+
+    failure: Failure
+
+
+@dataclass(frozen=True)
 class Blocked:
     """The server could not be launched."""
 
@@ -99,7 +106,18 @@ class Overdue:
 
 
 Happening = (
-    Prepare | Start | Stop | Restart | Launched | Adopted | Answered | Exited | Blocked | TimerFired | Overdue
+    Prepare
+    | Start
+    | Stop
+    | Restart
+    | Launched
+    | Adopted
+    | Answered
+    | Exited
+    | Hung
+    | Blocked
+    | TimerFired
+    | Overdue
 )
 
 
@@ -165,7 +183,7 @@ def _with_process(phase: Phase, happening: Happening, now: float) -> tuple[Phase
     stopping = phase.state == State.STOPPING
     match happening:
         case Start(reason) | Restart(reason) if stopping:
-            return replace(phase, reason=reason, start_again=True, crashes=0), Action.NONE
+            return replace(phase, reason=reason, start_again=True, crashes=0, failure=None), Action.NONE
         case Stop(reason) | Restart(reason):
             again = isinstance(happening, Restart)
             after = replace(
@@ -176,6 +194,13 @@ def _with_process(phase: Phase, happening: Happening, now: float) -> tuple[Phase
         case Answered() if phase.state == State.STARTING:
             reason = f"back after: {phase.failure.reason}" if phase.failure else "it answers"
             return replace(phase, state=State.SERVING, reason=reason, failure=None), Action.REST
+        case Hung(failure) if phase.state == State.SERVING:
+            crashes = 0 if now - phase.since >= STEADY_SECONDS else phase.crashes
+            hung = replace(phase, state=State.STOPPING, start_again=True, crashes=crashes, failure=failure)
+            return replace(hung, reason=failure.reason), Action.TERMINATE
+        case Exited() if stopping and phase.failure:
+            # It counts as a crash, so that a fault which comes back at once is backed off from.
+            return _crash(replace(phase, has_process=False, start_again=False), phase.failure, now)
         case Overdue(seconds) if stopping:
             reason = f"{phase.reason}; killed after {format_duration(seconds)} without progress"
             return replace(phase, reason=reason), Action.NONE

@@ -6,24 +6,29 @@ import os
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import TypeVar
 
-from ds4ctl.build.store import Build
+from ds4ctl.build.book import editing
+from ds4ctl.build.store import Build, BuildStore
 from ds4ctl.cache.events import Event
 from ds4ctl.cache.recorder import Recorder
 from ds4ctl.cache.recording import Recording, Update
 from ds4ctl.cache.scope import Scope
 from ds4ctl.config.settings import Config
 from ds4ctl.daemon import machine as m
+from ds4ctl.daemon.cache_owner import take_over
 from ds4ctl.daemon.launch import Launch, plan_launch
 from ds4ctl.daemon.logs import prune_logs, run_logs
 from ds4ctl.daemon.machine import Phase, State
+from ds4ctl.daemon.preflight import advisories
 from ds4ctl.daemon.record import NodeRecord
 from ds4ctl.daemon.supervisor import Supervisor
-from ds4ctl.daemon.tasks import Changes
+from ds4ctl.daemon.tasks import Changes, start_task
 from ds4ctl.daemon.timings import Timings
+from ds4ctl.ds4.faults import Cause, Failure
 from ds4ctl.ds4.lines import last_lines
-from ds4ctl.errors import Failed
+from ds4ctl.errors import Failed, Refused
 from ds4ctl.home import Home
 from ds4ctl.text import one_line
 from ds4ctl.units import format_duration
@@ -48,9 +53,14 @@ class Node:
         self.on_progress: set[Callable[[str], None]] = set()
         self.on_events: set[Callable[[list[Event]], None]] = set()
         self.on_alert: set[Callable[[str, str], None]] = set()
+        self.on_happening: set[Callable[[m.Happening, Phase], None]] = set()
+        self.awaits_reply = False
+        """Whether our own test completion is out."""
         self.unhealthy: str | None = None
-        """Why a server that is running should get no traffic: it is hung, or about to be replaced."""
-        self.supervisor = Supervisor(record, home.logs, self.timings, self.plan, self._phase_changed)
+        """Why a server that is running should get no traffic: it is not verified yet."""
+        self.supervisor = Supervisor(
+            record, home.logs, self.timings, self.plan, partial(take_over, home), self._phase_changed
+        )
         recorder = Recorder(home.database, lambda: run_logs(home.logs), self._scope())
         self.recorded = Update(recorder.view(), [], recorder.problem, recorder.request_seen_at)
         loop = asyncio.get_running_loop()
@@ -140,11 +150,34 @@ class Node:
         elif isinstance(happening, m.Exited):
             self.recording.submit(lambda recorder: recorder.end_run(ended))
         elif isinstance(happening, m.Answered) and launch:
-            self.record.last_good = launch.build
+            self._note_serving(launch.build)
+        if isinstance(happening, (m.Launched, m.Adopted)) and launch:
+            start_task(self._advise(launch))
+        if after.failure and after.failure != before.failure:
+            self._alert_failure(after.failure, after)
         if (before.state, before.reason) != (after.state, after.reason):
             self.report(f"{after.state}: {after.reason}")
             self.note("server", state=after.state, previous=before.state, reason=after.reason)
+        for listener in list(self.on_happening):
+            listener(happening, before)
         self.changes.announce()
+
+    def _note_serving(self, build: Build) -> None:
+        """Only a first build becomes the last good one this way. Later ones have to be verified."""
+        with editing(self.home.build_book) as book:
+            has_good = BuildStore(self.home.builds).get(book.current or "")
+            if not build.is_dev and (not has_good or book.current == build.id):
+                book.promote(build, "served")
+
+    async def _advise(self, launch: Launch) -> None:
+        for subject, message in (await asyncio.to_thread(advisories, launch)).items():
+            self.warn(subject, message)
+
+    def _alert_failure(self, failure: Failure, phase: Phase) -> None:
+        if failure.is_crash:
+            self.alert(failure.cause, f"The server is being restarted: {failure.reason}.")
+        elif phase.state == State.FAILED:
+            self.alert("failed", f"The server cannot start: {failure.reason}. {failure.hint}".strip())
 
     async def until_serving(self) -> None:
         """Raises with the cause if the server fails, keeps crashing or is stopped instead."""
@@ -164,7 +197,7 @@ class Node:
             return None
         requests = self.recorded.view["requests"]
         # A cancelled request logs no end, so an open one counts only while its client is there.
-        if requests and self.supervisor.has_clients():
+        if requests and self.supervisor.clients() != frozenset():
             return f"a request of {requests[-1]['prompt_tokens']:,} tokens to finish"
         if time.monotonic() - self.recorded.request_seen_at < self.timings.idle:
             return f"{self.timings.idle:g} s without a request"
@@ -180,8 +213,12 @@ class Node:
             await asyncio.sleep(self.timings.idle / 10)
 
 
+def evidence(failure: Failure | None) -> str:
+    return "".join(f"\n  | {line}" for line in failure.log) if failure else ""
+
+
 def not_serving(phase: Phase) -> Failed:
     failure = phase.failure
-    evidence = "".join(f"\n  | {line}" for line in failure.log) if failure else ""
     verdict = {State.BACKOFF: "keeps crashing", State.FAILED: "cannot start"}.get(phase.state, "was stopped")
-    return Failed(f"The server {verdict}: {phase.reason}{evidence}", failure.hint if failure else "")
+    kind = Refused if failure and failure.cause == Cause.CACHE_IN_USE else Failed
+    return kind(f"The server {verdict}: {phase.reason}{evidence(failure)}", failure.hint if failure else "")

@@ -6,21 +6,25 @@ import time
 from collections import deque
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 from ds4ctl.cache.events import Event
 from ds4ctl.cache.recorder import Recorder
 from ds4ctl.config.load import load_config
+from ds4ctl.config.settings import Config
 from ds4ctl.daemon import machine as m
+from ds4ctl.daemon.cache_owner import check_takeover
+from ds4ctl.daemon.launch import plan_launch
 from ds4ctl.daemon.machine import State
+from ds4ctl.daemon.monitor import Monitor
 from ds4ctl.daemon.node import Node
-from ds4ctl.daemon.pinning import describe_prepared, list_new_commits, preparation
+from ds4ctl.daemon.pinning import Change, describe_prepared, list_new_commits
+from ds4ctl.daemon.preflight import flag_obstacle, model_obstacle
 from ds4ctl.daemon.status import describe_node
-from ds4ctl.daemon.tasks import in_thread
+from ds4ctl.daemon.tasks import start_task
 from ds4ctl.daemon.updater import Updater
+from ds4ctl.daemon.vigil import keep_vigil
 from ds4ctl.errors import BadInput, Failed
 
 _FEED_EVENTS = 500
@@ -30,7 +34,8 @@ _FEED_PAUSE_SECONDS = 0.03
 class Operations:
     def __init__(self, node: Node) -> None:
         self._node = node
-        self._updater = Updater(node, self._reload_pin)
+        self._updater = Updater(node)
+        self._monitor = Monitor(node, self._describe)
         self.finished = asyncio.Event()
 
     def begin(self, start: bool) -> None:
@@ -46,6 +51,11 @@ class Operations:
             node.supervisor.dispatch(m.Stop("stopped by the operator"))
         elif start:
             self._updater.converge(reason)
+        start_task(keep_vigil(node))
+        self._monitor.start()
+
+    def _describe(self) -> dict[str, Any]:
+        return describe_node(self._node, self._updater, self._monitor.view())
 
     async def ping(self) -> int:
         return os.getpid()
@@ -55,22 +65,22 @@ class Operations:
         with suppress(TimeoutError):
             async with asyncio.timeout(2):
                 await self._node.with_recorder(lambda _: None)
-        return describe_node(self._node, self._updater)
+        return self._describe()
 
-    async def start(self, retry: bool = True) -> dict[str, Any]:
+    async def start(self, retry: bool = True, yes: bool = False) -> dict[str, Any]:
         """Without `retry`, the start that a new daemon makes by itself counts, even if it has failed."""
-        if retry or not self._node.record.wanted:
-            return await self._run_server("started by the operator", restart=False)
+        if retry or yes or not self._node.record.wanted:
+            return await self._run_server("started by the operator", restart=False, yes=yes)
         await self._updater.until_serving()
         return await self.status()
 
-    async def restart(self) -> dict[str, Any]:
-        return await self._run_server("restarted by the operator", restart=True)
+    async def restart(self, yes: bool = False) -> dict[str, Any]:
+        return await self._run_server("restarted by the operator", restart=True, yes=yes)
 
-    async def _run_server(self, reason: str, restart: bool) -> dict[str, Any]:
-        self._load_config()
+    async def _run_server(self, reason: str, restart: bool, yes: bool) -> dict[str, Any]:
+        await self._load_config(yes)
         self._want(True)
-        self._updater.converge(reason, restart)
+        self._updater.converge(reason, restart, yes)
         await self._updater.until_serving()
         return await self.status()
 
@@ -85,11 +95,13 @@ class Operations:
         await self._stop_server(reason)
         self._node.record.restarts = 0
         self._node.record.save()
+        await self._monitor.close()
         self.finished.set()
 
     async def detach(self) -> None:
         """End the daemon and leave the server for the next one."""
         self._updater.close()
+        await self._monitor.close()
         self.finished.set()
 
     async def _stop_server(self, reason: str) -> None:
@@ -109,35 +121,52 @@ class Operations:
             raise Failed("The daemon is shutting down.", "Run `ds4ctl up` once it has.")
 
     async def reload(self) -> dict[str, Any]:
-        self._load_config()
+        await self._load_config()
         self._updater.converge("the config was reloaded")
-        return {"pending": self._updater.pending}
+        return {"pending": self._updater.pending.names}
 
-    def _load_config(self) -> None:
+    async def _load_config(self, yes: bool = False, same_build: bool = True) -> None:
         node = self._node
         self._require_staying()
         try:
-            node.configure(load_config(node.home.config))
-        except BadInput as error:
+            config = load_config(node.home.config)
+            await self._check_against_running(config, yes, same_build)
+        except Failed as error:
             node.warn("config", f"The edited config was rejected, and the old one stays. {error}")
             raise
+        node.configure(config)
         node.warn("config", None)
 
-    def _reload_pin(self) -> None:
-        """Take the pin that was just written, and no edit that has not been reloaded."""
+    async def _check_against_running(self, config: Config, yes: bool, same_build: bool) -> None:
+        """A server that works is not given up for settings that are known not to."""
         node = self._node
-        with suppress(BadInput):
-            pin = load_config(node.home.config).source.pin
-            node.config = replace(node.config, source=replace(node.config.source, pin=pin))
+        if not (running := node.supervisor.launch):
+            return
+        wanted = plan_launch(node.home, config, running.build)
+        changed = running.differences(wanted)
+        obstacle = model_obstacle(wanted) if "server.model" in changed else None
+        # New flags may be meant for a new build, which is asked about them before the switch.
+        if (
+            changed
+            and same_build
+            and (config.source, config.build) == (node.config.source, node.config.build)
+        ):
+            obstacle = obstacle or await asyncio.to_thread(flag_obstacle, wanted)
+        if obstacle:
+            raise BadInput(
+                f"The server would not start: {obstacle.reason}.", "Correct the config, and reload it."
+            )
+        check_takeover(node.home, wanted, yes)
 
-    async def change(self, command: str, ref: str | None = None) -> dict[str, Any]:
-        self._load_config()
-        prepared = await self._updater.change(f"`ds4ctl {command}`", preparation(command, ref))
+    async def change(
+        self, command: str, ref: str | None = None, now: bool = False, yes: bool = False
+    ) -> dict[str, Any]:
+        await self._load_config(yes, same_build=False)
+        prepared = await self._updater.change(Change(command, ref, now, yes))
         return describe_prepared(prepared, self._node.phase.state == State.SERVING)
 
     async def check_update(self) -> dict[str, Any]:
-        async with self._updater.provisioner() as (provisioner, job):
-            return await in_thread(job, partial(list_new_commits, provisioner))
+        return await self._updater.workshop.do(list_new_commits)
 
     async def cache(self, by_worth: bool = False) -> dict[str, Any]:
         def listing(recorder: Recorder) -> dict[str, Any]:
@@ -165,7 +194,7 @@ class Operations:
                 events = [event for event in (*events, *unsent) if (event.id or 0) > last_id]
                 events = list({event.id: event for event in events}.values())
                 unsent.clear()
-                status = describe_node(node, self._updater)
+                status = self._describe()
                 if events or status != shown:
                     shown, last_id = status, max([last_id, *(event.id or 0 for event in events)])
                     await send(

@@ -1,16 +1,62 @@
-"""What `pin`, `update` and `build` ask for and report, the same with a daemon and without."""
+"""What `pin`, `update`, `rollback` and `build` ask for and report, the same with a daemon and without."""
 
-from collections.abc import Callable
-from dataclasses import asdict
+import os
+from dataclasses import asdict, dataclass
 from typing import Any
 
+from ds4ctl.build.book import Book, collect, editing
+from ds4ctl.build.store import BuildStore
+from ds4ctl.config.settings import Config
+from ds4ctl.daemon.cache_owner import check_takeover
+from ds4ctl.daemon.launch import plan_launch
 from ds4ctl.daemon.provision import Prepared, Provisioner
+from ds4ctl.daemon.record import NodeRecord
+from ds4ctl.errors import Failed
+from ds4ctl.home import Home
+from ds4ctl.job import Job
 
 
-def preparation(command: str, ref: str | None) -> Callable[[Provisioner], Prepared]:
-    if command == "pin":
-        return lambda provisioner: provisioner.for_pin(ref or "")
-    return Provisioner.for_update if command == "update" else Provisioner.for_build
+@dataclass(frozen=True)
+class Change:
+    command: str
+    ref: str | None = None
+    now: bool = False
+    yes: bool = False
+
+    def prepare(self, provisioner: Provisioner, home: Home) -> Prepared:
+        book = Book.read(home.build_book)
+        if self.command == "pin":
+            return provisioner.for_pin(self.ref or "")
+        if self.command == "update":
+            return provisioner.for_update(book.bad)
+        if self.command == "build":
+            return provisioner.for_build()
+        store = BuildStore(home.builds)
+        current, previous = store.get(book.current or ""), store.get(book.previous or "")
+        # A pin that has yet to run is what there is to take back.
+        target = current if current and provisioner.pin not in (None, current.commit) else previous
+        if not target:
+            raise Failed("There is no earlier build to go back to.", "`ds4ctl pin REF` builds any commit.")
+        return provisioner.for_rollback(target)
+
+    def make_offline(self, home: Home, config: Config, job: Job) -> Prepared:
+        """The next start verifies the result."""
+        record = NodeRecord.load(home.record)
+        with Provisioner(home, config, os.environ, job, beside_server=record.run is not None) as provisioner:
+            prepared = self.prepare(provisioner, home)
+            check_takeover(home, plan_launch(home, config, prepared.build), self.yes)
+            provisioner.settle(prepared)
+            with editing(home.build_book) as book:
+                if book.verdicts.get(prepared.build.id) == "bad":
+                    book.acquit(prepared.build)
+                if self.command == "rollback":
+                    # Or a dirty tree would have the next start serve the build that was just left.
+                    confirmed = book.confirmed
+                    book.promote(prepared.build, "served")
+                    book.confirmed = confirmed
+                in_use = {prepared.build.id, *([record.launch.build.id] if record.launch else [])}
+                collect(BuildStore(home.builds), book, in_use)
+        return prepared
 
 
 def describe_prepared(prepared: Prepared, serving: bool) -> dict[str, Any]:

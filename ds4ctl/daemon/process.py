@@ -141,16 +141,27 @@ class ServerProcess:
         with suppress(OSError):
             os.killpg(self.pid, number)
 
-    def connection_states(self, port: int) -> set[str] | None:
-        """The TCP states of its sockets on that port. None if the system will not say."""
+    def listens(self, port: int) -> bool | None:
+        """None if the system will not say."""
+        sockets = self._sockets(port)
+        return None if sockets is None else any(status == psutil.CONN_LISTEN for status, _ in sockets)
+
+    def clients(self, port: int) -> frozenset[object] | None:
+        """The far ends of the connections that are still open. None if the system will not say."""
+        sockets = self._sockets(port)
+        if sockets is None:
+            return None
+        return frozenset(peer for status, peer in sockets if status == psutil.CONN_ESTABLISHED)
+
+    def _sockets(self, port: int) -> list[tuple[str, object]] | None:
         try:
             family = [self._process, *self._process.children(recursive=True)]
             sockets = [found for process in family for found in process.net_connections("tcp")]
         except psutil.AccessDenied:
             return None
         except psutil.Error:
-            return set()
-        return {found.status for found in sockets if found.laddr and found.laddr.port == port}
+            return []
+        return [(found.status, found.raddr) for found in sockets if found.laddr and found.laddr.port == port]
 
     def staged_bytes(self) -> int:
         """The size of the checkpoint that it is putting together in /tmp."""
@@ -170,3 +181,10 @@ def _exit_descriptor(pid: int) -> tuple[int, Callable[[], None]]:
         queue.close()
         raise
     return queue.fileno(), queue.close
+
+
+def count_oom_kills(vmstat: Path = Path("/proc/vmstat")) -> int | None:
+    """How many processes Linux has killed for memory since boot. macOS keeps no such count."""
+    with suppress(OSError, ValueError, IndexError):
+        return int(vmstat.read_text().partition("\noom_kill ")[2].split()[0])
+    return None

@@ -38,6 +38,10 @@ class Prepared:
     writes_pin: bool = False
     """Whether `settle` writes `commit` to the config."""
 
+    @property
+    def changes_pin(self) -> bool:
+        return self.moves or self.writes_pin
+
 
 @dataclass(frozen=True)
 class UpdateCheck:
@@ -50,13 +54,15 @@ class UpdateCheck:
 class Provisioner:
     """Holds the build lock while open. Only `settle` moves HEAD or writes the config."""
 
-    def __init__(self, home: Home, config: Config, environ: Mapping[str, str], job: Job) -> None:
+    def __init__(
+        self, home: Home, config: Config, environ: Mapping[str, str], job: Job, beside_server: bool = False
+    ) -> None:
         self._home = home
         self._job = job
         self._environ = {**os.environ, **environ}
         self._intent = read_intent(config.source, home.checkout, environ)
         self._store = BuildStore(home.builds)
-        make = Make(job, self._environ, config.build.vars, config.server.env)
+        make = Make(job, self._environ, config.build.vars, config.server.env, beside_server)
         self._builder = Builder(self._store, config.build.backend, make)
         self._locks = ExitStack()
 
@@ -113,10 +119,44 @@ class Provisioner:
         with _explained():
             return self._repin(self._checkout.upstream.resolve(ref))
 
-    def for_update(self) -> Prepared:
+    def for_update(self, bad: Mapping[str, str] | None = None) -> Prepared:
+        """`bad` gives the reason for each commit that has failed here."""
         self._require_pinned()
         with _explained():
-            return self._repin(self._tip())
+            tip = self._tip()
+            if bad and tip in bad:
+                raise Refused(
+                    f"The tip, {tip[:10]}, is marked bad on this node: {bad[tip]}",
+                    f"Wait for a newer commit, or try it again with `ds4ctl pin {tip[:10]}`.",
+                )
+            return self._repin(tip)
+
+    def for_rollback(self, build: Build) -> Prepared:
+        self._require_pinned()
+        prepared = self.for_return_to(build)
+        if self._builder.find(build.commit or "") != build:
+            warning = "It was built with other [build] settings. Put them back, or the next start rebuilds."
+            return replace(prepared, warning=warning)
+        return prepared
+
+    def for_return_to(self, build: Build) -> Prepared:
+        """Needs no compiler and no network. A checkout that cannot follow is left as it is."""
+        prepared = Prepared(build, self._intent.mode, build.commit)
+        if self._intent.mode != "pinned" or not build.commit:
+            return prepared
+        try:
+            with _explained():
+                if (head := self._checkout.head()) != build.commit:
+                    check_move(self._checkout.git, head, build.commit)
+        except Cancelled:
+            raise
+        except Failed as error:
+            return replace(prepared, warning=f"The checkout was left as it is. {error}", writes_pin=True)
+        return replace(prepared, moves=True, writes_pin=True)
+
+    @property
+    def pin(self) -> str | None:
+        return self._intent.pin
 
     def check_update(self) -> UpdateCheck:
         if self._intent.mode == "dev":
@@ -130,7 +170,7 @@ class Provisioner:
 
     def settle(self, prepared: Prepared) -> None:
         """Raises `Refused`, having changed nothing, if the tree has become dirty since it was prepared."""
-        if not prepared.commit or not (prepared.moves or prepared.writes_pin):
+        if not prepared.commit or not prepared.changes_pin:
             return
         if self._intent.mode == "dev":
             self._require_pinned()

@@ -5,7 +5,6 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from ds4ctl.build.store import Build
 from ds4ctl.daemon.launch import Launch
 from ds4ctl.daemon.process import Identity
 from ds4ctl.errors import Failed
@@ -23,6 +22,7 @@ class Run:
     started_at: float
     answered: bool = False
     stopping: bool = False
+    log_inode: int | None = None
 
 
 @dataclass
@@ -34,7 +34,6 @@ class NodeRecord:
     run: Run | None = None
     launch: Launch | None = None
     """Of the current run, or else the last."""
-    last_good: Build | None = None
     problem: str | None = None
 
     @classmethod
@@ -60,7 +59,6 @@ class NodeRecord:
             restarts=saved["restarts"],
             run=run and Run(**{**run, "identity": Identity(**run["identity"])}),
             launch=saved["launch"] and Launch.from_json(saved["launch"]),
-            last_good=saved["last_good"] and Build.from_json(saved["last_good"]),
         )
 
     def save(self) -> None:
@@ -71,7 +69,6 @@ class NodeRecord:
             "restarts": self.restarts,
             "run": self.run and asdict(self.run),
             "launch": self.launch and self.launch.to_json(),
-            "last_good": self.last_good and self.last_good.to_json(),
         }
         try:
             write_atomically(self.path, json.dumps(saved, indent=1).encode())

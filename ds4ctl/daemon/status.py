@@ -11,18 +11,19 @@ from ds4ctl.ds4.flags import ServerFlags
 from ds4ctl.pin.intent import read_intent
 
 
-def describe_node(node: Node, updater: Updater) -> dict[str, Any]:
+def describe_node(node: Node, updater: Updater, host: dict[str, Any]) -> dict[str, Any]:
     problems = (*node.warnings.values(), node.record.problem, node.recorded.problem)
     return {
         "daemon": {
             "pid": os.getpid(),
             "version": __version__,
             "started_at": node.started_at,
-            "activity": updater.activity,
+            "activity": updater.workshop.activity,
         },
         "server": _server(node, updater),
         "pin": _pin(node, updater),
         **node.recorded.view,
+        "host": host,
         "warnings": list(dict.fromkeys(filter(None, problems))),
     }
 
@@ -47,13 +48,14 @@ def _server(node: Node, updater: Updater) -> dict[str, Any]:
         "commit": build and build.commit,
         "backend": build and build.backend,
         "restarts": phase.restarts,
-        "pending": updater.pending,
+        "healthy": phase.state == State.SERVING and not node.unhealthy,
+        "pending": updater.pending.names,
         "failure": failure and {"cause": failure.cause, "hint": failure.hint, "log": failure.log},
     }
 
 
 def _pin(node: Node, updater: Updater) -> dict[str, Any]:
-    prepared = updater.prepared
+    prepared = updater.switch.prepared
     intent = read_intent(node.config.source, node.home.checkout, os.environ)
     reasons = (intent.reason, updater.refusal or (prepared and prepared.warning))
     return {

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import signal
 import time
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
@@ -16,17 +17,18 @@ from ds4ctl.daemon.logs import create_log
 from ds4ctl.daemon.machine import Action, Phase, State
 from ds4ctl.daemon.preflight import find_obstacle
 from ds4ctl.daemon.probe import lists_models
-from ds4ctl.daemon.process import Identity, ServerProcess
+from ds4ctl.daemon.process import Identity, ServerProcess, count_oom_kills
 from ds4ctl.daemon.record import NodeRecord, Run
 from ds4ctl.daemon.tasks import start_task
 from ds4ctl.daemon.timings import Timings
-from ds4ctl.ds4.faults import Cause, Failure, explain_exit
+from ds4ctl.ds4.faults import Cause, Failure, explain_exit, out_of_memory
 from ds4ctl.ds4.lines import last_lines
 
 # Enough to reach back past the usage text that follows a bad flag.
 _EXIT_LINES = 400
 _LONGEST_PROBE_PAUSE = 0.5
 _STOP_POLL_SECONDS = 1
+_WORKER_READY = "ds4: distributed worker: connected to coordinator"
 
 
 class Supervisor:
@@ -36,13 +38,15 @@ class Supervisor:
         logs: Path,
         timings: Timings,
         plan: Callable[[], Launch],
+        make_ready: Callable[[Launch], Failure | None],
         on_change: Callable[[m.Happening, Phase, Phase], None],
     ) -> None:
         """`plan` is asked at each launch, so a restart for any reason applies the config of the moment."""
         self.phase = Phase(State.STOPPED, "not started", time.time(), restarts=record.restarts)
         self.process: ServerProcess | None = None
         self._record, self._logs, self._timings = record, logs, timings
-        self._plan, self._on_change = plan, on_change
+        self._plan, self._make_ready, self._on_change = plan, make_ready, on_change
+        self._oom_kills: int | None = None
         self._last_log = record.run.log if record.run else ""
         self._action: asyncio.Task[None] | None = None
 
@@ -82,27 +86,27 @@ class Supervisor:
             case Action.WAIT:
                 self._act(self._wait(m.delay(self.phase)))
 
-    def has_clients(self) -> bool:
-        """True also where the system will not say."""
-        states = self._connection_states()
-        return states is None or bool(states - {psutil.CONN_LISTEN})
+    def clients(self) -> frozenset[object] | None:
+        """None if the system will not say."""
+        return self.process.clients(self.launch.flags.port) if self.process and self.launch else frozenset()
 
-    def _connection_states(self) -> set[str] | None:
-        return (
-            self.process.connection_states(self.launch.flags.port) if self.process and self.launch else set()
-        )
+    def note_oom_kills(self) -> None:
+        """Called now and then, so that an old kill of some other process is not taken for the server's."""
+        if self.process and self.process.is_alive():
+            self._oom_kills = count_oom_kills()
 
     def _act(self, work: Coroutine[Any, Any, None]) -> None:
         self._action = start_task(work)
 
     def _launch(self) -> m.Launched | m.Blocked:
         launch = self._plan()
-        if obstacle := find_obstacle(launch):
+        if obstacle := find_obstacle(launch, after_crash=self.phase.crashes > 0) or self._make_ready(launch):
             return m.Blocked(obstacle)
         self._last_log, output = create_log(self._logs, self._last_log)
 
         def put_on_record(identity: Identity) -> None:
-            self._record.run, self._record.launch = Run(identity, self._last_log, time.time()), launch
+            run = Run(identity, self._last_log, time.time(), log_inode=os.fstat(output).st_ino)
+            self._record.run, self._record.launch = run, launch
             self._record.save()
 
         try:
@@ -118,14 +122,17 @@ class Supervisor:
         return m.Launched(process.pid)
 
     def _watch(self, process: ServerProcess) -> None:
-        self.process = process
+        self.process, self._oom_kills = process, count_oom_kills()
         start_task(self._await_exit(process))
 
     async def _await_exit(self, process: ServerProcess) -> None:
         code = await process.wait()
         run, self._record.run, self.process = self._record.run, None, None
         assert run
-        self.dispatch(m.Exited(explain_exit(code, last_lines(self.log, _EXIT_LINES), run.answered)))
+        failure = explain_exit(code, last_lines(self.log, _EXIT_LINES), run.answered)
+        if code in (None, -signal.SIGKILL) and (count_oom_kills() or 0) > (self._oom_kills or 0):
+            failure = out_of_memory("out of memory: the kernel killed the server", failure.log)
+        self.dispatch(m.Exited(failure))
         if not self.process:
             self._record.save()
 
@@ -145,13 +152,17 @@ class Supervisor:
 
     async def _answers(self) -> bool:
         """Whatever else may listen on the port, only our own child's answer counts."""
-        assert self.launch
-        states = self._connection_states()
-        if states is None:
-            listens = any("ds4-server: listening on" in line for line in last_lines(self.log, _EXIT_LINES))
-        else:
-            listens = psutil.CONN_LISTEN in states
-        return listens and await lists_models(self.launch.flags)
+        assert self.launch and self.process and self._record.run
+        flags = self.launch.flags
+        if flags.is_worker:
+            return self._record.run.answered or self._has_logged(_WORKER_READY)
+        listens = self.process.listens(flags.port)
+        if listens is None:
+            listens = self._has_logged("ds4-server: listening on")
+        return listens and await lists_models(flags)
+
+    def _has_logged(self, words: str) -> bool:
+        return any(words in line for line in last_lines(self.log, _EXIT_LINES))
 
     def _terminate(self) -> None:
         assert self.process and self._record.run
@@ -163,7 +174,12 @@ class Supervisor:
         self._act(self._see_out(self.process, maybe_signalled=signalled_before))
 
     async def _see_out(self, process: ServerProcess, maybe_signalled: bool) -> None:
-        patience = self._timings.stop_patience
+        hung = self.phase.failure is not None
+        patience = self._timings.hung_patience if hung else self._timings.stop_patience
+        if self.launch and self.launch.flags.is_worker:
+            # A worker only ends on a second signal, and has nothing to save.
+            await asyncio.sleep(min(patience / 10, _STOP_POLL_SECONDS))
+            process.terminate()
         progress, quiet_since = self._written(process), time.monotonic()
         while time.monotonic() - quiet_since < patience:
             await asyncio.sleep(min(patience / 10, _STOP_POLL_SECONDS))
@@ -172,7 +188,7 @@ class Supervisor:
             if maybe_signalled and await self._answers():
                 maybe_signalled, quiet_since = False, time.monotonic()
                 process.terminate()
-            if (written := self._written(process)) != progress:
+            if not hung and (written := self._written(process)) != progress:
                 progress, quiet_since = written, time.monotonic()
         self.dispatch(m.Overdue(patience))
         process.kill()

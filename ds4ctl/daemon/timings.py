@@ -9,6 +9,8 @@ from dataclasses import dataclass
 class Timings:
     stop_patience: float = 60
     """A stopping server is killed after this long without progress."""
+    hung_patience: float = 10
+    """A hung server is killed this long after its SIGTERM."""
     idle: float = 5
     """The server counts as idle once no request has been open for this long."""
 

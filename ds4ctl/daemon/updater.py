@@ -1,64 +1,70 @@
-"""Brings the running server in line with the pin and the config."""
+"""Brings the running server in line with the pin and the config, one piece of work at a time."""
 
 import asyncio
 import logging
-import os
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager, suppress
+from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 
+from ds4ctl.build.book import Book
 from ds4ctl.daemon import machine as m
-from ds4ctl.daemon.launch import Launch
-from ds4ctl.daemon.machine import State
+from ds4ctl.daemon.machine import Phase, State
 from ds4ctl.daemon.node import Node
+from ds4ctl.daemon.pending import Pending
+from ds4ctl.daemon.pinning import Change
 from ds4ctl.daemon.provision import Prepared, Provisioner
-from ds4ctl.daemon.tasks import in_thread, start_task
+from ds4ctl.daemon.switch import Rejected, Switch
+from ds4ctl.daemon.tasks import start_task
+from ds4ctl.daemon.workshop import Workshop
 from ds4ctl.ds4.faults import Cause, Failure
 from ds4ctl.errors import Failed, Refused
-from ds4ctl.job import Job
 
 log = logging.getLogger(__name__)
 
 
 class Updater:
-    def __init__(self, node: Node, reload_pin: Callable[[], None]) -> None:
-        self._node, self._reload_pin = node, reload_pin
-        self.prepared: Prepared | None = None
+    def __init__(self, node: Node) -> None:
+        self._node = node
+        self.workshop, self.pending = Workshop(node), Pending(node)
+        self.switch = Switch(node, self.workshop, self.pending)
         self.refusal: str | None = None
-        self.activity: str | None = None
         self.closed = False
         """The daemon is leaving, so nothing may start the server."""
         self._turn = asyncio.Lock()
+        self._turn_holder: asyncio.Task[object] | None = None
         self._converging: asyncio.Task[None] | None = None
         self._build_inputs: object = None
         self._restart_reason: str | None = None
-        self._applying: asyncio.Task[None] | None = None
-        self._outdated: Launch | None = None
-        self._differences: list[str] = []
+        self._confirmed = False
+        node.on_happening.add(self._witness)
 
-    @property
-    def pending(self) -> list[str]:
-        """The settings that wait for a restart. Any restart applies them, even one after a crash."""
-        return self._differences if self._node.supervisor.launch is self._outdated else []
+    def _witness(self, happening: m.Happening, _before: Phase) -> None:
+        # A build that was blocked when its turn came has still to be verified.
+        launch = self._node.supervisor.launch if isinstance(happening, m.Launched) else None
+        if launch and not self._turn.locked() and self.switch.is_unproven(launch.build):
+            self.converge("the pin has changed")
 
-    def converge(self, reason: str, restart: bool = False) -> None:
+    def converge(self, reason: str, restart: bool = False, confirmed: bool = False) -> None:
         """Get what the config asks for built and running.
 
-        There is one such task at most. A second call joins it, or replaces it if its build is out of date.
+        A second call joins the first if that would come to the same, and otherwise replaces or follows it.
         """
         node = self._node
-        if restart:
-            self._restart_reason = reason
-        self._review_pending()
+        self._restart_reason = reason if restart else self._restart_reason
+        self._confirmed = self._confirmed or confirmed
+        if not self._turn.locked():
+            self.pending.review()
         inputs = (node.config.source, node.config.build, node.config.server.env)
         if self._converging and not self._converging.done():
-            if inputs == self._build_inputs:
+            if inputs == self._build_inputs and not (restart and node.phase.has_process):
                 return
-            self._converging.cancel()
-        if node.record.wanted and not node.phase.has_process:
+            self._interrupt(self._converging)
+        if node.record.wanted and not node.phase.has_process and not self._turn.locked():
             node.supervisor.dispatch(m.Prepare(f"preparing the build; {reason}"))
         self._build_inputs, self._converging = inputs, start_task(self._converge(reason))
+
+    def _interrupt(self, task: asyncio.Task[object] | None) -> None:
+        if task and not (task is self._turn_holder and self.switch.committed):
+            task.cancel()
 
     async def until_serving(self) -> None:
         """Waits for the build too, and for pending settings if the server turns out to be idle."""
@@ -67,131 +73,126 @@ class Updater:
             await asyncio.wait([self._converging])
         with suppress(TimeoutError):
             async with asyncio.timeout(node.timings.idle + 1):
-                await node.changes.until(lambda: not self.pending or node.recorded.view["requests"])
+                await node.changes.until(lambda: not self.pending.names or node.recorded.view["requests"])
         await node.until_serving()
 
     def abandon(self) -> None:
-        for task in (self._converging, self._applying):
-            if task:
-                task.cancel()
-        self._converging, self._restart_reason, self._differences = None, None, []
-        self._node.changes.announce()
+        self._interrupt(self._converging)
+        self._converging, self._restart_reason = None, None
+        self.pending.forget()
 
     def close(self) -> None:
         self.closed = True
         self.abandon()
+        self._interrupt(self._turn_holder)
 
     async def _converge(self, reason: str) -> None:
         node = self._node
-        try:
-            await self._prepare_start()
-        except Exception as problem:
-            # Whatever went wrong, the state must not stay `starting` with commands waiting on it.
-            error = _readable(problem)
-            if node.record.wanted and not node.phase.has_process:
-                self._restart_reason = None
-                if node.phase.state == State.STOPPED:
-                    node.supervisor.dispatch(m.Prepare(reason))
-                node.supervisor.dispatch(m.Blocked(Failure(Cause.BAD_BUILD, error.message, error.hint)))
-                return
-            self.refusal = str(error)
-            node.report(f"Keeping the build that last ran. {error}")
+        async with self._turn:
+            self._turn_holder = asyncio.current_task()
+            try:
+                prepared = await self.workshop.do(self._prepare_start)
+                # A server that was left in the middle of its verification gets no grace.
+                launch = node.supervisor.launch
+                if launch and launch.build.id != prepared.build.id and self.switch.is_unproven(launch.build):
+                    self._restart_reason = "to undo an update that was interrupted"
+                now, confirmed = bool(self._restart_reason), self._confirmed
+                self.refusal, self._confirmed = None, False
+                if await self.switch.to(prepared, reason, now=now, confirmed=confirmed, pinned=True):
+                    self._restart_reason = None
+                    if node.phase.state == State.FAILED:
+                        return
+            except Exception as problem:
+                if not self._carry_on(_readable(problem), reason):
+                    return
         restart_reason, self._restart_reason = self._restart_reason, None
         self._apply(restart_reason or reason, restart=bool(restart_reason))
 
-    async def _prepare_start(self) -> None:
-        async with self.provisioner() as (provisioner, job):
-            prepared = await in_thread(job, partial(provisioner.for_start, self._node.record.last_good))
-            try:
-                await in_thread(None, partial(provisioner.settle, prepared))
-            except Failed as error:
-                # The build is sound. Only the checkout or the config could not follow it.
-                warnings = (prepared.warning, f"Serving the pin, built apart from the checkout. {error}")
-                prepared = replace(prepared, warning="\n".join(filter(None, warnings)))
-            self._take(prepared)
-
-    async def change(self, reason: str, prepare: Callable[[Provisioner], Prepared]) -> Prepared:
-        """Build beside the running server, then switch to the result."""
-        node, loop = self._node, asyncio.get_running_loop()
-
-        def switch() -> None:
-            self._take(prepared)
-            self._apply(reason)
-
-        def settle() -> None:
-            provisioner.settle(prepared)
-            # Once the pin is written the server must follow it, even if the client has just hung up.
-            loop.call_soon_threadsafe(switch)
-
-        try:
-            async with self.provisioner() as (provisioner, job):
-                prepared = await in_thread(job, partial(prepare, provisioner))
-                await in_thread(None, settle)
-        except Refused as refusal:
-            self.refusal = f"{reason} was refused. {refusal}"
-            raise
-        await node.changes.until(lambda: not self.pending)
-        if node.record.wanted:
-            await node.until_serving()
+    def _prepare_start(self, provisioner: Provisioner) -> Prepared:
+        last_good = self.switch.last_good()
+        prepared = provisioner.for_start(last_good)
+        is_bad = Book.read(self._node.home.build_book).verdicts.get(prepared.build.id) == "bad"
+        # A pin can be put back after a failure, but a variable or a setting cannot, and would fail each time.
+        if is_bad and last_good and (prepared.mode != "pinned" or prepared.commit == last_good.commit):
+            warning = (
+                "Serving the last good build, since the one asked for failed. `ds4ctl build` tries it again."
+            )
+            return replace(prepared, build=last_good, warning=warning)
         return prepared
 
-    def _take(self, prepared: Prepared) -> None:
-        self._reload_pin()
-        self.prepared, self.refusal, self._node.build = prepared, None, prepared.build
-
-    @asynccontextmanager
-    async def provisioner(self) -> AsyncIterator[tuple[Provisioner, Job]]:
-        node, loop = self._node, asyncio.get_running_loop()
-
-        def report(line: str) -> None:
-            loop.call_soon_threadsafe(self._report, line)
-
-        if self._turn.locked():
-            node.report("Waiting for the fetch or build that is under way")
-        async with self._turn:
-            job = Job(report)
-            provisioner = Provisioner(node.home, node.config, os.environ, job)
-            try:
-                await in_thread(job, provisioner.__enter__)
-                yield provisioner, job
-            finally:
-                provisioner.__exit__()
-                self.activity = None
-                node.changes.announce()
-
-    def _report(self, line: str) -> None:
-        self.activity = line
-        self._node.report(line)
-        self._node.changes.announce()
-
-    def _review_pending(self) -> None:
-        """Works out what is pending, and calls off the wait for it until `_apply` renews that."""
+    def _carry_on(self, error: Failed, reason: str) -> bool:
+        """Whatever went wrong, the state must not stay `starting` with commands waiting on it."""
         node = self._node
-        if self._applying:
-            self._applying.cancel()
-        launch = self._outdated = node.supervisor.launch
-        stays = node.phase.state != State.STOPPING
-        self._differences = launch.differences(node.plan()) if launch and stays else []
-        node.changes.announce()
+        if node.phase.state == State.FAILED and node.build:
+            self.refusal, self._restart_reason = str(error), None
+            return False
+        if node.record.wanted and not node.phase.has_process and not isinstance(error, Rejected):
+            self._restart_reason = None
+            node.supervisor.dispatch(m.Prepare(reason))
+            node.supervisor.dispatch(m.Blocked(Failure(Cause.BAD_BUILD, error.message, error.hint)))
+            return False
+        if isinstance(error, Rejected):
+            self._restart_reason = None
+        self.refusal = str(error)
+        node.report(f"Keeping the build that last ran. {error}")
+        return True
+
+    async def change(self, change: Change) -> Prepared:
+        """If the client hangs up this is called off, unless the server has been stopped for it already."""
+        task = asyncio.create_task(self._change(change))
+        task.add_done_callback(lambda done: done.cancelled() or done.exception())
+        try:
+            await asyncio.wait([task])
+        except asyncio.CancelledError:
+            self._interrupt(task)
+            raise
+        if task.cancelled():
+            raise Failed("The daemon is shutting down, so nothing was changed.")
+        prepared = task.result()
+        await self._node.changes.until(lambda: not self.pending.names)
+        if self._node.record.wanted:
+            await self._node.until_serving()
+        return prepared
+
+    async def _change(self, change: Change) -> Prepared:
+        node, reason = self._node, f"`ds4ctl {change.command}`"
+        if self._turn.locked():
+            if self.pending.names:
+                self._interrupt(self._converging)  # It only waits for a build that this one overrules.
+            node.report("Waiting for the update that is under way")
+        async with self._turn:
+            self._turn_holder, settled = asyncio.current_task(), False
+            try:
+                prepared = await self.workshop.do(lambda provisioner: change.prepare(provisioner, node.home))
+                await self.switch.to(prepared, reason, now=change.now, confirmed=change.yes, pinned=False)
+                self.refusal, settled = None, True
+            except Refused as refusal:
+                self.refusal = f"{reason} was refused. {refusal}"
+                raise
+            finally:
+                if settled or node.phase.has_process:
+                    self._apply(reason, restart=settled and change.now and self._is_outdated())
+        assert self.switch.prepared
+        return self.switch.prepared
+
+    def _is_outdated(self) -> bool:
+        launch = self._node.supervisor.launch
+        return bool(launch and launch.differences(self._node.plan()))
 
     def _apply(self, reason: str, restart: bool = False) -> None:
         node = self._node
-        self._review_pending()
+        self.pending.review()
         if self.closed or not node.record.wanted:
             return
         if restart:
-            self._differences = []
+            self.pending.forget()
             node.supervisor.dispatch(m.Restart(reason))
-        elif not node.phase.has_process or node.phase.state == State.STOPPING:
+        elif not node.phase.has_process or (
+            node.phase.state == State.STOPPING and not node.phase.start_again
+        ):
             node.supervisor.dispatch(m.Start(reason))
-        elif self.pending:
-            self._applying = start_task(self._restart_when_idle())
-
-    async def _restart_when_idle(self) -> None:
-        await self._node.until_idle()
-        pending, self._differences = self.pending, []
-        if pending:
-            self._node.supervisor.dispatch(m.Restart(f"to apply {', '.join(pending)}"))
+        else:
+            self.pending.schedule()
 
 
 def _readable(error: Exception) -> Failed:

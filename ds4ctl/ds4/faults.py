@@ -19,6 +19,8 @@ class Cause(StrEnum):
     PORT_TAKEN = "port-taken"
     CACHE_UNUSABLE = "cache-unusable"
     OUT_OF_MEMORY = "out-of-memory"
+    CACHE_IN_USE = "cache-in-use"
+    HUNG = "hung"
     CRASH = "crash"
 
 
@@ -42,7 +44,7 @@ class Failure:
     @property
     def is_crash(self) -> bool:
         """Whether simply starting again may work."""
-        return self.cause in (Cause.CRASH, Cause.OUT_OF_MEMORY)
+        return self.cause in (Cause.CRASH, Cause.OUT_OF_MEMORY, Cause.HUNG)
 
 
 _OUT_OF_MEMORY = re.compile(

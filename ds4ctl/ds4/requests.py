@@ -41,6 +41,8 @@ class RequestTracker:
     open: list[Request] = field(default_factory=list)
     hits: list[r.Hit] = field(default_factory=list)
     misses: list[r.LiveMiss] = field(default_factory=list)
+    last_gap: float = 0
+    """The time between the latest line of a request and its line before."""
 
     def expect(self, lookup: r.Hit | r.LiveMiss) -> None:
         """Note a cache lookup, whose request has yet to log its start."""
@@ -78,7 +80,7 @@ class RequestTracker:
             self.misses.clear()
         if request is None:
             return None
-        request.updated_at = line.time
+        self.last_gap, request.updated_at = line.time - request.updated_at, line.time
         new_tokens = request.prompt_tokens - request.cached_tokens
         if isinstance(line, r.PrefillProgress):
             request.prefilled_tokens = max(new_tokens - line.remaining, 0)

@@ -78,12 +78,12 @@ def test_a_bad_flag_fails_after_one_launch(node):
     assert node.call("start")["server"]["state"] == "serving"
 
 
-def test_a_bad_model_fails_with_the_servers_words(node):
+def test_a_bad_model_fails_before_it_is_loaded(node):
     node.model.write_bytes(b"not a model" * 100)
     assert "not a GGUF" in node.run("up", expect=1).stderr
-    failure = node.server()["failure"]
-    assert failure["cause"] == "bad-model"
-    assert "not a GGUF" in failure["log"][-1]
+    server = node.server()
+    assert (server["failure"]["cause"], node.logs()) == ("bad-model", [])
+    assert "not a GGUF" in server["reason"]
 
 
 @contextmanager

@@ -110,17 +110,17 @@ def test_new_build_settings_replace_the_build_under_way(node):
     assert len(node.logs()) == 1
 
 
-def test_a_build_that_ends_during_down_starts_nothing(node):
+def test_down_calls_off_an_update_and_starts_nothing(node):
     node.up()
     node.ask()
     compiler = Compiler(node)
-    node.spawn("update")
+    update = node.spawn("update")
     until(compiler.runs)
     node.set_faults("slow-shutdown")
     down = node.spawn("down")
     node.until_state("stopping")
     compiler.release()
-    until(lambda: node.status()["pin"]["commit"] == compiler.commit)
+    assert (update.wait(), node.pin) == (1, node.first_commit)
     node.set_faults()
     assert down.wait() == 0
     assert (node.server_pids(), len(node.logs())) == ([], 1)

@@ -5,10 +5,12 @@ import os
 import signal
 import socket
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 import psutil
 
+from ds4ctl.cache.history import open_history
 from ds4ctl.config.edit import set_setting
 from ds4ctl.config.load import load_config
 from ds4ctl.daemon import client
@@ -21,7 +23,7 @@ from ds4ctl.home import Home
 from tests.support.command import DS4CTL, ds4ctl
 from tests.support.waiting import until
 
-TIMINGS = {"stop_patience": 20, "idle": 0.2}
+TIMINGS = {"stop_patience": 20, "hung_patience": 0.5, "idle": 0.2}
 # Every process that the node starts inherits this, which is how teardown knows them.
 _MARK = "DS4CTL_TEST_NODE"
 
@@ -120,9 +122,22 @@ class Node:
 
         return until(reached, f"the server to be {state}")
 
-    def ask(self, tokens=600, seed=0):
+    def ask(self, tokens=600, seed=0, max_tokens=5):
         """One request, in a conversation of its own."""
-        return Conversation(self.url).say(filler(tokens, seed), max_tokens=5)
+        return Conversation(self.url).say(filler(tokens, seed), max_tokens=max_tokens)
+
+    def ask_in_background(self, tokens=600, seed=0):
+        """Returns once the server has begun on it. The future holds the reply or the error."""
+        before, pool = self.status()["totals"]["requests"], ThreadPoolExecutor(1)
+        future = pool.submit(self.ask, tokens, seed)
+        pool.shutdown(wait=False)
+        until(lambda: self.status()["totals"]["requests"] > before, "the request to start")
+        return future
+
+    def events(self, *kinds):
+        self.status()
+        with open_history(self.home.database) as history:
+            return [event.to_json() for event in history.events(kinds=kinds)]
 
     def kill(self, pid):
         os.kill(pid, signal.SIGKILL)

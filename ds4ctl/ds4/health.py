@@ -1,0 +1,85 @@
+"""Signs in the log that a server which still answers can no longer generate."""
+
+import re
+from dataclasses import dataclass, field
+
+from ds4ctl.ds4 import records as r
+
+GPU_FAULT = re.compile(
+    r"illegal memory access|illegal instruction was|misaligned address|unspecified launch failure"
+    r"|device-side assert|uncorrectable ECC|launch timed out|prefill state reset failed"
+    r"|HSA_STATUS_ERROR_(?:MEMORY|EXCEPTION)|CommandBufferCallbackErrorSubmissionsIgnored"
+)
+"""After any of these the GPU context is dead, and every later request fails until a restart."""
+ENGINE_ERROR = re.compile(r"\bfailed\b|\berror\b|out of memory|illegal|VIOL|aborting", re.IGNORECASE)
+
+_PREFILL_ERROR = re.compile(r"prefill.*failed")
+_NOT_THE_ENGINES_FAULT = re.compile(r"interrupt|cancel|client|shutdown|SSE error")
+_FAILURES_IN_A_ROW = 3
+_REMEMBERED_GAPS = 5
+_GAP_PERIOD_SECONDS = 6 * 3600
+# No chunk takes this long, so the machine was asleep.
+_ASLEEP_SECONDS = 1800
+_LONGEST_MESSAGE = 200
+
+
+@dataclass
+class EngineHealth:
+    """Of one run."""
+
+    fault: str | None = None
+    failed_prefills: int = 0
+    last_error: str = ""
+    prefilling: bool = False
+
+    @property
+    def verdict(self) -> str | None:
+        if self.fault:
+            return f"fatal GPU error: {self.fault}"
+        if self.failed_prefills >= _FAILURES_IN_A_ROW:
+            return f"{self.failed_prefills} prefills in a row failed: {self.last_error}"
+        return None
+
+    def request_line(self, line: r.RequestLine) -> None:
+        if isinstance(line, r.PromptStart):
+            self.prefilling = True
+        elif isinstance(line, (r.Finished, r.Aborted)):
+            error = line.error or ""
+            if error and not _NOT_THE_ENGINES_FAULT.search(error):
+                self._error(error, bool(_PREFILL_ERROR.search(error)))
+            self.prefilling = False
+        elif not isinstance(line, r.PrefillProgress):
+            self.prefilling, self.failed_prefills = False, 0
+        elif line.speed and not self.prefilling:
+            self.failed_prefills = 0  # It has gone on past the error, which was therefore none.
+
+    def engine_line(self, text: str) -> None:
+        self._error(text, bool(ENGINE_ERROR.search(text)) and not _NOT_THE_ENGINES_FAULT.search(text))
+
+    def _error(self, text: str, fails_prefill: bool) -> None:
+        if not self.fault and GPU_FAULT.search(text):
+            self.fault = text[:_LONGEST_MESSAGE]
+        if fails_prefill and self.prefilling:
+            self.prefilling, self.last_error = False, text[:_LONGEST_MESSAGE]
+            self.failed_prefills += 1
+
+
+@dataclass
+class Pace:
+    """The longest silence within a request that went on afterwards, for each of the last busy periods."""
+
+    periods: list[list[float]] = field(default_factory=list)
+
+    def note(self, time: float, gap: float) -> None:
+        periods = self.periods
+        if gap > _ASLEEP_SECONDS:
+            return
+        if not periods or abs(time - periods[-1][0]) > _GAP_PERIOD_SECONDS:
+            periods.append([time, gap])
+            del periods[:-_REMEMBERED_GAPS]
+        elif gap > periods[-1][1]:
+            periods[-1][1] = gap
+
+    @property
+    def longest(self) -> float:
+        return max((gap for _, gap in self.periods), default=0)
