@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from ds4ctl.cache.events import Event
 from ds4ctl.cache.kept import Kept
-from ds4ctl.cache.lineage import Checkpoint
+from ds4ctl.cache.lineage import Checkpoint, Lineage
 from ds4ctl.cache.listing import describe_file
 from ds4ctl.cache.mirror import Mirror
 from ds4ctl.cache.policy import Policy
@@ -17,6 +17,8 @@ from ds4ctl.ds4.eviction import eviction_order
 from ds4ctl.ds4.kv import CacheFile
 
 REMEMBERED_EVENTS = 2000
+# Each text that is not the longest so far is held against its siblings. For many, starting over is quicker.
+_MOST_INSERTIONS = 50
 
 
 class _Entry(NamedTuple):
@@ -38,28 +40,41 @@ class Appraisal:
         self._events = deque(past, maxlen=REMEMBERED_EVENTS)
         self._unread: list[CacheFile] = []
         self._unreadable: set[CacheFile] = set()
+        self._heirs: dict[str, str] = {}
         self._version = -1
 
     def hear(self, event: Event) -> None:
         self._events.append(event)
 
     def catch_up(self, seconds: float | None = None) -> bool:
-        """Read new texts for about this long. True once the policy knows all that the mirror and the log do."""
-        stale = self._compare() if self._version != self.mirror.version else []
+        """Read new texts for about this long. True once the policy is level with the mirror and the log."""
+        if self._version != self.mirror.version:
+            # Removals come first: a text that can no longer be read would misplace the new ones.
+            for name in self._compare():
+                parent = self.policy.lineage.nodes[name].parent
+                self._heirs[name] = parent.name if parent else ""
+                self.policy.remove(name)
         deadline = None if seconds is None else time.monotonic() + seconds
         while self._unread and (deadline is None or time.monotonic() < deadline):
             self._read(self._unread.pop())
-        # Before the removals, since a file that a hit consumed still shows where its conversation stands.
-        while self._events and not self._unread:
+        if self._unread:
+            return False
+        while self._events:
             self._apply(self._events.popleft())
-        for name in stale:
-            self.policy.remove(name)
-        return not self._unread
+        self._heirs.clear()
+        return True
+
+    def _surviving(self, name: str) -> str:
+        """A file that a hit consumed still shows where its conversation stands."""
+        while name not in self.policy.lineage.nodes and name in self._heirs:
+            name = self._heirs[name]
+        return name
 
     def _compare(self) -> list[str]:
         """Queue the new files, and return the names of those that are gone."""
         self._version, nodes, scope = self.mirror.version, self.policy.lineage.nodes, self.scope
         self._unread, self.unusable, present = [], [], set()
+        now = time.time()
         self._unreadable.intersection_update(self.mirror.files.values() if self._unreadable else ())
         for file in self.mirror.files.values():
             header = file.header
@@ -69,11 +84,18 @@ class Appraisal:
                 self.unusable.append(file)
             elif node := nodes.get(file.name):
                 present.add(file.name)
+                if header.hits or header.created_at != node.created_at:
+                    node.active_at = max(node.active_at, min(header.last_used, now))
                 node.size, node.hits, node.created_at = file.size, header.hits, header.created_at
-                node.active_at = max(node.active_at, header.last_used) if header.hits else node.active_at
+                node.tokens, node.reason = header.tokens, header.reason
             else:
                 self._unread.append(file)
-        self._unread.sort(key=lambda file: file.header.text_bytes if file.header else 0, reverse=True)
+        if len(self._unread) > _MOST_INSERTIONS:
+            longest = max((node.text.length for node in nodes.values()), default=0)
+            if sum(_text_bytes(file) < longest for file in self._unread) > _MOST_INSERTIONS:
+                self._unread += (self.mirror.files[name] for name in present)
+                self.policy.lineage, nodes = Lineage(), {}
+        self._unread.sort(key=_text_bytes, reverse=True)
         return [name for name in nodes if name not in present]
 
     def _read(self, file: CacheFile) -> None:
@@ -104,7 +126,7 @@ class Appraisal:
             case "miss":
                 policy.missed(detail["live_tokens"] or 0, detail["prompt_tokens"] or 0, event.time)
             case "hit" if event.file:
-                policy.reached(event.file, event.tokens or 0, event.time)
+                policy.reached(self._surviving(event.file), event.tokens or 0, event.time)
             case "store" if event.file:
                 policy.stored(event.file, event.tokens or 0, detail["reason"], event.time)
             case "request":
@@ -114,6 +136,10 @@ class Appraisal:
             case "listening":
                 policy.restarted()
                 policy.slot_count = detail["slots"]
+
+
+def _text_bytes(file: CacheFile) -> int:
+    return file.header.text_bytes if file.header else 0
 
 
 def describe_files(appraisal: Appraisal, by_worth: bool) -> list[dict[str, Any]]:

@@ -1,11 +1,13 @@
 """Which checkpoint is a prefix of which, from digests of their texts."""
 
 from bisect import bisect_left, insort
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
 BLOCK = 4096
+_STEP = 64
 # A branch is dead when a newer one agrees with this much of it: the client rewrote its end and went on.
 _REWRITTEN_SHARE = 0.8
 
@@ -50,7 +52,11 @@ class Lineage:
     def __init__(self) -> None:
         self.nodes: dict[str, Checkpoint] = {}
         self.roots: dict[str, Checkpoint] = {}
-        # By the digest of the last whole block, then by length, then by the digest of the whole text.
+        # By the digest of the last whole block: the steps in the next one at which texts end. Thousands can
+        # end in one block, and this spares a digest for each of their lengths.
+        self._steps: dict[int, Counter[int]] = {}
+        self._step_digests: dict[str, int] = {}
+        # By the digest up to the last whole step, then by length, then by the digest of the whole text.
         # Two files can hold one text, under names that differ in case. The first is then the parent.
         self._endings: dict[int, dict[int, dict[int, list[Checkpoint]]]] = {}
         # Texts that start with the same blocks are neighbours here.
@@ -72,7 +78,10 @@ class Lineage:
         siblings[node.name] = self.nodes[node.name] = node
         insort(self._sorted, node, key=_order)
         self._longest = max(self._longest, text.length)
-        by_length = self._endings.setdefault(text.blocks[-1], {})
+        step = text.length - text.length % _STEP
+        self._steps.setdefault(text.blocks[-1], Counter())[step] += 1
+        key = self._step_digests[node.name] = text.digest(step) or text.blocks[-1]
+        by_length = self._endings.setdefault(key, {})
         by_length.setdefault(text.length, {}).setdefault(text.whole, []).append(node)
 
     def remove(self, name: str) -> None:
@@ -80,7 +89,11 @@ class Lineage:
         text = node.text
         del self._sorted[bisect_left(self._sorted, _order(node), key=_order)]
         del (node.parent.children if node.parent else self.roots)[name]
-        by_length = self._endings[text.blocks[-1]]
+        self._steps[text.blocks[-1]] -= Counter([text.length - text.length % _STEP])
+        if not self._steps[text.blocks[-1]]:
+            del self._steps[text.blocks[-1]]
+        key = self._step_digests.pop(name)
+        by_length = self._endings[key]
         twins = by_length[text.length][text.whole]
         twins.remove(node)
         heir = twins[0] if twins else node.parent
@@ -92,7 +105,7 @@ class Lineage:
             if not by_length[text.length]:
                 del by_length[text.length]
             if not by_length:
-                del self._endings[text.blocks[-1]]
+                del self._endings[key]
 
     def _starting_like(self, text: Text, siblings: dict[str, Checkpoint]) -> Iterable[Checkpoint]:
         """The shorter of two lists that each hold every sibling that extends the text."""
@@ -103,7 +116,9 @@ class Lineage:
 
     def _longest_prefix(self, text: Text) -> Checkpoint | None:
         for block in reversed(text.blocks):
-            if by_length := self._endings.get(block):
+            for step in sorted(self._steps.get(block, ()), reverse=True):
+                key = text.digest(step) if step < text.length else None
+                by_length = {} if key is None else self._endings.get(key, {})
                 for length in sorted(by_length, reverse=True):
                     digest = text.digest(length) if length < text.length else None
                     if digest is not None and (found := by_length[length].get(digest)):

@@ -41,6 +41,8 @@ class Policy:
         self.limits = limits
         self.lineage = Lineage()
         self.slot_count = 1
+        self.burst = 0
+        """More room, while stores come faster than the governor can be sure to act."""
         self._slots: list[_Slot] = []
         self._left_at: float | None = None
         self._smallest: tuple[int, int] | None = None
@@ -141,7 +143,7 @@ class Policy:
         if needed > limits.budget + limits.overdraft:
             needed = 0  # The server will not even try to write it.
         slack = max(*self._cold_sizes, min(self._largest[1], round(limits.budget * _SLACK_SHARE)))
-        return min(needed, limits.budget // 2), min(needed + slack, limits.budget // 2)
+        return min(needed, limits.budget // 2), min(needed + slack + self.burst, limits.budget // 2)
 
     def guarded_until(self, node: Checkpoint) -> float:
         if node.hits or (node.reason == "continued" and node.children):

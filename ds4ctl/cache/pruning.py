@@ -32,6 +32,13 @@ def choose(files: list[File], criteria: Criteria) -> list[tuple[File, str]]:
     return list(chosen.values())
 
 
+def may_be_named(file: File) -> bool:
+    """Whether a ds4 program wrote the file and is done with it."""
+    if file["valid"] or is_debris(file["name"], file["problem"]):
+        return True
+    return bool(file["problem"] == "unknown-version")
+
+
 def _reason(file: File, criteria: Criteria) -> str | None:
     if file["name"] in criteria.names:
         return "named"

@@ -77,7 +77,10 @@ def delete_files(home: Home, directory: Path, reasons: Mapping[str, str]) -> set
             return set(names)
     mirror = Mirror(directory)
     mirror.refresh(reasons)
-    return {name for name, file in mirror.files.items() if delete_unchanged(directory, file)}
+    try:
+        return {name for name, file in mirror.files.items() if delete_unchanged(directory, file)}
+    except OSError as error:
+        raise Failed(f"Cannot delete {error.filename}: {error.strerror}.") from error
 
 
 def pick(files: list[dict[str, Any]], name: str) -> dict[str, Any]:

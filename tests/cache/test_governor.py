@@ -1,0 +1,167 @@
+"""The governor on real files and a written log. tests/daemon/test_governor.py has it under a daemon."""
+
+import os
+import time
+from dataclasses import replace
+
+import pytest
+
+from ds4ctl.cache.events import Event
+from ds4ctl.cache.governor import Governor
+from ds4ctl.cache.kept import Kept
+from ds4ctl.cache.recorder import Recorder
+from ds4ctl.cache.scope import Scope
+from ds4ctl.ds4.traits import Traits
+from tests.support.checkpoints import MIB, evicted, stamped, stored, write_checkpoint
+from tests.support.waiting import until
+
+
+class Rig:
+    def __init__(self, folder):
+        self.cache, self.log = folder / "kv", folder / "1.log"
+        self.cache.mkdir()
+        self.log.touch()
+        self.scope = Scope(self.cache, 10 * MIB, Traits("upstream", 2), ctx=4096, governed=True, running=True)
+        self.recorder = Recorder(folder / "index.db", lambda: [self.log], self.scope)
+        self.governor = Governor(self.recorder)
+
+    def old(self, text, **fields):
+        return write_checkpoint(self.cache, text, created=time.time() - 3600, **fields)
+
+    def govern(self, *lines, settled=True, **scope):
+        with open(self.log, "a") as log:
+            log.write(stamped(*lines))
+        self.recorder.point_at(replace(self.scope, **scope))
+        until(self.recorder.read_log)
+        until(lambda: self.governor.step(settled))
+        assert self.governor.problem is None
+
+    def reasons(self, kind):
+        return {
+            event.file: event.detail["reason"] for event in self.recorder.recent(100) if event.kind == kind
+        }
+
+
+@pytest.fixture
+def rig(tmp_path):
+    rig = Rig(tmp_path)
+    yield rig
+    rig.recorder.close()
+
+
+def patched(path, offset, value):
+    with open(path, "r+b") as file:
+        os.pwrite(file.fileno(), bytes([value]), offset)
+    return path
+
+
+def test_only_the_servers_own_checkpoints_go(rig, tmp_path):
+    target = write_checkpoint(tmp_path, "outside", size=20 * MIB, created=1)
+    (rig.cache / target.name).symlink_to(target)
+    (rig.cache / "folder").mkdir()
+    write_checkpoint(rig.cache / "folder", "below", created=1)
+    patched(rig.old("agent's session", size=8 * MIB), 5, 6)
+    patched(rig.old("agent's system prompt", size=8 * MIB), 5, 5)
+    patched(rig.old("titled"), 6, 8)
+    patched(rig.old("foreign"), 0, 0)
+    rig.old("other format", abi=0)
+    os.truncate(rig.old("truncated"), 100)
+    rig.old("renamed").rename(rig.cache / "backup.kv")
+    rig.old("temporary").rename(rig.cache / f"{'a' * 40}.kv.tmp.1")
+    untouchable = set(rig.cache.rglob("*"))
+    ours = {rig.old(f"ours {number}").name for number in range(3)}
+    rig.govern()
+    assert set(rig.cache.rglob("*")) == untouchable and target.exists()
+    assert rig.reasons("deletion").keys() == ours
+    assert (rig.recorder.chronicle.totals.deletions, rig.recorder.chronicle.totals.evictions) == (3, 0)
+
+
+@pytest.mark.parametrize("scope", [{"governed": False}, {"running": False}])
+def test_nothing_goes_unless_it_governs_a_running_server(rig, scope):
+    paths = [rig.old(str(number)) for number in range(20)]
+    rig.govern(**scope)
+    assert all(path.exists() for path in paths)
+
+
+def test_nothing_goes_before_every_text_is_read(rig, monkeypatch):
+    paths = [rig.old(str(number)) for number in range(20)]
+    rig.recorder.mirror.rescan()
+    monkeypatch.setattr("ds4ctl.cache.governor._READING_SECONDS", -1)
+    assert not rig.governor.step(True) and all(path.exists() for path in paths)
+
+
+def test_a_file_that_changed_since_it_was_judged_stays(rig):
+    path = rig.old("large", size=11 * MIB)
+    rig.recorder.mirror.rescan()
+    patched(path, 5, 6)
+    rig.governor.step(True)
+    assert path.exists()
+
+
+def test_the_only_file_is_not_given_up_for_headroom(rig):
+    path = rig.old("large", size=9 * MIB)
+    rig.govern()
+    assert path.exists()
+
+
+def test_what_the_server_cannot_load_goes_first_but_not_while_fresh(rig):
+    usable = [rig.old(str(number)) for number in range(8)]
+    fresh, old = write_checkpoint(rig.cache, "fresh", tokens=10), rig.old("short", tokens=10)
+    rig.govern(min_tokens=512)
+    assert rig.reasons("deletion") == {old.name: "unusable"}
+    assert all(path.exists() for path in (fresh, *usable))
+
+
+def test_room_is_made_before_a_kept_file_returns_however_long_ago_it_went(rig):
+    path = rig.old("kept", size=4 * MIB)
+    Kept(rig.cache).keep(path.name)
+    path.unlink()
+    for number in range(10):
+        rig.old(str(number))
+    rig.govern(evicted(path, size=4 * MIB), governed=False)
+    rig.recorder.add(Event(time.time(), "notice", detail={"message": ""}) for _ in range(3000))
+    rig.govern()
+    assert path.exists() and rig.recorder.counted_bytes <= 10 * MIB
+    assert [event.kind for event in rig.recorder.recent(2)] == ["deletion", "restored"]
+
+
+def test_a_kept_file_that_vanishes_is_released_only_once_the_log_has_had_its_say(rig):
+    path, kept = rig.old("kept"), Kept(rig.cache)
+    kept.keep(path.name)
+    path.unlink()
+    rig.govern(settled=False)
+    assert path.name in kept.files()
+    rig.govern()
+    assert rig.reasons("released") == {path.name: "it was deleted from outside"}
+    assert not kept.files() and not path.exists()
+
+
+def test_a_lower_budget_releases_what_exceeds_half_of_it(rig):
+    older, newer = rig.old("older", size=2 * MIB), write_checkpoint(rig.cache, "newer", size=2 * MIB)
+    for path in (older, newer):
+        Kept(rig.cache).keep(path.name)
+    rig.govern(budget=6 * MIB)
+    assert list(Kept(rig.cache).files()) == [older.name]
+    assert "half of the budget" in rig.reasons("released")[newer.name]
+
+
+def test_a_burst_of_stores_widens_the_headroom(rig, monkeypatch):
+    monkeypatch.setattr("ds4ctl.cache.governor._BURST_SECONDS", 60)
+    for number in range(9):
+        rig.old(str(number))
+    rig.govern(stored(10), stored(10))
+    assert not rig.reasons("deletion")
+    rig.govern(stored(10), stored(10))
+    assert len(rig.reasons("deletion")) == 2
+
+
+@pytest.mark.parametrize("is_live", [True, False])
+def test_hits_in_memory_keep_the_oldest_file(rig, is_live):
+    oldest, now = rig.old("start<｜Assistant｜>"), time.time()
+    for number in range(12):
+        write_checkpoint(rig.cache, f"{number}<｜Assistant｜>", created=now - 900)
+    turn = {"cached_tokens": 1000, "prompt_tokens": 1100, "output_tokens": 10}
+    rig.recorder.add([Event(now - 3600, "store", oldest.name, 1000, MIB, {"reason": "cold"})])
+    rig.recorder.add([Event(now, "request", detail=turn)] * is_live)
+    rig.govern()
+    assert oldest.exists() == is_live
