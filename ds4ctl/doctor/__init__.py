@@ -1,0 +1,1 @@
+"""Findings: what made turns slow, what that cost, and what to change."""

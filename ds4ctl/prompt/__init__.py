@@ -1,0 +1,1 @@
+"""Prompts: their tokens, how a request is rendered, and where two of them part."""
