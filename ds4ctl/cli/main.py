@@ -27,6 +27,7 @@ _MODULES = {
     "events": "history",
     "report": "report",
     "cache": "cache",
+    "prompt": "prompt",
     "pin": "pinning",
     "update": "pinning",
     "rollback": "pinning",
