@@ -36,6 +36,7 @@ class Operations:
         self._node = node
         self._updater = Updater(node)
         self._monitor = Monitor(node, self._describe)
+        self._monitor.start()
         self.finished = asyncio.Event()
 
     def begin(self, start: bool) -> None:
@@ -52,7 +53,6 @@ class Operations:
         elif start:
             self._updater.converge(reason)
         start_task(keep_vigil(node))
-        self._monitor.start()
 
     def _describe(self) -> dict[str, Any]:
         return describe_node(self._node, self._updater, self._monitor.view())

@@ -51,6 +51,8 @@ class Switch:
         node, fallback = self._node, self.last_good()
         if node.phase.has_process or not pinned or confirmed:
             check_takeover(node.home, plan_launch(node.home, node.config, prepared.build), confirmed)
+        if prepared.built:
+            await self._workshop.do(lambda _locked: self._collect(prepared.build))
         try:
             if not (fallback and node.record.wanted and self.is_unproven(prepared.build)):
                 self.committed = True
@@ -82,7 +84,6 @@ class Switch:
             with editing(node.home.build_book) as book:
                 book.promote(build, "verified")
             node.note("notice", message=f"{_name(build)} passed verification.")
-            await self._workshop.do(self._collect, cancellable=False)
         elif trial.blameless and pinned:
             await self._settle(prepared, strict=False)  # It is verified when it does get to start.
         else:
@@ -140,18 +141,15 @@ class Switch:
             await self._workshop.do(settle, cancellable=False) if prepared.changes_pin else prepared
         )
         node.build = prepared.build
-        if prepared.built and not self.is_unproven(prepared.build):
-            await self._workshop.do(self._collect, cancellable=False)
         # The pin that was just written, and no edit that has not been reloaded.
         with suppress(BadInput):
             pin = load_config(node.home.config).source.pin if prepared.writes_pin else node.config.source.pin
             node.config = replace(node.config, source=replace(node.config.source, pin=pin))
 
-    def _collect(self, _locked: Provisioner) -> None:
+    def _collect(self, new: Build) -> None:
         node = self._node
-        in_use = {
-            build.id for build in (node.build, node.record.launch and node.record.launch.build) if build
-        }
+        running = node.record.launch and node.record.launch.build
+        in_use = {build.id for build in (new, node.build, running) if build}
         with editing(node.home.build_book) as book:
             collect(BuildStore(node.home.builds), book, in_use)
 

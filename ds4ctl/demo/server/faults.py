@@ -2,7 +2,6 @@
 
 import os
 import resource
-import signal
 import time
 from collections.abc import Iterator
 from contextlib import suppress
@@ -56,5 +55,4 @@ class Faults:
 def crash() -> NoReturn:
     log.engine("simulated crash")
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    signal.signal(signal.SIGABRT, signal.SIG_DFL)
     os.abort()
