@@ -91,7 +91,7 @@ def test_the_live_conversation_keeps_its_checkpoint_though_it_is_never_hit(node)
 
 
 def test_a_shared_system_prompt_outlasts_its_conversations_and_does_not_merge_them(node):
-    start(node, budget="1GiB")
+    start(node, budget="1280MiB")
     system = filler(8000, "system")
     for number in range(12):
         reply = Conversation(node.url, system).say(filler(300, number), max_tokens=5)
