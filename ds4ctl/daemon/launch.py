@@ -65,7 +65,7 @@ class Launch:
             min_tokens=flags.min_tokens,
             governed=governed,
             running=running,
-            overdraft=min(cache.overdraft, flags.budget - budget),
+            overdraft=flags.budget - budget,
             guard_seconds=cache.guard_seconds,
         )
 
