@@ -12,6 +12,7 @@ import click
 from ds4ctl.cache.events import Event
 from ds4ctl.cache.history import open_history
 from ds4ctl.cli.cache_changes import keep, prune
+from ds4ctl.cli.cache_diff import diff
 from ds4ctl.cli.cache_simulate import simulate
 from ds4ctl.cli.history import event_line
 from ds4ctl.cli.options import current_home, dir_option, home_option, json_option
@@ -42,7 +43,7 @@ def cache() -> None:
     """
 
 
-for _command in (keep, prune, simulate):
+for _command in (diff, keep, prune, simulate):
     cache.add_command(_command)
 
 
