@@ -6,6 +6,7 @@ import os
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import TypeVar
 
@@ -47,6 +48,8 @@ class Node:
         self.started_at = time.time()
         self.build: Build | None = record.launch.build if record.launch else None
         """What the next launch runs."""
+        self.working_args: dict[tuple[str, tuple[str, ...]], tuple[str, ...]] = {}
+        """By build and the `server.args` that it refuses: those that it last ran with."""
         self.warnings: dict[str, str] = {}
         """By subject, so that each can be withdrawn."""
         self.changes = Changes()
@@ -76,7 +79,9 @@ class Node:
 
     def plan(self) -> Launch:
         assert self.build
-        return plan_launch(self.home, self.config, self.build)
+        server = self.config.server
+        args = self.working_args.get((self.build.id, server.args), server.args)
+        return plan_launch(self.home, replace(self.config, server=replace(server, args=args)), self.build)
 
     def _scope(self) -> Scope:
         cache = self.config.cache
