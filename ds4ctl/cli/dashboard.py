@@ -18,8 +18,9 @@ def has_terminal() -> bool:
 @click.command()
 @dir_option
 @click.option("--log", type=click.Path(path_type=Path), metavar="FILE", help="Any server's log.")
+@click.option("--readonly", is_flag=True, help="Leave out every action that changes something.")
 @home_option
-def tui(directory: Path | None, log: Path | None) -> None:
+def tui(directory: Path | None, log: Path | None, readonly: bool) -> None:
     """Open the live dashboard. `q` quits, and leaves the server running.
 
     With --dir or --log it watches a server that someone else runs, and changes nothing.
@@ -31,6 +32,7 @@ def tui(directory: Path | None, log: Path | None) -> None:
     """
     from ds4ctl.tui.app import Dashboard
     from ds4ctl.tui.feed import DaemonFeed, Feed
+    from ds4ctl.tui.session import Session
     from ds4ctl.tui.terminal import run_dashboard
 
     feed: Feed
@@ -46,5 +48,5 @@ def tui(directory: Path | None, log: Path | None) -> None:
             "The dashboard needs a terminal.",
             "Over ssh, add -t. In a script, use `ds4ctl status --json` or `ds4ctl events -f`.",
         )
-    if caught := run_dashboard(Dashboard(feed)):
+    if caught := run_dashboard(Dashboard(Session(feed, readonly=readonly))):
         sys.exit(128 + caught)

@@ -64,9 +64,10 @@ def demo(headless: bool, seconds: float | None, as_json: bool) -> None:
 def _watch(running: "Demo") -> None:
     from ds4ctl.tui.app import Dashboard
     from ds4ctl.tui.feed import DaemonFeed
+    from ds4ctl.tui.session import Session
     from ds4ctl.tui.terminal import run_dashboard
 
-    app = Dashboard(DaemonFeed(running.home, "three coding agents, one small cache"), simulated=True)
+    app = Dashboard(Session(DaemonFeed(running.home, "three coding agents, one small cache"), simulated=True))
     caught = run_dashboard(app, running.is_over, running.close)
     running.signal = running.signal or caught
     running.raise_failure()

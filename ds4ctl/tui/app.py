@@ -1,39 +1,65 @@
-"""The frame around the views: title, keys, theme, and the feed that drives them."""
+"""The frame around the views: tabs, keys, filter, theme, and the feed that drives them."""
 
 import asyncio
 import os
-import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import aclosing
-from typing import ClassVar
+from functools import partial
+from importlib import import_module
+from typing import Any, ClassVar
 
-from textual.app import App, ComposeResult
+from textual.app import App, ComposeResult, SystemCommand
 from textual.binding import Binding, BindingType
-from textual.content import Content
-from textual.widgets import Footer, Static
+from textual.containers import Container
+from textual.dom import DOMNode
+from textual.screen import Screen
+from textual.widgets import Footer
 
+from ds4ctl.text import plain
 from ds4ctl.tui import themes
-from ds4ctl.tui.feed import Feed
-from ds4ctl.tui.overview import Overview
-from ds4ctl.tui.wording import ACCENT, MUTED, WARN, words
+from ds4ctl.tui.header import Header
+from ds4ctl.tui.session import Session
+from ds4ctl.tui.view import View
+
+# A view's module is loaded when it is first shown, which keeps the first paint quick.
+VIEWS = ("Overview", "Requests", "Cache", "Events", "Builds", "Log")
+_SERVER_ACTIONS = ("start", "stop", "restart")
+_SHOWN_ERROR_LINES = 8
 
 
 class Dashboard(App[None]):
     TITLE = "ds4ctl"
     CSS_PATH = "dashboard.tcss"
-    AUTO_FOCUS = "EventList"
-    ENABLE_COMMAND_PALETTE = False
+    AUTO_FOCUS = None
+    COMMAND_PALETTE_BINDING = "ctrl+p"
     BINDINGS: ClassVar[list[BindingType]] = [
-        Binding("q", "quit", "Quit"),
+        *(
+            Binding(str(n), f"view('{name}')", name, show=False, tooltip="Show this view")
+            for n, name in enumerate(VIEWS, 1)
+        ),
+        Binding("l,right_square_bracket", "next_view(1)", "Next view", show=False),
+        Binding("h,left_square_bracket", "next_view(-1)", "Previous view", show=False),
+        Binding("slash", "filter", "Filter", tooltip="Enter keeps the filter, and Escape clears it"),
+        Binding("escape", "clear_filter", show=False),
+        Binding("U", "start", "Start the server", show=False, tooltip="ds4ctl up"),
+        Binding("S", "stop", "Stop the server", show=False, tooltip="ds4ctl stop"),
+        Binding("R", "restart", "Restart the server", show=False, tooltip="ds4ctl restart"),
+        Binding("t", "switch_theme", "Light or dark", show=False),
+        Binding("colon", "command_palette", show=False),
+        Binding("question_mark", "help", "Keys"),
+        Binding("q", "quit", "Quit", tooltip="The server keeps running"),
         Binding("ctrl+c", "quit", show=False, priority=True),
-        Binding("t", "switch_theme", "Light/dark"),
     ]
 
-    def __init__(self, feed: Feed, simulated: bool = False, clock: Callable[[], float] = time.time) -> None:
+    def __init__(self, session: Session) -> None:
         super().__init__()
-        self._feed, self._simulated, self._clock = feed, simulated, clock
+        self.session = session
+        self.view: View | None = None
+        self._views: dict[str, View] = {}
+        self._view_name = VIEWS[0]
+        self._header, self._body = Header(session, VIEWS), Container(id="views")
         self.animation_level = "none"
-        self.HORIZONTAL_BREAKPOINTS = [(0, "narrow"), (100, "wide")]
+        self.HORIZONTAL_BREAKPOINTS = [(0, "narrow"), (100, "wide"), (160, "vast")]
         self.VERTICAL_BREAKPOINTS = [(0, "short"), (30, "tall")]
         self.register_theme(themes.DARK)
         self.register_theme(themes.LIGHT)
@@ -43,21 +69,145 @@ class Dashboard(App[None]):
         return dict(themes.DARK.variables)
 
     def compose(self) -> ComposeResult:
-        badge = words(" simulated ", f"bold $background on {WARN}") + " " if self._simulated else Content()
-        title = words("ds4ctl ", f"bold {ACCENT}") + badge + words(f" {self._feed.title}", MUTED)
-        yield Static(title, id="title")
-        yield Overview(self._clock)
+        yield self._header
+        yield self._body
         yield Footer()
 
-    def on_mount(self) -> None:
-        self.run_worker(self._follow(self.query_one(Overview)))
+    async def on_mount(self) -> None:
+        await self.action_view(VIEWS[0])
+        self.run_worker(self._follow())
+        self.set_interval(1, self._tick)
 
-    async def _follow(self, overview: Overview) -> None:
-        async with aclosing(self._feed.follow()) as feed:
+    async def _follow(self) -> None:
+        async with aclosing(self.session.feed.follow()) as feed:
             async for news in feed:
-                overview.show(news)
+                self.session.hear(news)
+                self._catch_up()
                 # A feed with a backlog never waits, and keys must still be heard.
                 await asyncio.sleep(0)
 
+    def _catch_up(self) -> None:
+        self._header.mark(self._view_name, self.view.filter if self.view else "")
+        if self.view:
+            self.view.catch_up()
+
+    def _tick(self) -> None:
+        if self.view:
+            self.view.tick()
+
+    async def action_view(self, name: str) -> None:
+        await self._body.query("FilterBox").remove()
+        if self.view:
+            self.view.leave()
+            self.view.display = False
+        self.view, self._view_name = None, name
+        if name not in self._views:
+            kind = getattr(import_module(f"ds4ctl.tui.views.{name.lower()}"), f"{name}View")
+            self._views[name] = kind(self.session)
+            await self._body.mount(self._views[name])
+        self.view = self._views[name]
+        self.view.display = True
+        self._focus_view()
+        self._catch_up()
+
+    def _focus_view(self) -> None:
+        if self.view:
+            self.screen.set_focus(
+                next((w for w in self.view.query("*") if w.can_focus and w.display), self.view)
+            )
+
+    async def action_next_view(self, step: int) -> None:
+        await self.action_view(VIEWS[(VIEWS.index(self._view_name) + step) % len(VIEWS)])
+
+    async def action_filter(self) -> None:
+        from ds4ctl.tui.filter_box import FilterBox
+
+        if self.view and not self._body.query("FilterBox"):
+            box = FilterBox(self.view.filter, self.view.FILTER_HINT or "", self._set_filter, self._focus_view)
+            await self._body.mount(box)
+            box.focus()
+
+    def action_clear_filter(self) -> None:
+        self._set_filter("")
+
+    def _set_filter(self, text: str) -> None:
+        if self.view and text != self.view.filter:
+            self.view.filter = text
+            self.view.filter_changed()
+            self._header.mark(self._view_name, text)
+
+    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool | None:
+        if action == "filter":
+            return bool(self.view and self.view.FILTER_HINT)
+        return self.session.may_change or action not in _SERVER_ACTIONS
+
+    def offered_bindings(self) -> list[tuple[DOMNode, Binding, str]]:
+        """What can be done now, each with all of its keys."""
+        offered: dict[str, tuple[DOMNode, Binding, list[str]]] = {}
+        for node, binding, enabled, _ in self.screen_stack[0].active_bindings.values():
+            if enabled and binding.description and not binding.system and not isinstance(node, Screen):
+                offered.setdefault(binding.description, (node, binding, []))[2].append(
+                    self.get_key_display(binding)
+                )
+        return [(node, binding, " ".join(keys)) for node, binding, keys in offered.values()]
+
+    def get_system_commands(self, screen: Screen[Any]) -> Iterable[SystemCommand]:
+        for node, binding, keys in self.offered_bindings():
+            if binding.action != "command_palette":
+                help = " · ".join(filter(None, (keys, binding.tooltip)))
+                yield SystemCommand(binding.description, help, partial(self.run_action, binding.action, node))
+
+    def action_help(self) -> None:
+        from ds4ctl.tui.dialogs import Details, fields
+
+        rows = [
+            (keys, ": ".join(filter(None, (b.description, b.tooltip))))
+            for _, b, keys in self.offered_bindings()
+        ]
+        self.push_screen(
+            Details(f"Keys in {self._view_name}" + " (simulated)" * self.session.simulated, fields(rows))
+        )
+
     def action_switch_theme(self) -> None:
         self.theme = (themes.LIGHT if self.current_theme.dark else themes.DARK).name
+
+    def action_start(self) -> None:
+        self.perform(["up"])
+
+    def action_stop(self) -> None:
+        self.perform(
+            ["stop"], "Stop the server? A request in flight is lost, and loading again takes minutes."
+        )
+
+    def action_restart(self) -> None:
+        self.perform(
+            ["restart"], "Restart the server? A request in flight is lost, and loading takes minutes."
+        )
+
+    def perform(
+        self,
+        arguments: Sequence[str],
+        question: str | None = None,
+        on_line: Callable[[str], None] = lambda _line: None,
+        on_end: Callable[[int], None] = lambda _code: None,
+    ) -> None:
+        """Run a ds4ctl command. Whatever stops the server or deletes must bring a `question`."""
+        from ds4ctl.tui.commands import as_typed, run_command
+        from ds4ctl.tui.dialogs import Confirm
+
+        async def work() -> None:
+            home = self.session.feed.home
+            if not (home and self.session.may_change):
+                return
+            if question and not await self.push_screen_wait(Confirm(question, as_typed(arguments))):
+                return
+            on_line(f"$ {as_typed(arguments)}")
+            outcome = await run_command(home, arguments, on_line)
+            summary = "\n".join(plain(outcome.summary).splitlines()[:_SHOWN_ERROR_LINES])
+            severity: Any = "error" if outcome.code else "information"
+            self.notify(
+                summary or "Done.", severity=severity, markup=False, timeout=15 if outcome.code else 4
+            )
+            on_end(outcome.code)
+
+        self.run_worker(work(), group="commands")

@@ -2,12 +2,15 @@
 
 import asyncio
 import json
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 from contextlib import closing
 from dataclasses import dataclass
-from typing import Any, Protocol
+from pathlib import Path
+from typing import Any, Protocol, TypeVar
 
+from ds4ctl.cache.history import History, open_history
 from ds4ctl.daemon.client import connect
+from ds4ctl.daemon.logs import run_logs
 from ds4ctl.errors import Failed, NotRunning, from_exit_code
 from ds4ctl.home import Home
 
@@ -16,6 +19,7 @@ _RETRY_SECONDS = 0.5
 _FIRST_ANSWER_SECONDS = 10
 _LONGEST_LINE = 2**24
 
+T = TypeVar("T")
 Json = dict[str, Any]
 
 
@@ -39,14 +43,42 @@ class Feed(Protocol):
     @property
     def title(self) -> str: ...
 
+    @property
+    def home(self) -> Home | None:
+        """None for a server that someone else runs."""
+
     def follow(self) -> AsyncGenerator[Report | Outage]:
         """Yields whenever something changes, and outlasts any outage."""
+
+    async def read(self, query: Callable[[History], T]) -> T:
+        """Ask the ledger, off the event loop. Raises `Failed` if there is none."""
+
+    async def cache(self) -> Json:
+        """The cache directory, as `daemon.survey` describes it. Raises `Failed`."""
+
+    def logs(self) -> list[Path]:
+        """The server's logs, oldest first."""
 
 
 @dataclass(frozen=True)
 class DaemonFeed:
     home: Home
     title: str
+
+    async def read(self, query: Callable[[History], T]) -> T:
+        def ask() -> T:
+            with open_history(self.home.database) as history:
+                return query(history)
+
+        return await asyncio.to_thread(ask)
+
+    async def cache(self) -> Json:
+        from ds4ctl.daemon.survey import survey
+
+        return await asyncio.to_thread(survey, self.home, None)
+
+    def logs(self) -> list[Path]:
+        return run_logs(self.home.logs)
 
     async def follow(self) -> AsyncGenerator[Report | Outage]:
         told = None

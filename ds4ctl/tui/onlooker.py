@@ -3,19 +3,21 @@
 import asyncio
 import os
 from collections import deque
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from ds4ctl.cache.events import Event
+from ds4ctl.cache.history import History
 from ds4ctl.cache.recorder import Recorder
 from ds4ctl.cache.recording import Recording, Update
 from ds4ctl.cache.scope import Scope
 from ds4ctl.ds4 import records as r
 from ds4ctl.ds4.lines import last_lines
 from ds4ctl.ds4.log import LogParser
-from ds4ctl.errors import BadInput
-from ds4ctl.tui.feed import KEPT_EVENTS, Json, Outage, Report
+from ds4ctl.errors import BadInput, Failed
+from ds4ctl.tui.feed import KEPT_EVENTS, Json, Outage, Report, T
 
 # A shutdown is followed by a save and its evictions, and by little else.
 _TELLING_LINES = 100
@@ -23,10 +25,12 @@ _STATES = ((r.ShuttingDown, "stopped"), (r.Loaded, "starting"), (r.Listening, "s
 _NEEDS_DIRECTORY = ("entries", "bytes", "ignored_files", "ignored_bytes")
 
 
-@dataclass(frozen=True)
+@dataclass
 class OnlookerFeed:
     directory: Path | None
     log: Path | None
+    home: None = None
+    _recording: Recording | None = None
 
     @classmethod
     def checked(cls, directory: Path | None, log: Path | None) -> "OnlookerFeed":
@@ -39,6 +43,24 @@ class OnlookerFeed:
     @property
     def title(self) -> str:
         return f"read-only: {self.log or self.directory}"
+
+    async def read(self, query: Callable[[History], T]) -> T:
+        return await self._on_recording(lambda _, recorder: query(recorder.history))
+
+    async def cache(self) -> Json:
+        if self.directory is None:
+            raise Failed("No cache directory is being watched.", "Add --dir DIR to see it.")
+        return await self._on_recording(
+            lambda recording, recorder: {**recorder.view()["cache"], "files": recording.governor.listing()}
+        )
+
+    async def _on_recording(self, job: Callable[[Recording, Recorder], T]) -> T:
+        if not (recording := self._recording):
+            raise Failed("The files have not been read yet.")
+        return await asyncio.wrap_future(recording.submit(partial(job, recording)))
+
+    def logs(self) -> list[Path]:
+        return [self.log] if self.log else []
 
     async def follow(self) -> AsyncGenerator[Report | Outage]:
         loop, changed = asyncio.get_running_loop(), asyncio.Event()
@@ -55,7 +77,7 @@ class OnlookerFeed:
             loop.call_soon_threadsafe(receive, update)
 
         recorder = _Onlooker(self.directory, self.log)
-        recording = Recording(recorder, self.log and self.log.resolve().parent, publish)
+        recording = self._recording = Recording(recorder, self.log and self.log.resolve().parent, publish)
         try:
             while True:
                 await changed.wait()
@@ -64,6 +86,7 @@ class OnlookerFeed:
                 events.clear()
                 yield Report(views[0], news)
         finally:
+            self._recording = None
             recording.close()
 
 

@@ -1,23 +1,23 @@
 """The node at a glance."""
 
-from collections.abc import Callable
-
 from textual.app import ComposeResult
-from textual.containers import Horizontal, Vertical, VerticalScroll
+from textual.containers import Horizontal, VerticalScroll
 from textual.content import Content
 
 from ds4ctl.tui import wording
 from ds4ctl.tui.event_list import EventList
-from ds4ctl.tui.feed import Json, Outage, Report
+from ds4ctl.tui.feed import Json
 from ds4ctl.tui.panels import BudgetGauge, Lines, Tile
+from ds4ctl.tui.session import Session
+from ds4ctl.tui.view import View
 
 _TILES = {"hit-rate": "Hit rate", "hits": "Hits", "evictions": "Evictions", "excursions": "Excursions"}
 
 
-class Overview(Vertical):
-    def __init__(self, clock: Callable[[], float]) -> None:
-        super().__init__()
-        self._clock = clock
+class OverviewView(View):
+    def __init__(self, session: Session) -> None:
+        super().__init__(session)
+        self._clock = clock = session.clock
         self._status: Json | None = None
         self._connected = False
         self._server = Lines("Server", id="server", classes="panel")
@@ -40,17 +40,21 @@ class Overview(Vertical):
         self._server.show(wording.state_word("connecting"))
         self._pin.show(wording.words("n/a", "bold"))
         self._show_notices(Content())
-        self.set_interval(1, self._show_server)
 
-    def show(self, news: Report | Outage) -> None:
-        self._connected = isinstance(news, Report)
+    def tick(self) -> None:
+        self._show_server()
+
+    def catch_up(self) -> None:
+        self._connected = self.session.connected
         self.set_class(not self._connected, "stale")
-        if isinstance(news, Outage):
+        if news := self.session.outage:
             self._server.show(wording.disconnected_lines(self._status))
             self._show_notices(wording.outage_notice(news))
             self._events.say_when_empty("Events appear here once the daemon answers.")
             return
-        status = self._status = news.status
+        status = self._status = self.session.status
+        if not status:
+            return
         self._show_server()
         self._pin.show(wording.pin_lines(status))
         self._gauge.show(status["cache"])
@@ -58,7 +62,7 @@ class Overview(Vertical):
             self._tiles[name].show(figure)
         self._show_notices(wording.notices(status))
         self._events.say_when_empty(wording.no_events_hint(status))
-        self._events.add(news.events, replace=news.is_first)
+        self._events.add(list(self.session.events), replace=True)
 
     def _show_server(self) -> None:
         if self._status and self._connected:

@@ -1,0 +1,55 @@
+"""The dashboard changes things only by running ds4ctl's own commands, so the two cannot differ."""
+
+import asyncio
+import shlex
+import signal
+import sys
+from collections import deque
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+
+from ds4ctl.home import Home
+
+_KEPT_LINES = 500
+_LONGEST_LINE = 2**20
+
+
+@dataclass(frozen=True)
+class Outcome:
+    code: int
+    lines: list[str]
+
+    @property
+    def summary(self) -> str:
+        """The error if there is one, else the last word."""
+        errors = [at for at, line in enumerate(self.lines) if line.startswith("Error: ")]
+        return "\n".join(self.lines[errors[0] if errors else -1 :])
+
+
+def as_typed(arguments: Sequence[str]) -> str:
+    return shlex.join(["ds4ctl", *arguments])
+
+
+async def run_command(home: Home, arguments: Sequence[str], on_line: Callable[[str], None]) -> Outcome:
+    """Cancelling this is Ctrl-C to the command."""
+    where = ["--home", str(home.state)] if home.is_one_folder else []
+    process = await asyncio.create_subprocess_exec(
+        *(sys.executable, "-m", "ds4ctl", *where, *arguments),
+        stdin=asyncio.subprocess.DEVNULL,
+        stdout=asyncio.subprocess.PIPE,
+        stderr=asyncio.subprocess.STDOUT,
+        start_new_session=True,
+        limit=_LONGEST_LINE,
+    )
+    assert process.stdout
+    lines: deque[str] = deque(maxlen=_KEPT_LINES)
+    try:
+        async for line in process.stdout:
+            lines.append(line.decode(errors="replace").rstrip("\n"))
+            on_line(lines[-1])
+        return Outcome(await process.wait(), list(lines))
+    except asyncio.CancelledError:
+        with suppress(ProcessLookupError):
+            process.send_signal(signal.SIGINT)
+        raise

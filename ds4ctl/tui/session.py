@@ -1,0 +1,42 @@
+"""What every view may know: the latest word from the feed."""
+
+import time
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from ds4ctl.tui.feed import KEPT_EVENTS, Feed, Json, Outage, Report
+
+
+@dataclass
+class Session:
+    feed: Feed
+    simulated: bool = False
+    readonly: bool = False
+    clock: Callable[[], float] = time.time
+    status: Json | None = None
+    """None until the first report. During an outage it is the last one seen."""
+    outage: Outage | None = None
+    events: deque[Json] = field(default_factory=lambda: deque(maxlen=KEPT_EVENTS))
+    """The newest, oldest first."""
+    connections: int = 0
+    """When this changes, event ids may have begun again."""
+
+    @property
+    def connected(self) -> bool:
+        return self.status is not None and self.outage is None
+
+    @property
+    def may_change(self) -> bool:
+        """Someone else's server is always read-only."""
+        return not self.readonly and self.feed.home is not None
+
+    def hear(self, news: Report | Outage) -> None:
+        if isinstance(news, Outage):
+            self.outage = news
+            return
+        self.status, self.outage = news.status, None
+        if news.is_first:
+            self.events.clear()
+            self.connections += 1
+        self.events.extend(news.events)

@@ -1,0 +1,172 @@
+"""A table that draws only the rows in sight, and whose cursor stays on its row as others come and go."""
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Generic, TypeVar
+
+from rich.cells import cell_len, set_cell_size
+from rich.segment import Segment
+from textual import events
+from textual.binding import Binding, BindingType
+from textual.geometry import Size
+from textual.message import Message
+from textual.scroll_view import ScrollView
+from textual.strip import Strip
+
+from ds4ctl.text import one_line
+
+Row = TypeVar("Row")
+
+TONES = ("plain", "muted", "accent", "good", "warn", "bad")
+_GAP = 2
+_LEAST_FLEXIBLE = 12
+
+
+@dataclass(frozen=True)
+class Column(Generic[Row]):
+    title: str
+    width: int | None
+    """None takes the room that is left."""
+    cell: Callable[[Row], str | tuple[str, str]]
+    """Plain text, alone or with one of TONES."""
+    right: bool = False
+    needs: int = 0
+    """The column is left out of a table narrower than this."""
+
+
+class Table(ScrollView, Generic[Row], can_focus=True):
+    COMPONENT_CLASSES: ClassVar[set[str]] = {f"table--{name}" for name in (*TONES, "heading", "cursor")}
+    DEFAULT_CSS = """
+    Table { height: 1fr; overflow-x: hidden; overflow-y: auto; scrollbar-gutter: stable; }
+    Table > .table--plain { color: $foreground; }
+    Table > .table--muted { color: $muted; }
+    Table > .table--accent { color: $primary; }
+    Table > .table--good { color: $success; }
+    Table > .table--warn { color: $warning; }
+    Table > .table--bad { color: $error; text-style: bold; }
+    Table > .table--heading { color: $muted; text-style: bold; }
+    Table > .table--cursor { background: $panel; text-style: bold; }
+    """
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("down,j", "move(1)", "Down", show=False),
+        Binding("up,k", "move(-1)", "Up", show=False),
+        Binding("pagedown,ctrl+d,ctrl+f", "page(1)", "Page down", show=False),
+        Binding("pageup,ctrl+u,ctrl+b", "page(-1)", "Page up", show=False),
+        Binding("home,g", "jump(0)", "First row", show=False),
+        Binding("end,G", "jump(-1)", "Last row", show=False),
+        Binding("enter", "choose", show=False),
+    ]
+
+    class Moved(Message):
+        """The operator has moved the cursor."""
+
+    class Chosen(Message):
+        """Enter, or a click on the row that has the cursor."""
+
+    @dataclass
+    class HeadingClicked(Message):
+        column: Column[Any]
+
+    def __init__(
+        self,
+        columns: Sequence[Column[Row]],
+        key: Callable[[Row], Hashable],
+        *,
+        follows_top: bool = False,
+        id: str | None = None,
+    ) -> None:
+        """With `follows_top`, new rows come into sight as long as the cursor is left on the first."""
+        super().__init__(id=id, classes="panel")
+        self.columns, self._key, self._follows_top = columns, key, follows_top
+        self.rows: Sequence[Row] = ()
+        self.cursor = 0
+        self._when_empty = ""
+
+    @property
+    def current(self) -> Row | None:
+        return self.rows[self.cursor] if self.rows else None
+
+    @property
+    def _page(self) -> int:
+        return max(self.scrollable_content_region.height - 1, 1)
+
+    def show(self, rows: Sequence[Row], when_empty: str = "") -> None:
+        top, before = self.scroll_offset.y, self.cursor
+        if self.rows and not (self._follows_top and before == top == 0):
+            wanted = self._key(self.rows[before])
+            self.cursor = next((at for at, row in enumerate(rows) if self._key(row) == wanted), before)
+        self.cursor = max(min(self.cursor, len(rows) - 1), 0)
+        self.rows, self._when_empty = rows, when_empty
+        if self.virtual_size.height != len(rows) + 1:
+            self.virtual_size = Size(0, len(rows) + 1)
+        if self.cursor != before:
+            self._scroll(top + self.cursor - before)
+        self.refresh()
+
+    def _scroll(self, top: int) -> None:
+        self.scroll_to(y=max(top, 0), animate=False, immediate=True, force=True)
+
+    def action_jump(self, row: int) -> None:
+        self.action_move((row if row >= 0 else len(self.rows) + row) - self.cursor)
+
+    def action_page(self, pages: int) -> None:
+        self.action_move(pages * self._page)
+
+    def action_move(self, rows: int) -> None:
+        self.cursor = max(min(self.cursor + rows, len(self.rows) - 1), 0)
+        self._scroll(min(max(self.scroll_offset.y, self.cursor - self._page + 1), self.cursor))
+        self.refresh()
+        self.post_message(self.Moved())
+
+    def action_choose(self) -> None:
+        if self.rows:
+            self.post_message(self.Chosen())
+
+    def on_click(self, event: events.Click) -> None:
+        if (spot := event.get_content_offset(self)) is None:
+            return
+        row, edge = self.scroll_offset.y + spot.y - 1, 1
+        if spot.y == 0:
+            for column, width in self._layout():
+                edge += width + _GAP
+                if spot.x < edge:
+                    self.post_message(self.HeadingClicked(column))
+                    return
+        elif row == self.cursor:
+            self.action_choose()
+        elif row < len(self.rows):
+            self.action_jump(row)
+
+    def _layout(self) -> list[tuple[Column[Row], int]]:
+        room = self.scrollable_content_region.width - 1
+        shown = [column for column in self.columns if column.needs <= self.outer_size.width]
+        left = room - sum(column.width or 0 for column in shown) - _GAP * (len(shown) - 1)
+        share = max(left // max(sum(column.width is None for column in shown), 1), _LEAST_FLEXIBLE)
+        return [(column, column.width or share) for column in shown]
+
+    def render_line(self, y: int) -> Strip:
+        at, style = self.scroll_offset.y + y - 1, self.get_component_rich_style
+        segments = []
+        if y == 0 or at < len(self.rows):
+            # The cursor has a mark as well as a colour.
+            segments.append(Segment("▌" if y and at == self.cursor else " ", style("table--accent")))
+            for column, width in self._layout():
+                cell = column.cell(self.rows[at]) if y else (column.title, "heading")
+                text, tone = (cell, "plain") if isinstance(cell, str) else cell
+                segments.append(
+                    Segment(_fit(text, width, column.right) + " " * _GAP, style(f"table--{tone}"))
+                )
+        elif at == 0:
+            segments.append(Segment(f" {one_line(self._when_empty)}", style("table--muted")))
+        strip = Strip(segments).adjust_cell_length(self.scrollable_content_region.width, self.rich_style)
+        if y and self.rows and at == self.cursor:
+            cursor = style("table--cursor", partial=True)
+            return Strip(list(Segment.apply_style(strip, post_style=cursor)), strip.cell_length)
+        return strip
+
+
+def _fit(text: str, width: int, right: bool) -> str:
+    text = one_line(text[: 2 * width + 64])
+    if (spare := width - cell_len(text)) < 0:
+        return set_cell_size(text, width - 1) + "…"
+    return " " * spare + text if right else text + " " * spare
