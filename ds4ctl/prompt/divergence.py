@@ -13,10 +13,10 @@ _LONGEST_CHARACTER = 4
 _BLOCK = 4096
 
 REMEDIES = {
-    "timestamp": "Have the client drop it, fix it for the whole conversation, or put it in the newest message.",
+    "timestamp": "Have the client drop it, freeze it for the conversation, or put it in the newest message.",
     "volatile-id": "Have the client drop the id, or keep it the same for the whole conversation.",
     "reordered-tools": "Have the client sort its tools, and serialise them the same way every time.",
-    "changed-tools": "Offer the same tools for the whole conversation: connect tool servers before it starts.",
+    "changed-tools": "Offer the same tools throughout: connect tool servers before the conversation starts.",
     "late-system-message": "Have the client send later instructions as user messages.",
     "edited-system": "Keep the system prompt fixed, and put what changes in the newest message.",
     "dropped-reasoning": (
@@ -29,7 +29,7 @@ REMEDIES = {
     "edited-message": "Unless this was meant, stop the client from adding to or rewriting earlier messages.",
     "trimmed-history": "Have the client compact seldom and in large steps, or raise its context limit.",
     "changed-template": "Expect this once after a server update; new checkpoints will match again.",
-    "another-conversation": "Nothing to fix in the prompts. Leave the disk cache room for both conversations.",
+    "another-conversation": "Nothing to fix in the prompts. Leave room for both in the disk cache.",
     "unknown": "Look at the text on both sides, and find what in the client writes it.",
 }
 

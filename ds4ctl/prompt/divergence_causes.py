@@ -11,6 +11,8 @@ from ds4ctl.prompt.divergence_volatile import masked
 
 _SAMPLE_BYTES = 3000
 _ALIKE = 0.7
+# Unrelated texts share fewer words in a row by chance.
+_RUN = 6
 # A shorter message, such as "go on", repeats by chance.
 _DISTINCTIVE_BYTES = 60
 _WORD = re.compile(r"[A-Za-z0-9]+|[^\s\x00-\x7f]|#")
@@ -60,7 +62,7 @@ def _in_head(a: Chat, b: Chat, offset: int, part: str, volatile: str | None) -> 
     both_have_system = bool(a.system and b.system)
     same_system = both_have_system and _alike(a.system, b.system)
     if not (same_chat or same_system) and (both_have_system or same_chat is False):
-        is_same_client = part == "tools" and not (a.system or b.system) and a.tools and b.tools
+        is_same_client = part == "tools" and not (a.system or b.system) and bool(a.tools and b.tools)
         if same_chat is None and part == "tools" and a.tools and b.tools:
             is_same_client = bool(set(a.tools.schemas) & set(b.tools.schemas))
         if not is_same_client:
@@ -228,4 +230,5 @@ def _alike(a: bytes, b: bytes) -> bool:
     if not length:
         return first == second
     matcher = SequenceMatcher(None, first[: 2 * length], second[: 2 * length], autojunk=False)
-    return sum(block.size for block in matcher.get_matching_blocks()) >= _ALIKE * length
+    runs = [block.size for block in matcher.get_matching_blocks() if block.size >= min(_RUN, length / 3)]
+    return sum(runs) >= _ALIKE * length

@@ -38,7 +38,7 @@ _EAST_ASIAN = (
     r"(?:\d{1,4} ?[年月日号时時点分秒년월일시분초] ?){2,}|(?:星期|周)[一二三四五六日天]|[月火水木金土日]曜日"
 )
 _TIME_LABEL = r"(?:time|timestamp|date|datetime|today|clock|year)(?: is|[\"']? ?[:=])[ \"']*"
-TIME = re.compile(
+_TIME = re.compile(
     rf"(?<![a-z\d])(?<!\d\.)(?:{'|'.join(_TIMES)})(?![a-z\d])|{_EAST_ASIAN}", re.IGNORECASE | re.ASCII
 )
 _LABELLED_TIME = re.compile(rf"(?<![a-z]){_TIME_LABEL}(\d[\d:./-]*)", re.IGNORECASE | re.ASCII)
@@ -56,7 +56,7 @@ _LABELLED_ID = re.compile(
 # A UUID comes first, because some of its digits may look like a date.
 _KINDS = (
     ("volatile-id", _UUID),
-    ("timestamp", TIME),
+    ("timestamp", _TIME),
     ("timestamp", _LABELLED_TIME),
     ("volatile-id", _RANDOM),
     ("volatile-id", _LABELLED_ID),
@@ -70,9 +70,8 @@ def volatile_at(a: bytes, b: bytes, offset: int) -> str | None:
     at = len(a[start:offset].decode(errors="ignore"))
     sides = [text[start : offset + _REACH].decode(errors="ignore") for text in (a, b)]
     values = [_values_at(side, at) for side in sides]
-    for kind, _ in _KINDS:
-        first, second = (found.get(kind) for found in values)
-        if first and second and first != second:
+    for kind in values[0]:
+        if values[1].get(kind, values[0][kind]) != values[0][kind]:
             return kind
     # A text that stops inside the value cannot show its shape, so the other text decides.
     for cut, found in ((a, values[1]), (b, values[0])):
@@ -84,6 +83,7 @@ def volatile_at(a: bytes, b: bytes, offset: int) -> str | None:
 
 
 def _values_at(text: str, at: int) -> dict[str, str]:
+    """By kind, the likelier first."""
     values: dict[str, str] = {}
     for kind, pattern in _KINDS:
         for match in pattern.finditer(text):
