@@ -2,8 +2,12 @@
 
 import asyncio
 from copy import deepcopy
+from pathlib import Path
 
+from ds4ctl.errors import Failed
+from ds4ctl.home import Home
 from ds4ctl.units import GIB, MIB
+from tests.tui.captured import CapturedFeed
 
 NOW = 1_780_000_000
 COMMIT = "84cc882352757baf628a1776badf7cc54d584e28"
@@ -46,6 +50,8 @@ _STATUS = {
     },
     "requests": [],
     "warnings": [],
+    "findings": [],
+    "host": None,
 }
 PREFILL = {
     "phase": "prefill",
@@ -91,6 +97,7 @@ EVENTS = [
 
 class CannedFeed:
     title = "studio: /home/me/.local/state/ds4ctl"
+    home = Home(Path("/nonexistent/ds4ctl"))
 
     def __init__(self, *news):
         self._queue = asyncio.Queue()
@@ -103,3 +110,18 @@ class CannedFeed:
     async def follow(self):
         while True:
             yield await self._queue.get()
+
+    async def read(self, query):
+        raise Failed("There is no history yet.", "It begins with the first `ds4ctl up`.")
+
+    async def cache(self):
+        raise Failed("This node has no cache yet.", "Run `ds4ctl up`.")
+
+    def logs(self):
+        return []
+
+
+def captured_feed(name):
+    """A feed on a capture such as "may-mixed", and its frozen time: `Session(feed, clock=lambda: now)`."""
+    feed = CapturedFeed(name, status())
+    return feed, feed.now
