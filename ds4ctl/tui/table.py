@@ -1,5 +1,6 @@
 """A table that draws only the rows in sight, and whose cursor stays on its row as others come and go."""
 
+import textwrap
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, TypeVar
@@ -156,8 +157,9 @@ class Table(ScrollView, Generic[Row], can_focus=True):
                 segments.append(
                     Segment(_fit(text, width, column.right) + " " * _GAP, style(f"table--{tone}"))
                 )
-        elif at == 0:
-            segments.append(Segment(f" {one_line(self._when_empty)}", style("table--muted")))
+        elif not self.rows:
+            hint = textwrap.wrap(one_line(self._when_empty), max(self.scrollable_content_region.width - 1, 1))
+            segments += [Segment(f" {line}", style("table--muted")) for line in hint[at : at + 1]]
         strip = Strip(segments).adjust_cell_length(self.scrollable_content_region.width, self.rich_style)
         if y and self.rows and at == self.cursor:
             cursor = style("table--cursor", partial=True)
