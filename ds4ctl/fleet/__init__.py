@@ -1,0 +1,1 @@
+"""Other nodes, and which of them is warmest for a request."""
