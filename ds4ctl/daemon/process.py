@@ -17,6 +17,8 @@ import psutil
 # The child becomes the server only once its pid is on record. If we die first, the read fails and it exits.
 _GATE = 'read _ && exec "$@" </dev/null'
 _POLL_SECONDS = 0.1
+# A killed server takes a while to give back its memory, and is alive until it has.
+_DYING_SECONDS = 30
 _STAGING_FILE = "ds4-session-payload."
 
 
@@ -183,8 +185,24 @@ def _exit_descriptor(pid: int) -> tuple[int, Callable[[], None]]:
     return queue.fileno(), queue.close
 
 
-def count_oom_kills(vmstat: Path = Path("/proc/vmstat")) -> int | None:
-    """How many processes Linux has killed for memory since boot. macOS keeps no such count."""
-    with suppress(OSError, ValueError, IndexError):
-        return int(vmstat.read_text().partition("\noom_kill ")[2].split()[0])
-    return None
+class OomWatch:
+    """Follows Linux's count of processes killed for memory. macOS keeps no such count."""
+
+    def __init__(self, vmstat: Path = Path("/proc/vmstat")) -> None:
+        self._vmstat = vmstat
+        self._count = self._read()
+        self._rose_at: float | None = None
+
+    def look(self, now: float) -> None:
+        """Called now and then, so that an old kill of some other process is not taken for the server's."""
+        if (count := self._read()) > self._count:
+            self._count, self._rose_at = count, now
+
+    def struck_lately(self, now: float) -> bool:
+        self.look(now)
+        return self._rose_at is not None and now - self._rose_at <= _DYING_SECONDS
+
+    def _read(self) -> int:
+        with suppress(OSError, ValueError, IndexError):
+            return int(self._vmstat.read_text().partition("\noom_kill ")[2].split()[0])
+        return 0

@@ -17,7 +17,7 @@ from ds4ctl.daemon.logs import create_log
 from ds4ctl.daemon.machine import Action, Phase, State
 from ds4ctl.daemon.preflight import find_obstacle
 from ds4ctl.daemon.probe import lists_models
-from ds4ctl.daemon.process import Identity, ServerProcess, count_oom_kills
+from ds4ctl.daemon.process import Identity, OomWatch, ServerProcess
 from ds4ctl.daemon.record import NodeRecord, Run
 from ds4ctl.daemon.tasks import start_task
 from ds4ctl.daemon.timings import Timings
@@ -46,7 +46,7 @@ class Supervisor:
         self.process: ServerProcess | None = None
         self._record, self._logs, self._timings = record, logs, timings
         self._plan, self._make_ready, self._on_change = plan, make_ready, on_change
-        self._oom_kills: int | None = None
+        self.oom = OomWatch()
         self._last_log = record.run.log if record.run else ""
         self._action: asyncio.Task[None] | None = None
 
@@ -90,11 +90,6 @@ class Supervisor:
         """None if the system will not say."""
         return self.process.clients(self.launch.flags.port) if self.process and self.launch else frozenset()
 
-    def note_oom_kills(self) -> None:
-        """Called now and then, so that an old kill of some other process is not taken for the server's."""
-        if self.process and self.process.is_alive():
-            self._oom_kills = count_oom_kills()
-
     def _act(self, work: Coroutine[Any, Any, None]) -> None:
         self._action = start_task(work)
 
@@ -122,7 +117,7 @@ class Supervisor:
         return m.Launched(process.pid)
 
     def _watch(self, process: ServerProcess) -> None:
-        self.process, self._oom_kills = process, count_oom_kills()
+        self.process, self.oom = process, OomWatch()
         start_task(self._await_exit(process))
 
     async def _await_exit(self, process: ServerProcess) -> None:
@@ -130,7 +125,7 @@ class Supervisor:
         run, self._record.run, self.process = self._record.run, None, None
         assert run
         failure = explain_exit(code, last_lines(self.log, _EXIT_LINES), run.answered)
-        if code in (None, -signal.SIGKILL) and (count_oom_kills() or 0) > (self._oom_kills or 0):
+        if code in (None, -signal.SIGKILL) and self.oom.struck_lately(time.monotonic()):
             failure = out_of_memory("out of memory: the kernel killed the server", failure.log)
         self.dispatch(m.Exited(failure))
         if not self.process:
@@ -171,10 +166,9 @@ class Supervisor:
         self._record.save()
         if not signalled_before:
             self.process.terminate()
-        self._act(self._see_out(self.process, maybe_signalled=signalled_before))
+        self._act(self._see_out(self.process, self.phase.failure is not None, signalled_before))
 
-    async def _see_out(self, process: ServerProcess, maybe_signalled: bool) -> None:
-        hung = self.phase.failure is not None
+    async def _see_out(self, process: ServerProcess, hung: bool, maybe_signalled: bool) -> None:
         patience = self._timings.hung_patience if hung else self._timings.stop_patience
         if self.launch and self.launch.flags.is_worker:
             # A worker only ends on a second signal, and has nothing to save.

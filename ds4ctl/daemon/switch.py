@@ -22,6 +22,7 @@ from ds4ctl.daemon.preflight import flag_obstacle
 from ds4ctl.daemon.provision import Prepared, Provisioner
 from ds4ctl.daemon.trial import Trial
 from ds4ctl.daemon.workshop import Workshop
+from ds4ctl.ds4.faults import Failure
 from ds4ctl.errors import BadInput, Failed, Refused
 
 
@@ -36,6 +37,31 @@ class Switch:
         """What the node is set to run."""
         self.committed = False
         """From here on, cancelling would leave the switch half done."""
+        self.trying = False
+        """Whether another build waits for its trial, is on trial, or is being taken back."""
+        self._pin_at_first: str | None = None
+
+    async def begin(self) -> None:
+        """Before any work, note what the node has to be able to return to."""
+        node = self._node
+        self._pin_at_first, args = node.config.source.pin, node.config.server.args
+        # New arguments may be meant for a new build, and must not take the old one down if that fails.
+        running = node.supervisor.launch
+        if running and args != running.settings["server.args"] and await self._refusal(running.build):
+            node.working_args[running.build.id, args] = running.settings["server.args"]
+
+    def warn_of_refused_args(self) -> None:
+        node, warning = self._node, None
+        if node.build and (node.build.id, node.config.server.args) in node.working_args:
+            warning = (
+                f"{_name(node.build)} does not take the edited server.args, and runs with the old ones. "
+                "Correct the config and reload it, or the server will not start after a reboot."
+            )
+        node.warn("args-refused", warning)
+
+    async def _refusal(self, build: Build) -> Failure | None:
+        """Why that build would not take the configured flags."""
+        return await asyncio.to_thread(flag_obstacle, plan_launch(self._node.home, self._node.config, build))
 
     def last_good(self) -> Build | None:
         home = self._node.home
@@ -58,16 +84,17 @@ class Switch:
                 self.committed = True
                 await self._settle(prepared, strict=not pinned)
                 return False
+            self.trying = True
             await self._try(prepared, fallback, reason, now, pinned)
             return True
         finally:
-            self.committed = False
+            self.committed = self.trying = False
 
     async def _try(self, prepared: Prepared, fallback: Build, reason: str, now: bool, pinned: bool) -> None:
         node, build = self._node, prepared.build
         running, wanted = node.supervisor.launch, plan_launch(node.home, node.config, build)
         if running and running.build.id != build.id:
-            if obstacle := await asyncio.to_thread(flag_obstacle, wanted):
+            if obstacle := await self._refusal(build):
                 raise Failed(
                     f"{_name(build)} does not take this node's flags: {obstacle.reason}", obstacle.hint
                 )
@@ -88,6 +115,7 @@ class Switch:
             await self._settle(prepared, strict=False)  # It is verified when it does get to start.
         else:
             await self._retreat(trial, build, fallback, pinned)
+            raise await self._judge(trial, build, fallback)
 
     async def _retreat(self, trial: Trial, build: Build, fallback: Build, pinned: bool) -> None:
         node, failure = self._node, trial.failure
@@ -98,31 +126,29 @@ class Switch:
         if node.record.wanted and failure and not (launch and launch.build.id == fallback.id):
             node.supervisor.dispatch(m.Restart(f"to go back to {_name(fallback)}"))
         if pinned or node.config.source.pin == build.commit:
-            await self._settle(
-                await self._workshop.do(partial(Provisioner.for_return_to, build=fallback)), False
-            )
+            way_back = await self._workshop.do(partial(Provisioner.for_return_to, build=fallback))
+            await self._settle(way_back, strict=False)
+
+    async def _judge(self, trial: Trial, build: Build, fallback: Build) -> Failed:
+        """The new build is to blame only if the old one starts."""
+        node, failure, new, old = self._node, trial.failure, _name(build), _name(fallback)
         if not failure:
-            raise Failed(
-                f"The server was stopped before {_name(build)} was verified. The pin has not changed."
-            )
+            return Failed(f"The server was stopped before {new} was verified. The pin has not changed.")
         await node.changes.until(lambda: node.phase.state not in (State.STARTING, State.STOPPING))
-        what = f"{_name(build)} did not work: {failure.reason}{evidence(failure)}"
+        what = f"{new} did not work: {failure.reason}{evidence(failure)}"
         if trial.blameless or node.phase.state in (State.FAILED, State.BACKOFF):
             with editing(node.home.build_book) as book:
                 book.acquit(build)
-            raise Failed(
-                what, f"That is not the build's fault. The pin stays at {_name(fallback)}. {failure.hint}"
-            )
-        node.alert(
-            "update-failed",
-            f"{_name(build)} failed verification ({failure.reason}); back on {_name(fallback)}.",
-        )
-        again = f"`ds4ctl update` skips that commit; `ds4ctl pin {_name(build)}` tries it again."
-        raise Rejected(what, f"The node is back on {_name(fallback)}. {again}")
+            return Failed(what, f"That is not the build's fault. The pin stays at {old}. {failure.hint}")
+        node.alert("update-failed", f"{new} failed verification ({failure.reason}); back on {old}.")
+        again = f"`ds4ctl update` skips that commit; `ds4ctl pin {new}` tries it again."
+        return Rejected(what, f"The node is back on {old}. {again}")
 
     async def _settle(self, prepared: Prepared, strict: bool) -> None:
         """Unless `strict`, a checkout or a config that cannot follow the build is only a warning."""
         node = self._node
+        if node.config.source.pin != self._pin_at_first:
+            prepared = replace(prepared, writes_pin=False)  # A later edit stands, and has the next turn.
 
         def settle(provisioner: Provisioner) -> Prepared:
             try:

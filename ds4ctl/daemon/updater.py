@@ -2,7 +2,8 @@
 
 import asyncio
 import logging
-from contextlib import suppress
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
 
 from ds4ctl.build.book import Book
@@ -86,10 +87,16 @@ class Updater:
         self.abandon()
         self._interrupt(self._turn_holder)
 
-    async def _converge(self, reason: str) -> None:
-        node = self._node
+    @asynccontextmanager
+    async def _my_turn(self) -> AsyncIterator[None]:
         async with self._turn:
             self._turn_holder = asyncio.current_task()
+            await self.switch.begin()
+            yield
+
+    async def _converge(self, reason: str) -> None:
+        node = self._node
+        async with self._my_turn():
             try:
                 prepared = await self.workshop.do(self._prepare_start)
                 # A server that was left in the middle of its verification gets no grace.
@@ -98,15 +105,14 @@ class Updater:
                     self._restart_reason = "to undo an update that was interrupted"
                 now, confirmed = bool(self._restart_reason), self._confirmed
                 self.refusal, self._confirmed = None, False
-                if await self.switch.to(prepared, reason, now=now, confirmed=confirmed, pinned=True):
-                    self._restart_reason = None
-                    if node.phase.state == State.FAILED:
-                        return
+                restarted = await self.switch.to(prepared, reason, now=now, confirmed=confirmed, pinned=True)
+                goes_on = not (restarted and node.phase.state == State.FAILED)
             except Exception as problem:
-                if not self._carry_on(_readable(problem), reason):
-                    return
-        restart_reason, self._restart_reason = self._restart_reason, None
-        self._apply(restart_reason or reason, restart=bool(restart_reason))
+                restarted = isinstance(problem, Rejected)
+                goes_on = self._carry_on(_readable(problem), reason)
+        restart_reason, self._restart_reason = None if restarted else self._restart_reason, None
+        if goes_on:
+            self._apply(restart_reason or reason, restart=bool(restart_reason))
 
     def _prepare_start(self, provisioner: Provisioner) -> Prepared:
         last_good = self.switch.last_good()
@@ -124,18 +130,15 @@ class Updater:
         """Whatever went wrong, the state must not stay `starting` with commands waiting on it."""
         node = self._node
         if node.phase.state == State.FAILED and node.build:
-            self.refusal, self._restart_reason = str(error), None
-            return False
-        if node.record.wanted and not node.phase.has_process and not isinstance(error, Rejected):
-            self._restart_reason = None
+            self.refusal = str(error)
+        elif node.record.wanted and not node.phase.has_process and not isinstance(error, Rejected):
             node.supervisor.dispatch(m.Prepare(reason))
             node.supervisor.dispatch(m.Blocked(Failure(Cause.BAD_BUILD, error.message, error.hint)))
-            return False
-        if isinstance(error, Rejected):
-            self._restart_reason = None
-        self.refusal = str(error)
-        node.report(f"Keeping the build that last ran. {error}")
-        return True
+        else:
+            self.refusal = str(error)
+            node.report(f"Keeping the build that last ran. {error}")
+            return True
+        return False
 
     async def change(self, change: Change) -> Prepared:
         """If the client hangs up this is called off, unless the server has been stopped for it already."""
@@ -156,12 +159,18 @@ class Updater:
 
     async def _change(self, change: Change) -> Prepared:
         node, reason = self._node, f"`ds4ctl {change.command}`"
-        if self._turn.locked():
-            if self.pending.names:
-                self._interrupt(self._converging)  # It only waits for a build that this one overrules.
+        # An edited pin that only waits for the server to be idle gives way to this command.
+        overrules = self._turn.locked() and self._turn_holder is self._converging and self.pending.names
+        tried_against = self.switch.last_good() if self.switch.trying and not overrules else None
+        if overrules:
+            self.abandon()
+        elif self._turn.locked():
             node.report("Waiting for the update that is under way")
-        async with self._turn:
-            self._turn_holder, settled = asyncio.current_task(), False
+        async with self._my_turn():
+            settled = False
+            if change.command == "rollback" and tried_against and tried_against == self.switch.last_good():
+                # The update that it was to take back has come to nothing, so it must not go further back.
+                change = replace(change, command="build")
             try:
                 prepared = await self.workshop.do(lambda provisioner: change.prepare(provisioner, node.home))
                 await self.switch.to(prepared, reason, now=change.now, confirmed=change.yes, pinned=False)
@@ -172,6 +181,8 @@ class Updater:
             finally:
                 if settled or node.phase.has_process:
                     self._apply(reason, restart=settled and change.now and self._is_outdated())
+                if overrules and not settled and node.record.wanted and not self.closed:
+                    self.converge("the pin was edited")
         assert self.switch.prepared
         return self.switch.prepared
 
@@ -182,6 +193,7 @@ class Updater:
     def _apply(self, reason: str, restart: bool = False) -> None:
         node = self._node
         self.pending.review()
+        self.switch.warn_of_refused_args()
         if self.closed or not node.record.wanted:
             return
         if restart:

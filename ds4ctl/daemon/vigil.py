@@ -47,8 +47,9 @@ async def _watch_silence(node: Node) -> None:
             stall = Stall()
             await node.changes.until(lambda: node.phase.state == State.SERVING)
             continue
-        supervisor.note_oom_kills()
-        size, trouble = _look_at_log(supervisor.log, run.log_inode, try_writing=stall.seconds > 0)
+        supervisor.oom.look(time.monotonic())
+        in_doubt = stall.seconds > 0 or "log-silenced" in node.warnings
+        size, trouble = _look_at_log(supervisor.log, run.log_inode, try_writing=in_doubt)
         node.warn("log-silenced", trouble and f"{trouble}, so hangs and cache events go unseen.")
         is_open = bool(node.recorded.view["requests"]) or node.awaits_reply
         clients = (supervisor.clients() if is_open else None) or frozenset()

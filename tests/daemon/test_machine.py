@@ -9,6 +9,7 @@ from ds4ctl.ds4.faults import Cause, Failure
 CRASH = Failure(Cause.CRASH, "it crashed")
 BAD_FLAG = Failure(Cause.BAD_FLAG, "unknown option")
 PORT = Failure(Cause.PORT_TAKEN, "port in use")
+HUNG = m.Hung(Failure(Cause.HUNG, "stalled"))
 START, STOP, RESTART, TIMER = m.Start("asked"), m.Stop("halt"), m.Restart("again"), m.TimerFired()
 SERVE = (START, m.Launched(1), m.Answered())
 
@@ -48,6 +49,13 @@ def after(*happenings):
         ([*SERVE, m.Prepare("building")], "serving", "none"),
         ([*SERVE, m.Overdue(60)], "serving", "none"),
         ([*SERVE, m.Exited(CRASH)], "starting", "launch"),
+        ([START, m.Launched(1), HUNG], "starting", "none"),
+        ([*SERVE, HUNG], "stopping", "terminate"),
+        ([*SERVE, HUNG, HUNG], "stopping", "none"),
+        ([*SERVE, HUNG, m.Exited(BAD_FLAG)], "starting", "launch"),
+        ([*SERVE, HUNG, STOP, m.Exited(CRASH)], "stopped", "rest"),
+        ([*SERVE, STOP, HUNG, m.Exited(CRASH)], "stopped", "rest"),
+        ([*SERVE, HUNG, m.Exited(CRASH), *SERVE[1:], HUNG, m.Exited(CRASH)], "backoff", "wait"),
         ([*SERVE, STOP, STOP], "stopping", "none"),
         ([*SERVE, STOP, m.Overdue(60)], "stopping", "none"),
         ([*SERVE, STOP, m.Exited(CRASH)], "stopped", "rest"),
@@ -92,11 +100,13 @@ def test_random_walk(seed):
         if action == Action.LAUNCH:
             happening = chance.choice([m.Launched(1), m.Launched(1), m.Blocked(failure)])
         else:
-            anytime = [START, STOP, RESTART, TIMER, m.Answered(), m.Overdue(60), m.Prepare("building")]
+            anytime = [START, STOP, RESTART, TIMER, HUNG, m.Answered(), m.Overdue(60), m.Prepare("building")]
             happening = chance.choice(anytime + [m.Exited(failure)] * 4 * alive)
         if isinstance(happening, m.Launched | m.Exited):
             alive, signalled = isinstance(happening, m.Launched), False
-        if isinstance(happening, m.Stop | m.Start | m.Restart | m.Prepare):
+        if isinstance(happening, m.Stop | m.Start | m.Restart) or (
+            isinstance(happening, m.Prepare) and not alive
+        ):
             held = happening is STOP
         before, (phase, action) = phase, step(phase, happening, now)
         timer = action == Action.WAIT or (timer and action == Action.NONE)
@@ -111,5 +121,6 @@ def test_random_walk(seed):
         if phase.state == State.BACKOFF or (phase.state == State.FAILED and phase.failure.passes):
             assert timer or action == Action.LAUNCH
         assert phase.reason
+        assert held or phase.state != State.STOPPED
         assert phase.since == (before.since if phase.state == before.state else now)
     assert seen == set(State)

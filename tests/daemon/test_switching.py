@@ -9,7 +9,7 @@ import pytest
 
 from ds4ctl.build.book import KEPT_BUILDS
 from ds4ctl.demo.repository import add_commit
-from tests.support.repos import head
+from tests.support.repos import git, head
 from tests.support.waiting import until
 
 
@@ -274,3 +274,73 @@ def test_a_config_that_the_server_would_refuse_does_not_cost_the_running_one(nod
     assert node.server()["pid"] == pid
     node.kill(pid)
     node.until_state("serving", other_than=pid)
+
+
+@pytest.mark.parametrize("new_build", ["refuses them too", "does not compile", "cannot generate"])
+def test_flags_meant_for_an_update_that_fails_do_not_take_the_old_build_down(node, new_build):
+    node.up()
+    if new_build == "cannot generate":
+        options = node.repo / "sim/options.py"
+        options.write_text(options.read_text().replace("flag not in _IGNORED_SWITCHES", "flag != '--new'"))
+        git(node.repo, "commit", "-am", "Take a new flag")
+    add_commit(node.repo, "Second", fault="error-on-request", broken_build=new_build == "does not compile")
+    node.set("server.args", ["--new"])
+    assert ("HTTP 500" in node.run("update", expect=1).stderr) == (new_build == "cannot generate")
+    assert is_on(node, node.first_commit)
+    assert not node.server()["pending"]
+    assert any("server.args" in warning for warning in node.status()["warnings"])
+    pid = node.server()["pid"]
+    node.kill(pid)
+    node.until_state("serving", other_than=pid)
+    node.run("config", "set", "server.args", "[]")
+    until(lambda: not any("server.args" in warning for warning in node.status()["warnings"]))
+
+
+def until_verifying(node, commit):
+    until(lambda: node.server()["commit"] == commit and node.status()["requests"])
+
+
+def test_a_pin_edited_during_an_update_stands(node):
+    node.up()
+    wanted, tip = add_commit(node.repo, "Second"), add_commit(node.repo, "Third")
+    node.set_faults("hold")
+    update = node.spawn("update")
+    until_verifying(node, tip)
+    node.run("config", "set", "source.pin", wanted)
+    node.set_faults()
+    update.wait()
+    assert node.pin == wanted
+    until(lambda: is_on(node, wanted))
+
+
+def test_a_rollback_typed_during_an_update_that_fails_goes_no_further_back(node):
+    node.up()
+    good = add_commit(node.repo, "Good")
+    node.run("update")
+    broken = add_commit(node.repo, "Break it", fault="hold")
+    update = node.spawn("update")
+    until_verifying(node, broken)
+    rollback = node.spawn("rollback")
+    assert any("Waiting for the update" in line for line in rollback.stderr)
+    node.kill(node.server()["pid"])
+    assert (update.wait(), rollback.wait()) == (1, 0)
+    assert is_on(node, good)
+
+
+def test_a_command_that_fails_does_not_drop_an_edited_pin(node):
+    node.up()
+    newer = add_commit(node.repo, "Second")
+    node.set_faults("hold")
+    node.ask_in_background()
+    node.run("config", "set", "source.pin", newer)
+    until(lambda: node.server()["pending"])
+    node.run("pin", "no-such-ref", expect=2)
+    node.set_faults()
+    until(lambda: is_on(node, newer))
+
+
+def test_a_build_that_hangs_is_killed_as_soon_as_any_hung_server(node):
+    node.set("server.stall_seconds", 1)
+    node.up()
+    add_commit(node.repo, "Break it", fault="hang")
+    assert "killed after 0.5s" in node.run("update", expect=1).stderr

@@ -11,7 +11,7 @@ import pytest
 
 from ds4ctl.cache.chronicle import Chronicle
 from ds4ctl.daemon.logs import run_logs
-from ds4ctl.daemon.process import count_oom_kills
+from ds4ctl.daemon.process import OomWatch
 from ds4ctl.daemon.stall import Sample, Stall, stall_limit
 from ds4ctl.ds4.log import LogParser
 from tests.support.captures import CAPTURES, DATA, capture_log
@@ -132,9 +132,15 @@ def test_a_worker_is_supervised_without_a_port(node):
     assert "killed after" not in node.call("stop")["server"]["reason"]
 
 
-def test_the_kernels_count_of_memory_kills_is_read(tmp_path):
-    (tmp_path / "vmstat").write_text("pgfault 12\noom_kill 3\nnuma_hit 4\n")
-    assert (count_oom_kills(tmp_path / "vmstat"), count_oom_kills(tmp_path / "none")) == (3, None)
+def test_a_memory_kill_counts_while_the_server_is_dying_and_no_longer(tmp_path):
+    vmstat = tmp_path / "vmstat"
+    vmstat.write_text("pgfault 12\noom_kill 3\nnuma_hit 4\n")
+    watch = OomWatch(vmstat)
+    assert not watch.struck_lately(0)
+    vmstat.write_text("pgfault 12\noom_kill 4\nnuma_hit 4\n")
+    watch.look(100)
+    assert (watch.struck_lately(110), watch.struck_lately(200)) == (True, False)
+    assert not OomWatch(tmp_path / "none").struck_lately(0)
 
 
 def test_the_limit_is_learned_from_gaps_within_requests():
