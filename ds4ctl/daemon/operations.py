@@ -80,7 +80,7 @@ class Operations:
     async def _run_server(self, reason: str, restart: bool, yes: bool) -> dict[str, Any]:
         await self._load_config(yes)
         self._want(True)
-        self._updater.converge(reason, restart, yes)
+        self._updater.run_server(reason, restart, yes)
         await self._updater.until_serving()
         return await self.status()
 

@@ -44,6 +44,14 @@ class Updater:
         if launch and not self._turn.locked() and self.switch.is_unproven(launch.build):
             self.converge("the pin has changed")
 
+    def run_server(self, reason: str, restart: bool, confirmed: bool) -> None:
+        """For an operator's `start` or `restart`, which must not queue behind someone's long update."""
+        updating = self._turn.locked() and self._turn_holder is not self._converging
+        if updating and self._node.build and not self.switch.committed:
+            self._node.supervisor.dispatch(m.Restart(reason) if restart else m.Start(reason))
+        else:
+            self.converge(reason, restart, confirmed)
+
     def converge(self, reason: str, restart: bool = False, confirmed: bool = False) -> None:
         """Get what the config asks for built and running.
 

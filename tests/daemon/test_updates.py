@@ -76,6 +76,17 @@ def test_an_interrupted_build_leaves_pin_and_server(node):
     assert (node.pin, node.server()["pid"]) == (node.first_commit, pid)
 
 
+def test_a_restart_does_not_wait_for_an_update_that_is_compiling(node):
+    pid = node.up()["pid"]
+    compiler = Compiler(node)
+    update = node.spawn("update")
+    until(compiler.runs)
+    server = node.call("restart")["server"]
+    assert (server["commit"], server["pid"] != pid) == (node.first_commit, True)
+    compiler.release()
+    assert (update.wait(), node.server()["commit"]) == (0, compiler.commit)
+
+
 def test_a_failing_first_build_is_compiled_once_for_all_who_wait(node):
     compiler = Compiler(node, fails=True)
     up = node.spawn("up")
