@@ -55,8 +55,14 @@ class Chronicle:
                     events += self.usage.pass_ended()
                 if isinstance(record, r.PromptStart):
                     events += self._start_request(record)
-                elif request := self.requests.advance(record):
-                    events.append(_request_event(request))
+                else:
+                    if isinstance(record, r.PromptDone) and self._start_was_left_out(record):
+                        start = r.PromptStart(record.time, "", record.cached, record.prompt)
+                        events += map(_request_event, self.requests.start(start))
+                    if request := self.requests.advance(record):
+                        events.append(_request_event(request))
+                    elif isinstance(record, (r.Aborted, r.Finished)) and record.error:
+                        events += self._other_events(r.Engine(record.time, record.error))
                 self.health.request_line(record)
                 if gap := self.requests.last_gap:
                     self.pace.note(record.time, gap)
@@ -72,6 +78,11 @@ class Chronicle:
         over = self.requests.abandon_all()
         self.requests, self.run, self.health = RequestTracker(), Run(), EngineHealth()
         return [*map(_request_event, over), *self.usage.pass_ended()]
+
+    def _start_was_left_out(self, line: r.PromptDone) -> bool:
+        misses = self.requests.misses
+        is_awaited = misses[-1].prompt == line.prompt if misses else not self.totals.requests
+        return is_awaited and self.requests.lacks_start(line)
 
     def _start_request(self, line: r.PromptStart) -> list[Event]:
         over = self.requests.start(line)
@@ -211,6 +222,7 @@ def _request_event(request: Request) -> Event:
         "live_tokens": request.live_tokens,
         "common_tokens": request.common_tokens,
         "load_seconds": request.load_seconds,
+        "prefilled_tokens": request.prefilled_tokens,
         "prefill_seconds": request.prefill_seconds,
         "prefill_speed": request.prefill_speed,
         "output_tokens": request.output_tokens,

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ds4ctl.cache.events import Event
+from ds4ctl.cache.timeline import Timeline, read_timeline
 from ds4ctl.errors import Failed
 
 
@@ -39,6 +40,18 @@ class History:
         ).fetchall()
         return [_event(row) for row in reversed(rows)]
 
+    def stream(self, since: float, most: int) -> Iterator[Event]:
+        """Oldest first, one at a time. Only the newest `most` are looked at."""
+        query = "SELECT * FROM events WHERE id > ? AND time >= ? ORDER BY id"
+        return map(_event, self._connection.execute(query, [self.last_id() - most, since]))
+
+    def page(self, kinds: Collection[str], past: int, limit: int, *, older: bool) -> list[Event]:
+        """The `limit` events on one side of the id `past`, nearest first."""
+        of_kind = f"AND kind IN ({','.join('?' * len(kinds))})" if kinds else ""
+        side, order = ("<", "DESC") if older else (">", "ASC")
+        query = f"SELECT * FROM events WHERE id {side} ? {of_kind} ORDER BY id {order} LIMIT ?"
+        return [_event(row) for row in self._connection.execute(query, [past, *kinds, limit])]
+
     def writes_since(self, start: float) -> tuple[float | None, int, int]:
         """The time of the first store, the bytes stored, and how many of those no later hit has read."""
         first, written, unread = self._connection.execute(
@@ -56,6 +69,9 @@ class History:
             _event(row)
             for row in self._connection.execute(f"{query} ORDER BY id DESC LIMIT ?", [build, limit])
         ]
+
+    def timeline(self, now: float, span: float) -> Timeline:
+        return read_timeline(self._connection, now, span)
 
     def last_id(self) -> int:
         return int(self._connection.execute("SELECT coalesce(max(id), 0) FROM events").fetchone()[0])

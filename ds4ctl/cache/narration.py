@@ -84,6 +84,9 @@ def _request(event: dict[str, Any]) -> str:
         parts.append(f"prefill {format_duration(event['prefill_seconds'])}")
     if event["outcome"] not in ("stop", "length", "tool_calls"):
         parts.append(event["error"] or event["outcome"])
+    if cause := event.get("cause"):
+        lost = event.get("seconds_lost")
+        parts.append(f"{format_duration(lost)} lost to {cause}" if lost else cause)
     return ", ".join(parts)
 
 

@@ -26,6 +26,7 @@ _MODULES = {
     "logs": "history",
     "events": "history",
     "report": "report",
+    "doctor": "doctor",
     "cache": "cache",
     "prompt": "prompt",
     "pin": "pinning",

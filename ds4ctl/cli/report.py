@@ -1,39 +1,59 @@
-"""`report`: what any ds4-server log adds up to."""
+"""`report`: what any ds4-server log adds up to, and why its turns were slow."""
 
 import io
 import os
+import re
 import sys
 import time
 from collections import Counter
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from itertools import islice
-from typing import Any, cast
+from typing import cast
 
 import click
 
 from ds4ctl.cache.chronicle import Chronicle
+from ds4ctl.cli.findings import markdown_option, print_findings, refuse_together
 from ds4ctl.cli.options import home_option, json_option
-from ds4ctl.cli.output import note, print_fields, print_json
+from ds4ctl.cli.output import note, print_fields, print_json, say
 from ds4ctl.cli.totals import totals_fields
+from ds4ctl.doctor.bug_report import as_markdown, scrub
+from ds4ctl.doctor.examiner import Examiner
+from ds4ctl.doctor.finding import Finding, Setup
 from ds4ctl.ds4.lines import read_lines
 from ds4ctl.ds4.log import LogParser
-from ds4ctl.ds4.records import Foreign
+from ds4ctl.ds4.records import Engine, Foreign
 from ds4ctl.errors import BadInput
+from ds4ctl.units import MIB
 
 _BATCH = 2000
+_DEVICE = re.compile(r"(?:\w+ backend initialized on|Metal device) (.{1,100})")
+
+
+@dataclass(frozen=True)
+class _Report:
+    totals: dict[str, int]
+    findings: list[Finding]
+    setup: Setup
+    device: str | None
+    server_lines: int
+    other_lines: int
 
 
 @click.command()
 @click.argument("log")
+@markdown_option
 @json_option
 @home_option
-def report(log: str, as_json: bool) -> None:
-    """Add up any ds4-server log. LOG may be gzipped, or - for stdin.
+def report(log: str, markdown: bool, as_json: bool) -> None:
+    """Say why turns were slow, from any ds4-server log. LOG may be gzipped, or - for stdin.
 
     \b
     Example:
       journalctl -u ds4 | ds4ctl report -
+      ds4ctl report server.log.gz --markdown > bug.md
     """
+    refuse_together(markdown=markdown, json=as_json)
     try:
         with cast(io.BufferedReader, sys.stdin.buffer) if log == "-" else open(log, "rb") as source:
             result = _read(source)
@@ -45,21 +65,52 @@ def report(log: str, as_json: bool) -> None:
         raise BadInput(
             f"Cannot read {log}: {error}.", "Unpack what is left with `zcat`, and pipe it in."
         ) from error
-    if not result["lines"]["server"]:
+    verdict = "No findings."
+    if not result.server_lines:
         note(f"No ds4-server lines in {log}. The server logs to stderr, so capture it with 2>FILE.")
+        verdict = "There is nothing to judge: the log has no ds4-server lines."
     if as_json:
-        print_json(result)
+        lines = {"server": result.server_lines, "other": result.other_lines}
+        print_json({"totals": result.totals, "findings": [*map(asdict, result.findings)], "lines": lines})
+    elif markdown:
+        say(as_markdown(_facts(result), result.findings, verdict))
     else:
-        lines = "{server:,} from the server, {other:,} others".format(**result["lines"])
-        print_fields([*totals_fields(result["totals"]), ("Lines", lines)])
+        counts = f"{result.server_lines:,} from the server, {result.other_lines:,} others"
+        print_fields([*totals_fields(result.totals), ("Lines", counts)])
+        print_findings(result.findings, verdict)
 
 
-def _read(source: io.BufferedReader) -> dict[str, Any]:
+def _read(source: io.BufferedReader) -> _Report:
     written = os.fstat(source.fileno()).st_mtime if source.seekable() else time.time()
-    records, chronicle = LogParser(written).parse(read_lines(source)), Chronicle()
+    parser, chronicle, examiner = LogParser(written), Chronicle(), Examiner()
+    records, device = parser.parse(read_lines(source)), None
     kinds: Counter[type] = Counter()
     while batch := list(islice(records, _BATCH)):
+        engine_lines = kinds[Engine]
         kinds.update(map(type, batch))
-        chronicle.fold(batch)
-    lines = {"server": kinds.total() - kinds[Foreign], "other": kinds[Foreign]}
-    return {"totals": asdict(chronicle.totals), "lines": lines}
+        examiner.fold(chronicle.fold(batch))
+        if kinds[Engine] > engine_lines:
+            named = (_DEVICE.match(record.text) for record in batch if isinstance(record, Engine))
+            device = next((match[1] for match in named if match), device)
+    examiner.fold(chronicle.end_run())
+    examiner.finish()
+    findings, others = examiner.findings(stamp=parser.stamp_format), kinds[Foreign]
+    return _Report(asdict(chronicle.totals), findings, examiner.setup, device, kinds.total() - others, others)
+
+
+def _facts(result: _Report) -> list[tuple[str, str | None]]:
+    setup = result.setup
+    flags = {
+        "--ctx": setup.ctx,
+        "--kv-disk-space-mb": setup.budget and setup.budget // MIB,
+        "--kv-cache-cold-max-tokens": setup.cold_max,
+        "--kv-cache-continued-interval-tokens": setup.continued,
+        "--batched-session": setup.slots if setup.slots > 1 else None,
+    }
+    return [
+        ("Commit", "n/a: the log does not name it, so add the output of git rev-parse HEAD"),
+        ("Backend", setup.backend and scrub(setup.backend)),
+        ("Flags", " ".join(f"{flag} {value}" for flag, value in flags.items() if value is not None)),
+        ("Hardware", result.device and scrub(result.device)),
+        *totals_fields(result.totals),
+    ]

@@ -36,6 +36,7 @@ def status(as_json: bool) -> None:
         *_host(node.get("host")),
         ("Daemon", _lines(f"pid {daemon['pid']}, up {_since(daemon['started_at'])}", daemon["activity"])),
         *(("Warning", warning) for warning in node["warnings"]),
+        *(("Finding", _finding(finding)) for finding in node.get("findings", ())),
     ]
     print_fields(fields)
 
@@ -68,6 +69,11 @@ def _request(request: dict[str, Any]) -> str:
     else:
         doing = f"generated {request['output_tokens'] or 0:,} tokens"
     return f"{doing}, open for {_since(request['started_at'])}"
+
+
+def _finding(finding: dict[str, Any]) -> str:
+    lost = f" About {format_duration(finding['seconds_lost'])} lost." if finding["seconds_lost"] else ""
+    return _lines(f"{finding['id']}: {finding['summary']}{lost}", finding["remedy"])
 
 
 def _pin(pin: dict[str, Any], server: dict[str, Any]) -> str:

@@ -19,6 +19,7 @@ from ds4ctl.cache.scope import Scope
 from ds4ctl.config.settings import Config
 from ds4ctl.daemon import machine as m
 from ds4ctl.daemon.cache_owner import take_over
+from ds4ctl.daemon.findings import LiveFindings
 from ds4ctl.daemon.launch import Launch, plan_launch
 from ds4ctl.daemon.logs import prune_logs, run_logs
 from ds4ctl.daemon.machine import Phase, State
@@ -66,6 +67,7 @@ class Node:
         )
         recorder = Recorder(home.database, lambda: run_logs(home.logs), self._scope())
         self.recorded = Update(recorder.view(), [], recorder.problem, recorder.request_seen_at)
+        self.findings = LiveFindings(home, recorder, lambda: record.launch, self.alert)
         loop = asyncio.get_running_loop()
 
         def publish(update: Update) -> None:
@@ -136,6 +138,7 @@ class Node:
                 listener(update.events)
         if any(event.kind in ("miss", "store-failed") for event in update.events):
             self._restore_cache_dir()
+        self.findings.review(update.events, update.view["cache"])
         self.changes.announce()
 
     def _restore_cache_dir(self) -> None:

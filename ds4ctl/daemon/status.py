@@ -24,6 +24,7 @@ def describe_node(node: Node, updater: Updater, host: dict[str, Any]) -> dict[st
         "pin": _pin(node, updater),
         **node.recorded.view,
         "host": host,
+        "findings": node.findings.view(),
         "warnings": list(dict.fromkeys(filter(None, problems))),
     }
 

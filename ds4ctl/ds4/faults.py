@@ -47,7 +47,7 @@ class Failure:
         return self.cause in (Cause.CRASH, Cause.OUT_OF_MEMORY, Cause.HUNG)
 
 
-_OUT_OF_MEMORY = re.compile(
+OUT_OF_MEMORY = re.compile(
     r"out of memory|OutOfMemory|Insufficient Memory|Cannot allocate memory|failed to map model views"
     r"|failed to create \w+ session",
     re.IGNORECASE,
@@ -90,7 +90,7 @@ def explain_exit(code: int | None, lines: Sequence[str], had_served: bool) -> Fa
                     # A bad flag is followed by pages of usage text, which would bury the message.
                     return Failure(cause, message, hint, tuple(lines[: at + 1][-_SHOWN_LINES:]))
     tail = tuple(lines[-_SHOWN_LINES:])
-    if message := next((text for _, text in own[-5:] if _OUT_OF_MEMORY.search(text)), ""):
+    if message := next((text for _, text in own[-5:] if OUT_OF_MEMORY.search(text)), ""):
         return out_of_memory(f"out of memory: {message}", tail)
     if code == 2 and not had_served:
         reason = own[-1][1] if own else "the server refused its arguments"

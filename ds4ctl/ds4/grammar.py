@@ -31,6 +31,11 @@ _WHOLE = re.compile(_N, re.ASCII)
 _FILE = re.compile(r"([^\s/=]+\.kv)(?=$|[\s:])")
 _BANNER = re.compile(r"KV disk cache (.*?)(?: (\(budget=.*))?$")
 _LOAD_ERROR = re.compile(r"\.kv: (.*?)(?: load=\S* ms)?$")
+# The kernel's word on the server, the server's on the engine, and the engine's where a paste lost its `ds4:`.
+_ENGINES_WORD = re.compile(
+    r"failed to create \w+ session|(?:CUDA|ROCm|Metal) [^:]*failed[^:]*: "
+    r"|(?:\[ *[\d.]+\] )?(?:NVRM: Xid .*name=ds4|Out of memory: Killed process \d+ \(ds4)"
+)
 _LONGEST_BODY = 4096 + 512  # a path and the fields around it
 
 
@@ -127,6 +132,10 @@ def _lifecycle_line(time: float, body: str) -> r.Record | None:
         return r.Listening(time, body, body.split()[2])
     if body.startswith("shutdown requested"):
         return r.ShuttingDown(time, body)
+    if body.startswith("failed to create KV cache directory"):
+        return r.StoreFailed(time, body, skipped=False)
+    if _ENGINES_WORD.match(body):
+        return r.Engine(time, body)
     return None
 
 

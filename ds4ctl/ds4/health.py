@@ -11,10 +11,12 @@ GPU_FAULT = re.compile(
     r"|HSA_STATUS_ERROR_(?:MEMORY|EXCEPTION)|CommandBufferCallbackErrorSubmissionsIgnored"
 )
 """After any of these the GPU context is dead, and every later request fails until a restart."""
-ENGINE_ERROR = re.compile(r"\bfailed\b|\berror\b|out of memory|illegal|VIOL|aborting", re.IGNORECASE)
+ENGINE_ERROR = re.compile(
+    r"\bfailed\b|\berror\b|out ?of ?memory|illegal|VIOL|aborting|\bXid\b|access fault", re.IGNORECASE
+)
 
 _PREFILL_ERROR = re.compile(r"prefill.*failed")
-_NOT_THE_ENGINES_FAULT = re.compile(r"interrupt|cancel|client|shutdown|SSE error")
+NOT_THE_ENGINES_FAULT = re.compile(r"interrupt|cancel|client|shutdown|SSE error")
 _FAILURES_IN_A_ROW = 3
 _REMEMBERED_GAPS = 5
 _GAP_PERIOD_SECONDS = 6 * 3600
@@ -45,7 +47,7 @@ class EngineHealth:
             self.prefilling = True
         elif isinstance(line, (r.Finished, r.Aborted)):
             error = line.error or ""
-            if error and not _NOT_THE_ENGINES_FAULT.search(error):
+            if error and not NOT_THE_ENGINES_FAULT.search(error):
                 self._error(error, bool(_PREFILL_ERROR.search(error)))
             self.prefilling = False
         elif not isinstance(line, r.PrefillProgress):
@@ -54,7 +56,7 @@ class EngineHealth:
             self.failed_prefills = 0  # It has gone on past the error, which was therefore none.
 
     def engine_line(self, text: str) -> None:
-        self._error(text, bool(ENGINE_ERROR.search(text)) and not _NOT_THE_ENGINES_FAULT.search(text))
+        self._error(text, bool(ENGINE_ERROR.search(text)) and not NOT_THE_ENGINES_FAULT.search(text))
 
     def _error(self, text: str, fails_prefill: bool) -> None:
         if not self.fault and GPU_FAULT.search(text):

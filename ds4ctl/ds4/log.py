@@ -65,6 +65,10 @@ class LogParser:
         self._clock = StampClock(reference)
         self.quote = quote
 
+    @property
+    def stamp_format(self) -> str:
+        return self._clock.format
+
     def parse(self, lines: Iterable[str]) -> Iterator[r.Record]:
         clock, stamp, time = self._clock, "", 0.0
         for line in lines:

@@ -71,6 +71,11 @@ class RequestTracker:
         self.open.append(request)
         return over
 
+    def lacks_start(self, line: r.PromptDone) -> bool:
+        """Whether this is the end of a prefill whose start a paste left out."""
+        owner = self._owner(line)
+        return owner is None or owner.prefill_seconds is not None
+
     def advance(self, line: r.RequestLine) -> Request | None:
         """Apply a later line of a request. Returns the request if this ends it."""
         request = self._owner(line)

@@ -13,6 +13,11 @@ class StampClock:
         self._minute: tuple[str | None, str] | None = None
         self._minute_start = 0.0
 
+    @property
+    def format(self) -> str:
+        """For `strftime`: as much of a stamp as the log itself gave."""
+        return "" if self._minute is None else "%m%d %H:%M:%S " if self._minute[0] else "%H:%M:%S "
+
     def read(self, date: str | None, clock: str) -> float:
         """Move to the stamp `MMDD` (or None) and `HH:MM:SS`, and return it as Unix time."""
         minute = (date, clock[:5])

@@ -1,0 +1,84 @@
+"""`doctor`: what is wrong with this node, what it costs, and what to change."""
+
+import platform
+from dataclasses import asdict
+
+import click
+import psutil
+
+from ds4ctl.cli.findings import markdown_option, print_findings, refuse_together
+from ds4ctl.cli.options import current_home, home_option, json_option
+from ds4ctl.cli.output import print_fields, print_json, say
+from ds4ctl.cli.totals import totals_fields
+from ds4ctl.config.load import load_config
+from ds4ctl.config.settings import Config
+from ds4ctl.daemon.checkup import WINDOW_DAYS, Checkup, check_up
+from ds4ctl.daemon.preflight import Check
+from ds4ctl.doctor.bug_report import as_markdown, public_flags
+from ds4ctl.host.gpu import GpuReader
+from ds4ctl.units import format_size
+
+_HEALTHY = f"No findings in the last {WINDOW_DAYS} days."
+
+
+@click.command()
+@click.option(
+    "--show-text", is_flag=True, help="Also show where recent prompts parted. This prints prompt text."
+)
+@markdown_option
+@json_option
+@home_option
+def doctor(show_text: bool, markdown: bool, as_json: bool) -> None:
+    """Check this node, and say why its turns were slow. It needs no daemon.
+
+    \b
+    Example:
+      ds4ctl doctor
+      ds4ctl doctor --markdown > bug.md
+    """
+    refuse_together(markdown=markdown, json=as_json)
+    refuse_together(markdown=markdown, show_text=show_text)
+    home = current_home()
+    config = load_config(home.config)
+    checkup = check_up(home, config)
+    if markdown:
+        say(as_markdown(_facts(checkup, config), checkup.findings, _HEALTHY))
+        return
+    if show_text:
+        from ds4ctl.cli.cache_diff import explain_recent_misses, print_divergence
+    misses = explain_recent_misses(home) if show_text else []
+    if as_json:
+        findings, checks = [*map(asdict, checkup.findings)], [*map(asdict, checkup.checks)]
+        texts = {"misses": misses} if show_text else {}
+        print_json({"totals": checkup.totals, "findings": findings, "checks": checks, **texts})
+        return
+    print_fields([(check.name, _outcome(check)) for check in checkup.checks])
+    say()
+    print_fields(totals_fields(checkup.totals))
+    print_findings(checkup.findings, _HEALTHY)
+    for miss in misses:
+        say()
+        print_divergence(miss)
+    if show_text and not misses:
+        say("\nNo recent miss left two checkpoints to compare.")
+
+
+def _outcome(check: Check) -> str:
+    return f"ok: {check.detail}" if check.ok else f"FAILED: {check.detail}\n{check.hint}".strip()
+
+
+def _facts(checkup: Checkup, config: Config) -> list[tuple[str, str | None]]:
+    launch = checkup.launch
+    gpus = [gpu.name or gpu.vendor for gpu in GpuReader().read(None)]
+    machine = (
+        f"{platform.system()} {platform.machine()}, {format_size(psutil.virtual_memory().total)} of memory"
+    )
+    return [
+        ("Commit", launch.build.commit if launch else None),
+        ("Backend", launch.build.backend if launch else None),
+        ("Flags", public_flags(launch.args if launch else config.server.args)),
+        ("Cache", f"policy {config.cache.policy}, budget {format_size(config.cache.budget)}"),
+        ("Hardware", ", ".join([machine, *gpus])),
+        ("Failed checks", ", ".join(check.name for check in checkup.checks if not check.ok) or "none"),
+        *totals_fields(checkup.totals),
+    ]

@@ -1,0 +1,74 @@
+"""A report to paste in public. Log lines are rebuilt from their numbers, and free text is scrubbed."""
+
+import getpass
+import re
+import socket
+from collections.abc import Sequence
+from contextlib import suppress
+
+from ds4ctl import __version__
+from ds4ctl.doctor.finding import Finding
+from ds4ctl.text import one_line
+from ds4ctl.units import format_duration
+
+_HIDDEN = "[hidden]"
+_URL = re.compile(r"\b[a-z][a-z0-9+.-]*://\S+|\S+@\S+")
+# A folder's name may hold spaces, so a path runs on to the next field or the reason.
+_PATH = re.compile(r"(?:(?<![\w/])[~.]*/|\b[A-Z]:\\|(?<!\S)(?!t/s\b|\d+/\d+\b)[^\s/]+/).*?(?=: | \w+=| \(|$)")
+_TELLING_NAME = re.compile(r"(?<=[/\\])(?:[0-9a-f]{40}\.kv\S*|ds4-session-payload\S*)$")
+_SECRET = re.compile(r"(?i)\b(\w*(?:key|secret|password|token(?!s))\w*[=:] ?|bearer )\S+")
+_FLAG = re.compile(r"--?[a-z][a-z-]{0,60}")
+_SECRET_FLAG = re.compile(r"key|secret|pass|auth|token(?!s)")
+_HARMLESS_VALUE = re.compile(
+    r"\d{1,9}(?:[.:,]\d{1,9})?[A-Za-z]{0,3}|metal|cuda|rocm|cpu|worker|coordinator|auto"
+    r"|127\.0\.0\.1|0\.0\.0\.0|localhost"
+)
+# These say nothing of anyone, and are words that a report needs.
+_COMMON_NAMES = {"root", "user", "ds4", "server", "localhost", "cache", "metal", "cuda", "spark"}
+
+
+def scrub(text: str) -> str:
+    def path(match: re.Match[str]) -> str:
+        name = _TELLING_NAME.search(match[0])
+        return f"[path]/{name[0]}" if name else "[path]"
+
+    text = _PATH.sub(path, _URL.sub(_HIDDEN, one_line(text)))
+    return _without_names(_SECRET.sub(rf"\1{_HIDDEN}", text))
+
+
+def _without_names(text: str) -> str:
+    names = {socket.gethostname().partition(".")[0]}
+    with suppress(KeyError, OSError):
+        names.add(getpass.getuser())
+    for name in names - _COMMON_NAMES - {""}:
+        text = re.sub(rf"(?i)(?<![a-z0-9]){re.escape(name)}(?![a-z0-9])", _HIDDEN, text)
+    return text
+
+
+def public_flags(args: Sequence[str]) -> str:
+    """Flags stay. Of their values, only numbers, known words and a model's file name do."""
+    words, flag = [], ""
+    for arg in args:
+        if _FLAG.fullmatch(arg):
+            words.append(flag := arg)
+        elif _HARMLESS_VALUE.fullmatch(arg) and not _SECRET_FLAG.search(flag):
+            words.append(arg)
+        elif arg.endswith(".gguf") and flag in ("-m", "--model", "--mtp", "--mtp-model"):
+            words.append(_without_names(arg.rpartition("/")[2]))
+        else:
+            words.append(_HIDDEN)
+    return " ".join(words)
+
+
+def as_markdown(facts: Sequence[tuple[str, str | None]], findings: Sequence[Finding], verdict: str) -> str:
+    """`facts` must be fit for the public already. `verdict` stands in if there are no findings."""
+    lines = ["## ds4-server report", "", "| | |", "|---|---|"]
+    for label, value in (*facts, ("ds4ctl", __version__)):
+        cell = one_line(value or "n/a").replace("`", "'").replace("|", "\\|")
+        lines.append(f"| {label} | `{cell}` |")
+    for finding in findings:
+        cost = f" ({format_duration(finding.seconds_lost)} lost)" if finding.seconds_lost else ""
+        evidence = [scrub(line).replace("`", "'") for line in finding.evidence]
+        lines += ["", f"### {finding.id}{cost}", "", finding.summary, "", "```text", *evidence, "```"]
+        lines += ["", f"Remedy: {finding.remedy}"]
+    return "\n".join(lines if findings else [*lines, "", verdict])

@@ -1,0 +1,133 @@
+"""The recent stores and evictions, to tell which checkpoint was lost and who needed it."""
+
+from collections import deque
+from dataclasses import dataclass
+
+from ds4ctl.cache.events import Event
+from ds4ctl.doctor.tally import Line
+from ds4ctl.doctor.turns import LEAST_LOSS, Reading
+from ds4ctl.units import MIB
+
+# Just under the 60 s for which a guarding server spares a file, since stamps are whole seconds.
+SOON_SECONDS = 58
+_SOON_STORES = 24
+_NEEDED_WITHIN_SECONDS = 1800
+_MOST_LENGTHS = 2048
+_MOST_TWINS = 256
+_MOST_LOSSES = 64
+_LOGGED_SIZE_ERROR = 0.006 * MIB
+
+
+@dataclass(slots=True)
+class Stored:
+    event: Event
+    number: int
+    conversation: int
+
+
+@dataclass(slots=True)
+class Loss:
+    event: Event
+    stored: Stored | None
+    is_young: bool = False
+
+    @property
+    def lines(self) -> list[Line]:
+        return [line_of(event) for event in (self.stored and self.stored.event, self.event) if event]
+
+
+def line_of(event: Event) -> Line:
+    detail = event.detail
+    size = f" size={event.size / MIB:.2f} MiB" if event.size else ""
+    match event.kind:
+        case "store":
+            text = f"kv cache stored tokens={event.tokens} reason={detail['reason']}{size}"
+        case "eviction":
+            hits = "" if detail["hits"] is None else f" hits={detail['hits']}"
+            text = f"kv cache evicted tokens={event.tokens}{hits}{size}"
+        case "consumed":
+            text = f"kv cache hit tokens={event.tokens} consumed"
+        case _:
+            text = f"ds4ctl deleted tokens={event.tokens} reason={detail['reason']}{size}"
+    return event.time, text
+
+
+def _may_be_same(one: Event, other: Event) -> bool:
+    if one.file and other.file:
+        return one.file == other.file
+    return not (one.size and other.size) or abs(one.size - other.size) <= _LOGGED_SIZE_ERROR
+
+
+class Checkpoints:
+    def __init__(self) -> None:
+        self.conversation = 0
+        """Counts the changes of conversation in memory."""
+        self._on_disk: dict[int, deque[Stored]] = {}
+        self._losses: deque[Loss] = deque(maxlen=_MOST_LOSSES)
+        self._rebuilt: deque[tuple[Event, Loss]] = deque(maxlen=8)
+        self._stores = 0
+
+    def stored(self, event: Event) -> None:
+        self._stores += 1
+        if (tokens := event.tokens or 0) < LEAST_LOSS:
+            return
+        twins = self._on_disk.pop(tokens, None) or deque(maxlen=_MOST_TWINS)
+        if event.detail["reason"] == "cold" and (event.file or not twins):
+            for loss in self._losses:
+                # Lengths that are cut to the alignment are shared by unrelated prompts.
+                is_telling = loss.is_young or tokens % 512 or (event.file and loss.event.file)
+                if loss.event.tokens == tokens and is_telling and _may_be_same(event, loss.event):
+                    self._rebuilt.append((event, loss))
+        twins.append(Stored(event, self._stores, self.conversation))
+        self._on_disk[tokens] = twins
+        if len(self._on_disk) > _MOST_LENGTHS:
+            del self._on_disk[next(iter(self._on_disk))]
+
+    def removed(self, event: Event, evicts_first: bool) -> Loss | None:
+        if (tokens := event.tokens or 0) < LEAST_LOSS:
+            return None
+        twins = self._on_disk.get(tokens) or deque()
+        # Of files that look alike, the server evicts the oldest.
+        stored = next((twin for twin in twins if _may_be_same(twin.event, event)), None)
+        loss = Loss(event, stored)
+        if stored:
+            twins.remove(stored)
+            age, later_stores = event.time - stored.event.time, self._stores - stored.number
+            loss.is_young = (
+                event.kind == "eviction"
+                and not event.detail["hits"]
+                and 0 <= age < SOON_SECONDS
+                and later_stores < _SOON_STORES
+                # A checkpoint from along the way is meant to give way to the next.
+                and (stored.event.detail["reason"] != "continued" or not (later_stores or evicts_first))
+            )
+        self._losses.append(loss)
+        return loss
+
+    def needed_by(self, reading: Reading, missed_at: float) -> Loss | None:
+        """The longest checkpoint that would have served this turn, had it not just been removed."""
+        turn = reading.turn
+        needed = [
+            loss for event, loss in self._rebuilt if event.time >= turn.time and reading.what != "rewrite"
+        ]
+        self._rebuilt.clear()
+        own_length = reading.known if reading.what == "return" else None
+        if reading.resembles and turn.prompt < reading.resembles * 1.1:
+            own_length = reading.resembles
+        for loss in self._losses:
+            event, stored = loss.event, loss.stored
+            if not 0 <= turn.time - event.time < _NEEDED_WITHIN_SECONDS:
+                continue
+            if event.tokens == own_length:
+                needed.append(loss)
+            elif (event.tokens or 0) <= (turn.common or 0):
+                is_ours = stored.conversation == self.conversation if stored else event.time >= missed_at
+                if is_ours or event.kind == "consumed":
+                    needed.append(loss)
+        useful = [
+            loss
+            for loss in needed
+            if turn.cached + LEAST_LOSS <= (loss.event.tokens or 0) <= turn.prompt
+            and 0 <= turn.time - loss.event.time < _NEEDED_WITHIN_SECONDS
+        ]
+        return max(useful, key=lambda loss: loss.event.tokens or 0, default=None)

@@ -1,0 +1,371 @@
+"""Folds ledger events into findings. `report`, `doctor` and the daemon all use this."""
+
+import re
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from ds4ctl.cache.events import Event
+from ds4ctl.doctor.checkpoints import Checkpoints
+from ds4ctl.doctor.failures import Failures, span_of
+from ds4ctl.doctor.finding import Finding, Setup, costliest_first
+from ds4ctl.doctor.tally import Accounts, Line, Period, PrefillSpeed, Tally
+from ds4ctl.doctor.turns import LEAST_LOSS, TINY_PROMPT, Conversations, Reading, Turn
+from ds4ctl.doctor.verdicts import BREAKAGES, IDS, stands
+from ds4ctl.doctor.wording import remedy, summary
+from ds4ctl.ds4.faults import OUT_OF_MEMORY
+
+_DEFAULT_COLD_MAX = 30_000
+_EXCERPT_TURNS = 4
+_TAKING_TURNS_SECONDS = 3600
+_SLOW_PREFILL_SECONDS = 10
+_SLOW_REPLY_SECONDS = 60
+_LONG_PROMPT_TOKENS = 8192
+_TOO_LARGE = re.compile(r"exceeds budget|too large|overflowed")
+
+
+@dataclass(slots=True)
+class _Miss:
+    event: Event
+    hit: int | None = None
+    save_seconds: float = 0
+    trouble: str | None = None
+    """The finding for a store or load that failed on the way to the request."""
+
+
+class Examiner:
+    def __init__(self, window: float | None = None) -> None:
+        """With a window, in seconds, older events cease to count."""
+        self.setup = Setup()
+        """As the log shows it."""
+        self._accounts, self._speed = Accounts(window), PrefillSpeed()
+        self._conversations, self._checkpoints = Conversations(), Checkpoints()
+        self._failures = Failures(self._accounts)
+        self._misses: list[_Miss] = []
+        self._turns = 0
+        self._is_stopped = self._store_failed = False
+        self._cold_stored_at = -1.0
+        self._cache_is_off: Event | None = None
+        self._too_long: Turn | None = None
+
+    def fold(self, events: Iterable[Event]) -> None:
+        """Each `request` event gains its `cause` and `seconds_lost`."""
+        for event in events:
+            match event.kind:
+                case "request":
+                    self._request(event)
+                case "miss":
+                    self._miss(event)
+                case "store":
+                    self._store(event)
+                case "hit":
+                    self._saw_cache()
+                    if self._misses:
+                        self._misses[-1].hit = event.tokens
+                case "eviction" | "consumed" | "deletion":
+                    self._removal(event)
+                case "store-failed" | "store-skipped" | "load-failed" | "discarded":
+                    self._cache_trouble(event)
+                case "engine-error":
+                    self._failures.engine_error(event)
+                case "server" if OUT_OF_MEMORY.search(reason := event.detail["reason"] or ""):
+                    self._failures.note("out-of-memory", event.time, reason)
+                case "listening":
+                    self._listening(event)
+
+    def finish(self) -> None:
+        """The log has ended. If it was an excerpt, what it left open is all that there is to go by."""
+        if self._turns <= _EXCERPT_TURNS or len(self._misses) > 1:
+            while self._misses:
+                self._lone_miss(self._misses.pop(0))
+        if self._turns <= _EXCERPT_TURNS:
+            for reading in self._conversations.unrefuted():
+                self._settle(reading, None)
+
+    def findings(
+        self, now: float | None = None, setup: Setup | None = None, stamp: str = "%m%d %H:%M:%S "
+    ) -> list[Finding]:
+        period, setup, found = self._accounts.total(now), setup or self.setup, []
+        if period is None:
+            return []
+        if self._cache_is_off:
+            off, tally = self._cache_is_off, period.tallies["no-disk-cache"]
+            tally.count += 1
+            tally.examples.insert(0, (0, [(off.time, "listening, with no `KV disk cache` line before it")]))
+        for name in sorted(IDS, key=lambda name: (name not in BREAKAGES, -period.tallies[name].tokens)):
+            tally = period.tallies[name]
+            if stands(name, tally, period):
+                lines = (line for _, example in tally.examples for line in example)
+                evidence = [time.strftime(stamp, time.localtime(at)) + text for at, text in lines]
+                if name == "write-volume":
+                    evidence = [f"reason={why}: {size:,} bytes" for why, size in period.written.most_common()]
+                found.append(
+                    Finding(
+                        name,
+                        summary(name, tally, period),
+                        tuple(dict.fromkeys(evidence)),
+                        self._cost(tally),
+                        remedy(name, tally, period, setup),
+                    )
+                )
+        return costliest_first(found)
+
+    def _cost(self, tally: Tally) -> float | None:
+        usual = self._speed.usual
+        if tally.unpriced_tokens and not usual:
+            return None
+        seconds = tally.seconds + (tally.unpriced_tokens / usual if usual else 0)
+        return round(seconds, 2) if seconds else None
+
+    def _note(self, name: str, at: float, lines: list[Line], form: str = "", weight: int = 0) -> Tally:
+        tally = self._accounts.at(at).tallies[name]
+        tally.count += 1
+        tally.kinds[form] += 1
+        tally.largest = max(tally.largest, weight)
+        tally.show(weight, lines)
+        return tally
+
+    def _listening(self, event: Event) -> None:
+        run = event.detail
+        # A paste may begin at this line, so a missing banner counts only if the line before it is there.
+        has_cache = True if run["cache_dir"] else None if run["ctx"] is None else False
+        self.setup = Setup(
+            eviction="original" if run["decays_hits"] is False else None,
+            backend=run["backend"],
+            ctx=run["ctx"],
+            slots=run["slots"],
+            has_cache=has_cache,
+            budget=run["budget_bytes"],
+            cold_max=run["cold_max"],
+            continued=run["continued"],
+        )
+        self._cache_is_off = event if has_cache is False else None
+        self._is_stopped = self._store_failed = False
+        self._failures.restarted()
+        self._misses.clear()
+        self._conversations.restarted()
+        self._accounts.at(event.time)
+
+    def _saw_cache(self) -> None:
+        if not self.setup.has_cache:
+            self.setup, self._cache_is_off = replace(self.setup, has_cache=True), None
+
+    def _miss(self, event: Event) -> None:
+        self._is_stopped = False
+        self._misses.append(_Miss(event))
+        if len(self._misses) > self.setup.slots + 2:
+            self._lone_miss(self._misses.pop(0))
+
+    def _store(self, event: Event) -> None:
+        period, reason = self._accounts.at(event.time), event.detail["reason"]
+        period.stores += 1
+        period.written[reason or "unknown"] += event.size or 0
+        self._saw_cache()
+        self._checkpoints.stored(event)
+        self._is_stopped, self._store_failed = reason == "shutdown", False
+        if reason == "cold":
+            self._cold_stored_at = event.time
+        elif reason == "evict" and self._misses:
+            self._misses[-1].save_seconds = event.detail["seconds"] or 0
+
+    def _removal(self, event: Event) -> None:
+        if event.detail.get("by") == "operator":
+            return
+        evicts_first = self.setup.budget is not None and self.setup.eviction is None
+        loss = self._checkpoints.removed(event, evicts_first)
+        # Evictions at a start come of a lowered budget, and no request was waiting for those files.
+        if loss and loss.is_young and not self._is_stopped:
+            tally = self._accounts.at(event.time).tallies["early-eviction"]
+            tally.kinds["young"] += 1
+            tally.show(0, loss.lines)
+
+    def _cache_trouble(self, event: Event) -> None:
+        message, file = event.detail.get("message") or "", (event.file or "")[:12]
+        if event.kind == "discarded":
+            if event.detail["reason"] != "corrupt":
+                return
+            name, form, message = "load-failing", "corrupt", f"kv cache discarded corrupt {file}"
+        elif event.kind == "load-failed":
+            name, form = "load-failing", "format" if "version" in message else ""
+            message = f"kv cache load failed {file}: {message}"
+        elif "KV cache directory" in message:
+            name, form = "no-disk-cache", "directory"
+        elif event.kind == "store-failed" or _TOO_LARGE.search(message):
+            name, self._store_failed = "store-failing", True
+            form = next((word for word in ("budget", "staging", "space") if word in message), "")
+        else:
+            return
+        self._note(name, event.time, [(event.time, message)], form)
+        if name == "load-failing" and self._misses:
+            self._misses[-1].trouble = name
+
+    def _lone_miss(self, miss: _Miss) -> None:
+        event, detail = miss.event, miss.event.detail
+        if prompt := detail["prompt_tokens"]:
+            turn = Turn(
+                event.time, prompt, miss.hit or 0, detail["live_tokens"], detail["common_tokens"], prompt
+            )
+            turn.is_shown, turn.lines = miss.hit is not None, [_miss_line(event)]
+            if miss.hit:
+                turn.lines.append((event.time, f"kv cache hit tokens={miss.hit}"))
+            self._take(turn, miss)
+
+    def _claim_miss(self, live: int | None, common: int | None) -> _Miss | None:
+        for at, miss in enumerate(self._misses):
+            if (miss.event.detail["live_tokens"], miss.event.detail["common_tokens"]) == (live, common):
+                del self._misses[at]
+                for _ in range(at if self.setup.slots == 1 else 0):
+                    self._lone_miss(self._misses.pop(0))
+                return miss
+        return None
+
+    def _request(self, event: Event) -> None:
+        request = event.detail
+        prompt, cached, live = request["prompt_tokens"], request["cached_tokens"], request["live_tokens"]
+        started, speed = request["started_at"], request["prefill_speed"]
+        self._is_stopped = False
+        miss = self._claim_miss(live, request["common_tokens"]) if live is not None else None
+        failure = self._failures.of_request(event)
+        is_prefilled = request["prefill_seconds"] is not None or request["output_tokens"] is not None
+        done = prompt if is_prefilled else cached + (request.get("prefilled_tokens") or prompt - cached)
+        turn = Turn(started, prompt, cached, live, request["common_tokens"], done, speed)
+        turn.reached += request["output_tokens"] or 0
+        turn.was_cut = request["outcome"] in ("aborted", "unfinished", "error")
+        turn.has_failed = failure is not None
+        if miss or prompt - cached >= LEAST_LOSS:
+            took = request["prefill_seconds"]
+            ending = "prompt start" if took is None else f"prompt done {took:.3f}s"
+            turn.lines = [
+                *([_miss_line(miss.event)] if miss else []),
+                (started, f"{span_of(request)} {ending}"),
+            ]
+        if miss:
+            miss.save_seconds += request["load_seconds"] or 0
+        charges = self._take(turn, miss)
+        self._speed.note(prompt - cached, speed)
+        cause = failure or max(charges, key=lambda name: charges[name][0], default=None)
+        prices = [seconds for _, seconds in charges.values() if seconds is not None]
+        request["cause"] = cause or self._ordinary_cause(request)
+        request["seconds_lost"] = round(sum(prices), 2) if prices else None
+
+    def _ordinary_cause(self, request: dict[str, Any]) -> str | None:
+        prefill, speed = request["prefill_seconds"] or 0, request["prefill_speed"]
+        reply = (request["seconds"] or 0) - prefill
+        if reply >= max(_SLOW_REPLY_SECONDS, prefill):
+            return "long-reply"
+        if prefill >= _SLOW_PREFILL_SECONDS and speed and self._speed.is_odd(speed):
+            return "slow-prefill"
+        new_tokens = request["prompt_tokens"] - request["cached_tokens"]
+        return (
+            "long-prompt" if prefill >= _SLOW_PREFILL_SECONDS or new_tokens >= _LONG_PROMPT_TOKENS else None
+        )
+
+    def _take(self, turn: Turn, miss: _Miss | None) -> dict[str, tuple[int, float | None]]:
+        """Returns the tokens and seconds that this turn lost, by finding."""
+        period: Period = self._accounts.at(turn.time)
+        period.turns += 1
+        period.prefilled += turn.prompt - turn.cached
+        self._turns += 1
+        readings = self._conversations.read(turn)
+        for earlier in readings[:-1]:
+            self._settle(earlier, None)
+        reading = readings[-1] if readings else Reading(turn, "new", 0)
+        charges = self._settle(reading, miss) if turn.prompt - turn.cached >= LEAST_LOSS or miss else {}
+        if miss and reading.what in ("new", "return"):
+            self._checkpoints.conversation += 1
+        return charges
+
+    def _settle(self, reading: Reading, miss: _Miss | None) -> dict[str, tuple[int, float | None]]:
+        """Share out what the turn prefilled for nothing, so that no token is charged twice."""
+        turn, loss, charges = reading.turn, reading.loss, {}
+        if turn.has_failed:
+            return {}
+        if lost := self._checkpoints.needed_by(reading, miss.event.time if miss else turn.time):
+            tokens, kind = (lost.event.tokens or 0) - turn.cached, lost.event.kind
+            name = "cold-limit" if kind == "consumed" else "early-eviction"
+            charges[name] = self._charge(name, turn, tokens, kind, lost.lines)
+            loss -= tokens
+        by_cold_limit = self._cold_limit(reading)
+        if by_cold_limit and not lost:
+            loss = max(loss, by_cold_limit)
+        context = reading.earlier.lines if reading.earlier and reading.what in ("return", "repeat") else []
+        if loss >= LEAST_LOSS and (blamed := self._blame(reading, miss, bool(by_cold_limit))):
+            charges[blamed] = self._charge(blamed, turn, loss, reading.form, context)
+        elif _takes_turns(reading) and not lost:
+            # Nothing was prefilled twice, but each change of slot writes and reads a whole conversation.
+            tally = self._note("slot-stealing", turn.time, context + turn.lines, reading.form)
+            tally.largest = max(tally.largest, reading.known)
+            tally.seconds += miss.save_seconds if miss else 0
+        return charges
+
+    def _blame(self, reading: Reading, miss: _Miss | None, by_cold_limit: bool) -> str | None:
+        turn = reading.turn
+        if miss and miss.trouble:
+            return miss.trouble
+        if reading.what == "rewrite":
+            return "history-rewritten"
+        if reading.what == "repeat":
+            # A cold checkpoint would have spared the retry, but a very long prompt is not a first one.
+            limit = 3 * (self.setup.cold_max or _DEFAULT_COLD_MAX)
+            if not by_cold_limit or turn.prompt > limit:
+                return "repeated-prompt"
+            self._note("repeated-prompt", turn.time, turn.lines, "shared", turn.prompt)
+        if self.setup.has_cache is False:
+            return "no-disk-cache"
+        if self._store_failed:
+            return "store-failing"
+        if by_cold_limit:
+            return "cold-limit"
+        return "slot-stealing" if _takes_turns(reading) else None
+
+    def _cold_limit(self, reading: Reading) -> int:
+        """Notes a first prompt over the limit. Returns what this turn lost for want of such a checkpoint."""
+        turn, setup, first = reading.turn, self.setup, self._too_long
+        limit = _DEFAULT_COLD_MAX if setup.cold_max is None else setup.cold_max
+        if turn.prompt <= max(limit, TINY_PROMPT) or setup.has_cache is False or reading.what == "rewrite":
+            return 0
+        if self._cold_stored_at >= turn.time or (reading.what == "return" and turn.cached):
+            return 0
+        is_like_first = first is not None and abs(turn.prompt - first.prompt) <= first.prompt / 10
+        if reading.what == "new" and not turn.cached and turn.is_shown:
+            self._too_long = turn
+            if setup.cold_max is not None or is_like_first:
+                self._note("cold-limit", turn.time, turn.lines, "first", turn.prompt)
+        if first and is_like_first and reading.what != "return":
+            # After a start there is no miss line, and a like length is all that ties the two prompts.
+            known = (
+                reading.known
+                if turn.common is not None
+                else min(first.prompt, turn.prompt) * (not turn.cached)
+            )
+            return max(known - turn.cached, 0)
+        return 0
+
+    def _charge(
+        self, name: str, turn: Turn, tokens: int, form: str, context: list[Line]
+    ) -> tuple[int, float | None]:
+        tally = self._note(name, turn.time, [*context, *turn.lines], form, tokens)
+        tally.kinds["paid"] += 1
+        tally.tokens += tokens
+        tally.largest = max(tally.largest, turn.prompt)
+        if not turn.is_shown:
+            tally.kinds["unshown"] += 1
+            return tokens, None
+        speed = turn.speed if turn.speed and not self._speed.is_odd(turn.speed) else self._speed.usual
+        if not speed:
+            tally.unpriced_tokens += tokens
+            return tokens, None
+        tally.seconds += tokens / speed
+        return tokens, tokens / speed
+
+
+def _takes_turns(reading: Reading) -> bool:
+    """Coming back to a conversation after an hour is no contest for the slot."""
+    displacer = reading.earlier if reading.what == "return" else None
+    return displacer is not None and reading.turn.time - displacer.time < _TAKING_TURNS_SECONDS
+
+
+def _miss_line(event: Event) -> Line:
+    fields = ((name, event.detail[f"{name}_tokens"]) for name in ("live", "prompt", "common"))
+    return event.time, "live kv cache miss" + "".join(f" {name}={n}" for name, n in fields if n is not None)

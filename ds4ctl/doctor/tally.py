@@ -1,0 +1,110 @@
+"""What each finding has added up to, in constant memory, over all time or a sliding window."""
+
+from collections import Counter, defaultdict, deque
+from dataclasses import dataclass, field
+from statistics import median
+
+Line = tuple[float, str]
+"""A time, and a log line rebuilt from the numbers that it held."""
+
+_EXAMPLES = 3
+_SLICES = 24
+_SPEED_SAMPLES = 64
+_ENOUGH_SAMPLES = 3
+# Below this, fixed costs swamp the speed.
+_LEAST_TIMED_TOKENS = 256
+_ODD_SLOWDOWN = 4
+
+
+@dataclass(slots=True)
+class Tally:
+    count: int = 0
+    tokens: int = 0
+    """Prefilled for nothing."""
+    unpriced_tokens: int = 0
+    """Those of requests that never showed their speed."""
+    seconds: float = 0
+    kinds: Counter[str] = field(default_factory=Counter)
+    """The forms that it took, which decide the remedy."""
+    examples: list[tuple[int, list[Line]]] = field(default_factory=list)
+    largest: int = 0
+
+    def add(self, other: "Tally") -> None:
+        self.count += other.count
+        self.tokens += other.tokens
+        self.unpriced_tokens += other.unpriced_tokens
+        self.seconds += other.seconds
+        self.largest = max(self.largest, other.largest)
+        self.kinds.update(other.kinds)
+        for example in other.examples:
+            self.show(*example)
+
+    def show(self, weight: int, lines: list[Line]) -> None:
+        """Keep the weightiest examples, and of equals the first."""
+        if len(self.examples) < _EXAMPLES or weight > self.examples[-1][0]:
+            self.examples.append((weight, lines))
+            self.examples.sort(key=lambda example: -example[0])
+            del self.examples[_EXAMPLES:]
+
+
+@dataclass(slots=True)
+class Period:
+    first: float
+    last: float
+    turns: int = 0
+    prefilled: int = 0
+    stores: int = 0
+    written: Counter[str] = field(default_factory=Counter)
+    """Bytes, by the store's reason."""
+    tallies: defaultdict[str, Tally] = field(default_factory=lambda: defaultdict(Tally))
+
+    def add(self, other: "Period") -> None:
+        self.first, self.last = min(self.first, other.first), max(self.last, other.last)
+        self.turns += other.turns
+        self.prefilled += other.prefilled
+        self.stores += other.stores
+        self.written.update(other.written)
+        for name, tally in other.tallies.items():
+            self.tallies[name].add(tally)
+
+
+class Accounts:
+    def __init__(self, window: float | None) -> None:
+        self._window = window
+        self._periods: deque[Period] = deque(maxlen=_SLICES + 1)
+
+    def at(self, time: float) -> Period:
+        periods = self._periods
+        if not periods or (self._window and abs(time - periods[-1].first) >= self._window / _SLICES):
+            periods.append(Period(time, time))
+        period = periods[-1]
+        if time > period.last:
+            period.last = time
+        return period
+
+    def total(self, now: float | None) -> Period | None:
+        total = None
+        for period in self._periods:
+            if not self._window or now is None or period.last > now - self._window:
+                total = total or Period(period.first, period.last)
+                total.add(period)
+        return total
+
+
+class PrefillSpeed:
+    """The node's own, in tokens a second."""
+
+    def __init__(self) -> None:
+        self._samples: deque[float] = deque(maxlen=_SPEED_SAMPLES)
+
+    def note(self, tokens: int, speed: float | None) -> None:
+        if speed and tokens >= _LEAST_TIMED_TOKENS:
+            self._samples.append(speed)
+
+    @property
+    def usual(self) -> float | None:
+        return median(self._samples) if self._samples else None
+
+    def is_odd(self, speed: float) -> bool:
+        """A machine that slept through a prefill would otherwise charge the night to a finding."""
+        return len(self._samples) >= _ENOUGH_SAMPLES and speed * _ODD_SLOWDOWN < median(self._samples)

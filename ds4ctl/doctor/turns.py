@@ -1,0 +1,210 @@
+"""Which earlier conversation a prompt belongs to. The log has no ids, so token counts have to tell."""
+
+from collections import deque
+from dataclasses import dataclass, field
+from itertools import takewhile
+from typing import Literal
+
+from ds4ctl.doctor.tally import Line
+
+TINY_PROMPT = 3072
+LEAST_LOSS = 1024
+
+_REMEMBERED = 32
+# Tokenizing again moves a boundary by a few tokens.
+_SLACK = 16
+# Any two prompts share the chat template's opening.
+_TEMPLATE_TOKENS = 4
+_SHARED_OPENING = 256
+_RETRY_SECONDS = 3600
+
+
+@dataclass(slots=True, eq=False)
+class Turn:
+    """A request, or in an excerpt a miss whose request is not shown."""
+
+    time: float
+    prompt: int
+    cached: int = 0
+    live: int | None = None
+    common: int | None = None
+    reached: int = 0
+    """The length of the conversation in memory when this ended."""
+    speed: float | None = None
+    is_shown: bool = True
+    """False if the log does not say how much was cached."""
+    was_cut: bool = False
+    has_failed: bool = False
+    over_cold_limit: bool = False
+    lines: list[Line] = field(default_factory=list)
+
+
+@dataclass(slots=True)
+class Reading:
+    turn: Turn
+    what: Literal["repeat", "rewrite", "return", "new"]
+    known: int
+    """How much of the prompt the server had computed before."""
+    form: str = ""
+    earlier: Turn | None = None
+    resembles: int | None = None
+    """The length of an earlier conversation that a prompt read as new may yet belong to."""
+
+    @property
+    def loss(self) -> int:
+        return max(min(self.known, self.turn.prompt) - self.turn.cached, 0)
+
+
+class Conversations:
+    def __init__(self) -> None:
+        self._turns: deque[Turn] = deque(maxlen=_REMEMBERED)
+        self._displacers: deque[Turn] = deque(maxlen=_REMEMBERED)
+        """Turns that pushed a conversation of length `live` out of memory."""
+        self._suspects: list[Reading] = []
+        """Sizes can agree by chance, so these count only if the pattern goes on."""
+
+    def read(self, turn: Turn) -> list[Reading]:
+        """The reading of this turn, after those of earlier turns that it confirms."""
+        last = self._turns[-1] if self._turns else None
+        continues = turn.live is None and turn.cached and last and turn.cached >= last.prompt
+        readings = [] if continues or turn.prompt < TINY_PROMPT else self._read(turn, last)
+        if turn.live and not (readings and readings[-1].what in ("repeat", "rewrite")):
+            self._displacers.append(turn)
+        self._turns.append(turn)
+        return readings
+
+    def restarted(self) -> None:
+        """Memory is empty, so a cold prompt is now nobody's fault."""
+        self._suspects.clear()
+
+    def unrefuted(self) -> list[Reading]:
+        """For the end of an excerpt, which is too short for a pattern to show."""
+        suspects, self._suspects = self._suspects, []
+        return [
+            each for each in suspects if each.what == "rewrite" and (each.turn.common or 0) > _TEMPLATE_TOKENS
+        ]
+
+    def _read(self, turn: Turn, last: Turn | None) -> list[Reading]:
+        if repeat := self._repeat(turn):
+            return [repeat]
+        if turn.live is None or turn.common is None:
+            return self._without_miss_line(turn, last)
+        live, common, prompt = turn.live, turn.common, turn.prompt
+        if turn.cached > common + _SLACK:
+            # The disk knew more of this prompt than memory did, so memory held another conversation.
+            self._suspects.clear()
+            return [self._return(turn) or Reading(turn, "return", turn.cached)]
+        before = self._owner(live)
+        growth = (prompt - live) / max(live, 1)
+        grew = prompt >= before.prompt if before else growth > -0.1
+        only_opening = self._is_shared_opening(common)
+        rewrite = Reading(turn, "rewrite", live, self._form(turn, before), before)
+        if not only_opening and (
+            (common >= live / 2 and (grew or common >= live * 0.8))
+            or (common >= max(live / 4, TINY_PROMPT) and -0.4 < growth < 0.25)
+        ):
+            return self._confirm(rewrite, 0)
+        back = self._return(turn)
+        if back and not (grew and back.known <= live):
+            # After a side request, a close fit can mean little else. Between equals, it may be chance.
+            since = takewhile(lambda each: each is not back.earlier, reversed(self._turns))
+            if live < back.known / 2 and all(each.prompt < back.known / 2 for each in since):
+                return self._confirm(back, 0 if prompt < back.known * 1.1 else 1)
+            return self._confirm(back, 1 if common >= _SHARED_OPENING else 2)
+        if grew and growth < 0.35 and live >= TINY_PROMPT:
+            if common <= _TEMPLATE_TOKENS:
+                return self._confirm(rewrite, 2)
+            is_close = growth < 0.05 and live >= 4 * TINY_PROMPT and not only_opening
+            return self._confirm(rewrite, 0 if is_close else 1)
+        self._suspects.clear()
+        return [Reading(turn, "new", common)]
+
+    def _repeat(self, turn: Turn) -> Reading | None:
+        earlier = next((each for each in reversed(self._turns) if each.prompt == turn.prompt), None)
+        if turn.common is not None and turn.common >= turn.prompt - _SLACK:
+            return Reading(turn, "repeat", turn.prompt, earlier=earlier)
+        if not earlier or not 0 <= turn.time - earlier.time < _RETRY_SECONDS:
+            return None
+        if turn.live is not None and not (earlier.was_cut and earlier.reached != turn.live):
+            return None  # Memory held that prompt or a rival, and the match in length is chance.
+        if not earlier.was_cut and earlier is not self._turns[-1]:
+            return None
+        return Reading(turn, "repeat", 0 if earlier.has_failed else earlier.reached, earlier=earlier)
+
+    def _without_miss_line(self, turn: Turn, last: Turn | None) -> list[Reading]:
+        """Early servers log no misses, and pastes leave them out."""
+        if last and not last.has_failed and last.prompt < turn.prompt < last.reached * 1.35:
+            return self._confirm(Reading(turn, "rewrite", last.reached, earlier=last), 1)
+        if last and len(self._turns) > 1 and not last.has_failed:
+            before = self._turns[-2]
+            if last.prompt * 2 < before.prompt <= turn.prompt < before.reached * 1.25:
+                return self._confirm(Reading(turn, "return", before.reached, "side", last), 1)
+        return [Reading(turn, "new", 0)]
+
+    def _return(self, turn: Turn) -> Reading | None:
+        has_hit = turn.cached > (turn.common or 0) + _SLACK
+        candidates = list(self._displacers)[-(_REMEMBERED if has_hit else 4) :]
+        reach = turn.prompt * (0.25 if has_hit else 0.15)
+        fitting = [
+            each
+            for each in reversed(candidates)
+            if each.live and turn.cached <= each.live and -_SLACK <= turn.prompt - each.live <= reach
+        ]
+        exact = next((each for each in reversed(candidates) if each.live == turn.cached), None)
+        displacer = max(fitting, key=lambda each: each.live or 0) if fitting else exact
+        if exact in candidates[-3:]:
+            displacer = exact
+        if not displacer or not displacer.live:
+            return None
+        self._displacers.remove(displacer)
+        form = "side" if displacer.prompt * 4 < displacer.live else "rival"
+        return Reading(turn, "return", displacer.live, form, displacer)
+
+    def _confirm(self, reading: Reading, needed: int) -> list[Reading]:
+        """`needed` is how many like turns must have come just before."""
+        if not needed:
+            self._suspects.clear()
+            return [reading]
+        recent = list(self._turns)[-4:]
+        chain = self._suspects
+        if not (chain and self._follows(chain[-1], reading, recent)):
+            chain.clear()
+        chain.append(reading)
+        if len(chain) <= needed:
+            resembles = reading.known if reading.what == "return" else None
+            return [Reading(reading.turn, "new", reading.turn.common or 0, resembles=resembles)]
+        confirmed = chain[:] if len(chain) == needed + 1 else [reading]
+        del chain[: -needed - 1]
+        for earlier in confirmed[:-1]:
+            # What it shared with memory was accounted for when it was read as new.
+            earlier.turn.cached = max(earlier.turn.cached, earlier.turn.common or 0)
+        return confirmed
+
+    @staticmethod
+    def _follows(suspect: Reading, reading: Reading, recent: list[Turn]) -> bool:
+        if suspect.what != reading.what:
+            return False
+        if reading.what == "return":
+            return any(turn is suspect.turn for turn in recent[-2 if reading.form == "side" else -1 :])
+        if reading.turn.common is None:
+            return suspect.turn is recent[-1]
+        stuck = abs((suspect.turn.common or 0) - reading.turn.common) <= _SLACK
+        return stuck and reading.turn.prompt > suspect.turn.prompt
+
+    def _owner(self, live: int) -> Turn | None:
+        """The turn that left this much in memory."""
+        return next((each for each in reversed(self._turns) if abs(each.reached - live) <= 2), None)
+
+    def _is_shared_opening(self, common: int) -> bool:
+        """Whether conversations known to differ have parted at this point, as after a system prompt."""
+        return common >= _SHARED_OPENING and any(
+            each.common and abs(each.common - common) <= _SLACK and each.cached > each.common + _SLACK
+            for each in self._turns
+        )
+
+    @staticmethod
+    def _form(turn: Turn, before: Turn | None) -> str:
+        live, common = turn.live or 0, turn.common or 0
+        if common >= (before.prompt - _SLACK if before else max(live * 0.97, live - 2048)):
+            return "reply"
+        return "early" if common < live / 2 else "late"

@@ -1,0 +1,66 @@
+from ds4ctl.demo.traffic import filler
+from tests.support.checkpoints import write_checkpoint
+from tests.support.waiting import until
+
+
+def open_findings(node):
+    return {finding["id"]: finding for finding in node.status()["findings"]}
+
+
+def test_a_finding_is_raised_once_and_outlives_the_daemon(node):
+    node.set("server.env", {"HF_TOKEN": "hunter2"})
+    node.set("server.args", ["--kv-cache-cold-max-tokens", "100000", "--kv-cache-min-tokens", "50000"])
+    node.up()
+    assert open_findings(node) == {}
+    for _ in range(3):
+        node.ask(6000)
+    until(lambda: len(node.events("request")) == 3)
+    assert [*open_findings(node)] == ["repeated-prompt"]
+    assert [event["cause"] for event in node.events("request")] == [None, *["repeated-prompt"] * 2]
+    assert "repeated-prompt" in node.run("status").stdout
+
+    node.kill_daemon()
+    checkup = node.json("doctor")
+    assert [finding["id"] for finding in checkup["findings"]] == ["repeated-prompt"]
+    assert checkup["totals"]["requests"] == 3
+    assert {check["name"]: check["ok"] for check in checkup["checks"]}["port"]
+    report = node.run("doctor", "--markdown").stdout
+    assert node.first_commit in report
+    assert not [text for text in ("hunter2", str(node.folder), filler(6000, 0)[:20]) if text in report]
+    assert isinstance(node.json("doctor", "--show-text")["misses"], list)
+
+    node.up()
+    assert [*open_findings(node)] == ["repeated-prompt"]
+    node.ask(6000)
+    until(lambda: len(node.events("request")) == 4)
+    assert [event["alert"] for event in node.events("alert")].count("finding-repeated-prompt") == 1
+
+
+def test_orphaned_files_come_and_go(node):
+    folder = node.folder / "kv"
+    folder.mkdir()
+    node.set("cache.dir", str(folder))
+    (folder / "notes.txt").write_text("mine")
+    orphan = write_checkpoint(folder, "cut short")
+    orphan.write_bytes(orphan.read_bytes()[:1000])
+    checkup = node.json("doctor")
+    assert [len(finding["evidence"]) for finding in checkup["findings"]] == [1]
+    assert checkup["checks"][0]["detail"] == "nothing is built yet"
+    node.up()
+    until(lambda: "orphaned-files" in open_findings(node))
+    node.run("cache", "prune", "--ignored", "--yes")
+    until(lambda: not open_findings(node))
+
+
+def test_a_gpu_fault_is_the_cause_of_its_request(node):
+    pid = node.up()["pid"]
+    node.set_faults("gpu-fault")
+    node.ask_in_background().exception()
+    node.set_faults()
+    node.until_state("serving", other_than=pid)
+    assert until(lambda: node.events("request"))[0]["cause"] == "gpu-fault"
+    assert [*open_findings(node)] == ["gpu-fault"]
+
+
+def test_a_bug_report_never_shows_text(node):
+    assert "do not go together" in node.run("doctor", "--markdown", "--show-text", expect=2).stderr

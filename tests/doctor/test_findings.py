@@ -1,0 +1,262 @@
+import json
+import random
+import time
+
+import pytest
+
+from ds4ctl.doctor.bug_report import public_flags, scrub
+from ds4ctl.doctor.examiner import Examiner
+from ds4ctl.doctor.finding import Setup
+from ds4ctl.doctor.upkeep import slow_build
+from ds4ctl.units import GIB
+from tests.support.captures import CAPTURES, REPORTS, capture_log, capture_truth
+from tests.support.checkpoints import fold, stamped
+from tests.support.command import ds4ctl, ds4ctl_json
+
+SPEED = 200
+START = time.mktime((2026, 3, 1, 9, 0, 0, 0, 0, -1))
+FILE = f"/Users/ada lovelace/kv/{'ab' * 20}.kv"
+
+
+class Log:
+    """A server that prefills at SPEED."""
+
+    def __init__(self, cold_max=30000, cache=True, slots=1):
+        self.parts, self.now, self.live = [], START, 0
+        banner = f"KV disk cache /kv (budget=65536 MiB, min=512, cold_max={cold_max}, hit_half_life=21600s)"
+        self.say("context buffers 9.00 MiB (ctx=100000, backend=metal)", *[banner] * cache)
+        self.say(
+            *[f"batched mode enabled resident_sessions={slots}"] * (slots > 1), "listening on http://h:1"
+        )
+
+    def say(self, *bodies):
+        self.parts.append(stamped(*bodies, at=self.now))
+
+    def turn(self, prompt, cached=None, common=None, before=(), speed=SPEED):
+        """With no `common`, the turn goes on from memory."""
+        cached = (self.live if common is None else 0) if cached is None else cached
+        if common is not None:
+            self.say(f"live kv cache miss live={self.live} prompt={prompt} common={common} reason=x", *before)
+            self.say(*[f"kv cache hit text tokens={cached} load=100.0 ms file={FILE}"] * bool(cached))
+        span, seconds = f"chat ctx={cached}..{prompt}:{prompt - cached}", (prompt - cached) / speed
+        self.say(f"{span} prompt start")
+        self.now += seconds
+        self.say(f"{span} prompt done {seconds:.3f}s", f"{span} gen=100 finish=stop {seconds + 5:.3f}s")
+        self.now, self.live = self.now + 20, prompt + 100
+        return self
+
+    @property
+    def text(self):
+        return "".join(self.parts)
+
+
+def store(tokens, reason="evict"):
+    return f"kv cache stored tokens={tokens} reason={reason} size={23 + tokens / 76:.2f} MiB save=100.0 ms"
+
+
+def eviction(tokens):
+    return f"kv cache evicted reason=disk-cache-full tokens={tokens} hits=0 size={23 + tokens / 76:.2f} MiB"
+
+
+def examine(text, window=None):
+    examiner, events = Examiner(window), fold(text)[1]
+    examiner.fold(events)
+    examiner.finish()
+    return examiner, [event.detail for event in events if event.kind == "request"]
+
+
+def found(text, **options):
+    return {finding.id: finding for finding in examine(text)[0].findings(**options)}
+
+
+@pytest.mark.parametrize("log", REPORTS, ids=lambda log: log.stem)
+def test_the_first_finding_of_an_excerpt_is_a_right_one(log):
+    right, ids = json.loads(log.with_suffix(".json").read_text())["finding_any_of"], [*found(log.read_text())]
+    if right:
+        assert ids[0] in right
+    else:
+        assert ids == []
+
+
+@pytest.mark.parametrize("name", [name for name in CAPTURES if "lifecycle" not in name])
+def test_captures(name):
+    era, scenario = name.split("-", 1)
+    evicts_early = {"early-eviction"} if era != "guard" else set()
+    expected = {
+        "pr159": evicts_early,
+        "mixed": evicts_early | {"slot-stealing", "history-rewritten"},
+        "upgrade-rollback": {"load-failing"},
+    }
+    assert set(found(capture_log(name).decode())) == expected.get(scenario, set())
+
+
+def test_the_tokens_charged_to_eviction_are_near_what_the_guard_saved():
+    saved = capture_truth("guard-pr159")["totals"]["engine_disk_tokens"]
+    requests = examine(capture_log("august-pr159").decode())[1]
+    lost = sum(each["seconds_lost"] * each["prefill_speed"] for each in requests if each["seconds_lost"])
+    assert saved < lost < 1.3 * saved
+
+
+def test_each_slow_request_has_its_cause_and_no_second_is_charged_twice():
+    log = Log().turn(20000).turn(20500)
+    log.turn(21000, common=12000, before=[store(20600), eviction(10240)])
+    examiner, requests = examine(log.text)
+    assert [each["cause"] for each in requests] == ["long-prompt", None, "history-rewritten"]
+    costs = {finding.id: finding.seconds_lost for finding in examiner.findings()}
+    assert costs == {"history-rewritten": (20600 - 10240) / SPEED, "early-eviction": 10240 / SPEED}
+    assert requests[2]["seconds_lost"] == 20600 / SPEED
+
+
+def test_a_timestamp_at_the_very_start_is_a_rewrite():
+    log = Log().turn(8000)
+    for prompt in range(9000, 15000, 1000):
+        log.turn(prompt, common=3)
+    assert "In 6 requests" in found(log.text)["history-rewritten"].summary
+
+
+@pytest.mark.parametrize(("cache", "finding"), [(True, "slot-stealing"), (False, "no-disk-cache")])
+def test_side_requests(cache, finding):
+    log = Log(cache=cache).turn(20000)
+    for prompt in (20500, 21000):
+        log.turn(300, common=2).turn(prompt, common=2)
+    findings = found(log.text)
+    assert [*findings] == [finding]
+    assert findings[finding].seconds_lost == (20100 + 20600) / SPEED
+
+
+def test_new_conversations_on_one_system_prompt_are_healthy():
+    log, dice = Log(), random.Random(1)
+    for session in range(200):
+        opening = {"cached": 12000, "common": 12003, "before": [store(log.live)]} if session else {}
+        log.turn(12050 + dice.randrange(900), **opening)
+        for _ in range(dice.randrange(12)):
+            log.turn(log.live + dice.randrange(50, 4000))
+        log.now += 7200
+    assert found(log.text) == {}
+
+
+def test_one_odd_turn_is_not_the_story_of_a_long_log():
+    def month(rewrites):
+        log = Log(cold_max=100000).turn(20000)
+        for turn in range(1500):
+            if turn % 30 == 29:
+                log.turn(20000 + turn, common=2)
+            elif turn in rewrites:
+                log.turn(log.live + 50, common=log.live - 200, speed=1 if turn == 100 else SPEED)
+            else:
+                log.turn(log.live + 2000)
+        return found(log.text)
+
+    assert month({100}) == {}
+    assert month({100, 400, 700, 1000})["history-rewritten"].seconds_lost < 4 * 45000 / SPEED
+
+
+def test_deletions_count_only_if_a_request_paid():
+    def findings(tokens):
+        events = fold(Log().turn(20000).turn(21000, common=20050, before=[eviction(tokens)]).text)[1]
+        for event in events:
+            if event.kind == "eviction":
+                event.kind, event.detail = "deletion", {"by": "governor", "reason": "idle", "hits": 0}
+        examiner = Examiner()
+        examiner.fold(events)
+        return [finding.id for finding in examiner.findings()]
+
+    assert findings(18432) == ["early-eviction"]
+    assert findings(50000) == ["history-rewritten"]
+
+
+def test_remedies_fit_the_setup():
+    log = capture_log("august-pr159").decode()
+    assert "--kv-disk-space-mb from 4.0 GiB" in found(log)["early-eviction"].remedy
+    assert "Update ds4" in found(capture_log("original-pr159").decode())["early-eviction"].remedy
+    assert "cache.policy" in found(log, setup=Setup(managed=True))["early-eviction"].remedy
+    governed = Setup(managed=True, governed=True, budget=64 * GIB)
+    assert '"128 GiB"' in found(log, setup=governed)["early-eviction"].remedy
+    long_start = Log().turn(45000).text
+    assert "--kv-cache-cold-max-tokens 100000" in found(long_start)["cold-limit"].remedy
+    assert "None is needed" in found(long_start, setup=Setup(cold_max=60000))["cold-limit"].remedy
+    assert found(Log(cold_max=60000).turn(45000).text) == {}
+
+
+def test_findings_age_out():
+    log = Log().turn(20000).turn(20500, common=15000)
+    examiner = examine(log.text, window=86400)[0]
+    last = fold(log.text)[1][-1].time
+    assert examiner.findings(last + 80000)
+    assert not examiner.findings(last + 90000)
+
+
+def test_write_volume():
+    log = Log()
+    for _ in range(120):
+        log.now += 600
+        log.say(store(81920, "continued"))
+    assert "--kv-cache-continued-interval-tokens" in found(log.text)["write-volume"].remedy
+
+
+@pytest.mark.parametrize(
+    ("line", "ids"),
+    [
+        ("NVRM: Xid (PCI:0:1): 43, pid=7, name=ds4-server, channel 2", ["gpu-fault"]),
+        ("NVRM: Xid (PCI:0:1): 43, pid=7, name=firefox, channel 2", []),
+        (
+            "ds4: Metal batch failed: Insufficient Memory (kIOGPUCommandBufferCallbackErrorOutOfMemory)",
+            ["out-of-memory"],
+        ),
+        ("ds4-server: failed to create cuda session 2/4", ["out-of-memory"]),
+        ("ds4: CUDA host registration skipped: out of memory", []),
+        ("fatal: Out of memory, malloc failed", []),
+        ("ds4-server: kv cache store failed (cold): No space left on device save=1.0 ms", ["store-failing"]),
+        ("ds4-server: kv cache skipped tokens=9 reason=cold because live checkpoint is at 12", []),
+        (
+            "ds4-server: chat ctx=0..9000:9000 prefill failed after stream closed: cuda prefill failed",
+            ["prefill-failing"],
+        ),
+        ("ds4-server: chat ctx=0..9000:9000 prefill failed after stream closed: interrupted", []),
+        ("live kv cache miss live=50000 prompt=50300 common=49800", ["history-rewritten"]),
+        ("live kv cache miss live=900 prompt=950 common=800", []),
+    ],
+)
+def test_single_lines(line, ids):
+    assert [*found(line)] == ids
+
+
+def test_any_part_of_a_log_gives_costs_within_its_prefill_time():
+    dice, lines = random.Random(5), capture_log("may-mixed").decode().splitlines()
+    whole = sum(each["seconds"] or 0 for each in examine("\n".join(lines))[1])
+    for _ in range(40):
+        start, keep = dice.randrange(len(lines)), dice.uniform(0.3, 1)
+        part = [line for line in lines[start : start + 300] if dice.random() < keep]
+        part = [" ".join(word for word in line.split() if dice.random() > 0.03) for line in part]
+        assert 0 <= sum(finding.seconds_lost or 0 for finding in found("\n".join(part)).values()) <= whole
+
+
+def test_a_slower_build():
+    build = {"id": "a" * 30, "current": True, "previous": False, "slower": True}
+    build |= {"prefill_ratio": 0.98, "decode_ratio": 0.6, "decode_speed": 24.0}
+    assert "decode at 60% of" in slow_build([build]).summary
+    assert slow_build([build | {"current": False}]) is None
+
+
+def test_the_bug_report_names_nobody():
+    log = Log().turn(20000).turn(20500, cached=10240, common=15000)
+    log.say(
+        f"kv cache failed to create {FILE}.tmp.7: Permission denied save=1.0 ms",
+        "chat ctx=0..5:5 invalid tool call returned as text [text_snippet: my diary]",
+    )
+    lines = ["ds4: CUDA backend initialized on NVIDIA L40S (sm_89)", *log.text.splitlines()]
+    journal = "".join(f"Mar 01 09:00:00 adas-box ds4-server[7]: {line}\n" for line in lines)
+    report = ds4ctl("report", "-", "--markdown", input=journal).stdout
+    for wanted in ("L40S", "--ctx 100000", "common=15000", "Permission denied", "### history-rewritten"):
+        assert wanted in report
+    assert not [word for word in ("ada", "lovelace", "diary", "Users") if word in report]
+    first = ds4ctl_json("report", "-", input=journal)["findings"][0]
+    assert [*first] == ["id", "summary", "evidence", "seconds_lost", "remedy"]
+
+
+def test_secrets_are_hidden():
+    flags = ["-m", "/home/bo/m.gguf", "--ctx", "9", "--api-key", "12345", "--x=hunter2", "--to", "bo.example"]
+    assert public_flags(flags) == "-m m.gguf --ctx 9 --api-key [hidden] [hidden] --to [hidden]"
+    assert scrub("https://bo:pw@h/x failed, token=abc, tokens=5 at 3 t/s") == (
+        "[hidden] failed, token=[hidden] tokens=5 at 3 t/s"
+    )
