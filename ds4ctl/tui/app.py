@@ -14,6 +14,7 @@ from textual.containers import Container
 from textual.dom import DOMNode
 from textual.screen import Screen
 from textual.widgets import Footer
+from textual.worker import Worker
 
 from ds4ctl.text import plain
 from ds4ctl.tui import themes
@@ -25,6 +26,16 @@ from ds4ctl.tui.view import View
 VIEWS = ("Overview", "Requests", "Cache", "Events", "Builds", "Log")
 _SERVER_ACTIONS = ("start", "stop", "restart")
 _SHOWN_ERROR_LINES = 8
+
+
+def _is_ours(node: DOMNode, binding: Binding) -> bool:
+    """Textual's containers bring scrolling keys of their own, which would crowd ours out of the help."""
+    return any(
+        isinstance(declared, Binding) and declared.action == binding.action
+        for kind in type(node).__mro__
+        if not kind.__module__.startswith("textual.")
+        for declared in vars(kind).get("BINDINGS", ())
+    )
 
 
 class Dashboard(App[None]):
@@ -45,7 +56,7 @@ class Dashboard(App[None]):
         Binding("S", "stop", "Stop the server", show=False, tooltip="ds4ctl stop"),
         Binding("R", "restart", "Restart the server", show=False, tooltip="ds4ctl restart"),
         Binding("t", "switch_theme", "Light or dark", show=False),
-        Binding("colon", "command_palette", show=False),
+        Binding("colon", "command_palette", "Command palette", show=False),
         Binding("question_mark", "help", "Keys"),
         Binding("q", "quit", "Quit", tooltip="The server keeps running"),
         Binding("ctrl+c", "quit", show=False, priority=True),
@@ -57,6 +68,7 @@ class Dashboard(App[None]):
         self.view: View | None = None
         self._views: dict[str, View] = {}
         self._view_name = VIEWS[0]
+        self._switching = asyncio.Lock()
         self._header, self._body = Header(session, VIEWS), Container(id="views")
         self.animation_level = "none"
         self.HORIZONTAL_BREAKPOINTS = [(0, "narrow"), (100, "wide"), (160, "vast")]
@@ -86,16 +98,26 @@ class Dashboard(App[None]):
                 # A feed with a backlog never waits, and keys must still be heard.
                 await asyncio.sleep(0)
 
-    def _catch_up(self) -> None:
+    def _mark_header(self) -> None:
         self._header.mark(self._view_name, self.view.filter if self.view else "")
+
+    def _catch_up(self) -> None:
+        self._mark_header()
         if self.view:
             self.view.catch_up()
 
     def _tick(self) -> None:
+        if self.session.caption:
+            self._mark_header()
         if self.view:
             self.view.tick()
 
     async def action_view(self, name: str) -> None:
+        # A click and a key arrive on different queues, and a first showing has to wait for its mount.
+        async with self._switching:
+            await self._show_view(name)
+
+    async def _show_view(self, name: str) -> None:
         await self._body.query("FilterBox").remove()
         if self.view:
             self.view.leave()
@@ -112,9 +134,8 @@ class Dashboard(App[None]):
 
     def _focus_view(self) -> None:
         if self.view:
-            self.screen.set_focus(
-                next((w for w in self.view.query("*") if w.can_focus and w.display), self.view)
-            )
+            shown = (w for w in self.view.query("*") if all(node.display for node in w.ancestors_with_self))
+            self.screen_stack[0].set_focus(next((w for w in shown if w.can_focus), self.view))
 
     async def action_next_view(self, step: int) -> None:
         await self.action_view(VIEWS[(VIEWS.index(self._view_name) + step) % len(VIEWS)])
@@ -145,7 +166,7 @@ class Dashboard(App[None]):
         """What can be done now, each with all of its keys."""
         offered: dict[str, tuple[DOMNode, Binding, list[str]]] = {}
         for node, binding, enabled, _ in self.screen_stack[0].active_bindings.values():
-            if enabled and binding.description and not binding.system and not isinstance(node, Screen):
+            if enabled and binding.description and _is_ours(node, binding):
                 offered.setdefault(binding.description, (node, binding, []))[2].append(
                     self.get_key_display(binding)
                 )
@@ -190,8 +211,11 @@ class Dashboard(App[None]):
         question: str | None = None,
         on_line: Callable[[str], None] = lambda _line: None,
         on_end: Callable[[int], None] = lambda _code: None,
-    ) -> None:
-        """Run a ds4ctl command. Whatever stops the server or deletes must bring a `question`."""
+    ) -> Worker[None]:
+        """Run a ds4ctl command. Whatever stops the server or deletes must bring a `question`.
+
+        Cancelling the worker is Ctrl-C to the command, and `on_end` is then not called.
+        """
         from ds4ctl.tui.commands import as_typed, run_command
         from ds4ctl.tui.dialogs import Confirm
 
@@ -210,4 +234,4 @@ class Dashboard(App[None]):
             )
             on_end(outcome.code)
 
-        self.run_worker(work(), group="commands")
+        return self.run_worker(work(), group="commands")
