@@ -18,7 +18,7 @@ def describe_builds(home: Home) -> list[dict[str, Any]]:
     book, builds = Book.read(home.build_book), BuildStore(home.builds).all()
     speeds = {name: Speeds(()) for build in builds for name in (build.id, book.replaced.get(build.id, ""))}
     with suppress(Failed), open_history(home.database) as history:
-        speeds = {name: Speeds(history.requests_of(name, _SAMPLED_REQUESTS)) for name in speeds}
+        speeds |= {name: Speeds(history.requests_of(name, _SAMPLED_REQUESTS)) for name in speeds if name}
     rows = []
     for build in builds:
         own, before = speeds[build.id], speeds[book.replaced.get(build.id, "")]
