@@ -1,0 +1,98 @@
+"""Counts a conversation at each of 200 turns with 8 KB tool results, with the segment cache and without.
+
+    python benchmarks/token_cache.py MODEL.gguf
+
+Both sides parse and render the whole request at every turn. It fails if the cache takes over 0.2 times the
+CPU, or if memory grows. It also times rendering and matching a 400 KB request, which need no tokenizer.
+"""
+
+import gc
+import json
+import random
+import statistics
+import sys
+import time
+import tracemalloc
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from ds4ctl.prompt.counter import TokenCounter
+from ds4ctl.prompt.matching import Checkpoint, prefixes
+from ds4ctl.prompt.render import known_text, render
+from ds4ctl.prompt.request import read_request
+from ds4ctl.prompt.template import Template
+from ds4ctl.prompt.tokenizer import Tokenizer
+from ds4ctl.prompt.vocabulary import read_vocabulary
+
+TURNS, RESULT_BYTES = 200, 8000
+MOST_CPU_SHARE, MOST_GROWTH_BYTES = 0.2, 512 * 1024
+SOURCE = "".join(path.read_text() for path in sorted(Path(__file__).parent.parent.glob("ds4ctl/**/*.py")))
+
+
+def bodies(turns: int = TURNS) -> Iterator[bytes]:
+    """An agent reads a different stretch of this project's source at each turn."""
+    chance, messages = random.Random(0), [json.dumps({"role": "user", "content": "Review this project."})]
+    for turn in range(turns):
+        start = chance.randrange(len(SOURCE) - RESULT_BYTES)
+        call = {
+            "id": f"call_{turn}",
+            "function": {"name": "read", "arguments": json.dumps({"offset": start})},
+        }
+        messages.append(json.dumps({"role": "assistant", "content": "", "tool_calls": [call]}))
+        messages.append(json.dumps({"role": "tool", "content": SOURCE[start : start + RESULT_BYTES]}))
+        yield f'{{"messages": [{", ".join(messages)}]}}'.encode()
+
+
+def prompt_of(body: bytes, cut_off: bool = False) -> bytes:
+    return known_text(render(read_request(body, cut_off=cut_off), Template()))
+
+
+def timed(count: Callable[[bytes], int]) -> tuple[float, list[int]]:
+    seconds, counts = 0.0, []
+    for body in bodies():
+        start = time.process_time()
+        counts.append(count(prompt_of(body)))
+        seconds += time.process_time() - start
+    return seconds, counts
+
+
+def kept_memory(tokenizer: Tokenizer) -> int:
+    """What counting the whole conversation leaves allocated, once the conversation itself is gone."""
+    counter = TokenCounter(tokenizer)
+    tracemalloc.start()
+    sum(counter.count(prompt_of(body)) for body in bodies())
+    gc.collect()
+    kept = tracemalloc.get_traced_memory()[0]
+    tracemalloc.stop()
+    return kept
+
+
+def matching_milliseconds(body: bytes, cut_off: bool) -> float:
+    checkpoints = [Checkpoint(f"{number:040x}.kv", number * 2000, 1000) for number in range(1, 201)]
+    samples = []
+    for _ in range(50):
+        start = time.process_time()
+        prefixes(prompt_of(body, cut_off), checkpoints)
+        samples.append(time.process_time() - start)
+    return statistics.median(samples) * 1000
+
+
+def main() -> int:
+    if len(sys.argv) != 2:
+        sys.exit(__doc__)
+    tokenizer = Tokenizer(read_vocabulary(Path(sys.argv[1])))
+    afresh, expected = timed(lambda text: len(tokenizer.encode(text)))
+    cached, counts = timed(TokenCounter(tokenizer).count)
+    kept = kept_memory(tokenizer)
+    *_, body = bodies(48)
+    print(f"last prompt  {counts[-1]:,} tokens; counts {'agree' if counts == expected else 'DIFFER'}")
+    print(f"afresh       {afresh:.2f} s of CPU")
+    print(f"cached       {cached:.2f} s of CPU, {cached / afresh:.3f} times as much")
+    print(f"memory kept  {kept / 1024:.0f} KiB")
+    print(f"render and match {len(body) // 1000} KB: {matching_milliseconds(body, False):.1f} ms", end=", ")
+    print(f"cut off {matching_milliseconds(body[:-1000], True):.1f} ms")
+    return int(counts != expected or cached > MOST_CPU_SHARE * afresh or kept > MOST_GROWTH_BYTES)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

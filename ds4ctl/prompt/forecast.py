@@ -1,0 +1,46 @@
+"""What a server with nothing in memory would do with a prompt: what it loads, and what it misses."""
+
+from collections.abc import Sequence
+from itertools import accumulate
+from pathlib import Path
+from typing import NamedTuple
+
+from ds4ctl.prompt.divergence import Divergence, compare
+from ds4ctl.prompt.matching import Checkpoint, Rules, best_hit
+from ds4ctl.prompt.render import Part, known_text
+from ds4ctl.prompt.stored import read_text, shared_bytes
+
+
+class Nearest(NamedTuple):
+    checkpoint: Checkpoint
+    divergence: Divergence
+    """Of the checkpoint (A) and the prompt (B)."""
+    where: str | None
+    """The part of the request in which they part."""
+    objection: str | None
+    """Why the server would not load it even if it matched."""
+
+
+class Forecast(NamedTuple):
+    hit: Checkpoint | None
+    nearest: Nearest | None
+    """The checkpoint that shares most with the prompt, if that is more than the hit holds."""
+
+
+def forecast(
+    parts: list[Part], directory: Path, newest_first: Sequence[Checkpoint], rules: Rules
+) -> Forecast:
+    text = known_text(parts)
+    hit = best_hit(text, newest_first, rules)
+    closest, most = None, hit.text_bytes if hit else 0
+    for checkpoint in newest_first:
+        if checkpoint.text_bytes > most and (shared := shared_bytes(directory, checkpoint.name, text)) > most:
+            closest, most = checkpoint, shared
+    # Past an unknown piece of the template there is nothing to compare.
+    is_blind = most == len(text) and any(part.text is None for part in parts)
+    if not closest or is_blind or not (stored := read_text(directory, closest.name)):
+        return Forecast(hit, None)
+    divergence = compare(stored, text)
+    ends = zip(parts, accumulate(len(part.text or b"") for part in parts), strict=True)
+    where = None if divergence.offset is None else next(p.label for p, end in ends if end > divergence.offset)
+    return Forecast(hit, Nearest(closest, divergence, where, rules.objection(closest)))

@@ -1,0 +1,172 @@
+"""JSON that remembers where each value stood, since the server copies some of a request's bytes verbatim."""
+
+import json
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from ds4ctl.errors import BadInput
+from ds4ctl.units import MIB
+
+# The first two are the server's own. A request that fills a million tokens stays far below the others.
+MAX_BYTES = 64 * MIB
+MAX_NESTING = 256
+MAX_VALUES = 1_000_000
+MAX_ENTRIES = 100_000
+
+# Deep enough for the text of a block in a tool result. Each level reads the broken value again.
+_SALVAGE_DEPTH = 6
+_SPACE = re.compile(r"[ \t-\r]*")
+_COLON = re.compile(r"[ \t-\r]*:[ \t-\r]*")
+_COMMA = re.compile(r"[ \t-\r]*,?[ \t-\r]*")
+_STRING_OR_SPACE = re.compile(r'("(?:[^"\\]++|\\.)*+")|[ \t-\r]+', re.DOTALL)
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'",[{'))
+
+
+class NotARequest(BadInput):
+    """Malformed JSON, or JSON of another kind."""
+
+
+class Number(NamedTuple):
+    spelling: str
+
+
+class Entry(NamedTuple):
+    key: str
+    """Empty in an array."""
+    value: Any
+    start: int
+    end: int
+
+
+_decode = json.JSONDecoder(strict=False, parse_int=Number, parse_float=Number).raw_decode
+
+
+def check_size(body: bytes) -> None:
+    if len(body) > MAX_BYTES:
+        raise _too_much(f"is over {MAX_BYTES // MIB} MiB")
+    if len(body) > MAX_VALUES:
+        skeleton = body.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_STRUCTURE)
+        if skeleton.count(b'"') > 4 * MAX_VALUES or sum(map(len, skeleton.split(b'"')[::2])) > MAX_VALUES:
+            raise _too_much(f"has over {MAX_VALUES:,} JSON values")
+
+
+def minified(source: str) -> str:
+    return _STRING_OR_SPACE.sub(r"\1", source)
+
+
+class Reader:
+    """With `cut_off`, the text may stop anywhere. A value that it stops in ends past the text's end."""
+
+    def __init__(self, text: str, cut_off: bool = False) -> None:
+        self.text = text
+        self._cut_off = cut_off
+        self._depth = 0
+
+    def is_whole(self, entry: Entry) -> bool:
+        return entry.end <= len(self.text)
+
+    def source(self, entry: Entry) -> str:
+        return self.text[entry.start : entry.end]
+
+    def after_space(self, at: int) -> int:
+        return self._after(_SPACE, at)
+
+    def value(self, at: int) -> tuple[Any, int]:
+        """The value that starts here, and its end."""
+        try:
+            value, end = _decode(self.text, at)
+        except RecursionError:
+            raise _too_deep() from None
+        except json.JSONDecodeError as error:
+            if not self._cut_off:
+                raise self._malformed(error.pos) from None
+            return self._salvage(at), len(self.text) + 1
+        if isinstance(value, dict | list) and end - at > 2 * MAX_NESTING:
+            _check_nesting(value)
+        return value, end
+
+    def entries(
+        self, at: int, read: Callable[[str, int], tuple[Any, int]] | None = None
+    ) -> tuple[list[Entry], int]:
+        """What the object or array that starts here holds, and its end. `read` takes a key and a position.
+
+        Like the server, it does not mind a missing or spare comma.
+        """
+        text, found = self.text, list[Entry]()
+        closer = "}" if text[at] == "{" else "]"
+        at = self.after_space(at + 1)
+        while at < len(text) and text[at] != closer:
+            key = ""
+            if closer == "}":
+                if text[at] != '"':
+                    break
+                key, at = self.value(at)
+                if not (colon := _COLON.match(text, at)):
+                    break
+                at = colon.end()
+            value, end = read(key, at) if read else self.value(at)
+            found.append(Entry(key, value, at, end))
+            if len(found) > MAX_ENTRIES:
+                raise _too_much(f"has a list of over {MAX_ENTRIES:,} entries")
+            at = self._after(_COMMA, end)
+        else:
+            if at < len(text):
+                return found, at + 1
+        if not self._cut_off:
+            raise self._malformed(at)
+        return found, len(text) + 1
+
+    def member(self, at: int, key: str) -> Entry:
+        """Of an object that is known to have it."""
+        return [entry for entry in self.entries(at)[0] if entry.key == key][-1]
+
+    def _salvage(self, at: int) -> Any:
+        opener = self.text[at : at + 1]
+        if opener == '"':
+            rest = self.text[at:]
+            if (escape := rest.rfind("\\", -6)) > 0:
+                rest = rest[:escape].rstrip("\\")
+            with suppress(json.JSONDecodeError):
+                string = _decode(rest + '"')[0]
+                return string[:-1] if "\ud800" <= string[-1:] <= "\udbff" else string
+        elif opener in ("{", "[") and self._depth < _SALVAGE_DEPTH:
+            self._depth += 1
+            entries, _ = self.entries(at)
+            self._depth -= 1
+            return {e.key: e.value for e in entries} if opener == "{" else [e.value for e in entries]
+        return None
+
+    def _after(self, pattern: re.Pattern[str], at: int) -> int:
+        match = pattern.match(self.text, at)
+        return match.end() if match else at
+
+    def _malformed(self, at: int) -> NotARequest:
+        line, column = self.text.count("\n", 0, at) + 1, at - self.text.rfind("\n", 0, at)
+        return NotARequest(
+            f"The request is not valid JSON at line {line}, column {column}.",
+            "Save the whole body, as the client sends it.",
+        )
+
+
+def _check_nesting(value: Any) -> None:
+    level = [value]
+    for _ in range(MAX_NESTING):
+        level = [
+            inner
+            for outer in level
+            for inner in (outer.values() if type(outer) is dict else outer)
+            if type(inner) is dict or type(inner) is list
+        ]
+        if not level:
+            return
+    raise _too_deep()
+
+
+def _too_deep() -> BadInput:
+    return _too_much(f"is nested more than {MAX_NESTING} deep")
+
+
+def _too_much(what: str) -> BadInput:
+    return BadInput(f"The request {what}, which is the limit.", "Check that this is the right file.")

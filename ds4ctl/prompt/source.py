@@ -1,0 +1,99 @@
+"""The file or pipe that a `prompt` command is given."""
+
+import codecs
+import os
+import re
+import stat
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Protocol
+
+from ds4ctl.errors import BadInput
+from ds4ctl.prompt.rawjson import MAX_BYTES
+from ds4ctl.units import KIB, MIB
+
+_MARKS = (
+    (codecs.BOM_UTF8, "utf-8-sig"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+    (b"{\0", "utf-16-le"),
+    (b"\0{", "utf-16-be"),
+)
+_OBJECT = re.compile(rb"\s*\{")
+_MESSAGES = re.compile(rb'"messages"\s*:\s*\[')
+
+
+class Text(Protocol):
+    """Bytes, which need not all be in memory."""
+
+    def __len__(self) -> int: ...
+    def __getitem__(self, span: slice, /) -> bytes: ...
+
+
+class _FileText:
+    def __init__(self, descriptor: int, size: int) -> None:
+        self._descriptor = descriptor
+        self._start = os.lseek(descriptor, 0, os.SEEK_CUR)
+        self._size = max(size - self._start, 0)
+
+    def __len__(self) -> int:
+        return self._size
+
+    def __getitem__(self, span: slice, /) -> bytes:
+        start, stop, _ = span.indices(self._size)
+        return b"".join(
+            os.pread(self._descriptor, min(MAX_BYTES, stop - at), self._start + at)
+            for at in range(start, stop, MAX_BYTES)
+        )
+
+
+@contextmanager
+def opened(name: str) -> Iterator[Text]:
+    """`-` is stdin. A large file is read only where it is sliced."""
+    try:
+        file = sys.stdin.buffer if name == "-" else open(name, "rb")  # noqa: SIM115
+    except OSError as error:
+        raise BadInput(f"Cannot read {name}: {error.strerror}.", "Name a file, or - for stdin.") from None
+    with file:
+        status = os.fstat(file.fileno())
+        if stat.S_ISREG(status.st_mode) and status.st_size > 64 * KIB:
+            yield _FileText(file.fileno(), status.st_size)
+        elif len(data := file.read(MAX_BYTES + 1)) > MAX_BYTES:
+            raise BadInput(
+                f"The input is over {MAX_BYTES // MIB} MiB, which is the limit for a pipe.",
+                "`prompt count --estimate` and `prompt trim` take a file of any size.",
+            )
+        else:
+            yield data
+
+
+def whole(text: Text) -> bytes:
+    if len(text) > MAX_BYTES:
+        raise BadInput(
+            f"The file is over {MAX_BYTES // MIB} MiB, which is the limit here and in the server.",
+            "`prompt count --estimate` and `prompt trim` take a file of any size.",
+        )
+    return text[:]
+
+
+def as_sent(saved: bytes) -> bytes:
+    """A request without the byte order mark or UTF-16 that an editor or shell saved it in."""
+    for mark, encoding in _MARKS:
+        if saved.startswith(mark):
+            if encoding == "utf-8-sig":
+                return saved.removeprefix(mark)
+            return saved.decode(encoding, errors="replace").encode()
+    return saved
+
+
+def resembles_request(body: bytes) -> bool:
+    return bool(_OBJECT.match(body) and _MESSAGES.search(body))
+
+
+def character_start(text: Text, at: int, step: int) -> int:
+    """The nearest offset, forwards (1) or backwards (-1), that is not inside a UTF-8 character."""
+    for moved in range(at, at + 4 * step, step):
+        if not 0 < moved < len(text) or not b"\x80" <= text[moved : moved + 1] <= b"\xbf":
+            return moved
+    return at

@@ -1,0 +1,93 @@
+"""ds4's tokenizer: its own way of splitting text, then byte-pair merges by tiktoken."""
+
+import re
+from collections.abc import Iterable, Iterator
+
+import tiktoken
+
+from ds4ctl.prompt.vocabulary import Vocabulary
+
+_PUNCTUATION = r"!-/:-@\[-`{-~"
+_SPACE = r"[ \t\n\r\x0B\x0C]"
+
+
+def _splitter(cjk: str, letter: str, not_ascii: str, many: str) -> str:
+    """Unlike DeepSeek's own, it takes every character outside ASCII for a letter."""
+    return "|".join(
+        (
+            "[0-9]{1,3}",
+            cjk + many,
+            f"[{_PUNCTUATION}][A-Za-z]+",
+            rf"[\x00-\x09\x0B\x0C\x0E-\x20\x7F]?{letter}{many}",
+            rf"[ ]?[{_PUNCTUATION}]+[\r\n]*",
+            rf"{_SPACE}*[\r\n]",
+            f"{_SPACE}+(?={_SPACE}[!-/:-~{not_ascii}])",
+            f"{_SPACE}+",
+            r"[\x00-\x7F]",
+        )
+    )
+
+
+def _low_bits(low: int, high: int) -> str:
+    """Any byte whose low six bits are in this range."""
+    return "[" + "".join(rf"\x{top + low:02x}-\x{top + high:02x}" for top in range(0, 256, 64)) + "]"
+
+
+_TEXT_SPLITTER = _splitter(
+    r"[\x{4E00}-\x{9FA5}\x{3040}-\x{30FF}]", r"[A-Za-z\x{80}-\x{10FFFF}]", r"\x{80}-\x{10FFFF}", "+"
+)
+# The same for invalid UTF-8. ds4 believes a lead byte, and takes whatever follows for the character's rest.
+_CJK_BYTES = "|".join(
+    rf"(?:[\xe{low}-\xe{high}]|\xf0{_low_bits(low, high)}){rest}"
+    for low, high, rest in (
+        (3, 3, _low_bits(1, 3) + "."),
+        (4, 4, _low_bits(0x38, 0x3F) + "."),
+        (5, 8, ".."),
+        (9, 9, f"(?:{_low_bits(0, 0x3D)}.|{_low_bits(0x3E, 0x3E)}{_low_bits(0, 0x25)})"),
+    )
+)
+_LETTER_BYTES = r"(?:[A-Za-z]|[\xc0-\xdf].|[\xe0-\xef]..|[\xf0-\xf7]...|[\x80-\xff])"
+_BYTE_SPLITTER = re.compile(
+    _splitter(f"(?:{_CJK_BYTES})", _LETTER_BYTES, r"\x80-\xff", "++").encode(), re.DOTALL
+)
+
+
+class Tokenizer:
+    def __init__(self, vocabulary: Vocabulary, aliases: Iterable[tuple[str, str]] = ()) -> None:
+        ids = vocabulary.markers | {alias: vocabulary.markers[marker] for alias, marker in aliases}
+        self._marker_ids = {marker.encode(): number for marker, number in ids.items()}
+        self._marker = re.compile(b"(" + b"|".join(map(re.escape, self._marker_ids)) + b")")
+        self._encoding = tiktoken.Encoding(
+            "ds4", pat_str=_TEXT_SPLITTER, mergeable_ranks=vocabulary.ranks, special_tokens={}
+        )
+        self.longest_token = max(map(len, [*vocabulary.ranks, *self._marker_ids]))
+        self.merges = len(vocabulary.ranks) - 256
+        self.model_ids = vocabulary.model_ids
+
+    def segments(self, text: bytes) -> Iterator[tuple[bytes, bool]]:
+        """Markers (True) and the stretches between them, each of which is tokenized on its own."""
+        return ((segment, at % 2 == 1) for at, segment in enumerate(self._marker.split(text)) if segment)
+
+    def encode(self, text: bytes) -> list[int]:
+        ids: list[int] = []
+        for segment, is_marker in self.segments(text):
+            ids += [self._marker_ids[segment]] if is_marker else self._encode_stretch(segment)
+        return ids
+
+    def sizes(self, text: bytes) -> list[int]:
+        """How many bytes each token covers."""
+        sizes: list[int] = []
+        for segment, is_marker in self.segments(text):
+            tokens = (
+                [segment] if is_marker else self._encoding.decode_tokens_bytes(self._encode_stretch(segment))
+            )
+            sizes += map(len, tokens)
+        return sizes
+
+    def _encode_stretch(self, stretch: bytes) -> list[int]:
+        try:
+            return self._encoding.encode(stretch.decode(), disallowed_special=())
+        except ValueError:
+            # Invalid UTF-8, or a run too long for tiktoken's splitter. No public method merges bytes.
+            merge = self._encoding._encode_single_piece
+            return [token for piece in _BYTE_SPLITTER.finditer(stretch) for token in merge(piece[0])]
