@@ -92,17 +92,25 @@ class Table(ScrollView, Generic[Row], can_focus=True):
         return max(self.scrollable_content_region.height - 1, 1)
 
     def show(self, rows: Sequence[Row], when_empty: str = "") -> None:
-        top, before = self.scroll_offset.y, self.cursor
-        if self.rows and not (self._follows_top and before == top == 0):
-            wanted = self._key(self.rows[before])
-            self.cursor = next((at for at, row in enumerate(rows) if self._key(row) == wanted), before)
+        top, shift = self.scroll_offset.y, 0
+        if self.rows and not (self._follows_top and self.cursor == top == 0):
+            found = self._find(self.cursor, rows)
+            shift = 0 if found is None else found - self.cursor
+            # The wheel can leave the cursor out of sight, and then it is the rows in sight that must stay.
+            if not top <= self.cursor < top + self._page and (first := self._find(top, rows)) is not None:
+                shift = first - top
+            self.cursor = self.cursor + shift if found is None else found
         self.cursor = max(min(self.cursor, len(rows) - 1), 0)
         self.rows, self._when_empty = rows, when_empty
         if self.virtual_size.height != len(rows) + 1:
             self.virtual_size = Size(0, len(rows) + 1)
-        if self.cursor != before:
-            self._scroll(top + self.cursor - before)
+        if shift:
+            self._scroll(top + shift)
         self.refresh()
+
+    def _find(self, at: int, rows: Sequence[Row]) -> int | None:
+        wanted = self._key(self.rows[min(at, len(self.rows) - 1)])
+        return next((index for index, row in enumerate(rows) if self._key(row) == wanted), None)
 
     def _scroll(self, top: int) -> None:
         self.scroll_to(y=max(top, 0), animate=False, immediate=True, force=True)

@@ -1,0 +1,271 @@
+"""A live list of the ledger, newest first, with presets, search and detail."""
+
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import ClassVar
+
+from textual.app import ComposeResult
+from textual.binding import Binding, BindingType
+from textual.content import Content
+from textual.widgets import Static
+from textual.worker import Worker
+
+from ds4ctl.errors import Failed
+from ds4ctl.tui.dialogs import Details
+from ds4ctl.tui.feed import Json
+from ds4ctl.tui.session import Session
+from ds4ctl.tui.table import Column, Table
+from ds4ctl.tui.view import View
+from ds4ctl.tui.views.event_detail import explain
+from ds4ctl.tui.views.ledger_window import PAST_NEWEST, Preset, Query, Window
+from ds4ctl.tui.wording import ACCENT, MUTED, no_events_hint, words
+
+_MARGIN = 200
+"""More is read when fewer rows than this are left beyond the screen."""
+_PROGRESS_SECONDS = 0.25
+_QUIET = f"not bold {MUTED}"
+
+
+class _LedgerTable(Table[Json]):
+    def __init__(self, columns: Sequence[Column[Json]], go_to_end: Callable[[bool], None]) -> None:
+        super().__init__(columns, lambda row: row["id"], follows_top=True)
+        self._go_to_end = go_to_end
+
+    def action_jump(self, row: int) -> None:
+        if row <= 0:
+            self._go_to_end(row < 0)
+        super().action_jump(row)
+
+
+class LedgerView(View):
+    DEFAULT_CSS = """
+    LedgerView { layout: horizontal; }
+    LedgerView Table { width: 1fr; }
+    LedgerView #detail { display: none; width: 64; height: 100%; }
+    .vast LedgerView #detail { display: block; }
+    """
+    SCOPED_CSS = False
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("f", "next_preset", "Next list", tooltip="Step through the lists named on the top border"),
+    ]
+    NOUN: ClassVar[str]
+    PRESETS: ClassVar[tuple[Preset, ...]]
+
+    def __init__(
+        self, session: Session, columns: Sequence[Column[Json]], describe: Callable[[Json], str]
+    ) -> None:
+        super().__init__(session)
+        self.table = _LedgerTable(columns, self._go_to_end)
+        self._describe, self._detail = describe, Static(id="detail", classes="panel", markup=False)
+        self._detail.border_title, self._explained = "Detail", Content()
+        self._preset = self.PRESETS[0]
+        self._query = Query(self._preset, "", describe)
+        self._window = Window(PAST_NEWEST, 0)
+        self._newest: Json | None = None
+        self._last_id = 0
+        self._connection = session.connections
+        self._reader: Worker[None] | None = None
+        self._failure: Failed | None = None
+        self._reached: float | None = None
+        self._wants_oldest = self._in_sight = False
+        self._shown: object = None
+
+    def in_flight(self) -> list[Json]:
+        """Rows that are not in the ledger yet, newest first."""
+        return []
+
+    def compose(self) -> ComposeResult:
+        yield self.table
+        yield self._detail
+
+    def on_mount(self) -> None:
+        self.watch(self.table, "scroll_y", self._scrolled, init=False)
+
+    def _scrolled(self) -> None:
+        self.call_later(self._fill)
+
+    def catch_up(self) -> None:
+        self._in_sight, self._failure = True, None
+        if self._has_lost_the_thread():
+            self._begin()
+        self._connection = self.session.connections
+        if self.session.events:
+            self._newest = self.session.events[-1]
+            self._last_id = self._newest["id"]
+        self._fill()
+
+    def _has_lost_the_thread(self) -> bool:
+        events, known = self.session.events, self._newest
+        if known is None:
+            return bool(events)
+        if self._connection != self.session.connections and not any(
+            (event["id"], event["time"]) == (known["id"], known["time"]) for event in events
+        ):
+            return True
+        # Starting afresh is quicker than reading through a backlog that nobody will see.
+        at_top = self.table.cursor == self.table.scroll_offset.y == 0 and not self._wants_oldest
+        return at_top and bool(events) and events[0]["id"] > self._window.high + 1
+
+    def leave(self) -> None:
+        self._in_sight = False
+        self._stop_reading()
+
+    def filter_changed(self) -> None:
+        self._query = Query(self._preset, self.filter, self._describe)
+        self._begin()
+        self._fill()
+
+    def action_next_preset(self) -> None:
+        self._preset = self.PRESETS[(self.PRESETS.index(self._preset) + 1) % len(self.PRESETS)]
+        self.filter_changed()
+
+    def _go_to_end(self, oldest: bool) -> None:
+        if not (self._window.has_oldest if oldest else self._has_newest):
+            self._begin(oldest)
+            self._fill()
+
+    def _begin(self, at_oldest: bool = False) -> None:
+        self._stop_reading()
+        events = self.session.events
+        if at_oldest:
+            self._window = Window(0, 0)
+        elif events:
+            self._window = Window(events[0]["id"], events[-1]["id"], self._query.matching(reversed(events)))
+        else:
+            self._window, self._newest, self._last_id = Window(PAST_NEWEST, 0), None, 0
+        self._wants_oldest, self._failure, self._reached, self._shown = at_oldest, None, None, None
+        self.table.show(())
+        self.table.action_move(0)
+
+    def _stop_reading(self) -> None:
+        if self._reader:
+            self._reader.cancel()
+            self._reader = None
+
+    @property
+    def _has_newest(self) -> bool:
+        return self._window.high >= self._last_id
+
+    @property
+    def _needs_newer(self) -> bool:
+        return not self._has_newest and self.table.scroll_offset.y < _MARGIN
+
+    @property
+    def _needs_older(self) -> bool:
+        below = len(self._window.rows) - self.table.scroll_offset.y - self.table.size.height
+        return not self._window.has_oldest and below < _MARGIN
+
+    def _fill(self) -> None:
+        if not self._in_sight:
+            return
+        events, window = self.session.events, self._window
+        if self._needs_newer and events and events[0]["id"] <= window.high + 1:
+            news = [event for event in events if event["id"] > window.high]
+            window.add_newer(self._query.matching(news), events[-1]["id"])
+        self._draw_rows()
+        if not (self._reader or self._failure) and (self._needs_older or self._needs_newer):
+            self._reader = self.run_worker(self._read)
+        self._draw_words()
+
+    async def _read(self) -> None:
+        window, drawn_at = self._window, time.monotonic()
+        try:
+            if window.low == PAST_NEWEST:
+                for event in await self.session.feed.read(lambda history: history.events(limit=1)):
+                    self._newest, self._last_id = event.to_json(), event.id or 0
+                window.low, window.high = self._last_id + 1, self._last_id
+            while self._needs_newer or self._needs_older:
+                older, last_id = not self._needs_newer, self._last_id
+                past = window.low if older else window.high
+                page = await self.session.feed.read(partial(self._query.read, past=past, older=older))
+                if past != (window.low if older else window.high):
+                    continue  # Live events moved the window meanwhile.
+                if older:
+                    window.add_older(page.rows, page.last["id"] if page.last else 0)
+                else:
+                    window.add_newer(page.rows, page.last["id"] if page.last else last_id)
+                self._reached = page.last["time"] if page.last else None
+                self._draw_rows()
+                if time.monotonic() - drawn_at > _PROGRESS_SECONDS:
+                    drawn_at = time.monotonic()
+                    self._draw_words()
+        except Failed as failure:
+            self._failure = failure
+        self._reader = self._reached = None
+        self._draw_words()
+
+    def _draw_rows(self) -> None:
+        open_rows = self._query.matching(self.in_flight()) if self._has_newest else []
+        rows = [*open_rows, *self._window.rows]
+        if rows != self.table.rows:
+            self.table.show(rows)
+        if rows and self._wants_oldest:
+            self._wants_oldest = False
+            self.table.action_move(len(rows))
+
+    def _draw_words(self) -> None:
+        hint = "" if self.table.rows else self._when_empty()
+        shown = (hint, self._preset, self._footnote(), self.table.outer_size.width)
+        if shown != self._shown:
+            self._shown = shown
+            self.table.show(self.table.rows, hint)
+            self.table.border_title, self.table.border_subtitle = self._title(), words(shown[2])
+        if self.screen.has_class("vast"):
+            row = self.table.current
+            explained = self._explain(row) if row else words("Nothing is selected.", MUTED)
+            if not explained.is_same(self._explained):
+                self._explained = explained
+                self._detail.update(explained, layout=False)
+
+    def _title(self) -> Content:
+        names = [
+            words(f"[{preset.name}]", ACCENT) if preset is self._preset else words(preset.name, _QUIET)
+            for preset in self.PRESETS
+        ]
+        title = words(" · ", _QUIET).join(names)
+        return title if title.cell_length <= self.table.outer_size.width - 6 else words(self._preset.name)
+
+    def _footnote(self) -> str:
+        if self._failure:
+            return f"✖ {self._failure.message}" if self.table.rows else ""
+        if self._reader and self._reached:
+            reached = time.strftime("%b %d %H:%M", time.localtime(self._reached))
+            return f"searching, now at {reached}" + " · esc stops" * bool(self.filter)
+        if not self.table.rows:
+            return ""
+        whole = self._window.has_oldest and self._has_newest
+        parts = (
+            "✖ not live; `ds4ctl up` starts the daemon" if self.session.outage else "",
+            f"{len(self.table.rows):,}{'' if whole else '+'} listed",
+            "g newest" if self.table.cursor or self.table.scroll_offset.y else "enter detail",
+        )
+        return " · ".join(filter(None, parts))
+
+    def _when_empty(self) -> str:
+        status, outage = self.session.status, self.session.outage
+        if self._reader:
+            return "Searching…" if self.filter else "Loading…"
+        if outage and not (self.filter or self._last_id):
+            return f"✖ {outage.message} {outage.hint} This screen connects by itself."
+        if self._failure:
+            return f"✖ {self._failure.message} {self._failure.hint}"
+        if self.filter:
+            return f"No {self.NOUN} match “{self.filter}”. Escape clears the search."
+        if self._preset is not self.PRESETS[0]:
+            return f"Nothing under “{self._preset.name}”. Press f for the next list."
+        return no_events_hint(status).replace("No events", f"No {self.NOUN}") if status else "Connecting…"
+
+    def _explain(self, row: Json) -> Content:
+        return explain(row, (self.session.status or {}).get("findings") or [])
+
+    def on_resize(self) -> None:
+        self.call_after_refresh(self._fill)
+
+    def on_table_moved(self) -> None:
+        self._fill()
+
+    def on_table_chosen(self) -> None:
+        if row := self.table.current:
+            title = row["kind"].capitalize() + " (simulated)" * self.session.simulated
+            self.app.push_screen(Details(title, self._explain(row)))
