@@ -1,0 +1,272 @@
+"""The pin, the kept builds, the commits that wait upstream, and the commands that move among them."""
+
+import asyncio
+import json
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import ClassVar
+
+from textual.app import ComposeResult
+from textual.binding import Binding, BindingType
+from textual.containers import Container
+from textual.worker import Worker
+
+from ds4ctl.cache.speeds import Speeds
+from ds4ctl.daemon.builds import describe_builds
+from ds4ctl.errors import Failed
+from ds4ctl.tui.commands import as_typed, run_command
+from ds4ctl.tui.dialogs import Details, fields
+from ds4ctl.tui.feed import Json
+from ds4ctl.tui.panels import Lines
+from ds4ctl.tui.session import Session
+from ds4ctl.tui.table import Column, Table
+from ds4ctl.tui.view import View
+from ds4ctl.tui.views import builds_wording as say
+from ds4ctl.tui.views.builds_output import Output
+from ds4ctl.tui.views.refetch import Refetch
+from ds4ctl.tui.wording import ACCENT, WARN, count, words
+
+_SAMPLED_REQUESTS = 500
+_CHECK = ("update", "--check", "--json")
+_SWITCH = "The server restarts once it is idle, and loading takes minutes."
+
+_BUILD_COLUMNS: list[Column[Json]] = [
+    Column("Commit", 10, lambda build: say.short(build["commit"])),
+    Column("", 9, say.place),
+    Column("Verdict", 10, say.verdict),
+    Column("Prefill", 7, lambda build: say.speed(build, "prefill"), right=True),
+    Column("Change", 6, lambda build: say.change(build, "prefill"), right=True, needs=120),
+    Column("Decode", 7, lambda build: say.speed(build, "decode"), right=True),
+    Column("Change", 6, lambda build: say.change(build, "decode"), right=True, needs=120),
+    Column("Backend", 10, lambda build: (build["backend"], "muted"), needs=100),
+    Column("Built", 16, lambda build: (say.date(build["built_at"], with_time=True), "muted"), needs=140),
+    Column("Subject", None, lambda build: build["subject"]),
+    Column("Note", None, lambda build: (say.concern(build) or "", "warn"), needs=180),
+]
+_COMMIT_COLUMNS: list[Column[Json]] = [
+    Column("Commit", 10, lambda commit: say.short(commit["commit"])),
+    Column("Date", 10, lambda commit: (say.date(commit["time"]), "muted")),
+    Column("Subject", None, lambda commit: commit["subject"]),
+]
+
+
+@dataclass(frozen=True)
+class Check:
+    at: float
+    pin: str | None
+    commits: list[Json]
+
+
+class BuildsView(View):
+    DEFAULT_CSS = """
+    BuildsView #builds-pin { height: auto; max-height: 9; text-wrap: wrap; text-overflow: fold; }
+    BuildsView #builds-pin.alone { height: 1fr; max-height: 100%; padding: 1 2; }
+    BuildsView #builds-kept { height: 7; }
+    BuildsView #builds-lower { height: 1fr; }
+    BuildsView #builds-output { display: none; height: 2fr; }
+    BuildsView.busy #builds-output { display: block; }
+    BuildsView #builds-waiting { min-height: 4; }
+    BuildsView Table:focus { border: heavy $primary; }
+    BuildsView.roomy #builds-lower { layout: horizontal; }
+    BuildsView.roomy #builds-lower Table { display: block; width: 1fr; height: 100%; }
+    """
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("c", "check", "Check", tooltip="Fetch, and list new commits; ds4ctl update --check"),
+        Binding("u", "update", "Update", tooltip="ds4ctl update"),
+        Binding("b", "rollback", "Roll back", tooltip="ds4ctl rollback"),
+        Binding("p", "pin", "Pin", tooltip="The selected commit; ds4ctl pin COMMIT"),
+        Binding("x", "cancel", "Cancel", tooltip="Ctrl-C to the running command"),
+    ]
+    CHANGING_ACTIONS = frozenset({"update", "rollback", "pin"})
+
+    def __init__(self, session: Session) -> None:
+        super().__init__(session)
+        self._refetch, self._commands_ended = Refetch(self, self._load), 0
+        self._speeds: Speeds | None = None
+        self.check: Check | None = None
+        self._waiting_drawn: object = None
+        self._worker: Worker[None] | None = None
+        self._command: str | None = None
+        """The one that is running."""
+        self._pin = Lines("Pin", id="builds-pin", classes="panel")
+        self.builds: Table[Json] = Table(_BUILD_COLUMNS, key=lambda build: build["id"], id="builds-kept")
+        self.waiting: Table[Json] = Table(_COMMIT_COLUMNS, key=lambda row: row["commit"], id="builds-waiting")
+        self.output = Output()
+
+    def compose(self) -> ComposeResult:
+        yield self._pin
+        if self.session.feed.home:
+            yield self.builds
+            yield Container(self.waiting, self.output, id="builds-lower")
+        else:
+            self._pin.add_class("alone")
+            self._pin.border_title = "Build"
+
+    def on_mount(self) -> None:
+        if self.session.feed.home:
+            self.builds.border_title, self.output.border_title = "Builds (tokens a second)", "Output"
+            self.builds.show([], "Reading the builds…")
+            self.output.show([], "What a check, an update or a rollback prints appears here.")
+        self._draw()
+
+    def on_resize(self) -> None:
+        self.set_class(self.size.width >= 140, "roomy")
+
+    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool | None:
+        if action == "cancel":
+            return self._command is not None
+        if action in ("check", *self.CHANGING_ACTIONS) and (self._command or not self.session.feed.home):
+            return False
+        return super().check_action(action, parameters)
+
+    @property
+    def _pinned(self) -> str | None:
+        pin = self.session.status and self.session.status["pin"]
+        return pin["commit"] if pin else None
+
+    def catch_up(self) -> None:
+        session, status = self.session, self.session.status
+        if status or session.outage:
+            server = status["server"] if status else {}
+            is_building = bool(status and status["daemon"] and status["daemon"]["activity"])
+            state = [server.get(part) for part in ("state", "commit", "pending")]
+            served = next(
+                (event["id"] for event in reversed(session.events) if event["kind"] == "request"), 0
+            )
+            self._refetch.want(
+                (session.connections, self._pinned, state, is_building, self._commands_ended), served
+            )
+        self._draw()
+
+    def tick(self) -> None:
+        self.catch_up()
+
+    async def _load(self) -> None:
+        feed = self.session.feed
+        if feed.home:
+            try:
+                builds = await asyncio.to_thread(describe_builds, feed.home)
+                self.builds.show(builds, "Nothing is built yet. `ds4ctl up` builds the pin.")
+            except OSError as error:
+                self.builds.show([], f"Cannot read the builds: {error.strerror}. Try `ds4ctl builds`.")
+            self._draw_concern()
+        else:
+            with suppress(Failed):
+                self._speeds = await feed.read(
+                    lambda history: Speeds(history.events(_SAMPLED_REQUESTS, kinds=("request",)))
+                )
+        self._draw()
+
+    def _draw(self) -> None:
+        session = self.session
+        if not session.feed.home:
+            self._pin.show(say.onlooker_lines(session.status, self._speeds))
+            return
+        self._pin.show(say.pin_lines(session.status, session.outage), resize=True)
+        if self._waiting_drawn == (facts := (self.check, self._pinned)):
+            return
+        self._waiting_drawn, check = facts, self.check
+        pin = self._pinned if session.connected or not check else check.pin
+        commits = say.still_waiting(check.commits, check.pin, pin) if check else None
+        if check and commits is not None:
+            self.waiting.show(commits, "The pin is up to date. Press c to look again.")
+            self.waiting.border_title = words(f"Upstream: {count(len(commits), 'commit')} waiting")
+            self.waiting.border_subtitle = words(f"checked {say.date(check.at, with_time=True)}")
+        else:
+            self.waiting.show([], "Press c to fetch, and list the commits that the pin lacks.")
+            self.waiting.border_title, self.waiting.border_subtitle = "Upstream", "not checked"
+
+    def _draw_concern(self) -> None:
+        concern = self.builds.current and say.concern(self.builds.current)
+        self.builds.border_subtitle = words(f"▲ {concern}", WARN) if concern else None
+
+    def on_table_moved(self) -> None:
+        self._draw_concern()
+
+    def on_table_chosen(self) -> None:
+        if self.builds.has_focus and (build := self.builds.current):
+            self.app.push_screen(Details("Build", fields(say.build_fields(build))))
+        elif self.waiting.has_focus and (commit := self.waiting.current):
+            facts = [
+                ("Commit", commit["commit"]),
+                ("Date", say.date(commit["time"], with_time=True)),
+                ("Subject", commit["subject"]),
+            ]
+            self.app.push_screen(Details("Upstream commit", fields(facts)))
+
+    def _began(self, arguments: Sequence[str]) -> None:
+        self._command = as_typed(arguments)
+        self.add_class("busy")
+        self.output.border_subtitle = words("▸ running · x cancels", ACCENT)
+        self.refresh_bindings()
+
+    def _ended(self, outcome: str, tone: str) -> None:
+        self._command = None
+        self._commands_ended += 1
+        self.output.add(outcome, tone)
+        self.output.border_subtitle = None
+        self.refresh_bindings()
+        if self.display:
+            self.catch_up()
+
+    def _exited(self, code: int) -> None:
+        if code:
+            self._ended(
+                "✖ Refused by a guard rail." if code == 4 else f"✖ Failed, with exit code {code}.", "bad"
+            )
+        else:
+            self._ended("✓ Done.", "good")
+
+    def _perform(self, arguments: Sequence[str], question: str) -> None:
+        def hear(line: str) -> None:
+            if not self._command:
+                self._began(arguments)
+            self.output.add(line)
+
+        self._worker = self.dashboard.perform(arguments, question, hear, self._exited)
+
+    def action_check(self) -> None:
+        self._began(_CHECK)
+        self._worker = self.run_worker(self._fetch(), group="check")
+
+    async def _fetch(self) -> None:
+        assert self.session.feed.home
+        document: list[str] = []
+
+        def hear(line: str) -> None:
+            # Progress comes first, and the JSON last.
+            (document.append if document or line.startswith("{") else self.output.add)(line)
+
+        self.output.add(f"$ {as_typed(_CHECK[:-1])}")
+        pin = self._pinned
+        outcome = await run_command(self.session.feed.home, _CHECK, hear)
+        try:
+            self.check = Check(self.session.clock(), pin, json.loads("\n".join(document))["commits"])
+        except ValueError:
+            for line in document:
+                self.output.add(line)
+            self._exited(outcome.code or 1)
+            return
+        self._exited(0)
+        # On a small screen, the commits need the room more than this output does.
+        self.remove_class("busy")
+
+    def action_update(self) -> None:
+        self._perform(["update"], f"Fetch, build the newest upstream commit and switch to it? {_SWITCH}")
+
+    def action_rollback(self) -> None:
+        self._perform(["rollback"], f"Go back to the previous build? {_SWITCH}")
+
+    def action_pin(self) -> None:
+        row = (self.waiting if self.waiting.has_focus else self.builds).current
+        if row and row["commit"] and not self.output.has_focus:
+            question = f"Pin {say.short(row['commit'])} ({row['subject'][:100]})? {_SWITCH}"
+            self._perform(["pin", row["commit"]], question)
+        else:
+            self.notify("Select a build or an upstream commit first. Tab moves between the lists.")
+
+    def action_cancel(self) -> None:
+        if self._worker and self._command:
+            self._worker.cancel()
+            self._ended("■ Cancelled. If the server had already stopped for it, the switch goes on.", "warn")

@@ -1,0 +1,128 @@
+"""What the Builds view says about the pin and about each build."""
+
+import time
+from collections.abc import Sequence
+
+from textual.content import Content
+
+from ds4ctl.cache.speeds import CLEARLY_SLOWER, PHASES, Speeds
+from ds4ctl.tui.feed import Json, Outage
+from ds4ctl.tui.wording import ACCENT, GOOD, MUTED, WARN, lines, words
+
+SHORT_COMMIT = 10
+_MOST_REASON_LINES = 4
+_MODES = {
+    "pinned": "it changes only when you change it",
+    "override": "DS4_SUPPORT_PIN decides, so update and pin are refused",
+    "frozen": "the checkout runs as it is, so update and pin are refused",
+    "dev": "a dev tree is never moved; `ds4ctl build` rebuilds it",
+}
+_VERDICTS = {"verified": ("✓", "good"), "served": ("✓", "plain"), "bad": ("✖", "bad")}
+
+
+def short(commit: str | None) -> str:
+    return (commit or "none")[:SHORT_COMMIT]
+
+
+def date(when: float, with_time: bool = False) -> str:
+    return time.strftime("%F %H:%M" if with_time else "%F", time.localtime(when))
+
+
+def pin_lines(status: Json | None, outage: Outage | None) -> Content:
+    shown = []
+    if status:
+        pin, server = status["pin"], status["server"]
+        shown.append(
+            words(short(pin["commit"]), "bold")
+            + words(f"  {pin['mode']}", f"bold {GOOD if pin['mode'] == 'pinned' else WARN}")
+            + words(f"  {_MODES.get(pin['mode'], '')}", MUTED)
+        )
+        if server["commit"] not in (None, pin["commit"]):
+            shown.append(words(f"▲ The server's build is {short(server['commit'])}, not the pin.", WARN))
+        reasons = (pin["reason"] or "").splitlines()
+        shown += (words(("  " if at else "▲ ") + line, WARN) for at, line in enumerate(reasons))
+        if len(reasons) > _MOST_REASON_LINES + 1:
+            shown[_MOST_REASON_LINES - len(reasons) :] = [words("  `ds4ctl pin` has the rest.", MUTED)]
+        if not outage:
+            if not reasons:
+                shown.append(words("No guard rail has refused anything.", MUTED))
+            if server["pending"]:
+                shown.append(
+                    words(f"▲ Pending until the server is idle: {', '.join(server['pending'])}", WARN)
+                )
+            if activity := status["daemon"]["activity"]:
+                shown.append(words(f"▸ {activity}", ACCENT))
+    if outage:
+        shown.append(words("▲ No daemon. Commands still build and pin; `ds4ctl up` runs the result.", WARN))
+    return lines(*shown) if shown else words("Waiting for the daemon…", MUTED)
+
+
+def onlooker_lines(status: Json | None, speeds: Speeds | None) -> Content:
+    """All that can be known of a build that someone else made."""
+    typical = [speeds and speeds.typical(phase) for phase in PHASES]
+    facts = [("Backend", (status and status["server"]["backend"]) or "n/a")]
+    facts += (
+        (phase.capitalize(), f"{speed:,.1f} tokens a second (median)" if speed else "n/a")
+        for phase, speed in zip(PHASES, typical, strict=True)
+    )
+    has_log = not status or status["totals"] is not None
+    return lines(
+        words("ds4ctl does not run this server, so it has no pin and no builds.", "bold"),
+        words(""),
+        *(words(label.ljust(9), MUTED) + words(value) for label, value in facts),
+        words(""),
+        *[words("→ Add --log FILE to see its backend and speeds.")] * (not has_log),
+        words("→ For verified updates and rollback, run `ds4ctl init`, then `ds4ctl up`."),
+    )
+
+
+def place(build: Json) -> tuple[str, str]:
+    return ("● current", "good") if build["current"] else ("previous" * build["previous"], "muted")
+
+
+def verdict(build: Json) -> tuple[str, str]:
+    glyph, tone = _VERDICTS.get(build["verdict"], ("○", "muted"))
+    return f"{glyph} {build['verdict']}", tone
+
+
+def speed(build: Json, phase: str) -> tuple[str, str]:
+    if (value := build[f"{phase}_speed"]) is None:
+        return "n/a", "muted"
+    is_slower = (build[f"{phase}_ratio"] or 1) < CLEARLY_SLOWER
+    figure = f"{value:,.1f}" if value < 1000 else f"{value:,.0f}"
+    return "▼ " * is_slower + figure, "warn" if is_slower else "plain"
+
+
+def change(build: Json, phase: str) -> tuple[str, str]:
+    if (ratio := build[f"{phase}_ratio"]) is None:
+        return "n/a", "muted"
+    return f"{ratio - 1:+.0%}", "warn" if ratio < CLEARLY_SLOWER else "muted"
+
+
+def concern(build: Json) -> str | None:
+    if build["reason"]:
+        return f"bad: {build['reason']}"
+    if build["slower"]:
+        ratio, phase = min((build[f"{phase}_ratio"] or 1, phase) for phase in PHASES)
+        return f"{phase} is {1 - ratio:.0%} slower than the build before"
+    return None
+
+
+def build_fields(build: Json) -> list[tuple[str, str]]:
+    return [
+        ("Commit", build["commit"] or "none"),
+        ("Subject", build["subject"]),
+        ("Built", f"{date(build['built_at'], with_time=True)}, for {build['backend']}"),
+        ("Verdict", ": ".join(filter(None, (build["verdict"], build["reason"])))),
+        *(
+            (f"{phase.capitalize()} t/s", f"{speed(build, phase)[0]}; change {change(build, phase)[0]}")
+            for phase in PHASES
+        ),
+        ("Build id", build["id"]),
+    ]
+
+
+def still_waiting(commits: Sequence[Json], pin_then: str | None, pin_now: str | None) -> list[Json] | None:
+    """What is left of an earlier check. None if the pin has gone somewhere that the check did not cover."""
+    hashes = [*(commit["commit"] for commit in commits), pin_then]
+    return list(commits[: hashes.index(pin_now)]) if pin_now in hashes else None

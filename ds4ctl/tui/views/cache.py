@@ -1,0 +1,335 @@
+"""The checkpoints, as a table or as a tree of conversations."""
+
+import asyncio
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import ClassVar
+
+from textual.app import ComposeResult
+from textual.binding import Binding, BindingType
+from textual.containers import Container, Vertical
+from textual.content import Content
+
+from ds4ctl.cache.kept import Kept
+from ds4ctl.cache.pruning import may_be_named
+from ds4ctl.errors import Failed
+from ds4ctl.text import plain
+from ds4ctl.tui.dialogs import Details
+from ds4ctl.tui.feed import Json
+from ds4ctl.tui.panels import Lines
+from ds4ctl.tui.session import Session
+from ds4ctl.tui.table import Column, Table
+from ds4ctl.tui.view import View
+from ds4ctl.tui.views import cache_wording as say
+from ds4ctl.tui.views.cache_catalog import ORDERS, Catalog, role_of, used_at
+from ds4ctl.tui.views.cache_wording import SHORT_NAME
+from ds4ctl.tui.views.refetch import Refetch
+from ds4ctl.tui.wording import BAD, MUTED, WARN, gauge, lines, words
+from ds4ctl.units import format_size
+
+_POPUP_BAR = 60
+
+
+class CacheView(View):
+    DEFAULT_CSS = """
+    CacheView #cache-summary { height: auto; padding: 0 2; }
+    CacheView #cache-body { height: 1fr; }
+    CacheView #cache-side { height: 5; }
+    CacheView #cache-file { height: 5; }
+    CacheView #cache-roles, CacheView #cache-victims { display: none; }
+    CacheView.roomy #cache-summary { padding: 1 2; }
+    CacheView.roomy #cache-body { layout: horizontal; }
+    CacheView.roomy Table { width: 1fr; }
+    CacheView.roomy #cache-side { width: 32%; min-width: 54; height: 100%; }
+    CacheView.roomy #cache-file { height: 18; }
+    CacheView.roomy #cache-roles { display: block; height: auto; }
+    CacheView.roomy #cache-victims { display: block; height: 1fr; }
+    """
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("v", "switch_shape", "Tree", tooltip="Switch between the table and the conversations"),
+        Binding("s", "next_order", "Sort", tooltip="By the next column; or click a heading"),
+        Binding("r", "reverse", "Reverse the order", show=False),
+        Binding("K", "keep", "Keep", tooltip="Or release; ds4ctl cache keep"),
+        Binding("D", "delete", "Delete", tooltip="ds4ctl cache prune NAME"),
+        Binding("m", "mark", "Mark for a diff", show=False),
+        Binding("d", "diff", "Diff", tooltip="With the marked file, or the nearest; ds4ctl cache diff"),
+        Binding("p", "prompt", "Text", tooltip="The prompt; ds4ctl cache show NAME --show-text"),
+        Binding("ctrl+r", "reload", "Read the cache now", show=False, tooltip="ds4ctl cache ls"),
+    ]
+    FILTER_HINT = "name, role, reason, kept, guarded, next or ignored"
+    CHANGING_ACTIONS = frozenset({"keep", "delete"})
+
+    def __init__(self, session: Session) -> None:
+        super().__init__(session)
+        self._catalog: Catalog | None = None
+        self._problem: Failed | None = None
+        self._refetch, self._reloads = Refetch(self, self._load), 0
+        self._order, self._reversed, self._as_tree = "Used", False, False
+        self._branches: dict[str, str] = {}
+        self._marked: str | None = None
+        self._times_drawn: object = None
+        self.table: Table[Json] = Table(self._columns(), key=lambda file: file["name"])
+        self._summary = Lines(id="cache-summary")
+        self._file = Lines(id="cache-file", classes="panel")
+        self._roles = Lines("Space by role", id="cache-roles", classes="panel")
+        self._victims = Lines("Next to go", id="cache-victims", classes="panel")
+
+    def compose(self) -> ComposeResult:
+        yield self._summary
+        with Container(id="cache-body"):
+            yield self.table
+            yield Vertical(self._file, self._roles, self._victims, id="cache-side")
+
+    def on_mount(self) -> None:
+        self._arrange()
+
+    def on_resize(self) -> None:
+        self.set_class(self.size.width >= 136 and self.size.height >= 32, "roomy")
+        self.call_after_refresh(self._draw)
+
+    def _columns(self) -> list[Column[Json]]:
+        now = self.session.clock
+        columns: list[Column[Json]] = [
+            Column("Name", None, self._name_cell),
+            Column("Role", 11, lambda file: (role_of(file), say.ROLES.get(role_of(file), ("plain",))[0])),
+            Column("Fate", 12, lambda file: say.fate(file, now())),
+            Column("Tokens", 7, lambda file: say.number(file["tokens"]), right=True),
+            Column("Size", 10, lambda file: format_size(file["size"]), right=True),
+            Column("Hits", 5, lambda file: say.number(file["hits"]), right=True, needs=90 * self._as_tree),
+            Column("Used", 5, lambda file: say.age(used_at(file), now()), right=True),
+            Column("Stored", 7, lambda file: say.age(file["created_at"], now()), right=True, needs=110),
+            Column("Reason", 9, lambda file: (file["reason"] or "n/a", "muted"), needs=100),
+        ]
+        return [replace(c, title=c.title + self._arrow * (c.title == self._order)) for c in columns]
+
+    @property
+    def _arrow(self) -> str:
+        return "↓" if ORDERS[self._order][1] != self._reversed else "↑"
+
+    def _name_cell(self, file: Json) -> tuple[str, str]:
+        name = file["name"]
+        is_marked = name == self._marked
+        shown = name[:SHORT_NAME] if file["valid"] else name
+        text = " ".join(filter(None, (self._branches.get(name), shown, "✓" * is_marked)))
+        return text, "accent" if is_marked else "plain" if file["counted"] else "muted"
+
+    def catch_up(self) -> None:
+        session, catalog = self.session, self._catalog
+        if not (session.status or session.outage):
+            return
+        cache = session.status["cache"] if session.status else {}
+        # Neither the status nor the events tell of a file that is kept, or of a guard that lapses.
+        kept = cache.get("dir") and Kept(Path(cache["dir"])).stamp()
+        has_lapsed = bool(catalog and catalog.guards and catalog.guards[0] <= session.clock())
+        self._refetch.want(
+            (session.connections, session.outage, cache.get("dir"), self._reloads, kept),
+            (cache, session.events[-1]["id"] if session.events else None, has_lapsed and catalog),
+        )
+        self._draw_summary()
+
+    def tick(self) -> None:
+        self.catch_up()
+        now, top = self.session.clock(), self.table.scroll_offset.y
+        in_sight = self.table.rows[top : top + self.table.size.height]
+        times = [
+            (say.fate(file, now), say.age(used_at(file), now), say.age(file["created_at"], now))
+            for file in in_sight
+        ]
+        if times != self._times_drawn:
+            self._times_drawn = times
+            self.table.refresh()
+        self._draw()
+
+    async def _load(self) -> None:
+        try:
+            listing = await self.session.feed.cache()
+            self._catalog, self._problem = await asyncio.to_thread(Catalog, listing), None
+        except Failed as error:
+            self._catalog, self._problem = None, error
+        if not (self._catalog and self._marked in self._catalog.files):
+            self._marked = None
+        self._arrange()
+
+    def filter_changed(self) -> None:
+        self._arrange()
+
+    def _arrange(self) -> None:
+        catalog, table = self._catalog, self.table
+        rows = catalog.table(self._order, self._reversed, self.filter) if catalog else []
+        matched, self._branches = len(rows), {}
+        if catalog and self._as_tree:
+            rows, self._branches = catalog.tree(rows)
+        table.columns = self._columns()
+        table.show(rows, self._when_empty())
+        table.border_title = words("Conversations" if self._as_tree else "Checkpoints")
+        notes = (
+            catalog and self.filter and f"{matched:,} of {len(catalog.files):,} match",
+            self._marked and f"✓ {self._marked[:SHORT_NAME]} is marked; d compares",
+            f"by {self._order.lower()} {self._arrow}",
+        )
+        table.border_subtitle = words(" · ".join(str(note) for note in notes if note))
+        self._draw()
+
+    def _when_empty(self) -> str:
+        if not self._catalog:
+            return "Nothing to list." if self._problem else "Reading the cache…"
+        if self._catalog.files:
+            return "No file matches. Escape clears the filter."
+        return "No checkpoints yet. Send the server a long prompt, and it stores one."
+
+    def _draw_summary(self) -> None:
+        session, catalog, shown = self.session, self._catalog, []
+        if catalog:
+            # The status is never behind, but the listing of a large cache can be.
+            is_live = session.connected and session.status and session.status["cache"]["dir"]
+            use = session.status["cache"] if is_live and session.status else catalog.listing
+            behind = " · changed since; ctrl+r reads it" * (self._refetch.is_behind and self._is_large)
+            shown += [
+                gauge(use, self._summary.size.width),
+                say.contents(catalog, session.clock()) + words(behind, MUTED),
+            ]
+        if self._problem:
+            hint = self._problem.hint or "ctrl+r tries again."
+            shown += [words(f"✖ {self._problem.message}", f"bold {BAD}"), words(f"→ {hint}")]
+        elif session.outage:
+            shown.append(words("▲ No daemon, so this list is not live. `ds4ctl up` starts one.", WARN))
+        self._summary.show(lines(*shown), resize=len(shown) != self._summary.size.height)
+
+    @property
+    def _is_large(self) -> bool:
+        """A small cache is read again within moments, so a note would only flicker."""
+        return bool(self._catalog and len(self._catalog.files) > 500)
+
+    def _draw(self) -> None:
+        self._draw_summary()
+        catalog, now = self._catalog, self.session.clock()
+        if self.has_class("roomy"):
+            roles = say.space_by_role(catalog, self._roles.size.width) if catalog else Content()
+            self._roles.show(roles, resize=True)
+            most = self._victims.size.height
+            self._victims.show(say.next_to_go(catalog, now, most) if catalog else Content())
+        self._draw_file()
+
+    def _draw_file(self) -> None:
+        file, pane = self.table.current, self._file
+        if pane.border_title != (title := words(file["name"] if file else "File")).markup:
+            pane.border_title = title
+        if not (file and self._catalog):
+            pane.show(words("No file is selected.", MUTED))
+        elif self.has_class("roomy"):
+            pane.show(say.details(file, self._catalog, self.session.clock(), pane.size.width))
+        else:
+            pane.show(say.brief(file, pane.size.width))
+
+    def on_table_moved(self) -> None:
+        self._draw_file()
+
+    def on_table_chosen(self) -> None:
+        if (file := self.table.current) and self._catalog:
+            body = say.details(file, self._catalog, self.session.clock(), _POPUP_BAR)
+            self.app.push_screen(Details(file["name"], body))
+
+    def on_table_heading_clicked(self, event: Table.HeadingClicked) -> None:
+        order = event.column.title.rstrip("↑↓")
+        self._order, self._reversed = order, order == self._order and not self._reversed
+        self._reorder()
+
+    def action_next_order(self) -> None:
+        orders = list(ORDERS)
+        self._order, self._reversed = orders[(orders.index(self._order) + 1) % len(orders)], False
+        self._reorder()
+
+    def action_reverse(self) -> None:
+        self._reversed = not self._reversed
+        self._reorder()
+
+    def _reorder(self) -> None:
+        """Whoever sorts wants to see what comes first."""
+        self._arrange()
+        self.table.action_jump(0)
+
+    def action_switch_shape(self) -> None:
+        self._as_tree = not self._as_tree
+        self._arrange()
+
+    def action_reload(self) -> None:
+        self._reloads += 1
+        self.catch_up()
+
+    def _object(self, message: str) -> None:
+        self.notify(plain(message), severity="warning", markup=False)
+
+    def action_keep(self) -> None:
+        if not (file := self.table.current):
+            return
+        if not (file["counted"] or file["kept"]):
+            self._object("The server ignores this file, so it is not worth keeping.")
+            return
+        arguments = ["cache", "keep", *["--release"] * file["kept"], file["name"]]
+        self.dashboard.perform(arguments, on_end=lambda _: self.action_reload())
+
+    def action_delete(self) -> None:
+        if not (file := self.table.current):
+            return
+        if file["kept"]:
+            self._object("This checkpoint is kept. Release it first, with K.")
+        elif not may_be_named(file):
+            self._object("This is no checkpoint, or is still being written, so ds4ctl leaves it alone.")
+        else:
+            loss = f"Up to {say.number(file['tokens'])} tokens may have to be prefilled again."
+            if file["role"] == "agent":
+                loss = "It is a session that ds4-agent saved, and nothing brings it back."
+            question = f"Delete {file['name'][:SHORT_NAME]} ({role_of(file)}, {format_size(file['size'])})?"
+            self.dashboard.perform(
+                ["cache", "prune", "--yes", file["name"]],
+                f"{question} {loss}" if file["valid"] else question,
+                on_end=lambda _: self.action_reload(),
+            )
+
+    def _with_text(self) -> Path | None:
+        if not ((file := self.table.current) and self._catalog):
+            return None
+        if not file["valid"]:
+            self._object("This is not a whole checkpoint, so it has no text.")
+            return None
+        return Path(self._catalog.listing["dir"], file["name"])
+
+    def action_mark(self) -> None:
+        if path := self._with_text():
+            self._marked = None if self._marked == path.name else path.name
+            self._arrange()
+
+    def action_prompt(self) -> None:
+        from ds4ctl.tui.views.cache_texts import excerpt
+
+        if path := self._with_text():
+            self._pop_up(f"Prompt of {path.name}", lambda: excerpt(path))
+
+    def action_diff(self) -> None:
+        from ds4ctl.tui.views.cache_texts import difference, nearest
+
+        if not ((path := self._with_text()) and self._catalog):
+            return
+        if (marked := self._marked) and marked != path.name:
+            self._pop_up("Where they part", lambda: difference(path.with_name(marked), path))
+        elif others := [file["name"] for file in self._catalog.neighbours(path.name)]:
+            self._pop_up(
+                "Where it parts from its nearest neighbour",
+                lambda: difference(path, path.with_name(nearest(path, others))),
+            )
+        else:
+            self._object("There is no other checkpoint to compare it with.")
+
+    def _pop_up(self, title: str, read: Callable[[], Content]) -> None:
+        async def work() -> None:
+            try:
+                body = await asyncio.to_thread(read)
+            except Failed as error:
+                self._object(str(error))
+                return
+            # Prompt text must not spring up over whatever the operator has turned to since.
+            if self.display and len(self.app.screen_stack) == 1:
+                self.app.push_screen(Details(title, body))
+
+        self.run_worker(work(), group="text", exclusive=True)

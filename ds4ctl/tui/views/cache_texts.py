@@ -1,0 +1,94 @@
+"""Prompt text, read from the files only when the operator asks for it. All of this blocks."""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from textual.content import Content
+
+from ds4ctl.daemon.misses import checkpoint_text, diff_files
+from ds4ctl.ds4 import kv
+from ds4ctl.errors import Failed
+from ds4ctl.text import plain
+from ds4ctl.tui.wording import ACCENT, BAD, GOOD, MUTED, lines, words
+
+_SHOWN_START_BYTES, _SHOWN_END_BYTES = 2000, 4000
+_MOST_NEIGHBOURS = 200
+_BLOCK = 2**14
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[tuple[int, kv.Header]]:
+    try:
+        if not (header := kv.inspect(str(path.parent), path.name, os.lstat(path)).header):
+            raise Failed(f"{path.name} is not a checkpoint, so it has no text.")
+        with kv.opened(path) as descriptor:
+            yield descriptor, header
+    except OSError as error:
+        raise Failed(f"Cannot read {path.name}: {error.strerror}.", "It may have been evicted.") from error
+
+
+def _as_text(data: bytes) -> Content:
+    return Content(plain(data.decode(errors="replace").replace("\x1b", "␛")).expandtabs(4))
+
+
+def excerpt(path: Path) -> Content:
+    """The start says whose conversation it is, and the end how far it got."""
+    with _opened(path) as (descriptor, header):
+        left_out = header.text_bytes - _SHOWN_START_BYTES - _SHOWN_END_BYTES
+        if left_out <= 0:
+            return _as_text(os.pread(descriptor, header.text_bytes, header.text_offset))
+        start = os.pread(descriptor, _SHOWN_START_BYTES, header.text_offset)
+        end = os.pread(descriptor, _SHOWN_END_BYTES, header.payload_offset - _SHOWN_END_BYTES)
+    gap = f"··· {left_out:,} bytes left out; `ds4ctl cache show {path.name[:10]} --show-text` has them ···"
+    return lines(_as_text(start), words(""), words(gap, f"bold {ACCENT}"), words(""), _as_text(end))
+
+
+def nearest(path: Path, candidates: Sequence[str]) -> str:
+    """The candidate whose text has the longest start in common with this file's."""
+    text = checkpoint_text(path)
+
+    def shared(name: str) -> int:
+        length = 0
+        with suppress(Failed, ValueError), _opened(path.with_name(name)) as (descriptor, header):
+            for block in kv.text_blocks(descriptor, header, _BLOCK):
+                ours = text[length : length + _BLOCK]
+                if block != ours:
+                    return length + _common_length(block, ours)
+                length += len(block)
+        return length
+
+    return max(candidates[:_MOST_NEIGHBOURS], key=shared)
+
+
+def _common_length(a: bytes, b: bytes) -> int:
+    length = min(len(a), len(b))
+    differing_bits = (int.from_bytes(a[:length]) ^ int.from_bytes(b[:length])).bit_length()
+    return length - (differing_bits + 7) // 8
+
+
+def difference(a: Path, b: Path) -> Content:
+    found = diff_files(a, b)
+    rows = [("A", words(a.name)), ("B", words(b.name))]
+    if found["offset"] is None:
+        rows += [
+            ("Shared", words(f"{found['common_bytes']:,} bytes")),
+            ("Result", words(found["explanation"], "bold")),
+        ]
+    else:
+        rows += [
+            ("Differ at", words(f"byte {found['offset']:,} ({found['part']})")),
+            ("Both have", words(_quoted(found["before"]))),
+            ("Then A", words(_quoted(found["a_after"]), BAD)),
+            ("Then B", words(_quoted(found["b_after"]), GOOD)),
+            ("Likely cause", words(f"{found['cause']}: ", "bold") + words(found["explanation"])),
+            ("Remedy", words(found["remedy"])),
+        ]
+    rows.append(("Command", words(f"ds4ctl cache diff {a.name[:10]} {b.name[:10]}", ACCENT)))
+    return lines(*(words(label.ljust(14), MUTED) + value for label, value in rows))
+
+
+def _quoted(text: str) -> str:
+    """White space may be the whole difference."""
+    return '"' + text.replace("\n", "\\n").replace("\t", "\\t") + '"'

@@ -1,0 +1,159 @@
+"""What the Cache view says about a file, and about the directory as a whole."""
+
+import math
+from bisect import bisect_right
+
+from textual.content import Content
+
+from ds4ctl.ds4 import kv
+from ds4ctl.ds4.payload import byte_split
+from ds4ctl.tui.feed import Json
+from ds4ctl.tui.views.cache_catalog import NEXT_VICTIMS, Catalog, role_of, used_at
+from ds4ctl.tui.wording import ACCENT, BAD, GOOD, MUTED, WARN, count, lines, words
+from ds4ctl.units import KIB, MIB, format_share, format_size
+
+SHORT_NAME = 10
+COLOURS = {"plain": "", "muted": MUTED, "accent": ACCENT, "good": GOOD, "warn": WARN, "bad": BAD}
+# Tone and meaning.
+ROLES = {
+    "live": ("good", "the end of the conversation in memory"),
+    "tip": ("plain", "the end of a conversation"),
+    "anchor": ("accent", "a start that conversations can share"),
+    "ancestor": ("muted", "a prefix of a longer checkpoint"),
+    "dead-branch": ("warn", "its conversation went another way"),
+    "unusable": ("warn", "counted, but the server cannot load it"),
+    "agent": ("plain", "saved by ds4-agent"),
+    "ignored": ("warn", "the server never counts or removes it"),
+    "unknown": ("muted", "its text could not be read"),
+}
+_PATTERNS = (("█", ACCENT), ("▓", GOOD), ("▒", WARN), ("░", MUTED))
+
+
+def age(then: float | None, now: float) -> str:
+    """Coarse, so that an idle screen is rarely drawn."""
+    if not then:
+        return "n/a"
+    units = ((86400, "d"), (3600, "h"), (60, "m"))
+    return next((f"{int((now - then) // size)}{unit}" for size, unit in units if now - then >= size), "<1m")
+
+
+def number(value: int | None) -> str:
+    return "n/a" if value is None else f"{value:,}"
+
+
+def _size(size: int) -> str:
+    return f"{size} B" if size < KIB else f"{size / KIB:.0f} KiB" if size < MIB else format_size(size)
+
+
+def fate(file: Json, now: float) -> tuple[str, str]:
+    """Words and tone."""
+    guard, rank = math.ceil((file["guarded_until"] or 0) - now), file["victim_rank"]
+    if file["problem"]:
+        return file["problem"], "warn"
+    if file["kept"]:
+        return "★ kept", "good"
+    if guard > 0:
+        return f"guarded {guard}s" if guard < 600 else f"guarded {guard // 60}m", "accent"
+    if rank and rank <= NEXT_VICTIMS:
+        return f"▼ next {rank}", "warn"
+    return f"  #{rank:,}" if rank else "", "muted"
+
+
+def contents(catalog: Catalog, now: float) -> Content:
+    listing, guarded = catalog.listing, len(catalog.guards) - bisect_right(catalog.guards, now)
+    ignored = listing["ignored_files"]
+    facts = (
+        count(listing["entries"], "checkpoint"),
+        catalog.kept and f"{len(catalog.kept):,} kept",
+        guarded and f"{guarded:,} guarded",
+        ignored and f"{ignored:,} ignored ({_size(listing['ignored_bytes'])})",
+        "the governor evicts" if listing["policy"] == "lineage" else "the server evicts",
+    )
+    return words(" · ".join(str(fact) for fact in facts if fact))
+
+
+def split(file: Json) -> dict[str, int]:
+    """By kind of state where the formula checks out. The parts add up to the file's size."""
+    if not file["valid"]:
+        return {}
+    header = kv.Header(*(file.get(name, 0) for name in kv.Header._fields))
+    parts = byte_split(header) or {"payload": file["payload_bytes"]}
+    parts = {name.replace("_", " "): size for name, size in parts.items() if name != "bookkeeping"}
+    parts = dict(sorted(parts.items(), key=lambda part: -part[1]))
+    return parts | {"text and rest": file["size"] - sum(parts.values())}
+
+
+def _split_bar(parts: dict[str, int], width: int) -> Content:
+    bar, passed, total = Content(), 0, sum(parts.values())
+    for size, (pattern, colour) in zip(parts.values(), _PATTERNS, strict=False):
+        passed += size
+        bar += words(pattern * (round(width * passed / total) - len(bar)), colour)
+    return bar
+
+
+def _role(file: Json) -> Content:
+    tone, meaning = ROLES.get(role_of(file), ("plain", ""))
+    return words(role_of(file), f"bold {COLOURS[tone]}".strip()) + words(f"  {meaning}", MUTED)
+
+
+def brief(file: Json, width: int) -> Content:
+    """Three lines, for a small screen."""
+    if not (parts := split(file)):
+        return lines(_role(file), words(f"{file['problem']}, {_size(file['size'])}"))
+    legend = (
+        words(f"{pattern} ", colour) + words(f"{name} {format_share(size, file['size'])}")
+        for (name, size), (pattern, colour) in zip(parts.items(), _PATTERNS, strict=False)
+    )
+    return lines(_role(file), _split_bar(parts, width), words(" ").join(legend))
+
+
+def details(file: Json, catalog: Catalog, now: float, width: int) -> Content:
+    said, tone = fate(file, now)
+    if said.lstrip().startswith(("#", "▼")):
+        said = f"number {file['victim_rank']:,} of {len(catalog.victims):,} to go"
+    rows = [("Fate", words(said or "never deleted by ds4ctl", COLOURS[tone] * (tone != "muted")))]
+    if file["tokens"]:
+        parent, children = catalog.parent(file["name"]), catalog.children.get(file["name"], ())
+        start = catalog.files[parent] if parent else None
+        extends = start and f"{start['name'][:SHORT_NAME]} by {file['tokens'] - start['tokens']:,} tokens"
+        facts = (
+            ("Tokens", f"{file['tokens']:,} ({_size(file['text_bytes'])} of text)"),
+            ("Extends", extends or "nothing"),
+            ("Leads to", count(len(children), "checkpoint") if children else "nothing"),
+            ("Stored", f"{age(file['created_at'], now)} ago, reason {file['reason']}"),
+            ("Hits", f"{file['hits']:,}, last used {age(used_at(file), now)} ago"),
+            ("Writer", f"{file['quant_bits']}-bit, ctx {file['ctx_size']:,}, ABI {file['payload_abi']}"),
+        )
+        rows += [(label, words(value)) for label, value in facts]
+    rows.append(("Size", words(_size(file["size"]))))
+    shown = [_role(file), words(""), *(words(label.ljust(10), MUTED) + value for label, value in rows)]
+    if parts := split(file):
+        shown += [words(""), _split_bar(parts, width)]
+        shown += (
+            words(f"{pattern} ", colour)
+            + words(f"{name:<15}{_size(size):>10}{format_share(size, file['size']):>6}")
+            for (name, size), (pattern, colour) in zip(parts.items(), _PATTERNS, strict=False)
+        )
+    return lines(*shown)
+
+
+def space_by_role(catalog: Catalog, width: int) -> Content:
+    largest, room = max(catalog.sizes.values(), default=0) or 1, max(width - 31, 1)
+    return lines(
+        *(
+            words(f"{role:<12}{catalog.counts[role]:>6,}{format_size(size):>11}  ")
+            + words("■" * math.ceil(room * size / largest), COLOURS[ROLES.get(role, ("plain",))[0]])
+            for role, size in catalog.sizes.most_common()
+        )
+    )
+
+
+def next_to_go(catalog: Catalog, now: float, most: int) -> Content:
+    rows = (
+        words(f"{file['victim_rank']:>2} ", MUTED)
+        + words(f"{file['name'][:SHORT_NAME]}  {role_of(file):<11}{format_size(file['size']):>11}")
+        + words(f"  {said if tone == 'accent' else 'used ' + age(used_at(file), now) + ' ago'}", MUTED)
+        for file in catalog.victims[:most]
+        for said, tone in [fate(file, now)]
+    )
+    return lines(*rows) if catalog.victims else words("Nothing can be evicted.", MUTED)

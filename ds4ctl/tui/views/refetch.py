@@ -1,0 +1,43 @@
+"""Loads something costly again only when it has changed, and only as often as its cost allows."""
+
+import time
+from collections.abc import Awaitable, Callable
+
+from textual.dom import DOMNode
+
+_LEAST_PAUSE_SECONDS = 0.5
+# Loading then takes at most a fiftieth of the time, in the daemon and here together.
+_PAUSE_PER_SECOND_SPENT = 50
+_LONGEST_PAUSE_SECONDS = 120
+
+
+class Refetch:
+    def __init__(
+        self, owner: DOMNode, load: Callable[[], Awaitable[None]], clock: Callable[[], float] = time.monotonic
+    ) -> None:
+        self._owner, self._load, self._clock = owner, load, clock
+        self._loaded: tuple[object, object] | None = None
+        self._not_before = 0.0
+        self._busy = False
+        self.is_behind = False
+        """There is a change, and it must wait its turn."""
+
+    def want(self, urgent: object, routine: object) -> None:
+        """Call often. Both stand for the state of the source; a change in `urgent` does not wait."""
+        self.is_behind = False
+        if self._busy or self._loaded == (urgent, routine):
+            return
+        if self._loaded and self._loaded[0] == urgent and self._clock() < self._not_before:
+            self.is_behind = True
+            return
+        self._busy, self._loaded = True, (urgent, routine)
+        self._owner.run_worker(self._run(), group="refetch")
+
+    async def _run(self) -> None:
+        started = self._clock()
+        try:
+            await self._load()
+        finally:
+            pause = (self._clock() - started) * _PAUSE_PER_SECOND_SPENT
+            self._not_before = self._clock() + min(max(pause, _LEAST_PAUSE_SECONDS), _LONGEST_PAUSE_SECONDS)
+            self._busy = False

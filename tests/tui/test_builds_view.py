@@ -1,0 +1,217 @@
+"""The Builds view: on builds laid out in a home, and on a real daemon."""
+
+from asyncio import to_thread
+
+import pytest
+
+from ds4ctl.build.book import editing
+from ds4ctl.build.store import Build, BuildStore
+from ds4ctl.demo.repository import add_commit
+from ds4ctl.ds4.traits import Traits
+from ds4ctl.home import Home
+from ds4ctl.tui.app import Dashboard
+from ds4ctl.tui.feed import DaemonFeed, Outage, Report
+from ds4ctl.tui.onlooker import OnlookerFeed
+from ds4ctl.tui.session import Session
+from ds4ctl.tui.views import builds_wording
+from ds4ctl.tui.views.builds import Check
+from tests.support.captures import capture_log
+from tests.support.repos import git
+from tests.support.waiting import until
+from tests.tui.canned import COMMIT, NOW, CannedFeed, status
+from tests.tui.driving import drive, eventually, screen, sees
+
+BUILDS = [
+    ("7d1e0c55aa" * 4, "Fuse the indexer kernels", "bad"),
+    (COMMIT, "Speed up [bold]long[/] prefills", "verified"),
+    ("b030961f27" * 4, "Log the cause of a miss", "served"),
+]
+WAITING = [
+    {"commit": "c41f9be803" * 4, "time": NOW - 3600, "subject": "Fix the fused kernels on older GPUs"},
+    {"commit": BUILDS[0][0], "time": NOW - 90_000, "subject": BUILDS[0][1]},
+]
+
+
+@pytest.fixture
+def feed():
+    feed = CannedFeed(Report(status(), [], is_first=True))
+    home = feed.home = Home.find()
+    store = BuildStore(home.builds)
+    with editing(home.build_book) as book:
+        for days, (commit, subject, verdict) in enumerate(BUILDS, 1):
+            with store.draft() as folder:
+                build = Build(
+                    commit[:12], commit, subject, "metal", {}, None, folder, NOW - days * 86400, Traits()
+                )
+                build.binary.touch(0o755)
+                store.publish(build)
+            book.verdicts[build.id] = verdict
+        book.current, book.previous = COMMIT[:12], BUILDS[2][0][:12]
+        book.bad[BUILDS[0][0]] = "it exited with SIGABRT on its first request"
+    return feed
+
+
+def on_builds(feed, scenario, size=(80, 24), **options):
+    async def opened(pilot):
+        await pilot.press("5")
+        await scenario(pilot, pilot.app.view)
+
+    drive(Dashboard(Session(feed, **options)), opened, size)
+
+
+def offered(pilot):
+    return set("cubpx") & set(pilot.app.screen.active_bindings)
+
+
+async def agree(pilot, key, question):
+    await pilot.press(key)
+    await sees(pilot, question, "Runs: ds4ctl")
+    await pilot.press("y")
+    await eventually(pilot, lambda: offered(pilot) == {"x"}, "the command to start")
+
+
+async def ended(pilot):
+    await eventually(pilot, lambda: "u" in offered(pilot), "the command to end")
+
+
+@pytest.mark.parametrize("size", [(80, 24), (200, 60)], ids=["small", "large"])
+@pytest.mark.parametrize("checked", [False, True], ids=["opened", "light-checked"])
+def test_scene(feed, checked, size, snap_compare):
+    async def arrange(pilot):
+        await pilot.press("5")
+        await sees(pilot, "● current", "✖ bad", "SIGABRT", "Press c")
+        if checked:
+            pilot.app.view.check = Check(NOW, COMMIT, WAITING)
+            await pilot.press("t")
+            await sees(pilot, "2 commits waiting")
+
+    assert snap_compare(Dashboard(Session(feed, clock=lambda: NOW)), terminal_size=size, run_before=arrange)
+
+
+def test_a_slower_build_is_marked_in_words():
+    build = {"reason": None, "slower": True, "prefill_speed": 250.0, "prefill_ratio": 0.7}
+    build |= {"decode_speed": None, "decode_ratio": None}
+    assert builds_wording.speed(build, "prefill") == ("▼ 250.0", "warn")
+    assert builds_wording.speed(build, "decode")[0] == "n/a"
+    assert builds_wording.change(build, "prefill")[0] == "-30%"
+    assert builds_wording.concern(build) == "prefill is 30% slower than the build before"
+
+
+def test_waiting_commits_follow_the_pin():
+    def left(pin):
+        return builds_wording.still_waiting(WAITING, COMMIT, pin)
+
+    assert [left(COMMIT), left(BUILDS[0][0]), left(WAITING[0]["commit"])] == [WAITING, WAITING[:1], []]
+    assert left(BUILDS[2][0]) is None
+
+
+def test_guard_rails_outages_and_hostile_text_leave_the_cursor_alone(feed):
+    reason = "The checkout has [/changes]:\n" + "\n".join(f" M \x1b[2Jfile{n}" for n in range(20))
+
+    async def scenario(pilot, view):
+        await sees(pilot, "No guard rail", "Speed up [bold]long[/]")
+        await pilot.press("j")
+        feed.push(Report(status(pin={"mode": "frozen", "reason": reason}, daemon={"activity": "[b]cc"}), []))
+        await sees(pilot, "frozen", "▲ The checkout has [/changes]:", "has the rest", "▸ [b]cc", "Press c")
+        assert "\x1b" not in screen(pilot.app)
+        feed.push(Outage("The daemon went away.", ""))
+        await sees(pilot, "No daemon", "ds4ctl up")
+        assert view.builds.current["commit"] == COMMIT
+        await pilot.press("enter")
+        await sees(pilot, COMMIT, "Build id")
+
+    on_builds(feed, scenario, size=(100, 24))
+
+
+def test_output_follows_its_end_until_the_operator_moves_up(feed):
+    async def scenario(pilot, view):
+        for number in range(100):
+            view.output.add(f"[line {number}] \x1b[31mred")
+        await sees(pilot, "[line 99] red")
+        view.output.action_move(-5)
+        view.output.add("newest")
+        await eventually(pilot, lambda: len(view.output.rows) == 101, "the line")
+        assert view.output.current[1] == "[line 94] red" and "newest" not in screen(pilot.app)
+
+    on_builds(feed, scenario, size=(200, 60))
+
+
+def test_readonly_can_only_check_and_an_empty_home_says_what_to_do():
+    async def scenario(pilot, view):
+        await sees(pilot, "Waiting for the daemon", "Reading the builds")
+        view.session.feed.push(Outage("No daemon.", ""))
+        await sees(pilot, "Nothing is built yet")
+        assert offered(pilot) == {"c"}
+
+    on_builds(CannedFeed(), scenario, readonly=True)
+
+
+def test_another_server_shows_what_its_log_tells(tmp_path):
+    (log := tmp_path / "server.log").write_bytes(capture_log("may-mixed"))
+
+    async def scenario(pilot, view):
+        await sees(pilot, "does not run this server", "tokens a second (median)", "ds4ctl init")
+        assert not offered(pilot)
+
+    on_builds(OnlookerFeed.checked(None, log), scenario)
+    on_builds(OnlookerFeed.checked(tmp_path, None), lambda pilot, _: sees(pilot, "Add --log FILE"))
+
+
+def test_check_pin_update_and_roll_back_on_a_real_daemon(node):
+    node.up()
+    node.ask()
+    second, third = add_commit(node.repo, "Second [/x]"), add_commit(node.repo, "Third")
+
+    async def scenario(pilot, view):
+        await sees(pilot, "● current", "Press c")
+        assert view.builds.current["prefill_speed"]
+        assert not git(node.home.checkout, "for-each-ref", "--format=%(objectname)").count(third)
+        await pilot.press("c")
+        await sees(pilot, "2 commits waiting", "Second [/x]", "Third")
+        assert git(node.home.checkout, "for-each-ref", "--format=%(objectname)").count(third)
+        await pilot.press("tab", "j")
+        await agree(pilot, "p", f"Pin {second[:10]}")
+        await ended(pilot)
+        await sees(pilot, "✓ Done", "1 commit waiting", "✓ verified")
+        assert node.pin == second
+        await agree(pilot, "u", "newest upstream commit")
+        await pilot.press("3")
+        await to_thread(until, lambda: node.pin == third)
+        await pilot.press("5")
+        await sees(pilot, "(Third) is serving", "up to date")
+        await ended(pilot)
+        await pilot.press("b")
+        await sees(pilot, "previous build?")
+        await pilot.press("n")
+        assert "u" in offered(pilot)
+        await agree(pilot, "b", "previous build?")
+        await ended(pilot)
+        assert node.pin == node.server()["commit"] == second
+
+    on_builds(DaemonFeed(node.home, "test"), scenario)
+
+
+def test_an_update_can_be_cancelled_and_a_refusal_or_a_failed_fetch_is_shown(node):
+    pid = node.up()["pid"]
+    add_commit(node.repo, "Second")
+    node.set_faults("hold")
+    reply = node.ask_in_background()
+
+    async def scenario(pilot, view):
+        await sees(pilot, "● current")
+        await agree(pilot, "u", "newest upstream commit")
+        await sees(pilot, "Pending until the server is idle", "Waiting for a request of")
+        await pilot.press("x")
+        await sees(pilot, "Cancelled")
+        await eventually(pilot, lambda: not node.server()["pending"], "the daemon to let go")
+        assert (node.server()["pid"], node.pin) == (pid, node.first_commit)
+        (node.home.checkout / "notes.txt").write_text("mine")
+        await agree(pilot, "u", "newest upstream commit")
+        await sees(pilot, "Refused by a guard rail", "notes.txt")
+        node.repo.rename(node.folder / "moved")
+        await pilot.press("c")
+        await sees(pilot, "Failed, with exit code", "not checked")
+
+    on_builds(DaemonFeed(node.home, "test"), scenario, size=(160, 50))
+    node.set_faults()
+    reply.result()
