@@ -12,6 +12,7 @@ import sqlite_utils
 
 from ds4ctl.cache.events import Event
 from ds4ctl.cache.schema import migrations
+from ds4ctl.cache.timeline import Tally
 from ds4ctl.ds4.kv import CacheFile, Header
 
 KEPT_EVENTS = 1_000_000
@@ -83,6 +84,7 @@ class Database:
         events: Collection[Event],
         files: Mapping[str, CacheFile],
         changed: Collection[str] | None,
+        tally: Tally | None = None,
     ) -> None:
         """`changed` names the files to write or delete; None replaces them all."""
         write = self.db.conn.executemany
@@ -98,6 +100,8 @@ class Database:
             write(f"REPLACE INTO files VALUES ({','.join('?' * 19)})", map(_file_row, present))
             write("REPLACE INTO events VALUES (?, ?, ?, ?, ?, ?, ?)", map(_event_row, events))
             write(_NAME_STORE, _naming(events))
+            if tally:
+                tally.write(self.db.conn)
 
     def prune(self, now: float) -> bool:
         """Drop some of the history that is past its retention. True if there may be more."""

@@ -23,6 +23,7 @@ from ds4ctl.cache.kept import FATES
 from ds4ctl.cache.listing import summarize
 from ds4ctl.cache.mirror import Mirror
 from ds4ctl.cache.scope import Scope
+from ds4ctl.cache.timeline import Tally
 from ds4ctl.ds4 import records as r
 from ds4ctl.ds4.kv import CacheFile
 from ds4ctl.ds4.lines import Position, Tail
@@ -65,6 +66,7 @@ class Recorder:
         self.on_event: list[Callable[[Event], None]] = []
         self._unsaved: deque[Event] = deque(maxlen=_MOST_UNSAVED)
         self._news: list[Event] = []
+        self._tally = Tally()
         self._dirty = True
         self._save_after = self._prune_after = 0.0
         self._looked_at = -math.inf
@@ -134,6 +136,7 @@ class Recorder:
             usage.spares_fresh_files = rule == "guard" or scope.overdraft > 0
 
     def add(self, events: Iterable[Event]) -> None:
+        events = list(events)
         for event in events:
             self._last_id = event.id = self._last_id + 1
             event.time = round(event.time, 3)
@@ -144,6 +147,9 @@ class Recorder:
             self._dirty = True
             for listener in self.on_event:
                 listener(event)
+        # A notice about the database comes before there is a chronicle.
+        if any(event.kind != "notice" for event in events):
+            self._tally.note(events, self.chronicle.usage if self.mirror.directory else None)
 
     def changed_file(self, kind: str, file: CacheFile, **detail: object) -> None:
         """We have deleted or restored this file ourselves, so the log will not speak of it."""
@@ -211,6 +217,8 @@ class Recorder:
             if self.chronicle.supervised:
                 self.chronicle.usage.directory = str(self.mirror.directory)
             self.add(self.chronicle.usage.observe(time.time(), self.counted_bytes))
+            self._tally.note_level(time.time(), self.counted_bytes, self.chronicle.usage.budget)
+            self._dirty = self._dirty or bool(self._tally.seconds)
         return True
 
     @property
@@ -250,9 +258,9 @@ class Recorder:
         if self._tail:
             position, quote = asdict(self._tail.position), self._parser.quote and asdict(self._parser.quote)
             state["log"] = {"path": str(self._tail.path), "position": position, "quote": quote}
-        self.database.save(
-            state, self._unsaved, self.mirror.files, None if self._replace_files else self.mirror.changed
-        )
+        changed = None if self._replace_files else self.mirror.changed
+        self.database.save(state, self._unsaved, self.mirror.files, changed, self._tally)
+        self._tally.seconds.clear()
         self._unsaved.clear()
         self.mirror.changed.clear()
         self._dirty = self._replace_files = False
@@ -265,7 +273,7 @@ class Recorder:
             aside = set_aside(path)
             message = _DAMAGED.format(damage, aside) if damage else message
         self._open()
-        self._last_id, self._replace_files = last_id, True
+        self._last_id, self._replace_files, self._tally.last_level = last_id, True, None
         self._notice(message)
 
     def recent(self, limit: int) -> list[Event]:

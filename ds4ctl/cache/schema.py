@@ -33,3 +33,17 @@ def index_requests_by_build(db: Database) -> None:
     db.execute(
         "CREATE INDEX requests_by_build ON events (json_extract(detail, '$.build')) WHERE kind = 'request'"
     )
+
+
+@migrations()
+def create_timeline(db: Database) -> None:
+    db.execute(
+        """CREATE TABLE timeline (
+            step INTEGER, start INTEGER,
+            requests INTEGER, hits INTEGER, evictions INTEGER, deletions INTEGER, excursions INTEGER,
+            memory_tokens INTEGER, disk_tokens INTEGER, prefilled_tokens INTEGER, timed_tokens INTEGER,
+            prefill_seconds REAL, decoded_tokens INTEGER, decode_seconds REAL, load_seconds REAL,
+            seconds_lost REAL, peak INTEGER, level INTEGER, budget INTEGER,
+            PRIMARY KEY (step, start)
+        ) WITHOUT ROWID"""
+    )

@@ -12,7 +12,7 @@ from ds4ctl.tui.wording import ACCENT, MUTED, WARN, count, lines, state_word, wo
 
 class Header(Lines):
     def __init__(self, session: Session, views: Sequence[str]) -> None:
-        super().__init__(id="header")
+        super().__init__(id="header", classes="captioned" if session.caption else "")
         self._session = session
         self._tabs = {name: f" {number} {name} " for number, name in enumerate(views, 1)}
 
@@ -21,7 +21,10 @@ class Header(Lines):
             words(label, f"bold reverse {ACCENT}" if name == view else MUTED)
             for name, label in self._tabs.items()
         ]
-        self.show(lines(self._health(), Content().join(tabs) + words(f"  /{filter}" * bool(filter), WARN)))
+        rows = [self._health(), Content().join(tabs) + words(f"  /{filter}" * bool(filter), WARN)]
+        if self._session.caption:
+            rows.append(words(f" {self._session.caption()}", f"bold {WARN}"))
+        self.show(lines(*rows))
 
     def _health(self) -> Content:
         session, status = self._session, self._session.status

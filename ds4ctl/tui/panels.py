@@ -7,38 +7,25 @@ from textual.widget import Widget
 from textual.widgets import Digits
 
 from ds4ctl.tui import wording
-from ds4ctl.tui.feed import Json
 
 
 class Lines(Widget):
     def __init__(self, title: str | None = None, *, id: str | None = None, classes: str = "") -> None:
         super().__init__(id=id, classes=classes, markup=False)
         self.border_title = title
-        self._lines = Content()
+        self._lines, self._footnote = Content(), ""
 
     def show(self, lines: Content, resize: bool = False) -> None:
         if not lines.is_same(self._lines):
             self._lines = lines
             self.refresh(layout=resize)
 
+    def footnote(self, text: str) -> None:
+        if text != self._footnote:
+            self._footnote, self.border_subtitle = text, wording.words(text)
+
     def render(self) -> Content:
         return self._lines
-
-
-class BudgetGauge(Widget):
-    BORDER_TITLE = "Disk cache"
-    _cache: Json | None = None
-
-    def show(self, cache: Json) -> None:
-        if cache != self._cache:
-            self._cache = cache
-            self.border_subtitle = wording.cache_contents(cache)
-            self.refresh()
-
-    def render(self) -> Content:
-        if self._cache is None:
-            return wording.words("n/a", "bold")
-        return wording.gauge(self._cache, self.size.width)
 
 
 class Tile(Vertical):
@@ -53,6 +40,10 @@ class Tile(Vertical):
 
     def compose(self) -> ComposeResult:
         yield from (self._digits, self._value, self._remark)
+
+    def retitle(self, title: str) -> None:
+        if title != self.border_title:
+            self.border_title = title
 
     def show(self, figure: wording.Figure) -> None:
         self.set_class(not figure.value[0].isdigit(), "wordy")

@@ -14,6 +14,8 @@ class Session:
     simulated: bool = False
     readonly: bool = False
     clock: Callable[[], float] = time.time
+    caption: Callable[[], str] | None = None
+    """A line under the tabs, for the demo's story."""
     status: Json | None = None
     """None until the first report. During an outage it is the last one seen."""
     outage: Outage | None = None

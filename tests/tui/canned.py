@@ -61,6 +61,29 @@ PREFILL = {
     "source": "disk",
     "prefill_speed": 312.4,
     "decode_speed": None,
+    "output_tokens": None,
+    "updated_at": NOW - 3,
+}
+HOST = {
+    "memory_total_bytes": 128 * GIB,
+    "memory_available_bytes": 21 * GIB,
+    "disk": {"total_bytes": 1858 * GIB, "free_bytes": 612 * GIB},
+    "gpus": [
+        {
+            "busy_percent": 87,
+            "memory_used_bytes": 92 * GIB,
+            "memory_total_bytes": None,
+            "temperature_celsius": 71,
+            "power_watts": None,
+        }
+    ],
+}
+FINDING = {
+    "id": "evicted-before-use",
+    "summary": "12 checkpoints were evicted just before they were needed.",
+    "evidence": [],
+    "seconds_lost": 310,
+    "remedy": 'Set cache.policy = "lineage".',
 }
 
 

@@ -1,73 +1,257 @@
 """The node at a glance."""
 
+from typing import ClassVar
+
 from textual.app import ComposeResult
-from textual.containers import Horizontal, VerticalScroll
+from textual.binding import Binding, BindingType
+from textual.containers import Container, Horizontal, VerticalScroll
 from textual.content import Content
 
-from ds4ctl.tui import wording
+from ds4ctl.cache.timeline import Timeline
+from ds4ctl.errors import Failed
+from ds4ctl.tui import vitals
+from ds4ctl.tui.charts import CacheChart, HitChart, SpeedChart, TokenChart
 from ds4ctl.tui.event_list import EventList
 from ds4ctl.tui.feed import Json
-from ds4ctl.tui.panels import BudgetGauge, Lines, Tile
+from ds4ctl.tui.panels import Lines, Tile
+from ds4ctl.tui.plot import short_duration
 from ds4ctl.tui.session import Session
 from ds4ctl.tui.view import View
+from ds4ctl.tui.wording import GOOD, no_events_hint, state_word, words
 
-_TILES = {"hit-rate": "Hit rate", "hits": "Hits", "evictions": "Evictions", "excursions": "Excursions"}
+_SPANS = (300, 900, 3600, 6 * 3600, 86400, 7 * 86400)
+_FIRST_SPAN = 3600
+# The demo's whole story takes about a minute.
+_DEMO_SPAN = 120
+_TILES = {
+    "hit-rate": "Hit rate",
+    "hits": "Hits",
+    "evictions": "Evictions",
+    "excursions": "Excursions",
+    "saved": "Time saved",
+    "speed": "Prefill t/s",
+}
+_LEAST = {"two-across": (120, 0), "events": (0, 28), "two-down": (0, 44)}
+"""The width and height that each layout takes."""
 
 
 class OverviewView(View):
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("r", "next_range", "Range", tooltip="From 5 minutes to 7 days"),
+        Binding("plus,equals_sign", "zoom(-1)", "Shorter range", show=False),
+        Binding("minus", "zoom(1)", "Longer range", show=False),
+        Binding("c", "next_chart", "Chart", tooltip="Cache, tokens, hits and evictions, speeds"),
+        Binding("f", "findings", "Findings", tooltip="All that needs attention; ds4ctl doctor"),
+    ]
+    DEFAULT_CSS = """
+    OverviewView {
+        #node { height: 4; }
+        #server { width: 1fr; height: 100%; }
+        #machine { width: 1fr; height: 100%; display: none; }
+        #figures { height: 4; }
+        #hit-rate, #hits, #saved { color: $success; }
+        #evictions { color: $warning; }
+        #excursions, #speed { color: $primary; display: none; }
+        #hits { min-width: 24; }
+        #saved { min-width: 21; }
+        #charts { layout: grid; grid-size: 1; height: 2fr; }
+        #lower { height: auto; }
+        #attention { height: auto; max-height: 5; }
+        Tile Digits { display: none; text-align: center; }
+        EventList { display: none; }
+
+        &.failing #attention { max-height: 8; }
+        &.events #node, &.two-across #node { height: 5; }
+        &.events #lower { height: 1fr; min-height: 8; }
+        &.events EventList { display: block; }
+        &.two-across #machine, &.two-across #excursions, &.two-across #speed { display: block; }
+        &.two-across #charts { grid-size: 2; }
+        &.two-down #charts { height: 3fr; }
+        &.two-across.events #lower { layout: horizontal; }
+        &.two-across.events #attention { width: 1fr; height: 100%; max-height: 100%; }
+        &.two-across.events EventList { width: 1fr; }
+        &.two-across.two-down #figures { height: 6; }
+        &.two-across.two-down Tile Digits { display: block; }
+        &.two-across.two-down Tile .value { display: none; }
+        &.two-across.two-down Tile.wordy Digits { display: none; }
+        &.two-across.two-down Tile.wordy .value { display: block; height: 3; content-align: center middle; }
+        &.stale #machine, &.stale Chart, &.stale Tile Lines, &.stale Tile Digits { text-opacity: 60%; }
+    }
+    """
+
     def __init__(self, session: Session) -> None:
         super().__init__(session)
-        self._clock = clock = session.clock
-        self._status: Json | None = None
-        self._connected = False
+        self._spans = (_DEMO_SPAN, *_SPANS) if session.simulated else _SPANS
+        self._span = _DEMO_SPAN if session.simulated else _FIRST_SPAN
+        self._timeline = Timeline(1)
+        self._instead = "Waiting for the daemon."
+        self._loaded: object = None
+        self._loading = False
+        self._figured: object = None
+        self._listed: object = None
+        self._first_chart = 0
         self._server = Lines("Server", id="server", classes="panel")
-        self._pin = Lines("Pin", id="pin", classes="panel")
-        self._gauge = BudgetGauge(classes="panel")
+        self._machine = Lines("Machine", id="machine", classes="panel")
         self._tiles = {name: Tile(title, name) for name, title in _TILES.items()}
+        self._charts = (CacheChart(), TokenChart(), HitChart(), SpeedChart())
         self._notices = Lines()
         self._attention = VerticalScroll(self._notices, id="attention", classes="panel")
-        self._attention.border_title = "Needs attention"
-        self._events = EventList(clock)
+        self._events = EventList(session.clock)
+        self._fit(*self.app.size)
 
     def compose(self) -> ComposeResult:
-        yield Horizontal(self._server, self._pin, id="node")
-        yield self._gauge
+        yield Horizontal(self._server, self._machine, id="node")
         yield Horizontal(*self._tiles.values(), id="figures")
-        yield self._attention
-        yield self._events
+        yield Container(*self._charts, id="charts")
+        yield Container(self._events, self._attention, id="lower")
 
-    def on_mount(self) -> None:
-        self._server.show(wording.state_word("connecting"))
-        self._pin.show(wording.words("n/a", "bold"))
-        self._show_notices(Content())
+    def on_resize(self) -> None:
+        self._fit(*self.app.size)
+        self.call_after_refresh(self.catch_up)
+
+    def _fit(self, width: int, height: int) -> None:
+        for name, (least_width, least_height) in _LEAST.items():
+            self.set_class(width >= least_width and height >= least_height, name)
+        self._choose_charts()
+
+    @property
+    def _room_for_charts(self) -> int:
+        return (1 + self.has_class("two-across")) * (1 + self.has_class("two-down"))
+
+    def _choose_charts(self) -> None:
+        room = self._room_for_charts
+        for at, chart in enumerate(self._charts):
+            chart.display = at // room == self._first_chart // room
+
+    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool | None:
+        return action != "next_chart" or self._room_for_charts < len(self._charts)
+
+    def action_next_chart(self) -> None:
+        self._first_chart = (self._first_chart + self._room_for_charts) % len(self._charts)
+        self._choose_charts()
+        self.call_after_refresh(self.tick)
+
+    def action_next_range(self) -> None:
+        self._span = self._spans[(self._spans.index(self._span) + 1) % len(self._spans)]
+        self._load_if_stale()
+
+    def action_zoom(self, step: int) -> None:
+        self._span = self._spans[min(max(self._spans.index(self._span) + step, 0), len(self._spans) - 1)]
+        self._load_if_stale()
+
+    def action_findings(self) -> None:
+        from ds4ctl.tui.dialogs import Details
+
+        self.app.push_screen(Details("Needs attention", self._to_act_on() or self._all_clear()))
+
+    def catch_up(self) -> None:
+        session = self.session
+        self.set_class(not session.connected, "stale")
+        self._show_server()
+        self._show_notices()
+        if session.outage or not session.status:
+            self._events.say_when_empty("Events appear here once the daemon answers.")
+        else:
+            self._events.say_when_empty(no_events_hint(session.status))
+        if self._news != self._listed:
+            self._listed = self._news
+            self._events.add(list(session.events), replace=True)
+        # From then on the charts and figures go by the tick, so that heavy traffic costs no more to draw.
+        if self._loaded is None or self._figured is None:
+            self.tick()
 
     def tick(self) -> None:
         self._show_server()
+        if not self._load_if_stale():
+            self._show_history()
 
-    def catch_up(self) -> None:
-        self._connected = self.session.connected
-        self.set_class(not self._connected, "stale")
-        if news := self.session.outage:
-            self._server.show(wording.disconnected_lines(self._status))
-            self._show_notices(wording.outage_notice(news))
-            self._events.say_when_empty("Events appear here once the daemon answers.")
-            return
-        status = self._status = self.session.status
-        if not status:
-            return
-        self._show_server()
-        self._pin.show(wording.pin_lines(status))
-        self._gauge.show(status["cache"])
-        for name, figure in wording.figures(status).items():
-            self._tiles[name].show(figure)
-        self._show_notices(wording.notices(status))
-        self._events.say_when_empty(wording.no_events_hint(status))
-        self._events.add(list(self.session.events), replace=True)
+    def leave(self) -> None:
+        self._figured = None
+
+    @property
+    def _news(self) -> object:
+        events = self.session.events
+        return self.session.connections, len(events), events[-1]["id"] if events else None
+
+    def _load_if_stale(self) -> bool:
+        status = self.session.status
+        wanted = (self._span, self._news, status and status["cache"])
+        if not status or wanted == self._loaded or self._loading:
+            return self._loading
+        self._loaded, self._loading = wanted, True
+        self.run_worker(self._load())
+        return True
+
+    async def _load(self) -> None:
+        now, span = self.session.clock(), self._span
+        try:
+            self._timeline = await self.session.feed.read(lambda history: history.timeline(now, span))
+            self._instead = ""
+        except Failed as error:
+            self._timeline, self._instead = Timeline(1), f"{error.message} {error.hint}"
+        self._loading = False
+        if span == self._span:
+            self._show_history()
+        else:
+            self._load_if_stale()
+
+    def _show_history(self) -> None:
+        status, now = self.session.status, self.session.clock()
+        for chart in self._charts:
+            if isinstance(chart, CacheChart):
+                chart.cache = status and status["cache"]
+            instead = _missing(status, isinstance(chart, CacheChart)) if status else ""
+            chart.show(self._timeline, now, self._span, instead or self._instead)
+        # An idle screen adds the range up again only as often as a chart would move.
+        source = status and (self._timeline, self._span, now // (self._span / 60), status["totals"])
+        if status and source != self._figured:
+            self._figured = source
+            for name, figure in vitals.figures(status, self._timeline, now - self._span).items():
+                self._tiles[name].show(figure)
+            self._tiles["saved"].retitle(f"Est. saved, {short_duration(self._span)}")
+            self._tiles["speed"].retitle(f"Prefill t/s, {short_duration(self._span)}")
 
     def _show_server(self) -> None:
-        if self._status and self._connected:
-            self._server.show(wording.server_lines(self._status, self._clock()))
+        status, now = self.session.status, self.session.clock()
+        host = status.get("host") if status else None
+        if self.session.outage:
+            self._server.show(vitals.disconnected_lines(status))
+        elif status:
+            width, usual = self._server.size.width, self._timeline.prefill_speed
+            self._server.show(vitals.server_lines(status, now, width, usual))
+        else:
+            self._server.show(state_word("connecting"))
+        if self.has_class("two-across"):
+            self._server.footnote("")
+            self._machine.show(vitals.machine_lines(host, self._machine.size.width))
+        else:
+            self._server.footnote(vitals.machine_in_brief(host))
 
-    def _show_notices(self, notices: Content) -> None:
-        self._notices.show(notices, resize=True)
-        self._attention.display = bool(notices)
+    def _to_act_on(self) -> Content:
+        if self.session.outage:
+            return vitals.outage_notice(self.session.outage)
+        return vitals.notices(self.session.status) if self.session.status else Content()
+
+    def _all_clear(self) -> Content:
+        status = self.session.status
+        if not status:
+            return words("Waiting for the daemon.")
+        if not status["daemon"]:
+            return words("`ds4ctl report LOG` lists the findings in a log.")
+        if not status["totals"]["requests"]:
+            return words(f"Nothing yet. Send a request to {status['server']['url']}.")
+        return words("✔ Nothing needs attention.", GOOD)
+
+    def _show_notices(self) -> None:
+        notices, status = self._to_act_on(), self.session.status
+        self._notices.show(notices or self._all_clear(), resize=True)
+        self._attention.set_class(bool(notices), "urgent")
+        self.set_class(bool(status and status["server"]["failure"]), "failing")
+        if self._attention.border_title != (title := "Needs attention" if notices else "Findings"):
+            self._attention.border_title = title
+
+
+def _missing(status: Json, of_cache: bool) -> str:
+    if of_cache and not status["cache"]["dir"]:
+        return "The server has no disk cache yet." if status["daemon"] else "Add --dir DIR to see this."
+    return "Add --log FILE to see this." if not of_cache and status["totals"] is None else ""

@@ -1,0 +1,213 @@
+"""The Overview's words: the server, its request, the machine, the figures, and what to act on."""
+
+from textual.content import Content
+
+from ds4ctl.cache.timeline import Timeline
+from ds4ctl.tui.feed import Json, Outage
+from ds4ctl.tui.wording import (
+    ACCENT,
+    BAD,
+    MUTED,
+    STATES,
+    WARN,
+    Figure,
+    brief,
+    count,
+    facts,
+    lines,
+    speed,
+    state_word,
+    words,
+)
+from ds4ctl.units import format_duration, format_share, format_size
+
+_SOURCES = {"live": "from memory", "disk": "from disk"}
+_SHORT_COMMIT = 10
+_NEARLY_FULL = 0.95
+
+
+def _age(seconds: float) -> str:
+    """Past the first minute it changes once a minute, so that an idle screen is rarely drawn."""
+    if seconds < 60:
+        return f"{max(int(seconds), 0)}s"
+    return f"{int(seconds // 60)}m" if seconds < 3600 else format_duration(seconds)
+
+
+def _bar(share: float, width: int, colour: str) -> Content:
+    filled = round(min(max(share, 0), 1) * width)
+    return words("■" * filled, colour) + words("·" * (width - filled), MUTED)
+
+
+def server_lines(status: Json, now: float, width: int, usual_speed: float | None) -> Content:
+    server = status["server"]
+    head = state_word(server["state"])
+    if server["since"] is not None:
+        head += words(f" for {_age(now - server['since'])}")
+    restarts = server["restarts"] and count(server["restarts"], "restart")
+    where = facts(server["url"], server["pid"] and f"pid {server['pid']}", server["reason"])
+    return lines(
+        head + words("   ") + _pin(status) + words(f" · {restarts}" if restarts else "", WARN),
+        _doing(status, now, width, usual_speed),
+        words(where, MUTED),
+    )
+
+
+def _pin(status: Json) -> Content:
+    pin, server = status["pin"], status["server"]
+    if pin is None:
+        return words(facts("not run by ds4ctl", server["reason"]), MUTED)
+    said = words(f"{pin['mode']} ", MUTED) + words((pin["commit"] or "none yet")[:_SHORT_COMMIT], "bold")
+    if server["commit"] not in (None, pin["commit"]):
+        said += words(f" ▲ runs {server['commit'][:_SHORT_COMMIT]}", WARN)
+    return said + words(f" · {server['backend']}" if server["backend"] else "", MUTED)
+
+
+def _doing(status: Json, now: float, width: int, usual_speed: float | None) -> Content:
+    requests, activity = status["requests"], status["daemon"] and status["daemon"]["activity"]
+    if not requests:
+        if activity:
+            return words(f"▸ {activity}", ACCENT)
+        return words("no request in flight" if status["totals"] else "", MUTED)
+    request = requests[0]
+    cached, prompt = request["cached_tokens"], request["prompt_tokens"]
+    source = f"{format_share(cached, prompt)} {_SOURCES[request['source']]}" if cached else "cold"
+    rest = (len(requests) > 1 and f"{len(requests) - 1} more", source)
+    if request["phase"] != "prefill":
+        made = request["output_tokens"] and f" {count(request['output_tokens'], 'token')}"
+        pace = request["decode_speed"] and speed(request["decode_speed"])
+        return words(f"▸ generating{made or ''}", ACCENT) + words(f" · {facts(pace, *rest, activity)}", MUTED)
+    new, done = prompt - cached, request["prefilled_tokens"]
+    pace = request["prefill_speed"] and speed(request["prefill_speed"])
+    return (
+        words("▸ prefill ", ACCENT)
+        + _bar(done / new if new else 1, max(min(width - 64, 40), 10), ACCENT)
+        + words(f" {done:,} of {new:,} · ")
+        + words(_eta(request, now, usual_speed), "bold")
+        + words(f" · {facts(*rest, pace, activity)}", MUTED)
+    )
+
+
+def _eta(request: Json, now: float, usual_speed: float | None) -> str:
+    """The server reports once a chunk, so the time since its last report is taken off."""
+    if not (pace := request["prefill_speed"] or usual_speed):
+        return "ETA n/a"
+    left = request["prompt_tokens"] - request["cached_tokens"] - request["prefilled_tokens"]
+    seconds = left / pace - max(now - request["updated_at"], 0)
+    if seconds < -max(left / pace, 5):
+        return "ETA passed"
+    return f"ETA {format_duration(seconds) if seconds >= 10 else f'{max(round(seconds), 1)}s'}"
+
+
+def disconnected_lines(last: Json | None) -> Content:
+    if not last:
+        return lines(state_word("disconnected"), words("no daemon has answered yet"))
+    seen = f"the server was last seen {last['server']['state']}, and the figures below are old"
+    return lines(state_word("disconnected"), words(seen))
+
+
+def _gpu_facts(gpu: Json) -> str:
+    used, total = gpu["memory_used_bytes"], gpu["memory_total_bytes"]
+    heat, power = gpu["temperature_celsius"], gpu["power_watts"]
+    return facts(
+        used is not None and format_size(used) + (f" of {format_size(total)}" if total else ""),
+        heat is not None and f"{heat:.0f}°C",
+        power is not None and f"{power:.0f} W",
+    )
+
+
+def _busiest(host: Json) -> Json | None:
+    gpus: list[Json] = host["gpus"] or []
+    return max(gpus, key=lambda gpu: gpu["busy_percent"] or 0, default=None)
+
+
+def machine_lines(host: Json | None, width: int) -> Content:
+    def meter(name: str, share: float | None, remark: str, warns: bool = True) -> Content:
+        label = words(f"{name:<7}", MUTED)
+        if share is None:
+            return label + words("n/a") + words(f"  {remark}", MUTED)
+        bar = _bar(share, max(min(width - 46, 24), 8), WARN if warns and share > _NEARLY_FULL else ACCENT)
+        return label + bar + words(f" {share:>4.0%}  ", "bold") + words(remark, MUTED)
+
+    def room(name: str, free: int | None, total: int | None) -> Content:
+        if free is None or not total:
+            return meter(name, None, "")
+        return meter(name, 1 - free / total, f"{format_size(free)} free")
+
+    if not host:
+        return lines(*(meter(name, None, "") for name in ("GPU", "Memory", "Disk")))
+    gpu, disk = _busiest(host), host["disk"] or {}
+    busy = gpu["busy_percent"] if gpu else None
+    return lines(
+        meter("GPU", None if busy is None else busy / 100, _gpu_facts(gpu) if gpu else "", warns=False),
+        room("Memory", host["memory_available_bytes"], host["memory_total_bytes"]),
+        room("Disk", disk.get("free_bytes"), disk.get("total_bytes")),
+    )
+
+
+def machine_in_brief(host: Json | None) -> str:
+    if not host:
+        return ""
+    busy = gpu["busy_percent"] if (gpu := _busiest(host)) else None
+    free = format_size(host["memory_available_bytes"])
+    return f"GPU {'n/a' if busy is None else f'{busy:.0f}%'} · free memory {free}"
+
+
+def figures(status: Json, timeline: Timeline, since: float) -> dict[str, Figure]:
+    totals, cache = status["totals"], status["cache"]
+    if totals is None:
+        names = ("hit-rate", "hits", "evictions", "excursions", "saved", "speed")
+        return dict.fromkeys(names, Figure("n/a", "needs --log"))
+    live, disk, lately = totals["live_hits"], totals["disk_hits"], timeline.total(since)
+    saved, prefill = timeline.seconds_saved(lately), lately.prefill_speed
+    return {
+        "hit-rate": Figure(
+            format_share(totals["cached_tokens"], totals["prompt_tokens"]),
+            f"of {brief(totals['prompt_tokens'])} tokens",
+        ),
+        "hits": Figure(f"{live + disk:,}", f"{brief(live)} memory, {brief(disk)} disk"),
+        "evictions": Figure(f"{totals['evictions']:,}", f"of {brief(totals['stores'])} stores"),
+        "excursions": Figure(
+            f"{cache['excursions']:,}", "▲ over now" if cache["excursion"] else "times over"
+        ),
+        "saved": Figure("n/a", "no speed known yet")
+        if saved is None
+        else Figure(format_duration(saved), f"and {format_duration(lately.seconds_lost)} lost"),
+        "speed": Figure(f"{prefill:,.0f}" if prefill else "n/a", f"decode {speed(lately.decode_speed)}"),
+    }
+
+
+def _notice(glyph: str, colour: str, message: str, hint: str | None = None) -> list[Content]:
+    first, *rest = message.splitlines() or [""]
+    return [
+        words(f"{glyph} {first}", f"bold {colour}"),
+        *map(words, rest),
+        *([words(f"→ {hint}")] if hint else []),
+    ]
+
+
+def outage_notice(outage: Outage) -> Content:
+    hint = f"{outage.hint} This screen connects by itself.".strip()
+    return lines(*_notice("✖", BAD, outage.message, hint))
+
+
+def notices(status: Json) -> Content:
+    """Whatever the operator should act on, each with its next step. Empty if all is well."""
+    server, found = status["server"], []
+    state, failure = server["state"], server["failure"]
+    if state in ("failed", "backoff"):
+        hint = (failure and failure["hint"]) or "`ds4ctl logs` has the rest; `ds4ctl start` tries again."
+        found += _notice(*STATES[state], server["reason"], hint)
+    elif state == "stopped" and status["daemon"] and not status["daemon"]["activity"]:
+        found += _notice("○", WARN, "The server is stopped.", "Start it with `ds4ctl start`.")
+    if server["pending"]:
+        waiting = f"Pending until the server is idle: {', '.join(server['pending'])}."
+        found += _notice("▲", WARN, waiting, "`ds4ctl restart` applies it now.")
+    for warning in filter(None, (status["pin"] and status["pin"]["reason"], *status["warnings"])):
+        found += _notice("▲", WARN, warning)
+    # After the next steps, and only its end: they must not be pushed out of sight.
+    found += [words(f"│ {line}", MUTED) for line in (failure["log"][-3:] if failure else ())]
+    for finding in status.get("findings") or ():
+        lost = finding["seconds_lost"]
+        cost = f" About {format_duration(lost)} lost." if lost else ""
+        found += _notice("▲", WARN, finding["summary"] + cost, finding["remedy"])
+    return lines(*found)
