@@ -43,6 +43,8 @@ class Chronicle:
     """Names the files of lines that name none. With no directory, those stay unnamed."""
     supervised: bool = False
     """Whether the budget and the server's habits are known beforehand, rather than read from the log."""
+    may_have_gaps: bool = False
+    """Whether this may be a paste, in which a request can lack its `prompt start`. Totals leave those out."""
     _sizes: dict[int | None, int] = field(default_factory=dict)
     """Size by token count, for a hit on a file that no scan saw."""
     _last_error: str = ""
@@ -56,7 +58,11 @@ class Chronicle:
                 if isinstance(record, r.PromptStart):
                     events += self._start_request(record)
                 else:
-                    if isinstance(record, r.PromptDone) and self._start_was_left_out(record):
+                    if (
+                        self.may_have_gaps
+                        and isinstance(record, r.PromptDone)
+                        and self._start_was_left_out(record)
+                    ):
                         start = r.PromptStart(record.time, "", record.cached, record.prompt)
                         events += map(_request_event, self.requests.start(start))
                     if request := self.requests.advance(record):

@@ -82,7 +82,7 @@ def report(log: str, markdown: bool, as_json: bool) -> None:
 
 def _read(source: io.BufferedReader) -> _Report:
     written = os.fstat(source.fileno()).st_mtime if source.seekable() else time.time()
-    parser, chronicle, examiner = LogParser(written), Chronicle(), Examiner()
+    parser, chronicle, examiner = LogParser(written), Chronicle(may_have_gaps=True), Examiner()
     records, device = parser.parse(read_lines(source)), None
     kinds: Counter[type] = Counter()
     while batch := list(islice(records, _BATCH)):

@@ -28,6 +28,7 @@ class Stored:
 @dataclass(slots=True)
 class Loss:
     event: Event
+    tokens: int
     stored: Stored | None
     is_young: bool = False
 
@@ -73,10 +74,10 @@ class Checkpoints:
             return
         twins = self._on_disk.pop(tokens, None) or deque(maxlen=_MOST_TWINS)
         if event.detail["reason"] == "cold" and (event.file or not twins):
-            for loss in self._losses:
+            for loss in [loss for loss in self._losses if loss.tokens == tokens]:
                 # Lengths that are cut to the alignment are shared by unrelated prompts.
                 is_telling = loss.is_young or tokens % 512 or (event.file and loss.event.file)
-                if loss.event.tokens == tokens and is_telling and _may_be_same(event, loss.event):
+                if is_telling and _may_be_same(event, loss.event):
                     self._rebuilt.append((event, loss))
         twins.append(Stored(event, self._stores, self.conversation))
         self._on_disk[tokens] = twins
@@ -89,7 +90,7 @@ class Checkpoints:
         twins = self._on_disk.get(tokens) or deque()
         # Of files that look alike, the server evicts the oldest.
         stored = next((twin for twin in twins if _may_be_same(twin.event, event)), None)
-        loss = Loss(event, stored)
+        loss = Loss(event, tokens, stored)
         if stored:
             twins.remove(stored)
             age, later_stores = event.time - stored.event.time, self._stores - stored.number
@@ -107,27 +108,24 @@ class Checkpoints:
     def needed_by(self, reading: Reading, missed_at: float) -> Loss | None:
         """The longest checkpoint that would have served this turn, had it not just been removed."""
         turn = reading.turn
-        needed = [
+        rebuilt = [
             loss for event, loss in self._rebuilt if event.time >= turn.time and reading.what != "rewrite"
         ]
         self._rebuilt.clear()
         own_length = reading.known if reading.what == "return" else None
         if reading.resembles and turn.prompt < reading.resembles * 1.1:
             own_length = reading.resembles
-        for loss in self._losses:
+        least, common = turn.cached + LEAST_LOSS, turn.common or 0
+        candidates = [(loss, True) for loss in rebuilt]
+        if max(own_length or 0, common) >= least:
+            candidates += [(loss, loss.tokens == own_length) for loss in self._losses if loss.tokens >= least]
+        best = None
+        for loss, is_needed in candidates:
             event, stored = loss.event, loss.stored
-            if not 0 <= turn.time - event.time < _NEEDED_WITHIN_SECONDS:
-                continue
-            if event.tokens == own_length:
-                needed.append(loss)
-            elif (event.tokens or 0) <= (turn.common or 0):
+            if not is_needed and loss.tokens <= common:
                 is_ours = stored.conversation == self.conversation if stored else event.time >= missed_at
-                if is_ours or event.kind == "consumed":
-                    needed.append(loss)
-        useful = [
-            loss
-            for loss in needed
-            if turn.cached + LEAST_LOSS <= (loss.event.tokens or 0) <= turn.prompt
-            and 0 <= turn.time - loss.event.time < _NEEDED_WITHIN_SECONDS
-        ]
-        return max(useful, key=lambda loss: loss.event.tokens or 0, default=None)
+                is_needed = is_ours or event.kind == "consumed"
+            is_recent = 0 <= turn.time - event.time < _NEEDED_WITHIN_SECONDS
+            if is_needed and is_recent and least <= loss.tokens <= turn.prompt:
+                best, least = loss, loss.tokens
+        return best

@@ -232,6 +232,7 @@ class Examiner:
         turn = Turn(started, prompt, cached, live, request["common_tokens"], done, speed)
         turn.reached += request["output_tokens"] or 0
         turn.was_cut = request["outcome"] in ("aborted", "unfinished", "error")
+        turn.was_hung_up_on = request["outcome"] == "aborted" and not failure
         turn.has_failed = failure is not None
         if miss or prompt - cached >= LEAST_LOSS:
             took = request["prefill_seconds"]
@@ -282,7 +283,7 @@ class Examiner:
         if turn.has_failed:
             return {}
         if lost := self._checkpoints.needed_by(reading, miss.event.time if miss else turn.time):
-            tokens, kind = (lost.event.tokens or 0) - turn.cached, lost.event.kind
+            tokens, kind = lost.tokens - turn.cached, lost.event.kind
             name = "cold-limit" if kind == "consumed" else "early-eviction"
             charges[name] = self._charge(name, turn, tokens, kind, lost.lines)
             loss -= tokens
@@ -303,7 +304,7 @@ class Examiner:
         turn = reading.turn
         if miss and miss.trouble:
             return miss.trouble
-        if reading.what == "rewrite":
+        if reading.what == "rewrite" and not by_cold_limit:
             return "history-rewritten"
         if reading.what == "repeat":
             # A cold checkpoint would have spared the retry, but a very long prompt is not a first one.
@@ -323,8 +324,11 @@ class Examiner:
         """Notes a first prompt over the limit. Returns what this turn lost for want of such a checkpoint."""
         turn, setup, first = reading.turn, self.setup, self._too_long
         limit = _DEFAULT_COLD_MAX if setup.cold_max is None else setup.cold_max
-        if turn.prompt <= max(limit, TINY_PROMPT) or setup.has_cache is False or reading.what == "rewrite":
+        if turn.prompt <= max(limit, TINY_PROMPT) or setup.has_cache is False:
             return 0
+        if reading.what == "rewrite":
+            is_second = first and reading.earlier is first and (turn.common or 0) >= 0.9 * first.prompt
+            return reading.loss if is_second else 0
         if self._cold_stored_at >= turn.time or (reading.what == "return" and turn.cached):
             return 0
         is_like_first = first is not None and abs(turn.prompt - first.prompt) <= first.prompt / 10

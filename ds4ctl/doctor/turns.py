@@ -16,6 +16,7 @@ _SLACK = 16
 # Any two prompts share the chat template's opening.
 _TEMPLATE_TOKENS = 4
 _SHARED_OPENING = 256
+_ALIGNMENT = 2048
 _RETRY_SECONDS = 3600
 
 
@@ -34,8 +35,10 @@ class Turn:
     is_shown: bool = True
     """False if the log does not say how much was cached."""
     was_cut: bool = False
+    was_hung_up_on: bool = False
     has_failed: bool = False
-    over_cold_limit: bool = False
+    shrank: bool = False
+    """Whether it is shorter than the prompt that it displaced."""
     lines: list[Line] = field(default_factory=list)
 
 
@@ -62,6 +65,9 @@ class Conversations:
         """Turns that pushed a conversation of length `live` out of memory."""
         self._suspects: list[Reading] = []
         """Sizes can agree by chance, so these count only if the pattern goes on."""
+        self._needed = 0
+        self._were_chance: deque[bool] = deque(maxlen=12)
+        """Of the last such patterns. The more came to nothing, the longer the next has to be."""
 
     def read(self, turn: Turn) -> list[Reading]:
         """The reading of this turn, after those of earlier turns that it confirms."""
@@ -79,9 +85,14 @@ class Conversations:
 
     def unrefuted(self) -> list[Reading]:
         """For the end of an excerpt, which is too short for a pattern to show."""
-        suspects, self._suspects = self._suspects, []
+        suspects = self._suspects if len(self._suspects) <= self._needed else []
+        self._suspects = []
         return [
-            each for each in suspects if each.what == "rewrite" and (each.turn.common or 0) > _TEMPLATE_TOKENS
+            each
+            for each in suspects
+            if each.what == "rewrite"
+            and (each.turn.common or 0) > _TEMPLATE_TOKENS
+            and each.turn.prompt >= each.known
         ]
 
     def _read(self, turn: Turn, last: Turn | None) -> list[Reading]:
@@ -97,7 +108,11 @@ class Conversations:
         before = self._owner(live)
         growth = (prompt - live) / max(live, 1)
         grew = prompt >= before.prompt if before else growth > -0.1
-        only_opening = self._is_shared_opening(common)
+        turn.shrank = not grew
+        # A checkpoint that ends just where two prompts part is that of their system prompt.
+        only_opening = self._is_shared_opening(common) or (
+            turn.cached % _ALIGNMENT != 0 and abs(turn.cached - common) <= _SLACK < live - common
+        )
         rewrite = Reading(turn, "rewrite", live, self._form(turn, before), before)
         if not only_opening and (
             (common >= live / 2 and (grew or common >= live * 0.8))
@@ -108,21 +123,25 @@ class Conversations:
         if back and not (grew and back.known <= live):
             # After a side request, a close fit can mean little else. Between equals, it may be chance.
             since = takewhile(lambda each: each is not back.earlier, reversed(self._turns))
-            if live < back.known / 2 and all(each.prompt < back.known / 2 for each in since):
+            if live < back.known / 3 and all(each.prompt < back.known / 3 for each in since):
                 return self._confirm(back, 0 if prompt < back.known * 1.1 else 1)
             return self._confirm(back, 1 if common >= _SHARED_OPENING else 2)
         if grew and growth < 0.35 and live >= TINY_PROMPT:
-            if common <= _TEMPLATE_TOKENS:
+            if common <= _TEMPLATE_TOKENS or only_opening:
                 return self._confirm(rewrite, 2)
-            is_close = growth < 0.05 and live >= 4 * TINY_PROMPT and not only_opening
-            return self._confirm(rewrite, 0 if is_close else 1)
-        self._suspects.clear()
+            return self._confirm(rewrite, 0 if growth < 0.05 and live >= 4 * TINY_PROMPT else 1)
+        self._drop_suspects()
         return [Reading(turn, "new", common)]
 
     def _repeat(self, turn: Turn) -> Reading | None:
         earlier = next((each for each in reversed(self._turns) if each.prompt == turn.prompt), None)
         if turn.common is not None and turn.common >= turn.prompt - _SLACK:
             return Reading(turn, "repeat", turn.prompt, earlier=earlier)
+        last = self._turns[-1] if self._turns else None
+        agrees = turn.common is None or turn.common >= 0.98 * min(turn.prompt, turn.live or 0)
+        # A client that retries may add a word on the timeout.
+        if last and last.was_hung_up_on and agrees and abs(turn.prompt - last.prompt) <= last.prompt / 100:
+            return Reading(turn, "repeat", last.reached, earlier=last)
         if not earlier or not 0 <= turn.time - earlier.time < _RETRY_SECONDS:
             return None
         if turn.live is not None and not (earlier.was_cut and earlier.reached != turn.live):
@@ -168,17 +187,25 @@ class Conversations:
         recent = list(self._turns)[-4:]
         chain = self._suspects
         if not (chain and self._follows(chain[-1], reading, recent)):
-            chain.clear()
+            self._drop_suspects()
+            self._needed = needed + max(sum(self._were_chance) - 1, 0)
+        needed = self._needed
         chain.append(reading)
         if len(chain) <= needed:
-            resembles = reading.known if reading.what == "return" else None
+            was_just_displaced = reading.what == "return" and reading.earlier is recent[-1]
+            resembles = reading.known if was_just_displaced else None
             return [Reading(reading.turn, "new", reading.turn.common or 0, resembles=resembles)]
         confirmed = chain[:] if len(chain) == needed + 1 else [reading]
-        del chain[: -needed - 1]
+        del chain[: -needed - 2]
         for earlier in confirmed[:-1]:
             # What it shared with memory was accounted for when it was read as new.
             earlier.turn.cached = max(earlier.turn.cached, earlier.turn.common or 0)
         return confirmed
+
+    def _drop_suspects(self) -> None:
+        if self._suspects:
+            self._were_chance.append(len(self._suspects) <= self._needed)
+            self._suspects.clear()
 
     @staticmethod
     def _follows(suspect: Reading, reading: Reading, recent: list[Turn]) -> bool:
@@ -197,10 +224,10 @@ class Conversations:
 
     def _is_shared_opening(self, common: int) -> bool:
         """Whether conversations known to differ have parted at this point, as after a system prompt."""
-        return common >= _SHARED_OPENING and any(
-            each.common and abs(each.common - common) <= _SLACK and each.cached > each.common + _SLACK
-            for each in self._turns
-        )
+        alike = [each for each in self._turns if each.common and abs(each.common - common) <= _SLACK]
+        if common >= _SHARED_OPENING and any(each.cached > common + 2 * _SLACK for each in alike):
+            return True
+        return sum(each.shrank for each in alike) >= 2
 
     @staticmethod
     def _form(turn: Turn, before: Turn | None) -> str:

@@ -82,7 +82,9 @@ def _more_room(setup: Setup) -> str:
     now = f" from {format_size(setup.budget)}" if setup.budget else ""
     if setup.managed and doubled:
         return f'Raise the budget{now}: `ds4ctl config set cache.budget "{doubled // GIB} GiB"`.'
-    return f"Raise --kv-disk-space-mb{now}" + (f" to {doubled // MIB}." if doubled else ".")
+    if doubled:
+        return f"Raise the budget{now}: `--kv-disk-space-mb {doubled // MIB}`."
+    return "Double the budget, which is --kv-disk-space-mb."
 
 
 def remedy(name: str, tally: Tally, period: Period, setup: Setup) -> str:

@@ -33,7 +33,8 @@ _BANNER = re.compile(r"KV disk cache (.*?)(?: (\(budget=.*))?$")
 _LOAD_ERROR = re.compile(r"\.kv: (.*?)(?: load=\S* ms)?$")
 # The kernel's word on the server, the server's on the engine, and the engine's where a paste lost its `ds4:`.
 _ENGINES_WORD = re.compile(
-    r"failed to create \w+ session|(?:CUDA|ROCm|Metal) [^:]*failed[^:]*: "
+    r"failed to create \w+ session|(?:cuda|rocm|metal) prefill [a-z ]*failed"
+    r"|(?:CUDA|ROCm|Metal) [^:]*failed[^:]*: "
     r"|(?:\[ *[\d.]+\] )?(?:NVRM: Xid .*name=ds4|Out of memory: Killed process \d+ \(ds4)"
 )
 _LONGEST_BODY = 4096 + 512  # a path and the fields around it

@@ -4,13 +4,15 @@ import time
 
 import pytest
 
+from ds4ctl.cache.chronicle import Chronicle
 from ds4ctl.doctor.bug_report import public_flags, scrub
 from ds4ctl.doctor.examiner import Examiner
 from ds4ctl.doctor.finding import Setup
 from ds4ctl.doctor.upkeep import slow_build
+from ds4ctl.ds4.log import LogParser
 from ds4ctl.units import GIB
 from tests.support.captures import CAPTURES, REPORTS, capture_log, capture_truth
-from tests.support.checkpoints import fold, stamped
+from tests.support.checkpoints import stamped
 from tests.support.command import ds4ctl, ds4ctl_json
 
 SPEED = 200
@@ -58,8 +60,13 @@ def eviction(tokens):
     return f"kv cache evicted reason=disk-cache-full tokens={tokens} hits=0 size={23 + tokens / 76:.2f} MiB"
 
 
+def events_of(text):
+    chronicle = Chronicle(may_have_gaps=True)
+    return chronicle.fold(LogParser(time.time()).parse(text.splitlines())) + chronicle.end_run()
+
+
 def examine(text, window=None):
-    examiner, events = Examiner(window), fold(text)[1]
+    examiner, events = Examiner(window), events_of(text)
     examiner.fold(events)
     examiner.finish()
     return examiner, [event.detail for event in events if event.kind == "request"]
@@ -135,6 +142,40 @@ def test_new_conversations_on_one_system_prompt_are_healthy():
     assert found(log.text) == {}
 
 
+@pytest.mark.parametrize("opening", [2, 40, 12000])
+@pytest.mark.parametrize("spread", [300, 15000])
+def test_unrelated_prompts_are_healthy_however_their_lengths_fall(opening, spread):
+    log, dice = Log(cold_max=100000).turn(15000), random.Random(opening)
+    for _ in range(2000):
+        cached = opening - 2 if opening > 512 else 0
+        log.turn(14000 + dice.randrange(spread), cached, common=opening)
+    assert found(log.text) == {}
+
+
+def test_batched_requests_that_overlap():
+    log = Log(slots=2)
+    for step in range(0, 3000, 1000):
+        rewritten, appended = (
+            f"chat ctx=10240..{41000 + step}:1",
+            f"chat ctx={20000 + step}..{20900 + step}:900",
+        )
+        log.say(f"live kv cache miss live={40100 + step} prompt={41000 + step} common=12000 reason=x")
+        log.say(f"kv cache hit text tokens=10240 load=1.0 ms file={FILE}")
+        for ending in ("prompt start", "prompt done 5.0s", "gen=100 finish=stop 9.0s"):
+            log.say(f"{rewritten} {ending}", f"{appended} {ending}")
+    assert [each["cause"] for each in examine(log.text)[1]] == ["history-rewritten", None] * 3
+
+
+def test_a_retry_after_a_timeout():
+    log = Log(cold_max=100000)
+    for _ in range(3):
+        log.say("chat ctx=0..90000:90000 prompt start")
+        log.say("chat ctx=0..90000:90000 prefill chunk 60000/90000 (66.7%) chunk=1 t/s avg=200.00 t/s 300.0s")
+        log.now += 300
+        log.say("chat ctx=0..90000:90000 stream closed during prefill")
+    assert {name: each.seconds_lost for name, each in found(log.text).items()} == {"repeated-prompt": 600}
+
+
 def test_one_odd_turn_is_not_the_story_of_a_long_log():
     def month(rewrites):
         log = Log(cold_max=100000).turn(20000)
@@ -153,7 +194,7 @@ def test_one_odd_turn_is_not_the_story_of_a_long_log():
 
 def test_deletions_count_only_if_a_request_paid():
     def findings(tokens):
-        events = fold(Log().turn(20000).turn(21000, common=20050, before=[eviction(tokens)]).text)[1]
+        events = events_of(Log().turn(20000).turn(21000, common=20050, before=[eviction(tokens)]).text)
         for event in events:
             if event.kind == "eviction":
                 event.kind, event.detail = "deletion", {"by": "governor", "reason": "idle", "hits": 0}
@@ -167,7 +208,7 @@ def test_deletions_count_only_if_a_request_paid():
 
 def test_remedies_fit_the_setup():
     log = capture_log("august-pr159").decode()
-    assert "--kv-disk-space-mb from 4.0 GiB" in found(log)["early-eviction"].remedy
+    assert "--kv-disk-space-mb 32768" in found(log)["early-eviction"].remedy
     assert "Update ds4" in found(capture_log("original-pr159").decode())["early-eviction"].remedy
     assert "cache.policy" in found(log, setup=Setup(managed=True))["early-eviction"].remedy
     governed = Setup(managed=True, governed=True, budget=64 * GIB)
@@ -181,7 +222,7 @@ def test_remedies_fit_the_setup():
 def test_findings_age_out():
     log = Log().turn(20000).turn(20500, common=15000)
     examiner = examine(log.text, window=86400)[0]
-    last = fold(log.text)[1][-1].time
+    last = events_of(log.text)[-1].time
     assert examiner.findings(last + 80000)
     assert not examiner.findings(last + 90000)
 
@@ -260,3 +301,27 @@ def test_secrets_are_hidden():
     assert scrub("https://bo:pw@h/x failed, token=abc, tokens=5 at 3 t/s") == (
         "[hidden] failed, token=[hidden] tokens=5 at 3 t/s"
     )
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        "Dec 31 23:59:00 box ds4-server[7]: {}",
+        "2026-12-31T23:59:00.123456789Z {}\r",
+        "ds4-1  | \x1b[36m{}\x1b[0m",
+        "> {}",
+        "[2026-12-31T23:59:00.000Z] building\n$ make ds4-server\nerror: failed, out of memory\n{}",
+    ],
+)
+def test_a_dressed_up_log_with_a_new_year_in_it_gives_the_same_findings(form):
+    def costs(text):
+        return [(each.id, each.summary, each.seconds_lost) for each in found(text).values()]
+
+    def moved(line):
+        clock = time.mktime(time.strptime(f"2026 {line[:13]}", "%Y %m%d %H:%M:%S"))
+        return time.strftime("%m%d %H:%M:%S", time.localtime(clock + shift)) + line[13:]
+
+    lines = capture_log("august-mixed").decode().splitlines()
+    middle = time.mktime(time.strptime(f"2026 {lines[700][:13]}", "%Y %m%d %H:%M:%S"))
+    shift = time.mktime((2027, 1, 1, 0, 0, 0, 0, 0, -1)) - middle
+    assert costs("\n".join(form.format(moved(line)) for line in lines)) == costs("\n".join(lines))
