@@ -11,6 +11,7 @@ from ds4ctl.errors import BadInput
 from ds4ctl.units import MIB
 
 BACKENDS = ("auto", "metal", "cuda", "cuda-spark", "rocm", "cpu")
+_ENDPOINT = r"tcp://[^\s/]+:[0-9]{1,5}|ipc://\S+"
 
 # Each section's class, which holds the defaults, and the kind of each of its settings.
 SECTIONS: dict[str, tuple[type, dict[str, Kind]]] = {
@@ -59,7 +60,10 @@ SECTIONS: dict[str, tuple[type, dict[str, Kind]]] = {
             "ssh": optional(kinds.matching(r"[^-\s]\S*", "me@spark")),
             "home": optional(kinds.TEXT),
             "url": optional(kinds.matching(r"https?://[^/\s]\S*", "http://spark:8000")),
-            "vllm_events": optional(kinds.matching(r"\w+://\S+", "tcp://spark:5557")),
+            "vllm_events": optional(kinds.matching(_ENDPOINT, "tcp://spark:5557")),
+            "vllm_replay": optional(kinds.matching(f"off|{_ENDPOINT}", "tcp://spark:5558")),
+            "vllm_subscriber": kinds.choice("connect", "bind"),
+            "vllm_ranks": kinds.whole(1, 64),
         },
     ),
 }

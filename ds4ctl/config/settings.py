@@ -68,6 +68,9 @@ class NodeSettings:
     home: str | None = None
     url: str | None = None
     vllm_events: str | None = None
+    vllm_replay: str | None = None
+    vllm_subscriber: str = "connect"
+    vllm_ranks: int = 1
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ import pytest
 from ds4ctl.config.document import MAX_BYTES, MAX_NESTING, format_key, format_value, key_lines
 from ds4ctl.config.load import load_config, parse_config
 from ds4ctl.config.schema import NAMES, SECTIONS, effective
-from ds4ctl.config.settings import Config, NodeSettings, ServerSettings
+from ds4ctl.config.settings import Config, ModelSettings, NodeSettings, ServerSettings
 from ds4ctl.errors import BadInput
 from ds4ctl.units import GIB, MIB
 
@@ -243,13 +243,16 @@ def test_the_table_of_settings_matches_the_classes():
 
 def test_the_manual_lists_each_setting_in_use_with_its_default():
     # Accepted and checked, but nothing acts on them.
-    unused = ("routing.", "models.", "nodes.")
+    unused = ("nodes.NAME.ssh", "nodes.NAME.home")
     page = (Path(__file__).parents[2] / "docs" / "settings.md").read_text()
     documented = dict(re.findall(r"^\| `(\w+\.[\w.]+)` \| (.+?) \|", page, re.MULTILINE))
     assert set(documented) == {name for name in NAMES if not name.startswith(unused)}
     assert documented.pop("server.model") == "required"
+    blank = dataclasses.replace(
+        parse(MODEL), models={"NAME": ModelSettings()}, nodes={"NAME": NodeSettings()}
+    )
     defaults = {
         format_key(key): "not set" if value is None else f"`{format_value(kind.written(value))}`"
-        for key, kind, value in effective(parse(MODEL))
+        for key, kind, value in effective(blank)
     }
     assert documented.items() <= defaults.items()
