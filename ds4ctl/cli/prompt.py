@@ -211,6 +211,10 @@ def _render(request: Request, target: "Target", notes: list[str]) -> list[Part]:
             f"From a context of {MAX_EFFORT_CTX:,} up, the server adds about 80 tokens for maximum effort. "
             "`prompt check --ctx` counts them."
         )
+    if any("\n" in tool.schema for tool in request.tools):
+        notes.append(
+            "The tools' indentation is part of the prompt. If the client sends none, use its own bytes."
+        )
     return render(request, target.template, target.ctx)
 
 

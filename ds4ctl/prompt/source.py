@@ -20,7 +20,8 @@ _MARKS = (
     (b"{\0", "utf-16-le"),
     (b"\0{", "utf-16-be"),
 )
-_OBJECT = re.compile(rb"\s*\{")
+# A pasted request may have a code fence or comments before it.
+_OBJECT = re.compile(rb"\s*+(?:(?:```|//|#)[^\n]*+\s*+){0,10}\{")
 _MESSAGES = re.compile(rb'"messages"\s*:\s*\[')
 
 

@@ -48,6 +48,8 @@ def test_a_request_is_counted_by_part_however_it_was_saved(model, saved):
 
 
 def test_a_broken_request_is_not_taken_for_text_silently(model, saved):
+    fenced = saved(f"```json\n{json.dumps(REQUEST)}\n```".encode())
+    assert "Counted as plain text" in ds4ctl("prompt", "count", fenced, "--model", model).stderr
     file = saved(json.dumps(REQUEST).encode()[:-5])
     assert "Counted as plain text" in ds4ctl("prompt", "count", file, "--model", model).stderr
     assert "not valid JSON at line 1" in ds4ctl("prompt", "check", file, "--model", model, expect=2).stderr
