@@ -59,6 +59,7 @@ SECTIONS: dict[str, tuple[type, dict[str, Kind]]] = {
         {
             "ssh": optional(kinds.matching(r"[^-\s]\S*", "me@spark")),
             "home": optional(kinds.TEXT),
+            "command": kinds.WORDS,
             "url": optional(kinds.matching(r"https?://[^/\s]\S*", "http://spark:8000")),
             "vllm_events": optional(kinds.matching(_ENDPOINT, "tcp://spark:5557")),
             "vllm_replay": optional(kinds.matching(f"off|{_ENDPOINT}", "tcp://spark:5558")),

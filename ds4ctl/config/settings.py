@@ -66,6 +66,7 @@ class NodeSettings:
     ssh: str | None = None
     # Text, because with `ssh` it names a folder on the other machine. Absolute without `ssh`.
     home: str | None = None
+    command: tuple[str, ...] = ()
     url: str | None = None
     vllm_events: str | None = None
     vllm_replay: str | None = None

@@ -242,11 +242,9 @@ def test_the_table_of_settings_matches_the_classes():
 
 
 def test_the_manual_lists_each_setting_in_use_with_its_default():
-    # Accepted and checked, but nothing acts on them.
-    unused = ("nodes.NAME.ssh", "nodes.NAME.home")
     page = (Path(__file__).parents[2] / "docs" / "settings.md").read_text()
     documented = dict(re.findall(r"^\| `(\w+\.[\w.]+)` \| (.+?) \|", page, re.MULTILINE))
-    assert set(documented) == {name for name in NAMES if not name.startswith(unused)}
+    assert set(documented) == set(NAMES)
     assert documented.pop("server.model") == "required"
     blank = dataclasses.replace(
         parse(MODEL), models={"NAME": ModelSettings()}, nodes={"NAME": NodeSettings()}
