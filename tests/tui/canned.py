@@ -62,7 +62,10 @@ PREFILL = {
     "prefill_speed": 312.4,
     "decode_speed": None,
     "output_tokens": None,
+    "started_at": NOW - 16,
     "updated_at": NOW - 3,
+    **dict.fromkeys(("file", "load_seconds", "live_tokens", "common_tokens", "prefill_seconds")),
+    **dict.fromkeys(("seconds", "outcome", "error")),
 }
 HOST = {
     "memory_total_bytes": 128 * GIB,
