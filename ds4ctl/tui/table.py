@@ -7,9 +7,10 @@ from typing import Any, ClassVar, Generic, TypeVar
 
 from rich.cells import cell_len, set_cell_size
 from rich.segment import Segment
+from rich.style import Style
 from textual import events
 from textual.binding import Binding, BindingType
-from textual.geometry import Size
+from textual.geometry import Region, Size
 from textual.message import Message
 from textual.scroll_view import ScrollView
 from textual.strip import Strip
@@ -82,6 +83,9 @@ class Table(ScrollView, Generic[Row], can_focus=True):
         self.rows: Sequence[Row] = ()
         self.cursor = 0
         self._when_empty = ""
+        self._widths: list[tuple[Column[Row], int]] = []
+        self._width = 0
+        self._looks: dict[str, Style] = {}
 
     @property
     def current(self) -> Row | None:
@@ -122,9 +126,10 @@ class Table(ScrollView, Generic[Row], can_focus=True):
         self.action_move(pages * self._page)
 
     def action_move(self, rows: int) -> None:
-        self.cursor = max(min(self.cursor + rows, len(self.rows) - 1), 0)
+        before, self.cursor = self.cursor, max(min(self.cursor + rows, len(self.rows) - 1), 0)
         self._scroll(min(max(self.scroll_offset.y, self.cursor - self._page + 1), self.cursor))
-        self.refresh()
+        for row in (before, self.cursor):
+            self.refresh_line(row + 1)
         self.post_message(self.Moved())
 
     def action_choose(self) -> None:
@@ -153,24 +158,28 @@ class Table(ScrollView, Generic[Row], can_focus=True):
         share = max(left // max(sum(column.width is None for column in shown), 1), _LEAST_FLEXIBLE)
         return [(column, column.width or share) for column in shown]
 
+    def render_lines(self, crop: Region) -> list[Strip]:
+        # Looking these up costs more than drawing a row, so it is done once for all of them.
+        self._widths, self._width = self._layout(), self.scrollable_content_region.width
+        self._looks = {name: self.get_component_rich_style(f"table--{name}") for name in (*TONES, "heading")}
+        return super().render_lines(crop)
+
     def render_line(self, y: int) -> Strip:
-        at, style = self.scroll_offset.y + y - 1, self.get_component_rich_style
+        at, looks = self.scroll_offset.y + y - 1, self._looks
         segments = []
         if y == 0 or at < len(self.rows):
             # The cursor has a mark as well as a colour.
-            segments.append(Segment("▌" if y and at == self.cursor else " ", style("table--accent")))
-            for column, width in self._layout():
+            segments.append(Segment("▌" if y and at == self.cursor else " ", looks["accent"]))
+            for column, width in self._widths:
                 cell = column.cell(self.rows[at]) if y else (column.title, "heading")
                 text, tone = (cell, "plain") if isinstance(cell, str) else cell
-                segments.append(
-                    Segment(_fit(text, width, column.right) + " " * _GAP, style(f"table--{tone}"))
-                )
+                segments.append(Segment(_fit(text, width, column.right) + " " * _GAP, looks[tone]))
         elif not self.rows:
-            hint = textwrap.wrap(one_line(self._when_empty), max(self.scrollable_content_region.width - 1, 1))
-            segments += [Segment(f" {line}", style("table--muted")) for line in hint[at : at + 1]]
-        strip = Strip(segments).adjust_cell_length(self.scrollable_content_region.width, self.rich_style)
+            hint = textwrap.wrap(one_line(self._when_empty), max(self._width - 1, 1))
+            segments += [Segment(f" {line}", looks["muted"]) for line in hint[at : at + 1]]
+        strip = Strip(segments).adjust_cell_length(self._width, looks["plain"])
         if y and self.rows and at == self.cursor:
-            cursor = style("table--cursor", partial=True)
+            cursor = self.get_component_rich_style("table--cursor", partial=True)
             return Strip(list(Segment.apply_style(strip, post_style=cursor)), strip.cell_length)
         return strip
 

@@ -9,7 +9,7 @@ from textual.content import Content
 from ds4ctl.cache.narration import narrate
 from ds4ctl.tui.dialogs import fields
 from ds4ctl.tui.feed import Json
-from ds4ctl.tui.views.request_rows import GOOD_ENDS, figure, is_slow, remark
+from ds4ctl.tui.views.request_rows import GOOD_ENDS, ORDINARY_CAUSES, figure, is_slow, remark
 from ds4ctl.tui.wording import ACCENT, BAD, MUTED, WARN, lines, words
 from ds4ctl.units import format_duration, format_share, format_size
 
@@ -92,16 +92,18 @@ def _verdict(request: Json, findings: list[Json]) -> list[Content]:
     said = []
     if request["outcome"] not in GOOD_ENDS:
         said += [_GAP, words(f"✖ {request['error'] or request['outcome']}", f"bold {BAD}")]
-    if cause := request.get("cause"):
+    if (cause := request.get("cause")) in ORDINARY_CAUSES:
+        said += [_GAP, words(f"◆ {cause}", "bold"), words(ORDINARY_CAUSES[cause])]
+    elif cause:
         lost = request.get("seconds_lost")
         cost = f": about {format_duration(lost)} lost" if lost else ""
         said += [_GAP, words(f"▲ {cause}{cost}", f"bold {WARN}")]
         if finding := next((finding for finding in findings if finding["id"] == cause), None):
             said += [words(finding["summary"]), _GAP, words("→ ", ACCENT) + words(finding["remedy"])]
         else:
-            said.append(words("No finding is open for this. `ds4ctl doctor` looks further back.", MUTED))
+            said.append(words("No finding is open for this. Try `ds4ctl doctor`.", MUTED))
     elif is_slow(request):
-        said += [_GAP, words("▲ A long prefill, with no fault on record.", WARN)]
+        said += [_GAP, words("◆ A long prefill, with no cause on record.")]
     return said
 
 

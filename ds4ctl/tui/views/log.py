@@ -18,8 +18,8 @@ from ds4ctl.tui.views.log_reader import Line, LogReader, Scrollback
 from ds4ctl.tui.wording import GOOD, WARN, words
 
 # Polled, because macOS tells of writes to a file only when its writer closes it.
-_POLL_SECONDS = 0.1
-_POLLS_PER_LOOK_FOR_NEW_RUN = 10
+_POLL_SECONDS = 0.08
+_POLLS_PER_LOOK_FOR_NEW_RUN = 12
 
 
 class LogView(View):

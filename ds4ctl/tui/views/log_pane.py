@@ -6,9 +6,10 @@ from typing import ClassVar
 
 from rich.cells import cell_len
 from rich.segment import Segment
+from rich.style import Style
 from rich.text import Text
 from textual.binding import Binding, BindingType
-from textual.geometry import Size
+from textual.geometry import Region, Size
 from textual.scroll_view import ScrollView
 from textual.strip import Strip
 
@@ -52,7 +53,8 @@ class LogPane(ScrollView, can_focus=True):
         """The number of the line whose match the operator is at."""
         self.when_empty = ""
         self.at_end = True
-        self._widest = 0
+        self._widest = self._width = 0
+        self._looks: dict[str, Style] = {}
 
     @property
     def _room(self) -> Size:
@@ -116,25 +118,30 @@ class LogPane(ScrollView, can_focus=True):
     def action_last(self) -> None:
         self._go(None, self._last_top)
 
+    def render_lines(self, crop: Region) -> list[Strip]:
+        self._width = self._room.width
+        self._looks = {name: self.get_component_rich_style(f"log--{name}") for name in _STYLES}
+        return super().render_lines(crop)
+
     def render_line(self, y: int) -> Strip:
-        (x, top), width, style = self.scroll_offset, self._room.width, self.get_component_rich_style
+        (x, top), width, looks = self.scroll_offset, self._width, self._looks
         if not self.lines:
             hint = Text(self.when_empty).wrap(self.app.console, max(width, 1))[y : y + 1]
-            strip = Strip([Segment(text.plain, style("log--muted")) for text in hint])
+            strip = Strip([Segment(text.plain, looks["muted"]) for text in hint])
         elif top + y < len(self.lines):
             line = self.lines[top + y]
             whole = Strip(self._segments(line, x + width))
-            mark = Segment("▌" if line.number == self.current else " ", style("log--accent"))
+            mark = Segment("▌" if line.number == self.current else " ", looks["accent"])
             strip = Strip([mark, *whole.crop(x, x + width - 1)])
             if whole.cell_length > x + width - 1:
-                strip = Strip([*strip.crop(0, width - 1), Segment("›", style("log--accent"))])
+                strip = Strip([*strip.crop(0, width - 1), Segment("›", looks["accent"])])
         else:
             strip = Strip([])
-        return strip.adjust_cell_length(width, self.rich_style)
+        return strip.adjust_cell_length(width, looks["plain"])
 
     def _segments(self, line: Line, reach: int) -> list[Segment]:
         # Twice the reach leaves room for marks that take no column.
-        text, style = line.text[: 2 * reach], self.get_component_rich_style
+        text = line.text[: 2 * reach]
         stamp = match.end() if (match := _STAMP.match(text)) else 0
         tone, lit = line.tone, "current" if line.number == self.current else "match"
         spans, at = [], 0
@@ -142,7 +149,7 @@ class LogPane(ScrollView, can_focus=True):
             split = min(max(stamp, at), start)
             spans += [(at, split, "muted"), (split, start, tone), (start, end, lit)]
             at = end
-        return [Segment(text[start:end], style(f"log--{name}")) for start, end, name in spans if end > start]
+        return [Segment(text[start:end], self._looks[name]) for start, end, name in spans if end > start]
 
     def _hits(self, text: str) -> list[re.Match[str]]:
         return list(self.sought.finditer(text)) if self.sought else []

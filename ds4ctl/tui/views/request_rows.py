@@ -7,14 +7,21 @@ from ds4ctl.tui.feed import Json
 from ds4ctl.tui.table import Column
 from ds4ctl.units import format_duration, format_share
 
-SLOW_PREFILL_SECONDS = 10
+_SLOW_PREFILL_SECONDS = 10
+ORDINARY_CAUSES = {
+    "long-prompt": "The prompt had much new text, which no cache could have held.",
+    "long-reply": "Most of the time went on writing the reply.",
+    "slow-prefill": "Prefill ran far below its usual speed. Look for other load on the GPU, or for swapping.",
+}
 GOOD_ENDS = ("stop", "length", "tool_calls")
 _SOURCES = {"live": ("memory", "good"), "disk": ("disk", "accent"), "cold": ("cold", "warn")}
 _BAR = 6
 
 
 def is_slow(request: Json) -> bool:
-    return bool(request.get("cause")) or (request["prefill_seconds"] or 0) >= SLOW_PREFILL_SECONDS
+    if "cause" in request:
+        return bool(request["cause"])
+    return bool((request["prefill_seconds"] or 0) >= _SLOW_PREFILL_SECONDS)
 
 
 def figure(number: float | None, unit: str = "") -> str:
@@ -59,9 +66,11 @@ def remark(request: Json) -> tuple[str, str]:
     if request["outcome"] not in GOOD_ENDS:
         parts = (request["error"] or request["outcome"], cause)
         return f"✖ {', '.join(filter(None, parts))}", "bad"
+    if cause in ORDINARY_CAUSES:
+        return f"◆ {cause}", "plain"
     if cause:
         return f"▲ {cause}" + (f", {format_duration(lost)} lost" if lost else ""), "warn"
-    return ("▲ long prefill", "warn") if is_slow(request) else ("", "plain")
+    return ("◆ long prefill", "plain") if is_slow(request) else ("", "plain")
 
 
 def request_columns(clock: Callable[[], float]) -> list[Column[Json]]:

@@ -1,0 +1,245 @@
+"""Requests and Events, which share one list of the ledger."""
+
+import json
+import random
+import sqlite3
+from asyncio import Event, to_thread
+
+import pytest
+
+from ds4ctl.cache.history import History
+from ds4ctl.cache.schema import create_index_and_ledger
+from ds4ctl.tui.app import Dashboard
+from ds4ctl.tui.feed import KEPT_EVENTS, DaemonFeed, Outage, Report
+from ds4ctl.tui.session import Session
+from ds4ctl.tui.views.ledger_window import MOST_ROWS
+from tests.tui.canned import NOW, PREFILL, CannedFeed, captured_feed, event, notice, status
+from tests.tui.driving import drive, eventually, screen, sees
+
+GONE = Outage("The daemon went away.", "Start it with `ds4ctl up`.")
+FINDING = {
+    "id": "early-eviction",
+    "summary": "Checkpoints were evicted just before they were needed.",
+    "evidence": [],
+    "seconds_lost": 95,
+    "remedy": "Raise cache.budget to 8 GiB.",
+}
+
+
+def request(number, **changes):
+    fields = {"prompt_tokens": 31_000, "cached_tokens": 0, "source": "cold", "prefill_seconds": 1.0}
+    return event(number, "request", **fields | {"outcome": "stop", "error": None} | changes)
+
+
+class LedgerFeed(CannedFeed):
+    """A real ledger, which a test writes to. Reads wait while `open` is clear."""
+
+    def __init__(self, events, **node):
+        super().__init__()
+        self.db, self.node, self.open, self.reads = sqlite3.connect(":memory:"), status(**node), Event(), 0
+        create_index_and_ledger(self.db)
+        self.open.set()
+        self.record(events, is_first=True)
+
+    def record(self, events, is_first=False):
+        rows = [(row["id"], row["time"], row["kind"], json.dumps(row)) for row in events]
+        self.db.executemany("INSERT INTO events (id, time, kind, detail) VALUES (?, ?, ?, ?)", rows)
+        self.push(Report(self.node, events[-KEPT_EVENTS:], is_first))
+
+    async def read(self, query):
+        await self.open.wait()
+        self.reads += 1
+        return query(History(self.db))
+
+
+def notices(first, last):
+    return [notice(number) for number in range(first, last + 1)]
+
+
+def dashboard(feed, now=NOW, **options):
+    return Dashboard(Session(feed, clock=lambda: now, **options))
+
+
+def cursor_line(app):
+    return next((y, line[:60]) for y, line in enumerate(screen(app).split("\n")) if "▌" in line[:4])
+
+
+@pytest.mark.parametrize("size", [(80, 24), (200, 60)], ids=["small", "large"])
+@pytest.mark.parametrize("view", ["requests", "events"])
+def test_look(view, size, snap_compare):
+    feed, now = captured_feed("may-mixed")
+    feed.status["requests"] = [PREFILL | {"started_at": now - 5, "prefill_seconds": None}]
+
+    async def arrange(pilot):
+        await pilot.press("2" if view == "requests" else "4")
+        await eventually(pilot, lambda: "enter detail" in screen(pilot.app), "the list")
+        await pilot.press("j", "j")
+        await sees(pilot, "g newest")
+
+    assert snap_compare(dashboard(feed, now), terminal_size=size, run_before=arrange)
+
+
+def test_paging_meets_every_event_once_and_holds_few():
+    async def scenario(pilot):
+        await pilot.press("4")
+        await sees(pilot, "notice 6000.")
+        table = pilot.app.view.table
+        for step, ids in ((150, range(5850, 0, -150)), (-150, range(300, 6001, 150))):
+            for wanted in ids:
+                table.action_move(step)
+                await pilot.pause()
+                await eventually(pilot, lambda: not pilot.app.view._reader, "the page")
+                assert table.current["id"] == wanted
+                assert len(table.rows) <= MOST_ROWS
+        await pilot.press("G")
+        await eventually(pilot, lambda: table.current and table.current["id"] == 1, "the oldest")
+        await sees(pilot, "notice 1.")
+        await pilot.press("g")
+        await sees(pilot, "notice 6000.")
+
+    drive(dashboard(LedgerFeed(notices(1, 6000))), scenario)
+
+
+def test_news_and_reconnections_do_not_move_a_reader():
+    feed, chance = LedgerFeed(notices(1, 900)), random.Random(3)
+
+    async def scenario(pilot):
+        await pilot.press("4")
+        await sees(pilot, "notice 900.")
+        await pilot.press("pagedown", "pagedown", "k")
+        before, newest = cursor_line(pilot.app), 900
+        for _ in range(8):
+            news = notices(newest + 1, newest := newest + chance.choice([1, 30, 700]))
+            feed.record(news)
+            await eventually(pilot, lambda: pilot.app.session.events[-1] == news[-1], "the news")  # noqa: B023
+            await pilot.pause()
+            assert cursor_line(pilot.app) == before
+        feed.push(GONE)
+        await sees(pilot, "not live")
+        feed.push(Report(status(), notices(newest - 9, newest), is_first=True))
+        await eventually(pilot, lambda: "not live" not in screen(pilot.app), "the daemon")
+        assert cursor_line(pilot.app) == before
+        await pilot.press("g")
+        feed.record([notice(newest + 1, "the very latest")])
+        await sees(pilot, "the very latest")
+
+    drive(dashboard(feed), scenario)
+
+
+def test_a_new_ledger_replaces_the_old():
+    feed = LedgerFeed(notices(1, 40))
+
+    async def scenario(pilot):
+        await pilot.press("4")
+        await sees(pilot, "notice 40.")
+        feed.db.execute("DELETE FROM events")
+        feed.record([notice(1, "afresh")], is_first=True)
+        await sees(pilot, "afresh", "1 listed")
+
+    drive(dashboard(feed), scenario)
+
+
+def test_a_search_covers_the_whole_ledger_and_can_be_given_up():
+    feed = LedgerFeed([notice(1, "A Needle of 5,370 tokens"), *notices(2, 4000)])
+
+    async def scenario(pilot):
+        await pilot.press("4")
+        await sees(pilot, "notice 4000.")
+        feed.open.clear()
+        await pilot.press("slash", "z")
+        await sees(pilot, "Searching…")
+        await pilot.press("escape")
+        feed.open.set()
+        await sees(pilot, "notice 4000.")
+        assert feed.reads == 0
+        await pilot.press("slash", *"5370 nee", "enter")
+        await sees(pilot, "A Needle", "1 listed")
+        await pilot.press("slash", "z", "enter")
+        await sees(pilot, "No events match", "Escape clears")
+
+    drive(dashboard(feed), scenario)
+
+
+def test_slow_requests_are_listed_apart_and_bring_their_remedy():
+    slow = request(1, cause="early-eviction", seconds_lost=95, prefill_seconds=98.0)
+    feed = LedgerFeed(
+        [slow, request(2, cause="long-reply"), *map(request, range(3, 1200))], findings=[FINDING]
+    )
+
+    async def scenario(pilot):
+        await pilot.press("2", "f")
+        await sees(pilot, "[Slow]", "early-eviction", "2 listed")
+        await pilot.press("enter")
+        await sees(pilot, "writing the reply")
+        await pilot.press("escape", "j", "enter")
+        await sees(pilot, "all 31,000 prompt tokens", "1m 35s lost", FINDING["summary"], FINDING["remedy"])
+        await pilot.press("escape", "f")
+        await sees(pilot, "Nothing under “Failed”")
+
+    drive(dashboard(feed, readonly=True), scenario)
+
+
+def test_every_event_of_a_capture_has_a_detail():
+    feed, now = captured_feed("may-mixed")
+
+    async def scenario(pilot):
+        await pilot.press("4")
+        await sees(pilot, "enter detail")
+        table = pilot.app.view.table
+        for kind, at in {row["kind"]: at for at, row in enumerate(table.rows)}.items():
+            table.action_move(at - table.cursor)
+            await sees(pilot, "prompt tokens" if kind == "request" else f"  {kind}  ")
+
+    drive(dashboard(feed, now), scenario, (200, 60))
+
+
+@pytest.mark.parametrize("key", "24")
+def test_outside_text_is_neither_markup_nor_escapes(key):
+    text, shown = "[/x][b]\x1b]0;t\x07", "[/x][b]\ufffd]0;t\ufffd"
+    hostile = request(1, outcome="error", error=text, cause=text, build=text)
+    feed = LedgerFeed([hostile], findings=[FINDING | {"id": text, "summary": text, "remedy": text}])
+
+    async def scenario(pilot):
+        await pilot.press(key)
+        await sees(pilot, f"→ {shown}", f"✖ {shown}")
+        await pilot.press("slash", *"[/y]", "enter")
+        await sees(pilot, "match “[/y]”")
+
+    drive(dashboard(feed), scenario, (200, 60))
+
+
+@pytest.mark.parametrize(
+    ("feed", "texts"),
+    [
+        (lambda: LedgerFeed([]), ["No requests yet.", "Send a request to"]),
+        (lambda: CannedFeed(GONE), ["The daemon went away.", "ds4ctl up"]),
+        (lambda: CannedFeed(Report(status(), [])), ["no history yet", "ds4ctl up"]),
+    ],
+    ids=["empty", "disconnected", "failed"],
+)
+def test_an_empty_list_says_what_to_do(feed, texts):
+    async def scenario(pilot):
+        await pilot.press("2")
+        await sees(pilot, "All requests", *texts)
+
+    drive(dashboard(feed()), scenario)
+
+
+def test_a_real_daemons_requests_appear_and_can_be_read_after_it_has_gone(node):
+    node.up()
+
+    async def live(pilot):
+        await pilot.press("2")
+        await sees(pilot, "No requests yet")
+        await to_thread(node.ask, 2996)
+        await sees(pilot, "cold      3,000", "1 listed")
+        await pilot.press("4", *"fffff")
+        await sees(pilot, "[Restarts and alerts]", "serving: ", node.url)
+
+    async def afterwards(pilot):
+        await pilot.press("2")
+        await sees(pilot, "cold      3,000", "not live")
+
+    drive(Dashboard(Session(DaemonFeed(node.home, "test"))), live)
+    node.run("down")
+    drive(Dashboard(Session(DaemonFeed(node.home, "test"))), afterwards)
