@@ -11,6 +11,8 @@ from ds4ctl.ds4 import records as r
 from ds4ctl.ds4.health import ENGINE_ERROR, EngineHealth, Pace
 from ds4ctl.ds4.requests import Request, RequestTracker
 
+_CACHE_LINES = (r.Stored, r.Hit, r.Evicted, r.Dropped, r.LiveMiss)
+_UNCOUNTED = (r.Remark, r.Foreign)
 _LONGEST_MESSAGE = 300
 _REMEMBERED_SIZES = 512
 
@@ -55,29 +57,35 @@ class Chronicle:
             if isinstance(record, r.RequestLine):
                 if self.usage.after_store or self.usage.current:
                     events += self.usage.pass_ended()
-                if isinstance(record, r.PromptStart):
-                    events += self._start_request(record)
+                requests = self.requests
+                if type(record) is r.PrefillProgress or type(record) is r.Decoding:
+                    requests.advance(record)
+                    if self.health.failed_prefills:
+                        self.health.request_line(record)
                 else:
-                    if (
-                        self.may_have_gaps
-                        and isinstance(record, r.PromptDone)
-                        and self._start_was_left_out(record)
-                    ):
-                        start = r.PromptStart(record.time, "", record.cached, record.prompt)
-                        events += map(_request_event, self.requests.start(start))
-                    if request := self.requests.advance(record):
-                        events.append(_request_event(request))
-                    elif isinstance(record, (r.Aborted, r.Finished)) and record.error:
-                        events += self._other_events(r.Engine(record.time, record.error))
-                self.health.request_line(record)
-                if gap := self.requests.last_gap:
+                    events += self._request_events(record)
+                    self.health.request_line(record)
+                if gap := requests.last_gap:
                     self.pace.note(record.time, gap)
-                    self.requests.last_gap = 0
-            elif isinstance(record, (r.Stored, r.Hit, r.Evicted, r.Dropped, r.LiveMiss)):
+                    requests.last_gap = 0
+            elif isinstance(record, _CACHE_LINES):
                 events += self._cache_events(record)
-            elif not isinstance(record, (r.Remark, r.Foreign)):
+            elif not isinstance(record, _UNCOUNTED):
                 events += self._other_events(record)
         return events
+
+    def _request_events(self, line: r.RequestLine) -> list[Event]:
+        if type(line) is r.PromptStart:
+            return self._start_request(line)
+        if type(line) is r.PromptDone and self.may_have_gaps and self._start_was_left_out(line):
+            over = self.requests.start(r.PromptStart(line.time, "", line.cached, line.prompt))
+            self.requests.advance(line)
+            return [_request_event(request) for request in over]
+        if request := self.requests.advance(line):
+            return [_request_event(request)]
+        if isinstance(line, (r.Aborted, r.Finished)) and line.error:
+            return self._other_events(r.Engine(line.time, line.error))
+        return []
 
     def end_run(self) -> list[Event]:
         """The server is gone, and its open requests with it."""

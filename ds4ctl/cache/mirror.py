@@ -118,6 +118,8 @@ class Mirror:
 
     def claim_stored(self, line: r.Stored) -> CacheFile | None:
         """The file that a `stored` line is about. No era of the server names it."""
+        if self.directory is None:
+            return None
         started = line.time - (line.seconds or 0)
         fitting = []
         for file in self._with_tokens(line.tokens):
@@ -145,6 +147,8 @@ class Mirror:
 
     def claim_evicted(self, line: r.Evicted) -> CacheFile | None:
         """The file that an `evicted` line is about. The first servers do not name it."""
+        if self.directory is None:
+            return None
         if line.file:
             self.explain(line.file)
             file = self.find(line.file)

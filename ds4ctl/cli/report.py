@@ -26,7 +26,8 @@ from ds4ctl.ds4.records import Engine, Foreign
 from ds4ctl.errors import BadInput
 from ds4ctl.units import MIB
 
-_BATCH = 2000
+# Small enough that a batch stays in the processor's cache, and is gone before the collector looks at it.
+_BATCH = 256
 _DEVICE = re.compile(r"(?:\w+ backend initialized on|Metal device) (.{1,100})")
 
 

@@ -5,15 +5,25 @@ import re
 from ds4ctl.ds4 import records as r
 from ds4ctl.units import MIB
 
-_N = r"(\d{1,12})"
-_F = r"(\d{1,12}(?:\.\d{1,9})?)"
-# Progress lines are most of a log, so this one match reads all of theirs.
+_N = r"(\d{1,12}+)"
+_F = r"(\d{1,12}+(?:\.\d{1,9}+)?+)"
+# Request lines are most of a log, so this one match reads nearly all of theirs.
 _REQUEST = re.compile(
-    rf"(?:chat|completion) ctx={_N}\.\.{_N}(?::\d+)?(?: gen={_N})?(?: [A-Z_]+\b)* +"
-    rf"(?:(?:prefill chunk {_N}/{_N}|(decoding))(?:.* avg={_F})?)?",
+    rf"(?:chat|completion) ctx={_N}\.\.{_N}(?::\d++)?+(?: gen={_N})?+(?: [A-Z_]++\b)*+ ++"
+    rf"(?:(?:prefill chunk {_N}/{_N}|(decoding))(?:.* avg={_F})?|prompt (start|done)(?: {_F}s)?"
+    rf"|finish=(\w++) {_F}s$)?",
     re.ASCII,
 )
-_DONE = re.compile(rf"prompt done {_F}s", re.ASCII)
+# The commonest cache lines as upstream writes them. Any other form is read field by field, which is slower.
+_USUAL_STORE = re.compile(
+    rf"kv cache stored tokens={_N} trimmed=\d++ reason=(\w++)(?: key=[\w-]++)?+ size={_F} MiB save={_F} ms$",
+    re.ASCII,
+)
+_USUAL_EVICTION = re.compile(
+    rf"kv cache evicted reason=disk-cache-full tokens={_N} hits={_N} size={_F} MiB file=.*/(\w{{40}}\.kv)$",
+    re.ASCII,
+)
+_USUAL_MISS = re.compile(rf"live kv cache miss live={_N} prompt={_N} common={_N} reason=[\w-]++$", re.ASCII)
 _FINISH = re.compile(r'finish=(\w*)(?: error="(.*)")?', re.ASCII)
 _TOTAL_SECONDS = re.compile(rf" (?:total=)?{_F}s\b", re.ASCII)
 _EARLY_ENDS = (
@@ -45,36 +55,49 @@ def parse_body(time: float, body: str) -> r.Record | None:
     if len(body) > _LONGEST_BODY:
         body = body[:_LONGEST_BODY]
     if request := _REQUEST.match(body):
-        return _request_line(time, body, request)
+        first, last, generated, done, total, decoding, average, stage, took, outcome, ended = request.groups()
+        cached, prompt, speed = int(first), int(last), float(average) if average else None
+        if total:
+            return r.PrefillProgress(time, body, cached, prompt, int(total) - int(done), speed)
+        if decoding:
+            return r.Decoding(time, body, cached, prompt, int(generated or 0), speed)
+        if stage == "start":
+            return r.PromptStart(time, body, cached, prompt)
+        if stage:
+            return r.PromptDone(time, body, cached, prompt, float(took) if took else None)
+        count = int(generated) if generated else None
+        if outcome:
+            return r.Finished(time, body, cached, prompt, count, outcome, None, float(ended))
+        return _unusual_end(time, body, cached, prompt, count, body[request.end() :])
     if body.startswith("kv cache "):
-        return _cache_line(time, body)
+        return _usual_cache_line(time, body) or _cache_line(time, body)
+    if miss := _USUAL_MISS.match(body):
+        return r.LiveMiss(time, body, int(miss[1]), int(miss[2]), int(miss[3]))
     if body.startswith("live kv cache miss"):
         fields = _fields(body)
         return r.LiveMiss(time, body, _int(fields, "live"), _int(fields, "prompt"), _int(fields, "common"))
     return _lifecycle_line(time, body)
 
 
-def _request_line(time: float, body: str, match: re.Match[str]) -> r.Record:
-    first, last, generated, done, total, decoding, average = match.groups()
-    cached, prompt, speed = int(first), int(last), float(average) if average else None
-    if total:
-        return r.PrefillProgress(time, body, cached, prompt, int(total) - int(done), speed)
-    if decoding:
-        return r.Decoding(time, body, cached, prompt, int(generated or 0), speed)
-    rest = body[match.end() :]
-    if rest.startswith("prompt start"):
-        return r.PromptStart(time, body, cached, prompt)
-    if rest.startswith("prompt done"):
-        seconds = _DONE.match(rest)
-        return r.PromptDone(time, body, cached, prompt, _found(seconds))
+def _unusual_end(time: float, body: str, cached: int, prompt: int, count: int | None, rest: str) -> r.Record:
     if finish := _FINISH.match(rest):
         seconds = _TOTAL_SECONDS.search(rest, finish.end())
-        count = int(generated) if generated else None
         return r.Finished(time, body, cached, prompt, count, finish[1], finish[2], _found(seconds))
     if rest.startswith(_EARLY_ENDS):
         return r.Aborted(time, body, cached, prompt, rest)
-
     return r.Remark(time, body)
+
+
+def _usual_cache_line(time: float, body: str) -> r.Record | None:
+    if store := _USUAL_STORE.match(body):
+        tokens, reason, size, milliseconds = store.groups()
+        return r.Stored(
+            time, body, int(tokens), reason, round(float(size) * MIB), round(float(milliseconds) / 1000, 4)
+        )
+    if eviction := _USUAL_EVICTION.match(body):
+        tokens, hits, size, file = eviction.groups()
+        return r.Evicted(time, body, int(tokens), int(hits), round(float(size) * MIB), file)
+    return None
 
 
 def _cache_line(time: float, body: str) -> r.Record:

@@ -11,6 +11,8 @@ from ds4ctl.ds4.stamps import StampClock
 from ds4ctl.text import without_colour
 
 _SERVER, _ENGINE = "ds4-server: ", "ds4: "
+_BODY_AT = len(f"MMDD HH:MM:SS {_SERVER}")
+_NO_START = "\n"
 _STAMP = r"(?:([01]\d[0-3]\d) )?([0-2]\d:[0-5]\d:[0-6]\d)"
 _AS_WRITTEN = re.compile(rf"{_STAMP} {_SERVER}", re.ASCII)
 _STAMP_AT_END = re.compile(rf"{_STAMP} +$", re.ASCII)
@@ -70,17 +72,19 @@ class LogParser:
         return self._clock.format
 
     def parse(self, lines: Iterable[str]) -> Iterator[r.Record]:
-        clock, stamp, time = self._clock, "", 0.0
+        start, time = _NO_START, 0.0
         for line in lines:
             # Nearly every line takes this path: as the server wrote it, and alone on its line.
-            if line[14:26] == _SERVER and self.quote is None and line.find(": ", 26) < 0:
-                if line[:14] != stamp and (match := _AS_WRITTEN.match(line)):
-                    stamp, time = line[:14], clock.read(*match.groups())
-                if line[:14] == stamp and line.isascii() and "\x1b" not in line:
-                    body = line[26:]
+            body = line[_BODY_AT:]
+            if ": " not in body and line.isascii() and "\x1b" not in line and self.quote is None:
+                if line.startswith(start):
                     yield parse_body(time, body) or r.Remark(time, body)
                     continue
-            stamp = ""
+                if (match := _AS_WRITTEN.match(line)) and match[1]:
+                    start, time = match[0], self._clock.read(*match.groups())
+                    yield parse_body(time, body) or r.Remark(time, body)
+                    continue
+            start = _NO_START
             yield from self._unusual(line)
 
     def _unusual(self, line: str) -> Iterator[r.Record]:

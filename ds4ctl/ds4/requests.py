@@ -54,16 +54,18 @@ class RequestTracker:
     def start(self, line: r.PromptStart) -> list[Request]:
         """Open a request. Returns those that this shows to be over."""
         if self.slots == 1:
-            over = self.abandon_all()
+            over = self.abandon_all() if self.open else []
         else:
             limit = line.time - _BATCHED_SILENCE_SECONDS
             over = [request for request in self.open if request.updated_at < limit] or self.open[:-_MOST_OPEN]
             for request in over:
                 self._close(request, "unfinished")
         request = Request(line.time, line.time, line.prompt, line.cached, "live" if line.cached else "cold")
-        if hit := next((hit for hit in self.hits if line.cached and hit.tokens in (line.cached, None)), None):
-            request.source, request.file, request.load_seconds = "disk", hit.file, hit.seconds
-            self.hits.remove(hit)
+        for hit in self.hits if line.cached else ():
+            if hit.tokens in (line.cached, None):
+                request.source, request.file, request.load_seconds = "disk", hit.file, hit.seconds
+                self.hits.remove(hit)
+                break
         if self.misses and request.source != "live":
             miss = min(self.misses, key=lambda miss: abs((miss.prompt or 0) - line.prompt))
             request.live_tokens, request.common_tokens = miss.live, miss.common
@@ -78,33 +80,26 @@ class RequestTracker:
 
     def advance(self, line: r.RequestLine) -> Request | None:
         """Apply a later line of a request. Returns the request if this ends it."""
-        request = self._owner(line)
-        if self.slots == 1:
+        if (self.hits or self.misses) and self.slots == 1:
             # Whatever was looked up since the start served this request, to rebuild a tool checkpoint.
-            self.hits.clear()
-            self.misses.clear()
-        if request is None:
+            self.hits, self.misses = [], []
+        if not (request := self._owner(line)):
             return None
         self.last_gap, request.updated_at = line.time - request.updated_at, line.time
         new_tokens = request.prompt_tokens - request.cached_tokens
-        if isinstance(line, r.PrefillProgress):
-            request.prefilled_tokens = max(new_tokens - line.remaining, 0)
+        if type(line) is r.PrefillProgress:
+            request.prefilled_tokens = new_tokens - line.remaining if new_tokens > line.remaining else 0
             request.prefill_speed = line.speed or None
-        elif isinstance(line, r.Decoding):
+        elif type(line) is r.Decoding:
             request.phase, request.output_tokens, request.decode_speed = "decode", line.generated, line.speed
-        elif isinstance(line, r.PromptDone):
-            request.phase, request.prefilled_tokens, request.prefill_seconds = (
-                "decode",
-                new_tokens,
-                line.seconds,
-            )
-            request.prefill_speed = (
-                round(new_tokens / line.seconds, 2) if new_tokens and line.seconds else None
-            )
-        elif isinstance(line, r.Finished):
+        elif type(line) is r.PromptDone:
+            request.phase, request.prefilled_tokens = "decode", new_tokens
+            request.prefill_seconds = seconds = line.seconds
+            request.prefill_speed = round(new_tokens / seconds, 2) if new_tokens and seconds else None
+        elif type(line) is r.Finished:
             request.output_tokens, request.seconds, request.error = line.generated, line.seconds, line.error
             return self._close(request, line.outcome)
-        elif isinstance(line, r.Aborted):
+        elif type(line) is r.Aborted:
             request.error = line.error
             return self._close(request, "aborted")
         return None
@@ -117,7 +112,7 @@ class RequestTracker:
         for request in reversed(self.open):
             if request.prompt_tokens == line.prompt and request.cached_tokens == line.cached:
                 return request
-            if isinstance(line, r.Decoding) and request.prompt_tokens == line.prompt - line.generated:
+            if type(line) is r.Decoding and request.prompt_tokens == line.prompt - line.generated:
                 return request
         return None
 
