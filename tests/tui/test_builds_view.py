@@ -6,6 +6,8 @@ import pytest
 
 from ds4ctl.build.book import editing
 from ds4ctl.build.store import Build, BuildStore
+from ds4ctl.cache.recorder import Recorder
+from ds4ctl.cache.scope import Scope
 from ds4ctl.demo.repository import add_commit
 from ds4ctl.ds4.traits import Traits
 from ds4ctl.home import Home
@@ -47,7 +49,16 @@ def feed():
                 store.publish(build)
             book.verdicts[build.id] = verdict
         book.current, book.previous = COMMIT[:12], BUILDS[2][0][:12]
+        book.replaced[book.current] = book.previous
         book.bad[BUILDS[0][0]] = "it exited with SIGABRT on its first request"
+    logs = []
+    for name, capture in ((book.previous, "may-mixed"), (book.current, "august-mixed")):
+        logs.append(home.state / f"{len(logs)}.log")
+        logs[-1].write_bytes(capture_log(capture))
+        recorder = Recorder(home.database, logs.copy, Scope(None, build=name))
+        while not recorder.read_log():
+            pass
+        recorder.close()
     return feed
 
 

@@ -98,8 +98,8 @@ def test_scene(keys, size, snap_compare):
 
 def drawn(files, filter=""):
     catalog = Catalog({"files": files})
-    rows, branches = catalog.tree(catalog.table("Name", False, filter))
-    return [f"{branches[file['name']]} {int(file['name'][:10], 16)}" for file in rows]
+    rows, branches = catalog.tree(catalog.names("Name", False, filter))
+    return [f"{branches[name]} {int(name[:10], 16)}" for name in rows]
 
 
 def test_only_side_branches_and_conversations_under_an_anchor_step_right():
@@ -131,10 +131,10 @@ def test_a_tree_has_each_file_once_and_below_its_parent(seed):
         for n in range(80)
     ]
     catalog = Catalog({"files": files})
-    rows, branches = catalog.tree(catalog.table(chance.choice(list(ORDERS)), seed % 2 == 1, ""))
-    places = {file["name"]: at for at, file in enumerate(rows)}
+    rows, branches = catalog.tree(catalog.names(chance.choice(list(ORDERS)), seed % 2 == 1, ""))
+    places = {name: at for at, name in enumerate(rows)}
     assert len(rows) == len(places) == 80
-    assert all(places.get(file["parent"], -1) < places[file["name"]] for file in rows)
+    assert all(places.get(file["parent"], -1) < places[file["name"]] for file in files)
     assert max(map(len, branches.values())) <= 11
 
 
@@ -291,6 +291,11 @@ def test_prompts_appear_only_on_request_bounded_and_as_plain_text(tmp_path):
         await pilot.press("escape")
         assert "secret" not in screen(pilot.app)
         assert not {"K", "D"} & set(pilot.app.screen.active_bindings)
+        other.unlink()
+        view.action_prompt()
+        await eventually(
+            pilot, lambda: any("just left" in n.message for n in pilot.app._notifications), "why"
+        )
 
     on_cache(OnlookerFeed.checked(directory, None), scenario, size=(120, 50))
 

@@ -28,6 +28,7 @@ from ds4ctl.tui.views.refetch import Refetch
 from ds4ctl.tui.wording import ACCENT, WARN, count, words
 
 _SAMPLED_REQUESTS = 500
+_TABLE_FRAME = 3
 _CHECK = ("update", "--check", "--json")
 _SWITCH = "The server restarts once it is idle, and loading takes minutes."
 
@@ -42,7 +43,6 @@ _BUILD_COLUMNS: list[Column[Json]] = [
     Column("Backend", 10, lambda build: (build["backend"], "muted"), needs=100),
     Column("Built", 16, lambda build: (say.date(build["built_at"], with_time=True), "muted"), needs=140),
     Column("Subject", None, lambda build: build["subject"]),
-    Column("Note", None, lambda build: (say.concern(build) or "", "warn"), needs=180),
 ]
 _COMMIT_COLUMNS: list[Column[Json]] = [
     Column("Commit", 10, lambda commit: say.short(commit["commit"])),
@@ -62,12 +62,14 @@ class BuildsView(View):
     DEFAULT_CSS = """
     BuildsView #builds-pin { height: auto; max-height: 9; text-wrap: wrap; text-overflow: fold; }
     BuildsView #builds-pin.alone { height: 1fr; max-height: 100%; padding: 1 2; }
-    BuildsView #builds-kept { height: 7; }
+    BuildsView #builds-kept { height: 4; }
     BuildsView #builds-lower { height: 1fr; }
     BuildsView #builds-output { display: none; height: 2fr; }
     BuildsView.busy #builds-output { display: block; }
     BuildsView #builds-waiting { min-height: 4; }
-    BuildsView Table:focus { border: heavy $primary; }
+    BuildsView Table:blur > .table--cursor { background: $background; text-style: not bold; }
+    BuildsView #builds-speeds { display: none; height: auto; }
+    BuildsView.roomy.high #builds-speeds { display: block; }
     BuildsView.roomy #builds-lower { layout: horizontal; }
     BuildsView.roomy #builds-lower Table { display: block; width: 1fr; height: 100%; }
     """
@@ -92,12 +94,14 @@ class BuildsView(View):
         self._pin = Lines("Pin", id="builds-pin", classes="panel")
         self.builds: Table[Json] = Table(_BUILD_COLUMNS, key=lambda build: build["id"], id="builds-kept")
         self.waiting: Table[Json] = Table(_COMMIT_COLUMNS, key=lambda row: row["commit"], id="builds-waiting")
+        self._bars = Lines("Median speed, in tokens a second", id="builds-speeds", classes="panel")
         self.output = Output()
 
     def compose(self) -> ComposeResult:
         yield self._pin
         if self.session.feed.home:
             yield self.builds
+            yield self._bars
             yield Container(self.waiting, self.output, id="builds-lower")
         else:
             self._pin.add_class("alone")
@@ -112,6 +116,8 @@ class BuildsView(View):
 
     def on_resize(self) -> None:
         self.set_class(self.size.width >= 140, "roomy")
+        self.set_class(self.size.height >= 36, "high")
+        self._draw()
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool | None:
         if action == "cancel":
@@ -150,6 +156,7 @@ class BuildsView(View):
                 self.builds.show(builds, "Nothing is built yet. `ds4ctl up` builds the pin.")
             except OSError as error:
                 self.builds.show([], f"Cannot read the builds: {error.strerror}. Try `ds4ctl builds`.")
+            self.builds.styles.height = max(len(self.builds.rows), 1) + _TABLE_FRAME
             self._draw_concern()
         else:
             with suppress(Failed):
@@ -164,6 +171,7 @@ class BuildsView(View):
             self._pin.show(say.onlooker_lines(session.status, self._speeds))
             return
         self._pin.show(say.pin_lines(session.status, session.outage), resize=True)
+        self._bars.show(say.speed_bars(self.builds.rows, self.size.width - 4), resize=True)
         if self._waiting_drawn == (facts := (self.check, self._pinned)):
             return
         self._waiting_drawn, check = facts, self.check

@@ -96,7 +96,24 @@ def speed(build: Json, phase: str) -> tuple[str, str]:
 def change(build: Json, phase: str) -> tuple[str, str]:
     if (ratio := build[f"{phase}_ratio"]) is None:
         return "n/a", "muted"
-    return f"{ratio - 1:+.0%}", "warn" if ratio < CLEARLY_SLOWER else "muted"
+    return f"{ratio - 1:+z.0%}", "warn" if ratio < CLEARLY_SLOWER else "muted"
+
+
+def speed_bars(builds: Sequence[Json], width: int) -> Content:
+    if not any(build[f"{phase}_speed"] for build in builds for phase in PHASES):
+        return words("No speeds yet. They are measured on the requests that each build serves.", MUTED)
+    room = max((width - SHORT_COMMIT - 2) // len(PHASES) - 20, 1)
+
+    def bar(build: Json, phase: str) -> Content:
+        fastest = max(other[f"{phase}_speed"] or 0 for other in builds) or 1
+        figure, tone = speed(build, phase)
+        filled = "■" * round(room * (build[f"{phase}_speed"] or 0) / fastest)
+        colour = WARN if tone == "warn" else ACCENT if build["current"] else MUTED
+        return words(f"  {phase:<8}", MUTED) + words(f"{figure:>8}  ") + words(filled.ljust(room), colour)
+
+    return lines(
+        *(Content().join([words(short(b["commit"])), *(bar(b, phase) for phase in PHASES)]) for b in builds)
+    )
 
 
 def concern(build: Json) -> str | None:

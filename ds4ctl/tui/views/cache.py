@@ -1,6 +1,8 @@
 """The checkpoints, as a table or as a tree of conversations."""
 
 import asyncio
+import math
+import os
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -24,11 +26,13 @@ from ds4ctl.tui.view import View
 from ds4ctl.tui.views import cache_wording as say
 from ds4ctl.tui.views.cache_catalog import ORDERS, Catalog, role_of, used_at
 from ds4ctl.tui.views.cache_wording import SHORT_NAME
-from ds4ctl.tui.views.refetch import Refetch
+from ds4ctl.tui.views.refetch import LONGEST_PAUSE_SECONDS, Refetch
 from ds4ctl.tui.wording import BAD, MUTED, WARN, gauge, lines, words
 from ds4ctl.units import format_size
 
-_POPUP_BAR = 60
+_POPUP_BAR, _SIZE_BAR, _NAME_WIDTH = 60, 16, 24
+# A small cache that was slow to read was only kept waiting, which earns it no long pause.
+_MOST_PAUSE_PER_FILE = 0.01
 
 
 class CacheView(View):
@@ -69,7 +73,7 @@ class CacheView(View):
         self._branches: dict[str, str] = {}
         self._marked: str | None = None
         self._times_drawn: object = None
-        self.table: Table[Json] = Table(self._columns(), key=lambda file: file["name"])
+        self.table: Table[Json] = Table((), key=lambda file: file["name"])
         self._summary = Lines(id="cache-summary")
         self._file = Lines(id="cache-file", classes="panel")
         self._roles = Lines("Space by role", id="cache-roles", classes="panel")
@@ -86,12 +90,13 @@ class CacheView(View):
 
     def on_resize(self) -> None:
         self.set_class(self.size.width >= 136 and self.size.height >= 32, "roomy")
+        self.table.columns = self._columns()
         self.call_after_refresh(self._draw)
 
     def _columns(self) -> list[Column[Json]]:
-        now = self.session.clock
+        now, has_bars = self.session.clock, self.size.width >= 196
         columns: list[Column[Json]] = [
-            Column("Name", None, self._name_cell),
+            Column("Name", _NAME_WIDTH if has_bars else None, self._name_cell),
             Column("Role", 11, lambda file: (role_of(file), say.ROLES.get(role_of(file), ("plain",))[0])),
             Column("Fate", 12, lambda file: say.fate(file, now())),
             Column("Tokens", 7, lambda file: say.number(file["tokens"]), right=True),
@@ -101,11 +106,17 @@ class CacheView(View):
             Column("Stored", 7, lambda file: say.age(file["created_at"], now()), right=True, needs=110),
             Column("Reason", 9, lambda file: (file["reason"] or "n/a", "muted"), needs=100),
         ]
+        if has_bars:
+            columns.insert(5, Column("", None, self._size_bar))
         return [replace(c, title=c.title + self._arrow * (c.title == self._order)) for c in columns]
 
     @property
     def _arrow(self) -> str:
         return "↓" if ORDERS[self._order][1] != self._reversed else "↑"
+
+    def _size_bar(self, file: Json) -> tuple[str, str]:
+        share = file["size"] / max(self._catalog.largest if self._catalog else 0, 1)
+        return "■" * math.ceil(_SIZE_BAR * share), "muted"
 
     def _name_cell(self, file: Json) -> tuple[str, str]:
         name = file["name"]
@@ -147,21 +158,24 @@ class CacheView(View):
             self._catalog, self._problem = await asyncio.to_thread(Catalog, listing), None
         except Failed as error:
             self._catalog, self._problem = None, error
+        files = len(self._catalog.files) if self._catalog else 0
+        self._refetch.longest_pause = min(files * _MOST_PAUSE_PER_FILE, LONGEST_PAUSE_SECONDS)
         if not (self._catalog and self._marked in self._catalog.files):
             self._marked = None
         self._arrange()
+        self._draw()
 
     def filter_changed(self) -> None:
         self._arrange()
 
     def _arrange(self) -> None:
         catalog, table = self._catalog, self.table
-        rows = catalog.table(self._order, self._reversed, self.filter) if catalog else []
-        matched, self._branches = len(rows), {}
+        names = catalog.names(self._order, self._reversed, self.filter) if catalog else []
+        matched, self._branches = len(names), {}
         if catalog and self._as_tree:
-            rows, self._branches = catalog.tree(rows)
+            names, self._branches = catalog.tree(names)
         table.columns = self._columns()
-        table.show(rows, self._when_empty())
+        table.show([catalog.files[name] for name in names] if catalog else [], self._when_empty())
         table.border_title = words("Conversations" if self._as_tree else "Checkpoints")
         notes = (
             catalog and self.filter and f"{matched:,} of {len(catalog.files):,} match",
@@ -169,7 +183,7 @@ class CacheView(View):
             f"by {self._order.lower()} {self._arrow}",
         )
         table.border_subtitle = words(" · ".join(str(note) for note in notes if note))
-        self._draw()
+        self._draw_file()
 
     def _when_empty(self) -> str:
         if not self._catalog:
@@ -199,7 +213,7 @@ class CacheView(View):
     @property
     def _is_large(self) -> bool:
         """A small cache is read again within moments, so a note would only flicker."""
-        return bool(self._catalog and len(self._catalog.files) > 500)
+        return bool(self._catalog and len(self._catalog.files) > 300)
 
     def _draw(self) -> None:
         self._draw_summary()
@@ -231,7 +245,7 @@ class CacheView(View):
             self.app.push_screen(Details(file["name"], body))
 
     def on_table_heading_clicked(self, event: Table.HeadingClicked) -> None:
-        order = event.column.title.rstrip("↑↓")
+        order = event.column.title.rstrip("↑↓") or "Size"
         self._order, self._reversed = order, order == self._order and not self._reversed
         self._reorder()
 
@@ -252,6 +266,8 @@ class CacheView(View):
     def action_switch_shape(self) -> None:
         self._as_tree = not self._as_tree
         self._arrange()
+        if self.table.cursor < self.table.size.height - 1:
+            self.table.scroll_home(animate=False, immediate=True)
 
     def action_reload(self) -> None:
         self._reloads += 1
@@ -293,7 +309,11 @@ class CacheView(View):
         if not file["valid"]:
             self._object("This is not a whole checkpoint, so it has no text.")
             return None
-        return Path(self._catalog.listing["dir"], file["name"])
+        if not os.path.lexists(path := Path(self._catalog.listing["dir"], file["name"])):
+            self._object("This checkpoint has just left the cache.")
+            self.action_reload()
+            return None
+        return path
 
     def action_mark(self) -> None:
         if path := self._with_text():

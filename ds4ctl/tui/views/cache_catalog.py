@@ -44,17 +44,35 @@ def _searched_text(file: Json) -> str:
     return " ".join(str(term) for term in terms if term).lower()
 
 
+def _narrowed(branch: str) -> str:
+    return branch if len(branch) <= _WIDEST_BRANCH else "…" + branch[1 - _WIDEST_BRANCH :]
+
+
 class Catalog:
     def __init__(self, listing: Json) -> None:
         self.listing = listing
         files = sorted(listing["files"], key=lambda file: file["name"])
         self.files: dict[str, Json] = {file["name"]: file for file in files}
         self._texts = {name: _searched_text(file) for name, file in self.files.items()}
+        self._sorted = {
+            order: [file["name"] for file in sorted(files, key=key, reverse=descending)]
+            for order, (key, descending) in ORDERS.items()
+        }
+        # Each name as one object, which makes it quicker to look up.
+        known = {name: name for name in self.files}
+        self._parents = {name: known.get(file["parent"]) for name, file in self.files.items()}
         self.children: dict[str | None, list[str]] = defaultdict(list)
         for name in self.files:
             self.children[self.parent(name)].append(name)
         downwards = list(self.children[None])
+        # A chain runs from one fork to the next, and is known by its first file.
+        self._chains: dict[str, list[str]] = defaultdict(list)
+        self._places: dict[str, tuple[str, int]] = {}
         for name in downwards:
+            parent = self.parent(name)
+            head = self._places[parent][0] if parent and len(self.children[parent]) == 1 else name
+            self._chains[head].append(name)
+            self._places[name] = head, len(self._chains[head])
             downwards.extend(self.children.get(name, ()))
         self._weights = dict.fromkeys(downwards, 1)
         for name in reversed(downwards):
@@ -64,54 +82,61 @@ class Catalog:
         self.victims = sorted(ranked, key=lambda file: file["victim_rank"])
         self.guards = sorted(file["guarded_until"] for file in files if file["guarded_until"])
         self.kept = [file for file in files if file["kept"]]
+        self.largest = max((file["size"] for file in files), default=0)
         self.counts = Counter(map(role_of, files))
         self.sizes: Counter[str] = Counter()
         for file in files:
             self.sizes[role_of(file)] += file["size"]
 
     def parent(self, name: str) -> str | None:
-        parent = self.files[name]["parent"]
-        return parent if parent in self.files else None
+        return self._parents[name]
 
-    def table(self, order: str, reverse: bool, filter: str) -> list[Json]:
-        """The files that match every word of the filter."""
-        names = list(self.files)
+    def names(self, order: str, reverse: bool, filter: str) -> Sequence[str]:
+        """Those that match every word of the filter."""
+        names = self._sorted[order]
         for word in filter.lower().split():
             names = [name for name in names if word in self._texts[name]]
-        key, descending = ORDERS[order]
-        return sorted((self.files[name] for name in names), key=key, reverse=descending != reverse)
+        return names[::-1] if reverse else names
 
-    def tree(self, files: Sequence[Json]) -> tuple[list[Json], dict[str, str]]:
+    def tree(self, names: Sequence[str]) -> tuple[list[str], dict[str, str]]:
         """These files and their ancestors, each below its parent, and the lines to draw before each name.
 
         As in a graph of commits, a chain stays in its column and only a side branch steps to the right.
         Conversations and branches come in the order of their first file.
         """
+        # This runs on a key press, so it works on whole chains and not on each of their files.
         below: dict[str | None, list[str]] = defaultdict(list)
-        placed: set[str] = set()
-        for file in files:
-            name = file["name"]
-            while name and name not in placed:
-                placed.add(name)
-                parent = self.parent(name)
-                below[parent].append(name)
-                name = parent
-        rows, branches = [], {}
-        stack = [(name, "◆", "") for name in reversed(below[None])]
+        # By the first file of a chain: how many of its files are shown.
+        lengths: dict[str, int] = {}
+        for name in names:
+            head, length = self._places[name]
+            while head not in lengths:
+                lengths[head] = length
+                parent = self._parents[head]
+                below[parent].append(head)
+                if parent:
+                    head, length = self._places[parent]
+            if length > lengths[head]:
+                lengths[head] = length
+        rows: list[str] = []
+        branches: dict[str, str] = {}
+        stack = [(head, "◆", "") for head in reversed(below[None])]
         while stack:
-            name, branch, indent = stack.pop()
-            rows.append(self.files[name])
-            branches[name] = branch if len(branch) <= _WIDEST_BRANCH else "…" + branch[1 - _WIDEST_BRANCH :]
-            if not (children := below.get(name)):
+            head, branch, indent = stack.pop()
+            chain = self._chains[head][: lengths[head]]
+            rows += chain
+            branches |= dict.fromkeys(chain, _narrowed(f"{indent}●"))
+            branches[head] = _narrowed(branch)
+            if not (children := below.get(chain[-1])):
                 continue
-            if len(children) > 1 and self.files[name]["role"] == "anchor":
+            if len(children) > 1 and self.files[chain[-1]]["role"] == "anchor":
                 # The conversations that share a system prompt are equals.
                 last = children[-1]
                 stack.append((last, f"{indent}╰─●", f"{indent}  "))
             else:
                 last = max(children, key=self._weights.__getitem__)
                 stack.append((last, f"{indent}●", indent))
-            stack += [(child, f"{indent}├─●", f"{indent}│ ") for child in reversed(children) if child != last]
+            stack += [(side, f"{indent}├─●", f"{indent}│ ") for side in reversed(children) if side != last]
         return rows, branches
 
     def neighbours(self, name: str) -> list[Json]:

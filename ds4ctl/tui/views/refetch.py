@@ -8,7 +8,7 @@ from textual.dom import DOMNode
 _LEAST_PAUSE_SECONDS = 0.5
 # Loading then takes at most a fiftieth of the time, in the daemon and here together.
 _PAUSE_PER_SECOND_SPENT = 50
-_LONGEST_PAUSE_SECONDS = 120
+LONGEST_PAUSE_SECONDS = 120.0
 
 
 class Refetch:
@@ -19,6 +19,7 @@ class Refetch:
         self._loaded: tuple[object, object] | None = None
         self._not_before = 0.0
         self._busy = False
+        self.longest_pause = LONGEST_PAUSE_SECONDS
         self.is_behind = False
         """There is a change, and it must wait its turn."""
 
@@ -39,5 +40,5 @@ class Refetch:
             await self._load()
         finally:
             pause = (self._clock() - started) * _PAUSE_PER_SECOND_SPENT
-            self._not_before = self._clock() + min(max(pause, _LEAST_PAUSE_SECONDS), _LONGEST_PAUSE_SECONDS)
+            self._not_before = self._clock() + max(min(pause, self.longest_pause), _LEAST_PAUSE_SECONDS)
             self._busy = False
