@@ -6,9 +6,10 @@ import sqlite3
 from asyncio import Event, to_thread
 
 import pytest
+from sqlite_utils import Database
 
 from ds4ctl.cache.history import History
-from ds4ctl.cache.schema import create_index_and_ledger
+from ds4ctl.cache.schema import migrations
 from ds4ctl.tui.app import Dashboard
 from ds4ctl.tui.feed import KEPT_EVENTS, DaemonFeed, Outage, Report
 from ds4ctl.tui.session import Session
@@ -37,7 +38,7 @@ class LedgerFeed(CannedFeed):
     def __init__(self, events, **node):
         super().__init__()
         self.db, self.node, self.open, self.reads = sqlite3.connect(":memory:"), status(**node), Event(), 0
-        create_index_and_ledger(self.db)
+        migrations.apply(Database(self.db))
         self.open.set()
         self.record(events, is_first=True)
 
@@ -146,12 +147,13 @@ def test_a_search_covers_the_whole_ledger_and_can_be_given_up():
         await pilot.press("4")
         await sees(pilot, "notice 4000.")
         feed.open.clear()
+        reads = feed.reads
         await pilot.press("slash", "z")
         await sees(pilot, "Searching…")
         await pilot.press("escape")
         feed.open.set()
         await sees(pilot, "notice 4000.")
-        assert feed.reads == 0
+        assert feed.reads == reads
         await pilot.press("slash", *"5370 nee", "enter")
         await sees(pilot, "A Needle", "1 listed")
         await pilot.press("slash", "z", "enter")

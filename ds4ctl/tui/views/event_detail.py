@@ -58,11 +58,15 @@ _FORMS: dict[str, Callable[[Any], str]] = {
 }
 
 
+def _label(field: str) -> str:
+    return "Took" if field == "seconds" else field.removesuffix("_bytes").replace("_", " ").capitalize()
+
+
 def explain(event: Json, findings: list[Json]) -> Content:
     if event["kind"] == "request":
         return lines(*_story(event), *_verdict(event, findings), _GAP, fields(_request_facts(event)))
     facts = [
-        (name.removesuffix("_bytes").replace("_", " ").capitalize(), _FORMS.get(name, str)(value))
+        (_label(name), _FORMS.get(name, str)(value))
         for name, value in event.items()
         if value is not None and name not in ("id", "message")
     ]
