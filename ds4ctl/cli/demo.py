@@ -67,7 +67,8 @@ def _watch(running: "Demo") -> None:
     from ds4ctl.tui.session import Session
     from ds4ctl.tui.terminal import run_dashboard
 
-    app = Dashboard(Session(DaemonFeed(running.home, "three coding agents, one small cache"), simulated=True))
+    feed = DaemonFeed(running.home, "four agents, one small cache")
+    app = Dashboard(Session(feed, simulated=True, caption=lambda: running.caption))
     caught = run_dashboard(app, running.is_over, running.close)
     running.signal = running.signal or caught
     running.raise_failure()

@@ -15,6 +15,7 @@ from typing import Any, Self
 
 import tomlkit
 
+from ds4ctl.config.edit import set_setting
 from ds4ctl.daemon.background import start_daemon
 from ds4ctl.daemon.client import call
 from ds4ctl.daemon.process import ServerProcess
@@ -26,6 +27,10 @@ from ds4ctl.home import Home
 
 _POLL_SECONDS = 0.05
 _STOP_SECONDS = 10
+_FIRST_ACT_SECONDS = 25
+_PROLOGUE = "Building and starting the simulated server."
+_FIRST_ACT = "Act 1 of 2: old files fill the cache, so the server evicts what agents need."
+_SECOND_ACT = "Act 2 of 2: the governor is on. Old files go, and agents resume from disk."
 
 
 class Demo:
@@ -33,10 +38,13 @@ class Demo:
 
     home: Home
 
-    def __init__(self, seconds: float | None, progress: Callable[[str], None]) -> None:
+    def __init__(
+        self, seconds: float | None, progress: Callable[[str], None], first_act: float = _FIRST_ACT_SECONDS
+    ) -> None:
         """`seconds` count from when the server first answers."""
         self.signal: int | None = None
-        self._seconds, self._progress = seconds, progress
+        self.caption = _PROLOGUE
+        self._seconds, self._progress, self._first_act = seconds, progress, first_act
         self._deadline: float | None = None
         self._failure: Failed | None = None
         self._stop_traffic = threading.Event()
@@ -99,7 +107,28 @@ class Demo:
             return
         if self._seconds is not None:
             self._deadline = time.monotonic() + self._seconds
-        traffic.run_traffic(url, self._stop_traffic)
+        self._announce(_FIRST_ACT)
+        agents = threading.Thread(target=traffic.run_traffic, args=(url, self._stop_traffic), daemon=True)
+        agents.start()
+        if not self._stop_traffic.wait(self._first_act):
+            self.switch_governor_on()
+        agents.join()
+
+    def _announce(self, caption: str) -> None:
+        self.caption = caption
+        self._progress(caption)
+
+    def switch_governor_on(self) -> None:
+        """Just as an operator would."""
+        try:
+            set_setting(self.home.config, "cache.policy", "lineage")
+            call(self.home, "reload", lambda _line: None)
+        except (Failed, OSError) as error:
+            if not self._stop_traffic.is_set():
+                why = error.message if isinstance(error, Failed) else error
+                self._failure = Failed(f"The demo could not switch the governor on. {why}")
+        else:
+            self._announce(_SECOND_ACT)
 
     def _stop_node(self) -> None:
         self._stop_traffic.set()
@@ -138,7 +167,11 @@ def _furnish(folder: Path) -> Home:
             "ctx": traffic.DEMO_CTX,
             "env": traffic.DEMO_ENV | {"DS4_LOCK_FILE": str(folder / "ds4.lock")},
         },
-        "cache": {"budget": f"{traffic.DEMO_BUDGET_MIB} MiB", "policy": "server"},
+        "cache": {
+            "budget": f"{traffic.DEMO_BUDGET_MIB} MiB",
+            "policy": "server",
+            "guard_seconds": traffic.DEMO_GUARD_SECONDS,
+        },
     }
     home.config.write_text(tomlkit.dumps(settings), encoding="utf-8")
     return home

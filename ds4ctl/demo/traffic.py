@@ -4,6 +4,7 @@ import http.client
 import json
 import random
 import threading
+from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
@@ -12,13 +13,18 @@ from urllib.parse import urlsplit
 
 # With these, `run_traffic` causes live hits, disk hits, evictions and an overshoot within seconds.
 DEMO_ERA = "decay"
-DEMO_BUDGET_MIB = 512
+DEMO_BUDGET_MIB = 1024
+DEMO_GUARD_SECONDS = 5
 DEMO_CTX = 100_000
-DEMO_ENV = {"DS4_SIM_PREFILL_TPS": "6000", "DS4_SIM_DECODE_TPS": "400"}
+DEMO_ENV = {"DS4_SIM_PREFILL_TPS": "12000", "DS4_SIM_DECODE_TPS": "400"}
 
-_AGENTS = 3
-_SYSTEM_TOKENS = 2500
-_BRISK_REQUESTS = 30
+_AGENTS = 4
+_SYSTEM_TOKENS = 2100
+_TASK_TOKENS = 2500
+_VISITS = (10, 20)
+_TOOL_CALL_SHARE = 0.4
+_LONG_JOBS = 3
+_LONG_JOB_TOKENS = 10_000
 _WORDS = ("build", "cache", "class", "error", "index", "parse", "patch", "query", "return", "test", "value")
 
 
@@ -103,30 +109,34 @@ def filler(tokens: int, seed: int | str = 0) -> str:
 
 
 def run_traffic(url: str, stop: threading.Event, seed: int = 0) -> None:
-    """Play a few coding agents that share a system prompt and take turns at the server, until `stop`."""
+    """Long one-off jobs fill the cache. Then coding agents take turns at the server, until `stop`."""
     chance = random.Random(seed)
     system = filler(_SYSTEM_TOKENS, f"system {seed}")
-    turns_left: dict[Conversation, int] = {}
-    answered = 0
-    while not stop.is_set():
-        while len(turns_left) < _AGENTS:
-            turns_left[Conversation(url, system)] = chance.randint(5, 16)
-        # The agent that has waited longest is the likeliest to go next.
-        agent = chance.choices(list(turns_left), weights=range(_AGENTS, 0, -1))[0]
-        left = turns_left.pop(agent)
-        for turn in range(min(chance.randint(1, 4), left)):
-            role, tokens = ("tool", chance.randint(150, 1200)) if turn else ("user", chance.randint(30, 300))
+
+    def say(talk: Conversation, tokens: int, role: str = "user") -> None:
+        while not stop.is_set():
             try:
-                agent.say(filler(tokens, chance.getrandbits(64)), stream=True, role=role)
-            except OSError as error:
-                if isinstance(error, ChatFailed) and error.status == 400:
-                    left = 0  # It has outgrown the context.
-                stop.wait(0.2)
-                break
-            left -= 1
-            answered += 1
-            # A brisk start fills the cache while the viewer is still watching.
-            if stop.wait(0 if answered < _BRISK_REQUESTS else chance.uniform(0.2, 1)):
+                talk.say(filler(tokens, chance.getrandbits(64)), stream=True, role=role)
                 return
-        if left:
-            turns_left[agent] = left
+            except OSError:
+                stop.wait(0.2)
+
+    # A hit comes first, while there is room for it, so that a slow machine still shows one in time.
+    first = Conversation(url, system)
+    say(first, _TASK_TOKENS)
+    say(Conversation(url), _LONG_JOB_TOKENS)
+    say(first, 100)
+    for _ in range(_LONG_JOBS - 1):
+        say(Conversation(url), _LONG_JOB_TOKENS)
+    waiting = deque([(first, chance.randint(*_VISITS))])
+    while not stop.is_set():
+        if len(waiting) < _AGENTS:
+            agent, visits, tokens = Conversation(url, system), chance.randint(*_VISITS), _TASK_TOKENS
+        else:
+            (agent, visits), tokens = waiting.popleft(), chance.randint(20, 80)
+        say(agent, tokens)
+        if chance.random() < _TOOL_CALL_SHARE:
+            say(agent, chance.randint(100, 400), role="tool")
+        if visits > 1:
+            waiting.append((agent, visits - 1))
+        stop.wait(chance.uniform(0.3, 0.7))

@@ -3,7 +3,7 @@
 import asyncio
 import os
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from functools import partial
 from importlib import import_module
 from typing import Any, ClassVar
@@ -12,6 +12,7 @@ from textual.app import App, ComposeResult, SystemCommand
 from textual.binding import Binding, BindingType
 from textual.containers import Container
 from textual.dom import DOMNode
+from textual.filter import ANSIToTruecolor, LineFilter
 from textual.screen import Screen
 from textual.widgets import Footer
 from textual.worker import Worker
@@ -24,14 +25,25 @@ from ds4ctl.tui.view import View
 
 # A view's module is loaded when it is first shown, which keeps the first paint quick.
 VIEWS = ("Overview", "Requests", "Cache", "Events", "Builds", "Log")
+# Fleet is offered only when the config has other nodes.
+_FLEET_VIEWS = (*VIEWS, "Fleet")
 _SERVER_ACTIONS = ("start", "stop", "restart")
 _SHOWN_ERROR_LINES = 8
+_FIRST_NEWS_SECONDS = 0.15
+# News is drawn at once, but steady traffic uses this up, and is then drawn with each second's tick.
+_PROMPT_DRAWS = 6
+
+
+def _view_class(name: str) -> type[View]:
+    kind: type[View] = getattr(import_module(f"ds4ctl.tui.views.{name.lower()}"), f"{name}View")
+    return kind
 
 
 def _is_ours(node: DOMNode, binding: Binding) -> bool:
     """Textual's containers bring scrolling keys of their own, which would crowd ours out of the help."""
     return any(
-        isinstance(declared, Binding) and declared.action == binding.action
+        isinstance(declared, Binding)
+        and (declared.action, declared.description) == (binding.action, binding.description)
         for kind in type(node).__mro__
         if not kind.__module__.startswith("textual.")
         for declared in vars(kind).get("BINDINGS", ())
@@ -46,7 +58,7 @@ class Dashboard(App[None]):
     BINDINGS: ClassVar[list[BindingType]] = [
         *(
             Binding(str(n), f"view('{name}')", name, show=False, tooltip="Show this view")
-            for n, name in enumerate(VIEWS, 1)
+            for n, name in enumerate(_FLEET_VIEWS, 1)
         ),
         Binding("l,right_square_bracket", "next_view(1)", "Next view", show=False),
         Binding("h,left_square_bracket", "next_view(-1)", "Previous view", show=False),
@@ -67,9 +79,11 @@ class Dashboard(App[None]):
         self.session = session
         self.view: View | None = None
         self._views: dict[str, View] = {}
+        self._tabs = _FLEET_VIEWS if session.nodes else VIEWS
         self._view_name = VIEWS[0]
-        self._switching = asyncio.Lock()
-        self._header, self._body = Header(session, VIEWS), Container(id="views")
+        self._prompt_draws, self._is_behind = _PROMPT_DRAWS, False
+        self._switching, self._heard = asyncio.Lock(), asyncio.Event()
+        self._header, self._body = Header(session, self._tabs), Container(id="views")
         self.animation_level = "none"
         self.HORIZONTAL_BREAKPOINTS = [(0, "narrow"), (100, "wide"), (160, "vast")]
         self.VERTICAL_BREAKPOINTS = [(0, "short"), (30, "tall")]
@@ -80,21 +94,33 @@ class Dashboard(App[None]):
     def get_theme_variable_defaults(self) -> dict[str, str]:
         return dict(themes.DARK.variables)
 
+    def get_line_filters(self) -> Sequence[LineFilter]:
+        """No colour here is an ANSI one, and looking for them is a quarter of the cost of drawing."""
+        return [each for each in super().get_line_filters() if not isinstance(each, ANSIToTruecolor)]
+
     def compose(self) -> ComposeResult:
         yield self._header
         yield self._body
         yield Footer()
 
     async def on_mount(self) -> None:
-        await self.action_view(VIEWS[0])
         self.run_worker(self._follow())
+        _view_class(VIEWS[0])
+        # The daemon answers within milliseconds, which saves drawing the whole screen twice.
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._heard.wait(), _FIRST_NEWS_SECONDS)
+        await self.action_view(VIEWS[0])
         self.set_interval(1, self._tick)
 
     async def _follow(self) -> None:
         async with aclosing(self.session.feed.follow()) as feed:
             async for news in feed:
                 self.session.hear(news)
-                self._catch_up()
+                self._heard.set()
+                self._is_behind = True
+                if self._prompt_draws:
+                    self._prompt_draws -= 1
+                    self._catch_up()
                 # A feed with a backlog never waits, and keys must still be heard.
                 await asyncio.sleep(0)
 
@@ -102,11 +128,16 @@ class Dashboard(App[None]):
         self._header.mark(self._view_name, self.view.filter if self.view else "")
 
     def _catch_up(self) -> None:
+        self._is_behind = False
         self._mark_header()
         if self.view:
             self.view.catch_up()
 
     def _tick(self) -> None:
+        if self._is_behind:
+            self._catch_up()
+        else:
+            self._prompt_draws = _PROMPT_DRAWS
         if self.session.caption:
             self._mark_header()
         if self.view:
@@ -124,8 +155,7 @@ class Dashboard(App[None]):
             self.view.display = False
         self.view, self._view_name = None, name
         if name not in self._views:
-            kind = getattr(import_module(f"ds4ctl.tui.views.{name.lower()}"), f"{name}View")
-            self._views[name] = kind(self.session)
+            self._views[name] = _view_class(name)(self.session)
             await self._body.mount(self._views[name])
         self.view = self._views[name]
         self.view.display = True
@@ -138,7 +168,7 @@ class Dashboard(App[None]):
             self.screen_stack[0].set_focus(next((w for w in shown if w.can_focus), self.view))
 
     async def action_next_view(self, step: int) -> None:
-        await self.action_view(VIEWS[(VIEWS.index(self._view_name) + step) % len(VIEWS)])
+        await self.action_view(self._tabs[(self._tabs.index(self._view_name) + step) % len(self._tabs)])
 
     async def action_filter(self) -> None:
         from ds4ctl.tui.filter_box import FilterBox
@@ -158,6 +188,8 @@ class Dashboard(App[None]):
             self._header.mark(self._view_name, text)
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool | None:
+        if action == "view":
+            return parameters[0] in self._tabs
         if action == "filter":
             return bool(self.view and self.view.FILTER_HINT)
         return self.session.may_change or action not in _SERVER_ACTIONS

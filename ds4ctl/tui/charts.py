@@ -5,13 +5,14 @@ from typing import ClassVar
 
 from rich.segment import Segment
 from textual.content import Content
+from textual.geometry import Region
 from textual.strip import Strip
-from textual.widget import Widget
 
 from ds4ctl.cache.timeline import Slot, Timeline
 from ds4ctl.text import one_line
 from ds4ctl.tui import plot
 from ds4ctl.tui.feed import Json
+from ds4ctl.tui.framing import QuickRows
 from ds4ctl.tui.wording import BAD, WARN, brief, count, facts, speed, words
 from ds4ctl.units import format_share, format_size
 
@@ -19,7 +20,7 @@ _LEAST_COLUMNS = 10
 _TONES = ("frame", "muted", "area", "accent", "good", "warn", "bad")
 
 
-class Chart(Widget):
+class Chart(QuickRows):
     COMPONENT_CLASSES: ClassVar[set[str]] = {f"chart--{tone}" for tone in _TONES}
     DEFAULT_CSS = """
     Chart { width: 1fr; height: 1fr; }
@@ -63,7 +64,7 @@ class Chart(Widget):
         if len(before) != len(rows):
             self.refresh()
         elif changed := [y for y, row in enumerate(rows) if row != before[y]]:
-            self.refresh(*(self.size.region.split_horizontal(y)[1].split_horizontal(1)[0] for y in changed))
+            self.refresh(*(Region(0, y, self.size.width, 1) for y in changed))
 
     def _caption(self, title: Content, legend: Content) -> None:
         if not title.is_same(self._captions[0]):
@@ -76,10 +77,14 @@ class Chart(Widget):
         if self._given:
             self.show(*self._given)
 
+    def render_lines(self, crop: Region) -> list[Strip]:
+        self._looks = {tone: self.get_component_rich_style(f"chart--{tone}") for tone in _TONES}
+        return super().render_lines(crop)
+
     def render_line(self, y: int) -> Strip:
         runs = self._rows[y] if y < len(self._rows) else ()
-        strip = Strip([Segment(text, self.get_component_rich_style(f"chart--{tone}")) for text, tone in runs])
-        return strip.adjust_cell_length(self.size.width, self.rich_style)
+        strip = Strip([Segment(text, self._looks[tone]) for text, tone in runs])
+        return strip.adjust_cell_length(self.size.width, self._looks["muted"])
 
     def captions(self, total: Slot, span: str, width: str) -> tuple[Content, Content]:
         """The title and the legend."""

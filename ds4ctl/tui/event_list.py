@@ -6,13 +6,14 @@ from typing import ClassVar
 
 from rich.segment import Segment
 from textual.binding import Binding, BindingType
-from textual.geometry import Size
+from textual.geometry import Region, Size
 from textual.scroll_view import ScrollView
 from textual.strip import Strip
 
 from ds4ctl.cache.narration import narrate
 from ds4ctl.text import one_line
 from ds4ctl.tui.feed import KEPT_EVENTS, Json
+from ds4ctl.tui.framing import QuickRows
 
 _LOOKS = {
     "request": ("›", "plain"),
@@ -22,6 +23,8 @@ _LOOKS = {
     "consumed": ("−", "muted"),
     "replaced": ("−", "muted"),
     "eviction": ("−", "warn"),
+    "deletion": ("−", "accent"),
+    "alert": ("▲", "warn"),
     "discarded": ("−", "warn"),
     "store-skipped": ("○", "warn"),
     "excursion-start": ("▲", "bad"),
@@ -34,16 +37,16 @@ _KIND_WIDTH = 9
 _DAY = 86400
 
 
-class EventList(ScrollView, can_focus=True):
+class EventList(ScrollView, QuickRows, can_focus=True):
     BORDER_TITLE = "Events"
     COMPONENT_CLASSES: ClassVar[set[str]] = {
         f"events--{tone}" for tone in ("plain", "muted", "accent", "good", "warn", "bad")
     }
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("down,j", "scroll_down", "Scroll", key_display="↑↓"),
-        Binding("up,k", "scroll_up", show=False),
-        Binding("g", "scroll_home", "Newest"),
-        Binding("G", "scroll_end", show=False),
+        Binding("up,k", "scroll_up", "Scroll", show=False),
+        Binding("g", "scroll_home", "Newest", show=False),
+        Binding("G", "scroll_end", "Oldest", show=False),
     ]
 
     def __init__(self, clock: Callable[[], float]) -> None:
@@ -75,21 +78,21 @@ class EventList(ScrollView, can_focus=True):
         super().watch_scroll_y(old_value, new_value)
         self.border_subtitle = f"{round(new_value)} newer above" if round(new_value) else ""
 
+    def render_lines(self, crop: Region) -> list[Strip]:
+        self._looks = {name: self.get_component_rich_style(name) for name in self.COMPONENT_CLASSES}
+        self._width = self.scrollable_content_region.width
+        return super().render_lines(crop)
+
     def render_line(self, y: int) -> Strip:
-        row, width = y + self.scroll_offset.y, self.scrollable_content_region.width
+        row, width, plain = y + self.scroll_offset.y, self._width, self._looks["events--plain"]
         if row < len(self.events):
             cells = self._cells(self.events[row])
         else:
             cells = [(self._when_empty if row == 0 else "", "muted")]
-        strip = Strip(
-            [
-                Segment(one_line(text), self.get_component_rich_style(f"events--{tone}"))
-                for text, tone in cells
-            ]
-        )
+        strip = Strip([Segment(one_line(text), self._looks[f"events--{tone}"]) for text, tone in cells])
         if strip.cell_length > width:
-            strip = Strip([*strip.crop(0, width - 1), Segment("…", self.rich_style)])
-        return strip.adjust_cell_length(width, self.rich_style)
+            strip = Strip([*strip.crop(0, width - 1), Segment("…", plain)])
+        return strip.adjust_cell_length(width, plain)
 
     def _cells(self, event: Json) -> list[tuple[str, str]]:
         glyph, tone = _LOOKS.get(event["kind"], ("◆", "accent"))

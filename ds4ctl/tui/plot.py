@@ -81,9 +81,13 @@ def time_axis(span: int, columns: int) -> Row:
 
 def lanes(series: Sequence[Lane], columns: int, height: int, label: Callable[[float], str]) -> list[Row]:
     """One strip of bars for each series, with its name and its scale beside it."""
-    tall, spare = divmod(height, len(series))
-    rows: list[Row] = [_row("", "muted", "│", [(" " * columns, "muted")])] * spare
+    gaps = len(series) - 1
+    has_gaps = height - gaps >= 3 * len(series) or height % len(series) == gaps
+    tall, spare = divmod(height - gaps * has_gaps, len(series))
+    blank = _row("", "muted", "│", [(" " * columns, "muted")])
+    rows = [blank] * spare
     for lane in series if tall else ():
+        rows += [blank] * (has_gaps and lane is not series[0])
         heights = [_eighths(lane.values[at], lane.top / tall) for at in _stretched(len(lane.values), columns)]
         for row in reversed(range(tall)):
             cells = [(_cell(e, row), lane.tone) if e or row else ("_", "frame") for e in heights]
@@ -100,7 +104,8 @@ def lanes(series: Sequence[Lane], columns: int, height: int, label: Callable[[fl
 
 def _size_label(size: float) -> str:
     unit, name = (GIB, "GiB") if size >= GIB else (MIB, "MiB")
-    return f"{round(size / unit, 2 if size < 10 * unit else 1):g} {name}" if size else "0"
+    places = 2 if size < 10 * unit else 1 if size < 1000 * unit else 0
+    return f"{round(size / unit, places):g} {name}" if size else "0"
 
 
 def _size_scale(peak: int, budget: int | None, height: int) -> tuple[float, int]:

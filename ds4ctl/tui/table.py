@@ -16,6 +16,7 @@ from textual.scroll_view import ScrollView
 from textual.strip import Strip
 
 from ds4ctl.text import one_line
+from ds4ctl.tui.framing import QuickRows
 
 Row = TypeVar("Row")
 
@@ -36,7 +37,7 @@ class Column(Generic[Row]):
     """The column is left out of a table narrower than this."""
 
 
-class Table(ScrollView, Generic[Row], can_focus=True):
+class Table(ScrollView, QuickRows, Generic[Row], can_focus=True):
     COMPONENT_CLASSES: ClassVar[set[str]] = {f"table--{name}" for name in (*TONES, "heading", "cursor")}
     DEFAULT_CSS = """
     Table { height: 1fr; overflow-x: hidden; overflow-y: auto; scrollbar-gutter: stable; }

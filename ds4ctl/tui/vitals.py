@@ -190,8 +190,21 @@ def outage_notice(outage: Outage) -> Content:
     return lines(*_notice("✖", BAD, outage.message, hint))
 
 
-def notices(status: Json) -> Content:
-    """Whatever the operator should act on, each with its next step. Empty if all is well."""
+def _finding(finding: Json, longest: int | None) -> list[Content]:
+    lost = finding["seconds_lost"]
+    head = words(f"▲ About {format_duration(lost)} lost. " if lost else "▲ ", f"bold {WARN}")
+    said = head + words(finding["summary"])
+    return [
+        said.truncate(longest, ellipsis=True) if longest else said,
+        words(f"→ {finding['remedy']}", ACCENT),
+    ]
+
+
+def notices(status: Json, longest: int | None = None) -> Content:
+    """Whatever the operator should act on, each with its next step. Empty if all is well.
+
+    A finding's summary is cut to `longest`, to leave room for its remedy.
+    """
     server, found = status["server"], []
     state, failure = server["state"], server["failure"]
     if state in ("failed", "backoff"):
@@ -207,7 +220,5 @@ def notices(status: Json) -> Content:
     # After the next steps, and only its end: they must not be pushed out of sight.
     found += [words(f"│ {line}", MUTED) for line in (failure["log"][-3:] if failure else ())]
     for finding in status.get("findings") or ():
-        lost = finding["seconds_lost"]
-        cost = f" About {format_duration(lost)} lost." if lost else ""
-        found += _notice("▲", WARN, finding["summary"] + cost, finding["remedy"])
+        found += _finding(finding, longest)
     return lines(*found)

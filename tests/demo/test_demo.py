@@ -9,6 +9,7 @@ import psutil
 import pytest
 
 from ds4ctl.daemon.client import call
+from ds4ctl.demo.run import Demo
 from ds4ctl.errors import NotRunning
 from ds4ctl.home import Home
 from tests.support.command import DS4CTL, ds4ctl
@@ -70,11 +71,38 @@ def test_without_a_terminal_it_runs_headless():
     assert "simulated" in ds4ctl("demo", "--seconds", 0).stdout
 
 
-def test_the_dashboard_shows_a_hit_an_eviction_and_an_excursion():
+def test_the_dashboard_shows_the_act_and_its_excursions():
     with on_terminal("demo") as terminal:
-        terminal.shows("simulated", "serving", "● hit", "− eviction", "▲ excursion")
+        terminal.shows("simulated", "serving", "Act 1 of 2", "▲▲")
+        terminal.type("c")
+        terminal.shows("Prompt tokens")
         terminal.type("q")
         assert terminal.exit_code() == 0
+
+
+def test_the_governor_ends_the_waste_of_the_first_act(scratch, monkeypatch):
+    monkeypatch.setattr("tempfile.tempdir", str(scratch))
+
+    def totals_after(requests):
+        def reached():
+            status = call(demo.home, "status")
+            return status["totals"]["requests"] >= requests and status["totals"] | status["cache"]
+
+        return until(reached, f"{requests} requests", timeout=90)
+
+    def prefilled_share(start, end):
+        cached, prompt = (end[name] - start[name] for name in ("cached_tokens", "prompt_tokens"))
+        return 1 - cached / prompt
+
+    with Demo(None, lambda _line: None, first_act=3600) as demo:
+        opening, wasteful = totals_after(12), totals_after(24)
+        assert opening["disk_hits"] and opening["evictions"] and opening["excursions"]
+        assert (wasteful["policy"], wasteful["deletions"]) == ("server", 0)
+        demo.switch_governor_on()
+        assert "Act 2" in demo.caption
+        settled, governed = totals_after(36), totals_after(48)
+    assert governed["evictions"] == settled["evictions"] and governed["deletions"] > 0
+    assert prefilled_share(settled, governed) < prefilled_share(opening, wasteful) / 2
 
 
 def test_seconds_end_the_dashboard():
@@ -93,7 +121,7 @@ def test_seconds_end_the_dashboard():
 )
 def test_the_dashboard_ends_cleanly(end, code):
     with on_terminal("demo") as terminal:
-        terminal.shows("› request")
+        terminal.shows("▸ ", "Act 1")
         end(terminal)
         assert terminal.exit_code() == code
 

@@ -30,7 +30,6 @@ def test_traffic_shows_everything_and_outlasts_a_restart(server):
         finally:
             stop.set()
     traffic.result()
-    warm_starts = len(re.findall(r"ctx=[1-9]\S+ prompt start", log))
-    assert warm_starts > log.count("kv cache hit") > 0
+    assert "kv cache hit" in log.partition("kv cache evicted")[0]
     stored = re.findall(r"stored .* size=(\S+)", log.partition("kv cache evicted")[0])
     assert sum(map(float, stored)) > DEMO_BUDGET_MIB

@@ -3,43 +3,26 @@
 import gzip
 import os
 import signal
-import socket
 from asyncio import to_thread
 
 import pytest
 
 from ds4ctl.daemon.client import call
-from ds4ctl.demo.repository import create_repository, write_model
 from ds4ctl.demo.traffic import Conversation, filler
 from ds4ctl.home import Home
 from ds4ctl.tui.app import Dashboard
 from ds4ctl.tui.event_list import EventList
 from ds4ctl.tui.feed import DaemonFeed
 from ds4ctl.tui.onlooker import OnlookerFeed
+from ds4ctl.tui.session import Session
 from tests.support.captures import capture_log, restore_cache
 from tests.support.command import ds4ctl, ds4ctl_json
 from tests.tui.driving import drive, eventually, screen, sees
 from tests.tui.terminals import LEAVE_ALTERNATE_SCREEN, on_terminal
 
 
-@pytest.fixture
-def node(tmp_path):
-    commit = create_repository(tmp_path / "ds4")
-    write_model(tmp_path / "model.gguf")
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    home = Home.find()
-    home.create()
-    home.config.write_text(
-        f'[source]\nrepo = "{tmp_path}/ds4"\n[build]\nbackend = "cpu"\n'
-        f'[server]\nmodel = "{tmp_path}/model.gguf"\nport = {port}\n'
-    )
-    yield home, commit, f"http://127.0.0.1:{port}"
-    ds4ctl("down")
-
-
 def test_it_waits_for_a_daemon_and_outlasts_one_without_repeating_events(node):
-    home, commit, url = node
+    home, commit, url = node.home, node.first_commit, node.url
     talk = Conversation(url)
 
     async def scenario(pilot):
@@ -49,23 +32,49 @@ def test_it_waits_for_a_daemon_and_outlasts_one_without_repeating_events(node):
             return sum(event["kind"] == "request" for event in listed.events)
 
         await sees(pilot, "disconnected", "ds4ctl up")
-        await to_thread(ds4ctl, "up")
+        await to_thread(node.run, "up")
         await to_thread(talk.say, filler(2996))
         await sees(pilot, "● serving", commit[:10], "3,000 tokens, cold")
         os.kill(call(home, "ping"), signal.SIGKILL)
         await sees(pilot, "disconnected", "last seen serving")
         await to_thread(talk.say, "While nobody watches")
-        await to_thread(ds4ctl, "up")
+        await to_thread(node.run, "up")
         await to_thread(talk.say, "And after")
-        await sees(pilot, "● serving", "2 memory, 0 disk")
+        await sees(pilot, "● serving", "2 memory, 0 disk", "last 1h: 2 hits")
         await eventually(pilot, lambda: requests() >= 3, "all the requests")
         ids = [event["id"] for event in listed.events]
         assert requests() == 3
         assert ids == list(range(len(ids), 0, -1))
-        await to_thread(ds4ctl, "stop")
+        await to_thread(node.run, "stop")
         await sees(pilot, "○ stopped", "ds4ctl start")
 
-    drive(Dashboard(DaemonFeed(home, "test")), scenario)
+    drive(Dashboard(Session(DaemonFeed(home, "test"))), scenario, (200, 60))
+
+
+def test_the_server_is_started_restarted_and_stopped_by_key_after_asking(node, monkeypatch):
+    for name, value in node.env.items():
+        monkeypatch.setenv(name, value)
+
+    async def answer(pilot, key, command, reply):
+        await pilot.press(key)
+        await sees(pilot, f"Runs: ds4ctl {command}")
+        await pilot.press(reply)
+
+    async def scenario(pilot):
+        await sees(pilot, "disconnected")
+        await pilot.press("U")
+        await sees(pilot, "● serving")
+        first = node.server()["pid"]
+        await answer(pilot, "S", "stop", "n")
+        await pilot.pause()
+        assert node.server()["pid"] == first
+        await answer(pilot, "R", "restart", "y")
+        await to_thread(node.until_state, "serving", first)
+        await answer(pilot, "S", "stop", "y")
+        await sees(pilot, "○ stopped")
+        assert node.server_pids() == []
+
+    drive(Dashboard(Session(DaemonFeed(node.home, "test"))), scenario)
 
 
 def files_under(folder):
@@ -88,7 +97,7 @@ def test_it_follows_the_files_of_another_server_and_changes_nothing(tmp_path):
         before.update(files_under(tmp_path))
         await sees(pilot, "○ stopped", f"of {totals['stores']} stores", f" {totals['evictions']} ")
 
-    drive(Dashboard(OnlookerFeed.checked(directory, log)), scenario)
+    drive(Dashboard(Session(OnlookerFeed.checked(directory, log))), scenario)
     assert files_under(tmp_path) == before
     assert not Home.find().state.exists()
 
@@ -101,15 +110,18 @@ def test_a_directory_alone_has_no_totals(tmp_path):
         await sees(pilot, f"{entries} checkpoints", "○ unknown", "needs --log", "budget is not known")
         directory.rename(tmp_path / "moved")
         await sees(pilot, "Cannot read")
-        assert "checkpoints" not in screen(pilot.app)
+        await eventually(pilot, lambda: "checkpoints" not in screen(pilot.app), "the count to go")
 
-    drive(Dashboard(OnlookerFeed.checked(directory, None)), scenario)
+    drive(Dashboard(Session(OnlookerFeed.checked(directory, None))), scenario)
 
 
 def test_a_log_alone_has_no_cache_size(tmp_path):
     log = tmp_path / "server.log"
     log.write_bytes(capture_log("may-mixed"))
-    drive(Dashboard(OnlookerFeed.checked(None, log)), lambda pilot: sees(pilot, "n/a of", "--dir", "stopped"))
+    drive(
+        Dashboard(Session(OnlookerFeed.checked(None, log))),
+        lambda pilot: sees(pilot, "n/a of", "--dir", "stopped"),
+    )
 
 
 @pytest.mark.parametrize(

@@ -1,13 +1,26 @@
 import random
+from copy import deepcopy
 
 import pytest
 
-from ds4ctl.tui import themes, wording
+from ds4ctl.tui import themes, vitals, wording
 from ds4ctl.tui.app import Dashboard
 from ds4ctl.tui.event_list import EventList
 from ds4ctl.tui.feed import KEPT_EVENTS, Outage, Report
+from ds4ctl.tui.session import Session
 from ds4ctl.units import GIB, MIB
-from tests.tui.canned import COMMIT, EVENTS, NOW, PREFILL, CannedFeed, notice, status
+from tests.tui.canned import (
+    COMMIT,
+    EVENTS,
+    FINDING,
+    HOST,
+    NOW,
+    PREFILL,
+    CannedFeed,
+    captured_feed,
+    notice,
+    status,
+)
 from tests.tui.driving import drive, eventually, screen, sees
 
 SERVING = Report(status(requests=[PREFILL]), EVENTS, is_first=True)
@@ -30,28 +43,119 @@ EMPTY = status(
     totals=dict.fromkeys(status()["totals"], 0),
 )
 SCENES = {
-    "serving": ([SERVING], (80, 24), "", ["● serving for 3h 12m", COMMIT[:10], "1,454", "171", "q Quit"]),
-    "large": ([SERVING], (140, 40), "", ["prefill 4,096 of 11,280", "27.0 GiB of 32.0 GiB"]),
-    "light": ([Report(OVER, EVENTS)], (80, 24), "t", ["OVER BUDGET", "server.ctx", "ds4ctl restart"]),
-    "empty": ([Report(EMPTY, [])], (80, 24), "", ["0.0 MiB of 512.0 MiB", "n/a", "Send a request to"]),
-    "failed": ([Report(FAILED, EVENTS)], (80, 24), "", ["✖ failed", "Remove it from", "unknown option"]),
-    "disconnected": ([SERVING, GONE], (80, 24), "", ["✖ disconnected", "ds4ctl up", "are old"]),
+    "empty": ([Report(EMPTY, [])], ["0.0 MiB of 512.0 MiB", "no history yet", "Send a request to"]),
+    "failed": ([Report(FAILED, EVENTS)], ["✖ failed", "Remove it from", "unknown option", "no history"]),
+    "disconnected": ([SERVING, GONE], ["✖ disconnected", "ds4ctl up", "are old", "no history"]),
+    "connecting": ([], ["connecting", "Waiting for the daemon"]),
 }
 
 
-def dashboard(feed, **options):
-    return Dashboard(feed, clock=lambda: NOW, **options)
+def dashboard(feed, now=NOW, **options):
+    return Dashboard(Session(feed, clock=lambda: now, **options))
+
+
+def busy(name="may-mixed", **options):
+    feed, now = captured_feed(name)
+    feed.status |= {"host": HOST, "findings": [FINDING], "requests": [PREFILL | {"updated_at": now - 3}]}
+    return dashboard(feed, now, **options)
 
 
 @pytest.mark.parametrize("name", SCENES)
 def test_scene(name, snap_compare):
-    news, size, keys, texts = SCENES[name]
+    news, texts = SCENES[name]
+    assert snap_compare(dashboard(CannedFeed(*news)), run_before=lambda pilot: sees(pilot, *texts))
 
+
+@pytest.mark.parametrize(
+    ("capture", "size", "keys", "texts"),
+    [
+        pytest.param("may-mixed", (80, 24), "", ["65 excursions in the last 5m"], id="small"),
+        pytest.param("may-mixed", (200, 60), "", ["Speed, mean of each 5s", "21.0 GiB free"], id="large"),
+        pytest.param("guard-mixed", (130, 36), "t", ["OVER BUDGET", "tokens per 10s"], id="light"),
+    ],
+)
+def test_overview(capture, size, keys, texts, snap_compare):
     async def arrange(pilot):
-        await sees(pilot, *texts)
-        await pilot.press(*keys)
+        await sees(pilot, "last 1h")
+        await pilot.press(*keys, "+", "+")
+        await sees(pilot, "saved, 5m", *texts)
 
-    assert snap_compare(dashboard(CannedFeed(*news)), terminal_size=size, run_before=arrange)
+    assert snap_compare(busy(capture), terminal_size=size, run_before=arrange)
+
+
+def test_the_smallest_screen_has_the_essentials_at_first_sight():
+    essentials = [
+        "● serving",
+        COMMIT[:10],
+        "72 memory, 34 disk",
+        "101",
+        "4,096 of 11,280",
+        "ETA 20s",
+        "3 GiB ┤",
+    ]
+    drive(
+        busy(), lambda pilot: sees(pilot, *essentials, "GPU 87%", FINDING["summary"][:30], FINDING["remedy"])
+    )
+
+
+def test_keys_reach_every_range_and_chart():
+    async def scenario(pilot):
+        for span in ("1h", "6h", "1d", "7d", "5m", "15m"):
+            await sees(pilot, f"65 excursions in the last {span}", f"saved, {span}")
+            await pilot.press("r")
+        for title in ("660k from memory", "106 hits · 101 evictions", "Speed, mean", "Disk cache"):
+            await pilot.press("c")
+            await sees(pilot, title)
+
+    drive(busy(), scenario)
+
+
+def test_the_eta_counts_down_between_reports_and_admits_when_it_was_wrong():
+    node = status(requests=[PREFILL])
+    said = [vitals.server_lines(node, NOW + late, 80, None).plain for late in (0, 15, 60)]
+    assert ["ETA 20s" in said[0], "ETA 5s" in said[1], "ETA passed" in said[2]] == [True] * 3
+    node = status(requests=[PREFILL | {"prefill_speed": None, "prefilled_tokens": 0}])
+    assert "ETA n/a" in vitals.server_lines(node, NOW, 80, None).plain
+    assert "ETA 1m 50s" in vitals.server_lines(node, NOW, 80, 100).plain
+
+
+def test_news_that_changes_nothing_draws_nothing():
+    app = busy()
+
+    async def scenario(pilot):
+        await sees(pilot, "last 1h: 106 hits", "ETA 20s")
+        await pilot.wait_for_scheduled_animations()
+        app.view.tick()
+        await pilot.pause()
+        app.session.hear(Report(deepcopy(app.session.status), []))
+        app.view.catch_up()
+        app.view.tick()
+        assert [widget for widget in app.view.query("*") if widget._repaint_required and widget.size] == []
+
+    drive(app, scenario, (200, 60))
+
+
+def test_help_lists_our_keys_and_readonly_leaves_out_the_actions():
+    async def scenario(pilot):
+        await sees(pilot, "last 1h")
+        await pilot.press("?")
+        await sees(pilot, "Keys in Overview", "Range", "Command palette")
+        assert ("Stop the server" in screen(pilot.app)) == (not pilot.app.session.readonly)
+        assert not any(noise in screen(pilot.app) for noise in ("Page Left", "Scroll Home", "Focus Next"))
+
+    for readonly in (False, True):
+        drive(busy(readonly=readonly), scenario, (120, 40))
+
+
+@pytest.mark.parametrize("key", [*"123456?fS:"])
+def test_a_simulation_says_so_on_every_screen(key):
+    async def scenario(pilot):
+        await sees(pilot, "Act 1")
+        await pilot.press(key)
+        await pilot.pause()
+        assert "simulated" in screen(pilot.app).splitlines()[0]
+
+    drive(busy(simulated=True, caption=lambda: "Act 1"), scenario)
 
 
 def test_a_simulation_says_so_even_when_disconnected():
@@ -66,15 +170,16 @@ def test_outside_text_is_neither_markup_nor_escapes():
         daemon={"activity": text},
         pin={"reason": text},
         warnings=[text],
+        findings=[FINDING | {"summary": text, "remedy": text}],
     )
     feed = CannedFeed(Report(node, [notice(1, text)]))
     feed.title = text
 
     async def scenario(pilot):
-        await eventually(pilot, lambda: screen(pilot.app).count(shown) == 10, "the text in every place")
+        await eventually(pilot, lambda: screen(pilot.app).count(shown) == 12, "the text in every place")
         assert "\x1b" not in screen(pilot.app)
 
-    drive(dashboard(feed), scenario, size=(120, 40))
+    drive(dashboard(feed), scenario, size=(250, 70))
 
 
 def test_new_events_and_a_reconnection_leave_the_reader_in_place():
@@ -96,7 +201,7 @@ def test_new_events_and_a_reconnection_leave_the_reader_in_place():
         await sees(pilot, "notice 1000.")
         assert len(pilot.app.query_one(EventList).events) == KEPT_EVENTS
 
-    drive(dashboard(feed), scenario)
+    drive(dashboard(feed), scenario, (80, 40))
 
 
 @pytest.mark.parametrize("size", [(1, 1), (20, 5), (50, 15)])
@@ -104,7 +209,7 @@ def test_a_tiny_terminal_recovers_when_it_grows(size):
     async def scenario(pilot):
         await pilot.pause()
         await pilot.resize_terminal(80, 24)
-        await sees(pilot, "OVER BUDGET", "31,000 tokens")
+        await sees(pilot, "OVER BUDGET", "ds4ctl restart")
 
     drive(dashboard(CannedFeed(Report(OVER, EVENTS))), scenario, size)
 

@@ -13,6 +13,7 @@ from textual.geometry import Region, Size
 from textual.scroll_view import ScrollView
 from textual.strip import Strip
 
+from ds4ctl.tui.framing import QuickRows
 from ds4ctl.tui.views.log_reader import Line
 
 _STAMP = re.compile(r"\d{4} \d\d:\d\d:\d\d ds4-server:")
@@ -20,7 +21,7 @@ _SIDEWAYS = 20
 _STYLES = ("plain", "muted", "accent", "good", "warn", "bad", "divider", "match", "current")
 
 
-class LogPane(ScrollView, can_focus=True):
+class LogPane(ScrollView, QuickRows, can_focus=True):
     COMPONENT_CLASSES: ClassVar[set[str]] = {f"log--{name}" for name in _STYLES}
     DEFAULT_CSS = """
     LogPane { height: 1fr; overflow: scroll scroll; scrollbar-size-horizontal: 0; }

@@ -98,6 +98,9 @@ class OverviewView(View):
         self._attention = VerticalScroll(self._notices, id="attention", classes="panel")
         self._events = EventList(session.clock)
         self._fit(*self.app.size)
+        # A class that is set after mounting has every widget under it styled again.
+        self._show_notices()
+        self._show_history()
 
     def compose(self) -> ComposeResult:
         yield Horizontal(self._server, self._machine, id="node")
@@ -146,7 +149,7 @@ class OverviewView(View):
 
     def catch_up(self) -> None:
         session = self.session
-        self.set_class(not session.connected, "stale")
+        self.set_class(bool(session.outage), "stale")
         self._show_server()
         self._show_notices()
         if session.outage or not session.status:
@@ -227,10 +230,10 @@ class OverviewView(View):
         else:
             self._server.footnote(vitals.machine_in_brief(host))
 
-    def _to_act_on(self) -> Content:
+    def _to_act_on(self, longest: int | None = None) -> Content:
         if self.session.outage:
             return vitals.outage_notice(self.session.outage)
-        return vitals.notices(self.session.status) if self.session.status else Content()
+        return vitals.notices(self.session.status, longest) if self.session.status else Content()
 
     def _all_clear(self) -> Content:
         status = self.session.status
@@ -243,7 +246,10 @@ class OverviewView(View):
         return words("✔ Nothing needs attention.", GOOD)
 
     def _show_notices(self) -> None:
-        notices, status = self._to_act_on(), self.session.status
+        is_roomy = self.has_class("two-across", "events")
+        # Two lines, less the frame and what wrapping wastes.
+        notices = self._to_act_on(None if is_roomy else max(2 * (self.app.size.width - 14), 20))
+        status = self.session.status
         self._notices.show(notices or self._all_clear(), resize=True)
         self._attention.set_class(bool(notices), "urgent")
         self.set_class(bool(status and status["server"]["failure"]), "failing")

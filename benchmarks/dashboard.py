@@ -1,0 +1,274 @@
+"""The dashboard against its targets: the real command on a 200x60 pseudo-terminal, and a real daemon.
+
+    python benchmarks/dashboard.py                  # about 9 minutes
+    python benchmarks/dashboard.py keys --soak 60   # some of: paint latency cpu keys memory
+
+The server is the simulated one. Exits 1 if a target is missed.
+"""
+
+import argparse
+import os
+import random
+import subprocess
+import sys
+import tempfile
+import termios
+import threading
+import time
+from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+from statistics import median, quantiles
+
+import psutil
+
+sys.path.insert(0, str(Path(__file__).parent.parent))
+
+from ds4ctl.cache.chronicle import Chronicle
+from ds4ctl.cache.database import Database
+from ds4ctl.cache.timeline import Tally
+from ds4ctl.daemon.logs import run_logs
+from ds4ctl.demo import traffic
+from ds4ctl.ds4.log import LogParser
+from ds4ctl.tui.app import VIEWS
+from ds4ctl.units import MIB
+from tests.support.captures import capture_log
+from tests.support.checkpoints import write_checkpoint
+from tests.support.command import DS4CTL
+from tests.support.node import Node
+
+MINIMAL_APP = """
+from textual.app import App
+from textual.widgets import Static
+class Minimal(App):
+    def compose(self):
+        yield Static("painted")
+Minimal().run()
+"""
+CHECKPOINTS, EVENTS = 10_000, 1_000_000
+CPU_SECONDS = 30
+BYTECODE = tempfile.TemporaryDirectory()
+KEYS = {"Overview": "rrrrrr", **dict.fromkeys(("Requests", "Cache", "Events"), "jjkGg"), "Log": "??"}
+
+
+class Terminal:
+    def __init__(self, command, env):
+        self._ours, theirs = os.openpty()
+        termios.tcsetwinsize(theirs, (60, 200))
+        env = env | {"TERM": "xterm-256color", "COLUMNS": "200", "LINES": "60"}
+        # An installed package has its bytecode.
+        env |= {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": BYTECODE.name}
+        self._seen, self._arrived = b"", threading.Condition()
+        self.began = time.perf_counter()
+        self._child = subprocess.Popen(command, stdin=theirs, stdout=theirs, stderr=theirs, env=env)
+        self.process = psutil.Process(self._child.pid)
+        os.close(theirs)
+        threading.Thread(target=self._read, daemon=True).start()
+
+    def _read(self):
+        with suppress(OSError):
+            while chunk := os.read(self._ours, 2**16):
+                with self._arrived:
+                    self._seen = self._seen[-(2**18) :] + chunk
+                    self._arrived.notify_all()
+
+    def wait_for(self, text=""):
+        """Seconds since `began`, once the text, or else anything, has been drawn."""
+        with self._arrived:
+            if not self._arrived.wait_for(lambda: self._seen and text.encode() in self._seen, 30):
+                sys.exit(f"The dashboard never drew {text!r}.")
+        return time.perf_counter() - self.began
+
+    def settle(self):
+        """Wait for a pause in drawing, and time from there."""
+        with self._arrived:
+            for _ in range(20):
+                if not self._arrived.wait(0.3):
+                    break
+            self._seen, self.began = b"", time.perf_counter()
+
+    def press(self, key, shows=""):
+        self.settle()
+        self.type(key)
+        return self.wait_for(shows)
+
+    def type(self, key):
+        os.write(self._ours, key.encode())
+
+    def cpu_seconds(self):
+        return sum(self.process.cpu_times()[:2])
+
+    def close(self):
+        self._child.kill()
+        self._child.wait()
+        os.close(self._ours)
+
+
+@contextmanager
+def dashboard(node, view="Overview"):
+    with closing(Terminal([*DS4CTL, "tui"], node.env)) as terminal:
+        terminal.wait_for("pinned")
+        if view != "Overview":
+            terminal.press(str(VIEWS.index(view) + 1))
+        yield terminal
+
+
+@contextmanager
+def serving(prepare=lambda node: None):
+    with tempfile.TemporaryDirectory() as folder, closing(Node(Path(folder))) as node:
+        node.env |= traffic.DEMO_ENV
+        node.set("cache.budget", f"{traffic.DEMO_BUDGET_MIB}MiB")
+        node.set("cache.guard_seconds", str(traffic.DEMO_GUARD_SECONDS))
+        prepare(node)
+        node.up()
+        yield node
+
+
+@contextmanager
+def busy(node):
+    """The demo's agents: about 2 requests and 7 events a second."""
+    stop = threading.Event()
+    agents = threading.Thread(target=traffic.run_traffic, args=(node.url, stop))
+    agents.start()
+    try:
+        yield
+    finally:
+        stop.set()
+        agents.join()
+
+
+def p95(samples):
+    return quantiles(samples, n=20, method="inclusive")[-1]
+
+
+def paint(_options):
+    with serving() as node:
+        node.ask()
+        programs = {"painted": [sys.executable, "-c", MINIMAL_APP], "pinned": [*DS4CTL, "tui"]}
+        walls, cpus = {text: [] for text in programs}, {text: [] for text in programs}
+        for _ in range(9):
+            for text, command in programs.items():
+                with closing(Terminal(command, node.env)) as terminal:
+                    walls[text].append(terminal.wait_for(text))
+                    cpus[text].append(terminal.cpu_seconds())
+    least, ours = map(median, walls.values())
+    in_cpu = median(cpus["pinned"]) / median(cpus["painted"])
+    said = f"{ours:.2f} s against {least:.2f} s: {ours / least:.2f} times, or {in_cpu:.2f} in CPU time"
+    yield "First paint with the node's state, within 2 times a minimal app's", said, ours <= 2 * least
+
+
+def latency(_options):
+    chance, delays = random.Random(0), []
+    with serving() as node, dashboard(node, "Log") as terminal:
+        for number in range(60):
+            terminal.settle()
+            time.sleep(chance.uniform(0, 0.2))
+            with run_logs(node.home.logs)[-1].open("a") as log:
+                terminal.began = time.perf_counter()
+                log.write(f"ds4: marker{number}x\n")
+            delays.append(terminal.wait_for(f"marker{number}x"))
+    yield "A log line on screen within 250 ms (p95)", f"{p95(delays) * 1000:.0f} ms", p95(delays) <= 0.25
+
+
+def shares(terminals):
+    before, began = [terminal.cpu_seconds() for terminal in terminals], time.perf_counter()
+    time.sleep(CPU_SECONDS)
+    spent = [terminal.cpu_seconds() - start for terminal, start in zip(terminals, before, strict=True)]
+    return [100 * seconds / (time.perf_counter() - began) for seconds in spent]
+
+
+def by_view(figures, unit):
+    return ", ".join(f"{view} {figure:.1f}{unit}" for view, figure in zip(VIEWS, figures, strict=True))
+
+
+def cpu(_options):
+    with serving() as node, ExitStack() as stack:
+        terminals = [stack.enter_context(dashboard(node, view)) for view in VIEWS]
+        with busy(node):
+            time.sleep(10)
+            steady = shares(terminals)
+        time.sleep(10)
+        idle = shares(terminals)
+    yield "At most 1% of a core when idle", by_view(idle, "%"), max(idle) <= 1
+    yield "At most 5% of a core under steady traffic", by_view(steady, "%"), max(steady) <= 5
+
+
+def fill(node):
+    """A week's ledger, made of a capture's events over and over, and a large cache."""
+    cache, now = node.folder / "kv", time.time()
+    cache.mkdir()
+    for key, value in {"dir": str(cache), "budget": "64GiB", "policy": "server"}.items():
+        node.set(f"cache.{key}", value)
+    for number in range(CHECKPOINTS):
+        text = f"conversation {number // 4} " + "turn " * (1 + number % 4)
+        write_checkpoint(cache, text, 1000 * (1 + number % 4), MIB, created=now - 3600 - number)
+    chronicle = Chronicle()
+    sample = chronicle.fold(LogParser(now).parse(capture_log("may-mixed").decode().splitlines()))
+    node.home.create()
+    with closing(Database(node.home.database)) as database:
+        for first in range(0, EVENTS, 10_000):
+            events = [
+                replace(sample[n % len(sample)], id=n + 1, time=now - 7 * 86400 * (1 - n / EVENTS))
+                for n in range(first, first + 10_000)
+            ]
+            tally = Tally()
+            tally.note(events, chronicle.usage)
+            database.save({}, events, {}, (), tally)
+
+
+def keys(_options):
+    with serving(fill) as node, dashboard(node) as terminal:
+        # In its first minute the uptime is drawn each second, which would pass for an answer.
+        time.sleep(max(node.server()["since"] + 61 - time.time(), 0))
+        delays = {}
+        for _ in range(3):
+            for view in (*VIEWS[1:], VIEWS[0]):
+                number = VIEWS.index(view) + 1
+                delays.setdefault(f"{number} to {view}", []).append(terminal.press(str(number)))
+                time.sleep(1)
+                for key in KEYS.get(view, ""):
+                    delays.setdefault(f"{key} in {view}", []).append(terminal.press(key))
+    every = [delay for samples in delays.values() for delay in samples]
+    slowest = max(delays, key=lambda name: max(delays[name]))
+    said = f"median {median(every) * 1000:.0f} ms, p95 {p95(every) * 1000:.0f} ms"
+    said += f", slowest {max(every) * 1000:.0f} ms ({slowest})"
+    target = f"Keys answer within 100 ms (p95), with {CHECKPOINTS:,} checkpoints and {EVENTS:,} events"
+    yield target, said, p95(every) <= 0.1
+
+
+def memory(options):
+    with serving() as node, dashboard(node) as terminal, busy(node):
+        sizes = []
+        for second in range(options.soak):
+            terminal.type(str(second % len(VIEWS) + 1))
+            time.sleep(1)
+            sizes.append(terminal.process.memory_info().rss / MIB)
+    quarter = len(sizes) // 4
+    third, last = median(sizes[2 * quarter : 3 * quarter]), median(sizes[3 * quarter :])
+    said = f"{third:.1f} MiB in the third quarter, {last:.1f} MiB in the last"
+    yield (
+        f"Memory flat (within 2%) over {options.soak} s of traffic and view changes",
+        said,
+        last <= 1.02 * third,
+    )
+
+
+def main():
+    parts = {part.__name__: part for part in (paint, latency, cpu, keys, memory)}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("parts", nargs="*", default=list(parts))
+    parser.add_argument("--soak", type=int, default=240, help="seconds for the memory run")
+    options = parser.parse_args()
+    if unknown := set(options.parts) - set(parts):
+        parser.error(f"no such part: {', '.join(unknown)}")
+    missed = False
+    for name in options.parts:
+        for target, measured, is_met in parts[name](options):
+            load = f"load {os.getloadavg()[0]:.1f} on {os.cpu_count()} cores"
+            print(f"{'met   ' if is_met else 'MISSED'}  {target}\n        {measured} ({load})", flush=True)
+            missed |= not is_met
+    sys.exit(missed)
+
+
+if __name__ == "__main__":
+    main()
