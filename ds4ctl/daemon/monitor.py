@@ -13,6 +13,7 @@ from typing import Any
 from ds4ctl.cache.events import Event
 from ds4ctl.daemon.alerts import Notifier
 from ds4ctl.daemon.conditions import RunWatch, disk_shortage
+from ds4ctl.daemon.fitness import Fitness
 from ds4ctl.daemon.machine import State
 from ds4ctl.daemon.metrics import CONTENT_TYPE, render_metrics
 from ds4ctl.daemon.node import Node
@@ -48,6 +49,7 @@ class Monitor:
     ) -> None:
         self._node, self._describe, self._period = node, describe, period
         self.routes = {"/health": Route("GET", self._health), "/metrics": Route("GET", self._metrics)}
+        self.fitness = Fitness(node)
         self._web = WebServer(self.routes)
         self._notifier = Notifier(lambda: node.config.alerts.command, node.home.config.parent)
         self._alerts = Counter[str]()
@@ -202,7 +204,7 @@ class Monitor:
         return self._node.unhealthy if phase.state == State.SERVING else f"{phase.state}: {phase.reason}"
 
     async def _health(self, _body: bytes) -> Response:
-        reason = self._why_unhealthy()
+        reason = self.fitness.objection()
         health = {"healthy": reason is None, "state": self._node.phase.state, "reason": reason}
         return Response.json(200 if reason is None else 503, health)
 

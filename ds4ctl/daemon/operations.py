@@ -1,6 +1,7 @@
 """What clients can ask of the daemon. Each public coroutine is one operation of the control socket."""
 
 import asyncio
+import base64
 import os
 import time
 from collections import deque
@@ -21,6 +22,7 @@ from ds4ctl.daemon.monitor import Monitor
 from ds4ctl.daemon.node import Node
 from ds4ctl.daemon.pinning import Change, describe_prepared, list_new_commits
 from ds4ctl.daemon.preflight import flag_obstacle, model_obstacle
+from ds4ctl.daemon.routing_switch import RoutingSwitch
 from ds4ctl.daemon.status import describe_node
 from ds4ctl.daemon.tasks import start_task
 from ds4ctl.daemon.updater import Updater
@@ -36,7 +38,9 @@ class Operations:
         self._node = node
         self._updater = Updater(node)
         self._monitor = Monitor(node, self._describe)
+        self._monitor.fitness.is_draining = self._is_draining
         self._monitor.start()
+        self._routing = RoutingSwitch(node, self._monitor.fitness, self._monitor.routes)
         self.finished = asyncio.Event()
 
     def begin(self, start: bool) -> None:
@@ -56,6 +60,11 @@ class Operations:
 
     def _describe(self) -> dict[str, Any]:
         return describe_node(self._node, self._updater, self._monitor.view())
+
+    def _is_draining(self) -> bool:
+        """Pending settings may first wait for a build, and the node serves through that."""
+        updater = self._updater
+        return updater.switch.trying or bool(updater.pending.names and not updater.workshop.activity)
 
     async def ping(self) -> int:
         return os.getpid()
@@ -96,12 +105,14 @@ class Operations:
         self._node.record.restarts = 0
         self._node.record.save()
         await self._monitor.close()
+        await self._routing.close()
         self.finished.set()
 
     async def detach(self) -> None:
         """End the daemon and leave the server for the next one."""
         self._updater.close()
         await self._monitor.close()
+        await self._routing.close()
         self.finished.set()
 
     async def _stop_server(self, reason: str) -> None:
@@ -181,6 +192,28 @@ class Operations:
         return await self._node.with_recorder(
             lambda _: governor.delete_for_operator(Path(directory), reasons)
         )
+
+    async def vllm(self) -> dict[str, Any]:
+        routing = await self._routing.current()
+        return routing.vllm_views() if routing else {}
+
+    async def route(self, ticket: str, piece: str, is_last: bool) -> list[dict[str, Any]] | None:
+        """The ranking, after the last piece of the request. None if there are no other nodes."""
+        routing = await self._routing.current()
+        return await routing.explain(ticket, base64.b64decode(piece), is_last) if routing else None
+
+    async def warmth(self, send: Callable[[object], Awaitable[None]], once: bool = False) -> object:
+        """Push what a router needs to know of this node, as it changes."""
+        from ds4ctl.daemon.warmth import reports
+        from ds4ctl.fleet.warmth import changes
+
+        told = None
+        async for warmth in reports(self._node, self._monitor.fitness):
+            if once:
+                return changes(None, warmth)
+            await send(changes(told, warmth))
+            told = warmth
+        return None
 
     async def watch(self, send: Callable[[object], Awaitable[None]]) -> None:
         """Push the status and new events whenever either changes, starting with recent history."""
