@@ -229,9 +229,9 @@ def keys(_options):
                 for key in KEYS.get(view, ""):
                     delays.setdefault(f"{key} in {view}", []).append(terminal.press(key))
     every = [delay for samples in delays.values() for delay in samples]
-    slowest = max(delays, key=lambda name: max(delays[name]))
+    slowest = sorted(delays, key=lambda name: -max(delays[name]))[:5]
     said = f"median {median(every) * 1000:.0f} ms, p95 {p95(every) * 1000:.0f} ms"
-    said += f", slowest {max(every) * 1000:.0f} ms ({slowest})"
+    said += "; slowest: " + ", ".join(f"{name} {max(delays[name]) * 1000:.0f}" for name in slowest)
     target = f"Keys answer within 100 ms (p95), with {CHECKPOINTS:,} checkpoints and {EVENTS:,} events"
     yield target, said, p95(every) <= 0.1
 

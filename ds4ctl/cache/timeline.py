@@ -165,7 +165,7 @@ def _merged(slots: Iterable[tuple[int, Slot]], step: int) -> dict[int, Slot]:
     return merged
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Timeline:
     step: int
     slots: Sequence[tuple[int, Slot]] = ()
@@ -188,10 +188,11 @@ class Timeline:
         return bins
 
     def total(self, since: float) -> Slot:
-        total = Slot()
-        for start, slot in self.slots:
-            if start + self.step > since:
-                total.absorb(slot)
+        slots = [slot for start, slot in self.slots if start + self.step > since]
+        total = Slot(*map(sum, zip(*map(_sums_of, slots), strict=True)))
+        total.peak = max((slot.peak for slot in slots if slot.peak is not None), default=None)
+        if last := next((slot for slot in reversed(slots) if slot.level is not None), None):
+            total.level, total.budget = last.level, last.budget
         return total
 
     def seconds_saved(self, slot: Slot) -> float | None:

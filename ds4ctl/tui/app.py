@@ -23,7 +23,7 @@ from ds4ctl.tui.header import Header
 from ds4ctl.tui.session import Session
 from ds4ctl.tui.view import View
 
-# A view's module is loaded when it is first shown, which keeps the first paint quick.
+# The other views' modules are loaded after the first paint, which keeps that quick.
 VIEWS = ("Overview", "Requests", "Cache", "Events", "Builds", "Log")
 # Fleet is offered only when the config has other nodes.
 _FLEET_VIEWS = (*VIEWS, "Fleet")
@@ -111,6 +111,11 @@ class Dashboard(App[None]):
             await asyncio.wait_for(self._heard.wait(), _FIRST_NEWS_SECONDS)
         await self.action_view(VIEWS[0])
         self.set_interval(1, self._tick)
+        self.set_timer(1, self._load_other_views)
+
+    async def _load_other_views(self) -> None:
+        """So that their keys need not wait for an import."""
+        self.run_worker(lambda: [_view_class(name) for name in VIEWS], thread=True, group="imports")
 
     async def _follow(self) -> None:
         async with aclosing(self.session.feed.follow()) as feed:

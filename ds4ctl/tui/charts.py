@@ -1,6 +1,7 @@
 """The Overview's charts. Each is worked out again only for new data, and drawn only where it differs."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import ClassVar
 
 from rich.segment import Segment
@@ -18,6 +19,15 @@ from ds4ctl.units import format_share, format_size
 
 _LEAST_COLUMNS = 10
 _TONES = ("frame", "muted", "area", "accent", "good", "warn", "bad")
+
+
+@lru_cache(maxsize=2)
+def _binned(timeline: Timeline, end: int, width: int, count: int) -> tuple[list[Slot], Slot]:
+    """Charts of one width share the work."""
+    bins, total = timeline.bins(end, width, count), Slot()
+    for slot in bins:
+        total.absorb(slot)
+    return bins, total
 
 
 class Chart(QuickRows):
@@ -52,8 +62,7 @@ class Chart(QuickRows):
         if (source := (timeline, end, span, instead, self.size, self.cache)) == self._drawn_from:
             return
         self._drawn_from = source
-        bins = timeline.bins(end, width, span // width)
-        total = timeline.total(end - span)
+        bins, total = _binned(timeline, end, width, span // width)
         self._caption(*self.captions(total, plot.short_duration(span), plot.short_duration(width)))
         if instead or columns < _LEAST_COLUMNS or height < 1:
             rows: list[plot.Row] = [()] * ((self.size.height - 1) // 2)

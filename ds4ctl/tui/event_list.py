@@ -62,8 +62,7 @@ class EventList(ScrollView, QuickRows, can_focus=True):
         top = self.scroll_offset.y
         reading = self.events[top] if 0 < top < len(self.events) else None
         self.events = [*reversed(events), *(() if replace else self.events)][:KEPT_EVENTS]
-        if len(self.events) != self.virtual_size.height:
-            self.virtual_size = Size(0, len(self.events))
+        self.set_extent(Size(0, len(self.events)))
         if reading:
             row = self.events.index(reading) if reading in self.events else len(self.events)
             self.scroll_to(y=row, animate=False, immediate=True)

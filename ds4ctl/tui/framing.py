@@ -1,7 +1,7 @@
 """Drawing a framed panel whose every row changes, at a fraction of the usual cost."""
 
 from rich.segment import Segment
-from textual.geometry import Region
+from textual.geometry import Region, Size
 from textual.strip import Strip
 from textual.widget import Widget
 
@@ -11,6 +11,12 @@ class QuickRows(Widget):
 
     They are the same for all rows, so here the first row lends them to the rest.
     """
+
+    def set_extent(self, size: Size) -> None:
+        """Assigning to `virtual_size` would lay out the whole screen, and draw the panel twice."""
+        if size != self.virtual_size:
+            self.set_reactive(Widget.virtual_size, size)
+            self._scroll_update(size)
 
     def render_lines(self, crop: Region) -> list[Strip]:
         (width, height), gutter = self.outer_size, self.styles.gutter

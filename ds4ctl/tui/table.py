@@ -107,8 +107,7 @@ class Table(ScrollView, QuickRows, Generic[Row], can_focus=True):
             self.cursor = self.cursor + shift if found is None else found
         self.cursor = max(min(self.cursor, len(rows) - 1), 0)
         self.rows, self._when_empty = rows, when_empty
-        if self.virtual_size.height != len(rows) + 1:
-            self.virtual_size = Size(0, len(rows) + 1)
+        self.set_extent(Size(0, len(rows) + 1))
         if shift:
             self._scroll(top + shift)
         self.refresh()

@@ -19,6 +19,8 @@ from ds4ctl.tui.wording import GOOD, WARN, words
 
 # Polled, because macOS tells of writes to a file only when its writer closes it.
 _POLL_SECONDS = 0.08
+# Lines come in bursts, and each drawing is of the whole pane.
+_AFTER_DRAWING_SECONDS = 0.11
 _POLLS_PER_LOOK_FOR_NEW_RUN = 12
 
 
@@ -79,6 +81,7 @@ class LogView(View):
                 if texts:
                     self._add(texts)
                 self._label()
+                await asyncio.sleep(_AFTER_DRAWING_SECONDS if texts else 0)
             await asyncio.sleep(_POLL_SECONDS)
 
     def _add(self, texts: list[str]) -> None:

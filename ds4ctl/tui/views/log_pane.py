@@ -78,7 +78,7 @@ class LogPane(ScrollView, QuickRows, can_focus=True):
         at_end, top = self.at_end, self.scroll_offset.y
         reading = self.lines[top].number if top < len(self.lines) else 0
         self.lines = lines
-        self.virtual_size = Size(self._widest + 2, len(lines))
+        self.set_extent(Size(self._widest + 2, len(lines)))
         self._go(None, self._last_top if at_end else self._index(reading))
         self.refresh()
 
@@ -133,7 +133,7 @@ class LogPane(ScrollView, QuickRows, can_focus=True):
             line = self.lines[top + y]
             whole = Strip(self._segments(line, x + width))
             mark = Segment("▌" if line.number == self.current else " ", looks["accent"])
-            strip = Strip([mark, *whole.crop(x, x + width - 1)])
+            strip = Strip([mark, *(whole.crop(x, x + width - 1) if x else whole)])
             if whole.cell_length > x + width - 1:
                 strip = Strip([*strip.crop(0, width - 1), Segment("›", looks["accent"])])
         else:
