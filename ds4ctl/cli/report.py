@@ -13,16 +13,18 @@ from typing import cast
 import click
 
 from ds4ctl.cache.chronicle import Chronicle
+from ds4ctl.cache.events import Event
 from ds4ctl.cli.findings import markdown_option, print_findings, refuse_together
 from ds4ctl.cli.options import home_option, json_option
 from ds4ctl.cli.output import note, print_fields, print_json, say
 from ds4ctl.cli.totals import totals_fields
 from ds4ctl.doctor.bug_report import as_markdown, scrub
 from ds4ctl.doctor.examiner import Examiner
+from ds4ctl.doctor.failures import overheard
 from ds4ctl.doctor.finding import Finding, Setup
 from ds4ctl.ds4.lines import read_lines
 from ds4ctl.ds4.log import LogParser
-from ds4ctl.ds4.records import Engine, Foreign
+from ds4ctl.ds4.records import Engine, Foreign, Record
 from ds4ctl.errors import BadInput
 from ds4ctl.units import MIB
 
@@ -67,7 +69,7 @@ def report(log: str, markdown: bool, as_json: bool) -> None:
             f"Cannot read {log}: {error}.", "Unpack what is left with `zcat`, and pipe it in."
         ) from error
     verdict = "No findings."
-    if not result.server_lines:
+    if not result.server_lines and not result.findings:
         note(f"No ds4-server lines in {log}. The server logs to stderr, so capture it with 2>FILE.")
         verdict = "There is nothing to judge: the log has no ds4-server lines."
     if as_json:
@@ -87,16 +89,29 @@ def _read(source: io.BufferedReader) -> _Report:
     records, device = parser.parse(read_lines(source)), None
     kinds: Counter[type] = Counter()
     while batch := list(islice(records, _BATCH)):
-        engine_lines = kinds[Engine]
+        engine_lines, other_lines = kinds[Engine], kinds[Foreign]
         kinds.update(map(type, batch))
-        examiner.fold(chronicle.fold(batch))
+        examiner.fold(
+            _events_among_others(chronicle, batch) if kinds[Foreign] > other_lines else chronicle.fold(batch)
+        )
         if kinds[Engine] > engine_lines:
             named = (_DEVICE.match(record.text) for record in batch if isinstance(record, Engine))
             device = next((match[1] for match in named if match), device)
     examiner.fold(chronicle.end_run())
     examiner.finish()
-    findings, others = examiner.findings(stamp=parser.stamp_format), kinds[Foreign]
+    findings, others = examiner.findings(stamp=parser.stamp_format, undated=written), kinds[Foreign]
     return _Report(asdict(chronicle.totals), findings, examiner.setup, device, kinds.total() - others, others)
+
+
+def _events_among_others(chronicle: Chronicle, batch: list[Record]) -> list[Event]:
+    """The GPU's runtime, the kernel and systemd may have the last word on the server."""
+    events, start = [], 0
+    for at, record in enumerate(batch):
+        if type(record) is Foreign and (message := overheard(record.text)):
+            events += chronicle.fold(batch[start:at])
+            events.append(Event(record.time, "engine-error", detail={"message": message}))
+            start = at
+    return events + chronicle.fold(batch[start:])
 
 
 def _facts(result: _Report) -> list[tuple[str, str | None]]:

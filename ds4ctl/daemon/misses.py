@@ -91,11 +91,16 @@ def explain_recent_misses(home: Home) -> list[dict[str, Any]]:
     ]
     if not misses:
         return []
+    # Ordinary changes of conversation must not crowd out the misses that a finding sent the operator to see.
+    ranked = sorted(
+        range(len(misses)), key=lambda at: misses[at][0].detail.get("cause") == "history-rewritten"
+    )
+    chosen = [misses[at] for at in sorted(ranked[-_MISSES_SHOWN:], reverse=True)]
     found = survey(home, None)
     paths = {file["name"]: Path(found["dir"], file["name"]) for file in found["files"] if file["valid"]}
     return [
         {"miss": _describe(request), **_best_pair(request, left[::-1], came, paths)}
-        for request, left, came in reversed(misses[-_MISSES_SHOWN:])
+        for request, left, came in chosen
     ]
 
 

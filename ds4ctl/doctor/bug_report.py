@@ -17,6 +17,13 @@ _URL = re.compile(r"\b[a-z][a-z0-9+.-]*://\S+|\S+@\S+")
 _PATH = re.compile(r"(?:(?<![\w/])[~.]*/|\b[A-Z]:\\|(?<!\S)(?!t/s\b|\d+/\d+\b)[^\s/]+/).*?(?=: | \w+=| \(|$)")
 _TELLING_NAME = re.compile(r"(?<=[/\\])(?:[0-9a-f]{40}\.kv\S*|ds4-session-payload\S*)$")
 _SECRET = re.compile(r"(?i)\b(\w*(?:key|secret|password|token(?!s))\w*[=:] ?|bearer )\S+")
+_BARE_SECRET = re.compile(r"\b(?:sk-|hf_|gh[a-z]_|github_pat_|xox[a-z]-|AKIA|eyJ)[\w.-]{12,}")
+_ADDRESS = re.compile(
+    r"\b\d{1,3}(?:\.\d{1,3}){3}\b|(?i:[\da-f:]*::[\da-f:]+|\b(?:[\da-f]{1,4}:){7}[\da-f]{1,4}\b)"
+    r"|\b[A-Za-z][\w.-]*(?:\.(?:local|lan|home|internal|com|net|org|io)\b|(?=:\d{4,5}(?![\w:])))"
+)
+# A relative name has no slash to be known by.
+_NAMED_PLACE = re.compile(r"(KV cache directory |kv cache load failed (?![0-9a-f]{12}: )).*(?=: )")
 _FLAG = re.compile(r"--?[a-z][a-z-]{0,60}")
 _SECRET_FLAG = re.compile(r"key|secret|pass|auth|token(?!s)")
 _HARMLESS_VALUE = re.compile(
@@ -32,7 +39,8 @@ def scrub(text: str) -> str:
         name = _TELLING_NAME.search(match[0])
         return f"[path]/{name[0]}" if name else "[path]"
 
-    text = _PATH.sub(path, _URL.sub(_HIDDEN, one_line(text)))
+    text = _PATH.sub(path, _URL.sub(_HIDDEN, _NAMED_PLACE.sub(r"\1[path]", one_line(text))))
+    text = _BARE_SECRET.sub(_HIDDEN, _ADDRESS.sub(_HIDDEN, text))
     return _without_names(_SECRET.sub(rf"\1{_HIDDEN}", text))
 
 

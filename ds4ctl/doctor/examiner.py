@@ -1,7 +1,6 @@
 """Folds ledger events into findings. `report`, `doctor` and the daemon all use this."""
 
 import re
-import time
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -15,6 +14,7 @@ from ds4ctl.doctor.turns import LEAST_LOSS, TINY_PROMPT, Conversations, Reading,
 from ds4ctl.doctor.verdicts import BREAKAGES, IDS, stands
 from ds4ctl.doctor.wording import remedy, summary
 from ds4ctl.ds4.faults import OUT_OF_MEMORY
+from ds4ctl.units import format_size
 
 _DEFAULT_COLD_MAX = 30_000
 _EXCERPT_TURNS = 4
@@ -48,6 +48,7 @@ class Examiner:
         self._cold_stored_at = -1.0
         self._cache_is_off: Event | None = None
         self._too_long: Turn | None = None
+        self._last_rewrite: tuple[Turn, int, float | None] | None = None
 
     def fold(self, events: Iterable[Event]) -> None:
         """Each `request` event gains its `cause` and `seconds_lost`."""
@@ -84,27 +85,32 @@ class Examiner:
                 self._settle(reading, None)
 
     def findings(
-        self, now: float | None = None, setup: Setup | None = None, stamp: str = "%m%d %H:%M:%S "
+        self,
+        now: float | None = None,
+        setup: Setup | None = None,
+        stamp: str = "%m%d %H:%M:%S ",
+        undated: float | None = None,
     ) -> list[Finding]:
         period, setup, found = self._accounts.total(now), setup or self.setup, []
         if period is None:
             return []
-        if self._cache_is_off:
+        if self._cache_is_off and not self._conversations.are_all_tiny:
             off, tally = self._cache_is_off, period.tallies["no-disk-cache"]
             tally.count += 1
             tally.examples.insert(0, (0, [(off.time, "listening, with no `KV disk cache` line before it")]))
         for name in sorted(IDS, key=lambda name: (name not in BREAKAGES, -period.tallies[name].tokens)):
             tally = period.tallies[name]
             if stands(name, tally, period):
-                lines = (line for _, example in tally.examples for line in example)
-                evidence = [time.strftime(stamp, time.localtime(at)) + text for at, text in lines]
+                evidence = tally.evidence(stamp, undated)
                 if name == "write-volume":
-                    evidence = [f"reason={why}: {size:,} bytes" for why, size in period.written.most_common()]
+                    evidence = [
+                        f"reason={why}: {format_size(size)}" for why, size in period.written.most_common()
+                    ]
                 found.append(
                     Finding(
                         name,
                         summary(name, tally, period),
-                        tuple(dict.fromkeys(evidence)),
+                        tuple(evidence),
                         self._cost(tally),
                         remedy(name, tally, period, setup),
                     )
@@ -183,6 +189,8 @@ class Examiner:
     def _cache_trouble(self, event: Event) -> None:
         message, file = event.detail.get("message") or "", (event.file or "")[:12]
         if event.kind == "discarded":
+            if event.detail["reason"] == "prefill-failed":
+                self._failures.discarded(event)
             if event.detail["reason"] != "corrupt":
                 return
             name, form, message = "load-failing", "corrupt", f"kv cache discarded corrupt {file}"
@@ -236,7 +244,7 @@ class Examiner:
         turn.has_failed = failure is not None
         if miss or prompt - cached >= LEAST_LOSS:
             took = request["prefill_seconds"]
-            ending = "prompt start" if took is None else f"prompt done {took:.3f}s"
+            ending = "prompt start" if took is None else f"prompt start, done in {took:.3f}s"
             turn.lines = [
                 *([_miss_line(miss.event)] if miss else []),
                 (started, f"{span_of(request)} {ending}"),
@@ -280,6 +288,8 @@ class Examiner:
     def _settle(self, reading: Reading, miss: _Miss | None) -> dict[str, tuple[int, float | None]]:
         """Share out what the turn prefilled for nothing, so that no token is charged twice."""
         turn, loss, charges = reading.turn, reading.loss, {}
+        if reading.acquits:
+            self._refund(reading.acquits)
         if turn.has_failed:
             return {}
         if lost := self._checkpoints.needed_by(reading, miss.event.time if miss else turn.time):
@@ -293,12 +303,19 @@ class Examiner:
         context = reading.earlier.lines if reading.earlier and reading.what in ("return", "repeat") else []
         if loss >= LEAST_LOSS and (blamed := self._blame(reading, miss, bool(by_cold_limit))):
             charges[blamed] = self._charge(blamed, turn, loss, reading.form, context)
+            if blamed == "history-rewritten":
+                self._last_rewrite = turn, *charges[blamed]
         elif _takes_turns(reading) and not lost:
             # Nothing was prefilled twice, but each change of slot writes and reads a whole conversation.
             tally = self._note("slot-stealing", turn.time, context + turn.lines, reading.form)
             tally.largest = max(tally.largest, reading.known)
             tally.seconds += miss.save_seconds if miss else 0
         return charges
+
+    def _refund(self, turn: Turn) -> None:
+        if self._last_rewrite and self._last_rewrite[0] is turn:
+            _, tokens, seconds = self._last_rewrite
+            self._accounts.refund("history-rewritten", turn.lines, tokens, seconds, turn.is_shown)
 
     def _blame(self, reading: Reading, miss: _Miss | None, by_cold_limit: bool) -> str | None:
         turn = reading.turn

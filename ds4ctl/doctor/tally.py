@@ -3,9 +3,15 @@
 from collections import Counter, defaultdict, deque
 from dataclasses import dataclass, field
 from statistics import median
+from time import localtime, strftime
 
 Line = tuple[float, str]
 """A time, and a log line rebuilt from the numbers that it held."""
+
+
+class Unstamped(str):
+    """The text of a line that has no stamp in the log, and so only borrows its time."""
+
 
 _EXAMPLES = 3
 _SLICES = 24
@@ -27,7 +33,9 @@ class Tally:
     kinds: Counter[str] = field(default_factory=Counter)
     """The forms that it took, which decide the remedy."""
     examples: list[tuple[int, list[Line]]] = field(default_factory=list)
+    """With their weights, in the order in which they happened."""
     largest: int = 0
+    _lightest: int = 0
 
     def add(self, other: "Tally") -> None:
         self.count += other.count
@@ -41,10 +49,21 @@ class Tally:
 
     def show(self, weight: int, lines: list[Line]) -> None:
         """Keep the weightiest examples, and of equals the first."""
-        if len(self.examples) < _EXAMPLES or weight > self.examples[-1][0]:
-            self.examples.append((weight, lines))
-            self.examples.sort(key=lambda example: -example[0])
-            del self.examples[_EXAMPLES:]
+        examples = self.examples
+        if len(examples) < _EXAMPLES or weight > self._lightest:
+            if len(examples) >= _EXAMPLES:
+                del examples[min(reversed(range(len(examples))), key=lambda at: examples[at][0])]
+            examples.append((weight, lines))
+            self._lightest = min(weight for weight, _ in examples)
+
+    def evidence(self, stamp: str, undated: float | None) -> list[str]:
+        """`undated` is the time given to lines before a log's first stamp. None if all times are known."""
+        lines = [line for _, example in self.examples for line in example]
+        shown = []
+        for at, text in sorted(lines, key=lambda line: 0 if line[0] == undated else line[0]):
+            has_stamp = undated is None or not (at == undated or isinstance(text, Unstamped))
+            shown.append(strftime(stamp * has_stamp, localtime(at)) + text)
+        return list(dict.fromkeys(shown))
 
 
 @dataclass(slots=True)
@@ -80,7 +99,23 @@ class Accounts:
         period = periods[-1]
         if time > period.last:
             period.last = time
+        elif time < period.first and not period.stores:
+            # Lines before a log's first stamp are dated by the file, which may be months younger.
+            period.first = period.last = time
         return period
+
+    def refund(
+        self, name: str, lines: list[Line], tokens: int, seconds: float | None, is_shown: bool
+    ) -> None:
+        """Take back the latest charge to a finding."""
+        tallies = (period.tallies[name] for period in reversed(self._periods))
+        if tally := next((tally for tally in tallies if tally.count), None):
+            tally.count -= 1
+            tally.tokens -= tokens
+            tally.seconds -= seconds or 0
+            tally.unpriced_tokens -= tokens * (is_shown and seconds is None)
+            tally.kinds["unshown"] -= not is_shown
+            tally.examples = [example for example in tally.examples if example[1] != lines]
 
     def total(self, now: float | None) -> Period | None:
         total = None

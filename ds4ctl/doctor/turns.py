@@ -18,6 +18,7 @@ _TEMPLATE_TOKENS = 4
 _SHARED_OPENING = 256
 _ALIGNMENT = 2048
 _RETRY_SECONDS = 3600
+_NO_TIME_SECONDS = 5
 
 
 @dataclass(slots=True, eq=False)
@@ -52,6 +53,8 @@ class Reading:
     earlier: Turn | None = None
     resembles: int | None = None
     """The length of an earlier conversation that a prompt read as new may yet belong to."""
+    acquits: Turn | None = None
+    """A turn that was read as a rewrite, and that this one shows to have been another conversation."""
 
     @property
     def loss(self) -> int:
@@ -68,6 +71,13 @@ class Conversations:
         self._needed = 0
         self._were_chance: deque[bool] = deque(maxlen=12)
         """Of the last such patterns. The more came to nothing, the longer the next has to be."""
+        self._rewriter: Turn | None = None
+        self._opening: int | None = None
+        """Where two conversations were last shown to part."""
+
+    @property
+    def are_all_tiny(self) -> bool:
+        return len(self._turns) >= 3 and all(turn.prompt < TINY_PROMPT for turn in self._turns)
 
     def read(self, turn: Turn) -> list[Reading]:
         """The reading of this turn, after those of earlier turns that it confirms."""
@@ -100,7 +110,20 @@ class Conversations:
             return [repeat]
         if turn.live is None or turn.common is None:
             return self._without_miss_line(turn, last)
-        live, common, prompt = turn.live, turn.common, turn.prompt
+        rival = self._rewriter
+        if rival and _comes_back_after(rival, turn, rival is last):
+            self._rewriter, self._opening = None, turn.common
+            self._displacers.append(rival)
+        else:
+            rival = None
+        readings = self._read_miss(turn, turn.live, turn.common)
+        readings[-1].acquits = rival
+        if readings[-1].what == "rewrite":
+            self._rewriter = turn
+        return readings
+
+    def _read_miss(self, turn: Turn, live: int, common: int) -> list[Reading]:
+        prompt = turn.prompt
         if turn.cached > common + _SLACK:
             # The disk knew more of this prompt than memory did, so memory held another conversation.
             self._suspects.clear()
@@ -148,7 +171,10 @@ class Conversations:
             return None  # Memory held that prompt or a rival, and the match in length is chance.
         if not earlier.was_cut and earlier is not self._turns[-1]:
             return None
-        return Reading(turn, "repeat", 0 if earlier.has_failed else earlier.reached, earlier=earlier)
+        got_nowhere = earlier.has_failed or (
+            earlier.was_cut and not earlier.speed and 0 < turn.time - earlier.time <= _NO_TIME_SECONDS
+        )
+        return Reading(turn, "repeat", 0 if got_nowhere else earlier.reached, earlier=earlier)
 
     def _without_miss_line(self, turn: Turn, last: Turn | None) -> list[Reading]:
         """Early servers log no misses, and pastes leave them out."""
@@ -224,6 +250,8 @@ class Conversations:
 
     def _is_shared_opening(self, common: int) -> bool:
         """Whether conversations known to differ have parted at this point, as after a system prompt."""
+        if self._opening and abs(common - self._opening) <= _SLACK:
+            return True
         alike = [each for each in self._turns if each.common and abs(each.common - common) <= _SLACK]
         if common >= _SHARED_OPENING and any(each.cached > common + 2 * _SLACK for each in alike):
             return True
@@ -235,3 +263,16 @@ class Conversations:
         if common >= (before.prompt - _SLACK if before else max(live * 0.97, live - 2048)):
             return "reply"
         return "early" if common < live / 2 else "late"
+
+
+def _comes_back_after(rival: Turn, turn: Turn, is_next: bool) -> bool:
+    """Whether this goes on with the conversation that `rival` displaced. A rewritten one never comes back."""
+    displaced, live, common = rival.live or 0, turn.live or 0, turn.common or 0
+    if turn.cached == displaced > common + _SLACK:
+        return True
+    return (
+        is_next
+        and abs(common - (rival.common or 0)) <= _SLACK
+        and 0 <= turn.prompt - displaced <= turn.prompt * 0.15
+        and not 0.9 * live < turn.prompt < 1.25 * live
+    )

@@ -3,7 +3,7 @@
 from ds4ctl.doctor.finding import Setup
 from ds4ctl.doctor.tally import Period, Tally
 from ds4ctl.doctor.verdicts import written_a_day
-from ds4ctl.units import GIB, MIB, format_share, format_size
+from ds4ctl.units import GIB, MIB, format_size
 
 _WIDER_STEP = 30_000
 _REWRITES = {
@@ -26,12 +26,20 @@ def _commonest(tally: Tally, *forms: str) -> str | None:
     return form if tally.kinds[form] else None
 
 
+def _share(part: int, whole: int) -> str:
+    """Never rounded to all or nothing."""
+    if part >= whole:
+        return "100%"
+    share = part / whole
+    return "over 99%" if share > 0.99 else "under 1%" if share < 0.01 else f"{share:.0%}"
+
+
 def summary(name: str, tally: Tally, period: Period) -> str:
     what = _what_happened(name, tally, period)
     if not tally.tokens:
         return f"{what}."
     bound = "up to " * bool(tally.kinds["unshown"])
-    share = "" if bound else f" ({format_share(tally.tokens, period.prefilled)} of all prefill)"
+    share = "" if bound else f" ({_share(tally.tokens, period.prefilled)} of all prefill)"
     return f"{what}, so {bound}{tally.tokens:,} tokens were prefilled again{share}."
 
 
@@ -70,15 +78,20 @@ def _what_happened(name: str, tally: Tally, period: Period) -> str:
         case "prefill-failing":
             return f"The engine failed during a prefill ({times})"
     total, daily = format_size(period.written.total()), format_size(written_a_day(period))
-    return f"Checkpoints wrote {total} to the disk, or {daily} a day"
+    rate = "in less than a day" if period.last - period.first < 86400 else f"at {daily} a day"
+    return f"Checkpoints wrote {total} to the disk {rate}"
 
 
 def _flag(setup: Setup, flag: str) -> str:
     return f"Add `{flag}` to server.args" if setup.managed else f"Start the server with `{flag}`"
 
 
+def _doubled(budget: int) -> int:
+    return max(2 * budget, 32 * GIB)
+
+
 def _more_room(setup: Setup) -> str:
-    doubled = setup.budget and max(2 * setup.budget, 32 * GIB)
+    doubled = setup.budget and _doubled(setup.budget)
     now = f" from {format_size(setup.budget)}" if setup.budget else ""
     if setup.managed and doubled:
         return f'Raise the budget{now}: `ds4ctl config set cache.budget "{doubled // GIB} GiB"`.'
@@ -142,25 +155,38 @@ def remedy(name: str, tally: Tally, period: Period, setup: Setup) -> str:
             return "ds4ctl restarts the server after a fatal fault. If it recurs, try `ds4ctl rollback`."
         case "gpu-fault":
             return "Restart the server, and keep its cache. If it recurs, go back to the last good commit."
+        case "prefill-failing" if kinds["first-token"]:
+            return f"A failure at token 0 usually means too little memory. {_against_memory(tally, setup)}"
         case "prefill-failing":
             return (
                 "Restart the server. If it fails again from the same cached length, delete that checkpoint, "
                 f"or try {update}: builds since 25 May 2026 discard it themselves."
             )
         case "out-of-memory":
-            more = _MORE_GPU_MEMORY.get(_commonest(tally, "metal", "cuda", "rocm") or setup.backend or "")
-            less = "--batched-session" if setup.slots > 1 else "server.ctx" if setup.managed else "--ctx"
-            first = f"Close what else uses memory, or {more}" if more else "Close what else uses memory"
-            return f"{first}. Failing that, lower {less}."
+            return _against_memory(tally, setup)
     return _against_wear(period, setup)
+
+
+def _against_memory(tally: Tally, setup: Setup) -> str:
+    more = _MORE_GPU_MEMORY.get(_commonest(tally, "metal", "cuda", "rocm") or setup.backend or "")
+    less = "--batched-session" if setup.slots > 1 else "server.ctx" if setup.managed else "--ctx"
+    first = f"Close what else uses memory, or {more}" if more else "Close what else uses memory"
+    return f"{first}. Failing that, lower {less}."
 
 
 def _against_eviction(setup: Setup) -> str:
     if setup.managed and not setup.governed:
         return "Let ds4ctl choose what to evict: `ds4ctl config set cache.policy lineage`."
-    if not setup.governed and setup.eviction in ("original", "token-keyed"):
-        return f"Update ds4: builds before 15 May 2026 can evict the file just stored. {_more_room(setup)}"
-    return _more_room(setup)
+    if setup.managed:
+        return _more_room(setup)
+    room = f"--kv-disk-space-mb {_doubled(setup.budget) // MIB}" if setup.budget else "--kv-disk-space-mb"
+    fix = (
+        "Run the server under ds4ctl (`ds4ctl init`, then `ds4ctl up`), whose governor spares fresh "
+        f"checkpoints and deletes stale ones. A larger budget (`{room}`) helps until that fills too."
+    )
+    if setup.eviction in ("original", "token-keyed"):
+        return f"{fix} Update ds4 as well: builds before 15 May 2026 can evict the file just stored."
+    return fix
 
 
 def _against_stealing(tally: Tally, setup: Setup) -> str:

@@ -1,4 +1,5 @@
-from ds4ctl.demo.traffic import filler
+from ds4ctl.demo.repository import add_commit
+from ds4ctl.demo.traffic import Conversation, filler
 from tests.support.checkpoints import write_checkpoint
 from tests.support.waiting import until
 
@@ -60,6 +61,36 @@ def test_a_gpu_fault_is_the_cause_of_its_request(node):
     node.until_state("serving", other_than=pid)
     assert until(lambda: node.events("request"))[0]["cause"] == "gpu-fault"
     assert [*open_findings(node)] == ["gpu-fault"]
+
+
+def test_a_slower_build_is_a_finding_until_it_is_rolled_back(node):
+    def ask_a_few(build):
+        for seed in range(3):
+            node.ask(seed=f"{build}{seed}", max_tokens=10)
+
+    node.set("server.env", {"DS4_SIM_DECODE_TPS": "200"})
+    node.up()
+    ask_a_few("first")
+    add_commit(node.repo, "Slow", fault="slow-decode")
+    node.run("update")
+    ask_a_few("second")
+    until(lambda: len([event for event in node.events("request") if event["output_tokens"] == 10]) >= 6)
+    assert [finding["id"] for finding in node.json("doctor")["findings"]] == ["slow-build"]
+    node.run("rollback")
+    assert node.json("doctor")["findings"] == []
+
+
+def test_show_text_prefers_the_rewrite_to_later_changes_of_conversation(node):
+    node.up()
+    for minute in range(3):
+        Conversation(node.url).say(
+            f"{filler(5000)} Now: 2026-05-21 10:0{minute} {filler(2000, 1)}", max_tokens=2
+        )
+    for seed in range(4):
+        node.ask(700, seed + 2)
+    until(lambda: len(node.events("request")) == 7 and all(event["file"] for event in node.events("store")))
+    causes = [miss["cause"] for miss in node.json("doctor", "--show-text")["misses"]]
+    assert causes == ["another-conversation", "timestamp", "timestamp"]
 
 
 def test_a_bug_report_never_shows_text(node):

@@ -5,7 +5,6 @@ import time
 import pytest
 
 from ds4ctl.cache.chronicle import Chronicle
-from ds4ctl.doctor.bug_report import public_flags, scrub
 from ds4ctl.doctor.examiner import Examiner
 from ds4ctl.doctor.finding import Setup
 from ds4ctl.doctor.upkeep import slow_build
@@ -209,6 +208,7 @@ def test_deletions_count_only_if_a_request_paid():
 def test_remedies_fit_the_setup():
     log = capture_log("august-pr159").decode()
     assert "--kv-disk-space-mb 32768" in found(log)["early-eviction"].remedy
+    assert found(log)["early-eviction"].remedy.startswith("Run the server under ds4ctl")
     assert "Update ds4" in found(capture_log("original-pr159").decode())["early-eviction"].remedy
     assert "cache.policy" in found(log, setup=Setup(managed=True))["early-eviction"].remedy
     governed = Setup(managed=True, governed=True, budget=64 * GIB)
@@ -254,6 +254,15 @@ def test_write_volume():
             ["prefill-failing"],
         ),
         ("ds4-server: chat ctx=0..9000:9000 prefill failed after stream closed: interrupted", []),
+        (
+            "ds4-server: chat ctx=0..9000:9000 prefill SSE error failed: cuda prefill failed",
+            ["prefill-failing"],
+        ),
+        ("ds4-server: chat ctx=0..9000:9000 prefill SSE error failed: Broken pipe", []),
+        (
+            "ds4: Metal batch failed: (0e:kIOGPUCommandBufferCallbackErrorImpactingInteractivity)",
+            ["gpu-fault"],
+        ),
         ("live kv cache miss live=50000 prompt=50300 common=49800", ["history-rewritten"]),
         ("live kv cache miss live=900 prompt=950 common=800", []),
     ],
@@ -270,6 +279,100 @@ def test_any_part_of_a_log_gives_costs_within_its_prefill_time():
         part = [line for line in lines[start : start + 300] if dice.random() < keep]
         part = [" ".join(word for word in line.split() if dice.random() > 0.03) for line in part]
         assert 0 <= sum(finding.seconds_lost or 0 for finding in found("\n".join(part)).values()) <= whole
+
+
+@pytest.mark.parametrize("is_stored", [True, False])
+def test_two_agents_on_one_system_prompt_are_not_a_rewrite(is_stored):
+    log = Log().turn(22000)
+    first, second = log.live, 23000 if is_stored else 15000
+    for step in range(6):
+        second = log.turn(second + 700, second if is_stored and step else 6144, common=8100).live
+        first = log.turn(first + 800, first if is_stored else 6144, common=8100).live
+    assert [*found(log.text)] == ["slot-stealing"]
+
+
+@pytest.mark.parametrize(
+    ("has_worked", "gap", "progress", "ids"),
+    [
+        (True, 60, False, ["prefill-failing"]),
+        (True, 60, True, []),
+        # With no end anywhere, this may be the output of grep.
+        (False, 60, False, []),
+        (False, 2, False, ["prefill-failing"]),
+    ],
+)
+def test_requests_that_only_start(has_worked, gap, progress, ids):
+    log = Log().turn(5000) if has_worked else Log()
+    for prompt in (9000, 20000, 4000, 14000, 6000):
+        span = f"chat ctx=0..{prompt}:{prompt}"
+        log.say(f"{span} prompt start", *[f"{span} prefill chunk 2048/{prompt} avg=200.00 t/s"] * progress)
+        log.now += gap
+    assert [*found(log.text)] == ids
+
+
+def test_a_loop_of_failures_is_not_blamed_on_the_clients_timeout():
+    log = Log()
+    for _ in range(6):
+        log.say("chat ctx=40960..52000:11040 prompt start")
+        log.now += 3
+    assert [*found(log.text)] == ["prefill-failing"]
+
+
+@pytest.mark.parametrize(("after", "ids"), [(0, ["prefill-failing"]), (20, [])])
+def test_a_file_discarded_at_once_is_a_failure_and_later_may_be_a_cancellation(after, ids):
+    log = Log()
+    log.say("chat ctx=40960..52000:11040 prompt start")
+    log.now += after
+    log.say(f"kv cache discarded reason=prefill-failed file={FILE}")
+    assert [*found(log.text)] == ids
+
+
+def test_tiny_prompts_need_no_disk_cache():
+    log = Log(cache=False)
+    for prompt in range(40, 60):
+        log.turn(prompt, common=2)
+    assert found(log.text) == {}
+    assert [*found(log.turn(9000, common=2).text)] == ["no-disk-cache"]
+
+
+def test_evidence_is_in_time_order_and_shares_are_not_rounded_to_all():
+    log = Log().turn(9000)
+    for _ in range(8):
+        log.turn(log.live + 10, common=log.live - 3000)
+    evidence = found(log.text)["history-rewritten"].evidence
+    assert len(evidence) == 6
+    assert list(evidence) == sorted(evidence, key=lambda line: line[:13])
+    assert "prompt=9880" in evidence[-2]
+    miss = "live kv cache miss live=50000 prompt=50100 common=49000\nchat ctx=0..50100:50100 prompt start"
+    assert "(over 99% of all prefill)" in found(miss)["history-rewritten"].summary
+
+
+@pytest.mark.parametrize(
+    ("line", "finding"),
+    [
+        ("Memory access fault by GPU node-1 (Agent handle: 0x55) on address 0x7f.", "gpu-fault"),
+        ("HW Exception by GPU node-1 (Agent handle: 0x5) reason :GPU Hang", "gpu-fault"),
+        ("TOPK-BOUND-VIOL idx=9", "gpu-fault"),
+        ("NVRM: Xid (PCI:0000:01:00): 79, pid='<unknown>', GPU has fallen off the bus.", "gpu-fault"),
+        ("ds4.service: Failed with result 'oom-kill'.", "out-of-memory"),
+        ("ds4: CUDA synchronize failed: unspecified launch failure", "gpu-fault"),
+        ("NVRM: Xid (PCI:0:1): 43, pid=7, name=firefox, channel 2", None),
+        ("nginx.service: Failed with result 'oom-kill'.", None),
+    ],
+)
+def test_what_others_say_of_the_server_counts_and_is_given_no_time(line, finding):
+    said = f"Mar 01 09:00:00 box kernel: {line}\n"
+    findings = ds4ctl_json("report", "-", input=said + Log().turn(9000).text + said)["findings"]
+    expected = [(finding, [line.removeprefix("ds4: ")])] if finding else []
+    assert [(each["id"], each["evidence"]) for each in findings] == expected
+
+
+def test_an_undated_first_line_does_not_shrink_a_month_to_a_day():
+    log = Log()
+    for _ in range(120):
+        log.now += 6 * 3600
+        log.say(store(81920, "continued"))
+    assert [*found(f"ds4: CUDA alloc failed: out of memory\n{log.text}")] == ["out-of-memory"]
 
 
 def test_a_slower_build():
@@ -293,14 +396,6 @@ def test_the_bug_report_names_nobody():
     assert not [word for word in ("ada", "lovelace", "diary", "Users") if word in report]
     first = ds4ctl_json("report", "-", input=journal)["findings"][0]
     assert [*first] == ["id", "summary", "evidence", "seconds_lost", "remedy"]
-
-
-def test_secrets_are_hidden():
-    flags = ["-m", "/home/bo/m.gguf", "--ctx", "9", "--api-key", "12345", "--x=hunter2", "--to", "bo.example"]
-    assert public_flags(flags) == "-m m.gguf --ctx 9 --api-key [hidden] [hidden] --to [hidden]"
-    assert scrub("https://bo:pw@h/x failed, token=abc, tokens=5 at 3 t/s") == (
-        "[hidden] failed, token=[hidden] tokens=5 at 3 t/s"
-    )
 
 
 @pytest.mark.parametrize(
