@@ -12,6 +12,7 @@ from pathlib import Path
 
 from ds4ctl.build.store import Build, BuildStore
 from ds4ctl.files import write_atomically
+from ds4ctl.shapes import fits, read_json
 
 KEPT_BUILDS = 4
 _FORMAT = 1
@@ -39,13 +40,10 @@ class Book:
     @classmethod
     def read(cls, path: Path) -> "Book":
         try:
-            saved, blank = json.loads(path.read_bytes()), cls()
-            values = {entry.name: saved[entry.name] for entry in fields(cls) if entry.name in saved}
-            kinds = {
-                name: type(value) if value is not None else str | None for name, value in vars(blank).items()
-            }
-            if all(isinstance(value, kinds[name]) for name, value in values.items()):
-                return cls(**values)
+            saved = read_json(path)
+            book = cls(**{entry.name: saved[entry.name] for entry in fields(cls) if entry.name in saved})
+            if fits(book, cls):
+                return book
         except (OSError, ValueError, TypeError):
             pass
         return cls()

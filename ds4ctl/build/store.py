@@ -14,6 +14,7 @@ from typing import Any
 
 from ds4ctl.ds4.traits import Traits
 from ds4ctl.files import write_atomically
+from ds4ctl.shapes import fits, read_json
 
 BINARY = "ds4-server"
 _FORMAT = 1
@@ -82,14 +83,14 @@ class BuildStore:
         if not _ID.fullmatch(id):
             return None
         try:
-            data = json.loads((self._folder / id / _METADATA).read_bytes())
+            data = read_json(self._folder / id / _METADATA)
             if data["format"] != _FORMAT:
                 return None
             # The home may have been moved since.
             build = replace(Build.from_json(data), id=id, dir=self._folder / id)
         except (OSError, ValueError, KeyError, TypeError):
             return None
-        return build if build.is_runnable else None
+        return build if fits(build, Build) and build.is_runnable else None
 
     def remove(self, id: str) -> None:
         if _ID.fullmatch(id):

@@ -10,7 +10,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -32,12 +32,16 @@ from ds4ctl.ds4.log import LogParser, Quote
 _MOST_UNSAVED = 50_000
 _RETRY_SAVE_SECONDS = 5
 _PRUNE_SECONDS = 3600
+_PRUNE_EVENTS = 10_000
 _RECENT_STORES = 32
 _FATES = 100
 # Lines read within this time of the last look are new, and our clock is finer than their stamps.
 _FOLLOWING_SECONDS = 3
 _DAMAGED = "The database was damaged ({}). It is now {}, and a new one is built."
-_FILE_LINES = (r.Stored, r.Hit, r.Evicted, r.Dropped)
+# These come from ds4ctl itself, so reading the log again would not bring them back.
+_OWN_KINDS = ("server", "notice", "alert", "deletion", "restored", "released")
+_NAMING_LINES = (r.Hit, r.Evicted, r.Dropped)
+_FILE_LINES = (r.Stored, *_NAMING_LINES)
 
 
 class _Saved:
@@ -64,17 +68,26 @@ class Recorder:
         self.problem: str | None = None
         self.request_seen_at = time.monotonic()
         self.on_event: list[Callable[[Event], None]] = []
+        self.on_saved: list[Callable[[Tail], None]] = []
+        """Told once all that has been read from this log is in the database."""
         self._unsaved: deque[Event] = deque(maxlen=_MOST_UNSAVED)
         self._news: list[Event] = []
         self._tally = Tally()
         self._dirty = True
         self._save_after = self._prune_after = 0.0
+        self._pruned_at_id = 0
         self._looked_at = -math.inf
         self._summary: dict[str, Any] | None = None
         self._summarized = 0
-        saved = self._open()
+        self._began = (time.time(), time.monotonic())
+        self._open_again_at = math.inf
+        self.on_resume: list[Callable[[], None]] = []
+        """Called when the database opens late. What was recorded without it is then read again."""
+        self._take_up(self._open(), scope)
+
+    def _take_up(self, saved: _Saved, scope: Scope) -> None:
         self.chronicle, self._tail = saved.chronicle, saved.tail
-        if self._tail and (same := [path for path in logs() if path.name == self._tail.path.name]):
+        if self._tail and (same := [path for path in self._logs() if path.name == self._tail.path.name]):
             self._tail.path = same[0]  # The home may have moved.
         self._parser = LogParser(time.time(), saved.quote)
         self._replace_files = saved.directory != str(scope.directory)
@@ -96,6 +109,7 @@ class Recorder:
         return self._tail.path if self._tail else None
 
     def _open(self) -> _Saved:
+        self._open_again_at = math.inf
         try:
             try:
                 return self._load(self._path)
@@ -109,10 +123,33 @@ class Recorder:
         except NewerDatabase:
             self.problem = f"{self._path} is from a newer ds4ctl, so no history is saved. Upgrade ds4ctl."
         except (sqlite3.Error, OSError) as error:
-            self.problem = (
-                f"Cannot open {self._path} ({error}), so no history is saved until the daemon restarts."
-            )
+            self.problem = f"Cannot open {self._path} ({error}). History is saved as soon as that clears."
+            self._open_again_at = time.monotonic() + _RETRY_SAVE_SECONDS
         return self._load(None)
+
+    def _try_database_again(self) -> None:
+        """Memory has stood in for it. The database knows where the last daemon left off, so it rules."""
+        stand_in, last_id, unsaved = self.database, self._last_id, list(self._unsaved)
+        saved = self._open()
+        if not self.database.path:
+            self.database.close()
+            self.database, self._last_id = stand_in, last_id
+            return
+        own = History(stand_in.db.conn).events(_MOST_UNSAVED, _OWN_KINDS)
+        own += [event for event in unsaved if event.kind in _OWN_KINDS]
+        own += list(self._unsaved)[len(unsaved) :]
+        stand_in.close()
+        if self._tail:
+            self._tail.close()
+        # Whoever follows the events skips an id that it has seen.
+        self._last_id = max(self._last_id, last_id)
+        self.problem, self._tally, self._looked_at = None, Tally(), -math.inf
+        self._unsaved.clear()
+        self._take_up(saved, self.scope)
+        for listener in self.on_resume:
+            listener()
+        self.chronicle.totals.deletions += sum(event.kind == "deletion" for event in own)
+        self.add(replace(event) for event in own)
 
     def _load(self, path: Path | None) -> _Saved:
         self.database = Database(path)
@@ -174,6 +211,8 @@ class Recorder:
 
     def read_log(self) -> bool:
         """Read a bounded piece of the logs. True once they are all read."""
+        if time.monotonic() >= self._open_again_at:
+            self._try_database_again()
         if self._tail:
             self._fold(self._tail.read())
             if not self._tail.at_end:
@@ -200,9 +239,10 @@ class Recorder:
             for record in records:
                 record.time = now
         if any(isinstance(record, _FILE_LINES) for record in records):
-            self.mirror.rescan()
+            self.mirror.rescan(names_only=True)
+            # A hit rewrites a header in place, and a file that is stored again can get its old inode.
             self.mirror.refresh(
-                {record.file for record in records if isinstance(record, r.Hit) and record.file}
+                {record.file for record in records if isinstance(record, _NAMING_LINES) and record.file}
             )
         if any(isinstance(record, (r.RequestLine, r.LiveMiss, r.Hit)) for record in records):
             self.request_seen_at = time.monotonic()
@@ -226,9 +266,13 @@ class Recorder:
         return int(self._totalled()["bytes"])
 
     def _totalled(self) -> dict[str, Any]:
-        if self._summary is None or self._summarized != self.mirror.version:
-            self._summary = summarize(self.mirror.files.values(), self.scope.traits)
-            self._summarized = self.mirror.version
+        changes, traits = self.mirror.changes_since(self._summarized), self.scope.traits
+        if self._summary is None or changes is None:
+            self._summary = summarize(self.mirror.files.values(), traits)
+        elif changes:
+            gone, come = (summarize(filter(None, side), traits) for side in zip(*changes, strict=True))
+            self._summary = {key: count - gone[key] + come[key] for key, count in self._summary.items()}
+        self._summarized = self.mirror.version
         return self._summary
 
     def save(self) -> None:
@@ -239,7 +283,7 @@ class Recorder:
             self._start_new_database(self.database.path, None)
         try:
             self._write()
-            if time.monotonic() >= self._prune_after and not self.database.prune(time.time()):
+            if time.monotonic() >= self._prune_after and not self.database.prune(self._cautious_time()):
                 self._prune_after = time.monotonic() + _PRUNE_SECONDS
         except sqlite3.Error as error:
             if self.database.path and is_damage(error):
@@ -249,6 +293,10 @@ class Recorder:
             self._save_after = time.monotonic() + _RETRY_SAVE_SECONDS
         else:
             self.problem = None if self.database.path else self.problem
+
+    def _cautious_time(self) -> float:
+        """A clock that has jumped ahead must not age the whole ledger out."""
+        return min(time.time(), self._began[0] + time.monotonic() - self._began[1])
 
     def _write(self) -> None:
         state: dict[str, object] = {
@@ -264,6 +312,9 @@ class Recorder:
         self._unsaved.clear()
         self.mirror.changed.clear()
         self._dirty = self._replace_files = False
+        if self._tail:
+            for listener in self.on_saved:
+                listener(self._tail)
 
     def _start_new_database(self, path: Path, damage: sqlite3.Error | None) -> None:
         """The totals and the place in the log carry over; the ledger does not."""
@@ -315,6 +366,8 @@ class Recorder:
         }
 
     def close(self) -> None:
+        if self._open_again_at < math.inf:
+            self._try_database_again()
         self._save_after = 0
         self.save()
         self.database.close()

@@ -14,8 +14,10 @@ from typing import Any
 from ds4ctl.daemon.client import short_address
 from ds4ctl.daemon.operations import Operations
 from ds4ctl.errors import BadInput, Failed
+from ds4ctl.shapes import fits
 
 LONGEST_REQUEST = 2**20
+MOST_SILENT_CLIENTS = 64
 _REQUEST_SECONDS = 10
 # A client that stops reading loses progress lines past this much, rather than costing us memory.
 _MOST_BUFFERED = 2**20
@@ -31,6 +33,7 @@ class ControlServer:
         self._path, self._operations, self._on_progress = path, operations, on_progress
         self._clients: set[asyncio.Task[Any]] = set()
         self._owed_reply: set[asyncio.Task[Any]] = set()
+        self._silent: list[asyncio.StreamWriter] = []
 
     async def open(self) -> None:
         """Only the holder of the daemon's lock may call this, since it replaces the socket."""
@@ -69,7 +72,7 @@ class ControlServer:
 
     async def _reply(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> dict[str, Any]:
         try:
-            name, arguments = await _read_request(reader)
+            name, arguments = await self._await_request(reader, writer)
             return {"result": await self._run(name, arguments, reader, writer)}
         except Failed as error:
             return {"error": {"code": error.exit_code, "message": error.message, "hint": error.hint}}
@@ -81,6 +84,19 @@ class ControlServer:
             return {
                 "error": {"code": Failed.exit_code, "message": f"The daemon failed: {error!r}.", "hint": hint}
             }
+
+    async def _await_request(
+        self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
+    ) -> tuple[str, dict[str, Any]]:
+        # The oldest makes room, so that idle connections cannot take the descriptors that a launch needs.
+        if len(self._silent) >= MOST_SILENT_CLIENTS:
+            self._silent.pop(0).transport.abort()
+        self._silent.append(writer)
+        try:
+            return await _read_request(reader)
+        finally:
+            with suppress(ValueError):
+                self._silent.remove(writer)
 
     async def _run(
         self, name: str, arguments: dict[str, Any], reader: asyncio.StreamReader, writer: asyncio.StreamWriter
@@ -95,8 +111,12 @@ class ControlServer:
 
         operation = None if name.startswith("_") else getattr(self._operations, name, None)
         if not inspect.iscoroutinefunction(operation):
-            raise _version_skew(f"The daemon does not know the operation {name!r}.")
-        streams = "send" in inspect.signature(operation).parameters
+            raise _version_skew(f"The daemon does not know the operation {name[:80]!r}.")
+        parameters = inspect.signature(operation).parameters
+        for key, value in arguments.items():
+            if key not in parameters or not fits(value, parameters[key].annotation):
+                raise _version_skew(f"The daemon cannot take this request's {key[:80]!r}.")
+        streams = "send" in parameters
         try:
             work = asyncio.create_task(operation(**arguments, **({"send": send} if streams else {})))
         except TypeError as error:

@@ -6,7 +6,7 @@ import math
 import sqlite3
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import asdict, replace
 from typing import Any
@@ -22,6 +22,7 @@ from ds4ctl.doctor.examiner import Examiner
 from ds4ctl.doctor.finding import Finding, Setup, costliest_first
 from ds4ctl.doctor.upkeep import orphaned_files, slow_build
 from ds4ctl.ds4.flags import number_of
+from ds4ctl.ds4.kv import CacheFile
 from ds4ctl.home import Home
 
 _WINDOW_SECONDS = 86400
@@ -49,10 +50,10 @@ def node_setup(logged: Setup, launch: Launch | None, scope: Scope) -> Setup:
     )
 
 
-def upkeep_findings(home: Home, scope: Scope) -> list[Finding]:
-    """It blocks."""
-    mirror = Mirror(scope.directory)
-    mirror.rescan()
+def upkeep_findings(home: Home, scope: Scope, known: Iterable[CacheFile] = ()) -> list[Finding]:
+    """It blocks. The checkpoints that are `known` are not read again."""
+    mirror = Mirror(scope.directory, known)
+    mirror.rescan(names_only=True)
     found = (orphaned_files(mirror.files.values(), scope.traits), slow_build(describe_builds(home)))
     return [finding for finding in found if finding]
 
@@ -79,6 +80,14 @@ class LiveFindings:
                     self._open_at[event.detail["alert"].removeprefix("finding-")] = time.time()
         self._open_at |= {finding.id: time.time() for finding in self._open()}
         recorder.on_event.append(self._see)
+        recorder.on_resume.append(self._start_over)
+
+    def _start_over(self) -> None:
+        with self._lock:
+            self._examiner = Examiner(_WINDOW_SECONDS)
+        with suppress(sqlite3.Error, ValueError):
+            for event in self._recorder.history.stream(time.time() - _WINDOW_SECONDS, _MOST_WARMING_EVENTS):
+                self._see(event)
 
     def view(self) -> list[dict[str, Any]]:
         return [asdict(finding) for finding in self._open()]
@@ -106,7 +115,9 @@ class LiveFindings:
             checked = self._upkept
             await asyncio.sleep(1)  # Changes come in bursts.
             with suppress(OSError):
-                self._upkeep = await asyncio.to_thread(upkeep_findings, self._home, self._recorder.scope)
+                # The copy is one step, so the recorder's thread cannot change it midway.
+                scope, known = self._recorder.scope, self._recorder.mirror.files.copy().values()
+                self._upkeep = await asyncio.to_thread(upkeep_findings, self._home, scope, known)
             self._raise_new()
 
     def _see(self, event: Event) -> None:

@@ -1,5 +1,6 @@
 """node.json: what a new daemon needs to take over. It is outside the database, which can then be lost."""
 
+import errno
 import json
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -9,6 +10,7 @@ from ds4ctl.daemon.launch import Launch
 from ds4ctl.daemon.process import Identity
 from ds4ctl.errors import Failed
 from ds4ctl.files import write_atomically
+from ds4ctl.shapes import fits, read_json
 
 _FORMAT = 1
 
@@ -39,16 +41,18 @@ class NodeRecord:
     @classmethod
     def load(cls, path: Path) -> "NodeRecord":
         try:
-            saved = json.loads(path.read_bytes())
+            saved = read_json(path)
             if saved["format"] > _FORMAT:
                 raise Failed(f"{path} is from a newer ds4ctl.", "Upgrade ds4ctl.")
-            return cls._from_json(path, saved)
+            record = cls._from_json(path, saved)
+            if not fits(record, cls) or (record.launch and "server.args" not in record.launch.settings):
+                raise ValueError("a field is missing or of the wrong type")
+            return record
         except (FileNotFoundError, NotADirectoryError):
             return cls(path)
         except (ValueError, KeyError, TypeError, AttributeError) as error:
-            return cls(
-                path, problem=f"{path} was damaged ({error!r}), so a running server cannot be adopted."
-            )
+            cause = f"{type(error).__name__}: {error!s:.200}"
+            return cls(path, problem=f"{path} was damaged ({cause}), so a running server cannot be adopted.")
 
     @classmethod
     def _from_json(cls, path: Path, saved: dict[str, Any]) -> "NodeRecord":
@@ -71,9 +75,21 @@ class NodeRecord:
             "launch": self.launch and self.launch.to_json(),
         }
         try:
-            write_atomically(self.path, json.dumps(saved, indent=1).encode())
+            _write(self.path, json.dumps(saved, indent=1).encode())
             self.problem = None
         except OSError as error:
             self.problem = (
                 f"Cannot write {self.path} ({error.strerror}), so a new daemon may not find the server."
             )
+
+
+def _write(path: Path, data: bytes) -> None:
+    try:
+        write_atomically(path, data)
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT) or not path.exists():
+            raise
+        # There is no room for a copy, but the file has its blocks. A kill cannot tear one small write.
+        with open(path, "r+b", buffering=0) as file:
+            if (file.write(data.ljust(path.stat().st_size)) or 0) < len(data):
+                raise

@@ -48,6 +48,8 @@ async def _watch_silence(node: Node) -> None:
             await node.changes.until(lambda: node.phase.state == State.SERVING)
             continue
         supervisor.oom.look(time.monotonic())
+        if node.record.problem:
+            node.record.save()  # Until that works, a new daemon would not find this server.
         in_doubt = stall.seconds > 0 or "log-silenced" in node.warnings
         size, trouble = _look_at_log(supervisor.log, run.log_inode, try_writing=in_doubt)
         node.warn("log-silenced", trouble and f"{trouble}, so hangs and cache events go unseen.")

@@ -15,6 +15,8 @@ LONGEST_LINE = 64 * 1024
 """Only this much of a longer line is read."""
 _CHUNK = 256 * 1024
 _MARK_BYTES = 128
+# The middle of a long log is given back to the disk, and reads as zeros from then on.
+_HOLE = bytes(LONGEST_LINE)
 
 
 def _split(text: str) -> list[str]:
@@ -66,7 +68,10 @@ def lines_before(descriptor: int, end: int, count: int) -> list[str]:
     span = LONGEST_LINE
     while True:
         start = max(end - span, 0)
-        lines = _split(os.pread(descriptor, end - start, start).decode(errors="replace"))
+        _, hole, data = os.pread(descriptor, end - start, start).rpartition(_HOLE)
+        lines = _split(data.decode(errors="replace"))
+        if hole:
+            return lines[1:][-count:] if count else []
         if start == 0 or len(lines) > count or span > count * LONGEST_LINE:
             return lines[-count:] if count else []
         span *= 4
@@ -80,6 +85,8 @@ class Position:
     mark: int = 0
     """Checksum of the bytes just before the offset, to notice a log that was cut and has grown again."""
     in_long_line: bool = False
+    head: int | None = None
+    """Checksum of the first bytes, to tell a log that lost its end from one that began again."""
 
 
 class Tail:
@@ -98,7 +105,7 @@ class Tail:
             self.at_end = True
             return []
         if self._mark(descriptor, self.position.offset) != self.position.mark:
-            self.position = Position()
+            self.position = self._after_cut(descriptor)
         position = self.position
         data = os.pread(descriptor, _CHUNK, position.offset)
         self.at_end = len(data) < _CHUNK
@@ -110,11 +117,22 @@ class Tail:
             self._follow_replacement(descriptor)
             return []
         text = data[:end].decode(errors="replace")
+        if cut_short and data.endswith(_HOLE):
+            text = text[: max(text.rfind("\n"), text.rfind("\r")) + 1]
         if position.in_long_line:
             text = text.replace("\r", "\n").partition("\n")[2]
         offset = position.offset + end
-        self.position = Position(offset, self._mark(descriptor, offset), cut_short)
+        head = position.head or (self._mark(descriptor, _MARK_BYTES) if offset >= _MARK_BYTES else None)
+        self.position = Position(offset, self._mark(descriptor, offset), cut_short, head)
         return _split(text)
+
+    def _after_cut(self, descriptor: int) -> Position:
+        """What is left of a log that kept its beginning has been read, and must not count again."""
+        head = self.position.head
+        if head != self._mark(descriptor, _MARK_BYTES):
+            return Position()
+        offset = min(self.position.offset, os.fstat(descriptor).st_size)
+        return Position(offset, self._mark(descriptor, offset), head=head)
 
     def skip_to_end(self, keep: int) -> list[str]:
         """Go on from the last whole line, and return the `keep` lines before that point."""
@@ -126,6 +144,10 @@ class Tail:
         offset = start + max(data.rfind(b"\n"), data.rfind(b"\r")) + 1
         self.position = Position(offset, self._mark(descriptor, offset))
         return lines_before(descriptor, offset, keep)
+
+    def status(self) -> os.stat_result | None:
+        """Of the file that is being read, whatever is at the path now."""
+        return None if self._descriptor is None else os.fstat(self._descriptor)
 
     def close(self) -> None:
         if self._descriptor is not None:
@@ -140,6 +162,24 @@ class Tail:
             except OSError:
                 return None
         return self._descriptor
+
+    def _skip_hole(self, descriptor: int) -> bool:
+        """True if what was read last has become a hole, or one comes next. Reading goes on after it."""
+        offset = self.position.offset
+        marked = max(offset - _MARK_BYTES, 0)
+        if 0 not in os.pread(descriptor, offset - marked + 1, marked):
+            return False
+        try:
+            hole = os.lseek(descriptor, marked, os.SEEK_HOLE)
+            data = os.lseek(descriptor, hole, os.SEEK_DATA)
+        except OSError:
+            return False
+        if hole > offset:
+            return False
+        in_long_line = self.position.in_long_line or data >= offset
+        offset = max(offset, data)
+        self.position = Position(offset, self._mark(descriptor, offset), in_long_line)
+        return True
 
     def _follow_replacement(self, descriptor: int) -> None:
         # A deleted log is still read: its writer has it open too.
