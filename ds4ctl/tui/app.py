@@ -14,11 +14,11 @@ from textual.containers import Container
 from textual.dom import DOMNode
 from textual.filter import ANSIToTruecolor, LineFilter
 from textual.screen import Screen
-from textual.widgets import Footer
 from textual.worker import Worker
 
 from ds4ctl.text import plain
 from ds4ctl.tui import themes
+from ds4ctl.tui.footer import Keys
 from ds4ctl.tui.header import Header
 from ds4ctl.tui.session import Session
 from ds4ctl.tui.view import View
@@ -101,7 +101,7 @@ class Dashboard(App[None]):
     def compose(self) -> ComposeResult:
         yield self._header
         yield self._body
-        yield Footer()
+        yield Keys()
 
     async def on_mount(self) -> None:
         self.run_worker(self._follow())

@@ -1,4 +1,6 @@
+import gc
 import random
+import weakref
 from copy import deepcopy
 
 import pytest
@@ -227,3 +229,13 @@ def test_the_gauge_fills_its_width_and_shows_any_excess_without_colour():
 @pytest.mark.parametrize(("colours", "dark"), [("0;15", False), ("0;default;7", False), ("15;0", True)])
 def test_the_first_theme_suits_the_terminal(colours, dark):
     assert themes.theme_for({"COLORFGBG": colours}).dark == dark
+
+
+def test_changing_views_does_not_pile_up_footer_keys():
+    async def scenario(pilot):
+        await sees(pilot, "r Range")
+        first = weakref.ref(pilot.app.query("FooterKey").first())
+        await pilot.press(*"6161")
+        await eventually(pilot, lambda: (gc.collect(), first())[1] is None, "the old key to be freed")
+
+    drive(busy(), scenario)
