@@ -93,7 +93,7 @@ class _Ledger:
             self._listed = listed
             if (usable := _usable(mirror.files.values(), recorder.scope, self.model_id)) != checkpoints:
                 checkpoints = usable
-        if self._logged != (logged := (recorder.log, recorder.request_seen_at)):
+        if self._logged != (logged := (recorder.log, _size(recorder.log))):
             self._logged = logged
             lines = last_lines(recorder.log, _LOG_LINES_A_SLOT * warmth.slots) if recorder.log else []
             calls = awaited_calls(lines, warmth.slots)
@@ -114,6 +114,12 @@ def _facts(build: Path, model: Path) -> tuple[Template, int | None]:
     with suppress(Failed, OSError, TypeError):
         model_id = _MODEL_ID_BY_LAYERS.get(read_metadata(model, (_LAYERS,)).get(_LAYERS))
     return replace(from_source(build), aliases=()), model_id
+
+
+def _size(log: Path | None) -> int | None:
+    with suppress(OSError):
+        return log.stat().st_size if log else None
+    return None
 
 
 def _slots(launch: Launch | None) -> int:

@@ -2,7 +2,7 @@
 
 -- Waiting is cheap next to the prefill that a wrong node costs.
 local SCORER_SECONDS = 2
-local turn = 0
+local requests = 0
 
 -- A node's own word counts only if it gave one: its server may be fine while its daemon is down.
 local function refuses(name)
@@ -22,9 +22,8 @@ local function candidates(txn)
   return found
 end
 
-local function idlest(nodes)
+local function idlest(nodes, turn)
   local best
-  turn = turn + 1
   for step = 1, #nodes do
     local node = nodes[(turn + step) % #nodes + 1]
     if not best or node.load < best.load then best = node end
@@ -49,9 +48,10 @@ local function ask(txn, scorer, nodes)
 end
 
 core.register_action("ds4ctl_route", { "http-req" }, function(txn, scorer)
-  local nodes = candidates(txn)
+  requests = requests + 1
+  local nodes, turn = candidates(txn), requests
   -- First, so that it stands if anything below fails.
-  txn:set_var("txn.node", idlest(nodes) or "")
+  txn:set_var("txn.node", idlest(nodes, turn) or "")
   if #nodes == 0 or txn.f:method() ~= "POST" then return end
   local status, name = ask(txn, scorer, nodes)
   if status == "503" then
@@ -60,6 +60,6 @@ core.register_action("ds4ctl_route", { "http-req" }, function(txn, scorer)
     txn:set_var("txn.node", name)
   else
     -- The wait may have been long.
-    txn:set_var("txn.node", idlest(candidates(txn)) or "")
+    txn:set_var("txn.node", idlest(candidates(txn), turn) or "")
   end
 end, 1)

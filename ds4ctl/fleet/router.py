@@ -11,8 +11,8 @@ from ds4ctl.fleet.router_request import Hit, Question
 if TYPE_CHECKING:
     from ds4ctl.fleet.vllm import Score
 
-# What an opening that others share loses for each request or conversation that its node has over the idlest.
-# It is the longest system prompt that the server saves by default, so those never outweigh load.
+# What it costs to share a node with one more request or conversation while another node is free. It is the
+# longest system prompt that the server saves by default, so that none of those outweighs a free node.
 CROWDING_TOKENS = 30_000
 _BYTES_PER_TOKEN = 4
 
@@ -185,7 +185,7 @@ def _weigh_crowding(ranks: list[Rank]) -> None:
                 rank.score = 0
                 rank.reasons.append("the conversation belongs elsewhere")
             elif excess := rank.load + rank.conversations - least:
-                rank.score = max(rank.score - CROWDING_TOKENS * excess, 0)
+                rank.score = max(rank.score - CROWDING_TOKENS * excess / (least + 1), 0)
                 rank.reasons.append("it is busier than another node")
     for rank in ranks:
         if rank.conversations:

@@ -1,0 +1,207 @@
+"""The gateway against round-robin and hashing, and what scoring costs. docs/routing.md gives the method.
+
+python benchmarks/gateway.py [WORKLOADS_FOLDER] [--requests N] [--budget SIZE]
+"""
+
+import argparse
+import json
+import random
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from statistics import median, quantiles
+
+from targets import verdict
+
+ROOT = Path(__file__).resolve().parent.parent
+sys.path.insert(0, str(ROOT))
+
+from benchmarks.live_governor import Script  # noqa: E402
+from ds4ctl.cache.workload import Turn, read_workload  # noqa: E402
+from tests.support.gateway import HAPROXY, NO_HAPROXY, Cluster, haproxy, post  # noqa: E402
+from tests.support.node import free_port  # noqa: E402
+from tests.support.waiting import until  # noqa: E402
+
+WORKLOAD = "team"
+BALANCES = {"ds4ctl": None, "round-robin": "roundrobin", "hashing": "hdr(X-Conversation)"}
+MOST_OF_ROUND_ROBIN = 0.6
+# Half of an even share.
+LEAST_SHARE = 1 / 6
+MOST_ADDED_MS = 10
+PROBE_BYTES, PROBES = 400_000, 400
+# The governor works between stores, so neither a prefill nor the gap after it may be instant.
+PREFILL_TPS, PAUSE_SECONDS = 1_000_000, 0.01
+
+PLAIN = """\
+defaults
+    mode http
+    timeout connect 5s
+    timeout client 10m
+    timeout server 10m
+listen plain
+    bind 127.0.0.1:{port}
+    balance {balance}
+"""
+
+
+@contextmanager
+def running(folder: Path, balance: str | None, budget: str) -> Iterator[tuple[Cluster, str]]:
+    with Cluster(folder, "second", "third", linked=not balance) as cluster:
+        for node in cluster.nodes.values():
+            # The replay runs hundreds of times faster than the trace, so every file would be fresh.
+            for key, value in {
+                "cache.budget": budget,
+                "server.ctx": 250_000,
+                "cache.guard_seconds": 0,
+            }.items():
+                node.set(key, value)
+            node.env["DS4_SIM_PREFILL_TPS"] = str(PREFILL_TPS)
+        cluster.up()
+        if balance:
+            port = free_port()
+            servers = "".join(f"    server {name} 127.0.0.1:{n.port}\n" for name, n in cluster.nodes.items())
+            proxy = haproxy(folder, PLAIN.format(port=port, balance=balance) + servers, port)
+        else:
+            cluster.until_healthy()
+            proxy = cluster.gateway()
+        with proxy as url:
+            yield cluster, url
+
+
+def replay(turns: list[Turn], urls: list[str]) -> None:
+    """A reply depends only on its prompt, so every gateway gets the same bytes."""
+    scripts: dict[str, Script] = {}
+    with ThreadPoolExecutor(len(urls)) as pool:
+        for number, turn in enumerate(turns, 1):
+            script = scripts.setdefault(turn.conversation, Script(turn.conversation))
+            script.advance(turn)
+            request = {"model": "deepseek-chat", "messages": script.messages, "max_tokens": turn.output}
+            body, headers = json.dumps(request).encode(), {"X-Conversation": turn.conversation}
+            for sent in [pool.submit(post, url, body, headers=headers) for url in urls]:
+                status, reply = sent.result()
+                assert status == 200, f"request {number}: {status} {reply[:200]!r}"
+            text = json.loads(reply)["choices"][0]["message"]["content"]
+            script.messages.append({"role": "assistant", "content": text})
+            time.sleep(PAUSE_SECONDS)
+            if number % 500 == 0:
+                print(f"{number} of {len(turns)}", file=sys.stderr, flush=True)
+
+
+def compare(folder: Path, turns: list[Turn], budget: str) -> bool:
+    print(f"{len(turns):,} requests of {WORKLOAD}, on three simulated nodes with {budget} each", flush=True)
+    prefilled, shares = {}, {}
+    with ExitStack() as stack:
+        fleets = {n: stack.enter_context(running(folder / n, how, budget)) for n, how in BALANCES.items()}
+        replay(turns, [url for _, url in fleets.values()])
+        print(f"{'routing':13}{'prefilled':>13}  requests by node")
+        for name, (cluster, _) in fleets.items():
+            until(lambda c=cluster: sum(c.requests().values()) == len(turns), "the logs to be read")
+            totals = [node.status()["totals"] for node in cluster.nodes.values()]
+            prefilled[name] = sum(total["prompt_tokens"] - total["cached_tokens"] for total in totals)
+            shares[name] = [total["requests"] / len(turns) for total in totals]
+            print(f"{name:13}{prefilled[name]:13,}  {' '.join(f'{share:.0%}' for share in shares[name])}")
+    of_round_robin, of_hashing = (
+        prefilled["ds4ctl"] / prefilled[name] for name in ("round-robin", "hashing")
+    )
+    least = min(shares["ds4ctl"])
+    targets = [
+        (
+            f"at most {MOST_OF_ROUND_ROBIN} of round-robin",
+            of_round_robin,
+            of_round_robin <= MOST_OF_ROUND_ROBIN,
+        ),
+        ("no more than hashing", of_hashing, of_hashing <= 1),
+        (f"each node has at least {LEAST_SHARE:.2f} of the requests", least, least >= LEAST_SHARE),
+    ]
+    return min(verdict(target, f"{figure:.3f}", is_met) for target, figure, is_met in targets)
+
+
+class Sink(BaseHTTPRequestHandler):
+    """Takes the nodes' place in the request path, so that their own time does not blur the figure."""
+
+    def do_POST(self) -> None:
+        self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        self.send_response(200)
+        self.send_header("Content-Length", "0")
+        self.end_headers()
+
+    do_GET = do_POST
+
+    def log_message(self, *_: object) -> None:
+        pass
+
+
+def agent_messages(seed: int) -> list[dict[str, str]]:
+    """Source code with its escapes, in turns of 4 KB."""
+    source = "".join(path.read_text() for path in sorted((ROOT / "ds4ctl").rglob("*.py")))
+    messages, picks = [{"role": "system", "content": source[:20_000]}], random.Random(seed)
+    while len(json.dumps(messages)) < PROBE_BYTES or messages[-1]["role"] != "user":
+        at = picks.randrange(len(source) - 4000)
+        role = "assistant" if messages[-1]["role"] == "user" else "user"
+        messages.append({"role": role, "content": source[at : at + 4000]})
+    return messages
+
+
+def latency(folder: Path) -> bool:
+    """The same request through the printed config, and through that config without its hook, in turn."""
+    sink = ThreadingHTTPServer(("127.0.0.1", 0), Sink)
+    threading.Thread(target=sink.serve_forever, daemon=True).start()
+    with running(folder, None, "256GiB") as (cluster, url), ExitStack() as stack:
+        for seed in range(18):
+            body = json.dumps({"model": "deepseek-chat", "messages": agent_messages(seed)}).encode()
+            assert post(url, body)[0] == 200
+        checkpoints = sum(node.status()["cache"]["entries"] for node in cluster.nodes.values())
+        urls = []
+        for hooked in (True, False):
+            port = free_port()
+            config = cluster.local.run("gateway", "--listen", f"127.0.0.1:{port}").stdout
+            for node in cluster.nodes.values():
+                config = config.replace(f":{node.port}\n", f":{sink.server_port}\n")
+            lines = [line for line in config.splitlines(True) if hooked or "http-request lua" not in line]
+            urls.append(stack.enter_context(haproxy(folder, "".join(lines), port)))
+        times: list[list[float]] = [[], []]
+        for _ in range(PROBES):
+            for through, taken in zip(urls, times, strict=True):
+                began = time.perf_counter()
+                assert post(through, body)[0] == 200
+                taken.append((time.perf_counter() - began) * 1000)
+        (folder / "probe.json").write_bytes(body)
+        assert cluster.local.json("route", folder / "probe.json")[0]["load"] > 1, "the scorer was not asked"
+    sink.shutdown()
+    added = [scored - median(times[1]) for scored in times[0]]
+    p95 = quantiles(added, n=20)[-1]
+    figure = f"{p95:.1f} ms (median {median(added):.1f}; {len(body):,} bytes, {checkpoints} checkpoints)"
+    return verdict(f"scoring adds at most {MOST_ADDED_MS} ms at p95", figure, p95 <= MOST_ADDED_MS)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", nargs="?", type=Path, default=ROOT.parent / "shared/data/workloads")
+    parser.add_argument("--requests", type=int, help="only the first N; 0 measures only the latency")
+    parser.add_argument("--budget", default="32GiB", help="of each node's cache; the files are sparse")
+    arguments = parser.parse_args()
+    if not HAPROXY:
+        print(f"Skipped: {NO_HAPROXY}.")
+        return 0
+    path = arguments.folder / f"{WORKLOAD}.jsonl"
+    with tempfile.TemporaryDirectory() as folder:
+        passed = latency(Path(folder, "latency"))
+        if not path.exists():
+            print(
+                f"Skipped the replay: there is no {path}. docs/simulator.md says where workloads come from."
+            )
+        elif arguments.requests != 0:
+            with path.open() as lines:
+                turns = read_workload(lines, path.name)[: arguments.requests]
+            passed &= compare(Path(folder), turns, arguments.budget)
+    return not passed
+
+
+if __name__ == "__main__":
+    sys.exit(main())
