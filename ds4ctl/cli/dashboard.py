@@ -2,12 +2,15 @@
 
 import os
 import sys
+from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 
 import click
 
 from ds4ctl.cli.options import current_home, dir_option, home_option
-from ds4ctl.errors import BadInput
+from ds4ctl.config.settings import NodeSettings
+from ds4ctl.errors import BadInput, Failed
 
 
 def has_terminal() -> bool:
@@ -30,12 +33,14 @@ def tui(directory: Path | None, log: Path | None, readonly: bool) -> None:
       ds4ctl tui
       ds4ctl tui --dir ~/ds4-kv --log ~/ds4-server.log
     """
+    from ds4ctl.config.load import load_config
     from ds4ctl.tui.app import Dashboard
     from ds4ctl.tui.feed import DaemonFeed, Feed
     from ds4ctl.tui.session import Session
     from ds4ctl.tui.terminal import run_dashboard
 
     feed: Feed
+    nodes: Mapping[str, NodeSettings] = {}
     if directory or log:
         from ds4ctl.tui.onlooker import OnlookerFeed
 
@@ -43,10 +48,13 @@ def tui(directory: Path | None, log: Path | None, readonly: bool) -> None:
     else:
         home = current_home()
         feed = DaemonFeed(home, f"{os.uname().nodename}: {home.state}")
+        # A daemon runs on under a broken config, and the dashboard is where to see that.
+        with suppress(Failed):
+            nodes = load_config(home.config).nodes
     if not has_terminal():
         raise BadInput(
             "The dashboard needs a terminal.",
             "Over ssh, add -t. In a script, use `ds4ctl status --json` or `ds4ctl events -f`.",
         )
-    if caught := run_dashboard(Dashboard(Session(feed, readonly=readonly))):
+    if caught := run_dashboard(Dashboard(Session(feed, readonly=readonly, nodes=nodes))):
         sys.exit(128 + caught)

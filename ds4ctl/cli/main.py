@@ -7,7 +7,7 @@ from importlib import import_module
 import click
 
 from ds4ctl import __version__
-from ds4ctl.cli.options import home_option
+from ds4ctl.cli.options import home_option, node_option
 from ds4ctl.errors import Failed
 from ds4ctl.text import plain
 
@@ -27,16 +27,26 @@ _MODULES = {
     "events": "history",
     "report": "report",
     "doctor": "doctor",
+    "profile": "profile",
     "cache": "cache",
     "prompt": "prompt",
+    "route": "route",
+    "gateway": "gateway",
+    "warmth": "route",
     "pin": "pinning",
     "update": "pinning",
     "rollback": "pinning",
     "build": "pinning",
     "builds": "pinning",
+    "fleet": "fleet",
     "config": "config",
     "demo": "demo",
 }
+_FOR_ANY_NODE = (
+    *("up", "down", "start", "stop", "restart"),
+    *("status", "tui", "logs", "events", "doctor", "profile", "cache", "config"),
+    *("pin", "update", "rollback", "build", "builds"),
+)
 _INTERRUPTED = 130
 
 
@@ -48,12 +58,22 @@ class _Commands(click.Group):
         if cmd_name not in _MODULES:
             return None
         command: click.Command = getattr(import_module(f"ds4ctl.cli.{_MODULES[cmd_name]}"), cmd_name)
+        if cmd_name in _FOR_ANY_NODE:
+            _offer_node(command)
         return command
+
+
+def _offer_node(command: click.Command) -> None:
+    if not any(parameter.name == "node" for parameter in command.params):
+        node_option(command)
+        for inner in getattr(command, "commands", {}).values():
+            _offer_node(inner)
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(__version__, prog_name="ds4ctl")
 @home_option
+@node_option
 def cli() -> None:
     """Pin, build, supervise and watch ds4-server.
 
@@ -64,9 +84,23 @@ def cli() -> None:
     """
 
 
+def _run() -> int | None:
+    if os.environ.pop("DS4CTL_RELAYED", None):
+        from ds4ctl.cli.relay import interrupt_on_hangup
+
+        interrupt_on_hangup()
+    if any(word.partition("=")[0] == "--node" for word in sys.argv):
+        from ds4ctl.cli.relay import relay
+
+        if (relayed := relay(sys.argv[1:], _FOR_ANY_NODE)) is not None:
+            return relayed
+    code: int | None = cli.main(prog_name="ds4ctl", standalone_mode=False)
+    return code
+
+
 def main() -> None:
     try:
-        code = cli.main(prog_name="ds4ctl", standalone_mode=False)
+        code = _run()
         sys.stdout.flush()
     except click.ClickException as error:
         error.show()

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from ds4ctl.config.settings import NodeSettings
 from ds4ctl.errors import BadInput
+from ds4ctl.home import Home
 
 # This node's name in the fleet. The config refuses it for any other.
 LOCAL = "local"
@@ -36,7 +37,7 @@ class Peer:
         ssh, home = self.settings.ssh, self.settings.home
         if not ssh:
             program = self.settings.command or (sys.executable, "-P", "-m", "ds4ctl")
-            return [*program, f"--home={home}", *args]
+            return [*program, *([f"--home={home}"] if home else []), *args]
         launch, *leading = self.settings.command or ("ds4ctl",)
         # The far ds4ctl expands the `~` of its home itself.
         where = [f"--home={_with_tilde(home)}"] if home else []
@@ -45,6 +46,10 @@ class Peer:
         # Forwardings in the user's config are for their logins, and would clash with an open one.
         options += ["-o", "ClearAllForwardings=yes", "-o", "RemoteCommand=none"]
         return ["ssh", "-t" if tty else "-T", *options, "--", ssh, " ".join(map(_quoted, words))]
+
+
+def local_peer(home: Home) -> Peer:
+    return Peer(LOCAL, NodeSettings(home=str(home.state) if home.is_one_folder else None))
 
 
 def ds4_peers(nodes: Mapping[str, NodeSettings]) -> list[Peer]:

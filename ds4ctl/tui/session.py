@@ -2,9 +2,10 @@
 
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
+from ds4ctl.config.settings import NodeSettings
 from ds4ctl.tui.feed import KEPT_EVENTS, Feed, Json, Outage, Report
 
 
@@ -16,6 +17,8 @@ class Session:
     clock: Callable[[], float] = time.time
     caption: Callable[[], str] | None = None
     """A line under the tabs, for the demo's story."""
+    nodes: Mapping[str, NodeSettings] = field(default_factory=dict)
+    """The other nodes, as the config had them at the start."""
     status: Json | None = None
     """None until the first report. During an outage it is the last one seen."""
     outage: Outage | None = None

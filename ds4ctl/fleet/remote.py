@@ -1,0 +1,130 @@
+"""Running one command on a peer for its JSON, and telling apart the ways in which that fails."""
+
+import asyncio
+import json
+import os
+import signal
+from collections import deque
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any
+
+from ds4ctl.errors import BadInput, Failed, NotRunning, Refused
+from ds4ctl.fleet.peers import NOT_INSTALLED, SSH_FAILED, Peer
+
+_KEPT_LINES = 60
+_LONGEST_REPLY = 2**22
+_SECONDS_TO_LEAVE = 5
+
+
+class NodeFailed(Failed):
+    """`cause` is unreachable, no-answer, no-ds4ctl, no-daemon or failed."""
+
+    def __init__(self, cause: str, message: str, hint: str = "", exit_code: int = 1) -> None:
+        super().__init__(message, hint)
+        self.cause, self.exit_code = cause, exit_code
+
+    def to_json(self) -> dict[str, str]:
+        return {"cause": self.cause, "message": self.message, "hint": self.hint}
+
+
+def not_started(peer: Peer, program: str, error: OSError) -> NodeFailed:
+    message = f"Cannot run {program}: {error.strerror}."
+    if peer.settings.ssh:
+        return NodeFailed("unreachable", message, "Install OpenSSH's client on this machine.")
+    return NodeFailed("no-ds4ctl", message, f"Check nodes.{peer.name}.command.")
+
+
+def not_reached(peer: Peer, code: int, said: str = "") -> NodeFailed | None:
+    """What an exit code means if it is ssh's or the far shell's, and not ds4ctl's."""
+    if peer.settings.ssh and code == SSH_FAILED:
+        hint = f"`ssh {peer.settings.ssh} true` must work without asking anything."
+        return NodeFailed("unreachable", said or f"Cannot reach {peer.name} by ssh.", hint)
+    if code in NOT_INSTALLED:
+        hint = f"Install it there, or say where it is in nodes.{peer.name}.command."
+        return NodeFailed("no-ds4ctl", f"ds4ctl was not found on {peer.name}.", hint)
+    return None
+
+
+def explain_exit(peer: Peer, code: int, said: Sequence[str]) -> NodeFailed:
+    last = said[-1] if said else ""
+    if failure := not_reached(peer, code, last):
+        return failure
+    start = next((at for at, line in enumerate(said) if line.startswith("Error: ")), None)
+    message, *hint = said[start:] if start is not None else [last or f"ds4ctl exited with code {code}."]
+    return NodeFailed(
+        "no-daemon" if code == NotRunning.exit_code else "failed",
+        message.removeprefix("Error: "),
+        "\n".join(hint),
+        code if code in (BadInput.exit_code, Refused.exit_code) else Failed.exit_code,
+    )
+
+
+def read_document(output: bytes) -> dict[str, Any]:
+    """A shell's start-up files may print before the JSON, and its exit hooks after."""
+    text = output.decode(errors="replace")
+    try:
+        document: dict[str, Any] = json.JSONDecoder().raw_decode(text, text.rindex('{\n  "'))[0]
+    except (ValueError, RecursionError):
+        raise NodeFailed("failed", "Its answer is not ds4ctl's JSON.", "Check its version.") from None
+    return document
+
+
+async def run_json(
+    peer: Peer, args: Sequence[str], progress: Callable[[str], None] | None = None
+) -> dict[str, Any]:
+    """Raises `NodeFailed`. Cancelling it is Ctrl-C to a command with `progress`, and kills any other."""
+    argv = peer.argv(args)
+    try:
+        process = await asyncio.create_subprocess_exec(
+            *argv,
+            stdin=asyncio.subprocess.DEVNULL,
+            stdout=asyncio.subprocess.PIPE,
+            stderr=asyncio.subprocess.PIPE,
+            start_new_session=True,
+            limit=_LONGEST_REPLY,
+        )
+    except OSError as error:
+        raise not_started(peer, argv[0], error) from error
+    said: deque[str] = deque(maxlen=_KEPT_LINES)
+
+    async def listen() -> None:
+        assert process.stderr
+        has_failed = False
+        async for raw in process.stderr:
+            if line := raw.decode(errors="replace").rstrip():
+                said.append(line)
+                # The error is the caller's to show.
+                has_failed = has_failed or line.startswith("Error: ")
+                if progress and not has_failed:
+                    progress(line)
+
+    async def collect() -> bytes:
+        assert process.stdout
+        output = b""
+        while chunk := await process.stdout.read(2**16):
+            output = (output + chunk)[-_LONGEST_REPLY:]
+        return output
+
+    try:
+        _, output, code = await asyncio.gather(listen(), collect(), process.wait())
+    except ValueError:
+        raise NodeFailed("failed", "It printed a line that is too long to be ds4ctl's.") from None
+    finally:
+        if process.returncode is None:
+            await _end(process, gently=progress is not None)
+    if code:
+        raise explain_exit(peer, code, list(said))
+    return read_document(output)
+
+
+async def _end(process: asyncio.subprocess.Process, gently: bool) -> None:
+    if gently:
+        with suppress(ProcessLookupError, TimeoutError):
+            process.send_signal(signal.SIGINT)
+            await asyncio.wait_for(process.wait(), _SECONDS_TO_LEAVE)
+    # The whole group, since ssh may have a proxy command.
+    with suppress(ProcessLookupError, PermissionError):
+        os.killpg(process.pid, signal.SIGKILL)
+    with suppress(TimeoutError):
+        await asyncio.wait_for(process.communicate(), 1)
