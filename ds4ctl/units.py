@@ -53,4 +53,11 @@ def format_duration(seconds: float | None) -> str:
 
 
 def format_share(part: float, whole: float) -> str:
-    return f"{part / whole:.0%}" if whole else "n/a"
+    """Only all of it is 100%."""
+    if not whole:
+        return "n/a"
+    return f"{min(part / whole, 0.99) if part < whole else part / whole:.0%}"
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"

@@ -23,6 +23,7 @@ KINDS = (
     "engine-error",
     "listening",
     "server",
+    "policy",
     "notice",
     "alert",
 )

@@ -47,6 +47,10 @@ def narrate(event: dict[str, Any]) -> str:
             return _checkpoint(
                 event, f"by the {event['by']}: {_DELETION_REASONS.get(event['reason'], event['reason'])}"
             )
+        case "policy":
+            return (
+                f"the {'governor' if event['policy'] == 'lineage' else 'server'} now chooses what to delete"
+            )
         case "restored":
             return _checkpoint(event, "kept, so it is back")
         case "released":

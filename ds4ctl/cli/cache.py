@@ -23,7 +23,7 @@ from ds4ctl.ds4 import kv
 from ds4ctl.ds4.payload import byte_split
 from ds4ctl.ds4.payload import verify as find_damage
 from ds4ctl.errors import Failed
-from ds4ctl.units import format_duration, format_share, format_size
+from ds4ctl.units import counted, format_duration, format_share, format_size
 
 _SORT_KEYS = {"used": "last_used", "size": "size", "tokens": "tokens", "hits": "hits"}
 _NEXT_VICTIMS = 3
@@ -107,9 +107,9 @@ def _ago(when: float | None) -> str:
 
 
 def _footing(found: dict[str, Any]) -> str:
-    line = f"{found['entries']} checkpoints, {format_size(found['bytes'])}"
+    line = f"{counted(found['entries'], 'checkpoint')}, {format_size(found['bytes'])}"
     if found["ignored_files"]:
-        line += f"; {found['ignored_files']} ignored files, {format_size(found['ignored_bytes'])}"
+        line += f"; {counted(found['ignored_files'], 'ignored file')}, {format_size(found['ignored_bytes'])}"
     return f"{line}, in {found['dir']}"
 
 
@@ -197,17 +197,17 @@ def stats(directory: Path | None, as_json: bool) -> None:
       ds4ctl cache stats
     """
     found = survey(current_home(), directory)
-    counted = [file for file in found["files"] if file["counted"]]
+    entries = [file for file in found["files"] if file["counted"]]
     by_reason: Counter[str] = Counter()
-    for file in counted:
+    for file in entries:
         by_reason[file["reason"]] += file["size"]
     result = {
         **{
             key: found[key]
             for key in ("dir", "entries", "bytes", "budget_bytes", "ignored_files", "ignored_bytes")
         },
-        "tokens": sum(file["tokens"] for file in counted),
-        "never_hit_bytes": sum(file["size"] for file in counted if not file["hits"]),
+        "tokens": sum(file["tokens"] for file in entries),
+        "never_hit_bytes": sum(file["size"] for file in entries if not file["hits"]),
         "bytes_by_reason": dict(by_reason.most_common()),
         **_writes(ours=directory is None),
         "other_dirs": [] if directory else _other_dirs(),
@@ -225,7 +225,10 @@ def stats(directory: Path | None, as_json: bool) -> None:
             *((f"  {reason}", _part(size, total)) for reason, size in by_reason.most_common()),
             ("Never hit", _part(result["never_hit_bytes"], total)),
             ("Written", "n/a" if unread is None else written),
-            ("Ignored", f"{result['ignored_files']} files, {format_size(result['ignored_bytes'])}"),
+            (
+                "Ignored",
+                f"{counted(result['ignored_files'], 'file')}, {format_size(result['ignored_bytes'])}",
+            ),
             *(("Other cache", _other_dir(other)) for other in result["other_dirs"]),
         ]
     )
@@ -286,4 +289,4 @@ def verify(directory: Path | None, as_json: bool) -> None:
     if problems:
         rows = [(entry["name"], format_size(entry["size"]), entry["problem"]) for entry in problems]
         print_table(("NAME", "SIZE", "PROBLEM"), rows, right=("SIZE",))
-    say(f"Checked {len(found['files'])} files: {len(problems) or 'none'} with problems.")
+    say(f"Checked {counted(len(found['files']), 'file')}: {len(problems) or 'none'} with problems.")

@@ -16,7 +16,7 @@ from ds4ctl.config.load import load_config
 from ds4ctl.daemon.survey import delete_files, pick, survey
 from ds4ctl.errors import BadInput, Refused
 from ds4ctl.home import Home
-from ds4ctl.units import format_size, parse_duration, parse_size
+from ds4ctl.units import counted, format_size, parse_duration, parse_size
 
 T = TypeVar("T")
 
@@ -91,7 +91,7 @@ def prune(
     criteria = Criteria(frozenset(file["name"] for file in named), ignored, dead, since, size)
     chosen = choose(found["files"], criteria)
     rows = [{"name": file["name"], "size": file["size"], "reason": why} for file, why in chosen]
-    if _agreed(rows, "files", dry_run, yes, as_json):
+    if _agreed(rows, "file", dry_run, yes, as_json):
         if not yes:
             # While the question waited, a file may have been kept, hit or stored anew.
             files = survey(home, directory, lineage=True, by_worth=True)["files"]
@@ -99,7 +99,7 @@ def prune(
             rows = [row for row in rows if (row["name"], row["reason"]) in still]
         deleted = delete_files(home, Path(found["dir"]), {row["name"]: row["reason"] for row in rows})
         rows = [row for row in rows if row["name"] in deleted]
-    _conclude(rows, "files", dry_run, as_json)
+    _conclude(rows, "file", dry_run, as_json)
 
 
 def _prune_old_dirs(home: Home, dry_run: bool, yes: bool, as_json: bool) -> None:
@@ -107,28 +107,28 @@ def _prune_old_dirs(home: Home, dry_run: bool, yes: bool, as_json: bool) -> None
 
     unused = [cache for cache in other_caches(home, load_config(home.config)) if not cache["used"]]
     rows = [{"name": cache["dir"], "size": cache["size"], "reason": "old-dir"} for cache in unused]
-    if _agreed(rows, "directories", dry_run, yes, as_json):
+    if _agreed(rows, "old cache", dry_run, yes, as_json):
         for row in rows:
             remove_cache(Path(row["name"]))
-    _conclude(rows, "directories", dry_run, as_json)
+    _conclude(rows, "old cache", dry_run, as_json)
 
 
-def _agreed(rows: list[dict[str, Any]], things: str, dry_run: bool, yes: bool, as_json: bool) -> bool:
+def _agreed(rows: list[dict[str, Any]], thing: str, dry_run: bool, yes: bool, as_json: bool) -> bool:
     if rows and not as_json:
         table = [(row["name"], format_size(row["size"]), row["reason"]) for row in rows]
         print_table(("NAME", "SIZE", "REASON"), table, right=("SIZE",))
     if not rows or dry_run:
         return False
-    confirm(f"Delete {len(rows)} {things} ({format_size(sum(row['size'] for row in rows))})?", yes)
+    confirm(f"Delete {counted(len(rows), thing)} ({format_size(sum(row['size'] for row in rows))})?", yes)
     return True
 
 
-def _conclude(rows: list[dict[str, Any]], things: str, dry_run: bool, as_json: bool) -> None:
+def _conclude(rows: list[dict[str, Any]], thing: str, dry_run: bool, as_json: bool) -> None:
     freed = sum(row["size"] for row in rows)
     if as_json:
         print_json({"dry_run": dry_run, "bytes": freed, "files": rows})
     else:
-        say(f"{'Would delete' if dry_run else 'Deleted'} {len(rows)} {things}, {format_size(freed)}.")
+        say(f"{'Would delete' if dry_run else 'Deleted'} {counted(len(rows), thing)}, {format_size(freed)}.")
 
 
 def confirm(question: str, yes: bool) -> None:
@@ -189,4 +189,4 @@ def keep(names: tuple[str, ...], release: bool, directory: Path | None, as_json:
     else:
         for name, size in sizes.items():
             say(f"{name}  {format_size(size)}")
-        say(f"Keeping {len(sizes)} checkpoints.")
+        say(f"Keeping {counted(len(sizes), 'checkpoint')}.")

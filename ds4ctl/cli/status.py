@@ -9,7 +9,7 @@ from ds4ctl.cli.options import current_home, home_option, json_option
 from ds4ctl.cli.output import print_fields, print_json
 from ds4ctl.cli.totals import totals_fields
 from ds4ctl.daemon.client import call
-from ds4ctl.units import format_duration, format_share, format_size
+from ds4ctl.units import counted, format_duration, format_share, format_size
 
 
 @click.command()
@@ -51,7 +51,11 @@ def _since(start: float) -> str:
 
 def _server(server: dict[str, Any]) -> str:
     head = f"{server['state']} for {_since(server['since'])}: {server['reason']}"
-    facts = [server["url"], server["pid"] and f"pid {server['pid']}", f"{server['restarts']} restarts"]
+    facts = [
+        server["url"],
+        server["pid"] and f"pid {server['pid']}",
+        f"{counted(server['restarts'], 'restart')}",
+    ]
     failure = server["failure"] or {"log": (), "hint": None}
     return _lines(
         head,
@@ -89,11 +93,11 @@ def _cache(cache: dict[str, Any]) -> str:
     used, budget = cache["bytes"], cache["budget_bytes"]
     head = f"{format_size(used)} of {format_size(budget)} ({format_share(used, budget or 0)})"
     return _lines(
-        f"{head}{', OVER BUDGET' * cache['over_budget']}, {cache['entries']} checkpoints, "
-        f"{cache['excursions']} excursions",
+        f"{head}{', OVER BUDGET' * cache['over_budget']}, {counted(cache['entries'], 'checkpoint')}, "
+        f"{counted(cache['excursions'], 'excursion')}",
         cache["ignored_files"]
         and f"and {format_size(cache['ignored_bytes'])} in "
-        f"{cache['ignored_files']} files that the server ignores",
+        f"{counted(cache['ignored_files'], 'file')} that the server ignores",
         cache["dir"],
     )
 

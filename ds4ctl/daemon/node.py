@@ -21,7 +21,7 @@ from ds4ctl.daemon import machine as m
 from ds4ctl.daemon.cache_owner import take_over
 from ds4ctl.daemon.findings import LiveFindings
 from ds4ctl.daemon.launch import Launch, plan_launch
-from ds4ctl.daemon.logs import prune_logs, run_logs
+from ds4ctl.daemon.logs import prune_logs, run_logs, trim_log
 from ds4ctl.daemon.machine import Phase, State
 from ds4ctl.daemon.preflight import advisories
 from ds4ctl.daemon.record import NodeRecord
@@ -66,6 +66,7 @@ class Node:
             record, home.logs, self.timings, self.plan, partial(take_over, home), self._phase_changed
         )
         recorder = Recorder(home.database, lambda: run_logs(home.logs), self._scope())
+        recorder.on_saved.append(trim_log)
         self.recorded = Update(recorder.view(), [], recorder.problem, recorder.request_seen_at)
         self.findings = LiveFindings(home, recorder, lambda: record.launch, self.alert)
         loop = asyncio.get_running_loop()
@@ -92,6 +93,8 @@ class Node:
         return Scope(cache.dir, cache.budget, governed=cache.policy == "lineage")
 
     def configure(self, config: Config) -> None:
+        if config.cache.policy != self.config.cache.policy:
+            self.note("policy", policy=config.cache.policy)
         self.config = config
         self._rescope()
 

@@ -74,6 +74,9 @@ class Examiner:
                     self._failures.note("out-of-memory", event.time, reason)
                 case "listening":
                     self._listening(event)
+                case "policy" if event.detail["policy"] == "lineage":
+                    self._accounts.close("early-eviction")
+                    self._checkpoints = Checkpoints()
 
     def finish(self) -> None:
         """The log has ended. If it was an excerpt, what it left open is all that there is to go by."""

@@ -117,6 +117,11 @@ class Accounts:
             tally.kinds["unshown"] -= not is_shown
             tally.examples = [example for example in tally.examples if example[1] != lines]
 
+    def close(self, name: str) -> None:
+        """The finding's remedy has been applied, so only what happens from now on can raise it again."""
+        for period in self._periods:
+            period.tallies.pop(name, None)
+
     def total(self, now: float | None) -> Period | None:
         total = None
         for period in self._periods:

@@ -7,10 +7,9 @@ from ds4ctl.cache.deletion import is_debris
 from ds4ctl.cache.listing import describe_file
 from ds4ctl.cache.speeds import CLEARLY_SLOWER, PHASES
 from ds4ctl.doctor.finding import Finding
-from ds4ctl.doctor.wording import counted
 from ds4ctl.ds4.kv import CacheFile
 from ds4ctl.ds4.traits import Traits
-from ds4ctl.units import format_size
+from ds4ctl.units import counted, format_size
 
 _SHOWN_FILES = 5
 

@@ -3,7 +3,7 @@
 from ds4ctl.doctor.finding import Setup
 from ds4ctl.doctor.tally import Period, Tally
 from ds4ctl.doctor.verdicts import written_a_day
-from ds4ctl.units import GIB, MIB, format_size
+from ds4ctl.units import GIB, MIB, counted, format_size
 
 _WIDER_STEP = 30_000
 _REWRITES = {
@@ -15,10 +15,6 @@ _MORE_GPU_MEMORY = {
     "metal": "raise the GPU's share of memory with `sudo sysctl iogpu.wired_limit_mb=N`",
     "rocm": "raise the GPU's share of memory with the kernel options amdgpu.gttsize and ttm.pages_limit",
 }
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def _commonest(tally: Tally, *forms: str) -> str | None:

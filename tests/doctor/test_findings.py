@@ -5,6 +5,7 @@ import time
 import pytest
 
 from ds4ctl.cache.chronicle import Chronicle
+from ds4ctl.cache.events import Event
 from ds4ctl.doctor.examiner import Examiner
 from ds4ctl.doctor.finding import Setup
 from ds4ctl.doctor.upkeep import slow_build
@@ -420,3 +421,10 @@ def test_a_dressed_up_log_with_a_new_year_in_it_gives_the_same_findings(form):
     middle = time.mktime(time.strptime(f"2026 {lines[700][:13]}", "%Y %m%d %H:%M:%S"))
     shift = time.mktime((2027, 1, 1, 0, 0, 0, 0, 0, -1)) - middle
     assert costs("\n".join(form.format(moved(line)) for line in lines)) == costs("\n".join(lines))
+
+
+def test_turning_the_governor_on_closes_early_eviction():
+    examiner, _ = examine(capture_log("august-pr159").decode())
+    assert [finding.id for finding in examiner.findings()] == ["early-eviction"]
+    examiner.fold([Event(time.time(), "policy", detail={"policy": "lineage"})])
+    assert examiner.findings() == []
