@@ -17,7 +17,9 @@ from ds4ctl.ds4.kv import CacheFile, Header
 
 KEPT_EVENTS = 1_000_000
 KEPT_SECONDS = 90 * 86400
+KEPT_ASIDE = 3
 
+_ANY_TIME = "[0-9]" * 8 + "-" + "[0-9]" * 6
 _NO_HEADER = (None,) * len(Header._fields)
 _SIGNED = 2**63 - 1
 _PRUNED_AT_ONCE = 20_000
@@ -129,6 +131,12 @@ def set_aside(path: Path) -> Path:
     for suffix in ("-wal", "-shm", ""):
         with suppress(FileNotFoundError):
             Path(f"{path}{suffix}").rename(f"{aside}{suffix}")
+    with suppress(OSError):
+        # A disk that keeps damaging new databases must not push out the one that holds the history.
+        earlier = [old for old in path.parent.glob(f"{path.name}.damaged-{_ANY_TIME}") if old != aside]
+        for old in sorted(earlier, key=lambda old: old.stat().st_size, reverse=True)[KEPT_ASIDE - 1 :]:
+            for suffix in ("-wal", "-shm", ""):
+                Path(f"{old}{suffix}").unlink(missing_ok=True)
     return aside
 
 

@@ -29,10 +29,10 @@ from ds4ctl.ds4.kv import CacheFile
 from ds4ctl.ds4.lines import Position, Tail
 from ds4ctl.ds4.log import LogParser, Quote
 
+PRUNE_EVENTS = 10_000
 _MOST_UNSAVED = 50_000
 _RETRY_SAVE_SECONDS = 5
 _PRUNE_SECONDS = 3600
-_PRUNE_EVENTS = 10_000
 _RECENT_STORES = 32
 _FATES = 100
 # Lines read within this time of the last look are new, and our clock is finer than their stamps.
@@ -75,7 +75,7 @@ class Recorder:
         self._tally = Tally()
         self._dirty = True
         self._save_after = self._prune_after = 0.0
-        self._pruned_at_id = 0
+        self._prune_after_id = 0
         self._looked_at = -math.inf
         self._summary: dict[str, Any] | None = None
         self._summarized = 0
@@ -283,8 +283,10 @@ class Recorder:
             self._start_new_database(self.database.path, None)
         try:
             self._write()
-            if time.monotonic() >= self._prune_after and not self.database.prune(self._cautious_time()):
+            is_due = time.monotonic() >= self._prune_after or self._last_id >= self._prune_after_id
+            if is_due and not self.database.prune(self._cautious_time()):
                 self._prune_after = time.monotonic() + _PRUNE_SECONDS
+                self._prune_after_id = self._last_id + PRUNE_EVENTS
         except sqlite3.Error as error:
             if self.database.path and is_damage(error):
                 self._start_new_database(self.database.path, error)

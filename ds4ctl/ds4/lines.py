@@ -104,6 +104,7 @@ class Tail:
         if descriptor is None:
             self.at_end = True
             return []
+        self._skip_hole(descriptor)
         if self._mark(descriptor, self.position.offset) != self.position.mark:
             self.position = self._after_cut(descriptor)
         position = self.position
@@ -163,23 +164,21 @@ class Tail:
                 return None
         return self._descriptor
 
-    def _skip_hole(self, descriptor: int) -> bool:
-        """True if what was read last has become a hole, or one comes next. Reading goes on after it."""
+    def _skip_hole(self, descriptor: int) -> None:
+        """If what was read last has become a hole, or one comes next, go on after it."""
         offset = self.position.offset
         marked = max(offset - _MARK_BYTES, 0)
         if 0 not in os.pread(descriptor, offset - marked + 1, marked):
-            return False
+            return
         try:
             hole = os.lseek(descriptor, marked, os.SEEK_HOLE)
             data = os.lseek(descriptor, hole, os.SEEK_DATA)
         except OSError:
-            return False
-        if hole > offset:
-            return False
-        in_long_line = self.position.in_long_line or data >= offset
-        offset = max(offset, data)
-        self.position = Position(offset, self._mark(descriptor, offset), in_long_line)
-        return True
+            return
+        if hole <= offset:
+            in_long_line = self.position.in_long_line or data >= offset
+            offset = max(offset, data)
+            self.position = Position(offset, self._mark(descriptor, offset), in_long_line, self.position.head)
 
     def _follow_replacement(self, descriptor: int) -> None:
         # A deleted log is still read: its writer has it open too.

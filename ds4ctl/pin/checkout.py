@@ -19,6 +19,7 @@ from ds4ctl.pin.upstream import Upstream, locate
 from ds4ctl.text import one_line
 
 _CLONED_MARK = "ds4ctl-clone"
+_PINS = "refs/ds4ctl/pins"
 
 
 @dataclass(frozen=True)
@@ -52,10 +53,16 @@ class Checkout:
 
     def keep(self, commit: str) -> None:
         """Hold the commit, so that it outlives a force-push and never looks like local work."""
-        name = f"refs/ds4ctl/pins/{commit}"
+        name = f"{_PINS}/{commit}"
         if not self.git.commit(name):
             self.git.clear_own_ref_locks()
             self.git.text("update-ref", name, commit)
+            # This ref now holds its ancestors, so they need none of their own.
+            for held in self.git.text(
+                "for-each-ref", "--format=%(refname)", "--merged", commit, _PINS
+            ).split():
+                if held != name:
+                    self.git.text("update-ref", "-d", held)
 
     def move_to(self, commit: str) -> None:
         """Keep the commit and put HEAD there, unless a guard rail refuses."""
