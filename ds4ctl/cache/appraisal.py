@@ -42,6 +42,7 @@ class Appraisal:
         self._unreadable: set[CacheFile] = set()
         self._heirs: dict[str, str] = {}
         self._version = -1
+        self._compared = scope
 
     def hear(self, event: Event) -> None:
         self._events.append(event)
@@ -72,11 +73,19 @@ class Appraisal:
 
     def _compare(self) -> list[str]:
         """Queue the new files, and return the names of those that are gone."""
-        self._version, nodes, scope = self.mirror.version, self.policy.lineage.nodes, self.scope
-        self._unread, self.unusable, present = [], [], set()
-        now = time.time()
-        self._unreadable.intersection_update(self.mirror.files.values() if self._unreadable else ())
-        for file in self.mirror.files.values():
+        nodes, scope, files = self.policy.lineage.nodes, self.scope, self.mirror.files
+        changes = (
+            None if self._unread or scope != self._compared else self.mirror.changes_since(self._version)
+        )
+        self._version, self._compared = self.mirror.version, scope
+        if changes is None:
+            names = dict.fromkeys([*files, *nodes, *(file.name for file in self.unusable)])
+        else:
+            names = dict.fromkeys(file.name for change in changes for file in change if file)
+        self.unusable = [file for file in self.unusable if file.name not in names]
+        self._unread, present, now = [], set(), time.time()
+        self._unreadable = {file for file in self._unreadable if files.get(file.name) == file}
+        for file in filter(None, map(files.get, names)):
             header = file.header
             if not header or not scope.traits.counts(file) or file.is_agents or file in self._unreadable:
                 continue
@@ -93,10 +102,10 @@ class Appraisal:
         if len(self._unread) > _MOST_INSERTIONS:
             longest = max((node.text.length for node in nodes.values()), default=0)
             if sum(_text_bytes(file) < longest for file in self._unread) > _MOST_INSERTIONS:
-                self._unread += (self.mirror.files[name] for name in present)
+                self._unread += (files[name] for name in nodes if name in present or name not in names)
                 self.policy.lineage, nodes = Lineage(), {}
         self._unread.sort(key=_text_bytes, reverse=True)
-        return [name for name in nodes if name not in present]
+        return [name for name in names if name in nodes and name not in present]
 
     def _read(self, file: CacheFile) -> None:
         header = file.header

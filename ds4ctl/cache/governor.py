@@ -96,7 +96,10 @@ class Governor:
         for file, fate in missing:
             if kept.restore(file.name):
                 recorder.changed_file("restored", file, reason=fate)
-        lapses = (policy.guarded_until(node) for node in policy.lineage.nodes.values())
+        fresh_after = now - policy.limits.guard_seconds
+        lapses = (
+            policy.guarded_until(n) for n in policy.lineage.nodes.values() if n.created_at > fresh_after
+        )
         self._judge_again_at = min([self._judge_again_at, *(lapse for lapse in lapses if lapse > now)])
 
     def _review_kept(self, kept: Kept, settled: bool) -> tuple[set[str], list[tuple[CacheFile, str]]]:

@@ -2,8 +2,9 @@
 
 import os
 import time
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Iterable
+from itertools import islice
 from pathlib import Path
 
 from ds4ctl.cache.kept import KEPT_FOLDER
@@ -13,12 +14,16 @@ from ds4ctl.ds4.kv import CacheFile
 from ds4ctl.units import MIB
 
 _REMEMBERED_DEPARTURES = 256
+_REMEMBERED_CHANGES = 256
 # A log line rounds a size to 0.01 MiB.
 _SIZE_SLACK = MIB // 200 + 2
 _STAMP_SLACK_SECONDS = 4
 _SLOWEST_WRITE = 50 * MIB
 # How long after a rename or an unlink the server's line about it may still be on its way.
 _LINE_DELAY_SECONDS = 0.5
+
+Change = tuple[CacheFile | None, CacheFile | None]
+"""One name's file before and after."""
 
 
 class Mirror:
@@ -33,24 +38,32 @@ class Mirror:
         self._unexplained: dict[str, float] = {}
         self._unlogged: set[CacheFile] = set()
         self._claimed: dict[str, int] = {}
-        self._by_tokens: dict[int, list[CacheFile]] | None = None
+        self._changes: deque[Change] = deque(maxlen=_REMEMBERED_CHANGES)
+        self._by_tokens: dict[int, set[str]] | None = None
+        self._indexed_at = 0
 
-    def rescan(self) -> None:
-        """Bring every entry up to date, reading only the headers of files that changed."""
+    def rescan(self, names_only: bool = False) -> None:
+        """Bring every entry up to date, reading only the headers of files that changed.
+
+        `names_only` finds what came, went or was replaced, and spares a stat for each checkpoint that stayed.
+        """
         if self.directory is None:
             return
         directory, files, present = str(self.directory), self.files, set()
         try:
             with os.scandir(directory) as entries:
                 for entry in entries:
+                    old = files.get(name := entry.name)
+                    if names_only and old and not old.problem and old.inode == entry.inode():
+                        present.add(name)
+                        continue
                     try:
                         status = entry.stat(follow_symlinks=False)
                     except FileNotFoundError:
                         continue
-                    if (name := entry.name) == KEPT_FOLDER:
+                    if name == KEPT_FOLDER:
                         continue
                     present.add(name)
-                    old = files.get(name)
                     if (
                         not old
                         or old.problem == "unreadable"
@@ -79,7 +92,12 @@ class Mirror:
             return
         self.changed.add(name)
         self.version += 1
-        self._by_tokens = None
+        self._changes.append((old, new))
+        if self._by_tokens is not None and new and new.header:
+            self._by_tokens[new.header.tokens].add(name)
+        # Names that have gone stay in the lookup, so now and then it is made anew.
+        if self.version - self._indexed_at > len(self.files) + _REMEMBERED_DEPARTURES:
+            self._by_tokens = None
         self._unlogged.discard(old)
         if new:
             self.files[name] = new
@@ -95,6 +113,11 @@ class Mirror:
                 forgotten = next(iter(self._departed))
                 del self._departed[forgotten]
                 self._claimed.pop(forgotten, None)
+
+    def changes_since(self, version: int) -> list[Change] | None:
+        """Oldest first. None if that version is too long ago."""
+        skipped = len(self._changes) - (self.version - version)
+        return list(islice(self._changes, skipped, None)) if version >= 0 and skipped >= 0 else None
 
     def awaits_log(self) -> bool:
         """Whether a checkpoint came or went so recently that the log may not have told of it yet."""
@@ -167,16 +190,16 @@ class Mirror:
         name = min(fitting)[-1].name
         self.explain(name)
         self._claimed.pop(name, None)
-        self._by_tokens = None
         return self._departed.pop(name)
 
     def _with_tokens(self, tokens: int | None) -> list[CacheFile]:
         if self._by_tokens is None:
-            self._by_tokens = defaultdict(list)
+            self._by_tokens, self._indexed_at = defaultdict(set), self.version
             for file in (*self.files.values(), *self._departed.values()):
-                if file.header and not file.problem:
-                    self._by_tokens[file.header.tokens].append(file)
-        return self._by_tokens.get(tokens or 0, [])
+                if file.header:
+                    self._by_tokens[file.header.tokens].add(file.name)
+        files = map(self.find, self._by_tokens.get(tokens or 0, ()))
+        return [f for f in files if f and f.header and not f.problem and f.header.tokens == tokens]
 
 
 def _same_size(file: CacheFile, size: int | None) -> bool:

@@ -10,6 +10,9 @@ from ds4ctl.cache.worth import Live, Ranking
 
 _SLACK_SHARE = 1 / 32
 _RECENT_STORES = 8
+# Ranking this many files takes a while, so each ranking makes room for several stores.
+_MANY_FILES = 2000
+_BATCH_SHARE = 1 / 200
 # The log's counts and a slot's true length differ by end-of-turn tokens.
 _SAME_SLOT_TOKENS = 16
 _REASONS = {"tip": "idle", "ancestor": "superseded", "anchor": "idle", "live": "no-room"}
@@ -163,6 +166,8 @@ class Policy:
         target = self.limits.budget - wanted
         if total <= target:
             return []
+        if len(self.lineage.nodes) >= _MANY_FILES:
+            target -= round(self.limits.budget * _BATCH_SHARE)
         ranking, victims = self.ranking(now), []
         nodes = [node for node in self.lineage.nodes.values() if node.name not in spared]
         guarded = {

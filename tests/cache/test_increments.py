@@ -1,0 +1,66 @@
+"""What is kept up to date change by change equals what is worked out afresh."""
+
+import random
+
+import pytest
+
+from ds4ctl.cache.appraisal import Appraisal
+from ds4ctl.cache.database import KEPT_ASIDE, set_aside
+from ds4ctl.cache.listing import summarize
+from ds4ctl.cache.mirror import Mirror
+from ds4ctl.cache.recorder import Recorder
+from ds4ctl.cache.scope import Scope
+from tests.support.checkpoints import write_checkpoint
+
+
+def picture(appraisal):
+    appraisal.catch_up()
+    nodes = appraisal.policy.lineage.nodes.values()
+    return {(n.name, n.parent and n.parent.name, n.size) for n in nodes}, sorted(appraisal.unusable)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_totals_and_lineage_follow_any_changes(tmp_path, seed):
+    chance, cache = random.Random(seed), tmp_path / "kv"
+    cache.mkdir()
+    scope = Scope(cache, 2**30, min_tokens=500)
+    recorder = Recorder(None, list, scope)
+    appraisal = Appraisal(recorder.mirror, scope)
+    for changes in chance.choices((1, 3, 120, 400), (5, 5, 1, 1), k=30):
+        for _ in range(changes):
+            text = f"{chance.randrange(60)} " + "turn " * chance.randrange(8)
+            size = chance.randrange(1000, 9000)
+            path = write_checkpoint(cache, text, chance.choice((100, 1000, 1000)), size)
+            if chance.random() < 0.3:
+                path.unlink()
+            elif chance.random() < 0.1:
+                path.write_bytes(b"KVC")
+            recorder.mirror.refresh([path.name])
+        fresh = Mirror(cache)
+        fresh.rescan()
+        assert summarize(fresh.files.values(), scope.traits).items() <= recorder.view()["cache"].items()
+        assert picture(appraisal) == picture(Appraisal(fresh, scope))
+
+
+def test_a_look_at_names_finds_what_came_went_or_was_replaced(tmp_path):
+    cache = tmp_path / "kv"
+    cache.mkdir()
+    _, gone, replaced = (write_checkpoint(cache, text) for text in "abc")
+    mirror, fresh = Mirror(cache), Mirror(cache)
+    mirror.rescan()
+    write_checkpoint(tmp_path, "c", tokens=7).rename(replaced)
+    write_checkpoint(cache, "d")
+    gone.unlink()
+    mirror.rescan(names_only=True)
+    fresh.rescan()
+    assert mirror.files == fresh.files
+
+
+def test_only_the_newest_and_the_largest_damaged_databases_stay(tmp_path):
+    for day, size in enumerate((9000, 10, 20, 5000, 30), 1):
+        (tmp_path / f"index.db.damaged-2026010{day}-000000").write_bytes(bytes(size))
+    (mine := tmp_path / "index.db.damaged-my-copy-1").touch()
+    (tmp_path / "index.db").write_bytes(b"?")
+    set_aside(tmp_path / "index.db")
+    sizes = sorted(path.stat().st_size for path in tmp_path.glob("index.db.damaged-2*"))
+    assert sizes == [1, 5000, 9000] and len(sizes) == KEPT_ASIDE and mine.exists()
