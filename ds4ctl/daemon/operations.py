@@ -215,6 +215,11 @@ class Operations:
             told = warmth
         return None
 
+    async def profile(self, seconds: float) -> dict[str, Any]:
+        from ds4ctl.daemon.profiler import profile
+
+        return await profile(seconds)
+
     async def watch(self, send: Callable[[object], Awaitable[None]]) -> None:
         """Push the status and new events whenever either changes, starting with recent history."""
         node = self._node
