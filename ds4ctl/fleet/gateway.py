@@ -62,6 +62,8 @@ string '{refusal}' if no_node
 backend nodes
     balance leastconn
     option httpchk GET /v1/models
+    # A vLLM node may want a key, which only the clients have.
+    http-check expect status 200,401
 """
 _REFUSAL = '{"error":{"type":"overloaded_error","message":"No node can take requests now."}}'
 _HEALTH = """

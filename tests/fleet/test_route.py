@@ -9,6 +9,7 @@ from ds4ctl.daemon.logs import run_logs
 from ds4ctl.demo.traffic import Conversation, filler
 from tests.support.command import ds4ctl, ds4ctl_json
 from tests.support.gateway import Cluster, post
+from tests.support.sshd import running_sshd
 from tests.support.vllm import StandInVllm
 from tests.support.waiting import until
 
@@ -69,6 +70,19 @@ def test_nodes_come_and_go(cluster, tmp_path):
     assert "unreachable" in ranks[3]["explanation"]
     local.call("down")
     until(lambda: not local.processes(), "the streams to end with the daemon")
+
+
+def test_a_node_is_followed_over_ssh(tmp_path):
+    with Cluster(tmp_path / "nodes", "far") as cluster, running_sshd(tmp_path / "ssh") as sshd:
+        local, far = cluster.nodes.values()
+        local.env["PATH"] = f"{sshd.bin}:{local.env['PATH']}"
+        for name in ("far", "refusing"):
+            local.set(f"nodes.{name}.ssh", name)
+        cluster.up()
+        until(lambda: cluster.health() == {"local": True, "far": True, "refusing": None})
+        far.call("stop")
+        until(lambda: cluster.health()["far"] is False)
+        assert (sshd.folder / "sshd.log").read_text().count("Accepted publickey") == 1
 
 
 def test_the_scorer_learns_of_a_tool_call_from_the_log(cluster):
