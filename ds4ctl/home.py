@@ -44,10 +44,14 @@ class Home:
             if self.state.stat().st_mode & 0o077:
                 self.state.chmod(0o700)
         except OSError as error:
-            raise Failed(
-                f"Cannot use {error.filename} for ds4ctl's state: {error.strerror}.",
-                "Name a writable folder with --home or DS4CTL_HOME.",
-            ) from error
+            raise unusable(error) from error
+
+
+def unusable(error: OSError) -> Failed:
+    return Failed(
+        f"Cannot use {error.filename} for ds4ctl's state: {error.strerror}.",
+        "Make it writable, or name another folder with --home or DS4CTL_HOME.",
+    )
 
 
 def _xdg(variable: str, default: str) -> Path:

@@ -22,7 +22,7 @@ from ds4ctl.daemon.service.notify import Notifier
 from ds4ctl.daemon.tasks import start_task
 from ds4ctl.errors import BadInput, Failed
 from ds4ctl.files import try_lock
-from ds4ctl.home import Home
+from ds4ctl.home import Home, unusable
 from ds4ctl.units import MIB
 
 _LOCK_SECONDS = 1
@@ -43,7 +43,10 @@ def run_daemon(home: Home, log_to_stderr: bool, only_stop: bool = False) -> None
 def _run(home: Home, log_to_stderr: bool, only_stop: bool) -> None:
     config, warning = (_config_for_stopping(home), None) if only_stop else config_for_start(home)
     home.create()
-    lock = _take_lock(home)
+    try:
+        lock = _take_lock(home)
+    except OSError as error:
+        raise unusable(error) from error
     try:
         with suppress(OSError):
             os.ftruncate(lock, 0)

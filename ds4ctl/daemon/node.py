@@ -67,6 +67,7 @@ class Node:
         )
         recorder = Recorder(home.database, lambda: run_logs(home.logs), self._scope())
         recorder.on_saved.append(trim_log)
+        record.last_log = max(record.last_log, recorder.log.name if recorder.log else "")
         self.recorded = Update(recorder.view(), [], recorder.problem, recorder.request_seen_at)
         self.findings = LiveFindings(home, recorder, lambda: record.launch, self.alert)
         loop = asyncio.get_running_loop()

@@ -36,6 +36,8 @@ class NodeRecord:
     run: Run | None = None
     launch: Launch | None = None
     """Of the current run, or else the last."""
+    last_log: str = ""
+    """Its number is never used again, even if the logs are deleted: the ledger reads only later ones."""
     problem: str | None = None
 
     @classmethod
@@ -63,6 +65,7 @@ class NodeRecord:
             restarts=saved["restarts"],
             run=run and Run(**{**run, "identity": Identity(**run["identity"])}),
             launch=saved["launch"] and Launch.from_json(saved["launch"]),
+            last_log=saved.get("last_log", ""),
         )
 
     def save(self) -> None:
@@ -73,6 +76,7 @@ class NodeRecord:
             "restarts": self.restarts,
             "run": self.run and asdict(self.run),
             "launch": self.launch and self.launch.to_json(),
+            "last_log": self.last_log,
         }
         try:
             _write(self.path, json.dumps(saved, indent=1).encode())

@@ -97,7 +97,8 @@ class Supervisor:
         launch = self._plan()
         if obstacle := find_obstacle(launch, after_crash=self.phase.crashes > 0) or self._make_ready(launch):
             return m.Blocked(obstacle)
-        self._last_log, output = create_log(self._logs, self._last_log)
+        self._last_log, output = create_log(self._logs, max(self._last_log, self._record.last_log))
+        self._record.last_log = self._last_log
 
         def put_on_record(identity: Identity) -> None:
             run = Run(identity, self._last_log, time.time(), log_inode=os.fstat(output).st_ino)
