@@ -36,6 +36,11 @@ _NAME_STORE = """
         WHERE file = :file AND id < :id AND kind IN ('store', 'eviction', 'consumed', 'discarded', 'replaced')
         ORDER BY id DESC LIMIT 1
     )"""
+# An event that follows a young one is young too, whatever a wrong clock stamped on it.
+_PRUNE = """
+    DELETE FROM events WHERE id < :end AND (id <= :surplus OR time < :old AND id < coalesce(
+        (SELECT id FROM events WHERE id < :end AND time BETWEEN :old AND :now ORDER BY id LIMIT 1), :end
+    ))"""
 
 
 class NewerDatabase(Exception):
@@ -114,10 +119,9 @@ class Database:
             return False
         with self.db.atomic():
             # The newest row always stays, so that ids never start over.
-            dropped = self.db.execute(
-                "DELETE FROM events WHERE id < ? AND (id <= ? OR time < ?)",
-                [min(oldest + _PRUNED_AT_ONCE, newest), newest - KEPT_EVENTS, now - KEPT_SECONDS],
-            ).rowcount
+            end, surplus = min(oldest + _PRUNED_AT_ONCE, newest), newest - KEPT_EVENTS
+            bounds = {"end": end, "surplus": surplus, "old": now - KEPT_SECONDS, "now": now}
+            dropped = self.db.execute(_PRUNE, bounds).rowcount
         return dropped == _PRUNED_AT_ONCE
 
     def close(self) -> None:

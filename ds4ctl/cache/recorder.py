@@ -62,6 +62,9 @@ class _Saved:
 
 
 class Recorder:
+    database: Database
+    _last_id: int
+
     def __init__(self, database: Path | None, logs: Callable[[], Sequence[Path]], scope: Scope) -> None:
         """`logs` lists the logs of all runs, oldest first."""
         self._path, self._logs = database, logs

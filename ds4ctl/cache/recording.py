@@ -103,12 +103,14 @@ class Recording:
             closing, pause = self._closing, _POLL_SECONDS
             self._wake.clear()
             self._hurry.clear()
+            # A job that comes during this step may be about lines that the step has missed.
+            due = self._jobs.qsize()
             try:
                 pause = self._step()
             except Exception:
                 log.exception("recording failed; trying again")
             scope = self._recorder.scope
-            while not self._jobs.empty():
+            for _ in range(self._jobs.qsize() if closing else due):
                 self._jobs.get()()
             if self._recorder.scope != scope:
                 pause = 0
