@@ -14,7 +14,7 @@ from ds4ctl.cache.policy import Policy
 from ds4ctl.cache.scope import Scope
 from ds4ctl.cache.texts import FileText
 from ds4ctl.ds4.eviction import eviction_order
-from ds4ctl.ds4.kv import CacheFile
+from ds4ctl.ds4.kv import LONGEST_TEXT, CacheFile
 
 REMEMBERED_EVENTS = 2000
 # Each text that is not the longest so far is held against its siblings. For many, starting over is quicker.
@@ -89,7 +89,7 @@ class Appraisal:
             header = file.header
             if not header or not scope.traits.counts(file) or file.is_agents or file in self._unreadable:
                 continue
-            if not scope.can_load(header):
+            if not scope.can_load(header) or header.text_bytes > LONGEST_TEXT:
                 self.unusable.append(file)
             elif node := nodes.get(file.name):
                 present.add(file.name)

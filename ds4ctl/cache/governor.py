@@ -87,7 +87,9 @@ class Governor:
         total = recorder.counted_bytes + sum(file.size for file, _ in missing)
         for file in appraisal.unusable:
             assert file.header
-            is_fresh = not file.header.hits and now - file.header.created_at < policy.limits.guard_seconds
+            # A time far ahead is a wrong clock's, and would spare the file at the cost of all the others.
+            age = abs(now - file.header.created_at)
+            is_fresh = not file.header.hits and age < policy.limits.guard_seconds
             if total > policy.limits.budget - policy.headroom()[1] and not (is_fresh or file.name in spared):
                 total -= file.size if self._delete(file, "unusable") else 0
         for victim in policy.victims(total, now, spared):

@@ -39,7 +39,7 @@ _FATES = 100
 _FOLLOWING_SECONDS = 3
 _DAMAGED = "The database was damaged ({}). It is now {}, and a new one is built."
 # These come from ds4ctl itself, so reading the log again would not bring them back.
-_OWN_KINDS = ("server", "notice", "alert", "deletion", "restored", "released")
+_OWN_KINDS = ("server", "notice", "alert", "deletion", "restored", "released", "policy")
 _NAMING_LINES = (r.Hit, r.Evicted, r.Dropped)
 _FILE_LINES = (r.Stored, *_NAMING_LINES)
 
