@@ -1,0 +1,60 @@
+"""Inputs that once got past a parser, to fail later with a traceback."""
+
+import json
+import os
+
+import pytest
+
+from ds4ctl.build.book import Book
+from ds4ctl.daemon.record import NodeRecord
+from ds4ctl.shapes import LARGEST_FILE
+from tests.support.parsers import node_record
+
+
+@pytest.mark.parametrize(
+    ("place", "value"),
+    [
+        (["restarts"], None),
+        (["restarts"], float("nan")),
+        (["run", "log"], 0),
+        (["run", "log"], "\0"),
+        (["run", "identity", "pid"], "self"),
+        (["launch", "weights"], [1]),
+        (["launch", "settings"], {}),
+        (["launch", "settings", "server.port"], [None]),
+        (["launch", "env"], []),
+        (["launch", "build", "dir"], "\ud800"),
+    ],
+)
+def test_a_record_with_one_wrong_field_is_damaged(tmp_path, place, value):
+    holder = saved = json.loads(node_record(tmp_path).samples[0])
+    path = tmp_path / "node.json"
+    assert NodeRecord.load(path).problem is None
+    for key in place[:-1]:
+        holder = holder[key]
+    holder[place[-1]] = value
+    path.write_text(json.dumps(saved))
+    record = NodeRecord.load(path)
+    assert "damaged" in record.problem
+    assert record.run is None
+
+
+@pytest.mark.parametrize("field", [{"cache_owners": {"/kv": 1}}, {"replaced": {"a": []}}, {"confirmed": [0]}])
+def test_a_book_with_one_wrong_entry_is_blank(tmp_path, field):
+    (path := tmp_path / "builds.json").write_text(json.dumps({"current": "a", **field}))
+    assert Book.read(path) == Book()
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda path: path.write_text("[" * 100_000),
+        lambda path: path.write_text('{"current": "a"}'.ljust(LARGEST_FILE + 1)),
+        os.mkfifo,
+    ],
+    ids=["deep", "large", "fifo"],
+)
+def test_a_state_file_past_the_limits(tmp_path, make):
+    make(path := tmp_path / "state.json")
+    assert "damaged" in NodeRecord.load(path).problem
+    assert Book.read(path) == Book()
