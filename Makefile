@@ -2,13 +2,23 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint clean
+.PHONY: demo test soak bench docs lint clean
 
 demo: $(VENV)/.runtime
 	$(BIN)/ds4ctl demo $(ARGS)
 
 test: $(VENV)/.dev
 	$(BIN)/pytest -n auto $(ARGS)
+
+bench: $(VENV)/.bench
+	$(BIN)/python benchmarks/targets.py $(ARGS)
+
+soak: $(VENV)/.dev
+	SOAK=1 $(BIN)/pytest -n auto tests/faults tests/fuzz $(ARGS)
+	$(BIN)/python benchmarks/leaks.py --long
+
+docs: $(VENV)/.dev
+	$(BIN)/python -m tests.support.manual
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -27,6 +37,10 @@ $(BIN)/pip:
 $(VENV)/.runtime: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable .
 	@touch $@
+
+$(VENV)/.bench: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable '.[bench]'
+	@touch $@ $(VENV)/.dev $(VENV)/.runtime
 
 $(VENV)/.dev: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable '.[dev]'
