@@ -1,122 +1,103 @@
-"""The entry point: finds the command, and turns errors into messages and exit codes."""
+"""The entry point: turns every ending into a message and an exit code.
 
+Until `main` runs, Ctrl-C is Python's to report, so the top of this file imports only what is already loaded.
+"""
+
+import io
 import os
 import sys
-from importlib import import_module
 
-import click
-
-from ds4ctl import __version__
-from ds4ctl.cli.options import home_option, node_option
-from ds4ctl.errors import Failed
-from ds4ctl.text import plain
-
-# Command to module, in the order of --help. Loading on demand keeps `status` quick.
-_MODULES = {
-    "init": "init",
-    "up": "lifecycle",
-    "down": "lifecycle",
-    "status": "status",
-    "tui": "dashboard",
-    "start": "lifecycle",
-    "stop": "lifecycle",
-    "restart": "lifecycle",
-    "daemon": "lifecycle",
-    "service": "service",
-    "logs": "history",
-    "events": "history",
-    "report": "report",
-    "doctor": "doctor",
-    "profile": "profile",
-    "cache": "cache",
-    "prompt": "prompt",
-    "route": "route",
-    "gateway": "gateway",
-    "warmth": "route",
-    "pin": "pinning",
-    "update": "pinning",
-    "rollback": "pinning",
-    "build": "pinning",
-    "builds": "pinning",
-    "fleet": "fleet",
-    "config": "config",
-    "demo": "demo",
-}
-_FOR_ANY_NODE = (
-    *("up", "down", "start", "stop", "restart"),
-    *("status", "tui", "logs", "events", "doctor", "profile", "cache", "config"),
-    *("pin", "update", "rollback", "build", "builds"),
-)
 _INTERRUPTED = 130
-
-
-class _Commands(click.Group):
-    def list_commands(self, ctx: click.Context) -> list[str]:
-        return list(_MODULES)
-
-    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        if cmd_name not in _MODULES:
-            return None
-        command: click.Command = getattr(import_module(f"ds4ctl.cli.{_MODULES[cmd_name]}"), cmd_name)
-        if cmd_name in _FOR_ANY_NODE:
-            _offer_node(command)
-        return command
-
-
-def _offer_node(command: click.Command) -> None:
-    if not any(parameter.name == "node" for parameter in command.params):
-        node_option(command)
-        for inner in getattr(command, "commands", {}).values():
-            _offer_node(inner)
-
-
-@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
-@click.version_option(__version__, prog_name="ds4ctl")
-@home_option
-@node_option
-def cli() -> None:
-    """Pin, build, supervise and watch ds4-server.
-
-    \b
-    Example:
-      ds4ctl init --model ~/models/ds4flash.gguf && ds4ctl up
-      ds4ctl tui
-    """
-
-
-def _run() -> int | None:
-    if os.environ.pop("DS4CTL_RELAYED", None):
-        from ds4ctl.cli.relay import interrupt_on_hangup
-
-        interrupt_on_hangup()
-    if any(word.partition("=")[0] == "--node" for word in sys.argv):
-        from ds4ctl.cli.relay import relay
-
-        if (relayed := relay(sys.argv[1:], _FOR_ANY_NODE)) is not None:
-            return relayed
-    code: int | None = cli.main(prog_name="ds4ctl", standalone_mode=False)
-    return code
 
 
 def main() -> None:
     try:
-        code = _run()
+        sys.unraisablehook = _repeat_lost_interrupt
+        _prepare_streams()
+        _exit(_run())
+    except BaseException as error:
+        if not _is_interrupt(error):
+            raise
+        _exit(_INTERRUPTED, "Interrupted.")
+
+
+def _run() -> int:
+    import click
+
+    from ds4ctl.cli.commands import dispatch
+    from ds4ctl.cli.output import note
+    from ds4ctl.errors import Failed
+
+    try:
+        code = dispatch(sys.argv[1:])
         sys.stdout.flush()
+        return code
     except click.ClickException as error:
-        error.show()
-        code = error.exit_code
-    except (click.Abort, KeyboardInterrupt):
-        click.echo("Interrupted.", err=True)
-        code = _INTERRUPTED
+        shown = io.StringIO()
+        error.show(shown)
+        note(shown.getvalue().rstrip("\n"))
+        return error.exit_code
+    except (click.Abort, EOFError):
+        raise KeyboardInterrupt from None
     except Failed as error:
-        click.echo(f"Error: {plain(str(error))}", err=True)
-        code = error.exit_code
-    except BrokenPipeError:
-        # The reader has seen enough, as with `| head`. Spare Python's last flush the same error.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        code = 0
+        note(f"Error: {error}")
+        return error.exit_code
     except OSError as error:
+        if isinstance(error, BrokenPipeError) and _reader_has_left():
+            return 0
         where = f"{error.filename}: " if error.filename else ""
-        click.echo(plain(f"Error: {where}{error.strerror or error}."), err=True)
-        code = Failed.exit_code
+        note(f"Error: {where}{error.strerror or error}.")
+        return Failed.exit_code
+
+
+def _prepare_streams() -> None:
+    # In this order, each closed descriptor is the lowest free one. Left free, a socket could be given it.
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:
+            setattr(sys, name, open(os.devnull, mode, encoding="utf-8"))  # noqa: SIM115
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")
+
+
+def _reader_has_left() -> bool:
+    """As with `| head`, which is no failure. A socket that breaks is one."""
+    import select
+
+    poll = select.poll()
+    poll.register(1, select.POLLOUT)
+    return any(events & (select.POLLHUP | select.POLLERR) for _, events in poll.poll(0))
+
+
+def _is_interrupt(error: BaseException | None) -> bool:
+    """In the middle of an import, Ctrl-C can come out as the cause of an ImportError or a RuntimeError."""
+    while error and not isinstance(error, KeyboardInterrupt | SystemExit):
+        error = error.__context__
+    return isinstance(error, KeyboardInterrupt)
+
+
+def _repeat_lost_interrupt(lost: "sys.UnraisableHookArgs") -> None:
+    """Python cannot raise out of a finalizer. It would print a traceback, and carry on."""
+    if not isinstance(lost.exc_value, KeyboardInterrupt):
+        sys.__unraisablehook__(lost)
+        return
+    import signal
+    import threading
+
+    threading.Timer(0.01, os.kill, (os.getpid(), signal.SIGINT)).start()
+
+
+def _exit(code: int, last_words: str = "") -> None:
+    import signal
+
+    # There is nothing left to tidy, so Ctrl-C may now end the process outright.
+    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+        signal.signal(signal.SIGINT, lambda *_: os._exit(_INTERRUPTED))
+    for stream, text in ((sys.stdout, ""), (sys.stderr, last_words and f"{last_words}\n")):
+        try:
+            if stream:
+                stream.write(text)
+                stream.flush()
+        except OSError:
+            # Spare Python's own last flush the same error, which would replace the exit code.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
     sys.exit(code)

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Container, Iterable, Sequence
+from contextlib import suppress
 
 import click
 
@@ -13,7 +14,9 @@ def say(text: str = "") -> None:
 
 
 def note(text: str) -> None:
-    click.echo(plain(text), err=True)
+    # A reader that leaves must not call an update off, or replace an error's exit code.
+    with suppress(OSError):
+        click.echo(plain(text), err=True)
 
 
 def print_json(value: object) -> None:
