@@ -7,40 +7,33 @@ from typing import ClassVar
 from rich.segment import Segment
 from textual.content import Content
 from textual.geometry import Region
-from textual.strip import Strip
 
 from ds4ctl.cache.timeline import Slot, Timeline
 from ds4ctl.text import one_line
 from ds4ctl.tui import plot
 from ds4ctl.tui.feed import Json
-from ds4ctl.tui.framing import QuickRows
-from ds4ctl.tui.wording import BAD, WARN, brief, count, facts, speed, words
-from ds4ctl.units import format_share, format_size
+from ds4ctl.tui.rows import Rows
+from ds4ctl.tui.wording import BAD, WARN, brief, facts, speed, words
+from ds4ctl.units import counted, format_share, format_size
 
 _LEAST_COLUMNS = 10
-_TONES = ("frame", "muted", "area", "accent", "good", "warn", "bad")
 
 
 @lru_cache(maxsize=2)
-def _binned(timeline: Timeline, end: int, width: int, count: int) -> tuple[list[Slot], Slot]:
+def _binned(timeline: Timeline, end: int, width: int, bin_count: int) -> tuple[list[Slot], Slot]:
     """Charts of one width share the work."""
-    bins, total = timeline.bins(end, width, count), Slot()
+    bins, total = timeline.bins(end, width, bin_count), Slot()
     for slot in bins:
         total.absorb(slot)
     return bins, total
 
 
-class Chart(QuickRows):
-    COMPONENT_CLASSES: ClassVar[set[str]] = {f"chart--{tone}" for tone in _TONES}
+class Chart(Rows):
+    COMPONENT_CLASSES: ClassVar[set[str]] = {"tone--frame", "tone--area"}
     DEFAULT_CSS = """
     Chart { width: 1fr; height: 1fr; }
-    Chart > .chart--frame { color: $frame; }
-    Chart > .chart--muted { color: $muted; }
-    Chart > .chart--area { color: $primary 70%; }
-    Chart > .chart--accent { color: $primary; }
-    Chart > .chart--good { color: $success; }
-    Chart > .chart--warn { color: $warning; }
-    Chart > .chart--bad { color: $error; }
+    Chart > .tone--frame { color: $frame; }
+    Chart > .tone--area { color: $primary 70%; }
     """
 
     def __init__(self) -> None:
@@ -86,14 +79,10 @@ class Chart(QuickRows):
         if self._given:
             self.show(*self._given)
 
-    def render_lines(self, crop: Region) -> list[Strip]:
-        self._looks = {tone: self.get_component_rich_style(f"chart--{tone}") for tone in _TONES}
-        return super().render_lines(crop)
-
-    def render_line(self, y: int) -> Strip:
-        runs = self._rows[y] if y < len(self._rows) else ()
-        strip = Strip([Segment(text, self._looks[tone]) for text, tone in runs])
-        return strip.adjust_cell_length(self.size.width, self._looks["muted"])
+    def row(self, y: int) -> list[Segment]:
+        return (
+            [Segment(text, self.looks[tone]) for text, tone in self._rows[y]] if y < len(self._rows) else []
+        )
 
     def captions(self, total: Slot, span: str, width: str) -> tuple[Content, Content]:
         """The title and the legend."""
@@ -110,7 +99,7 @@ def _top(*series: Sequence[float | None]) -> float:
 class CacheChart(Chart):
     def captions(self, total: Slot, span: str, width: str) -> tuple[Content, Content]:
         legend = words("__ budget", WARN) + words("  ")
-        legend += words(f"▲ {count(total.excursions, 'excursion')}", BAD) + words(f" in the last {span}")
+        legend += words(f"▲ {counted(total.excursions, 'excursion')}", BAD) + words(f" in the last {span}")
         return words("Disk cache") + (_use(self.cache) if self.cache else words("")), legend
 
     def draw(self, bins: Sequence[Slot], columns: int, height: int) -> list[plot.Row]:
@@ -123,7 +112,7 @@ def _use(cache: Json) -> Content:
     used, budget = cache["bytes"], cache["budget_bytes"]
     if used is None:
         return words(f": n/a of {format_size(budget)}")
-    contents = words(f" · {count(cache['entries'], 'checkpoint')}", "not bold")
+    contents = words(f" · {counted(cache['entries'], 'checkpoint')}", "not bold")
     if not budget:
         return words(f": {format_size(used)}, the budget is not known") + contents
     head = words(f": {format_size(used)} of {format_size(budget)}, {format_share(used, budget)}")
@@ -153,8 +142,8 @@ class TokenChart(Chart):
 class HitChart(Chart):
     def captions(self, total: Slot, span: str, width: str) -> tuple[Content, Content]:
         legend = facts(
-            f"last {span}: {count(total.hits, 'hit')}",
-            count(total.evictions, "eviction"),
+            f"last {span}: {counted(total.hits, 'hit')}",
+            counted(total.evictions, "eviction"),
             f"{total.deletions:,} deleted by ds4ctl",
         )
         return words(f"Hits and evictions per {width}"), words(legend)

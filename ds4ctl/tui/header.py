@@ -7,7 +7,8 @@ from textual.content import Content
 
 from ds4ctl.tui.panels import Lines
 from ds4ctl.tui.session import Session
-from ds4ctl.tui.wording import ACCENT, MUTED, WARN, count, lines, state_word, words
+from ds4ctl.tui.wording import ACCENT, MUTED, WARN, lines, state_word, words
+from ds4ctl.units import counted
 
 
 class Header(Lines):
@@ -36,7 +37,7 @@ class Header(Lines):
         else:
             parts.append(state_word(status["server"]["state"]))
             if findings := status.get("findings"):
-                parts.append(words(f"▲ {count(len(findings), 'finding')}", WARN))
+                parts.append(words(f"▲ {counted(len(findings), 'finding')}", WARN))
         if session.readonly:
             parts.append(words("read-only", MUTED))
         return words("  ").join([*parts, words(session.feed.title, MUTED)])

@@ -1,13 +1,12 @@
 """A table that draws only the rows in sight, and whose cursor stays on its row as others come and go."""
 
 import textwrap
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, TypeVar
 
 from rich.cells import cell_len, set_cell_size
 from rich.segment import Segment
-from rich.style import Style
 from textual import events
 from textual.binding import Binding, BindingType
 from textual.geometry import Region, Size
@@ -16,11 +15,10 @@ from textual.scroll_view import ScrollView
 from textual.strip import Strip
 
 from ds4ctl.text import one_line
-from ds4ctl.tui.framing import QuickRows
+from ds4ctl.tui.rows import Rows
 
 Row = TypeVar("Row")
 
-TONES = ("plain", "muted", "accent", "good", "warn", "bad")
 _GAP = 2
 _LEAST_FLEXIBLE = 12
 
@@ -31,23 +29,21 @@ class Column(Generic[Row]):
     width: int | None
     """None takes the room that is left."""
     cell: Callable[[Row], str | tuple[str, str]]
-    """Plain text, alone or with one of TONES."""
+    """Plain text, alone or with one of `rows.TONES`."""
     right: bool = False
     needs: int = 0
     """The column is left out of a table narrower than this."""
 
+    def toned(self, row: Row) -> tuple[str, str]:
+        cell = self.cell(row)
+        return (cell, "plain") if isinstance(cell, str) else cell
 
-class Table(ScrollView, QuickRows, Generic[Row], can_focus=True):
-    COMPONENT_CLASSES: ClassVar[set[str]] = {f"table--{name}" for name in (*TONES, "heading", "cursor")}
+
+class Table(Rows, ScrollView, Generic[Row], can_focus=True):
+    COMPONENT_CLASSES: ClassVar[set[str]] = {"tone--heading", "table--cursor"}
     DEFAULT_CSS = """
     Table { height: 1fr; overflow-x: hidden; overflow-y: auto; scrollbar-gutter: stable; }
-    Table > .table--plain { color: $foreground; }
-    Table > .table--muted { color: $muted; }
-    Table > .table--accent { color: $primary; }
-    Table > .table--good { color: $success; }
-    Table > .table--warn { color: $warning; }
-    Table > .table--bad { color: $error; text-style: bold; }
-    Table > .table--heading { color: $muted; text-style: bold; }
+    Table > .tone--heading { color: $muted; text-style: bold; }
     Table > .table--cursor { background: $panel; text-style: bold; }
     """
     BINDINGS: ClassVar[list[BindingType]] = [
@@ -85,8 +81,6 @@ class Table(ScrollView, QuickRows, Generic[Row], can_focus=True):
         self.cursor = 0
         self._when_empty = ""
         self._widths: list[tuple[Column[Row], int]] = []
-        self._width = 0
-        self._looks: dict[str, Style] = {}
 
     @property
     def current(self) -> Row | None:
@@ -159,32 +153,29 @@ class Table(ScrollView, QuickRows, Generic[Row], can_focus=True):
         return [(column, column.width or share) for column in shown]
 
     def render_lines(self, crop: Region) -> list[Strip]:
-        # Looking these up costs more than drawing a row, so it is done once for all of them.
-        self._widths, self._width = self._layout(), self.scrollable_content_region.width
-        self._looks = {name: self.get_component_rich_style(f"table--{name}") for name in (*TONES, "heading")}
+        self._widths = self._layout()
         return super().render_lines(crop)
 
-    def render_line(self, y: int) -> Strip:
-        at, looks = self.scroll_offset.y + y - 1, self._looks
+    def row(self, y: int) -> Iterable[Segment]:
+        at, looks = self.scroll_offset.y + y - 1, self.looks
         segments = []
         if y == 0 or at < len(self.rows):
             # The cursor has a mark as well as a colour.
             segments.append(Segment("▌" if y and at == self.cursor else " ", looks["accent"]))
             for column, width in self._widths:
-                cell = column.cell(self.rows[at]) if y else (column.title, "heading")
-                text, tone = (cell, "plain") if isinstance(cell, str) else cell
-                segments.append(Segment(_fit(text, width, column.right) + " " * _GAP, looks[tone]))
+                text, tone = column.toned(self.rows[at]) if y else (column.title, "heading")
+                segments.append(Segment(fit(text, width, column.right) + " " * _GAP, looks[tone]))
         elif not self.rows:
-            hint = textwrap.wrap(one_line(self._when_empty), max(self._width - 1, 1))
+            hint = textwrap.wrap(one_line(self._when_empty), max(self.row_width - 1, 1))
             segments += [Segment(f" {line}", looks["muted"]) for line in hint[at : at + 1]]
-        strip = Strip(segments).adjust_cell_length(self._width, looks["plain"])
         if y and self.rows and at == self.cursor:
             cursor = self.get_component_rich_style("table--cursor", partial=True)
-            return Strip(list(Segment.apply_style(strip, post_style=cursor)), strip.cell_length)
-        return strip
+            whole = Segment.adjust_line_length(segments, self.row_width, looks["plain"])
+            return Segment.apply_style(whole, post_style=cursor)
+        return segments
 
 
-def _fit(text: str, width: int, right: bool) -> str:
+def fit(text: str, width: int, right: bool = False) -> str:
     text = one_line(text[: 2 * width + 64])
     if (spare := width - cell_len(text)) < 0:
         return set_cell_size(text, width - 1) + "…"

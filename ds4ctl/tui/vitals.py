@@ -12,14 +12,13 @@ from ds4ctl.tui.wording import (
     WARN,
     Figure,
     brief,
-    count,
     facts,
     lines,
     speed,
     state_word,
     words,
 )
-from ds4ctl.units import format_duration, format_share, format_size
+from ds4ctl.units import counted, format_duration, format_share, format_size
 
 _SOURCES = {"live": "from memory", "disk": "from disk"}
 _SHORT_COMMIT = 10
@@ -43,7 +42,7 @@ def server_lines(status: Json, now: float, width: int, usual_speed: float | None
     head = state_word(server["state"])
     if server["since"] is not None:
         head += words(f" for {_age(now - server['since'])}")
-    restarts = server["restarts"] and count(server["restarts"], "restart")
+    restarts = server["restarts"] and counted(server["restarts"], "restart")
     where = facts(server["url"], server["pid"] and f"pid {server['pid']}", server["reason"])
     return lines(
         head + words("   ") + _pin(status) + words(f" · {restarts}" if restarts else "", WARN),
@@ -73,7 +72,7 @@ def _doing(status: Json, now: float, width: int, usual_speed: float | None) -> C
     source = f"{format_share(cached, prompt)} {_SOURCES[request['source']]}" if cached else "cold"
     rest = (len(requests) > 1 and f"{len(requests) - 1} more", source)
     if request["phase"] != "prefill":
-        made = request["output_tokens"] and f" {count(request['output_tokens'], 'token')}"
+        made = request["output_tokens"] and f" {counted(request['output_tokens'], 'token')}"
         pace = request["decode_speed"] and speed(request["decode_speed"])
         return words(f"▸ generating{made or ''}", ACCENT) + words(f" · {facts(pace, *rest, activity)}", MUTED)
     new, done = prompt - cached, request["prefilled_tokens"]

@@ -33,10 +33,6 @@ def lines(*parts: Content) -> Content:
     return Content("\n").join(parts)
 
 
-def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
-
-
 def facts(*parts: object) -> str:
     return " · ".join(str(part) for part in parts if part)
 

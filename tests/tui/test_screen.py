@@ -1,6 +1,4 @@
-import gc
 import random
-import weakref
 from copy import deepcopy
 
 import pytest
@@ -231,11 +229,14 @@ def test_the_first_theme_suits_the_terminal(colours, dark):
     assert themes.theme_for({"COLORFGBG": colours}).dark == dark
 
 
-def test_changing_views_does_not_pile_up_footer_keys():
+def test_the_footer_follows_the_view_and_its_keys_can_be_clicked():
     async def scenario(pilot):
         await sees(pilot, "r Range")
-        first = weakref.ref(pilot.app.query("FooterKey").first())
-        await pilot.press(*"6161")
-        await eventually(pilot, lambda: (gc.collect(), first())[1] is None, "the old key to be freed")
+        await pilot.press("6")
+        await sees(pilot, "space Pause", "following")
+        footer = screen(pilot.app).splitlines()[-1]
+        assert "Range" not in footer
+        await pilot.click(offset=(footer.index("Pause"), 23))
+        await sees(pilot, "paused")
 
     drive(busy(), scenario)

@@ -25,7 +25,8 @@ from ds4ctl.tui.view import View
 from ds4ctl.tui.views import builds_wording as say
 from ds4ctl.tui.views.builds_output import Output
 from ds4ctl.tui.views.refetch import Refetch
-from ds4ctl.tui.wording import ACCENT, WARN, count, words
+from ds4ctl.tui.wording import ACCENT, WARN, words
+from ds4ctl.units import counted
 
 _SAMPLED_REQUESTS = 500
 _TABLE_FRAME = 3
@@ -179,7 +180,7 @@ class BuildsView(View):
         commits = say.still_waiting(check.commits, check.pin, pin) if check else None
         if check and commits is not None:
             self.waiting.show(commits, "The pin is up to date. Press c to look again.")
-            self.waiting.border_title = words(f"Upstream: {count(len(commits), 'commit')} waiting")
+            self.waiting.border_title = words(f"Upstream: {counted(len(commits), 'commit')} waiting")
             self.waiting.border_subtitle = words(f"checked {say.date(check.at, with_time=True)}")
         else:
             self.waiting.show([], "Press c to fetch, and list the commits that the pin lacks.")

@@ -9,8 +9,8 @@ from ds4ctl.ds4 import kv
 from ds4ctl.ds4.payload import byte_split
 from ds4ctl.tui.feed import Json
 from ds4ctl.tui.views.cache_catalog import NEXT_VICTIMS, Catalog, role_of, used_at
-from ds4ctl.tui.wording import ACCENT, BAD, GOOD, MUTED, WARN, count, lines, words
-from ds4ctl.units import KIB, MIB, format_share, format_size
+from ds4ctl.tui.wording import ACCENT, BAD, GOOD, MUTED, WARN, lines, words
+from ds4ctl.units import KIB, MIB, counted, format_share, format_size
 
 SHORT_NAME = 10
 COLOURS = {"plain": "", "muted": MUTED, "accent": ACCENT, "good": GOOD, "warn": WARN, "bad": BAD}
@@ -63,7 +63,7 @@ def contents(catalog: Catalog, now: float) -> Content:
     listing, guarded = catalog.listing, len(catalog.guards) - bisect_right(catalog.guards, now)
     ignored = listing["ignored_files"]
     facts = (
-        count(listing["entries"], "checkpoint"),
+        counted(listing["entries"], "checkpoint"),
         catalog.kept and f"{len(catalog.kept):,} kept",
         guarded and f"{guarded:,} guarded",
         ignored and f"{ignored:,} ignored ({_size(listing['ignored_bytes'])})",
@@ -119,7 +119,7 @@ def details(file: Json, catalog: Catalog, now: float, width: int) -> Content:
         facts = (
             ("Tokens", f"{file['tokens']:,} ({_size(file['text_bytes'])} of text)"),
             ("Extends", extends or "nothing"),
-            ("Leads to", count(len(children), "checkpoint") if children else "nothing"),
+            ("Leads to", counted(len(children), "checkpoint") if children else "nothing"),
             ("Stored", f"{age(file['created_at'], now)} ago, reason {file['reason']}"),
             ("Hits", f"{file['hits']:,}, last used {age(used_at(file), now)} ago"),
             ("Writer", f"{file['quant_bits']}-bit, ctx {file['ctx_size']:,}, ABI {file['payload_abi']}"),

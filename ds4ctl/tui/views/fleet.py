@@ -20,7 +20,8 @@ from ds4ctl.tui.table import Column, Table
 from ds4ctl.tui.view import View
 from ds4ctl.tui.views import fleet_wording as say
 from ds4ctl.tui.views.builds_output import Output
-from ds4ctl.tui.wording import ACCENT, WARN, count, facts, words
+from ds4ctl.tui.wording import ACCENT, WARN, facts, words
+from ds4ctl.units import counted
 
 _ASK_EVERY_SECONDS = 5
 _LOSS = "A request in flight is lost, and loading takes minutes."
@@ -128,7 +129,7 @@ class FleetView(View):
         ]
         self.nodes.show(shown, "No node matches. Escape clears the filter.")
         working = sum(node.state in ("serving", "connected") for node in everyone)
-        if self.nodes.border_subtitle != (tally := f"{working} of {count(len(everyone), 'node')} up"):
+        if self.nodes.border_subtitle != (tally := f"{working} of {counted(len(everyone), 'node')} up"):
             self.nodes.border_subtitle = tally
         difference = differing_pins(everyone)
         self._pins.display = difference is not None

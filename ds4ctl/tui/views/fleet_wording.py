@@ -4,8 +4,8 @@ from textual.content import Content
 
 from ds4ctl.fleet.survey import Sighting
 from ds4ctl.tui.feed import Json
-from ds4ctl.tui.wording import ACCENT, MUTED, count, facts, lines, words
-from ds4ctl.units import format_share, format_size
+from ds4ctl.tui.wording import ACCENT, MUTED, facts, lines, words
+from ds4ctl.units import counted, format_share, format_size
 
 _LOOKS = {
     "serving": ("●", "good"),
@@ -55,7 +55,9 @@ def coverage(nodes: list[Sighting]) -> Content:
     for node in nodes:
         if not (view := node.vllm):
             continue
-        totals = facts(count(view["blocks"], "block"), count(view["partial_evictions"], "partial eviction"))
+        totals = facts(
+            counted(view["blocks"], "block"), counted(view["partial_evictions"], "partial eviction")
+        )
         rows.append(
             words(f"{node.name}  ", "bold")
             + (words(totals) if view["index"] else words("no events yet", MUTED))
@@ -67,7 +69,7 @@ def coverage(nodes: list[Sighting]) -> Content:
                 + words("█" * filled, ACCENT)
                 + words("─" * (_BAR - filled), MUTED)
                 + words(f" {format_share(group['blocks'], view['blocks']):>4}", "bold")
-                + words(f"  {count(group['blocks'], 'block')}", MUTED)
+                + words(f"  {counted(group['blocks'], 'block')}", MUTED)
             )
     return lines(*rows)
 
@@ -84,7 +86,7 @@ def details(node: Sighting, way: str) -> list[tuple[str, str]]:
         ]
         if server["commit"] not in (None, pinned["commit"]):
             pairs.append(("Running", server["commit"]))
-        pairs.append(("Cache", facts(node.cache, count(status["cache"]["entries"] or 0, "checkpoint"))))
+        pairs.append(("Cache", facts(node.cache, counted(status["cache"]["entries"] or 0, "checkpoint"))))
         for finding in status["findings"]:
             pairs += [("Finding", finding["summary"]), ("Remedy", finding["remedy"] or "n/a")]
     if view := node.vllm:
@@ -94,8 +96,8 @@ def details(node: Sighting, way: str) -> list[tuple[str, str]]:
                 "Events",
                 facts(
                     f"{view['batches']:,} batches",
-                    count(view["gaps"], "gap"),
-                    count(view["restarts"], "restart"),
+                    counted(view["gaps"], "gap"),
+                    counted(view["restarts"], "restart"),
                 ),
             ),
         ]

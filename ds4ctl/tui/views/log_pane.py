@@ -6,34 +6,27 @@ from typing import ClassVar
 
 from rich.cells import cell_len
 from rich.segment import Segment
-from rich.style import Style
 from rich.text import Text
 from textual.binding import Binding, BindingType
-from textual.geometry import Region, Size
+from textual.geometry import Size
 from textual.scroll_view import ScrollView
 from textual.strip import Strip
 
-from ds4ctl.tui.framing import QuickRows
+from ds4ctl.tui.rows import Rows
 from ds4ctl.tui.views.log_reader import Line
 
 _STAMP = re.compile(r"\d{4} \d\d:\d\d:\d\d ds4-server:")
 _SIDEWAYS = 20
-_STYLES = ("plain", "muted", "accent", "good", "warn", "bad", "divider", "match", "current")
 
 
-class LogPane(ScrollView, QuickRows, can_focus=True):
-    COMPONENT_CLASSES: ClassVar[set[str]] = {f"log--{name}" for name in _STYLES}
+class LogPane(Rows, ScrollView, can_focus=True):
+    COMPONENT_CLASSES: ClassVar[set[str]] = {"tone--divider", "tone--match", "tone--current"}
     DEFAULT_CSS = """
     LogPane { height: 1fr; overflow: scroll scroll; scrollbar-size-horizontal: 0; }
-    LogPane > .log--plain { color: $foreground; }
-    LogPane > .log--muted { color: $muted; }
-    LogPane > .log--accent { color: $primary; }
-    LogPane > .log--good { color: $success; }
-    LogPane > .log--warn { color: $warning; }
-    LogPane > .log--bad { color: $error; }
-    LogPane > .log--divider { color: $primary; text-style: bold; }
-    LogPane > .log--match { color: $warning; background: $panel; text-style: bold underline; }
-    LogPane > .log--current { color: $warning; text-style: bold reverse; }
+    LogPane > .tone--bad { text-style: not bold; }
+    LogPane > .tone--divider { color: $primary; text-style: bold; }
+    LogPane > .tone--match { color: $warning; background: $panel; text-style: bold underline; }
+    LogPane > .tone--current { color: $warning; text-style: bold reverse; }
     """
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("down,j", "move(0, 1)", "Down", show=False),
@@ -54,8 +47,7 @@ class LogPane(ScrollView, QuickRows, can_focus=True):
         """The number of the line whose match the operator is at."""
         self.when_empty = ""
         self.at_end = True
-        self._widest = self._width = 0
-        self._looks: dict[str, Style] = {}
+        self._widest = 0
 
     @property
     def _room(self) -> Size:
@@ -119,26 +111,20 @@ class LogPane(ScrollView, QuickRows, can_focus=True):
     def action_last(self) -> None:
         self._go(None, self._last_top)
 
-    def render_lines(self, crop: Region) -> list[Strip]:
-        self._width = self._room.width
-        self._looks = {name: self.get_component_rich_style(f"log--{name}") for name in _STYLES}
-        return super().render_lines(crop)
-
-    def render_line(self, y: int) -> Strip:
-        (x, top), width, looks = self.scroll_offset, self._width, self._looks
+    def row(self, y: int) -> list[Segment]:
+        (x, top), width, looks = self.scroll_offset, self.row_width, self.looks
         if not self.lines:
             hint = Text(self.when_empty).wrap(self.app.console, max(width, 1))[y : y + 1]
-            strip = Strip([Segment(text.plain, looks["muted"]) for text in hint])
-        elif top + y < len(self.lines):
-            line = self.lines[top + y]
-            whole = Strip(self._segments(line, x + width))
-            mark = Segment("▌" if line.number == self.current else " ", looks["accent"])
-            strip = Strip([mark, *(whole.crop(x, x + width - 1) if x else whole)])
-            if whole.cell_length > x + width - 1:
-                strip = Strip([*strip.crop(0, width - 1), Segment("›", looks["accent"])])
-        else:
-            strip = Strip([])
-        return strip.adjust_cell_length(width, looks["plain"])
+            return [Segment(text.plain, looks["muted"]) for text in hint]
+        if top + y >= len(self.lines):
+            return []
+        line = self.lines[top + y]
+        segments = self._segments(line, x + width)
+        mark = Segment("▌" if line.number == self.current else " ", looks["accent"])
+        row = [mark, *(Strip(segments).crop(x) if x else segments)]
+        if Segment.get_line_length(row) > width:
+            return [*Segment.adjust_line_length(row, max(width - 1, 0)), Segment("›", looks["accent"])]
+        return row
 
     def _segments(self, line: Line, reach: int) -> list[Segment]:
         # Twice the reach leaves room for marks that take no column.
@@ -150,7 +136,7 @@ class LogPane(ScrollView, QuickRows, can_focus=True):
             split = min(max(stamp, at), start)
             spans += [(at, split, "muted"), (split, start, tone), (start, end, lit)]
             at = end
-        return [Segment(text[start:end], self._looks[name]) for start, end, name in spans if end > start]
+        return [Segment(text[start:end], self.looks[name]) for start, end, name in spans if end > start]
 
     def _hits(self, text: str) -> list[re.Match[str]]:
         return list(self.sought.finditer(text)) if self.sought else []

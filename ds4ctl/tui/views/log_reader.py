@@ -4,6 +4,7 @@ import re
 from collections import deque
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -38,11 +39,15 @@ class Line(NamedTuple):
 
     @property
     def tone(self) -> str:
-        if self.is_divider:
-            return "divider"
-        if self.is_progress:
-            return "muted"
-        return next((tone for pattern, tone in _TONES if pattern.search(self.text)), "plain")
+        return "divider" if self.is_divider else _tone(self.text)
+
+
+@lru_cache(maxsize=256)
+def _tone(text: str) -> str:
+    """Cached, because a line is asked again each time that it scrolls."""
+    if _PROGRESS.search(text):
+        return "muted"
+    return next((tone for pattern, tone in _TONES if pattern.search(text)), "plain")
 
 
 class Scrollback:

@@ -86,7 +86,7 @@ class OverviewView(View):
         self._timeline = Timeline(1)
         self._instead = "Waiting for the daemon."
         self._loaded: object = None
-        self._loading = False
+        self._loading = self._rests = False
         self._figured: object = None
         self._listed: object = None
         self._first_chart = 0
@@ -158,14 +158,19 @@ class OverviewView(View):
             self._events.say_when_empty(no_events_hint(session.status))
         if self._news != self._listed:
             self._listed = self._news
-            self._events.add(list(session.events), replace=True)
+            self._events.show(session.events)
         # From then on the charts and figures go by the tick, so that heavy traffic costs no more to draw.
         if self._loaded is None or self._figured is None:
             self.tick()
 
     def tick(self) -> None:
         self._show_server()
-        if not self._load_if_stale():
+        if self._rests and self._figured:
+            self._rests = False
+        elif self._load_if_stale():
+            # Under steady traffic, a chart whose columns are longer than a second skips every other tick.
+            self._rests = self._span > _DEMO_SPAN
+        else:
             self._show_history()
 
     def leave(self) -> None:
