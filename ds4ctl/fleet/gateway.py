@@ -3,14 +3,18 @@
 import hashlib
 import ipaddress
 import re
-from collections.abc import Sequence
+import socket
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from importlib.resources import files
 from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
-from ds4ctl.config.settings import NodeSettings
+from ds4ctl.config.settings import Config, NodeSettings
 from ds4ctl.errors import BadInput
+from ds4ctl.fleet.peers import LOCAL
+from ds4ctl.fleet.warmth import Warmth
 from ds4ctl.units import MIB
 
 BUFFER_BYTES = 4 * MIB
@@ -116,6 +120,41 @@ def hook() -> bytes:
 def nearby(listen: Address) -> Address:
     """Where a client on the same machine connects."""
     return _LOOPBACK_OF.get(listen[0], listen[0]), listen[1]
+
+
+def scorer_address(listen: Address) -> Address:
+    """HAProxy's Lua cannot look a name up."""
+    host, port = nearby(listen)
+    with suppress(OSError, ValueError):
+        return str(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0][4][0]), port
+    raise BadInput(f"Cannot look up {host}.", "Give metrics.listen as an IP address and a port.")
+
+
+def choose_servers(
+    config: Config, heard: Mapping[str, Warmth], listen: Address, note: Callable[[str], None]
+) -> list[Server]:
+    """Those behind a gateway on `listen`. `note` is told what the operator should know."""
+    servers = list[Server]()
+    for name, settings in {LOCAL: NodeSettings(), **config.nodes}.items():
+        warmth = heard.get(name, Warmth())
+        if warmth.ctx and not warmth.url:
+            note(f"{name} is left out: it is a worker, and takes no requests.")
+            continue
+        # The daemon may not have been told of the setting yet.
+        health = config.metrics.listen if name == LOCAL else warmth.listen
+        servers.append(server := describe_server(name, settings, warmth.url, health))
+        if nearby(listen) in (server.address, server.health):
+            raise BadInput(f"Node {name} has port {listen[1]}.", "Choose another with --listen HOST:PORT.")
+        if not server.health and not settings.vllm_events:
+            fix = (
+                f"It is {warmth.unknown}. Print this config again once it is back."
+                if warmth.unknown and not warmth.ctx
+                else "Set its metrics.listen to an address that this machine reaches."
+            )
+            note(f"While the scorer is down, HAProxy cannot tell whether {name} is hung. {fix}")
+    if not config.nodes:
+        note("The config has no [nodes.NAME], so every request goes to this node.")
+    return servers
 
 
 def describe_server(name: str, settings: NodeSettings, url: str | None, listen: Address | None) -> Server:

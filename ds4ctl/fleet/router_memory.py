@@ -88,7 +88,7 @@ class Trail:
 
 class Memory:
     def __init__(self) -> None:
-        self._visits = OrderedDict[bytes, Visit]()
+        self._visits = OrderedDict[int, Visit]()
         self._recent: deque[Visit] = deque(maxlen=_RECENT_VISITS)
 
     def __len__(self) -> int:

@@ -1,6 +1,5 @@
 """A request as the router sees it: digests of its conversation, and the checkpoints that it matches."""
 
-import hashlib
 import json
 import re
 from collections.abc import Iterable, Iterator, Mapping
@@ -13,23 +12,19 @@ from ds4ctl.fleet.warmth import Warmth, call_digest
 from ds4ctl.prompt.matching import Checkpoint, prefixes
 from ds4ctl.prompt.rawjson import Reader, check_size
 from ds4ctl.prompt.render import known_text, render
-from ds4ctl.prompt.request import ANTHROPIC, OPENAI, Request, read_request
+from ds4ctl.prompt.request import ANTHROPIC, OPENAI, SYSTEM_ROLES, Request, read_request
 from ds4ctl.prompt.template import MAX_EFFORT_CTX, Template
 from ds4ctl.units import KIB
 
 CHAT = "/v1/chat/completions"
 _APIS = {CHAT: OPENAI, "/v1/messages": ANTHROPIC}
-_SYSTEM_ROLES = ("system", "developer")
 _RESULT_ID = re.compile(rb'"(?:tool_use_id|tool_call_id|call_id)"\s*:\s*"([^"\\]{1,200})"')
 # A turn that is cut off ends at another byte each time, so only this much of it tells the conversation.
-_TELLING_BYTES = 64 * KIB
+_TELLING_CHARACTERS = 64 * KIB
 _TURN_MARKERS_BYTES = 40
 
-
-class _Turn(NamedTuple):
-    is_reply: bool
-    text: bytes
-    is_whole: bool = True
+# Whether it is a reply, its text, and whether that is whole.
+_Turn = tuple[bool, str, bool]
 
 
 class Hit(NamedTuple):
@@ -95,9 +90,9 @@ class Question:
 
     def _rendered_size(self, turns: list[_Turn]) -> int:
         assert self._request
-        system = (m for m in self._request.messages if m.role in _SYSTEM_ROLES)
+        system = (m for m in self._request.messages if m.role in SYSTEM_ROLES)
         return (
-            sum(len(turn.text) for turn in turns)
+            sum(len(text if text.isascii() else text.encode(errors="replace")) for _, text, _ in turns)
             + sum(len(passage.text) for message in system for passage in message.content)
             + sum(len(tool.schema) for tool in self._request.tools)
         )
@@ -141,22 +136,21 @@ class Question:
 def _chat_turns(request: Request) -> Iterator[_Turn]:
     """Without the system text, tools and reasoning, which a cut or a client may leave out."""
     for message in request.messages:
-        if message.role not in _SYSTEM_ROLES:
+        if message.role not in SYSTEM_ROLES:
             pieces = [passage.text for passage in message.content]
-            pieces += [argument.value for call in message.calls for argument in call.arguments]
-            text = "".join(pieces).encode(errors="surrogatepass")
-            yield _Turn(message.role == "assistant", text, message.is_whole)
+            for call in message.calls:
+                pieces += [argument.value for argument in call.arguments]
+            yield message.role == "assistant", "".join(pieces), message.is_whole
 
 
 def _responses_turns(items: Any, cut_off: bool) -> Iterator[_Turn]:
     items = [{"content": items}] if isinstance(items, str) else items
     for number, item in enumerate(items if isinstance(items, list) else (), 1):
-        if isinstance(item, dict) and item.get("role") not in _SYSTEM_ROLES:
+        if isinstance(item, dict) and item.get("role") not in SYSTEM_ROLES:
             kind = str(item.get("type"))
             is_reply = item.get("role") == "assistant" or kind.endswith("_call")
             if kind != "reasoning":
-                text = "".join(_strings(item)).encode(errors="surrogatepass")
-                yield _Turn(is_reply, text, not cut_off or number < len(items))
+                yield is_reply, "".join(_strings(item)), not cut_off or number < len(items)
 
 
 def _strings(value: Any) -> Iterator[str]:
@@ -168,14 +162,13 @@ def _strings(value: Any) -> Iterator[str]:
             unread += reversed(value.values() if isinstance(value, dict) else value)
 
 
-def _marks(turns: Iterable[_Turn]) -> tuple[list[bytes], int]:
-    digest, marks, opening = hashlib.sha1(usedforsecurity=False), list[bytes](), None
-    for turn in turns:
-        if not turn.is_whole and marks:
+def _marks(turns: Iterable[_Turn]) -> tuple[list[int], int]:
+    """They never leave this process, so its own quick hash will do."""
+    mark, marks, opening = 0, list[int](), None
+    for is_reply, text, is_whole in turns:
+        if not is_whole and marks:
             break
-        if turn.is_reply and opening is None:
+        if is_reply and opening is None:
             opening = len(marks)
-        digest.update(turn.text if turn.is_whole else turn.text[:_TELLING_BYTES])
-        digest.update(b"\0")
-        marks.append(digest.digest())
+        marks.append(mark := hash((mark, text if is_whole else text[:_TELLING_CHARACTERS])))
     return marks, len(marks) if opening is None else opening

@@ -83,7 +83,7 @@ class Reader:
             if not self._cut_off:
                 raise self._malformed(error.pos) from None
             return self._salvage(at), len(self.text) + 1
-        if isinstance(value, dict | list) and end - at > 2 * MAX_NESTING:
+        if end - at > 2 * MAX_NESTING and type(value) in (dict, list):
             _check_nesting(value)
         return value, end
 
@@ -153,12 +153,11 @@ class Reader:
 def _check_nesting(value: Any) -> None:
     level = [value]
     for _ in range(MAX_NESTING):
-        level = [
-            inner
-            for outer in level
-            for inner in (outer.values() if type(outer) is dict else outer)
-            if type(inner) is dict or type(inner) is list
-        ]
+        outers, level = level, []
+        for outer in outers:
+            for inner in outer.values() if type(outer) is dict else outer:
+                if type(inner) is dict or type(inner) is list:
+                    level.append(inner)
         if not level:
             return
     raise _too_deep()

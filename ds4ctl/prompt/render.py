@@ -5,10 +5,9 @@ from collections.abc import Iterator
 from itertools import takewhile
 from typing import NamedTuple
 
-from ds4ctl.prompt.request import Call, Message, Request
+from ds4ctl.prompt.request import SYSTEM_ROLES, Call, Message, Request
 from ds4ctl.prompt.template import ASSISTANT, BEGIN, DSML, END, MAX_EFFORT_CTX, THINK, THOUGHT, USER, Template
 
-_SYSTEM_ROLES = ("system", "developer")
 _TOOL_ROLES = ("tool", "function")
 _RESULT_END = "</tool_result>"
 _PARAMETER_END = f"</{DSML}parameter>"
@@ -54,7 +53,7 @@ def _pieces(request: Request, template: Template, ctx: int | None) -> Iterator[_
     for section in ("tools", "system") if template.tools_first else ("system", "tools"):
         if section == "system":
             for message in request.messages:
-                if message.role in _SYSTEM_ROLES:
+                if message.role in SYSTEM_ROLES:
                     text = gap + _content(message, template)
                     yield "message", message.role, message.number, text
                     gap = "\n\n" if text else ""
@@ -71,7 +70,7 @@ def _pieces(request: Request, template: Template, ctx: int | None) -> Iterator[_
 
 
 def _turns(request: Request, template: Template) -> Iterator[_Piece]:
-    turns = [message for message in request.messages if message.role not in _SYSTEM_ROLES]
+    turns = [message for message in request.messages if message.role not in SYSTEM_ROLES]
     uses_tools = bool(request.tools) or any(
         turn.role in _TOOL_ROLES or (turn.role == "assistant" and turn.calls) for turn in turns
     )
@@ -105,6 +104,8 @@ def _turns(request: Request, template: Template) -> Iterator[_Piece]:
 
 def _content(message: Message, template: Template) -> str:
     last = len(message.content) - 1
+    if not last and not message.content[0].is_result:
+        return message.content[0].text
     return "".join(
         [
             _result(text, template, message.is_whole or at < last) if is_result else text
@@ -142,7 +143,7 @@ def _entities(text: str) -> str:
 
 
 def _attribute(text: str) -> str:
-    return _entities(text).replace('"', "&quot;")
+    return text if text.isidentifier() else _entities(text).replace('"', "&quot;")
 
 
 def _encoded(text: str, request: Request, template: Template) -> bytes:

@@ -8,6 +8,7 @@ from ds4ctl.errors import BadInput
 from ds4ctl.prompt.rawjson import Entry, NotARequest, Number, Reader, check_size, minified
 
 OPENAI, ANTHROPIC = "openai", "anthropic"
+SYSTEM_ROLES = ("system", "developer")
 _EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 _OPENAI_FIELDS = frozenset(("tool_calls", "tool_call_id", "reasoning_content"))
 _ANTHROPIC_FIELDS = frozenset(("system", "output_config", "stop_sequences"))
@@ -169,7 +170,8 @@ def _message(reader: Reader, number: int, entry: Entry, api: str) -> Message:
     if api == OPENAI:
         calls = tuple(_openai_calls(reader, number, entry)) if is_whole and fields.get("tool_calls") else ()
         content = [Passage(_text(fields.get("content")))]
-        return Message(number, role, content, _text(fields.get("reasoning_content")), calls, is_whole)
+        thought = _text(fields["reasoning_content"]) if "reasoning_content" in fields else ""
+        return Message(number, role, content, thought, calls, is_whole)
     blocks = fields.get("content")
     content, reasoning, uses = [], [], []
     for index, block in enumerate(blocks if isinstance(blocks, list) else [_string(blocks)]):
@@ -203,19 +205,25 @@ def _openai_calls(reader: Reader, number: int, message: Entry) -> Iterator[Call]
 def _anthropic_calls(reader: Reader, message: Entry, uses: list[tuple[int, Any]]) -> Iterator[Call]:
     places = list[Entry]()
     for index, block in uses:
-        given = block.get("input", {})
-        if isinstance(given, dict) and all(isinstance(value, str | Number) for value in given.values()):
-            # The usual case, which needs no second reading for its spelling.
-            arguments = [
-                Argument(key, _string(value), True)
-                if isinstance(value, str)
-                else Argument(key, value.spelling, False)
-                for key, value in given.items()
-            ]
-        else:
+        if (arguments := _plain_arguments(block.get("input", {}))) is None:
             places = places or reader.entries(reader.member(message.start, "content").start)[0]
             arguments = _arguments(reader.source(reader.member(places[index].start, "input")))
         yield Call(_string(block.get("name")), arguments)
+
+
+def _plain_arguments(given: Any) -> list[Argument] | None:
+    """Of an object of strings and numbers: the usual case, which needs no second reading for its spelling."""
+    if type(given) is not dict:
+        return None
+    arguments = []
+    for key, value in given.items():
+        if type(value) is str:
+            arguments.append(Argument(key, _string(value), True))
+        elif type(value) is Number:
+            arguments.append(Argument(key, value.spelling, False))
+        else:
+            return None
+    return arguments
 
 
 def _arguments(source: str) -> list[Argument]:
@@ -243,7 +251,7 @@ def _system(value: Any) -> str:
 
 
 def _text(content: Any) -> str:
-    return "".join(_texts(content)) if isinstance(content, list) else _string(content)
+    return "".join(_texts(content)) if type(content) is list else _string(content)
 
 
 def _texts(content: Any) -> list[str]:
