@@ -1,6 +1,6 @@
 """The dashboard against its targets: the real command on a 200x60 pseudo-terminal, and a real daemon.
 
-    python benchmarks/dashboard.py                  # about 9 minutes
+    python benchmarks/dashboard.py                  # under 4 minutes
     python benchmarks/dashboard.py keys --soak 60   # some of: paint latency cpu keys memory
 
 The server is the simulated one. Exits 1 if a target is missed.
@@ -21,6 +21,7 @@ from pathlib import Path
 from statistics import median, quantiles
 
 import psutil
+from targets import run_parts
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
@@ -253,22 +254,7 @@ def memory(options):
     )
 
 
-def main():
-    parts = {part.__name__: part for part in (paint, latency, cpu, keys, memory)}
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("parts", nargs="*", default=list(parts))
-    parser.add_argument("--soak", type=int, default=240, help="seconds for the memory run")
-    options = parser.parse_args()
-    if unknown := set(options.parts) - set(parts):
-        parser.error(f"no such part: {', '.join(unknown)}")
-    missed = False
-    for name in options.parts:
-        for target, measured, is_met in parts[name](options):
-            load = f"load {os.getloadavg()[0]:.1f} on {os.cpu_count()} cores"
-            print(f"{'met   ' if is_met else 'MISSED'}  {target}\n        {measured} ({load})", flush=True)
-            missed |= not is_met
-    sys.exit(missed)
-
-
 if __name__ == "__main__":
-    main()
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--soak", type=int, default=240, help="seconds for the memory run")
+    run_parts(__doc__, (paint, latency, cpu, keys, memory), parser)

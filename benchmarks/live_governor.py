@@ -13,6 +13,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from targets import verdict
+
 ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT))
 
@@ -109,13 +111,15 @@ def compare(path: Path, requests: int) -> bool:
         ratio = prefilled / expected["prefilled_tokens"]
         counts = "".join(f"{f'{totals[key]}/{expected[key]}':>11}" for key in ("evictions", "deletions"))
         print(f"{policy:9}{prefilled:12,}{expected['prefilled_tokens']:12,}{ratio:7.2f}{counts}")
-        agrees &= abs(ratio - 1) <= TOLERANCE
+        agrees &= verdict(
+            f"{policy} within {TOLERANCE:.0%} of its simulation", f"{ratio:.2f}", abs(ratio - 1) <= TOLERANCE
+        )
     return agrees
 
 
 def guard() -> bool:
     print(f"Guard scenario\n{'policy':9}{'overdraft':>10}{'pause':>8}{'follow-up hits':>16}{'evictions':>11}")
-    holds = True
+    holds = 0
     for policy, overdraft, pause in GUARD_RUNS:
         with temporary_node() as node:
             guard_scenario.prepare(node, policy, overdraft)
@@ -125,8 +129,9 @@ def guard() -> bool:
             node.call("cache")
             evictions = node.status()["totals"]["evictions"]
         print(f"{policy:9}{overdraft:>10}{pause:7}s{f'{hits}/{guard_scenario.FOLLOW_UPS}':>16}{evictions:11}")
-        holds &= hits == (guard_scenario.FOLLOW_UPS if policy == "lineage" else 0)
-    return holds
+        holds += hits == (guard_scenario.FOLLOW_UPS if policy == "lineage" else 0)
+    target = "Every follow-up hits with the governor, and none without"
+    return verdict(target, f"in {holds} of {len(GUARD_RUNS)} runs", holds == len(GUARD_RUNS))
 
 
 def main() -> int:
@@ -139,7 +144,6 @@ def main() -> int:
         print(f"Skipped the replay: there is no {path}. docs/simulator.md says where workloads come from.")
     elif arguments.requests:
         passed &= compare(path, arguments.requests)
-    print("As expected." if passed else "NOT as expected.")
     return not passed
 
 

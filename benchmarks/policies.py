@@ -11,6 +11,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from statistics import geometric_mean
 
+from targets import verdict
+
 from ds4ctl.cache.events import Event
 from ds4ctl.cache.policy import Limits
 from ds4ctl.cache.replay import rebuild
@@ -92,24 +94,19 @@ def round_trip(name: str, turns: list[Turn], figures: Figures) -> None:
     print(f"{name}, rebuilt from its ledger, against the true figure: {', '.join(ratios)}", flush=True)
 
 
-def verdict(met: bool, text: str) -> bool:
-    print(f"{'met' if met else 'MISSED':<8}{text}")
-    return met
-
-
 def never_worse(name: str, figures: Figures) -> bool:
     ratio, rival, budget = max(
         (figures["lineage", budget] / figures[rival, budget], rival, budget)
         for rival in ("upstream", "lru")
         for budget in BUDGETS
     )
-    return verdict(ratio <= 1, f"never worse on {name}: at most {ratio:.3f} of {rival} ({budget} GiB)")
+    return verdict(f"never worse on {name}", f"at most {ratio:.3f} of {rival} ({budget} GiB)", ratio <= 1)
 
 
 def near_reference(name: str, figures: Figures) -> bool:
     ours = [figures["unlimited", 0], *(figures["upstream", budget] for budget in BUDGETS[:4])]
     off = max(abs(tokens / 1e6 / known - 1) for tokens, known in zip(ours, REFERENCE[name], strict=True))
-    return verdict(off <= 0.1, f"{name} within 10% of the reference figures: {off:.1%}")
+    return verdict(f"{name} within 10% of the reference figures", f"{off:.1%}", off <= 0.1)
 
 
 def main() -> int:
@@ -140,10 +137,12 @@ def main() -> int:
     for suffix in ("",) if options.quick else ("", ", shared"):
         for budget, target in TARGETS.items():
             ratio = mean(budget, ("upstream", budget), suffix)
-            met.append(verdict(ratio <= target, f"{target} of upstream at {budget} GiB{suffix}: {ratio:.3f}"))
+            met.append(
+                verdict(f"{target} of upstream at {budget} GiB{suffix}", f"{ratio:.3f}", ratio <= target)
+            )
     met += [never_worse(name, figures) for name, figures in results.items()]
     stretch = mean(16, ("unlimited", 0))
-    verdict(stretch <= 1.25, f"stretch goal, 1.25 times unlimited at 16 GiB: {stretch:.2f}")
+    verdict("stretch goal, 1.25 times unlimited at 16 GiB", f"{stretch:.2f}", stretch <= 1.25)
     return 0 if all(met) else 1
 
 

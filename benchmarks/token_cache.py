@@ -1,6 +1,6 @@
 """Counts a conversation at each of 200 turns with 8 KB tool results, with the segment cache and without.
 
-    python benchmarks/token_cache.py MODEL.gguf
+    python benchmarks/token_cache.py [MODEL.gguf]
 
 Both sides parse and render the whole request at every turn. It fails if the cache takes over 0.2 times the
 CPU, or if memory grows. It also times rendering and matching a 400 KB request, which need no tokenizer.
@@ -11,10 +11,15 @@ import json
 import random
 import statistics
 import sys
+import tempfile
 import time
 import tracemalloc
 from collections.abc import Callable, Iterator
 from pathlib import Path
+
+from targets import verdict
+
+sys.path.insert(0, str(Path(__file__).parent.parent))
 
 from ds4ctl.prompt.counter import TokenCounter
 from ds4ctl.prompt.matching import Checkpoint, prefixes
@@ -23,6 +28,7 @@ from ds4ctl.prompt.request import read_request
 from ds4ctl.prompt.template import Template
 from ds4ctl.prompt.tokenizer import Tokenizer
 from ds4ctl.prompt.vocabulary import read_vocabulary
+from tests.prompt.vocabularies import write_gguf
 
 TURNS, RESULT_BYTES = 200, 8000
 MOST_CPU_SHARE, MOST_GROWTH_BYTES = 0.2, 512 * 1024
@@ -78,20 +84,26 @@ def matching_milliseconds(body: bytes, cut_off: bool) -> float:
 
 
 def main() -> int:
-    if len(sys.argv) != 2:
+    if len(sys.argv) > 2:
         sys.exit(__doc__)
-    tokenizer = Tokenizer(read_vocabulary(Path(sys.argv[1])))
+    with tempfile.TemporaryDirectory() as folder:
+        model = Path(sys.argv[1]) if sys.argv[1:] else write_gguf(Path(folder) / "v4.gguf")
+        tokenizer = Tokenizer(read_vocabulary(model))
     afresh, expected = timed(lambda text: len(tokenizer.encode(text)))
     cached, counts = timed(TokenCounter(tokenizer).count)
     kept = kept_memory(tokenizer)
     *_, body = bodies(48)
-    print(f"last prompt  {counts[-1]:,} tokens; counts {'agree' if counts == expected else 'DIFFER'}")
-    print(f"afresh       {afresh:.2f} s of CPU")
-    print(f"cached       {cached:.2f} s of CPU, {cached / afresh:.3f} times as much")
-    print(f"memory kept  {kept / 1024:.0f} KiB")
+    share = f"{cached:.2f} s against {afresh:.2f} s, {cached / afresh:.3f} times"
+    met = [
+        verdict("The cache changes no count", f"{counts[-1]:,} tokens at the last turn", counts == expected),
+        verdict(f"At most {MOST_CPU_SHARE} times the CPU", share, cached <= MOST_CPU_SHARE * afresh),
+        verdict(
+            f"At most {MOST_GROWTH_BYTES // 1024} KiB kept", f"{kept // 1024} KiB", kept <= MOST_GROWTH_BYTES
+        ),
+    ]
     print(f"render and match {len(body) // 1000} KB: {matching_milliseconds(body, False):.1f} ms", end=", ")
     print(f"cut off {matching_milliseconds(body[:-1000], True):.1f} ms")
-    return int(counts != expected or cached > MOST_CPU_SHARE * afresh or kept > MOST_GROWTH_BYTES)
+    return not all(met)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """Where the daemon's threads spend their time, and what it holds. Loaded only when someone asks."""
 
 import asyncio
+import gc
 import sys
 import threading
 import time
@@ -87,10 +88,12 @@ async def profile(seconds: float) -> dict[str, Any]:
     finally:
         done.set()
         sampler.join()
+    elapsed, cpu = time.monotonic() - began, time.process_time() - cpu - sum(own_cpu)
+    gc.collect()  # Garbage that awaits collection would look like a leak.
     process = psutil.Process()
     return {
-        "seconds": round(time.monotonic() - began, 3),
-        "cpu_seconds": round(max(time.process_time() - cpu - sum(own_cpu), 0), 3),
+        "seconds": round(elapsed, 3),
+        "cpu_seconds": round(max(cpu, 0), 3),
         "samples": samples.count,
         "resident_bytes": process.memory_info().rss,
         "python_blocks": sys.getallocatedblocks(),

@@ -2,7 +2,7 @@
 
 import os
 import time
-from dataclasses import replace
+from dataclasses import asdict, replace
 
 import pytest
 
@@ -11,6 +11,7 @@ from ds4ctl.cache.governor import Governor
 from ds4ctl.cache.kept import Kept
 from ds4ctl.cache.recorder import Recorder
 from ds4ctl.cache.scope import Scope
+from ds4ctl.ds4.requests import Request
 from ds4ctl.ds4.traits import Traits
 from tests.support.checkpoints import MIB, evicted, stamped, stored, write_checkpoint
 from tests.support.waiting import until
@@ -160,7 +161,7 @@ def test_hits_in_memory_keep_the_oldest_file(rig, is_live):
     oldest, now = rig.old("start<｜Assistant｜>"), time.time()
     for number in range(12):
         write_checkpoint(rig.cache, f"{number}<｜Assistant｜>", created=now - 900)
-    turn = {"cached_tokens": 1000, "prompt_tokens": 1100, "output_tokens": 10}
+    turn = asdict(Request(now, now, 1100, 1000, source="live", output_tokens=10))
     rig.recorder.add([Event(now - 3600, "store", oldest.name, 1000, MIB, {"reason": "cold"})])
     rig.recorder.add([Event(now, "request", detail=turn)] * is_live)
     rig.govern()
