@@ -25,10 +25,10 @@ from targets import run_parts
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
-from ds4ctl.cache.chronicle import Chronicle
-from ds4ctl.cache.database import Database
-from ds4ctl.cache.timeline import Tally
-from ds4ctl.daemon.logs import run_logs
+from ds4ctl.cache.ledger.chronicle import Chronicle
+from ds4ctl.cache.ledger.database import Database
+from ds4ctl.cache.ledger.timeline import Tally
+from ds4ctl.daemon.server.logs import run_logs
 from ds4ctl.demo import traffic
 from ds4ctl.ds4.log import LogParser
 from ds4ctl.tui.app import VIEWS

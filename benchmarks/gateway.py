@@ -23,7 +23,7 @@ ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT))
 
 from benchmarks.live_governor import Script  # noqa: E402
-from ds4ctl.cache.workload import Turn, read_workload  # noqa: E402
+from ds4ctl.cache.simulation.workload import Turn, read_workload  # noqa: E402
 from tests.support.gateway import HAPROXY, NO_HAPROXY, Cluster, haproxy, post  # noqa: E402
 from tests.support.node import free_port  # noqa: E402
 from tests.support.waiting import until  # noqa: E402

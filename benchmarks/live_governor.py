@@ -18,7 +18,7 @@ from targets import verdict
 ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT))
 
-from ds4ctl.cache.workload import Turn, read_workload  # noqa: E402
+from ds4ctl.cache.simulation.workload import Turn, read_workload  # noqa: E402
 from ds4ctl.demo.server.transcript import TOKEN_BYTES, render  # noqa: E402
 from ds4ctl.demo.traffic import chat  # noqa: E402
 from tests.support import guard_scenario  # noqa: E402

@@ -21,12 +21,12 @@ from targets import run_parts
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
-from ds4ctl.cache.database import Database
-from ds4ctl.cache.history import open_history
+from ds4ctl.cache.ledger.database import Database
+from ds4ctl.cache.ledger.history import open_history
+from ds4ctl.cache.ledger.timeline import Tally
 from ds4ctl.cache.recorder import Recorder
 from ds4ctl.cache.scope import Scope
-from ds4ctl.cache.timeline import Tally
-from ds4ctl.daemon.record import NodeRecord
+from ds4ctl.daemon.server.record import NodeRecord
 from ds4ctl.units import MIB
 from tests.support.captures import CAPTURES, capture_log
 from tests.support.checkpoints import fold, write_checkpoint

@@ -13,11 +13,11 @@ from statistics import geometric_mean
 
 from targets import verdict
 
-from ds4ctl.cache.events import Event
-from ds4ctl.cache.policy import Limits
-from ds4ctl.cache.replay import rebuild
-from ds4ctl.cache.simulator import simulate
-from ds4ctl.cache.workload import Turn, invent_workload, read_workload
+from ds4ctl.cache.eviction.policy import Limits
+from ds4ctl.cache.ledger.events import Event
+from ds4ctl.cache.simulation.replay import rebuild
+from ds4ctl.cache.simulation.simulator import simulate
+from ds4ctl.cache.simulation.workload import Turn, invent_workload, read_workload
 from ds4ctl.units import GIB
 
 BUDGETS = (4, 8, 16, 32, 64)

@@ -5,11 +5,13 @@ import re
 from pathlib import Path
 
 from ds4ctl import shapes
-from ds4ctl.cache import recorder, workload
+from ds4ctl.cache import recorder
+from ds4ctl.cache.simulation import workload
 from ds4ctl.config import document
-from ds4ctl.daemon import control, operations, web
+from ds4ctl.daemon import control, operations
+from ds4ctl.daemon.monitoring import web
 from ds4ctl.ds4 import gguf, kv, lines
-from ds4ctl.fleet import gateway
+from ds4ctl.fleet.routing import gateway
 from ds4ctl.fleet.vllm import index, tokens, wire
 from ds4ctl.pin import git, upstream
 from ds4ctl.prompt import rawjson

@@ -14,16 +14,16 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from ds4ctl.cache.chronicle import Chronicle
-from ds4ctl.cache.database import DamagedState, Database, NewerDatabase, is_damage, set_aside
-from ds4ctl.cache.events import Event
-from ds4ctl.cache.excursions import describe
-from ds4ctl.cache.history import History
 from ds4ctl.cache.kept import FATES
+from ds4ctl.cache.ledger.chronicle import Chronicle
+from ds4ctl.cache.ledger.database import DamagedState, Database, NewerDatabase, is_damage, set_aside
+from ds4ctl.cache.ledger.events import Event
+from ds4ctl.cache.ledger.excursions import describe
+from ds4ctl.cache.ledger.history import History
+from ds4ctl.cache.ledger.timeline import Tally
 from ds4ctl.cache.listing import summarize
 from ds4ctl.cache.mirror import Mirror
 from ds4ctl.cache.scope import Scope
-from ds4ctl.cache.timeline import Tally
 from ds4ctl.ds4 import records as r
 from ds4ctl.ds4.kv import CacheFile
 from ds4ctl.ds4.lines import Position, Tail

@@ -11,8 +11,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
-from ds4ctl.cache.events import Event
-from ds4ctl.cache.governor import Governor
+from ds4ctl.cache.eviction.governor import Governor
+from ds4ctl.cache.ledger.events import Event
 from ds4ctl.cache.recorder import Recorder
 from ds4ctl.cache.watcher import DirectoryWatch
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ds4ctl.cache.policy import Limits
+from ds4ctl.cache.eviction.policy import Limits
 from ds4ctl.ds4.kv import Header
 from ds4ctl.ds4.traits import Traits
 

@@ -9,8 +9,8 @@ from typing import Any
 
 import click
 
-from ds4ctl.cache.events import Event
-from ds4ctl.cache.history import open_history
+from ds4ctl.cache.ledger.events import Event
+from ds4ctl.cache.ledger.history import open_history
 from ds4ctl.cli.cache_changes import keep, prune
 from ds4ctl.cli.cache_diff import diff
 from ds4ctl.cli.cache_simulate import simulate
@@ -18,7 +18,7 @@ from ds4ctl.cli.history import event_line
 from ds4ctl.cli.options import current_home, dir_option, home_option, json_option
 from ds4ctl.cli.output import print_fields, print_json, print_table, say
 from ds4ctl.config.load import load_config
-from ds4ctl.daemon.survey import pick, survey
+from ds4ctl.daemon.queries.survey import pick, survey
 from ds4ctl.ds4 import kv
 from ds4ctl.ds4.payload import byte_split
 from ds4ctl.ds4.payload import verify as find_damage
@@ -235,7 +235,7 @@ def stats(directory: Path | None, as_json: bool) -> None:
 
 
 def _other_dirs() -> list[dict[str, Any]]:
-    from ds4ctl.daemon.cache_owner import other_caches
+    from ds4ctl.daemon.server.cache_owner import other_caches
 
     home = current_home()
     with suppress(Failed):

@@ -8,12 +8,12 @@ from typing import Any, TypeVar
 
 import click
 
+from ds4ctl.cache.eviction.pruning import Criteria, choose, may_be_named
 from ds4ctl.cache.kept import Kept
-from ds4ctl.cache.pruning import Criteria, choose, may_be_named
 from ds4ctl.cli.options import current_home, dir_option, home_option, json_option
 from ds4ctl.cli.output import note, print_json, print_table, say
 from ds4ctl.config.load import load_config
-from ds4ctl.daemon.survey import delete_files, pick, survey
+from ds4ctl.daemon.queries.survey import delete_files, pick, survey
 from ds4ctl.errors import BadInput, Refused
 from ds4ctl.home import Home
 from ds4ctl.units import counted, format_size, parse_duration, parse_size
@@ -103,7 +103,7 @@ def prune(
 
 
 def _prune_old_dirs(home: Home, dry_run: bool, yes: bool, as_json: bool) -> None:
-    from ds4ctl.daemon.cache_owner import other_caches, remove_cache
+    from ds4ctl.daemon.server.cache_owner import other_caches, remove_cache
 
     unused = [cache for cache in other_caches(home, load_config(home.config)) if not cache["used"]]
     rows = [{"name": cache["dir"], "size": cache["size"], "reason": "old-dir"} for cache in unused]

@@ -10,7 +10,7 @@ import click
 
 from ds4ctl.cli.options import current_home, dir_option, home_option, json_option
 from ds4ctl.cli.output import print_fields, print_json
-from ds4ctl.daemon.survey import pick, survey
+from ds4ctl.daemon.queries.survey import pick, survey
 from ds4ctl.home import Home
 from ds4ctl.units import format_duration
 
@@ -30,7 +30,7 @@ def diff(a: str, b: str, directory: Path | None, as_json: bool) -> None:
     Example:
       ds4ctl cache diff 12e3f6 9a41c0
     """
-    from ds4ctl.daemon.misses import diff_files
+    from ds4ctl.daemon.queries.misses import diff_files
 
     listing = cache(lambda folder: survey(current_home(), folder))
 
@@ -51,7 +51,7 @@ def diff(a: str, b: str, directory: Path | None, as_json: bool) -> None:
 def explain_recent_misses(home: Home) -> list[dict[str, Any]]:
     """The latest costly misses, for `print_divergence`. They hold prompt text."""
     # Imported late, so that other commands do not wait for its patterns to compile.
-    from ds4ctl.daemon import misses
+    from ds4ctl.daemon.queries import misses
 
     return misses.explain_recent_misses(home)
 

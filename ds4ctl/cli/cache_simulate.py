@@ -9,10 +9,10 @@ from typing import Any, cast
 
 import click
 
-from ds4ctl.cache import replay, simulator
-from ds4ctl.cache.history import open_history
-from ds4ctl.cache.policy import Limits
-from ds4ctl.cache.workload import Turn, read_workload
+from ds4ctl.cache.eviction.policy import Limits
+from ds4ctl.cache.ledger.history import open_history
+from ds4ctl.cache.simulation import replay, simulator
+from ds4ctl.cache.simulation.workload import Turn, read_workload
 from ds4ctl.cli.options import current_home, dir_option, home_option, json_option
 from ds4ctl.cli.output import print_json, print_table, say
 from ds4ctl.config.load import load_config

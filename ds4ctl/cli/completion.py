@@ -195,7 +195,7 @@ def _values(name: str, typed: _Typed) -> Iterable[str]:
     if name in ("backend", "build.backend"):
         return BACKENDS
     if name == "policies":
-        from ds4ctl.cache.simulator import POLICIES
+        from ds4ctl.cache.simulation.simulator import POLICIES
 
         return POLICIES
     if name in ("node", "skip"):
@@ -219,7 +219,7 @@ def _values(name: str, typed: _Typed) -> Iterable[str]:
 def _own_cache(home: Home) -> Path | None:
     """From files alone: a daemon that hangs must not hang the shell."""
     from ds4ctl.config.load import load_config
-    from ds4ctl.daemon.record import NodeRecord
+    from ds4ctl.daemon.server.record import NodeRecord
 
     cache = load_config(home.config).cache
     launch = NodeRecord.load(home.record).launch

@@ -12,8 +12,8 @@ from ds4ctl.cli.output import print_fields, print_json, say
 from ds4ctl.cli.totals import totals_fields
 from ds4ctl.config.load import load_config
 from ds4ctl.config.settings import Config
-from ds4ctl.daemon.checkup import WINDOW_DAYS, Checkup, check_up
-from ds4ctl.daemon.preflight import Check
+from ds4ctl.daemon.queries.checkup import WINDOW_DAYS, Checkup, check_up
+from ds4ctl.daemon.server.preflight import Check
 from ds4ctl.doctor.bug_report import as_markdown, public_flags
 from ds4ctl.host.gpu import GpuReader
 from ds4ctl.units import format_size

@@ -7,7 +7,7 @@ import click
 from ds4ctl.cli.options import current_home, home_option, json_option
 from ds4ctl.cli.output import note, print_json, print_table, say
 from ds4ctl.config.load import load_config
-from ds4ctl.daemon.roll_call import ANSWER_SECONDS, ask_fleet
+from ds4ctl.daemon.queries.roll_call import ANSWER_SECONDS, ask_fleet
 from ds4ctl.errors import BadInput, from_exit_code
 from ds4ctl.fleet.peers import LOCAL, ds4_peers, find_peer, local_peer
 from ds4ctl.fleet.rollout import Rollout

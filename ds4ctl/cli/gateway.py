@@ -8,10 +8,10 @@ from ds4ctl.cli.options import current_home, home_option
 from ds4ctl.cli.output import note
 from ds4ctl.config import kinds
 from ds4ctl.config.load import load_config
-from ds4ctl.daemon.routing_client import ask_nodes
+from ds4ctl.daemon.queries.ranking import ask_nodes
 from ds4ctl.errors import BadInput
 from ds4ctl.files import write_atomically
-from ds4ctl.fleet.gateway import Address, choose_servers, hook, render_config, scorer_address
+from ds4ctl.fleet.routing.gateway import Address, choose_servers, hook, render_config, scorer_address
 
 
 @click.command()

@@ -7,12 +7,12 @@ from pathlib import Path
 
 import click
 
-from ds4ctl.cache.events import KINDS, Event
-from ds4ctl.cache.history import open_history
-from ds4ctl.cache.narration import narrate
+from ds4ctl.cache.ledger.events import KINDS, Event
+from ds4ctl.cache.ledger.history import open_history
+from ds4ctl.cache.ledger.narration import narrate
 from ds4ctl.cli.options import current_home, home_option, json_option
 from ds4ctl.cli.output import print_json, say
-from ds4ctl.daemon.logs import run_logs
+from ds4ctl.daemon.server.logs import run_logs
 from ds4ctl.ds4.lines import Tail, last_lines
 from ds4ctl.errors import Failed
 from ds4ctl.text import one_line

@@ -90,7 +90,7 @@ def _stop_service(service: Service) -> bool:
 def stop_orphan(home: Home) -> bool:
     """A daemon that was killed leaves its server running."""
     from ds4ctl.daemon.main import run_daemon
-    from ds4ctl.daemon.record import NodeRecord
+    from ds4ctl.daemon.server.record import NodeRecord
 
     record = NodeRecord.load(home.record)
     if record.problem:

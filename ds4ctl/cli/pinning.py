@@ -10,10 +10,10 @@ import click
 from ds4ctl.cli.options import current_home, home_option, json_option, yes_option
 from ds4ctl.cli.output import note, print_json, print_table, say
 from ds4ctl.config.load import load_config
-from ds4ctl.daemon.builds import describe_builds
 from ds4ctl.daemon.client import call, is_running
-from ds4ctl.daemon.pinning import Change, describe_prepared, list_new_commits
-from ds4ctl.daemon.provision import Provisioner
+from ds4ctl.daemon.queries.builds import describe_builds
+from ds4ctl.daemon.updates.pinning import Change, describe_prepared, list_new_commits
+from ds4ctl.daemon.updates.provision import Provisioner
 from ds4ctl.job import Job
 from ds4ctl.pin.intent import read_intent
 

@@ -16,7 +16,7 @@ from ds4ctl.text import one_line
 from ds4ctl.units import format_duration
 
 if TYPE_CHECKING:
-    from ds4ctl.daemon.prompt_target import Target
+    from ds4ctl.daemon.queries.prompt_target import Target
 
 _API_NAMES = {OPENAI: "an OpenAI chat request", ANTHROPIC: "an Anthropic messages request"}
 
@@ -135,7 +135,7 @@ def trim(file: str, limit: int, model: Path | None, as_json: bool) -> None:
 
 def _target(model: Path | None, directory: Path | None = None, ctx: int | None = None) -> "Target":
     # Imported late, so that a trim which need not count loads neither tiktoken nor the node.
-    from ds4ctl.daemon.prompt_target import Target
+    from ds4ctl.daemon.queries.prompt_target import Target
 
     return Target(current_home(), model, directory, ctx)
 

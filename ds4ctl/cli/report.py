@@ -12,8 +12,8 @@ from typing import cast
 
 import click
 
-from ds4ctl.cache.chronicle import Chronicle
-from ds4ctl.cache.events import Event
+from ds4ctl.cache.ledger.chronicle import Chronicle
+from ds4ctl.cache.ledger.events import Event
 from ds4ctl.cli.findings import markdown_option, print_findings, refuse_together
 from ds4ctl.cli.options import home_option, json_option
 from ds4ctl.cli.output import note, print_fields, print_json, say

@@ -7,9 +7,9 @@ import click
 from ds4ctl.cli.options import current_home, home_option, json_option
 from ds4ctl.cli.output import print_json, print_table
 from ds4ctl.config.load import load_config
-from ds4ctl.daemon.routing_client import own_warmth, rank_nodes, stream_warmth
+from ds4ctl.daemon.queries.ranking import own_warmth, rank_nodes, stream_warmth
 from ds4ctl.errors import BadInput
-from ds4ctl.fleet.warmth import changes
+from ds4ctl.fleet.routing.warmth import changes
 from ds4ctl.prompt import source
 from ds4ctl.prompt.rawjson import MAX_BYTES
 from ds4ctl.units import MIB

@@ -6,8 +6,8 @@ from pathlib import Path
 from ds4ctl.config.document import read_file
 from ds4ctl.config.load import load_config, parse_config
 from ds4ctl.config.settings import Config
-from ds4ctl.daemon.process import ServerProcess
-from ds4ctl.daemon.record import NodeRecord
+from ds4ctl.daemon.server.process import ServerProcess
+from ds4ctl.daemon.server.record import NodeRecord
 from ds4ctl.errors import BadInput
 from ds4ctl.files import write_atomically
 from ds4ctl.home import Home

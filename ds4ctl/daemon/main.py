@@ -17,7 +17,7 @@ from ds4ctl.daemon.control import ControlServer
 from ds4ctl.daemon.good_config import config_for_start, keep_copy
 from ds4ctl.daemon.node import Node
 from ds4ctl.daemon.operations import Operations
-from ds4ctl.daemon.record import NodeRecord
+from ds4ctl.daemon.server.record import NodeRecord
 from ds4ctl.daemon.service.notify import Notifier
 from ds4ctl.daemon.tasks import start_task
 from ds4ctl.errors import BadInput, Failed

@@ -12,20 +12,20 @@ from typing import TypeVar
 
 from ds4ctl.build.book import editing
 from ds4ctl.build.store import Build, BuildStore
-from ds4ctl.cache.events import Event
+from ds4ctl.cache.ledger.events import Event
 from ds4ctl.cache.recorder import Recorder
 from ds4ctl.cache.recording import Recording, Update
 from ds4ctl.cache.scope import Scope
 from ds4ctl.config.settings import Config
-from ds4ctl.daemon import machine as m
-from ds4ctl.daemon.cache_owner import take_over
-from ds4ctl.daemon.findings import LiveFindings
-from ds4ctl.daemon.launch import Launch, plan_launch
-from ds4ctl.daemon.logs import prune_logs, run_logs, trim_log
-from ds4ctl.daemon.machine import Phase, State
-from ds4ctl.daemon.preflight import advisories
-from ds4ctl.daemon.record import NodeRecord
-from ds4ctl.daemon.supervisor import Supervisor
+from ds4ctl.daemon.monitoring.findings import LiveFindings
+from ds4ctl.daemon.server import machine as m
+from ds4ctl.daemon.server.cache_owner import take_over
+from ds4ctl.daemon.server.launch import Launch, plan_launch
+from ds4ctl.daemon.server.logs import prune_logs, run_logs, trim_log
+from ds4ctl.daemon.server.machine import Phase, State
+from ds4ctl.daemon.server.preflight import advisories
+from ds4ctl.daemon.server.record import NodeRecord
+from ds4ctl.daemon.server.supervisor import Supervisor
 from ds4ctl.daemon.tasks import Changes, start_task
 from ds4ctl.daemon.timings import Timings
 from ds4ctl.ds4.faults import Cause, Failure

@@ -10,23 +10,23 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from ds4ctl.cache.events import Event
+from ds4ctl.cache.ledger.events import Event
 from ds4ctl.cache.recorder import Recorder
 from ds4ctl.config.load import load_config
 from ds4ctl.config.settings import Config
-from ds4ctl.daemon import machine as m
-from ds4ctl.daemon.cache_owner import check_takeover
-from ds4ctl.daemon.launch import plan_launch
-from ds4ctl.daemon.machine import State
-from ds4ctl.daemon.monitor import Monitor
+from ds4ctl.daemon.monitoring.monitor import Monitor
 from ds4ctl.daemon.node import Node
-from ds4ctl.daemon.pinning import Change, describe_prepared, list_new_commits
-from ds4ctl.daemon.preflight import flag_obstacle, model_obstacle
-from ds4ctl.daemon.routing_switch import RoutingSwitch
+from ds4ctl.daemon.routing.starter import RoutingSwitch
+from ds4ctl.daemon.server import machine as m
+from ds4ctl.daemon.server.cache_owner import check_takeover
+from ds4ctl.daemon.server.launch import plan_launch
+from ds4ctl.daemon.server.machine import State
+from ds4ctl.daemon.server.preflight import flag_obstacle, model_obstacle
+from ds4ctl.daemon.server.vigil import keep_vigil
 from ds4ctl.daemon.status import describe_node
 from ds4ctl.daemon.tasks import start_task
-from ds4ctl.daemon.updater import Updater
-from ds4ctl.daemon.vigil import keep_vigil
+from ds4ctl.daemon.updates.pinning import Change, describe_prepared, list_new_commits
+from ds4ctl.daemon.updates.updater import Updater
 from ds4ctl.errors import BadInput, Failed
 
 _FEED_EVENTS = 500
@@ -204,8 +204,8 @@ class Operations:
 
     async def warmth(self, send: Callable[[object], Awaitable[None]], once: bool = False) -> object:
         """Push what a router needs to know of this node, as it changes."""
-        from ds4ctl.daemon.warmth import reports
-        from ds4ctl.fleet.warmth import changes
+        from ds4ctl.daemon.routing.warmth import reports
+        from ds4ctl.fleet.routing.warmth import changes
 
         told = None
         async for warmth in reports(self._node, self._monitor.fitness):
@@ -216,7 +216,7 @@ class Operations:
         return None
 
     async def profile(self, seconds: float) -> dict[str, Any]:
-        from ds4ctl.daemon.profiler import profile
+        from ds4ctl.daemon.monitoring.profiler import profile
 
         return await profile(seconds)
 

@@ -4,9 +4,9 @@ import os
 from typing import Any
 
 from ds4ctl import __version__
-from ds4ctl.daemon.machine import State
 from ds4ctl.daemon.node import Node
-from ds4ctl.daemon.updater import Updater
+from ds4ctl.daemon.server.machine import State
+from ds4ctl.daemon.updates.updater import Updater
 from ds4ctl.ds4.flags import ServerFlags
 from ds4ctl.pin.intent import read_intent
 

@@ -18,8 +18,8 @@ import tomlkit
 from ds4ctl.config.edit import set_setting
 from ds4ctl.daemon.background import start_daemon
 from ds4ctl.daemon.client import call
-from ds4ctl.daemon.process import ServerProcess
-from ds4ctl.daemon.record import NodeRecord
+from ds4ctl.daemon.server.process import ServerProcess
+from ds4ctl.daemon.server.record import NodeRecord
 from ds4ctl.demo import traffic
 from ds4ctl.demo.repository import create_repository, write_model
 from ds4ctl.errors import Failed

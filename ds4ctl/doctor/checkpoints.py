@@ -3,7 +3,7 @@
 from collections import deque
 from dataclasses import dataclass
 
-from ds4ctl.cache.events import Event
+from ds4ctl.cache.ledger.events import Event
 from ds4ctl.doctor.tally import Line
 from ds4ctl.doctor.turns import LEAST_LOSS, Reading
 from ds4ctl.units import MIB

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ds4ctl.cache.events import Event
+from ds4ctl.cache.ledger.events import Event
 from ds4ctl.doctor.checkpoints import Checkpoints
 from ds4ctl.doctor.failures import Failures, span_of
 from ds4ctl.doctor.finding import Finding, Setup, costliest_first

@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from ds4ctl.cache.events import Event
+from ds4ctl.cache.ledger.events import Event
 from ds4ctl.doctor.tally import Accounts, Unstamped
 from ds4ctl.doctor.turns import TINY_PROMPT
 from ds4ctl.ds4.faults import OUT_OF_MEMORY

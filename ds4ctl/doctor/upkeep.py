@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from ds4ctl.cache.deletion import is_debris
+from ds4ctl.cache.eviction.deletion import is_debris
+from ds4ctl.cache.ledger.speeds import CLEARLY_SLOWER, PHASES
 from ds4ctl.cache.listing import describe_file
-from ds4ctl.cache.speeds import CLEARLY_SLOWER, PHASES
 from ds4ctl.doctor.finding import Finding
 from ds4ctl.ds4.kv import CacheFile
 from ds4ctl.ds4.traits import Traits

@@ -5,7 +5,7 @@ from itertools import accumulate
 from pathlib import Path
 from typing import NamedTuple
 
-from ds4ctl.prompt.divergence import Divergence, compare
+from ds4ctl.prompt.divergence.compare import Divergence, compare
 from ds4ctl.prompt.matching import Checkpoint, Rules, best_hit
 from ds4ctl.prompt.render import Part, known_text
 from ds4ctl.prompt.stored import read_text, shared_bytes

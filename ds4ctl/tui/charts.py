@@ -8,7 +8,7 @@ from rich.segment import Segment
 from textual.content import Content
 from textual.geometry import Region
 
-from ds4ctl.cache.timeline import Slot, Timeline
+from ds4ctl.cache.ledger.timeline import Slot, Timeline
 from ds4ctl.text import one_line
 from ds4ctl.tui import plot
 from ds4ctl.tui.feed import Json

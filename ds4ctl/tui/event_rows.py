@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 
-from ds4ctl.cache.narration import narrate
+from ds4ctl.cache.ledger.narration import narrate
 from ds4ctl.tui.feed import Json
 from ds4ctl.tui.table import Column
 

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
-from ds4ctl.cache.history import History, open_history
+from ds4ctl.cache.ledger.history import History, open_history
 from ds4ctl.daemon.client import connect
-from ds4ctl.daemon.logs import run_logs
+from ds4ctl.daemon.server.logs import run_logs
 from ds4ctl.errors import Failed, NotRunning, from_exit_code
 from ds4ctl.home import Home
 
@@ -73,7 +73,7 @@ class DaemonFeed:
         return await asyncio.to_thread(ask)
 
     async def cache(self) -> Json:
-        from ds4ctl.daemon.survey import survey
+        from ds4ctl.daemon.queries.survey import survey
 
         return await asyncio.to_thread(survey, self.home, None)
 

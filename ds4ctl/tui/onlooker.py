@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from ds4ctl.cache.events import Event
-from ds4ctl.cache.history import History
+from ds4ctl.cache.ledger.events import Event
+from ds4ctl.cache.ledger.history import History
 from ds4ctl.cache.recorder import Recorder
 from ds4ctl.cache.recording import Recording, Update
 from ds4ctl.cache.scope import Scope

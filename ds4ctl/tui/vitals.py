@@ -2,7 +2,7 @@
 
 from textual.content import Content
 
-from ds4ctl.cache.timeline import Timeline
+from ds4ctl.cache.ledger.timeline import Timeline
 from ds4ctl.tui.feed import Json, Outage
 from ds4ctl.tui.wording import (
     ACCENT,

@@ -6,9 +6,9 @@ from dataclasses import asdict, replace
 
 import pytest
 
-from ds4ctl.cache.events import Event
-from ds4ctl.cache.governor import Governor
+from ds4ctl.cache.eviction.governor import Governor
 from ds4ctl.cache.kept import Kept
+from ds4ctl.cache.ledger.events import Event
 from ds4ctl.cache.recorder import Recorder
 from ds4ctl.cache.scope import Scope
 from ds4ctl.ds4.requests import Request
@@ -87,7 +87,7 @@ def test_nothing_goes_unless_it_governs_a_running_server(rig, scope):
 def test_nothing_goes_before_every_text_is_read(rig, monkeypatch):
     paths = [rig.old(str(number)) for number in range(20)]
     rig.recorder.mirror.rescan()
-    monkeypatch.setattr("ds4ctl.cache.governor._READING_SECONDS", -1)
+    monkeypatch.setattr("ds4ctl.cache.eviction.governor._READING_SECONDS", -1)
     assert not rig.governor.step(True) and all(path.exists() for path in paths)
 
 
@@ -147,7 +147,7 @@ def test_a_lower_budget_releases_what_exceeds_half_of_it(rig):
 
 
 def test_a_burst_of_stores_widens_the_headroom(rig, monkeypatch):
-    monkeypatch.setattr("ds4ctl.cache.governor._BURST_SECONDS", 60)
+    monkeypatch.setattr("ds4ctl.cache.eviction.governor._BURST_SECONDS", 60)
     for number in range(9):
         rig.old(str(number))
     rig.govern(stored(10), stored(10))

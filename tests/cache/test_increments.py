@@ -4,8 +4,8 @@ import random
 
 import pytest
 
-from ds4ctl.cache.appraisal import Appraisal
-from ds4ctl.cache.database import KEPT_ASIDE, set_aside
+from ds4ctl.cache.eviction.appraisal import Appraisal
+from ds4ctl.cache.ledger.database import KEPT_ASIDE, set_aside
 from ds4ctl.cache.listing import summarize
 from ds4ctl.cache.mirror import Mirror
 from ds4ctl.cache.recorder import Recorder

@@ -3,7 +3,7 @@ import zlib
 
 import pytest
 
-from ds4ctl.cache.lineage import BLOCK, Checkpoint, Lineage
+from ds4ctl.cache.eviction.lineage import BLOCK, Checkpoint, Lineage
 
 
 class Bytes:

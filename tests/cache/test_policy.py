@@ -2,10 +2,10 @@ import random
 
 import pytest
 
-from ds4ctl.cache.lineage import Checkpoint
-from ds4ctl.cache.policy import Limits, Policy
-from ds4ctl.cache.transcript import Excerpt, Transcripts
-from ds4ctl.cache.workload import Turn
+from ds4ctl.cache.eviction.lineage import Checkpoint
+from ds4ctl.cache.eviction.policy import Limits, Policy
+from ds4ctl.cache.simulation.transcript import Excerpt, Transcripts
+from ds4ctl.cache.simulation.workload import Turn
 
 NOW = 100_000
 

@@ -5,8 +5,8 @@ from contextlib import closing
 
 import pytest
 
-from ds4ctl.cache import database
-from ds4ctl.cache.events import Event
+from ds4ctl.cache.ledger import database
+from ds4ctl.cache.ledger.events import Event
 from ds4ctl.cache.recorder import Recorder
 from ds4ctl.cache.scope import Scope
 from ds4ctl.ds4.traits import Traits

@@ -1,10 +1,10 @@
 import pytest
 
-from ds4ctl.cache.chronicle import Chronicle
-from ds4ctl.cache.policy import Limits
-from ds4ctl.cache.replay import rebuild, recommend
-from ds4ctl.cache.simulator import simulate
-from ds4ctl.cache.workload import invent_workload
+from ds4ctl.cache.eviction.policy import Limits
+from ds4ctl.cache.ledger.chronicle import Chronicle
+from ds4ctl.cache.simulation.replay import rebuild, recommend
+from ds4ctl.cache.simulation.simulator import simulate
+from ds4ctl.cache.simulation.workload import invent_workload
 from ds4ctl.ds4.log import LogParser
 from ds4ctl.units import GIB
 from tests.support.captures import capture_log, capture_truth

@@ -2,10 +2,10 @@ import random
 
 import pytest
 
-from ds4ctl.cache.policy import Limits
-from ds4ctl.cache.simulator import POLICIES, file_size, simulate
-from ds4ctl.cache.transcript import Transcripts
-from ds4ctl.cache.workload import Turn, invent_workload
+from ds4ctl.cache.eviction.policy import Limits
+from ds4ctl.cache.simulation.simulator import POLICIES, file_size, simulate
+from ds4ctl.cache.simulation.transcript import Transcripts
+from ds4ctl.cache.simulation.workload import Turn, invent_workload
 from ds4ctl.units import GIB, MIB
 
 

@@ -2,9 +2,9 @@ import random
 
 import pytest
 
-from ds4ctl.cache import texts
-from ds4ctl.cache.appraisal import Appraisal
-from ds4ctl.cache.lineage import BLOCK
+from ds4ctl.cache.eviction import texts
+from ds4ctl.cache.eviction.appraisal import Appraisal
+from ds4ctl.cache.eviction.lineage import BLOCK
 from ds4ctl.cache.mirror import Mirror
 from ds4ctl.cache.scope import Scope
 from ds4ctl.ds4 import kv

@@ -5,12 +5,12 @@ from contextlib import closing
 
 import pytest
 
-from ds4ctl.cache.database import Database
-from ds4ctl.cache.events import Event
-from ds4ctl.cache.history import History
+from ds4ctl.cache.ledger.database import Database
+from ds4ctl.cache.ledger.events import Event
+from ds4ctl.cache.ledger.history import History
+from ds4ctl.cache.ledger.timeline import KEPT_SECONDS, Slot, Tally, Timeline
 from ds4ctl.cache.recorder import Recorder
 from ds4ctl.cache.scope import Scope
-from ds4ctl.cache.timeline import KEPT_SECONDS, Slot, Tally, Timeline
 from tests.support.captures import capture_log, restore_cache
 from tests.support.waiting import until
 

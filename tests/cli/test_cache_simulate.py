@@ -3,10 +3,10 @@ import json
 
 import pytest
 
-from ds4ctl.cache.database import Database
-from ds4ctl.cache.policy import Limits
-from ds4ctl.cache.simulator import simulate
-from ds4ctl.cache.workload import invent_workload
+from ds4ctl.cache.eviction.policy import Limits
+from ds4ctl.cache.ledger.database import Database
+from ds4ctl.cache.simulation.simulator import simulate
+from ds4ctl.cache.simulation.workload import invent_workload
 from ds4ctl.home import Home
 from ds4ctl.units import GIB
 from tests.support.command import ds4ctl, ds4ctl_json

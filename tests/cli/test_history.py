@@ -5,7 +5,7 @@ import pytest
 
 from ds4ctl.cache.recorder import Recorder
 from ds4ctl.cache.scope import Scope
-from ds4ctl.daemon.logs import run_logs
+from ds4ctl.daemon.server.logs import run_logs
 from ds4ctl.home import Home
 from tests.support.captures import capture_log, capture_truth
 from tests.support.checkpoints import stamped
@@ -28,7 +28,7 @@ def record(home, number, data):
 
 
 def test_events_and_logs_need_no_daemon(home, monkeypatch):
-    monkeypatch.setattr("ds4ctl.cache.database.KEPT_SECONDS", 10**9)
+    monkeypatch.setattr("ds4ctl.cache.ledger.database.KEPT_SECONDS", 10**9)
     record(home, 1, capture_log("may-mixed") + b"one\n")
     record(home, 2, b"two\x1b[2J\n")
     evictions = ds4ctl_json("events", "-k", "eviction", "-n", 10**30)

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from ds4ctl.daemon.record import NodeRecord
+from ds4ctl.daemon.server.record import NodeRecord
 from tests.support.node import is_alive
 from tests.support.waiting import until
 

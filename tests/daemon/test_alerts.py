@@ -3,7 +3,7 @@ import json
 
 import pytest
 
-from ds4ctl.daemon.alerts import Notifier
+from ds4ctl.daemon.monitoring.alerts import Notifier
 from tests.support.node import is_alive
 from tests.support.waiting import until
 

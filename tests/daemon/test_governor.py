@@ -5,8 +5,8 @@ from contextlib import aclosing
 
 import pytest
 
-from ds4ctl.cache.history import open_history
-from ds4ctl.daemon.logs import run_logs
+from ds4ctl.cache.ledger.history import open_history
+from ds4ctl.daemon.server.logs import run_logs
 from ds4ctl.demo.traffic import Conversation, filler
 from ds4ctl.tui.onlooker import OnlookerFeed
 from tests.support import guard_scenario

@@ -5,7 +5,7 @@ import pytest
 
 from ds4ctl.cache.recorder import Recorder
 from ds4ctl.cache.scope import Scope
-from ds4ctl.daemon.logs import bytes_on_disk, prune_logs, run_logs, trim_log
+from ds4ctl.daemon.server.logs import bytes_on_disk, prune_logs, run_logs, trim_log
 from ds4ctl.ds4.lines import Tail, last_lines
 from tests.support.checkpoints import stamped
 

@@ -2,8 +2,8 @@ import random
 
 import pytest
 
-from ds4ctl.daemon import machine as m
-from ds4ctl.daemon.machine import Action, Phase, State, delay, step
+from ds4ctl.daemon.server import machine as m
+from ds4ctl.daemon.server.machine import Action, Phase, State, delay, step
 from ds4ctl.ds4.faults import Cause, Failure
 
 CRASH = Failure(Cause.CRASH, "it crashed")

@@ -8,14 +8,14 @@ from pathlib import Path
 
 import psutil
 
-from ds4ctl.cache.chronicle import Run
-from ds4ctl.cache.events import Event
+from ds4ctl.cache.ledger.chronicle import Run
+from ds4ctl.cache.ledger.events import Event
 from ds4ctl.config.load import load_config
-from ds4ctl.daemon import monitor
-from ds4ctl.daemon.conditions import RunWatch, disk_shortage
-from ds4ctl.daemon.machine import State
+from ds4ctl.daemon.monitoring import monitor
+from ds4ctl.daemon.monitoring.conditions import RunWatch, disk_shortage
 from ds4ctl.daemon.node import Node
-from ds4ctl.daemon.record import NodeRecord
+from ds4ctl.daemon.server.machine import State
+from ds4ctl.daemon.server.record import NodeRecord
 from ds4ctl.units import GIB
 from tests.support.node import free_port
 from tests.support.waiting import until

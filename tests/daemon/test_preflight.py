@@ -10,9 +10,9 @@ from ds4ctl.build.builder import Builder, Source
 from ds4ctl.build.make import Make
 from ds4ctl.build.store import BuildStore
 from ds4ctl.config.settings import CacheSettings, Config, ServerSettings
-from ds4ctl.daemon.advisories import Capacity, capacity_with, judge_memory, memory_needed
-from ds4ctl.daemon.launch import plan_launch
-from ds4ctl.daemon.preflight import advisories, find_obstacle, flag_obstacle, run_checks
+from ds4ctl.daemon.server.advisories import Capacity, capacity_with, judge_memory, memory_needed
+from ds4ctl.daemon.server.launch import plan_launch
+from ds4ctl.daemon.server.preflight import advisories, find_obstacle, flag_obstacle, run_checks
 from ds4ctl.demo.repository import create_repository, write_model
 from ds4ctl.ds4.faults import Cause
 from ds4ctl.home import Home

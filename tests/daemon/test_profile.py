@@ -1,6 +1,6 @@
 import threading
 
-from ds4ctl.daemon.profiler import Samples
+from ds4ctl.daemon.monitoring.profiler import Samples
 from tests.support.waiting import until
 
 

@@ -10,7 +10,7 @@ import pytest
 from ds4ctl.build.store import BuildStore
 from ds4ctl.config.edit import set_setting
 from ds4ctl.config.load import load_config
-from ds4ctl.daemon.provision import Provisioner
+from ds4ctl.daemon.updates.provision import Provisioner
 from ds4ctl.errors import BadInput, Failed, Refused
 from ds4ctl.home import Home
 from ds4ctl.job import Cancelled, Job
@@ -224,7 +224,7 @@ def test_a_kill_in_the_middle_of_a_move_is_repaired(node, origin, first, tmp_pat
     (node.tree / ".git/info/attributes").write_text("z filter=stall\n")
     git(node.tree, "config", "filter.stall.smudge", f"echo $PPID > {tmp_path}/git; sleep 600")
     script = (
-        "import sys; from pathlib import Path; from ds4ctl.daemon.provision import *;"
+        "import sys; from pathlib import Path; from ds4ctl.daemon.updates.provision import *;"
         "from ds4ctl.config.load import load_config; home = Home(Path(sys.argv[1]));"
         "p = Provisioner(home, load_config(home.config), {}, Job()).__enter__(); p.settle(p.for_update())"
     )

@@ -9,10 +9,10 @@ from contextlib import suppress
 
 import pytest
 
-from ds4ctl.cache.chronicle import Chronicle
-from ds4ctl.daemon.logs import run_logs
-from ds4ctl.daemon.process import OomWatch
-from ds4ctl.daemon.stall import Sample, Stall, stall_limit
+from ds4ctl.cache.ledger.chronicle import Chronicle
+from ds4ctl.daemon.server.logs import run_logs
+from ds4ctl.daemon.server.process import OomWatch
+from ds4ctl.daemon.server.stall import Sample, Stall, stall_limit
 from ds4ctl.ds4.log import LogParser
 from tests.support.captures import CAPTURES, DATA, capture_log
 from tests.support.checkpoints import NOW, stamped

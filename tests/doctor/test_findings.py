@@ -4,8 +4,8 @@ import time
 
 import pytest
 
-from ds4ctl.cache.chronicle import Chronicle
-from ds4ctl.cache.events import Event
+from ds4ctl.cache.ledger.chronicle import Chronicle
+from ds4ctl.cache.ledger.events import Event
 from ds4ctl.doctor.examiner import Examiner
 from ds4ctl.doctor.finding import Setup
 from ds4ctl.doctor.upkeep import slow_build

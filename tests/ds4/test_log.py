@@ -6,8 +6,8 @@ import time
 
 import pytest
 
-from ds4ctl.cache.chronicle import Chronicle
-from ds4ctl.cache.narration import narrate
+from ds4ctl.cache.ledger.chronicle import Chronicle
+from ds4ctl.cache.ledger.narration import narrate
 from ds4ctl.ds4 import records as r
 from ds4ctl.ds4.lines import read_lines
 from ds4ctl.ds4.log import LogParser

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from ds4ctl.config.settings import NodeSettings
-from ds4ctl.daemon import roll_call
+from ds4ctl.daemon.queries import roll_call
 from ds4ctl.demo.repository import add_commit
 from ds4ctl.fleet.peers import Peer, local_peer
 from ds4ctl.fleet.rollout import Rollout

@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from ds4ctl.daemon.logs import run_logs
+from ds4ctl.daemon.server.logs import run_logs
 from ds4ctl.demo.traffic import Conversation, filler
 from tests.support.command import ds4ctl, ds4ctl_json
 from tests.support.gateway import Cluster, post
@@ -113,5 +113,5 @@ def test_a_daemon_with_no_nodes_imports_no_router(node):
     assert node.call("vllm") == {}
     node.call("down")
     daemon.wait()
-    assert "ds4ctl.daemon.monitor" in log.read_text()
+    assert "ds4ctl.daemon.monitoring.monitor" in log.read_text()
     assert "ds4ctl.fleet" not in log.read_text()

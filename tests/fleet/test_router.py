@@ -6,12 +6,12 @@ from dataclasses import replace
 
 import pytest
 
-from ds4ctl.fleet import router_memory
-from ds4ctl.fleet.router import Router, choose
-from ds4ctl.fleet.router_memory import Trail
-from ds4ctl.fleet.router_request import Question
+from ds4ctl.fleet.routing import memory as router_memory
+from ds4ctl.fleet.routing.memory import Trail
+from ds4ctl.fleet.routing.question import Question
+from ds4ctl.fleet.routing.router import Router, choose
+from ds4ctl.fleet.routing.warmth import Warmth, call_digest
 from ds4ctl.fleet.vllm import Score
-from ds4ctl.fleet.warmth import Warmth, call_digest
 from ds4ctl.prompt.matching import Checkpoint
 from ds4ctl.prompt.template import ASSISTANT, BEGIN, END, THOUGHT, USER, Template
 

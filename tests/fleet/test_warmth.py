@@ -7,8 +7,8 @@ import pytest
 
 from ds4ctl.config.settings import NodeSettings
 from ds4ctl.fleet.peers import Peer
-from ds4ctl.fleet.warmth import Warmth, awaited_calls, call_digest, changes, updated
-from ds4ctl.fleet.warmth_stream import ask, follow
+from ds4ctl.fleet.routing.warmth import Warmth, awaited_calls, call_digest, changes, updated
+from ds4ctl.fleet.routing.warmth_stream import ask, follow
 from ds4ctl.prompt.matching import Checkpoint
 from ds4ctl.prompt.template import Template
 

@@ -6,7 +6,7 @@ import os
 import pytest
 
 from ds4ctl.build.book import Book
-from ds4ctl.daemon.record import NodeRecord
+from ds4ctl.daemon.server.record import NodeRecord
 from ds4ctl.shapes import LARGEST_FILE
 from tests.support.parsers import node_record
 

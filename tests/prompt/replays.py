@@ -4,7 +4,7 @@ import html
 import json
 import re
 
-from ds4ctl.daemon.survey import survey
+from ds4ctl.daemon.queries.survey import survey
 from ds4ctl.home import Home
 from ds4ctl.prompt.matching import Checkpoint
 

@@ -4,7 +4,7 @@ import hashlib
 import struct
 import time
 
-from ds4ctl.cache.chronicle import Chronicle
+from ds4ctl.cache.ledger.chronicle import Chronicle
 from ds4ctl.ds4.log import LogParser
 
 MIB = 2**20

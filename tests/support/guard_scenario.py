@@ -2,7 +2,7 @@
 
 import time
 
-from ds4ctl.cache.simulator import file_size
+from ds4ctl.cache.simulation.simulator import file_size
 from ds4ctl.demo.traffic import chat, filler
 from tests.support.checkpoints import MIB, write_checkpoint
 

@@ -10,12 +10,12 @@ from contextlib import suppress
 
 import psutil
 
-from ds4ctl.cache.history import open_history
+from ds4ctl.cache.ledger.history import open_history
 from ds4ctl.config.edit import set_setting
 from ds4ctl.config.load import load_config
 from ds4ctl.daemon import client
 from ds4ctl.daemon.background import daemon_command, start_daemon
-from ds4ctl.daemon.logs import run_logs
+from ds4ctl.daemon.server.logs import run_logs
 from ds4ctl.demo.repository import create_repository, write_model
 from ds4ctl.demo.traffic import Conversation, filler
 from ds4ctl.errors import NotRunning

@@ -10,20 +10,20 @@ from typing import NamedTuple
 
 from ds4ctl.build.book import Book
 from ds4ctl.build.store import Build, BuildStore
-from ds4ctl.cache.chronicle import Chronicle
-from ds4ctl.cache.database import Database
+from ds4ctl.cache.eviction.policy import Limits
+from ds4ctl.cache.eviction.texts import FileText
+from ds4ctl.cache.ledger.chronicle import Chronicle
+from ds4ctl.cache.ledger.database import Database
 from ds4ctl.cache.mirror import Mirror
-from ds4ctl.cache.policy import Limits
 from ds4ctl.cache.recorder import Recorder
 from ds4ctl.cache.scope import Scope
-from ds4ctl.cache.simulator import POLICIES, simulate
-from ds4ctl.cache.texts import FileText
-from ds4ctl.cache.workload import invent_workload, read_workload
+from ds4ctl.cache.simulation.simulator import POLICIES, simulate
+from ds4ctl.cache.simulation.workload import invent_workload, read_workload
 from ds4ctl.config.load import parse_config
 from ds4ctl.config.settings import CacheSettings
-from ds4ctl.daemon.launch import plan_launch
-from ds4ctl.daemon.process import Identity
-from ds4ctl.daemon.record import NodeRecord, Run
+from ds4ctl.daemon.server.launch import plan_launch
+from ds4ctl.daemon.server.process import Identity
+from ds4ctl.daemon.server.record import NodeRecord, Run
 from ds4ctl.demo.repository import write_model
 from ds4ctl.doctor.examiner import Examiner
 from ds4ctl.ds4 import kv, payload

@@ -7,7 +7,7 @@ import time
 from pathlib import Path
 from unittest import mock
 
-from ds4ctl.cache.governor import Governor
+from ds4ctl.cache.eviction.governor import Governor
 from ds4ctl.cache.recorder import Recorder
 from ds4ctl.cache.scope import Scope
 from ds4ctl.home import Home

@@ -6,7 +6,7 @@ from asyncio import to_thread
 
 import pytest
 
-from ds4ctl.daemon.survey import survey
+from ds4ctl.daemon.queries.survey import survey
 from ds4ctl.errors import Failed
 from ds4ctl.tui.app import Dashboard
 from ds4ctl.tui.feed import DaemonFeed, Outage, Report

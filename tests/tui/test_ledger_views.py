@@ -8,8 +8,8 @@ from asyncio import Event, to_thread
 import pytest
 from sqlite_utils import Database
 
-from ds4ctl.cache.history import History
-from ds4ctl.cache.schema import migrations
+from ds4ctl.cache.ledger.history import History
+from ds4ctl.cache.ledger.schema import migrations
 from ds4ctl.tui.app import Dashboard
 from ds4ctl.tui.feed import KEPT_EVENTS, DaemonFeed, Outage, Report
 from ds4ctl.tui.session import Session

@@ -12,8 +12,8 @@ from textual.binding import Binding, BindingType
 from textual.containers import Container
 from textual.worker import Worker
 
-from ds4ctl.cache.speeds import Speeds
-from ds4ctl.daemon.builds import describe_builds
+from ds4ctl.cache.ledger.speeds import Speeds
+from ds4ctl.daemon.queries.builds import describe_builds
 from ds4ctl.errors import Failed
 from ds4ctl.tui.commands import as_typed, run_command
 from ds4ctl.tui.dialogs import Details, fields

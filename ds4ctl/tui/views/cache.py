@@ -13,8 +13,8 @@ from textual.binding import Binding, BindingType
 from textual.containers import Container, Vertical
 from textual.content import Content
 
+from ds4ctl.cache.eviction.pruning import may_be_named
 from ds4ctl.cache.kept import Kept
-from ds4ctl.cache.pruning import may_be_named
 from ds4ctl.errors import Failed
 from ds4ctl.text import plain
 from ds4ctl.tui.dialogs import Details

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from textual.content import Content
 
-from ds4ctl.daemon.misses import checkpoint_text, diff_files
+from ds4ctl.daemon.queries.misses import checkpoint_text, diff_files
 from ds4ctl.ds4 import kv
 from ds4ctl.errors import Failed
 from ds4ctl.text import plain

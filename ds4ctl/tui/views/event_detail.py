@@ -6,7 +6,7 @@ from typing import Any
 
 from textual.content import Content
 
-from ds4ctl.cache.narration import narrate
+from ds4ctl.cache.ledger.narration import narrate
 from ds4ctl.tui.dialogs import fields
 from ds4ctl.tui.feed import Json
 from ds4ctl.tui.views.request_rows import GOOD_ENDS, ORDINARY_CAUSES, figure, is_slow, remark

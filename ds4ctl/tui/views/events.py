@@ -1,6 +1,6 @@
 """The whole ledger."""
 
-from ds4ctl.cache.narration import narrate
+from ds4ctl.cache.ledger.narration import narrate
 from ds4ctl.tui.event_rows import event_columns, kind_word
 from ds4ctl.tui.feed import Json
 from ds4ctl.tui.session import Session

@@ -9,7 +9,7 @@ from textual.binding import Binding, BindingType
 from textual.containers import Container
 from textual.worker import Worker
 
-from ds4ctl.daemon.roll_call import ask_node, unasked
+from ds4ctl.daemon.queries.roll_call import ask_node, unasked
 from ds4ctl.fleet.peers import LOCAL
 from ds4ctl.fleet.remote import NodeFailed
 from ds4ctl.fleet.survey import Sighting, differing_pins

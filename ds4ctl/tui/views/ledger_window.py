@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
-from ds4ctl.cache.history import History
+from ds4ctl.cache.ledger.history import History
 from ds4ctl.tui.feed import Json
 
 MOST_ROWS = 2000

@@ -7,7 +7,7 @@ from textual.binding import Binding, BindingType
 from textual.containers import Container, Horizontal, VerticalScroll
 from textual.content import Content
 
-from ds4ctl.cache.timeline import Timeline
+from ds4ctl.cache.ledger.timeline import Timeline
 from ds4ctl.errors import Failed
 from ds4ctl.tui import vitals
 from ds4ctl.tui.charts import CacheChart, HitChart, SpeedChart, TokenChart

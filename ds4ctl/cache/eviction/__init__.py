@@ -1,0 +1,1 @@
+"""Which checkpoints go, and the only code that deletes them."""

@@ -1,0 +1,1 @@
+"""What another budget or policy would have prefilled."""

@@ -1,0 +1,1 @@
+"""Readings, findings, alerts and metrics."""
