@@ -1,5 +1,6 @@
 """JSON that remembers where each value stood, since the server copies some of a request's bytes verbatim."""
 
+import gc
 import json
 import re
 from collections.abc import Callable
@@ -20,16 +21,12 @@ _SALVAGE_DEPTH = 6
 _SPACE = re.compile(r"[ \t-\r]*")
 _COLON = re.compile(r"[ \t-\r]*:[ \t-\r]*")
 _COMMA = re.compile(r"[ \t-\r]*,?[ \t-\r]*")
-_STRING_OR_SPACE = re.compile(r'("(?:[^"\\]++|\\.)*+")|[ \t-\r]+', re.DOTALL)
+_NOT_SPACE = re.compile(r'"(?:[^"\\]++|\\.)*+"|[^" \t-\r]++', re.DOTALL)
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'",[{'))
 
 
 class NotARequest(BadInput):
     """Malformed JSON, or JSON of another kind."""
-
-
-class Number(NamedTuple):
-    spelling: str
 
 
 class Entry(NamedTuple):
@@ -40,7 +37,10 @@ class Entry(NamedTuple):
     end: int
 
 
-_decode = json.JSONDecoder(strict=False, parse_int=Number, parse_float=Number).raw_decode
+# A number is read as the bytes that spell it.
+_AS_SPELLED: dict[str, Any] = {"strict": False, "parse_int": str.encode, "parse_float": str.encode}
+_decode = json.JSONDecoder(**_AS_SPELLED).raw_decode
+_decode_pairs = json.JSONDecoder(**_AS_SPELLED, object_pairs_hook=tuple).raw_decode
 
 
 def check_size(body: bytes) -> None:
@@ -53,7 +53,16 @@ def check_size(body: bytes) -> None:
 
 
 def minified(source: str) -> str:
-    return _STRING_OR_SPACE.sub(r"\1", source)
+    return "".join(_NOT_SPACE.findall(source))
+
+
+def pairs(source: str) -> tuple[tuple[str, Any], ...] | None:
+    """The members of a well-formed object, repeated keys included."""
+    try:
+        found = _decode_pairs(source)[0]
+    except (ValueError, RecursionError):
+        return None
+    return found if type(found) is tuple and len(found) <= MAX_ENTRIES else None
 
 
 class Reader:
@@ -83,9 +92,20 @@ class Reader:
             if not self._cut_off:
                 raise self._malformed(error.pos) from None
             return self._salvage(at), len(self.text) + 1
-        if end - at > 2 * MAX_NESTING and type(value) in (dict, list):
-            _check_nesting(value)
+        if end - at > 2 * MAX_NESTING:
+            _check_nesting([value])
         return value, end
+
+    def items(self, at: int) -> tuple[list[Any], int, int]:
+        """An array's values, how many of them are whole, and its end. Far quicker than `entries`."""
+        if not self._cut_off:
+            with suppress(ValueError, RecursionError):
+                values, end = _decode(self.text, at)
+                if len(values) <= MAX_ENTRIES:
+                    _check_nesting(values)
+                    return values, len(values), end
+        entries, end = self.entries(at)
+        return [entry.value for entry in entries], sum(map(self.is_whole, entries)), end
 
     def entries(
         self, at: int, read: Callable[[str, int], tuple[Any, int]] | None = None
@@ -150,17 +170,13 @@ class Reader:
         )
 
 
-def _check_nesting(value: Any) -> None:
-    level = [value]
+def _check_nesting(level: list[Any]) -> None:
+    # The collector lists what a whole level holds in one call, many times quicker than a loop.
     for _ in range(MAX_NESTING):
-        outers, level = level, []
-        for outer in outers:
-            for inner in outer.values() if type(outer) is dict else outer:
-                if type(inner) is dict or type(inner) is list:
-                    level.append(inner)
-        if not level:
+        if not (level := gc.get_referents(*level)):
             return
-    raise _too_deep()
+    if any(type(value) in (dict, list) for value in level):
+        raise _too_deep()
 
 
 def _too_deep() -> BadInput:

@@ -1,8 +1,8 @@
 """A request as the bytes that the server tokenizes, and that name its checkpoints."""
 
 import re
-from collections.abc import Iterator
-from itertools import takewhile
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from ds4ctl.prompt.request import SYSTEM_ROLES, Call, Message, Request
@@ -14,7 +14,12 @@ _PARAMETER_END = f"</{DSML}parameter>"
 _LONE_HIGH_SURROGATE = re.compile("[\ud800-\udbff]")
 _INVALID_BYTES = re.compile("([\udc80-\udcff]+)")
 
-_Piece = tuple[str, str, int | None, str | None]
+# Joined as bytes, since one marker in a string would widen all of it, which then encodes slowly.
+_USER, _ASSISTANT, _THINK, _THOUGHT, _END = map(str.encode, (USER, ASSISTANT, THINK, THOUGHT, END))
+
+Piece = tuple[str, str, int | None, bytes | None]
+"""A `Part` without its names, which is quicker to make."""
+_Encode = Callable[[str], bytes]
 
 
 class Part(NamedTuple):
@@ -34,82 +39,98 @@ class Part(NamedTuple):
 
 def render(request: Request, template: Template, ctx: int | None = None) -> list[Part]:
     """For a cut-off request, the start of the prompt, provided that no field after the cut changes it."""
-    return [
-        Part(kind, name, number, None if text is None else _encoded(text, request, template))
-        for kind, name, number, text in _pieces(request, template, ctx)
-    ]
+    return list(map(Part._make, pieces(request, template, ctx)))
 
 
-def known_text(parts: list[Part]) -> bytes:
+def pieces(request: Request, template: Template, ctx: int | None = None) -> list[Piece]:
+    try:
+        return list(_pieces(request, template, ctx, str.encode))
+    except UnicodeEncodeError:
+        return list(_pieces(request, template, ctx, partial(_with_surrogates, request, template)))
+
+
+def known_text(parts: Iterable[Piece]) -> bytes:
     """The prompt, as far as the first unknown piece."""
-    return b"".join(part.text or b"" for part in takewhile(lambda part: part.text is not None, parts))
+    known = []
+    for _, _, _, text in parts:
+        if text is None:
+            break
+        known.append(text)
+    return b"".join(known)
 
 
-def _pieces(request: Request, template: Template, ctx: int | None) -> Iterator[_Piece]:
-    yield "template", "begin", None, BEGIN
+def _pieces(request: Request, template: Template, ctx: int | None, encode: _Encode) -> Iterator[Piece]:
+    def fixed(name: str, text: str | None) -> Piece:
+        return "template", name, None, None if text is None else encode(text)
+
+    yield fixed("begin", BEGIN)
     if request.wants_max_effort and (ctx or 0) >= MAX_EFFORT_CTX:
-        yield "template", "effort", None, template.effort
+        yield fixed("effort", template.effort)
     gap = ""
     for section in ("tools", "system") if template.tools_first else ("system", "tools"):
         if section == "system":
             for message in request.messages:
                 if message.role in SYSTEM_ROLES:
                     text = gap + _content(message, template)
-                    yield "message", message.role, message.number, text
+                    yield "message", message.role, message.number, encode(text)
                     gap = "\n\n" if text else ""
         elif request.tools:
-            yield "template", "preamble", None, template.preamble and gap + template.preamble
+            yield fixed("preamble", template.preamble and gap + template.preamble)
             for number, tool in enumerate(request.tools):
-                yield "tool", tool.name, number, "\n" + tool.schema if number else tool.schema
+                yield "tool", tool.name, number, encode("\n" + tool.schema if number else tool.schema)
             if request.cut_in != "tools":
-                yield "template", "closing", None, template.closing
+                yield fixed("closing", template.closing)
             gap = "\n\n"
         if section == request.cut_in:
             return
-    yield from _turns(request, template)
+    yield from _turns(request, template, encode)
 
 
-def _turns(request: Request, template: Template) -> Iterator[_Piece]:
+def _turns(request: Request, template: Template, encode: _Encode) -> list[Piece]:
     turns = [message for message in request.messages if message.role not in SYSTEM_ROLES]
     uses_tools = bool(request.tools) or any(
-        turn.role in _TOOL_ROLES or (turn.role == "assistant" and turn.calls) for turn in turns
+        turn.role in _TOOL_ROLES or (turn.calls and turn.role == "assistant") for turn in turns
     )
-    last_question = max(
-        (at for at, turn in enumerate(turns) if turn.role in ("user", *_TOOL_ROLES)), default=-1
+    last_question = next(
+        (at for at in reversed(range(len(turns))) if turns[at].role in ("user", *_TOOL_ROLES)), -1
     )
     goes_on = request.cut_in == "messages"
     reply_due = after_result = False
+    found = list[Piece]()
     for at, turn in enumerate(turns):
-        text = _content(turn, template)
-        if turn.role == "user":
-            text, reply_due, after_result = USER + text, True, False
-        elif turn.role in _TOOL_ROLES:
-            text = ("" if after_result else USER) + _result(text, template, turn.is_whole)
-            reply_due = after_result = True
-        elif turn.role == "assistant":
+        role, content = turn.role, _content(turn, template) if turn.passages else turn.text
+        if role == "user":
+            text, reply_due, after_result = _USER + encode(content), True, False
+        elif role == "assistant":
             keeps_reasoning = request.thinking and (uses_tools or (at > last_question and not goes_on))
-            opening = ASSISTANT + (THINK + turn.reasoning if keeps_reasoning else "")
+            opening = _ASSISTANT + _THINK + encode(turn.reasoning) if keeps_reasoning else _ASSISTANT
+            text = encode(content)
             if turn.is_whole:
-                text = (opening + THOUGHT if reply_due else "") + text + _calls(turn.calls) + END
+                calls = encode(_calls(turn.calls)) if turn.calls else b""
+                text = b"".join((opening + _THOUGHT if reply_due else b"", text, calls, _END))
             elif reply_due:
                 # Its reasoning may be still to come.
-                text = opening if keeps_reasoning else opening + THOUGHT + text
+                text = opening if keeps_reasoning else opening + _THOUGHT + text
             reply_due = after_result = False
+        elif role in _TOOL_ROLES:
+            text = (b"" if after_result else _USER) + encode(_result(content, template, turn.is_whole))
+            reply_due = after_result = True
         else:
-            text = ""
-        yield "message", turn.role, turn.number, text
+            text = b""
+        found.append(("message", role, turn.number, text))
     if reply_due and not goes_on:
-        yield "template", "reply", None, ASSISTANT + (THINK if request.thinking else THOUGHT)
+        found.append(("template", "reply", None, _ASSISTANT + (_THINK if request.thinking else _THOUGHT)))
+    return found
 
 
 def _content(message: Message, template: Template) -> str:
-    last = len(message.content) - 1
-    if not last and not message.content[0].is_result:
-        return message.content[0].text
+    if not message.passages:
+        return message.text
+    last = len(message.passages) - 1
     return "".join(
         [
             _result(text, template, message.is_whole or at < last) if is_result else text
-            for at, (text, is_result) in enumerate(message.content)
+            for at, (text, is_result) in enumerate(message.passages)
         ]
     )
 
@@ -122,15 +143,14 @@ def _result(text: str, template: Template, is_whole: bool) -> str:
     return f"<tool_result>{text}{_RESULT_END if is_whole else ''}"
 
 
-def _calls(calls: tuple[Call, ...]) -> str:
-    if not calls:
-        return ""
+def _calls(calls: Sequence[Call]) -> str:
     lines = ["\n", f"<{DSML}tool_calls>"]
-    for call in calls:
-        lines.append(f'<{DSML}invoke name="{_attribute(call.name)}">')
-        for name, value, is_string in call.arguments:
+    for tool, arguments in calls:
+        lines.append(f'<{DSML}invoke name="{_attribute(tool)}">')
+        for name, value, is_string in arguments:
             flag, bracket = ("true", "&lt;") if is_string else ("false", "\\u003c")
-            value = value.replace(_PARAMETER_END, bracket + _PARAMETER_END[1:])
+            if _PARAMETER_END in value:
+                value = value.replace(_PARAMETER_END, bracket + _PARAMETER_END[1:])
             lines.append(
                 f'<{DSML}parameter name="{_attribute(name)}" string="{flag}">{value}{_PARAMETER_END}'
             )
@@ -146,7 +166,7 @@ def _attribute(text: str) -> str:
     return text if text.isidentifier() else _entities(text).replace('"', "&quot;")
 
 
-def _encoded(text: str, request: Request, template: Template) -> bytes:
+def _with_surrogates(request: Request, template: Template, text: str) -> bytes:
     try:
         return text.encode()
     except UnicodeEncodeError:

@@ -1,11 +1,14 @@
 """An OpenAI chat or Anthropic messages body, reduced to what the server puts in the prompt."""
 
 import codecs
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from ds4ctl.errors import BadInput
-from ds4ctl.prompt.rawjson import Entry, NotARequest, Number, Reader, check_size, minified
+from ds4ctl.prompt.rawjson import Entry, NotARequest, Reader, check_size, minified, pairs
 
 OPENAI, ANTHROPIC = "openai", "anthropic"
 SYSTEM_ROLES = ("system", "developer")
@@ -17,32 +20,29 @@ _ANTHROPIC_BLOCKS = ("tool_use", "tool_result", "thinking")
 _REWRITTEN_TOOLS = ("namespace", "tool_search")
 # Clients put billing data in the system prompt under this name, and the server leaves it out.
 _PRIVATE_SYSTEM_TEXT = "x-anthropic-"
+_INPUT_OBJECT = re.compile(r'"input"\s*:\s*(?=\{)')
+_LITERALS = {True: "true", False: "false", None: "null"}
+
+# A request has thousands of these, and a plain tuple is much quicker to make than a named one.
+Argument = tuple[str, str, bool]
+"""Its name, its value, and whether that is a string."""
+Call = tuple[str, list[Argument]]
+"""The tool's name, and its arguments."""
+Passage = tuple[str, bool]
+"""A text, and whether it is a tool's result."""
 
 
-class Argument(NamedTuple):
-    name: str
-    value: str
-    is_string: bool
-
-
-class Call(NamedTuple):
-    name: str
-    arguments: list[Argument]
-
-
-class Passage(NamedTuple):
-    text: str
-    is_result: bool = False
-
-
-class Message(NamedTuple):
+@dataclass(slots=True)
+class Message:
     number: int | None
     """Its place in `messages`, from 0. None for Anthropic's `system`."""
     role: str
-    content: list[Passage]
-    reasoning: str = ""
-    calls: tuple[Call, ...] = ()
+    text: str
     is_whole: bool = True
+    reasoning: str = ""
+    calls: Sequence[Call] = ()
+    passages: Sequence[Passage] = ()
+    """The parts of `text`, if any of them is a tool's result."""
 
 
 class Tool(NamedTuple):
@@ -63,6 +63,49 @@ class Request(NamedTuple):
     """The field in which a cut-off body stops."""
 
 
+class _Listed:
+    """The values in `messages`. Where each stood is found only if a call's spelling is needed."""
+
+    def __init__(self, reader: Reader, start: int) -> None:
+        self._reader, self._start = reader, start
+        self.values, self.whole, self.end = reader.items(start)
+        self._opened: dict[tuple[int, str], list[Entry]] = {}
+
+    def arguments_source(self, number: int, index: int) -> str:
+        call = self._inside(number, "tool_calls")[index]
+        function = self._reader.member(call.start, "function")
+        return self._reader.source(self._reader.member(function.start, "arguments"))
+
+    def input_source(self, number: int, index: int) -> str:
+        reader = self._reader
+        if start := self._inputs.get((number, index)):
+            return reader.text[start : reader.value(start)[1]]
+        return reader.source(reader.member(self._inside(number, "content")[index].start, "input"))
+
+    def _inside(self, number: int, key: str) -> list[Entry]:
+        if (number, key) not in self._opened:
+            member = self._reader.member(self._entries[number].start, key)
+            self._opened = {(number, key): self._reader.entries(member.start)[0]}
+        return self._opened[number, key]
+
+    @cached_property
+    def _entries(self) -> list[Entry]:
+        return self._reader.entries(self._start)[0]
+
+    @cached_property
+    def _inputs(self) -> dict[tuple[int, int], int]:
+        """Where each block's `input` object starts, provided that nothing else has that name."""
+        blocks = [
+            (number, index)
+            for number, message in enumerate(self.values)
+            if type(message) is dict and type(message.get("content")) is list
+            for index, block in enumerate(message["content"])
+            if type(block) is dict and type(block.get("input")) is dict
+        ]
+        starts = [found.end() for found in _INPUT_OBJECT.finditer(self._reader.text, self._start, self.end)]
+        return dict(zip(blocks, starts, strict=True)) if len(blocks) == len(starts) else {}
+
+
 def read_request(body: bytes, api: str | None = None, cut_off: bool = False) -> Request:
     """Without `api`, the body's fields decide. With `cut_off`, as much is read as has arrived."""
     check_size(body)
@@ -75,16 +118,16 @@ def read_request(body: bytes, api: str | None = None, cut_off: bool = False) -> 
     fields = {entry.key: entry.value for entry in entries}
     listed = fields.get("messages")
     if cut_off and listed is None:
-        listed = []
-    if not isinstance(listed, list):
+        listed = _Listed(Reader("[]"), 0)
+    if not isinstance(listed, _Listed):
         raise _no_messages()
     offered = [] if fields.get("tools") is None else fields["tools"]
     if not isinstance(offered, list):
         raise _invalid("`tools` is not a list")
-    api = api or _guess_api(fields, listed, offered)
-    messages = [_message(reader, number, entry, api) for number, entry in enumerate(listed)]
+    api = api or _guess_api(fields, listed.values, offered)
+    messages = _messages(listed, api)
     if api == ANTHROPIC and (system := _system(fields.get("system"))):
-        messages.append(Message(None, "system", [Passage(system)]))
+        messages.append(Message(None, "system", system))
     choice = fields.get("tool_choice")
     if api == ANTHROPIC:
         choice = choice.get("type") if isinstance(choice, dict) else None
@@ -96,8 +139,10 @@ def read_request(body: bytes, api: str | None = None, cut_off: bool = False) -> 
 
 def _top_level(reader: Reader) -> list[Entry]:
     def read(key: str, at: int) -> tuple[Any, int]:
-        is_list = key in ("messages", "tools") and reader.text.startswith("[", at)
-        return reader.entries(at) if is_list else reader.value(at)
+        is_list = reader.text.startswith("[", at)
+        if is_list and key == "messages":
+            return (listed := _Listed(reader, at)), listed.end
+        return reader.entries(at) if is_list and key == "tools" else reader.value(at)
 
     start = reader.after_space(0)
     if not reader.text.startswith("{", start):
@@ -108,9 +153,9 @@ def _top_level(reader: Reader) -> list[Entry]:
     return entries
 
 
-def _guess_api(fields: dict[str, Any], listed: list[Entry], tools: list[Entry]) -> str:
+def _guess_api(fields: dict[str, Any], listed: list[Any], tools: list[Entry]) -> str:
     """A body with no mark of either renders the same in both."""
-    messages = [entry.value for entry in listed if isinstance(entry.value, dict)]
+    messages = [value for value in listed if isinstance(value, dict)]
     if "think" in fields or any(not _OPENAI_FIELDS.isdisjoint(message) for message in messages):
         return OPENAI
     is_anthropic = (
@@ -160,86 +205,103 @@ def _tool(reader: Reader, entry: Entry) -> Tool:
     return Tool(name if isinstance(name, str) else "", reader.source(entry))
 
 
-def _message(reader: Reader, number: int, entry: Entry, api: str) -> Message:
-    fields, is_whole = entry.value, reader.is_whole(entry)
-    role = fields.get("role", "user" if is_whole else "") if isinstance(fields, dict) else None
-    if not isinstance(role, str):
-        if is_whole:
-            raise _invalid(f"messages[{number}] is not an object whose role is a string")
-        return Message(number, "", [], is_whole=False)
-    if api == OPENAI:
-        calls = tuple(_openai_calls(reader, number, entry)) if is_whole and fields.get("tool_calls") else ()
-        content = [Passage(_text(fields.get("content")))]
-        thought = _text(fields["reasoning_content"]) if "reasoning_content" in fields else ""
-        return Message(number, role, content, thought, calls, is_whole)
-    blocks = fields.get("content")
-    content, reasoning, uses = [], [], []
-    for index, block in enumerate(blocks if isinstance(blocks, list) else [_string(blocks)]):
-        if not isinstance(block, dict):
-            content.append(Passage(_string(block)))
-        elif block.get("type") == "tool_result":
-            content.append(Passage(_text(block.get("content")), is_result=True))
-        elif block.get("type") != "tool_use":
-            content += [Passage(_text(block["text"]))] if "text" in block else []
-            reasoning.append(_text(block.get("thinking")))
-        elif is_whole:
-            uses.append((index, block))
-    calls = tuple(_anthropic_calls(reader, entry, uses)) if uses else ()
-    return Message(number, role, content, "".join(reasoning), calls, is_whole)
+def _messages(listed: _Listed, api: str) -> list[Message]:
+    messages, whole = [], listed.whole
+    for number, fields in enumerate(listed.values):
+        is_whole = number < whole
+        role = fields.get("role", "user" if is_whole else "") if type(fields) is dict else None
+        if type(role) is not str:
+            if is_whole:
+                raise _invalid(f"messages[{number}] is not an object whose role is a string")
+            message = Message(number, "", "", is_whole)
+        elif api == OPENAI:
+            message = Message(number, role, _text(fields.get("content")), is_whole)
+            if "reasoning_content" in fields:
+                message.reasoning = _text(fields["reasoning_content"])
+            if "tool_calls" in fields and fields["tool_calls"] and is_whole:
+                message.calls = _openai_calls(listed, number, fields["tool_calls"])
+        elif type(content := fields.get("content")) is list:
+            message = _from_blocks(listed, number, role, content)
+        else:
+            message = Message(number, role, _string(content), is_whole)
+        messages.append(message)
+    return messages
 
 
-def _openai_calls(reader: Reader, number: int, message: Entry) -> Iterator[Call]:
-    calls, places = message.value["tool_calls"], list[Entry]()
-    if not isinstance(calls, list) or not all(isinstance(call, dict) for call in calls):
-        raise _invalid(f"messages[{number}].tool_calls is not a list of objects")
-    for index, call in enumerate(calls):
+def _from_blocks(listed: _Listed, number: int, role: str, blocks: list[Any]) -> Message:
+    is_whole, has_result = number < listed.whole, False
+    texts, passages, reasoning, calls = [], [], [], []
+    for index, block in enumerate(blocks):
+        is_result = False
+        if type(block) is not dict:
+            text = _string(block)
+        elif (kind := block.get("type")) == "tool_result":
+            text, is_result, has_result = _text(block.get("content")), True, True
+        elif kind == "tool_use":
+            if is_whole:
+                given = block.get("input", {})
+                arguments = _flat_arguments(given.items()) if type(given) is dict else None
+                if arguments is None:
+                    arguments = _spelled_arguments(listed.input_source(number, index))
+                calls.append((_string(block.get("name")), arguments))
+            continue
+        else:
+            if "thinking" in block:
+                reasoning.append(_text(block["thinking"]))
+            if "text" not in block:
+                continue
+            text = _text(block["text"])
+        texts.append(text)
+        passages.append((text, is_result))
+    return Message(
+        number, role, "".join(texts), is_whole, "".join(reasoning), calls, passages if has_result else ()
+    )
+
+
+def _openai_calls(listed: _Listed, number: int, given: Any) -> list[Call]:
+    calls = []
+    for index, call in enumerate(given if type(given) is list else [None]):
+        if type(call) is not dict:
+            raise _invalid(f"messages[{number}].tool_calls is not a list of objects")
         function = call.get("function")
-        if isinstance(function, dict) and "name" in function and "arguments" in function:
-            if not isinstance(source := function["arguments"], str):
-                places = places or reader.entries(reader.member(message.start, "tool_calls").start)[0]
-                inner = reader.member(places[index].start, "function")
-                source = reader.source(reader.member(inner.start, "arguments"))
-            yield Call(_string(function["name"]), _arguments(_string(source)))
+        if type(function) is dict and "name" in function and "arguments" in function:
+            source = function["arguments"]
+            source = _string(source if type(source) is str else listed.arguments_source(number, index))
+            members = pairs(source)
+            arguments = _flat_arguments(members) if members else None
+            calls.append((_string(function["name"]), arguments or _spelled_arguments(source)))
+    return calls
 
 
-def _anthropic_calls(reader: Reader, message: Entry, uses: list[tuple[int, Any]]) -> Iterator[Call]:
-    places = list[Entry]()
-    for index, block in uses:
-        if (arguments := _plain_arguments(block.get("input", {}))) is None:
-            places = places or reader.entries(reader.member(message.start, "content").start)[0]
-            arguments = _arguments(reader.source(reader.member(places[index].start, "input")))
-        yield Call(_string(block.get("name")), arguments)
-
-
-def _plain_arguments(given: Any) -> list[Argument] | None:
-    """Of an object of strings and numbers: the usual case, which needs no second reading for its spelling."""
-    if type(given) is not dict:
-        return None
+def _flat_arguments(members: Iterable[tuple[str, Any]]) -> list[Argument] | None:
+    """The usual case, which needs no second reading for its spelling. None if one is a list or an object."""
     arguments = []
-    for key, value in given.items():
+    for key, value in members:
         if type(value) is str:
-            arguments.append(Argument(key, _string(value), True))
-        elif type(value) is Number:
-            arguments.append(Argument(key, value.spelling, False))
+            arguments.append((key, _string(value), True))
+        elif type(value) is bytes:
+            arguments.append((key, value.decode(), False))
+        elif type(value) is bool or value is None:
+            arguments.append((key, _LITERALS[value], False))
         else:
             return None
     return arguments
 
 
-def _arguments(source: str) -> list[Argument]:
+def _spelled_arguments(source: str) -> list[Argument]:
     """What is not a JSON object becomes one string argument."""
     reader = Reader(source)
     try:
         if source.startswith("{", start := reader.after_space(0)):
             return [
-                Argument(entry.key, _string(entry.value), True)
+                (entry.key, _string(entry.value), True)
                 if isinstance(entry.value, str)
-                else Argument(entry.key, minified(reader.source(entry)), False)
+                else (entry.key, minified(reader.source(entry)), False)
                 for entry in reader.entries(start)[0]
             ]
     except BadInput:
         pass
-    return [Argument("arguments", source, True)]
+    return [("arguments", source, True)]
 
 
 def _system(value: Any) -> str:
@@ -251,6 +313,8 @@ def _system(value: Any) -> str:
 
 
 def _text(content: Any) -> str:
+    if type(content) is str and "\0" not in content:
+        return content
     return "".join(_texts(content)) if type(content) is list else _string(content)
 
 
@@ -262,7 +326,9 @@ def _texts(content: Any) -> list[str]:
 
 def _string(value: Any) -> str:
     """The server keeps C strings, which end at a NUL."""
-    return value.partition("\0")[0] if isinstance(value, str) else ""
+    if type(value) is not str:
+        return ""
+    return value[: value.index("\0")] if "\0" in value else value
 
 
 def _no_messages() -> NotARequest:

@@ -1,5 +1,6 @@
 import json
 import random
+import re
 import subprocess
 import sys
 from dataclasses import replace
@@ -177,3 +178,16 @@ def test_a_template_is_read_from_source(tmp_path):
 def test_rendering_and_matching_need_no_tokenizer():
     code = "import sys, ds4ctl.prompt.render, ds4ctl.prompt.stored; sys.exit('tiktoken' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+@pytest.mark.parametrize("other", [b'"x": 1', b'"input": {"k": ["decoy"]}'])
+@pytest.mark.parametrize("comma", [b",", b" "])
+def test_nested_arguments_keep_the_clients_spelling(other, comma):
+    spellings = [b'["\\u00e9",1.50]', '["é",1.50]'.encode(), b'{"a b":"\\/","a b":null}']
+    calls = [
+        b'{"role": "assistant", "content": [{"type": "tool_use", "input": {%s, "k": %s}}]}'
+        % (other, spelling.replace(b",", b" ,\n"))
+        for spelling in spellings
+    ]
+    text = text_of(b'{"messages": [%s]}' % comma.join(calls))
+    assert re.findall(b'name="k" string="false">([^<]*)<', text) == spellings

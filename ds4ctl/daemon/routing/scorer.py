@@ -1,6 +1,7 @@
 """The scorer: follows every node, and names the one that should get a request. Runs only with `[nodes]`."""
 
 import asyncio
+import gc
 import time
 from collections.abc import Mapping
 from contextlib import suppress
@@ -29,10 +30,12 @@ from ds4ctl.units import KIB, MIB
 _CALLER_SECONDS = 0.5
 _FIRST_REPORT_SECONDS = 3
 _MOST_UPLOADS = 4
+_OBJECTS_OF_A_LONG_REQUEST = 20_000
 
 
 class Routing:
     def __init__(self, node: Node, fitness: Fitness, routes: dict[str, Route]) -> None:
+        _make_room_for_requests()
         self._node, self._routes = node, routes
         self._router, self._heard = Router(), Changes()
         self._settings: dict[str, NodeSettings] = {}
@@ -128,12 +131,20 @@ class Routing:
         asked = {
             name: vllm for name, vllm in self._vllm.items() if connections is None or name in connections
         }
-        scores = await score_vllm(asked, question) if asked else {}
+        scores = await _score_vllm(asked, question) if asked else {}
         # Nothing is awaited from here until the choice is noted, so each request of a burst sees the last.
         return self._router.rank(question, time.monotonic(), scores, connections)
 
 
-async def score_vllm(nodes: Mapping[str, VllmNode], question: Question) -> dict[str, Score]:
+def _make_room_for_requests() -> None:
+    """Each request fills a few megabytes, and frees them all a moment later."""
+    gc.set_threshold(_OBJECTS_OF_A_LONG_REQUEST)
+    # glibc keeps twice the largest block that it has seen freed. Without that, each request's pages
+    # go back to the kernel and have to be faulted in again.
+    bytes(BUFFER_BYTES)
+
+
+async def _score_vllm(nodes: Mapping[str, VllmNode], question: Question) -> dict[str, Score]:
     if question.is_cut_off:
         return dict.fromkeys(nodes, Score(0, 0, None, "the request is too long to score"))
     scores = await asyncio.gather(*(node.score(question.fields, question.path) for node in nodes.values()))

@@ -11,7 +11,7 @@ from ds4ctl.errors import BadInput
 from ds4ctl.fleet.routing.warmth import Warmth, call_digest
 from ds4ctl.prompt.matching import Checkpoint, prefixes
 from ds4ctl.prompt.rawjson import Reader, check_size
-from ds4ctl.prompt.render import known_text, render
+from ds4ctl.prompt.render import known_text, pieces
 from ds4ctl.prompt.request import ANTHROPIC, OPENAI, SYSTEM_ROLES, Request, read_request
 from ds4ctl.prompt.template import MAX_EFFORT_CTX, Template
 from ds4ctl.units import KIB
@@ -62,7 +62,7 @@ class Question:
         if self._path in (None, *_APIS):
             try:
                 self._request = read_request(self._body, _APIS.get(self._path or ""), cut_off)
-                return list(_chat_turns(self._request))
+                return _chat_turns(self._request)
             except BadInput:
                 if self._path or not {"input", "prompt"} & self.fields.keys():
                     raise
@@ -90,10 +90,9 @@ class Question:
 
     def _rendered_size(self, turns: list[_Turn]) -> int:
         assert self._request
-        system = (m for m in self._request.messages if m.role in SYSTEM_ROLES)
         return (
-            sum(len(text if text.isascii() else text.encode(errors="replace")) for _, text, _ in turns)
-            + sum(len(passage.text) for message in system for passage in message.content)
+            sum([len(text if text.isascii() else text.encode(errors="replace")) for _, text, _ in turns])
+            + sum([len(message.text) for message in self._request.messages if message.role in SYSTEM_ROLES])
             + sum(len(tool.schema) for tool in self._request.tools)
         )
 
@@ -116,13 +115,13 @@ class Question:
             groups.setdefault((node.template.filled_from(fallback), ctx), []).append(name)
         found = {}
         for (template, ctx), names in groups.items():
-            parts = render(request, template, ctx)
-            self.is_exact &= all(part.text is not None for part in parts)
+            parts = pieces(request, template, ctx)
+            self.is_exact = self.is_exact and all(text is not None for _, _, _, text in parts)
             text, opening = known_text(parts), 0
-            for part in parts:
-                if (part.kind, part.name) == ("message", "assistant"):
+            for kind, role, _, piece in parts:
+                if role == "assistant" and kind == "message":
                     break
-                opening += len(part.text or b"")
+                opening += len(piece or b"")
             matched = {c.name for c in prefixes(text, (c for n in names for c in nodes[n].checkpoints))}
             for name in names if matched else ():
                 if own := [
@@ -133,14 +132,16 @@ class Question:
         return found
 
 
-def _chat_turns(request: Request) -> Iterator[_Turn]:
+def _chat_turns(request: Request) -> list[_Turn]:
     """Without the system text, tools and reasoning, which a cut or a client may leave out."""
+    turns = []
     for message in request.messages:
         if message.role not in SYSTEM_ROLES:
-            pieces = [passage.text for passage in message.content]
-            for call in message.calls:
-                pieces += [argument.value for argument in call.arguments]
-            yield message.role == "assistant", "".join(pieces), message.is_whole
+            text = message.text
+            if message.calls:
+                text += "".join([value for _, arguments in message.calls for _, value, _ in arguments])
+            turns.append((message.role == "assistant", text, message.is_whole))
+    return turns
 
 
 def _responses_turns(items: Any, cut_off: bool) -> Iterator[_Turn]:
