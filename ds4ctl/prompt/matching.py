@@ -5,8 +5,16 @@ from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 DEFAULT_MIN_TOKENS = 512
+LAYERS_KEY = "deepseek4.block_count"
 # Header byte 7 of DeepSeek V4 Flash and Pro.
-V4_MODEL_IDS = (0, 1)
+_MODEL_ID_BY_LAYERS = {43: 0, 61: 1}
+V4_MODEL_IDS = tuple(_MODEL_ID_BY_LAYERS.values())
+
+
+def model_id_of(metadata: Mapping[str, object]) -> int | None:
+    """What the checkpoints of the model with this GGUF metadata have in their headers, if that is known."""
+    layers = metadata.get(LAYERS_KEY)
+    return _MODEL_ID_BY_LAYERS.get(layers) if isinstance(layers, int) else None
 
 
 class Checkpoint(NamedTuple):

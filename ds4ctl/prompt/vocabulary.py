@@ -5,13 +5,12 @@ from typing import NamedTuple
 
 from ds4ctl.ds4.gguf import read_metadata
 from ds4ctl.errors import BadInput
-from ds4ctl.prompt.matching import V4_MODEL_IDS
+from ds4ctl.prompt.matching import LAYERS_KEY, V4_MODEL_IDS, model_id_of
 from ds4ctl.prompt.template import MARKERS
 
 _FAMILY = "deepseek4"
-_ARCHITECTURE, _LAYERS = "general.architecture", f"{_FAMILY}.block_count"
+_ARCHITECTURE = "general.architecture"
 _TOKENS, _MERGES = "tokenizer.ggml.tokens", "tokenizer.ggml.merges"
-_MODEL_IDS_BY_LAYERS = {43: (0,), 61: (1,)}
 
 # GPT-2's spelling: a printable byte stands for itself, and the others for U+0100 onwards.
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
@@ -29,7 +28,7 @@ class Vocabulary(NamedTuple):
 
 
 def read_vocabulary(model: Path) -> Vocabulary:
-    metadata = read_metadata(model, (_ARCHITECTURE, _LAYERS, _TOKENS, _MERGES))
+    metadata = read_metadata(model, (_ARCHITECTURE, LAYERS_KEY, _TOKENS, _MERGES))
     if (family := metadata.get(_ARCHITECTURE, _FAMILY)) != _FAMILY:
         raise _cannot_count(model, f"its model family is {str(family)[:40]!r}")
     for key in (_TOKENS, _MERGES):
@@ -49,8 +48,8 @@ def read_vocabulary(model: Path) -> Vocabulary:
             last = ranks[token.translate(_BYTE_OF).encode("latin-1")] = ids[token]
     except (KeyError, UnicodeEncodeError):
         raise _cannot_count(model, "its vocabulary is not a byte-level BPE") from None
-    layers = metadata.get(_LAYERS)
-    model_ids = _MODEL_IDS_BY_LAYERS.get(layers if isinstance(layers, int) else 0, V4_MODEL_IDS)
+    model_id = model_id_of(metadata)
+    model_ids = V4_MODEL_IDS if model_id is None else (model_id,)
     return Vocabulary(ranks, {marker: ids[marker] for marker in MARKERS}, model_ids)
 
 

@@ -23,13 +23,11 @@ from ds4ctl.ds4.lines import last_lines
 from ds4ctl.errors import Failed
 from ds4ctl.fleet.routing.warmth import HEARTBEAT_SECONDS, Warmth, awaited_calls
 from ds4ctl.home import Home
-from ds4ctl.prompt.matching import Checkpoint
+from ds4ctl.prompt.matching import LAYERS_KEY, Checkpoint, model_id_of
 from ds4ctl.prompt.template import Template, from_source
 
 _LOOK_SECONDS = 0.25
 _LOG_LINES_A_SLOT = 40
-_LAYERS = "deepseek4.block_count"
-_MODEL_ID_BY_LAYERS: dict[object, int] = {43: 0, 61: 1}
 
 
 async def reports(node: Node, fitness: Fitness) -> AsyncIterator[Warmth]:
@@ -111,8 +109,8 @@ async def _facts_off_the_loop(ledger: _Ledger, launch: Launch | None) -> tuple[T
 def _facts(build: Path, model: Path) -> tuple[Template, int | None]:
     """The template comes from source alone. One taken from checkpoints could hold a user's words."""
     model_id = None
-    with suppress(Failed, OSError, TypeError):
-        model_id = _MODEL_ID_BY_LAYERS.get(read_metadata(model, (_LAYERS,)).get(_LAYERS))
+    with suppress(Failed, OSError):
+        model_id = model_id_of(read_metadata(model, (LAYERS_KEY,)))
     return replace(from_source(build), aliases=()), model_id
 
 
