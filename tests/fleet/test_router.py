@@ -228,3 +228,22 @@ def test_any_bytes_get_a_node(fleet):
             body[picks.randrange(len(body))] = picks.choice(b'"{}[],:\\0\xff')
         path = picks.choice([None, "/v1/chat/completions", "/v1/messages", "/v1/responses", "/x"])
         assert fleet.send(Question(bytes(body), path, picks.choice([None, len(whole)]))) in "abc"
+
+
+def test_a_silent_node_is_not_said_to_be_cold(fleet):
+    fleet.tell("a", unknown="unreachable")
+    reasons = {rank.name: rank.reasons for rank in fleet.rank(talk("q"))}
+    assert (reasons["a"], reasons["b"]) == (["unreachable"], ["nothing cached"])
+
+
+@pytest.mark.parametrize(
+    ("fields", "path"),
+    [
+        ({"messages": []}, "/v1/chat/completions"),
+        ({"messages": [], "system": "Be brief."}, "/v1/messages"),
+        ({"input": "x"}, "/v1/responses"),
+        ({"prompt": "x"}, "/v1/completions"),
+    ],
+)
+def test_a_dry_run_takes_the_path_that_the_body_is_for(fields, path):
+    assert Question(json.dumps(fields).encode()).path == path

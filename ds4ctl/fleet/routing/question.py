@@ -16,8 +16,8 @@ from ds4ctl.prompt.request import ANTHROPIC, OPENAI, SYSTEM_ROLES, Request, read
 from ds4ctl.prompt.template import MAX_EFFORT_CTX, Template
 from ds4ctl.units import KIB
 
-CHAT = "/v1/chat/completions"
-_APIS = {CHAT: OPENAI, "/v1/messages": ANTHROPIC}
+_PATHS = {OPENAI: "/v1/chat/completions", ANTHROPIC: "/v1/messages"}
+_APIS = {path: api for api, path in _PATHS.items()}
 _RESULT_ID = re.compile(rb'"(?:tool_use_id|tool_call_id|call_id)"\s*:\s*"([^"\\]{1,200})"')
 # A turn that is cut off ends at another byte each time, so only this much of it tells the conversation.
 _TELLING_CHARACTERS = 64 * KIB
@@ -84,8 +84,10 @@ class Question:
 
     @property
     def path(self) -> str:
-        if self._path or self._request:
-            return self._path or CHAT
+        if self._path:
+            return self._path
+        if self._request:
+            return _PATHS[self._request.api]
         return "/v1/responses" if "input" in self.fields else "/v1/completions"
 
     def _rendered_size(self, turns: list[_Turn]) -> int:

@@ -136,7 +136,7 @@ def _judge_health(rank: Rank, trail: Trail, prompt_tokens: int) -> None:
 def _judge_cache(
     rank: Rank, question: Question, trail: Trail, hit: Hit | None, visit: Visit | None, density: float
 ) -> None:
-    reason = "nothing cached"
+    reason = "" if trail.warmth.unknown else "nothing cached"
     if hit:
         rank.reusable_tokens, rank.is_shared = hit.checkpoint.tokens, hit.is_opening
         reason = f"checkpoint {hit.checkpoint.name[:8]}" + " holds the opening" * hit.is_opening
