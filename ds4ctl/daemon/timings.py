@@ -11,6 +11,8 @@ class Timings:
     """A stopping server is killed after this long without progress."""
     hung_patience: float = 10
     """A hung server is killed this long after its SIGTERM."""
+    load_patience: float = 600
+    """A server that has yet to listen is hung after this long without a sign of work."""
     idle: float = 5
     """The server counts as idle once no request has been open for this long."""
 

@@ -49,7 +49,8 @@ def after(*happenings):
         ([*SERVE, m.Prepare("building")], "serving", "none"),
         ([*SERVE, m.Overdue(60)], "serving", "none"),
         ([*SERVE, m.Exited(CRASH)], "starting", "launch"),
-        ([START, m.Launched(1), HUNG], "starting", "none"),
+        ([START, m.Launched(1), HUNG], "stopping", "terminate"),
+        ([START, HUNG], "starting", "none"),
         ([*SERVE, HUNG], "stopping", "terminate"),
         ([*SERVE, HUNG, HUNG], "stopping", "none"),
         ([*SERVE, HUNG, m.Exited(BAD_FLAG)], "starting", "launch"),
@@ -86,6 +87,12 @@ def test_backoff_doubles_up_to_a_minute():
 def test_a_steady_run_forgives_earlier_crashes(served, action):
     phase, _ = after(*SERVE, m.Exited(CRASH), m.Launched(2), m.Answered())
     assert step(phase, m.Exited(CRASH), served)[1] == action
+
+
+def test_a_long_load_that_hangs_forgives_nothing():
+    phase, _ = after(*SERVE, m.Exited(CRASH), m.Launched(2))
+    phase, _ = step(phase, HUNG, 600)
+    assert step(phase, m.Exited(CRASH), 610)[0].state == State.BACKOFF
 
 
 @pytest.mark.parametrize("seed", range(20))

@@ -41,6 +41,7 @@ def test_only_an_update_is_verified_with_a_completion(node):
     ("fault", "evidence"),
     [
         ("crash-on-start", "SIGABRT"),
+        ("hang-on-start", "stalled while loading"),
         ("crash-on-request", "SIGABRT"),
         ("error-on-request", "HTTP 500"),
         ("gpu-fault", "illegal memory access"),
@@ -49,6 +50,7 @@ def test_only_an_update_is_verified_with_a_completion(node):
 )
 def test_a_build_that_cannot_generate_is_taken_back_and_marked_bad(node, fault, evidence):
     node.set("server.stall_seconds", 1)
+    node.set_timings(load_patience=2)
     node.up()
     broken = add_commit(node.repo, "Break it", fault=fault)
     assert evidence in node.run("update", expect=1).stderr
@@ -61,12 +63,28 @@ def test_a_build_that_cannot_generate_is_taken_back_and_marked_bad(node, fault, 
     assert node.server_pids() == [pid]
 
 
+@pytest.mark.parametrize("fault", ["gpu-fault", "error-on-request", "hang-on-start"])
+def test_a_fault_that_hits_the_old_build_too_marks_nothing_bad(node, fault):
+    node.set_timings(load_patience=2)
+    node.up()
+    newer = add_commit(node.repo, "Second")
+    node.set_faults(fault)
+    assert "not the build's fault" in node.run("update", expect=1).stderr
+    assert (verdicts(node)[newer], node.pin) == ("untried", node.first_commit)
+    node.set_faults()
+    node.run("update")
+    assert is_on(node, newer)
+
+
 def test_pinning_a_bad_commit_by_name_tries_it_again(node):
     node.up()
     newer = add_commit(node.repo, "Second")
-    node.set_faults("error-on-request")
-    node.run("update", expect=1)
+    node.set_faults("hold")
+    update = node.spawn("update")
+    until_verifying(node, newer)
+    node.kill(node.server()["pid"])
     node.set_faults()
+    assert (update.wait(), verdicts(node)[newer]) == (1, "bad")
     node.run("pin", newer)
     assert is_on(node, newer)
     assert verdicts(node)[newer] == "verified"

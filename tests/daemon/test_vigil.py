@@ -12,7 +12,7 @@ import pytest
 from ds4ctl.cache.ledger.chronicle import Chronicle
 from ds4ctl.daemon.server.logs import run_logs
 from ds4ctl.daemon.server.process import OomWatch
-from ds4ctl.daemon.server.stall import Sample, Stall, stall_limit
+from ds4ctl.daemon.server.stall import Effort, LoadStall, Sample, Stall, stall_limit
 from ds4ctl.ds4.log import LogParser
 from tests.support.captures import CAPTURES, DATA, capture_log
 from tests.support.checkpoints import NOW, stamped
@@ -47,6 +47,47 @@ def test_a_hang_is_killed_and_restarted(node, pid):
     assert "stalled" in restart_reasons(node)[0]
     assert node.logs()[0].count("shutdown requested") == 1
     assert node.ask().completion_tokens == 5
+
+
+def test_a_load_that_hangs_is_killed_and_restarted(node):
+    node.set_timings(load_patience=2)
+    node.set_faults("hang-on-start")
+    node.start_daemon()
+    until(lambda: restart_reasons(node))
+    node.set_faults()
+    assert node.until_state("serving")["restarts"] >= 1
+    assert "stalled while loading" in restart_reasons(node)[0]
+
+
+@pytest.mark.parametrize(("fault", "args"), [("hold-load", []), ("hang-on-start", ["--role", "coordinator"])])
+def test_a_silent_load_that_keeps_reading_or_has_peers_to_wait_for_is_left_alone(node, fault, args):
+    node.set_timings(load_patience=STALL)
+    node.set_faults(fault)
+    node.set("server.args", args)
+    node.start_daemon()
+    pid = until(lambda: node.status()["server"]["pid"])
+    deadline = time.monotonic() + 3 * STALL
+    until(lambda: time.monotonic() > deadline)
+    assert (node.server()["state"], node.server()["pid"]) == ("starting", pid)
+
+
+@pytest.mark.parametrize(
+    ("effort", "is_hung"),
+    [
+        (lambda second: Effort(5, (1, 2)), True),
+        (lambda second: Effort(second * 0.0005, (1, 2)), True),
+        (lambda second: Effort(second * 0.002, (1, 2)), False),
+        (lambda second: Effort(5, (1, second // 590)), False),
+        (lambda second: None, False),
+    ],
+    ids=["stuck", "ticking over", "a little CPU", "a rare read", "unknown"],
+)
+def test_any_sign_of_work_excuses_a_load(effort, is_hung):
+    stall, longest = LoadStall(), 0
+    for second in range(0, 7200, 5):
+        stall = stall.after(effort(second), 5, 600)
+        longest = max(longest, stall.seconds)
+    assert (longest >= 600) == is_hung
 
 
 @pytest.mark.parametrize(

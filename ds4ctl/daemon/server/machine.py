@@ -81,7 +81,7 @@ class Exited:
 
 @dataclass(frozen=True)
 class Hung:
-    """It is alive, but can no longer generate."""
+    """It is alive, but has stopped loading or can no longer generate."""
 
     failure: Failure
 
@@ -194,8 +194,8 @@ def _with_process(phase: Phase, happening: Happening, now: float) -> tuple[Phase
         case Answered() if phase.state == State.STARTING:
             reason = f"back after: {phase.failure.reason}" if phase.failure else "it answers"
             return replace(phase, state=State.SERVING, reason=reason, failure=None), Action.REST
-        case Hung(failure) if phase.state == State.SERVING:
-            crashes = 0 if now - phase.since >= STEADY_SECONDS else phase.crashes
+        case Hung(failure) if not stopping:
+            crashes = 0 if _is_steady(phase, now) else phase.crashes
             hung = replace(phase, state=State.STOPPING, start_again=True, crashes=crashes, failure=failure)
             return replace(hung, reason=failure.reason), Action.TERMINATE
         case Exited() if stopping and phase.failure:
@@ -214,9 +214,12 @@ def _with_process(phase: Phase, happening: Happening, now: float) -> tuple[Phase
     return phase, Action.NONE
 
 
+def _is_steady(phase: Phase, now: float) -> bool:
+    return phase.state == State.SERVING and now - phase.since >= STEADY_SECONDS
+
+
 def _crash(phase: Phase, failure: Failure, now: float) -> tuple[Phase, Action]:
-    steady = phase.state == State.SERVING and now - phase.since >= STEADY_SECONDS
-    phase = replace(phase, crashes=1 if steady else phase.crashes + 1, failure=failure)
+    phase = replace(phase, crashes=1 if _is_steady(phase, now) else phase.crashes + 1, failure=failure)
     if not failure.is_crash:
         return _fail(phase, failure)
     if phase.crashes == 1:

@@ -14,6 +14,8 @@ from typing import Any
 
 import psutil
 
+from ds4ctl.daemon.server.stall import Effort
+
 # The child becomes the server only once its pid is on record. If we die first, the read fails and it exits.
 _GATE = 'read _ && exec "$@" </dev/null'
 _POLL_SECONDS = 0.1
@@ -157,19 +159,39 @@ class ServerProcess:
 
     def _sockets(self, port: int) -> list[tuple[str, object]] | None:
         try:
-            family = [self._process, *self._process.children(recursive=True)]
-            sockets = [found for process in family for found in process.net_connections("tcp")]
+            sockets = [found for process in self._family() for found in process.net_connections("tcp")]
         except psutil.AccessDenied:
             return None
         except psutil.Error:
             return []
         return [(found.status, found.raddr) for found in sockets if found.laddr and found.laddr.port == port]
 
+    def _family(self) -> list[psutil.Process]:
+        return [self._process, *self._process.children(recursive=True)]
+
+    def effort(self, log: Path) -> Effort | None:
+        """None if the system will not say."""
+        try:
+            family = self._family()
+            counters = [count for process in family for count in (process.pid, *_work_counters(process))]
+            cpu_seconds = sum(sum(process.cpu_times()[:4]) for process in family)
+            return Effort(cpu_seconds, (log.stat().st_size, *counters))
+        except (OSError, psutil.Error):
+            return None
+
     def staged_bytes(self) -> int:
         """The size of the checkpoint that it is putting together in /tmp."""
         with suppress(OSError, psutil.Error):
             return sum(os.path.getsize(f.path) for f in self._process.open_files() if _STAGING_FILE in f.path)
         return 0
+
+
+def _work_counters(process: psutil.Process) -> list[int]:
+    """A mapped model is read by page faults, which take next to no CPU but show in these."""
+    counters = [*process.memory_info()]
+    if hasattr(process, "io_counters"):  # Not on macOS.
+        counters += process.io_counters()
+    return counters
 
 
 def _exit_descriptor(pid: int) -> tuple[int, Callable[[], None]]:

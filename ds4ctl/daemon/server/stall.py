@@ -6,6 +6,8 @@ _LEAST_SECONDS = 300
 _TIMES_LONGEST_GAP = 10
 # A client that has timed out needs a moment to try again.
 _LONGEST_RETRY_SECONDS = 30
+# A driver's threads tick over even in a process that is stuck.
+_IDLE_CPU_SHARE = 0.001
 
 
 def stall_limit(configured: float | None, longest_gap: float) -> float:
@@ -39,3 +41,27 @@ class Stall:
         if self.unattended + elapsed > min(limit / 4, _LONGEST_RETRY_SECONDS):
             return Stall(sample)
         return Stall(sample, self.seconds, self.unattended + elapsed)
+
+
+@dataclass(frozen=True)
+class Effort:
+    """What a loading server has done so far."""
+
+    cpu_seconds: float
+    counters: tuple[int, ...]
+    """Any change in one is a sign of work."""
+
+
+@dataclass(frozen=True)
+class LoadStall:
+    since: Effort | None = None
+    seconds: float = 0
+
+    def after(self, effort: Effort | None, elapsed: float, limit: float) -> "LoadStall":
+        """`effort` is None if the system will not say, which counts as work."""
+        since = self.since
+        if not (since and effort) or effort.counters != since.counters:
+            return LoadStall(effort)
+        if abs(effort.cpu_seconds - since.cpu_seconds) > limit * _IDLE_CPU_SHARE:
+            return LoadStall(effort)
+        return LoadStall(since, self.seconds + elapsed)

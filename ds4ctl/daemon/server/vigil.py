@@ -9,7 +9,7 @@ from pathlib import Path
 from ds4ctl.daemon.node import Node
 from ds4ctl.daemon.server import machine as m
 from ds4ctl.daemon.server.machine import State
-from ds4ctl.daemon.server.stall import Sample, Stall, stall_limit
+from ds4ctl.daemon.server.stall import LoadStall, Sample, Stall, stall_limit
 from ds4ctl.ds4.faults import Cause, Failure
 from ds4ctl.ds4.lines import last_lines
 from ds4ctl.units import MIB, format_duration
@@ -19,12 +19,35 @@ _SHOWN_LINES = 20
 
 
 async def keep_vigil(node: Node) -> None:
-    await asyncio.gather(_watch_engine(node), _watch_silence(node))
+    await asyncio.gather(_watch_loading(node), _watch_engine(node), _watch_silence(node))
 
 
 def _condemn(node: Node, reason: str) -> None:
     log = tuple(last_lines(node.supervisor.log, _SHOWN_LINES))
     node.supervisor.dispatch(m.Hung(Failure(Cause.HUNG, reason, "`ds4ctl logs` shows its last words.", log)))
+
+
+async def _pause(limit: float) -> float:
+    """Sleep until the next look, and return the time spent awake."""
+    pause, began = min(limit / 10, _LONGEST_PAUSE_SECONDS), time.monotonic()
+    await asyncio.sleep(pause)
+    # A pause that ran far over was the machine asleep, or this process stopped.
+    return min(time.monotonic() - began, 2 * pause)
+
+
+async def _watch_loading(node: Node) -> None:
+    stall, supervisor, limit = LoadStall(), node.supervisor, node.timings.load_patience
+    while True:
+        await node.changes.until(lambda: node.phase.state == State.STARTING and node.phase.has_process)
+        elapsed = await _pause(limit)
+        process, launch = supervisor.process, supervisor.launch
+        # One part of a distributed server may wait any time for the others.
+        if not (process and launch) or "--role" in launch.args or node.phase.state != State.STARTING:
+            continue
+        stall = stall.after(process.effort(supervisor.log), elapsed, limit)
+        if stall.seconds >= limit and process.listens(launch.flags.port) is False:
+            silence = format_duration(stall.seconds)
+            _condemn(node, f"stalled while loading: no log line, CPU time or reading for {silence}")
 
 
 async def _watch_engine(node: Node) -> None:
@@ -40,8 +63,7 @@ async def _watch_silence(node: Node) -> None:
     while True:
         configured = node.config.server.stall_seconds
         limit = stall_limit(configured, node.recorded.longest_gap)
-        pause, began = min(limit / 10, _LONGEST_PAUSE_SECONDS), time.monotonic()
-        await asyncio.sleep(pause)
+        elapsed = await _pause(limit)
         run = node.record.run
         if not run or node.phase.state != State.SERVING:
             stall = Stall()
@@ -55,8 +77,7 @@ async def _watch_silence(node: Node) -> None:
         node.warn("log-silenced", trouble and f"{trouble}, so hangs and cache events go unseen.")
         is_open = bool(node.recorded.view["requests"]) or node.awaits_reply
         clients = (supervisor.clients() if is_open else None) or frozenset()
-        # A pause that ran far over was the machine asleep, or this process stopped.
-        stall = stall.after(Sample(is_open, clients, size), min(time.monotonic() - began, 2 * pause), limit)
+        stall = stall.after(Sample(is_open, clients, size), elapsed, limit)
         if stall.seconds >= limit:
             _condemn(node, f"stalled: a client has waited {format_duration(stall.seconds)} with no progress")
 

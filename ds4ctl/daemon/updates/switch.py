@@ -130,19 +130,32 @@ class Switch:
             await self._settle(way_back, strict=False)
 
     async def _judge(self, trial: Trial, build: Build, fallback: Build) -> Failed:
-        """The new build is to blame only if the old one starts."""
+        """The new build is to blame only if the old one gets past the same point."""
         node, failure, new, old = self._node, trial.failure, _name(build), _name(fallback)
         if not failure:
             return Failed(f"The server was stopped before {new} was verified. The pin has not changed.")
         await node.changes.until(lambda: node.phase.state not in (State.STARTING, State.STOPPING))
         what = f"{new} did not work: {failure.reason}{evidence(failure)}"
         if trial.blameless or node.phase.state in (State.FAILED, State.BACKOFF):
-            with editing(node.home.build_book) as book:
-                book.acquit(build)
+            self._acquit(build)
             return Failed(what, f"That is not the build's fault. The pin stays at {old}. {failure.hint}")
+        if trial.was_asked and node.phase.state == State.SERVING:
+            # A GPU that has failed still lets any build load and listen.
+            control = Trial(node, fallback, fallback)
+            await control.run(f"to go back to {old}")
+            if control.failure:
+                self._acquit(build)
+                neither = f"{old} cannot generate either ({control.failure.reason})"
+                node.alert("update-failed", f"{new} failed verification, and {neither}.")
+                check = "Check the GPU and its driver, then try again."
+                return Failed(what, f"That is not the build's fault: {neither}. The pin stays. {check}")
         node.alert("update-failed", f"{new} failed verification ({failure.reason}); back on {old}.")
         again = f"`ds4ctl update` skips that commit; `ds4ctl pin {new}` tries it again."
         return Rejected(what, f"The node is back on {old}. {again}")
+
+    def _acquit(self, build: Build) -> None:
+        with editing(self._node.home.build_book) as book:
+            book.acquit(build)
 
     async def _settle(self, prepared: Prepared, strict: bool) -> None:
         """Unless `strict`, a checkout or a config that cannot follow the build is only a warning."""

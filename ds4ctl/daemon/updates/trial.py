@@ -1,4 +1,4 @@
-"""Runs a new build and finds out whether it can generate."""
+"""Runs a build and finds out whether it can generate."""
 
 import asyncio
 import json
@@ -24,9 +24,12 @@ _SHOWN_LINES = 20
 class Trial:
     def __init__(self, node: Node, build: Build, fallback: Build) -> None:
         self._node, self._build, self._fallback = node, build, fallback
+        self._subject = "the old build" if build.id == fallback.id else "the new build"
         self._launched = False
         self._ended = asyncio.Event()
         self.passed = False
+        self.was_asked = False
+        """Whether it got as far as the test completion."""
         self.failure: Failure | None = None
         """None if it passed, or if the operator stopped the server."""
         self.blameless = True
@@ -39,7 +42,7 @@ class Trial:
         self._launched = bool(
             launch and launch.build.id == self._build.id and node.phase.state != State.STOPPING
         )
-        node.build, node.unhealthy = self._build, "a new build is being verified"
+        node.build, node.unhealthy = self._build, f"{self._subject} is being verified"
         node.on_happening.add(self._witness)
         node.on_events.add(self._overhear)
         asking = asyncio.create_task(self._ask())
@@ -93,8 +96,8 @@ class Trial:
         assert launch
         if launch.flags.is_worker:
             return self._end(True)
-        node.report("Verifying the new build with a one-token completion")
-        node.awaits_reply = True
+        node.report(f"Verifying {self._subject} with a one-token completion")
+        node.awaits_reply = self.was_asked = True
         try:
             complaint = _complaint(
                 *await request(launch.flags, "/v1/chat/completions", json.dumps(_QUESTION).encode())

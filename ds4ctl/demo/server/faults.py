@@ -16,6 +16,7 @@ WORDS = frozenset(
         "error-on-request",
         "gpu-fault",
         "hang",
+        "hang-on-start",
         "hold",
         "hold-load",
         "ignore-sigterm",

@@ -109,6 +109,8 @@ def _load_model(options: Options, backend: str, faults: Faults) -> None:
         log.fatal(1, f"{options.backend} backend requested but this build {lack}; aborting startup")
     if "crash-on-start" in faults:
         crash()
+    if "hang-on-start" in faults:
+        threading.Event().wait()
     time.sleep(float(os.environ.get("DS4_SIM_LOAD_SECONDS") or 0))
     for _ in faults.lasting("hold-load"):
         pass
