@@ -106,8 +106,18 @@ def test_a_server_with_no_cache_banner_is_noticed_by_the_next_daemon_too(node):
     until(lambda: warning(node, "it opened none"))
 
 
-def test_history_is_bounded_and_a_hang_fails_the_health_check(node, monkeypatch):
-    monkeypatch.setattr(monitor, "KEPT_READINGS", 3)
+def test_the_metric_agrees_with_the_health_check_while_a_restart_waits(node):
+    port = free_port()
+    node.set("metrics.listen", f"127.0.0.1:{port}")
+    node.up()
+    assert "\nds4ctl_healthy 1\n" in get(port, "/metrics")[1]
+    node.set_faults("hold")
+    node.ask_in_background()
+    node.run("config", "set", "server.ctx", "4096")
+    until(lambda: get(port, "/health")[0] == 503 and "\nds4ctl_healthy 0\n" in get(port, "/metrics")[1])
+
+
+def test_readings_are_renewed_and_a_hang_fails_the_health_check(node, monkeypatch):
     monkeypatch.setattr(Node, "phase", type("Phase", (), {"state": State.SERVING}))
     port = free_port()
     node.set("metrics.listen", f"127.0.0.1:{port}")
@@ -119,9 +129,8 @@ def test_history_is_bounded_and_a_hang_fails_the_health_check(node, monkeypatch)
         assert watcher.view()["memory_total_bytes"] is None
         watcher.start()
         try:
-            first = (await asyncio.to_thread(until, watcher.history))[0]
-            await asyncio.to_thread(until, lambda: watcher.history()[0] != first)
-            assert len(watcher.history()) == 3
+            first = await asyncio.to_thread(until, lambda: watcher.view()["time"])
+            await asyncio.to_thread(until, lambda: watcher.view()["time"] != first)
             assert (await asyncio.to_thread(until, lambda: get(port, "/health")))[0] == 200
             live.unhealthy = "it is hung"
             status, body = await asyncio.to_thread(get, port, "/health")

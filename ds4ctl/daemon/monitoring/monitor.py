@@ -4,7 +4,7 @@ import asyncio
 import logging
 import os
 import time
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
@@ -24,7 +24,6 @@ from ds4ctl.host.gpu import Gpu, GpuReader
 from ds4ctl.host.system import Disk, Machine, MachineReader, Usage, UsageReader, read_disk, why_unwritable
 
 PERIOD_SECONDS = 15
-KEPT_READINGS = 240
 _PATIENCE_SECONDS = 3
 
 log = logging.getLogger(__name__)
@@ -56,8 +55,6 @@ class Monitor:
         self._machine, self._usage, self._gpus = MachineReader(), UsageReader(), GpuReader()
         self._gauges = [Gauge(name, _PATIENCE_SECONDS) for name in ("machine", "server", "disk", "gpu")]
         self._latest = Reading()
-        self._history: deque[Reading] = deque(maxlen=KEPT_READINGS)
-        self._kept_at: float | None = None
         self._watch = RunWatch()
         self._listenings = 0
         self._tasks: list[asyncio.Task[None]] = []
@@ -80,10 +77,6 @@ class Monitor:
 
     def view(self) -> dict[str, Any]:
         return self._latest.to_json()
-
-    def history(self) -> list[dict[str, Any]]:
-        """Oldest first, a period apart."""
-        return [reading.to_json() for reading in self._history]
 
     def _alerted(self, subject: str, message: str) -> None:
         self._alerts[subject] += 1
@@ -130,8 +123,7 @@ class Monitor:
                 await self._read()
             except Exception:
                 log.exception("a reading failed")
-            due = (self._kept_at or time.monotonic()) + self._period - time.monotonic()
-            await self._until_changed(self._situation, situation, due if due > 0 else self._period)
+            await self._until_changed(self._situation, situation, self._period)
 
     async def _read(self) -> None:
         node, watch, began = self._node, self._current_watch(), time.monotonic()
@@ -147,9 +139,6 @@ class Monitor:
         )
         disk, unwritable = storage or (Disk(), None)
         self._latest = Reading(round(time.time(), 3), machine or Machine(), usage or Usage(), disk, gpus)
-        if self._kept_at is None or began - self._kept_at >= self._period * 0.99:
-            self._kept_at = began
-            self._history.append(self._latest)
         if watch is not self._current_watch():
             return
         view = node.recorded.view
@@ -199,16 +188,12 @@ class Monitor:
             )
         return None
 
-    def _why_unhealthy(self) -> str | None:
-        phase = self._node.phase
-        return self._node.unhealthy if phase.state == State.SERVING else f"{phase.state}: {phase.reason}"
-
     async def _health(self, _body: bytes) -> Response:
         reason = self.fitness.objection()
         health = {"healthy": reason is None, "state": self._node.phase.state, "reason": reason}
         return Response.json(200 if reason is None else 503, health)
 
     async def _metrics(self, _body: bytes) -> Response:
-        status = {**self._describe(), "host": self.view()}
-        text = render_metrics(status, self._why_unhealthy() is None, list(self._node.warnings), self._alerts)
+        healthy = self.fitness.objection() is None
+        text = render_metrics(self._describe(), healthy, list(self._node.warnings), self._alerts)
         return Response(200, text, CONTENT_TYPE)
