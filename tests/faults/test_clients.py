@@ -46,7 +46,7 @@ def test_clients_that_send_too_much_or_nothing(node, drill):
     descriptors, memory = daemon.num_fds(), daemon.memory_info().rss
     with ExitStack() as idle:
         for _ in range(2 * MOST_SILENT_CLIENTS):
-            idle.enter_context(control_socket(node))
+            idle.enter_context(control_socket(node.home))
             idle.enter_context(socket.create_connection(("127.0.0.1", port)))
             node.call("ping")
         assert daemon.num_fds() - descriptors < MOST_SILENT_CLIENTS + MOST_CLIENTS + 10
@@ -54,6 +54,6 @@ def test_clients_that_send_too_much_or_nothing(node, drill):
             assert health.status == 200
     endless = b"x" * (64 * MIB)
     exchange(socket.create_connection(("127.0.0.1", port)), endless)
-    reply = json.loads(exchange(control_socket(node), endless))
+    reply = json.loads(exchange(control_socket(node.home), endless))
     assert daemon.memory_info().rss - memory < 25 * MIB
     drill.check(reply["error"]["message"], f"at most {LONGEST_REQUEST} bytes", pid)

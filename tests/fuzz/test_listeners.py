@@ -39,7 +39,7 @@ def test_the_control_socket_and_the_http_listener(node):
     for number in range(times(150, 10_000)):
         chance = random.Random(f"{SEED}/{number}")
         line = mutate(chance, lines) + b"\n"
-        if reply := exchange(control_socket(node), line):
+        if reply := exchange(control_socket(node.home), line):
             answer = json.loads(reply.splitlines()[-1])
             assert "result" in answer or "The daemon failed" not in answer["error"]["message"], line
         request = mutate(chance, REQUESTS)

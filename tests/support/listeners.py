@@ -6,9 +6,9 @@ from contextlib import suppress
 from ds4ctl.daemon.client import short_address
 
 
-def control_socket(node):
+def control_socket(home):
     connection = socket.socket(socket.AF_UNIX)
-    with short_address(node.home.socket) as address:
+    with short_address(home.socket) as address:
         connection.connect(address)
     return connection
 
