@@ -238,8 +238,8 @@ def files(_options):
 
 
 def write_ledger(path, count):
-    """A week of a capture's events, over and over. Returns the CPU seconds that saving them took."""
-    (chronicle, sample), now, seconds = fold(capture_log("may-mixed").decode()), time.time(), 0
+    """A week of a capture's events, over and over. Yields the CPU seconds that saving each part took."""
+    (chronicle, sample), now = fold(capture_log("may-mixed").decode()), time.time()
     with closing(Database(path)) as database:
         for first in range(0, count, 1000):
             events = [
@@ -249,8 +249,7 @@ def write_ledger(path, count):
             tally, began = Tally(), time.process_time()
             tally.note(events, chronicle.usage)
             database.save({}, events, {}, (), tally)
-            seconds += time.process_time() - began
-    return seconds
+            yield time.process_time() - began
 
 
 def dashboard_queries(node):
@@ -267,12 +266,15 @@ def a_request_a_second(node, seconds):
 
 def large_node(_options):
     with new_node() as small, new_node() as large:
-        saving = []
+        ledgers = []
         for node, share in ((large, 1), (small, 10)):
             node.set("cache.dir", str(write_cache(node.folder / "kv", FILES // share)))
             node.set("cache.budget", f"{32 * FILES // share}MiB")
             node.home.create()
-            saving.append(write_ledger(node.home.database, EVENTS // share))
+            ledgers.append(write_ledger(node.home.database, EVENTS // share))
+        # Turn about: ten parts of the long ledger, then one of the short.
+        rounds = list(zip(*[ledgers[0]] * 10, ledgers[1], strict=True))
+        saving = sum(sum(parts[:-1]) for parts in rounds), sum(parts[-1] for parts in rounds)
         yield at_most("Ten times the events in at most {} times the time", 12, *saving)
         for node in (large, small):
             node.up()

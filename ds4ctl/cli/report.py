@@ -1,5 +1,6 @@
 """`report`: what any ds4-server log adds up to, and why its turns were slow."""
 
+import gc
 import io
 import os
 import re
@@ -28,8 +29,8 @@ from ds4ctl.ds4.records import Engine, Foreign, Record
 from ds4ctl.errors import BadInput
 from ds4ctl.units import MIB
 
-# Small enough that a batch stays in the processor's cache, and is gone before the collector looks at it.
-_BATCH = 256
+# Each stage runs long enough to stay in the processor's cache, and a batch still takes under 2 MiB.
+_BATCH = 2048
 _DEVICE = re.compile(r"(?:\w+ backend initialized on|Metal device) (.{1,100})")
 
 
@@ -57,6 +58,7 @@ def report(log: str, markdown: bool, as_json: bool) -> None:
       ds4ctl report server.log.gz --markdown > bug.md
     """
     refuse_together(markdown=markdown, json=as_json)
+    gc.set_threshold(8 * _BATCH)  # A batch is then gone before the collector looks at it.
     try:
         with cast(io.BufferedReader, sys.stdin.buffer) if log == "-" else open(log, "rb") as source:
             result = _read(source)

@@ -1,6 +1,6 @@
 """The recent stores and evictions, to tell which checkpoint was lost and who needed it."""
 
-from collections import deque
+from collections import OrderedDict, deque
 from dataclasses import dataclass
 
 from ds4ctl.cache.ledger.events import Event
@@ -12,7 +12,7 @@ from ds4ctl.units import MIB
 SOON_SECONDS = 58
 _SOON_STORES = 24
 _NEEDED_WITHIN_SECONDS = 1800
-_MOST_LENGTHS = 2048
+_MOST_STORES = 2048
 _MOST_TWINS = 256
 _MOST_LOSSES = 64
 _LOGGED_SIZE_ERROR = 0.006 * MIB
@@ -63,7 +63,9 @@ class Checkpoints:
     def __init__(self) -> None:
         self.conversation = 0
         """Counts the changes of conversation in memory."""
-        self._on_disk: dict[int, deque[Stored]] = {}
+        self._on_disk: OrderedDict[int, list[Stored]] = OrderedDict()
+        """By length in tokens, the least recently stored first."""
+        self._remembered = 0
         self._losses: deque[Loss] = deque(maxlen=_MOST_LOSSES)
         self._rebuilt: deque[tuple[Event, Loss]] = deque(maxlen=8)
         self._stores = 0
@@ -72,7 +74,7 @@ class Checkpoints:
         self._stores += 1
         if (tokens := event.tokens or 0) < LEAST_LOSS:
             return
-        twins = self._on_disk.pop(tokens, None) or deque(maxlen=_MOST_TWINS)
+        twins = self._on_disk.pop(tokens, None) or []
         if event.detail["reason"] == "cold" and (event.file or not twins):
             for loss in [loss for loss in self._losses if loss.tokens == tokens]:
                 # Lengths that are cut to the alignment are shared by unrelated prompts.
@@ -81,18 +83,18 @@ class Checkpoints:
                     self._rebuilt.append((event, loss))
         twins.append(Stored(event, self._stores, self.conversation))
         self._on_disk[tokens] = twins
-        if len(self._on_disk) > _MOST_LENGTHS:
-            del self._on_disk[next(iter(self._on_disk))]
+        if len(twins) > _MOST_TWINS:
+            del twins[0]
+        else:
+            self._remembered += 1
+        if self._remembered > _MOST_STORES:
+            self._remembered -= len(self._on_disk.popitem(last=False)[1])
 
     def removed(self, event: Event, evicts_first: bool) -> Loss | None:
         if (tokens := event.tokens or 0) < LEAST_LOSS:
             return None
-        twins = self._on_disk.get(tokens) or deque()
-        # Of files that look alike, the server evicts the oldest.
-        stored = next((twin for twin in twins if _may_be_same(twin.event, event)), None)
-        loss = Loss(event, tokens, stored)
+        loss = Loss(event, tokens, stored := self._take(tokens, event))
         if stored:
-            twins.remove(stored)
             age, later_stores = event.time - stored.event.time, self._stores - stored.number
             loss.is_young = (
                 event.kind == "eviction"
@@ -104,6 +106,18 @@ class Checkpoints:
             )
         self._losses.append(loss)
         return loss
+
+    def _take(self, tokens: int, removal: Event) -> Stored | None:
+        """Of files that look alike, the server evicts the oldest."""
+        twins = self._on_disk.get(tokens, [])
+        for at, twin in enumerate(twins):
+            if _may_be_same(twin.event, removal):
+                self._remembered -= 1
+                del twins[at]
+                if not twins:
+                    del self._on_disk[tokens]
+                return twin
+        return None
 
     def needed_by(self, reading: Reading, missed_at: float) -> Loss | None:
         """The longest checkpoint that would have served this turn, had it not just been removed."""

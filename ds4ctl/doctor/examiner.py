@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ds4ctl.cache.ledger.events import Event
-from ds4ctl.doctor.checkpoints import Checkpoints
-from ds4ctl.doctor.failures import Failures, span_of
+from ds4ctl.doctor.checkpoints import Checkpoints, Loss
+from ds4ctl.doctor.failures import Failures
 from ds4ctl.doctor.finding import Finding, Setup, costliest_first
-from ds4ctl.doctor.tally import Accounts, Line, Period, PrefillSpeed, Tally
+from ds4ctl.doctor.tally import Accounts, Period, PrefillSpeed, Tally
 from ds4ctl.doctor.turns import LEAST_LOSS, TINY_PROMPT, Conversations, Reading, Turn
 from ds4ctl.doctor.verdicts import BREAKAGES, IDS, stands
 from ds4ctl.doctor.wording import remedy, summary
@@ -127,12 +127,19 @@ class Examiner:
         seconds = tally.seconds + (tally.unpriced_tokens / usual if usual else 0)
         return round(seconds, 2) if seconds else None
 
-    def _note(self, name: str, at: float, lines: list[Line], form: str = "", weight: int = 0) -> Tally:
+    def _count(self, name: str, at: float, form: str) -> Tally:
         tally = self._accounts.at(at).tallies[name]
         tally.count += 1
         tally.kinds[form] += 1
+        return tally
+
+    def _note(
+        self, name: str, turn: Turn, form: str, weight: int, context: Turn | Loss | None = None
+    ) -> Tally:
+        tally = self._count(name, turn.time, form)
         tally.largest = max(tally.largest, weight)
-        tally.show(weight, lines)
+        if tally.would_show(weight):
+            tally.show(weight, context.lines + turn.lines if context else turn.lines)
         return tally
 
     def _listening(self, event: Event) -> None:
@@ -187,7 +194,8 @@ class Examiner:
         if loss and loss.is_young and not self._is_stopped:
             tally = self._accounts.at(event.time).tallies["early-eviction"]
             tally.kinds["young"] += 1
-            tally.show(0, loss.lines)
+            if tally.would_show(0):
+                tally.show(0, loss.lines)
 
     def _cache_trouble(self, event: Event) -> None:
         message, file = event.detail.get("message") or "", (event.file or "")[:12]
@@ -207,7 +215,7 @@ class Examiner:
             form = next((word for word in ("budget", "staging", "space") if word in message), "")
         else:
             return
-        self._note(name, event.time, [(event.time, message)], form)
+        self._count(name, event.time, form).show(0, [(event.time, message)])
         if name == "load-failing" and self._misses:
             self._misses[-1].trouble = name
 
@@ -217,9 +225,7 @@ class Examiner:
             turn = Turn(
                 event.time, prompt, miss.hit or 0, detail["live_tokens"], detail["common_tokens"], prompt
             )
-            turn.is_shown, turn.lines = miss.hit is not None, [_miss_line(event)]
-            if miss.hit:
-                turn.lines.append((event.time, f"kv cache hit tokens={miss.hit}"))
+            turn.is_shown, turn.miss, turn.hit = miss.hit is not None, event, miss.hit
             self._take(turn, miss)
 
     def _claim_miss(self, live: int | None, common: int | None) -> _Miss | None:
@@ -246,25 +252,19 @@ class Examiner:
         turn.was_hung_up_on = request["outcome"] == "aborted" and not failure
         turn.has_failed = failure is not None
         if miss or prompt - cached >= LEAST_LOSS:
-            took = request["prefill_seconds"]
-            ending = "prompt start" if took is None else f"prompt start, done in {took:.3f}s"
-            turn.lines = [
-                *([_miss_line(miss.event)] if miss else []),
-                (started, f"{span_of(request)} {ending}"),
-            ]
+            turn.request = request
         if miss:
+            turn.miss = miss.event
             miss.save_seconds += request["load_seconds"] or 0
         charges = self._take(turn, miss)
         self._speed.note(prompt - cached, speed)
-        cause = failure or max(charges, key=lambda name: charges[name][0], default=None)
-        prices = [seconds for _, seconds in charges.values() if seconds is not None]
-        request["cause"] = cause or self._ordinary_cause(request)
-        request["seconds_lost"] = round(sum(prices), 2) if prices else None
+        cause, lost = _sum_up(charges) if charges else (None, None)
+        request["cause"], request["seconds_lost"] = failure or cause or self._ordinary_cause(request), lost
 
     def _ordinary_cause(self, request: dict[str, Any]) -> str | None:
         prefill, speed = request["prefill_seconds"] or 0, request["prefill_speed"]
         reply = (request["seconds"] or 0) - prefill
-        if reply >= max(_SLOW_REPLY_SECONDS, prefill):
+        if reply >= _SLOW_REPLY_SECONDS and reply >= prefill:
             return "long-reply"
         if prefill >= _SLOW_PREFILL_SECONDS and speed and self._speed.is_odd(speed):
             return "slow-prefill"
@@ -280,6 +280,8 @@ class Examiner:
         period.prefilled += turn.prompt - turn.cached
         self._turns += 1
         readings = self._conversations.read(turn)
+        if not (readings or miss) and turn.prompt - turn.cached < LEAST_LOSS:
+            return {}
         for earlier in readings[:-1]:
             self._settle(earlier, None)
         reading = readings[-1] if readings else Reading(turn, "new", 0)
@@ -298,19 +300,19 @@ class Examiner:
         if lost := self._checkpoints.needed_by(reading, miss.event.time if miss else turn.time):
             tokens, kind = lost.tokens - turn.cached, lost.event.kind
             name = "cold-limit" if kind == "consumed" else "early-eviction"
-            charges[name] = self._charge(name, turn, tokens, kind, lost.lines)
+            charges[name] = self._charge(name, turn, tokens, kind, lost)
             loss -= tokens
         by_cold_limit = self._cold_limit(reading)
         if by_cold_limit and not lost:
             loss = max(loss, by_cold_limit)
-        context = reading.earlier.lines if reading.earlier and reading.what in ("return", "repeat") else []
+        context = reading.earlier if reading.what in ("return", "repeat") else None
         if loss >= LEAST_LOSS and (blamed := self._blame(reading, miss, bool(by_cold_limit))):
             charges[blamed] = self._charge(blamed, turn, loss, reading.form, context)
             if blamed == "history-rewritten":
                 self._last_rewrite = turn, *charges[blamed]
         elif _takes_turns(reading) and not lost:
             # Nothing was prefilled twice, but each change of slot writes and reads a whole conversation.
-            tally = self._note("slot-stealing", turn.time, context + turn.lines, reading.form)
+            tally = self._note("slot-stealing", turn, reading.form, 0, context)
             tally.largest = max(tally.largest, reading.known)
             tally.seconds += miss.save_seconds if miss else 0
         return charges
@@ -331,7 +333,7 @@ class Examiner:
             limit = 3 * (self.setup.cold_max or _DEFAULT_COLD_MAX)
             if not by_cold_limit or turn.prompt > limit:
                 return "repeated-prompt"
-            self._note("repeated-prompt", turn.time, turn.lines, "shared", turn.prompt)
+            self._note("repeated-prompt", turn, "shared", turn.prompt)
         if self.setup.has_cache is False:
             return "no-disk-cache"
         if self._store_failed:
@@ -355,7 +357,7 @@ class Examiner:
         if reading.what == "new" and not turn.cached and turn.is_shown:
             self._too_long = turn
             if setup.cold_max is not None or is_like_first:
-                self._note("cold-limit", turn.time, turn.lines, "first", turn.prompt)
+                self._note("cold-limit", turn, "first", turn.prompt)
         if first and is_like_first and reading.what != "return":
             # After a start there is no miss line, and a like length is all that ties the two prompts.
             known = (
@@ -367,9 +369,9 @@ class Examiner:
         return 0
 
     def _charge(
-        self, name: str, turn: Turn, tokens: int, form: str, context: list[Line]
+        self, name: str, turn: Turn, tokens: int, form: str, context: Turn | Loss | None
     ) -> tuple[int, float | None]:
-        tally = self._note(name, turn.time, [*context, *turn.lines], form, tokens)
+        tally = self._note(name, turn, form, tokens, context)
         tally.kinds["paid"] += 1
         tally.tokens += tokens
         tally.largest = max(tally.largest, turn.prompt)
@@ -384,12 +386,13 @@ class Examiner:
         return tokens, tokens / speed
 
 
+def _sum_up(charges: dict[str, tuple[int, float | None]]) -> tuple[str, float | None]:
+    """The finding with the most tokens, and the seconds of them all."""
+    prices = [seconds for _, seconds in charges.values() if seconds is not None]
+    return max(charges, key=lambda name: charges[name][0]), round(sum(prices), 2) if prices else None
+
+
 def _takes_turns(reading: Reading) -> bool:
     """Coming back to a conversation after an hour is no contest for the slot."""
     displacer = reading.earlier if reading.what == "return" else None
     return displacer is not None and reading.turn.time - displacer.time < _TAKING_TURNS_SECONDS
-
-
-def _miss_line(event: Event) -> Line:
-    fields = ((name, event.detail[f"{name}_tokens"]) for name in ("live", "prompt", "common"))
-    return event.time, "live kv cache miss" + "".join(f" {name}={n}" for name, n in fields if n is not None)

@@ -5,7 +5,7 @@ from typing import Any
 
 from ds4ctl.cache.ledger.events import Event
 from ds4ctl.doctor.tally import Accounts, Unstamped
-from ds4ctl.doctor.turns import TINY_PROMPT
+from ds4ctl.doctor.turns import TINY_PROMPT, span_of
 from ds4ctl.ds4.faults import OUT_OF_MEMORY
 from ds4ctl.ds4.health import GPU_FAULT, NOT_THE_ENGINES_FAULT
 
@@ -141,8 +141,3 @@ def _failure_in(message: str) -> str | None:
     if _PREFILL_FAILED.search(message) and not NOT_THE_ENGINES_FAULT.search(message):
         return "prefill-failing"
     return None
-
-
-def span_of(request: dict[str, Any]) -> str:
-    prompt, cached = request["prompt_tokens"], request["cached_tokens"]
-    return f"ctx={cached}..{prompt}:{prompt - cached}"

@@ -47,10 +47,13 @@ class Tally:
         for example in other.examples:
             self.show(*example)
 
+    def would_show(self, weight: int) -> bool:
+        """The weightiest examples are kept, and of equals the first."""
+        return weight > self._lightest or len(self.examples) < _EXAMPLES
+
     def show(self, weight: int, lines: list[Line]) -> None:
-        """Keep the weightiest examples, and of equals the first."""
         examples = self.examples
-        if len(examples) < _EXAMPLES or weight > self._lightest:
+        if self.would_show(weight):
             if len(examples) >= _EXAMPLES:
                 del examples[min(reversed(range(len(examples))), key=lambda at: examples[at][0])]
             examples.append((weight, lines))

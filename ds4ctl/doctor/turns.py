@@ -1,10 +1,11 @@
 """Which earlier conversation a prompt belongs to. The log has no ids, so token counts have to tell."""
 
 from collections import deque
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import takewhile
-from typing import Literal
+from typing import Any, Literal
 
+from ds4ctl.cache.ledger.events import Event
 from ds4ctl.doctor.tally import Line
 
 TINY_PROMPT = 3072
@@ -40,7 +41,26 @@ class Turn:
     has_failed: bool = False
     shrank: bool = False
     """Whether it is shorter than the prompt that it displaced."""
-    lines: list[Line] = field(default_factory=list)
+    miss: Event | None = None
+    request: dict[str, Any] | None = None
+    hit: int | None = None
+    """What a miss with no request went on to load."""
+
+    @property
+    def lines(self) -> list[Line]:
+        """Few turns become evidence, so these are made on demand."""
+        lines = []
+        if self.miss:
+            fields = ((name, self.miss.detail[f"{name}_tokens"]) for name in ("live", "prompt", "common"))
+            said = "".join(f" {name}={number}" for name, number in fields if number is not None)
+            lines.append((self.miss.time, f"live kv cache miss{said}"))
+        if self.hit:
+            lines.append((self.time, f"kv cache hit tokens={self.hit}"))
+        if self.request:
+            took = self.request["prefill_seconds"]
+            ending = "prompt start" if took is None else f"prompt start, done in {took:.3f}s"
+            lines.append((self.time, f"{span_of(self.request)} {ending}"))
+        return lines
 
 
 @dataclass(slots=True)
@@ -157,7 +177,10 @@ class Conversations:
         return [Reading(turn, "new", common)]
 
     def _repeat(self, turn: Turn) -> Reading | None:
-        earlier = next((each for each in reversed(self._turns) if each.prompt == turn.prompt), None)
+        earlier, prompt = None, turn.prompt
+        for each in self._turns:
+            if each.prompt == prompt:
+                earlier = each
         if turn.common is not None and turn.common >= turn.prompt - _SLACK:
             return Reading(turn, "repeat", turn.prompt, earlier=earlier)
         last = self._turns[-1] if self._turns else None
@@ -190,15 +213,15 @@ class Conversations:
         has_hit = turn.cached > (turn.common or 0) + _SLACK
         candidates = list(self._displacers)[-(_REMEMBERED if has_hit else 4) :]
         reach = turn.prompt * (0.25 if has_hit else 0.15)
-        fitting = [
-            each
-            for each in reversed(candidates)
-            if each.live and turn.cached <= each.live and -_SLACK <= turn.prompt - each.live <= reach
-        ]
-        exact = next((each for each in reversed(candidates) if each.live == turn.cached), None)
-        displacer = max(fitting, key=lambda each: each.live or 0) if fitting else exact
-        if exact in candidates[-3:]:
-            displacer = exact
+        least, most = max(turn.cached, turn.prompt - reach, 1), turn.prompt + _SLACK
+        longest = exact = None
+        for each in candidates:
+            live = each.live or 0
+            if live == turn.cached:
+                exact = each
+            if least <= live <= most:
+                longest, least = each, live
+        displacer = exact if not longest or exact in candidates[-3:] else longest
         if not displacer or not displacer.live:
             return None
         self._displacers.remove(displacer)
@@ -246,13 +269,17 @@ class Conversations:
 
     def _owner(self, live: int) -> Turn | None:
         """The turn that left this much in memory."""
-        return next((each for each in reversed(self._turns) if abs(each.reached - live) <= 2), None)
+        for each in reversed(self._turns):
+            if -2 <= each.reached - live <= 2:
+                return each
+        return None
 
     def _is_shared_opening(self, common: int) -> bool:
         """Whether conversations known to differ have parted at this point, as after a system prompt."""
         if self._opening and abs(common - self._opening) <= _SLACK:
             return True
-        alike = [each for each in self._turns if each.common and abs(each.common - common) <= _SLACK]
+        least, most = common - _SLACK, common + _SLACK
+        alike = [each for each in self._turns if each.common and least <= each.common <= most]
         if common >= _SHARED_OPENING and any(each.cached > common + 2 * _SLACK for each in alike):
             return True
         return sum(each.shrank for each in alike) >= 2
@@ -263,6 +290,11 @@ class Conversations:
         if common >= (before.prompt - _SLACK if before else max(live * 0.97, live - 2048)):
             return "reply"
         return "early" if common < live / 2 else "late"
+
+
+def span_of(request: dict[str, Any]) -> str:
+    prompt, cached = request["prompt_tokens"], request["cached_tokens"]
+    return f"ctx={cached}..{prompt}:{prompt - cached}"
 
 
 def _comes_back_after(rival: Turn, turn: Turn, is_next: bool) -> bool:

@@ -23,6 +23,11 @@ _USUAL_EVICTION = re.compile(
     rf"kv cache evicted reason=disk-cache-full tokens={_N} hits={_N} size={_F} MiB file=.*/(\w{{40}}\.kv)$",
     re.ASCII,
 )
+_USUAL_HIT = re.compile(
+    rf"kv cache hit text tokens={_N} text=\d++ quant=\d++(?: key=[\w-]++)?+ load={_F} ms( consumed)?+"
+    r" file=.*/(\w{40}\.kv)$",
+    re.ASCII,
+)
 _USUAL_MISS = re.compile(rf"live kv cache miss live={_N} prompt={_N} common={_N} reason=[\w-]++$", re.ASCII)
 _FINISH = re.compile(r'finish=(\w*)(?: error="(.*)")?', re.ASCII)
 _TOTAL_SECONDS = re.compile(rf" (?:total=)?{_F}s\b", re.ASCII)
@@ -58,7 +63,8 @@ def parse_body(time: float, body: str) -> r.Record | None:
         first, last, generated, done, total, decoding, average, stage, took, outcome, ended = request.groups()
         cached, prompt, speed = int(first), int(last), float(average) if average else None
         if total:
-            return r.PrefillProgress(time, body, cached, prompt, int(total) - int(done), speed)
+            remaining = 0 if done == total else int(total) - int(done)
+            return r.PrefillProgress(time, body, cached, prompt, remaining, speed)
         if decoding:
             return r.Decoding(time, body, cached, prompt, int(generated or 0), speed)
         if stage == "start":
@@ -69,10 +75,10 @@ def parse_body(time: float, body: str) -> r.Record | None:
         if outcome:
             return r.Finished(time, body, cached, prompt, count, outcome, None, float(ended))
         return _unusual_end(time, body, cached, prompt, count, body[request.end() :])
+    if usual := _usual_line(time, body):
+        return usual
     if body.startswith("kv cache "):
-        return _usual_cache_line(time, body) or _cache_line(time, body)
-    if miss := _USUAL_MISS.match(body):
-        return r.LiveMiss(time, body, int(miss[1]), int(miss[2]), int(miss[3]))
+        return _cache_line(time, body)
     if body.startswith("live kv cache miss"):
         fields = _fields(body)
         return r.LiveMiss(time, body, _int(fields, "live"), _int(fields, "prompt"), _int(fields, "common"))
@@ -88,15 +94,19 @@ def _unusual_end(time: float, body: str, cached: int, prompt: int, count: int | 
     return r.Remark(time, body)
 
 
-def _usual_cache_line(time: float, body: str) -> r.Record | None:
+def _usual_line(time: float, body: str) -> r.Record | None:
     if store := _USUAL_STORE.match(body):
         tokens, reason, size, milliseconds = store.groups()
-        return r.Stored(
-            time, body, int(tokens), reason, round(float(size) * MIB), round(float(milliseconds) / 1000, 4)
-        )
+        return r.Stored(time, body, int(tokens), reason, round(float(size) * MIB), _in_seconds(milliseconds))
     if eviction := _USUAL_EVICTION.match(body):
         tokens, hits, size, file = eviction.groups()
         return r.Evicted(time, body, int(tokens), int(hits), round(float(size) * MIB), file)
+    if miss := _USUAL_MISS.match(body):
+        live, prompt, common = miss.groups()
+        return r.LiveMiss(time, body, int(live), int(prompt), int(common))
+    if hit := _USUAL_HIT.match(body):
+        tokens, milliseconds, consumed, file = hit.groups()
+        return r.Hit(time, body, int(tokens), _in_seconds(milliseconds), bool(consumed), file)
     return None
 
 
@@ -188,7 +198,11 @@ def _size(fields: dict[str, str]) -> int | None:
 
 def _seconds(fields: dict[str, str], name: str) -> float | None:
     milliseconds = _number(fields, name)
-    return None if milliseconds is None else round(milliseconds / 1000, 4)
+    return None if milliseconds is None else _in_seconds(milliseconds)
+
+
+def _in_seconds(milliseconds: str | float) -> float:
+    return round(float(milliseconds) * 10) / 10_000
 
 
 def _file(body: str) -> str | None:

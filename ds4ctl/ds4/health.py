@@ -43,14 +43,13 @@ class EngineHealth:
         return None
 
     def request_line(self, line: r.RequestLine) -> None:
-        if isinstance(line, r.PromptStart):
+        if type(line) is r.PromptStart:
             self.prefilling = True
-        elif isinstance(line, (r.Finished, r.Aborted)):
-            error = line.error or ""
-            if error and not NOT_THE_ENGINES_FAULT.search(error):
+        elif type(line) is r.Finished or type(line) is r.Aborted:
+            if (error := line.error) and not NOT_THE_ENGINES_FAULT.search(error):
                 self._error(error, bool(_PREFILL_ERROR.search(error)))
             self.prefilling = False
-        elif not isinstance(line, r.PrefillProgress):
+        elif type(line) is not r.PrefillProgress:
             self.prefilling, self.failed_prefills = False, 0
         elif line.speed and not self.prefilling:
             self.failed_prefills = 0  # It has gone on past the error, which was therefore none.

@@ -12,6 +12,8 @@ from ds4ctl.text import without_colour
 
 _SERVER, _ENGINE = "ds4-server: ", "ds4: "
 _BODY_AT = len(f"MMDD HH:MM:SS {_SERVER}")
+_SECOND_AT = len("MMDD HH:MM:")
+_SECONDS = {f"{second:02} {_SERVER}": second for second in range(60)}
 _NO_START = "\n"
 _STAMP = r"(?:([01]\d[0-3]\d) )?([0-2]\d:[0-5]\d:[0-6]\d)"
 _AS_WRITTEN = re.compile(rf"{_STAMP} {_SERVER}", re.ASCII)
@@ -76,16 +78,23 @@ class LogParser:
         for line in lines:
             # Nearly every line takes this path: as the server wrote it, and alone on its line.
             body = line[_BODY_AT:]
-            if ": " not in body and line.isascii() and "\x1b" not in line and self.quote is None:
-                if line.startswith(start):
+            if ": " not in body and line.isascii() and "\x1b" not in line:
+                if line[:_BODY_AT] == start:
                     yield parse_body(time, body) or r.Remark(time, body)
                     continue
-                if (match := _AS_WRITTEN.match(line)) and match[1]:
-                    start, time = match[0], self._clock.read(*match.groups())
+                if self.quote is None and (stamp := self._stamp(line, start)) is not None:
+                    start, time = line[:_BODY_AT], stamp
                     yield parse_body(time, body) or r.Remark(time, body)
                     continue
             start = _NO_START
             yield from self._unusual(line)
+
+    def _stamp(self, line: str, start_before: str) -> float | None:
+        if line[:_SECOND_AT] == start_before[:_SECOND_AT]:
+            second = _SECONDS.get(line[_SECOND_AT:_BODY_AT])
+            return None if second is None else self._clock.move_to_second(second)
+        match = _AS_WRITTEN.match(line)
+        return self._clock.read(*match.groups()) if match and match[1] else None
 
     def _unusual(self, line: str) -> Iterator[r.Record]:
         if line.startswith('{"log":'):

@@ -46,10 +46,10 @@ class RequestTracker:
 
     def expect(self, lookup: r.Hit | r.LiveMiss) -> None:
         """Note a cache lookup, whose request has yet to log its start."""
-        if isinstance(lookup, r.Hit):
-            self.hits = [*self.hits, lookup][-self.slots :]
-        else:
+        if isinstance(lookup, r.LiveMiss):
             self.misses = [*self.misses, lookup][-self.slots :]
+        else:
+            self.hits = [*self.hits, lookup][-self.slots :]
 
     def start(self, line: r.PromptStart) -> list[Request]:
         """Open a request. Returns those that this shows to be over."""
@@ -67,11 +67,17 @@ class RequestTracker:
                 self.hits.remove(hit)
                 break
         if self.misses and request.source != "live":
-            miss = min(self.misses, key=lambda miss: abs((miss.prompt or 0) - line.prompt))
+            miss = self._claim_miss(line.prompt)
             request.live_tokens, request.common_tokens = miss.live, miss.common
-            self.misses.remove(miss)
         self.open.append(request)
         return over
+
+    def _claim_miss(self, prompt: int) -> r.LiveMiss:
+        if len(self.misses) == 1:
+            return self.misses.pop()
+        miss = min(self.misses, key=lambda miss: abs((miss.prompt or 0) - prompt))
+        self.misses.remove(miss)
+        return miss
 
     def lacks_start(self, line: r.PromptDone) -> bool:
         """Whether this is the end of a prefill whose start a paste left out."""
@@ -83,7 +89,9 @@ class RequestTracker:
         if (self.hits or self.misses) and self.slots == 1:
             # Whatever was looked up since the start served this request, to rebuild a tool checkpoint.
             self.hits, self.misses = [], []
-        if not (request := self._owner(line)):
+        request = self.open[-1] if self.open else None
+        is_newest = request and request.prompt_tokens == line.prompt and request.cached_tokens == line.cached
+        if not (request := request if is_newest else self._owner(line)):
             return None
         self.last_gap, request.updated_at = line.time - request.updated_at, line.time
         new_tokens = request.prompt_tokens - request.cached_tokens
@@ -117,6 +125,6 @@ class RequestTracker:
         return None
 
     def _close(self, request: Request, outcome: str) -> Request:
-        self.open = [other for other in self.open if other is not request]
+        self.open = [other for other in self.open if other is not request] if len(self.open) > 1 else []
         request.outcome = outcome
         return request

@@ -25,7 +25,11 @@ class StampClock:
             self._minute = minute
             self._minute_start = self._place(date, int(clock[:2]), int(clock[3:5]))
             self._started = True
-        self.now = self._minute_start + int(clock[6:8])
+        return self.move_to_second(int(clock[6:8]))
+
+    def move_to_second(self, second: int) -> float:
+        """Of the minute that was last read."""
+        self.now = self._minute_start + second
         return self.now
 
     def _place(self, date: str | None, hour: int, minute: int) -> float:

@@ -1,3 +1,4 @@
+import gc
 import json
 import random
 import time
@@ -428,3 +429,15 @@ def test_turning_the_governor_on_closes_early_eviction():
     assert [finding.id for finding in examiner.findings()] == ["early-eviction"]
     examiner.fold([Event(time.time(), "policy", detail={"policy": "lineage"})])
     assert examiner.findings() == []
+
+
+def test_stores_that_are_never_evicted_are_not_all_remembered():
+    examiner, chance = Examiner(), random.Random(0)
+
+    def held_after(count):
+        lengths = (2048 * chance.randint(1, 400) for _ in range(count))
+        examiner.fold(Event(START, "store", None, n, GIB, {"reason": "continued"}) for n in lengths)
+        gc.collect()
+        return sum(isinstance(thing, Event) for thing in gc.get_objects())
+
+    assert held_after(5000) + 500 > held_after(20_000)

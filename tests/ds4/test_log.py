@@ -11,7 +11,7 @@ from ds4ctl.cache.ledger.narration import narrate
 from ds4ctl.ds4 import records as r
 from ds4ctl.ds4.lines import read_lines
 from ds4ctl.ds4.log import LogParser
-from tests.support.captures import capture_log
+from tests.support.captures import CAPTURES, capture_log
 from tests.support.checkpoints import MIB, NOW, fold, stamped, stored
 
 LOG = capture_log("may-blank").decode()
@@ -146,3 +146,11 @@ def test_mangled_lines_are_never_fatal(seed):
         json.dumps(event.to_json(), allow_nan=False)
         assert isinstance(narrate(event.to_json()), str)
     assert Chronicle.from_json(json.loads(json.dumps(chronicle.to_json()))).to_json() == chronicle.to_json()
+
+
+@pytest.mark.parametrize("name", CAPTURES)
+def test_the_shortcuts_read_what_the_long_way_does(name, monkeypatch):
+    lines = [line for line in capture_log(name).decode().splitlines() if line]
+    quick = list(LogParser(1_800_000_000).parse(lines))
+    monkeypatch.setattr("ds4ctl.ds4.grammar._usual_line", lambda time, body: None)
+    assert quick == list(LogParser(1_800_000_000).parse(f"> {line}" for line in lines))

@@ -11,8 +11,6 @@ from ds4ctl.ds4 import records as r
 from ds4ctl.ds4.health import ENGINE_ERROR, EngineHealth, Pace
 from ds4ctl.ds4.requests import Request, RequestTracker
 
-_CACHE_LINES = (r.Stored, r.Hit, r.Evicted, r.Dropped, r.LiveMiss)
-_UNCOUNTED = (r.Remark, r.Foreign)
 _LONGEST_MESSAGE = 300
 _REMEMBERED_SIZES = 512
 
@@ -52,40 +50,49 @@ class Chronicle:
     _last_error: str = ""
 
     def fold(self, records: Iterable[r.Record]) -> list[Event]:
+        """The commonest records come first, and by exact type, since `report` reads millions."""
         events: list[Event] = []
+        usage = self.usage
         for record in records:
             if isinstance(record, r.RequestLine):
-                if self.usage.after_store or self.usage.current:
-                    events += self.usage.pass_ended()
+                if usage.after_store or usage.current:
+                    events += usage.pass_ended()
                 requests = self.requests
                 if type(record) is r.PrefillProgress or type(record) is r.Decoding:
                     requests.advance(record)
                     if self.health.failed_prefills:
                         self.health.request_line(record)
                 else:
-                    events += self._request_events(record)
+                    self._request_line(record, events)
                     self.health.request_line(record)
                 if gap := requests.last_gap:
                     self.pace.note(record.time, gap)
                     requests.last_gap = 0
-            elif isinstance(record, _CACHE_LINES):
-                events += self._cache_events(record)
-            elif not isinstance(record, _UNCOUNTED):
+            elif type(record) is r.Stored:
+                events += self._stored(record)
+            elif type(record) is r.Evicted:
+                events.append(self._evicted(record))
+            elif type(record) is r.LiveMiss:
+                events += self._missed(record)
+            elif type(record) is r.Hit:
+                events += self._hit(record)
+            elif type(record) is r.Dropped:
+                events += self._dropped(record)
+            elif type(record) is not r.Remark and type(record) is not r.Foreign:
                 events += self._other_events(record)
         return events
 
-    def _request_events(self, line: r.RequestLine) -> list[Event]:
+    def _request_line(self, line: r.RequestLine, events: list[Event]) -> None:
         if type(line) is r.PromptStart:
-            return self._start_request(line)
-        if type(line) is r.PromptDone and self.may_have_gaps and self._start_was_left_out(line):
+            events += self._start_request(line)
+        elif type(line) is r.PromptDone and self.may_have_gaps and self._start_was_left_out(line):
             over = self.requests.start(r.PromptStart(line.time, "", line.cached, line.prompt))
             self.requests.advance(line)
-            return [_request_event(request) for request in over]
-        if request := self.requests.advance(line):
-            return [_request_event(request)]
-        if isinstance(line, (r.Aborted, r.Finished)) and line.error:
-            return self._other_events(r.Engine(line.time, line.error))
-        return []
+            events += map(_request_event, over)
+        elif request := self.requests.advance(line):
+            events.append(_request_event(request))
+        elif isinstance(line, (r.Aborted, r.Finished)) and line.error:
+            events += self._other_events(r.Engine(line.time, line.error))
 
     def end_run(self) -> list[Event]:
         """The server is gone, and its open requests with it."""
@@ -107,25 +114,23 @@ class Chronicle:
         totals.live_hits += source == "live"
         totals.disk_tokens += line.cached if source == "disk" else 0
         self._last_error = ""
-        return [_request_event(request) for request in over]
+        return [*map(_request_event, over)] if over else []
 
-    def _cache_events(self, line: r.Stored | r.Hit | r.Evicted | r.Dropped | r.LiveMiss) -> list[Event]:
-        if isinstance(line, r.Stored):
-            return self._stored(line)
-        if isinstance(line, r.Evicted):
-            return [self._evicted(line)]
-        events = self.usage.pass_ended()
-        if isinstance(line, r.LiveMiss):
-            self.totals.live_misses += 1
-            self.requests.expect(line)
-            detail = {"live_tokens": line.live, "prompt_tokens": line.prompt, "common_tokens": line.common}
-            return [*events, Event(line.time, "miss", detail=detail)]
-        known = self.files.find(line.file)
-        if isinstance(line, r.Dropped):
-            self.files.explain(line.file)
-            tokens, size = (known.header.tokens, known.size) if known and known.header else (None, None)
-            self.usage.removed(line.time, size or 0)
-            return [*events, Event(line.time, line.how, line.file, tokens, size, {"reason": line.reason})]
+    def _missed(self, line: r.LiveMiss) -> list[Event]:
+        self.totals.live_misses += 1
+        self.requests.expect(line)
+        detail = {"live_tokens": line.live, "prompt_tokens": line.prompt, "common_tokens": line.common}
+        return [*self.usage.pass_ended(), Event(line.time, "miss", None, None, None, detail)]
+
+    def _dropped(self, line: r.Dropped) -> list[Event]:
+        events, known = self.usage.pass_ended(), self.files.find(line.file)
+        self.files.explain(line.file)
+        tokens, size = (known.header.tokens, known.size) if known and known.header else (None, None)
+        self.usage.removed(line.time, size or 0)
+        return [*events, Event(line.time, line.how, line.file, tokens, size, {"reason": line.reason})]
+
+    def _hit(self, line: r.Hit) -> list[Event]:
+        events, known = self.usage.pass_ended(), self.files.find(line.file)
         self.totals.disk_hits += 1
         self.requests.expect(line)
         size = known.size if known else self._sizes.get(line.tokens)

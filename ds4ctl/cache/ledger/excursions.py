@@ -76,7 +76,9 @@ class BudgetWatch:
     def pass_ended(self) -> list[Event]:
         """The log has moved on, so no more evictions belong to the last store."""
         self.after_store = False
-        if self.current and self.current.end is None and self.current.cause == "overshoot":
+        if not self.current:
+            return []
+        if self.current.end is None and self.current.cause == "overshoot":
             self.current.cause = "guard" if self.spares_fresh_files else "not-evicted"
         return self._report()
 
@@ -117,5 +119,9 @@ class BudgetWatch:
 
 def describe(excursion: Excursion) -> dict[str, object]:
     return {
-        name: getattr(excursion, name) for name in ("start", "end", "peak_bytes", "budget_bytes", "cause")
+        "start": excursion.start,
+        "end": excursion.end,
+        "peak_bytes": excursion.peak_bytes,
+        "budget_bytes": excursion.budget_bytes,
+        "cause": excursion.cause,
     }
