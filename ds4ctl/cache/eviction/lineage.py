@@ -2,7 +2,7 @@
 
 from bisect import bisect_left, insort
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -39,13 +39,6 @@ class Checkpoint:
     """When its conversation last needed it, or would have but for a hit in memory."""
     parent: "Checkpoint | None" = None
     children: dict[str, "Checkpoint"] = field(default_factory=dict)
-
-    def ancestry(self) -> Iterator["Checkpoint"]:
-        """Itself, then each shorter prefix."""
-        node: Checkpoint | None = self
-        while node:
-            yield node
-            node = node.parent
 
 
 class Lineage:
