@@ -34,7 +34,7 @@ _WRITES_DAYS = 7
 @click.group()
 @home_option
 def cache() -> None:
-    """Look into the disk KV cache.
+    """List, check, prune and simulate the disk KV cache.
 
     \b
     Example:

@@ -90,6 +90,9 @@ class _Commands(click.Group):
         command: click.Command = getattr(import_module(f"ds4ctl.cli.{_MODULES[cmd_name]}"), cmd_name)
         if cmd_name in _FOR_ANY_NODE:
             _offer_node(command)
+        for inner in getattr(command, "commands", {}).values():
+            # Or click cuts a summary short where it could wrap it.
+            inner.short_help = inner.get_short_help_str(limit=200)
         return command
 
     def resolve_command(

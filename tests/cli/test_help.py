@@ -19,6 +19,7 @@ def test_help_has_an_example_of_the_command_that_parses(path):
     shown = [manual.parse(words) for line in example for words in manual.invocations(line)]
     assert any(f"{command} ".startswith(f"{path} ") for command in shown)
     assert example[0] in context.get_help()
+    assert "...\n" not in f"{context.get_help()}\n".partition("\nCommands:")[2]
     assert all(option.help for option in context.command.params if isinstance(option, click.Option))
 
 
