@@ -90,10 +90,6 @@ _SCRIPTS = {"bash": _BASH, "zsh": _ZSH, "fish": _FISH}
 _FILES = ("model", "log", "file", "request", "workload", "server.model")
 _FOLDERS = ("home", "directory", "checkout", "cache_dir", "repo", "source.checkout", "cache.dir")
 _CHECKPOINTS = ("name", "names", "a", "b")
-_SETTING_CHOICES = {
-    "cache.policy": ("lineage", "server"),
-    "routing.strategy": ("reusable", "hybrid-model", "longest-prefix"),
-}
 
 
 @click.command()
@@ -189,10 +185,10 @@ def _candidates(typed: _Typed, current: str) -> str | Mapping[str, str]:
 
 def _values(name: str, typed: _Typed) -> Iterable[str]:
     from ds4ctl.config.load import load_config
-    from ds4ctl.config.schema import BACKENDS, NAMES
+    from ds4ctl.config.schema import BACKENDS, NAMES, kind_of, split_key
 
     home = Home.find(typed.options.get("home"))
-    if name in ("backend", "build.backend"):
+    if name == "backend":
         return BACKENDS
     if name == "policies":
         from ds4ctl.cache.simulation.simulator import POLICIES
@@ -213,7 +209,8 @@ def _values(name: str, typed: _Typed) -> Iterable[str]:
         directory = typed.options.get("directory") or _own_cache(home)
         names = os.listdir(os.path.expanduser(directory)) if directory else []
         return sorted(name for name in names if name.endswith(".kv"))
-    return _SETTING_CHOICES.get(name, ())
+    kind = kind_of(split_key(name))
+    return kind.choices if kind else ()
 
 
 def _own_cache(home: Home) -> Path | None:

@@ -23,7 +23,7 @@ home_option = click.option(
     callback=_remember_home,
     help="Folder for the config and all state (default: DS4CTL_HOME, else XDG folders).",
 )
-# main() takes a command for another node away before it is parsed, so only `local` gets this far.
+# dispatch() takes a command for another node away before it is parsed, so only `local` gets this far.
 node_option = click.option(
     "--node", metavar="NAME", expose_value=False, help="Run this on another node of the fleet."
 )

@@ -37,6 +37,7 @@ class Kind:
     typed: Callable[[str], Any] = _unchanged
     # From the value in Config to a TOML value that means the same.
     written: Callable[[Any], Any] = _unchanged
+    choices: tuple[str, ...] = ()
 
 
 def _quote(value: Any) -> str:
@@ -82,7 +83,7 @@ def choice(*choices: str) -> Kind:
             raise ValueError(f"{_quote(value)} is not a choice; write one of {', '.join(choices)}")
         return value.strip().lower()
 
-    return Kind(check)
+    return Kind(check, choices=choices)
 
 
 def _typed_number(text: str) -> int | float | str:

@@ -20,7 +20,7 @@ from ds4ctl.config.settings import Config
 from ds4ctl.daemon.monitoring.findings import LiveFindings
 from ds4ctl.daemon.server import machine as m
 from ds4ctl.daemon.server.cache_owner import take_over
-from ds4ctl.daemon.server.launch import Launch, plan_launch
+from ds4ctl.daemon.server.launch import Launch, plan_launch, scope_before_launch
 from ds4ctl.daemon.server.logs import prune_logs, run_logs, trim_log
 from ds4ctl.daemon.server.machine import Phase, State
 from ds4ctl.daemon.server.preflight import advisories
@@ -91,7 +91,7 @@ class Node:
         cache = self.config.cache
         if self.record.launch:
             return self.record.launch.scope(cache, running=self.supervisor.process is not None)
-        return Scope(cache.dir, cache.budget, governed=cache.policy == "lineage")
+        return scope_before_launch(cache)
 
     def configure(self, config: Config) -> None:
         if config.cache.policy != self.config.cache.policy:

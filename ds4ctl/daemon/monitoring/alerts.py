@@ -85,8 +85,6 @@ class Notifier:
                 *command[1:],
                 stdout=subprocess.DEVNULL,
                 cwd=self._folder,
-                # With this, it could speak to systemd in our name.
-                env={name: value for name, value in os.environ.items() if name != "NOTIFY_SOCKET"},
                 start_new_session=True,
             )
         except (OSError, ValueError) as error:

@@ -7,10 +7,9 @@ from ds4ctl.build.book import Book
 from ds4ctl.build.store import BuildStore
 from ds4ctl.cache.ledger.events import Totals
 from ds4ctl.cache.ledger.history import open_history
-from ds4ctl.cache.scope import Scope
 from ds4ctl.config.settings import Config
 from ds4ctl.daemon.monitoring.findings import node_setup, upkeep_findings
-from ds4ctl.daemon.server.launch import Launch, plan_launch
+from ds4ctl.daemon.server.launch import Launch, plan_launch, scope_before_launch
 from ds4ctl.daemon.server.preflight import Check, cache_obstacle, run_checks
 from ds4ctl.daemon.server.process import ServerProcess
 from ds4ctl.daemon.server.record import NodeRecord
@@ -45,9 +44,7 @@ def check_up(home: Home, config: Config) -> Checkup:
     launch = plan_launch(home, config, build) if build else None
     own_pid = record.run.identity.pid if record.run and is_running else None
     checks = run_checks(launch, own_pid) if launch else _checks_before_a_build(config)
-    scope = (
-        launch.scope(cache) if launch else Scope(cache.dir, cache.budget, governed=cache.policy == "lineage")
-    )
+    scope = launch.scope(cache) if launch else scope_before_launch(cache)
     examiner, totals = Examiner(), asdict(Totals())
     if home.database.exists():
         try:

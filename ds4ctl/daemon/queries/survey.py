@@ -55,6 +55,7 @@ def survey(
 
 
 def _last_scope(home: Home) -> Scope:
+    from ds4ctl.daemon.server.launch import scope_before_launch
     from ds4ctl.daemon.server.record import NodeRecord
 
     if not home.config.exists():
@@ -64,9 +65,7 @@ def _last_scope(home: Home) -> Scope:
         return launch.scope(cache)
     if not cache.dir:
         raise Failed("This node has no cache yet.", "Run `ds4ctl up`, or name a directory with --dir DIR.")
-    return Scope(
-        cache.dir, cache.budget, governed=cache.policy == "lineage", guard_seconds=cache.guard_seconds
-    )
+    return scope_before_launch(cache)
 
 
 def delete_files(home: Home, directory: Path, reasons: Mapping[str, str]) -> set[str]:

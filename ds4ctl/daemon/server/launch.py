@@ -16,9 +16,6 @@ from ds4ctl.errors import BadInput
 from ds4ctl.home import Home
 from ds4ctl.units import MIB
 
-# These would make the server speak to systemd in our name.
-_SERVICE_VARIABLES = ("NOTIFY_SOCKET", "WATCHDOG_USEC", "WATCHDOG_PID")
-
 
 @dataclass(frozen=True)
 class Launch:
@@ -39,9 +36,7 @@ class Launch:
 
     @property
     def environment(self) -> dict[str, str]:
-        return {name: value for name, value in os.environ.items() if name not in _SERVICE_VARIABLES} | {
-            **self.env
-        }
+        return {**os.environ, **self.env}
 
     @property
     def lock_file(self) -> Path:
@@ -108,6 +103,12 @@ def plan_launch(home: Home, config: Config, build: Build) -> Launch:
         "server.args": server.args,
     }
     return Launch(build, settings, server.env, weights)
+
+
+def scope_before_launch(cache: CacheSettings) -> Scope:
+    """All that the settings say of a cache on which no server has run yet."""
+    governed = cache.policy == "lineage"
+    return Scope(cache.dir, cache.budget, governed=governed, guard_seconds=cache.guard_seconds)
 
 
 def _cache_owner(weights: str | None, build: Build) -> str | None:

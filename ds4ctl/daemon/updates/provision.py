@@ -1,7 +1,6 @@
 """From the config to a build that can run: prepare beside what is running, then settle."""
 
 import os
-import tomllib
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -12,6 +11,7 @@ from typing import Self
 from ds4ctl.build.builder import Builder, Source
 from ds4ctl.build.make import Make, binary_stamp
 from ds4ctl.build.store import Build, BuildStore
+from ds4ctl.config.document import decode, parse_toml, read_file
 from ds4ctl.config.settings import Config
 from ds4ctl.errors import BadInput, Failed, Refused
 from ds4ctl.home import Home
@@ -337,7 +337,7 @@ def _explained() -> Iterator[None]:
 
 def _pin_on_disk(config: Path) -> str | None:
     try:
-        pin = tomllib.loads(config.read_text("utf-8-sig"))["source"]["pin"]
-    except (OSError, ValueError, KeyError, TypeError):
+        pin = parse_toml(decode(read_file(config), config).text, config)["source"]["pin"]
+    except (BadInput, KeyError, TypeError):
         return None
     return pin if isinstance(pin, str) else None
