@@ -5,7 +5,8 @@ import json
 import re
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 from ds4ctl.errors import BadInput
 from ds4ctl.units import MIB
@@ -20,6 +21,7 @@ MAX_ENTRIES = 100_000
 _SALVAGE_DEPTH = 6
 _SPACE = re.compile(r"[ \t-\r]*")
 _COLON = re.compile(r"[ \t-\r]*:[ \t-\r]*")
+_PLAIN_KEY = re.compile(r'"([^"\\]*+)"[ \t-\r]*:[ \t-\r]*')
 _COMMA = re.compile(r"[ \t-\r]*,?[ \t-\r]*")
 _NOT_SPACE = re.compile(r'"(?:[^"\\]++|\\.)*+"|[^" \t-\r]++', re.DOTALL)
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'",[{'))
@@ -29,7 +31,8 @@ class NotARequest(BadInput):
     """Malformed JSON, or JSON of another kind."""
 
 
-class Entry(NamedTuple):
+@dataclass(slots=True)
+class Entry:
     key: str
     """Empty in an array."""
     value: Any
@@ -80,7 +83,7 @@ class Reader:
         return self.text[entry.start : entry.end]
 
     def after_space(self, at: int) -> int:
-        return self._after(_SPACE, at)
+        return space.end() if (space := _SPACE.match(self.text, at)) else at
 
     def value(self, at: int) -> tuple[Any, int]:
         """The value that starts here, and its end."""
@@ -119,7 +122,9 @@ class Reader:
         at = self.after_space(at + 1)
         while at < len(text) and text[at] != closer:
             key = ""
-            if closer == "}":
+            if closer == "}" and (plain := _PLAIN_KEY.match(text, at)):
+                key, at = plain[1], plain.end()
+            elif closer == "}":
                 if text[at] != '"':
                     break
                 key, at = self.value(at)
@@ -130,7 +135,7 @@ class Reader:
             found.append(Entry(key, value, at, end))
             if len(found) > MAX_ENTRIES:
                 raise _too_much(f"has a list of over {MAX_ENTRIES:,} entries")
-            at = self._after(_COMMA, end)
+            at = comma.end() if (comma := _COMMA.match(text, end)) else end
         else:
             if at < len(text):
                 return found, at + 1
@@ -157,10 +162,6 @@ class Reader:
             self._depth -= 1
             return {e.key: e.value for e in entries} if opener == "{" else [e.value for e in entries]
         return None
-
-    def _after(self, pattern: re.Pattern[str], at: int) -> int:
-        match = pattern.match(self.text, at)
-        return match.end() if match else at
 
     def _malformed(self, at: int) -> NotARequest:
         line, column = self.text.count("\n", 0, at) + 1, at - self.text.rfind("\n", 0, at)

@@ -11,6 +11,7 @@ from ds4ctl.prompt.template import ASSISTANT, BEGIN, DSML, END, MAX_EFFORT_CTX, 
 _TOOL_ROLES = ("tool", "function")
 _RESULT_END = "</tool_result>"
 _PARAMETER_END = f"</{DSML}parameter>"
+_CALLS_START, _CALLS_END, _CALL_END = f"\n\n<{DSML}tool_calls>", f"</{DSML}tool_calls>", f"</{DSML}invoke>"
 _LONE_HIGH_SURROGATE = re.compile("[\ud800-\udbff]")
 _INVALID_BYTES = re.compile("([\udc80-\udcff]+)")
 
@@ -144,18 +145,21 @@ def _result(text: str, template: Template, is_whole: bool) -> str:
 
 
 def _calls(calls: Sequence[Call]) -> str:
-    lines = ["\n", f"<{DSML}tool_calls>"]
+    lines = [_CALLS_START]
     for tool, arguments in calls:
         lines.append(f'<{DSML}invoke name="{_attribute(tool)}">')
         for name, value, is_string in arguments:
-            flag, bracket = ("true", "&lt;") if is_string else ("false", "\\u003c")
             if _PARAMETER_END in value:
-                value = value.replace(_PARAMETER_END, bracket + _PARAMETER_END[1:])
+                value = value.replace(
+                    _PARAMETER_END, ("&lt;" if is_string else "\\u003c") + _PARAMETER_END[1:]
+                )
+            flag = "true" if is_string else "false"
             lines.append(
                 f'<{DSML}parameter name="{_attribute(name)}" string="{flag}">{value}{_PARAMETER_END}'
             )
-        lines.append(f"</{DSML}invoke>")
-    return "\n".join([*lines, f"</{DSML}tool_calls>"])
+        lines.append(_CALL_END)
+    lines.append(_CALLS_END)
+    return "\n".join(lines)
 
 
 def _entities(text: str) -> str:

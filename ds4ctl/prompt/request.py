@@ -21,6 +21,8 @@ _REWRITTEN_TOOLS = ("namespace", "tool_search")
 # Clients put billing data in the system prompt under this name, and the server leaves it out.
 _PRIVATE_SYSTEM_TEXT = "x-anthropic-"
 _INPUT_OBJECT = re.compile(r'"input"\s*:\s*(?=\{)')
+_FUNCTION_START = re.compile(r'\{ ?"type": ?"function", ?"function": ?')
+_GIVE_A_BODY = "Give the body of a POST to /v1/chat/completions or /v1/messages."
 _LITERALS = {True: "true", False: "false", None: "null"}
 
 # A request has thousands of these, and a plain tuple is much quicker to make than a named one.
@@ -76,11 +78,12 @@ class _Listed:
         function = self._reader.member(call.start, "function")
         return self._reader.source(self._reader.member(function.start, "arguments"))
 
-    def input_source(self, number: int, index: int) -> str:
+    def spelled_input(self, number: int, index: int) -> list[Argument]:
         reader = self._reader
         if start := self._inputs.get((number, index)):
-            return reader.text[start : reader.value(start)[1]]
-        return reader.source(reader.member(self._inside(number, "content")[index].start, "input"))
+            return _members(reader, start)
+        block = self._inside(number, "content")[index]
+        return _spelled_arguments(reader.source(reader.member(block.start, "input")))
 
     def _inside(self, number: int, key: str) -> list[Entry]:
         if (number, key) not in self._opened:
@@ -142,9 +145,23 @@ def _top_level(reader: Reader) -> list[Entry]:
         is_list = reader.text.startswith("[", at)
         if is_list and key == "messages":
             return (listed := _Listed(reader, at)), listed.end
-        return reader.entries(at) if is_list and key == "tools" else reader.value(at)
+        return reader.entries(at, read_tool) if is_list and key == "tools" else reader.value(at)
+
+    def read_tool(_: str, at: int) -> tuple[Any, int]:
+        """In the usual form, the function's place is noted now, which spares reading it twice."""
+        if opening := _FUNCTION_START.match(reader.text, at):
+            function, end = reader.value(opening.end())
+            if reader.text.startswith("}", end):
+                return {"function": Entry("function", function, opening.end(), end)}, end + 1
+        return reader.value(at)
 
     start = reader.after_space(0)
+    if start == len(reader.text):
+        raise NotARequest("The request is empty.", _GIVE_A_BODY)
+    if reader.text.startswith(("```", "//", "/*", "#"), start):
+        raise NotARequest(
+            "A code fence or a comment stands before the request.", "Keep only its JSON object."
+        )
     if not reader.text.startswith("{", start):
         raise _no_messages()
     entries, end = reader.entries(start, read)
@@ -175,7 +192,8 @@ def _guess_api(fields: dict[str, Any], listed: list[Any], tools: list[Entry]) ->
 def _thinking(entries: list[Entry], api: str) -> tuple[bool, str]:
     """The last field that speaks of it wins, and the model's name counts only if there is none."""
     enabled, stated, effort, model = True, False, "high", None
-    for key, value, _, _ in entries:
+    for entry in entries:
+        key, value = entry.key, entry.value
         if key == "thinking" or (key == "think" and api == OPENAI):
             stated = True
             switch = value.get("type") if isinstance(value, dict) else None
@@ -194,7 +212,9 @@ def _thinking(entries: list[Entry], api: str) -> tuple[bool, str]:
 
 def _tool(reader: Reader, entry: Entry) -> Tool:
     if isinstance(entry.value, dict):
-        if "function" in entry.value:
+        if isinstance(entry.value.get("function"), Entry):
+            entry = entry.value["function"]
+        elif "function" in entry.value:
             entry = reader.member(entry.start, "function")
         elif (kind := entry.value.get("type")) in _REWRITTEN_TOOLS:
             raise BadInput(
@@ -242,7 +262,7 @@ def _from_blocks(listed: _Listed, number: int, role: str, blocks: list[Any]) -> 
                 given = block.get("input", {})
                 arguments = _flat_arguments(given.items()) if type(given) is dict else None
                 if arguments is None:
-                    arguments = _spelled_arguments(listed.input_source(number, index))
+                    arguments = listed.spelled_input(number, index)
                 calls.append((_string(block.get("name")), arguments))
             continue
         else:
@@ -293,15 +313,19 @@ def _spelled_arguments(source: str) -> list[Argument]:
     reader = Reader(source)
     try:
         if source.startswith("{", start := reader.after_space(0)):
-            return [
-                (entry.key, _string(entry.value), True)
-                if isinstance(entry.value, str)
-                else (entry.key, minified(reader.source(entry)), False)
-                for entry in reader.entries(start)[0]
-            ]
+            return _members(reader, start)
     except BadInput:
         pass
     return [("arguments", source, True)]
+
+
+def _members(reader: Reader, start: int) -> list[Argument]:
+    return [
+        (entry.key, _string(entry.value), True)
+        if type(entry.value) is str
+        else (entry.key, minified(reader.source(entry)), False)
+        for entry in reader.entries(start)[0]
+    ]
 
 
 def _system(value: Any) -> str:
@@ -334,7 +358,7 @@ def _string(value: Any) -> str:
 def _no_messages() -> NotARequest:
     return NotARequest(
         "This is not a chat request, which is a JSON object with a `messages` list.",
-        "Give the body of a POST to /v1/chat/completions or /v1/messages.",
+        _GIVE_A_BODY,
     )
 
 

@@ -70,9 +70,20 @@ def test_a_hit_is_the_longest_that_the_server_would_load(tmp_path):
         assert best_hit(text, files, rules) is None
 
 
-def test_tools_keep_the_clients_bytes():
+@pytest.mark.parametrize(
+    "tool",
+    [
+        b'{"function" : %s}',
+        b'{"type":"function","function":%s}',
+        b'{"type": "function", "function": %s, "strict": true}',
+        b'{"type": "function", "function": {}, "function": %s}',
+    ],
+)
+def test_tools_keep_the_clients_bytes(tool):
     schema = b'{ "name":"r\\u00e9ad",\n"n": 1.50 }'
-    assert schema in text_of(b'{"messages": [], "tools": [{"function" : ' + schema + b"}]}")
+    request = read_request(b'{"messages": [], "tools": [%s]}' % tool % schema)
+    assert request.tools == [("réad", schema.decode())]
+    assert schema in known_text(render(request, TEMPLATE))
 
 
 def test_invalid_bytes_and_lone_surrogates():
@@ -134,6 +145,9 @@ def test_damaged_bodies_are_read_or_refused():
         (lambda: b'{"messages": [3]}', r"messages\[0\]"),
         (lambda: b'{"messages": [], "reasoning_effort": "huge"}', "reasoning effort"),
         (lambda: b'{"input": "x"}', "`messages` list"),
+        (lambda: b" \n", "is empty"),
+        (lambda: b'```json\n{"messages": []}\n```', "code fence"),
+        (lambda: b'// saved on Monday\n{"messages": []}', "a comment"),
     ],
 )
 def test_refusals(make, why):
