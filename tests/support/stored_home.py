@@ -1,0 +1,64 @@
+"""A home as one release stores it, for later ones to open. As a script, it saves this release's.
+
+python -m tests.support.stored_home NAME
+"""
+
+import json
+import sqlite3
+import sys
+import tempfile
+from contextlib import closing
+from pathlib import Path
+
+from ds4ctl.build.store import BINARY
+from ds4ctl.demo.repository import add_commit
+from tests.support.node import Node
+from tests.support.waiting import until
+
+HOMES = Path(__file__).parent.parent / "data/homes"
+_FOLDER = "@FOLDER@"
+_TEXTS = ("config.toml", "node.json", "builds.json", "builds/*/.ds4ctl-build.json", "logs/server-*.log")
+
+
+def shown(node):
+    """What the commands say of a home whose daemon is running."""
+    status, events = node.json("status"), node.json("events")
+    return {"totals": status["totals"], "pin": status["pin"], "builds": node.json("builds"), "events": events}
+
+
+def save(name):
+    with tempfile.TemporaryDirectory() as folder, closing(Node(Path(folder))) as node:
+        node.set("cache.budget", "128MiB")
+        node.set("cache.guard_seconds", 0)
+        node.up()
+        for seed in (1, 2, 1, 3, 4):
+            node.ask(1500, seed)
+        add_commit(node.repo, "A second build")
+        node.call("change", command="update", now=True)
+        node.call("stop")
+        saved, state = {"shown": shown(node)}, node.home.state
+        node.call("down")
+        until(lambda: not node.processes())
+        paths = (path for pattern in _TEXTS for path in sorted(state.glob(pattern)))
+        saved["files"] = {str(path.relative_to(state)): path.read_text() for path in paths}
+        with closing(sqlite3.connect(node.home.database)) as database:
+            saved["database"] = list(database.iterdump())
+    HOMES.mkdir(exist_ok=True)
+    (HOMES / f"{name}.json").write_text(json.dumps(saved, indent=0).replace(folder, _FOLDER) + "\n")
+
+
+def restore(stored, node):
+    """Returns what was shown of it then. Binaries and checkpoints are ds4's own, and were not saved."""
+    saved = json.loads(stored.read_text().replace(_FOLDER, str(node.folder)))
+    for name, text in saved["files"].items():
+        (node.home.state / name).parent.mkdir(parents=True, exist_ok=True)
+        (node.home.state / name).write_text(text)
+    for build in node.home.builds.iterdir():
+        (build / BINARY).touch(0o755)
+    with closing(sqlite3.connect(node.home.database)) as database:
+        database.executescript("\n".join(saved["database"]))
+    return saved["shown"]
+
+
+if __name__ == "__main__":
+    save(*sys.argv[1:])
