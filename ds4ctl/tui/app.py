@@ -9,6 +9,7 @@ from importlib import import_module
 from typing import Any, ClassVar
 
 from textual.app import App, ComposeResult, SystemCommand
+from textual.await_complete import AwaitComplete
 from textual.binding import Binding, BindingType
 from textual.containers import Container
 from textual.dom import DOMNode
@@ -18,10 +19,12 @@ from textual.worker import Worker
 
 from ds4ctl.text import plain
 from ds4ctl.tui import themes
+from ds4ctl.tui.commands import as_typed, run_command
 from ds4ctl.tui.footer import Keys
 from ds4ctl.tui.header import Header
 from ds4ctl.tui.session import Session
 from ds4ctl.tui.view import View
+from ds4ctl.tui.wording import fields
 
 # The other views' modules are loaded after the first paint, which keeps that quick.
 VIEWS = ("Overview", "Requests", "Cache", "Events", "Builds", "Log")
@@ -67,11 +70,11 @@ class Dashboard(App[None]):
         Binding("U", "start", "Start the server", show=False, tooltip="ds4ctl up"),
         Binding("S", "stop", "Stop the server", show=False, tooltip="ds4ctl stop"),
         Binding("R", "restart", "Restart the server", show=False, tooltip="ds4ctl restart"),
-        Binding("t", "switch_theme", "Light or dark", show=False),
+        Binding("t", "switch_theme", "Light or dark theme", show=False),
         Binding("colon", "command_palette", "Command palette", show=False),
         Binding("question_mark", "help", "Keys"),
         Binding("q", "quit", "Quit", tooltip="The server keeps running"),
-        Binding("ctrl+c", "quit", show=False, priority=True),
+        Binding("ctrl+c,ctrl+q", "quit", show=False, priority=True),
     ]
 
     def __init__(self, session: Session) -> None:
@@ -85,8 +88,7 @@ class Dashboard(App[None]):
         self._switching, self._heard = asyncio.Lock(), asyncio.Event()
         self._header, self._body = Header(session, self._tabs), Container(id="views")
         self.animation_level = "none"
-        self.HORIZONTAL_BREAKPOINTS = [(0, "narrow"), (100, "wide"), (160, "vast")]
-        self.VERTICAL_BREAKPOINTS = [(0, "short"), (30, "tall")]
+        self.HORIZONTAL_BREAKPOINTS = [(0, "usual"), (160, "vast")]
         self.register_theme(themes.DARK)
         self.register_theme(themes.LIGHT)
         self.theme = themes.theme_for(os.environ).name
@@ -97,6 +99,14 @@ class Dashboard(App[None]):
     def get_line_filters(self) -> Sequence[LineFilter]:
         """No colour here is an ANSI one, and looking for them is a quarter of the cost of drawing."""
         return [each for each in super().get_line_filters() if not isinstance(each, ANSIToTruecolor)]
+
+    def pop_screen(self) -> AwaitComplete:
+        """A cache in Textual keeps what hundreds of closed dialogs drew. A refresh drops the drawing."""
+        for widget in (self.screen, *self.screen.query("*")):
+            widget.refresh()
+            if widget.show_vertical_scrollbar:
+                widget.vertical_scrollbar.refresh()
+        return super().pop_screen()
 
     def compose(self) -> ComposeResult:
         yield self._header
@@ -170,7 +180,10 @@ class Dashboard(App[None]):
     def _focus_view(self) -> None:
         if self.view:
             shown = (w for w in self.view.query("*") if all(node.display for node in w.ancestors_with_self))
-            self.screen_stack[0].set_focus(next((w for w in shown if w.can_focus), self.view))
+            first = next((w for w in shown if w.can_focus), self.view)
+            # Otherwise Tab, or a click between panels, would take the keys from every list.
+            self.view.can_focus = first is self.view
+            self.screen_stack[0].set_focus(first)
 
     async def action_next_view(self, step: int) -> None:
         await self.action_view(self._tabs[(self._tabs.index(self._view_name) + step) % len(self._tabs)])
@@ -216,7 +229,7 @@ class Dashboard(App[None]):
                 yield SystemCommand(binding.description, help, partial(self.run_action, binding.action, node))
 
     def action_help(self) -> None:
-        from ds4ctl.tui.dialogs import Details, fields
+        from ds4ctl.tui.dialogs import Details
 
         rows = [
             (keys, ": ".join(filter(None, (b.description, b.tooltip))))
@@ -246,14 +259,13 @@ class Dashboard(App[None]):
         self,
         arguments: Sequence[str],
         question: str | None = None,
-        on_line: Callable[[str], None] = lambda _line: None,
+        on_line: Callable[[str], None] | None = None,
         on_end: Callable[[int], None] = lambda _code: None,
     ) -> Worker[None]:
         """Run a ds4ctl command. Whatever stops the server or deletes must bring a `question`.
 
         Cancelling the worker is Ctrl-C to the command, and `on_end` is then not called.
         """
-        from ds4ctl.tui.commands import as_typed, run_command
         from ds4ctl.tui.dialogs import Confirm
 
         async def work() -> None:
@@ -262,9 +274,11 @@ class Dashboard(App[None]):
                 return
             if question and not await self.push_screen_wait(Confirm(question, as_typed(arguments))):
                 return
-            on_line(f"$ {as_typed(arguments)}")
-            outcome = await run_command(home, arguments, on_line)
-            summary = "\n".join(plain(outcome.summary).splitlines()[:_SHOWN_ERROR_LINES])
+            hear = on_line or (lambda _line: None)
+            hear(f"$ {as_typed(arguments)}")
+            outcome = await run_command(home, arguments, hear)
+            # A long notice would cover the same lines in the caller's own pane.
+            summary = "\n".join(plain(outcome.summary).splitlines()[: 1 if on_line else _SHOWN_ERROR_LINES])
             severity: Any = "error" if outcome.code else "information"
             self.notify(
                 summary or "Done.", severity=severity, markup=False, timeout=15 if outcome.code else 4

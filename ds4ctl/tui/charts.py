@@ -56,7 +56,9 @@ class Chart(Rows):
             return
         self._drawn_from = source
         bins, total = _binned(timeline, end, width, span // width)
-        self._caption(*self.captions(total, plot.short_duration(span), plot.short_duration(width)))
+        title, legend = self.captions(total, plot.short_duration(span), plot.short_duration(width))
+        # With no readings, the legend's zeros would be believed.
+        self._caption(title, Content() if instead else legend)
         if instead or columns < _LEAST_COLUMNS or height < 1:
             rows: list[plot.Row] = [()] * ((self.size.height - 1) // 2)
             rows.append(((one_line(instead).center(self.size.width), "muted"),))
@@ -72,7 +74,7 @@ class Chart(Rows):
         if not title.is_same(self._captions[0]):
             self.border_title = title
         if not legend.is_same(self._captions[1]):
-            self.border_subtitle = legend
+            self.border_subtitle = legend or None
         self._captions = (title, legend)
 
     def on_resize(self) -> None:
@@ -98,8 +100,8 @@ def _top(*series: Sequence[float | None]) -> float:
 
 class CacheChart(Chart):
     def captions(self, total: Slot, span: str, width: str) -> tuple[Content, Content]:
-        legend = words("__ budget", WARN) + words("  ")
-        legend += words(f"▲ {counted(total.excursions, 'excursion')}", BAD) + words(f" in the last {span}")
+        excursions = words(f"▲ {counted(total.excursions, 'excursion')}", BAD if total.excursions else "")
+        legend = words("__ budget", WARN) + words("  ") + excursions + words(f" in the last {span}")
         return words("Disk cache") + (_use(self.cache) if self.cache else words("")), legend
 
     def draw(self, bins: Sequence[Slot], columns: int, height: int) -> list[plot.Row]:

@@ -13,6 +13,7 @@ from ds4ctl.home import Home
 
 _KEPT_LINES = 500
 _LONGEST_LINE = 2**20
+_running: set[asyncio.subprocess.Process] = set()
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,17 @@ def as_typed(arguments: Sequence[str]) -> str:
     return shlex.join(["ds4ctl", *arguments])
 
 
+def _interrupt(process: asyncio.subprocess.Process) -> None:
+    with suppress(ProcessLookupError):
+        process.send_signal(signal.SIGINT)
+
+
+def interrupt_commands() -> None:
+    """Each has its own session, so the loss of the terminal does not reach it."""
+    for process in _running:
+        _interrupt(process)
+
+
 async def run_command(home: Home, arguments: Sequence[str], on_line: Callable[[str], None]) -> Outcome:
     """Cancelling this is Ctrl-C to the command."""
     where = ["--home", str(home.state)] if home.is_one_folder else []
@@ -43,6 +55,7 @@ async def run_command(home: Home, arguments: Sequence[str], on_line: Callable[[s
         limit=_LONGEST_LINE,
     )
     assert process.stdout
+    _running.add(process)
     lines: deque[str] = deque(maxlen=_KEPT_LINES)
     try:
         async for line in process.stdout:
@@ -50,6 +63,7 @@ async def run_command(home: Home, arguments: Sequence[str], on_line: Callable[[s
             on_line(lines[-1])
         return Outcome(await process.wait(), list(lines))
     except asyncio.CancelledError:
-        with suppress(ProcessLookupError):
-            process.send_signal(signal.SIGINT)
+        _interrupt(process)
         raise
+    finally:
+        _running.discard(process)

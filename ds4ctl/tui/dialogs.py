@@ -4,11 +4,12 @@ from typing import ClassVar
 
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
-from textual.containers import Horizontal, Vertical, VerticalScroll
+from textual.containers import Horizontal, Vertical
 from textual.content import Content
 from textual.screen import ModalScreen
 from textual.widgets import Button, Static
 
+from ds4ctl.tui.panels import Prose, Scroller
 from ds4ctl.tui.wording import ACCENT, MUTED, lines, words
 
 
@@ -37,25 +38,14 @@ class Confirm(ModalScreen[bool]):
 
 
 class Details(ModalScreen[None]):
-    BINDINGS: ClassVar[list[BindingType]] = [
-        Binding("escape,q,enter,question_mark", "dismiss", "Close"),
-        Binding("j", "scroll(1)", show=False),
-        Binding("k", "scroll(-1)", show=False),
-    ]
-    AUTO_FOCUS = "VerticalScroll"
+    BINDINGS: ClassVar[list[BindingType]] = [Binding("escape,q,enter,question_mark", "dismiss", "Close")]
+    AUTO_FOCUS = "Scroller"
 
     def __init__(self, title: str, body: Content) -> None:
         super().__init__(classes="dialog details")
-        self._box = VerticalScroll(Static(body), classes="panel")
+        self._box = Scroller(prose := Prose(), classes="panel")
         self._box.border_title, self._box.border_subtitle = words(title), "esc closes"
+        prose.show(body)
 
     def compose(self) -> ComposeResult:
         yield self._box
-
-    def action_scroll(self, rows: int) -> None:
-        self._box.scroll_relative(y=rows, animate=False)
-
-
-def fields(pairs: list[tuple[str, str]]) -> Content:
-    width = max((len(label) for label, _ in pairs), default=0) + 2
-    return lines(*(words(label.ljust(width), MUTED) + words(value) for label, value in pairs))

@@ -1,8 +1,12 @@
 """Small widgets that are drawn again only when what they show has changed."""
 
+from typing import ClassVar
+
 from textual.app import ComposeResult
-from textual.containers import Vertical
+from textual.binding import Binding, BindingType
+from textual.containers import Vertical, VerticalScroll
 from textual.content import Content
+from textual.geometry import Size
 from textual.widget import Widget
 from textual.widgets import Digits
 
@@ -26,6 +30,25 @@ class Lines(Widget):
 
     def render(self) -> Content:
         return self._lines
+
+
+class Prose(Lines):
+    """Lines that wrap."""
+
+    def get_content_height(self, container: Size, viewport: Size, width: int) -> int:
+        return len(wording.wrapped(self._lines, width))
+
+    def render(self) -> Content:
+        return wording.lines(*wording.wrapped(self._lines, self.size.width))
+
+
+class Scroller(VerticalScroll):
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("j", "scroll_down", show=False),
+        Binding("k", "scroll_up", show=False),
+        Binding("g", "scroll_home", show=False),
+        Binding("G", "scroll_end", show=False),
+    ]
 
 
 class Tile(Vertical):

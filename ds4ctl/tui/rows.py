@@ -10,7 +10,7 @@ from textual.geometry import Region, Size
 from textual.strip import Strip
 from textual.widget import Widget
 
-TONES = ("plain", "muted", "accent", "good", "warn", "bad")
+from ds4ctl.tui.wording import COLOURS
 
 
 class _FramedRow(Strip):
@@ -28,7 +28,7 @@ class Rows(Widget):
     Here the first row lends them to the rest, and a row that has only moved is not drawn again.
     """
 
-    COMPONENT_CLASSES: ClassVar[set[str]] = {f"tone--{name}" for name in TONES}
+    COMPONENT_CLASSES: ClassVar[set[str]] = {f"tone--{name}" for name in COLOURS}
     DEFAULT_CSS = """
     Rows > .tone--plain { color: $foreground; }
     Rows > .tone--muted { color: $muted; }
@@ -45,7 +45,8 @@ class Rows(Widget):
     @cached_property
     def looks(self) -> dict[str, Style]:
         """By tone, for each component class `tone--NAME`. Textual would look them up at every refresh."""
-        tones = (name for name in self._get_component_classes() if name.startswith("tone--"))
+        classes = (name for kind in type(self).__mro__ for name in vars(kind).get("COMPONENT_CLASSES", ()))
+        tones = (name for name in classes if name.startswith("tone--"))
         return {name.removeprefix("tone--"): self.get_component_rich_style(name) for name in tones}
 
     def notify_style_update(self) -> None:

@@ -29,7 +29,7 @@ class Column(Generic[Row]):
     width: int | None
     """None takes the room that is left."""
     cell: Callable[[Row], str | tuple[str, str]]
-    """Plain text, alone or with one of `rows.TONES`."""
+    """Plain text, alone or with its tone."""
     right: bool = False
     needs: int = 0
     """The column is left out of a table narrower than this."""

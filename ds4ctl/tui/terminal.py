@@ -9,6 +9,7 @@ from collections.abc import Callable
 
 from ds4ctl.errors import Failed
 from ds4ctl.tui.app import Dashboard
+from ds4ctl.tui.commands import interrupt_commands
 
 _ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _POLL_SECONDS = 0.1
@@ -32,6 +33,7 @@ def run_dashboard(
             for other in _ENDING_SIGNALS:
                 signal.signal(other, signal.SIG_IGN)
             try:
+                interrupt_commands()
                 clean_up()
             finally:
                 os._exit(128 + number)

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from ds4ctl.tui.app import Dashboard
 
 
-class View(Vertical, can_focus=True):
+class View(Vertical):
     """A view is mounted when it is first shown, and told of news only while it is in sight.
 
     Each binding that has a description is offered in `?` and the command palette, with its tooltip.

@@ -1,5 +1,6 @@
 """The words on screen. Text enters only through `words`, which never reads it as markup."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from textual.content import Content
@@ -9,14 +10,20 @@ from ds4ctl.tui.feed import Json
 from ds4ctl.units import format_share, format_size
 
 GOOD, WARN, BAD, ACCENT, MUTED = "$success", "$warning", "$error", "$primary", "$muted"
+COLOURS = {"plain": "", "muted": MUTED, "accent": ACCENT, "good": GOOD, "warn": WARN, "bad": BAD}
+"""By tone, which is how tables and charts name a colour."""
 STATES = {
-    "serving": ("●", GOOD),
-    "starting": ("◐", WARN),
-    "stopping": ("◑", WARN),
-    "backoff": ("▲", WARN),
-    "failed": ("✖", BAD),
-    "disconnected": ("✖", BAD),
+    "serving": ("●", "good"),
+    "starting": ("◐", "warn"),
+    "stopping": ("◑", "warn"),
+    "backoff": ("▲", "warn"),
+    "stopped": ("○", "muted"),
+    "failed": ("✖", "bad"),
+    "disconnected": ("✖", "bad"),
 }
+SHORT_HASH = 10
+# Its own style, so that `wrapped` can tell a label from other muted text.
+_LABEL = f"not italic {MUTED}"
 
 
 @dataclass(frozen=True)
@@ -33,21 +40,52 @@ def lines(*parts: Content) -> Content:
     return Content("\n").join(parts)
 
 
+def fields(pairs: Sequence[tuple[str, str | Content]]) -> Content:
+    width = max((len(label) for label, _ in pairs), default=0) + 2
+    return lines(
+        *(
+            words(label.ljust(width), _LABEL) + (words(value) if isinstance(value, str) else value)
+            for label, value in pairs
+        )
+    )
+
+
+def wrapped(text: Content, width: int) -> list[Content]:
+    """A field's value wraps in its own column, clear of the labels."""
+    rows = []
+    for line in text.split(allow_blank=True):
+        indent = next((span.end for span in line.spans if span.style == _LABEL and span.end < width), 0)
+        if line.cell_length <= width:
+            rows.append(line)
+        else:
+            parts = line[indent:].wrap(max(width - indent, 2))
+            rows += ((words(" " * indent) if at else line[:indent]) + part for at, part in enumerate(parts))
+    return rows
+
+
 def facts(*parts: object) -> str:
     return " · ".join(str(part) for part in parts if part)
 
 
 def state_word(state: str) -> Content:
-    glyph, colour = STATES.get(state, ("○", MUTED))
-    return words(f"{glyph} {state}", f"bold {colour}")
+    glyph, tone = STATES.get(state, STATES["stopped"])
+    return words(f"{glyph} {state}", f"bold {COLOURS[tone]}")
 
 
-def brief(number: float) -> str:
+def short(commit: str | None) -> str:
+    return (commit or "none")[:SHORT_HASH]
+
+
+def number(value: float | None, unit: str = "") -> str:
+    return "n/a" if value is None else f"{value:,.0f}{unit}"
+
+
+def brief(amount: float) -> str:
     for unit in ("", "k", "M"):
-        if number < 999.5:
-            return f"{number:.1f}{unit}" if unit and number < 9.95 else f"{number:.0f}{unit}"
-        number /= 1000
-    return f"{number:.1f}G"
+        if amount < 999.5:
+            return f"{amount:.1f}{unit}" if unit and amount < 9.95 else f"{amount:.0f}{unit}"
+        amount /= 1000
+    return f"{amount:.1f}G"
 
 
 def speed(tokens_a_second: float | None) -> str:

@@ -281,7 +281,7 @@ def test_prompts_appear_only_on_request_bounded_and_as_plain_text(tmp_path):
         await pilot.press("escape", "p")
         await sees(pilot, "secret [bold red]x[/] [/nope] ␛[2J", "bytes left out")
         assert "\x1b" not in screen(pilot.app) and "\x07" not in screen(pilot.app)
-        assert len(pilot.app.screen.query_one("Static").content.plain) < 7000
+        assert len(pilot.app.screen.query_one("Prose").render().plain) < 7000
         await pilot.press("escape", "d")
         await sees(pilot, "nearest neighbour", second.name, "1:07 today", "2:19 today")
         await pilot.press("escape", "m")

@@ -17,6 +17,8 @@ from ds4ctl.tui.onlooker import OnlookerFeed
 from ds4ctl.tui.session import Session
 from tests.support.captures import capture_log, restore_cache
 from tests.support.command import ds4ctl, ds4ctl_json
+from tests.support.repos import git
+from tests.support.waiting import until
 from tests.tui.driving import drive, eventually, screen, sees
 from tests.tui.terminals import LEAVE_ALTERNATE_SCREEN, on_terminal
 
@@ -152,3 +154,30 @@ def test_it_hands_the_terminal_back(ending, code):
         (terminal.type if isinstance(ending, str) else terminal.process.send_signal)(ending)
         assert terminal.exit_code() == code
         assert LEAVE_ALTERNATE_SCREEN in terminal.output
+
+
+@pytest.mark.parametrize(("has_daemon", "hangs_up"), [(False, False), (False, True), (True, False)])
+def test_quitting_during_a_build_ends_it_quietly_and_keeps_the_pin(node, has_daemon, hangs_up, monkeypatch):
+    for name, value in node.env.items():
+        monkeypatch.setenv(name, value)
+    node.run(*["up"] if has_daemon else ["pin", node.first_commit])
+    before, building = set(node.processes()), node.folder / "building"
+    (node.repo / "Makefile").write_text(f"cpu:\n\ttouch {building}\n\tsleep 600\n")
+    git(node.repo, "commit", "-am", "Build for ever")
+    with on_terminal("tui") as terminal:
+        terminal.shows("Server")
+        terminal.type("5")
+        terminal.shows("current" if has_daemon else "No daemon")
+        terminal.type("u")
+        terminal.shows("newest upstream commit")
+        terminal.type("y")
+        until(lambda: terminal.output and building.exists(), "the build")
+        if hangs_up:
+            terminal.hang_up()
+        else:
+            terminal.type("q")
+        assert terminal.exit_code() == (128 + signal.SIGHUP if hangs_up else 0)
+        assert "Traceback" not in terminal.output
+    until(lambda: set(node.processes()) <= before, "the build to end")
+    assert node.pin == node.first_commit
+    assert len(node.json("builds")) == 1

@@ -1,13 +1,16 @@
+import gc
 import random
 from copy import deepcopy
 
 import pytest
+from textual.strip import Strip
 
-from ds4ctl.tui import themes, vitals, wording
+from ds4ctl.tui import themes, wording
 from ds4ctl.tui.app import Dashboard
 from ds4ctl.tui.event_list import EventList
 from ds4ctl.tui.feed import KEPT_EVENTS, Outage, Report
 from ds4ctl.tui.session import Session
+from ds4ctl.tui.views import overview_wording
 from ds4ctl.units import GIB, MIB
 from tests.tui.canned import (
     COMMIT,
@@ -112,11 +115,11 @@ def test_keys_reach_every_range_and_chart():
 
 def test_the_eta_counts_down_between_reports_and_admits_when_it_was_wrong():
     node = status(requests=[PREFILL])
-    said = [vitals.server_lines(node, NOW + late, 80, None).plain for late in (0, 15, 60)]
+    said = [overview_wording.server_lines(node, NOW + late, 80, None).plain for late in (0, 15, 60)]
     assert ["ETA 20s" in said[0], "ETA 5s" in said[1], "ETA passed" in said[2]] == [True] * 3
     node = status(requests=[PREFILL | {"prefill_speed": None, "prefilled_tokens": 0}])
-    assert "ETA n/a" in vitals.server_lines(node, NOW, 80, None).plain
-    assert "ETA 1m 50s" in vitals.server_lines(node, NOW, 80, 100).plain
+    assert "ETA n/a" in overview_wording.server_lines(node, NOW, 80, None).plain
+    assert "ETA 1m 50s" in overview_wording.server_lines(node, NOW, 80, 100).plain
 
 
 def test_news_that_changes_nothing_draws_nothing():
@@ -238,5 +241,74 @@ def test_the_footer_follows_the_view_and_its_keys_can_be_clicked():
         assert "Range" not in footer
         await pilot.click(offset=(footer.index("Pause"), 23))
         await sees(pilot, "paused")
+
+    drive(busy(), scenario)
+
+
+def test_the_footer_follows_the_size_and_the_keys_outlast_a_hidden_panel():
+    async def scenario(pilot):
+        await sees(pilot, "Speed, mean", "↑↓ Scroll")
+        assert "c Chart" not in screen(pilot.app)
+        await pilot.resize_terminal(80, 24)
+        await sees(pilot, "c Chart")
+        await pilot.press("c")
+        await sees(pilot, "Prompt tokens per")
+        await pilot.resize_terminal(200, 60)
+        await eventually(pilot, lambda: "c Chart" not in screen(pilot.app), "the key to go")
+
+    drive(busy(), scenario, (200, 60))
+
+
+def test_a_click_between_panels_or_a_tab_leaves_the_keys_with_the_list():
+    async def scenario(pilot):
+        await pilot.press("3")
+        await sees(pilot, "Checkpoints")
+        await pilot.click(offset=(5, 2))
+        assert pilot.app.focused is pilot.app.view.table
+        await pilot.press("tab")
+        assert pilot.app.focused is pilot.app.view.table
+
+    drive(busy(), scenario)
+
+
+def test_a_chart_with_no_readings_claims_no_totals():
+    async def scenario(pilot):
+        await sees(pilot, "Speed, mean", "Waiting for the daemon")
+        assert "last 1h" not in screen(pilot.app)
+
+    drive(dashboard(CannedFeed(GONE)), scenario, (200, 60))
+
+
+def test_a_long_finding_leaves_room_for_all_of_its_remedy():
+    finding = FINDING | {"summary": "Much was lost. " * 20 + "The end.", "remedy": "Do this. " * 11 + "Done."}
+
+    async def scenario(pilot):
+        await sees(pilot, "Much was lost.", "…", "Done.", "f shows all")
+        await pilot.press("f")
+        await sees(pilot, "The end.")
+
+    drive(dashboard(CannedFeed(Report(status(findings=[finding]), []))), scenario)
+
+
+def test_a_long_value_wraps_clear_of_the_labels():
+    text = wording.lines(wording.words("one two three four"), wording.fields([("Key", "five six seven")]))
+    rows = [row.plain.rstrip() for row in wording.wrapped(text, 14)]
+    assert rows == ["one two three", "four", "Key  five six", "     seven"]
+
+
+@pytest.mark.parametrize("key", "?:")
+def test_closed_dialogs_leave_no_drawing_in_memory(key):
+    async def scenario(pilot):
+        await sees(pilot, "last 1h")
+        counts = []
+        for _ in range(6):
+            await pilot.press(key)
+            await sees(pilot, "Show this view")
+            await pilot.press("escape")
+            await sees(pilot, "last 1h")
+            gc.collect()
+            counts.append(sum(type(thing) is Strip for thing in gc.get_objects()))
+        # Each draws about 20 rows or more.
+        assert min(counts[-2:]) - counts[1] < 20, counts
 
     drive(busy(), scenario)

@@ -16,16 +16,16 @@ from ds4ctl.cache.ledger.speeds import Speeds
 from ds4ctl.daemon.queries.builds import describe_builds
 from ds4ctl.errors import Failed
 from ds4ctl.tui.commands import as_typed, run_command
-from ds4ctl.tui.dialogs import Details, fields
+from ds4ctl.tui.dialogs import Details
 from ds4ctl.tui.feed import Json
-from ds4ctl.tui.panels import Lines
+from ds4ctl.tui.output import Output
+from ds4ctl.tui.panels import Lines, Prose
 from ds4ctl.tui.session import Session
 from ds4ctl.tui.table import Column, Table
 from ds4ctl.tui.view import View
 from ds4ctl.tui.views import builds_wording as say
-from ds4ctl.tui.views.builds_output import Output
 from ds4ctl.tui.views.refetch import Refetch
-from ds4ctl.tui.wording import ACCENT, WARN, words
+from ds4ctl.tui.wording import ACCENT, WARN, fields, short, words
 from ds4ctl.units import counted
 
 _SAMPLED_REQUESTS = 500
@@ -34,7 +34,7 @@ _CHECK = ("update", "--check", "--json")
 _SWITCH = "The server restarts once it is idle, and loading takes minutes."
 
 _BUILD_COLUMNS: list[Column[Json]] = [
-    Column("Commit", 10, lambda build: say.short(build["commit"])),
+    Column("Commit", 10, lambda build: short(build["commit"])),
     Column("", 9, say.place),
     Column("Verdict", 10, say.verdict),
     Column("Prefill", 7, lambda build: say.speed(build, "prefill"), right=True),
@@ -46,7 +46,7 @@ _BUILD_COLUMNS: list[Column[Json]] = [
     Column("Subject", None, lambda build: build["subject"]),
 ]
 _COMMIT_COLUMNS: list[Column[Json]] = [
-    Column("Commit", 10, lambda commit: say.short(commit["commit"])),
+    Column("Commit", 10, lambda commit: short(commit["commit"])),
     Column("Date", 10, lambda commit: (say.date(commit["time"]), "muted")),
     Column("Subject", None, lambda commit: commit["subject"]),
 ]
@@ -61,18 +61,18 @@ class Check:
 
 class BuildsView(View):
     DEFAULT_CSS = """
-    BuildsView #builds-pin { height: auto; max-height: 9; text-wrap: wrap; text-overflow: fold; }
+    BuildsView #builds-pin { height: auto; max-height: 9; }
     BuildsView #builds-pin.alone { height: 1fr; max-height: 100%; padding: 1 2; }
     BuildsView #builds-kept { height: 4; }
     BuildsView #builds-lower { height: 1fr; }
-    BuildsView #builds-output { display: none; height: 2fr; }
-    BuildsView.busy #builds-output { display: block; }
+    BuildsView Output { display: none; height: 2fr; }
+    BuildsView.busy Output { display: block; }
     BuildsView #builds-waiting { min-height: 4; }
     BuildsView Table:blur > .table--cursor { background: $background; text-style: not bold; }
     BuildsView #builds-speeds { display: none; height: auto; }
     BuildsView.roomy.high #builds-speeds { display: block; }
     BuildsView.roomy #builds-lower { layout: horizontal; }
-    BuildsView.roomy #builds-lower Table { display: block; width: 1fr; height: 100%; }
+    BuildsView.roomy #builds-lower .panel { display: block; width: 1fr; height: 100%; }
     """
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("c", "check", "Check", tooltip="Fetch, and list new commits; ds4ctl update --check"),
@@ -92,7 +92,7 @@ class BuildsView(View):
         self._worker: Worker[None] | None = None
         self._command: str | None = None
         """The one that is running."""
-        self._pin = Lines("Pin", id="builds-pin", classes="panel")
+        self._pin = Prose("Pin", id="builds-pin", classes="panel")
         self.builds: Table[Json] = Table(_BUILD_COLUMNS, key=lambda build: build["id"], id="builds-kept")
         self.waiting: Table[Json] = Table(_COMMIT_COLUMNS, key=lambda row: row["commit"], id="builds-waiting")
         self._bars = Lines("Median speed, in tokens a second", id="builds-speeds", classes="panel")
@@ -270,7 +270,7 @@ class BuildsView(View):
     def action_pin(self) -> None:
         row = (self.waiting if self.waiting.has_focus else self.builds).current
         if row and row["commit"] and not self.output.has_focus:
-            question = f"Pin {say.short(row['commit'])} ({row['subject'][:100]})? {_SWITCH}"
+            question = f"Pin {short(row['commit'])} ({row['subject'][:100]})? {_SWITCH}"
             self._perform(["pin", row["commit"]], question)
         else:
             self.notify("Select a build or an upstream commit first. Tab moves between the lists.")

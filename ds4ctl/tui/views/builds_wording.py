@@ -7,9 +7,8 @@ from textual.content import Content
 
 from ds4ctl.cache.ledger.speeds import CLEARLY_SLOWER, PHASES, Speeds
 from ds4ctl.tui.feed import Json, Outage
-from ds4ctl.tui.wording import ACCENT, GOOD, MUTED, WARN, lines, words
+from ds4ctl.tui.wording import ACCENT, GOOD, MUTED, SHORT_HASH, WARN, fields, lines, short, words
 
-SHORT_COMMIT = 10
 _MOST_REASON_LINES = 4
 _MODES = {
     "pinned": "it changes only when you change it",
@@ -18,10 +17,6 @@ _MODES = {
     "dev": "a dev tree is never moved; `ds4ctl build` rebuilds it",
 }
 _VERDICTS = {"verified": ("✓", "good"), "served": ("✓", "plain"), "bad": ("✖", "bad")}
-
-
-def short(commit: str | None) -> str:
-    return (commit or "none")[:SHORT_COMMIT]
 
 
 def date(when: float, with_time: bool = False) -> str:
@@ -69,7 +64,7 @@ def onlooker_lines(status: Json | None, speeds: Speeds | None) -> Content:
     return lines(
         words("ds4ctl does not run this server, so it has no pin and no builds.", "bold"),
         words(""),
-        *(words(label.ljust(9), MUTED) + words(value) for label, value in facts),
+        fields(facts),
         words(""),
         *[words("→ Add --log FILE to see its backend and speeds.")] * (not has_log),
         words("→ For verified updates and rollback, run `ds4ctl init`, then `ds4ctl up`."),
@@ -102,7 +97,7 @@ def change(build: Json, phase: str) -> tuple[str, str]:
 def speed_bars(builds: Sequence[Json], width: int) -> Content:
     if not any(build[f"{phase}_speed"] for build in builds for phase in PHASES):
         return words("No speeds yet. They are measured on the requests that each build serves.", MUTED)
-    room = max((width - SHORT_COMMIT - 2) // len(PHASES) - 20, 1)
+    room = max((width - SHORT_HASH - 2) // len(PHASES) - 20, 1)
 
     def bar(build: Json, phase: str) -> Content:
         fastest = max(other[f"{phase}_speed"] or 0 for other in builds) or 1

@@ -25,9 +25,8 @@ from ds4ctl.tui.table import Column, Table
 from ds4ctl.tui.view import View
 from ds4ctl.tui.views import cache_wording as say
 from ds4ctl.tui.views.cache_catalog import ORDERS, Catalog, role_of, used_at
-from ds4ctl.tui.views.cache_wording import SHORT_NAME
 from ds4ctl.tui.views.refetch import LONGEST_PAUSE_SECONDS, Refetch
-from ds4ctl.tui.wording import BAD, MUTED, WARN, gauge, lines, words
+from ds4ctl.tui.wording import BAD, MUTED, SHORT_HASH, WARN, facts, gauge, lines, number, words
 from ds4ctl.units import format_size
 
 _POPUP_BAR, _SIZE_BAR, _NAME_WIDTH = 60, 16, 24
@@ -99,9 +98,9 @@ class CacheView(View):
             Column("Name", _NAME_WIDTH if has_bars else None, self._name_cell),
             Column("Role", 11, lambda file: (role_of(file), say.ROLES.get(role_of(file), ("plain",))[0])),
             Column("Fate", 12, lambda file: say.fate(file, now())),
-            Column("Tokens", 7, lambda file: say.number(file["tokens"]), right=True),
+            Column("Tokens", 7, lambda file: number(file["tokens"]), right=True),
             Column("Size", 10, lambda file: format_size(file["size"]), right=True),
-            Column("Hits", 5, lambda file: say.number(file["hits"]), right=True, needs=90 * self._as_tree),
+            Column("Hits", 5, lambda file: number(file["hits"]), right=True, needs=90 * self._as_tree),
             Column("Used", 5, lambda file: say.age(used_at(file), now()), right=True),
             Column("Stored", 7, lambda file: say.age(file["created_at"], now()), right=True, needs=110),
             Column("Reason", 9, lambda file: (file["reason"] or "n/a", "muted"), needs=100),
@@ -121,7 +120,7 @@ class CacheView(View):
     def _name_cell(self, file: Json) -> tuple[str, str]:
         name = file["name"]
         is_marked = name == self._marked
-        shown = name[:SHORT_NAME] if file["valid"] else name
+        shown = name[:SHORT_HASH] if file["valid"] else name
         text = " ".join(filter(None, (self._branches.get(name), shown, "✓" * is_marked)))
         return text, "accent" if is_marked else "plain" if file["counted"] else "muted"
 
@@ -179,10 +178,10 @@ class CacheView(View):
         table.border_title = words("Conversations" if self._as_tree else "Checkpoints")
         notes = (
             catalog and self.filter and f"{matched:,} of {len(catalog.files):,} match",
-            self._marked and f"✓ {self._marked[:SHORT_NAME]} is marked; d compares",
+            self._marked and f"✓ {self._marked[:SHORT_HASH]} is marked; d compares",
             f"by {self._order.lower()} {self._arrow}",
         )
-        table.border_subtitle = words(" · ".join(str(note) for note in notes if note))
+        table.border_subtitle = words(facts(*notes))
         self._draw_file()
 
     def _when_empty(self) -> str:
@@ -293,10 +292,10 @@ class CacheView(View):
         elif not may_be_named(file):
             self._object("This is no checkpoint, or is still being written, so ds4ctl leaves it alone.")
         else:
-            loss = f"Up to {say.number(file['tokens'])} tokens may have to be prefilled again."
+            loss = f"Up to {number(file['tokens'])} tokens may have to be prefilled again."
             if file["role"] == "agent":
                 loss = "It is a session that ds4-agent saved, and nothing brings it back."
-            question = f"Delete {file['name'][:SHORT_NAME]} ({role_of(file)}, {format_size(file['size'])})?"
+            question = f"Delete {file['name'][:SHORT_HASH]} ({role_of(file)}, {format_size(file['size'])})?"
             self.dashboard.perform(
                 ["cache", "prune", "--yes", file["name"]],
                 f"{question} {loss}" if file["valid"] else question,

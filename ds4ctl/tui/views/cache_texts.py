@@ -11,7 +11,7 @@ from ds4ctl.daemon.queries.misses import checkpoint_text, diff_files
 from ds4ctl.ds4 import kv
 from ds4ctl.errors import Failed
 from ds4ctl.text import plain
-from ds4ctl.tui.wording import ACCENT, BAD, GOOD, MUTED, lines, words
+from ds4ctl.tui.wording import ACCENT, BAD, GOOD, SHORT_HASH, fields, lines, words
 
 _SHOWN_START_BYTES, _SHOWN_END_BYTES = 2000, 4000
 _MOST_NEIGHBOURS = 200
@@ -41,7 +41,8 @@ def excerpt(path: Path) -> Content:
             return _as_text(os.pread(descriptor, header.text_bytes, header.text_offset))
         start = os.pread(descriptor, _SHOWN_START_BYTES, header.text_offset)
         end = os.pread(descriptor, _SHOWN_END_BYTES, header.payload_offset - _SHOWN_END_BYTES)
-    gap = f"··· {left_out:,} bytes left out; `ds4ctl cache show {path.name[:10]} --show-text` has them ···"
+    command = f"ds4ctl cache show {path.name[:SHORT_HASH]} --show-text"
+    gap = f"··· {left_out:,} bytes left out; `{command}` has them ···"
     return lines(_as_text(start), words(""), words(gap, f"bold {ACCENT}"), words(""), _as_text(end))
 
 
@@ -85,8 +86,8 @@ def difference(a: Path, b: Path) -> Content:
             ("Likely cause", words(f"{found['cause']}: ", "bold") + words(found["explanation"])),
             ("Remedy", words(found["remedy"])),
         ]
-    rows.append(("Command", words(f"ds4ctl cache diff {a.name[:10]} {b.name[:10]}", ACCENT)))
-    return lines(*(words(label.ljust(14), MUTED) + value for label, value in rows))
+    rows.append(("Command", words(f"ds4ctl cache diff {a.name[:SHORT_HASH]} {b.name[:SHORT_HASH]}", ACCENT)))
+    return fields(rows)
 
 
 def _quoted(text: str) -> str:

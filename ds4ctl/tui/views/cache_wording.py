@@ -9,11 +9,9 @@ from ds4ctl.ds4 import kv
 from ds4ctl.ds4.payload import byte_split
 from ds4ctl.tui.feed import Json
 from ds4ctl.tui.views.cache_catalog import NEXT_VICTIMS, Catalog, role_of, used_at
-from ds4ctl.tui.wording import ACCENT, BAD, GOOD, MUTED, WARN, lines, words
+from ds4ctl.tui.wording import ACCENT, COLOURS, GOOD, MUTED, SHORT_HASH, WARN, fields, lines, words
 from ds4ctl.units import KIB, MIB, counted, format_share, format_size
 
-SHORT_NAME = 10
-COLOURS = {"plain": "", "muted": MUTED, "accent": ACCENT, "good": GOOD, "warn": WARN, "bad": BAD}
 # Tone and meaning.
 ROLES = {
     "live": ("good", "the end of the conversation in memory"),
@@ -35,10 +33,6 @@ def age(then: float | None, now: float) -> str:
         return "n/a"
     units = ((86400, "d"), (3600, "h"), (60, "m"))
     return next((f"{int((now - then) // size)}{unit}" for size, unit in units if now - then >= size), "<1m")
-
-
-def number(value: int | None) -> str:
-    return "n/a" if value is None else f"{value:,}"
 
 
 def _size(size: int) -> str:
@@ -115,7 +109,7 @@ def details(file: Json, catalog: Catalog, now: float, width: int) -> Content:
     if file["tokens"]:
         parent, children = catalog.parent(file["name"]), catalog.children.get(file["name"], ())
         start = catalog.files[parent] if parent else None
-        extends = start and f"{start['name'][:SHORT_NAME]} by {file['tokens'] - start['tokens']:,} tokens"
+        extends = start and f"{start['name'][:SHORT_HASH]} by {file['tokens'] - start['tokens']:,} tokens"
         facts = (
             ("Tokens", f"{file['tokens']:,} ({_size(file['text_bytes'])} of text)"),
             ("Extends", extends or "nothing"),
@@ -126,7 +120,7 @@ def details(file: Json, catalog: Catalog, now: float, width: int) -> Content:
         )
         rows += [(label, words(value)) for label, value in facts]
     rows.append(("Size", words(_size(file["size"]))))
-    shown = [_role(file), words(""), *(words(label.ljust(10), MUTED) + value for label, value in rows)]
+    shown = [_role(file), words(""), fields(rows)]
     if parts := split(file):
         shown += [words(""), _split_bar(parts, width)]
         shown += (
@@ -151,7 +145,7 @@ def space_by_role(catalog: Catalog, width: int) -> Content:
 def next_to_go(catalog: Catalog, now: float, most: int) -> Content:
     rows = (
         words(f"{file['victim_rank']:>2} ", MUTED)
-        + words(f"{file['name'][:SHORT_NAME]}  {role_of(file):<11}{format_size(file['size']):>11}")
+        + words(f"{file['name'][:SHORT_HASH]}  {role_of(file):<11}{format_size(file['size']):>11}")
         + words(f"  {said if tone == 'accent' else 'used ' + age(used_at(file), now) + ' ago'}", MUTED)
         for file in catalog.victims[:most]
         for said, tone in [fate(file, now)]

@@ -7,10 +7,9 @@ from typing import Any
 from textual.content import Content
 
 from ds4ctl.cache.ledger.narration import narrate
-from ds4ctl.tui.dialogs import fields
 from ds4ctl.tui.feed import Json
-from ds4ctl.tui.views.request_rows import GOOD_ENDS, ORDINARY_CAUSES, figure, is_slow, remark
-from ds4ctl.tui.wording import ACCENT, BAD, MUTED, WARN, lines, words
+from ds4ctl.tui.views.request_rows import GOOD_ENDS, ORDINARY_CAUSES, is_slow, remark
+from ds4ctl.tui.wording import ACCENT, BAD, MUTED, WARN, fields, lines, number, words
 from ds4ctl.units import format_duration, format_share, format_size
 
 _MEANINGS = {
@@ -53,7 +52,7 @@ def _brief_time(seconds: float) -> str:
 _FORMS: dict[str, Callable[[Any], str]] = {
     **dict.fromkeys(("time", "start", "end"), _moment),
     **dict.fromkeys(("size", "peak_bytes", "budget_bytes"), format_size),
-    **dict.fromkeys(("tokens", "live_tokens", "prompt_tokens", "common_tokens"), figure),
+    **dict.fromkeys(("tokens", "live_tokens", "prompt_tokens", "common_tokens"), number),
     "seconds": _brief_time,
 }
 
@@ -122,7 +121,7 @@ def _request_facts(request: Json) -> list[tuple[str, str]]:
         "Started": timed("started_at", _moment),
         "Load": timed("load_seconds", _brief_time),
         "Prefill": at_speed(timed("prefill_seconds", _brief_time), "prefill_speed"),
-        "Output": at_speed(timed("output_tokens", lambda tokens: figure(tokens, " tokens")), "decode_speed"),
+        "Output": at_speed(timed("output_tokens", lambda tokens: number(tokens, " tokens")), "decode_speed"),
         "Total": timed("seconds", _brief_time),
         "Outcome": _ENDS.get(request.get("outcome") or "", request.get("outcome")),
         "Checkpoint": request.get("file"),

@@ -13,14 +13,14 @@ from ds4ctl.daemon.queries.roll_call import ask_node, unasked
 from ds4ctl.fleet.peers import LOCAL
 from ds4ctl.fleet.remote import NodeFailed
 from ds4ctl.fleet.survey import Sighting, differing_pins
-from ds4ctl.tui.dialogs import Details, fields
-from ds4ctl.tui.panels import Lines
+from ds4ctl.tui.dialogs import Details
+from ds4ctl.tui.output import Output
+from ds4ctl.tui.panels import Lines, Prose
 from ds4ctl.tui.session import Session
 from ds4ctl.tui.table import Column, Table
 from ds4ctl.tui.view import View
 from ds4ctl.tui.views import fleet_wording as say
-from ds4ctl.tui.views.builds_output import Output
-from ds4ctl.tui.wording import ACCENT, WARN, facts, words
+from ds4ctl.tui.wording import ACCENT, WARN, facts, fields, words
 from ds4ctl.units import counted
 
 _ASK_EVERY_SECONDS = 5
@@ -33,8 +33,8 @@ class FleetView(View):
     FleetView #fleet-lower { height: 1fr; }
     FleetView #fleet-node { height: 1fr; }
     FleetView #fleet-groups { height: auto; max-height: 60%; }
-    FleetView #builds-output { display: none; }
-    FleetView.busy #builds-output { display: block; }
+    FleetView Output { display: none; }
+    FleetView.busy Output { display: block; }
     FleetView.busy #fleet-lower { display: none; }
     FleetView.roomy #fleet-lower { layout: horizontal; }
     FleetView.roomy #fleet-lower Lines { width: 1fr; height: 100%; max-height: 100%; }
@@ -69,11 +69,9 @@ class FleetView(View):
         ]
         self.nodes = Table(columns, key=lambda node: node.name, id="fleet-nodes")
         self.nodes.styles.height, self.nodes.styles.max_height = len(self._others) + 4, "50%"
-        self._pins = Lines(id="fleet-pins")
-        self._node = Lines(id="fleet-node", classes="panel")
+        self._pins = Prose(id="fleet-pins")
+        self._node = Prose(id="fleet-node", classes="panel")
         self._groups = Lines("vLLM group coverage", id="fleet-groups", classes="panel")
-        for prose in (self._pins, self._node):
-            prose.styles.text_wrap, prose.styles.text_overflow = "wrap", "fold"
         self.output = Output()
 
     def compose(self) -> ComposeResult:

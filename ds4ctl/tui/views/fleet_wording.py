@@ -4,19 +4,10 @@ from textual.content import Content
 
 from ds4ctl.fleet.survey import Sighting
 from ds4ctl.tui.feed import Json
-from ds4ctl.tui.wording import ACCENT, MUTED, facts, lines, words
+from ds4ctl.tui.wording import ACCENT, MUTED, STATES, facts, lines, words
 from ds4ctl.units import counted, format_share, format_size
 
-_LOOKS = {
-    "serving": ("●", "good"),
-    "connected": ("●", "good"),
-    "starting": ("◐", "warn"),
-    "stopping": ("◑", "warn"),
-    "backoff": ("▲", "warn"),
-    "no daemon": ("○", "warn"),
-    "stopped": ("○", "muted"),
-    "asking": ("…", "muted"),
-}
+_LOOKS = STATES | {"connected": ("●", "good"), "no daemon": ("○", "warn"), "asking": ("…", "muted")}
 _BAR = 16
 
 

@@ -4,19 +4,20 @@ from typing import ClassVar
 
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
-from textual.containers import Container, Horizontal, VerticalScroll
+from textual.containers import Container, Horizontal
 from textual.content import Content
+from textual.geometry import Size
 
 from ds4ctl.cache.ledger.timeline import Timeline
 from ds4ctl.errors import Failed
-from ds4ctl.tui import vitals
 from ds4ctl.tui.charts import CacheChart, HitChart, SpeedChart, TokenChart
 from ds4ctl.tui.event_list import EventList
 from ds4ctl.tui.feed import Json
-from ds4ctl.tui.panels import Lines, Tile
+from ds4ctl.tui.panels import Lines, Prose, Scroller, Tile
 from ds4ctl.tui.plot import short_duration
 from ds4ctl.tui.session import Session
 from ds4ctl.tui.view import View
+from ds4ctl.tui.views import overview_wording as say
 from ds4ctl.tui.wording import GOOD, no_events_hint, state_word, words
 
 _SPANS = (300, 900, 3600, 6 * 3600, 86400, 7 * 86400)
@@ -33,6 +34,7 @@ _TILES = {
 }
 _LEAST = {"two-across": (120, 0), "events": (0, 28), "two-down": (0, 44)}
 """The width and height that each layout takes."""
+_NOTICE_ROWS, _FRAME_AND_SCROLLBAR = 3, 5
 
 
 class OverviewView(View):
@@ -94,8 +96,8 @@ class OverviewView(View):
         self._machine = Lines("Machine", id="machine", classes="panel")
         self._tiles = {name: Tile(title, name) for name, title in _TILES.items()}
         self._charts = (CacheChart(), TokenChart(), HitChart(), SpeedChart())
-        self._notices = Lines()
-        self._attention = VerticalScroll(self._notices, id="attention", classes="panel")
+        self._notices = Prose()
+        self._attention = Scroller(self._notices, id="attention", classes="panel")
         self._events = EventList(session.clock)
         self._fit(*self.app.size)
         # A class that is set after mounting has every widget under it styled again.
@@ -110,6 +112,7 @@ class OverviewView(View):
 
     def on_resize(self) -> None:
         self._fit(*self.app.size)
+        self.refresh_bindings()
         self.call_after_refresh(self.catch_up)
 
     def _fit(self, width: int, height: int) -> None:
@@ -214,7 +217,7 @@ class OverviewView(View):
         source = status and (self._timeline, self._span, now // (self._span / 60), status["totals"])
         if status and source != self._figured:
             self._figured = source
-            for name, figure in vitals.figures(status, self._timeline, now - self._span).items():
+            for name, figure in say.figures(status, self._timeline, now - self._span).items():
                 self._tiles[name].show(figure)
             self._tiles["saved"].retitle(f"Est. saved, {short_duration(self._span)}")
             self._tiles["speed"].retitle(f"Prefill t/s, {short_duration(self._span)}")
@@ -223,22 +226,22 @@ class OverviewView(View):
         status, now = self.session.status, self.session.clock()
         host = status.get("host") if status else None
         if self.session.outage:
-            self._server.show(vitals.disconnected_lines(status))
+            self._server.show(say.disconnected_lines(status))
         elif status:
             width, usual = self._server.size.width, self._timeline.prefill_speed
-            self._server.show(vitals.server_lines(status, now, width, usual))
+            self._server.show(say.server_lines(status, now, width, usual))
         else:
             self._server.show(state_word("connecting"))
         if self.has_class("two-across"):
             self._server.footnote("")
-            self._machine.show(vitals.machine_lines(host, self._machine.size.width))
+            self._machine.show(say.machine_lines(host, self._machine.size.width))
         else:
-            self._server.footnote(vitals.machine_in_brief(host))
+            self._server.footnote(say.machine_in_brief(host))
 
-    def _to_act_on(self, longest: int | None = None) -> Content:
+    def _to_act_on(self, room: Size | None = None) -> Content:
         if self.session.outage:
-            return vitals.outage_notice(self.session.outage)
-        return vitals.notices(self.session.status, longest) if self.session.status else Content()
+            return say.outage_notice(self.session.outage)
+        return say.notices(self.session.status, room) if self.session.status else Content()
 
     def _all_clear(self) -> Content:
         status = self.session.status
@@ -252,14 +255,17 @@ class OverviewView(View):
 
     def _show_notices(self) -> None:
         is_roomy = self.has_class("two-across", "events")
-        # Two lines, less the frame and what wrapping wastes.
-        notices = self._to_act_on(None if is_roomy else max(2 * (self.app.size.width - 14), 20))
+        room = Size(max(self.app.size.width - _FRAME_AND_SCROLLBAR, 20), _NOTICE_ROWS)
+        notices = self._to_act_on(None if is_roomy else room)
         status = self.session.status
         self._notices.show(notices or self._all_clear(), resize=True)
         self._attention.set_class(bool(notices), "urgent")
         self.set_class(bool(status and status["server"]["failure"]), "failing")
         if self._attention.border_title != (title := "Needs attention" if notices else "Findings"):
             self._attention.border_title = title
+        has_more = not is_roomy and status and status.get("findings") and not self.session.outage
+        if self._attention.border_subtitle != (hint := "f shows all" if has_more else None):
+            self._attention.border_subtitle = hint
 
 
 def _missing(status: Json, of_cache: bool) -> str:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from ds4ctl.tui.event_rows import time_column
 from ds4ctl.tui.feed import Json
 from ds4ctl.tui.table import Column
+from ds4ctl.tui.wording import number
 from ds4ctl.units import format_duration, format_share
 
 _SLOW_PREFILL_SECONDS = 10
@@ -22,10 +23,6 @@ def is_slow(request: Json) -> bool:
     if "cause" in request:
         return bool(request["cause"])
     return bool((request["prefill_seconds"] or 0) >= _SLOW_PREFILL_SECONDS)
-
-
-def figure(number: float | None, unit: str = "") -> str:
-    return "n/a" if number is None else f"{number:,.0f}{unit}"
 
 
 def bar(part: int, whole: int, width: int) -> str:
@@ -51,7 +48,7 @@ def _seconds(request: Json, field: str) -> tuple[str, str]:
 
 
 def _figure(field: str) -> Callable[[Json], tuple[str, str]]:
-    return lambda request: (figure(request.get(field)), "muted")
+    return lambda request: (number(request.get(field)), "muted")
 
 
 def remark(request: Json) -> tuple[str, str]:
@@ -69,7 +66,7 @@ def remark(request: Json) -> tuple[str, str]:
     if cause in ORDINARY_CAUSES:
         return f"◆ {cause}", "plain"
     if cause:
-        return f"▲ {cause}" + (f", {format_duration(lost)} lost" if lost else ""), "warn"
+        return f"▲ {cause}" + (f" +{format_duration(lost)}" if lost else ""), "warn"
     return ("◆ long prefill", "plain") if is_slow(request) else ("", "plain")
 
 
@@ -77,7 +74,7 @@ def request_columns(clock: Callable[[], float]) -> list[Column[Json]]:
     return [
         time_column(clock),
         Column("Source", 6, source),
-        Column("Prompt", 7, lambda request: figure(request["prompt_tokens"]), right=True),
+        Column("Prompt", 7, lambda request: number(request["prompt_tokens"]), right=True),
         Column("Cached", _BAR + 5, _cached),
         Column("Prefill", 7, lambda request: _seconds(request, "prefill_seconds"), right=True),
         Column("In t/s", 6, _figure("prefill_speed"), right=True, needs=130),

@@ -1,4 +1,4 @@
-"""The output of the commands that the Builds view runs."""
+"""The output of the commands that a view runs."""
 
 import textwrap
 from collections import deque
@@ -19,7 +19,7 @@ class Output(Table[Row]):
     """Follows the end for as long as the cursor is left there."""
 
     def __init__(self) -> None:
-        super().__init__([Column("", None, lambda row: row[1:])], key=lambda row: row[0], id="builds-output")
+        super().__init__([Column("", None, lambda row: row[1:])], key=lambda row: row[0])
         self._kept: deque[Row] = deque(maxlen=_KEPT_ROWS)
         self._numbers = count()
         self._width = 72

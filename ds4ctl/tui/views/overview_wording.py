@@ -1,12 +1,13 @@
 """The Overview's words: the server, its request, the machine, the figures, and what to act on."""
 
 from textual.content import Content
+from textual.geometry import Size
 
 from ds4ctl.cache.ledger.timeline import Timeline
 from ds4ctl.tui.feed import Json, Outage
 from ds4ctl.tui.wording import (
     ACCENT,
-    BAD,
+    COLOURS,
     MUTED,
     STATES,
     WARN,
@@ -14,14 +15,15 @@ from ds4ctl.tui.wording import (
     brief,
     facts,
     lines,
+    short,
     speed,
     state_word,
     words,
+    wrapped,
 )
 from ds4ctl.units import counted, format_duration, format_share, format_size
 
 _SOURCES = {"live": "from memory", "disk": "from disk"}
-_SHORT_COMMIT = 10
 _NEARLY_FULL = 0.95
 
 
@@ -55,9 +57,9 @@ def _pin(status: Json) -> Content:
     pin, server = status["pin"], status["server"]
     if pin is None:
         return words(facts("not run by ds4ctl", server["reason"]), MUTED)
-    said = words(f"{pin['mode']} ", MUTED) + words((pin["commit"] or "none yet")[:_SHORT_COMMIT], "bold")
+    said = words(f"{pin['mode']} ", MUTED) + words(short(pin["commit"] or "none yet"), "bold")
     if server["commit"] not in (None, pin["commit"]):
-        said += words(f" ▲ runs {server['commit'][:_SHORT_COMMIT]}", WARN)
+        said += words(f" ▲ runs {short(server['commit'])}", WARN)
     return said + words(f" · {server['backend']}" if server["backend"] else "", MUTED)
 
 
@@ -175,10 +177,10 @@ def figures(status: Json, timeline: Timeline, since: float) -> dict[str, Figure]
     }
 
 
-def _notice(glyph: str, colour: str, message: str, hint: str | None = None) -> list[Content]:
+def _notice(glyph: str, tone: str, message: str, hint: str | None = None) -> list[Content]:
     first, *rest = message.splitlines() or [""]
     return [
-        words(f"{glyph} {first}", f"bold {colour}"),
+        words(f"{glyph} {first}", f"bold {COLOURS[tone]}"),
         *map(words, rest),
         *([words(f"→ {hint}")] if hint else []),
     ]
@@ -186,23 +188,26 @@ def _notice(glyph: str, colour: str, message: str, hint: str | None = None) -> l
 
 def outage_notice(outage: Outage) -> Content:
     hint = f"{outage.hint} This screen connects by itself.".strip()
-    return lines(*_notice("✖", BAD, outage.message, hint))
+    return lines(*_notice("✖", "bad", outage.message, hint))
 
 
-def _finding(finding: Json, longest: int | None) -> list[Content]:
+def _finding(finding: Json, room: Size | None) -> list[Content]:
     lost = finding["seconds_lost"]
     head = words(f"▲ About {format_duration(lost)} lost. " if lost else "▲ ", f"bold {WARN}")
     said = head + words(finding["summary"])
-    return [
-        said.truncate(longest, ellipsis=True) if longest else said,
-        words(f"→ {finding['remedy']}", ACCENT),
-    ]
+    remedy = words(f"→ {finding['remedy']}", ACCENT)
+    if not room:
+        return [said, remedy]
+    rows, most = wrapped(said, room.width), max(room.height - len(wrapped(remedy, room.width)), 1)
+    if len(rows) > most:
+        rows[most - 1 :] = [rows[most - 1].rstrip().truncate(room.width - 1) + "…"]
+    return [*rows, remedy]
 
 
-def notices(status: Json, longest: int | None = None) -> Content:
+def notices(status: Json, room: Size | None = None) -> Content:
     """Whatever the operator should act on, each with its next step. Empty if all is well.
 
-    A finding's summary is cut to `longest`, to leave room for its remedy.
+    A finding's summary is cut so that it and its remedy fit in `room`.
     """
     server, found = status["server"], []
     state, failure = server["state"], server["failure"]
@@ -210,14 +215,14 @@ def notices(status: Json, longest: int | None = None) -> Content:
         hint = (failure and failure["hint"]) or "`ds4ctl logs` has the rest; `ds4ctl start` tries again."
         found += _notice(*STATES[state], server["reason"], hint)
     elif state == "stopped" and status["daemon"] and not status["daemon"]["activity"]:
-        found += _notice("○", WARN, "The server is stopped.", "Start it with `ds4ctl start`.")
+        found += _notice("○", "warn", "The server is stopped.", "Start it with `ds4ctl start`.")
     if server["pending"]:
         waiting = f"Pending until the server is idle: {', '.join(server['pending'])}."
-        found += _notice("▲", WARN, waiting, "`ds4ctl restart` applies it now.")
+        found += _notice("▲", "warn", waiting, "`ds4ctl restart` applies it now.")
     for warning in filter(None, (status["pin"] and status["pin"]["reason"], *status["warnings"])):
-        found += _notice("▲", WARN, warning)
+        found += _notice("▲", "warn", warning)
     # After the next steps, and only its end: they must not be pushed out of sight.
     found += [words(f"│ {line}", MUTED) for line in (failure["log"][-3:] if failure else ())]
     for finding in status.get("findings") or ():
-        found += _finding(finding, longest)
+        found += _finding(finding, room)
     return lines(*found)
