@@ -1,6 +1,6 @@
 """The dashboard against its targets: the real command on a 200x60 pseudo-terminal, and a real daemon.
 
-    python benchmarks/dashboard.py                  # under 4 minutes
+    python benchmarks/dashboard.py                  # about 9 minutes
     python benchmarks/dashboard.py keys --soak 60   # some of: paint latency cpu keys memory
 
 The server is the simulated one. Exits 1 if a target is missed.
