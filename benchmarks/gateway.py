@@ -16,6 +16,7 @@ from contextlib import ExitStack, contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from statistics import median, quantiles
+from typing import Any
 
 from targets import verdict
 
@@ -137,15 +138,50 @@ class Sink(BaseHTTPRequestHandler):
         pass
 
 
-def agent_messages(seed: int) -> list[dict[str, str]]:
+def source_code() -> str:
+    return "".join(path.read_text() for path in sorted((ROOT / "ds4ctl").rglob("*.py")))
+
+
+def chat_request(seed: int) -> dict[str, Any]:
     """Source code with its escapes, in turns of 4 KB."""
-    source = "".join(path.read_text() for path in sorted((ROOT / "ds4ctl").rglob("*.py")))
+    source = source_code()
     messages, picks = [{"role": "system", "content": source[:20_000]}], random.Random(seed)
     while len(json.dumps(messages)) < PROBE_BYTES or messages[-1]["role"] != "user":
         at = picks.randrange(len(source) - 4000)
         role = "assistant" if messages[-1]["role"] == "user" else "user"
         messages.append({"role": role, "content": source[at : at + 4000]})
-    return messages
+    return {"model": "deepseek-chat", "messages": messages}
+
+
+def agent_request(result_bytes: int) -> dict[str, Any]:
+    """Anthropic's form, with 30 tools and a call in every reply. The time goes by the number of calls."""
+    source, picks = source_code(), random.Random(0)
+
+    def text(size: int) -> str:
+        return source[(at := picks.randrange(len(source) - size)) : at + size]
+
+    schema = {"properties": {name: {"type": "string", "description": text(80)} for name in "abcdef"}}
+    tools = [{"name": f"tool{n}", "description": text(400), "input_schema": schema} for n in range(30)]
+    messages: list[dict[str, Any]] = [{"role": "user", "content": text(500)}]
+    request = {"system": text(15_000), "tools": tools, "messages": messages}
+    while len(json.dumps(request)) < PROBE_BYTES:
+        name, given = f"call_{len(messages)}", {"path": text(30), "old": text(100), "limit": 3, "all": True}
+        nested = {"edits": [{"new": text(50)}]} if picks.random() < 0.2 else {}
+        call = {"type": "tool_use", "id": name, "name": "tool0", "input": given | nested}
+        result = {"type": "tool_result", "tool_use_id": name, "content": text(result_bytes)}
+        messages.append({"role": "assistant", "content": [{"type": "thinking", "thinking": text(150)}, call]})
+        messages.append({"role": "user", "content": [result]})
+    return request
+
+
+def added_times(hooked: str, plain: str, path: str, body: bytes) -> list[float]:
+    times: list[list[float]] = [[], []]
+    for _ in range(PROBES):
+        for url, taken in zip((hooked, plain), times, strict=True):
+            began = time.perf_counter()
+            assert post(url, body, path)[0] == 200
+            taken.append((time.perf_counter() - began) * 1000)
+    return [scored - median(times[1]) for scored in times[0]]
 
 
 def latency(folder: Path) -> bool:
@@ -154,7 +190,7 @@ def latency(folder: Path) -> bool:
     threading.Thread(target=sink.serve_forever, daemon=True).start()
     with running(folder, None, "256GiB") as (cluster, url), ExitStack() as stack:
         for seed in range(18):
-            body = json.dumps({"model": "deepseek-chat", "messages": agent_messages(seed)}).encode()
+            body = json.dumps(chat_request(seed)).encode()
             assert post(url, body)[0] == 200
         checkpoints = sum(node.status()["cache"]["entries"] for node in cluster.nodes.values())
         urls = []
@@ -165,19 +201,26 @@ def latency(folder: Path) -> bool:
                 config = config.replace(f":{node.port}\n", f":{sink.server_port}\n")
             lines = [line for line in config.splitlines(True) if hooked or "http-request lua" not in line]
             urls.append(stack.enter_context(haproxy(folder, "".join(lines), port)))
-        times: list[list[float]] = [[], []]
-        for _ in range(PROBES):
-            for through, taken in zip(urls, times, strict=True):
-                began = time.perf_counter()
-                assert post(through, body)[0] == 200
-                taken.append((time.perf_counter() - began) * 1000)
-        (folder / "probe.json").write_bytes(body)
-        assert cluster.local.json("route", folder / "probe.json")[0]["load"] > 1, "the scorer was not asked"
+        probes = {"chat": ("/v1/chat/completions", body)}
+        for result_bytes in (4000, 1000):
+            request = agent_request(result_bytes)
+            name = f"{len(request['messages']) // 2} tool calls"
+            probes[name] = "/v1/messages", json.dumps(request).encode()
+        added = {}
+        for name, (path, body) in probes.items():
+            added[name] = added_times(urls[0], urls[1], path, body)
+            (folder / "probe.json").write_bytes(body)
+            ranks = cluster.local.json("route", folder / "probe.json")
+            assert any(rank["load"] > 1 for rank in ranks), "the scorer was not asked"
     sink.shutdown()
-    added = [scored - median(times[1]) for scored in times[0]]
-    p95 = quantiles(added, n=20)[-1]
-    figure = f"{p95:.1f} ms (median {median(added):.1f}; {len(body):,} bytes, {checkpoints} checkpoints)"
-    return verdict(f"scoring adds at most {MOST_ADDED_MS} ms at p95", figure, p95 <= MOST_ADDED_MS)
+    passed = True
+    for name, times in added.items():
+        p95, size = quantiles(times, n=20)[-1], len(probes[name][1])
+        figure = f"{p95:.1f} ms (median {median(times):.1f}; {size:,} bytes, {checkpoints} checkpoints)"
+        passed &= verdict(
+            f"scoring adds at most {MOST_ADDED_MS} ms at p95: {name}", figure, p95 <= MOST_ADDED_MS
+        )
+    return passed
 
 
 def main() -> int:
