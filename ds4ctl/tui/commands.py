@@ -13,6 +13,7 @@ from ds4ctl.home import Home
 
 _KEPT_LINES = 500
 _LONGEST_LINE = 2**20
+_ENDING_SECONDS = 5
 _running: set[asyncio.subprocess.Process] = set()
 
 
@@ -43,6 +44,12 @@ def interrupt_commands() -> None:
         _interrupt(process)
 
 
+async def wait_for_commands() -> None:
+    """Interrupted ones get a moment to tidy up. One that outlived the event loop would print a traceback."""
+    with suppress(TimeoutError):
+        await asyncio.wait_for(asyncio.gather(*(process.wait() for process in _running)), _ENDING_SECONDS)
+
+
 async def run_command(home: Home, arguments: Sequence[str], on_line: Callable[[str], None]) -> Outcome:
     """Cancelling this is Ctrl-C to the command."""
     where = ["--home", str(home.state)] if home.is_one_folder else []
@@ -64,6 +71,7 @@ async def run_command(home: Home, arguments: Sequence[str], on_line: Callable[[s
         return Outcome(await process.wait(), list(lines))
     except asyncio.CancelledError:
         _interrupt(process)
+        await process.communicate()
         raise
     finally:
         _running.discard(process)

@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 from ds4ctl.errors import Failed
 from ds4ctl.tui.app import Dashboard
-from ds4ctl.tui.commands import interrupt_commands
+from ds4ctl.tui.commands import interrupt_commands, wait_for_commands
 
 _ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _POLL_SECONDS = 0.1
@@ -49,6 +49,7 @@ def run_dashboard(
         await app.run_async()
         if watch:
             watch.cancel()
+        await wait_for_commands()
 
     sys.setswitchinterval(_THREAD_TURN_SECONDS)
     # A full collection holds up the keys, and most of it would go on modules, which are never garbage.

@@ -76,8 +76,8 @@ def short(commit: str | None) -> str:
     return (commit or "none")[:SHORT_HASH]
 
 
-def number(value: float | None, unit: str = "") -> str:
-    return "n/a" if value is None else f"{value:,.0f}{unit}"
+def number(value: float | None) -> str:
+    return "n/a" if value is None else f"{value:,.0f}"
 
 
 def brief(amount: float) -> str:

@@ -10,7 +10,7 @@ from ds4ctl.cache.ledger.narration import narrate
 from ds4ctl.tui.feed import Json
 from ds4ctl.tui.views.request_rows import GOOD_ENDS, ORDINARY_CAUSES, is_slow, remark
 from ds4ctl.tui.wording import ACCENT, BAD, MUTED, WARN, fields, lines, number, words
-from ds4ctl.units import format_duration, format_share, format_size
+from ds4ctl.units import counted, format_duration, format_share, format_size
 
 _MEANINGS = {
     "miss": "The conversation in memory did not fit the prompt, so the server turned to the disk.",
@@ -111,7 +111,7 @@ def _verdict(request: Json, findings: list[Json]) -> list[Content]:
 
 
 def _request_facts(request: Json) -> list[tuple[str, str]]:
-    def timed(field: str, form: Callable[[float], str]) -> str | None:
+    def timed(field: str, form: Callable[[Any], str]) -> str | None:
         return None if request.get(field) is None else form(request[field])
 
     def at_speed(amount: str | None, field: str) -> str | None:
@@ -121,7 +121,7 @@ def _request_facts(request: Json) -> list[tuple[str, str]]:
         "Started": timed("started_at", _moment),
         "Load": timed("load_seconds", _brief_time),
         "Prefill": at_speed(timed("prefill_seconds", _brief_time), "prefill_speed"),
-        "Output": at_speed(timed("output_tokens", lambda tokens: number(tokens, " tokens")), "decode_speed"),
+        "Output": at_speed(timed("output_tokens", lambda tokens: counted(tokens, "token")), "decode_speed"),
         "Total": timed("seconds", _brief_time),
         "Outcome": _ENDS.get(request.get("outcome") or "", request.get("outcome")),
         "Checkpoint": request.get("file"),

@@ -159,6 +159,7 @@ def figures(status: Json, timeline: Timeline, since: float) -> dict[str, Figure]
         names = ("hit-rate", "hits", "evictions", "excursions", "saved", "speed")
         return dict.fromkeys(names, Figure("n/a", "needs --log"))
     live, disk, lately = totals["live_hits"], totals["disk_hits"], timeline.total(since)
+    stores = totals["stores"]
     saved, prefill = timeline.seconds_saved(lately), lately.prefill_speed
     return {
         "hit-rate": Figure(
@@ -166,7 +167,7 @@ def figures(status: Json, timeline: Timeline, since: float) -> dict[str, Figure]
             f"of {brief(totals['prompt_tokens'])} tokens",
         ),
         "hits": Figure(f"{live + disk:,}", f"{brief(live)} memory, {brief(disk)} disk"),
-        "evictions": Figure(f"{totals['evictions']:,}", f"of {brief(totals['stores'])} stores"),
+        "evictions": Figure(f"{totals['evictions']:,}", f"of {brief(stores)} store{'s' * (stores != 1)}"),
         "excursions": Figure(
             f"{cache['excursions']:,}", "▲ over now" if cache["excursion"] else "times over"
         ),
