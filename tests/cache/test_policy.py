@@ -169,3 +169,20 @@ def test_promises_hold_for_any_cache(seed):
     assert size <= limits.budget - wanted or left <= guarded | spared or len(left - spared) == 1
     assert size <= limits.budget + limits.overdraft or left <= spared
     assert not victims or size + nodes[list(victims)[-1]].size > limits.budget - wanted
+
+
+@pytest.mark.parametrize("slots", [1, 2])
+def test_the_save_at_shutdown_is_the_tip_while_the_next_server_loads(slots):
+    cache = Cache(10**6, slots=slots, guard_seconds=0)
+    cache.put("idle", 9000, 5000)
+    for name, tokens in (("a", 16_000), ("b", 12_000))[:slots]:
+        cache.policy.served(0, tokens + 200, 0, NOW - 100)
+        cache.policy.stored(cache.put(name, tokens, 100, "cold"), tokens, "cold", NOW - 100)
+        cache.policy.served(0, tokens + 200, 300, NOW - 90)
+    saves = set()
+    for name, tokens in (("a", 16_500), ("b", 12_500))[:slots]:
+        saves.add(save := cache.put(name, tokens, 80, "shutdown"))
+        cache.policy.stored(save, tokens, "shutdown", NOW - 80)
+    ranking = cache.policy.ranking(NOW)
+    assert {ranking.role(cache.policy.lineage.nodes[name]) for name in saves} == {"tip"}
+    assert next(ranking.cheapest(lambda node: True)).name == "idle9000"
