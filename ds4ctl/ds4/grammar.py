@@ -5,18 +5,19 @@ import re
 from ds4ctl.ds4 import records as r
 from ds4ctl.units import MIB
 
-_N = r"(\d{1,12}+)"
-_F = r"(\d{1,12}+(?:\.\d{1,9}+)?+)"
+# In these patterns `(?:x|)` stands for `x?`, which is slower to match.
+_N = r"([0-9]{1,12}+)"
+_F = r"([0-9]{1,12}+(?:\.[0-9]{1,9}+|))"
 # Request lines are most of a log, so this one match reads nearly all of theirs.
 _REQUEST = re.compile(
-    rf"(?:chat|completion) ctx={_N}\.\.{_N}(?::\d++)?+(?: gen={_N})?+(?: [A-Z_]++\b)*+ ++"
-    rf"(?:(?:prefill chunk {_N}/{_N}|(decoding))(?:.* avg={_F})?|prompt (start|done)(?: {_F}s)?"
-    rf"|finish=(\w++) {_F}s$)?",
+    rf"(?:chat|completion) ctx={_N}\.\.{_N}(?::[0-9]++|)(?: gen={_N}|) [ A-Z_]*(?<= )"
+    rf"(?:(?:prefill chunk {_N}/{_N}|(decoding))(?:.* avg={_F}|)|prompt (start|done)(?: {_F}s|)"
+    rf"|finish=(\w++) {_F}s$|)",
     re.ASCII,
 )
 # The commonest cache lines as upstream writes them. Any other form is read field by field, which is slower.
 _USUAL_STORE = re.compile(
-    rf"kv cache stored tokens={_N} trimmed=\d++ reason=(\w++)(?: key=[\w-]++)?+ size={_F} MiB save={_F} ms$",
+    rf"kv cache stored tokens={_N} trimmed=\d++ reason=(\w++)(?: key=[\w-]++|) size={_F} MiB save={_F} ms$",
     re.ASCII,
 )
 _USUAL_EVICTION = re.compile(
@@ -24,7 +25,7 @@ _USUAL_EVICTION = re.compile(
     re.ASCII,
 )
 _USUAL_HIT = re.compile(
-    rf"kv cache hit text tokens={_N} text=\d++ quant=\d++(?: key=[\w-]++)?+ load={_F} ms( consumed)?+"
+    rf"kv cache hit text tokens={_N} text=\d++ quant=\d++(?: key=[\w-]++|) load={_F} ms( consumed|)"
     r" file=.*/(\w{40}\.kv)$",
     re.ASCII,
 )
