@@ -64,7 +64,8 @@ class Terminal:
         self._child = subprocess.Popen(command, stdin=theirs, stdout=theirs, stderr=theirs, env=env)
         self.process = psutil.Process(self._child.pid)
         os.close(theirs)
-        threading.Thread(target=self._read, daemon=True).start()
+        self._reader = threading.Thread(target=self._read, daemon=True)
+        self._reader.start()
 
     def _read(self):
         with suppress(OSError):
@@ -102,6 +103,7 @@ class Terminal:
     def close(self):
         self._child.kill()
         self._child.wait()
+        self._reader.join()  # Or it might read the next terminal, which gets the same descriptor.
         os.close(self._ours)
 
 

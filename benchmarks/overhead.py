@@ -231,10 +231,15 @@ def first_index(directory):
 def files(_options):
     with new_folder() as folder:
         few, many = write_cache(folder / "few", FILES // 10), write_cache(folder / "many", FILES)
-        jobs = partial(bare_loop, many), partial(first_index, many), partial(first_index, few)
+        # Ten of the small job are timed together, since one alone can fit in a quiet moment.
+        jobs = (
+            partial(bare_loop, many),
+            partial(first_index, many),
+            lambda: [*map(first_index, [few] * 10)],
+        )
         bare, large, small = in_turns(9, *(partial(timed, job, time.process_time) for job in jobs), pick=min)
     yield at_most(f"First index of {FILES:,} checkpoints at most {{}} times a bare loop", 4, large, bare)
-    yield at_most("Ten times the files in at most {} times the time", 12, large, small)
+    yield at_most("Ten times the files in at most {} times the time", 12, large, small / 10)
 
 
 def write_ledger(path, count):
