@@ -1,6 +1,6 @@
 """The dashboard against its targets: the real command on a 200x60 pseudo-terminal, and a real daemon.
 
-    python benchmarks/dashboard.py                  # about 9 minutes
+    python benchmarks/dashboard.py                  # about 13 minutes
     python benchmarks/dashboard.py keys --soak 60   # some of: paint latency cpu keys memory
 
 The server is the simulated one. Exits 1 if a target is missed.
@@ -17,6 +17,7 @@ import threading
 import time
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
+from itertools import count, islice
 from pathlib import Path
 from statistics import median, quantiles
 
@@ -48,6 +49,7 @@ Minimal().run()
 """
 CHECKPOINTS, EVENTS = 10_000, 1_000_000
 CPU_SECONDS = 30
+SOAK_REQUESTS_A_SECOND = 25
 BYTECODE = tempfile.TemporaryDirectory()
 KEYS = {"Overview": "rrrrrr", **dict.fromkeys(("Requests", "Cache", "Events"), "jjkGg"), "Log": "??"}
 
@@ -239,24 +241,31 @@ def keys(_options):
     yield target, said, p95(every) <= 0.1
 
 
+def at_full_speed(node):
+    for name in traffic.DEMO_ENV:
+        del node.env[name]
+
+
 def memory(options):
-    with serving() as node, dashboard(node) as terminal, busy(node):
-        sizes = []
+    """At the demo's pace, the log's 10,000 lines and the lists' 2,000 rows would take 20 minutes to fill."""
+    seeds, sizes = count(), []
+    with serving(at_full_speed) as node, dashboard(node) as terminal:
         for second in range(options.soak):
             terminal.type(str(second % len(VIEWS) + 1))
-            time.sleep(1)
+            until = time.monotonic() + 1
+            for seed in islice(seeds, SOAK_REQUESTS_A_SECOND):
+                node.ask(600, seed % 50)
+            time.sleep(max(until - time.monotonic(), 0))
             sizes.append(terminal.process.memory_info().rss / MIB)
-    quarter = len(sizes) // 4
-    third, last = median(sizes[2 * quarter : 3 * quarter]), median(sizes[3 * quarter :])
-    said = f"{third:.1f} MiB in the third quarter, {last:.1f} MiB in the last"
+    quarters = [median(sizes[n * len(sizes) // 4 : (n + 1) * len(sizes) // 4]) for n in range(4)]
     yield (
-        f"Memory flat (within 2%) over {options.soak} s of traffic and view changes",
-        said,
-        last <= 1.02 * third,
+        f"Memory flat (within 2%) over {next(seeds):,} requests and {options.soak} view changes",
+        f"by quarter, {', '.join(f'{size:.1f}' for size in quarters)} MiB",
+        quarters[3] <= 1.02 * quarters[2],
     )
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser()
-    parser.add_argument("--soak", type=int, default=240, help="seconds for the memory run")
+    parser.add_argument("--soak", type=int, default=480, help="seconds for the memory run")
     run_parts(__doc__, (paint, latency, cpu, keys, memory), parser)
