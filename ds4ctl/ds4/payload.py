@@ -67,6 +67,6 @@ def _damage(descriptor: int, file: kv.CacheFile, header: kv.Header) -> str | Non
 
 def _token_digest(descriptor: int, header: kv.Header) -> str:
     """The first servers named a file after its token ids."""
-    length = 4 * min(header.tokens, _MOST_TOKENS)
+    length = min(4 * header.tokens, 4 * _MOST_TOKENS, header.payload_bytes)
     ids = os.pread(descriptor, length, header.payload_offset + _PAYLOAD_START.size)
     return hashlib.sha1(ids, usedforsecurity=False).hexdigest()

@@ -1,13 +1,16 @@
-"""Inputs that once got past a parser, to fail later with a traceback."""
+"""Inputs that once got past a parser, to end in a traceback or a spike of memory."""
 
 import json
 import os
+import tracemalloc
 
 import pytest
 
 from ds4ctl.build.book import Book
 from ds4ctl.daemon.server.record import NodeRecord
+from ds4ctl.ds4 import kv, payload
 from ds4ctl.shapes import LARGEST_FILE
+from tests.support.checkpoints import write_checkpoint
 from tests.support.parsers import node_record
 
 
@@ -58,3 +61,14 @@ def test_a_state_file_past_the_limits(tmp_path, make):
     make(path := tmp_path / "state.json")
     assert "damaged" in NodeRecord.load(path).problem
     assert Book.read(path) == Book()
+
+
+def test_a_header_that_claims_millions_of_tokens_costs_no_memory(tmp_path):
+    path = write_checkpoint(tmp_path, "text", tokens=2**26, size=2000).rename(tmp_path / f"{'0' * 40}.kv")
+    file = kv.inspect(str(tmp_path), path.name, path.stat())
+    tracemalloc.start()
+    try:
+        assert payload.verify(tmp_path, file) == "text-does-not-match-name"
+        assert tracemalloc.get_traced_memory()[1] < 2**20
+    finally:
+        tracemalloc.stop()
