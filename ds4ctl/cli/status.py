@@ -6,16 +6,17 @@ from typing import Any
 import click
 
 from ds4ctl.cli.options import current_home, home_option, json_option
-from ds4ctl.cli.output import print_fields, print_json
+from ds4ctl.cli.output import print_fields, print_json, print_table, say
 from ds4ctl.cli.totals import totals_fields
 from ds4ctl.daemon.client import call
 from ds4ctl.units import counted, format_duration, format_share, format_size
 
 
 @click.command()
+@click.option("--history", is_flag=True, help="Add the last hour's readings of the machine.")
 @json_option
 @home_option
-def status(as_json: bool) -> None:
+def status(history: bool, as_json: bool) -> None:
     """Show the server's state, the pin, the cache and lifetime totals.
 
     \b
@@ -23,6 +24,8 @@ def status(as_json: bool) -> None:
       ds4ctl status --json | jq -r .server.state
     """
     node = call(current_home(), "status")
+    if history:
+        node["host_history"] = call(current_home(), "readings")
     if as_json:
         print_json(node)
         return
@@ -39,6 +42,10 @@ def status(as_json: bool) -> None:
         *(("Finding", _finding(finding)) for finding in node.get("findings", ())),
     ]
     print_fields(fields)
+    if history:
+        say("")
+        headings = ("TIME", "CPU", "AVAILABLE", "SWAP", "SERVER", "DISK FREE", "GPU")
+        print_table(headings, map(_reading, node["host_history"]), right=headings[1:-1])
 
 
 def _lines(*lines: str | None) -> str:
@@ -117,12 +124,31 @@ def _host(host: dict[str, Any] | None) -> list[tuple[str, str]]:
     return [("Memory", ", ".join(filter(None, memory))), *(("GPU", gpu) for gpu in gpus)]
 
 
+def _reading(host: dict[str, Any]) -> list[str]:
+    sizes = (
+        host["memory_available_bytes"],
+        host["swap_used_bytes"],
+        host["server"]["resident_bytes"],
+        host["disk"]["free_bytes"],
+    )
+    return [
+        time.strftime("%H:%M:%S", time.localtime(host["time"])),
+        _percent(host["cpu_percent"]),
+        *map(format_size, sizes),
+        "; ".join(map(_gpu, host["gpus"] or ())) or "n/a",
+    ]
+
+
+def _percent(share: float | None) -> str:
+    return "n/a" if share is None else f"{share:.0f}%"
+
+
 def _gpu(gpu: dict[str, Any]) -> str:
     busy, total, heat, power = (
         gpu[key] for key in ("busy_percent", "memory_total_bytes", "temperature_celsius", "power_watts")
     )
     facts = [
-        f"load {'n/a' if busy is None else f'{busy:.0f}%'}",
+        f"load {_percent(busy)}",
         f"memory {format_size(gpu['memory_used_bytes'])}"
         + (f" of {format_size(total)}" if total else "")
         + (" (unified)" if gpu["unified"] else ""),

@@ -76,6 +76,9 @@ class Operations:
                 await self._node.with_recorder(lambda _: None)
         return self._describe()
 
+    async def readings(self) -> list[dict[str, Any]]:
+        return self._monitor.history()
+
     async def start(self, retry: bool = True, yes: bool = False) -> dict[str, Any]:
         """Without `retry`, the start that a new daemon makes by itself counts, even if it has failed."""
         if retry or yes or not self._node.record.wanted:

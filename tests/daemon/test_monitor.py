@@ -3,6 +3,7 @@ import http.client
 import json
 import shutil
 import socket
+import time
 from contextlib import closing
 from pathlib import Path
 
@@ -117,7 +118,18 @@ def test_the_metric_agrees_with_the_health_check_while_a_restart_waits(node):
     until(lambda: get(port, "/health")[0] == 503 and "\nds4ctl_healthy 0\n" in get(port, "/metrics")[1])
 
 
-def test_readings_are_renewed_and_a_hang_fails_the_health_check(node, monkeypatch):
+def test_status_lists_past_readings_on_request(node):
+    node.up()
+    first = until(lambda: node.json("status", "--history")["host_history"])[0]
+    assert first.keys() == node.status()["host"].keys() and first["memory_total_bytes"]
+    assert (
+        time.strftime("\n%H:%M:%S ", time.localtime(first["time"])) in node.run("status", "--history").stdout
+    )
+    assert "host_history" not in node.json("status")
+
+
+def test_history_is_bounded_and_a_hang_fails_the_health_check(node, monkeypatch):
+    monkeypatch.setattr(monitor, "KEPT_READINGS", 3)
     monkeypatch.setattr(Node, "phase", type("Phase", (), {"state": State.SERVING}))
     port = free_port()
     node.set("metrics.listen", f"127.0.0.1:{port}")
@@ -129,8 +141,9 @@ def test_readings_are_renewed_and_a_hang_fails_the_health_check(node, monkeypatc
         assert watcher.view()["memory_total_bytes"] is None
         watcher.start()
         try:
-            first = await asyncio.to_thread(until, lambda: watcher.view()["time"])
-            await asyncio.to_thread(until, lambda: watcher.view()["time"] != first)
+            first = (await asyncio.to_thread(until, watcher.history))[0]
+            await asyncio.to_thread(until, lambda: watcher.history()[0] != first)
+            assert len(watcher.history()) == 3
             assert (await asyncio.to_thread(until, lambda: get(port, "/health")))[0] == 200
             live.unhealthy = "it is hung"
             status, body = await asyncio.to_thread(get, port, "/health")

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import os
 import time
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
@@ -24,6 +24,7 @@ from ds4ctl.host.gpu import Gpu, GpuReader
 from ds4ctl.host.system import Disk, Machine, MachineReader, Usage, UsageReader, read_disk, why_unwritable
 
 PERIOD_SECONDS = 15
+KEPT_READINGS = 240
 _PATIENCE_SECONDS = 3
 
 log = logging.getLogger(__name__)
@@ -55,6 +56,8 @@ class Monitor:
         self._machine, self._usage, self._gpus = MachineReader(), UsageReader(), GpuReader()
         self._gauges = [Gauge(name, _PATIENCE_SECONDS) for name in ("machine", "server", "disk", "gpu")]
         self._latest = Reading()
+        self._history: deque[Reading] = deque(maxlen=KEPT_READINGS)
+        self._kept_at: float | None = None
         self._watch = RunWatch()
         self._listenings = 0
         self._tasks: list[asyncio.Task[None]] = []
@@ -77,6 +80,10 @@ class Monitor:
 
     def view(self) -> dict[str, Any]:
         return self._latest.to_json()
+
+    def history(self) -> list[dict[str, Any]]:
+        """Oldest first, a period apart."""
+        return [reading.to_json() for reading in self._history]
 
     def _alerted(self, subject: str, message: str) -> None:
         self._alerts[subject] += 1
@@ -123,7 +130,8 @@ class Monitor:
                 await self._read()
             except Exception:
                 log.exception("a reading failed")
-            await self._until_changed(self._situation, situation, self._period)
+            due = (self._kept_at or time.monotonic()) + self._period - time.monotonic()
+            await self._until_changed(self._situation, situation, due if due > 0 else self._period)
 
     async def _read(self) -> None:
         node, watch, began = self._node, self._current_watch(), time.monotonic()
@@ -139,6 +147,9 @@ class Monitor:
         )
         disk, unwritable = storage or (Disk(), None)
         self._latest = Reading(round(time.time(), 3), machine or Machine(), usage or Usage(), disk, gpus)
+        if self._kept_at is None or began - self._kept_at >= self._period * 0.99:
+            self._kept_at = began
+            self._history.append(self._latest)
         if watch is not self._current_watch():
             return
         view = node.recorded.view
