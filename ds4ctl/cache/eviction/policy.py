@@ -84,10 +84,10 @@ class Policy:
         elif reason == "evict" and self._left_at is not None and (node := self.lineage.nodes.get(name)):
             # The file is new, but its conversation may have sat in memory for hours.
             node.active_at = self._left_at
-        elif reason == "shutdown" and (slot := self._slot_near(tokens)):
+        elif reason == "shutdown" and (saved := self._slot_near(tokens)):
             # With the slot still at an earlier checkpoint, this file would pass for a dead branch.
-            self._slots.remove(slot)
-            self._touch(slot.file, slot.active_at)
+            self._slots.remove(saved)
+            self._touch(saved.file, saved.active_at)
 
     def reached(self, name: str, tokens: int, time: float) -> None:
         """The conversation being served was loaded from this checkpoint, or has just saved it."""
