@@ -11,7 +11,7 @@ from typing import Any, Protocol, TypeVar
 from ds4ctl.cache.ledger.history import History, open_history
 from ds4ctl.daemon.client import connect
 from ds4ctl.daemon.server.logs import run_logs
-from ds4ctl.errors import Failed, NotRunning, from_exit_code
+from ds4ctl.errors import Failed, NotRunning, NotRunning, from_exit_code
 from ds4ctl.home import Home
 
 KEPT_EVENTS = 500
@@ -92,6 +92,9 @@ class DaemonFeed:
                     while True:
                         yield report
                         report = await self._read(reader, is_first=False)
+            except NotRunning as error:
+                # The header names the home. Here, a long path would push the hint out of sight.
+                outage = Outage("The daemon is not running.", error.hint)
             except Failed as error:
                 outage = Outage(error.message, error.hint)
             except (OSError, ValueError, KeyError):

@@ -150,8 +150,7 @@ def test_without_a_terminal_it_says_so():
 @pytest.mark.parametrize(("ending", "code"), [("q", 0), ("\x03", 0), (signal.SIGTERM, 143)])
 def test_it_hands_the_terminal_back(ending, code):
     with on_terminal("tui") as terminal:
-        # Single words, since where the lines wrap depends on the length of the path.
-        terminal.shows("disconnected", "init`")
+        terminal.shows("disconnected", "ds4ctl init")
         (terminal.type if isinstance(ending, str) else terminal.process.send_signal)(ending)
         assert terminal.exit_code() == code
         assert LEAVE_ALTERNATE_SCREEN in terminal.output
