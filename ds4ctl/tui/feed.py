@@ -11,7 +11,7 @@ from typing import Any, Protocol, TypeVar
 from ds4ctl.cache.ledger.history import History, open_history
 from ds4ctl.daemon.client import connect
 from ds4ctl.daemon.server.logs import run_logs
-from ds4ctl.errors import Failed, NotRunning, NotRunning, from_exit_code
+from ds4ctl.errors import Failed, NotRunning, from_exit_code
 from ds4ctl.home import Home
 
 KEPT_EVENTS = 500
