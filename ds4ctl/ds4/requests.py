@@ -89,6 +89,7 @@ class RequestTracker:
         if (self.hits or self.misses) and self.slots == 1:
             # Whatever was looked up since the start served this request, to rebuild a tool checkpoint.
             self.hits, self.misses = [], []
+        # Nearly every line is the newest request's, and this spares it the search.
         request = self.open[-1] if self.open else None
         is_newest = request and request.prompt_tokens == line.prompt and request.cached_tokens == line.cached
         if not (request := request if is_newest else self._owner(line)):

@@ -74,7 +74,7 @@ class LiveFindings:
         self._upkept: tuple[float, object] = (-math.inf, None)
         self._open_at: dict[str, float] = {}
         with suppress(sqlite3.Error, ValueError):
-            for event in recorder.history.stream(time.time() - _WINDOW_SECONDS, _MOST_WARMING_EVENTS):
+            for event in self._past_events():
                 self._see(event)
                 if event.kind == "alert" and str(event.detail["alert"]).startswith("finding-"):
                     self._open_at[event.detail["alert"].removeprefix("finding-")] = time.time()
@@ -82,11 +82,14 @@ class LiveFindings:
         recorder.on_event.append(self._see)
         recorder.on_resume.append(self._start_over)
 
+    def _past_events(self) -> Iterable[Event]:
+        return self._recorder.history.stream(time.time() - _WINDOW_SECONDS, _MOST_WARMING_EVENTS)
+
     def _start_over(self) -> None:
         with self._lock:
             self._examiner = Examiner(_WINDOW_SECONDS)
         with suppress(sqlite3.Error, ValueError):
-            for event in self._recorder.history.stream(time.time() - _WINDOW_SECONDS, _MOST_WARMING_EVENTS):
+            for event in self._past_events():
                 self._see(event)
 
     def view(self) -> list[dict[str, Any]]:
