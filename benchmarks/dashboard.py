@@ -26,12 +26,12 @@ from targets import run_parts
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
-from ds4ctl.cache.ledger.chronicle import Chronicle
-from ds4ctl.cache.ledger.database import Database
-from ds4ctl.cache.ledger.timeline import Tally
-from ds4ctl.daemon.server.logs import run_logs
+from ds4ctl.cache.ledger.event_builder import EventBuilder
+from ds4ctl.cache.ledger.timeline import UnsavedBuckets
+from ds4ctl.cache.ledger.writer import Database
 from ds4ctl.demo import traffic
-from ds4ctl.ds4.log import LogParser
+from ds4ctl.ds4.log.parser import LogParser
+from ds4ctl.server.logs import run_logs
 from ds4ctl.tui.app import VIEWS
 from ds4ctl.units import MIB
 from tests.support.captures import capture_log
@@ -207,8 +207,8 @@ def fill(node):
     for number in range(CHECKPOINTS):
         text = f"conversation {number // 4} " + "turn " * (1 + number % 4)
         write_checkpoint(cache, text, 1000 * (1 + number % 4), MIB, created=now - 3600 - number)
-    chronicle = Chronicle()
-    sample = chronicle.fold(LogParser(now).parse(capture_log("may-mixed").decode().splitlines()))
+    event_builder = EventBuilder()
+    sample = event_builder.fold(LogParser(now).parse(capture_log("may-mixed").decode().splitlines()))
     node.home.create()
     with closing(Database(node.home.database)) as database:
         for first in range(0, EVENTS, 10_000):
@@ -216,8 +216,8 @@ def fill(node):
                 replace(sample[n % len(sample)], id=n + 1, time=now - 7 * 86400 * (1 - n / EVENTS))
                 for n in range(first, first + 10_000)
             ]
-            tally = Tally()
-            tally.note(events, chronicle.usage)
+            tally = UnsavedBuckets()
+            tally.note(events, event_builder.usage)
             database.save({}, events, {}, (), tally)
 
 

@@ -24,7 +24,7 @@ ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT))
 
 from benchmarks.live_governor import Script  # noqa: E402
-from ds4ctl.cache.simulation.workload import Turn, read_workload  # noqa: E402
+from ds4ctl.cache.simulation.workload import WorkloadRequest, read_workload  # noqa: E402
 from tests.support.gateway import HAPROXY, NO_HAPROXY, Cluster, haproxy, post  # noqa: E402
 from tests.support.node import free_port  # noqa: E402
 from tests.support.waiting import until  # noqa: E402
@@ -75,7 +75,7 @@ def running(folder: Path, balance: str | None, budget: str) -> Iterator[tuple[Cl
             yield cluster, url
 
 
-def replay(turns: list[Turn], urls: list[str]) -> None:
+def replay(turns: list[WorkloadRequest], urls: list[str]) -> None:
     """A reply depends only on its prompt, so every gateway gets the same bytes."""
     scripts: dict[str, Script] = {}
     with ThreadPoolExecutor(len(urls)) as pool:
@@ -94,7 +94,7 @@ def replay(turns: list[Turn], urls: list[str]) -> None:
                 print(f"{number} of {len(turns)}", file=sys.stderr, flush=True)
 
 
-def compare(folder: Path, turns: list[Turn], budget: str) -> bool:
+def compare(folder: Path, turns: list[WorkloadRequest], budget: str) -> bool:
     print(f"{len(turns):,} requests of {WORKLOAD}, on three simulated nodes with {budget} each", flush=True)
     prefilled, shares = {}, {}
     with ExitStack() as stack:

@@ -18,7 +18,7 @@ from targets import verdict
 ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT))
 
-from ds4ctl.cache.simulation.workload import Turn, read_workload  # noqa: E402
+from ds4ctl.cache.simulation.workload import WorkloadRequest, read_workload  # noqa: E402
 from ds4ctl.demo.server.transcript import TOKEN_BYTES, render  # noqa: E402
 from ds4ctl.demo.traffic import chat  # noqa: E402
 from tests.support import guard_scenario  # noqa: E402
@@ -58,7 +58,7 @@ class Script:
     def _text(self, tokens: int) -> str:
         return self._random.randbytes(max(tokens, 1) * TOKEN_BYTES // 2).hex()
 
-    def advance(self, turn: Turn) -> None:
+    def advance(self, turn: WorkloadRequest) -> None:
         messages = self.messages
         while messages and (excess := render(messages).tokens - 3 - turn.kept) > 0:
             last = messages.pop()
@@ -70,7 +70,7 @@ class Script:
         messages.append({"role": "user", "content": self._text(turn.prompt - render(messages).tokens - 1)})
 
 
-def replay(turns: list[Turn], policy: str) -> tuple[dict[str, int], list[Turn]]:
+def replay(turns: list[WorkloadRequest], policy: str) -> tuple[dict[str, int], list[WorkloadRequest]]:
     """The daemon's totals, and the timeline as it really went."""
     with temporary_node() as node:
         for key, value in {"cache.budget": BUDGET, "cache.policy": policy, "server.ctx": 250_000}.items():
@@ -92,7 +92,7 @@ def replay(turns: list[Turn], policy: str) -> tuple[dict[str, int], list[Turn]]:
         return node.status()["totals"], timeline
 
 
-def simulated(timeline: list[Turn], policy: str) -> dict[str, int]:
+def simulated(timeline: list[WorkloadRequest], policy: str) -> dict[str, int]:
     lines = "\n".join(json.dumps(turn._asdict()) for turn in timeline)
     options = ("--budget", BUDGET, "--policy", policy, "--guard-seconds", 0)
     return dict(ds4ctl_json("cache", "simulate", "-", *options, input=lines))

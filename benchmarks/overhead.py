@@ -21,12 +21,12 @@ from targets import run_parts
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
-from ds4ctl.cache.ledger.database import Database
-from ds4ctl.cache.ledger.history import open_history
-from ds4ctl.cache.ledger.timeline import Tally
-from ds4ctl.cache.recorder import Recorder
-from ds4ctl.cache.scope import Scope
-from ds4ctl.daemon.server.record import NodeRecord
+from ds4ctl.cache.indexer import Indexer
+from ds4ctl.cache.ledger.reader import open_ledger
+from ds4ctl.cache.ledger.timeline import UnsavedBuckets
+from ds4ctl.cache.ledger.writer import Database
+from ds4ctl.cache.target import CacheTarget
+from ds4ctl.server.state_file import SavedState
 from ds4ctl.units import MIB
 from tests.support.captures import CAPTURES, capture_log
 from tests.support.checkpoints import fold, write_checkpoint
@@ -77,7 +77,7 @@ def new_node():
 @contextmanager
 def supervisord(node):
     """Its process and its status command. It runs the node's build on another port."""
-    build, config = NodeRecord.load(node.home.record).launch.build, node.folder / "supervisord.conf"
+    build, config = SavedState.load(node.home.record).launch.build, node.folder / "supervisord.conf"
     command = join([str(build.binary), "-m", str(node.model), "--port", str(free_port())])
     config.write_text(SUPERVISORD.format(command=command, directory=build.dir))
     env = node.env | {"DS4_LOCK_FILE": str(node.folder / "other.lock")}
@@ -225,7 +225,7 @@ def bare_loop(directory):
 
 def first_index(directory):
     with new_folder() as folder:
-        Recorder(folder / "index.db", list, Scope(directory)).close()
+        Indexer(folder / "index.db", list, CacheTarget(directory)).close()
 
 
 def files(_options):
@@ -244,21 +244,21 @@ def files(_options):
 
 def write_ledger(path, count):
     """A week of a capture's events, over and over. Yields the CPU seconds that saving each part took."""
-    (chronicle, sample), now = fold(capture_log("may-mixed").decode()), time.time()
+    (event_builder, sample), now = fold(capture_log("may-mixed").decode()), time.time()
     with closing(Database(path)) as database:
         for first in range(0, count, 1000):
             events = [
                 replace(sample[n % len(sample)], id=n + 1, time=now - 7 * 86400 * (1 - n / count))
                 for n in range(first, first + 1000)
             ]
-            tally, began = Tally(), time.process_time()
-            tally.note(events, chronicle.usage)
+            tally, began = UnsavedBuckets(), time.process_time()
+            tally.note(events, event_builder.usage)
             database.save({}, events, {}, (), tally)
             yield time.process_time() - began
 
 
 def dashboard_queries(node):
-    with open_history(node.home.database) as history:
+    with open_ledger(node.home.database) as history:
         history.timeline(time.time(), 7 * 86400)
         for kinds in ((), ("request",), ("eviction", "deletion")):
             history.page(kinds, 2**62, 500, older=True)

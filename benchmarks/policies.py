@@ -17,7 +17,7 @@ from ds4ctl.cache.eviction.policy import Limits
 from ds4ctl.cache.ledger.events import Event
 from ds4ctl.cache.simulation.replay import rebuild
 from ds4ctl.cache.simulation.simulator import simulate
-from ds4ctl.cache.simulation.workload import Turn, invent_workload, read_workload
+from ds4ctl.cache.simulation.workload import WorkloadRequest, invent_workload, read_workload
 from ds4ctl.units import GIB
 
 BUDGETS = (4, 8, 16, 32, 64)
@@ -33,11 +33,11 @@ REFERENCE = {
 Figures = dict[tuple[str, int], int]
 
 
-def with_shared_prompt(turns: list[Turn]) -> list[Turn]:
+def with_shared_prompt(turns: list[WorkloadRequest]) -> list[WorkloadRequest]:
     return [turn._replace(shared=SHARED_TOKENS, system=SHARED_TOKENS) for turn in turns]
 
 
-def reshuffled(turns: list[Turn], rng: random.Random, apart: float) -> list[Turn]:
+def reshuffled(turns: list[WorkloadRequest], rng: random.Random, apart: float) -> list[WorkloadRequest]:
     starts = {turn.conversation: turn.t for turn in reversed(turns)}
     shifts, start = {}, 0.0
     for name in rng.sample(sorted(starts), len(starts)):
@@ -46,7 +46,7 @@ def reshuffled(turns: list[Turn], rng: random.Random, apart: float) -> list[Turn
     return sorted((turn._replace(t=turn.t + shifts[turn.conversation]) for turn in turns), key=lambda x: x.t)
 
 
-def rewritten(turns: list[Turn], rng: random.Random, share: float) -> list[Turn]:
+def rewritten(turns: list[WorkloadRequest], rng: random.Random, share: float) -> list[WorkloadRequest]:
     return [
         turn._replace(kept=max(turn.kept - round(rng.lognormvariate(7, 1.5)), 0))
         if rng.random() < share
@@ -55,7 +55,9 @@ def rewritten(turns: list[Turn], rng: random.Random, share: float) -> list[Turn]
     ]
 
 
-def variants(traces: dict[str, list[Turn]], seed: int) -> Iterator[tuple[str, list[Turn]]]:
+def variants(
+    traces: dict[str, list[WorkloadRequest]], seed: int
+) -> Iterator[tuple[str, list[WorkloadRequest]]]:
     rng = random.Random(seed)
     for name, turns in traces.items():
         yield f"{name}, shared", with_shared_prompt(turns)
@@ -67,7 +69,7 @@ def variants(traces: dict[str, list[Turn]], seed: int) -> Iterator[tuple[str, li
     yield "invented, short, shared", invent_workload(seed + 2, 200, 6, apart=60, shared=SHARED_TOKENS)
 
 
-def measure(name: str, turns: list[Turn]) -> Figures:
+def measure(name: str, turns: list[WorkloadRequest]) -> Figures:
     figures = {("unlimited", 0): simulate(turns, "unlimited", Limits(0)).prefilled_tokens}
     print(f"{name} ({len(turns)} requests; unlimited {figures['unlimited', 0] / 1e6:.2f})")
     for policy in POLICIES:
@@ -81,7 +83,7 @@ def measure(name: str, turns: list[Turn]) -> Figures:
     return figures
 
 
-def round_trip(name: str, turns: list[Turn], figures: Figures) -> None:
+def round_trip(name: str, turns: list[WorkloadRequest], figures: Figures) -> None:
     """How well history recorded under one budget predicts others."""
     ledger: list[Event] = []
     simulate(turns, "upstream", Limits(8 * GIB), ledger)

@@ -12,7 +12,7 @@ class Home:
         self.config = config or state / "config.toml"
         self.checkout = state / "checkout"
         self.builds = state / "builds"
-        self.build_book = state / "builds.json"
+        self.build_history = state / "builds.json"
         self.caches = state / "cache"
         self.logs = state / "logs"
         self.daemon_log = self.logs / "daemon.log"

@@ -4,6 +4,8 @@ import pytest
 
 # Snapshots are stored in colour.
 os.environ.pop("NO_COLOR", None)
+# The tests start thousands of Python processes, and each would compile the package again.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 
 @pytest.fixture(autouse=True)

@@ -5,16 +5,16 @@ import re
 from pathlib import Path
 
 from ds4ctl import shapes
-from ds4ctl.cache import recorder
+from ds4ctl.cache import indexer
 from ds4ctl.cache.simulation import workload
-from ds4ctl.config import document
-from ds4ctl.daemon import control, operations
-from ds4ctl.daemon.monitoring import web
-from ds4ctl.ds4 import gguf, kv, lines
-from ds4ctl.fleet.routing import gateway
-from ds4ctl.fleet.vllm import index, tokens, wire
+from ds4ctl.config import toml_file
+from ds4ctl.daemon import control_server, http, operations
+from ds4ctl.ds4 import gguf, kv
+from ds4ctl.ds4.log import reader
 from ds4ctl.pin import git, upstream
 from ds4ctl.prompt import rawjson
+from ds4ctl.routing import gateway
+from ds4ctl.routing.vllm import index, tokens, wire
 from ds4ctl.units import KIB, MIB
 
 PAGE = Path(__file__).parent.parent / "docs" / "limits.md"
@@ -38,27 +38,27 @@ def stated():
 
 def test_the_table_matches_the_constants():
     assert stated() == {
-        "Config": [document.MAX_BYTES, document.MAX_NESTING],
-        "Log line": [lines.LONGEST_LINE],
+        "Config": [toml_file.MAX_BYTES, toml_file.MAX_NESTING],
+        "Log line": [reader.LONGEST_LINE],
         "Checkpoint text": [kv.LONGEST_TEXT],
         "Model header": [gguf.MAX_READ_BYTES, gguf.MAX_ENTRIES],
         "Model metadata": [gguf.MAX_ITEMS, gguf.MAX_NESTING],
         "Request body, exactly counted text, or pipe": [rawjson.MAX_BYTES],
         "Request JSON": [rawjson.MAX_VALUES, rawjson.MAX_NESTING, rawjson.MAX_ENTRIES],
-        "Workload": [lines.LONGEST_LINE, workload.MOST_TOKENS],
+        "Workload": [reader.LONGEST_LINE, workload.MOST_TOKENS],
         "vLLM frame": [wire.MAX_FRAME],
         "vLLM batch": [wire.MAX_ITEMS, wire.MAX_TOKENS],
         "vLLM node": [wire.MAX_GROUPS, index.MAX_TIERS, index.MAX_ADAPTERS],
         "vLLM index": [index.MAX_BLOCKS],
         "vLLM `/tokenize` reply": [tokens.MAX_REPLY],
-        "Control request": [control.LONGEST_REQUEST, control._REQUEST_SECONDS],
-        "Control clients that have sent no request": [control.MOST_SILENT_CLIENTS],
-        "Control client that stops reading": [control._MOST_BUFFERED, operations._FEED_EVENTS],
-        "HTTP headers": [web._LONGEST_HEAD],
+        "Control request": [control_server.LONGEST_REQUEST, control_server._REQUEST_SECONDS],
+        "Control clients that have sent no request": [control_server.MOST_SILENT_CLIENTS],
+        "Control client that stops reading": [control_server._MOST_BUFFERED, operations._FEED_EVENTS],
+        "HTTP headers": [http._LONGEST_HEAD],
         "HTTP body for `/health` and `/metrics`": [],
         "HTTP body from the gateway": [gateway.BUFFER_BYTES + 64 * KIB],
-        "HTTP clients": [web.MOST_CLIENTS, default(web.WebServer, "patience")],
+        "HTTP clients": [http.MOST_CLIENTS, default(http.WebServer, "patience")],
         "`node.json`, `builds.json`, a build's metadata": [shapes.LARGEST_FILE],
-        "Events that wait for a locked or full database": [recorder._MOST_UNSAVED],
+        "Events that wait for a locked or full database": [indexer._MOST_UNSAVED],
         "git": [upstream.SILENCE_SECONDS, git._TIMEOUT_SECONDS],
     }

@@ -10,7 +10,7 @@ from pathlib import Path
 from ds4ctl.build.backend import detect_backend
 from ds4ctl.build.make import Make, binary_stamp
 from ds4ctl.build.store import BINARY, Build, BuildStore, build_id
-from ds4ctl.ds4.traits import read_traits
+from ds4ctl.ds4.source_features import read_traits
 from ds4ctl.errors import Failed
 
 

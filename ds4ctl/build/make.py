@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import BinaryIO
 
-from ds4ctl.build import headroom
+from ds4ctl.build import memory_guard
 from ds4ctl.build.backend import make_target
 from ds4ctl.build.store import BINARY
 from ds4ctl.errors import BadInput, Failed
@@ -48,7 +48,7 @@ class Make:
     beside_server: bool = False
     """Whether a server is running, which the build must neither slow down nor starve of memory."""
     jobs: int = min(os.cpu_count() or 1, _MOST_JOBS)
-    available_memory: Callable[[], int | None] = headroom.available_memory
+    available_memory: Callable[[], int | None] = memory_guard.available_memory
 
     def build(self, tree: Path, backend: str, log: Path, what: str, *, force: bool = False) -> None:
         """Leave a fresh binary that answers --help in `tree`, or raise. `force` trusts no object file."""
@@ -64,8 +64,8 @@ class Make:
             except TimedOut as error:
                 problem = error.message.removesuffix(".")
         if problem:
-            if self.beside_server and headroom.was_starved(_tail(log)):
-                raise headroom.ShortOfMemory(what, f"the compiler ran out of memory (see {log})")
+            if self.beside_server and memory_guard.was_starved(_tail(log)):
+                raise memory_guard.ShortOfMemory(what, f"the compiler ran out of memory (see {log})")
             hint = f"The whole log is {log}"
             if backend == "metal" and os.uname().sysname != "Darwin":
                 hint = f"Metal needs macOS; change build.backend. {hint}"
@@ -84,7 +84,7 @@ class Make:
         target = make_target(makefile.read_text(errors="replace"), backend, self.variables)
         jobs = self.jobs
         if self.beside_server:
-            jobs = headroom.affordable_jobs(self.available_memory(), backend, jobs)
+            jobs = memory_guard.affordable_jobs(self.available_memory(), backend, jobs)
         return [
             *("make", f"-j{jobs}"),
             *(["-B"] if force else []),
@@ -94,7 +94,7 @@ class Make:
 
     def _mind_memory(self, what: str) -> None:
         if self.beside_server:
-            headroom.demand_reserve(self.available_memory(), what)
+            memory_guard.demand_reserve(self.available_memory(), what)
 
     def _compile(self, command: list[str], tree: Path, progress: "_Progress", what: str) -> str | None:
         def watch(chunk: bytes) -> None:
@@ -104,7 +104,7 @@ class Make:
         before = binary_stamp(tree)
         progress.note(command)
         finished = self.job.run(
-            headroom.at_low_priority(command) if self.beside_server else command,
+            memory_guard.at_low_priority(command) if self.beside_server else command,
             cwd=tree,
             env={name: value for name, value in self.environ.items() if name not in _TUNING},
             timeout=_MAKE_SECONDS,

@@ -12,7 +12,7 @@ from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
-from ds4ctl.ds4.traits import Traits
+from ds4ctl.ds4.source_features import Traits
 from ds4ctl.files import write_atomically
 from ds4ctl.shapes import fits, read_json
 

@@ -27,12 +27,12 @@ FATES = (*DEPARTURES, "store", "hit", "restored", "released")
 UNEXPLAINED = "it was deleted from outside"
 
 
-def why_released(kept: kv.CacheFile, present: kv.CacheFile | None, fates: Sequence[str]) -> str | None:
+def why_released(kept: kv.CacheFile, present: kv.CacheFile | None, file_history: Sequence[str]) -> str | None:
     """None if it stays kept. `present` is the file now of that name, `fates` its past, newest first."""
     is_anew = present is not None and present.inode != kept.inode
     if is_anew:
-        fates = list(dropwhile(("store", "hit").__contains__, fates))
-    departures = list(takewhile(DEPARTURES.__contains__, fates))
+        file_history = list(dropwhile(("store", "hit").__contains__, file_history))
+    departures = list(takewhile(DEPARTURES.__contains__, file_history))
     if present and not is_anew:
         departures = [kind for kind in departures if kind == "load-failed"]
     why = next((_RELEASED_AFTER[kind] for kind in departures if kind in _RELEASED_AFTER), None)

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from ds4ctl.ds4.kv import CacheFile
-from ds4ctl.ds4.traits import Traits
+from ds4ctl.ds4.source_features import Traits
 
 _HEADER_FIELDS = (
     "tokens",

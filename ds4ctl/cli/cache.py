@@ -10,7 +10,7 @@ from typing import Any
 import click
 
 from ds4ctl.cache.ledger.events import Event
-from ds4ctl.cache.ledger.history import open_history
+from ds4ctl.cache.ledger.reader import open_ledger
 from ds4ctl.cli.cache_changes import keep, prune
 from ds4ctl.cli.cache_diff import diff
 from ds4ctl.cli.cache_simulate import simulate
@@ -18,11 +18,11 @@ from ds4ctl.cli.history import event_line
 from ds4ctl.cli.options import current_home, dir_option, home_option, json_option
 from ds4ctl.cli.output import print_fields, print_json, print_table, say
 from ds4ctl.config.load import load_config
-from ds4ctl.daemon.queries.survey import pick, survey
 from ds4ctl.ds4 import kv
 from ds4ctl.ds4.payload import byte_split
 from ds4ctl.ds4.payload import verify as find_damage
 from ds4ctl.errors import Failed
+from ds4ctl.queries.cache_listing import list_cache, pick
 from ds4ctl.units import counted, format_duration, format_share, format_size
 
 _SORT_KEYS = {"used": "last_used", "size": "size", "tokens": "tokens", "hits": "hits"}
@@ -63,7 +63,7 @@ def ls(sort: str, directory: Path | None, as_json: bool) -> None:
     Example:
       ds4ctl cache ls --sort size
     """
-    found = survey(current_home(), directory)
+    found = list_cache(current_home(), directory)
     files = sorted(found["files"], key=lambda file: (-(file[_SORT_KEYS[sort]] or 0), file["name"]))
     if as_json:
         print_json(files)
@@ -128,7 +128,7 @@ def show(name: str, show_text: bool, directory: Path | None, as_json: bool) -> N
     """
     if directory is None and os.sep in name:
         directory = Path(name).parent
-    found = survey(current_home(), directory, lineage=True)
+    found = list_cache(current_home(), directory, lineage=True)
     file = pick(found["files"], name)
     header = _inspect(Path(found["dir"]), file["name"]).header
     split = byte_split(header) if header and file["valid"] else None
@@ -166,7 +166,7 @@ def show(name: str, show_text: bool, directory: Path | None, as_json: bool) -> N
 
 
 def _events_of(name: str) -> list[Event]:
-    with suppress(Failed), open_history(current_home().database) as history:
+    with suppress(Failed), open_ledger(current_home().database) as history:
         return history.events(20, file=name)
     return []
 
@@ -196,7 +196,7 @@ def stats(directory: Path | None, as_json: bool) -> None:
     Example:
       ds4ctl cache stats
     """
-    found = survey(current_home(), directory)
+    found = list_cache(current_home(), directory)
     entries = [file for file in found["files"] if file["counted"]]
     by_reason: Counter[str] = Counter()
     for file in entries:
@@ -235,7 +235,7 @@ def stats(directory: Path | None, as_json: bool) -> None:
 
 
 def _other_dirs() -> list[dict[str, Any]]:
-    from ds4ctl.daemon.server.cache_owner import other_caches
+    from ds4ctl.server.cache_dirs import other_caches
 
     home = current_home()
     with suppress(Failed):
@@ -252,7 +252,7 @@ def _writes(ours: bool) -> dict[str, Any]:
     """From the last week of the ledger. Less than a day counts as a day, so that nothing is extrapolated."""
     first, written, unread, now = None, 0, 0, time.time()
     if ours:
-        with suppress(Failed), open_history(current_home().database) as history:
+        with suppress(Failed), open_ledger(current_home().database) as history:
             first, written, unread = history.writes_since(now - _WRITES_DAYS * _DAY)
     return {
         "written_bytes_per_day": round(written / max((now - first) / _DAY, 1)) if first else None,
@@ -277,7 +277,7 @@ def verify(directory: Path | None, as_json: bool) -> None:
     Example:
       ds4ctl cache verify
     """
-    found = survey(current_home(), directory)
+    found = list_cache(current_home(), directory)
     folder, problems = Path(found["dir"]), []
     for file in sorted(found["files"], key=lambda file: file["name"]):
         with suppress(FileNotFoundError):

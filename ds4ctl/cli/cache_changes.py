@@ -13,9 +13,9 @@ from ds4ctl.cache.kept import Kept
 from ds4ctl.cli.options import current_home, dir_option, home_option, json_option
 from ds4ctl.cli.output import note, print_json, print_table, say
 from ds4ctl.config.load import load_config
-from ds4ctl.daemon.queries.survey import delete_files, pick, survey
 from ds4ctl.errors import BadInput, Refused
 from ds4ctl.home import Home
+from ds4ctl.queries.cache_listing import delete_files, list_cache, pick
 from ds4ctl.units import counted, format_size, parse_duration, parse_size
 
 T = TypeVar("T")
@@ -77,7 +77,7 @@ def prune(
     if not by_file:
         hint = "Give names, --older-than, --max-size, --dead, --ignored or --old-dirs."
         raise BadInput("Nothing to prune by.", hint)
-    found = survey(home, directory, lineage=True, by_worth=True)
+    found = list_cache(home, directory, lineage=True, by_worth=True)
     named = [pick(found["files"], name) for name in names]
     for file in named:
         if file["kept"]:
@@ -94,7 +94,7 @@ def prune(
     if _agreed(rows, "file", dry_run, yes, as_json):
         if not yes:
             # While the question waited, a file may have been kept, hit or stored anew.
-            files = survey(home, directory, lineage=True, by_worth=True)["files"]
+            files = list_cache(home, directory, lineage=True, by_worth=True)["files"]
             still = {(file["name"], why) for file, why in choose(files, criteria)}
             rows = [row for row in rows if (row["name"], row["reason"]) in still]
         deleted = delete_files(home, Path(found["dir"]), {row["name"]: row["reason"] for row in rows})
@@ -103,7 +103,7 @@ def prune(
 
 
 def _prune_old_dirs(home: Home, dry_run: bool, yes: bool, as_json: bool) -> None:
-    from ds4ctl.daemon.server.cache_owner import other_caches, remove_cache
+    from ds4ctl.server.cache_dirs import other_caches, remove_cache
 
     unused = [cache for cache in other_caches(home, load_config(home.config)) if not cache["used"]]
     rows = [{"name": cache["dir"], "size": cache["size"], "reason": "old-dir"} for cache in unused]
@@ -161,7 +161,7 @@ def keep(names: tuple[str, ...], release: bool, directory: Path | None, as_json:
       ds4ctl cache keep 12e3f6
       ds4ctl cache keep --release 12e3f6
     """
-    found = survey(current_home(), directory)
+    found = list_cache(current_home(), directory)
     kept = Kept(Path(found["dir"]))
     sizes = {name: file.size for name, file in kept.files().items()}
     if release:

@@ -10,8 +10,8 @@ import click
 
 from ds4ctl.cli.options import current_home, dir_option, home_option, json_option
 from ds4ctl.cli.output import print_fields, print_json
-from ds4ctl.daemon.queries.survey import pick, survey
 from ds4ctl.home import Home
+from ds4ctl.queries.cache_listing import list_cache, pick
 from ds4ctl.units import format_duration
 
 
@@ -30,9 +30,9 @@ def diff(a: str, b: str, directory: Path | None, as_json: bool) -> None:
     Example:
       ds4ctl cache diff 12e3f6 9a41c0
     """
-    from ds4ctl.daemon.queries.misses import diff_files
+    from ds4ctl.queries.recent_misses import diff_files
 
-    listing = cache(lambda folder: survey(current_home(), folder))
+    listing = cache(lambda folder: list_cache(current_home(), folder))
 
     def locate(name: str) -> Path:
         is_path = os.sep in name
@@ -51,9 +51,9 @@ def diff(a: str, b: str, directory: Path | None, as_json: bool) -> None:
 def explain_recent_misses(home: Home) -> list[dict[str, Any]]:
     """The latest costly misses, for `print_divergence`. They hold prompt text."""
     # Imported late, so that other commands do not wait for its patterns to compile.
-    from ds4ctl.daemon.queries import misses
+    from ds4ctl.queries import recent_misses
 
-    return misses.explain_recent_misses(home)
+    return recent_misses.explain_recent_misses(home)
 
 
 def print_divergence(found: dict[str, Any]) -> None:

@@ -10,14 +10,14 @@ from typing import Any, cast
 import click
 
 from ds4ctl.cache.eviction.policy import Limits
-from ds4ctl.cache.ledger.history import open_history
+from ds4ctl.cache.ledger.reader import open_ledger
 from ds4ctl.cache.simulation import replay, simulator
-from ds4ctl.cache.simulation.workload import Turn, read_workload
+from ds4ctl.cache.simulation.workload import WorkloadRequest, read_workload
 from ds4ctl.cli.options import current_home, dir_option, home_option, json_option
 from ds4ctl.cli.output import print_json, print_table, say
 from ds4ctl.config.load import load_config
 from ds4ctl.config.settings import CacheSettings
-from ds4ctl.ds4.lines import read_lines
+from ds4ctl.ds4.log.reader import read_lines
 from ds4ctl.errors import BadInput, Failed
 from ds4ctl.units import GIB, format_duration, format_size, parse_size
 
@@ -113,7 +113,7 @@ def _policy(name: str) -> str:
     return name.lower()
 
 
-def _read(path: str) -> list[Turn]:
+def _read(path: str) -> list[WorkloadRequest]:
     name = "standard input" if path == "-" else path
     try:
         with click.open_file(path, "rb") as source:
@@ -129,14 +129,14 @@ def _history(directory: Path | None) -> replay.Replay:
             "A cache directory holds no history of requests.",
             "Name a workload, or leave out --dir to replay this node's history.",
         )
-    with open_history(current_home().database) as ledger:
+    with open_ledger(current_home().database) as ledger:
         history = replay.rebuild(ledger.events(_MOST_EVENTS, replay.KINDS))
     if not history.turns:
         raise Failed("This node has served no requests yet.", "Use it for a while, or name a workload.")
     return history
 
 
-def _row(turns: list[Turn], policy: str, limits: Limits, estimate: bool) -> Row:
+def _row(turns: list[WorkloadRequest], policy: str, limits: Limits, estimate: bool) -> Row:
     budget = None if policy == "unlimited" else limits.budget
     outcome = simulator.simulate(turns, policy, limits)
     return {"policy": policy, "budget_bytes": budget, "estimate": estimate, **asdict(outcome)}
@@ -166,7 +166,7 @@ def _advise(history: replay.Replay, rows: list[Row], in_force: str) -> str:
     )
 
 
-def _extent(turns: list[Turn]) -> str:
+def _extent(turns: list[WorkloadRequest]) -> str:
     return f"{len(turns):,} requests over {format_duration(turns[-1].t - turns[0].t)}"
 
 

@@ -39,11 +39,11 @@ GROUPS = {
         "profile": ("profile", "Sample the daemon's own CPU and memory"),
     },
     "Update ds4": {
-        "pin": ("pinning", "Show the pin, or pin a commit, branch, tag or PR"),
-        "update": ("pinning", "Build the newest commit and switch to it"),
-        "rollback": ("pinning", "Go back to the previous build"),
-        "build": ("pinning", "Build the pin, or rebuild a dev tree"),
-        "builds": ("pinning", "List the kept builds and their speeds"),
+        "pin": ("update", "Show the pin, or pin a commit, branch, tag or PR"),
+        "update": ("update", "Build the newest commit and switch to it"),
+        "rollback": ("update", "Go back to the previous build"),
+        "build": ("update", "Build the pin, or rebuild a dev tree"),
+        "builds": ("update", "List the kept builds and their speeds"),
     },
     "Several nodes": {
         "fleet": ("fleet", "Show or update every node"),
@@ -151,11 +151,11 @@ def dispatch(arguments: list[str]) -> int:
         print_candidates(arguments[1:])
         return 0
     if os.environ.pop("DS4CTL_RELAYED", None):
-        from ds4ctl.cli.relay import interrupt_on_hangup
+        from ds4ctl.cli.remote import interrupt_on_hangup
 
         interrupt_on_hangup()
     if any(word.partition("=")[0] == "--node" for word in arguments):
-        from ds4ctl.cli.relay import relay
+        from ds4ctl.cli.remote import relay
 
         if (relayed := relay(arguments, _FOR_ANY_NODE)) is not None:
             return relayed

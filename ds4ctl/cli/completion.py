@@ -216,8 +216,8 @@ def _values(name: str, typed: _Typed) -> Iterable[str]:
 def _own_cache(home: Home) -> Path | None:
     """From files alone: a daemon that hangs must not hang the shell."""
     from ds4ctl.config.load import load_config
-    from ds4ctl.daemon.server.record import NodeRecord
+    from ds4ctl.server.state_file import SavedState
 
     cache = load_config(home.config).cache
-    launch = NodeRecord.load(home.record).launch
+    launch = SavedState.load(home.record).launch
     return launch.scope(cache).directory if launch and launch.flags.cache_dir else cache.dir

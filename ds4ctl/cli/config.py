@@ -6,12 +6,12 @@ import click
 
 from ds4ctl.cli.options import current_home, home_option, json_option
 from ds4ctl.cli.output import note, print_json, say
-from ds4ctl.config.document import format_key, format_value
 from ds4ctl.config.edit import set_setting, typed_setting, unset_setting
-from ds4ctl.config.kinds import Kind
 from ds4ctl.config.load import load_config
 from ds4ctl.config.schema import effective, is_variable, known_key, split_key
-from ds4ctl.daemon.client import call
+from ds4ctl.config.toml_file import format_key, format_value
+from ds4ctl.config.value_types import ValueType
+from ds4ctl.control.client import call
 from ds4ctl.ds4.gguf import check_model
 from ds4ctl.errors import BadInput, Failed, NotRunning
 from ds4ctl.home import Home
@@ -179,7 +179,7 @@ def reload(as_json: bool) -> None:
         _say_reloaded(pending)
 
 
-def _for_json(kind: Kind, value: Any) -> Any:
+def _for_json(kind: ValueType, value: Any) -> Any:
     """Sizes stay in bytes, as in all of ds4ctl's JSON."""
     return value if isinstance(value, int | None) else kind.written(value)
 

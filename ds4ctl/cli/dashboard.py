@@ -35,16 +35,16 @@ def tui(directory: Path | None, log: Path | None, readonly: bool) -> None:
     """
     from ds4ctl.config.load import load_config
     from ds4ctl.tui.app import Dashboard
-    from ds4ctl.tui.feed import DaemonFeed, Feed
+    from ds4ctl.tui.feeds.feed import DaemonFeed, Feed
     from ds4ctl.tui.session import Session
     from ds4ctl.tui.terminal import run_dashboard
 
     feed: Feed
     nodes: Mapping[str, NodeSettings] = {}
     if directory or log:
-        from ds4ctl.tui.onlooker import OnlookerFeed
+        from ds4ctl.tui.feeds.standalone import StandaloneFeed
 
-        feed = OnlookerFeed.checked(directory, log)
+        feed = StandaloneFeed.checked(directory, log)
     else:
         home = current_home()
         feed = DaemonFeed(home, f"{os.uname().nodename}: {home.state}")

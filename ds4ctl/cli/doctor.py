@@ -12,10 +12,10 @@ from ds4ctl.cli.output import print_fields, print_json, say
 from ds4ctl.cli.totals import totals_fields
 from ds4ctl.config.load import load_config
 from ds4ctl.config.settings import Config
-from ds4ctl.daemon.queries.checkup import WINDOW_DAYS, Checkup, check_up
-from ds4ctl.daemon.server.preflight import Check
 from ds4ctl.doctor.bug_report import as_markdown, public_flags
+from ds4ctl.doctor.node_check import WINDOW_DAYS, Checkup, check_node
 from ds4ctl.host.gpu import GpuReader
+from ds4ctl.server.preflight import Check
 from ds4ctl.units import format_size
 
 _HEALTHY = f"No findings in the last {WINDOW_DAYS} days."
@@ -40,7 +40,7 @@ def doctor(show_text: bool, markdown: bool, as_json: bool) -> None:
     refuse_together(markdown=markdown, show_text=show_text)
     home = current_home()
     config = load_config(home.config)
-    checkup = check_up(home, config)
+    checkup = check_node(home, config)
     if markdown:
         say(as_markdown(_facts(checkup, config), checkup.findings, _HEALTHY))
         return

@@ -7,11 +7,11 @@ import click
 from ds4ctl.cli.options import current_home, home_option, json_option
 from ds4ctl.cli.output import note, print_json, print_table, say
 from ds4ctl.config.load import load_config
-from ds4ctl.daemon.queries.roll_call import ANSWER_SECONDS, ask_fleet
 from ds4ctl.errors import BadInput, from_exit_code
+from ds4ctl.fleet.node_status import differing_pins
 from ds4ctl.fleet.peers import LOCAL, ds4_peers, find_peer, local_peer
+from ds4ctl.fleet.poll import ANSWER_SECONDS, ask_fleet
 from ds4ctl.fleet.rollout import Rollout
-from ds4ctl.fleet.survey import differing_pins
 from ds4ctl.text import one_line
 
 
@@ -33,14 +33,14 @@ def fleet(context: click.Context, as_json: bool) -> None:
         return
     home = current_home()
     nodes = load_config(home.config).nodes
-    sightings = asyncio.run(ask_fleet(home, nodes))
+    node_statuses = asyncio.run(ask_fleet(home, nodes))
     if as_json:
-        print_json([sighting.to_json() for sighting in sightings])
+        print_json([node_status.to_json() for node_status in node_statuses])
         return
-    rows = ((s.name, s.state, s.pin, s.cache, s.hit_rate, s.findings) for s in sightings)
+    rows = ((s.name, s.state, s.pin, s.cache, s.hit_rate, s.findings) for s in node_statuses)
     print_table(("NODE", "STATE", "PIN", "CACHE", "HIT RATE", "FINDINGS"), rows, right=("HIT RATE",))
-    remarks = [f"{s.name}: {line}" for s in sightings if s.error for line in str(s.error).splitlines()]
-    if difference := differing_pins(sightings):
+    remarks = [f"{s.name}: {line}" for s in node_statuses if s.error for line in str(s.error).splitlines()]
+    if difference := differing_pins(node_statuses):
         remarks.append(f"{difference} `ds4ctl fleet update` moves them to one commit.")
     if not nodes:
         remarks.append("There are no other nodes. To add one: `ds4ctl config set nodes.NAME.ssh me@host`.")

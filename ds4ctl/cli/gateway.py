@@ -6,12 +6,12 @@ import click
 
 from ds4ctl.cli.options import current_home, home_option
 from ds4ctl.cli.output import note
-from ds4ctl.config import kinds
+from ds4ctl.config import value_types
 from ds4ctl.config.load import load_config
-from ds4ctl.daemon.queries.ranking import ask_nodes
 from ds4ctl.errors import BadInput
 from ds4ctl.files import write_atomically
-from ds4ctl.fleet.routing.gateway import Address, choose_servers, hook, render_config, scorer_address
+from ds4ctl.queries.ranking import ask_nodes
+from ds4ctl.routing.gateway import Address, choose_servers, hook, render_config, scorer_address
 
 
 @click.command()
@@ -49,7 +49,7 @@ def gateway(listen: str) -> None:
 
 def _address(text: str) -> Address:
     try:
-        address: Address = kinds.ADDRESS.check(text, Path())
+        address: Address = value_types.ADDRESS.check(text, Path())
     except ValueError as error:
         raise BadInput(f"--listen: {error}.") from None
     return address

@@ -7,14 +7,14 @@ from pathlib import Path
 
 import click
 
+from ds4ctl.cache.ledger.describe import describe_event
 from ds4ctl.cache.ledger.events import KINDS, Event
-from ds4ctl.cache.ledger.history import open_history
-from ds4ctl.cache.ledger.narration import narrate
+from ds4ctl.cache.ledger.reader import open_ledger
 from ds4ctl.cli.options import current_home, home_option, json_option
 from ds4ctl.cli.output import print_json, say
-from ds4ctl.daemon.server.logs import run_logs
-from ds4ctl.ds4.lines import Tail, last_lines
+from ds4ctl.ds4.log.reader import Tail, last_lines
 from ds4ctl.errors import Failed
+from ds4ctl.server.logs import run_logs
 from ds4ctl.text import one_line
 
 _POLL_SECONDS = 0.1
@@ -86,7 +86,7 @@ def events(limit: int | None, kinds: tuple[str, ...], follow: bool, as_json: boo
     database = current_home().database
     if limit is None:
         limit = 10_000 if as_json and not follow else 50
-    with open_history(database) as history:
+    with open_ledger(database) as history:
         seen = history.last_id()
         found = history.events(limit, kinds)
     if as_json and not follow:
@@ -99,7 +99,7 @@ def events(limit: int | None, kinds: tuple[str, ...], follow: bool, as_json: boo
         if not follow:
             return
         time.sleep(_POLL_SECONDS)
-        with open_history(database) as history:
+        with open_ledger(database) as history:
             # Ids start over in a database that replaced a damaged one.
             seen = min(seen, history.last_id())
             found = history.events(kinds=kinds, after=seen)
@@ -107,4 +107,4 @@ def events(limit: int | None, kinds: tuple[str, ...], follow: bool, as_json: boo
 
 def event_line(event: Event) -> str:
     when = time.strftime("%m-%d %H:%M:%S", time.localtime(event.time))
-    return f"{when}  {event.kind:<15} {one_line(narrate(event.to_json()))}"
+    return f"{when}  {event.kind:<15} {one_line(describe_event(event.to_json()))}"

@@ -15,11 +15,10 @@ from ds4ctl.cli.options import current_home, home_option
 from ds4ctl.cli.output import note, print_fields, say
 from ds4ctl.config.edit import typed_setting
 from ds4ctl.config.installs import PI_DS4_PORT, find_installs, pi_ds4_folder
-from ds4ctl.config.kinds import absolute_path, exact_size
 from ds4ctl.config.load import parse_config
 from ds4ctl.config.schema import BACKENDS
 from ds4ctl.config.settings import Config, ServerSettings, SourceSettings
-from ds4ctl.config.starter import (
+from ds4ctl.config.template import (
     fitted_budget,
     free_port_after,
     free_space,
@@ -28,6 +27,7 @@ from ds4ctl.config.starter import (
     starter_text,
     write_starter,
 )
+from ds4ctl.config.value_types import absolute_path, exact_size
 from ds4ctl.ds4.gguf import check_model
 from ds4ctl.errors import BadInput
 from ds4ctl.home import Home

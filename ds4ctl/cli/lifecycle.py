@@ -7,12 +7,12 @@ import click
 
 from ds4ctl.cli.options import current_home, home_option, json_option, yes_option
 from ds4ctl.cli.output import note, print_json, say
-from ds4ctl.daemon.background import await_exit, find_daemon, start_daemon
-from ds4ctl.daemon.client import call
-from ds4ctl.daemon.service.installed import find_service, replace_daemon, start_service
-from ds4ctl.daemon.service.manager import NoManager, Service
+from ds4ctl.control.client import call
+from ds4ctl.control.spawn import await_exit, find_daemon, start_daemon
 from ds4ctl.errors import Failed
 from ds4ctl.home import Home
+from ds4ctl.service.install import find_service, replace_daemon, start_service
+from ds4ctl.service.manager import NoManager, Service
 
 
 @click.command()
@@ -39,7 +39,7 @@ def up(yes: bool, as_json: bool) -> None:
 
 def _start_daemon(home: Home) -> None:
     if service := find_service(home):
-        from ds4ctl.daemon.good_config import config_for_start
+        from ds4ctl.server.last_good_config import config_for_start
 
         # A config that the daemon would refuse is bad input, and no reason to set the service retrying.
         config_for_start(home)
@@ -90,9 +90,9 @@ def _stop_service(service: Service) -> bool:
 def stop_orphan(home: Home) -> bool:
     """A daemon that was killed leaves its server running."""
     from ds4ctl.daemon.main import run_daemon
-    from ds4ctl.daemon.server.record import NodeRecord
+    from ds4ctl.server.state_file import SavedState
 
-    record = NodeRecord.load(home.record)
+    record = SavedState.load(home.record)
     if record.problem:
         raise Failed(record.problem, "If ds4-server is still running, send it one SIGTERM yourself.")
     if not record.run:

@@ -4,7 +4,7 @@ import click
 
 from ds4ctl.cli.options import current_home, home_option, json_option
 from ds4ctl.cli.output import print_fields, print_json, print_table, say
-from ds4ctl.daemon.client import call
+from ds4ctl.control.client import call
 from ds4ctl.units import format_size
 
 

@@ -16,7 +16,7 @@ from ds4ctl.text import one_line
 from ds4ctl.units import format_duration
 
 if TYPE_CHECKING:
-    from ds4ctl.daemon.queries.prompt_target import Target
+    from ds4ctl.queries.prompt_context import PromptContext
 
 _API_NAMES = {OPENAI: "an OpenAI chat request", ANTHROPIC: "an Anthropic messages request"}
 
@@ -133,11 +133,11 @@ def trim(file: str, limit: int, model: Path | None, as_json: bool) -> None:
         sys.stdout.buffer.write(result.text)
 
 
-def _target(model: Path | None, directory: Path | None = None, ctx: int | None = None) -> "Target":
+def _target(model: Path | None, directory: Path | None = None, ctx: int | None = None) -> "PromptContext":
     # Imported late, so that a trim which need not count loads neither tiktoken nor the node.
-    from ds4ctl.daemon.queries.prompt_target import Target
+    from ds4ctl.queries.prompt_context import PromptContext
 
-    return Target(current_home(), model, directory, ctx)
+    return PromptContext(current_home(), model, directory, ctx)
 
 
 def _tokens_in_words(report: dict[str, Any]) -> str:

@@ -13,19 +13,19 @@ from typing import cast
 
 import click
 
-from ds4ctl.cache.ledger.chronicle import Chronicle
+from ds4ctl.cache.ledger.event_builder import EventBuilder
 from ds4ctl.cache.ledger.events import Event
 from ds4ctl.cli.findings import markdown_option, print_findings, refuse_together
 from ds4ctl.cli.options import home_option, json_option
 from ds4ctl.cli.output import note, print_fields, print_json, say
 from ds4ctl.cli.totals import totals_fields
+from ds4ctl.doctor.analyzer import Analyzer
 from ds4ctl.doctor.bug_report import as_markdown, scrub
-from ds4ctl.doctor.examiner import Examiner
 from ds4ctl.doctor.failures import overheard
 from ds4ctl.doctor.finding import Finding, Setup
-from ds4ctl.ds4.lines import read_lines
-from ds4ctl.ds4.log import LogParser
-from ds4ctl.ds4.records import Engine, Foreign, Record
+from ds4ctl.ds4.log.parser import LogParser
+from ds4ctl.ds4.log.reader import read_lines
+from ds4ctl.ds4.log.records import Engine, NonServerLine, Record
 from ds4ctl.errors import BadInput
 from ds4ctl.units import MIB
 
@@ -87,33 +87,37 @@ def report(log: str, markdown: bool, as_json: bool) -> None:
 
 def _read(source: io.BufferedReader) -> _Report:
     written = os.fstat(source.fileno()).st_mtime if source.seekable() else time.time()
-    parser, chronicle, examiner = LogParser(written), Chronicle(may_have_gaps=True), Examiner()
+    parser, event_builder, analyzer = LogParser(written), EventBuilder(may_have_gaps=True), Analyzer()
     records, device = parser.parse(read_lines(source)), None
     kinds: Counter[type] = Counter()
     while batch := list(islice(records, _BATCH)):
-        engine_lines, other_lines = kinds[Engine], kinds[Foreign]
+        engine_lines, other_lines = kinds[Engine], kinds[NonServerLine]
         kinds.update(map(type, batch))
-        examiner.fold(
-            _events_among_others(chronicle, batch) if kinds[Foreign] > other_lines else chronicle.fold(batch)
+        analyzer.fold(
+            _events_among_others(event_builder, batch)
+            if kinds[NonServerLine] > other_lines
+            else event_builder.fold(batch)
         )
         if kinds[Engine] > engine_lines:
             named = (_DEVICE.match(record.text) for record in batch if isinstance(record, Engine))
             device = next((match[1] for match in named if match), device)
-    examiner.fold(chronicle.end_run())
-    examiner.finish()
-    findings, others = examiner.findings(stamp=parser.stamp_format, undated=written), kinds[Foreign]
-    return _Report(asdict(chronicle.totals), findings, examiner.setup, device, kinds.total() - others, others)
+    analyzer.fold(event_builder.end_run())
+    analyzer.finish()
+    findings, others = analyzer.findings(stamp=parser.stamp_format, undated=written), kinds[NonServerLine]
+    return _Report(
+        asdict(event_builder.totals), findings, analyzer.setup, device, kinds.total() - others, others
+    )
 
 
-def _events_among_others(chronicle: Chronicle, batch: list[Record]) -> list[Event]:
+def _events_among_others(event_builder: EventBuilder, batch: list[Record]) -> list[Event]:
     """The GPU's runtime, the kernel and systemd may have the last word on the server."""
     events, start = [], 0
     for at, record in enumerate(batch):
-        if type(record) is Foreign and (message := overheard(record.text)):
-            events += chronicle.fold(batch[start:at])
+        if type(record) is NonServerLine and (message := overheard(record.text)):
+            events += event_builder.fold(batch[start:at])
             events.append(Event(record.time, "engine-error", detail={"message": message}))
             start = at
-    return events + chronicle.fold(batch[start:])
+    return events + event_builder.fold(batch[start:])
 
 
 def _facts(result: _Report) -> list[tuple[str, str | None]]:

@@ -7,11 +7,11 @@ import click
 from ds4ctl.cli.options import current_home, home_option, json_option
 from ds4ctl.cli.output import print_json, print_table
 from ds4ctl.config.load import load_config
-from ds4ctl.daemon.queries.ranking import own_warmth, rank_nodes, stream_warmth
 from ds4ctl.errors import BadInput
-from ds4ctl.fleet.routing.warmth import changes
 from ds4ctl.prompt import source
 from ds4ctl.prompt.rawjson import MAX_BYTES
+from ds4ctl.queries.ranking import own_warmth, rank_nodes, stream_warmth
+from ds4ctl.routing.node_report import encode_delta
 from ds4ctl.units import MIB
 
 
@@ -69,4 +69,4 @@ def warmth(follow: bool) -> None:
     if follow:
         stream_warmth(home, send)
     else:
-        send(changes(None, own_warmth(home)))
+        send(encode_delta(None, own_warmth(home)))

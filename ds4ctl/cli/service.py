@@ -7,9 +7,9 @@ import click
 from ds4ctl.cli.lifecycle import stop_both, stop_orphan
 from ds4ctl.cli.options import current_home, home_option
 from ds4ctl.cli.output import note, say
-from ds4ctl.daemon.background import find_daemon
-from ds4ctl.daemon.service.installed import KINDS, choose_service, find_service, install_service, service_text
-from ds4ctl.daemon.service.systemd import is_stopped_within, pause_after
+from ds4ctl.control.spawn import find_daemon
+from ds4ctl.service.install import KINDS, choose_service, find_service, install_service, service_text
+from ds4ctl.service.systemd import is_stopped_within, pause_after
 
 kind_option = click.option(
     "--kind", type=click.Choice(list(KINDS)), help="The manager (default: launchd on macOS, else systemd)."

@@ -7,9 +7,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from ds4ctl.config.document import Key, decode, format_key, format_value, parse_toml, read_file
 from ds4ctl.config.load import bad_value, check_settings
 from ds4ctl.config.schema import is_variable, kind_of, known_key, split_key
+from ds4ctl.config.toml_file import Key, decode, format_key, format_value, parse_toml, read_file
 from ds4ctl.errors import BadInput, Failed
 from ds4ctl.files import write_atomically
 

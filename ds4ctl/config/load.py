@@ -4,10 +4,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ds4ctl.config.document import Key, decode, format_key, key_lines, parse_toml, read_file
-from ds4ctl.config.kinds import absolute_path
 from ds4ctl.config.schema import NAMED_SECTIONS, SECTIONS, suggestion
 from ds4ctl.config.settings import Config
+from ds4ctl.config.toml_file import Key, decode, format_key, key_lines, parse_toml, read_file
+from ds4ctl.config.value_types import absolute_path
 from ds4ctl.errors import BadInput
 
 _MOST_PROBLEMS = 10

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from difflib import get_close_matches
 from typing import Any
 
-from ds4ctl.config import kinds, settings
-from ds4ctl.config.document import Key, format_key
-from ds4ctl.config.kinds import Kind, optional
+from ds4ctl.config import settings, value_types
+from ds4ctl.config.toml_file import Key, format_key
+from ds4ctl.config.value_types import ValueType, optional
 from ds4ctl.errors import BadInput
 from ds4ctl.units import MIB
 
@@ -14,57 +14,60 @@ BACKENDS = ("auto", "metal", "cuda", "cuda-spark", "rocm", "cpu")
 _ENDPOINT = r"tcp://[^\s/]+:[0-9]{1,5}|ipc://\S+"
 
 # Each section's class, which holds the defaults, and the kind of each of its settings.
-SECTIONS: dict[str, tuple[type, dict[str, Kind]]] = {
+SECTIONS: dict[str, tuple[type, dict[str, ValueType]]] = {
     "source": (
         settings.SourceSettings,
         {
-            "repo": kinds.REPOSITORY,
-            "ref": kinds.TEXT,
-            "pin": optional(kinds.TEXT),
-            "checkout": optional(kinds.PATH),
+            "repo": value_types.REPOSITORY,
+            "ref": value_types.TEXT,
+            "pin": optional(value_types.TEXT),
+            "checkout": optional(value_types.PATH),
         },
     ),
-    "build": (settings.BuildSettings, {"backend": kinds.choice(*BACKENDS), "vars": kinds.VARIABLES}),
+    "build": (
+        settings.BuildSettings,
+        {"backend": value_types.choice(*BACKENDS), "vars": value_types.VARIABLES},
+    ),
     "server": (
         settings.ServerSettings,
         {
-            "model": kinds.PATH,
-            "host": kinds.HOST,
-            "port": kinds.whole(1, 65535),
-            "ctx": kinds.whole(1),
-            "args": kinds.WORDS,
-            "env": kinds.VARIABLES,
-            "stall_seconds": optional(kinds.seconds(may_be_zero=False)),
+            "model": value_types.PATH,
+            "host": value_types.HOST,
+            "port": value_types.whole(1, 65535),
+            "ctx": value_types.whole(1),
+            "args": value_types.WORDS,
+            "env": value_types.VARIABLES,
+            "stall_seconds": optional(value_types.seconds(may_be_zero=False)),
         },
     ),
     "cache": (
         settings.CacheSettings,
         {
-            "dir": optional(kinds.PATH),
-            "budget": kinds.size(least=MIB),
-            "policy": kinds.choice("lineage", "server"),
-            "guard_seconds": kinds.seconds(may_be_zero=True),
-            "overdraft": kinds.size(least=0),
+            "dir": optional(value_types.PATH),
+            "budget": value_types.size(least=MIB),
+            "policy": value_types.choice("lineage", "server"),
+            "guard_seconds": value_types.seconds(may_be_zero=True),
+            "overdraft": value_types.size(least=0),
         },
     ),
-    "metrics": (settings.MetricsSettings, {"listen": optional(kinds.ADDRESS)}),
-    "alerts": (settings.AlertSettings, {"command": kinds.WORDS}),
+    "metrics": (settings.MetricsSettings, {"listen": optional(value_types.ADDRESS)}),
+    "alerts": (settings.AlertSettings, {"command": value_types.WORDS}),
     "routing": (
         settings.RoutingSettings,
-        {"strategy": kinds.choice("reusable", "hybrid-model", "longest-prefix")},
+        {"strategy": value_types.choice("reusable", "hybrid-model", "longest-prefix")},
     ),
-    "models": (settings.ModelSettings, {"windows": kinds.WINDOWS}),
+    "models": (settings.ModelSettings, {"windows": value_types.WINDOWS}),
     "nodes": (
         settings.NodeSettings,
         {
-            "ssh": optional(kinds.matching(r"[^-\s]\S*", "me@spark")),
-            "home": optional(kinds.TEXT),
-            "command": kinds.WORDS,
-            "url": optional(kinds.matching(r"https?://[^/\s]\S*", "http://spark:8000")),
-            "vllm_events": optional(kinds.matching(_ENDPOINT, "tcp://spark:5557")),
-            "vllm_replay": optional(kinds.matching(f"off|{_ENDPOINT}", "tcp://spark:5558")),
-            "vllm_subscriber": kinds.choice("connect", "bind"),
-            "vllm_ranks": kinds.whole(1, 64),
+            "ssh": optional(value_types.matching(r"[^-\s]\S*", "me@spark")),
+            "home": optional(value_types.TEXT),
+            "command": value_types.WORDS,
+            "url": optional(value_types.matching(r"https?://[^/\s]\S*", "http://spark:8000")),
+            "vllm_events": optional(value_types.matching(_ENDPOINT, "tcp://spark:5557")),
+            "vllm_replay": optional(value_types.matching(f"off|{_ENDPOINT}", "tcp://spark:5558")),
+            "vllm_subscriber": value_types.choice("connect", "bind"),
+            "vllm_ranks": value_types.whole(1, 64),
         },
     ),
 }
@@ -92,7 +95,7 @@ _OTHER_WORDS = {
 }
 
 
-def kind_of(key: Key) -> Kind | None:
+def kind_of(key: Key) -> ValueType | None:
     if key[0] in SECTIONS and len(key) == (3 if key[0] in NAMED_SECTIONS else 2):
         return SECTIONS[key[0]][1].get(key[-1])
     return None
@@ -100,7 +103,7 @@ def kind_of(key: Key) -> Kind | None:
 
 def is_variable(key: Key) -> bool:
     """Whether the key is one entry of a table such as server.env."""
-    return len(key) == 3 and kind_of(key[:2]) is kinds.VARIABLES
+    return len(key) == 3 and kind_of(key[:2]) is value_types.VARIABLES
 
 
 def split_key(dotted: str) -> Key:
@@ -139,7 +142,7 @@ def suggestion(key: Key, *, is_section: bool = False) -> str:
     return "`ds4ctl config show` lists the settings."
 
 
-def effective(config: settings.Config) -> Iterator[tuple[Key, Kind, Any]]:
+def effective(config: settings.Config) -> Iterator[tuple[Key, ValueType, Any]]:
     """Every setting with its value, defaults included."""
     for section, (_, table) in SECTIONS.items():
         held = getattr(config, section)

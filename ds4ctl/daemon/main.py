@@ -12,17 +12,17 @@ from pathlib import Path
 
 from ds4ctl.config.load import load_config
 from ds4ctl.config.settings import Config, ServerSettings
-from ds4ctl.daemon.background import is_keeping_server, start_error_file
-from ds4ctl.daemon.control import ControlServer
-from ds4ctl.daemon.good_config import config_for_start, keep_copy
+from ds4ctl.control.spawn import is_keeping_server, start_error_file
+from ds4ctl.daemon.control_server import ControlServer
 from ds4ctl.daemon.node import Node
 from ds4ctl.daemon.operations import Operations
-from ds4ctl.daemon.server.record import NodeRecord
-from ds4ctl.daemon.service.notify import Notifier
+from ds4ctl.daemon.sd_notify import SystemdNotifier
 from ds4ctl.daemon.tasks import start_task
 from ds4ctl.errors import BadInput, Failed
 from ds4ctl.files import try_lock
 from ds4ctl.home import Home, unusable
+from ds4ctl.server.last_good_config import config_for_start, keep_copy
+from ds4ctl.server.state_file import SavedState
 from ds4ctl.units import MIB
 
 _LOCK_SECONDS = 1
@@ -97,8 +97,8 @@ async def _copy_each_config(node: Node) -> None:
 
 
 async def _live(home: Home, config: Config, config_warning: str | None, only_stop: bool) -> None:
-    notifier = Notifier(os.environ)
-    node = Node(home, config, NodeRecord.load(home.record))
+    notifier = SystemdNotifier(os.environ)
+    node = Node(home, config, SavedState.load(home.record))
     operations = Operations(node)
     control = ControlServer(home.socket, operations, node.on_progress)
 
@@ -130,5 +130,5 @@ async def _live(home: Home, config: Config, config_warning: str | None, only_sto
         await operations.finished.wait()
         await control.close()
     finally:
-        node.recording.close()
+        node.indexer_thread.close()
     log.info("daemon %d is down", os.getpid())

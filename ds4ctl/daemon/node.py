@@ -10,28 +10,28 @@ from dataclasses import replace
 from functools import partial
 from typing import TypeVar
 
-from ds4ctl.build.book import editing
+from ds4ctl.build.history import editing
 from ds4ctl.build.store import Build, BuildStore
+from ds4ctl.cache.indexer import Indexer
+from ds4ctl.cache.indexer_thread import IndexerThread, IndexSnapshot
 from ds4ctl.cache.ledger.events import Event
-from ds4ctl.cache.recorder import Recorder
-from ds4ctl.cache.recording import Recording, Update
-from ds4ctl.cache.scope import Scope
+from ds4ctl.cache.target import CacheTarget
 from ds4ctl.config.settings import Config
 from ds4ctl.daemon.monitoring.findings import LiveFindings
-from ds4ctl.daemon.server import machine as m
-from ds4ctl.daemon.server.cache_owner import take_over
-from ds4ctl.daemon.server.launch import Launch, plan_launch, scope_before_launch
-from ds4ctl.daemon.server.logs import prune_logs, run_logs, trim_log
-from ds4ctl.daemon.server.machine import Phase, State
-from ds4ctl.daemon.server.preflight import advisories
-from ds4ctl.daemon.server.record import NodeRecord
-from ds4ctl.daemon.server.supervisor import Supervisor
-from ds4ctl.daemon.tasks import Changes, start_task
+from ds4ctl.daemon.supervision import state_machine as m
+from ds4ctl.daemon.supervision.state_machine import State, SupervisorState
+from ds4ctl.daemon.supervision.supervisor import Supervisor
+from ds4ctl.daemon.tasks import ChangeSignal, start_task
 from ds4ctl.daemon.timings import Timings
-from ds4ctl.ds4.faults import Cause, Failure
-from ds4ctl.ds4.lines import last_lines
+from ds4ctl.ds4.failures import Cause, Failure
+from ds4ctl.ds4.log.reader import last_lines
 from ds4ctl.errors import Failed, Refused
 from ds4ctl.home import Home
+from ds4ctl.server.cache_dirs import claim_cache_dir
+from ds4ctl.server.launch import LaunchSpec, plan_launch, target_before_launch
+from ds4ctl.server.logs import prune_logs, run_logs, trim_log
+from ds4ctl.server.preflight import advisories
+from ds4ctl.server.state_file import SavedState
 from ds4ctl.text import one_line
 from ds4ctl.units import format_duration
 
@@ -43,7 +43,7 @@ log = logging.getLogger(__name__)
 
 
 class Node:
-    def __init__(self, home: Home, config: Config, record: NodeRecord) -> None:
+    def __init__(self, home: Home, config: Config, record: SavedState) -> None:
         self.home, self.config, self.record = home, config, record
         self.timings = Timings.read(os.environ)
         self.started_at = time.time()
@@ -53,45 +53,45 @@ class Node:
         """By build and the `server.args` that it refuses: those that it last ran with."""
         self.warnings: dict[str, str] = {}
         """By subject, so that each can be withdrawn."""
-        self.changes = Changes()
+        self.changes = ChangeSignal()
         self.on_progress: set[Callable[[str], None]] = set()
         self.on_events: set[Callable[[list[Event]], None]] = set()
         self.on_alert: set[Callable[[str, str], None]] = set()
-        self.on_happening: set[Callable[[m.Happening, Phase], None]] = set()
+        self.on_input: set[Callable[[m.Input, SupervisorState], None]] = set()
         self.awaits_reply = False
         """Whether our own test completion is out."""
         self.unhealthy: str | None = None
         """Why a server that is running should get no traffic: it is not verified yet."""
         self.supervisor = Supervisor(
-            record, home.logs, self.timings, self.plan, partial(take_over, home), self._phase_changed
+            record, home.logs, self.timings, self.plan, partial(claim_cache_dir, home), self._phase_changed
         )
-        recorder = Recorder(home.database, lambda: run_logs(home.logs), self._scope())
-        recorder.on_saved.append(trim_log)
-        record.last_log = max(record.last_log, recorder.log.name if recorder.log else "")
-        self.recorded = Update(recorder.view(), [], recorder.problem, recorder.request_seen_at)
-        self.findings = LiveFindings(home, recorder, lambda: record.launch, self.alert)
+        indexer = Indexer(home.database, lambda: run_logs(home.logs), self._scope())
+        indexer.on_saved.append(trim_log)
+        record.last_log = max(record.last_log, indexer.log.name if indexer.log else "")
+        self.recorded = IndexSnapshot(indexer.view(), [], indexer.problem, indexer.request_seen_at)
+        self.findings = LiveFindings(home, indexer, lambda: record.launch, self.alert)
         loop = asyncio.get_running_loop()
 
-        def publish(update: Update) -> None:
+        def publish(update: IndexSnapshot) -> None:
             loop.call_soon_threadsafe(self._recorded, update)
 
-        self.recording = Recording(recorder, home.logs, publish)
+        self.indexer_thread = IndexerThread(indexer, home.logs, publish)
 
     @property
-    def phase(self) -> Phase:
+    def phase(self) -> SupervisorState:
         return self.supervisor.phase
 
-    def plan(self) -> Launch:
+    def plan(self) -> LaunchSpec:
         assert self.build
         server = self.config.server
         args = self.working_args.get((self.build.id, server.args), server.args)
         return plan_launch(self.home, replace(self.config, server=replace(server, args=args)), self.build)
 
-    def _scope(self) -> Scope:
+    def _scope(self) -> CacheTarget:
         cache = self.config.cache
         if self.record.launch:
             return self.record.launch.scope(cache, running=self.supervisor.process is not None)
-        return scope_before_launch(cache)
+        return target_before_launch(cache)
 
     def configure(self, config: Config) -> None:
         if config.cache.policy != self.config.cache.policy:
@@ -101,10 +101,10 @@ class Node:
 
     def _rescope(self) -> None:
         scope = self._scope()
-        self.recording.submit(lambda recorder: recorder.point_at(scope))
+        self.indexer_thread.submit(lambda indexer: indexer.set_target(scope))
 
-    async def with_recorder(self, job: Callable[[Recorder], T]) -> T:
-        return await asyncio.wrap_future(self.recording.submit(job))
+    async def with_indexer(self, job: Callable[[Indexer], T]) -> T:
+        return await asyncio.wrap_future(self.indexer_thread.submit(job))
 
     def report(self, line: str) -> None:
         """Progress, for the daemon's log and for every command that is waiting."""
@@ -114,7 +114,7 @@ class Node:
 
     def note(self, kind: str, **detail: object) -> None:
         event = Event(time.time(), kind, detail=detail)
-        self.recording.submit(lambda recorder: recorder.add([event]))
+        self.indexer_thread.submit(lambda indexer: indexer.add([event]))
 
     def warn(self, subject: str, message: str | None) -> None:
         """A lasting condition, shown in `status` until it is withdrawn with None. Its onset is an alert."""
@@ -135,7 +135,7 @@ class Node:
         for listener in list(self.on_alert):
             listener(subject, message)
 
-    def _recorded(self, update: Update) -> None:
+    def _recorded(self, update: IndexSnapshot) -> None:
         self.recorded = update
         if update.events:
             for listener in list(self.on_events):
@@ -153,15 +153,15 @@ class Node:
                 launch.flags.cache_dir.mkdir(mode=0o700)
                 self.note("notice", message=f"{launch.flags.cache_dir} was gone, and has been made again.")
 
-    def _phase_changed(self, happening: m.Happening, before: Phase, after: Phase) -> None:
+    def _phase_changed(self, happening: m.Input, before: SupervisorState, after: SupervisorState) -> None:
         launch, ended = self.supervisor.launch, self.supervisor.log
         if before.has_process != after.has_process:
             self._rescope()
         if isinstance(happening, m.Launched):
-            self.recording.submit(lambda recorder: prune_logs(self.home.logs, recorder.log))
+            self.indexer_thread.submit(lambda indexer: prune_logs(self.home.logs, indexer.log))
         elif isinstance(happening, m.Exited):
-            self.recording.submit(lambda recorder: recorder.end_run(ended))
-        elif isinstance(happening, m.Answered) and launch:
+            self.indexer_thread.submit(lambda indexer: indexer.end_run(ended))
+        elif isinstance(happening, m.Ready) and launch:
             self._note_serving(launch.build)
         if isinstance(happening, (m.Launched, m.Adopted)) and launch:
             start_task(self._advise(launch))
@@ -170,22 +170,22 @@ class Node:
         if (before.state, before.reason) != (after.state, after.reason):
             self.report(f"{after.state}: {after.reason}")
             self.note("server", state=after.state, previous=before.state, reason=after.reason)
-        for listener in list(self.on_happening):
+        for listener in list(self.on_input):
             listener(happening, before)
         self.changes.announce()
 
     def _note_serving(self, build: Build) -> None:
         """Only a first build becomes the last good one this way. Later ones have to be verified."""
-        with editing(self.home.build_book) as book:
+        with editing(self.home.build_history) as book:
             has_good = BuildStore(self.home.builds).get(book.current or "")
             if not build.is_dev and (not has_good or book.current == build.id):
                 book.promote(build, "served")
 
-    async def _advise(self, launch: Launch) -> None:
+    async def _advise(self, launch: LaunchSpec) -> None:
         for subject, message in (await asyncio.to_thread(advisories, launch)).items():
             self.warn(subject, message)
 
-    def _alert_failure(self, failure: Failure, phase: Phase) -> None:
+    def _alert_failure(self, failure: Failure, phase: SupervisorState) -> None:
         if failure.is_crash:
             self.alert(failure.cause, f"The server is being restarted: {failure.reason}.")
         elif phase.state == State.FAILED:
@@ -217,7 +217,7 @@ class Node:
 
     async def until_idle(self) -> None:
         said, said_at = None, 0.0
-        await self.with_recorder(lambda _: None)
+        await self.with_indexer(lambda _: None)
         while what := self.busy_with():
             if what != said and time.monotonic() - said_at > self.timings.idle:
                 said, said_at = what, time.monotonic()
@@ -229,7 +229,7 @@ def evidence(failure: Failure | None) -> str:
     return "".join(f"\n  | {line}" for line in failure.log) if failure else ""
 
 
-def not_serving(phase: Phase) -> Failed:
+def not_serving(phase: SupervisorState) -> Failed:
     failure = phase.failure
     verdict = {State.BACKOFF: "keeps crashing", State.FAILED: "cannot start"}.get(phase.state, "was stopped")
     kind = Refused if failure and failure.cause == Cause.CACHE_IN_USE else Failed

@@ -10,24 +10,24 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from ds4ctl.cache.indexer import Indexer
 from ds4ctl.cache.ledger.events import Event
-from ds4ctl.cache.recorder import Recorder
 from ds4ctl.config.load import load_config
 from ds4ctl.config.settings import Config
 from ds4ctl.daemon.monitoring.monitor import Monitor
 from ds4ctl.daemon.node import Node
-from ds4ctl.daemon.routing.starter import RoutingSwitch
-from ds4ctl.daemon.server import machine as m
-from ds4ctl.daemon.server.cache_owner import check_takeover
-from ds4ctl.daemon.server.launch import plan_launch
-from ds4ctl.daemon.server.machine import State
-from ds4ctl.daemon.server.preflight import flag_obstacle, model_obstacle
-from ds4ctl.daemon.server.vigil import keep_vigil
+from ds4ctl.daemon.routing.loader import ScorerLoader
 from ds4ctl.daemon.status import describe_node
+from ds4ctl.daemon.supervision import state_machine as m
+from ds4ctl.daemon.supervision.hang_detector import detect_hangs
+from ds4ctl.daemon.supervision.state_machine import State
 from ds4ctl.daemon.tasks import start_task
-from ds4ctl.daemon.updates.pinning import Change, describe_prepared, list_new_commits
 from ds4ctl.daemon.updates.updater import Updater
 from ds4ctl.errors import BadInput, Failed
+from ds4ctl.server.cache_dirs import check_takeover
+from ds4ctl.server.launch import plan_launch
+from ds4ctl.server.preflight import flag_obstacle, model_obstacle
+from ds4ctl.update.request import UpdateRequest, describe_prepared, list_new_commits
 
 _FEED_EVENTS = 500
 _FEED_PAUSE_SECONDS = 0.03
@@ -38,9 +38,9 @@ class Operations:
         self._node = node
         self._updater = Updater(node)
         self._monitor = Monitor(node, self._describe)
-        self._monitor.fitness.is_draining = self._is_draining
+        self._monitor.health.is_draining = self._is_draining
         self._monitor.start()
-        self._routing = RoutingSwitch(node, self._monitor.fitness, self._monitor.routes)
+        self._routing = ScorerLoader(node, self._monitor.health, self._monitor.routes)
         self.finished = asyncio.Event()
 
     def begin(self, start: bool) -> None:
@@ -49,14 +49,14 @@ class Operations:
         node.supervisor.adopt()
         reason = "the daemon started"
         if not node.phase.has_process:
-            node.recording.submit(lambda recorder: recorder.end_run(recorder.log))
+            node.indexer_thread.submit(lambda indexer: indexer.end_run(indexer.log))
             if left:
                 reason = f"pid {left.identity.pid} ended while no daemon ran"
         if not node.record.wanted:
             node.supervisor.dispatch(m.Stop("stopped by the operator"))
         elif start:
             self._updater.converge(reason)
-        start_task(keep_vigil(node))
+        start_task(detect_hangs(node))
 
     def _describe(self) -> dict[str, Any]:
         return describe_node(self._node, self._updater, self._monitor.view())
@@ -64,7 +64,7 @@ class Operations:
     def _is_draining(self) -> bool:
         """Pending settings may first wait for a build, and the node serves through that."""
         updater = self._updater
-        return updater.switch.trying or bool(updater.pending.names and not updater.workshop.activity)
+        return updater.switch.trying or bool(updater.pending.names and not updater.build_worker.activity)
 
     async def ping(self) -> int:
         return os.getpid()
@@ -73,7 +73,7 @@ class Operations:
         # A command that follows a request at once should see it. A stuck disk must not hide the rest.
         with suppress(TimeoutError):
             async with asyncio.timeout(2):
-                await self._node.with_recorder(lambda _: None)
+                await self._node.with_indexer(lambda _: None)
         return self._describe()
 
     async def readings(self) -> list[dict[str, Any]]:
@@ -176,25 +176,23 @@ class Operations:
         self, command: str, ref: str | None = None, now: bool = False, yes: bool = False
     ) -> dict[str, Any]:
         await self._load_config(yes, same_build=False)
-        prepared = await self._updater.change(Change(command, ref, now, yes))
+        prepared = await self._updater.change(UpdateRequest(command, ref, now, yes))
         return describe_prepared(prepared, self._node.phase.state == State.SERVING)
 
     async def check_update(self) -> dict[str, Any]:
-        return await self._updater.workshop.do(list_new_commits)
+        return await self._updater.build_worker.do(list_new_commits)
 
     async def cache(self, by_worth: bool = False) -> dict[str, Any]:
-        def listing(recorder: Recorder) -> dict[str, Any]:
-            recorder.mirror.rescan()
-            return {**recorder.view()["cache"], "files": self._node.recording.governor.listing(by_worth)}
+        def listing(indexer: Indexer) -> dict[str, Any]:
+            indexer.mirror.rescan()
+            return {**indexer.view()["cache"], "files": self._node.indexer_thread.governor.listing(by_worth)}
 
-        return await self._node.with_recorder(listing)
+        return await self._node.with_indexer(listing)
 
     async def delete(self, directory: str, reasons: dict[str, str]) -> list[str] | None:
         """The names that went, or None if that is not this node's cache directory."""
-        governor = self._node.recording.governor
-        return await self._node.with_recorder(
-            lambda _: governor.delete_for_operator(Path(directory), reasons)
-        )
+        governor = self._node.indexer_thread.governor
+        return await self._node.with_indexer(lambda _: governor.delete_for_operator(Path(directory), reasons))
 
     async def vllm(self) -> dict[str, Any]:
         routing = await self._routing.current()
@@ -207,14 +205,14 @@ class Operations:
 
     async def warmth(self, send: Callable[[object], Awaitable[None]], once: bool = False) -> object:
         """Push what a router needs to know of this node, as it changes."""
-        from ds4ctl.daemon.routing.warmth import reports
-        from ds4ctl.fleet.routing.warmth import changes
+        from ds4ctl.daemon.routing.reporter import reports
+        from ds4ctl.routing.node_report import encode_delta
 
         told = None
-        async for warmth in reports(self._node, self._monitor.fitness):
+        async for warmth in reports(self._node, self._monitor.health):
             if once:
-                return changes(None, warmth)
-            await send(changes(told, warmth))
+                return encode_delta(None, warmth)
+            await send(encode_delta(told, warmth))
             told = warmth
         return None
 
@@ -229,7 +227,7 @@ class Operations:
         unsent: deque[Event] = deque(maxlen=_FEED_EVENTS)
         node.on_events.add(unsent.extend)
         try:
-            events = await node.with_recorder(lambda recorder: recorder.recent(_FEED_EVENTS))
+            events = await node.with_indexer(lambda indexer: indexer.recent(_FEED_EVENTS))
             shown, last_id = None, 0
             while True:
                 events = [event for event in (*events, *unsent) if (event.id or 0) > last_id]

@@ -5,10 +5,10 @@ from typing import Any
 
 from ds4ctl import __version__
 from ds4ctl.daemon.node import Node
-from ds4ctl.daemon.server.machine import State
+from ds4ctl.daemon.supervision.state_machine import State
 from ds4ctl.daemon.updates.updater import Updater
 from ds4ctl.ds4.flags import ServerFlags
-from ds4ctl.pin.intent import read_intent
+from ds4ctl.pin.mode import read_source_spec
 
 
 def describe_node(node: Node, updater: Updater, host: dict[str, Any]) -> dict[str, Any]:
@@ -18,7 +18,7 @@ def describe_node(node: Node, updater: Updater, host: dict[str, Any]) -> dict[st
             "pid": os.getpid(),
             "version": __version__,
             "started_at": node.started_at,
-            "activity": updater.workshop.activity,
+            "activity": updater.build_worker.activity,
         },
         "server": _server(node, updater),
         "pin": _pin(node, updater),
@@ -57,7 +57,7 @@ def _server(node: Node, updater: Updater) -> dict[str, Any]:
 
 def _pin(node: Node, updater: Updater) -> dict[str, Any]:
     prepared = updater.switch.prepared
-    intent = read_intent(node.config.source, node.home.checkout, os.environ)
+    intent = read_source_spec(node.config.source, node.home.checkout, os.environ)
     reasons = (intent.reason, updater.refusal or (prepared and prepared.warning))
     return {
         "commit": prepared.commit if prepared else intent.pin,

@@ -42,7 +42,7 @@ async def in_thread(job: Job | None, work: Callable[[], T]) -> T:
         raise
 
 
-class Changes:
+class ChangeSignal:
     """Lets any number of tasks sleep until the node's state next changes."""
 
     def __init__(self) -> None:

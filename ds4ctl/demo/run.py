@@ -16,14 +16,14 @@ from typing import Any, Self
 import tomlkit
 
 from ds4ctl.config.edit import set_setting
-from ds4ctl.daemon.background import start_daemon
-from ds4ctl.daemon.client import call
-from ds4ctl.daemon.server.process import ServerProcess
-from ds4ctl.daemon.server.record import NodeRecord
+from ds4ctl.control.client import call
+from ds4ctl.control.spawn import start_daemon
 from ds4ctl.demo import traffic
 from ds4ctl.demo.repository import create_repository, write_model
 from ds4ctl.errors import Failed
 from ds4ctl.home import Home
+from ds4ctl.server.process import ServerProcess
+from ds4ctl.server.state_file import SavedState
 
 _POLL_SECONDS = 0.05
 _STOP_SECONDS = 10
@@ -138,7 +138,7 @@ class Demo:
         self._daemon.kill()
         self._daemon.wait()
         # A server outlives a daemon that was killed.
-        run = NodeRecord.load(self.home.record).run
+        run = SavedState.load(self.home.record).run
         if server := run and ServerProcess.find(run.identity):
             server.kill()
             deadline = time.monotonic() + _STOP_SECONDS

@@ -4,8 +4,8 @@ from collections import OrderedDict, deque
 from dataclasses import dataclass
 
 from ds4ctl.cache.ledger.events import Event
-from ds4ctl.doctor.tally import Line
-from ds4ctl.doctor.turns import LEAST_LOSS, Reading
+from ds4ctl.doctor.conversations import LEAST_LOSS, Classification
+from ds4ctl.doctor.counts import Line
 from ds4ctl.units import MIB
 
 # Just under the 60 s for which a guarding server spares a file, since stamps are whole seconds.
@@ -119,7 +119,7 @@ class Checkpoints:
                 return twin
         return None
 
-    def needed_by(self, reading: Reading, missed_at: float) -> Loss | None:
+    def needed_by(self, reading: Classification, missed_at: float) -> Loss | None:
         """The longest checkpoint that would have served this turn, had it not just been removed."""
         turn = reading.turn
         rebuilt = [

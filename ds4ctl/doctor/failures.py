@@ -4,9 +4,9 @@ import re
 from typing import Any
 
 from ds4ctl.cache.ledger.events import Event
-from ds4ctl.doctor.tally import Accounts, Unstamped
-from ds4ctl.doctor.turns import TINY_PROMPT, span_of
-from ds4ctl.ds4.faults import OUT_OF_MEMORY
+from ds4ctl.doctor.conversations import TINY_PROMPT, span_of
+from ds4ctl.doctor.counts import Unstamped, WindowedCounts
+from ds4ctl.ds4.failures import OUT_OF_MEMORY
 from ds4ctl.ds4.health import GPU_FAULT, NOT_THE_ENGINES_FAULT
 
 # Failures further apart than this are not one outage that someone sat through.
@@ -33,7 +33,7 @@ _PREFILL_FAILED = re.compile(r"prefill.*failed")
 
 
 class Failures:
-    def __init__(self, accounts: Accounts) -> None:
+    def __init__(self, accounts: WindowedCounts) -> None:
         self._accounts = accounts
         self._error: Event | None = None
         self._fault: tuple[str, float] | None = None

@@ -1,8 +1,8 @@
 """Each finding in words: what happened, and the one thing to change on this server."""
 
+from ds4ctl.doctor.counts import FindingCounts, Period
 from ds4ctl.doctor.finding import Setup
-from ds4ctl.doctor.tally import Period, Tally
-from ds4ctl.doctor.verdicts import written_a_day
+from ds4ctl.doctor.thresholds import written_a_day
 from ds4ctl.units import GIB, MIB, counted, format_size
 
 _WIDER_STEP = 30_000
@@ -17,7 +17,7 @@ _MORE_GPU_MEMORY = {
 }
 
 
-def _commonest(tally: Tally, *forms: str) -> str | None:
+def _commonest(tally: FindingCounts, *forms: str) -> str | None:
     form = max(forms, key=lambda form: tally.kinds[form])
     return form if tally.kinds[form] else None
 
@@ -30,7 +30,7 @@ def _share(part: int, whole: int) -> str:
     return "over 99%" if share > 0.99 else "under 1%" if share < 0.01 else f"{share:.0%}"
 
 
-def summary(name: str, tally: Tally, period: Period) -> str:
+def summary(name: str, tally: FindingCounts, period: Period) -> str:
     what = _what_happened(name, tally, period)
     if not tally.tokens:
         return f"{what}."
@@ -39,7 +39,7 @@ def summary(name: str, tally: Tally, period: Period) -> str:
     return f"{what}, so {bound}{tally.tokens:,} tokens were prefilled again{share}."
 
 
-def _what_happened(name: str, tally: Tally, period: Period) -> str:
+def _what_happened(name: str, tally: FindingCounts, period: Period) -> str:
     kinds, paid = tally.kinds, tally.kinds["paid"]
     times = counted(tally.count - paid, "time")
     match name:
@@ -96,7 +96,7 @@ def _more_room(setup: Setup) -> str:
     return "Double the budget, which is --kv-disk-space-mb."
 
 
-def remedy(name: str, tally: Tally, period: Period, setup: Setup) -> str:
+def remedy(name: str, tally: FindingCounts, period: Period, setup: Setup) -> str:
     kinds = tally.kinds
     update = "`ds4ctl update`" if setup.managed else "a newer ds4"
     match name:
@@ -163,7 +163,7 @@ def remedy(name: str, tally: Tally, period: Period, setup: Setup) -> str:
     return _against_wear(period, setup)
 
 
-def _against_memory(tally: Tally, setup: Setup) -> str:
+def _against_memory(tally: FindingCounts, setup: Setup) -> str:
     more = _MORE_GPU_MEMORY.get(_commonest(tally, "metal", "cuda", "rocm") or setup.backend or "")
     less = "--batched-session" if setup.slots > 1 else "server.ctx" if setup.managed else "--ctx"
     first = f"Close what else uses memory, or {more}" if more else "Close what else uses memory"
@@ -185,7 +185,7 @@ def _against_eviction(setup: Setup) -> str:
     return fix
 
 
-def _against_stealing(tally: Tally, setup: Setup) -> str:
+def _against_stealing(tally: FindingCounts, setup: Setup) -> str:
     if _commonest(tally, "rival", "side") == "side":
         return (
             "Turn off the client's side requests, such as titles (in Claude Code: "

@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass, field
 
-from ds4ctl.ds4 import records as r
+from ds4ctl.ds4.log import records as r
 
 GPU_FAULT = re.compile(
     r"illegal memory access|illegal instruction was|misaligned address|unspecified launch failure"
@@ -66,7 +66,7 @@ class EngineHealth:
 
 
 @dataclass
-class Pace:
+class LongestGaps:
     """The longest silence within a request that went on afterwards, for each of the last busy periods."""
 
     periods: list[list[float]] = field(default_factory=list)

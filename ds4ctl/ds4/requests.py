@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from ds4ctl.ds4 import records as r
+from ds4ctl.ds4.log import records as r
 
 _MOST_OPEN = 256
 # With batching, only silence tells that a request was cancelled. Queued slices can be minutes apart.

@@ -5,10 +5,10 @@ from itertools import accumulate
 from pathlib import Path
 from typing import NamedTuple
 
+from ds4ctl.prompt.checkpoint_texts import read_text, shared_bytes
 from ds4ctl.prompt.divergence.compare import Divergence, compare
 from ds4ctl.prompt.matching import Checkpoint, Rules, best_hit
 from ds4ctl.prompt.render import Part, known_text
-from ds4ctl.prompt.stored import read_text, shared_bytes
 
 
 class Nearest(NamedTuple):
@@ -17,7 +17,7 @@ class Nearest(NamedTuple):
     """Of the checkpoint (A) and the prompt (B)."""
     where: str | None
     """The part of the request in which they part."""
-    objection: str | None
+    unusable_reason: str | None
     """Why the server would not load it even if it matched."""
 
 
@@ -43,4 +43,4 @@ def forecast(
     divergence = compare(stored, text)
     ends = zip(parts, accumulate(len(part.text or b"") for part in parts), strict=True)
     where = None if divergence.offset is None else next(p.label for p, end in ends if end > divergence.offset)
-    return Forecast(hit, Nearest(closest, divergence, where, rules.objection(closest)))
+    return Forecast(hit, Nearest(closest, divergence, where, rules.unusable_reason(closest)))

@@ -40,7 +40,7 @@ class Rules(NamedTuple):
     min_tokens: int = DEFAULT_MIN_TOKENS
     model_ids: tuple[int, ...] = V4_MODEL_IDS
 
-    def objection(self, checkpoint: Checkpoint) -> str | None:
+    def unusable_reason(self, checkpoint: Checkpoint) -> str | None:
         if not checkpoint.in_format:
             return "it is in another build's format"
         if checkpoint.model_id not in self.model_ids:
@@ -68,4 +68,6 @@ def prefixes(text: bytes, checkpoints: Iterable[Checkpoint]) -> list[Checkpoint]
 
 
 def best_hit(text: bytes, checkpoints: Iterable[Checkpoint], rules: Rules) -> Checkpoint | None:
-    return next((hit for hit in reversed(prefixes(text, checkpoints)) if not rules.objection(hit)), None)
+    return next(
+        (hit for hit in reversed(prefixes(text, checkpoints)) if not rules.unusable_reason(hit)), None
+    )

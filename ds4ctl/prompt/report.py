@@ -4,12 +4,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
 from ds4ctl.prompt import source
+from ds4ctl.prompt.breakdown import TokenBreakdown, guess_unknown, hazards, tally
 from ds4ctl.prompt.counter import TokenCounter
 from ds4ctl.prompt.estimate import SAMPLE_BYTES, estimate
 from ds4ctl.prompt.rawjson import NotARequest
 from ds4ctl.prompt.render import Part, render
 from ds4ctl.prompt.request import Request, read_request
-from ds4ctl.prompt.tally import Tally, guess_unknown, hazards, tally
 from ds4ctl.prompt.template import MAX_EFFORT_CTX, Template
 from ds4ctl.units import MIB
 
@@ -143,14 +143,14 @@ def _figure(
     }
 
 
-def _rows(parts: list[Part], counted: Tally) -> list[dict[str, Any]]:
+def _rows(parts: list[Part], counted: TokenBreakdown) -> list[dict[str, Any]]:
     return [
         {"kind": part.kind, "index": part.number, "name": part.name, "label": part.label, "tokens": tokens}
         for part, tokens in zip(parts, counted.counts, strict=True)
     ]
 
 
-def _doubts(parts: list[Part], counted: Tally) -> list[str]:
+def _doubts(parts: list[Part], counted: TokenBreakdown) -> list[str]:
     unknown = {"maximum effort" if part.name == "effort" else "tools" for part in parts if part.text is None}
     if not unknown:
         return []
@@ -161,7 +161,7 @@ def _doubts(parts: list[Part], counted: Tally) -> list[str]:
     ]
 
 
-def _fits(counted: Tally, ctx: int | None) -> bool | None:
+def _fits(counted: TokenBreakdown, ctx: int | None) -> bool | None:
     """The server refuses a prompt that is as long as the context."""
     if ctx is None or counted.tokens - counted.margin < ctx <= counted.tokens + counted.margin:
         return None
@@ -184,7 +184,7 @@ def _describe_nearest(nearest: "Nearest", show_text: bool) -> dict[str, Any]:
         "cause": parted.cause,
         "explanation": explanations.get(parted.relation, parted.explanation),
         "remedy": parted.remedy,
-        "unusable": nearest.objection,
+        "unusable": nearest.unusable_reason,
         "text": {"both": parted.before, "checkpoint": parted.a_after, "request": parted.b_after}
         if show_text
         else None,

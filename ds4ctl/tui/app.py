@@ -19,11 +19,11 @@ from textual.worker import Worker
 
 from ds4ctl.text import plain
 from ds4ctl.tui import themes
-from ds4ctl.tui.commands import as_typed, run_command
-from ds4ctl.tui.footer import Keys
-from ds4ctl.tui.header import Header
+from ds4ctl.tui.run_cli import as_typed, run_command
 from ds4ctl.tui.session import Session
 from ds4ctl.tui.view import View
+from ds4ctl.tui.widgets.header import Header
+from ds4ctl.tui.widgets.key_bar import KeyBar
 from ds4ctl.tui.wording import fields
 
 # The other views' modules are loaded after the first paint, which keeps that quick.
@@ -111,7 +111,7 @@ class Dashboard(App[None]):
     def compose(self) -> ComposeResult:
         yield self._header
         yield self._body
-        yield Keys()
+        yield KeyBar()
 
     async def on_mount(self) -> None:
         self.run_worker(self._follow())
@@ -189,7 +189,7 @@ class Dashboard(App[None]):
         await self.action_view(self._tabs[(self._tabs.index(self._view_name) + step) % len(self._tabs)])
 
     async def action_filter(self) -> None:
-        from ds4ctl.tui.filter_box import FilterBox
+        from ds4ctl.tui.widgets.filter_box import FilterBox
 
         if self.view and not self._body.query("FilterBox"):
             box = FilterBox(self.view.filter, self.view.FILTER_HINT or "", self._set_filter, self._focus_view)
@@ -229,7 +229,7 @@ class Dashboard(App[None]):
                 yield SystemCommand(binding.description, help, partial(self.run_action, binding.action, node))
 
     def action_help(self) -> None:
-        from ds4ctl.tui.dialogs import Details
+        from ds4ctl.tui.widgets.dialogs import Details
 
         rows = [
             (keys, ": ".join(filter(None, (b.description, b.tooltip))))
@@ -266,7 +266,7 @@ class Dashboard(App[None]):
 
         Cancelling the worker is Ctrl-C to the command, and `on_end` is then not called.
         """
-        from ds4ctl.tui.dialogs import Confirm
+        from ds4ctl.tui.widgets.dialogs import Confirm
 
         async def work() -> None:
             home = self.session.feed.home

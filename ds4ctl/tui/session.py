@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from ds4ctl.config.settings import NodeSettings
-from ds4ctl.tui.feed import KEPT_EVENTS, Feed, Json, Outage, Report
+from ds4ctl.tui.feeds.feed import KEPT_EVENTS, Feed, Json, Outage, Report
 
 
 @dataclass

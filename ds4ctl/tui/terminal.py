@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 from ds4ctl.errors import Failed
 from ds4ctl.tui.app import Dashboard
-from ds4ctl.tui.commands import interrupt_commands, wait_for_commands
+from ds4ctl.tui.run_cli import interrupt_commands, wait_for_commands
 
 _ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _POLL_SECONDS = 0.1

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from textual.content import Content
 
 from ds4ctl.text import one_line
-from ds4ctl.tui.feed import Json
+from ds4ctl.tui.feeds.feed import Json
 from ds4ctl.units import format_share, format_size
 
 GOOD, WARN, BAD, ACCENT, MUTED = "$success", "$warning", "$error", "$primary", "$muted"

@@ -7,12 +7,12 @@ from dataclasses import asdict, replace
 import pytest
 
 from ds4ctl.cache.eviction.governor import Governor
+from ds4ctl.cache.indexer import Indexer
 from ds4ctl.cache.kept import Kept
 from ds4ctl.cache.ledger.events import Event
-from ds4ctl.cache.recorder import Recorder
-from ds4ctl.cache.scope import Scope
+from ds4ctl.cache.target import CacheTarget
 from ds4ctl.ds4.requests import Request
-from ds4ctl.ds4.traits import Traits
+from ds4ctl.ds4.source_features import Traits
 from tests.support.checkpoints import MIB, evicted, stamped, stored, write_checkpoint
 from tests.support.waiting import until
 
@@ -22,9 +22,11 @@ class Rig:
         self.cache, self.log = folder / "kv", folder / "1.log"
         self.cache.mkdir()
         self.log.touch()
-        self.scope = Scope(self.cache, 10 * MIB, Traits("upstream", 2), ctx=4096, governed=True, running=True)
-        self.recorder = Recorder(folder / "index.db", lambda: [self.log], self.scope)
-        self.governor = Governor(self.recorder)
+        self.scope = CacheTarget(
+            self.cache, 10 * MIB, Traits("upstream", 2), ctx=4096, governed=True, running=True
+        )
+        self.indexer = Indexer(folder / "index.db", lambda: [self.log], self.scope)
+        self.governor = Governor(self.indexer)
 
     def old(self, text, **fields):
         return write_checkpoint(self.cache, text, created=time.time() - 3600, **fields)
@@ -32,14 +34,14 @@ class Rig:
     def govern(self, *lines, settled=True, **scope):
         with open(self.log, "a") as log:
             log.write(stamped(*lines))
-        self.recorder.point_at(replace(self.scope, **scope))
-        until(self.recorder.read_log)
+        self.indexer.set_target(replace(self.scope, **scope))
+        until(self.indexer.read_log)
         until(lambda: self.governor.step(settled))
         assert self.governor.problem is None
 
     def reasons(self, kind):
         return {
-            event.file: event.detail["reason"] for event in self.recorder.recent(100) if event.kind == kind
+            event.file: event.detail["reason"] for event in self.indexer.recent(100) if event.kind == kind
         }
 
 
@@ -47,7 +49,7 @@ class Rig:
 def rig(tmp_path):
     rig = Rig(tmp_path)
     yield rig
-    rig.recorder.close()
+    rig.indexer.close()
 
 
 def patched(path, offset, value):
@@ -74,7 +76,7 @@ def test_only_the_servers_own_checkpoints_go(rig, tmp_path):
     rig.govern()
     assert set(rig.cache.rglob("*")) == untouchable and target.exists()
     assert rig.reasons("deletion").keys() == ours
-    assert (rig.recorder.chronicle.totals.deletions, rig.recorder.chronicle.totals.evictions) == (3, 0)
+    assert (rig.indexer.event_builder.totals.deletions, rig.indexer.event_builder.totals.evictions) == (3, 0)
 
 
 @pytest.mark.parametrize("scope", [{"governed": False}, {"running": False}])
@@ -86,14 +88,14 @@ def test_nothing_goes_unless_it_governs_a_running_server(rig, scope):
 
 def test_nothing_goes_before_every_text_is_read(rig, monkeypatch):
     paths = [rig.old(str(number)) for number in range(20)]
-    rig.recorder.mirror.rescan()
+    rig.indexer.mirror.rescan()
     monkeypatch.setattr("ds4ctl.cache.eviction.governor._READING_SECONDS", -1)
     assert not rig.governor.step(True) and all(path.exists() for path in paths)
 
 
 def test_a_file_that_changed_since_it_was_judged_stays(rig):
     path = rig.old("large", size=11 * MIB)
-    rig.recorder.mirror.rescan()
+    rig.indexer.mirror.rescan()
     patched(path, 5, 6)
     rig.governor.step(True)
     assert path.exists()
@@ -120,10 +122,10 @@ def test_room_is_made_before_a_kept_file_returns_however_long_ago_it_went(rig):
     for number in range(10):
         rig.old(str(number))
     rig.govern(evicted(path, size=4 * MIB), governed=False)
-    rig.recorder.add(Event(time.time(), "notice", detail={"message": ""}) for _ in range(3000))
+    rig.indexer.add(Event(time.time(), "notice", detail={"message": ""}) for _ in range(3000))
     rig.govern()
-    assert path.exists() and rig.recorder.counted_bytes <= 10 * MIB
-    assert [event.kind for event in rig.recorder.recent(2)] == ["deletion", "restored"]
+    assert path.exists() and rig.indexer.counted_bytes <= 10 * MIB
+    assert [event.kind for event in rig.indexer.recent(2)] == ["deletion", "restored"]
 
 
 def test_a_kept_file_that_vanishes_is_released_only_once_the_log_has_had_its_say(rig):
@@ -162,7 +164,7 @@ def test_hits_in_memory_keep_the_oldest_file(rig, is_live):
     for number in range(12):
         write_checkpoint(rig.cache, f"{number}<｜Assistant｜>", created=now - 900)
     turn = asdict(Request(now, now, 1100, 1000, source="live", output_tokens=10))
-    rig.recorder.add([Event(now - 3600, "store", oldest.name, 1000, MIB, {"reason": "cold"})])
-    rig.recorder.add([Event(now, "request", detail=turn)] * is_live)
+    rig.indexer.add([Event(now - 3600, "store", oldest.name, 1000, MIB, {"reason": "cold"})])
+    rig.indexer.add([Event(now, "request", detail=turn)] * is_live)
     rig.govern()
     assert oldest.exists() == is_live

@@ -4,28 +4,28 @@ import random
 
 import pytest
 
-from ds4ctl.cache.eviction.appraisal import Appraisal
-from ds4ctl.cache.ledger.database import KEPT_ASIDE, set_aside
+from ds4ctl.cache.eviction.policy_input import PolicyInput
+from ds4ctl.cache.index import DirectoryIndex
+from ds4ctl.cache.indexer import Indexer
+from ds4ctl.cache.ledger.writer import KEPT_ASIDE, set_aside
 from ds4ctl.cache.listing import summarize
-from ds4ctl.cache.mirror import Mirror
-from ds4ctl.cache.recorder import Recorder
-from ds4ctl.cache.scope import Scope
+from ds4ctl.cache.target import CacheTarget
 from tests.support.checkpoints import write_checkpoint
 
 
-def picture(appraisal):
-    appraisal.catch_up()
-    nodes = appraisal.policy.lineage.nodes.values()
-    return {(n.name, n.parent and n.parent.name, n.size) for n in nodes}, sorted(appraisal.unusable)
+def picture(policy_input):
+    policy_input.catch_up()
+    nodes = policy_input.policy.lineage.nodes.values()
+    return {(n.name, n.parent and n.parent.name, n.size) for n in nodes}, sorted(policy_input.unusable)
 
 
 @pytest.mark.parametrize("seed", range(3))
 def test_totals_and_lineage_follow_any_changes(tmp_path, seed):
     chance, cache = random.Random(seed), tmp_path / "kv"
     cache.mkdir()
-    scope = Scope(cache, 2**30, min_tokens=500)
-    recorder = Recorder(None, list, scope)
-    appraisal = Appraisal(recorder.mirror, scope)
+    scope = CacheTarget(cache, 2**30, min_tokens=500)
+    indexer = Indexer(None, list, scope)
+    policy_input = PolicyInput(indexer.mirror, scope)
     for changes in chance.choices((1, 3, 120, 400), (5, 5, 1, 1), k=30):
         for _ in range(changes):
             text = f"{chance.randrange(60)} " + "turn " * chance.randrange(8)
@@ -35,18 +35,18 @@ def test_totals_and_lineage_follow_any_changes(tmp_path, seed):
                 path.unlink()
             elif chance.random() < 0.1:
                 path.write_bytes(b"KVC")
-            recorder.mirror.refresh([path.name])
-        fresh = Mirror(cache)
+            indexer.mirror.refresh([path.name])
+        fresh = DirectoryIndex(cache)
         fresh.rescan()
-        assert summarize(fresh.files.values(), scope.traits).items() <= recorder.view()["cache"].items()
-        assert picture(appraisal) == picture(Appraisal(fresh, scope))
+        assert summarize(fresh.files.values(), scope.traits).items() <= indexer.view()["cache"].items()
+        assert picture(policy_input) == picture(PolicyInput(fresh, scope))
 
 
 def test_a_look_at_names_finds_what_came_went_or_was_replaced(tmp_path):
     cache = tmp_path / "kv"
     cache.mkdir()
     _, gone, replaced = (write_checkpoint(cache, text) for text in "abc")
-    mirror, fresh = Mirror(cache), Mirror(cache)
+    mirror, fresh = DirectoryIndex(cache), DirectoryIndex(cache)
     mirror.rescan()
     write_checkpoint(tmp_path, "c", tokens=7).rename(replaced)
     write_checkpoint(cache, "d")

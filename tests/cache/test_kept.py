@@ -31,8 +31,8 @@ ANEW = KEPT._replace(inode=2)
         (ANEW, "hit store replaced store", "replaced"),
     ],
 )
-def test_what_ends_a_keep(present, fates, why):
-    found = why_released(KEPT, present, fates.split())
+def test_what_ends_a_keep(present, file_history, why):
+    found = why_released(KEPT, present, file_history.split())
     assert why in found if why else found is None
 
 

@@ -3,7 +3,7 @@ import zlib
 
 import pytest
 
-from ds4ctl.cache.eviction.lineage import BLOCK, Checkpoint, Lineage
+from ds4ctl.cache.eviction.lineage import BLOCK, Lineage, LineageNode
 
 
 class Bytes:
@@ -18,7 +18,9 @@ class Bytes:
 
 
 def checkpoint(name, data, active_at=0, opening=None):
-    return Checkpoint(str(name), Bytes(data, opening), len(data) // 4, 1000, "evict", 0, active_at, active_at)
+    return LineageNode(
+        str(name), Bytes(data, opening), len(data) // 4, 1000, "evict", 0, active_at, active_at
+    )
 
 
 def lineage_of(*nodes):
@@ -70,7 +72,7 @@ def test_ten_thousand_files_in_any_order_are_not_compared_in_pairs(shared_blocks
             return object.__getattribute__(self, "_blocks" if name == "blocks" else name)
 
     nodes = [
-        Checkpoint(f"{c}-{n}", Counted(c, n), n, 1, "evict", 0, 0, 0) for c in range(5000) for n in (5, 8)
+        LineageNode(f"{c}-{n}", Counted(c, n), n, 1, "evict", 0, 0, 0) for c in range(5000) for n in (5, 8)
     ]
     random.Random(1).shuffle(nodes)
     lineage = lineage_of(*nodes)

@@ -2,10 +2,10 @@ import random
 
 import pytest
 
-from ds4ctl.cache.eviction.lineage import Checkpoint
+from ds4ctl.cache.eviction.lineage import LineageNode
 from ds4ctl.cache.eviction.policy import Limits, Policy
 from ds4ctl.cache.simulation.transcript import Excerpt, Transcripts
-from ds4ctl.cache.simulation.workload import Turn
+from ds4ctl.cache.simulation.workload import WorkloadRequest
 
 NOW = 100_000
 
@@ -20,10 +20,10 @@ class Cache:
 
     def put(self, conversation, tokens, age, reason="evict", hits=0):
         if conversation not in self._texts:
-            turn = Turn(0, conversation, 0, self._shared + 100, 20_000, 0, self._shared)
+            turn = WorkloadRequest(0, conversation, 0, self._shared + 100, 20_000, 0, self._shared)
             self._texts[conversation] = self._transcripts.after(turn)
         text, name = Excerpt(self._texts[conversation], tokens), f"{conversation}{tokens}"
-        self.policy.add(Checkpoint(name, text, tokens, tokens, reason, hits, NOW - age, NOW - age))
+        self.policy.add(LineageNode(name, text, tokens, tokens, reason, hits, NOW - age, NOW - age))
         return name
 
     @property

@@ -1,19 +1,19 @@
 import pytest
 
 from ds4ctl.cache.eviction.policy import Limits
-from ds4ctl.cache.ledger.chronicle import Chronicle
+from ds4ctl.cache.ledger.event_builder import EventBuilder
 from ds4ctl.cache.simulation.replay import rebuild, recommend
 from ds4ctl.cache.simulation.simulator import simulate
 from ds4ctl.cache.simulation.workload import invent_workload
-from ds4ctl.ds4.log import LogParser
+from ds4ctl.ds4.log.parser import LogParser
 from ds4ctl.units import GIB
 from tests.support.captures import capture_log, capture_truth
 
 
 def ledger_of(capture, names_stores):
-    truth, chronicle = capture_truth(capture), Chronicle()
+    truth, event_builder = capture_truth(capture), EventBuilder()
     lines = capture_log(capture).decode().splitlines()
-    events = chronicle.fold(LogParser(truth["runs"][-1]["started_at"] + 3600).parse(lines))
+    events = event_builder.fold(LogParser(truth["runs"][-1]["started_at"] + 3600).parse(lines))
     names = (
         name
         for number, run in enumerate(truth["runs"], 1)
@@ -23,7 +23,7 @@ def ledger_of(capture, names_stores):
     for event in events:
         # The daemon names a store from the directory, which a log alone cannot.
         event.file = next(names) if event.kind == "store" and names_stores else event.file and event.file[:12]
-    return events + chronicle.end_run()
+    return events + event_builder.end_run()
 
 
 def previous_turns(conversations):

@@ -5,7 +5,7 @@ import pytest
 from ds4ctl.cache.eviction.policy import Limits
 from ds4ctl.cache.simulation.simulator import POLICIES, file_size, simulate
 from ds4ctl.cache.simulation.transcript import Transcripts
-from ds4ctl.cache.simulation.workload import Turn, invent_workload
+from ds4ctl.cache.simulation.workload import WorkloadRequest, invent_workload
 from ds4ctl.units import GIB, MIB
 
 
@@ -15,11 +15,11 @@ def test_file_sizes_match_published_logs():
 
 def test_a_timeline_worked_by_hand():
     turns = [
-        Turn(0, "a", 1000, 12_000, 100, 0),  # Saves 1,000 and 10,240.
-        Turn(1, "a", 1000, 12_500, 100, 12_100),  # In memory.
-        Turn(2, "b", 1000, 2000, 100, 0),  # Saves a's 12,600, and 1,000.
-        Turn(3, "a", 1000, 13_000, 100, 12_600),  # Saves b's 2,100, and loads 12,600.
-        Turn(4, "a", 1000, 13_000, 100, 12_000),  # Saves 13,100, and falls back on 10,240.
+        WorkloadRequest(0, "a", 1000, 12_000, 100, 0),  # Saves 1,000 and 10,240.
+        WorkloadRequest(1, "a", 1000, 12_500, 100, 12_100),  # In memory.
+        WorkloadRequest(2, "b", 1000, 2000, 100, 0),  # Saves a's 12,600, and 1,000.
+        WorkloadRequest(3, "a", 1000, 13_000, 100, 12_600),  # Saves b's 2,100, and loads 12,600.
+        WorkloadRequest(4, "a", 1000, 13_000, 100, 12_000),  # Saves 13,100, and falls back on 10,240.
     ]
     outcome = simulate(turns, "unlimited", Limits(0))
     assert outcome.prefilled_tokens == 12_000 + 400 + 2000 + 400 + 2760
@@ -28,7 +28,7 @@ def test_a_timeline_worked_by_hand():
 
 
 def test_a_shared_system_prompt_is_prefilled_once():
-    turns = [Turn(n, str(n), 15_000, 16_000, 10, 0, 15_000) for n in range(3)]
+    turns = [WorkloadRequest(n, str(n), 15_000, 16_000, 10, 0, 15_000) for n in range(3)]
     assert simulate(turns, "lineage", Limits(8 * GIB)).prefilled_tokens == 18_000
 
 
@@ -37,7 +37,7 @@ def test_transcripts_agree_exactly_as_far_as_real_tokens_would(seed):
     rng, transcripts, latest, seen = random.Random(seed), Transcripts(), {}, []
     for number in range(30):
         name, prompt = rng.choice("abc"), rng.randint(5, 40)
-        turn = Turn(0, name, 0, prompt, rng.randint(0, 5), rng.randint(0, 45), 5)
+        turn = WorkloadRequest(0, name, 0, prompt, rng.randint(0, 5), rng.randint(0, 45), 5)
         start = latest.get(name, [])[: min(turn.kept, prompt)]
         start = start if len(start) > 5 else ["shared"] * 5
         latest[name] = start + [number] * (prompt + turn.output - len(start))
@@ -60,15 +60,17 @@ def test_policies_on_invented_traffic(shared):
 
 
 def test_new_conversations_in_a_full_cache_go_from_no_hits_to_all():
-    turns = [Turn(n, f"mature-{n}", 0, 24_000, 50, 0) for n in range(12)]
+    turns = [WorkloadRequest(n, f"mature-{n}", 0, 24_000, 50, 0) for n in range(12)]
     for step in range(4):
         kept = 2500 + 200 * step - 150 if step else 0
-        turns += [Turn(200 + step * 10 + n, str(n), 0, 2500 + 200 * step, 50, kept) for n in range(6)]
+        turns += [
+            WorkloadRequest(200 + step * 10 + n, str(n), 0, 2500 + 200 * step, 50, kept) for n in range(6)
+        ]
     hits = {policy: simulate(turns, policy, Limits(4 * GIB)).disk_hits for policy in POLICIES}
     assert hits["original"] == 0
     assert hits["lineage"] == hits["guard"] == hits["unlimited"] == 18
 
 
 def test_the_overdraft_raises_the_ceiling():
-    turns = [Turn(n, str(n), 0, 5000, 50, 0) for n in range(30)]
+    turns = [WorkloadRequest(n, str(n), 0, 5000, 50, 0) for n in range(30)]
     assert GIB < simulate(turns, "lineage", Limits(GIB, overdraft=GIB)).peak_bytes <= 2 * GIB

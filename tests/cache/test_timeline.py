@@ -5,12 +5,12 @@ from contextlib import closing
 
 import pytest
 
-from ds4ctl.cache.ledger.database import Database
+from ds4ctl.cache.indexer import Indexer
 from ds4ctl.cache.ledger.events import Event
-from ds4ctl.cache.ledger.history import History
-from ds4ctl.cache.ledger.timeline import KEPT_SECONDS, Slot, Tally, Timeline
-from ds4ctl.cache.recorder import Recorder
-from ds4ctl.cache.scope import Scope
+from ds4ctl.cache.ledger.reader import LedgerReader
+from ds4ctl.cache.ledger.timeline import KEPT_SECONDS, Bucket, Timeline, UnsavedBuckets
+from ds4ctl.cache.ledger.writer import Database
+from ds4ctl.cache.target import CacheTarget
 from tests.support.captures import capture_log, restore_cache
 from tests.support.waiting import until
 
@@ -18,15 +18,15 @@ NOW = 1_780_000_200
 
 
 def recorder_on(folder):
-    recorder = Recorder(folder / "index.db", lambda: [folder / "server.log"], Scope(folder / "kv"))
-    while not recorder.read_log():
+    indexer = Indexer(folder / "index.db", lambda: [folder / "server.log"], CacheTarget(folder / "kv"))
+    while not indexer.read_log():
         pass
-    return recorder
+    return indexer
 
 
-def whole(recorder, span):
-    end = recorder.recent(1)[0].time
-    return recorder.history.timeline(end, span).total(end - span)
+def whole(indexer, span):
+    end = indexer.recent(1)[0].time
+    return indexer.history.timeline(end, span).total(end - span)
 
 
 @pytest.mark.parametrize("name", ["may-mixed", "august-mixed", "guard-mixed"])
@@ -38,41 +38,41 @@ def test_every_resolution_adds_up_to_the_totals_across_restarts(tmp_path, name):
             file.write(log[file.tell() : cut])
         recorder_on(tmp_path).database.close()  # Killed before it could save.
         recorder_on(tmp_path).close()
-    with closing(recorder_on(tmp_path)) as recorder:
-        totals, usage = recorder.chronicle.totals, recorder.chronicle.usage
+    with closing(recorder_on(tmp_path)) as indexer:
+        totals, usage = indexer.event_builder.totals, indexer.event_builder.usage
         for span in KEPT_SECONDS.values():
-            total = whole(recorder, span)
+            total = whole(indexer, span)
             assert (total.requests, total.evictions) == (totals.requests, totals.evictions)
             assert total.disk_tokens == totals.disk_tokens
             assert total.memory_tokens + total.disk_tokens == totals.cached_tokens
             assert total.prefilled_tokens == totals.prompt_tokens - totals.cached_tokens
-            assert total.excursions == len(recorder.history.events(kinds=["excursion"]))
+            assert total.excursions == len(indexer.history.events(kinds=["excursion"]))
             assert (total.peak > usage.budget) == (usage.count > 0)
 
 
 def test_a_save_that_fails_is_counted_once_when_it_succeeds(tmp_path):
-    with closing(Recorder(tmp_path / "index.db", list, Scope())) as recorder:
-        recorder.add([Event(time.time(), "eviction")])
+    with closing(Indexer(tmp_path / "index.db", list, CacheTarget())) as indexer:
+        indexer.add([Event(time.time(), "eviction")])
         with closing(sqlite3.connect(tmp_path / "index.db")) as other:
             other.execute("BEGIN IMMEDIATE")
-            recorder.save()
-            assert recorder.problem
-    with closing(Recorder(tmp_path / "index.db", list, Scope())) as recorder:
-        assert whole(recorder, 300).evictions == 1
+            indexer.save()
+            assert indexer.problem
+    with closing(Indexer(tmp_path / "index.db", list, CacheTarget())) as indexer:
+        assert whole(indexer, 300).evictions == 1
 
 
 def test_a_scan_gives_the_level(tmp_path):
-    with closing(Recorder(None, list, Scope(restore_cache("may-mixed", tmp_path), 2**40))) as recorder:
-        recorder.save()
-        until(recorder.measure, "the files to be measured")
-        recorder.save()
-        total = recorder.history.timeline(time.time(), 300).total(0)
+    with closing(Indexer(None, list, CacheTarget(restore_cache("may-mixed", tmp_path), 2**40))) as indexer:
+        indexer.save()
+        until(indexer.measure, "the files to be measured")
+        indexer.save()
+        total = indexer.history.timeline(time.time(), 300).total(0)
         assert (total.level, total.budget) == (sum(f.stat().st_size for f in tmp_path.glob("*.kv")), 2**40)
 
 
 def test_rows_are_bounded_and_an_old_level_still_holds():
     with closing(Database(None)) as database:
-        tally = Tally()
+        tally = UnsavedBuckets()
         tally.note_level(NOW - 30 * 86400, 700, 1000)
         for day in range(-20, 0):
             tally.note([Event(NOW + day * 86400 + s, "eviction") for s in range(0, 86400, 100)], None)
@@ -80,17 +80,17 @@ def test_rows_are_bounded_and_an_old_level_still_holds():
             tally.seconds.clear()
         for step, kept in KEPT_SECONDS.items():
             assert database.db["timeline"].count_where("step = ?", [step]) <= kept // step + 3
-            bins = History(database.db.conn).timeline(NOW, kept).bins(NOW, kept // 3, 3)
+            bins = LedgerReader(database.db.conn).timeline(NOW, kept).bins(NOW, kept // 3, 3)
             assert [(slot.peak, slot.budget) for slot in bins] == [(700, 1000)] * 3
             assert sum(slot.evictions for slot in bins) == kept // 100
 
 
 def test_nothing_is_known_before_the_first_level():
-    timeline = Timeline(1, [(NOW - 15, Slot(peak=9, level=4, budget=8))])
+    timeline = Timeline(1, [(NOW - 15, Bucket(peak=9, level=4, budget=8))])
     assert [slot.peak for slot in timeline.bins(NOW, 10, 3)] == [None, 9, 4]
 
 
 def test_time_saved_needs_a_measured_speed():
-    slot = Slot(memory_tokens=2000, disk_tokens=1000, load_seconds=0.5)
+    slot = Bucket(memory_tokens=2000, disk_tokens=1000, load_seconds=0.5)
     assert Timeline(1).seconds_saved(slot) is None
     assert Timeline(1, prefill_speed=300).seconds_saved(slot) == 9.5

@@ -4,7 +4,7 @@ import json
 import pytest
 
 from ds4ctl.cache.eviction.policy import Limits
-from ds4ctl.cache.ledger.database import Database
+from ds4ctl.cache.ledger.writer import Database
 from ds4ctl.cache.simulation.simulator import simulate
 from ds4ctl.cache.simulation.workload import invent_workload
 from ds4ctl.home import Home

@@ -3,10 +3,10 @@ import subprocess
 
 import pytest
 
-from ds4ctl.cache.recorder import Recorder
-from ds4ctl.cache.scope import Scope
-from ds4ctl.daemon.server.logs import run_logs
+from ds4ctl.cache.indexer import Indexer
+from ds4ctl.cache.target import CacheTarget
 from ds4ctl.home import Home
+from ds4ctl.server.logs import run_logs
 from tests.support.captures import capture_log, capture_truth
 from tests.support.checkpoints import stamped
 from tests.support.command import DS4CTL, ds4ctl, ds4ctl_json
@@ -22,13 +22,13 @@ def home():
 
 def record(home, number, data):
     (home.logs / f"server-{number:08}.log").write_bytes(data)
-    recorder = Recorder(home.database, lambda: run_logs(home.logs), Scope())
-    until(recorder.read_log)
-    recorder.close()
+    indexer = Indexer(home.database, lambda: run_logs(home.logs), CacheTarget())
+    until(indexer.read_log)
+    indexer.close()
 
 
 def test_events_and_logs_need_no_daemon(home, monkeypatch):
-    monkeypatch.setattr("ds4ctl.cache.ledger.database.KEPT_SECONDS", 10**9)
+    monkeypatch.setattr("ds4ctl.cache.ledger.writer.KEPT_SECONDS", 10**9)
     record(home, 1, capture_log("may-mixed") + b"one\n")
     record(home, 2, b"two\x1b[2J\n")
     evictions = ds4ctl_json("events", "-k", "eviction", "-n", 10**30)

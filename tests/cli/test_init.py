@@ -12,7 +12,7 @@ import pytest
 from ds4ctl.build.backend import detect_backend
 from ds4ctl.config.installs import find_installs
 from ds4ctl.config.load import load_config
-from ds4ctl.config.starter import fitted_budget
+from ds4ctl.config.template import fitted_budget
 from ds4ctl.demo.repository import write_model
 from ds4ctl.home import Home
 from ds4ctl.units import GIB, MIB

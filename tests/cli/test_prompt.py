@@ -4,7 +4,7 @@ import urllib.request
 
 import pytest
 
-from ds4ctl.prompt.stored import read_template, read_text
+from ds4ctl.prompt.checkpoint_texts import read_template, read_text
 from tests.prompt.replays import checkpoints_in, request_for
 from tests.prompt.vocabularies import write_gguf
 from tests.support.captures import DATA, restore_cache

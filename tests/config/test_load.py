@@ -7,10 +7,10 @@ from pathlib import Path
 
 import pytest
 
-from ds4ctl.config.document import MAX_BYTES, MAX_NESTING, format_key, format_value, key_lines
 from ds4ctl.config.load import load_config, parse_config
 from ds4ctl.config.schema import NAMES, SECTIONS, effective
 from ds4ctl.config.settings import Config, ModelSettings, NodeSettings, ServerSettings
+from ds4ctl.config.toml_file import MAX_BYTES, MAX_NESTING, format_key, format_value, key_lines
 from ds4ctl.errors import BadInput
 from ds4ctl.units import GIB, MIB
 

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from ds4ctl.daemon.server.record import NodeRecord
+from ds4ctl.server.state_file import SavedState
 from tests.support.node import is_alive
 from tests.support.waiting import until
 
@@ -86,7 +86,7 @@ def test_killed_just_before_it_signalled_a_loading_server(node):
     node.start_daemon()
     until(lambda: node.server()["pid"])
     node.kill_daemon()
-    record = NodeRecord.load(node.home.record)
+    record = SavedState.load(node.home.record)
     record.wanted, record.run.stopping = False, True
     record.save()
     node.start_daemon()

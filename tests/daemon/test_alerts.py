@@ -3,7 +3,7 @@ import json
 
 import pytest
 
-from ds4ctl.daemon.monitoring.alerts import Notifier
+from ds4ctl.daemon.monitoring.alerts import AlertSender
 from tests.support.node import is_alive
 from tests.support.waiting import until
 
@@ -23,7 +23,7 @@ def test_the_message_arrives_as_data(tmp_path):
     message = '$(touch hit) "quoted" é\nsecond line'
 
     async def trial():
-        Notifier(lambda: APPEND, tmp_path).send("crash", message)
+        AlertSender(lambda: APPEND, tmp_path).send("crash", message)
         return await eventually(lambda: received(tmp_path))
 
     (alert,) = asyncio.run(trial())
@@ -33,7 +33,7 @@ def test_the_message_arrives_as_data(tmp_path):
 
 def test_a_flood_is_merged_and_holds_up_no_other_subject(tmp_path):
     async def trial():
-        notifier = Notifier(lambda: APPEND, tmp_path)
+        notifier = AlertSender(lambda: APPEND, tmp_path)
         notifier.send("crash", "first")
         await eventually(lambda: received(tmp_path))
         for number in range(1000):
@@ -50,7 +50,7 @@ def test_a_flood_is_merged_and_holds_up_no_other_subject(tmp_path):
 
 def test_a_held_alert_goes_out_after_the_quiet_time(tmp_path):
     async def trial():
-        notifier = Notifier(lambda: APPEND, tmp_path, quiet=0.3)
+        notifier = AlertSender(lambda: APPEND, tmp_path, quiet=0.3)
         for count in (1, 2):
             notifier.send("crash", str(count))
             await eventually(lambda count=count: len(received(tmp_path)) == count)
@@ -68,7 +68,7 @@ def test_a_held_alert_goes_out_after_the_quiet_time(tmp_path):
 )
 def test_a_failure_is_logged_and_later_alerts_are_tried(tmp_path, caplog, command, logged):
     async def trial():
-        notifier = Notifier(lambda: command, tmp_path, limit=1)
+        notifier = AlertSender(lambda: command, tmp_path, limit=1)
         notifier.send("one", "x")
         notifier.send("two", "x")
         await eventually(lambda: caplog.text.count(logged) == 2)
@@ -80,7 +80,7 @@ def test_closing_ends_a_hung_command_with_its_children(tmp_path):
     pid = tmp_path / "pid"
 
     async def trial():
-        notifier = Notifier(lambda: ["sh", "-c", "sleep 600 & echo $! > pid; wait"], tmp_path)
+        notifier = AlertSender(lambda: ["sh", "-c", "sleep 600 & echo $! > pid; wait"], tmp_path)
         notifier.send("crash", "x")
         await eventually(lambda: pid.exists() and pid.read_text())
         await notifier.close()

@@ -7,7 +7,7 @@ from contextlib import closing, suppress
 
 import pytest
 
-from ds4ctl.daemon.control import LONGEST_REQUEST
+from ds4ctl.daemon.control_server import LONGEST_REQUEST
 from ds4ctl.errors import Failed
 from ds4ctl.home import Home
 from tests.support.command import ds4ctl
@@ -66,6 +66,6 @@ def test_status_imports_nothing_heavy(node):
     node.start_daemon()
     report = ds4ctl("status", env=node.env | {"PYTHONPROFILEIMPORTTIME": "1"}).stderr
     imported = {line.rpartition("|")[2].strip() for line in report.splitlines()}
-    assert "ds4ctl.daemon.client" in imported
+    assert "ds4ctl.control.client" in imported
     heavy = {"asyncio", "numpy", "psutil", "rich", "sqlite3", "textual", "tomlkit", "watchdog"}
     assert not imported & heavy

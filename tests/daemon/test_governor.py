@@ -5,10 +5,10 @@ from contextlib import aclosing
 
 import pytest
 
-from ds4ctl.cache.ledger.history import open_history
-from ds4ctl.daemon.server.logs import run_logs
+from ds4ctl.cache.ledger.reader import open_ledger
 from ds4ctl.demo.traffic import Conversation, filler
-from ds4ctl.tui.onlooker import OnlookerFeed
+from ds4ctl.server.logs import run_logs
+from ds4ctl.tui.feeds.standalone import StandaloneFeed
 from tests.support import guard_scenario
 from tests.support.checkpoints import MIB, write_checkpoint
 from tests.support.node import Node
@@ -31,7 +31,7 @@ def files(node):
 
 
 def events(node, kind):
-    with open_history(node.home.database) as history:
+    with open_ledger(node.home.database) as history:
         return history.events(kinds=[kind])
 
 
@@ -203,7 +203,7 @@ def test_watching_deletes_nothing(node):
     paths = [write_checkpoint(cache, str(number), size=50 * MIB, created=1000) for number in range(10)]
 
     async def watch():
-        source = OnlookerFeed(cache, run_logs(node.home.logs)[-1])
+        source = StandaloneFeed(cache, run_logs(node.home.logs)[-1])
         async with aclosing(source.follow()) as reports:
             async for report in reports:
                 if report.status["cache"]["over_budget"]:

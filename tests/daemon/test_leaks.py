@@ -2,7 +2,7 @@
 
 import pytest
 
-from ds4ctl.daemon.server.logs import KEPT_LOGS
+from ds4ctl.server.logs import KEPT_LOGS
 from tests.support import leaks
 
 

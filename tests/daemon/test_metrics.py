@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 
+from ds4ctl.daemon.http import MOST_CLIENTS, Response, Route, WebServer
 from ds4ctl.daemon.monitoring import metrics
 from ds4ctl.daemon.monitoring.monitor import Reading
-from ds4ctl.daemon.monitoring.web import MOST_CLIENTS, Response, Route, WebServer
 from ds4ctl.host.gpu import Gpu
 from ds4ctl.host.system import Disk, Machine, Usage
 from tests.support.node import free_port

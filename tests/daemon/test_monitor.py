@@ -9,14 +9,14 @@ from pathlib import Path
 
 import psutil
 
-from ds4ctl.cache.ledger.chronicle import Run
+from ds4ctl.cache.ledger.event_builder import ServerBanner
 from ds4ctl.cache.ledger.events import Event
 from ds4ctl.config.load import load_config
 from ds4ctl.daemon.monitoring import monitor
-from ds4ctl.daemon.monitoring.conditions import RunWatch, disk_shortage
+from ds4ctl.daemon.monitoring.warnings import ServerWarnings, disk_shortage
 from ds4ctl.daemon.node import Node
-from ds4ctl.daemon.server.machine import State
-from ds4ctl.daemon.server.record import NodeRecord
+from ds4ctl.daemon.supervision.state_machine import State
+from ds4ctl.server.state_file import SavedState
 from ds4ctl.units import GIB
 from tests.support.node import free_port
 from tests.support.waiting import until
@@ -136,7 +136,7 @@ def test_history_is_bounded_and_a_hang_fails_the_health_check(node, monkeypatch)
     node.home.create()
 
     async def trial():
-        live = Node(node.home, load_config(node.home.config), NodeRecord.load(node.home.record))
+        live = Node(node.home, load_config(node.home.config), SavedState.load(node.home.record))
         watcher = monitor.Monitor(live, dict, period=0.01)
         assert watcher.view()["memory_total_bytes"] is None
         watcher.start()
@@ -150,7 +150,7 @@ def test_history_is_bounded_and_a_hang_fails_the_health_check(node, monkeypatch)
             assert (status, json.loads(body)["reason"]) == (503, "it is hung")
         finally:
             await watcher.close()
-            live.recording.close()
+            live.indexer_thread.close()
 
     asyncio.run(trial())
 
@@ -164,7 +164,7 @@ def test_the_disk_need_hold_only_what_the_cache_may_still_gain():
 
 
 def test_stores_must_fail_twice_in_a_row():
-    watch = RunWatch(run=Run(url="http://x", cache_dir="/kv"))
+    watch = ServerWarnings(run=ServerBanner(url="http://x", cache_dir="/kv"))
     warned = []
     for kind in ("store-failed", "store", "store-failed", "store-skipped", "store-failed", "store"):
         watch.see(Event(0, kind, detail={"message": "No space left"}))
@@ -174,7 +174,7 @@ def test_stores_must_fail_twice_in_a_row():
 
 def test_a_long_prefill_explains_growth_and_idleness_does_not():
     def verdict(tokens_a_minute):
-        watch = RunWatch()
+        watch = ServerWarnings()
         for minute in range(240):
             request = {
                 "cached_tokens": 0,

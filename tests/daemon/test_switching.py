@@ -7,7 +7,7 @@ import socket
 
 import pytest
 
-from ds4ctl.build.book import KEPT_BUILDS
+from ds4ctl.build.history import KEPT_BUILDS
 from ds4ctl.demo.repository import add_commit
 from tests.support.repos import git, head
 from tests.support.waiting import until

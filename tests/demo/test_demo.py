@@ -8,7 +8,7 @@ from contextlib import suppress
 import psutil
 import pytest
 
-from ds4ctl.daemon.client import call
+from ds4ctl.control.client import call
 from ds4ctl.demo.run import Demo
 from ds4ctl.errors import NotRunning
 from ds4ctl.home import Home

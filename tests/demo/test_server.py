@@ -15,7 +15,7 @@ import ds4ctl.demo.server
 from ds4ctl.demo.repository import add_commit, create_repository, write_model
 from ds4ctl.demo.server.transcript import Transcript, render
 from ds4ctl.demo.traffic import ChatFailed, Conversation, chat, filler
-from ds4ctl.ds4.traits import Traits, read_traits
+from ds4ctl.ds4.source_features import Traits, read_traits
 from tests.demo.simulated import make
 from tests.support.waiting import until
 

@@ -5,12 +5,12 @@ import time
 
 import pytest
 
-from ds4ctl.cache.ledger.chronicle import Chronicle
+from ds4ctl.cache.ledger.event_builder import EventBuilder
 from ds4ctl.cache.ledger.events import Event
-from ds4ctl.doctor.examiner import Examiner
+from ds4ctl.doctor.analyzer import Analyzer
+from ds4ctl.doctor.disk_findings import slow_build
 from ds4ctl.doctor.finding import Setup
-from ds4ctl.doctor.upkeep import slow_build
-from ds4ctl.ds4.log import LogParser
+from ds4ctl.ds4.log.parser import LogParser
 from ds4ctl.units import GIB
 from tests.support.captures import CAPTURES, REPORTS, capture_log, capture_truth
 from tests.support.checkpoints import stamped
@@ -62,15 +62,15 @@ def eviction(tokens):
 
 
 def events_of(text):
-    chronicle = Chronicle(may_have_gaps=True)
-    return chronicle.fold(LogParser(time.time()).parse(text.splitlines())) + chronicle.end_run()
+    event_builder = EventBuilder(may_have_gaps=True)
+    return event_builder.fold(LogParser(time.time()).parse(text.splitlines())) + event_builder.end_run()
 
 
 def examine(text, window=None):
-    examiner, events = Examiner(window), events_of(text)
-    examiner.fold(events)
-    examiner.finish()
-    return examiner, [event.detail for event in events if event.kind == "request"]
+    analyzer, events = Analyzer(window), events_of(text)
+    analyzer.fold(events)
+    analyzer.finish()
+    return analyzer, [event.detail for event in events if event.kind == "request"]
 
 
 def found(text, **options):
@@ -108,9 +108,9 @@ def test_the_tokens_charged_to_eviction_are_near_what_the_guard_saved():
 def test_each_slow_request_has_its_cause_and_no_second_is_charged_twice():
     log = Log().turn(20000).turn(20500)
     log.turn(21000, common=12000, before=[store(20600), eviction(10240)])
-    examiner, requests = examine(log.text)
+    analyzer, requests = examine(log.text)
     assert [each["cause"] for each in requests] == ["long-prompt", None, "history-rewritten"]
-    costs = {finding.id: finding.seconds_lost for finding in examiner.findings()}
+    costs = {finding.id: finding.seconds_lost for finding in analyzer.findings()}
     assert costs == {"history-rewritten": (20600 - 10240) / SPEED, "early-eviction": 10240 / SPEED}
     assert requests[2]["seconds_lost"] == 20600 / SPEED
 
@@ -199,9 +199,9 @@ def test_deletions_count_only_if_a_request_paid():
         for event in events:
             if event.kind == "eviction":
                 event.kind, event.detail = "deletion", {"by": "governor", "reason": "idle", "hits": 0}
-        examiner = Examiner()
-        examiner.fold(events)
-        return [finding.id for finding in examiner.findings()]
+        analyzer = Analyzer()
+        analyzer.fold(events)
+        return [finding.id for finding in analyzer.findings()]
 
     assert findings(18432) == ["early-eviction"]
     assert findings(50000) == ["history-rewritten"]
@@ -223,10 +223,10 @@ def test_remedies_fit_the_setup():
 
 def test_findings_age_out():
     log = Log().turn(20000).turn(20500, common=15000)
-    examiner = examine(log.text, window=86400)[0]
+    analyzer = examine(log.text, window=86400)[0]
     last = events_of(log.text)[-1].time
-    assert examiner.findings(last + 80000)
-    assert not examiner.findings(last + 90000)
+    assert analyzer.findings(last + 80000)
+    assert not analyzer.findings(last + 90000)
 
 
 def test_write_volume():
@@ -425,18 +425,18 @@ def test_a_dressed_up_log_with_a_new_year_in_it_gives_the_same_findings(form):
 
 
 def test_turning_the_governor_on_closes_early_eviction():
-    examiner, _ = examine(capture_log("august-pr159").decode())
-    assert [finding.id for finding in examiner.findings()] == ["early-eviction"]
-    examiner.fold([Event(time.time(), "policy", detail={"policy": "lineage"})])
-    assert examiner.findings() == []
+    analyzer, _ = examine(capture_log("august-pr159").decode())
+    assert [finding.id for finding in analyzer.findings()] == ["early-eviction"]
+    analyzer.fold([Event(time.time(), "policy", detail={"policy": "lineage"})])
+    assert analyzer.findings() == []
 
 
 def test_stores_that_are_never_evicted_are_not_all_remembered():
-    examiner, chance = Examiner(), random.Random(0)
+    analyzer, chance = Analyzer(), random.Random(0)
 
     def held_after(count):
         lengths = (2048 * chance.randint(1, 400) for _ in range(count))
-        examiner.fold(Event(START, "store", None, n, GIB, {"reason": "continued"}) for n in lengths)
+        analyzer.fold(Event(START, "store", None, n, GIB, {"reason": "continued"}) for n in lengths)
         gc.collect()
         return sum(isinstance(thing, Event) for thing in gc.get_objects())
 

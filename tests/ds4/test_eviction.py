@@ -5,9 +5,9 @@ from itertools import islice
 
 import pytest
 
-from ds4ctl.ds4 import records as r
 from ds4ctl.ds4.eviction import eviction_order, evicts_first
-from ds4ctl.ds4.log import LogParser
+from ds4ctl.ds4.log import records as r
+from ds4ctl.ds4.log.parser import LogParser
 from tests.support.captures import CAPTURES, capture_log, capture_truth
 
 RULES = {"original": "original", "guard": "guard", "may": "decay", "august": "upstream"}

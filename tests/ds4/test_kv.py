@@ -7,7 +7,7 @@ import pytest
 from ds4ctl.ds4 import kv
 from ds4ctl.ds4.flags import ServerFlags
 from ds4ctl.ds4.payload import byte_split, payload_parts, verify
-from ds4ctl.ds4.traits import Traits, read_traits
+from ds4ctl.ds4.source_features import Traits, read_traits
 from tests.support.captures import CAPTURES, restore_cache
 from tests.support.checkpoints import MIB, write_checkpoint
 

@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from ds4ctl.ds4.lines import LONGEST_LINE, Tail, last_lines
+from ds4ctl.ds4.log.reader import LONGEST_LINE, Tail, last_lines
 
 
 def drain(tail):

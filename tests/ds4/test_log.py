@@ -6,11 +6,11 @@ import time
 
 import pytest
 
-from ds4ctl.cache.ledger.chronicle import Chronicle
-from ds4ctl.cache.ledger.narration import narrate
-from ds4ctl.ds4 import records as r
-from ds4ctl.ds4.lines import read_lines
-from ds4ctl.ds4.log import LogParser
+from ds4ctl.cache.ledger.describe import describe_event
+from ds4ctl.cache.ledger.event_builder import EventBuilder
+from ds4ctl.ds4.log import records as r
+from ds4ctl.ds4.log.parser import LogParser
+from ds4ctl.ds4.log.reader import read_lines
 from tests.support.captures import CAPTURES, capture_log
 from tests.support.checkpoints import MIB, NOW, fold, stamped, stored
 
@@ -18,9 +18,9 @@ LOG = capture_log("may-blank").decode()
 
 
 def totals(data):
-    chronicle = Chronicle()
-    chronicle.fold(LogParser(NOW).parse(read_lines(io.BufferedReader(io.BytesIO(data)))))
-    return chronicle.totals
+    event_builder = EventBuilder()
+    event_builder.fold(LogParser(NOW).parse(read_lines(io.BufferedReader(io.BytesIO(data)))))
+    return event_builder.totals
 
 
 def each_line(shape):
@@ -79,7 +79,10 @@ def test_spliced_lines_come_apart():
 
 def test_unknown_lines_keep_their_text():
     records = LogParser(NOW).parse([stamped("a new idea").strip(), "someone else"])
-    assert [(type(x), x.text) for x in records] == [(r.Remark, "a new idea"), (r.Foreign, "someone else")]
+    assert [(type(x), x.text) for x in records] == [
+        (r.OtherLine, "a new idea"),
+        (r.NonServerLine, "someone else"),
+    ]
 
 
 def test_fields_are_read_by_name_and_never_from_the_path():
@@ -103,9 +106,9 @@ def test_fields_are_read_by_name_and_never_from_the_path():
     ],
 )
 def test_only_the_budget_evicts(body, kind):
-    chronicle, [event] = fold(stamped(f"kv cache {body}"))
+    event_builder, [event] = fold(stamped(f"kv cache {body}"))
     assert (event.kind, event.file) == (kind, "a.kv" if "a.kv" in body else None)
-    assert chronicle.totals.evictions == (kind == "eviction")
+    assert event_builder.totals.evictions == (kind == "eviction")
 
 
 @pytest.mark.parametrize(
@@ -124,8 +127,8 @@ def test_quoted_model_output_is_neither_counted_nor_kept(snippet, age):
         "chat ctx=0..9:9 gen=3 finish=stop 1.0s",
         at=NOW,
     )
-    chronicle, events = fold(log)
-    assert chronicle.totals.stores == 0
+    event_builder, events = fold(log)
+    assert event_builder.totals.stores == 0
     assert [(event.kind, event.detail["outcome"]) for event in events] == [("request", "stop")]
     assert "SECRET" not in repr(list(LogParser(NOW).parse(log.splitlines())))
 
@@ -140,17 +143,20 @@ def test_mangled_lines_are_never_fatal(seed):
         at = chance.randrange(len(line) + 1)
         scrap = chance.choice([*scraps, chance.choice(lines)])
         mangled.append(line[:at] + scrap + line[at + chance.choice([0, 1, 5, 200]) :])
-    chronicle, events = fold("\n".join(mangled))
-    assert sum(event.kind == "request" for event in events) == chronicle.totals.requests > 0
+    event_builder, events = fold("\n".join(mangled))
+    assert sum(event.kind == "request" for event in events) == event_builder.totals.requests > 0
     for event in events:
         json.dumps(event.to_json(), allow_nan=False)
-        assert isinstance(narrate(event.to_json()), str)
-    assert Chronicle.from_json(json.loads(json.dumps(chronicle.to_json()))).to_json() == chronicle.to_json()
+        assert isinstance(describe_event(event.to_json()), str)
+    assert (
+        EventBuilder.from_json(json.loads(json.dumps(event_builder.to_json()))).to_json()
+        == event_builder.to_json()
+    )
 
 
 @pytest.mark.parametrize("name", CAPTURES)
 def test_the_shortcuts_read_what_the_long_way_does(name, monkeypatch):
     lines = [line for line in capture_log(name).decode().splitlines() if line]
     quick = list(LogParser(1_800_000_000).parse(lines))
-    monkeypatch.setattr("ds4ctl.ds4.grammar._usual_line", lambda time, body: None)
+    monkeypatch.setattr("ds4ctl.ds4.log.grammar._usual_line", lambda time, body: None)
     assert quick == list(LogParser(1_800_000_000).parse(f"> {line}" for line in lines))

@@ -7,9 +7,9 @@ from urllib.request import ProxyHandler, build_opener
 
 import psutil
 
-from ds4ctl.daemon import client
-from ds4ctl.daemon.control import LONGEST_REQUEST, MOST_SILENT_CLIENTS
-from ds4ctl.daemon.monitoring.web import MOST_CLIENTS
+from ds4ctl.control import client
+from ds4ctl.daemon.control_server import LONGEST_REQUEST, MOST_SILENT_CLIENTS
+from ds4ctl.daemon.http import MOST_CLIENTS
 from ds4ctl.units import MIB
 from tests.support.listeners import control_socket, exchange
 from tests.support.node import free_port

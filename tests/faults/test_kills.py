@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from ds4ctl.daemon import client
+from ds4ctl.control import client
 from tests.support.soak import SEED, times
 from tests.support.waiting import until
 

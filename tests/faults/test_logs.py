@@ -6,7 +6,7 @@ import random
 import psutil
 import pytest
 
-from ds4ctl.daemon.server.logs import run_logs
+from ds4ctl.server.logs import run_logs
 from ds4ctl.units import MIB
 from tests.support.checkpoints import stamped
 from tests.support.soak import SEED, times

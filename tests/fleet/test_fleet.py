@@ -8,8 +8,8 @@ import sys
 import pytest
 
 from ds4ctl.config.settings import NodeSettings
-from ds4ctl.daemon.queries import roll_call
 from ds4ctl.demo.repository import add_commit
+from ds4ctl.fleet import poll
 from ds4ctl.fleet.peers import Peer, local_peer
 from ds4ctl.fleet.rollout import Rollout
 from tests.support.fleet import beside, over_ssh
@@ -58,21 +58,21 @@ def test_each_way_of_being_away_is_told_apart(node, second, spark):
 def test_silent_nodes_are_given_up_together(node, spark, monkeypatch):
     node.up()
     spark.up()
-    monkeypatch.setattr(roll_call, "ANSWER_SECONDS", 2)
+    monkeypatch.setattr(poll, "ANSWER_SECONDS", 2)
     nodes = {"mute": NodeSettings(ssh="silent"), "frozen": NodeSettings(home=str(spark.home.state))}
     pid = spark.call("ping")
     frozen = next(process for process in spark.processes() if process.pid == pid)
     frozen.suspend()
-    sightings = asyncio.run(roll_call.ask_fleet(node.home, nodes))
+    node_statuses = asyncio.run(poll.ask_fleet(node.home, nodes))
     frozen.resume()
-    assert [sighting.state for sighting in sightings] == ["serving", "no answer", "no answer"]
+    assert [node_status.state for node_status in node_statuses] == ["serving", "no answer", "no answer"]
 
 
 @pytest.mark.parametrize("answer", ["hello", "[1]", json.dumps({"server": {"state": 1}}, indent=2)])
 def test_a_strange_answer_is_that_nodes_error(node, spark, answer):
     settings = NodeSettings(ssh="far", command=(sys.executable, "-c", f"print({answer!r})"))
-    sighting = asyncio.run(roll_call.ask_node(node.home, "odd", settings))
-    assert (sighting.state, sighting.status) == ("error", None)
+    node_status = asyncio.run(poll.ask_node(node.home, "odd", settings))
+    assert (node_status.state, node_status.status) == ("error", None)
 
 
 def test_a_vllm_node_is_listed_from_the_daemon(node):

@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from ds4ctl.cli.relay import read_address
+from ds4ctl.cli.remote import read_address
 from ds4ctl.config.settings import NodeSettings
 from ds4ctl.demo.repository import add_commit
 from ds4ctl.fleet.peers import Peer

@@ -6,9 +6,9 @@ import tracemalloc
 
 import pytest
 
-from ds4ctl.build.book import Book
-from ds4ctl.daemon.server.record import NodeRecord
+from ds4ctl.build.history import BuildHistory
 from ds4ctl.ds4 import kv, payload
+from ds4ctl.server.state_file import SavedState
 from ds4ctl.shapes import LARGEST_FILE
 from tests.support.checkpoints import write_checkpoint
 from tests.support.parsers import node_record
@@ -32,12 +32,12 @@ from tests.support.parsers import node_record
 def test_a_record_with_one_wrong_field_is_damaged(tmp_path, place, value):
     holder = saved = json.loads(node_record(tmp_path).samples[0])
     path = tmp_path / "node.json"
-    assert NodeRecord.load(path).problem is None
+    assert SavedState.load(path).problem is None
     for key in place[:-1]:
         holder = holder[key]
     holder[place[-1]] = value
     path.write_text(json.dumps(saved))
-    record = NodeRecord.load(path)
+    record = SavedState.load(path)
     assert "damaged" in record.problem
     assert record.run is None
 
@@ -45,7 +45,7 @@ def test_a_record_with_one_wrong_field_is_damaged(tmp_path, place, value):
 @pytest.mark.parametrize("field", [{"cache_owners": {"/kv": 1}}, {"replaced": {"a": []}}, {"confirmed": [0]}])
 def test_a_book_with_one_wrong_entry_is_blank(tmp_path, field):
     (path := tmp_path / "builds.json").write_text(json.dumps({"current": "a", **field}))
-    assert Book.read(path) == Book()
+    assert BuildHistory.read(path) == BuildHistory()
 
 
 @pytest.mark.parametrize(
@@ -59,8 +59,8 @@ def test_a_book_with_one_wrong_entry_is_blank(tmp_path, field):
 )
 def test_a_state_file_past_the_limits(tmp_path, make):
     make(path := tmp_path / "state.json")
-    assert "damaged" in NodeRecord.load(path).problem
-    assert Book.read(path) == Book()
+    assert "damaged" in SavedState.load(path).problem
+    assert BuildHistory.read(path) == BuildHistory()
 
 
 def test_a_header_that_claims_millions_of_tokens_costs_no_memory(tmp_path):

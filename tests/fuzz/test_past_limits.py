@@ -8,13 +8,14 @@ from contextlib import closing, suppress
 
 import pytest
 
-from ds4ctl.cache import recorder as recording
-from ds4ctl.cache.scope import Scope
+from ds4ctl.cache.indexer import Indexer
 from ds4ctl.cache.simulation.workload import MOST_TOKENS, read_workload
-from ds4ctl.daemon import client, control
+from ds4ctl.cache.target import CacheTarget
+from ds4ctl.control import client
+from ds4ctl.daemon import control_server
 from ds4ctl.errors import BadInput
-from ds4ctl.fleet.vllm import index, tokens, wire
 from ds4ctl.home import Home
+from ds4ctl.routing.vllm import index, tokens, wire
 from ds4ctl.units import KIB, MIB
 from tests.support.checkpoints import stamped
 from tests.support.checkpoints import stored as store_line
@@ -100,7 +101,7 @@ class Talkative:
 
 def beside_control_server(home, operations, work):
     async def serve():
-        server = control.ControlServer(home.socket, operations, operations.listeners)
+        server = control_server.ControlServer(home.socket, operations, operations.listeners)
         await server.open()
         try:
             return await asyncio.to_thread(work)
@@ -122,25 +123,25 @@ def test_a_control_client_that_falls_behind_misses_progress_and_gets_its_result(
 
 
 def test_a_control_request_that_is_never_finished(tmp_path, monkeypatch):
-    monkeypatch.setattr(control, "_REQUEST_SECONDS", 0.2)
+    monkeypatch.setattr(control_server, "_REQUEST_SECONDS", 0.2)
     home = Home(tmp_path)
     reply = beside_control_server(home, Talkative(), lambda: exchange(control_socket(home), b'{"operation":'))
     assert json.loads(reply)["error"]["code"] == BadInput.exit_code
 
 
 def test_events_that_wait_for_a_locked_database(tmp_path, monkeypatch):
-    monkeypatch.setattr(recording, "_MOST_UNSAVED", 3)
+    monkeypatch.setattr("ds4ctl.cache.indexer._MOST_UNSAVED", 3)
     database, log = tmp_path / "index.db", tmp_path / "server.log"
     log.touch()
-    recorder = recording.Recorder(database, lambda: [log], Scope(tmp_path / "kv"))
-    recorder.save()
+    indexer = Indexer(database, lambda: [log], CacheTarget(tmp_path / "kv"))
+    indexer.save()
     with closing(sqlite3.connect(database)) as other:
         other.execute("BEGIN IMMEDIATE")
         log.write_text(stamped(*(store_line(tokens=1000 + n) for n in range(5))))
-        until(recorder.read_log)
-        recorder.save()
-        assert "locked" in recorder.problem
-    recorder.close()
-    with closing(recording.Recorder(database, lambda: [log], Scope(tmp_path / "kv"))) as reopened:
+        until(indexer.read_log)
+        indexer.save()
+        assert "locked" in indexer.problem
+    indexer.close()
+    with closing(Indexer(database, lambda: [log], CacheTarget(tmp_path / "kv"))) as reopened:
         assert [event.tokens for event in reopened.history.events(kinds=["store"])] == [1002, 1003, 1004]
         assert reopened.view()["totals"]["stores"] == 5

@@ -6,7 +6,7 @@ import threading
 import psutil
 
 from ds4ctl.host import system
-from ds4ctl.host.gauge import Gauge
+from ds4ctl.host.timed_reader import TimedReader
 from ds4ctl.units import MIB
 from tests.support.waiting import until
 
@@ -71,11 +71,11 @@ def test_a_hung_reading_holds_one_thread_and_the_gauge_recovers():
     released = threading.Event()
 
     async def trial():
-        gauge = Gauge("hung", patience=0.05)
+        gauge = TimedReader("hung", patience=0.05)
         assert [await gauge.read(released.wait) for _ in range(5)] == [None] * 5
         assert [thread.name for thread in threading.enumerate()].count("gauge-hung") == 1
-        assert await Gauge("other", 30).read(lambda: 1) == 1
-        assert await Gauge("failing", 30).read(lambda: 1 / 0) is None
+        assert await TimedReader("other", 30).read(lambda: 1) == 1
+        assert await TimedReader("failing", 30).read(lambda: 1 / 0) is None
         released.set()
         async with asyncio.timeout(30):
             while await gauge.read(lambda: "fresh") != "fresh":

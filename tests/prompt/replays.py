@@ -4,16 +4,16 @@ import html
 import json
 import re
 
-from ds4ctl.daemon.queries.survey import survey
 from ds4ctl.home import Home
 from ds4ctl.prompt.matching import Checkpoint
+from ds4ctl.queries.cache_listing import list_cache
 
 _CALL = re.compile(r'<｜DSML｜invoke name="(.*?)">(.*?)</｜DSML｜invoke>', re.DOTALL)
 _PARAMETER = re.compile(r'parameter name="(.*?)" string="(\w+)">(.*?)</｜DSML｜parameter>', re.DOTALL)
 
 
 def checkpoints_in(directory):
-    files = survey(Home(directory / "no-home"), directory)["files"]
+    files = list_cache(Home(directory / "no-home"), directory)["files"]
     return [Checkpoint.from_listing(file) for file in files if file["valid"]]
 
 

@@ -9,13 +9,13 @@ from pathlib import Path
 import pytest
 
 from ds4ctl.errors import BadInput
+from ds4ctl.prompt.breakdown import tally
+from ds4ctl.prompt.checkpoint_texts import read_template, read_text
 from ds4ctl.prompt.counter import TokenCounter
 from ds4ctl.prompt.matching import Rules, best_hit, prefixes
 from ds4ctl.prompt.rawjson import MAX_BYTES
 from ds4ctl.prompt.render import known_text, render
 from ds4ctl.prompt.request import read_request
-from ds4ctl.prompt.stored import read_template, read_text
-from ds4ctl.prompt.tally import tally
 from ds4ctl.prompt.template import BEGIN, MAX_EFFORT_CTX, USER, Template, from_prompts, from_source
 from tests.prompt.bodies import random_body
 from tests.prompt.replays import checkpoints_in, request_for
@@ -190,7 +190,8 @@ def test_a_template_is_read_from_source(tmp_path):
 
 
 def test_rendering_and_matching_need_no_tokenizer():
-    code = "import sys, ds4ctl.prompt.render, ds4ctl.prompt.stored; sys.exit('tiktoken' in sys.modules)"
+    modules = "ds4ctl.prompt.render, ds4ctl.prompt.checkpoint_texts"
+    code = f"import sys, {modules}; sys.exit('tiktoken' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 

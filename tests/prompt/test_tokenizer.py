@@ -5,9 +5,9 @@ import tracemalloc
 import pytest
 
 from ds4ctl.errors import BadInput
+from ds4ctl.prompt.breakdown import hazards
 from ds4ctl.prompt.counter import TokenCounter
 from ds4ctl.prompt.estimate import SAMPLE_BYTES, estimate
-from ds4ctl.prompt.tally import hazards
 from ds4ctl.prompt.template import MARKERS, USER
 from ds4ctl.prompt.tokenizer import Tokenizer
 from ds4ctl.prompt.trim import trim

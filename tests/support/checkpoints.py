@@ -4,8 +4,8 @@ import hashlib
 import struct
 import time
 
-from ds4ctl.cache.ledger.chronicle import Chronicle
-from ds4ctl.ds4.log import LogParser
+from ds4ctl.cache.ledger.event_builder import EventBuilder
+from ds4ctl.ds4.log.parser import LogParser
 
 MIB = 2**20
 NOW = 1_798_200_000
@@ -57,6 +57,6 @@ def evicted(path=None, tokens=1000, size=MIB, hits=0):
 
 def fold(text):
     """The chronicle of a whole log, and its events."""
-    chronicle = Chronicle()
-    events = chronicle.fold(LogParser(NOW).parse(text.splitlines()))
-    return chronicle, events + chronicle.end_run()
+    event_builder = EventBuilder()
+    events = event_builder.fold(LogParser(NOW).parse(text.splitlines()))
+    return event_builder, events + event_builder.end_run()

@@ -7,13 +7,13 @@ from contextlib import closing
 from itertools import count as counting
 from itertools import cycle
 
-from ds4ctl.build.book import KEPT_BUILDS
-from ds4ctl.cache.ledger.database import KEPT_EVENTS
-from ds4ctl.cache.recorder import PRUNE_EVENTS
-from ds4ctl.daemon import client
-from ds4ctl.daemon.server.logs import KEPT_BYTES, KEPT_LOGS, KEPT_RUN_BYTES, bytes_on_disk, run_logs
+from ds4ctl.build.history import KEPT_BUILDS
+from ds4ctl.cache.indexer import PRUNE_EVENTS
+from ds4ctl.cache.ledger.writer import KEPT_EVENTS
+from ds4ctl.control import client
 from ds4ctl.demo.repository import add_commit
 from ds4ctl.demo.traffic import Conversation, filler
+from ds4ctl.server.logs import KEPT_BYTES, KEPT_LOGS, KEPT_RUN_BYTES, bytes_on_disk, run_logs
 from ds4ctl.units import MIB
 from tests.support.captures import capture_log
 from tests.support.node import free_port

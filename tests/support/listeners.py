@@ -3,7 +3,7 @@
 import socket
 from contextlib import suppress
 
-from ds4ctl.daemon.client import short_address
+from ds4ctl.control.client import short_address
 
 
 def control_socket(home):

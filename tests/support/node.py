@@ -10,16 +10,16 @@ from contextlib import suppress
 
 import psutil
 
-from ds4ctl.cache.ledger.history import open_history
+from ds4ctl.cache.ledger.reader import open_ledger
 from ds4ctl.config.edit import set_setting
 from ds4ctl.config.load import load_config
-from ds4ctl.daemon import client
-from ds4ctl.daemon.background import daemon_command, start_daemon
-from ds4ctl.daemon.server.logs import run_logs
+from ds4ctl.control import client
+from ds4ctl.control.spawn import daemon_command, start_daemon
 from ds4ctl.demo.repository import create_repository, write_model
 from ds4ctl.demo.traffic import Conversation, filler
 from ds4ctl.errors import NotRunning
 from ds4ctl.home import Home
+from ds4ctl.server.logs import run_logs
 from tests.support.command import DS4CTL, ds4ctl
 from tests.support.waiting import until
 
@@ -136,7 +136,7 @@ class Node:
 
     def events(self, *kinds):
         self.status()
-        with open_history(self.home.database) as history:
+        with open_ledger(self.home.database) as history:
             return [event.to_json() for event in history.events(kinds=kinds)]
 
     def kill(self, pid):

@@ -8,37 +8,37 @@ from contextlib import suppress
 from dataclasses import asdict
 from typing import NamedTuple
 
-from ds4ctl.build.book import Book
+from ds4ctl.build.history import BuildHistory
 from ds4ctl.build.store import Build, BuildStore
 from ds4ctl.cache.eviction.policy import Limits
-from ds4ctl.cache.eviction.texts import FileText
-from ds4ctl.cache.ledger.chronicle import Chronicle
-from ds4ctl.cache.ledger.database import Database
-from ds4ctl.cache.mirror import Mirror
-from ds4ctl.cache.recorder import Recorder
-from ds4ctl.cache.scope import Scope
+from ds4ctl.cache.eviction.text_digests import FileText
+from ds4ctl.cache.index import DirectoryIndex
+from ds4ctl.cache.indexer import Indexer
+from ds4ctl.cache.ledger.event_builder import EventBuilder
+from ds4ctl.cache.ledger.writer import Database
 from ds4ctl.cache.simulation.simulator import POLICIES, simulate
 from ds4ctl.cache.simulation.workload import invent_workload, read_workload
+from ds4ctl.cache.target import CacheTarget
 from ds4ctl.config.load import parse_config
 from ds4ctl.config.settings import CacheSettings
-from ds4ctl.daemon.server.launch import plan_launch
-from ds4ctl.daemon.server.process import Identity
-from ds4ctl.daemon.server.record import NodeRecord, Run
 from ds4ctl.demo.repository import write_model
-from ds4ctl.doctor.examiner import Examiner
+from ds4ctl.doctor.analyzer import Analyzer
 from ds4ctl.ds4 import kv, payload
-from ds4ctl.ds4.faults import explain_exit
+from ds4ctl.ds4.failures import explain_exit
 from ds4ctl.ds4.gguf import check_model, read_metadata
-from ds4ctl.ds4.lines import read_lines
-from ds4ctl.ds4.log import LogParser
-from ds4ctl.ds4.traits import Traits
+from ds4ctl.ds4.log.parser import LogParser
+from ds4ctl.ds4.log.reader import read_lines
+from ds4ctl.ds4.source_features import Traits
 from ds4ctl.errors import BadInput, Failed
-from ds4ctl.fleet.vllm import wire
-from ds4ctl.fleet.vllm.index import BlockIndex
 from ds4ctl.home import Home
 from ds4ctl.prompt.render import render
 from ds4ctl.prompt.request import read_request
 from ds4ctl.prompt.template import Template
+from ds4ctl.routing.vllm import wire
+from ds4ctl.routing.vllm.index import BlockIndex
+from ds4ctl.server.launch import plan_launch
+from ds4ctl.server.process import Identity
+from ds4ctl.server.state_file import RunningServer, SavedState
 from ds4ctl.units import GIB
 from tests.support.captures import CAPTURES, DATA, REPORTS, capture_log
 from tests.support.checkpoints import NOW, write_checkpoint
@@ -107,10 +107,10 @@ def _log_samples():
 
 def pasted_log(_folder):
     def read(data):
-        lines, chronicle, examiner = list(_lines(data)), Chronicle(may_have_gaps=True), Examiner()
-        examiner.fold(chronicle.fold(LogParser(NOW).parse(lines)) + chronicle.end_run())
-        examiner.finish()
-        json.dumps([asdict(finding) for finding in examiner.findings()], allow_nan=False)
+        lines, event_builder, analyzer = list(_lines(data)), EventBuilder(may_have_gaps=True), Analyzer()
+        analyzer.fold(event_builder.fold(LogParser(NOW).parse(lines)) + event_builder.end_run())
+        analyzer.finish()
+        json.dumps([asdict(finding) for finding in analyzer.findings()], allow_nan=False)
         explain_exit(1, lines, False)
 
     return Parser(read, _log_samples())
@@ -122,14 +122,16 @@ def live_log(folder):
 
     def read(data):
         log.write_bytes(data)
-        recorder = Recorder(None, lambda: [log], Scope(folder / "cache", GIB))
-        while not recorder.read_log():
+        indexer = Indexer(None, lambda: [log], CacheTarget(folder / "cache", GIB))
+        while not indexer.read_log():
             pass
-        recorder.end_run(log)
-        recorder.measure()
-        json.dumps([recorder.view(), [event.to_json() for event in recorder.take_news()]], allow_nan=False)
-        recorder.close()
-        assert recorder.problem is None
+        indexer.end_run(log)
+        indexer.measure()
+        json.dumps(
+            [indexer.view(), [event.to_json() for event in indexer.take_new_events()]], allow_nan=False
+        )
+        indexer.close()
+        assert indexer.problem is None
 
     return Parser(read, _log_samples())
 
@@ -142,7 +144,7 @@ def checkpoint(folder):
 
     def read(data):
         path.write_bytes(data)
-        mirror = Mirror(cache)
+        mirror = DirectoryIndex(cache)
         mirror.rescan()
         database.save({}, [], mirror.files, None)
         file = mirror.files[path.name]
@@ -209,11 +211,13 @@ def vllm_frame(_folder):
 def node_record(folder):
     path = folder / "node.json"
     launch = plan_launch(Home(folder), parse_config(CONFIG, folder / "config.toml"), _build(folder))
-    NodeRecord(path, run=Run(Identity(1, "boot:1", ["a"]), "server-00000001.log", NOW), launch=launch).save()
+    SavedState(
+        path, run=RunningServer(Identity(1, "boot:1", ["a"]), "server-00000001.log", NOW), launch=launch
+    ).save()
 
     def read(data):
         path.write_bytes(data)
-        record = NodeRecord.load(path)
+        record = SavedState.load(path)
         json.dumps(record.restarts + 1, allow_nan=False)
         if record.run:
             (folder / record.run.log[:100]).exists()
@@ -225,15 +229,15 @@ def node_record(folder):
     return Parser(read, [path.read_bytes()], (Failed,))
 
 
-def build_book(folder):
+def build_history(folder):
     path, book = (
         folder / "builds.json",
-        Book("b", "c", {"b": "served"}, {"d": "why"}, {"b": "c"}, {"/kv": "w"}, ["w"]),
+        BuildHistory("b", "c", {"b": "served"}, {"d": "why"}, {"b": "c"}, {"/kv": "w"}, ["w"]),
     )
 
     def read(data):
         path.write_bytes(data)
-        book = Book.read(path)
+        book = BuildHistory.read(path)
         for name in (book.current, book.previous, *book.replaced.values()):
             BuildStore(folder).get(name or "")
         assert all(owner.partition("-") for owner in [*book.cache_owners.values(), *book.confirmed])
@@ -252,5 +256,5 @@ PARSERS = [
     workload,
     vllm_frame,
     node_record,
-    build_book,
+    build_history,
 ]

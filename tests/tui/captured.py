@@ -8,10 +8,10 @@ from pathlib import Path
 from unittest import mock
 
 from ds4ctl.cache.eviction.governor import Governor
-from ds4ctl.cache.recorder import Recorder
-from ds4ctl.cache.scope import Scope
+from ds4ctl.cache.indexer import Indexer
+from ds4ctl.cache.target import CacheTarget
 from ds4ctl.home import Home
-from ds4ctl.tui.feed import KEPT_EVENTS, Report
+from ds4ctl.tui.feeds.feed import KEPT_EVENTS, Report
 from tests.support.captures import capture_log, restore_cache
 
 _SHOWN_DIRECTORY = "/home/me/ds4-kv"
@@ -31,20 +31,20 @@ class CapturedFeed:
         time.tzset()
         self.now = _backdate(self.directory) + 20
         with mock.patch("time.time", lambda: self.now + 86400):
-            self.recorder = Recorder(None, lambda: [self.log], Scope(self.directory))
-            while not self.recorder.read_log():
+            self.indexer = Indexer(None, lambda: [self.log], CacheTarget(self.directory))
+            while not self.indexer.read_log():
                 pass
-        self.now = max(self.now, int(self.recorder.recent(1)[0].time) + 20)
+        self.now = max(self.now, int(self.indexer.recent(1)[0].time) + 20)
         with mock.patch("time.time", lambda: self.now):
-            self.recorder.measure()
-            self.recorder.save()
-            view = self.recorder.view()
+            self.indexer.measure()
+            self.indexer.save()
+            view = self.indexer.view()
             view["cache"]["dir"] = _SHOWN_DIRECTORY
-            self.survey = view["cache"] | {"files": Governor(self.recorder).listing()}
+            self.survey = view["cache"] | {"files": Governor(self.indexer).listing()}
         self.status = node | view
         self.status["server"]["since"] = self.now - 11_520
         self.status["daemon"]["started_at"] = self.now - 90_000
-        self.events = [event.to_json() for event in self.recorder.recent(KEPT_EVENTS)]
+        self.events = [event.to_json() for event in self.indexer.recent(KEPT_EVENTS)]
         self._news = asyncio.Queue()
 
     def push(self, news):
@@ -56,7 +56,7 @@ class CapturedFeed:
             yield await self._news.get()
 
     async def read(self, query):
-        return query(self.recorder.history)
+        return query(self.indexer.history)
 
     async def cache(self):
         return self.survey
@@ -65,15 +65,15 @@ class CapturedFeed:
         return [self.log]
 
     def __del__(self):
-        self.recorder.close()
+        self.indexer.close()
         self._folder.cleanup()
 
 
 def _backdate(directory):
     """Give each file the time of its last use. Returns the latest."""
-    from ds4ctl.cache.mirror import Mirror
+    from ds4ctl.cache.index import DirectoryIndex
 
-    mirror = Mirror(directory)
+    mirror = DirectoryIndex(directory)
     mirror.rescan()
     times = {name: file.header.last_used for name, file in mirror.files.items() if file.header}
     latest = max(times.values())

@@ -4,16 +4,16 @@ from asyncio import to_thread
 
 import pytest
 
-from ds4ctl.build.book import editing
+from ds4ctl.build.history import editing
 from ds4ctl.build.store import Build, BuildStore
-from ds4ctl.cache.recorder import Recorder
-from ds4ctl.cache.scope import Scope
+from ds4ctl.cache.indexer import Indexer
+from ds4ctl.cache.target import CacheTarget
 from ds4ctl.demo.repository import add_commit
-from ds4ctl.ds4.traits import Traits
+from ds4ctl.ds4.source_features import Traits
 from ds4ctl.home import Home
 from ds4ctl.tui.app import Dashboard
-from ds4ctl.tui.feed import DaemonFeed, Outage, Report
-from ds4ctl.tui.onlooker import OnlookerFeed
+from ds4ctl.tui.feeds.feed import DaemonFeed, Outage, Report
+from ds4ctl.tui.feeds.standalone import StandaloneFeed
 from ds4ctl.tui.session import Session
 from ds4ctl.tui.views import builds_wording
 from ds4ctl.tui.views.builds import Check
@@ -39,7 +39,7 @@ def feed():
     feed = CannedFeed(Report(status(), [], is_first=True))
     home = feed.home = Home.find()
     store = BuildStore(home.builds)
-    with editing(home.build_book) as book:
+    with editing(home.build_history) as book:
         for days, (commit, subject, verdict) in enumerate(BUILDS, 1):
             with store.draft() as folder:
                 build = Build(
@@ -55,10 +55,10 @@ def feed():
     for name, capture in ((book.previous, "may-mixed"), (book.current, "august-mixed")):
         logs.append(home.state / f"{len(logs)}.log")
         logs[-1].write_bytes(capture_log(capture))
-        recorder = Recorder(home.database, logs.copy, Scope(None, build=name))
-        while not recorder.read_log():
+        indexer = Indexer(home.database, logs.copy, CacheTarget(None, build=name))
+        while not indexer.read_log():
             pass
-        recorder.close()
+        indexer.close()
     return feed
 
 
@@ -164,8 +164,8 @@ def test_another_server_shows_what_its_log_tells(tmp_path):
         await sees(pilot, "does not run this server", "tokens a second (median)", "ds4ctl init")
         assert not offered(pilot)
 
-    on_builds(OnlookerFeed.checked(None, log), scenario)
-    on_builds(OnlookerFeed.checked(tmp_path, None), lambda pilot, _: sees(pilot, "Add --log FILE"))
+    on_builds(StandaloneFeed.checked(None, log), scenario)
+    on_builds(StandaloneFeed.checked(tmp_path, None), lambda pilot, _: sees(pilot, "Add --log FILE"))
 
 
 def test_check_pin_update_and_roll_back_on_a_real_daemon(node):

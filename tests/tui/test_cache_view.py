@@ -6,11 +6,11 @@ from asyncio import to_thread
 
 import pytest
 
-from ds4ctl.daemon.queries.survey import survey
 from ds4ctl.errors import Failed
+from ds4ctl.queries.cache_listing import list_cache
 from ds4ctl.tui.app import Dashboard
-from ds4ctl.tui.feed import DaemonFeed, Outage, Report
-from ds4ctl.tui.onlooker import OnlookerFeed
+from ds4ctl.tui.feeds.feed import DaemonFeed, Outage, Report
+from ds4ctl.tui.feeds.standalone import StandaloneFeed
 from ds4ctl.tui.session import Session
 from ds4ctl.tui.views.cache_catalog import ORDERS, Catalog
 from ds4ctl.tui.views.cache_texts import nearest
@@ -141,7 +141,7 @@ def test_a_tree_has_each_file_once_and_below_its_parent(seed):
 def test_the_split_of_real_files_adds_up(tmp_path):
     files = [
         file
-        for file in survey(None, restore_cache("august-mixed", tmp_path / "kv"))["files"]
+        for file in list_cache(None, restore_cache("august-mixed", tmp_path / "kv"))["files"]
         if file["valid"]
     ]
     assert files
@@ -297,7 +297,7 @@ def test_prompts_appear_only_on_request_bounded_and_as_plain_text(tmp_path):
             pilot, lambda: any("just left" in n.message for n in pilot.app._notifications), "why"
         )
 
-    on_cache(OnlookerFeed.checked(directory, None), scenario, size=(120, 50))
+    on_cache(StandaloneFeed.checked(directory, None), scenario, size=(120, 50))
 
 
 def test_the_nearest_neighbour_shares_the_most_and_may_have_vanished(tmp_path):
@@ -309,7 +309,7 @@ def test_the_nearest_neighbour_shares_the_most_and_may_have_vanished(tmp_path):
 
 def test_a_log_alone_asks_for_the_directory(tmp_path):
     (log := tmp_path / "server.log").write_bytes(capture_log("may-mixed"))
-    on_cache(OnlookerFeed.checked(None, log), lambda pilot, _: sees(pilot, "Add --dir DIR"))
+    on_cache(StandaloneFeed.checked(None, log), lambda pilot, _: sees(pilot, "Add --dir DIR"))
 
 
 def test_keep_release_and_delete_on_a_real_daemon(node):

@@ -8,10 +8,10 @@ import pytest
 from ds4ctl.config.load import load_config
 from ds4ctl.config.settings import NodeSettings
 from ds4ctl.demo.repository import add_commit
+from ds4ctl.fleet.node_status import NodeStatus
 from ds4ctl.fleet.remote import NodeFailed
-from ds4ctl.fleet.survey import Sighting
 from ds4ctl.tui.app import Dashboard
-from ds4ctl.tui.feed import DaemonFeed, Outage, Report
+from ds4ctl.tui.feeds.feed import DaemonFeed, Outage, Report
 from ds4ctl.tui.session import Session
 from ds4ctl.tui.views import fleet
 from ds4ctl.units import GIB
@@ -48,10 +48,10 @@ def answers(monkeypatch):
     behind = status(pin={"commit": OLDER}, server={"commit": OLDER}, findings=[FINDING])
     away = NodeFailed("unreachable", "ssh: connect to host attic: No route to host", "Check the network.")
     known = {
-        "spark": Sighting("spark", status=behind),
-        "rack": Sighting("rack", status=status(cache={"bytes": 33 * GIB, "over_budget": True})),
-        "attic": Sighting("attic", error=away),
-        "gpu": Sighting("gpu", "vllm", VLLM),
+        "spark": NodeStatus("spark", status=behind),
+        "rack": NodeStatus("rack", status=status(cache={"bytes": 33 * GIB, "over_budget": True})),
+        "attic": NodeStatus("attic", error=away),
+        "gpu": NodeStatus("gpu", "vllm", VLLM),
     }
 
     async def ask(_home, name, _settings):
@@ -97,7 +97,7 @@ def test_a_silent_node_an_outage_and_hostile_text_disturb_nothing(answers):
     async def scenario(pilot):
         await pilot.press("7", "j", "j")
         await sees(pilot, "… asking", "OVER", "home ~/ds4")
-        answers["rack"] = Sighting("rack", error=NodeFailed("failed", "[/bold] \x1b[2Jodd"))
+        answers["rack"] = NodeStatus("rack", error=NodeFailed("failed", "[/bold] \x1b[2Jodd"))
         pilot.app.session.feed.push(Outage("The daemon went away.", ""))
         await sees(pilot, "[/bold] \ufffd[2Jodd", "no daemon")
         assert pilot.app.view.nodes.current.name == "rack"

@@ -8,10 +8,10 @@ from asyncio import Event, to_thread
 import pytest
 from sqlite_utils import Database
 
-from ds4ctl.cache.ledger.history import History
+from ds4ctl.cache.ledger.reader import LedgerReader
 from ds4ctl.cache.ledger.schema import migrations
 from ds4ctl.tui.app import Dashboard
-from ds4ctl.tui.feed import KEPT_EVENTS, DaemonFeed, Outage, Report
+from ds4ctl.tui.feeds.feed import KEPT_EVENTS, DaemonFeed, Outage, Report
 from ds4ctl.tui.session import Session
 from ds4ctl.tui.views.ledger_window import MOST_ROWS
 from tests.tui.canned import NOW, PREFILL, CannedFeed, captured_feed, event, notice, status
@@ -50,7 +50,7 @@ class LedgerFeed(CannedFeed):
     async def read(self, query):
         await self.open.wait()
         self.reads += 1
-        return query(History(self.db))
+        return query(LedgerReader(self.db))
 
 
 def notices(first, last):

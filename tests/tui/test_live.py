@@ -7,14 +7,14 @@ from asyncio import to_thread
 
 import pytest
 
-from ds4ctl.daemon.client import call
+from ds4ctl.control.client import call
 from ds4ctl.demo.traffic import Conversation, filler
 from ds4ctl.home import Home
 from ds4ctl.tui.app import Dashboard
-from ds4ctl.tui.event_list import EventList
-from ds4ctl.tui.feed import DaemonFeed
-from ds4ctl.tui.onlooker import OnlookerFeed
+from ds4ctl.tui.feeds.feed import DaemonFeed
+from ds4ctl.tui.feeds.standalone import StandaloneFeed
 from ds4ctl.tui.session import Session
+from ds4ctl.tui.widgets.event_list import EventList
 from tests.support.captures import capture_log, restore_cache
 from tests.support.command import ds4ctl, ds4ctl_json
 from tests.support.repos import git
@@ -99,7 +99,7 @@ def test_it_follows_the_files_of_another_server_and_changes_nothing(tmp_path):
         before.update(files_under(tmp_path))
         await sees(pilot, "○ stopped", f"of {totals['stores']} stores", f" {totals['evictions']} ")
 
-    drive(Dashboard(Session(OnlookerFeed.checked(directory, log))), scenario)
+    drive(Dashboard(Session(StandaloneFeed.checked(directory, log))), scenario)
     assert files_under(tmp_path) == before
     assert not Home.find().state.exists()
 
@@ -114,14 +114,14 @@ def test_a_directory_alone_has_no_totals(tmp_path):
         await sees(pilot, "Cannot read")
         await eventually(pilot, lambda: "checkpoints" not in screen(pilot.app), "the count to go")
 
-    drive(Dashboard(Session(OnlookerFeed.checked(directory, None))), scenario)
+    drive(Dashboard(Session(StandaloneFeed.checked(directory, None))), scenario)
 
 
 def test_a_log_alone_has_no_cache_size(tmp_path):
     log = tmp_path / "server.log"
     log.write_bytes(capture_log("may-mixed"))
     drive(
-        Dashboard(Session(OnlookerFeed.checked(None, log))),
+        Dashboard(Session(StandaloneFeed.checked(None, log))),
         lambda pilot: sees(pilot, "n/a of", "--dir", "stopped"),
     )
 

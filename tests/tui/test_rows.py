@@ -5,8 +5,8 @@ from textual.geometry import Region
 from textual.widget import Widget
 
 from ds4ctl.tui.app import Dashboard
-from ds4ctl.tui.rows import Rows
 from ds4ctl.tui.session import Session
+from ds4ctl.tui.widgets.row_panel import RowPanel
 from tests.tui.canned import captured_feed
 from tests.tui.driving import drive, sees
 
@@ -23,7 +23,7 @@ def test_it_draws_what_textual_would_through_scrolling_resizing_and_a_change_of_
     feed, now = captured_feed("may-mixed")
 
     def compare(app):
-        panels = [panel for panel in app.view.query(Rows) if panel.region]
+        panels = [panel for panel in app.view.query(RowPanel) if panel.region]
         assert panels
         for panel in panels:
             whole = Region(0, 0, *panel.outer_size)

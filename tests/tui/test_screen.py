@@ -7,10 +7,10 @@ from textual.strip import Strip
 
 from ds4ctl.tui import themes, wording
 from ds4ctl.tui.app import Dashboard
-from ds4ctl.tui.event_list import EventList
-from ds4ctl.tui.feed import KEPT_EVENTS, Outage, Report
+from ds4ctl.tui.feeds.feed import KEPT_EVENTS, Outage, Report
 from ds4ctl.tui.session import Session
 from ds4ctl.tui.views import overview_wording
+from ds4ctl.tui.widgets.event_list import EventList
 from ds4ctl.units import GIB, MIB
 from tests.tui.canned import (
     COMMIT,

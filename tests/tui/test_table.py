@@ -3,7 +3,7 @@ import random
 from textual.app import App
 
 from ds4ctl.tui import themes
-from ds4ctl.tui.table import Column, Table
+from ds4ctl.tui.widgets.table import Column, Table
 from tests.tui.driving import drive, screen, sees
 
 

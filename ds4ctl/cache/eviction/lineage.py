@@ -27,7 +27,7 @@ class Text(Protocol):
 
 
 @dataclass(slots=True, eq=False)
-class Checkpoint:
+class LineageNode:
     name: str
     text: Text
     tokens: int
@@ -37,26 +37,26 @@ class Checkpoint:
     created_at: float
     active_at: float
     """When its conversation last needed it, or would have but for a hit in memory."""
-    parent: "Checkpoint | None" = None
-    children: dict[str, "Checkpoint"] = field(default_factory=dict)
+    parent: "LineageNode | None" = None
+    children: dict[str, "LineageNode"] = field(default_factory=dict)
 
 
 class Lineage:
     def __init__(self) -> None:
-        self.nodes: dict[str, Checkpoint] = {}
-        self.roots: dict[str, Checkpoint] = {}
+        self.nodes: dict[str, LineageNode] = {}
+        self.roots: dict[str, LineageNode] = {}
         # By the digest of the last whole block: the steps in the next one at which texts end. Thousands can
         # end in one block, and this spares a digest for each of their lengths.
         self._steps: dict[int, Counter[int]] = {}
         self._step_digests: dict[str, int] = {}
         # By the digest up to the last whole step, then by length, then by the digest of the whole text.
         # Two files can hold one text, under names that differ in case. The first is then the parent.
-        self._endings: dict[int, dict[int, dict[int, list[Checkpoint]]]] = {}
+        self._endings: dict[int, dict[int, dict[int, list[LineageNode]]]] = {}
         # Texts that start with the same blocks are neighbours here.
-        self._sorted: list[Checkpoint] = []
+        self._sorted: list[LineageNode] = []
         self._longest = 0
 
-    def add(self, node: Checkpoint) -> None:
+    def add(self, node: LineageNode) -> None:
         """Quickest shortest first, since a text that is longest so far can be nobody's parent."""
         if node.name in self.nodes:
             self.remove(node.name)
@@ -100,14 +100,14 @@ class Lineage:
             if not by_length:
                 del self._endings[key]
 
-    def _starting_like(self, text: Text, siblings: dict[str, Checkpoint]) -> Iterable[Checkpoint]:
+    def _starting_like(self, text: Text, siblings: dict[str, LineageNode]) -> Iterable[LineageNode]:
         """The shorter of two lists that each hold every sibling that extends the text."""
         blocks = tuple(text.blocks)
         first = bisect_left(self._sorted, (blocks, ""), key=_order)
         last = bisect_left(self._sorted, ((*blocks[:-1], blocks[-1] + 1), ""), first, key=_order)
         return self._sorted[first:last] if last - first < len(siblings) else list(siblings.values())
 
-    def _longest_prefix(self, text: Text) -> Checkpoint | None:
+    def _longest_prefix(self, text: Text) -> LineageNode | None:
         for block in reversed(text.blocks):
             for step in sorted(self._steps.get(block, ()), reverse=True):
                 key = text.digest(step) if step < text.length else None
@@ -118,12 +118,12 @@ class Lineage:
                         return found[0]
         return None
 
-    def dead_branches(self, live: Sequence[Checkpoint] = ()) -> set[Checkpoint]:
+    def dead_branches(self, live: Sequence[LineageNode] = ()) -> set[LineageNode]:
         """The last checkpoints of branches that their conversations have left.
 
         `live` are the checkpoints that the conversations in the server's memory continue from.
         """
-        conversations: dict[int, list[Checkpoint]] = {}
+        conversations: dict[int, list[LineageNode]] = {}
         for node in self.nodes.values():
             if not node.children and node.text.opening is not None and node not in live:
                 conversations.setdefault(node.text.opening, []).append(node)
@@ -142,7 +142,7 @@ class Lineage:
         return dead
 
 
-def _order(node: Checkpoint) -> tuple[tuple[int, ...], str]:
+def _order(node: LineageNode) -> tuple[tuple[int, ...], str]:
     return tuple(node.text.blocks), node.name
 
 

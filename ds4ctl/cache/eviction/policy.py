@@ -5,8 +5,8 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ds4ctl.cache.eviction.lineage import Checkpoint, Lineage
-from ds4ctl.cache.eviction.worth import Live, Ranking
+from ds4ctl.cache.eviction.lineage import Lineage, LineageNode
+from ds4ctl.cache.eviction.ranking import Live, Ranking
 
 _SLACK_SHARE = 1 / 32
 _RECENT_STORES = 8
@@ -27,7 +27,7 @@ class Limits:
 
 
 class Victim(NamedTuple):
-    checkpoint: Checkpoint
+    checkpoint: LineageNode
     reason: str
 
 
@@ -52,7 +52,7 @@ class Policy:
         self._largest = (0, 0)
         self._cold_sizes: deque[int] = deque([0], maxlen=_RECENT_STORES)
 
-    def add(self, node: Checkpoint) -> None:
+    def add(self, node: LineageNode) -> None:
         self.lineage.add(node)
         point = (node.tokens, node.size)
         self._smallest, self._largest = min(self._smallest or point, point), max(self._largest, point)
@@ -152,7 +152,7 @@ class Policy:
         slack = max(*self._cold_sizes, min(self._largest[1], round(limits.budget * _SLACK_SHARE)))
         return min(needed, limits.budget // 2), min(needed + slack + self.burst, limits.budget // 2)
 
-    def guarded_until(self, node: Checkpoint) -> float:
+    def guarded_until(self, node: LineageNode) -> float:
         if node.hits or (node.reason == "continued" and node.children):
             return 0
         return node.created_at + self.limits.guard_seconds

@@ -17,7 +17,7 @@ _LEVEL_CHANGES = {"store": 1, "eviction": -1, "consumed": -1, "discarded": -1, "
 
 
 @dataclass(slots=True)
-class Slot:
+class Bucket:
     """What happened in one stretch of time. A request counts when it ends."""
 
     requests: int = 0
@@ -40,7 +40,7 @@ class Slot:
     """The cache's size at the end. None if it did not change."""
     budget: int | None = None
 
-    def absorb(self, later: "Slot") -> None:
+    def absorb(self, later: "Bucket") -> None:
         for name, amount in zip(_SUMS, _sums_of(later), strict=True):
             if amount:
                 setattr(self, name, getattr(self, name) + amount)
@@ -58,7 +58,7 @@ class Slot:
         return self.decoded_tokens / self.decode_seconds if self.decode_seconds else None
 
 
-_COLUMNS = tuple(field.name for field in fields(Slot))
+_COLUMNS = tuple(field.name for field in fields(Bucket))
 _SUMS = _COLUMNS[:-3]
 _sums_of, _row_of = attrgetter(*_SUMS), attrgetter(*_COLUMNS)
 _ADD = f"""
@@ -73,19 +73,19 @@ _OPENING = """coalesce((
     ORDER BY start DESC LIMIT 1), :since)"""
 
 
-class Tally:
+class UnsavedBuckets:
     """What has happened since the last save, by the second."""
 
     def __init__(self) -> None:
-        self.seconds: dict[int, Slot] = {}
+        self.seconds: dict[int, Bucket] = {}
         self.last_level: tuple[int, int | None] | None = None
 
-    def _at(self, time: float) -> Slot:
+    def _at(self, time: float) -> Bucket:
         second = int(time)
         if second not in self.seconds:
             if len(self.seconds) >= _MOST_UNSAVED:
                 del self.seconds[next(iter(self.seconds))]
-            self.seconds[second] = Slot()
+            self.seconds[second] = Bucket()
         return self.seconds[second]
 
     def note(self, events: Sequence[Event], usage: BudgetWatch | None) -> None:
@@ -121,7 +121,7 @@ class Tally:
     def note_level(self, time: float, level: int, budget: int | None) -> None:
         if (level, budget) != self.last_level:
             self.last_level = (level, budget)
-            self._at(time).absorb(Slot(peak=level, level=level, budget=budget))
+            self._at(time).absorb(Bucket(peak=level, level=level, budget=budget))
 
     def write(self, connection: sqlite3.Connection) -> None:
         """Call in the transaction that saves the events, and clear `seconds` once that has committed."""
@@ -137,7 +137,7 @@ class Tally:
             )
 
 
-def _count_request(slot: Slot, event: Event) -> None:
+def _count_request(slot: Bucket, event: Event) -> None:
     request = event.detail
     cached, output = request["cached_tokens"], request["output_tokens"] or 0
     new = request["prompt_tokens"] - cached
@@ -156,11 +156,11 @@ def _count_request(slot: Slot, event: Event) -> None:
         slot.decode_seconds += output / request["decode_speed"]
 
 
-def _merged(slots: Iterable[tuple[int, Slot]], step: int) -> dict[int, Slot]:
-    merged: dict[int, Slot] = {}
+def _merged(slots: Iterable[tuple[int, Bucket]], step: int) -> dict[int, Bucket]:
+    merged: dict[int, Bucket] = {}
     for time, slot in slots:
         if (start := time - time % step) not in merged:
-            merged[start] = Slot()
+            merged[start] = Bucket()
         merged[start].absorb(slot)
     return merged
 
@@ -168,14 +168,14 @@ def _merged(slots: Iterable[tuple[int, Slot]], step: int) -> dict[int, Slot]:
 @dataclass(frozen=True, eq=False)
 class Timeline:
     step: int
-    slots: Sequence[tuple[int, Slot]] = ()
+    slots: Sequence[tuple[int, Bucket]] = ()
     """By start, oldest first. Quiet stretches have none."""
     prefill_speed: float | None = None
     """Over all that is kept, so that an estimate does not hang on one request."""
 
-    def bins(self, end: int, width: int, count: int) -> list[Slot]:
+    def bins(self, end: int, width: int, count: int) -> list[Bucket]:
         """The `count` stretches of `width` seconds before `end`, each with the level that held in it."""
-        bins, before, begin = [Slot() for _ in range(count)], Slot(), end - width * count
+        bins, before, begin = [Bucket() for _ in range(count)], Bucket(), end - width * count
         for start, slot in self.slots:
             if start < end:
                 (before if start < begin else bins[(start - begin) // width]).absorb(slot)
@@ -187,15 +187,15 @@ class Timeline:
             before = slot
         return bins
 
-    def total(self, since: float) -> Slot:
+    def total(self, since: float) -> Bucket:
         slots = [slot for start, slot in self.slots if start + self.step > since]
-        total = Slot(*map(sum, zip(*map(_sums_of, slots), strict=True)))
+        total = Bucket(*map(sum, zip(*map(_sums_of, slots), strict=True)))
         total.peak = max((slot.peak for slot in slots if slot.peak is not None), default=None)
         if last := next((slot for slot in reversed(slots) if slot.level is not None), None):
             total.level, total.budget = last.level, last.budget
         return total
 
-    def seconds_saved(self, slot: Slot) -> float | None:
+    def seconds_saved(self, slot: Bucket) -> float | None:
         """An estimate: what its cached tokens would have taken to prefill, less the time to load them."""
         if not self.prefill_speed:
             return None
@@ -214,7 +214,7 @@ def read_timeline(connection: sqlite3.Connection, now: float, span: float) -> Ti
         f"{select} start = {_OPENING} AND start < :since UNION ALL {select} start >= :since ORDER BY start",
         {"step": step, "since": int(now - span) // step * step},
     )
-    slots = [(start, Slot(*values)) for start, *values in rows]
+    slots = [(start, Bucket(*values)) for start, *values in rows]
     (speed,) = connection.execute(
         "SELECT total(timed_tokens) / total(prefill_seconds) FROM timeline WHERE step = ?",
         [max(KEPT_SECONDS)],

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from ds4ctl.cache.ledger.events import Event
 from ds4ctl.cache.simulation.transcript import Transcript, Transcripts
-from ds4ctl.cache.simulation.workload import Turn
+from ds4ctl.cache.simulation.workload import WorkloadRequest
 
 _REMOVALS = ("eviction", "deletion", "consumed", "discarded", "replaced")
 KINDS = ("request", "store", *_REMOVALS)
@@ -30,7 +30,7 @@ _GOOD_ENOUGH = 1.1
 
 @dataclass(frozen=True)
 class Replay:
-    turns: list[Turn]
+    turns: list[WorkloadRequest]
     guessed: int
     """Requests that were taken to keep more of an earlier one than the ledger proves."""
     prefilled_tokens: int
@@ -40,7 +40,7 @@ class Replay:
 @dataclass(eq=False)
 class _Request:
     number: int
-    turn: Turn
+    turn: WorkloadRequest
     text: Transcript
     files: dict[int, str]
     """The checkpoints that it is known to start with, by their tokens."""
@@ -78,7 +78,7 @@ def recommend(prefilled_by_budget: Mapping[int, int], unlimited: int) -> int | N
 
 class _Rebuilder:
     def __init__(self) -> None:
-        self.turns: list[Turn] = []
+        self.turns: list[WorkloadRequest] = []
         self.guessed = self.prefilled = 0
         self.on_disk: set[str] = set()
         self._transcripts = Transcripts()
@@ -116,7 +116,7 @@ class _Rebuilder:
         cuts = (store.tokens or 0 for store in stores if store.detail["reason"] == "cold")
         system = next(cuts, parent.turn.system if parent and parent.turn.system <= kept else 0)
         number = len(self.turns)
-        turn = Turn(
+        turn = WorkloadRequest(
             time, str(number), system, prompt, output, kept, follows=parent.number if parent else None
         )
         if parent and parent in self._tips and parent.is_continued_by(kept):

@@ -5,11 +5,11 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from ds4ctl.cache.eviction.lineage import Checkpoint
+from ds4ctl.cache.eviction.lineage import LineageNode
 from ds4ctl.cache.eviction.policy import Limits, Policy
 from ds4ctl.cache.ledger.events import Event
 from ds4ctl.cache.simulation.transcript import Excerpt, Transcript, Transcripts
-from ds4ctl.cache.simulation.workload import Turn
+from ds4ctl.cache.simulation.workload import WorkloadRequest
 from ds4ctl.ds4.eviction import eviction_order, evicts_first
 from ds4ctl.ds4.payload import payload_parts
 
@@ -42,7 +42,7 @@ class _File:
 
 
 def simulate(
-    turns: Iterable[Turn], policy: str, limits: Limits, ledger: list[Event] | None = None
+    turns: Iterable[WorkloadRequest], policy: str, limits: Limits, ledger: list[Event] | None = None
 ) -> Outcome:
     """`ledger` is given the events that a daemon would have recorded."""
     server, transcripts = _Server(policy, limits, ledger), Transcripts()
@@ -71,7 +71,7 @@ class _Server:
         self._live: Transcript | None = None
         self._now = 0.0
 
-    def serve(self, turn: Turn, text: Transcript) -> None:
+    def serve(self, turn: WorkloadRequest, text: Transcript) -> None:
         self._now, governor = turn.t, self._governor
         if governor:
             self._govern(governor)  # Guards have lapsed since the last request.
@@ -115,7 +115,7 @@ class _Server:
             name, tokens = (str(file.key), file.tokens) if file else (None, None)
             self._ledger.append(Event(self._now, kind, name, tokens, detail=detail))
 
-    def _look_up(self, turn: Turn, text: Transcript) -> tuple[int, _File | None]:
+    def _look_up(self, turn: WorkloadRequest, text: Transcript) -> tuple[int, _File | None]:
         if (live := self._live) and live.tokens:
             if live.tokens <= turn.prompt and text.key(live.tokens) == live.key(live.tokens):
                 return live.tokens, None
@@ -156,7 +156,7 @@ class _Server:
         self.outcome.peak_bytes = max(self.outcome.peak_bytes, self._total)
         if self._governor:
             name, now = str(key), self._now
-            self._governor.add(Checkpoint(name, Excerpt(text, tokens), tokens, size, reason, 0, now, now))
+            self._governor.add(LineageNode(name, Excerpt(text, tokens), tokens, size, reason, 0, now, now))
             self._governor.stored(name, tokens, reason, now)
         if not before:
             self._evict(self._ceiling, text, tokens)
@@ -192,7 +192,7 @@ class _Server:
             self._governor.remove(str(file.key))
 
 
-def _cold_cut(turn: Turn) -> int:
+def _cold_cut(turn: WorkloadRequest) -> int:
     if _MIN_TOKENS <= turn.system <= turn.prompt:
         return turn.system
     aligned = (turn.prompt - _TRIM) // _ALIGN * _ALIGN

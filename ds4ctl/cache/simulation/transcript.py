@@ -4,7 +4,7 @@ from bisect import bisect_left
 from collections.abc import Sequence
 
 from ds4ctl.cache.eviction.lineage import BLOCK
-from ds4ctl.cache.simulation.workload import Turn
+from ds4ctl.cache.simulation.workload import WorkloadRequest
 
 _BYTES_PER_TOKEN = 4
 _SHARED = 0
@@ -39,7 +39,7 @@ class Transcript:
         lengths = range(1, min(self.tokens, other.tokens) + 1)
         return bisect_left(lengths, True, key=lambda tokens: self.key(tokens) != other.key(tokens))
 
-    def then(self, turn: Turn, stretch: int) -> "Transcript":
+    def then(self, turn: WorkloadRequest, stretch: int) -> "Transcript":
         """After the turn and its reply."""
         kept = min(turn.kept, turn.prompt, self.tokens)
         shared = min(turn.shared, turn.prompt)
@@ -58,7 +58,7 @@ class Transcripts:
         self._latest: dict[str, Transcript] = {}
         self._all: list[Transcript] = []
 
-    def after(self, turn: Turn) -> Transcript:
+    def after(self, turn: WorkloadRequest) -> Transcript:
         before = self._latest.get(turn.conversation) or Transcript([0], [_SHARED], 0, [])
         if turn.follows is not None:
             before = self._all[turn.follows]

@@ -15,7 +15,7 @@ _HINT = (
 _COUNTS = ("system", "prompt", "output", "kept")
 
 
-class Turn(NamedTuple):
+class WorkloadRequest(NamedTuple):
     t: float
     conversation: str
     system: int
@@ -30,14 +30,14 @@ class Turn(NamedTuple):
     """In rebuilt history: the index of the turn that `kept` refers to, whatever its conversation."""
 
 
-def read_workload(lines: Iterable[str], name: str) -> list[Turn]:
+def read_workload(lines: Iterable[str], name: str) -> list[WorkloadRequest]:
     turns = sorted(_turns(lines, name), key=lambda turn: turn.t)
     if not turns:
         raise BadInput(f"{name} holds no requests.", "docs/simulator.md describes the format.")
     return turns
 
 
-def _turns(lines: Iterable[str], name: str) -> Iterator[Turn]:
+def _turns(lines: Iterable[str], name: str) -> Iterator[WorkloadRequest]:
     for number, line in enumerate(lines, 1):
         if line.strip():
             try:
@@ -49,7 +49,7 @@ def _turns(lines: Iterable[str], name: str) -> Iterator[Turn]:
                 raise BadInput(f"Request {number} of {name}: {problem}.", _HINT) from error
 
 
-def _turn(fields: object) -> Turn:
+def _turn(fields: object) -> WorkloadRequest:
     if not isinstance(fields, dict):
         raise ValueError("it is not a JSON object")
     if missing := [key for key in ("t", "conversation", *_COUNTS) if fields.get(key) is None]:
@@ -62,14 +62,14 @@ def _turn(fields: object) -> Turn:
         raise ValueError(f"t is {fields['t']!r:.40}, not a number of seconds")
     if type(fields["conversation"]) not in (str, int):
         raise ValueError("conversation is neither a string nor a whole number")
-    return Turn(
+    return WorkloadRequest(
         fields["t"], str(fields["conversation"]), **{key: int(count) for key, count in counts.items()}
     )
 
 
 def invent_workload(
     seed: int, conversations: int, turns: int = 40, apart: float = 600, rewrites: float = 0.1, shared: int = 0
-) -> list[Turn]:
+) -> list[WorkloadRequest]:
     """Made-up traffic. `turns` and `apart` (seconds between starts) are means; `rewrites` is a share."""
     rng, timeline, start = random.Random(seed), [], 0.0
     for number in range(conversations):
@@ -78,7 +78,7 @@ def invent_workload(
         prompt, kept = system + rng.randint(100, 6000), 0
         for _ in range(rng.randint(1, 2 * turns)):
             output = round(rng.lognormvariate(5.5, 0.8))
-            timeline.append(Turn(t, str(number), system, prompt, output, kept, shared))
+            timeline.append(WorkloadRequest(t, str(number), system, prompt, output, kept, shared))
             t += rng.lognormvariate(3.5, 1.5)
             kept = prompt + output
             if rng.random() < rewrites:

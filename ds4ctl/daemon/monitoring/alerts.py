@@ -14,7 +14,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from ds4ctl.daemon.tasks import Changes, start_task
+from ds4ctl.daemon.tasks import ChangeSignal, start_task
 from ds4ctl.text import one_line, plain
 
 _CLOSING_SECONDS = 2
@@ -24,7 +24,7 @@ _LONGEST_MESSAGE = 4000
 log = logging.getLogger(__name__)
 
 
-class Notifier:
+class AlertSender:
     def __init__(
         self, command: Callable[[], Sequence[str]], folder: Path, limit: float = 30, quiet: float = 300
     ) -> None:
@@ -32,7 +32,7 @@ class Notifier:
         self._command, self._folder, self._limit, self._quiet = command, folder, limit, quiet
         self._waiting: dict[str, dict[str, Any]] = {}
         self._sent_at: dict[str, float] = {}
-        self._arrivals = Changes()
+        self._arrivals = ChangeSignal()
         self._closing = False
         self._task: asyncio.Task[None] | None = None
 

@@ -8,22 +8,17 @@ import threading
 import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from typing import Any
 
+from ds4ctl.cache.indexer import Indexer
 from ds4ctl.cache.ledger.events import Event
-from ds4ctl.cache.mirror import Mirror
-from ds4ctl.cache.recorder import Recorder
-from ds4ctl.cache.scope import Scope
-from ds4ctl.daemon.queries.builds import describe_builds
-from ds4ctl.daemon.server.launch import Launch
 from ds4ctl.daemon.tasks import start_task
-from ds4ctl.doctor.examiner import Examiner
-from ds4ctl.doctor.finding import Finding, Setup, costliest_first
-from ds4ctl.doctor.upkeep import orphaned_files, slow_build
-from ds4ctl.ds4.flags import number_of
-from ds4ctl.ds4.kv import CacheFile
+from ds4ctl.doctor.analyzer import Analyzer
+from ds4ctl.doctor.finding import Finding, costliest_first
+from ds4ctl.doctor.node_findings import node_setup, upkeep_findings
 from ds4ctl.home import Home
+from ds4ctl.server.launch import LaunchSpec
 
 _WINDOW_SECONDS = 86400
 _MOST_WARMING_EVENTS = 20_000
@@ -34,41 +29,17 @@ _QUIET_SECONDS = 6 * 3600
 log = logging.getLogger(__name__)
 
 
-def node_setup(logged: Setup, launch: Launch | None, scope: Scope) -> Setup:
-    """What the log showed, corrected by what the node is set to now."""
-    setup = replace(logged, managed=True, governed=scope.governed, budget=scope.budget)
-    if not launch:
-        return setup
-    return replace(
-        setup,
-        eviction=launch.build.traits.eviction,
-        backend=launch.build.backend.partition("-")[0],
-        ctx=launch.flags.ctx,
-        slots=number_of(launch.args, 1, "--batched-session"),
-        cold_max=number_of(launch.args, 30_000, "--kv-cache-cold-max-tokens"),
-        continued=number_of(launch.args, 10_000, "--kv-cache-continued-interval-tokens"),
-    )
-
-
-def upkeep_findings(home: Home, scope: Scope, known: Iterable[CacheFile] = ()) -> list[Finding]:
-    """It blocks. The checkpoints that are `known` are not read again."""
-    mirror = Mirror(scope.directory, known)
-    mirror.rescan(names_only=True)
-    found = (orphaned_files(mirror.files.values(), scope.traits), slow_build(describe_builds(home)))
-    return [finding for finding in found if finding]
-
-
 class LiveFindings:
     def __init__(
         self,
         home: Home,
-        recorder: Recorder,
-        launch: Callable[[], Launch | None],
+        indexer: Indexer,
+        launch: Callable[[], LaunchSpec | None],
         alert: Callable[[str, str], None],
     ) -> None:
         """Made before the recorder's thread starts. Events come on that thread, and all else on the loop."""
-        self._home, self._recorder, self._launch, self._alert = home, recorder, launch, alert
-        self._examiner, self._lock = Examiner(_WINDOW_SECONDS), threading.Lock()
+        self._home, self._indexer, self._launch, self._alert = home, indexer, launch, alert
+        self._analyzer, self._lock = Analyzer(_WINDOW_SECONDS), threading.Lock()
         self._upkeep: list[Finding] = []
         self._upkeep_task: asyncio.Task[None] | None = None
         self._upkept: tuple[float, object] = (-math.inf, None)
@@ -79,15 +50,15 @@ class LiveFindings:
                 if event.kind == "alert" and str(event.detail["alert"]).startswith("finding-"):
                     self._open_at[event.detail["alert"].removeprefix("finding-")] = time.time()
         self._open_at |= {finding.id: time.time() for finding in self._open()}
-        recorder.on_event.append(self._see)
-        recorder.on_resume.append(self._start_over)
+        indexer.on_event.append(self._see)
+        indexer.on_resume.append(self._start_over)
 
     def _past_events(self) -> Iterable[Event]:
-        return self._recorder.history.stream(time.time() - _WINDOW_SECONDS, _MOST_WARMING_EVENTS)
+        return self._indexer.history.stream(time.time() - _WINDOW_SECONDS, _MOST_WARMING_EVENTS)
 
     def _start_over(self) -> None:
         with self._lock:
-            self._examiner = Examiner(_WINDOW_SECONDS)
+            self._analyzer = Analyzer(_WINDOW_SECONDS)
         with suppress(sqlite3.Error, ValueError):
             for event in self._past_events():
                 self._see(event)
@@ -103,8 +74,8 @@ class LiveFindings:
         state = (
             cache["dir"],
             cache["ignored_files"],
-            self._recorder.scope.build,
-            self._recorder.scope.running,
+            self._indexer.scope.build,
+            self._indexer.scope.running,
         )
         is_due = state != self._upkept[1] or time.monotonic() - self._upkept[0] > _UPKEEP_SECONDS
         if is_due:
@@ -119,22 +90,22 @@ class LiveFindings:
             await asyncio.sleep(1)  # Changes come in bursts.
             with suppress(OSError):
                 # The copy is one step, so the recorder's thread cannot change it midway.
-                scope, known = self._recorder.scope, self._recorder.mirror.files.copy().values()
+                scope, known = self._indexer.scope, self._indexer.mirror.files.copy().values()
                 self._upkeep = await asyncio.to_thread(upkeep_findings, self._home, scope, known)
             self._raise_new()
 
     def _see(self, event: Event) -> None:
         try:
             with self._lock:
-                self._examiner.fold([event])
+                self._analyzer.fold([event])
         except Exception:
             # The ledger matters more than its diagnosis, and the recorder is in the middle of a batch.
             log.exception("cannot examine a %s event", event.kind)
 
     def _open(self) -> list[Finding]:
         with self._lock:
-            setup = node_setup(self._examiner.setup, self._launch(), self._recorder.scope)
-            return costliest_first([*self._examiner.findings(time.time(), setup), *self._upkeep])
+            setup = node_setup(self._analyzer.setup, self._launch(), self._indexer.scope)
+            return costliest_first([*self._analyzer.findings(time.time(), setup), *self._upkeep])
 
     def _raise_new(self) -> None:
         now = time.time()

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from ds4ctl.daemon.server.machine import State
+from ds4ctl.daemon.supervision.state_machine import State
 from ds4ctl.text import one_line
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"

@@ -11,17 +11,17 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from ds4ctl.cache.ledger.events import Event
-from ds4ctl.daemon.monitoring.alerts import Notifier
-from ds4ctl.daemon.monitoring.conditions import RunWatch, disk_shortage
-from ds4ctl.daemon.monitoring.fitness import Fitness
+from ds4ctl.daemon.http import Response, Route, WebServer
+from ds4ctl.daemon.monitoring.alerts import AlertSender
+from ds4ctl.daemon.monitoring.health import HealthCheck
 from ds4ctl.daemon.monitoring.metrics import CONTENT_TYPE, render_metrics
-from ds4ctl.daemon.monitoring.web import Response, Route, WebServer
+from ds4ctl.daemon.monitoring.warnings import ServerWarnings, disk_shortage
 from ds4ctl.daemon.node import Node
-from ds4ctl.daemon.server.machine import State
+from ds4ctl.daemon.supervision.state_machine import State
 from ds4ctl.daemon.tasks import start_task
-from ds4ctl.host.gauge import Gauge
 from ds4ctl.host.gpu import Gpu, GpuReader
 from ds4ctl.host.system import Disk, Machine, MachineReader, Usage, UsageReader, read_disk, why_unwritable
+from ds4ctl.host.timed_reader import TimedReader
 
 PERIOD_SECONDS = 15
 KEPT_READINGS = 240
@@ -49,16 +49,16 @@ class Monitor:
     ) -> None:
         self._node, self._describe, self._period = node, describe, period
         self.routes = {"/health": Route("GET", self._health), "/metrics": Route("GET", self._metrics)}
-        self.fitness = Fitness(node)
+        self.health = HealthCheck(node)
         self._web = WebServer(self.routes)
-        self._notifier = Notifier(lambda: node.config.alerts.command, node.home.config.parent)
+        self._notifier = AlertSender(lambda: node.config.alerts.command, node.home.config.parent)
         self._alerts = Counter[str]()
         self._machine, self._usage, self._gpus = MachineReader(), UsageReader(), GpuReader()
-        self._gauges = [Gauge(name, _PATIENCE_SECONDS) for name in ("machine", "server", "disk", "gpu")]
+        self._gauges = [TimedReader(name, _PATIENCE_SECONDS) for name in ("machine", "server", "disk", "gpu")]
         self._latest = Reading()
         self._history: deque[Reading] = deque(maxlen=KEPT_READINGS)
         self._kept_at: float | None = None
-        self._watch = RunWatch()
+        self._watch = ServerWarnings()
         self._listenings = 0
         self._tasks: list[asyncio.Task[None]] = []
         self._asking: asyncio.Task[None] | None = None
@@ -100,11 +100,11 @@ class Monitor:
             elif run and event.time >= int(run.started_at):
                 watch.see(event)
 
-    def _current_watch(self) -> RunWatch:
+    def _current_watch(self) -> ServerWarnings:
         process = self._node.supervisor.process
         pid = process.pid if process else None
         if pid != self._watch.pid:
-            self._watch = RunWatch(pid)
+            self._watch = ServerWarnings(pid)
         return self._watch
 
     def _situation(self) -> object:
@@ -165,10 +165,10 @@ class Monitor:
         elif storage:
             node.warn("no-cache", watch.missing_cache(unwritable))
 
-    async def _learn_run(self, watch: RunWatch) -> None:
+    async def _learn_run(self, watch: ServerWarnings) -> None:
         """From the recorder, since an adopted server's start-up lines were read by an earlier daemon."""
         path = self._node.supervisor.log
-        run = await self._node.with_recorder(lambda r: replace(r.chronicle.run) if r.log == path else None)
+        run = await self._node.with_indexer(lambda r: replace(r.event_builder.run) if r.log == path else None)
         if run:
             watch.run = run
             self._node.changes.announce()
@@ -200,11 +200,11 @@ class Monitor:
         return None
 
     async def _health(self, _body: bytes) -> Response:
-        reason = self.fitness.objection()
+        reason = self.health.unhealthy_reason()
         health = {"healthy": reason is None, "state": self._node.phase.state, "reason": reason}
         return Response.json(200 if reason is None else 503, health)
 
     async def _metrics(self, _body: bytes) -> Response:
-        healthy = self.fitness.objection() is None
+        healthy = self.health.unhealthy_reason() is None
         text = render_metrics(self._describe(), healthy, list(self._node.warnings), self._alerts)
         return Response(200, text, CONTENT_TYPE)

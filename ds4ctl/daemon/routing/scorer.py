@@ -9,21 +9,21 @@ from functools import partial
 from typing import Any
 
 from ds4ctl.config.settings import NodeSettings
-from ds4ctl.daemon.monitoring.fitness import Fitness
-from ds4ctl.daemon.monitoring.web import Response, Route
+from ds4ctl.daemon.http import Response, Route
+from ds4ctl.daemon.monitoring.health import HealthCheck
 from ds4ctl.daemon.node import Node
-from ds4ctl.daemon.routing.warmth import reports
-from ds4ctl.daemon.tasks import Changes, start_task
+from ds4ctl.daemon.routing.reporter import reports
+from ds4ctl.daemon.tasks import ChangeSignal, start_task
 from ds4ctl.errors import BadInput
 from ds4ctl.fleet.peers import LOCAL, Peer
-from ds4ctl.fleet.routing import warmth_stream
-from ds4ctl.fleet.routing.gateway import BUFFER_BYTES, SCORER_PATH, label, read_envelope
-from ds4ctl.fleet.routing.memory import Trail
-from ds4ctl.fleet.routing.question import Question
-from ds4ctl.fleet.routing.router import Rank, Router, choose
-from ds4ctl.fleet.routing.warmth import Warmth
-from ds4ctl.fleet.vllm import Score, VllmNode
 from ds4ctl.prompt.rawjson import MAX_BYTES
+from ds4ctl.routing import report_stream
+from ds4ctl.routing.affinity import NodeState
+from ds4ctl.routing.gateway import BUFFER_BYTES, SCORER_PATH, label, read_envelope
+from ds4ctl.routing.node_report import NodeReport
+from ds4ctl.routing.request import RoutedRequest
+from ds4ctl.routing.router import Rank, Router, choose
+from ds4ctl.routing.vllm import Score, VllmNode
 from ds4ctl.units import KIB, MIB
 
 # A quick tool's result can overtake the report of its call.
@@ -33,17 +33,17 @@ _MOST_UPLOADS = 4
 _OBJECTS_OF_A_LONG_REQUEST = 20_000
 
 
-class Routing:
-    def __init__(self, node: Node, fitness: Fitness, routes: dict[str, Route]) -> None:
+class Scorer:
+    def __init__(self, node: Node, health: HealthCheck, routes: dict[str, Route]) -> None:
         _make_room_for_requests()
         self._node, self._routes = node, routes
-        self._router, self._heard = Router(), Changes()
+        self._router, self._heard = Router(), ChangeSignal()
         self._settings: dict[str, NodeSettings] = {}
         self._followers: dict[str, asyncio.Task[None]] = {}
         self._vllm: dict[str, VllmNode] = {}
         self._uploads: dict[str, bytearray] = {}
-        self._router.trails[LOCAL] = Trail()
-        self._followers[LOCAL] = start_task(self._follow_local(fitness))
+        self._router.trails[LOCAL] = NodeState()
+        self._followers[LOCAL] = start_task(self._follow_local(health))
         routes[SCORER_PATH] = Route("POST", self._name_node, BUFFER_BYTES + 64 * KIB)
 
     async def configure(self) -> None:
@@ -53,12 +53,12 @@ class Routing:
             await self._drop(name)
         for name, settings in config.nodes.items():
             if name not in self._settings:
-                self._settings[name], self._router.trails[name] = settings, Trail()
+                self._settings[name], self._router.trails[name] = settings, NodeState()
                 if settings.vllm_events:
                     self._vllm[name] = VllmNode(name, settings, config.models, config.routing.strategy)
                     self._vllm[name].start()
                 else:
-                    following = warmth_stream.follow(Peer(name, settings), partial(self._hear, name))
+                    following = report_stream.follow(Peer(name, settings), partial(self._hear, name))
                     self._followers[name] = start_task(following)
         for vllm in self._vllm.values():
             vllm.models, vllm.strategy = config.models, config.routing.strategy
@@ -79,14 +79,14 @@ class Routing:
     def vllm_views(self) -> dict[str, Any]:
         return {name: vllm.view() for name, vllm in self._vllm.items()}
 
-    async def _follow_local(self, fitness: Fitness) -> None:
+    async def _follow_local(self, health: HealthCheck) -> None:
         try:
-            async for warmth in reports(self._node, fitness):
+            async for warmth in reports(self._node, health):
                 self._hear(LOCAL, warmth)
         finally:
-            self._hear(LOCAL, Warmth(unknown="its reports have stopped; the daemon's log has the cause"))
+            self._hear(LOCAL, NodeReport(unknown="its reports have stopped; the daemon's log has the cause"))
 
-    def _hear(self, name: str, warmth: Warmth) -> None:
+    def _hear(self, name: str, warmth: NodeReport) -> None:
         if trail := self._router.trails.get(name):
             trail.hear(warmth)
             self._heard.announce()
@@ -103,7 +103,7 @@ class Routing:
         with suppress(TimeoutError):
             async with asyncio.timeout(_FIRST_REPORT_SECONDS):
                 await self._heard.until(lambda: all(trails[name].is_heard for name in self._followers))
-        question = await asyncio.to_thread(Question, bytes(body))
+        question = await asyncio.to_thread(RoutedRequest, bytes(body))
         return [rank.to_json() for rank in await self._rank(question, None)]
 
     async def _name_node(self, message: bytes) -> Response:
@@ -112,7 +112,7 @@ class Routing:
         except ValueError:
             return Response(400, "The first line is not the gateway's\n")
         # Reading a long request would hold up supervision.
-        read = partial(Question, body, path, length)
+        read = partial(RoutedRequest, body, path, length)
         question = await asyncio.to_thread(read) if len(body) > MIB else read()
         if question.needs_caller:
             with suppress(TimeoutError):
@@ -127,7 +127,7 @@ class Routing:
         self._router.note(question, best.name, time.monotonic())
         return Response(200, f"{label(best.name)}\n")
 
-    async def _rank(self, question: Question, connections: Mapping[str, int] | None) -> list[Rank]:
+    async def _rank(self, question: RoutedRequest, connections: Mapping[str, int] | None) -> list[Rank]:
         asked = {
             name: vllm for name, vllm in self._vllm.items() if connections is None or name in connections
         }
@@ -144,7 +144,7 @@ def _make_room_for_requests() -> None:
     bytes(BUFFER_BYTES)
 
 
-async def _score_vllm(nodes: Mapping[str, VllmNode], question: Question) -> dict[str, Score]:
+async def _score_vllm(nodes: Mapping[str, VllmNode], question: RoutedRequest) -> dict[str, Score]:
     if question.is_cut_off:
         return dict.fromkeys(nodes, Score(0, 0, None, "the request is too long to score"))
     scores = await asyncio.gather(*(node.score(question.fields, question.path) for node in nodes.values()))

@@ -6,18 +6,18 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
 
-from ds4ctl.build.book import Book
+from ds4ctl.build.history import BuildHistory
 from ds4ctl.daemon.node import Node
-from ds4ctl.daemon.server import machine as m
-from ds4ctl.daemon.server.machine import Phase, State
+from ds4ctl.daemon.supervision import state_machine as m
+from ds4ctl.daemon.supervision.state_machine import State, SupervisorState
 from ds4ctl.daemon.tasks import start_task
-from ds4ctl.daemon.updates.pending import Pending
-from ds4ctl.daemon.updates.pinning import Change
-from ds4ctl.daemon.updates.provision import Prepared, Provisioner
-from ds4ctl.daemon.updates.switch import Rejected, Switch
-from ds4ctl.daemon.updates.workshop import Workshop
-from ds4ctl.ds4.faults import Cause, Failure
+from ds4ctl.daemon.updates.build_worker import BuildWorker
+from ds4ctl.daemon.updates.cutover import Cutover, Rejected
+from ds4ctl.daemon.updates.pending_restart import PendingRestart
+from ds4ctl.ds4.failures import Cause, Failure
 from ds4ctl.errors import Failed, Refused
+from ds4ctl.update.provision import PreparedBuild, Provisioner
+from ds4ctl.update.request import UpdateRequest
 
 log = logging.getLogger(__name__)
 
@@ -25,8 +25,8 @@ log = logging.getLogger(__name__)
 class Updater:
     def __init__(self, node: Node) -> None:
         self._node = node
-        self.workshop, self.pending = Workshop(node), Pending(node)
-        self.switch = Switch(node, self.workshop, self.pending)
+        self.build_worker, self.pending = BuildWorker(node), PendingRestart(node)
+        self.switch = Cutover(node, self.build_worker, self.pending)
         self.refusal: str | None = None
         self.closed = False
         """The daemon is leaving, so nothing may start the server."""
@@ -36,9 +36,9 @@ class Updater:
         self._build_inputs: object = None
         self._restart_reason: str | None = None
         self._confirmed = False
-        node.on_happening.add(self._witness)
+        node.on_input.add(self._witness)
 
-    def _witness(self, happening: m.Happening, _before: Phase) -> None:
+    def _witness(self, happening: m.Input, _before: SupervisorState) -> None:
         # A build that was blocked when its turn came has still to be verified.
         launch = self._node.supervisor.launch if isinstance(happening, m.Launched) else None
         if launch and not self._turn.locked() and self.switch.is_unproven(launch.build):
@@ -106,7 +106,7 @@ class Updater:
         node = self._node
         async with self._my_turn():
             try:
-                prepared = await self.workshop.do(self._prepare_start)
+                prepared = await self.build_worker.do(self._prepare_start)
                 # A server that was left in the middle of its verification gets no grace.
                 launch = node.supervisor.launch
                 if launch and launch.build.id != prepared.build.id and self.switch.is_unproven(launch.build):
@@ -122,10 +122,10 @@ class Updater:
         if goes_on:
             self._apply(restart_reason or reason, restart=bool(restart_reason))
 
-    def _prepare_start(self, provisioner: Provisioner) -> Prepared:
+    def _prepare_start(self, provisioner: Provisioner) -> PreparedBuild:
         last_good = self.switch.last_good()
         prepared = provisioner.for_start(last_good)
-        is_bad = Book.read(self._node.home.build_book).verdicts.get(prepared.build.id) == "bad"
+        is_bad = BuildHistory.read(self._node.home.build_history).verdicts.get(prepared.build.id) == "bad"
         # A pin can be put back after a failure, but a variable or a setting cannot, and would fail each time.
         if is_bad and last_good and (prepared.mode != "pinned" or prepared.commit == last_good.commit):
             warning = (
@@ -148,7 +148,7 @@ class Updater:
             return True
         return False
 
-    async def change(self, change: Change) -> Prepared:
+    async def change(self, change: UpdateRequest) -> PreparedBuild:
         """If the client hangs up this is called off, unless the server has been stopped for it already."""
         task = asyncio.create_task(self._change(change))
         task.add_done_callback(lambda done: done.cancelled() or done.exception())
@@ -165,7 +165,7 @@ class Updater:
             await self._node.until_serving()
         return prepared
 
-    async def _change(self, change: Change) -> Prepared:
+    async def _change(self, change: UpdateRequest) -> PreparedBuild:
         node, reason = self._node, f"`ds4ctl {change.command}`"
         # An edited pin that only waits for the server to be idle gives way to this command.
         overrules = self._turn.locked() and self._turn_holder is self._converging and self.pending.names
@@ -180,7 +180,9 @@ class Updater:
                 # The update that it was to take back has come to nothing, so it must not go further back.
                 change = replace(change, command="build")
             try:
-                prepared = await self.workshop.do(lambda provisioner: change.prepare(provisioner, node.home))
+                prepared = await self.build_worker.do(
+                    lambda provisioner: change.prepare(provisioner, node.home)
+                )
                 await self.switch.to(prepared, reason, now=change.now, confirmed=change.yes, pinned=False)
                 self.refusal, settled = None, True
             except Refused as refusal:

@@ -13,20 +13,20 @@ from textual.containers import Container
 from textual.worker import Worker
 
 from ds4ctl.cache.ledger.speeds import Speeds
-from ds4ctl.daemon.queries.builds import describe_builds
 from ds4ctl.errors import Failed
-from ds4ctl.tui.commands import as_typed, run_command
-from ds4ctl.tui.dialogs import Details
-from ds4ctl.tui.feed import Json
-from ds4ctl.tui.output import Output
-from ds4ctl.tui.panels import Lines, Prose
+from ds4ctl.tui.feeds.feed import Json
+from ds4ctl.tui.run_cli import as_typed, run_command
 from ds4ctl.tui.session import Session
-from ds4ctl.tui.table import Column, Table
 from ds4ctl.tui.view import View
 from ds4ctl.tui.views import builds_wording as say
 from ds4ctl.tui.views.refetch import Refetch
+from ds4ctl.tui.widgets.command_output import Output
+from ds4ctl.tui.widgets.dialogs import Details
+from ds4ctl.tui.widgets.panels import Lines, Prose
+from ds4ctl.tui.widgets.table import Column, Table
 from ds4ctl.tui.wording import ACCENT, WARN, fields, short, words
 from ds4ctl.units import counted
+from ds4ctl.update.build_listing import describe_builds
 
 _SAMPLED_REQUESTS = 500
 _TABLE_FRAME = 3

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from textual.content import Content
 
 from ds4ctl.cache.ledger.speeds import CLEARLY_SLOWER, PHASES, Speeds
-from ds4ctl.tui.feed import Json, Outage
+from ds4ctl.tui.feeds.feed import Json, Outage
 from ds4ctl.tui.wording import ACCENT, GOOD, MUTED, SHORT_HASH, WARN, fields, lines, short, words
 
 _MOST_REASON_LINES = 4

@@ -17,15 +17,15 @@ from ds4ctl.cache.eviction.pruning import may_be_named
 from ds4ctl.cache.kept import Kept
 from ds4ctl.errors import Failed
 from ds4ctl.text import plain
-from ds4ctl.tui.dialogs import Details
-from ds4ctl.tui.feed import Json
-from ds4ctl.tui.panels import Lines
+from ds4ctl.tui.feeds.feed import Json
 from ds4ctl.tui.session import Session
-from ds4ctl.tui.table import Column, Table
 from ds4ctl.tui.view import View
 from ds4ctl.tui.views import cache_wording as say
 from ds4ctl.tui.views.cache_catalog import ORDERS, Catalog, role_of, used_at
 from ds4ctl.tui.views.refetch import LONGEST_PAUSE_SECONDS, Refetch
+from ds4ctl.tui.widgets.dialogs import Details
+from ds4ctl.tui.widgets.panels import Lines
+from ds4ctl.tui.widgets.table import Column, Table
 from ds4ctl.tui.wording import BAD, MUTED, SHORT_HASH, WARN, facts, gauge, lines, number, words
 from ds4ctl.units import format_size
 

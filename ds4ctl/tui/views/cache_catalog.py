@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ds4ctl.tui.feed import Json
+from ds4ctl.tui.feeds.feed import Json
 
 NEXT_VICTIMS = 5
 _WIDEST_BRANCH = 11

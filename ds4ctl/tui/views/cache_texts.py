@@ -7,9 +7,9 @@ from pathlib import Path
 
 from textual.content import Content
 
-from ds4ctl.daemon.queries.misses import checkpoint_text, diff_files
 from ds4ctl.ds4 import kv
 from ds4ctl.errors import Failed
+from ds4ctl.queries.recent_misses import checkpoint_text, diff_files
 from ds4ctl.text import plain
 from ds4ctl.tui.wording import ACCENT, BAD, GOOD, SHORT_HASH, fields, lines, words
 

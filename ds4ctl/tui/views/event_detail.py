@@ -6,8 +6,8 @@ from typing import Any
 
 from textual.content import Content
 
-from ds4ctl.cache.ledger.narration import narrate
-from ds4ctl.tui.feed import Json
+from ds4ctl.cache.ledger.describe import describe_event
+from ds4ctl.tui.feeds.feed import Json
 from ds4ctl.tui.views.request_rows import GOOD_ENDS, ORDINARY_CAUSES, is_slow, remark
 from ds4ctl.tui.wording import ACCENT, BAD, MUTED, WARN, fields, lines, number, words
 from ds4ctl.units import counted, format_duration, format_share, format_size
@@ -70,7 +70,7 @@ def explain(event: Json, findings: list[Json]) -> Content:
         if value is not None and name not in ("id", "message")
     ]
     meaning = [words(_MEANINGS[event["kind"]]), _GAP] if event["kind"] in _MEANINGS else []
-    return lines(*meaning, words(narrate(event), "bold"), _GAP, fields(facts))
+    return lines(*meaning, words(describe_event(event), "bold"), _GAP, fields(facts))
 
 
 def _story(request: Json) -> list[Content]:

@@ -1,11 +1,11 @@
 """The whole ledger."""
 
-from ds4ctl.cache.ledger.narration import narrate
-from ds4ctl.tui.event_rows import event_columns, kind_word
-from ds4ctl.tui.feed import Json
+from ds4ctl.cache.ledger.describe import describe_event
+from ds4ctl.tui.feeds.feed import Json
 from ds4ctl.tui.session import Session
 from ds4ctl.tui.views.ledger import LedgerView
 from ds4ctl.tui.views.ledger_window import Preset
+from ds4ctl.tui.widgets.event_rows import event_columns, kind_word
 
 
 class EventsView(LedgerView):
@@ -25,4 +25,4 @@ class EventsView(LedgerView):
 
 
 def _searched_text(event: Json) -> str:
-    return f"{event['kind']} {kind_word(event)} {narrate(event)} {event['file'] or ''}"
+    return f"{event['kind']} {kind_word(event)} {describe_event(event)} {event['file'] or ''}"

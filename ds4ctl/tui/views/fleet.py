@@ -9,17 +9,17 @@ from textual.binding import Binding, BindingType
 from textual.containers import Container
 from textual.worker import Worker
 
-from ds4ctl.daemon.queries.roll_call import ask_node, unasked
+from ds4ctl.fleet.node_status import NodeStatus, differing_pins
 from ds4ctl.fleet.peers import LOCAL
+from ds4ctl.fleet.poll import ask_node, pending_status
 from ds4ctl.fleet.remote import NodeFailed
-from ds4ctl.fleet.survey import Sighting, differing_pins
-from ds4ctl.tui.dialogs import Details
-from ds4ctl.tui.output import Output
-from ds4ctl.tui.panels import Lines, Prose
 from ds4ctl.tui.session import Session
-from ds4ctl.tui.table import Column, Table
 from ds4ctl.tui.view import View
 from ds4ctl.tui.views import fleet_wording as say
+from ds4ctl.tui.widgets.command_output import Output
+from ds4ctl.tui.widgets.dialogs import Details
+from ds4ctl.tui.widgets.panels import Lines, Prose
+from ds4ctl.tui.widgets.table import Column, Table
 from ds4ctl.tui.wording import ACCENT, WARN, facts, fields, words
 from ds4ctl.units import counted
 
@@ -54,12 +54,12 @@ class FleetView(View):
 
     def __init__(self, session: Session) -> None:
         super().__init__(session)
-        self._others = {name: unasked(name, settings) for name, settings in session.nodes.items()}
+        self._others = {name: pending_status(name, settings) for name, settings in session.nodes.items()}
         self._is_asking = self._is_updating = False
         self._update: Worker[None] | None = None
         self._usual_pin: str | None = None
         self._cursor = 0
-        columns: list[Column[Sighting]] = [
+        columns: list[Column[NodeStatus]] = [
             Column("Node", min(max(map(len, [LOCAL, *self._others])), 16), lambda node: node.name),
             Column("State", 13, say.state),
             Column("  Pin", 12, lambda node: say.pin(node, self._usual_pin)),
@@ -110,10 +110,10 @@ class FleetView(View):
             self._draw()
             await asyncio.sleep(_ASK_EVERY_SECONDS)
 
-    def _local(self) -> Sighting:
+    def _local(self) -> NodeStatus:
         if outage := self.session.outage:
-            return Sighting(LOCAL, error=NodeFailed("no-daemon", outage.message, outage.hint))
-        return Sighting(LOCAL, status=self.session.status)
+            return NodeStatus(LOCAL, error=NodeFailed("no-daemon", outage.message, outage.hint))
+        return NodeStatus(LOCAL, status=self.session.status)
 
     def _draw(self) -> None:
         everyone = [self._local(), *self._others.values()]
@@ -137,7 +137,7 @@ class FleetView(View):
         self._groups.show(say.coverage(shown), resize=True)
         self._draw_node()
 
-    def _details(self, node: Sighting) -> list[tuple[str, str]]:
+    def _details(self, node: NodeStatus) -> list[tuple[str, str]]:
         way = "this node"
         if settings := self.session.nodes.get(node.name):
             way = facts(

@@ -2,8 +2,8 @@
 
 from textual.content import Content
 
-from ds4ctl.fleet.survey import Sighting
-from ds4ctl.tui.feed import Json
+from ds4ctl.fleet.node_status import NodeStatus
+from ds4ctl.tui.feeds.feed import Json
 from ds4ctl.tui.wording import ACCENT, MUTED, STATES, facts, lines, words
 from ds4ctl.units import counted, format_share, format_size
 
@@ -11,18 +11,18 @@ _LOOKS = STATES | {"connected": ("●", "good"), "no daemon": ("○", "warn"), "
 _BAR = 16
 
 
-def state(node: Sighting) -> tuple[str, str]:
+def state(node: NodeStatus) -> tuple[str, str]:
     glyph, tone = _LOOKS.get(node.state, ("✖", "bad"))
     return f"{glyph} {node.state}", tone
 
 
-def pin(node: Sighting, usual: str | None) -> tuple[str, str]:
+def pin(node: NodeStatus, usual: str | None) -> tuple[str, str]:
     if node.commit not in (None, usual):
         return f"≠ {node.pin}", "warn"
     return f"  {node.pin}", "plain" if node.commit else "muted"
 
 
-def cache(node: Sighting) -> tuple[str, str]:
+def cache(node: NodeStatus) -> tuple[str, str]:
     if not node.ds4:
         return node.cache, "plain" if node.status else "muted"
     used, budget, is_over = (node.ds4["cache"][key] for key in ("bytes", "budget_bytes", "over_budget"))
@@ -30,7 +30,7 @@ def cache(node: Sighting) -> tuple[str, str]:
     return (f"{text} OVER", "bad") if is_over else (text, "plain")
 
 
-def findings(node: Sighting) -> tuple[str, str]:
+def findings(node: NodeStatus) -> tuple[str, str]:
     if node.ds4 and (found := node.ds4["findings"]):
         return f"▲ {len(found)} {node.findings}", "warn"
     return (node.error.message if node.error else node.findings), "muted"
@@ -40,7 +40,7 @@ def _window(group: Json) -> str:
     return f"window {group['window']:,}" if group["window"] else (group["kind"] or "full").replace("_", " ")
 
 
-def coverage(nodes: list[Sighting]) -> Content:
+def coverage(nodes: list[NodeStatus]) -> Content:
     """Each vLLM node's attention groups."""
     rows = []
     for node in nodes:
@@ -65,7 +65,7 @@ def coverage(nodes: list[Sighting]) -> Content:
     return lines(*rows)
 
 
-def details(node: Sighting, way: str) -> list[tuple[str, str]]:
+def details(node: NodeStatus, way: str) -> list[tuple[str, str]]:
     pairs = [("Reached", way)]
     if node.error:
         pairs += [("Problem", node.error.message), *(("", line) for line in node.error.hint.splitlines())]

@@ -12,13 +12,13 @@ from textual.widgets import Static
 from textual.worker import Worker
 
 from ds4ctl.errors import Failed
-from ds4ctl.tui.dialogs import Details
-from ds4ctl.tui.feed import Json
+from ds4ctl.tui.feeds.feed import Json
 from ds4ctl.tui.session import Session
-from ds4ctl.tui.table import Column, Table
 from ds4ctl.tui.view import View
 from ds4ctl.tui.views.event_detail import explain
 from ds4ctl.tui.views.ledger_window import PAST_NEWEST, Preset, Query, Window
+from ds4ctl.tui.widgets.dialogs import Details
+from ds4ctl.tui.widgets.table import Column, Table
 from ds4ctl.tui.wording import ACCENT, MUTED, no_events_hint, words
 
 _MARGIN = 200

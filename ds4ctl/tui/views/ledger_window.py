@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
-from ds4ctl.cache.ledger.history import History
-from ds4ctl.tui.feed import Json
+from ds4ctl.cache.ledger.reader import LedgerReader
+from ds4ctl.tui.feeds.feed import Json
 
 MOST_ROWS = 2000
 PAGE = 500
@@ -42,7 +42,7 @@ class Query:
         text = _folded(self._describe(event)) if self._words else ""
         return all(word in text for word in self._words)
 
-    def read(self, history: History, past: int, older: bool) -> Page:
+    def read(self, history: LedgerReader, past: int, older: bool) -> Page:
         events = [event.to_json() for event in history.page(self._preset.kinds, past, PAGE, older=older)]
         return Page(self.matching(events), events[-1] if len(events) == PAGE else None)
 

@@ -12,14 +12,14 @@ from textual.geometry import Size
 from textual.scroll_view import ScrollView
 from textual.strip import Strip
 
-from ds4ctl.tui.rows import Rows
 from ds4ctl.tui.views.log_reader import Line
+from ds4ctl.tui.widgets.row_panel import RowPanel
 
 _STAMP = re.compile(r"\d{4} \d\d:\d\d:\d\d ds4-server:")
 _SIDEWAYS = 20
 
 
-class LogPane(Rows, ScrollView, can_focus=True):
+class LogPane(RowPanel, ScrollView, can_focus=True):
     COMPONENT_CLASSES: ClassVar[set[str]] = {"tone--divider", "tone--match", "tone--current"}
     DEFAULT_CSS = """
     LogPane { height: 1fr; overflow: scroll scroll; scrollbar-size-horizontal: 0; }

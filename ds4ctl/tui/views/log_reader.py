@@ -8,7 +8,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
-from ds4ctl.ds4.lines import Tail, last_lines
+from ds4ctl.ds4.log.reader import Tail, last_lines
 from ds4ctl.text import plain
 from ds4ctl.units import MIB
 

@@ -10,14 +10,14 @@ from textual.geometry import Size
 
 from ds4ctl.cache.ledger.timeline import Timeline
 from ds4ctl.errors import Failed
-from ds4ctl.tui.charts import CacheChart, HitChart, SpeedChart, TokenChart
-from ds4ctl.tui.event_list import EventList
-from ds4ctl.tui.feed import Json
-from ds4ctl.tui.panels import Lines, Prose, Scroller, Tile
-from ds4ctl.tui.plot import short_duration
+from ds4ctl.tui.feeds.feed import Json
 from ds4ctl.tui.session import Session
 from ds4ctl.tui.view import View
 from ds4ctl.tui.views import overview_wording as say
+from ds4ctl.tui.widgets.charts import CacheChart, HitChart, SpeedChart, TokenChart
+from ds4ctl.tui.widgets.event_list import EventList
+from ds4ctl.tui.widgets.panels import Lines, Prose, Scroller, Tile
+from ds4ctl.tui.widgets.plot import short_duration
 from ds4ctl.tui.wording import GOOD, no_events_hint, state_word, words
 
 _SPANS = (300, 900, 3600, 6 * 3600, 86400, 7 * 86400)
@@ -146,7 +146,7 @@ class OverviewView(View):
         self._load_if_stale()
 
     def action_findings(self) -> None:
-        from ds4ctl.tui.dialogs import Details
+        from ds4ctl.tui.widgets.dialogs import Details
 
         self.app.push_screen(Details("Needs attention", self._to_act_on() or self._all_clear()))
 

@@ -4,7 +4,7 @@ from textual.content import Content
 from textual.geometry import Size
 
 from ds4ctl.cache.ledger.timeline import Timeline
-from ds4ctl.tui.feed import Json, Outage
+from ds4ctl.tui.feeds.feed import Json, Outage
 from ds4ctl.tui.wording import (
     ACCENT,
     COLOURS,

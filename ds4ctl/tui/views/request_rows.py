@@ -2,9 +2,9 @@
 
 from collections.abc import Callable
 
-from ds4ctl.tui.event_rows import time_column
-from ds4ctl.tui.feed import Json
-from ds4ctl.tui.table import Column
+from ds4ctl.tui.feeds.feed import Json
+from ds4ctl.tui.widgets.event_rows import time_column
+from ds4ctl.tui.widgets.table import Column
 from ds4ctl.tui.wording import number
 from ds4ctl.units import format_duration, format_share
 

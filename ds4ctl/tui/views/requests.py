@@ -1,6 +1,6 @@
 """Each request: where its tokens came from, how long it took, and why."""
 
-from ds4ctl.tui.feed import Json
+from ds4ctl.tui.feeds.feed import Json
 from ds4ctl.tui.session import Session
 from ds4ctl.tui.views.ledger import LedgerView
 from ds4ctl.tui.views.ledger_window import Preset

@@ -1,0 +1,206 @@
+"""Every entry of a cache directory, by header alone, and which of them a log line means."""
+
+import os
+import time
+from collections import defaultdict, deque
+from collections.abc import Iterable
+from itertools import islice
+from pathlib import Path
+
+from ds4ctl.cache.kept import KEPT_FOLDER
+from ds4ctl.ds4 import kv
+from ds4ctl.ds4.kv import CacheFile
+from ds4ctl.ds4.log import records as r
+from ds4ctl.units import MIB
+
+_REMEMBERED_DEPARTURES = 256
+_REMEMBERED_CHANGES = 256
+# A log line rounds a size to 0.01 MiB.
+_SIZE_SLACK = MIB // 200 + 2
+_STAMP_SLACK_SECONDS = 4
+_SLOWEST_WRITE = 50 * MIB
+# How long after a rename or an unlink the server's line about it may still be on its way.
+_LINE_DELAY_SECONDS = 0.5
+
+Change = tuple[CacheFile | None, CacheFile | None]
+"""One name's file before and after."""
+
+
+class DirectoryIndex:
+    def __init__(self, directory: Path | None = None, known: Iterable[CacheFile] = ()) -> None:
+        self.directory = directory
+        self.files = {file.name: file for file in known}
+        self.error: OSError | None = None
+        self.changed: set[str] = set()
+        """Names that came, went or changed. Whoever stores the mirror empties this."""
+        self.version = 0
+        self._departed: dict[str, CacheFile] = {}
+        self._unexplained: dict[str, float] = {}
+        self._unlogged: set[CacheFile] = set()
+        self._claimed: dict[str, int] = {}
+        self._changes: deque[Change] = deque(maxlen=_REMEMBERED_CHANGES)
+        self._by_tokens: dict[int, set[str]] | None = None
+        self._indexed_at = 0
+
+    def rescan(self, names_only: bool = False) -> None:
+        """Bring every entry up to date, reading only the headers of files that changed.
+
+        `names_only` finds what came, went or was replaced, and spares a stat for each checkpoint that stayed.
+        """
+        if self.directory is None:
+            return
+        directory, files, present = str(self.directory), self.files, set()
+        try:
+            with os.scandir(directory) as entries:
+                for entry in entries:
+                    old = files.get(name := entry.name)
+                    if names_only and old and not old.problem and old.inode == entry.inode():
+                        present.add(name)
+                        continue
+                    try:
+                        status = entry.stat(follow_symlinks=False)
+                    except FileNotFoundError:
+                        continue
+                    if name == KEPT_FOLDER:
+                        continue
+                    present.add(name)
+                    if (
+                        not old
+                        or old.problem == "unreadable"
+                        or old[1:4] != (status.st_size, status.st_mtime_ns, status.st_ino)
+                    ):
+                        self._update(name, old, kv.inspect(directory, name, status))
+            self.error = None
+        except OSError as error:
+            self.error = error
+        for name in files.keys() - present:
+            self._update(name, files[name], None)
+
+    def refresh(self, names: Iterable[str]) -> None:
+        """Read these again whatever their times say: a hit can rewrite a header within one clock tick."""
+        if self.directory is None:
+            return
+        for name in set(names) - {KEPT_FOLDER}:
+            try:
+                new = kv.inspect(str(self.directory), name, os.lstat(self.directory / name))
+            except (OSError, ValueError):
+                new = None
+            self._update(name, self.files.get(name), new)
+
+    def _update(self, name: str, old: CacheFile | None, new: CacheFile | None) -> None:
+        if new == old:
+            return
+        self.changed.add(name)
+        self.version += 1
+        self._changes.append((old, new))
+        if self._by_tokens is not None and new and new.header:
+            self._by_tokens[new.header.tokens].add(name)
+        # Names that have gone stay in the lookup, so now and then it is made anew.
+        if self.version - self._indexed_at > len(self.files) + _REMEMBERED_DEPARTURES:
+            self._by_tokens = None
+        self._unlogged.discard(old)
+        if new:
+            self.files[name] = new
+        else:
+            del self.files[name]
+        if new and not old and not new.problem:
+            self._unexplained[name] = time.monotonic()
+            self._departed.pop(name, None)
+        elif old and not new and not old.problem:
+            self._unexplained[name] = time.monotonic()
+            self._departed[name] = old
+            if len(self._departed) > _REMEMBERED_DEPARTURES:
+                forgotten = next(iter(self._departed))
+                del self._departed[forgotten]
+                self._claimed.pop(forgotten, None)
+
+    def changes_since(self, version: int) -> list[Change] | None:
+        """Oldest first. None if that version is too long ago."""
+        skipped = len(self._changes) - (self.version - version)
+        return list(islice(self._changes, skipped, None)) if version >= 0 and skipped >= 0 else None
+
+    def awaits_log(self) -> bool:
+        """Whether a checkpoint came or went so recently that the log may not have told of it yet."""
+        cutoff = time.monotonic() - _LINE_DELAY_SECONDS
+        if any(seen > cutoff for seen in self._unexplained.values()):
+            return True
+        self._unlogged.update(self.files[name] for name in self._unexplained if name in self.files)
+        self._unexplained.clear()
+        return False
+
+    def was_measured(self, file: CacheFile) -> bool:
+        """Whether its line came so late that the file was already held against the budget."""
+        return file in self._unlogged
+
+    def explain(self, name: str | None) -> None:
+        self._unexplained.pop(name or "", None)
+
+    def find(self, name: str | None) -> CacheFile | None:
+        """The file of that name, even if it has just gone."""
+        return self.files.get(name or "") or self._departed.get(name or "")
+
+    def claim_stored(self, line: r.Stored) -> CacheFile | None:
+        """The file that a `stored` line is about. No era of the server names it."""
+        if self.directory is None:
+            return None
+        started = line.time - (line.seconds or 0)
+        fitting = []
+        for file in self._with_tokens(line.tokens):
+            assert file.header
+            created = file.header.created_at
+            if (
+                self._claimed.get(file.name) != created
+                and line.reason in (file.header.reason, None)
+                and started - _STAMP_SLACK_SECONDS - file.size / _SLOWEST_WRITE <= created <= line.time
+                and _same_size(file, line.size)
+            ):
+                fitting.append((max(started - 1 - created, 0), file.modified_ns, file.name, file))
+        if not fitting:
+            return None
+        file = min(fitting)[-1]
+        self.note_stored(file.name, line.time)
+        self.explain(file.name)
+        return file
+
+    def note_stored(self, name: str | None, when: float) -> None:
+        """This file's store is known, so no other line can mean it."""
+        file = self.find(name)
+        if file and file.header and file.header.created_at <= when:
+            self._claimed[file.name] = file.header.created_at
+
+    def claim_evicted(self, line: r.Evicted) -> CacheFile | None:
+        """The file that an `evicted` line is about. The first servers do not name it."""
+        if self.directory is None:
+            return None
+        if line.file:
+            self.explain(line.file)
+            file = self.find(line.file)
+            return file if file and _same_size(file, line.size) else None
+        # Hits that came just before the eviction may never have been seen in the header.
+        fitting = [
+            ((line.hits or 0) - file.header.hits, age, file)
+            for age, file in enumerate(reversed(self._departed.values()))
+            if file.header
+            and file.header.tokens == line.tokens
+            and file.header.hits <= (line.hits or 0)
+            and _same_size(file, line.size)
+        ]
+        if not fitting:
+            return None
+        name = min(fitting)[-1].name
+        self.explain(name)
+        self._claimed.pop(name, None)
+        return self._departed.pop(name)
+
+    def _with_tokens(self, tokens: int | None) -> list[CacheFile]:
+        if self._by_tokens is None:
+            self._by_tokens, self._indexed_at = defaultdict(set), self.version
+            for file in (*self.files.values(), *self._departed.values()):
+                if file.header:
+                    self._by_tokens[file.header.tokens].add(file.name)
+        files = map(self.find, self._by_tokens.get(tokens or 0, ()))
+        return [f for f in files if f and f.header and not f.problem and f.header.tokens == tokens]
+
+
+def _same_size(file: CacheFile, size: int | None) -> bool:
+    return size is None or abs(file.size - size) <= _SIZE_SLACK

@@ -1,1 +1,0 @@
-"""The server's process: how it is launched, recorded, supervised and found to hang."""

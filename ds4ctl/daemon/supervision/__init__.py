@@ -1,0 +1,1 @@
+"""Starts the server, restarts it, and notices when it hangs."""

@@ -1,0 +1,120 @@
+"""Why the server ended or cannot work, read from its own words."""
+
+import re
+import signal
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import StrEnum
+
+from ds4ctl.ds4.log.parser import without_quotes
+
+
+class Cause(StrEnum):
+    BAD_FLAG = "bad-flag"
+    BAD_MODEL = "bad-model"
+    BAD_BUILD = "bad-build"
+    MISSING_MODEL = "missing-model"
+    LOCK_HELD = "lock-held"
+    PORT_TAKEN = "port-taken"
+    CACHE_UNUSABLE = "cache-unusable"
+    OUT_OF_MEMORY = "out-of-memory"
+    CACHE_IN_USE = "cache-in-use"
+    HUNG = "hung"
+    CRASH = "crash"
+
+
+_PASSING = (Cause.MISSING_MODEL, Cause.LOCK_HELD, Cause.PORT_TAKEN, Cause.CACHE_UNUSABLE)
+
+
+@dataclass(frozen=True)
+class Failure:
+    cause: Cause
+    reason: str
+    hint: str = ""
+    log: tuple[str, ...] = ()
+    may_clear: bool = False
+    """For a cause that usually lasts: this case can be looked at again without starting the server."""
+
+    @property
+    def passes(self) -> bool:
+        """Whether it is down to the surroundings, which may change with no help from us."""
+        return self.may_clear or self.cause in _PASSING
+
+    @property
+    def is_crash(self) -> bool:
+        """Whether simply starting again may work."""
+        return self.cause in (Cause.CRASH, Cause.OUT_OF_MEMORY, Cause.HUNG)
+
+
+OUT_OF_MEMORY = re.compile(
+    r"out of memory|OutOfMemory|Insufficient Memory|Cannot allocate memory|failed to map model views"
+    r"|failed to create \w+ session",
+    re.IGNORECASE,
+)
+_CORRECT_FLAGS = "Correct the [server] settings, then run `ds4ctl start`."
+_START_FAILURES = (
+    (Cause.LOCK_HELD, r"another ds4 process is already running|failed to (open lock file|lock )", ""),
+    (Cause.PORT_TAKEN, r"failed to listen on .*: (Address already in use|Can(no|')t assign)", ""),
+    (Cause.MISSING_MODEL, r"cannot open model .*: No such file", ""),
+    (
+        Cause.BAD_FLAG,
+        r"unknown option|missing value for|invalid value for|invalid --|--[\w-]+ (must|requires|cannot)"
+        r"|failed to (chdir|open trace file|listen on)",
+        _CORRECT_FLAGS,
+    ),
+    (
+        Cause.BAD_MODEL,
+        r"cannot open model|not a GGUF file|too small to be GGUF|outside GGUF file|truncated GGUF|GGUF v\d"
+        r"|required (tensor|metadata)|unsupported (DeepSeek|model)",
+        "Check that server.model is a whole GGUF made for ds4, then run `ds4ctl start`.",
+    ),
+    (
+        Cause.BAD_BUILD,
+        r"backend requested but this build|Metal source .* not found|error while loading shared libraries",
+        "Check build.backend and server.args, then run `ds4ctl start`.",
+    ),
+)
+_OWN_LINE = re.compile(r"(?:\d{4} [\d:]{8} )?(?:\S*/)?ds4(?:-server)?: (.*)")
+_SHOWN_LINES = 20
+
+
+def explain_exit(code: int | None, lines: Sequence[str], had_served: bool) -> Failure:
+    """`code` is negative for a signal, and None for an adopted server, whose code went to another parent."""
+    lines = list(without_quotes(lines, time.time()))
+    own = [(at, match[1]) for at, line in enumerate(lines) if (match := _OWN_LINE.match(line))]
+    if not had_served and (code is None or code > 0):
+        for at, message in reversed(own[-5:]):
+            for cause, pattern, hint in _START_FAILURES:
+                if re.search(pattern, message):
+                    # A bad flag is followed by pages of usage text, which would bury the message.
+                    return Failure(cause, message, hint, tuple(lines[: at + 1][-_SHOWN_LINES:]))
+    tail = tuple(lines[-_SHOWN_LINES:])
+    if message := next((text for _, text in own[-5:] if OUT_OF_MEMORY.search(text)), ""):
+        return out_of_memory(f"out of memory: {message}", tail)
+    if code == 2 and not had_served:
+        reason = own[-1][1] if own else "the server refused its arguments"
+        return Failure(Cause.BAD_FLAG, reason, _CORRECT_FLAGS, tail)
+    return Failure(Cause.CRASH, describe_exit(code), "`ds4ctl logs` shows its last words.", tail)
+
+
+def explain_refusal(code: int, lines: Sequence[str]) -> Failure | None:
+    """A bad flag, but only on the server's own word: a shell or a held lock exits with 2 as well."""
+    # A shell starts its complaints with the script's path, which the server never does.
+    if code != 2 or not any(_OWN_LINE.match(line) and "/" not in line.partition(": ")[0] for line in lines):
+        return None
+    failure = explain_exit(code, lines, had_served=False)
+    return failure if failure.cause == Cause.BAD_FLAG else None
+
+
+def out_of_memory(reason: str, log: tuple[str, ...]) -> Failure:
+    return Failure(Cause.OUT_OF_MEMORY, reason, "Lower server.ctx, or close what else uses memory.", log)
+
+
+def describe_exit(code: int | None) -> str:
+    if code is None:
+        return "the server exited"
+    if code >= 0:
+        return f"the server exited with code {code}"
+    name = next((known.name for known in signal.Signals if known == -code), f"signal {-code}")
+    return f"the server was killed by {name}"

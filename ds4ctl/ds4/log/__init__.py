@@ -1,0 +1,1 @@
+"""The server's log format, from bytes to typed records."""

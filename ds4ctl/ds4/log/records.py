@@ -1,0 +1,156 @@
+"""One type for each thing that the server's log can say. A field that a line lacks is None."""
+
+from dataclasses import dataclass
+
+
+@dataclass(slots=True)
+class Record:
+    time: float
+    text: str
+
+
+@dataclass(slots=True)
+class NonServerLine(Record):
+    """Not the server's: another program's line, or model output that the server quoted."""
+
+
+@dataclass(slots=True)
+class OtherLine(Record):
+    """A `ds4-server:` line that carries nothing we count, or that we do not know."""
+
+
+@dataclass(slots=True)
+class Engine(Record):
+    """A `ds4:` line."""
+
+
+@dataclass(slots=True)
+class Loaded(Record):
+    ctx: int | None
+    backend: str | None
+
+
+@dataclass(slots=True)
+class CacheBanner(Record):
+    dir: str
+    budget: int | None
+    min_tokens: int | None
+    cold_max: int | None
+    continued: int | None
+    decays_hits: bool
+
+
+@dataclass(slots=True)
+class Batching(Record):
+    slots: int
+
+
+@dataclass(slots=True)
+class Listening(Record):
+    url: str
+
+
+@dataclass(slots=True)
+class ShuttingDown(Record):
+    pass
+
+
+@dataclass(slots=True)
+class Stored(Record):
+    tokens: int | None
+    reason: str | None
+    size: int | None
+    seconds: float | None
+
+
+@dataclass(slots=True)
+class StoreFailed(Record):
+    skipped: bool
+    """The server chose not to write, as opposed to trying and failing."""
+
+
+@dataclass(slots=True)
+class Hit(Record):
+    tokens: int | None
+    seconds: float | None
+    consumed: bool
+    file: str | None
+
+
+@dataclass(slots=True)
+class Evicted(Record):
+    """Deleted for the budget."""
+
+    tokens: int | None
+    hits: int | None
+    size: int | None
+    file: str | None
+
+
+@dataclass(slots=True)
+class Dropped(Record):
+    """Deleted as unusable."""
+
+    how: str
+    reason: str
+    file: str | None
+
+
+@dataclass(slots=True)
+class LoadFailed(Record):
+    file: str | None
+    error: str
+
+
+@dataclass(slots=True)
+class LiveMiss(Record):
+    live: int | None
+    prompt: int | None
+    common: int | None
+
+
+@dataclass(slots=True)
+class RequestLine(Record):
+    """The span is all that tells one request's lines from another's."""
+
+    cached: int
+    prompt: int
+
+
+@dataclass(slots=True)
+class PromptStart(RequestLine):
+    pass
+
+
+@dataclass(slots=True)
+class PrefillProgress(RequestLine):
+    remaining: int
+    speed: float | None
+
+
+@dataclass(slots=True)
+class PromptDone(RequestLine):
+    seconds: float | None
+
+
+@dataclass(slots=True)
+class Decoding(RequestLine):
+    """Newer servers print the span of the latest tokens here, so `prompt` is the prompt plus `generated`."""
+
+    generated: int
+    speed: float | None
+
+
+@dataclass(slots=True)
+class Finished(RequestLine):
+    generated: int | None
+    outcome: str
+    error: str | None
+    seconds: float | None
+
+
+@dataclass(slots=True)
+class Aborted(RequestLine):
+    """An early end, which no `finish=` line follows."""
+
+    error: str

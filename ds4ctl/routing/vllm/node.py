@@ -1,0 +1,199 @@
+"""One vLLM node, as the router and the Fleet view see it."""
+
+import asyncio
+import logging
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from statistics import fmean
+from typing import TYPE_CHECKING, Any
+
+from ds4ctl.config.settings import ModelSettings, NodeSettings
+from ds4ctl.errors import Failed
+from ds4ctl.routing.vllm import rules
+from ds4ctl.routing.vllm.endpoints import endpoints
+from ds4ctl.routing.vllm.tokens import NoTokens, tokens_of
+from ds4ctl.routing.vllm.yielding import Yielder
+from ds4ctl.text import one_line
+
+if TYPE_CHECKING:
+    from ds4ctl.routing.vllm.event_stream import EventStream
+
+log = logging.getLogger(__name__)
+
+TOKENIZE_SECONDS = 1.0
+
+
+@dataclass(frozen=True)
+class Score:
+    reusable_tokens: int
+    # By the strategy, in tokens, so that it ranks against a ds4 node's reusable tokens.
+    score: float
+    # None if the node could not be asked.
+    prompt_tokens: int | None
+    explanation: str
+    # The rule's own value: tokens for `reusable`, weighted blocks for the others.
+    raw: float = 0.0
+    # The rule that was applied, which may be the fallback.
+    rule: str | None = None
+    estimate: bool = False
+
+
+def judge(match: rules.Match, groups: Sequence[rules.Group], rule: str) -> Score:
+    tokens = rules.reusable(match, groups)
+    if rule == "reusable":
+        raw = score = float(tokens)
+    else:
+        raw = rules.hybrid_model(match, groups) if rule == "hybrid-model" else rules.longest_prefix(match)
+        score = raw * match.block_size
+    explanation = rules.coverage(match, groups)
+    return Score(tokens, score, match.prompt_tokens, explanation, raw, rule, match.is_estimate(groups))
+
+
+def _text(value: Any) -> str | None:
+    return value if isinstance(value, str) else None
+
+
+class VllmNode:
+    """Nothing here raises. A missing extra or an unusable endpoint is the view's `error`."""
+
+    def __init__(
+        self,
+        name: str,
+        node_settings: NodeSettings,
+        models: Mapping[str, ModelSettings],
+        strategy: str,
+        *,
+        tokenize_seconds: float = TOKENIZE_SECONDS,
+    ) -> None:
+        self.name = name
+        self.settings = node_settings
+        # These two may be replaced on a reload, which keeps the index.
+        self.models = models
+        self.strategy = strategy
+        self._tokenize_seconds = tokenize_seconds
+        self._feeds: list[EventStream] = []
+        self._tasks: list[asyncio.Task[None]] = []
+        self._error: str | None = None
+
+    def start(self) -> None:
+        """Call on the running event loop."""
+        if self._tasks:
+            return
+        try:
+            from ds4ctl.routing.vllm.event_stream import EventStream
+
+            self._feeds = [EventStream(self.name, stream) for stream in endpoints(self.settings)]
+        except ImportError as error:
+            self._error = (
+                f"vLLM nodes need the `vllm` extra, and {error.name} is missing. "
+                "Install ds4ctl with it, as in `pip install '.[vllm]'`, and restart the daemon."
+            )
+        except Failed as error:
+            self._error = one_line(str(error))
+        if self._error:
+            log.warning("node %s: %s", self.name, self._error)
+        self._tasks = [asyncio.create_task(feed.run()) for feed in self._feeds]
+
+    async def close(self) -> None:
+        tasks, self._tasks = self._tasks, []
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+    def _trouble(self) -> str | None:
+        if self._feeds and all(feed.connected for feed in self._feeds):
+            return None
+        errors = (feed.error for feed in self._feeds if feed.error)
+        return self._error or next(errors, f"no event stream at {self.settings.vllm_events}")
+
+    def view(self) -> dict[str, Any]:
+        """Plain JSON values. Counts add up the ranks, and run from the start of this process."""
+        feeds, indexes = self._feeds, [feed.index for feed in self._feeds]
+        trouble = self._trouble()
+        blocks = sum(map(len, indexes))
+        answers = [feed.replays for feed in feeds if feed.replays is not None]
+        is_known = any(feed.batches or feed.replays for feed in feeds)
+        is_partial = any(index.partial for index in indexes)
+        return {
+            "kind": "vllm",
+            "reachable": any(feed.connected for feed in feeds),
+            "connected": trouble is None,
+            "error": trouble,
+            "replay": all(answers) if answers else None,
+            "index": ("partial" if is_partial else "whole") if is_known else None,
+            "blocks": blocks,
+            "tiers": dict(sum((index.tier_blocks() for index in indexes), Counter())),
+            "groups": self._coverage(blocks),
+            "partial_evictions": sum(index.partial_evictions for index in indexes),
+            "batches": sum(feed.batches for feed in feeds),
+            "gaps": sum(feed.gaps for feed in feeds),
+            "restarts": sum(feed.restarts for feed in feeds),
+            "skipped": {
+                "malformed": sum(feed.malformed for feed in feeds),
+                "unknown_events": sum(feed.unknown_events for feed in feeds),
+                "unknown_parent": sum(index.unknown_parents for index in indexes),
+                "over_limit": sum(index.forgotten for index in indexes),
+            },
+        }
+
+    def _coverage(self, blocks: int) -> list[dict[str, Any]]:
+        groups = {number: group for feed in self._feeds for number, group in feed.index.groups.items()}
+        rows = []
+        for number, group in sorted(groups.items()):
+            held = sum(feed.index.group_blocks(number) for feed in self._feeds)
+            rows.append(
+                {
+                    "group": number,
+                    "kind": group.kind,
+                    "window": group.window,
+                    "block_size": group.block_size,
+                    "blocks": held,
+                    "coverage": held / blocks if blocks else None,
+                }
+            )
+        return rows
+
+    async def score(self, request: dict[str, Any], path: str) -> Score:
+        if not any(feed.connected for feed in self._feeds):
+            return Score(0, 0.0, None, str(self._trouble()))
+        try:
+            tokens = await tokens_of(self.settings.url, request, path, self._tokenize_seconds)
+            return await self._score(tokens, _text(request.get("model")), _text(request.get("cache_salt")))
+        except NoTokens as reason:
+            return Score(0, 0.0, None, str(reason))
+        except Exception as error:
+            # The type alone, since the message might quote the prompt.
+            return Score(0, 0.0, None, f"the request cannot be scored ({type(error).__name__})")
+
+    async def _score(self, tokens: list[int], model: str | None, salt: str | None) -> Score:
+        windows = self.models[model].windows if model is not None and model in self.models else None
+        rule = "longest-prefix" if self.strategy == "hybrid-model" and windows is None else self.strategy
+        scores, pace = [], Yielder()
+        for feed in self._feeds:
+            size, groups = feed.index.block_size, rules.groups_of(windows, feed.index.groups)
+            if not (size and feed.connected):
+                scores.append(Score(0, 0.0, len(tokens), "no blocks are known", rule=rule))
+                continue
+            blocks = []
+            for held in feed.index.matching(tokens, model, salt):
+                blocks.append(held)
+                await pace.give_way()
+            scores.append(judge(rules.Match(blocks, size, len(tokens)), groups, rule))
+        unsure = any(score.estimate for score in scores)
+        notes = {
+            max(scores, key=lambda score: score.score).explanation: True,
+            "the registry lacks this model, so by longest prefix": rule != self.strategy,
+            "an estimate, as groups differ in block size or kind": unsure,
+            f"an estimate: the mean of {len(scores)} ranks, as vLLM picks one": len(scores) > 1,
+            "the index is partial": any(feed.index.partial for feed in self._feeds),
+        }
+        return Score(
+            int(fmean(score.reusable_tokens for score in scores)),
+            fmean(score.score for score in scores),
+            len(tokens),
+            "; ".join(note for note, applies in notes.items() if applies),
+            fmean(score.raw for score in scores),
+            rule,
+            unsure or len(scores) > 1,
+        )

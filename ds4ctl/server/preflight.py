@@ -1,0 +1,226 @@
+"""Checks that take a moment, made before minutes are spent loading the model."""
+
+import errno
+import fcntl
+import os
+import re
+import socket
+import time
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from pathlib import Path
+
+import psutil
+
+from ds4ctl.ds4.failures import Cause, Failure, explain_refusal
+from ds4ctl.ds4.gguf import check_model
+from ds4ctl.errors import Failed
+from ds4ctl.job import Job
+from ds4ctl.server.launch import LaunchSpec
+from ds4ctl.server.launch_warnings import memory_advice, memory_needed, pi_ds4_advice
+from ds4ctl.units import format_size
+
+_STARTS_BY_ITSELF = "The server starts as soon as that clears."
+_HELP_SECONDS = 20
+# A last flag that lacks its value swallows `--help`. The server then stops at this, in place of starting.
+_END_OF_FLAGS = "--end-of-flags"
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    ok: bool
+    detail: str
+    hint: str = ""
+
+
+def find_obstacle(launch: LaunchSpec, after_crash: bool = False) -> Failure | None:
+    """Nearly free while nothing changes. After a crash, serving without a cache beats not serving."""
+    flags = launch.flags
+    failure = build_obstacle(launch) or _without_amounts(model_obstacle(launch))
+    failure = failure or lock_obstacle(launch.lock_file)
+    if not flags.is_worker:
+        failure = failure or port_obstacle(flags.host, flags.port)
+        failure = failure or (None if after_crash else cache_obstacle(flags.cache_dir))
+    if failure and failure.passes:
+        return replace(failure, hint=f"{failure.hint} {_STARTS_BY_ITSELF}")
+    return failure
+
+
+def flag_obstacle(launch: LaunchSpec) -> Failure | None:
+    """Whether the build refuses these flags. It blocks, and anything short of a clear refusal is None."""
+    return _try_flags(launch)[1]
+
+
+def advisories(launch: LaunchSpec) -> dict[str, str | None]:
+    """Warnings by subject, with None for a subject that is fine. It blocks."""
+    found = {"memory": memory_advice(launch), "pi-ds4": pi_ds4_advice(launch)}
+    return {subject: str(advice) if advice else None for subject, advice in found.items()}
+
+
+def run_checks(launch: LaunchSpec, own_pid: int | None) -> list[Check]:
+    """Every check, changing nothing. `own_pid` is this node's server, which may hold the port and lock."""
+    flags, lock = launch.flags, launch.lock_file
+    answered, refusal = _try_flags(launch)
+    checks = [
+        _check("build", build_obstacle(launch), f"{launch.build.binary} can be run"),
+        _check("flags", refusal, "this build accepts them" if answered else "n/a: the build gave no answer"),
+        _check("model", model_obstacle(launch), f"{flags.model} is a whole GGUF"),
+        _check("lock", lock_obstacle(lock, own_pid), f"no other program holds {lock}"),
+    ]
+    if not flags.is_worker:
+        taken = None if own_pid and _listens(own_pid, flags.port) else port_obstacle(flags.host, flags.port)
+        usable = f"{flags.cache_dir} is usable" if flags.cache_dir else "n/a until the model can be read"
+        checks += [
+            _check("port", taken, f"no other program listens on port {flags.port}"),
+            _check("cache", cache_obstacle(flags.cache_dir), usable),
+        ]
+    for name, advice, fine in (
+        ("memory", memory_advice(launch), f"estimated need: {format_size(memory_needed(launch))}"),
+        ("pi-ds4", pi_ds4_advice(launch), "no watchdog of pi-ds4 can stop this server"),
+    ):
+        checks.append(Check(name, False, advice.problem, advice.hint) if advice else Check(name, True, fine))
+    return checks
+
+
+def _check(name: str, failure: Failure | None, fine: str) -> Check:
+    return Check(name, False, failure.reason, failure.hint) if failure else Check(name, True, fine)
+
+
+def _without_amounts(failure: Failure | None) -> Failure | None:
+    """Or else each second of a download would be a new failure to report."""
+    return failure and replace(failure, reason=re.sub(r"(?<= is truncated): it [^/]*$", "", failure.reason))
+
+
+def _try_flags(launch: LaunchSpec) -> tuple[bool, Failure | None]:
+    """Whether the build gave a clear answer, and its refusal if that was the answer."""
+    # With a lock that cannot be opened, not even a fork that ignores --help can load the model.
+    env = launch.environment | {"DS4_LOCK_FILE": f"{os.devnull}/ds4.lock"}
+    command = [str(launch.build.binary), *launch.args, "--help", _END_OF_FLAGS]
+    try:
+        finished = Job().run(command, cwd=launch.build.dir, env=env, timeout=_HELP_SECONDS)
+    except Failed:
+        return False, None
+    refusal = explain_refusal(finished.code, finished.errors.splitlines())
+    if refusal and re.search(f"{_END_OF_FLAGS}|--help", refusal.reason):
+        last_flag = next(arg for arg in reversed(launch.args) if arg.startswith("-"))
+        refusal = replace(refusal, reason=f"missing value for {last_flag}", log=())
+    return bool(refusal) or finished.code == 0, refusal
+
+
+def build_obstacle(launch: LaunchSpec) -> Failure | None:
+    if launch.build.is_runnable:
+        return None
+    return Failure(Cause.BAD_BUILD, f"{launch.build.binary} is gone", "Run `ds4ctl start` to build it again.")
+
+
+def model_obstacle(launch: LaunchSpec) -> Failure | None:
+    model = launch.flags.model
+    with suppress(OSError):
+        status = model.stat()
+        if launch.weights:
+            problem = _model_problem(model, status.st_ino, status.st_size, status.st_ctime_ns)
+            if not problem:
+                return None
+            hint = "Let its download finish, download it again, or run `ds4ctl config set server.model FILE`."
+            return Failure(Cause.BAD_MODEL, f"the model {problem.removesuffix('.')}", hint, may_clear=True)
+    problem = "cannot be read" if os.path.exists(model) else "does not exist"
+    hint = "Put it there, or run `ds4ctl config set server.model FILE`."
+    return Failure(Cause.MISSING_MODEL, f"the model {model} {problem}", hint)
+
+
+@lru_cache(maxsize=4)
+def _model_problem(model: Path, *_state_of_file: int) -> str | None:
+    problem = check_model(model)
+    if problem and problem.startswith("Cannot read"):
+        # A read error may pass with no change to the file, so it must not be remembered.
+        raise OSError(problem)
+    return problem
+
+
+def cache_obstacle(folder: Path | None) -> Failure | None:
+    """The server would run on without a cache, and hardly say so. A full disk is an alert, not this."""
+    if not folder:
+        return None
+    # The server creates whatever is missing.
+    nearest = next(path for path in (folder, *folder.parents) if os.path.lexists(path))
+    if not os.path.exists(nearest):
+        problem = "is a link to nothing"
+    elif not os.path.isdir(nearest):
+        problem = "is not a folder"
+    elif not os.access(nearest, os.W_OK | os.X_OK):
+        problem = "is not writable"
+    elif nearest == folder and not os.access(folder, os.R_OK):
+        problem = "cannot be listed"
+    else:
+        return None
+    where = "" if nearest == folder else f"cannot be created: {nearest} "
+    hint = "Mount its disk or correct its permissions, or run `ds4ctl config set cache.dir DIR`."
+    return Failure(Cause.CACHE_UNUSABLE, f"the cache directory {folder} {where}{problem}", hint)
+
+
+def lock_obstacle(path: Path, own_pid: int | None = None) -> Failure | None:
+    """The file outlives its owner, so only trying the lock tells. It is never created or deleted here."""
+    try:
+        descriptor = os.open(path, os.O_RDWR | os.O_NONBLOCK)
+    except FileNotFoundError:
+        return None
+    except OSError as error:
+        hint = "If another user left it, have them remove it."
+        return Failure(Cause.LOCK_HELD, f"the lock file {path} cannot be opened: {error.strerror}", hint)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        owner = os.read(descriptor, 16).strip()
+        if owner.isdigit() and int(owner) == own_pid:
+            return None
+        holder = _describe(int(owner) if owner.isdigit() else None)
+        hint = "Only one ds4 program may load a model at a time, so stop that one."
+        return Failure(Cause.LOCK_HELD, f"the ds4 lock {path} is held by {holder}", hint)
+    except OSError:
+        return None
+    finally:
+        os.close(descriptor)
+    return None
+
+
+def port_obstacle(host: str, port: int) -> Failure | None:
+    with socket.socket() as probe:
+        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        try:
+            probe.bind((host, port))
+            return None
+        except OSError as error:
+            if error.errno == errno.EADDRINUSE:
+                reason = f"port {port} is in use by {_describe(_listener(port, time.monotonic() // 60))}"
+                hint = "Stop that program, or run `ds4ctl config set server.port N`."
+            else:
+                # An address can be missing for a while after boot.
+                reason = f"cannot listen on {host} port {port}: {error.strerror}"
+                hint = "Check server.host and server.port."
+    return Failure(Cause.PORT_TAKEN, reason, hint)
+
+
+@lru_cache(maxsize=1)
+def _listener(port: int, _period: float) -> int | None:
+    """Searching every process is slow, and a blocked start asks every second, so an answer lasts a period."""
+    return next((pid for pid in psutil.pids() if _listens(pid, port)), None)
+
+
+def _listens(pid: int, port: int) -> bool:
+    try:
+        sockets = psutil.Process(pid).net_connections("tcp")
+    except psutil.Error:
+        return False
+    return any(
+        each.status == psutil.CONN_LISTEN and each.laddr and each.laddr.port == port for each in sockets
+    )
+
+
+def _describe(pid: int | None) -> str:
+    if not pid:
+        return "another process"
+    with suppress(psutil.Error, OverflowError):
+        return f"{psutil.Process(pid).name()} (pid {pid})"
+    return f"pid {pid}"

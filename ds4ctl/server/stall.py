@@ -1,0 +1,67 @@
+"""When a silent server counts as hung. Prefills last half an hour, so only silence counts, never duration."""
+
+from dataclasses import dataclass
+
+_LEAST_SECONDS = 300
+_TIMES_LONGEST_GAP = 10
+# A client that has timed out needs a moment to try again.
+_LONGEST_RETRY_SECONDS = 30
+# A driver's threads tick over even in a process that is stuck.
+_IDLE_CPU_SHARE = 0.001
+
+
+def stall_limit(configured: float | None, longest_gap: float) -> float:
+    return configured or max(_LEAST_SECONDS, _TIMES_LONGEST_GAP * longest_gap)
+
+
+@dataclass(frozen=True)
+class Sample:
+    request_open: bool
+    clients: frozenset[object]
+    log_size: int | None
+    """None if the log is gone or cannot be written, so that its silence says nothing."""
+
+
+@dataclass(frozen=True)
+class Stall:
+    last: Sample | None = None
+    seconds: float = 0
+    unattended: float = 0
+
+    def after(self, sample: Sample, elapsed: float, limit: float) -> "Stall":
+        """`elapsed` is time spent awake since the last sample."""
+        last = self.last
+        if not (last and last.request_open and sample.request_open):
+            return Stall(sample)
+        if sample.log_size is None or sample.log_size != last.log_size:
+            return Stall(sample)
+        # One connection at both ends: a health check that happens to be passing is not a waiting client.
+        if sample.clients & last.clients:
+            return Stall(sample, self.seconds + elapsed)
+        if self.unattended + elapsed > min(limit / 4, _LONGEST_RETRY_SECONDS):
+            return Stall(sample)
+        return Stall(sample, self.seconds, self.unattended + elapsed)
+
+
+@dataclass(frozen=True)
+class ProcessActivity:
+    """What a loading server has done so far."""
+
+    cpu_seconds: float
+    counters: tuple[int, ...]
+    """Any change in one is a sign of work."""
+
+
+@dataclass(frozen=True)
+class LoadStall:
+    since: ProcessActivity | None = None
+    seconds: float = 0
+
+    def after(self, effort: ProcessActivity | None, elapsed: float, limit: float) -> "LoadStall":
+        """`effort` is None if the system will not say, which counts as work."""
+        since = self.since
+        if not (since and effort) or effort.counters != since.counters:
+            return LoadStall(effort)
+        if abs(effort.cpu_seconds - since.cpu_seconds) > limit * _IDLE_CPU_SHARE:
+            return LoadStall(effort)
+        return LoadStall(since, self.seconds + elapsed)

@@ -1,0 +1,61 @@
+"""The live list of events, newest first. Only the rows in sight are ever put into words."""
+
+from collections.abc import Callable, Sequence
+from typing import ClassVar
+
+from rich.segment import Segment
+from textual.binding import Binding, BindingType
+from textual.geometry import Size
+from textual.scroll_view import ScrollView
+
+from ds4ctl.tui.feeds.feed import Json
+from ds4ctl.tui.widgets.event_rows import event_columns
+from ds4ctl.tui.widgets.row_panel import RowPanel
+from ds4ctl.tui.widgets.table import fit
+
+
+class EventList(RowPanel, ScrollView, can_focus=True):
+    BORDER_TITLE = "Events"
+    DEFAULT_CSS = "EventList { height: 1fr; overflow-x: hidden; overflow-y: auto; }"
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("down,j", "scroll_down", "Scroll", key_display="↑↓"),
+        Binding("up,k", "scroll_up", "Scroll", show=False),
+        Binding("g", "scroll_home", "Newest", show=False),
+        Binding("G", "scroll_end", "Oldest", show=False),
+    ]
+
+    def __init__(self, clock: Callable[[], float]) -> None:
+        super().__init__(classes="panel")
+        self.events: list[Json] = []
+        self._columns = event_columns(clock)
+        self._when_empty = ""
+
+    def show(self, events: Sequence[Json]) -> None:
+        """Takes them oldest first. Someone who has scrolled back stays on the row that they were reading."""
+        top = self.scroll_offset.y
+        reading = self.events[top] if 0 < top < len(self.events) else None
+        self.events = list(reversed(events))
+        self.set_extent(Size(0, len(self.events)))
+        if reading:
+            row = self.events.index(reading) if reading in self.events else len(self.events)
+            self.scroll_to(y=row, animate=False, immediate=True)
+        self.refresh()
+
+    def say_when_empty(self, hint: str) -> None:
+        if hint != self._when_empty:
+            self._when_empty = hint
+            self.refresh()
+
+    def watch_scroll_y(self, old_value: float, new_value: float) -> None:
+        super().watch_scroll_y(old_value, new_value)
+        self.border_subtitle = f"{round(new_value)} newer above" if round(new_value) else ""
+
+    def row(self, y: int) -> list[Segment]:
+        if (at := y + self.scroll_offset.y) >= len(self.events):
+            return [Segment(fit("" if at else self._when_empty, self.row_width), self.looks["muted"])]
+        segments, left = [], self.row_width
+        for column in self._columns:
+            (text, tone), width = column.toned(self.events[at]), column.width or max(left, 1)
+            segments.append(Segment(fit(text, width) + "  ", self.looks[tone]))
+            left -= width + 2
+        return segments

@@ -1,0 +1,1 @@
+"""From a pin to a build that can run. This works with a daemon or without one."""

@@ -1,0 +1,42 @@
+"""The `builds` document."""
+
+from contextlib import suppress
+from typing import Any
+
+from ds4ctl.build.history import BuildHistory
+from ds4ctl.build.store import BuildStore
+from ds4ctl.cache.ledger.reader import open_ledger
+from ds4ctl.cache.ledger.speeds import CLEARLY_SLOWER, PHASES, Speeds
+from ds4ctl.errors import Failed
+from ds4ctl.home import Home
+
+_SAMPLED_REQUESTS = 500
+
+
+def describe_builds(home: Home) -> list[dict[str, Any]]:
+    """Newest first."""
+    book, builds = BuildHistory.read(home.build_history), BuildStore(home.builds).all()
+    speeds = {name: Speeds(()) for build in builds for name in (build.id, book.replaced.get(build.id, ""))}
+    with suppress(Failed), open_ledger(home.database) as history:
+        speeds |= {name: Speeds(history.requests_of(name, _SAMPLED_REQUESTS)) for name in speeds if name}
+    rows = []
+    for build in builds:
+        own, before = speeds[build.id], speeds[book.replaced.get(build.id, "")]
+        ratios = {phase: own.relative_to(before, phase) for phase in PHASES}
+        rows.append(
+            {
+                "id": build.id,
+                "commit": build.commit,
+                "subject": build.subject,
+                "backend": build.backend,
+                "built_at": build.built_at,
+                "current": build.id == book.current,
+                "previous": build.id == book.previous,
+                "verdict": book.verdicts.get(build.id, "untried"),
+                "reason": book.bad.get(build.commit or ""),
+                **{f"{phase}_speed": own.typical(phase) for phase in PHASES},
+                **{f"{phase}_ratio": ratio for phase, ratio in ratios.items()},
+                "slower": any(ratio and ratio < CLEARLY_SLOWER for ratio in ratios.values()),
+            }
+        )
+    return rows

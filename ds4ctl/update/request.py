@@ -1,0 +1,75 @@
+"""What `pin`, `update`, `rollback` and `build` ask for and report, the same with a daemon and without."""
+
+import os
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from ds4ctl.build.history import BuildHistory, editing, remove_old_builds
+from ds4ctl.build.store import BuildStore
+from ds4ctl.config.settings import Config
+from ds4ctl.errors import Failed
+from ds4ctl.home import Home
+from ds4ctl.job import Job
+from ds4ctl.server.cache_dirs import check_takeover
+from ds4ctl.server.launch import plan_launch
+from ds4ctl.server.state_file import SavedState
+from ds4ctl.update.provision import PreparedBuild, Provisioner
+
+
+@dataclass(frozen=True)
+class UpdateRequest:
+    command: str
+    ref: str | None = None
+    now: bool = False
+    yes: bool = False
+
+    def prepare(self, provisioner: Provisioner, home: Home) -> PreparedBuild:
+        book = BuildHistory.read(home.build_history)
+        if self.command == "pin":
+            return provisioner.for_pin(self.ref or "")
+        if self.command == "update":
+            return provisioner.for_update(book.bad)
+        if self.command == "build":
+            return provisioner.for_build()
+        store = BuildStore(home.builds)
+        current, previous = store.get(book.current or ""), store.get(book.previous or "")
+        # A pin that has yet to run is what there is to take back.
+        target = current if current and provisioner.pin not in (None, current.commit) else previous
+        if not target:
+            raise Failed("There is no earlier build to go back to.", "`ds4ctl pin REF` builds any commit.")
+        return provisioner.for_rollback(target)
+
+    def make_offline(self, home: Home, config: Config, job: Job) -> PreparedBuild:
+        """The next start verifies the result."""
+        record = SavedState.load(home.record)
+        with Provisioner(home, config, os.environ, job, beside_server=record.run is not None) as provisioner:
+            prepared = self.prepare(provisioner, home)
+            check_takeover(home, plan_launch(home, config, prepared.build), self.yes)
+            provisioner.settle(prepared)
+            with editing(home.build_history) as book:
+                if book.verdicts.get(prepared.build.id) == "bad":
+                    book.clear_verdict(prepared.build)
+                if self.command == "rollback":
+                    # Or a dirty tree would have the next start serve the build that was just left.
+                    confirmed = book.confirmed
+                    book.promote(prepared.build, "served")
+                    book.confirmed = confirmed
+                in_use = {prepared.build.id, *([record.launch.build.id] if record.launch else [])}
+                remove_old_builds(BuildStore(home.builds), book, in_use)
+        return prepared
+
+
+def describe_prepared(prepared: PreparedBuild, serving: bool) -> dict[str, Any]:
+    return {
+        "commit": prepared.commit,
+        "subject": prepared.build.subject,
+        "mode": prepared.mode,
+        "backend": prepared.build.backend,
+        "built": prepared.built,
+        "serving": serving,
+        "warning": prepared.warning,
+    }
+
+
+def list_new_commits(provisioner: Provisioner) -> dict[str, Any]:
+    return asdict(provisioner.check_update())
