@@ -1,10 +1,33 @@
-"""File operations that stay whole when the process is killed or the power goes."""
+"""Reading, replacing and locking the files that ds4ctl keeps."""
 
 import fcntl
+import json
 import os
 import stat
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
+
+from ds4ctl.units import MIB
+
+LARGEST_JSON_FILE = 4 * MIB
+
+
+def read_json(path: Path) -> Any:
+    """Raises ValueError for a file that is not JSON, too large or too deep.
+
+    msgspec's own decoder is not used, because it refuses the escapes of a path that is not UTF-8.
+    """
+    # A FIFO would block an ordinary open for ever.
+    with open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK)) as file:
+        size = os.fstat(file.fileno()).st_size
+        if size > LARGEST_JSON_FILE:
+            raise ValueError(f"it is over {LARGEST_JSON_FILE // MIB} MiB")
+        try:
+            return json.loads(file.read(size))
+        except RecursionError:
+            raise ValueError("it is nested too deep") from None
 
 
 def write_atomically(path: Path, data: bytes) -> None:
@@ -25,12 +48,34 @@ def write_atomically(path: Path, data: bytes) -> None:
         raise
 
 
-def try_lock(path: Path) -> int | None:
-    """A descriptor that holds the lock until it is closed, or None if another one holds it."""
-    descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+def take_lock(descriptor: int, *, wait: bool = False) -> bool:
+    """Lock an open file or folder until it is closed. Returns False if it is already locked."""
     try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        fcntl.flock(descriptor, fcntl.LOCK_EX if wait else fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
+        return False
+    return True
+
+
+def try_lock(path: Path) -> int | None:
+    """A descriptor that holds the lock until it is closed, or None if the path is already locked."""
+    descriptor = _open_for_locking(path)
+    if take_lock(descriptor):
+        return descriptor
+    os.close(descriptor)
+    return None
+
+
+@contextmanager
+def exclusive_lock(path: Path) -> Iterator[None]:
+    """Wait for the lock on a folder or a lock file. It excludes other threads as well as other processes."""
+    descriptor = _open_for_locking(path)
+    try:
+        take_lock(descriptor, wait=True)
+        yield
+    finally:
         os.close(descriptor)
-        return None
-    return descriptor
+
+
+def _open_for_locking(path: Path) -> int:
+    return os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR | os.O_CREAT, 0o600)

@@ -1,6 +1,5 @@
 """Long work (cloning, fetching, compiling) that reports progress and can be cancelled."""
 
-import fcntl
 import os
 import selectors
 import signal
@@ -13,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ds4ctl.errors import Failed
+from ds4ctl.files import take_lock
 from ds4ctl.text import one_line
 from ds4ctl.units import format_duration
 
@@ -75,15 +75,13 @@ class Job:
 
     def lock(self, descriptor: int, waiting: str) -> None:
         """Take an exclusive lock, reporting `waiting` once if someone else has it."""
-        said = False
-        while True:
-            self.check()
-            with suppress(BlockingIOError):
-                return fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            if not said:
-                self.report(waiting)
-                said = True
+        self.check()
+        if take_lock(descriptor):
+            return
+        self.report(waiting)
+        while not take_lock(descriptor):
             self._cancelled.wait(_POLL_SECONDS)
+            self.check()
 
     def run(
         self,

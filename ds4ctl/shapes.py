@@ -1,6 +1,5 @@
 """JSON that something else may have written: read within limits, and held against our annotations."""
 
-import json
 import math
 import os
 from collections.abc import Mapping
@@ -9,22 +8,10 @@ from pathlib import Path
 from types import UnionType
 from typing import Any, get_args, get_origin
 
-from ds4ctl.units import MIB
+from ds4ctl.files import LARGEST_JSON_FILE as LARGEST_FILE
+from ds4ctl.files import read_json
 
-LARGEST_FILE = 4 * MIB
-
-
-def read_json(path: Path) -> Any:
-    """Raises ValueError for a file that is not JSON, too large or too deep."""
-    # A FIFO would block an ordinary open for ever.
-    with open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK)) as file:
-        size = os.fstat(file.fileno()).st_size
-        if size > LARGEST_FILE:
-            raise ValueError(f"it is over {LARGEST_FILE // MIB} MiB")
-        try:
-            return json.loads(file.read(size))
-        except RecursionError:
-            raise ValueError("it is nested too deep") from None
+__all__ = ["LARGEST_FILE", "fits", "read_json"]
 
 
 def fits(value: Any, kind: Any) -> bool:

@@ -1,9 +1,8 @@
 """Changing one setting in config.toml, and leaving the rest as its owner wrote it."""
 
-import fcntl
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +10,7 @@ from ds4ctl.config.load import bad_value, check_settings
 from ds4ctl.config.schema import is_variable, kind_of, known_key, split_key
 from ds4ctl.config.toml_file import Key, decode, format_key, format_value, parse_toml, read_file
 from ds4ctl.errors import BadInput, Failed
-from ds4ctl.files import write_atomically
+from ds4ctl.files import exclusive_lock, write_atomically
 
 
 def typed_setting(dotted_key: str, text: str) -> Any:
@@ -45,20 +44,16 @@ def unset_setting(path: Path, dotted_key: str) -> bool:
 @contextmanager
 def editing(path: Path) -> Iterator[None]:
     """One editor at a time. The lock is on the folder, because each edit replaces the file."""
-    folder = None
+    folder = Path(os.path.realpath(path)).parent
+    if not os.path.isdir(folder):
+        read_file(path)  # Raises the error that says why there is no config.
     try:
-        # Without the folder, the read that follows says what is wrong. Some network disks cannot lock one.
-        with suppress(OSError):
-            folder = os.open(os.path.dirname(os.path.realpath(path)), os.O_RDONLY | os.O_DIRECTORY)
-            fcntl.flock(folder, fcntl.LOCK_EX)
-        yield
+        with exclusive_lock(folder):
+            yield
     except OSError as error:
         raise Failed(
             f"Cannot write {path}: {error.strerror}.", "Check the folder's permissions and free space."
         ) from error
-    finally:
-        if folder is not None:
-            os.close(folder)
 
 
 def _edit(path: Path, key: Key, value: Any) -> bool:
