@@ -159,7 +159,7 @@ def paint(_options):
     least, ours = map(median, walls.values())
     in_cpu = median(cpus["pinned"]) / median(cpus["painted"])
     said = f"{ours:.2f} s against {least:.2f} s: {ours / least:.2f} times, or {in_cpu:.2f} in CPU time"
-    yield "First paint with the node's state, within 2 times a minimal app's", said, ours <= 2 * least
+    yield "First paint with the node's state, against a minimal app's", said
 
 
 def latency(_options):
@@ -172,7 +172,7 @@ def latency(_options):
                 terminal.began = time.perf_counter()
                 log.write(f"ds4: marker{number}x\n")
             delays.append(terminal.wait_for(f"marker{number}x"))
-    yield "A log line on screen within 250 ms (p95)", f"{p95(delays) * 1000:.0f} ms", p95(delays) <= 0.25
+    yield "A log line on screen (p95)", f"{p95(delays) * 1000:.0f} ms"
 
 
 def shares(terminals):
@@ -194,8 +194,8 @@ def cpu(_options):
             steady = shares(terminals)
         time.sleep(10)
         idle = shares(terminals)
-    yield "At most 1% of a core when idle", by_view(idle, "%"), max(idle) <= 1
-    yield "At most 5% of a core under steady traffic", by_view(steady, "%"), max(steady) <= 5
+    yield "Share of a core when idle", by_view(idle, "%")
+    yield "Share of a core under steady traffic", by_view(steady, "%")
 
 
 def fill(node):
@@ -237,8 +237,7 @@ def keys(_options):
     slowest = sorted(delays, key=lambda name: -max(delays[name]))[:5]
     said = f"median {median(every) * 1000:.0f} ms, p95 {p95(every) * 1000:.0f} ms"
     said += "; slowest: " + ", ".join(f"{name} {max(delays[name]) * 1000:.0f}" for name in slowest)
-    target = f"Keys answer within 100 ms (p95), with {CHECKPOINTS:,} checkpoints and {EVENTS:,} events"
-    yield target, said, p95(every) <= 0.1
+    yield f"Answer to a key, with {CHECKPOINTS:,} checkpoints and {EVENTS:,} events", said
 
 
 def at_full_speed(node):

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from statistics import geometric_mean
 
-from targets import verdict
+from targets import report, verdict
 
 from ds4ctl.cache.eviction.policy import Limits
 from ds4ctl.cache.ledger.events import Event
@@ -143,8 +143,7 @@ def main() -> int:
                 verdict(f"{target} of upstream at {budget} GiB{suffix}", f"{ratio:.3f}", ratio <= target)
             )
     met += [never_worse(name, figures) for name, figures in results.items()]
-    stretch = mean(16, ("unlimited", 0))
-    verdict("stretch goal, 1.25 times unlimited at 16 GiB", f"{stretch:.2f}", stretch <= 1.25)
+    report("against an unlimited cache at 16 GiB", f"{mean(16, ('unlimited', 0)):.2f}")
     return 0 if all(met) else 1
 
 

@@ -1,4 +1,4 @@
-"""How every benchmark prints a target. As a script, it runs the benchmarks and sums them up.
+"""How every benchmark prints a target or a figure. As a script, it runs the benchmarks and sums them up.
 
 python benchmarks/targets.py [NAME ...]    # what `make bench` runs; all of them by default
 """
@@ -11,7 +11,7 @@ import sys
 import time
 from pathlib import Path
 
-MET, MISSED = "met     ", "MISSED  "
+MET, MISSED, FIGURE = "met     ", "MISSED  ", "figure  "
 FOLDER = Path(__file__).resolve().parent
 
 
@@ -20,12 +20,17 @@ def verdict(target, figure, is_met):
     return is_met
 
 
+def report(measure, figure):
+    """A figure that is published, and has no target."""
+    print(f"{FIGURE}{measure}: {figure}", flush=True)
+
+
 def load():
     return f"load {os.getloadavg()[0]:.1f} on {os.cpu_count()} cores"
 
 
 def run_parts(description, parts, parser=None):
-    """Each part takes the options, and yields the arguments of `verdict`. Exits 1 after a miss."""
+    """Each part takes the options, and yields arguments for `verdict` or `report`. A miss exits 1."""
     parser = parser or argparse.ArgumentParser()
     parser.description, parser.formatter_class = description, argparse.RawTextHelpFormatter
     by_name = {part.__name__: part for part in parts}
@@ -38,7 +43,11 @@ def run_parts(description, parts, parser=None):
     met = []
     for name in options.parts:
         began = time.monotonic()
-        met += [verdict(*result) for result in by_name[name](options)]
+        for result in by_name[name](options):
+            if len(result) == 2:
+                report(*result)
+            else:
+                met.append(verdict(*result))
         print(f"        ({name} took {time.monotonic() - began:.0f} s; {load()})", flush=True)
     sys.exit(not all(met))
 
@@ -55,7 +64,7 @@ def run(script):
     met, missed = (sum(line.startswith(mark) for line in lines) for mark in (MET, MISSED))
     head = f"{script.stem}: {met} met, {missed} missed, {time.monotonic() - began:.0f} s"
     notes = [f"  {line}" for line in lines if line.startswith((MISSED, "Skipped"))]
-    ending = f"; FAILED with exit code {child.returncode}" * bool(child.returncode)
+    ending = f"; FAILED with exit code {child.returncode}" if child.returncode else ""
     return "\n".join([head + ending, *notes]), not child.returncode
 
 
