@@ -77,7 +77,7 @@ def stop_both(home: Home, service: Service | None) -> bool:
 
 def _stop_service(service: Service) -> bool:
     try:
-        if not service.standing().active:
+        if not service.status().active:
             return False
     except NoManager as error:
         note(f"Warning: {error.message} If {service.name} is active, it will start the daemon again.")

@@ -13,7 +13,7 @@ from ds4ctl.errors import BadInput
 from ds4ctl.home import Home
 from ds4ctl.text import one_line
 
-# Listed whether or not they exist yet, so that a toolkit installed later is found.
+# These folders are listed even if they do not exist yet, so that a toolkit installed later is found.
 _TOOL_FOLDERS = {
     "systemd": ("/usr/local/cuda/bin", "/opt/rocm/bin"),
     "launchd": ("/opt/homebrew/bin",),
@@ -33,7 +33,7 @@ class Definition:
     environment: Mapping[str, str]
     logs: Path
     user: str | None = None
-    """Only a system service names one."""
+    """Only a system service names a user."""
 
 
 def service_name(home: Home, system: bool) -> str:

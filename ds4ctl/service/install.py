@@ -15,7 +15,7 @@ from ds4ctl.service.manager import Service
 from ds4ctl.service.systemd import SystemdService
 
 KINDS: dict[str, type[Service]] = {"systemd": SystemdService, "launchd": LaunchdService}
-_PATIENCE_SECONDS = 120
+_START_TIMEOUT_SECONDS = 120
 _POLL_SECONDS = 0.1
 
 
@@ -46,7 +46,7 @@ def install_service(service: Service) -> bool:
     if (other := find_service(home)) and other.file != service.file:
         raise Refused(f"This home already has a service: {other.file}.", "Run `ds4ctl service uninstall`.")
     text = service_text(service)
-    service.standing()
+    service.status()
     home.create()
     changed = service.write(text)
     try:
@@ -56,7 +56,7 @@ def install_service(service: Service) -> bool:
             service.unregister()
         raise
     pid = find_daemon(home)
-    if pid and (changed or pid != service.standing().pid):
+    if pid and (changed or pid != service.status().pid):
         replace_daemon(service, pid)
     elif not pid:
         start_service(service)
@@ -64,8 +64,8 @@ def install_service(service: Service) -> bool:
 
 
 def replace_daemon(service: Service, pid: int) -> None:
-    """The manager replaces its own daemon unasked, so that case needs no root."""
-    is_managed = service.standing().pid == pid
+    """A service manager restarts its own daemon without being asked, so replacing that one needs no root."""
+    is_managed = service.status().pid == pid
     call(service.home, "detach")
     await_exit(service.home, pid)
     start_service(service, ask=not is_managed)
@@ -73,27 +73,27 @@ def replace_daemon(service: Service, pid: int) -> None:
 
 def start_service(service: Service, ask: bool = True) -> None:
     """Returns once a daemon answers, and raises with the cause as soon as one fails to start."""
-    home, earlier = service.home, service.standing()
+    home, earlier = service.home, service.status()
     home.create()
     start_error_file(home).unlink(missing_ok=True)
     if ask:
         service.start()
-    deadline = time.monotonic() + _PATIENCE_SECONDS
+    deadline = time.monotonic() + _START_TIMEOUT_SECONDS
     while not find_daemon(home):
-        now = service.standing()
+        now = service.status()
         if now.failure and (not earlier.failure or now.run != earlier.run):
             raise _not_started(service, f"the daemon {now.failure}", now.active)
         if not now.active:
             raise _not_started(service, "it was stopped, or one of its conditions is not met", False)
         if time.monotonic() > deadline:
-            raise _not_started(service, f"no daemon has answered in {_PATIENCE_SECONDS} s", True)
+            raise _not_started(service, f"no daemon has answered in {_START_TIMEOUT_SECONDS} s", True)
         time.sleep(_POLL_SECONDS)
 
 
 def _not_started(service: Service, why: str, retries: bool) -> Failed:
-    said = ""
+    log_tail = ""
     with suppress(OSError):
         lines = start_error_file(service.home).read_text(errors="replace").splitlines()
-        said = "".join(f"\n  | {line}" for line in lines)
-    again = f" {service.kind} keeps trying until `ds4ctl down`." * retries
-    return Failed(f"The service {service.name} did not start: {why}.{said}", service.log_hint() + again)
+        log_tail = "".join(f"\n  | {line}" for line in lines)
+    again = f" {service.kind} keeps trying until `ds4ctl down`." if retries else ""
+    return Failed(f"The service {service.name} did not start: {why}.{log_tail}", service.log_hint() + again)

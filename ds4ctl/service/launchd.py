@@ -10,13 +10,13 @@ from ds4ctl.control.spawn import handover_lock
 from ds4ctl.errors import Failed
 from ds4ctl.home import Home
 from ds4ctl.service.definition import Definition
-from ds4ctl.service.manager import NoManager, Service, ServiceStatus, error_text, refusal, run_command
+from ds4ctl.service.manager import NoManager, Service, ServiceStatus, command_failed, error_text, run_command
 
 _SYSTEM_JOBS = Path("/Library/LaunchDaemons")
 _OUTPUT = "service.log"
 _EXIT_SECONDS = 600
 _POLL_SECONDS = 0.2
-# What bootstrap answers while launchd is still clearing away the job's last life.
+# bootstrap exits with these codes while launchd is still removing the job's previous run.
 _BUSY = (5, 37)
 _BOOTSTRAP_TRIES = 25
 
@@ -41,7 +41,7 @@ def render_plist(definition: Definition) -> str:
     return plistlib.dumps(job, sort_keys=False).decode()
 
 
-def read_standing(printed: str) -> ServiceStatus:
+def parse_job_status(printed: str) -> ServiceStatus:
     """From `launchctl print`. The job's own fields are one tab deep."""
     fields = dict(re.findall(r"^\t(\w[\w ]*) = (.*)$", printed, re.MULTILINE))
     pid = int(fields["pid"]) if fields.get("pid", "").isdecimal() else None
@@ -66,10 +66,10 @@ class LaunchdService(Service):
     def render(self, definition: Definition) -> str:
         return render_plist(definition)
 
-    def standing(self) -> ServiceStatus:
+    def status(self) -> ServiceStatus:
         job = run_command("launchctl", "print", self.name)
         if not job.returncode:
-            return read_standing(job.stdout)
+            return parse_job_status(job.stdout)
         domain = run_command("launchctl", "print", self._domain)
         if domain.returncode:
             raise NoManager(
@@ -81,7 +81,7 @@ class LaunchdService(Service):
 
     def register(self, changed: bool) -> None:
         self.change("launchctl", "enable", self.name)
-        if changed and self.standing().active:
+        if changed and self.status().active:
             # launchd reads the file only when it loads the job, and unloading sends SIGTERM.
             with handover_lock(self.home):
                 self.stop()
@@ -90,25 +90,25 @@ class LaunchdService(Service):
         self.remove(self.file)
 
     def start(self) -> None:
-        if self.standing().active:
+        if self.status().active:
             self.change("launchctl", "kickstart", self.name)
             return
         for _ in range(_BOOTSTRAP_TRIES):
             result = self.attempt("launchctl", "bootstrap", self._domain, str(self.file))
-            if not result.returncode or self.standing().active:
+            if not result.returncode or self.status().active:
                 return
             if result.returncode not in _BUSY:
                 break
             time.sleep(_POLL_SECONDS)
-        raise refusal(result)
+        raise command_failed(result)
 
     def stop(self) -> None:
         result = self.attempt("launchctl", "bootout", self.name)
         # It may return, with or without "operation now in progress", while the daemon is still stopping.
         deadline = time.monotonic() + _EXIT_SECONDS + 30
-        while self.standing().active:
+        while self.status().active:
             if result.returncode not in (0, 36):
-                raise refusal(result)
+                raise command_failed(result)
             if time.monotonic() > deadline:
                 raise Failed(f"launchd has not unloaded {self.name}.", self.log_hint())
             time.sleep(_POLL_SECONDS)

@@ -27,7 +27,7 @@ class ServiceStatus:
     failure: str | None = None
     """How the latest daemon ended, if it has and that was not cleanly."""
     run: str = ""
-    """Tells that daemon from earlier ones."""
+    """Changes with each daemon, so that a new failure can be told from an old one."""
 
 
 class Service(ABC):
@@ -44,7 +44,7 @@ class Service(ABC):
     def render(self, definition: Definition) -> str: ...
 
     @abstractmethod
-    def standing(self) -> ServiceStatus:
+    def status(self) -> ServiceStatus:
         """Raises NoManager."""
 
     @abstractmethod
@@ -65,7 +65,7 @@ class Service(ABC):
 
     @abstractmethod
     def advice(self) -> str | None:
-        """What would keep it from running unattended."""
+        """What would keep the service from running unattended, if anything."""
 
     @abstractmethod
     def log_hint(self) -> str: ...
@@ -97,7 +97,7 @@ class Service(ABC):
         """Run a command that alters the service."""
         result = self.attempt(*command)
         if result.returncode:
-            raise refusal(result)
+            raise command_failed(result)
 
     def attempt(self, *command: str) -> subprocess.CompletedProcess[str]:
         if not self._needs_sudo:
@@ -128,5 +128,5 @@ def error_text(result: subprocess.CompletedProcess[str]) -> str:
     return (result.stderr.strip() or f"exit code {result.returncode}").removesuffix(".")
 
 
-def refusal(result: subprocess.CompletedProcess[str]) -> Failed:
+def command_failed(result: subprocess.CompletedProcess[str]) -> Failed:
     return Failed(f"`{' '.join(result.args)}` failed: {error_text(result)}.")

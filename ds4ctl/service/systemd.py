@@ -49,20 +49,22 @@ WantedBy={target}
 
 def render_unit(definition: Definition) -> str:
     system = definition.user is not None
-    after_exit = [*definition.program, "service", "after-exit", *["--system"] * system]
+    after_exit = [*definition.program, "service", "after-exit"]
+    if system:
+        after_exit.append("--system")
     start = _words([*definition.program, "daemon"])
     if re.search(r"""[$"'\\]""", definition.program[0]):
         # systemd takes these in an argument, but not in the name of the program.
         start = f"""/bin/sh -c 'exec "$$@"' - {start}"""
     variables = (_quoted(f"{name}={value}") for name, value in definition.environment.items())
     return _UNIT.format(
-        after="Wants=network-online.target\nAfter=network-online.target remote-fs.target\n" * system,
-        user=f"User={definition.user}\n" * system,
+        after="Wants=network-online.target\nAfter=network-online.target remote-fs.target\n" if system else "",
+        user=f"User={definition.user}\n" if system else "",
         environment="\n".join(f"Environment={variable}" for variable in variables),
         start=start,
         after_exit=f"{_words(after_exit)} %n",
-        # A user's manager cannot raise this one.
-        memlock="LimitMEMLOCK=infinity\n" * system,
+        # A user's manager cannot raise the limit on locked memory.
+        memlock="LimitMEMLOCK=infinity\n" if system else "",
         target=_target(system),
     )
 
@@ -97,7 +99,7 @@ class SystemdService(Service):
     def render(self, definition: Definition) -> str:
         return render_unit(definition)
 
-    def standing(self) -> ServiceStatus:
+    def status(self) -> ServiceStatus:
         shown = run_command(*self._systemctl, "show", f"--property={_PROPERTIES}", self.name)
         fields = dict(re.findall(r"^(\w+)=(.*)$", shown.stdout, re.MULTILINE))
         if shown.returncode or "ActiveState" not in fields:
@@ -115,7 +117,7 @@ class SystemdService(Service):
         )
 
     def register(self, changed: bool) -> None:
-        # By path, so that it is linked in if the manager has another XDG_CONFIG_HOME. This reloads too.
+        # The unit is named by path, in case the manager has another XDG_CONFIG_HOME. `enable` also reloads.
         self.change(*self._systemctl, "enable", str(self.file))
 
     def unregister(self) -> None:
@@ -164,7 +166,7 @@ def _failure(fields: Mapping[str, str]) -> str | None:
 
 
 def pause_after(environ: Mapping[str, str]) -> float:
-    """Seconds before the next daemon. One that refused to start will probably refuse again."""
+    """Seconds before the next daemon. A daemon that refused to start will probably refuse again."""
     if environ.get("EXIT_CODE") in ("killed", "dumped"):
         return 1
     return 0 if environ.get("EXIT_STATUS") == "0" else 5

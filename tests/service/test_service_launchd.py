@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from ds4ctl.service.install import choose_service
-from ds4ctl.service.launchd import read_standing
+from ds4ctl.service.launchd import parse_job_status
 from tests.support.node import is_alive
 
 # Like launchd, it reads the file only at bootstrap, returns from bootout before the job has gone, and then
@@ -116,5 +116,5 @@ def test_the_life_of_a_job(node, calls):
     ],
 )
 def test_reading_a_job(fields, pid, failure):
-    standing = read_standing("gui/501/ds4ctl = {\n" + "".join(f"\t{field}\n" for field in fields) + "}\n")
+    standing = parse_job_status("gui/501/ds4ctl = {\n" + "".join(f"\t{field}\n" for field in fields) + "}\n")
     assert (standing.pid, standing.failure) == (pid, failure)

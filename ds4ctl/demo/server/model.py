@@ -1,4 +1,4 @@
-"""Checks that the model is a whole GGUF file, and words its complaints as ds4 does."""
+"""Checks that the model is a whole GGUF file, and words its errors as ds4 does."""
 
 import math
 import os
