@@ -26,6 +26,15 @@ def shown(node):
     return {"totals": status["totals"], "pin": status["pin"], "builds": node.json("builds"), "events": events}
 
 
+def as_far_as(then, now):
+    """`now`, less the fields that have been added since."""
+    if isinstance(then, dict) and isinstance(now, dict):
+        return {key: as_far_as(then[key], value) for key, value in now.items() if key in then}
+    if isinstance(then, list) and isinstance(now, list) and len(then) == len(now):
+        return [*map(as_far_as, then, now)]
+    return now
+
+
 def save(name):
     with tempfile.TemporaryDirectory() as folder, closing(Node(Path(folder))) as node:
         node.set("cache.budget", "128MiB")
