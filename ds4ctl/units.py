@@ -61,3 +61,7 @@ def format_share(part: float, whole: float) -> str:
 
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def short_commit(commit: str | None) -> str:
+    return commit[:10] if commit else "none"

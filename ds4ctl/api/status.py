@@ -1,0 +1,111 @@
+"""The `status` document.
+
+A status may come from an older daemon or peer, so a field that is added needs a default.
+"""
+
+from msgspec import Struct, field
+
+from ds4ctl.api.cache import CacheSummary
+from ds4ctl.api.findings import Finding
+from ds4ctl.api.host import HostReading
+
+
+class DaemonInfo(Struct, frozen=True):
+    pid: int
+    version: str
+    started_at: float
+    activity: str | None = None
+    """The latest progress line of a fetch or a build that is under way."""
+
+
+class ServerFailure(Struct, frozen=True):
+    cause: str
+    hint: str
+    log: tuple[str, ...]
+
+
+class ServerInfo(Struct, frozen=True):
+    state: str
+    reason: str
+    since: float | None = None
+    pid: int | None = None
+    started_at: float | None = None
+    url: str | None = None
+    commit: str | None = None
+    backend: str | None = None
+    restarts: int | None = None
+    healthy: bool | None = None
+    pending: list[str] = field(default_factory=list)
+    """The settings that wait for a restart."""
+    failure: ServerFailure | None = None
+
+
+class PinInfo(Struct, frozen=True):
+    commit: str | None
+    mode: str
+    reason: str | None = None
+
+
+class Totals(Struct):
+    requests: int = 0
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    stores: int = 0
+    disk_hits: int = 0
+    live_misses: int = 0
+    evictions: int = 0
+    live_hits: int = 0
+    disk_tokens: int = 0
+    stored_bytes: int = 0
+    deletions: int = 0
+
+
+class Request(Struct):
+    """One request, as far as the server's log has told of it."""
+
+    started_at: float
+    updated_at: float
+    prompt_tokens: int
+    cached_tokens: int
+    source: str
+    """Where the cached tokens came from: `live`, `disk`, or `cold` if there are none."""
+    file: str | None = None
+    load_seconds: float | None = None
+    live_tokens: int | None = None
+    """On a miss in memory, the length of the conversation that was there."""
+    common_tokens: int | None = None
+    """On a miss in memory, how far that conversation and this prompt agree."""
+    prefilled_tokens: int = 0
+    prefill_seconds: float | None = None
+    prefill_speed: float | None = None
+    phase: str = "prefill"
+    output_tokens: int | None = None
+    decode_speed: float | None = None
+    seconds: float | None = None
+    outcome: str | None = None
+    """The server's `finish=` word, `aborted`, or `unfinished` if the log shows no end."""
+    error: str | None = None
+
+
+class Status(Struct, frozen=True, kw_only=True):
+    """What is known of one server. A part that the source cannot know is None."""
+
+    daemon: DaemonInfo | None = None
+    server: ServerInfo
+    pin: PinInfo | None = None
+    cache: CacheSummary
+    totals: Totals | None = None
+    requests: list[Request] = field(default_factory=list)
+    """The requests that have no end in the log yet."""
+    host: HostReading | None = None
+    findings: list[Finding] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+
+class DaemonStatus(Status, frozen=True, kw_only=True):
+    """The status of a server that ds4ctl runs, for which every part is known."""
+
+    daemon: DaemonInfo
+    pin: PinInfo
+    totals: Totals
+    host: HostReading
