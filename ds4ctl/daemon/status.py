@@ -7,8 +7,8 @@ from ds4ctl import __version__
 from ds4ctl.daemon.node import Node
 from ds4ctl.daemon.supervision.state_machine import State
 from ds4ctl.daemon.updates.updater import Updater
-from ds4ctl.ds4.flags import ServerFlags
 from ds4ctl.pin.mode import read_source_spec
+from ds4ctl.server.launch import configured_flags
 
 
 def describe_node(node: Node, updater: Updater, host: dict[str, Any]) -> dict[str, Any]:
@@ -30,14 +30,8 @@ def describe_node(node: Node, updater: Updater, host: dict[str, Any]) -> dict[st
 
 
 def _server(node: Node, updater: Updater) -> dict[str, Any]:
-    phase, process, launch, settings = (
-        node.phase,
-        node.supervisor.process,
-        node.supervisor.launch,
-        node.config.server,
-    )
+    phase, process, launch = node.phase, node.supervisor.process, node.supervisor.launch
     build = launch.build if launch else node.build
-    configured = ["--host", settings.host, "--port", str(settings.port), *settings.args]
     failure = phase.failure if phase.state in (State.FAILED, State.BACKOFF) else None
     return {
         "state": phase.state,
@@ -45,7 +39,7 @@ def _server(node: Node, updater: Updater) -> dict[str, Any]:
         "since": phase.since,
         "pid": process and process.pid,
         "started_at": node.record.run and node.record.run.started_at,
-        "url": (launch.flags if launch else ServerFlags.read(configured, node.home.state)).url,
+        "url": (launch.flags if launch else configured_flags(node.config, node.home.state)).url,
         "commit": build and build.commit,
         "backend": build and build.backend,
         "restarts": phase.restarts,

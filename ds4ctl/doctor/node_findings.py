@@ -7,7 +7,6 @@ from ds4ctl.cache.index import DirectoryIndex
 from ds4ctl.cache.target import CacheTarget
 from ds4ctl.doctor.disk_findings import orphaned_files, slow_build
 from ds4ctl.doctor.finding import Finding, Setup
-from ds4ctl.ds4.flags import number_of
 from ds4ctl.ds4.kv import CacheFile
 from ds4ctl.home import Home
 from ds4ctl.server.launch import LaunchSpec
@@ -24,9 +23,9 @@ def node_setup(logged: Setup, launch: LaunchSpec | None, scope: CacheTarget) -> 
         eviction=launch.build.traits.eviction,
         backend=launch.build.backend.partition("-")[0],
         ctx=launch.flags.ctx,
-        slots=number_of(launch.args, 1, "--batched-session"),
-        cold_max=number_of(launch.args, 30_000, "--kv-cache-cold-max-tokens"),
-        continued=number_of(launch.args, 10_000, "--kv-cache-continued-interval-tokens"),
+        slots=launch.flags.slots,
+        cold_max=launch.flags.cold_max,
+        continued=launch.flags.continued,
     )
 
 

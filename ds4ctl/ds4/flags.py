@@ -1,29 +1,36 @@
 """The server's command line."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from ds4ctl.units import MIB
+from ds4ctl.units import GIB, MIB
 
 DEFAULT_LOCK_FILE = "/tmp/ds4.lock"
+DEFAULT_MIN_TOKENS = 512
+DEFAULT_COLD_MAX = 30_000
 
 
-def value_of(args: Sequence[str], *flags: str) -> str | None:
+def _value(args: Sequence[str], *flags: str) -> str | None:
     """The value of a flag's last occurrence, which is the one that the server uses."""
     return next((args[at + 1] for at in range(len(args) - 2, -1, -1) if args[at] in flags), None)
 
 
-def number_of(args: Sequence[str], default: int, *flags: str) -> int:
+def _number(args: Sequence[str], default: int, *flags: str) -> int:
     try:
-        return int(value_of(args, *flags) or default)
+        return int(_value(args, *flags) or default)
     except ValueError:
         return default  # The server will refuse it, in its own words.
 
 
+def sets_budget(args: Sequence[str]) -> bool:
+    return _value(args, "--kv-disk-space-mb") is not None
+
+
 @dataclass(frozen=True)
 class ServerFlags:
-    """What a command line comes to, once the user's own arguments have had the last word."""
+    """The values that the server takes from a command line, with its own defaults for the rest."""
 
     model: Path
     host: str
@@ -32,21 +39,39 @@ class ServerFlags:
     cache_dir: Path | None
     budget: int
     min_tokens: int
+    cold_max: int
+    """The longest first prompt that gets a cold checkpoint, in tokens."""
+    continued: int
+    """The tokens between two checkpoints of a growing conversation."""
+    slots: int
+    """How many conversations the server keeps in memory."""
+    layers: str | None
+    """The span of layers that this process holds, as typed. None means the whole model."""
+    streams_from_ssd: bool
+    expert_cache_bytes: int | None
+    """The memory for streamed experts. None if it is not given as a size."""
     is_worker: bool
 
     @classmethod
     def read(cls, args: Sequence[str], cwd: Path) -> "ServerFlags":
-        cwd /= value_of(args, "--chdir") or ""
-        cache_dir = value_of(args, "--kv-disk-dir")
+        cwd /= _value(args, "--chdir") or ""
+        cache_dir = _value(args, "--kv-disk-dir")
+        expert_cache = re.fullmatch(r"(\d{1,6})GB", _value(args, "--ssd-streaming-cache-experts") or "", re.I)
         return cls(
-            model=cwd / (value_of(args, "-m", "--model") or "ds4flash.gguf"),
-            host=value_of(args, "--host") or "127.0.0.1",
-            port=number_of(args, 8000, "--port") % 65536,
-            ctx=number_of(args, 32768, "-c", "--ctx"),
+            model=cwd / (_value(args, "-m", "--model") or "ds4flash.gguf"),
+            host=_value(args, "--host") or "127.0.0.1",
+            port=_number(args, 8000, "--port") % 65536,
+            ctx=_number(args, 32768, "-c", "--ctx"),
             cache_dir=cwd / cache_dir if cache_dir else None,
-            budget=number_of(args, 4096, "--kv-disk-space-mb") * MIB,
-            min_tokens=number_of(args, 512, "--kv-cache-min-tokens"),
-            is_worker=value_of(args, "--role") == "worker",
+            budget=_number(args, 4096, "--kv-disk-space-mb") * MIB,
+            min_tokens=_number(args, DEFAULT_MIN_TOKENS, "--kv-cache-min-tokens"),
+            cold_max=_number(args, DEFAULT_COLD_MAX, "--kv-cache-cold-max-tokens"),
+            continued=_number(args, 10_000, "--kv-cache-continued-interval-tokens"),
+            slots=max(_number(args, 1, "--batched-session"), 1),
+            layers=_value(args, "--layers"),
+            streams_from_ssd="--ssd-streaming" in args,
+            expert_cache_bytes=int(expert_cache[1]) * GIB if expert_cache else None,
+            is_worker=_value(args, "--role") == "worker",
         )
 
     @property

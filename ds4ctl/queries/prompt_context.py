@@ -9,15 +9,16 @@ from ds4ctl.build.store import Build, BuildStore
 from ds4ctl.cache.ledger.reader import open_ledger
 from ds4ctl.cache.ledger.speeds import Speeds
 from ds4ctl.config.load import load_config
-from ds4ctl.ds4.flags import ServerFlags
+from ds4ctl.ds4.flags import DEFAULT_MIN_TOKENS, ServerFlags
 from ds4ctl.errors import BadInput, Failed
 from ds4ctl.home import Home
 from ds4ctl.prompt.checkpoint_texts import read_template
-from ds4ctl.prompt.matching import DEFAULT_MIN_TOKENS, Checkpoint, Rules
+from ds4ctl.prompt.matching import Checkpoint, Rules
 from ds4ctl.prompt.template import Template, from_source
 from ds4ctl.prompt.tokenizer import Tokenizer
 from ds4ctl.prompt.vocabulary import read_vocabulary
 from ds4ctl.queries.cache_listing import list_cache
+from ds4ctl.server.launch import configured_flags
 from ds4ctl.server.state_file import SavedState
 
 _SAMPLED_REQUESTS = 500
@@ -114,9 +115,9 @@ class PromptContext:
             return self._record.launch.flags
         if not self._home.config.exists():
             return None
-        server = load_config(self._home.config).server
-        args = ["-m", str(server.model), "--ctx", str(server.ctx), *server.args]
-        return ServerFlags.read(args, self._build.dir if self._build else Path.cwd())
+        return configured_flags(
+            load_config(self._home.config), self._build.dir if self._build else Path.cwd()
+        )
 
     @cached_property
     def _from_source(self) -> Template:

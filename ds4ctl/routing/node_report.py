@@ -2,19 +2,17 @@
 
 import hashlib
 import json
-import re
 from collections.abc import Iterable
 from dataclasses import astuple, dataclass, field, fields, replace
 from typing import Any
 
+from ds4ctl.ds4.log.phrases import awaited_call_ids
 from ds4ctl.prompt.matching import Checkpoint
 from ds4ctl.prompt.template import Template
 from ds4ctl.text import one_line
 
 HEARTBEAT_SECONDS = 2
 _MARK = "warmth"
-_TOOL_CALLS = re.compile(r"\d{4} [\d:]{8} ds4-server: tool calls ctx=\S+ [^\[]*ids=\[([^\]]*)\]")
-_PROMPT_START = re.compile(r"\d{4} [\d:]{8} ds4-server: \w+ ctx=\S+ .*prompt start$")
 
 
 @dataclass(frozen=True)
@@ -45,14 +43,8 @@ def call_digest(call_id: bytes) -> str:
 
 
 def awaited_calls(log: Iterable[str], slots: int) -> tuple[str, ...]:
-    """From the end of a server's log. With one slot, the next request displaces them."""
-    replies = list[str]()
-    for line in log:
-        if calls := _TOOL_CALLS.match(line):
-            replies.append(calls[1])
-        elif slots == 1 and _PROMPT_START.match(line):
-            replies.clear()
-    return tuple(call_digest(name.encode()) for ids in replies[-slots:] for name in ids.split(","))
+    """Digests of the ids of the tool calls that are unanswered at the end of a server's log."""
+    return tuple(call_digest(call_id.encode()) for call_id in awaited_call_ids(log, slots))
 
 
 def encode_delta(before: NodeReport | None, now: NodeReport) -> dict[str, Any]:

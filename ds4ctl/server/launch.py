@@ -10,7 +10,7 @@ from typing import Any
 from ds4ctl.build.store import Build
 from ds4ctl.cache.target import CacheTarget
 from ds4ctl.config.settings import CacheSettings, Config
-from ds4ctl.ds4.flags import DEFAULT_LOCK_FILE, ServerFlags, value_of
+from ds4ctl.ds4.flags import DEFAULT_LOCK_FILE, ServerFlags, sets_budget
 from ds4ctl.ds4.gguf import weights_digest
 from ds4ctl.errors import BadInput
 from ds4ctl.home import Home
@@ -49,7 +49,7 @@ class LaunchSpec:
     def scope(self, cache: CacheSettings, running: bool = False) -> CacheTarget:
         """The governor's settings need no restart, and neither does a budget below the server's own."""
         flags, governed = self.flags, cache.policy == "lineage"
-        own_budget = value_of(self.settings["server.args"], "--kv-disk-space-mb") is not None
+        own_budget = sets_budget(self.settings["server.args"])
         budget = min(cache.budget, flags.budget) if governed and not own_budget else flags.budget
         return CacheTarget(
             directory=flags.cache_dir,
@@ -86,13 +86,25 @@ class LaunchSpec:
 
 
 def plan_launch(home: Home, config: Config, build: Build) -> LaunchSpec:
-    server, cache = config.server, config.cache
-    model = ServerFlags.read(["-m", str(server.model), *server.args], build.dir).model
-    weights = _weights(model)
+    weights = _weights(configured_flags(config, build.dir).model)
     owner = _cache_owner(weights, build)
-    cache_dir = cache.dir or (home.caches / owner if owner else None)
+    cache_dir = config.cache.dir or (home.caches / owner if owner else None)
+    return LaunchSpec(build, _arguments_by_setting(config, cache_dir), config.server.env, weights)
+
+
+def configured_flags(config: Config, cwd: Path) -> ServerFlags:
+    """The flags that a start in `cwd` would have. This reads no file.
+
+    `cache_dir` is None unless the config names a directory, because the default depends on the model.
+    """
+    arguments = _arguments_by_setting(config, config.cache.dir)
+    return ServerFlags.read([arg for args in arguments.values() for arg in args], cwd)
+
+
+def _arguments_by_setting(config: Config, cache_dir: Path | None) -> dict[str, tuple[str, ...]]:
+    server, cache = config.server, config.cache
     ceiling = cache.budget + (cache.overdraft if cache.policy == "lineage" else 0)
-    settings = {
+    return {
         "build.backend": ("--cpu",) if config.build.backend == "cpu" else (),
         "server.model": ("-m", str(server.model)),
         "server.host": ("--host", server.host),
@@ -102,7 +114,6 @@ def plan_launch(home: Home, config: Config, build: Build) -> LaunchSpec:
         "cache.budget": ("--kv-disk-space-mb", str(ceiling // MIB)),
         "server.args": server.args,
     }
-    return LaunchSpec(build, settings, server.env, weights)
 
 
 def target_before_launch(cache: CacheSettings) -> CacheTarget:

@@ -9,7 +9,6 @@ from pathlib import Path
 import psutil
 
 from ds4ctl.config.installs import PI_DS4_PORT, pi_ds4_folder
-from ds4ctl.ds4.flags import number_of, value_of
 from ds4ctl.ds4.gguf import read_metadata
 from ds4ctl.errors import BadInput
 from ds4ctl.host.gpu import Gpu, GpuReader
@@ -81,20 +80,19 @@ def judge_memory(needed: int, capacity: Capacity) -> LaunchWarning | None:
 
 def memory_needed(launch: LaunchSpec) -> int | None:
     """None if it cannot be told."""
-    args, flags = launch.args, launch.flags
+    flags = launch.flags
     try:
         weights = _model_bytes(flags.model)
-        share = _share_of_layers(flags.model, value_of(args, "--layers"))
+        share = _share_of_layers(flags.model, flags.layers)
     except (OSError, BadInput):
         return None
     if share is None:
         return None
     resident = int(weights * share)
-    if "--ssd-streaming" in args:
+    if flags.streams_from_ssd:
         # Left to itself, the server fits its cache of experts to the machine.
-        asked = re.fullmatch(r"(\d{1,6})GB", value_of(args, "--ssd-streaming-cache-experts") or "", re.I)
-        resident = min(resident, int(asked[1]) * GIB) if asked else 0
-    tokens = flags.ctx * max(number_of(args, 1, "--batched-session"), 1)
+        resident = min(resident, flags.expert_cache_bytes or 0)
+    tokens = flags.ctx * flags.slots
     return resident + int(min(tokens, 2**62) * _BYTES_PER_TOKEN * share)
 
 

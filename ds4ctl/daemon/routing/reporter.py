@@ -14,7 +14,6 @@ from ds4ctl.config.load import load_config
 from ds4ctl.config.settings import Config
 from ds4ctl.daemon.monitoring.health import HealthCheck
 from ds4ctl.daemon.node import Node
-from ds4ctl.ds4.flags import ServerFlags, number_of
 from ds4ctl.ds4.gguf import read_metadata
 from ds4ctl.ds4.kv import CacheFile
 from ds4ctl.ds4.log.reader import last_lines
@@ -23,7 +22,7 @@ from ds4ctl.home import Home
 from ds4ctl.prompt.matching import LAYERS_KEY, Checkpoint, model_id_of
 from ds4ctl.prompt.template import Template, from_source
 from ds4ctl.routing.node_report import HEARTBEAT_SECONDS, NodeReport, awaited_calls
-from ds4ctl.server.launch import LaunchSpec
+from ds4ctl.server.launch import LaunchSpec, configured_flags
 from ds4ctl.server.state_file import SavedState
 
 _LOOK_SECONDS = 0.25
@@ -121,13 +120,11 @@ def _size(log: Path | None) -> int | None:
 
 
 def _slots(launch: LaunchSpec | None) -> int:
-    return max(number_of(launch.args, 1, "--batched-session"), 1) if launch else 1
+    return launch.flags.slots if launch else 1
 
 
 def _configured(warmth: NodeReport, home: Home, config: Config, running: LaunchSpec | None) -> NodeReport:
-    server = config.server
-    args = ["--host", server.host, "--port", str(server.port), "--ctx", str(server.ctx), *server.args]
-    flags = running.flags if running else ServerFlags.read(args, home.state)
+    flags = running.flags if running else configured_flags(config, home.state)
     unfit = "it is a worker, and takes no requests" if flags.is_worker else None
     return replace(warmth, url=flags.url, ctx=flags.ctx, listen=config.metrics.listen, unfit=unfit)
 

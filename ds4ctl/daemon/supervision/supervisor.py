@@ -17,6 +17,7 @@ from ds4ctl.daemon.supervision.state_machine import Action, State, SupervisorSta
 from ds4ctl.daemon.tasks import start_task
 from ds4ctl.daemon.timings import Timings
 from ds4ctl.ds4.failures import Cause, Failure, explain_exit, out_of_memory
+from ds4ctl.ds4.log.phrases import says_listening, says_worker_connected
 from ds4ctl.ds4.log.reader import last_lines
 from ds4ctl.server.launch import LaunchSpec
 from ds4ctl.server.logs import create_log
@@ -28,7 +29,6 @@ from ds4ctl.server.state_file import RunningServer, SavedState
 _EXIT_LINES = 400
 _LONGEST_PROBE_PAUSE = 0.5
 _STOP_POLL_SECONDS = 1
-_WORKER_READY = "ds4: distributed worker: connected to coordinator"
 
 
 class Supervisor:
@@ -151,14 +151,14 @@ class Supervisor:
         assert self.launch and self.process and self._record.run
         flags = self.launch.flags
         if flags.is_worker:
-            return self._record.run.answered or self._has_logged(_WORKER_READY)
+            return self._record.run.answered or self._has_logged(says_worker_connected)
         listens = self.process.listens(flags.port)
         if listens is None:
-            listens = self._has_logged("ds4-server: listening on")
+            listens = self._has_logged(says_listening)
         return listens and await lists_models(flags)
 
-    def _has_logged(self, words: str) -> bool:
-        return any(words in line for line in last_lines(self.log, _EXIT_LINES))
+    def _has_logged(self, says_so: Callable[[str], bool]) -> bool:
+        return any(says_so(line) for line in last_lines(self.log, _EXIT_LINES))
 
     def _terminate(self) -> None:
         assert self.process and self._record.run

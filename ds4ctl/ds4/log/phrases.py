@@ -1,0 +1,36 @@
+"""Questions about raw log lines, for callers that need one fact and not a stream of records."""
+
+import re
+from collections.abc import Iterable
+
+_PREFIX = r"\d{4} \d\d:\d\d:\d\d ds4-server:"
+_LINE_START = re.compile(_PREFIX)
+_TOOL_CALLS = re.compile(rf"{_PREFIX} tool calls ctx=\S+ [^\[]*ids=\[([^\]]*)\]")
+_PROMPT_START = re.compile(rf"{_PREFIX} \w+ ctx=\S+ .*prompt start$")
+
+
+def says_listening(line: str) -> bool:
+    return "ds4-server: listening on" in line
+
+
+def says_worker_connected(line: str) -> bool:
+    """A distributed worker opens no port, so this line is the only sign that it is ready."""
+    return "ds4: distributed worker: connected to coordinator" in line
+
+
+def prefix_length(line: str) -> int:
+    """The length of the timestamp and `ds4-server:` tag that begin the line, or 0 if it lacks them."""
+    match = _LINE_START.match(line)
+    return match.end() if match else 0
+
+
+def awaited_call_ids(last_lines: Iterable[str], slots: int) -> list[str]:
+    """The ids of the tool calls whose results the conversations in the server's memory are waiting for."""
+    replies: list[str] = []
+    for line in last_lines:
+        if calls := _TOOL_CALLS.match(line):
+            replies.append(calls[1])
+        elif slots == 1 and _PROMPT_START.match(line):
+            # With one slot, a new request displaces the conversation that made the calls.
+            replies.clear()
+    return [call_id for ids in replies[-slots:] for call_id in ids.split(",")]
