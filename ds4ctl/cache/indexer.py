@@ -10,14 +10,16 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from dataclasses import asdict, replace
+from copy import copy
+from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
+from ds4ctl.api import events as ev
+from ds4ctl.api.events import Event
 from ds4ctl.cache.index import DirectoryIndex
 from ds4ctl.cache.kept import FATES
 from ds4ctl.cache.ledger.event_builder import EventBuilder
-from ds4ctl.cache.ledger.events import Event
 from ds4ctl.cache.ledger.excursions import describe
 from ds4ctl.cache.ledger.reader import LedgerReader
 from ds4ctl.cache.ledger.timeline import UnsavedBuckets
@@ -44,6 +46,16 @@ _NAMING_LINES = (r.Hit, r.Evicted, r.Dropped)
 _FILE_LINES = (r.Stored, *_NAMING_LINES)
 
 
+class Analysis(Protocol):
+    """A stage of the pipeline, between building an event and saving it."""
+
+    def resume(self, history: LedgerReader) -> None:
+        """Start over from the events of a database that has just been opened."""
+
+    def analyze(self, event: Event) -> Event:
+        """The event as it is to be saved: the same one, or a copy with what the analysis adds."""
+
+
 class _Saved:
     """Where the last daemon left off."""
 
@@ -67,9 +79,15 @@ class Indexer:
     database: Database
     _last_id: int
 
-    def __init__(self, database: Path | None, logs: Callable[[], Sequence[Path]], scope: CacheTarget) -> None:
+    def __init__(
+        self,
+        database: Path | None,
+        logs: Callable[[], Sequence[Path]],
+        scope: CacheTarget,
+        analysis: Analysis | None = None,
+    ) -> None:
         """`logs` lists the logs of all runs, oldest first."""
-        self._path, self._logs = database, logs
+        self._path, self._logs, self._analysis = database, logs, analysis
         self.problem: str | None = None
         self.request_seen_at = time.monotonic()
         self.on_event: list[Callable[[Event], None]] = []
@@ -100,6 +118,16 @@ class Indexer:
         self.set_target(scope)
         for store in saved.stores:
             self.mirror.note_stored(store.file, store.time)
+        if self._analysis:
+            self._analysis.resume(self.history)
+
+    @property
+    def index(self) -> DirectoryIndex:
+        return self.event_builder.files
+
+    @property
+    def target(self) -> CacheTarget:
+        return self.scope
 
     @property
     def mirror(self) -> DirectoryIndex:
@@ -154,7 +182,7 @@ class Indexer:
         for listener in self.on_resume:
             listener()
         self.event_builder.totals.deletions += sum(event.kind == "deletion" for event in own)
-        self.add(replace(event) for event in own)
+        self.add(copy(event) for event in own)
 
     def _load(self, path: Path | None) -> _Saved:
         self.database = Database(path)
@@ -178,12 +206,15 @@ class Indexer:
             usage.spares_fresh_files = rule == "guard" or scope.overdraft > 0
 
     def add(self, events: Iterable[Event]) -> None:
-        events = list(events)
-        for event in events:
+        given, events = events, []
+        for event in given:
             self._last_id = event.id = self._last_id + 1
             event.time = round(event.time, 3)
-            if event.kind == "request":
-                event.detail["build"] = self.scope.build
+            if isinstance(event, ev.RequestEvent):
+                event.build = self.scope.build
+            if self._analysis:
+                event = self._analysis.analyze(event)
+            events.append(event)
             self._unsaved.append(event)
             self._news.append(event)
             self._dirty = True
@@ -193,19 +224,23 @@ class Indexer:
         if any(event.kind != "notice" for event in events):
             self._tally.note(events, self.event_builder.usage if self.mirror.directory else None)
 
-    def changed_file(self, kind: str, file: CacheFile, **detail: object) -> None:
+    def changed_file(self, file: CacheFile, event: ev.DeletionEvent | ev.RestoredEvent) -> None:
         """We have deleted or restored this file ourselves, so the log will not speak of it."""
-        now = time.time()
+        event.file, event.tokens, event.size = (
+            file.name,
+            file.header.tokens if file.header else None,
+            file.size,
+        )
         self.mirror.refresh([file.name])
         self.mirror.explain(file.name)
-        if kind == "deletion":
+        if event.removes_file:
             self.event_builder.totals.deletions += 1
-            self.event_builder.usage.removed(now, file.size if self.scope.traits.counts(file) else 0)
-        self.add([Event(now, kind, file.name, file.header and file.header.tokens, file.size, detail)])
+            self.event_builder.usage.removed(event.time, file.size if self.scope.traits.counts(file) else 0)
+        self.add([event])
         self.save()
 
     def _notice(self, message: str) -> None:
-        self.add([Event(time.time(), "notice", detail={"message": message})])
+        self.add([ev.NoticeEvent(time=time.time(), message=message)])
 
     def end_run(self, log: Path | None) -> None:
         """The server that wrote this log has exited."""

@@ -11,9 +11,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
+from ds4ctl.api.events import Event
 from ds4ctl.cache.eviction.governor import Governor
 from ds4ctl.cache.indexer import Indexer
-from ds4ctl.cache.ledger.events import Event
 from ds4ctl.cache.watcher import DirectoryWatch
 
 T = TypeVar("T")

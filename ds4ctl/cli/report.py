@@ -13,8 +13,8 @@ from typing import cast
 
 import click
 
+from ds4ctl.api.events import EngineErrorEvent, Event
 from ds4ctl.cache.ledger.event_builder import EventBuilder
-from ds4ctl.cache.ledger.events import Event
 from ds4ctl.cli.findings import markdown_option, print_findings, refuse_together
 from ds4ctl.cli.options import home_option, json_option
 from ds4ctl.cli.output import note, print_fields, print_json, say
@@ -115,7 +115,7 @@ def _events_among_others(event_builder: EventBuilder, batch: list[Record]) -> li
     for at, record in enumerate(batch):
         if type(record) is NonServerLine and (message := overheard(record.text)):
             events += event_builder.fold(batch[start:at])
-            events.append(Event(record.time, "engine-error", detail={"message": message}))
+            events.append(EngineErrorEvent(time=record.time, message=message))
             start = at
     return events + event_builder.fold(batch[start:])
 

@@ -5,8 +5,8 @@ import time
 
 import pytest
 
+from ds4ctl.api.events import DeletionEvent, Event, PolicyEvent, StoreEvent
 from ds4ctl.cache.ledger.event_builder import EventBuilder
-from ds4ctl.cache.ledger.events import Event
 from ds4ctl.doctor.analyzer import Analyzer
 from ds4ctl.doctor.disk_findings import slow_build
 from ds4ctl.doctor.finding import Setup
@@ -196,9 +196,10 @@ def test_one_odd_turn_is_not_the_story_of_a_long_log():
 def test_deletions_count_only_if_a_request_paid():
     def findings(tokens):
         events = events_of(Log().turn(20000).turn(21000, common=20050, before=[eviction(tokens)]).text)
-        for event in events:
+        for at, event in enumerate(events):
             if event.kind == "eviction":
-                event.kind, event.detail = "deletion", {"by": "governor", "reason": "idle", "hits": 0}
+                about = {"time": event.time, "file": event.file, "tokens": event.tokens, "size": event.size}
+                events[at] = DeletionEvent(**about, by="governor", reason="idle", hits=0)
         analyzer = Analyzer()
         analyzer.fold(events)
         return [finding.id for finding in analyzer.findings()]
@@ -427,7 +428,7 @@ def test_a_dressed_up_log_with_a_new_year_in_it_gives_the_same_findings(form):
 def test_turning_the_governor_on_closes_early_eviction():
     analyzer, _ = examine(capture_log("august-pr159").decode())
     assert [finding.id for finding in analyzer.findings()] == ["early-eviction"]
-    analyzer.fold([Event(time.time(), "policy", detail={"policy": "lineage"})])
+    analyzer.fold([PolicyEvent(time=time.time(), policy="lineage")])
     assert analyzer.findings() == []
 
 
@@ -436,7 +437,7 @@ def test_stores_that_are_never_evicted_are_not_all_remembered():
 
     def held_after(count):
         lengths = (2048 * chance.randint(1, 400) for _ in range(count))
-        analyzer.fold(Event(START, "store", None, n, GIB, {"reason": "continued"}) for n in lengths)
+        analyzer.fold(StoreEvent(time=START, tokens=n, size=GIB, reason="continued") for n in lengths)
         gc.collect()
         return sum(isinstance(thing, Event) for thing in gc.get_objects())
 

@@ -7,11 +7,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from ds4ctl.api import events as ev
+from ds4ctl.api.events import Event
 from ds4ctl.cache.eviction.deletion import delete_unchanged
 from ds4ctl.cache.eviction.policy_input import REMEMBERED_EVENTS, PolicyInput, describe_files
 from ds4ctl.cache.indexer import Indexer
 from ds4ctl.cache.kept import DEPARTURES, UNEXPLAINED, Kept, why_released
-from ds4ctl.cache.ledger.events import Event
 from ds4ctl.ds4.kv import CacheFile
 from ds4ctl.errors import Failed
 
@@ -105,7 +106,7 @@ class Governor:
                 return  # The judgement is out of date, and the change that made it so brings another.
         for file, fate in missing:
             if kept.restore(file.name):
-                indexer.changed_file("restored", file, reason=fate)
+                indexer.changed_file(file, ev.RestoredEvent(time=time.time(), reason=fate))
         fresh_after = now - policy.limits.guard_seconds
         lapses = (
             policy.guarded_until(n) for n in policy.lineage.nodes.values() if n.created_at > fresh_after
@@ -127,7 +128,7 @@ class Governor:
                 why = "kept files may take only half of the budget"
             if why:
                 kept.release(name)
-                indexer.add([Event(time.time(), "released", name, size=file.size, detail={"reason": why})])
+                indexer.add([ev.ReleasedEvent(time=time.time(), file=name, size=file.size, reason=why)])
                 continue
             room -= file.size
             spared.add(name)
@@ -148,7 +149,8 @@ class Governor:
         if not delete_unchanged(indexer.mirror.directory, file):
             indexer.mirror.refresh([file.name])
             return False
-        indexer.changed_file("deletion", file, reason=reason, by=by, hits=file.header and file.header.hits)
+        hits = file.header.hits if file.header else None
+        indexer.changed_file(file, ev.DeletionEvent(time=time.time(), reason=reason, by=by, hits=hits))
         return True
 
     def delete_for_operator(self, directory: Path, reasons: Mapping[str, str]) -> list[str] | None:

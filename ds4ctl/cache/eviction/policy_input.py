@@ -5,12 +5,12 @@ from collections import deque
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+from ds4ctl.api.events import Event
 from ds4ctl.cache.eviction.lineage import Lineage, LineageNode
 from ds4ctl.cache.eviction.policy import Policy
 from ds4ctl.cache.eviction.text_digests import FileText
 from ds4ctl.cache.index import DirectoryIndex
 from ds4ctl.cache.kept import Kept
-from ds4ctl.cache.ledger.events import Event
 from ds4ctl.cache.listing import describe_file
 from ds4ctl.cache.target import CacheTarget
 from ds4ctl.ds4.eviction import eviction_order

@@ -4,8 +4,10 @@ from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from ds4ctl.api import events as ev
+from ds4ctl.api.events import Event
 from ds4ctl.cache.index import DirectoryIndex
-from ds4ctl.cache.ledger.events import Event, Totals
+from ds4ctl.cache.ledger.events import Totals
 from ds4ctl.cache.ledger.excursions import BudgetWatch, Excursion
 from ds4ctl.ds4.health import ENGINE_ERROR, EngineHealth, LongestGaps
 from ds4ctl.ds4.log import records as r
@@ -119,26 +121,31 @@ class EventBuilder:
     def _missed(self, line: r.LiveMiss) -> list[Event]:
         self.totals.live_misses += 1
         self.requests.expect(line)
-        detail = {"live_tokens": line.live, "prompt_tokens": line.prompt, "common_tokens": line.common}
-        return [*self.usage.pass_ended(), Event(line.time, "miss", None, None, None, detail)]
+        miss = ev.MissEvent(
+            time=line.time, live_tokens=line.live, prompt_tokens=line.prompt, common_tokens=line.common
+        )
+        return [*self.usage.pass_ended(), miss]
 
     def _dropped(self, line: r.Dropped) -> list[Event]:
         events, known = self.usage.pass_ended(), self.files.find(line.file)
         self.files.explain(line.file)
         tokens, size = (known.header.tokens, known.size) if known and known.header else (None, None)
         self.usage.removed(line.time, size or 0)
-        return [*events, Event(line.time, line.how, line.file, tokens, size, {"reason": line.reason})]
+        kind = ev.ReplacedEvent if line.how == "replaced" else ev.DiscardedEvent
+        return [*events, kind(time=line.time, file=line.file, tokens=tokens, size=size, reason=line.reason)]
 
     def _hit(self, line: r.Hit) -> list[Event]:
         events, known = self.usage.pass_ended(), self.files.find(line.file)
         self.totals.disk_hits += 1
         self.requests.expect(line)
         size = known.size if known else self._sizes.get(line.tokens)
-        events.append(Event(line.time, "hit", line.file, line.tokens, size, {"seconds": line.seconds}))
+        events.append(
+            ev.HitEvent(time=line.time, file=line.file, tokens=line.tokens, size=size, seconds=line.seconds)
+        )
         if line.consumed:
             self.files.explain(line.file)
             self.usage.removed(line.time, size or 0)
-            events.append(Event(line.time, "consumed", line.file, line.tokens, size))
+            events.append(ev.ConsumedEvent(time=line.time, file=line.file, tokens=line.tokens, size=size))
         return events
 
     def _stored(self, line: r.Stored) -> list[Event]:
@@ -150,8 +157,14 @@ class EventBuilder:
             self._sizes[line.tokens] = size
             if len(self._sizes) > _REMEMBERED_SIZES:
                 del self._sizes[next(iter(self._sizes))]
-        detail = {"reason": line.reason, "seconds": line.seconds}
-        store = Event(line.time, "store", file.name if file else None, line.tokens, size, detail)
+        store = ev.StoreEvent(
+            time=line.time,
+            file=file.name if file else None,
+            tokens=line.tokens,
+            size=size,
+            reason=line.reason,
+            seconds=line.seconds,
+        )
         added = 0 if file and self.files.was_measured(file) else size or 0
         return [*self.usage.stored(line.time, added, line.seconds or 0), store]
 
@@ -164,7 +177,7 @@ class EventBuilder:
             self.usage.evicted(line.time, size or 0)
         else:
             self.usage.removed(line.time, size or 0)
-        return Event(line.time, "eviction", name, line.tokens, size, {"hits": line.hits})
+        return ev.EvictionEvent(time=line.time, file=name, tokens=line.tokens, size=size, hits=line.hits)
 
     def _other_events(self, line: r.Record) -> list[Event]:
         run, message = self.run, line.text[:_LONGEST_MESSAGE]
@@ -173,12 +186,12 @@ class EventBuilder:
                 self.health.engine_line(message)
                 if message != self._last_error and ENGINE_ERROR.search(message):
                     self._last_error = message
-                    return [Event(line.time, "engine-error", detail={"message": message})]
+                    return [ev.EngineErrorEvent(time=line.time, message=message)]
             case r.StoreFailed():
-                kind = "store-skipped" if line.skipped else "store-failed"
-                return [Event(line.time, kind, detail={"message": message})]
+                kind = ev.StoreSkippedEvent if line.skipped else ev.StoreFailedEvent
+                return [kind(time=line.time, message=message)]
             case r.LoadFailed():
-                return [Event(line.time, "load-failed", line.file, detail={"message": line.error})]
+                return [ev.LoadFailedEvent(time=line.time, file=line.file, message=line.error)]
             case r.Loaded():
                 events = self.end_run()
                 self.run = ServerBanner(line.ctx, line.backend)
@@ -189,7 +202,7 @@ class EventBuilder:
                 run.slots = self.requests.slots = line.slots
             case r.Listening():
                 run.url = line.url
-                return [Event(line.time, "listening", detail=asdict(run))]
+                return [ev.ListeningEvent(time=line.time, **asdict(run))]
         return []
 
     def _read_banner(self, banner: r.CacheBanner) -> None:
@@ -233,21 +246,23 @@ class EventBuilder:
 
 
 def _request_event(request: Request) -> Event:
-    detail = {
-        "started_at": request.started_at,
-        "prompt_tokens": request.prompt_tokens,
-        "cached_tokens": request.cached_tokens,
-        "source": request.source,
-        "live_tokens": request.live_tokens,
-        "common_tokens": request.common_tokens,
-        "load_seconds": request.load_seconds,
-        "prefilled_tokens": request.prefilled_tokens,
-        "prefill_seconds": request.prefill_seconds,
-        "prefill_speed": request.prefill_speed,
-        "output_tokens": request.output_tokens,
-        "decode_speed": request.decode_speed,
-        "seconds": request.seconds,
-        "outcome": request.outcome,
-        "error": request.error,
-    }
-    return Event(request.updated_at, "request", request.file, request.prompt_tokens, None, detail)
+    return ev.RequestEvent(
+        time=request.updated_at,
+        file=request.file,
+        tokens=request.prompt_tokens,
+        started_at=request.started_at,
+        prompt_tokens=request.prompt_tokens,
+        cached_tokens=request.cached_tokens,
+        source=request.source,
+        live_tokens=request.live_tokens,
+        common_tokens=request.common_tokens,
+        load_seconds=request.load_seconds,
+        prefilled_tokens=request.prefilled_tokens,
+        prefill_seconds=request.prefill_seconds,
+        prefill_speed=request.prefill_speed,
+        output_tokens=request.output_tokens,
+        decode_speed=request.decode_speed,
+        seconds=request.seconds,
+        outcome=request.outcome,
+        error=request.error,
+    )

@@ -1,47 +1,19 @@
 """The ledger's entries. Their kinds and fields are listed in docs/events.md."""
 
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-KINDS = (
-    "request",
-    "miss",
-    "hit",
-    "store",
-    "store-skipped",
-    "store-failed",
-    "load-failed",
-    "eviction",
-    "consumed",
-    "discarded",
-    "replaced",
-    "deletion",
-    "restored",
-    "released",
-    "excursion-start",
-    "excursion",
-    "engine-error",
-    "listening",
-    "server",
-    "policy",
-    "notice",
-    "alert",
-)
+from ds4ctl.api.events import KINDS as KINDS
+from ds4ctl.api.events import decode_event
 
+if TYPE_CHECKING:
+    from ds4ctl.api.events import Event as Event
+else:
 
-@dataclass(slots=True)
-class Event:
-    time: float
-    kind: str
-    file: str | None = None
-    tokens: int | None = None
-    size: int | None = None
-    detail: dict[str, Any] = field(default_factory=dict)
-    id: int | None = None
-
-    def to_json(self) -> dict[str, Any]:
-        common = {"id": self.id, "time": self.time, "kind": self.kind, "file": self.file}
-        return {**common, "tokens": self.tokens, "size": self.size, **self.detail}
+    class Event:  # BRIDGE: the old constructor. Import from ds4ctl.api.events.
+        def __new__(cls, time, kind, file=None, tokens=None, size=None, detail=None):
+            fields = {"time": time, "kind": kind, "file": file, "tokens": tokens, "size": size}
+            return decode_event(fields | (detail or {}))
 
 
 @dataclass(slots=True)

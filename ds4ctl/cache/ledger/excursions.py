@@ -6,7 +6,7 @@ for a moment. So the level is carried forward line by line from the log, and cor
 
 from dataclasses import dataclass
 
-from ds4ctl.cache.ledger.events import Event
+from ds4ctl.api.events import Event, ExcursionEvent, ExcursionStartEvent
 
 # An eviction pass that has not brought the level down in this time has stopped trying.
 _LONGEST_PASS_SECONDS = 10
@@ -110,11 +110,23 @@ class BudgetWatch:
         current = self.current
         if not current or (current.end is None and current.announced):
             return []
+        kind: type[ExcursionStartEvent | ExcursionEvent]
         if current.end is None:
             current.announced = True
-            return [Event(current.start, "excursion-start", detail=describe(current))]
-        self.current = None
-        return [Event(current.end, "excursion", detail=describe(current))]
+            kind, time = ExcursionStartEvent, current.start
+        else:
+            self.current = None
+            kind, time = ExcursionEvent, current.end
+        return [
+            kind(
+                time=time,
+                start=current.start,
+                end=current.end,
+                peak_bytes=current.peak_bytes,
+                budget_bytes=current.budget_bytes,
+                cause=current.cause,
+            )
+        ]
 
 
 def describe(excursion: Excursion) -> dict[str, object]:

@@ -7,7 +7,7 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
-from ds4ctl.cache.ledger.events import Event
+from ds4ctl.api.events import Event, decode_event
 from ds4ctl.cache.ledger.timeline import Timeline, read_timeline
 from ds4ctl.errors import Failed
 
@@ -83,7 +83,17 @@ class LedgerReader:
 
 def _event(row: tuple[Any, ...]) -> Event:
     number, time, kind, file, tokens, size, detail = row
-    return Event(time, kind, file, tokens, size, json.loads(detail), number)
+    return decode_event(
+        {
+            **json.loads(detail),
+            "id": number,
+            "time": time,
+            "kind": kind,
+            "file": file,
+            "tokens": tokens,
+            "size": size,
+        }
+    )
 
 
 @contextmanager

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from statistics import median
 
-from ds4ctl.cache.ledger.events import Event
+from ds4ctl.api.events import Event
 
 PHASES = ("prefill", "decode")
 CLEARLY_SLOWER = 0.8

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, fields
 from operator import attrgetter
 
-from ds4ctl.cache.ledger.events import Event
+from ds4ctl.api.events import Event
 from ds4ctl.cache.ledger.excursions import BudgetWatch
 
 KEPT_SECONDS = {1: 15 * 60, 15: 6 * 3600, 300: 7 * 86400}

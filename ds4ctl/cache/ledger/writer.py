@@ -10,7 +10,7 @@ from typing import Any
 
 import sqlite_utils
 
-from ds4ctl.cache.ledger.events import Event
+from ds4ctl.api.events import Event
 from ds4ctl.cache.ledger.schema import migrations
 from ds4ctl.cache.ledger.timeline import UnsavedBuckets
 from ds4ctl.ds4.kv import CacheFile, Header

@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
-from ds4ctl.cache.ledger.events import Event
+from ds4ctl.api.events import Event
 from ds4ctl.cache.simulation.transcript import Transcript, Transcripts
 from ds4ctl.cache.simulation.workload import WorkloadRequest
 

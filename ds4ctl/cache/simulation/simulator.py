@@ -5,9 +5,9 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from ds4ctl.api.events import Event, EvictionEvent, RequestEvent, StoreEvent
 from ds4ctl.cache.eviction.lineage import LineageNode
 from ds4ctl.cache.eviction.policy import Limits, Policy
-from ds4ctl.cache.ledger.events import Event
 from ds4ctl.cache.simulation.transcript import Excerpt, Transcript, Transcripts
 from ds4ctl.cache.simulation.workload import WorkloadRequest
 from ds4ctl.ds4.eviction import eviction_order, evicts_first
@@ -100,20 +100,23 @@ class _Server:
             source = "disk" if hit else "live" if cached else "cold"
             common = min(live.common(text), turn.prompt) if live and source != "live" else None
             self._record(
-                "request",
                 hit,
-                started_at=turn.t,
-                prompt_tokens=turn.prompt,
-                cached_tokens=cached,
-                output_tokens=turn.output,
-                source=source,
-                common_tokens=common,
+                RequestEvent(
+                    time=turn.t,
+                    started_at=turn.t,
+                    prompt_tokens=turn.prompt,
+                    cached_tokens=cached,
+                    output_tokens=turn.output,
+                    source=source,
+                    common_tokens=common,
+                ),
             )
 
-    def _record(self, kind: str, file: _File | None, **detail: object) -> None:
+    def _record(self, file: _File | None, event: Event) -> None:
         if self._ledger is not None:
-            name, tokens = (str(file.key), file.tokens) if file else (None, None)
-            self._ledger.append(Event(self._now, kind, name, tokens, detail=detail))
+            if file:
+                event.file, event.tokens = str(file.key), file.tokens
+            self._ledger.append(event)
 
     def _look_up(self, turn: WorkloadRequest, text: Transcript) -> tuple[int, _File | None]:
         if (live := self._live) and live.tokens:
@@ -147,7 +150,7 @@ class _Server:
         if before:
             self._evict(self._ceiling - size, text, tokens)
         self._files[key] = _File(key, tokens, size, reason, self._now)
-        self._record("store", self._files[key], reason=reason)
+        self._record(self._files[key], StoreEvent(time=self._now, reason=reason))
         self._total += size
         self._files_of_length[tokens] += 1
         if self._files_of_length[tokens] == 1:
@@ -182,7 +185,7 @@ class _Server:
             self._delete(self._files[int(victim.checkpoint.name)])
 
     def _delete(self, file: _File) -> None:
-        self._record("eviction", file)
+        self._record(file, EvictionEvent(time=self._now))
         del self._files[file.key]
         self._total -= file.size
         self._files_of_length[file.tokens] -= 1

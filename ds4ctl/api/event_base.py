@@ -1,0 +1,98 @@
+"""What every kind of ledger event has. The kinds themselves are in `ds4ctl.api.events`."""
+
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
+
+import msgspec
+
+from ds4ctl.units import format_size
+
+Tone = Literal["plain", "muted", "good", "accent", "warn", "bad"]
+Group = Literal["Hits", "Stores", "Evictions", "Excursions", "Restarts and alerts"]
+
+COMMON_FIELDS = ("id", "time", "kind", "file", "tokens", "size")
+
+
+class Event(msgspec.Struct, kw_only=True, tag_field="kind"):
+    """A subclass is one kind of event, and its tag is the kind's public name."""
+
+    id: int | None = None
+    """The indexer numbers an event when it adds the event to the ledger."""
+    time: float
+    file: str | None = None
+    tokens: int | None = None
+    size: int | None = None
+
+    meaning: ClassVar[str | None] = None
+    """A sentence that explains the kind to someone who has not read the manual."""
+    removes_file: ClassVar[bool] = False
+    unusable_reason: ClassVar[str | None] = None
+    """If the kind shows that the server cannot use the file, the reason to give for releasing a kept one."""
+    from_log: ClassVar[bool] = True
+    """Whether reading the server's log again would bring the event back."""
+    glyph: ClassVar[str] = "◆"
+    tone: ClassVar[Tone] = "accent"
+    short_kind: ClassVar[str | None] = None
+    """A word for a narrow column, if the kind's own name is too long."""
+    group: ClassVar[Group | None] = None
+    """The dashboard's filter that shows the kind."""
+
+    @property
+    def kind(self) -> str:
+        return str(self.__struct_config__.tag)
+
+    @property
+    def label(self) -> str:
+        return self.short_kind or self.kind
+
+    def describe(self) -> str:
+        """The event as one line of plain text, which is not markup."""
+        return self._about_file(None)
+
+    def to_json(self) -> dict[str, Any]:
+        """The public JSON form, with the common fields first."""
+        return dict.fromkeys(COMMON_FIELDS) | self._json_fields()
+
+    def _json_fields(self) -> dict[str, Any]:
+        fields: dict[str, Any] = msgspec.to_builtins(self)
+        return fields
+
+    def _about_file(self, remark: str | None) -> str:
+        parts = (self.tokens and f"{self.tokens:,} tokens", self.size and format_size(self.size), remark)
+        words = ", ".join(part for part in parts if part)
+        return f"{self.file[:8]} {words}".strip() if self.file else words
+
+    if TYPE_CHECKING:  # BRIDGE
+
+        def __init__(self, *args: Any, **fields: Any) -> None: ...
+
+    @property
+    def detail(self) -> dict[str, Any]:  # BRIDGE
+        return _Detail(self)
+
+
+class _Detail(dict[str, Any]):  # BRIDGE
+    def __init__(self, event: Event) -> None:
+        super().__init__({k: v for k, v in event.to_json().items() if k not in COMMON_FIELDS})
+        self.event = event
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        super().__setitem__(key, value)
+        setattr(self.event, key, value)
+
+
+class UnreadableEvent(Event, kw_only=True, tag="unreadable"):
+    """An event of a kind that this release does not know, or one whose fields are damaged."""
+
+    stored_kind: str
+    stored_fields: dict[str, Any]
+
+    @property
+    def kind(self) -> str:
+        return self.stored_kind
+
+    def describe(self) -> str:
+        remark = self.stored_fields.get("message") or self.stored_fields.get("reason")
+        return self._about_file(str(remark or "this version of ds4ctl cannot read the event"))
+
+    def _json_fields(self) -> dict[str, Any]:
+        return self.stored_fields | {name: getattr(self, name) for name in COMMON_FIELDS}

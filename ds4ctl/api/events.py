@@ -1,0 +1,326 @@
+"""Every kind of ledger event: its fields, its description and its effect on a file. See docs/events.md."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from typing import Any
+
+import msgspec
+
+from ds4ctl.api.event_base import COMMON_FIELDS, UnreadableEvent
+from ds4ctl.api.event_base import Event as Event
+from ds4ctl.units import format_duration, format_share, format_size
+
+GOOD_OUTCOMES = ("stop", "length", "tool_calls")
+_STORE_REASONS = {
+    "cold": "start of a new prompt",
+    "continued": "along the way",
+    "evict": "leaving memory",
+    "shutdown": "at shutdown",
+}
+_DELETION_REASONS = {
+    "dead-branch": "its conversation went another way",
+    "superseded": "a longer one does its job",
+    "idle": "the least likely to be needed",
+    "no-room": "no room for the next store",
+    "guard-yielded": "fresh, but the server would have evicted",
+    "unusable": "this server cannot load it",
+}
+_EXCURSION_CAUSES = {
+    "overshoot": "stored before evicting",
+    "guard": "only fresh files were left",
+    "not-evicted": "the server did not evict",
+    "budget-lowered": "the budget was lowered",
+    "files-added": "files came from outside",
+}
+
+
+class _WithMessage(Event, kw_only=True):
+    message: str
+
+    def describe(self) -> str:
+        return self._about_file(self.message)
+
+
+class _WithReason(Event, kw_only=True):
+    reason: str
+
+    def describe(self) -> str:
+        return self._about_file(self.reason)
+
+
+class _OverBudget(Event, kw_only=True):
+    start: float
+    end: float | None = None
+    peak_bytes: int
+    budget_bytes: int
+    cause: str
+
+    glyph, tone, group = "▲", "bad", "Excursions"
+
+    def describe(self) -> str:
+        over = f"{format_size(self.peak_bytes - self.budget_bytes)} over budget"
+        if self.end is not None:
+            over += f" for {format_duration(self.end - self.start)}"
+        return f"{over}: {_EXCURSION_CAUSES.get(self.cause, self.cause)}"
+
+
+class RequestEvent(Event, kw_only=True, tag="request"):
+    started_at: float
+    prompt_tokens: int
+    cached_tokens: int
+    source: str
+    live_tokens: int | None = None
+    common_tokens: int | None = None
+    load_seconds: float | None = None
+    prefilled_tokens: int = 0
+    prefill_seconds: float | None = None
+    prefill_speed: float | None = None
+    output_tokens: int | None = None
+    decode_speed: float | None = None
+    seconds: float | None = None
+    outcome: str | None = None
+    error: str | None = None
+    build: str | None = None
+    cause: str | None = None
+    seconds_lost: float | None = None
+
+    glyph, tone = "›", "plain"
+
+    @property
+    def uncached_tokens(self) -> int:
+        return self.prompt_tokens - self.cached_tokens
+
+    def describe(self) -> str:
+        parts = [f"{self.prompt_tokens:,} tokens"]
+        if self.cached_tokens:
+            place = "disk" if self.source == "disk" else "memory"
+            parts.append(f"{format_share(self.cached_tokens, self.prompt_tokens)} from {place}")
+        else:
+            parts.append("cold")
+        if self.prefill_seconds is not None:
+            parts.append(f"prefill {format_duration(self.prefill_seconds)}")
+        if self.outcome not in GOOD_OUTCOMES:
+            parts.append(self.error or self.outcome or "unfinished")
+        if self.cause and self.seconds_lost:
+            parts.append(f"{format_duration(self.seconds_lost)} lost to {self.cause}")
+        elif self.cause:
+            parts.append(self.cause)
+        return ", ".join(parts)
+
+
+class MissEvent(Event, kw_only=True, tag="miss"):
+    live_tokens: int | None = None
+    prompt_tokens: int | None = None
+    common_tokens: int | None = None
+
+    meaning = "The conversation in memory did not fit the prompt, so the server turned to the disk."
+    glyph, tone = "○", "muted"
+
+    def describe(self) -> str:
+        live, common = ("n/a" if n is None else f"{n:,}" for n in (self.live_tokens, self.common_tokens))
+        return f"memory held {live} tokens, and the prompt shares {common}"
+
+
+class HitEvent(Event, kw_only=True, tag="hit"):
+    seconds: float | None = None
+
+    meaning = "A checkpoint was loaded from disk, which spared prefilling its tokens."
+    glyph, tone, group = "●", "good", "Hits"
+
+    def describe(self) -> str:
+        return self._about_file(None if self.seconds is None else f"loaded in {self.seconds:.2f}s")
+
+
+class StoreEvent(Event, kw_only=True, tag="store"):
+    reason: str | None = None
+    seconds: float | None = None
+
+    meaning = "The server wrote a checkpoint."
+    glyph, group = "+", "Stores"
+
+    def describe(self) -> str:
+        return self._about_file(_STORE_REASONS.get(self.reason or "", self.reason))
+
+
+class StoreSkippedEvent(_WithMessage, tag="store-skipped"):
+    meaning = "The server chose not to write a checkpoint."
+    glyph, tone, group, short_kind = "○", "warn", "Stores", "skipped"
+
+
+class StoreFailedEvent(_WithMessage, tag="store-failed"):
+    meaning = "The server could not write a checkpoint. `ds4ctl doctor` says what to change."
+    glyph, tone, group, short_kind = "✖", "bad", "Stores", "not saved"
+
+
+class LoadFailedEvent(_WithMessage, tag="load-failed"):
+    meaning = "A checkpoint would not load. `ds4ctl cache verify` checks the files."
+    unusable_reason = "the server could not load it"
+    glyph, tone, group, short_kind = "✖", "bad", "Hits", "not read"
+
+
+class EvictionEvent(Event, kw_only=True, tag="eviction"):
+    hits: int | None = None
+
+    meaning = "The server deleted a checkpoint to keep to its budget."
+    removes_file = True
+    glyph, tone, group = "−", "warn", "Evictions"
+
+    def describe(self) -> str:
+        if self.hits is None:
+            return self._about_file(None)
+        return self._about_file(f"hit {self.hits}x" if self.hits else "never hit")
+
+
+class ConsumedEvent(Event, tag="consumed"):
+    meaning = "The server deleted a long checkpoint on loading it, as older servers do."
+    removes_file = True
+    glyph, tone, group = "−", "muted", "Evictions"
+
+
+class DiscardedEvent(_WithReason, tag="discarded"):
+    meaning = "The server deleted a checkpoint that it could not use."
+    removes_file = True
+    unusable_reason = "the server discarded it"
+    glyph, tone, group = "−", "warn", "Evictions"
+
+
+class ReplacedEvent(_WithReason, tag="replaced"):
+    meaning = "The server deleted a checkpoint to write another in its place."
+    removes_file = True
+    unusable_reason = "the server replaced it as incompatible"
+    glyph, tone, group = "−", "muted", "Evictions"
+
+
+class DeletionEvent(Event, kw_only=True, tag="deletion"):
+    reason: str
+    by: str
+    hits: int | None = None
+
+    meaning = "ds4ctl deleted a file from the cache."
+    removes_file = True
+    from_log = False
+    glyph, group = "−", "Evictions"
+
+    def describe(self) -> str:
+        return self._about_file(f"by the {self.by}: {_DELETION_REASONS.get(self.reason, self.reason)}")
+
+
+class RestoredEvent(_WithReason, tag="restored"):
+    meaning = "A kept checkpoint was taken, and ds4ctl put it back."
+    from_log = False
+    glyph, group = "+", "Evictions"
+
+    def describe(self) -> str:
+        return self._about_file("kept, so it is back")
+
+
+class ReleasedEvent(_WithReason, tag="released"):
+    meaning = "ds4ctl stopped keeping a checkpoint."
+    from_log = False
+
+    def describe(self) -> str:
+        return self._about_file(f"no longer kept: {self.reason}")
+
+
+class ExcursionStartEvent(_OverBudget, tag="excursion-start"):
+    meaning = "The cache went over its budget, and stayed there."
+    short_kind = "excursion"
+
+
+class ExcursionEvent(_OverBudget, tag="excursion"):
+    meaning = "The cache was over its budget, and is within it again."
+
+
+class EngineErrorEvent(_WithMessage, tag="engine-error"):
+    meaning = "The engine reported a failure. The Log view has the lines around it."
+    glyph, tone, group, short_kind = "✖", "bad", "Restarts and alerts", "error"
+
+
+class ListeningEvent(Event, kw_only=True, tag="listening"):
+    ctx: int | None = None
+    backend: str | None = None
+    cache_dir: str | None = None
+    budget_bytes: int | None = None
+    min_tokens: int | None = None
+    cold_max: int | None = None
+    continued: int | None = None
+    decays_hits: bool | None = None
+    slots: int = 1
+    url: str | None = None
+
+    meaning = "The server opened its port."
+    group = "Restarts and alerts"
+
+    def describe(self) -> str:
+        cache = f"cache budget {format_size(self.budget_bytes)}" if self.budget_bytes else "no disk cache"
+        return f"{self.url}, {cache}"
+
+
+class ServerEvent(Event, kw_only=True, tag="server"):
+    state: str
+    previous: str | None = None
+    reason: str | None = None
+
+    meaning = "The server's state changed."
+    from_log = False
+    group = "Restarts and alerts"
+
+    def describe(self) -> str:
+        return f"{self.state}: {self.reason}"
+
+
+class PolicyEvent(Event, kw_only=True, tag="policy"):
+    policy: str
+
+    from_log = False
+
+    def describe(self) -> str:
+        return f"the {'governor' if self.policy == 'lineage' else 'server'} now chooses what to delete"
+
+
+class NoticeEvent(_WithMessage, tag="notice"):
+    from_log = False
+    group = "Restarts and alerts"
+
+
+class AlertEvent(Event, kw_only=True, tag="alert"):
+    alert: str
+    message: str
+
+    from_log = False
+    glyph, tone, group = "▲", "bad", "Restarts and alerts"
+
+    def describe(self) -> str:
+        return self.message
+
+
+def _event_classes() -> Iterator[type[Event]]:
+    for name, value in globals().items():
+        is_event = isinstance(value, type) and issubclass(value, Event)
+        if is_event and value.__module__ == __name__ and not name.startswith("_"):
+            yield value
+
+
+KINDS: Mapping[str, type[Event]] = {str(kind.__struct_config__.tag): kind for kind in list(_event_classes())}
+"""Every public class above, by its tag."""
+
+
+def kinds_where(test: Callable[[type[Event]], object]) -> tuple[str, ...]:
+    return tuple(name for name, kind in KINDS.items() if test(kind))
+
+
+REMOVAL_KINDS = kinds_where(lambda kind: kind.removes_file)
+
+
+def decode_event(fields: Mapping[str, Any]) -> Event:
+    """The reverse of `Event.to_json`. It never fails: what it cannot read becomes an `UnreadableEvent`."""
+    kind = str(fields.get("kind"))
+    if kind in KINDS:
+        with suppress(msgspec.ValidationError):
+            return msgspec.convert(fields, KINDS[kind])
+    others = {name: value for name, value in fields.items() if name not in COMMON_FIELDS}
+    event = UnreadableEvent(time=0, stored_kind=kind, stored_fields=others)
+    for field in msgspec.structs.fields(Event):
+        with suppress(KeyError, msgspec.ValidationError):
+            setattr(event, field.name, msgspec.convert(fields[field.name], field.type))
+    return event
