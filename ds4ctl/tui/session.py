@@ -1,4 +1,4 @@
-"""What every view may know: the latest word from the feed."""
+"""The data that all views share: the options of this run, and the latest from the feed."""
 
 import time
 from collections import deque
@@ -23,9 +23,9 @@ class Session:
     """None until the first report. During an outage it is the last one seen."""
     outage: Outage | None = None
     events: deque[Json] = field(default_factory=lambda: deque(maxlen=KEPT_EVENTS))
-    """The newest, oldest first."""
+    """The most recent events, oldest first."""
     connections: int = 0
-    """When this changes, event ids may have begun again."""
+    """Counts the connections to the daemon. After a new one, event ids may have started again from 1."""
 
     @property
     def connected(self) -> bool:
@@ -36,12 +36,16 @@ class Session:
         """Someone else's server is always read-only."""
         return not self.readonly and self.feed.home is not None
 
-    def hear(self, news: Report | Outage) -> None:
-        if isinstance(news, Outage):
-            self.outage = news
+    def titled(self, title: str) -> str:
+        """A dialog can cover the header, so its title says whether the node is simulated."""
+        return f"{title} (simulated)" if self.simulated else title
+
+    def apply(self, update: Report | Outage) -> None:
+        if isinstance(update, Outage):
+            self.outage = update
             return
-        self.status, self.outage = news.status, None
-        if news.is_first:
+        self.status, self.outage = update.status, None
+        if update.is_first:
             self.events.clear()
             self.connections += 1
-        self.events.extend(news.events)
+        self.events.extend(update.events)

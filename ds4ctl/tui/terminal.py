@@ -1,10 +1,8 @@
 """Running the dashboard on a terminal, and handing the terminal back however that ends."""
 
 import asyncio
-import gc
 import os
 import signal
-import sys
 from collections.abc import Callable
 
 from ds4ctl.errors import Failed
@@ -13,8 +11,6 @@ from ds4ctl.tui.run_cli import interrupt_commands, wait_for_commands
 
 _ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _POLL_SECONDS = 0.1
-# After each system call, drawing waits this long for a thread that is reading. Python's default is 5 ms.
-_THREAD_TURN_SECONDS = 0.0005
 
 
 def run_dashboard(
@@ -51,9 +47,6 @@ def run_dashboard(
             watch.cancel()
         await wait_for_commands()
 
-    sys.setswitchinterval(_THREAD_TURN_SECONDS)
-    # A full collection holds up the keys, and most of it would go on modules, which are never garbage.
-    gc.freeze()
     with asyncio.Runner() as runner:
         loop = runner.get_loop()
         previous = {number: signal.signal(number, on_signal) for number in _ENDING_SIGNALS}

@@ -1,8 +1,10 @@
-"""What the frame expects of a view."""
+"""The base class of the views, and the messages that the dashboard sends them."""
 
 from typing import TYPE_CHECKING, ClassVar, cast
 
 from textual.containers import Vertical
+from textual.message import Message
+from textual.reactive import var
 
 from ds4ctl.tui.session import Session
 
@@ -10,37 +12,38 @@ if TYPE_CHECKING:
     from ds4ctl.tui.app import Dashboard
 
 
-class View(Vertical):
-    """A view is mounted when it is first shown, and told of news only while it is in sight.
+class SessionChanged(Message, bubble=False):
+    """The session has new data, or the view has just become the current one."""
 
-    Each binding that has a description is offered in `?` and the command palette, with its tooltip.
+
+class SecondPassed(Message, bubble=False):
+    """Lets a view update its ages and countdowns."""
+
+
+class View(Vertical):
+    """A view is mounted when it is first shown, and gets messages only while it is the current one.
+
+    Each binding with an id and a description is listed by `?` and by the command palette.
     """
 
+    NAME: ClassVar[str]
+    """The label of its tab."""
     FILTER_HINT: ClassVar[str | None] = None
     """What `/` matches. None if the view has no filter."""
     CHANGING_ACTIONS: ClassVar[frozenset[str]] = frozenset()
     """The actions that --readonly removes."""
 
+    filter = var("", init=False)
+    is_current = var(False, init=False)
+    """A view that is not the current one should do no work."""
+
     def __init__(self, session: Session) -> None:
-        super().__init__()
+        super().__init__(id=self.NAME)
         self.session = session
-        self.filter = ""
 
     @property
     def dashboard(self) -> "Dashboard":
         return cast("Dashboard", self.app)
-
-    def catch_up(self) -> None:
-        """The session has news, or the view has just come into sight."""
-
-    def tick(self) -> None:
-        """Once a second while in sight. Draw nothing unless something has changed."""
-
-    def leave(self) -> None:
-        """The view is out of sight, so it should cost nothing."""
-
-    def filter_changed(self) -> None:
-        """`self.filter` is new."""
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool | None:
         return self.session.may_change or action not in self.CHANGING_ACTIONS

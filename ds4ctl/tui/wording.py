@@ -22,6 +22,7 @@ STATES = {
     "disconnected": ("✖", "bad"),
 }
 SHORT_HASH = 10
+RESTART_COST = "A request in flight is lost, and loading takes minutes."
 # Its own style, so that `wrapped` can tell a label from other muted text.
 _LABEL = f"not italic {MUTED}"
 

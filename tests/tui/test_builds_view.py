@@ -15,8 +15,8 @@ from ds4ctl.tui.app import Dashboard
 from ds4ctl.tui.feeds.feed import DaemonFeed, Outage, Report
 from ds4ctl.tui.feeds.standalone import StandaloneFeed
 from ds4ctl.tui.session import Session
-from ds4ctl.tui.views import builds_wording
-from ds4ctl.tui.views.builds import Check
+from ds4ctl.tui.views.builds import wording as builds_wording
+from ds4ctl.tui.views.builds.view import Check
 from tests.support.captures import capture_log
 from tests.support.repos import git
 from tests.support.waiting import until

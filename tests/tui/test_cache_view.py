@@ -11,11 +11,11 @@ from ds4ctl.queries.cache_listing import list_cache
 from ds4ctl.tui.app import Dashboard
 from ds4ctl.tui.feeds.feed import DaemonFeed, Outage, Report
 from ds4ctl.tui.feeds.standalone import StandaloneFeed
+from ds4ctl.tui.refetch import Refetch
 from ds4ctl.tui.session import Session
-from ds4ctl.tui.views.cache_catalog import ORDERS, Catalog
-from ds4ctl.tui.views.cache_texts import nearest
-from ds4ctl.tui.views.cache_wording import split
-from ds4ctl.tui.views.refetch import Refetch
+from ds4ctl.tui.views.cache.catalog import ORDERS, Catalog
+from ds4ctl.tui.views.cache.texts import nearest
+from ds4ctl.tui.views.cache.wording import split
 from tests.support.captures import capture_log, restore_cache
 from tests.support.checkpoints import MIB, write_checkpoint
 from tests.tui.canned import NOW, CannedFeed, captured_feed, notice, status

@@ -13,7 +13,7 @@ from ds4ctl.fleet.remote import NodeFailed
 from ds4ctl.tui.app import Dashboard
 from ds4ctl.tui.feeds.feed import DaemonFeed, Outage, Report
 from ds4ctl.tui.session import Session
-from ds4ctl.tui.views import fleet
+from ds4ctl.tui.views.fleet import view as fleet
 from ds4ctl.units import GIB
 from tests.support.fleet import beside
 from tests.tui.canned import FINDING, NOW, CannedFeed, status

@@ -13,7 +13,7 @@ from ds4ctl.cache.ledger.schema import migrations
 from ds4ctl.tui.app import Dashboard
 from ds4ctl.tui.feeds.feed import KEPT_EVENTS, DaemonFeed, Outage, Report
 from ds4ctl.tui.session import Session
-from ds4ctl.tui.views.ledger_window import MOST_ROWS
+from ds4ctl.tui.views.ledger.window import MOST_ROWS
 from tests.tui.canned import NOW, PREFILL, CannedFeed, captured_feed, event, notice, status
 from tests.tui.driving import drive, eventually, screen, sees
 

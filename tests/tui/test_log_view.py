@@ -6,7 +6,7 @@ import pytest
 from ds4ctl.tui.app import Dashboard
 from ds4ctl.tui.feeds.feed import DaemonFeed, Report
 from ds4ctl.tui.session import Session
-from ds4ctl.tui.views.log_reader import MOST_CHARACTERS, MOST_LINES, Divider, LogReader, Scrollback
+from ds4ctl.tui.views.log.reader import MOST_CHARACTERS, MOST_LINES, Divider, LogReader, Scrollback
 from tests.tui.canned import CannedFeed, captured_feed, status
 from tests.tui.driving import drive, eventually, screen, sees
 

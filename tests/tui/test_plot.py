@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from ds4ctl.tui.widgets import plot
+from ds4ctl.tui.views.overview import plot
 from ds4ctl.units import GIB, MIB, parse_size
 
 

@@ -9,8 +9,8 @@ from ds4ctl.tui import themes, wording
 from ds4ctl.tui.app import Dashboard
 from ds4ctl.tui.feeds.feed import KEPT_EVENTS, Outage, Report
 from ds4ctl.tui.session import Session
-from ds4ctl.tui.views import overview_wording
-from ds4ctl.tui.widgets.event_list import EventList
+from ds4ctl.tui.views.overview import wording as overview_wording
+from ds4ctl.tui.views.overview.event_list import EventList
 from ds4ctl.units import GIB, MIB
 from tests.tui.canned import (
     COMMIT,
@@ -130,8 +130,8 @@ def test_news_that_changes_nothing_draws_nothing():
         await pilot.wait_for_scheduled_animations()
         app.view.tick()
         await pilot.pause()
-        app.session.hear(Report(deepcopy(app.session.status), []))
-        app.view.catch_up()
+        app.session.apply(Report(deepcopy(app.session.status), []))
+        app.view.show_session()
         app.view.tick()
         assert [widget for widget in app.view.query("*") if widget._repaint_required and widget.size] == []
 

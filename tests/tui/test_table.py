@@ -1,4 +1,5 @@
 import random
+from pathlib import Path
 
 from textual.app import App
 
@@ -8,16 +9,16 @@ from tests.tui.driving import drive, screen, sees
 
 
 class Host(App):
-    CSS = "Table { border: round $frame; padding: 0 1; scrollbar-size-vertical: 1; }"
+    CSS_PATH = Path(themes.__file__).with_name("dashboard.tcss")
 
     def __init__(self, **options):
         super().__init__()
         columns = [
             Column("Number", 6, str, right=True),
-            Column("Extra", 9, lambda row: ("extra", "warn"), needs=100),
+            Column("Extra", 9, lambda row: ("extra", "warn"), min_table_width=100),
             Column("Words", None, lambda row: f"row {row}: [b]\x1b]0;t\x07" + "漢" * 99),
         ]
-        self.table, self.heard = Table(columns, lambda row: row, **options), []
+        self.table, self.received = Table(columns, lambda row: row, **options), []
 
     def get_theme_variable_defaults(self):
         return dict(themes.DARK.variables)
@@ -26,10 +27,10 @@ class Host(App):
         yield self.table
 
     def on_table_chosen(self):
-        self.heard.append(self.table.current)
+        self.received.append(self.table.current)
 
     def on_table_heading_clicked(self, message):
-        self.heard.append(message.column.title)
+        self.received.append(message.column.title)
 
 
 def test_cells_are_plain_text_cut_to_the_room_there_is():
@@ -56,7 +57,7 @@ def test_keys_and_clicks_move_and_choose():
         for spot in ((9, 7), (9, 7), (20, 1)):
             await pilot.click(table, offset=spot)
         await pilot.pause()
-        assert pilot.app.heard == [98, 5, "Words"]
+        assert pilot.app.received == [98, 5, "Words"]
 
     drive(Host(), scenario)
 

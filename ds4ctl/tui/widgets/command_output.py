@@ -15,7 +15,7 @@ Row = tuple[int, str, str]
 """Number, text and tone."""
 
 
-class Output(Table[Row]):
+class CommandOutput(Table[Row]):
     """Follows the end for as long as the cursor is left there."""
 
     def __init__(self) -> None:

@@ -2,6 +2,7 @@
 
 from typing import ClassVar
 
+from textual import on
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 from textual.containers import Horizontal, Vertical
@@ -15,8 +16,8 @@ from ds4ctl.tui.wording import ACCENT, MUTED, lines, words
 
 class Confirm(ModalScreen[bool]):
     BINDINGS: ClassVar[list[BindingType]] = [
-        Binding("y", "dismiss(True)", "Yes"),
-        Binding("n,escape,q", "dismiss(False)", "No"),
+        Binding("y", "dismiss(True)", "Yes", id="dialog.yes"),
+        Binding("n,escape,q", "dismiss(False)", "No", id="dialog.no"),
     ]
     AUTO_FOCUS = "#no"
 
@@ -33,12 +34,15 @@ class Confirm(ModalScreen[bool]):
                 yield Button("y  Yes", id="yes", variant="error", compact=True)
                 yield Button("n  No", id="no", compact=True)
 
-    def on_button_pressed(self, event: Button.Pressed) -> None:
+    @on(Button.Pressed)
+    def _answer(self, event: Button.Pressed) -> None:
         self.dismiss(event.button.id == "yes")
 
 
 class Details(ModalScreen[None]):
-    BINDINGS: ClassVar[list[BindingType]] = [Binding("escape,q,enter,question_mark", "dismiss", "Close")]
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("escape,q,enter,question_mark", "dismiss", "Close", id="dialog.dismiss")
+    ]
     AUTO_FOCUS = "Scroller"
 
     def __init__(self, title: str, body: Content) -> None:

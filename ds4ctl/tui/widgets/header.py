@@ -1,33 +1,49 @@
-"""The two lines above every view: the node's health, and the tabs."""
+"""The lines above every view: the node's health, the tabs with the filter, and the demo's caption."""
 
 from collections.abc import Sequence
 
-from textual import events
+from textual.app import ComposeResult
+from textual.containers import Horizontal, VerticalGroup
 from textual.content import Content
+from textual.reactive import var
+from textual.widgets import Tab, Tabs
 
 from ds4ctl.tui.session import Session
 from ds4ctl.tui.widgets.panels import Lines
-from ds4ctl.tui.wording import ACCENT, MUTED, WARN, lines, state_word, words
+from ds4ctl.tui.wording import ACCENT, MUTED, WARN, state_word, words
 from ds4ctl.units import counted
 
+_TAB_PADDING = 2
 
-class Header(Lines):
-    def __init__(self, session: Session, views: Sequence[str]) -> None:
-        super().__init__(id="header", classes="captioned" if session.caption else "")
+
+class Header(VerticalGroup):
+    filter = var("", init=False)
+
+    def __init__(self, session: Session, view_names: Sequence[str]) -> None:
+        super().__init__()
         self._session = session
-        self._tabs = {name: f" {number} {name} " for number, name in enumerate(views, 1)}
+        self._health, self._filter_label, self._caption = Lines(), Lines(id="filter"), Lines(id="caption")
+        tabs = [Tab(f"{number} {name}", id=name) for number, name in enumerate(view_names, 1)]
+        self.tabs = Tabs(*tabs)
+        # The keys belong to the current view, also after a click on a tab.
+        self.tabs.can_focus = False
+        self.tabs.styles.width = sum(len(tab.label) + _TAB_PADDING for tab in tabs)
 
-    def mark(self, view: str, filter: str) -> None:
-        tabs = [
-            words(label, f"bold reverse {ACCENT}" if name == view else MUTED)
-            for name, label in self._tabs.items()
-        ]
-        rows = [self._health(), Content().join(tabs) + words(f"  /{filter}" * bool(filter), WARN)]
+    def compose(self) -> ComposeResult:
+        yield self._health
+        yield Horizontal(self.tabs, self._filter_label)
         if self._session.caption:
-            rows.append(words(f" {self._session.caption()}", f"bold {WARN}"))
-        self.show(lines(*rows))
+            yield self._caption
 
-    def _health(self) -> Content:
+    def watch_filter(self, text: str) -> None:
+        self._filter_label.show(words(f"/{text}" if text else ""))
+
+    def show_session(self) -> None:
+        self._health.show(self._health_line())
+        if self._session.caption:
+            self._caption.show(words(self._session.caption()))
+
+    def _health_line(self) -> Content:
         session, status = self._session, self._session.status
         parts = [words(" ds4ctl", f"bold {ACCENT}")]
         if session.simulated:
@@ -41,11 +57,3 @@ class Header(Lines):
         if session.readonly:
             parts.append(words("read-only", MUTED))
         return words("  ").join([*parts, words(session.feed.title, MUTED)])
-
-    async def on_click(self, event: events.Click) -> None:
-        edge = 0
-        for name, label in self._tabs.items():
-            edge += len(label)
-            if event.y == 1 and event.x < edge:
-                await self.app.run_action(f"view('{name}')")
-                return

@@ -8,7 +8,7 @@ from textual.content import Content
 
 from ds4ctl.cache.ledger.describe import describe_event
 from ds4ctl.tui.feeds.feed import Json
-from ds4ctl.tui.views.request_rows import GOOD_ENDS, ORDINARY_CAUSES, is_slow, remark
+from ds4ctl.tui.views.ledger.request_rows import GOOD_ENDS, ORDINARY_CAUSES, is_slow, remark
 from ds4ctl.tui.wording import ACCENT, BAD, MUTED, WARN, fields, lines, number, words
 from ds4ctl.units import counted, format_duration, format_share, format_size
 

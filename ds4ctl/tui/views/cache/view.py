@@ -6,23 +6,26 @@ import os
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
+from textual import on, work
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 from textual.containers import Container, Vertical
 from textual.content import Content
+from textual.reactive import var
 
 from ds4ctl.cache.eviction.pruning import may_be_named
 from ds4ctl.cache.kept import Kept
 from ds4ctl.errors import Failed
 from ds4ctl.text import plain
 from ds4ctl.tui.feeds.feed import Json
+from ds4ctl.tui.refetch import LONGEST_PAUSE_SECONDS, Refetch
 from ds4ctl.tui.session import Session
-from ds4ctl.tui.view import View
-from ds4ctl.tui.views import cache_wording as say
-from ds4ctl.tui.views.cache_catalog import ORDERS, Catalog, role_of, used_at
-from ds4ctl.tui.views.refetch import LONGEST_PAUSE_SECONDS, Refetch
+from ds4ctl.tui.view import SecondPassed, SessionChanged, View
+from ds4ctl.tui.views.cache import wording as say
+from ds4ctl.tui.views.cache.catalog import ORDERS, Catalog, role_of, used_at
+from ds4ctl.tui.views.cache.texts import difference, excerpt, nearest
 from ds4ctl.tui.widgets.dialogs import Details
 from ds4ctl.tui.widgets.panels import Lines
 from ds4ctl.tui.widgets.table import Column, Table
@@ -34,43 +37,56 @@ _POPUP_BAR, _SIZE_BAR, _NAME_WIDTH = 60, 16, 24
 _MOST_PAUSE_PER_FILE = 0.01
 
 
+class Sort(NamedTuple):
+    heading: str
+    is_reversed: bool = False
+
+
 class CacheView(View):
-    DEFAULT_CSS = """
-    CacheView #cache-summary { height: auto; padding: 0 2; }
-    CacheView #cache-body { height: 1fr; }
-    CacheView #cache-side { height: 5; }
-    CacheView #cache-file { height: 5; }
-    CacheView #cache-roles, CacheView #cache-victims { display: none; }
-    CacheView.roomy #cache-summary { padding: 1 2; }
-    CacheView.roomy #cache-body { layout: horizontal; }
-    CacheView.roomy Table { width: 1fr; }
-    CacheView.roomy #cache-side { width: 32%; min-width: 54; height: 100%; }
-    CacheView.roomy #cache-file { height: 18; }
-    CacheView.roomy #cache-roles { display: block; height: auto; }
-    CacheView.roomy #cache-victims { display: block; height: 1fr; }
-    """
+    NAME = "Cache"
     BINDINGS: ClassVar[list[BindingType]] = [
-        Binding("v", "switch_shape", "Tree", tooltip="Switch between the table and the conversations"),
-        Binding("s", "next_order", "Sort", tooltip="By the next column; or click a heading"),
-        Binding("r", "reverse", "Reverse the order", show=False),
-        Binding("K", "keep", "Keep", tooltip="Or release; ds4ctl cache keep"),
-        Binding("D", "delete", "Delete", tooltip="ds4ctl cache prune NAME"),
-        Binding("m", "mark", "Mark for a diff", show=False),
-        Binding("d", "diff", "Diff", tooltip="With the marked file, or the nearest; ds4ctl cache diff"),
-        Binding("p", "prompt", "Text", tooltip="The prompt; ds4ctl cache show NAME --show-text"),
-        Binding("ctrl+r", "reload", "Read the cache now", show=False, tooltip="ds4ctl cache ls"),
+        Binding(
+            "v",
+            "switch_shape",
+            "Tree",
+            tooltip="Switch between the table and the conversations",
+            id="cache.switch_shape",
+        ),
+        Binding(
+            "s", "next_order", "Sort", tooltip="By the next column; or click a heading", id="cache.next_order"
+        ),
+        Binding("r", "reverse", "Reverse the order", show=False, id="cache.reverse"),
+        Binding("K", "keep", "Keep", tooltip="Or release; ds4ctl cache keep", id="cache.keep"),
+        Binding("D", "delete", "Delete", tooltip="ds4ctl cache prune NAME", id="cache.delete"),
+        Binding("m", "mark", "Mark for a diff", show=False, id="cache.mark"),
+        Binding(
+            "d",
+            "diff",
+            "Diff",
+            tooltip="With the marked file, or the nearest; ds4ctl cache diff",
+            id="cache.diff",
+        ),
+        Binding(
+            "p", "prompt", "Text", tooltip="The prompt; ds4ctl cache show NAME --show-text", id="cache.prompt"
+        ),
+        Binding(
+            "ctrl+r", "reload", "Read the cache now", show=False, tooltip="ds4ctl cache ls", id="cache.reload"
+        ),
     ]
     FILTER_HINT = "name, role, reason, kept, guarded, next or ignored"
     CHANGING_ACTIONS = frozenset({"keep", "delete"})
+
+    sort = var(Sort("Used"), init=False, always_update=True)
+    as_tree = var(False, init=False)
+    marked: var[str | None] = var(None, init=False)
+    """The name of the file that `d` compares the selected file with."""
 
     def __init__(self, session: Session) -> None:
         super().__init__(session)
         self._catalog: Catalog | None = None
         self._problem: Failed | None = None
         self._refetch, self._reloads = Refetch(self, self._load), 0
-        self._order, self._reversed, self._as_tree = "Used", False, False
         self._branches: dict[str, str] = {}
-        self._marked: str | None = None
         self._times_drawn: object = None
         self.table: Table[Json] = Table((), key=lambda file: file["name"])
         self._summary = Lines(id="cache-summary")
@@ -85,7 +101,7 @@ class CacheView(View):
             yield Vertical(self._file, self._roles, self._victims, id="cache-side")
 
     def on_mount(self) -> None:
-        self._arrange()
+        self._draw_table()
 
     def on_resize(self) -> None:
         self.set_class(self.size.width >= 136 and self.size.height >= 32, "roomy")
@@ -100,18 +116,22 @@ class CacheView(View):
             Column("Fate", 12, lambda file: say.fate(file, now())),
             Column("Tokens", 7, lambda file: number(file["tokens"]), right=True),
             Column("Size", 10, lambda file: format_size(file["size"]), right=True),
-            Column("Hits", 5, lambda file: number(file["hits"]), right=True, needs=90 * self._as_tree),
+            Column(
+                "Hits", 5, lambda file: number(file["hits"]), right=True, min_table_width=90 * self.as_tree
+            ),
             Column("Used", 5, lambda file: say.age(used_at(file), now()), right=True),
-            Column("Stored", 7, lambda file: say.age(file["created_at"], now()), right=True, needs=110),
-            Column("Reason", 9, lambda file: (file["reason"] or "n/a", "muted"), needs=100),
+            Column(
+                "Stored", 7, lambda file: say.age(file["created_at"], now()), right=True, min_table_width=110
+            ),
+            Column("Reason", 9, lambda file: (file["reason"] or "n/a", "muted"), min_table_width=100),
         ]
         if has_bars:
             columns.insert(5, Column("", None, self._size_bar))
-        return [replace(c, title=c.title + self._arrow * (c.title == self._order)) for c in columns]
+        return [replace(c, title=c.title + self._arrow * (c.title == self.sort.heading)) for c in columns]
 
     @property
     def _arrow(self) -> str:
-        return "↓" if ORDERS[self._order][1] != self._reversed else "↑"
+        return "↓" if ORDERS[self.sort.heading][1] != self.sort.is_reversed else "↑"
 
     def _size_bar(self, file: Json) -> tuple[str, str]:
         share = file["size"] / max(self._catalog.largest if self._catalog else 0, 1)
@@ -119,12 +139,13 @@ class CacheView(View):
 
     def _name_cell(self, file: Json) -> tuple[str, str]:
         name = file["name"]
-        is_marked = name == self._marked
+        is_marked = name == self.marked
         shown = name[:SHORT_HASH] if file["valid"] else name
         text = " ".join(filter(None, (self._branches.get(name), shown, "✓" * is_marked)))
         return text, "accent" if is_marked else "plain" if file["counted"] else "muted"
 
-    def catch_up(self) -> None:
+    @on(SessionChanged)
+    def show_session(self) -> None:
         session, catalog = self.session, self._catalog
         if not (session.status or session.outage):
             return
@@ -138,8 +159,9 @@ class CacheView(View):
         )
         self._draw_summary()
 
+    @on(SecondPassed)
     def tick(self) -> None:
-        self.catch_up()
+        self.show_session()
         now, top = self.session.clock(), self.table.scroll_offset.y
         in_sight = self.table.rows[top : top + self.table.size.height]
         times = [
@@ -159,27 +181,27 @@ class CacheView(View):
             self._catalog, self._problem = None, error
         files = len(self._catalog.files) if self._catalog else 0
         self._refetch.longest_pause = min(files * _MOST_PAUSE_PER_FILE, LONGEST_PAUSE_SECONDS)
-        if not (self._catalog and self._marked in self._catalog.files):
-            self._marked = None
-        self._arrange()
+        if not (self._catalog and self.marked in self._catalog.files):
+            self.marked = None
+        self._draw_table()
         self._draw()
 
-    def filter_changed(self) -> None:
-        self._arrange()
+    def watch_filter(self) -> None:
+        self._draw_table()
 
-    def _arrange(self) -> None:
+    def _draw_table(self) -> None:
         catalog, table = self._catalog, self.table
-        names = catalog.names(self._order, self._reversed, self.filter) if catalog else []
+        names = catalog.names(self.sort.heading, self.sort.is_reversed, self.filter) if catalog else []
         matched, self._branches = len(names), {}
-        if catalog and self._as_tree:
+        if catalog and self.as_tree:
             names, self._branches = catalog.tree(names)
         table.columns = self._columns()
         table.show([catalog.files[name] for name in names] if catalog else [], self._when_empty())
-        table.border_title = words("Conversations" if self._as_tree else "Checkpoints")
+        table.border_title = words("Conversations" if self.as_tree else "Checkpoints")
         notes = (
             catalog and self.filter and f"{matched:,} of {len(catalog.files):,} match",
-            self._marked and f"✓ {self._marked[:SHORT_HASH]} is marked; d compares",
-            f"by {self._order.lower()} {self._arrow}",
+            self.marked and f"✓ {self.marked[:SHORT_HASH]} is marked; d compares",
+            f"by {self.sort.heading.lower()} {self._arrow}",
         )
         table.border_subtitle = words(facts(*notes))
         self._draw_file()
@@ -224,6 +246,7 @@ class CacheView(View):
             self._victims.show(say.next_to_go(catalog, now, most) if catalog else Content())
         self._draw_file()
 
+    @on(Table.Moved)
     def _draw_file(self) -> None:
         file, pane = self.table.current, self._file
         if pane.border_title != (title := words(file["name"] if file else "File")).markup:
@@ -235,102 +258,97 @@ class CacheView(View):
         else:
             pane.show(say.brief(file, pane.size.width))
 
-    def on_table_moved(self) -> None:
-        self._draw_file()
-
-    def on_table_chosen(self) -> None:
+    @on(Table.Chosen)
+    def _open_details(self) -> None:
         if (file := self.table.current) and self._catalog:
             body = say.details(file, self._catalog, self.session.clock(), _POPUP_BAR)
             self.app.push_screen(Details(file["name"], body))
 
-    def on_table_heading_clicked(self, event: Table.HeadingClicked) -> None:
-        order = event.column.title.rstrip("↑↓") or "Size"
-        self._order, self._reversed = order, order == self._order and not self._reversed
-        self._reorder()
+    @on(Table.HeadingClicked)
+    def _sort_by_heading(self, event: Table.HeadingClicked) -> None:
+        heading = event.column.title.rstrip("↑↓") or "Size"
+        self.sort = Sort(heading, heading == self.sort.heading and not self.sort.is_reversed)
 
     def action_next_order(self) -> None:
         orders = list(ORDERS)
-        self._order, self._reversed = orders[(orders.index(self._order) + 1) % len(orders)], False
-        self._reorder()
+        self.sort = Sort(orders[(orders.index(self.sort.heading) + 1) % len(orders)])
 
     def action_reverse(self) -> None:
-        self._reversed = not self._reversed
-        self._reorder()
+        self.sort = Sort(self.sort.heading, not self.sort.is_reversed)
 
-    def _reorder(self) -> None:
-        """Whoever sorts wants to see what comes first."""
-        self._arrange()
+    def watch_sort(self) -> None:
+        self._draw_table()
         self.table.action_jump(0)
 
     def action_switch_shape(self) -> None:
-        self._as_tree = not self._as_tree
-        self._arrange()
+        self.as_tree = not self.as_tree
+
+    def watch_as_tree(self) -> None:
+        self._draw_table()
         if self.table.cursor < self.table.size.height - 1:
             self.table.scroll_home(animate=False, immediate=True)
 
     def action_reload(self) -> None:
         self._reloads += 1
-        self.catch_up()
+        self.show_session()
 
-    def _object(self, message: str) -> None:
+    def _warn(self, message: str) -> None:
         self.notify(plain(message), severity="warning", markup=False)
 
     def action_keep(self) -> None:
         if not (file := self.table.current):
             return
         if not (file["counted"] or file["kept"]):
-            self._object("The server ignores this file, so it is not worth keeping.")
+            self._warn("The server ignores this file, so it is not worth keeping.")
             return
         arguments = ["cache", "keep", *["--release"] * file["kept"], file["name"]]
-        self.dashboard.perform(arguments, on_end=lambda _: self.action_reload())
+        self.dashboard.run_cli(arguments, on_end=lambda _: self.action_reload())
 
     def action_delete(self) -> None:
         if not (file := self.table.current):
             return
         if file["kept"]:
-            self._object("This checkpoint is kept. Release it first, with K.")
+            self._warn("This checkpoint is kept. Release it first, with K.")
         elif not may_be_named(file):
-            self._object("This is no checkpoint, or is still being written, so ds4ctl leaves it alone.")
+            self._warn("This is no checkpoint, or is still being written, so ds4ctl leaves it alone.")
         else:
             loss = f"Up to {number(file['tokens'])} tokens may have to be prefilled again."
             if file["role"] == "agent":
                 loss = "It is a session that ds4-agent saved, and nothing brings it back."
             question = f"Delete {file['name'][:SHORT_HASH]} ({role_of(file)}, {format_size(file['size'])})?"
-            self.dashboard.perform(
+            self.dashboard.run_cli(
                 ["cache", "prune", "--yes", file["name"]],
                 f"{question} {loss}" if file["valid"] else question,
                 on_end=lambda _: self.action_reload(),
             )
 
-    def _with_text(self) -> Path | None:
+    def _selected_checkpoint(self) -> Path | None:
         if not ((file := self.table.current) and self._catalog):
             return None
         if not file["valid"]:
-            self._object("This is not a whole checkpoint, so it has no text.")
+            self._warn("This is not a whole checkpoint, so it has no text.")
             return None
         if not os.path.lexists(path := Path(self._catalog.listing["dir"], file["name"])):
-            self._object("This checkpoint has just left the cache.")
+            self._warn("This checkpoint has just left the cache.")
             self.action_reload()
             return None
         return path
 
     def action_mark(self) -> None:
-        if path := self._with_text():
-            self._marked = None if self._marked == path.name else path.name
-            self._arrange()
+        if path := self._selected_checkpoint():
+            self.marked = None if self.marked == path.name else path.name
+
+    def watch_marked(self) -> None:
+        self._draw_table()
 
     def action_prompt(self) -> None:
-        from ds4ctl.tui.views.cache_texts import excerpt
-
-        if path := self._with_text():
+        if path := self._selected_checkpoint():
             self._pop_up(f"Prompt of {path.name}", lambda: excerpt(path))
 
     def action_diff(self) -> None:
-        from ds4ctl.tui.views.cache_texts import difference, nearest
-
-        if not ((path := self._with_text()) and self._catalog):
+        if not ((path := self._selected_checkpoint()) and self._catalog):
             return
-        if (marked := self._marked) and marked != path.name:
+        if (marked := self.marked) and marked != path.name:
             self._pop_up("Where they part", lambda: difference(path.with_name(marked), path))
         elif others := [file["name"] for file in self._catalog.neighbours(path.name)]:
             self._pop_up(
@@ -338,17 +356,15 @@ class CacheView(View):
                 lambda: difference(path, path.with_name(nearest(path, others))),
             )
         else:
-            self._object("There is no other checkpoint to compare it with.")
+            self._warn("There is no other checkpoint to compare it with.")
 
-    def _pop_up(self, title: str, read: Callable[[], Content]) -> None:
-        async def work() -> None:
-            try:
-                body = await asyncio.to_thread(read)
-            except Failed as error:
-                self._object(str(error))
-                return
-            # Prompt text must not spring up over whatever the operator has turned to since.
-            if self.display and len(self.app.screen_stack) == 1:
-                self.app.push_screen(Details(title, body))
-
-        self.run_worker(work(), group="text", exclusive=True)
+    @work(group="text", exclusive=True)
+    async def _pop_up(self, title: str, read: Callable[[], Content]) -> None:
+        try:
+            body = await asyncio.to_thread(read)
+        except Failed as error:
+            self._warn(str(error))
+            return
+        # Prompt text must not open over another view or dialog that the operator has turned to meanwhile.
+        if self.is_current and len(self.app.screen_stack) == 1:
+            self.app.push_screen(Details(title, body))

@@ -11,7 +11,7 @@ from textual.geometry import Region
 from ds4ctl.cache.ledger.timeline import Bucket, Timeline
 from ds4ctl.text import one_line
 from ds4ctl.tui.feeds.feed import Json
-from ds4ctl.tui.widgets import plot
+from ds4ctl.tui.views.overview import plot
 from ds4ctl.tui.widgets.row_panel import RowPanel
 from ds4ctl.tui.wording import BAD, WARN, brief, facts, speed, words
 from ds4ctl.units import counted, format_share, format_size
@@ -30,11 +30,6 @@ def _binned(timeline: Timeline, end: int, width: int, bin_count: int) -> tuple[l
 
 class Chart(RowPanel):
     COMPONENT_CLASSES: ClassVar[set[str]] = {"tone--frame", "tone--area"}
-    DEFAULT_CSS = """
-    Chart { width: 1fr; height: 1fr; }
-    Chart > .tone--frame { color: $frame; }
-    Chart > .tone--area { color: $primary 70%; }
-    """
 
     def __init__(self) -> None:
         super().__init__(classes="panel")
@@ -83,7 +78,9 @@ class Chart(RowPanel):
 
     def row(self, y: int) -> list[Segment]:
         return (
-            [Segment(text, self.looks[tone]) for text, tone in self._rows[y]] if y < len(self._rows) else []
+            [Segment(text, self.tone_style(tone)) for text, tone in self._rows[y]]
+            if y < len(self._rows)
+            else []
         )
 
     def captions(self, total: Bucket, span: str, width: str) -> tuple[Content, Content]:

@@ -8,7 +8,7 @@ from textual.content import Content
 from ds4ctl.ds4 import kv
 from ds4ctl.ds4.payload import byte_split
 from ds4ctl.tui.feeds.feed import Json
-from ds4ctl.tui.views.cache_catalog import NEXT_VICTIMS, Catalog, role_of, used_at
+from ds4ctl.tui.views.cache.catalog import NEXT_VICTIMS, Catalog, role_of, used_at
 from ds4ctl.tui.wording import ACCENT, COLOURS, GOOD, MUTED, SHORT_HASH, WARN, fields, lines, words
 from ds4ctl.units import KIB, MIB, counted, format_share, format_size
 

@@ -5,21 +5,23 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import ClassVar
 
+from textual import on, work
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 from textual.content import Content
+from textual.reactive import var
 from textual.widgets import Static
 from textual.worker import Worker
 
 from ds4ctl.errors import Failed
 from ds4ctl.tui.feeds.feed import Json
 from ds4ctl.tui.session import Session
-from ds4ctl.tui.view import View
-from ds4ctl.tui.views.event_detail import explain
-from ds4ctl.tui.views.ledger_window import PAST_NEWEST, Preset, Query, Window
+from ds4ctl.tui.view import SessionChanged, View
+from ds4ctl.tui.views.ledger.event_detail import explain
+from ds4ctl.tui.views.ledger.window import PAST_NEWEST, Preset, Query, Window
 from ds4ctl.tui.widgets.dialogs import Details
 from ds4ctl.tui.widgets.table import Column, Table
-from ds4ctl.tui.wording import ACCENT, MUTED, no_events_hint, words
+from ds4ctl.tui.wording import ACCENT, MUTED, facts, no_events_hint, words
 
 _MARGIN = 200
 """More is read when fewer rows than this are left beyond the screen."""
@@ -39,18 +41,19 @@ class _LedgerTable(Table[Json]):
 
 
 class LedgerView(View):
-    DEFAULT_CSS = """
-    LedgerView { layout: horizontal; }
-    LedgerView Table { width: 1fr; }
-    LedgerView #detail { display: none; width: 64; height: 100%; }
-    .vast LedgerView #detail { display: block; }
-    """
-    SCOPED_CSS = False
     BINDINGS: ClassVar[list[BindingType]] = [
-        Binding("f", "next_preset", "Next list", tooltip="Step through the lists named on the top border"),
+        Binding(
+            "f",
+            "next_preset",
+            "Next list",
+            tooltip="Step through the lists named on the top border",
+            id="ledger.next_preset",
+        ),
     ]
     NOUN: ClassVar[str]
     PRESETS: ClassVar[tuple[Preset, ...]]
+
+    preset_index = var(0, init=False)
 
     def __init__(
         self, session: Session, columns: Sequence[Column[Json]], describe: Callable[[Json], str]
@@ -59,7 +62,6 @@ class LedgerView(View):
         self.table = _LedgerTable(columns, self._go_to_end)
         self._describe, self._detail = describe, Static(id="detail", classes="panel", markup=False)
         self._detail.border_title, self._explained = "Detail", Content()
-        self._preset = self.PRESETS[0]
         self._query = Query(self._preset, "", describe)
         self._window = Window(PAST_NEWEST, 0)
         self._newest: Json | None = None
@@ -68,8 +70,12 @@ class LedgerView(View):
         self._reader: Worker[None] | None = None
         self._failure: Failed | None = None
         self._reached: float | None = None
-        self._wants_oldest = self._in_sight = False
+        self._wants_oldest = False
         self._shown: object = None
+
+    @property
+    def _preset(self) -> Preset:
+        return self.PRESETS[self.preset_index]
 
     def in_flight(self) -> list[Json]:
         """Rows that are not in the ledger yet, newest first."""
@@ -85,17 +91,18 @@ class LedgerView(View):
     def _scrolled(self) -> None:
         self.call_later(self._fill)
 
-    def catch_up(self) -> None:
-        self._in_sight, self._failure = True, None
-        if self._has_lost_the_thread():
-            self._begin()
+    @on(SessionChanged)
+    def show_session(self) -> None:
+        self._failure = None
+        if self._must_start_over():
+            self._start_over()
         self._connection = self.session.connections
         if self.session.events:
             self._newest = self.session.events[-1]
             self._last_id = self._newest["id"]
         self._fill()
 
-    def _has_lost_the_thread(self) -> bool:
+    def _must_start_over(self) -> bool:
         events, known = self.session.events, self._newest
         if known is None:
             return bool(events)
@@ -107,25 +114,27 @@ class LedgerView(View):
         at_top = self.table.cursor == self.table.scroll_offset.y == 0 and not self._wants_oldest
         return at_top and bool(events) and events[0]["id"] > self._window.high + 1
 
-    def leave(self) -> None:
-        self._in_sight = False
-        self._stop_reading()
+    def watch_is_current(self, is_current: bool) -> None:
+        if not is_current:
+            self._stop_reading()
 
-    def filter_changed(self) -> None:
+    def watch_filter(self) -> None:
         self._query = Query(self._preset, self.filter, self._describe)
-        self._begin()
+        self._start_over()
         self._fill()
 
     def action_next_preset(self) -> None:
-        self._preset = self.PRESETS[(self.PRESETS.index(self._preset) + 1) % len(self.PRESETS)]
-        self.filter_changed()
+        self.preset_index = (self.preset_index + 1) % len(self.PRESETS)
+
+    def watch_preset_index(self) -> None:
+        self.watch_filter()
 
     def _go_to_end(self, oldest: bool) -> None:
         if not (self._window.has_oldest if oldest else self._has_newest):
-            self._begin(oldest)
+            self._start_over(oldest)
             self._fill()
 
-    def _begin(self, at_oldest: bool = False) -> None:
+    def _start_over(self, at_oldest: bool = False) -> None:
         self._stop_reading()
         events = self.session.events
         if at_oldest:
@@ -157,7 +166,7 @@ class LedgerView(View):
         return not self._window.has_oldest and below < _MARGIN
 
     def _fill(self) -> None:
-        if not self._in_sight:
+        if not self.is_current:
             return
         events, window = self.session.events, self._window
         if self._needs_newer and events and events[0]["id"] <= window.high + 1:
@@ -165,9 +174,10 @@ class LedgerView(View):
             window.add_newer(self._query.matching(news), events[-1]["id"])
         self._draw_rows()
         if not (self._reader or self._failure) and (self._needs_older or self._needs_newer):
-            self._reader = self.run_worker(self._read)
-        self._draw_words()
+            self._reader = self._read()
+        self._draw_labels()
 
+    @work
     async def _read(self) -> None:
         window, drawn_at = self._window, time.monotonic()
         try:
@@ -189,11 +199,11 @@ class LedgerView(View):
                 self._draw_rows()
                 if time.monotonic() - drawn_at > _PROGRESS_SECONDS:
                     drawn_at = time.monotonic()
-                    self._draw_words()
+                    self._draw_labels()
         except Failed as failure:
             self._failure = failure
         self._reader = self._reached = None
-        self._draw_words()
+        self._draw_labels()
 
     def _draw_rows(self) -> None:
         open_rows = self._query.matching(self.in_flight()) if self._has_newest else []
@@ -204,14 +214,14 @@ class LedgerView(View):
             self._wants_oldest = False
             self.table.action_move(len(rows))
 
-    def _draw_words(self) -> None:
+    def _draw_labels(self) -> None:
         hint = "" if self.table.rows else self._when_empty()
         shown = (hint, self._preset, self._footnote(), self.table.outer_size.width)
         if shown != self._shown:
             self._shown = shown
             self.table.show(self.table.rows, hint)
             self.table.border_title, self.table.border_subtitle = self._title(), words(shown[2])
-        if self.screen.has_class("vast"):
+        if self.screen.has_class("wide-screen"):
             row = self.table.current
             explained = self._explain(row) if row else words("Nothing is selected.", MUTED)
             if not explained.is_same(self._explained):
@@ -231,7 +241,7 @@ class LedgerView(View):
             return f"✖ {self._failure.message}" if self.table.rows else ""
         if self._reader and self._reached:
             reached = time.strftime("%b %d %H:%M", time.localtime(self._reached))
-            return f"searching, now at {reached}" + " · esc stops" * bool(self.filter)
+            return facts(f"searching, now at {reached}", self.filter and "esc stops")
         if not self.table.rows:
             return ""
         whole = self._window.has_oldest and self._has_newest
@@ -240,7 +250,7 @@ class LedgerView(View):
             f"{len(self.table.rows):,}{'' if whole else '+'} listed",
             "g newest" if self.table.cursor or self.table.scroll_offset.y else "enter detail",
         )
-        return " · ".join(filter(None, parts))
+        return facts(*parts)
 
     def _when_empty(self) -> str:
         status, outage = self.session.status, self.session.outage
@@ -262,10 +272,12 @@ class LedgerView(View):
     def on_resize(self) -> None:
         self.call_after_refresh(self._fill)
 
-    def on_table_moved(self) -> None:
+    @on(Table.Moved)
+    def _cursor_moved(self) -> None:
         self._fill()
 
-    def on_table_chosen(self) -> None:
+    @on(Table.Chosen)
+    def _open_details(self) -> None:
         if row := self.table.current:
-            title = row["kind"].capitalize() + " (simulated)" * self.session.simulated
+            title = self.session.titled(row["kind"].capitalize())
             self.app.push_screen(Details(title, self._explain(row)))

@@ -52,7 +52,7 @@ def pin_lines(status: Json | None, outage: Outage | None) -> Content:
     return lines(*shown) if shown else words("Waiting for the daemon…", MUTED)
 
 
-def onlooker_lines(status: Json | None, speeds: Speeds | None) -> Content:
+def standalone_lines(status: Json | None, speeds: Speeds | None) -> Content:
     """All that can be known of a build that someone else made."""
     typical = [speeds and speeds.typical(phase) for phase in PHASES]
     facts = [("Backend", (status and status["server"]["backend"]) or "n/a")]

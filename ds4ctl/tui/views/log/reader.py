@@ -25,7 +25,7 @@ _TONES = (
 
 
 class Divider(str):
-    """A line of our own among the server's."""
+    """A line that the dashboard puts between the server's lines."""
 
 
 class Line(NamedTuple):
@@ -44,7 +44,7 @@ class Line(NamedTuple):
 
 @lru_cache(maxsize=256)
 def _tone(text: str) -> str:
-    """Cached, because a line is asked again each time that it scrolls."""
+    """Cached, because every scroll draws each visible line again."""
     if _PROGRESS.search(text):
         return "muted"
     return next((tone for pattern, tone in _TONES if pattern.search(text)), "plain")
@@ -78,12 +78,12 @@ class LogReader:
     def path(self) -> Path | None:
         return self._tail.path if self._tail else None
 
-    def has_news(self) -> bool:
-        """One stat, cheap enough to ask many times a second. It does not notice a new run."""
+    def has_new_lines(self) -> bool:
+        """Takes one stat, which is cheap enough to ask many times a second. It does not notice a new run."""
         return bool(self._tail and (not self._tail.at_end or _version(self._tail.path) != self._seen))
 
     def read(self) -> list[str]:
-        """What is new. Raises OSError for a log that cannot be read."""
+        """Returns the new lines. Raises OSError for a log that cannot be read."""
         logs, tail = self._logs(), self._tail
         if tail is None:
             return self._begin(logs) if logs else []
@@ -105,7 +105,7 @@ class LogReader:
         lines = tail.skip_to_end(MOST_LINES)
         self._tail = tail
         if len(logs) > 1 and len(lines) < MOST_LINES:
-            # How the run before ended is often what the operator has come for.
+            # The operator often opens the log to see how the previous run ended.
             return [*last_lines(logs[-2], _EARLIER_RUN_LINES), _new_run(logs[-1]), *lines]
         return lines
 

@@ -3,12 +3,13 @@
 from ds4ctl.cache.ledger.describe import describe_event
 from ds4ctl.tui.feeds.feed import Json
 from ds4ctl.tui.session import Session
-from ds4ctl.tui.views.ledger import LedgerView
-from ds4ctl.tui.views.ledger_window import Preset
+from ds4ctl.tui.views.ledger.view import LedgerView
+from ds4ctl.tui.views.ledger.window import Preset
 from ds4ctl.tui.widgets.event_rows import event_columns, kind_word
 
 
 class EventsView(LedgerView):
+    NAME = "Events"
     FILTER_HINT = "words in any event, or a checkpoint's name"
     NOUN = "events"
     PRESETS = (

@@ -7,20 +7,22 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import ClassVar
 
+from textual import on, work
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 from textual.containers import Container
+from textual.reactive import var
 from textual.worker import Worker
 
 from ds4ctl.cache.ledger.speeds import Speeds
 from ds4ctl.errors import Failed
 from ds4ctl.tui.feeds.feed import Json
+from ds4ctl.tui.refetch import Refetch
 from ds4ctl.tui.run_cli import as_typed, run_command
 from ds4ctl.tui.session import Session
-from ds4ctl.tui.view import View
-from ds4ctl.tui.views import builds_wording as say
-from ds4ctl.tui.views.refetch import Refetch
-from ds4ctl.tui.widgets.command_output import Output
+from ds4ctl.tui.view import SecondPassed, SessionChanged, View
+from ds4ctl.tui.views.builds import wording as say
+from ds4ctl.tui.widgets.command_output import CommandOutput
 from ds4ctl.tui.widgets.dialogs import Details
 from ds4ctl.tui.widgets.panels import Lines, Prose
 from ds4ctl.tui.widgets.table import Column, Table
@@ -31,18 +33,20 @@ from ds4ctl.update.build_listing import describe_builds
 _SAMPLED_REQUESTS = 500
 _TABLE_FRAME = 3
 _CHECK = ("update", "--check", "--json")
-_SWITCH = "The server restarts once it is idle, and loading takes minutes."
+_RESTART_NOTE = "The server restarts once it is idle, and loading takes minutes."
 
 _BUILD_COLUMNS: list[Column[Json]] = [
     Column("Commit", 10, lambda build: short(build["commit"])),
     Column("", 9, say.place),
     Column("Verdict", 10, say.verdict),
     Column("Prefill", 7, lambda build: say.speed(build, "prefill"), right=True),
-    Column("Change", 6, lambda build: say.change(build, "prefill"), right=True, needs=120),
+    Column("Change", 6, lambda build: say.change(build, "prefill"), right=True, min_table_width=120),
     Column("Decode", 7, lambda build: say.speed(build, "decode"), right=True),
-    Column("Change", 6, lambda build: say.change(build, "decode"), right=True, needs=120),
-    Column("Backend", 10, lambda build: (build["backend"], "muted"), needs=100),
-    Column("Built", 16, lambda build: (say.date(build["built_at"], with_time=True), "muted"), needs=140),
+    Column("Change", 6, lambda build: say.change(build, "decode"), right=True, min_table_width=120),
+    Column("Backend", 10, lambda build: (build["backend"], "muted"), min_table_width=100),
+    Column(
+        "Built", 16, lambda build: (say.date(build["built_at"], with_time=True), "muted"), min_table_width=140
+    ),
     Column("Subject", None, lambda build: build["subject"]),
 ]
 _COMMIT_COLUMNS: list[Column[Json]] = [
@@ -60,28 +64,23 @@ class Check:
 
 
 class BuildsView(View):
-    DEFAULT_CSS = """
-    BuildsView #builds-pin { height: auto; max-height: 9; }
-    BuildsView #builds-pin.alone { height: 1fr; max-height: 100%; padding: 1 2; }
-    BuildsView #builds-kept { height: 4; }
-    BuildsView #builds-lower { height: 1fr; }
-    BuildsView Output { display: none; height: 2fr; }
-    BuildsView.busy Output { display: block; }
-    BuildsView #builds-waiting { min-height: 4; }
-    BuildsView Table:blur > .table--cursor { background: $background; text-style: not bold; }
-    BuildsView #builds-speeds { display: none; height: auto; }
-    BuildsView.roomy.high #builds-speeds { display: block; }
-    BuildsView.roomy #builds-lower { layout: horizontal; }
-    BuildsView.roomy #builds-lower .panel { display: block; width: 1fr; height: 100%; }
-    """
+    NAME = "Builds"
     BINDINGS: ClassVar[list[BindingType]] = [
-        Binding("c", "check", "Check", tooltip="Fetch, and list new commits; ds4ctl update --check"),
-        Binding("u", "update", "Update", tooltip="ds4ctl update"),
-        Binding("b", "rollback", "Roll back", tooltip="ds4ctl rollback"),
-        Binding("p", "pin", "Pin", tooltip="The selected commit; ds4ctl pin COMMIT"),
-        Binding("x", "cancel", "Cancel", tooltip="Ctrl-C to the running command"),
+        Binding(
+            "c",
+            "check",
+            "Check",
+            tooltip="Fetch, and list new commits; ds4ctl update --check",
+            id="builds.check",
+        ),
+        Binding("u", "update", "Update", tooltip="ds4ctl update", id="builds.update"),
+        Binding("b", "rollback", "Roll back", tooltip="ds4ctl rollback", id="builds.rollback"),
+        Binding("p", "pin", "Pin", tooltip="The selected commit; ds4ctl pin COMMIT", id="builds.pin"),
+        Binding("x", "cancel", "Cancel", tooltip="Ctrl-C to the running command", id="builds.cancel"),
     ]
     CHANGING_ACTIONS = frozenset({"update", "rollback", "pin"})
+
+    is_running_command = var(False, init=False, bindings=True)
 
     def __init__(self, session: Session) -> None:
         super().__init__(session)
@@ -90,13 +89,11 @@ class BuildsView(View):
         self.check: Check | None = None
         self._waiting_drawn: object = None
         self._worker: Worker[None] | None = None
-        self._command: str | None = None
-        """The one that is running."""
         self._pin = Prose("Pin", id="builds-pin", classes="panel")
         self.builds: Table[Json] = Table(_BUILD_COLUMNS, key=lambda build: build["id"], id="builds-kept")
         self.waiting: Table[Json] = Table(_COMMIT_COLUMNS, key=lambda row: row["commit"], id="builds-waiting")
         self._bars = Lines("Median speed, in tokens a second", id="builds-speeds", classes="panel")
-        self.output = Output()
+        self.output = CommandOutput()
 
     def compose(self) -> ComposeResult:
         yield self._pin
@@ -122,8 +119,10 @@ class BuildsView(View):
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool | None:
         if action == "cancel":
-            return self._command is not None
-        if action in ("check", *self.CHANGING_ACTIONS) and (self._command or not self.session.feed.home):
+            return self.is_running_command
+        if action in ("check", *self.CHANGING_ACTIONS) and (
+            self.is_running_command or not self.session.feed.home
+        ):
             return False
         return super().check_action(action, parameters)
 
@@ -132,7 +131,9 @@ class BuildsView(View):
         pin = self.session.status and self.session.status["pin"]
         return pin["commit"] if pin else None
 
-    def catch_up(self) -> None:
+    @on(SessionChanged)
+    @on(SecondPassed)
+    def show_session(self) -> None:
         session, status = self.session, self.session.status
         if status or session.outage:
             server = status["server"] if status else {}
@@ -145,9 +146,6 @@ class BuildsView(View):
                 (session.connections, self._pinned, state, is_building, self._commands_ended), served
             )
         self._draw()
-
-    def tick(self) -> None:
-        self.catch_up()
 
     async def _load(self) -> None:
         feed = self.session.feed
@@ -169,7 +167,7 @@ class BuildsView(View):
     def _draw(self) -> None:
         session = self.session
         if not session.feed.home:
-            self._pin.show(say.onlooker_lines(session.status, self._speeds))
+            self._pin.show(say.standalone_lines(session.status, self._speeds))
             return
         self._pin.show(say.pin_lines(session.status, session.outage), resize=True)
         self._bars.show(say.speed_bars(self.builds.rows, self.size.width - 4), resize=True)
@@ -186,17 +184,19 @@ class BuildsView(View):
             self.waiting.show([], "Press c to fetch, and list the commits that the pin lacks.")
             self.waiting.border_title, self.waiting.border_subtitle = "Upstream", "not checked"
 
+    @on(Table.Moved, "#builds-kept")
     def _draw_concern(self) -> None:
         concern = self.builds.current and say.concern(self.builds.current)
         self.builds.border_subtitle = words(f"▲ {concern}", WARN) if concern else None
 
-    def on_table_moved(self) -> None:
-        self._draw_concern()
-
-    def on_table_chosen(self) -> None:
-        if self.builds.has_focus and (build := self.builds.current):
+    @on(Table.Chosen, "#builds-kept")
+    def _open_build(self) -> None:
+        if build := self.builds.current:
             self.app.push_screen(Details("Build", fields(say.build_fields(build))))
-        elif self.waiting.has_focus and (commit := self.waiting.current):
+
+    @on(Table.Chosen, "#builds-waiting")
+    def _open_commit(self) -> None:
+        if commit := self.waiting.current:
             facts = [
                 ("Commit", commit["commit"]),
                 ("Date", say.date(commit["time"], with_time=True)),
@@ -204,20 +204,16 @@ class BuildsView(View):
             ]
             self.app.push_screen(Details("Upstream commit", fields(facts)))
 
-    def _began(self, arguments: Sequence[str]) -> None:
-        self._command = as_typed(arguments)
+    def watch_is_running_command(self, is_running: bool) -> None:
         self.add_class("busy")
-        self.output.border_subtitle = words("▸ running · x cancels", ACCENT)
-        self.refresh_bindings()
+        self.output.border_subtitle = words("▸ running · x cancels", ACCENT) if is_running else None
 
     def _ended(self, outcome: str, tone: str) -> None:
-        self._command = None
+        self.is_running_command = False
         self._commands_ended += 1
         self.output.add(outcome, tone)
-        self.output.border_subtitle = None
-        self.refresh_bindings()
-        if self.display:
-            self.catch_up()
+        if self.is_current:
+            self.show_session()
 
     def _exited(self, code: int) -> None:
         if code:
@@ -227,29 +223,29 @@ class BuildsView(View):
         else:
             self._ended("✓ Done.", "good")
 
-    def _perform(self, arguments: Sequence[str], question: str) -> None:
-        def hear(line: str) -> None:
-            if not self._command:
-                self._began(arguments)
+    def _run_after_asking(self, arguments: Sequence[str], question: str) -> None:
+        def on_line(line: str) -> None:
+            self.is_running_command = True
             self.output.add(line)
 
-        self._worker = self.dashboard.perform(arguments, question, hear, self._exited)
+        self._worker = self.dashboard.run_cli(arguments, question, on_line, self._exited)
 
     def action_check(self) -> None:
-        self._began(_CHECK)
-        self._worker = self.run_worker(self._fetch(), group="check")
+        self.is_running_command = True
+        self._worker = self._fetch()
 
+    @work(group="check")
     async def _fetch(self) -> None:
         assert self.session.feed.home
         document: list[str] = []
 
-        def hear(line: str) -> None:
+        def on_line(line: str) -> None:
             # Progress comes first, and the JSON last.
             (document.append if document or line.startswith("{") else self.output.add)(line)
 
         self.output.add(f"$ {as_typed(_CHECK[:-1])}")
         pin = self._pinned
-        outcome = await run_command(self.session.feed.home, _CHECK, hear)
+        outcome = await run_command(self.session.feed.home, _CHECK, on_line)
         try:
             self.check = Check(self.session.clock(), pin, json.loads("\n".join(document))["commits"])
         except ValueError:
@@ -262,20 +258,22 @@ class BuildsView(View):
         self.remove_class("busy")
 
     def action_update(self) -> None:
-        self._perform(["update"], f"Fetch, build the newest upstream commit and switch to it? {_SWITCH}")
+        self._run_after_asking(
+            ["update"], f"Fetch, build the newest upstream commit and switch to it? {_RESTART_NOTE}"
+        )
 
     def action_rollback(self) -> None:
-        self._perform(["rollback"], f"Go back to the previous build? {_SWITCH}")
+        self._run_after_asking(["rollback"], f"Go back to the previous build? {_RESTART_NOTE}")
 
     def action_pin(self) -> None:
         row = (self.waiting if self.waiting.has_focus else self.builds).current
         if row and row["commit"] and not self.output.has_focus:
-            question = f"Pin {short(row['commit'])} ({row['subject'][:100]})? {_SWITCH}"
-            self._perform(["pin", row["commit"]], question)
+            question = f"Pin {short(row['commit'])} ({row['subject'][:100]})? {_RESTART_NOTE}"
+            self._run_after_asking(["pin", row["commit"]], question)
         else:
             self.notify("Select a build or an upstream commit first. Tab moves between the lists.")
 
     def action_cancel(self) -> None:
-        if self._worker and self._command:
+        if self._worker and self.is_running_command:
             self._worker.cancel()
             self._ended("■ Cancelled. If the server had already stopped for it, the switch goes on.", "warn")

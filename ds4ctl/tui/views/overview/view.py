@@ -2,22 +2,25 @@
 
 from typing import ClassVar
 
+from textual import on, work
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 from textual.containers import Container, Horizontal
 from textual.content import Content
 from textual.geometry import Size
+from textual.reactive import var
 
 from ds4ctl.cache.ledger.timeline import Timeline
 from ds4ctl.errors import Failed
 from ds4ctl.tui.feeds.feed import Json
 from ds4ctl.tui.session import Session
-from ds4ctl.tui.view import View
-from ds4ctl.tui.views import overview_wording as say
-from ds4ctl.tui.widgets.charts import CacheChart, HitChart, SpeedChart, TokenChart
-from ds4ctl.tui.widgets.event_list import EventList
+from ds4ctl.tui.view import SecondPassed, SessionChanged, View
+from ds4ctl.tui.views.overview import wording as say
+from ds4ctl.tui.views.overview.charts import CacheChart, HitChart, SpeedChart, TokenChart
+from ds4ctl.tui.views.overview.event_list import EventList
+from ds4ctl.tui.views.overview.plot import short_duration
+from ds4ctl.tui.widgets.dialogs import Details
 from ds4ctl.tui.widgets.panels import Lines, Prose, Scroller, Tile
-from ds4ctl.tui.widgets.plot import short_duration
 from ds4ctl.tui.wording import GOOD, no_events_hint, state_word, words
 
 _SPANS = (300, 900, 3600, 6 * 3600, 86400, 7 * 86400)
@@ -32,66 +35,48 @@ _TILES = {
     "saved": "Time saved",
     "speed": "Prefill t/s",
 }
-_LEAST = {"two-across": (120, 0), "events": (0, 28), "two-down": (0, 44)}
-"""The width and height that each layout takes."""
+_LAYOUTS = {"two-across": (120, 0), "events": (0, 28), "two-down": (0, 44)}
+"""The least width and height for each class that the stylesheet lays out."""
 _NOTICE_ROWS, _FRAME_AND_SCROLLBAR = 3, 5
 
 
 class OverviewView(View):
+    NAME = "Overview"
     BINDINGS: ClassVar[list[BindingType]] = [
-        Binding("r", "next_range", "Range", tooltip="From 5 minutes to 7 days"),
-        Binding("plus,equals_sign", "zoom(-1)", "Shorter range", show=False),
-        Binding("minus", "zoom(1)", "Longer range", show=False),
-        Binding("c", "next_chart", "Chart", tooltip="Cache, tokens, hits and evictions, speeds"),
-        Binding("f", "findings", "Findings", tooltip="All that needs attention; ds4ctl doctor"),
+        Binding("r", "next_range", "Range", tooltip="From 5 minutes to 7 days", id="overview.next_range"),
+        Binding("plus,equals_sign", "zoom(-1)", "Shorter range", show=False, id="overview.shorter_range"),
+        Binding("minus", "zoom(1)", "Longer range", show=False, id="overview.longer_range"),
+        Binding(
+            "c",
+            "next_chart",
+            "Chart",
+            tooltip="Cache, tokens, hits and evictions, speeds",
+            id="overview.next_chart",
+        ),
+        Binding(
+            "f",
+            "findings",
+            "Findings",
+            tooltip="All that needs attention; ds4ctl doctor",
+            id="overview.findings",
+        ),
     ]
-    DEFAULT_CSS = """
-    OverviewView {
-        #node { height: 4; }
-        #server { width: 1fr; height: 100%; }
-        #machine { width: 1fr; height: 100%; display: none; }
-        #figures { height: 4; }
-        #hit-rate, #hits, #saved { color: $success; }
-        #evictions { color: $warning; }
-        #excursions, #speed { color: $primary; display: none; }
-        #hits { min-width: 24; }
-        #saved { min-width: 21; }
-        #charts { layout: grid; grid-size: 1; height: 2fr; }
-        #lower { height: auto; }
-        #attention { height: auto; max-height: 5; }
-        Tile Digits { display: none; text-align: center; }
-        EventList { display: none; }
 
-        &.failing #attention { max-height: 8; }
-        &.events #node, &.two-across #node { height: 5; }
-        &.events #lower { height: 1fr; min-height: 8; }
-        &.events EventList { display: block; }
-        &.two-across #machine, &.two-across #excursions, &.two-across #speed { display: block; }
-        &.two-across #charts { grid-size: 2; }
-        &.two-down #charts { height: 3fr; }
-        &.two-across.events #lower { layout: horizontal; }
-        &.two-across.events #attention { width: 1fr; height: 100%; max-height: 100%; }
-        &.two-across.events EventList { width: 1fr; }
-        &.two-across.two-down #figures { height: 6; }
-        &.two-across.two-down Tile Digits { display: block; }
-        &.two-across.two-down Tile .value { display: none; }
-        &.two-across.two-down Tile.wordy Digits { display: none; }
-        &.two-across.two-down Tile.wordy .value { display: block; height: 3; content-align: center middle; }
-        &.stale #machine, &.stale Chart, &.stale Tile Lines, &.stale Tile Digits { text-opacity: 60%; }
-    }
-    """
+    span = var(_FIRST_SPAN, init=False)
+    """The seconds that the charts cover."""
+    first_chart = var(0, init=False)
 
     def __init__(self, session: Session) -> None:
         super().__init__(session)
         self._spans = (_DEMO_SPAN, *_SPANS) if session.simulated else _SPANS
-        self._span = _DEMO_SPAN if session.simulated else _FIRST_SPAN
+        if session.simulated:
+            self.set_reactive(OverviewView.span, _DEMO_SPAN)
         self._timeline = Timeline(1)
-        self._instead = "Waiting for the daemon."
-        self._loaded: object = None
-        self._loading = self._rests = False
-        self._figured: object = None
-        self._listed: object = None
-        self._first_chart = 0
+        self._why_no_history = "Waiting for the daemon."
+        self._loaded_for: object = None
+        self._loading = self._skips_next_tick = False
+        self._tiles_drawn_from: object = None
+        self._events_drawn_from: object = None
         self._server = Lines("Server", id="server", classes="panel")
         self._machine = Lines("Machine", id="machine", classes="panel")
         self._tiles = {name: Tile(title, name) for name, title in _TILES.items()}
@@ -100,7 +85,7 @@ class OverviewView(View):
         self._attention = Scroller(self._notices, id="attention", classes="panel")
         self._events = EventList(session.clock)
         self._fit(*self.app.size)
-        # A class that is set after mounting has every widget under it styled again.
+        # These set classes, which after mounting would restyle every widget of the view.
         self._show_notices()
         self._show_history()
 
@@ -113,10 +98,10 @@ class OverviewView(View):
     def on_resize(self) -> None:
         self._fit(*self.app.size)
         self.refresh_bindings()
-        self.call_after_refresh(self.catch_up)
+        self.call_after_refresh(self.show_session)
 
     def _fit(self, width: int, height: int) -> None:
-        for name, (least_width, least_height) in _LEAST.items():
+        for name, (least_width, least_height) in _LAYOUTS.items():
             self.set_class(width >= least_width and height >= least_height, name)
         self._choose_charts()
 
@@ -127,30 +112,32 @@ class OverviewView(View):
     def _choose_charts(self) -> None:
         room = self._room_for_charts
         for at, chart in enumerate(self._charts):
-            chart.display = at // room == self._first_chart // room
+            chart.display = at // room == self.first_chart // room
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool | None:
         return action != "next_chart" or self._room_for_charts < len(self._charts)
 
     def action_next_chart(self) -> None:
-        self._first_chart = (self._first_chart + self._room_for_charts) % len(self._charts)
+        self.first_chart = (self.first_chart + self._room_for_charts) % len(self._charts)
+
+    def watch_first_chart(self) -> None:
         self._choose_charts()
         self.call_after_refresh(self.tick)
 
     def action_next_range(self) -> None:
-        self._span = self._spans[(self._spans.index(self._span) + 1) % len(self._spans)]
-        self._load_if_stale()
+        self.span = self._spans[(self._spans.index(self.span) + 1) % len(self._spans)]
 
     def action_zoom(self, step: int) -> None:
-        self._span = self._spans[min(max(self._spans.index(self._span) + step, 0), len(self._spans) - 1)]
+        self.span = self._spans[min(max(self._spans.index(self.span) + step, 0), len(self._spans) - 1)]
+
+    def watch_span(self) -> None:
         self._load_if_stale()
 
     def action_findings(self) -> None:
-        from ds4ctl.tui.widgets.dialogs import Details
-
         self.app.push_screen(Details("Needs attention", self._to_act_on() or self._all_clear()))
 
-    def catch_up(self) -> None:
+    @on(SessionChanged)
+    def show_session(self) -> None:
         session = self.session
         self.set_class(bool(session.outage), "stale")
         self._show_server()
@@ -159,49 +146,51 @@ class OverviewView(View):
             self._events.say_when_empty("Events appear here once the daemon answers.")
         else:
             self._events.say_when_empty(no_events_hint(session.status))
-        if self._news != self._listed:
-            self._listed = self._news
+        if self._events_version != self._events_drawn_from:
+            self._events_drawn_from = self._events_version
             self._events.show(session.events)
-        # From then on the charts and figures go by the tick, so that heavy traffic costs no more to draw.
-        if self._loaded is None or self._figured is None:
+        # After their first drawing, the charts and tiles wait for the tick, so heavy traffic costs no more.
+        if self._loaded_for is None or self._tiles_drawn_from is None:
             self.tick()
 
+    @on(SecondPassed)
     def tick(self) -> None:
         self._show_server()
-        if self._rests and self._figured:
-            self._rests = False
+        if self._skips_next_tick and self._tiles_drawn_from:
+            self._skips_next_tick = False
         elif self._load_if_stale():
             # Under steady traffic, a chart whose columns are longer than a second skips every other tick.
-            self._rests = self._span > _DEMO_SPAN
+            self._skips_next_tick = self.span > _DEMO_SPAN
         else:
             self._show_history()
 
-    def leave(self) -> None:
-        self._figured = None
+    def watch_is_current(self) -> None:
+        self._tiles_drawn_from = None
 
     @property
-    def _news(self) -> object:
+    def _events_version(self) -> object:
         events = self.session.events
         return self.session.connections, len(events), events[-1]["id"] if events else None
 
     def _load_if_stale(self) -> bool:
         status = self.session.status
-        wanted = (self._span, self._news, status and status["cache"])
-        if not status or wanted == self._loaded or self._loading:
+        wanted = (self.span, self._events_version, status and status["cache"])
+        if not status or wanted == self._loaded_for or self._loading:
             return self._loading
-        self._loaded, self._loading = wanted, True
-        self.run_worker(self._load())
+        self._loaded_for, self._loading = wanted, True
+        self._load()
         return True
 
+    @work
     async def _load(self) -> None:
-        now, span = self.session.clock(), self._span
+        now, span = self.session.clock(), self.span
         try:
             self._timeline = await self.session.feed.read(lambda history: history.timeline(now, span))
-            self._instead = ""
+            self._why_no_history = ""
         except Failed as error:
-            self._timeline, self._instead = Timeline(1), f"{error.message} {error.hint}"
+            self._timeline, self._why_no_history = Timeline(1), f"{error.message} {error.hint}"
         self._loading = False
-        if span == self._span:
+        if span == self.span:
             self._show_history()
         else:
             self._load_if_stale()
@@ -212,15 +201,15 @@ class OverviewView(View):
             if isinstance(chart, CacheChart):
                 chart.cache = status and status["cache"]
             instead = _missing(status, isinstance(chart, CacheChart)) if status else ""
-            chart.show(self._timeline, now, self._span, instead or self._instead)
-        # An idle screen adds the range up again only as often as a chart would move.
-        source = status and (self._timeline, self._span, now // (self._span / 60), status["totals"])
-        if status and source != self._figured:
-            self._figured = source
-            for name, figure in say.figures(status, self._timeline, now - self._span).items():
+            chart.show(self._timeline, now, self.span, instead or self._why_no_history)
+        # On an idle screen, the tiles are worked out again only as often as a chart would move.
+        source = status and (self._timeline, self.span, now // (self.span / 60), status["totals"])
+        if status and source != self._tiles_drawn_from:
+            self._tiles_drawn_from = source
+            for name, figure in say.figures(status, self._timeline, now - self.span).items():
                 self._tiles[name].show(figure)
-            self._tiles["saved"].retitle(f"Est. saved, {short_duration(self._span)}")
-            self._tiles["speed"].retitle(f"Prefill t/s, {short_duration(self._span)}")
+            self._tiles["saved"].retitle(f"Est. saved, {short_duration(self.span)}")
+            self._tiles["speed"].retitle(f"Prefill t/s, {short_duration(self.span)}")
 
     def _show_server(self) -> None:
         status, now = self.session.status, self.session.clock()

@@ -7,39 +7,62 @@ from collections.abc import Iterable
 from itertools import count
 from typing import ClassVar
 
+from textual import work
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
+from textual.reactive import var
 
 from ds4ctl.text import one_line
 from ds4ctl.tui.session import Session
 from ds4ctl.tui.view import View
-from ds4ctl.tui.views.log_pane import LogPane
-from ds4ctl.tui.views.log_reader import Line, LogReader, Scrollback
+from ds4ctl.tui.views.log.pane import LogPane
+from ds4ctl.tui.views.log.reader import Line, LogReader, Scrollback
 from ds4ctl.tui.wording import GOOD, WARN, words
 
-# Polled, because macOS tells of writes to a file only when its writer closes it.
+# The log is polled, because macOS reports writes to a file only when its writer closes it.
 _POLL_SECONDS = 0.08
-# Lines come in bursts, and each drawing is of the whole pane.
+# Lines come in bursts and each redraws the whole pane, so a pause after drawing gathers them.
 _AFTER_DRAWING_SECONDS = 0.11
 _POLLS_PER_LOOK_FOR_NEW_RUN = 12
 
 
 class LogView(View):
+    NAME = "Log"
     FILTER_HINT = "text to find; then n and N step, and f hides the other lines"
     BINDINGS: ClassVar[list[BindingType]] = [
-        Binding("space", "pause", "Pause", tooltip="Pause or follow. Scrolling back pauses too."),
-        Binding("p", "hide_progress", "Progress", tooltip="Hide or show prefill and decoding lines"),
-        Binding("n", "match(1)", "Next", tooltip="The next match of the search"),
-        Binding("N", "match(-1)", "Previous", show=False, tooltip="The match before"),
-        Binding("f", "only_matches", "Only", tooltip="Show only the lines that match the search"),
+        Binding(
+            "space", "pause", "Pause", tooltip="Pause or follow. Scrolling back pauses too.", id="log.pause"
+        ),
+        Binding(
+            "p",
+            "hide_progress",
+            "Progress",
+            tooltip="Hide or show prefill and decoding lines",
+            id="log.hide_progress",
+        ),
+        Binding("n", "match(1)", "Next", tooltip="The next match of the search", id="log.next_match"),
+        Binding(
+            "N", "match(-1)", "Previous", show=False, tooltip="The match before", id="log.previous_match"
+        ),
+        Binding(
+            "f",
+            "only_matches",
+            "Only",
+            tooltip="Show only the lines that match the search",
+            id="log.only_matches",
+        ),
     ]
+
+    paused = var(False, init=False)
+    hides_progress = var(False, init=False)
+    only_matches = var(False, init=False)
 
     def __init__(self, session: Session) -> None:
         super().__init__(session)
         self.pane, self._scrollback = LogPane(), Scrollback()
         self._reader = LogReader(session.feed.logs)
-        self._in_sight = asyncio.Event()
-        self._paused = self._hides_progress = self._only_matches = self._has_read = False
+        self._became_current = asyncio.Event()
+        self._has_read = False
         self._matches: list[Line] = []
         self._problem = ""
         self._labels: object = None
@@ -49,30 +72,31 @@ class LogView(View):
 
     def on_mount(self) -> None:
         self.watch(self.pane, "scroll_y", self._scrolled, init=False)
-        self.run_worker(self._follow())
+        self._follow()
 
     def _scrolled(self) -> None:
-        self.call_later(self._label)
+        self.call_later(self._draw_labels)
 
     def on_unmount(self) -> None:
         self._reader.close()
 
-    def catch_up(self) -> None:
-        self._in_sight.set()
-        self._label()
-
-    def leave(self) -> None:
-        self._in_sight.clear()
+    def watch_is_current(self, is_current: bool) -> None:
+        if is_current:
+            self._became_current.set()
+            self._draw_labels()
+        else:
+            self._became_current.clear()
 
     @property
     def _following(self) -> bool:
-        return self.pane.at_end and not self._paused
+        return self.pane.at_end and not self.paused
 
+    @work
     async def _follow(self) -> None:
-        """Nothing is read during a pause: the file keeps what comes, so nothing on screen is pushed out."""
+        """Nothing is read during a pause, so new lines cannot push out the ones on screen."""
         for poll in count():
-            await self._in_sight.wait()
-            if self._following and (poll % _POLLS_PER_LOOK_FOR_NEW_RUN == 0 or self._reader.has_news()):
+            await self._became_current.wait()
+            if self._following and (poll % _POLLS_PER_LOOK_FOR_NEW_RUN == 0 or self._reader.has_new_lines()):
                 try:
                     texts, self._problem = await asyncio.to_thread(self._reader.read), ""
                 except OSError as error:
@@ -80,35 +104,35 @@ class LogView(View):
                 self._has_read = True
                 if texts:
                     self._add(texts)
-                self._label()
+                self._draw_labels()
                 await asyncio.sleep(_AFTER_DRAWING_SECONDS if texts else 0)
             await asyncio.sleep(_POLL_SECONDS)
 
     def _add(self, texts: list[str]) -> None:
         added = self._scrollback.add(texts)
         self.pane.widen_for(added)
-        shown, matches = self._sift(added)
+        shown, matches = self._select_lines(added)
         oldest = self._scrollback.lines[0].number
-        self._matches = _from(oldest, self._matches + matches)
-        self.pane.show(_from(oldest, self.pane.lines + shown))
+        self._matches = _lines_from(oldest, self._matches + matches)
+        self.pane.show(_lines_from(oldest, self.pane.lines + shown))
 
-    def _sift(self, lines: Iterable[Line]) -> tuple[list[Line], list[Line]]:
-        """Those to show, and those of them that match."""
-        shown = [line for line in lines if not (self._hides_progress and line.is_progress)]
-        if not (sought := self.pane.sought):
+    def _select_lines(self, lines: Iterable[Line]) -> tuple[list[Line], list[Line]]:
+        """Returns the lines to show, and the shown lines that match the search."""
+        shown = [line for line in lines if not (self.hides_progress and line.is_progress)]
+        if not (search := self.pane.search):
             return shown, []
-        matches = [line for line in shown if sought.search(line.text)]
-        return matches if self._only_matches else shown, matches
+        matches = [line for line in shown if search.search(line.text)]
+        return matches if self.only_matches else shown, matches
 
-    def _sift_again(self) -> None:
-        shown, self._matches = self._sift(self._scrollback.lines)
+    def _select_all_lines(self) -> None:
+        shown, self._matches = self._select_lines(self._scrollback.lines)
         self.pane.show(shown)
-        self._label()
+        self._draw_labels()
 
-    def filter_changed(self) -> None:
-        self.pane.sought = re.compile(re.escape(self.filter), re.IGNORECASE) if self.filter else None
-        self.pane.current, self._only_matches = None, self._only_matches and bool(self.filter)
-        self._sift_again()
+    def watch_filter(self) -> None:
+        self.pane.search = re.compile(re.escape(self.filter), re.IGNORECASE) if self.filter else None
+        self.pane.current, self.only_matches = None, self.only_matches and bool(self.filter)
+        self._select_all_lines()
         self.action_match(0)
         self.refresh_bindings()
 
@@ -120,10 +144,10 @@ class LogView(View):
             return
         at = self._current_match()
         if at is None:
-            nearest = bisect_right(self._matches, self.pane.last_in_sight.number, key=_number) - 1
+            nearest = bisect_right(self._matches, self.pane.last_visible.number, key=_number) - 1
             at, step = max(nearest, 0), 0
         self.pane.go_to_match(self._matches[(at + step) % len(self._matches)])
-        self._label()
+        self._draw_labels()
 
     def _current_match(self) -> int | None:
         if (current := self.pane.current) is None:
@@ -132,26 +156,30 @@ class LogView(View):
         return at if at < len(self._matches) and self._matches[at].number == current else None
 
     def action_pause(self) -> None:
-        self._paused = self._following
-        if not self._paused:
+        self.paused = self._following
+        if not self.paused:
             self.pane.action_last()
-        self._label()
+        self._draw_labels()
 
     def action_hide_progress(self) -> None:
-        self._hides_progress = not self._hides_progress
-        self._sift_again()
+        self.hides_progress = not self.hides_progress
+
+    def watch_hides_progress(self) -> None:
+        self._select_all_lines()
 
     def action_only_matches(self) -> None:
-        self._only_matches = not self._only_matches
-        self._sift_again()
+        self.only_matches = not self.only_matches
 
-    def _label(self) -> None:
+    def watch_only_matches(self) -> None:
+        self._select_all_lines()
+
+    def _draw_labels(self) -> None:
         path, at, found = self._reader.path, self._current_match(), len(self._matches)
         notes = (
             self._problem,
             self.filter and (f"{found:,} found" if at is None else f"match {at + 1:,} of {found:,}"),
-            self._only_matches and "matches only",
-            self._hides_progress and "progress hidden",
+            self.only_matches and "matches only",
+            self.hides_progress and "progress hidden",
         )
         labels = (path, self._following, notes, "" if self.pane.lines else self._when_empty())
         if labels == self._labels:
@@ -180,5 +208,5 @@ def _number(line: Line) -> int:
     return line.number
 
 
-def _from(number: int, lines: list[Line]) -> list[Line]:
+def _lines_from(number: int, lines: list[Line]) -> list[Line]:
     return lines[bisect_left(lines, number, key=_number) :]

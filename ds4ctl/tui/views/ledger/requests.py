@@ -2,14 +2,15 @@
 
 from ds4ctl.tui.feeds.feed import Json
 from ds4ctl.tui.session import Session
-from ds4ctl.tui.views.ledger import LedgerView
-from ds4ctl.tui.views.ledger_window import Preset
-from ds4ctl.tui.views.request_rows import GOOD_ENDS, is_slow, remark, request_columns, source
+from ds4ctl.tui.views.ledger.request_rows import GOOD_ENDS, is_slow, remark, request_columns, source
+from ds4ctl.tui.views.ledger.view import LedgerView
+from ds4ctl.tui.views.ledger.window import Preset
 
 _KINDS = ("request",)
 
 
 class RequestsView(LedgerView):
+    NAME = "Requests"
     FILTER_HINT = "source, cause, tokens, outcome, checkpoint or build"
     NOUN = "requests"
     PRESETS = (

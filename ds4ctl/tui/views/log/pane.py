@@ -1,4 +1,4 @@
-"""Log lines as plain text, scrolled both ways. Only those in sight are drawn."""
+"""Log lines as plain text, scrolled both ways. Only the visible lines are drawn."""
 
 import re
 from bisect import bisect_left
@@ -12,7 +12,7 @@ from textual.geometry import Size
 from textual.scroll_view import ScrollView
 from textual.strip import Strip
 
-from ds4ctl.tui.views.log_reader import Line
+from ds4ctl.tui.views.log.reader import Line
 from ds4ctl.tui.widgets.row_panel import RowPanel
 
 _STAMP = re.compile(r"\d{4} \d\d:\d\d:\d\d ds4-server:")
@@ -21,28 +21,21 @@ _SIDEWAYS = 20
 
 class LogPane(RowPanel, ScrollView, can_focus=True):
     COMPONENT_CLASSES: ClassVar[set[str]] = {"tone--divider", "tone--match", "tone--current"}
-    DEFAULT_CSS = """
-    LogPane { height: 1fr; overflow: scroll scroll; scrollbar-size-horizontal: 0; }
-    LogPane > .tone--bad { text-style: not bold; }
-    LogPane > .tone--divider { color: $primary; text-style: bold; }
-    LogPane > .tone--match { color: $warning; background: $panel; text-style: bold underline; }
-    LogPane > .tone--current { color: $warning; text-style: bold reverse; }
-    """
     BINDINGS: ClassVar[list[BindingType]] = [
-        Binding("down,j", "move(0, 1)", "Down", show=False),
-        Binding("up,k", "move(0, -1)", "Up", show=False),
-        Binding("right", f"move({_SIDEWAYS}, 0)", "Scroll right", show=False),
-        Binding("left", f"move(-{_SIDEWAYS}, 0)", "Scroll left", show=False),
-        Binding("pagedown,ctrl+d,ctrl+f", "page(1)", "Page down", show=False),
-        Binding("pageup,ctrl+u,ctrl+b", "page(-1)", "Page up", show=False),
-        Binding("home,g", "first", "First line", show=False),
-        Binding("end,G", "last", "Last line", show=False),
+        Binding("down,j", "move(0, 1)", "Down", show=False, id="log.down"),
+        Binding("up,k", "move(0, -1)", "Up", show=False, id="log.up"),
+        Binding("right", f"move({_SIDEWAYS}, 0)", "Scroll right", show=False, id="log.scroll_right"),
+        Binding("left", f"move(-{_SIDEWAYS}, 0)", "Scroll left", show=False, id="log.scroll_left"),
+        Binding("pagedown,ctrl+d,ctrl+f", "page(1)", "Page down", show=False, id="log.page_down"),
+        Binding("pageup,ctrl+u,ctrl+b", "page(-1)", "Page up", show=False, id="log.page_up"),
+        Binding("home,g", "first", "First line", show=False, id="log.first"),
+        Binding("end,G", "last", "Last line", show=False, id="log.last"),
     ]
 
     def __init__(self) -> None:
         super().__init__(classes="panel")
         self.lines: list[Line] = []
-        self.sought: re.Pattern[str] | None = None
+        self.search: re.Pattern[str] | None = None
         self.current: int | None = None
         """The number of the line whose match the operator is at."""
         self.when_empty = ""
@@ -58,7 +51,7 @@ class LogPane(RowPanel, ScrollView, can_focus=True):
         return max(len(self.lines) - self._room.height, 0)
 
     @property
-    def last_in_sight(self) -> Line:
+    def last_visible(self) -> Line:
         return self.lines[min(self.scroll_offset.y + self._room.height, len(self.lines)) - 1]
 
     def widen_for(self, lines: list[Line]) -> None:
@@ -70,14 +63,14 @@ class LogPane(RowPanel, ScrollView, can_focus=True):
         at_end, top = self.at_end, self.scroll_offset.y
         reading = self.lines[top].number if top < len(self.lines) else 0
         self.lines = lines
-        self.set_extent(Size(self._widest + 2, len(lines)))
+        self.virtual_size = Size(self._widest + 2, len(lines))
         self._go(None, self._last_top if at_end else self._index(reading))
         self.refresh()
 
     def go_to_match(self, line: Line) -> None:
         self.current, at = line.number, self._index(line.number)
         (x, y), (width, height) = self.scroll_offset, self._room
-        if match := self.sought and self.sought.search(line.text):
+        if match := self.search and self.search.search(line.text):
             start, end = cell_len(line.text[: match.start()]), cell_len(line.text[: match.end()]) + 2
             if start < x or end > x + width:
                 x = 0 if end <= width else start - width // 3
@@ -112,23 +105,26 @@ class LogPane(RowPanel, ScrollView, can_focus=True):
         self._go(None, self._last_top)
 
     def row(self, y: int) -> list[Segment]:
-        (x, top), width, looks = self.scroll_offset, self.row_width, self.looks
+        (x, top), width = self.scroll_offset, self.row_width
         if not self.lines:
             hint = Text(self.when_empty).wrap(self.app.console, max(width, 1))[y : y + 1]
-            return [Segment(text.plain, looks["muted"]) for text in hint]
+            return [Segment(text.plain, self.tone_style("muted")) for text in hint]
         if top + y >= len(self.lines):
             return []
         line = self.lines[top + y]
         segments = self._segments(line, x + width)
-        mark = Segment("▌" if line.number == self.current else " ", looks["accent"])
+        mark = Segment("▌" if line.number == self.current else " ", self.tone_style("accent"))
         row = [mark, *(Strip(segments).crop(x) if x else segments)]
         if Segment.get_line_length(row) > width:
-            return [*Segment.adjust_line_length(row, max(width - 1, 0)), Segment("›", looks["accent"])]
+            return [
+                *Segment.adjust_line_length(row, max(width - 1, 0)),
+                Segment("›", self.tone_style("accent")),
+            ]
         return row
 
-    def _segments(self, line: Line, reach: int) -> list[Segment]:
-        # Twice the reach leaves room for marks that take no column.
-        text = line.text[: 2 * reach]
+    def _segments(self, line: Line, last_column: int) -> list[Segment]:
+        # Twice as many characters as columns leaves room for combining marks, which take no column.
+        text = line.text[: 2 * last_column]
         stamp = match.end() if (match := _STAMP.match(text)) else 0
         tone, lit = line.tone, "current" if line.number == self.current else "match"
         spans, at = [], 0
@@ -136,7 +132,7 @@ class LogPane(RowPanel, ScrollView, can_focus=True):
             split = min(max(stamp, at), start)
             spans += [(at, split, "muted"), (split, start, tone), (start, end, lit)]
             at = end
-        return [Segment(text[start:end], self.looks[name]) for start, end, name in spans if end > start]
+        return [Segment(text[start:end], self.tone_style(name)) for start, end, name in spans if end > start]
 
     def _hits(self, text: str) -> list[re.Match[str]]:
-        return list(self.sought.finditer(text)) if self.sought else []
+        return list(self.search.finditer(text)) if self.search else []

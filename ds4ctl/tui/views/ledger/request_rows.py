@@ -77,9 +77,9 @@ def request_columns(clock: Callable[[], float]) -> list[Column[Json]]:
         Column("Prompt", 7, lambda request: number(request["prompt_tokens"]), right=True),
         Column("Cached", _BAR + 5, _cached),
         Column("Prefill", 7, lambda request: _seconds(request, "prefill_seconds"), right=True),
-        Column("In t/s", 6, _figure("prefill_speed"), right=True, needs=130),
-        Column("Output", 6, _figure("output_tokens"), right=True, needs=110),
-        Column("Out t/s", 7, _figure("decode_speed"), right=True, needs=130),
-        Column("Total", 7, lambda request: _seconds(request, "seconds"), right=True, needs=96),
+        Column("In t/s", 6, _figure("prefill_speed"), right=True, min_table_width=130),
+        Column("Output", 6, _figure("output_tokens"), right=True, min_table_width=110),
+        Column("Out t/s", 7, _figure("decode_speed"), right=True, min_table_width=130),
+        Column("Total", 7, lambda request: _seconds(request, "seconds"), right=True, min_table_width=96),
         Column("Why slow", None, remark),
     ]

@@ -16,12 +16,11 @@ from ds4ctl.tui.widgets.table import fit
 
 class EventList(RowPanel, ScrollView, can_focus=True):
     BORDER_TITLE = "Events"
-    DEFAULT_CSS = "EventList { height: 1fr; overflow-x: hidden; overflow-y: auto; }"
     BINDINGS: ClassVar[list[BindingType]] = [
-        Binding("down,j", "scroll_down", "Scroll", key_display="↑↓"),
-        Binding("up,k", "scroll_up", "Scroll", show=False),
-        Binding("g", "scroll_home", "Newest", show=False),
-        Binding("G", "scroll_end", "Oldest", show=False),
+        Binding("down,j", "scroll_down", "Scroll", key_display="↑↓", id="event_list.scroll_down"),
+        Binding("up,k", "scroll_up", "Scroll", show=False, id="event_list.scroll_up"),
+        Binding("g", "scroll_home", "Newest", show=False, id="event_list.scroll_home"),
+        Binding("G", "scroll_end", "Oldest", show=False, id="event_list.scroll_end"),
     ]
 
     def __init__(self, clock: Callable[[], float]) -> None:
@@ -35,7 +34,7 @@ class EventList(RowPanel, ScrollView, can_focus=True):
         top = self.scroll_offset.y
         reading = self.events[top] if 0 < top < len(self.events) else None
         self.events = list(reversed(events))
-        self.set_extent(Size(0, len(self.events)))
+        self.virtual_size = Size(0, len(self.events))
         if reading:
             row = self.events.index(reading) if reading in self.events else len(self.events)
             self.scroll_to(y=row, animate=False, immediate=True)
@@ -52,10 +51,10 @@ class EventList(RowPanel, ScrollView, can_focus=True):
 
     def row(self, y: int) -> list[Segment]:
         if (at := y + self.scroll_offset.y) >= len(self.events):
-            return [Segment(fit("" if at else self._when_empty, self.row_width), self.looks["muted"])]
+            return [Segment(fit("" if at else self._when_empty, self.row_width), self.tone_style("muted"))]
         segments, left = [], self.row_width
         for column in self._columns:
             (text, tone), width = column.toned(self.events[at]), column.width or max(left, 1)
-            segments.append(Segment(fit(text, width) + "  ", self.looks[tone]))
+            segments.append(Segment(fit(text, width) + "  ", self.tone_style(tone)))
             left -= width + 2
         return segments

@@ -1,0 +1,1 @@
+"""The Requests and Events tabs, which both list the ledger."""
