@@ -1,23 +1,32 @@
-"""The daemon's life: lock, config, signals, shutdown."""
+"""The daemon's life: lock, config, wiring, signals, shutdown."""
 
 import asyncio
 import logging
 import os
 import signal
 import sys
+import threading
 import time
 from contextlib import suppress
+from functools import partial
 from logging.handlers import RotatingFileHandler
 from pathlib import Path
+from typing import Any
 
 from ds4ctl.config.load import load_config
 from ds4ctl.config.settings import Config, ServerSettings
 from ds4ctl.control.spawn import is_keeping_server, start_error_file
 from ds4ctl.daemon.control_server import ControlServer
+from ds4ctl.daemon.monitoring.health import HealthCheck
+from ds4ctl.daemon.monitoring.monitor import Monitor
+from ds4ctl.daemon.monitoring.storage import StorageWatch
 from ds4ctl.daemon.node import Node
 from ds4ctl.daemon.operations import Operations
+from ds4ctl.daemon.routing.loader import ScorerLoader
 from ds4ctl.daemon.sd_notify import SystemdNotifier
-from ds4ctl.daemon.tasks import start_task
+from ds4ctl.daemon.status import describe_node
+from ds4ctl.daemon.tasks import DaemonThreads, start_task
+from ds4ctl.daemon.updates.updater import Updater
 from ds4ctl.errors import BadInput, Failed
 from ds4ctl.files import try_lock
 from ds4ctl.home import Home, unusable
@@ -86,20 +95,48 @@ def _start_logging(home: Home, to_stderr: bool) -> None:
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s", handlers=handlers)
 
 
-async def _copy_each_config(node: Node) -> None:
+async def _copy_config(node: Node) -> None:
     """A reload or a new pin replaces `node.config`. A stale copy would undo either."""
-    copied = None
-    while True:
-        if node.config is not copied:
-            copied = node.config
-            keep_copy(node.home)
-        await node.changes.wait()
+    copied = node.config
+    keep_copy(node.home)
+    await node.changes.until(lambda: node.config is not copied)
+
+
+def _assemble(node: Node) -> Operations:
+    """Joins the parts that work on a node."""
+    updater = Updater(node)
+
+    def why_unavailable() -> str | None:
+        is_pending = updater.pending.names and not updater.build_worker.activity
+        is_draining = updater.switch.trying or is_pending
+        return node.unhealthy or ("draining: it restarts once it is idle" if is_draining else None)
+
+    health = HealthCheck(node, why_unavailable)
+    monitor: Monitor = Monitor(node, health, lambda: describe_node(node, updater, monitor.view()))
+    monitor.start()
+    StorageWatch(node).start()
+    node.hangs.start(node.tasks)
+    return Operations(node, updater, monitor, ScorerLoader(node, health, monitor.routes))
+
+
+def _exit_within(seconds: float, code: int) -> None:
+    """A thread that waits on a lost disk must not keep the daemon, and so its lock, alive."""
+
+    def leave() -> None:
+        log.warning("daemon %d exits without waiting for work that is stuck", os.getpid())
+        os._exit(code)
+
+    timer = threading.Timer(seconds, leave)
+    timer.daemon = True
+    timer.start()
 
 
 async def _live(home: Home, config: Config, config_warning: str | None, only_stop: bool) -> None:
+    loop = asyncio.get_running_loop()
+    loop.set_default_executor(DaemonThreads())
     notifier = SystemdNotifier(os.environ)
     node = Node(home, config, SavedState.load(home.record))
-    operations = Operations(node)
+    operations, gave_up = _assemble(node), node.tasks.gave_up
     control = ControlServer(home.socket, operations, node.on_progress)
 
     async def reload() -> None:
@@ -110,25 +147,31 @@ async def _live(home: Home, config: Config, config_warning: str | None, only_sto
         start_task(notifier.ask_for_time())
         start_task(operations.detach() if is_keeping_server(home) else operations.down(why))
 
-    loop = asyncio.get_running_loop()
     loop.add_signal_handler(signal.SIGHUP, lambda: start_task(reload()))
     for number in (signal.SIGTERM, signal.SIGINT):
         loop.add_signal_handler(number, shut_down, f"the daemon got {number.name}")
+    await control.open()
     try:
-        await control.open()
         log.info("daemon %d is up in %s", os.getpid(), home.state)
-        node.warn("record", node.record.problem)
+        node.warn("record", node.saved.problem)
         node.warn("config", config_warning)
         operations.begin(start=not only_stop)
         if only_stop:
             shut_down("ds4ctl down")
         else:
             start_task(notifier.stay_alive())
-            start_task(_copy_each_config(node))
+            node.tasks.repeat("copying of the config", partial(_copy_config, node))
             with suppress(OSError):
                 start_error_file(home).unlink()
-        await operations.finished.wait()
-        await control.close()
+        endings: list[asyncio.Future[Any]] = [start_task(operations.finished.wait()), gave_up]
+        await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
+        _exit_within(node.timings.exit_timeout, Failed.exit_code if gave_up.done() else 0)
+        if gave_up.done():
+            message = f"{gave_up.result()} The daemon exits, and leaves the server running."
+            node.alert("daemon-failed", message)
+            await operations.detach()
+            raise Failed(message, "Run `ds4ctl up` to adopt the server.")
     finally:
+        await control.close()
         node.indexer_thread.close()
     log.info("daemon %d is down", os.getpid())

@@ -1,13 +1,12 @@
-"""One node's live state: its config, its server and its recorder, wired together."""
+"""One node's live state: its config, its server and the index of its log and cache."""
 
 import asyncio
 import logging
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 from typing import TypeVar
 
 from ds4ctl.build.history import editing
@@ -19,15 +18,16 @@ from ds4ctl.cache.target import CacheTarget
 from ds4ctl.config.settings import Config
 from ds4ctl.daemon.monitoring.findings import LiveFindings
 from ds4ctl.daemon.supervision import state_machine as m
+from ds4ctl.daemon.supervision.hang_detector import HangDetector
+from ds4ctl.daemon.supervision.launch_checks import LaunchChecks
 from ds4ctl.daemon.supervision.state_machine import State, SupervisorState
 from ds4ctl.daemon.supervision.supervisor import Supervisor
-from ds4ctl.daemon.tasks import ChangeSignal, start_task
+from ds4ctl.daemon.tasks import ChangeSignal, TaskKeeper, start_task
 from ds4ctl.daemon.timings import Timings
 from ds4ctl.ds4.failures import Cause, Failure
 from ds4ctl.ds4.log.reader import last_lines
 from ds4ctl.errors import Failed, Refused
 from ds4ctl.home import Home
-from ds4ctl.server.cache_dirs import claim_cache_dir
 from ds4ctl.server.launch import LaunchSpec, plan_launch, target_before_launch
 from ds4ctl.server.logs import prune_logs, run_logs, trim_log
 from ds4ctl.server.preflight import advisories
@@ -43,74 +43,137 @@ log = logging.getLogger(__name__)
 
 
 class Node:
-    def __init__(self, home: Home, config: Config, record: SavedState) -> None:
-        self.home, self.config, self.record = home, config, record
+    """Other modules read its fields, and change them only through its methods."""
+
+    def __init__(self, home: Home, config: Config, saved: SavedState) -> None:
+        self.home, self.config, self.saved = home, config, saved
         self.timings = Timings.read(os.environ)
         self.started_at = time.time()
-        self.build: Build | None = record.launch.build if record.launch else None
+        self.build: Build | None = saved.launch.build if saved.launch else None
         """What the next launch runs."""
+        self._args: tuple[str, ...] | None = None
         self.working_args: dict[tuple[str, tuple[str, ...]], tuple[str, ...]] = {}
-        """By build and the `server.args` that it refuses: those that it last ran with."""
+        """Maps a build's id and the arguments that it refuses to the last arguments that worked with it."""
         self.warnings: dict[str, str] = {}
-        """By subject, so that each can be withdrawn."""
+        """The lasting conditions that `status` shows, by subject."""
         self.changes = ChangeSignal()
         self.on_progress: set[Callable[[str], None]] = set()
         self.on_events: set[Callable[[list[Event]], None]] = set()
         self.on_alert: set[Callable[[str, str], None]] = set()
         self.on_input: set[Callable[[m.Input, SupervisorState], None]] = set()
         self.awaits_reply = False
-        """Whether our own test completion is out."""
         self.unhealthy: str | None = None
         """Why a server that is running should get no traffic: it is not verified yet."""
+        self.tasks = TaskKeeper(self.warn, self.timings)
+        self._checks = LaunchChecks(home, self.timings.launch_timeout)
         self.supervisor = Supervisor(
-            record, home.logs, self.timings, self.plan, partial(claim_cache_dir, home), self._phase_changed
+            saved, home.logs, self.timings, self.tasks, self._prepare_launch, self._on_transition
         )
-        indexer = Indexer(home.database, lambda: run_logs(home.logs), self._scope())
+        self.hangs = HangDetector(
+            self.supervisor,
+            self.timings,
+            self.changes,
+            lambda: self.index,
+            lambda: self.config.server.stall_seconds,
+            self.warn,
+        )
+        indexer = Indexer(home.database, lambda: run_logs(home.logs), self._cache_target())
         indexer.on_saved.append(trim_log)
-        record.last_log = max(record.last_log, indexer.log.name if indexer.log else "")
-        self.recorded = IndexSnapshot(indexer.view(), [], indexer.problem, indexer.request_seen_at)
-        self.findings = LiveFindings(home, indexer, lambda: record.launch, self.alert)
+        saved.note_log(indexer.log.name if indexer.log else "")
+        self.index = IndexSnapshot(indexer.view(), [], indexer.problem, indexer.request_seen_at)
+        self.findings = LiveFindings(home, indexer, lambda: saved.launch, self.alert)
         loop = asyncio.get_running_loop()
 
-        def publish(update: IndexSnapshot) -> None:
-            loop.call_soon_threadsafe(self._recorded, update)
+        def publish(snapshot: IndexSnapshot) -> None:
+            with suppress(RuntimeError):  # The daemon has stopped waiting for a thread that hung.
+                loop.call_soon_threadsafe(self._on_snapshot, snapshot)
 
         self.indexer_thread = IndexerThread(indexer, home.logs, publish)
 
     @property
-    def phase(self) -> SupervisorState:
-        return self.supervisor.phase
+    def server(self) -> SupervisorState:
+        return self.supervisor.current
 
-    def plan(self) -> LaunchSpec:
+    @property
+    def phase(self) -> SupervisorState:
+        return self.server
+
+    @property
+    def record(self) -> SavedState:
+        return self.saved
+
+    @property
+    def recorded(self) -> IndexSnapshot:
+        return self.index
+
+    @property
+    def fault(self) -> str | None:
+        """Why a server that counts as serving cannot be expected to serve a request."""
+        return self.warnings.get("frozen") or self.warnings.get("cache-disk")
+
+    def select_build(self, build: Build, args: tuple[str, ...] | None = None) -> None:
+        """Sets what the next launch runs. `args` takes the place of the configured `server.args`."""
+        self.build, self._args = build, args
+
+    def _next_launch(self) -> tuple[Config, Build]:
         assert self.build
         server = self.config.server
-        args = self.working_args.get((self.build.id, server.args), server.args)
-        return plan_launch(self.home, replace(self.config, server=replace(server, args=args)), self.build)
+        args = server.args if self._args is None else self._args
+        args = self.working_args.get((self.build.id, server.args), args)
+        return replace(self.config, server=replace(server, args=args)), self.build
 
-    def _scope(self) -> CacheTarget:
+    def plan(self) -> LaunchSpec:
+        return plan_launch(self.home, *self._next_launch())
+
+    async def plan_launch(self, config: Config | None = None, build: Build | None = None) -> LaunchSpec:
+        """Plans the next launch, or else one of this build or this config."""
+        if config or build:
+            inputs = (config or self.config, build or self.build)
+            return await self.on_disk(plan_launch, self.home, *inputs)
+        return await self.on_disk(plan_launch, self.home, *self._next_launch())
+
+    async def on_disk(self, function: Callable[..., T], *args: object) -> T:
+        """Calls a function that reads the model or the cache. Raises `Failed` if their disk hangs."""
+        return await self._checks.on_disk(function, *args)
+
+    async def _prepare_launch(self, after_crash: bool) -> LaunchSpec | Failure:
+        while True:
+            inputs = self._next_launch()
+            prepared = await self._checks.prepare(*inputs, after_crash)
+            # A reload or a rollback may have come in the meantime.
+            if inputs == self._next_launch():
+                return prepared
+
+    def _cache_target(self) -> CacheTarget:
         cache = self.config.cache
-        if self.record.launch:
-            return self.record.launch.scope(cache, running=self.supervisor.process is not None)
+        if self.saved.launch:
+            return self.saved.launch.scope(cache, running=self.supervisor.process is not None)
         return target_before_launch(cache)
 
     def configure(self, config: Config) -> None:
         if config.cache.policy != self.config.cache.policy:
             self.note("policy", policy=config.cache.policy)
         self.config = config
-        self._rescope()
+        self._retarget()
+        self.changes.announce()
 
-    def _rescope(self) -> None:
-        scope = self._scope()
-        self.indexer_thread.submit(lambda indexer: indexer.set_target(scope))
+    def _retarget(self) -> None:
+        target = self._cache_target()
+        self.indexer_thread.submit(lambda indexer: indexer.set_target(target))
 
     async def with_indexer(self, job: Callable[[Indexer], T]) -> T:
         return await asyncio.wrap_future(self.indexer_thread.submit(job))
 
+    async def catch_up(self) -> None:
+        """Waits for `index` to include all that has been logged, unless the indexer is stuck on a disk."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(self.timings.disk_timeout):
+                await self.with_indexer(lambda _: None)
+
     def report(self, line: str) -> None:
         """Progress, for the daemon's log and for every command that is waiting."""
         log.info("%s", one_line(line))
-        for listener in list(self.on_progress):
-            listener(line)
+        _notify(self.on_progress, line)
 
     def note(self, kind: str, **detail: object) -> None:
         event = Event(time.time(), kind, detail=detail)
@@ -132,105 +195,112 @@ class Node:
         """Something happened that an operator would want to hear of."""
         log.warning("%s", one_line(message))
         self.note("alert", alert=subject, message=message)
-        for listener in list(self.on_alert):
-            listener(subject, message)
+        _notify(self.on_alert, subject, message)
 
-    def _recorded(self, update: IndexSnapshot) -> None:
-        self.recorded = update
-        if update.events:
-            for listener in list(self.on_events):
-                listener(update.events)
-        if any(event.kind in ("miss", "store-failed") for event in update.events):
-            self._restore_cache_dir()
-        self.findings.review(update.events, update.view["cache"])
+    def _on_snapshot(self, snapshot: IndexSnapshot) -> None:
+        self.index = snapshot
         self.changes.announce()
+        if snapshot.events:
+            _notify(self.on_events, snapshot.events)
+        if any(event.kind in ("miss", "store-failed") for event in snapshot.events):
+            start_task(self._restore_cache_dir())
+        self.findings.review(snapshot.events, snapshot.view["cache"])
 
-    def _restore_cache_dir(self) -> None:
+    async def _restore_cache_dir(self) -> None:
         """The server makes its directory only at start-up, so after a wipe every store would fail."""
         launch = self.supervisor.launch
         if launch and launch.flags.cache_dir:
-            with suppress(OSError):
-                launch.flags.cache_dir.mkdir(mode=0o700)
+            with suppress(OSError, Failed):
+                await self.on_disk(launch.flags.cache_dir.mkdir, 0o700)
                 self.note("notice", message=f"{launch.flags.cache_dir} was gone, and has been made again.")
 
-    def _phase_changed(self, happening: m.Input, before: SupervisorState, after: SupervisorState) -> None:
+    def _on_transition(self, given: m.Input, before: SupervisorState, after: SupervisorState) -> None:
+        self.changes.announce()
         launch, ended = self.supervisor.launch, self.supervisor.log
         if before.has_process != after.has_process:
-            self._rescope()
-        if isinstance(happening, m.Launched):
+            self._retarget()
+        if isinstance(given, m.Launched):
             self.indexer_thread.submit(lambda indexer: prune_logs(self.home.logs, indexer.log))
-        elif isinstance(happening, m.Exited):
+        elif isinstance(given, m.Exited):
             self.indexer_thread.submit(lambda indexer: indexer.end_run(ended))
-        elif isinstance(happening, m.Ready) and launch:
+        elif isinstance(given, m.Ready) and launch:
             self._note_serving(launch.build)
-        if isinstance(happening, (m.Launched, m.Adopted)) and launch:
+        if isinstance(given, (m.Launched, m.Adopted)) and launch:
             start_task(self._advise(launch))
         if after.failure and after.failure != before.failure:
             self._alert_failure(after.failure, after)
         if (before.state, before.reason) != (after.state, after.reason):
             self.report(f"{after.state}: {after.reason}")
             self.note("server", state=after.state, previous=before.state, reason=after.reason)
-        for listener in list(self.on_input):
-            listener(happening, before)
-        self.changes.announce()
+        _notify(self.on_input, given, before)
 
     def _note_serving(self, build: Build) -> None:
         """Only a first build becomes the last good one this way. Later ones have to be verified."""
-        with editing(self.home.build_history) as book:
-            has_good = BuildStore(self.home.builds).get(book.current or "")
-            if not build.is_dev and (not has_good or book.current == build.id):
-                book.promote(build, "served")
+        with editing(self.home.build_history) as history:
+            has_good = BuildStore(self.home.builds).get(history.current or "")
+            if not build.is_dev and (not has_good or history.current == build.id):
+                history.promote(build, "served")
 
     async def _advise(self, launch: LaunchSpec) -> None:
-        for subject, message in (await asyncio.to_thread(advisories, launch)).items():
-            self.warn(subject, message)
+        with suppress(Failed):
+            for subject, message in (await self.on_disk(advisories, launch)).items():
+                self.warn(subject, message)
 
-    def _alert_failure(self, failure: Failure, phase: SupervisorState) -> None:
+    def _alert_failure(self, failure: Failure, server: SupervisorState) -> None:
         if failure.is_crash:
             self.alert(failure.cause, f"The server is being restarted: {failure.reason}.")
-        elif phase.state == State.FAILED:
+        elif server.state == State.FAILED:
             self.alert("failed", f"The server cannot start: {failure.reason}. {failure.hint}".strip())
 
     async def until_serving(self) -> None:
         """Raises with the cause if the server fails, keeps crashing or is stopped instead."""
         reminded = began = time.monotonic()
-        while (phase := self.phase).state in (State.STARTING, State.STOPPING):
+        while (server := self.server).state in (State.STARTING, State.STOPPING):
             await self.changes.wait(_REMINDER_SECONDS)
-            if phase.has_process and time.monotonic() - reminded >= _REMINDER_SECONDS:
+            if server.has_process and time.monotonic() - reminded >= _REMINDER_SECONDS:
                 reminded = time.monotonic()
                 latest = "".join(f": {line}" for line in last_lines(self.supervisor.log, 1))
-                self.report(f"still {phase.state} after {format_duration(reminded - began)}{latest}")
-        if phase.state != State.SERVING:
-            raise not_serving(phase)
+                self.report(f"still {server.state} after {format_duration(reminded - began)}{latest}")
+        if server.state != State.SERVING:
+            raise not_serving(server)
 
     def busy_with(self) -> str | None:
         """What a restart would interrupt, or None once no request has been open for a while."""
-        if self.phase.state != State.SERVING:
+        if self.server.state != State.SERVING:
             return None
-        requests = self.recorded.view["requests"]
+        requests = self.index.view["requests"]
         # A cancelled request logs no end, so an open one counts only while its client is there.
         if requests and self.supervisor.clients() != frozenset():
             return f"a request of {requests[-1]['prompt_tokens']:,} tokens to finish"
-        if time.monotonic() - self.recorded.request_seen_at < self.timings.idle:
+        if time.monotonic() - self.index.request_seen_at < self.timings.idle:
             return f"{self.timings.idle:g} s without a request"
         return None
 
     async def until_idle(self) -> None:
-        said, said_at = None, 0.0
-        await self.with_indexer(lambda _: None)
+        reported, reported_at = None, 0.0
+        await self.catch_up()
         while what := self.busy_with():
-            if what != said and time.monotonic() - said_at > self.timings.idle:
-                said, said_at = what, time.monotonic()
+            if what != reported and time.monotonic() - reported_at > self.timings.idle:
+                reported, reported_at = what, time.monotonic()
                 self.report(f"Waiting for {what}")
             await asyncio.sleep(self.timings.idle / 10)
+
+
+def _notify(listeners: Iterable[Callable[..., None]], *args: object) -> None:
+    """One listener's error must not keep the news from the others."""
+    for listener in list(listeners):
+        try:
+            listener(*args)
+        except Exception:
+            log.exception("a listener failed")
 
 
 def evidence(failure: Failure | None) -> str:
     return "".join(f"\n  | {line}" for line in failure.log) if failure else ""
 
 
-def not_serving(phase: SupervisorState) -> Failed:
-    failure = phase.failure
-    verdict = {State.BACKOFF: "keeps crashing", State.FAILED: "cannot start"}.get(phase.state, "was stopped")
+def not_serving(server: SupervisorState) -> Failed:
+    failure = server.failure
+    verdict = {State.BACKOFF: "keeps crashing", State.FAILED: "cannot start"}.get(server.state, "was stopped")
     kind = Refused if failure and failure.cause == Cause.CACHE_IN_USE else Failed
-    return kind(f"The server {verdict}: {phase.reason}{evidence(failure)}", failure.hint if failure else "")
+    return kind(f"The server {verdict}: {server.reason}{evidence(failure)}", failure.hint if failure else "")

@@ -19,9 +19,7 @@ from ds4ctl.daemon.node import Node
 from ds4ctl.daemon.routing.loader import ScorerLoader
 from ds4ctl.daemon.status import describe_node
 from ds4ctl.daemon.supervision import state_machine as m
-from ds4ctl.daemon.supervision.hang_detector import detect_hangs
 from ds4ctl.daemon.supervision.state_machine import State
-from ds4ctl.daemon.tasks import start_task
 from ds4ctl.daemon.updates.updater import Updater
 from ds4ctl.errors import BadInput, Failed
 from ds4ctl.server.cache_dirs import check_takeover
@@ -34,13 +32,8 @@ _FEED_PAUSE_SECONDS = 0.03
 
 
 class Operations:
-    def __init__(self, node: Node) -> None:
-        self._node = node
-        self._updater = Updater(node)
-        self._monitor = Monitor(node, self._describe)
-        self._monitor.health.is_draining = self._is_draining
-        self._monitor.start()
-        self._routing = ScorerLoader(node, self._monitor.health, self._monitor.routes)
+    def __init__(self, node: Node, updater: Updater, monitor: Monitor, routing: ScorerLoader) -> None:
+        self._node, self._updater, self._monitor, self._routing = node, updater, monitor, routing
         self.finished = asyncio.Event()
 
     def begin(self, start: bool) -> None:
@@ -56,15 +49,9 @@ class Operations:
             node.supervisor.dispatch(m.Stop("stopped by the operator"))
         elif start:
             self._updater.converge(reason)
-        start_task(detect_hangs(node))
 
     def _describe(self) -> dict[str, Any]:
         return describe_node(self._node, self._updater, self._monitor.view())
-
-    def _is_draining(self) -> bool:
-        """Pending settings may first wait for a build, and the node serves through that."""
-        updater = self._updater
-        return updater.switch.trying or bool(updater.pending.names and not updater.build_worker.activity)
 
     async def ping(self) -> int:
         return os.getpid()
@@ -105,8 +92,7 @@ class Operations:
         """Stop both. The next daemon starts the server again, unless the operator had stopped it."""
         self._updater.close()
         await self._stop_server(reason)
-        self._node.record.restarts = 0
-        self._node.record.save()
+        self._node.supervisor.forget_restarts()
         await self._monitor.close()
         await self._routing.close()
         self.finished.set()
@@ -127,8 +113,7 @@ class Operations:
 
     def _want(self, running: bool) -> None:
         self._require_staying()
-        self._node.record.wanted = running
-        self._node.record.save()
+        self._node.saved.set_wanted(running)
 
     def _require_staying(self) -> None:
         if self._updater.closed:

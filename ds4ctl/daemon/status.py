@@ -43,7 +43,7 @@ def _server(node: Node, updater: Updater) -> dict[str, Any]:
         "commit": build and build.commit,
         "backend": build and build.backend,
         "restarts": phase.restarts,
-        "healthy": phase.state == State.SERVING and not node.unhealthy,
+        "healthy": phase.state == State.SERVING and not (node.unhealthy or node.fault),
         "pending": updater.pending.names,
         "failure": failure and {"cause": failure.cause, "hint": failure.hint, "log": failure.log},
     }

@@ -1,14 +1,25 @@
-"""Background work on the daemon's event loop."""
+"""Background work on the daemon's event loop, and blocking work that is kept off it."""
 
 import asyncio
 import logging
-from collections.abc import Callable, Coroutine
+import threading
+import time
+from collections.abc import Awaitable, Callable, Coroutine
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from typing import Any, TypeVar
+from functools import partial
+from typing import Any, ParamSpec, TypeVar
 
+from ds4ctl.daemon.timings import Timings
 from ds4ctl.job import Job
 
 T = TypeVar("T")
+P = ParamSpec("P")
+
+_FAILURES_BEFORE_WARNING = 3
+_LONGEST_RETRY_PAUSE = 10
+# A round that waits for something rare may not end for days, so running this long counts as recovery too.
+_RECOVERED_SECONDS = 30
 
 log = logging.getLogger(__name__)
 # The loop holds tasks only weakly.
@@ -16,6 +27,7 @@ _running: set[asyncio.Task[Any]] = set()
 
 
 def start_task(work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+    """For work that may be lost to an error, which is only logged. `TaskKeeper` is for all other work."""
     task = asyncio.create_task(work)
     _running.add(task)
     task.add_done_callback(_finished)
@@ -26,6 +38,103 @@ def _finished(task: asyncio.Task[Any]) -> None:
     _running.discard(task)
     if not task.cancelled() and (error := task.exception()):
         log.error("a background task failed", exc_info=error)
+
+
+class TaskKeeper:
+    """Keeps long-lived tasks going through errors, and tells the operator about those that keep failing."""
+
+    def __init__(self, warn: Callable[[str, str | None], None], timings: Timings) -> None:
+        self._warn, self._timings = warn, timings
+        self.gave_up: asyncio.Future[str] = asyncio.get_running_loop().create_future()
+        """Gets the reason once an essential task has failed for so long that the daemon has to exit."""
+
+    def repeat(
+        self, name: str, one_round: Callable[[], Awaitable[object]], essential: bool = False
+    ) -> asyncio.Task[None]:
+        """Runs one round after another until it is cancelled. Each round does its own waiting."""
+
+        async def run() -> None:
+            while True:
+                await self.retry(name, one_round, essential)
+
+        return start_task(run())
+
+    async def retry(self, name: str, work: Callable[[], Awaitable[T]], essential: bool = False) -> T:
+        """Runs `work` again after each error, until it returns. `name` is a noun, for the operator."""
+        subject = f"task-{name.replace(' ', '-')}"
+        failures, failing_since = 0, 0.0
+        recovery: asyncio.TimerHandle | None = None
+
+        def recover() -> None:
+            nonlocal failures
+            if recovery:
+                recovery.cancel()
+            if failures >= _FAILURES_BEFORE_WARNING:
+                self._warn(subject, None)
+            failures = 0
+
+        try:
+            while True:
+                try:
+                    return await work()
+                except Exception as error:
+                    problem = f"{type(error).__name__}: {error!s:.200}"
+                    log.error("%s failed: %s", name, problem, exc_info=None if failures else error)
+                if recovery:
+                    recovery.cancel()
+                if not failures:
+                    failing_since = time.monotonic()
+                failures += 1
+                if failures >= _FAILURES_BEFORE_WARNING:
+                    message = f"The daemon's {name} keeps failing ({problem})."
+                    self._warn(subject, f"{message} It is tried again, and the daemon's log has the details.")
+                    is_hopeless = time.monotonic() - failing_since >= self._timings.give_up
+                    if essential and is_hopeless and not self.gave_up.done():
+                        self.gave_up.set_result(message)
+                await asyncio.sleep(min(self._timings.retry * failures, _LONGEST_RETRY_PAUSE))
+                recovery = asyncio.get_running_loop().call_later(_RECOVERED_SECONDS, recover)
+        finally:
+            recover()
+
+
+class DaemonThreads(ThreadPoolExecutor):
+    """The loop's executor. Calls that never return would fill a pool, and keep the process from exiting."""
+
+    def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
+        future: Future[T] = Future()
+
+        def run() -> None:
+            if future.set_running_or_notify_cancel():
+                try:
+                    future.set_result(fn(*args, **kwargs))
+                except BaseException as error:
+                    future.set_exception(error)
+
+        threading.Thread(target=run, name="blocking-call", daemon=True).start()
+        return future
+
+
+class BlockingCalls:
+    """Makes calls that may never return, such as those to a lost network disk or a wedged driver."""
+
+    def __init__(self) -> None:
+        self._threads = DaemonThreads()
+        self._unfinished: list[tuple[object, asyncio.Future[Any]]] = []
+
+    async def run(self, timeout: float, function: Callable[..., T], *args: object) -> T:
+        """Raises TimeoutError. An equal call that has not returned is joined, so threads do not pile up."""
+        call = (function, args)
+        self._unfinished = [(known, future) for known, future in self._unfinished if not future.done()]
+        result: asyncio.Future[T] | None = next((f for known, f in self._unfinished if known == call), None)
+        if result is None:
+            result = asyncio.wrap_future(self._threads.submit(partial(function, *args)))
+            # Without this, asyncio would log the error of a call whose caller has stopped waiting.
+            result.add_done_callback(lambda done: done.exception())
+            self._unfinished.append((call, result))
+        await asyncio.wait([result], timeout=timeout)
+        if not result.done():
+            raise TimeoutError
+        return result.result()
 
 
 async def in_thread(job: Job | None, work: Callable[[], T]) -> T:
@@ -57,6 +166,9 @@ class ChangeSignal:
             async with asyncio.timeout(timeout):
                 await self._changed.wait()
 
-    async def until(self, condition: Callable[[], object]) -> None:
-        while not condition():
-            await self.wait()
+    async def until(self, condition: Callable[[], object], timeout: float | None = None) -> None:
+        """Returns once the condition holds, or the time is up."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(timeout):
+                while not condition():
+                    await self._changed.wait()

@@ -1,21 +1,33 @@
 """How long the daemon waits for things. Tests shorten these through DS4CTL_TIMINGS, which is not public."""
 
-import json
 from collections.abc import Mapping
 from dataclasses import dataclass
+
+import msgspec
 
 
 @dataclass(frozen=True)
 class Timings:
-    stop_patience: float = 60
+    stop_timeout: float = 60
     """A stopping server is killed after this long without progress."""
-    hung_patience: float = 10
+    hung_timeout: float = 10
     """A hung server is killed this long after its SIGTERM."""
-    load_patience: float = 600
+    load_timeout: float = 600
     """A server that has yet to listen is hung after this long without a sign of work."""
     idle: float = 5
     """The server counts as idle once no request has been open for this long."""
+    disk_timeout: float = 10
+    """The cache's disk counts as lost once a look at it has taken this long."""
+    launch_timeout: float = 30
+    """Each step before a launch that reads the model or the cache may take this long."""
+    retry: float = 1
+    """The pause after a task's first failure. It grows by this much with each further failure."""
+    give_up: float = 300
+    """The daemon exits once an essential task has done nothing but fail for this long."""
+    exit_timeout: float = 10
+    """An exiting daemon waits this long for its threads."""
 
     @classmethod
     def read(cls, environ: Mapping[str, str]) -> "Timings":
-        return cls(**json.loads(environ.get("DS4CTL_TIMINGS", "{}")))
+        """Unknown names are ignored, so that one environment serves daemons of several releases."""
+        return msgspec.json.decode(environ.get("DS4CTL_TIMINGS", "{}"), type=cls)

@@ -5,6 +5,7 @@ import os
 import re
 import struct
 import sys
+import tempfile
 from contextlib import suppress
 from pathlib import Path
 
@@ -14,7 +15,7 @@ from ds4ctl.units import MIB
 KEPT_LOGS = 50
 KEPT_BYTES = 256 * MIB
 KEPT_RUN_BYTES = 64 * MIB
-# How a run began says how it was set up. It is also a whole number of blocks, which macOS insists on.
+# The start of a log says how the server was set up. macOS needs this to be a whole number of blocks.
 _KEPT_START = 64 * 1024
 _LINUX_PUNCH_HOLE_KEEP_SIZE = 3
 _MACOS_F_PUNCHHOLE = 99
@@ -42,6 +43,27 @@ def create_log(folder: Path, after: str) -> tuple[str, int]:
         return name, os.open(os.devnull, os.O_WRONLY)
 
 
+def check_log(log: Path, inode: int | None, try_writing: bool) -> tuple[int | None, str | None]:
+    """The log's size, or else why it cannot be trusted to grow."""
+    try:
+        status, disk = os.stat(log), os.statvfs(log)
+        if status.st_ino != (inode or status.st_ino):
+            return None, f"The server's log {log} was replaced"
+        if disk.f_blocks and disk.f_bavail * disk.f_frsize < MIB:
+            return None, f"The disk that holds {log} is full"
+        if not (os.access(log, os.W_OK) and status.st_mode & 0o200):
+            return None, f"The server's log {log} is read-only"
+        if try_writing:
+            # A quota shows in no other way.
+            with tempfile.TemporaryFile(dir=log.parent, buffering=0) as probe:
+                probe.write(b"?" * 4096)
+    except FileNotFoundError:
+        return None, f"The server's log {log} is gone until the next restart"
+    except OSError as error:
+        return None, f"The server's log {log} cannot be written ({error.strerror})"
+    return status.st_size, None
+
+
 def bytes_on_disk(status: os.stat_result) -> int:
     return min(status.st_size, status.st_blocks * 512)
 
@@ -53,7 +75,7 @@ def trim_log(tail: Tail, keep: int = KEPT_RUN_BYTES) -> None:
     """
     end = (tail.position.offset - keep) // _KEPT_START * _KEPT_START
     read = tail.status() if end > _KEPT_START + keep // 4 else None
-    # A second link is somebody's copy.
+    # A log with a second hard link is also somebody's copy, which must stay whole.
     if not read or bytes_on_disk(read) <= keep + keep // 4 or read.st_nlink != 1:
         return
     # Where the file system has no holes, the log stays whole until `prune_logs` deletes it.

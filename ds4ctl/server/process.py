@@ -4,32 +4,36 @@ import asyncio
 import os
 import select
 import signal
+import struct
 import subprocess
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import psutil
 
+from ds4ctl.host.system import attempt
 from ds4ctl.server.stall import ProcessActivity
 
-# The child becomes the server only once its pid is on record. If we die first, the read fails and it exits.
+# The child becomes the server only once its pid is saved. If we die first, the read fails and it exits.
 _GATE = 'read _ && exec "$@" </dev/null'
 _POLL_SECONDS = 0.1
 # A killed server takes a while to give back its memory, and is alive until it has.
 _DYING_SECONDS = 30
 _STAGING_FILE = "ds4-session-payload."
+# macOS fills a struct proc_bsdinfo, which ends with the start time in seconds and microseconds.
+_PROC_PIDTBSDINFO = 3
+_BSD_START_TIME = struct.Struct("120xQQ")
 
 
-@dataclass
+@dataclass(frozen=True)
 class Identity:
     pid: int
     started: str
     command: list[str] | None = None
-    """As seen once it answers: until the exec it is a shell's, and a script's names its interpreter."""
+    """The command line once the server answers. Earlier it is the shell's, or an interpreter's."""
 
 
 def _start_mark(pid: int) -> str:
@@ -37,12 +41,15 @@ def _start_mark(pid: int) -> str:
     if sys.platform == "linux":
         ticks = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[19].decode()
         return f"{Path('/proc/sys/kernel/random/boot_id').read_text().strip()}:{ticks}"
-    # psutil's public figure shifts when the clock is set. The kernel's own stays as it was at the fork.
-    process: Any = psutil.Process(pid)
-    try:
-        return f"{process._proc.create_time(monotonic=True):.3f}"
-    except (AttributeError, TypeError):
-        return f"{process.create_time():.3f}"
+    # psutil's figure shifts when the clock is set. The kernel's own stays as it was at the fork.
+    import ctypes
+
+    info = ctypes.create_string_buffer(_BSD_START_TIME.size)
+    libproc = ctypes.CDLL("/usr/lib/libproc.dylib", use_errno=True)
+    if libproc.proc_pidinfo(pid, _PROC_PIDTBSDINFO, ctypes.c_uint64(0), info, len(info)) != len(info):
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    seconds, microseconds = _BSD_START_TIME.unpack(info.raw)
+    return f"{seconds + microseconds / 1e6:.3f}"
 
 
 class ServerProcess:
@@ -59,7 +66,7 @@ class ServerProcess:
         cwd: Path,
         env: Mapping[str, str],
         output: int,
-        record: Callable[[Identity], None],
+        save: Callable[[Identity], None],
     ) -> "ServerProcess":
         """Its own session keeps a terminal's Ctrl-C from reaching it as a second signal."""
         child = subprocess.Popen(
@@ -75,14 +82,14 @@ class ServerProcess:
         assert child.stdin
         with child.stdin:
             process = cls(Identity(child.pid, _start_mark(child.pid)), child)
-            record(process.identity)
+            save(process.identity)
             with suppress(BrokenPipeError):
                 child.stdin.write(b"\n")
         return process
 
     @classmethod
     def find(cls, identity: Identity) -> "ServerProcess | None":
-        """None if it is gone, whatever has its pid now."""
+        """None if it is gone, whatever has its pid now. Raises OSError if the system will not say."""
         try:
             if _start_mark(identity.pid) != identity.started:
                 return None
@@ -90,16 +97,14 @@ class ServerProcess:
             # A process on its way out has no command line, but may still hold the lock and the memory.
             same = identity.command is None or process.command() in (identity.command, [])
             return process if same and process.is_alive() else None
-        except (OSError, psutil.Error):
+        except (FileNotFoundError, ProcessLookupError, PermissionError, psutil.Error):
             return None
 
     def command(self) -> list[str]:
-        try:
-            return self._process.cmdline()
-        except psutil.Error:
-            return []
+        return attempt(self._process.cmdline) or []
 
     def is_alive(self) -> bool:
+        """True if the system will not say, since a false exit would get the server killed."""
         if self._child:
             return self._child.poll() is None
         try:
@@ -107,8 +112,13 @@ class ServerProcess:
             return process.is_running() and (
                 process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1
             )
-        except psutil.Error:
+        except psutil.NoSuchProcess:
             return False
+        except Exception:
+            return True
+
+    def is_suspended(self) -> bool:
+        return attempt(self._process.status) == psutil.STATUS_STOPPED
 
     async def wait(self) -> int | None:
         """Returns the exit code, negative for a signal. An adopted server's goes to its own parent."""
@@ -134,8 +144,11 @@ class ServerProcess:
             close()
 
     def terminate(self) -> None:
-        with suppress(psutil.Error):
-            self._process.send_signal(signal.SIGTERM)
+        if self.is_alive():
+            with suppress(OSError):
+                os.kill(self.pid, signal.SIGTERM)
+                # A suspended server acts on the signal, and saves its conversation, only once it continues.
+                os.kill(self.pid, signal.SIGCONT)
 
     def kill(self) -> None:
         if self.is_alive():
@@ -160,28 +173,26 @@ class ServerProcess:
     def _sockets(self, port: int) -> list[tuple[str, object]] | None:
         try:
             sockets = [found for process in self._family() for found in process.net_connections("tcp")]
-        except psutil.AccessDenied:
+        except Exception:
             return None
-        except psutil.Error:
-            return []
         return [(found.status, found.raddr) for found in sockets if found.laddr and found.laddr.port == port]
 
     def _family(self) -> list[psutil.Process]:
         return [self._process, *self._process.children(recursive=True)]
 
-    def effort(self, log: Path) -> ProcessActivity | None:
+    def activity(self, log: Path) -> ProcessActivity | None:
         """None if the system will not say."""
         try:
             family = self._family()
             counters = [count for process in family for count in (process.pid, *_work_counters(process))]
             cpu_seconds = sum(sum(process.cpu_times()[:4]) for process in family)
             return ProcessActivity(cpu_seconds, (log.stat().st_size, *counters))
-        except (OSError, psutil.Error):
+        except Exception:
             return None
 
     def staged_bytes(self) -> int:
-        """The size of the checkpoint that it is putting together in /tmp."""
-        with suppress(OSError, psutil.Error):
+        """The size of the checkpoint that it is putting together in /tmp. This waits on its files' disks."""
+        with suppress(Exception):
             return sum(os.path.getsize(f.path) for f in self._process.open_files() if _STAGING_FILE in f.path)
         return 0
 

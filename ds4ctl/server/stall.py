@@ -27,6 +27,7 @@ class Stall:
     last: Sample | None = None
     seconds: float = 0
     unattended: float = 0
+    """How much of the silence no client has waited through."""
 
     def after(self, sample: Sample, elapsed: float, limit: float) -> "Stall":
         """`elapsed` is time spent awake since the last sample."""
@@ -35,7 +36,7 @@ class Stall:
             return Stall(sample)
         if sample.log_size is None or sample.log_size != last.log_size:
             return Stall(sample)
-        # One connection at both ends: a health check that happens to be passing is not a waiting client.
+        # A connection must be in both samples, so that a passing health check is not a waiting client.
         if sample.clients & last.clients:
             return Stall(sample, self.seconds + elapsed)
         if self.unattended + elapsed > min(limit / 4, _LONGEST_RETRY_SECONDS):
@@ -57,11 +58,11 @@ class LoadStall:
     since: ProcessActivity | None = None
     seconds: float = 0
 
-    def after(self, effort: ProcessActivity | None, elapsed: float, limit: float) -> "LoadStall":
-        """`effort` is None if the system will not say, which counts as work."""
+    def after(self, activity: ProcessActivity | None, elapsed: float, limit: float) -> "LoadStall":
+        """`activity` is None if the system will not say, which counts as work."""
         since = self.since
-        if not (since and effort) or effort.counters != since.counters:
-            return LoadStall(effort)
-        if abs(effort.cpu_seconds - since.cpu_seconds) > limit * _IDLE_CPU_SHARE:
-            return LoadStall(effort)
+        if not (since and activity) or activity.counters != since.counters:
+            return LoadStall(activity)
+        if abs(activity.cpu_seconds - since.cpu_seconds) > limit * _IDLE_CPU_SHARE:
+            return LoadStall(activity)
         return LoadStall(since, self.seconds + elapsed)

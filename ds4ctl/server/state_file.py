@@ -2,7 +2,7 @@
 
 import errno
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ from ds4ctl.shapes import fits, read_json
 _FORMAT = 1
 
 
-@dataclass
+@dataclass(frozen=True)
 class RunningServer:
     """A server process that has not been seen to exit."""
 
@@ -67,6 +67,36 @@ class SavedState:
             launch=saved["launch"] and LaunchSpec.from_json(saved["launch"]),
             last_log=saved.get("last_log", ""),
         )
+
+    def set_wanted(self, wanted: bool) -> None:
+        self.wanted = wanted
+        self.save()
+
+    def set_restarts(self, restarts: int) -> None:
+        """The count is written with the next change."""
+        self.restarts = restarts
+
+    def note_log(self, name: str) -> None:
+        self.last_log = max(self.last_log, name)
+
+    def begin_run(self, run: RunningServer, launch: LaunchSpec) -> None:
+        self.run, self.launch = run, launch
+        self.note_log(run.log)
+        self.save()
+
+    def mark_answered(self, command: list[str] | None) -> None:
+        assert self.run
+        self.run = replace(self.run, answered=True, identity=replace(self.run.identity, command=command))
+        self.save()
+
+    def mark_stopping(self) -> None:
+        assert self.run
+        self.run = replace(self.run, stopping=True)
+        self.save()
+
+    def end_run(self) -> None:
+        self.run = None
+        self.save()
 
     def save(self) -> None:
         """A full disk must not stop the server, so a failure is only noted."""

@@ -64,7 +64,7 @@ def test_killed_during_traffic_it_counts_each_request_once(node):
 
 
 def test_killed_during_a_stop_the_next_daemon_sends_no_second_signal(node):
-    node.set_timings(stop_patience=1)
+    node.set_timings(stop_timeout=1)
     pid = node.up()["pid"]
     node.ask()
     node.set_faults("slow-shutdown")
@@ -81,7 +81,7 @@ def test_killed_during_a_stop_the_next_daemon_sends_no_second_signal(node):
 
 
 def test_killed_just_before_it_signalled_a_loading_server(node):
-    node.set_timings(stop_patience=3)
+    node.set_timings(stop_timeout=3)
     node.set_faults("hold-load")
     node.start_daemon()
     until(lambda: node.server()["pid"])

@@ -50,7 +50,7 @@ def test_a_hang_is_killed_and_restarted(node, pid):
 
 
 def test_a_load_that_hangs_is_killed_and_restarted(node):
-    node.set_timings(load_patience=2)
+    node.set_timings(load_timeout=2)
     node.set_faults("hang-on-start")
     node.start_daemon()
     until(lambda: restart_reasons(node))
@@ -61,7 +61,7 @@ def test_a_load_that_hangs_is_killed_and_restarted(node):
 
 @pytest.mark.parametrize(("fault", "args"), [("hold-load", []), ("hang-on-start", ["--role", "coordinator"])])
 def test_a_silent_load_that_keeps_reading_or_has_peers_to_wait_for_is_left_alone(node, fault, args):
-    node.set_timings(load_patience=STALL)
+    node.set_timings(load_timeout=STALL)
     node.set_faults(fault)
     node.set("server.args", args)
     node.start_daemon()

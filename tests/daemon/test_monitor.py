@@ -13,6 +13,7 @@ from ds4ctl.cache.ledger.event_builder import ServerBanner
 from ds4ctl.cache.ledger.events import Event
 from ds4ctl.config.load import load_config
 from ds4ctl.daemon.monitoring import monitor
+from ds4ctl.daemon.monitoring.health import HealthCheck
 from ds4ctl.daemon.monitoring.warnings import ServerWarnings, disk_shortage
 from ds4ctl.daemon.node import Node
 from ds4ctl.daemon.supervision.state_machine import State
@@ -130,14 +131,15 @@ def test_status_lists_past_readings_on_request(node):
 
 def test_history_is_bounded_and_a_hang_fails_the_health_check(node, monkeypatch):
     monkeypatch.setattr(monitor, "KEPT_READINGS", 3)
-    monkeypatch.setattr(Node, "phase", type("Phase", (), {"state": State.SERVING}))
+    monkeypatch.setattr(Node, "server", type("Server", (), {"state": State.SERVING}))
     port = free_port()
     node.set("metrics.listen", f"127.0.0.1:{port}")
     node.home.create()
 
     async def trial():
         live = Node(node.home, load_config(node.home.config), SavedState.load(node.home.record))
-        watcher = monitor.Monitor(live, dict, period=0.01)
+        reasons = [None]
+        watcher = monitor.Monitor(live, HealthCheck(live, lambda: reasons[-1]), dict, period=0.01)
         assert watcher.view()["memory_total_bytes"] is None
         watcher.start()
         try:
@@ -145,7 +147,7 @@ def test_history_is_bounded_and_a_hang_fails_the_health_check(node, monkeypatch)
             await asyncio.to_thread(until, lambda: watcher.history()[0] != first)
             assert len(watcher.history()) == 3
             assert (await asyncio.to_thread(until, lambda: get(port, "/health")))[0] == 200
-            live.unhealthy = "it is hung"
+            reasons.append("it is hung")
             status, body = await asyncio.to_thread(get, port, "/health")
             assert (status, json.loads(body)["reason"]) == (503, "it is hung")
         finally:

@@ -141,7 +141,7 @@ def test_another_programs_answer_is_not_serving(node):
 
 
 def test_a_growing_save_is_waited_for_and_signalled_once(node):
-    node.set_timings(stop_patience=1)
+    node.set_timings(stop_timeout=1)
     pid = node.up()["pid"]
     node.ask()
     node.set_faults("slow-shutdown")
@@ -149,7 +149,7 @@ def test_a_growing_save_is_waited_for_and_signalled_once(node):
     since = node.until_state("stopping")["since"]
     down = node.spawn("down")
     os.kill(node.call("ping"), signal.SIGTERM)
-    until(lambda: time.time() > since + 2, "twice the patience")
+    until(lambda: time.time() > since + 2, "twice the timeout")
     assert is_alive(pid)
     node.set_faults()
     assert (stop.wait(), down.wait()) == (0, 0)
@@ -157,7 +157,7 @@ def test_a_growing_save_is_waited_for_and_signalled_once(node):
 
 
 def test_a_stop_without_progress_is_escalated(node):
-    node.set_timings(stop_patience=0.3)
+    node.set_timings(stop_timeout=0.3)
     node.up()
     node.set_faults("ignore-sigterm")
     server = node.call("stop")["server"]

@@ -50,7 +50,7 @@ def test_only_an_update_is_verified_with_a_completion(node):
 )
 def test_a_build_that_cannot_generate_is_taken_back_and_marked_bad(node, fault, evidence):
     node.set("server.stall_seconds", 1)
-    node.set_timings(load_patience=2)
+    node.set_timings(load_timeout=2)
     node.up()
     broken = add_commit(node.repo, "Break it", fault=fault)
     assert evidence in node.run("update", expect=1).stderr
@@ -65,7 +65,7 @@ def test_a_build_that_cannot_generate_is_taken_back_and_marked_bad(node, fault, 
 
 @pytest.mark.parametrize("fault", ["gpu-fault", "error-on-request", "hang-on-start"])
 def test_a_fault_that_hits_the_old_build_too_marks_nothing_bad(node, fault):
-    node.set_timings(load_patience=2)
+    node.set_timings(load_timeout=2)
     node.up()
     newer = add_commit(node.repo, "Second")
     node.set_faults(fault)
@@ -189,7 +189,7 @@ def test_an_override_that_fails_is_not_tried_at_every_reload(node):
 def test_a_stop_during_verification_changes_nothing(node):
     node.up()
     newer = add_commit(node.repo, "Second", fault="hold-load")
-    node.set_timings(stop_patience=0.5)
+    node.set_timings(stop_timeout=0.5)
     node.run("restart", "--daemon")
     update = node.spawn("update")
     until(lambda: node.server()["commit"] == newer and node.server()["pid"])

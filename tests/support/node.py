@@ -23,7 +23,7 @@ from ds4ctl.server.logs import run_logs
 from tests.support.command import DS4CTL, ds4ctl
 from tests.support.waiting import until
 
-TIMINGS = {"stop_patience": 20, "hung_patience": 0.5, "idle": 0.2}
+TIMINGS = {"stop_timeout": 20, "hung_timeout": 0.5, "idle": 0.2}
 # Every process that the node starts inherits this, which is how teardown knows them.
 _MARK = "DS4CTL_TEST_NODE"
 

@@ -45,11 +45,15 @@ class Reading:
 
 class Monitor:
     def __init__(
-        self, node: Node, describe: Callable[[], dict[str, Any]], period: float = PERIOD_SECONDS
+        self,
+        node: Node,
+        health: HealthCheck,
+        describe: Callable[[], dict[str, Any]],
+        period: float = PERIOD_SECONDS,
     ) -> None:
         self._node, self._describe, self._period = node, describe, period
         self.routes = {"/health": Route("GET", self._health), "/metrics": Route("GET", self._metrics)}
-        self.health = HealthCheck(node)
+        self.health = health
         self._web = WebServer(self.routes)
         self._notifier = AlertSender(lambda: node.config.alerts.command, node.home.config.parent)
         self._alerts = Counter[str]()

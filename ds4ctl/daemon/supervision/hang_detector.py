@@ -1,105 +1,157 @@
-"""Restarts a server that is alive but useless. It only watches, since a probe costs a conversation."""
+"""Restarts a server that is alive but useless. It asks for no completion, which would cost a conversation."""
 
 import asyncio
-import os
-import tempfile
 import time
-from pathlib import Path
+from collections.abc import Callable
+from contextlib import suppress
 
-from ds4ctl.daemon.node import Node
+from ds4ctl.cache.indexer_thread import IndexSnapshot
 from ds4ctl.daemon.supervision import state_machine as m
+from ds4ctl.daemon.supervision.probe import request
 from ds4ctl.daemon.supervision.state_machine import State
+from ds4ctl.daemon.supervision.supervisor import Supervisor
+from ds4ctl.daemon.tasks import ChangeSignal, TaskKeeper
+from ds4ctl.daemon.timings import Timings
 from ds4ctl.ds4.failures import Cause, Failure
+from ds4ctl.ds4.flags import ServerFlags
 from ds4ctl.ds4.log.reader import last_lines
+from ds4ctl.server.logs import check_log
 from ds4ctl.server.stall import LoadStall, Sample, Stall, stall_limit
-from ds4ctl.units import MIB, format_duration
+from ds4ctl.units import format_duration
 
+DOUBT_SHARE = 0.25
+"""The share of the stall limit after which a server gets no traffic. Only a restart needs certainty."""
 _LONGEST_PAUSE_SECONDS = 5
+_LONGEST_REPLY_SECONDS = 5
 _SHOWN_LINES = 20
 
 
-async def detect_hangs(node: Node) -> None:
-    await asyncio.gather(_watch_loading(node), _watch_engine(node), _watch_silence(node))
+class HangDetector:
+    def __init__(
+        self,
+        supervisor: Supervisor,
+        timings: Timings,
+        changes: ChangeSignal,
+        index: Callable[[], IndexSnapshot],
+        stall_seconds: Callable[[], float | None],
+        warn: Callable[[str, str | None], None],
+    ) -> None:
+        self._supervisor, self._timings, self._changes = supervisor, timings, changes
+        self._index, self._stall_seconds, self._warn = index, stall_seconds, warn
+        self._load_stall, self._stall = LoadStall(), Stall()
+        self._frozen_seconds = 0.0
+        self._asked_at = time.monotonic()
+        self.log_problem: str | None = None
+        """Why the server's log cannot be trusted to grow, so that its silence says nothing."""
 
+    def start(self, tasks: TaskKeeper) -> None:
+        tasks.repeat("check for a stalled load", self._check_loading, essential=True)
+        tasks.repeat("check for a dead engine", self._check_engine, essential=True)
+        tasks.repeat("check for a stalled request", self._check_requests, essential=True)
+        tasks.repeat("check for a frozen server", self._check_frozen, essential=True)
 
-def _report_hang(node: Node, reason: str) -> None:
-    log = tuple(last_lines(node.supervisor.log, _SHOWN_LINES))
-    node.supervisor.dispatch(m.Hung(Failure(Cause.HUNG, reason, "`ds4ctl logs` shows its last words.", log)))
+    @property
+    def limit(self) -> float:
+        """How long the server may make no progress before it is restarted."""
+        return stall_limit(self._stall_seconds(), self._index().longest_gap)
+
+    def _is_serving(self) -> bool:
+        return self._supervisor.current.state == State.SERVING
+
+    def _is_loading(self) -> bool:
+        return self._supervisor.current.state == State.STARTING and self._supervisor.current.has_process
+
+    def _report_hang(self, reason: str) -> None:
+        log = tuple(last_lines(self._supervisor.log, _SHOWN_LINES))
+        hint = "`ds4ctl logs` shows its last words."
+        self._supervisor.dispatch(m.Hung(Failure(Cause.HUNG, reason, hint, log)))
+
+    async def _check_loading(self) -> None:
+        supervisor, limit = self._supervisor, self._timings.load_timeout
+        await self._changes.until(self._is_loading)
+        elapsed = await _pause(limit)
+        process, launch = supervisor.process, supervisor.launch
+        # One part of a distributed server may wait any time for the others.
+        if not (process and launch and self._is_loading()) or "--role" in launch.args:
+            return
+        self._load_stall = self._load_stall.after(process.activity(supervisor.log), elapsed, limit)
+        if self._load_stall.seconds >= limit and process.listens(launch.flags.port) is False:
+            silence = format_duration(self._load_stall.seconds)
+            self._report_hang(f"stalled while loading: no log line, CPU time or reading for {silence}")
+
+    async def _check_engine(self) -> None:
+        index = self._index()
+        if index.verdict and self._is_serving() and index.log == self._supervisor.log:
+            self._report_hang(index.verdict)
+        await self._changes.wait()
+
+    async def _check_requests(self) -> None:
+        supervisor, limit = self._supervisor, self.limit
+        elapsed = await _pause(limit)
+        if not (supervisor.run and self._is_serving()):
+            self._stall = Stall()
+            return await self._changes.until(self._is_serving)
+        supervisor.oom.look(time.monotonic())
+        in_doubt = self._stall.seconds > 0 or self.log_problem is not None
+        size, self.log_problem = check_log(supervisor.log, supervisor.run.log_inode, try_writing=in_doubt)
+        unseen = self.log_problem and f"{self.log_problem}, so hangs and cache events go unseen."
+        self._warn("log-silenced", unseen)
+        is_open = bool(self._index().view["requests"]) or supervisor.has_own_request
+        clients = (supervisor.clients() if is_open else None) or frozenset()
+        self._stall = self._stall.after(Sample(is_open, clients, size), elapsed, limit)
+        if self._stall.seconds >= limit:
+            waited = format_duration(self._stall.seconds)
+            self._report_hang(f"stalled: a client has waited {waited} with no progress")
+        return None
+
+    async def _check_frozen(self) -> None:
+        """A frozen server logs no request and accepts no client, so the check of requests sees nothing."""
+        supervisor, limit = self._supervisor, self.limit
+        elapsed = await _pause(limit)
+        process, launch, logged_at = supervisor.process, supervisor.launch, self._index().request_seen_at
+        if not (process and launch and self._is_serving()):
+            self._note_frozen(0, None)
+            return await self._changes.until(self._is_serving)
+        if process.is_suspended():
+            self._note_frozen(self._frozen_seconds + elapsed, "is suspended by a signal")
+        elif launch.flags.is_worker or time.monotonic() - logged_at < limit / 10:
+            self._note_frozen(0, None)
+        elif self._frozen_seconds or time.monotonic() - self._asked_at >= limit / 10:
+            self._asked_at, timeout = time.monotonic(), min(limit * DOUBT_SHARE, _LONGEST_REPLY_SECONDS)
+            is_frozen = await _ignores_requests(launch.flags, timeout) and supervisor.process is process
+            seconds = self._frozen_seconds + elapsed + timeout if is_frozen else 0
+            # One late reply may only mean a busy machine.
+            in_doubt = self._frozen_seconds > 0 and seconds >= limit * DOUBT_SHARE
+            self._note_frozen(seconds, "answers no request" if in_doubt else None)
+        if self._frozen_seconds >= limit:
+            self._report_hang(f"frozen: it has answered nothing for {format_duration(self._frozen_seconds)}")
+            self._note_frozen(0, None)
+        return None
+
+    def _note_frozen(self, seconds: float, symptom: str | None) -> None:
+        self._frozen_seconds = seconds
+        self._warn("frozen", symptom and f"The server {symptom}. If that lasts, it is restarted.")
 
 
 async def _pause(limit: float) -> float:
     """Sleep until the next look, and return the time spent awake."""
     pause, began = min(limit / 10, _LONGEST_PAUSE_SECONDS), time.monotonic()
     await asyncio.sleep(pause)
-    # A pause that ran far over was the machine asleep, or this process stopped.
+    # A pause that ran far over means that the machine was asleep, or that the daemon was suspended.
     return min(time.monotonic() - began, 2 * pause)
 
 
-async def _watch_loading(node: Node) -> None:
-    stall, supervisor, limit = LoadStall(), node.supervisor, node.timings.load_patience
-    while True:
-        await node.changes.until(lambda: node.phase.state == State.STARTING and node.phase.has_process)
-        elapsed = await _pause(limit)
-        process, launch = supervisor.process, supervisor.launch
-        # One part of a distributed server may wait any time for the others.
-        if not (process and launch) or "--role" in launch.args or node.phase.state != State.STARTING:
-            continue
-        stall = stall.after(process.effort(supervisor.log), elapsed, limit)
-        if stall.seconds >= limit and process.listens(launch.flags.port) is False:
-            silence = format_duration(stall.seconds)
-            _report_hang(node, f"stalled while loading: no log line, CPU time or reading for {silence}")
-
-
-async def _watch_engine(node: Node) -> None:
-    while True:
-        await node.changes.wait()
-        recorded = node.recorded
-        if recorded.verdict and node.phase.state == State.SERVING and recorded.log == node.supervisor.log:
-            _report_hang(node, recorded.verdict)
-
-
-async def _watch_silence(node: Node) -> None:
-    stall, supervisor = Stall(), node.supervisor
-    while True:
-        configured = node.config.server.stall_seconds
-        limit = stall_limit(configured, node.recorded.longest_gap)
-        elapsed = await _pause(limit)
-        run = node.record.run
-        if not run or node.phase.state != State.SERVING:
-            stall = Stall()
-            await node.changes.until(lambda: node.phase.state == State.SERVING)
-            continue
-        supervisor.oom.look(time.monotonic())
-        if node.record.problem:
-            node.record.save()  # Until that works, a new daemon would not find this server.
-        in_doubt = stall.seconds > 0 or "log-silenced" in node.warnings
-        size, trouble = _look_at_log(supervisor.log, run.log_inode, try_writing=in_doubt)
-        node.warn("log-silenced", trouble and f"{trouble}, so hangs and cache events go unseen.")
-        is_open = bool(node.recorded.view["requests"]) or node.awaits_reply
-        clients = (supervisor.clients() if is_open else None) or frozenset()
-        stall = stall.after(Sample(is_open, clients, size), elapsed, limit)
-        if stall.seconds >= limit:
-            _report_hang(
-                node, f"stalled: a client has waited {format_duration(stall.seconds)} with no progress"
-            )
-
-
-def _look_at_log(log: Path, inode: int | None, try_writing: bool) -> tuple[int | None, str | None]:
-    """Its size, or else why it cannot be trusted to grow."""
+async def _ignores_requests(flags: ServerFlags, timeout: float) -> bool:
+    """Whether a connection is made and gets no reply. A failure to connect may be the network's fault."""
     try:
-        status, disk = os.stat(log), os.statvfs(log)
-        if status.st_ino != (inode or status.st_ino):
-            return None, f"The server's log {log} was replaced"
-        if disk.f_blocks and disk.f_bavail * disk.f_frsize < MIB:
-            return None, f"The disk that holds {log} is full"
-        if not (os.access(log, os.W_OK) and status.st_mode & 0o200):
-            return None, f"The server's log {log} is read-only"
-        if try_writing:
-            # A quota shows in no other way.
-            with tempfile.TemporaryFile(dir=log.parent, buffering=0) as probe:
-                probe.write(b"?" * 4096)
-    except FileNotFoundError:
-        return None, f"The server's log {log} is gone until the next restart"
-    except OSError as error:
-        return None, f"The server's log {log} cannot be written ({error.strerror})"
-    return status.st_size, None
+        async with asyncio.timeout(timeout):
+            await request(flags, "/v1/models")
+    except TimeoutError:
+        with suppress(OSError):
+            async with asyncio.timeout(timeout):
+                _, writer = await asyncio.open_connection(flags.local_host, flags.port)
+            writer.close()
+            return True
+    except OSError:
+        pass
+    return False

@@ -1,4 +1,4 @@
-"""The supervisor's decisions: a pure function from phase and happening to next phase and action."""
+"""The supervisor's decisions: a pure function from a state and an input to the next state and an action."""
 
 from dataclasses import dataclass, replace
 from enum import StrEnum
@@ -30,9 +30,9 @@ class SupervisorState:
     start_again: bool = False
     """While stopping: whether a start follows."""
     crashes: int = 0
-    """In a row."""
+    """How many crashes there have been in a row."""
     restarts: int = 0
-    """Those that nobody asked for."""
+    """How many restarts there have been that nobody asked for."""
     failure: Failure | None = None
 
 
@@ -81,7 +81,7 @@ class Exited:
 
 @dataclass(frozen=True)
 class Hung:
-    """It is alive, but has stopped loading or can no longer generate."""
+    """The server is alive, but has stopped loading or can no longer generate."""
 
     failure: Failure
 
@@ -127,27 +127,27 @@ class Action(StrEnum):
     PROBE = "probe"
     TERMINATE = "terminate"
     WAIT = "wait"
-    """Fire the timer after `delay(phase)`."""
-    CANCEL_TIMER = "rest"
-    """Cancel whatever timer or probe is running."""
+    """Fire the timer after `delay(current)`."""
+    CANCEL_TIMER = "cancel-timer"
+    """Cancel the timer, probe or launch that is under way."""
 
 
-def step(phase: SupervisorState, happening: Input, now: float) -> tuple[SupervisorState, Action]:
-    """Anything that does not apply in this phase, such as a late timer, changes nothing."""
-    after, action = (_with_process if phase.has_process else _without_process)(phase, happening, now)
-    return (after if after.state == phase.state else replace(after, since=now)), action
+def step(current: SupervisorState, given: Input, now: float) -> tuple[SupervisorState, Action]:
+    """Anything that does not apply in the current state, such as a late timer, changes nothing."""
+    after, action = (_with_process if current.has_process else _without_process)(current, given, now)
+    return (after if after.state == current.state else replace(after, since=now)), action
 
 
-def delay(phase: SupervisorState) -> float:
+def delay(current: SupervisorState) -> float:
     """How long a backoff lasts, or how long until a failure that may pass is looked at again."""
-    if phase.crashes <= 1:
+    if current.crashes <= 1:
         return _RECHECK_SECONDS
-    return float(min(2 ** min(phase.crashes - 2, 10), _LONGEST_BACKOFF))
+    return float(min(2 ** min(current.crashes - 2, 10), _LONGEST_BACKOFF))
 
 
-def _without_process(phase: SupervisorState, happening: Input, now: float) -> tuple[SupervisorState, Action]:
-    fresh = replace(phase, failure=None, crashes=0)
-    match happening:
+def _without_process(current: SupervisorState, given: Input, now: float) -> tuple[SupervisorState, Action]:
+    fresh = replace(current, failure=None, crashes=0)
+    match given:
         case Prepare(reason):
             return replace(fresh, state=State.STARTING, reason=reason), Action.CANCEL_TIMER
         case Start(reason) | Restart(reason):
@@ -156,80 +156,82 @@ def _without_process(phase: SupervisorState, happening: Input, now: float) -> tu
             return replace(fresh, state=State.STOPPED, reason=reason), Action.CANCEL_TIMER
         case Launched(pid):
             # A passing failure is retried in place, so its reason is out of date by now.
-            why = "what blocked it has cleared" if phase.state == State.FAILED else phase.reason
+            why = "what blocked it has cleared" if current.state == State.FAILED else current.reason
             reason = f"loading the model (pid {pid}); {why}"
-            return replace(phase, state=State.STARTING, reason=reason, has_process=True), Action.PROBE
+            return replace(current, state=State.STARTING, reason=reason, has_process=True), Action.PROBE
         case Adopted(pid, was_stopping=True):
             reason = f"finishing the stop of pid {pid} that the last daemon began"
-            return replace(phase, state=State.STOPPING, reason=reason, has_process=True), Action.TERMINATE
+            return replace(current, state=State.STOPPING, reason=reason, has_process=True), Action.TERMINATE
         case Adopted(pid):
             return replace(
-                phase, state=State.STARTING, reason=f"adopted pid {pid}", has_process=True
+                current, state=State.STARTING, reason=f"adopted pid {pid}", has_process=True
             ), Action.PROBE
-        case Blocked(failure) if phase.state != State.STOPPED:
+        case Blocked(failure) if current.state != State.STOPPED:
             # Being unable to fork is as likely to pass as a crash is.
-            return _crash(phase, failure, now) if failure.is_crash else _fail(phase, failure)
-        case TimerFired() if phase.state == State.BACKOFF:
-            reason = f"trying again after {phase.crashes} crashes in a row"
+            return _crash(current, failure, now) if failure.is_crash else _fail(current, failure)
+        case TimerFired() if current.state == State.BACKOFF:
+            reason = f"trying again after {current.crashes} crashes in a row"
             return replace(
-                phase, state=State.STARTING, reason=reason, restarts=phase.restarts + 1
+                current, state=State.STARTING, reason=reason, restarts=current.restarts + 1
             ), Action.LAUNCH
-        case TimerFired() if phase.state == State.FAILED and phase.failure and phase.failure.passes:
-            return phase, Action.LAUNCH
-    return phase, Action.NONE
+        case TimerFired() if current.state == State.FAILED and current.failure and current.failure.passes:
+            return current, Action.LAUNCH
+    return current, Action.NONE
 
 
-def _with_process(phase: SupervisorState, happening: Input, now: float) -> tuple[SupervisorState, Action]:
-    stopping = phase.state == State.STOPPING
-    match happening:
+def _with_process(current: SupervisorState, given: Input, now: float) -> tuple[SupervisorState, Action]:
+    stopping = current.state == State.STOPPING
+    match given:
         case Start(reason) | Restart(reason) if stopping:
-            return replace(phase, reason=reason, start_again=True, crashes=0, failure=None), Action.NONE
+            return replace(current, reason=reason, start_again=True, crashes=0, failure=None), Action.NONE
         case Stop(reason) | Restart(reason):
-            again = isinstance(happening, Restart)
+            again = isinstance(given, Restart)
             after = replace(
-                phase, state=State.STOPPING, reason=reason, start_again=again, crashes=0, failure=None
+                current, state=State.STOPPING, reason=reason, start_again=again, crashes=0, failure=None
             )
             # A second SIGTERM would make the server quit without saving its conversation.
             return after, Action.NONE if stopping else Action.TERMINATE
-        case Ready() if phase.state == State.STARTING:
-            reason = f"back after: {phase.failure.reason}" if phase.failure else "it answers"
-            return replace(phase, state=State.SERVING, reason=reason, failure=None), Action.CANCEL_TIMER
+        case Ready() if current.state == State.STARTING:
+            reason = f"back after: {current.failure.reason}" if current.failure else "it answers"
+            return replace(current, state=State.SERVING, reason=reason, failure=None), Action.CANCEL_TIMER
         case Hung(failure) if not stopping:
-            crashes = 0 if _is_steady(phase, now) else phase.crashes
-            hung = replace(phase, state=State.STOPPING, start_again=True, crashes=crashes, failure=failure)
+            crashes = 0 if _is_steady(current, now) else current.crashes
+            hung = replace(current, state=State.STOPPING, start_again=True, crashes=crashes, failure=failure)
             return replace(hung, reason=failure.reason), Action.TERMINATE
-        case Exited() if stopping and phase.failure:
-            # It counts as a crash, so that a fault which comes back at once is backed off from.
-            return _crash(replace(phase, has_process=False, start_again=False), phase.failure, now)
+        case Exited() if stopping and current.failure:
+            # A hang counts as a crash, so that a fault which comes back at once is backed off from.
+            return _crash(replace(current, has_process=False, start_again=False), current.failure, now)
         case Overdue(seconds) if stopping:
-            reason = f"{phase.reason}; killed after {format_duration(seconds)} without progress"
-            return replace(phase, reason=reason), Action.NONE
+            reason = f"{current.reason}; killed after {format_duration(seconds)} without progress"
+            return replace(current, reason=reason), Action.NONE
         case Exited() if stopping:
-            gone = replace(phase, has_process=False, start_again=False)
-            if phase.start_again:
+            gone = replace(current, has_process=False, start_again=False)
+            if current.start_again:
                 return replace(gone, state=State.STARTING), Action.LAUNCH
             return replace(gone, state=State.STOPPED), Action.CANCEL_TIMER
         case Exited(failure):
-            return _crash(replace(phase, has_process=False), failure, now)
-    return phase, Action.NONE
+            return _crash(replace(current, has_process=False), failure, now)
+    return current, Action.NONE
 
 
-def _is_steady(phase: SupervisorState, now: float) -> bool:
-    return phase.state == State.SERVING and now - phase.since >= STEADY_SECONDS
+def _is_steady(current: SupervisorState, now: float) -> bool:
+    return current.state == State.SERVING and now - current.since >= STEADY_SECONDS
 
 
-def _crash(phase: SupervisorState, failure: Failure, now: float) -> tuple[SupervisorState, Action]:
-    phase = replace(phase, crashes=1 if _is_steady(phase, now) else phase.crashes + 1, failure=failure)
+def _crash(current: SupervisorState, failure: Failure, now: float) -> tuple[SupervisorState, Action]:
+    current = replace(
+        current, crashes=1 if _is_steady(current, now) else current.crashes + 1, failure=failure
+    )
     if not failure.is_crash:
-        return _fail(phase, failure)
-    if phase.crashes == 1:
+        return _fail(current, failure)
+    if current.crashes == 1:
         return replace(
-            phase, state=State.STARTING, reason=failure.reason, restarts=phase.restarts + 1
+            current, state=State.STARTING, reason=failure.reason, restarts=current.restarts + 1
         ), Action.LAUNCH
-    reason = f"{failure.reason}; next try in {format_duration(delay(phase))}"
-    return replace(phase, state=State.BACKOFF, reason=reason), Action.WAIT
+    reason = f"{failure.reason}; next try in {format_duration(delay(current))}"
+    return replace(current, state=State.BACKOFF, reason=reason), Action.WAIT
 
 
-def _fail(phase: SupervisorState, failure: Failure) -> tuple[SupervisorState, Action]:
-    failed = replace(phase, state=State.FAILED, reason=failure.reason, failure=failure)
+def _fail(current: SupervisorState, failure: Failure) -> tuple[SupervisorState, Action]:
+    failed = replace(current, state=State.FAILED, reason=failure.reason, failure=failure)
     return failed, Action.WAIT if failure.passes else Action.CANCEL_TIMER

@@ -1,0 +1,49 @@
+"""Notices a cache disk that has stopped answering, and keeps the saving of the node's state going."""
+
+import asyncio
+import os
+from contextlib import suppress
+from pathlib import Path
+
+from ds4ctl.daemon.node import Node
+from ds4ctl.daemon.tasks import BlockingCalls
+from ds4ctl.units import format_duration
+
+
+class StorageWatch:
+    def __init__(self, node: Node) -> None:
+        self._node, self._timeout = node, node.timings.disk_timeout
+        self._calls = BlockingCalls()
+
+    def start(self) -> None:
+        self._node.tasks.repeat("check of the cache's disk", self._check_cache_disk)
+        self._node.tasks.repeat("saving of its state", self._save_again)
+
+    async def _check_cache_disk(self) -> None:
+        node, problem = self._node, None
+        launch = node.supervisor.launch
+        if directory := launch and launch.flags.cache_dir:
+            try:
+                await self._calls.run(self._timeout, _touch_disk, directory)
+            except TimeoutError:
+                problem = (
+                    f"The disk of the cache directory {directory} has not answered for over "
+                    f"{format_duration(self._timeout)}, so requests may hang. Check that it is reachable."
+                )
+        node.warn("cache-disk", problem)
+        await asyncio.sleep(self._timeout / 2)
+
+    async def _save_again(self) -> None:
+        """Until the state is saved, a new daemon would not find the server."""
+        saved = self._node.saved
+        await self._node.changes.until(lambda: saved.problem and saved.run)
+        await asyncio.sleep(self._node.timings.retry)
+        saved.save()
+
+
+def _touch_disk(directory: Path) -> None:
+    """An error is an answer too. Both calls are made, since a network mount may have either one cached."""
+    with suppress(OSError):
+        os.statvfs(directory)
+        with os.scandir(directory) as entries:
+            next(entries, None)
