@@ -1,5 +1,9 @@
 """Errors that an operator is meant to read. Each class is one of the public exit codes."""
 
+from collections.abc import Sequence
+
+_PREFIX = "Error: "
+
 
 class Failed(Exception):
     """Says what went wrong (`message`) and what to do next (`hint`)."""
@@ -32,3 +36,20 @@ class Refused(Failed):
 def from_exit_code(code: int, message: str, hint: str) -> Failed:
     by_code = {kind.exit_code: kind for kind in (BadInput, NotRunning, Refused)}
     return by_code.get(code, Failed)(message, hint)
+
+
+def error_line(error: Failed) -> str:
+    """How a command prints its error. click begins a usage error in the same way."""
+    return f"{_PREFIX}{error}"
+
+
+def is_error_line(line: str) -> bool:
+    return line.startswith(_PREFIX)
+
+
+def read_error(lines: Sequence[str]) -> tuple[str, str] | None:
+    """The message and the hint of the error in what another ds4ctl process printed."""
+    for at, line in enumerate(lines):
+        if is_error_line(line):
+            return line.removeprefix(_PREFIX), "\n".join(lines[at + 1 :])
+    return None

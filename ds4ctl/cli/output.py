@@ -5,6 +5,7 @@ from collections.abc import Container, Iterable, Sequence
 from contextlib import suppress
 
 import click
+import msgspec
 
 from ds4ctl.text import one_line, plain
 
@@ -20,7 +21,7 @@ def note(text: str) -> None:
 
 
 def print_json(value: object) -> None:
-    click.echo(json.dumps(value, indent=2))
+    click.echo(json.dumps(msgspec.to_builtins(value), indent=2))
 
 
 def print_fields(fields: Sequence[tuple[str, str]]) -> None:

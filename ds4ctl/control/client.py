@@ -1,19 +1,18 @@
-"""The client side of the control socket. `status` imports this, so it stays light.
+"""The blocking client of the control socket. `status` imports this, so it stays light."""
 
-One request per connection, as a line of JSON. The reply is any number of `{"progress": ...}` lines, then
-one `{"result": ...}` or `{"error": ...}`. The protocol is internal: scripts use the commands' --json.
-"""
-
-import json
 import os
 import socket
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar, overload
 
-from ds4ctl.errors import Failed, NotRunning, from_exit_code
+from ds4ctl.control.messages import Operation, Ping
+from ds4ctl.control.protocol import decode_reply, decode_result, encode_line
+from ds4ctl.errors import Failed, NotRunning
 from ds4ctl.home import Home
+
+T = TypeVar("T")
 
 _LONGEST_ADDRESS = 100
 _ANSWER_SECONDS = 15
@@ -32,14 +31,16 @@ def short_address(path: Path) -> Iterator[str]:
         yield f"{folder}/home/{path.name}"
 
 
-def connect(home: Home, operation: str, **arguments: object) -> socket.socket:
+def connect(home: Home, request: object) -> socket.socket:
     """Send a request, and return the connection that its replies arrive on."""
+    if isinstance(request, str):  # BRIDGE
+        request = {"operation": request}
     connection = socket.socket(socket.AF_UNIX)
     connection.settimeout(_ANSWER_SECONDS)
     try:
         with short_address(home.socket) as address:
             connection.connect(address)
-        connection.sendall(json.dumps({"operation": operation, **arguments}).encode() + b"\n")
+        connection.sendall(encode_line(request))
     except (FileNotFoundError, NotADirectoryError, ConnectionError) as error:
         connection.close()
         raise _not_running(home) from error
@@ -49,45 +50,49 @@ def connect(home: Home, operation: str, **arguments: object) -> socket.socket:
     return connection
 
 
-def call(
-    home: Home, operation: str, progress: Callable[[str], None] | None = None, **arguments: object
-) -> Any:
+@overload
+def call(home: Home, operation: Operation[T], progress: Callable[[str], None] | None = None) -> T: ...
+@overload
+def call(home: Home, operation: str, progress: Any = None, **arguments: object) -> Any: ...
+def call(home: Home, operation: Any, progress: Any = None, **arguments: object) -> Any:
     """Run one operation. With `progress` it may take any time. Hanging up cancels it if that is safe."""
-    with connect(home, operation, **arguments) as connection, connection.makefile("rb") as replies:
+    if isinstance(operation, str):  # BRIDGE
+        return exchange(home, {"operation": operation, **arguments}, progress)
+    on_progress = None if progress is None else lambda line: progress(str(line))
+    return decode_result(operation, exchange(home, operation, on_progress))
+
+
+def exchange(home: Home, request: object, progress: Callable[[object], None] | None = None) -> object:
+    """Like `call`, but the progress and the result stay plain JSON, for a caller that passes them on."""
+    with connect(home, request) as connection, connection.makefile("rb") as lines:
         if progress:
             connection.settimeout(None)
-        while "progress" in (reply := _next_reply(home, replies.readline)):
+        while not (reply := decode_reply(home, _next_line(home, lines.readline))).is_last:
             if progress:
-                progress(reply["progress"])
-    if "error" in reply:
-        raise from_exit_code(**reply["error"])
-    return reply["result"]
+                progress(reply.progress)
+    return reply.result
 
 
 def is_running(home: Home) -> bool:
+    return daemon_pid(home) is not None
+
+
+def daemon_pid(home: Home) -> int | None:
     try:
-        call(home, "ping")
+        return call(home, Ping())
     except NotRunning:
-        return False
-    return True
+        return None
 
 
-def _next_reply(home: Home, read_line: Callable[[], bytes]) -> dict[str, Any]:
+def _next_line(home: Home, read_line: Callable[[], bytes]) -> bytes:
     try:
-        line = read_line()
+        return read_line()
     except TimeoutError as error:
         raise Failed(
             f"The daemon has not answered in {_ANSWER_SECONDS} s.", f"Its log is {home.daemon_log}."
         ) from error
     except ConnectionError:
-        line = b""
-    if not line.endswith(b"\n"):
-        raise NotRunning(
-            "The daemon went away before it answered.",
-            f"Its log is {home.daemon_log}. `ds4ctl up` starts it again, and keeps a running server.",
-        )
-    reply: dict[str, Any] = json.loads(line)
-    return reply
+        return b""
 
 
 def _not_running(home: Home) -> NotRunning:

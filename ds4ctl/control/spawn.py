@@ -9,13 +9,13 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
-from ds4ctl.control.client import call
-from ds4ctl.errors import Failed, NotRunning, from_exit_code
+from ds4ctl.control.client import daemon_pid
+from ds4ctl.errors import Failed, from_exit_code, read_error
 from ds4ctl.files import try_lock
 from ds4ctl.home import Home
 
 _POLL_SECONDS = 0.02
-_PATIENCE_SECONDS = 60
+_TIMEOUT_SECONDS = 60
 
 
 def own_command(home: Home) -> list[str]:
@@ -34,7 +34,7 @@ def start_error_file(home: Home) -> Path:
 
 def start_daemon(home: Home, env: Mapping[str, str] | None = None) -> subprocess.Popen[bytes]:
     """Returns once a daemon answers. That may be another command's, if two start one together."""
-    deadline = time.monotonic() + _PATIENCE_SECONDS
+    deadline = time.monotonic() + _TIMEOUT_SECONDS
     with tempfile.TemporaryFile() as errors:
         child = subprocess.Popen(
             [*daemon_command(home), "--quiet"],
@@ -45,39 +45,33 @@ def start_daemon(home: Home, env: Mapping[str, str] | None = None) -> subprocess
             stderr=errors,
             start_new_session=True,
         )
-        while not (pid := _ping(home)):
+        while not (pid := daemon_pid(home)):
             if child.poll() is not None and not _is_locked(home.daemon_lock):
                 errors.seek(0)
-                message = errors.read().decode(errors="replace").strip().removeprefix("Error: ")
-                raise from_exit_code(child.returncode, message or "The daemon exited as it started.", "")
+                output = errors.read().decode(errors="replace").strip()
+                message, hint = read_error(output.splitlines()) or (output, "")
+                raise from_exit_code(child.returncode, message or "The daemon exited as it started.", hint)
             if time.monotonic() > deadline:
-                raise _silent(home)
+                raise _no_answer(home)
             time.sleep(_POLL_SECONDS)
     if pid != child.pid:
-        # Ours lost the race. Left alone, it could take over after a prompt `down`.
+        # Our daemon lost the race. If it were left alone, it could take over after a quick `down`.
         child.kill()
         child.wait()
     return child
 
 
 def find_daemon(home: Home) -> int | None:
-    """The daemon's pid. One that holds the lock but does not answer is coming or going, and is waited for."""
-    deadline = time.monotonic() + _PATIENCE_SECONDS
-    while not (pid := _ping(home)) and _is_locked(home.daemon_lock):
+    """The daemon's pid. A daemon that holds the lock but is silent is starting or ending, so this waits."""
+    deadline = time.monotonic() + _TIMEOUT_SECONDS
+    while not (pid := daemon_pid(home)) and _is_locked(home.daemon_lock):
         if time.monotonic() > deadline:
-            raise _silent(home)
+            raise _no_answer(home)
         time.sleep(_POLL_SECONDS)
     return pid
 
 
-def _ping(home: Home) -> int | None:
-    try:
-        return int(call(home, "ping"))
-    except NotRunning:
-        return None
-
-
-def _silent(home: Home) -> Failed:
+def _no_answer(home: Home) -> Failed:
     return Failed("The daemon does not answer.", f"Its log is {home.daemon_log}.")
 
 
@@ -85,7 +79,7 @@ def await_exit(home: Home, pid: int) -> None:
     """Wait until that daemon has given up its lock, and so a new one can start."""
     import psutil
 
-    deadline = time.monotonic() + _PATIENCE_SECONDS
+    deadline = time.monotonic() + _TIMEOUT_SECONDS
     try:
         process = psutil.Process(pid)
         while process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
@@ -98,7 +92,7 @@ def await_exit(home: Home, pid: int) -> None:
 
 @contextmanager
 def handover_lock(home: Home) -> Iterator[None]:
-    """Meanwhile, SIGTERM ends the daemon alone. It is a lock, so that it cannot outlast its holder."""
+    """While this is held, SIGTERM ends the daemon and not the server. A lock cannot outlast its holder."""
     lock = try_lock(_handover_lock(home))
     if lock is None:
         raise Failed("Another command is replacing the daemon.", "Try again when it has finished.")

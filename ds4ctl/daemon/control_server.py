@@ -1,7 +1,6 @@
-"""The daemon's side of the control socket; client.py describes the protocol."""
+"""The daemon's side of the control socket; control/protocol.py describes the protocol."""
 
 import asyncio
-import inspect
 import json
 import logging
 import os
@@ -9,21 +8,22 @@ import socket
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+
+import msgspec
 
 from ds4ctl.control.client import short_address
+from ds4ctl.control.protocol import UPGRADE_HINT, ErrorReply, Reply, encode_line
+from ds4ctl.daemon.dispatch import HANDLERS, Request
 from ds4ctl.daemon.operations import Operations
 from ds4ctl.errors import BadInput, Failed
-from ds4ctl.shapes import fits
 
 LONGEST_REQUEST = 2**20
 MOST_SILENT_CLIENTS = 64
 _REQUEST_SECONDS = 10
 # A client that stops reading loses progress lines past this much, rather than costing us memory.
 _MOST_BUFFERED = 2**20
-# Once begun, these go on whether or not their client stays.
-_UNCANCELLABLE = ("down",)
 _LAST_REPLY_SECONDS = 2
+_BY_NAME = {kind.__struct_config__.tag: kind for kind in HANDLERS}
 
 log = logging.getLogger(__name__)
 
@@ -31,8 +31,8 @@ log = logging.getLogger(__name__)
 class ControlServer:
     def __init__(self, path: Path, operations: Operations, on_progress: set[Callable[[str], None]]) -> None:
         self._path, self._operations, self._on_progress = path, operations, on_progress
-        self._clients: set[asyncio.Task[Any]] = set()
-        self._owed_reply: set[asyncio.Task[Any]] = set()
+        self._clients: set[asyncio.Task[object]] = set()
+        self._owed_reply: set[asyncio.Task[object]] = set()
         self._silent: list[asyncio.StreamWriter] = []
 
     async def open(self) -> None:
@@ -48,7 +48,7 @@ class ControlServer:
         self._server.close()
         with suppress(OSError):
             self._path.unlink()
-        # Whoever waited for the server to stop is about to get a reply.
+        # A client that waited for the server to stop is about to get its reply.
         if self._owed_reply:
             await asyncio.wait(self._owed_reply, timeout=_LAST_REPLY_SECONDS)
         for client in self._clients:
@@ -60,35 +60,31 @@ class ControlServer:
         assert task
         self._clients.add(task)
         try:
-            with suppress(OSError, asyncio.CancelledError):
-                _write(writer, await self._reply(reader, writer))
-                async with asyncio.timeout(_REQUEST_SECONDS):
-                    writer.close()
-                    await writer.wait_closed()
+            writer.write(await self._reply(reader, writer))
+            async with asyncio.timeout(_REQUEST_SECONDS):
+                writer.close()
+                await writer.wait_closed()
+        except (OSError, asyncio.CancelledError):
+            writer.transport.abort()
         finally:
             self._clients.discard(task)
             self._owed_reply.discard(task)
-            writer.transport.abort()
 
-    async def _reply(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> dict[str, Any]:
+    async def _reply(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> bytes:
         try:
-            name, arguments = await self._await_request(reader, writer)
-            return {"result": await self._run(name, arguments, reader, writer)}
+            request = await self._await_request(reader, writer)
+            return encode_line(Reply(result=await self._run(request, reader, writer)))
         except Failed as error:
-            return {"error": {"code": error.exit_code, "message": error.message, "hint": error.hint}}
+            failure = error
         except ConnectionError:
             raise
         except Exception as error:
             log.exception("an operation failed")
-            hint = "The daemon's log has the details."
-            return {
-                "error": {"code": Failed.exit_code, "message": f"The daemon failed: {error!r}.", "hint": hint}
-            }
+            failure = Failed(f"The daemon failed: {error!r}.", "The daemon's log has the details.")
+        return encode_line(Reply(error=ErrorReply(failure.exit_code, failure.message, failure.hint)))
 
-    async def _await_request(
-        self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
-    ) -> tuple[str, dict[str, Any]]:
-        # The oldest makes room, so that idle connections cannot take the descriptors that a launch needs.
+    async def _await_request(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> Request:
+        # The oldest silent client is dropped, so that a launch always has descriptors left.
         if len(self._silent) >= MOST_SILENT_CLIENTS:
             self._silent.pop(0).transport.abort()
         self._silent.append(writer)
@@ -99,35 +95,25 @@ class ControlServer:
                 self._silent.remove(writer)
 
     async def _run(
-        self, name: str, arguments: dict[str, Any], reader: asyncio.StreamReader, writer: asyncio.StreamWriter
+        self, request: Request, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
     ) -> object:
         async def send(value: object) -> None:
-            _write(writer, {"progress": value})
+            writer.write(encode_line(Reply(progress=value)))
             await writer.drain()
 
         def report(line: str) -> None:
             if not writer.is_closing() and writer.transport.get_write_buffer_size() < _MOST_BUFFERED:
-                _write(writer, {"progress": line})
+                writer.write(encode_line(Reply(progress=line)))
 
-        operation = None if name.startswith("_") else getattr(self._operations, name, None)
-        if not inspect.iscoroutinefunction(operation):
-            raise _version_skew(f"The daemon does not know the operation {name[:80]!r}.")
-        parameters = inspect.signature(operation).parameters
-        for key, value in arguments.items():
-            if key not in parameters or not fits(value, parameters[key].annotation):
-                raise _version_skew(f"The daemon cannot take this request's {key[:80]!r}.")
-        streams = "send" in parameters
-        try:
-            work = asyncio.create_task(operation(**arguments, **({"send": send} if streams else {})))
-        except TypeError as error:
-            raise _version_skew(f"The daemon cannot take this request: {error}.") from error
+        handler = HANDLERS[type(request)]
+        work = asyncio.create_task(handler.run(self._operations, request, send))
         hang_up = asyncio.create_task(reader.read(1))
-        if not streams and (client := asyncio.current_task()):
+        if not handler.streams and (client := asyncio.current_task()):
             self._owed_reply.add(client)
             self._on_progress.add(report)
         try:
             await asyncio.wait(
-                [work] if name in _UNCANCELLABLE else [work, hang_up], return_when="FIRST_COMPLETED"
+                [work] if request.outlives_client else [work, hang_up], return_when="FIRST_COMPLETED"
             )
         finally:
             self._on_progress.discard(report)
@@ -137,20 +123,17 @@ class ControlServer:
         return work.result()
 
 
-async def _read_request(reader: asyncio.StreamReader) -> tuple[str, dict[str, Any]]:
+async def _read_request(reader: asyncio.StreamReader) -> Request:
     try:
         async with asyncio.timeout(_REQUEST_SECONDS):
             request = json.loads(await reader.readline())
-        if isinstance(request, dict) and isinstance(name := request.pop("operation", None), str):
-            return name, request
     except (ValueError, RecursionError, TimeoutError):
-        pass
-    raise BadInput(f"A request is one JSON object on a line of at most {LONGEST_REQUEST} bytes.")
-
-
-def _version_skew(message: str) -> Failed:
-    return Failed(message, "If ds4ctl was upgraded, run `ds4ctl restart --daemon`; the server keeps running.")
-
-
-def _write(writer: asyncio.StreamWriter, reply: dict[str, Any]) -> None:
-    writer.write(json.dumps(reply).encode() + b"\n")
+        request = None
+    if not (isinstance(request, dict) and isinstance(name := request.get("operation"), str)):
+        raise BadInput(f"A request is one JSON object on a line of at most {LONGEST_REQUEST} bytes.")
+    if name not in _BY_NAME:
+        raise Failed(f"The daemon does not know the operation {name[:80]!r}.", UPGRADE_HINT)
+    try:
+        return msgspec.convert(request, _BY_NAME[name])
+    except ValueError as error:
+        raise Failed(f"The daemon cannot take this request: {error!s:.200}.", UPGRADE_HINT) from error

@@ -12,7 +12,9 @@ from ds4ctl.cache.indexer import Indexer
 from ds4ctl.cache.simulation.workload import MOST_TOKENS, read_workload
 from ds4ctl.cache.target import CacheTarget
 from ds4ctl.control import client
+from ds4ctl.control.messages import Ping
 from ds4ctl.daemon import control_server
+from ds4ctl.daemon.dispatch import HANDLERS, Handler
 from ds4ctl.errors import BadInput
 from ds4ctl.home import Home
 from ds4ctl.routing.vllm import index, tokens, wire
@@ -96,7 +98,7 @@ class Talkative:
         for report in [*self.listeners] * 20_000:
             report("x" * KIB)
         self.finished.set()
-        return "done"
+        return 7
 
 
 def beside_control_server(home, operations, work):
@@ -111,14 +113,15 @@ def beside_control_server(home, operations, work):
     return asyncio.run(serve())
 
 
-def test_a_control_client_that_falls_behind_misses_progress_and_gets_its_result(tmp_path):
+def test_a_control_client_that_falls_behind_misses_progress_and_gets_its_result(tmp_path, monkeypatch):
     home, operations, heard = Home(tmp_path), Talkative(), []
 
     def hear(line):
         operations.finished.wait()
         heard.append(line)
 
-    assert beside_control_server(home, operations, lambda: client.call(home, "talk", hear)) == "done"
+    monkeypatch.setitem(HANDLERS, Ping, Handler(Talkative.talk, streams=False))
+    assert beside_control_server(home, operations, lambda: client.call(home, Ping(), hear)) == 7
     assert 0.9 * MIB < len(heard) * KIB < 3 * MIB
 
 

@@ -1,0 +1,127 @@
+"""What a client can ask of the daemon: one struct for each operation, with the type of its result."""
+
+from typing import Annotated, Any, ClassVar, Generic, TypeVar
+
+from msgspec import Meta, Struct
+
+from ds4ctl.api.builds import UpdateCheck, UpdateResult
+from ds4ctl.api.cache import CacheListing
+from ds4ctl.api.host import HostReading
+from ds4ctl.api.status import DaemonStatus
+from ds4ctl.api.vllm import VllmStatus
+
+R = TypeVar("R")
+
+# The system's calls refuse a NUL in a path or an argument.
+_SystemText = Annotated[str, Meta(pattern=r"^[^\x00]*$")]
+
+
+# A daemon that ignored an argument of a newer client could do what was not asked, so it refuses the request.
+class Operation(Struct, Generic[R], frozen=True, tag_field="operation", forbid_unknown_fields=True):
+    outlives_client: ClassVar[bool] = False
+    """Whether the operation goes on when its client hangs up."""
+
+
+class Ping(Operation[int], frozen=True, tag="ping"):
+    """The result is the daemon's pid."""
+
+
+class GetStatus(Operation[DaemonStatus], frozen=True, tag="status"):
+    pass
+
+
+class GetReadings(Operation[list[HostReading]], frozen=True, tag="readings"):
+    """The last hour's readings of the machine, oldest first."""
+
+
+class Start(Operation[DaemonStatus], frozen=True, tag="start"):
+    retry: bool = True
+    """Without this, the start that a new daemon makes by itself counts, even if that start has failed."""
+    yes: bool = False
+
+
+class Restart(Operation[DaemonStatus], frozen=True, tag="restart"):
+    yes: bool = False
+
+
+class Stop(Operation[DaemonStatus], frozen=True, tag="stop"):
+    pass
+
+
+class Down(Operation[None], frozen=True, tag="down"):
+    """Stop the server and then the daemon."""
+
+    outlives_client = True
+    reason: _SystemText = "ds4ctl down"
+
+
+class Detach(Operation[None], frozen=True, tag="detach"):
+    """End the daemon, and leave the server running for the next daemon."""
+
+    outlives_client = True
+
+
+class Reloaded(Struct, frozen=True):
+    pending: list[str]
+    """The settings that wait for the server to be idle."""
+
+
+class Reload(Operation[Reloaded], frozen=True, tag="reload"):
+    pass
+
+
+class Change(Operation[UpdateResult], frozen=True, tag="change"):
+    command: str
+    """`pin`, `update`, `rollback` or `build`."""
+    ref: _SystemText | None = None
+    now: bool = False
+    yes: bool = False
+
+
+class CheckUpdate(Operation[UpdateCheck], frozen=True, tag="check_update"):
+    pass
+
+
+class ListCache(Operation[CacheListing], frozen=True, tag="cache"):
+    by_worth: bool = False
+    """Whether to rank the files as the governor would, even if the server's own policy is in force."""
+
+
+class DeleteFiles(Operation[list[str] | None], frozen=True, tag="delete"):
+    """The result is the names that were deleted, or None if the directory is not this node's cache."""
+
+    directory: _SystemText
+    reasons: dict[_SystemText, _SystemText]
+    """By the name of each file to delete."""
+
+
+class GetVllm(Operation[dict[str, VllmStatus]], frozen=True, tag="vllm"):
+    """The result has each vLLM node that the daemon follows, by name."""
+
+
+class Route(Operation[list[dict[str, Any]] | None], frozen=True, tag="route"):
+    ticket: str
+    piece: str
+    is_last: bool
+
+
+class Profile(Operation[dict[str, Any]], frozen=True, tag="profile"):
+    seconds: Annotated[float, Meta(ge=0)]
+
+
+class Warmth(Operation[object], frozen=True, tag="warmth"):
+    """Stream this node's report to a router, as `routing.node_report` encodes it."""
+
+    once: bool = False
+    """Whether to return one whole report in place of the stream."""
+
+
+class WatchUpdate(Struct, frozen=True):
+    time: float
+    status: DaemonStatus
+    events: list[dict[str, object]]
+    """For `api.events.decode_event`, which also takes the kinds that this version does not know."""
+
+
+class Watch(Operation[None], frozen=True, tag="watch"):
+    """Stream a `WatchUpdate` whenever the status changes or events come, starting with recent history."""
