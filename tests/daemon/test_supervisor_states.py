@@ -14,25 +14,25 @@ START, STOP, RESTART, TIMER = m.Start("asked"), m.Stop("halt"), m.Restart("again
 SERVE = (START, m.Launched(1), m.Ready())
 
 
-def after(*happenings):
-    phase, action = SupervisorState(State.STOPPED, "not started", 0), Action.NONE
-    for happening in happenings:
-        phase, action = step(phase, happening, 0)
-    return phase, action
+def after(*inputs):
+    current, action = SupervisorState(State.STOPPED, "not started", 0), Action.NONE
+    for given in inputs:
+        current, action = step(current, given, 0)
+    return current, action
 
 
 @pytest.mark.parametrize(
-    ("happenings", "state", "action"),
+    ("inputs", "state", "action"),
     [
-        ([m.Prepare("building")], "starting", "rest"),
+        ([m.Prepare("building")], "starting", "cancel-timer"),
         ([START], "starting", "launch"),
         ([RESTART], "starting", "launch"),
-        ([m.Prepare("building"), STOP], "stopped", "rest"),
+        ([m.Prepare("building"), STOP], "stopped", "cancel-timer"),
         ([m.Blocked(BAD_FLAG)], "stopped", "none"),
         ([START, m.Launched(1)], "starting", "probe"),
         ([START, m.Launched(1), STOP], "stopping", "terminate"),
         ([START, m.Launched(1), STOP, m.Ready()], "stopping", "none"),
-        ([START, m.Launched(1), m.Exited(BAD_FLAG)], "failed", "rest"),
+        ([START, m.Launched(1), m.Exited(BAD_FLAG)], "failed", "cancel-timer"),
         ([START, m.Launched(1), m.Exited(BAD_FLAG), TIMER], "failed", "none"),
         ([START, m.Launched(1), m.Exited(BAD_FLAG), START], "starting", "launch"),
         ([START, m.Blocked(PORT)], "failed", "wait"),
@@ -41,10 +41,10 @@ def after(*happenings):
         ([START, m.Blocked(PORT), STOP, TIMER], "stopped", "none"),
         ([START, m.Blocked(CRASH), m.Blocked(CRASH)], "backoff", "wait"),
         ([START, m.Blocked(CRASH), m.Blocked(CRASH), TIMER], "starting", "launch"),
-        ([START, m.Blocked(CRASH), m.Blocked(CRASH), STOP], "stopped", "rest"),
+        ([START, m.Blocked(CRASH), m.Blocked(CRASH), STOP], "stopped", "cancel-timer"),
         ([m.Adopted(1, False)], "starting", "probe"),
         ([m.Adopted(1, True)], "stopping", "terminate"),
-        ([*SERVE], "serving", "rest"),
+        ([*SERVE], "serving", "cancel-timer"),
         ([*SERVE, START], "serving", "none"),
         ([*SERVE, m.Prepare("building")], "serving", "none"),
         ([*SERVE, m.Overdue(60)], "serving", "none"),
@@ -54,80 +54,78 @@ def after(*happenings):
         ([*SERVE, HUNG], "stopping", "terminate"),
         ([*SERVE, HUNG, HUNG], "stopping", "none"),
         ([*SERVE, HUNG, m.Exited(BAD_FLAG)], "starting", "launch"),
-        ([*SERVE, HUNG, STOP, m.Exited(CRASH)], "stopped", "rest"),
-        ([*SERVE, STOP, HUNG, m.Exited(CRASH)], "stopped", "rest"),
+        ([*SERVE, HUNG, STOP, m.Exited(CRASH)], "stopped", "cancel-timer"),
+        ([*SERVE, STOP, HUNG, m.Exited(CRASH)], "stopped", "cancel-timer"),
         ([*SERVE, HUNG, m.Exited(CRASH), *SERVE[1:], HUNG, m.Exited(CRASH)], "backoff", "wait"),
         ([*SERVE, STOP, STOP], "stopping", "none"),
         ([*SERVE, STOP, m.Overdue(60)], "stopping", "none"),
-        ([*SERVE, STOP, m.Exited(CRASH)], "stopped", "rest"),
+        ([*SERVE, STOP, m.Exited(CRASH)], "stopped", "cancel-timer"),
         ([*SERVE, STOP, START, m.Exited(CRASH)], "starting", "launch"),
         ([*SERVE, RESTART], "stopping", "terminate"),
         ([*SERVE, RESTART, m.Exited(CRASH)], "starting", "launch"),
-        ([*SERVE, RESTART, STOP, m.Exited(CRASH)], "stopped", "rest"),
+        ([*SERVE, RESTART, STOP, m.Exited(CRASH)], "stopped", "cancel-timer"),
     ],
 )
-def test_transitions(happenings, state, action):
-    phase, taken = after(*happenings)
-    assert (phase.state, taken) == (state, action)
+def test_transitions(inputs, state, action):
+    current, taken = after(*inputs)
+    assert (current.state, taken) == (state, action)
 
 
 def test_backoff_doubles_up_to_a_minute():
-    phase, _ = after(*SERVE, m.Exited(CRASH))
+    current, _ = after(*SERVE, m.Exited(CRASH))
     delays = []
     for _ in range(8):
-        for happening in (m.Launched(1), m.Exited(CRASH)):
-            phase, _ = step(phase, happening, 0)
-        delays.append(delay(phase))
-        phase, _ = step(phase, TIMER, 0)
+        for given in (m.Launched(1), m.Exited(CRASH)):
+            current, _ = step(current, given, 0)
+        delays.append(delay(current))
+        current, _ = step(current, TIMER, 0)
     assert delays == [1, 2, 4, 8, 16, 32, 60, 60]
-    assert phase.restarts == 9
+    assert current.restarts == 9
 
 
 @pytest.mark.parametrize(("served", "action"), [(59, "wait"), (60, "launch")])
 def test_a_steady_run_forgives_earlier_crashes(served, action):
-    phase, _ = after(*SERVE, m.Exited(CRASH), m.Launched(2), m.Ready())
-    assert step(phase, m.Exited(CRASH), served)[1] == action
+    current, _ = after(*SERVE, m.Exited(CRASH), m.Launched(2), m.Ready())
+    assert step(current, m.Exited(CRASH), served)[1] == action
 
 
 def test_a_long_load_that_hangs_forgives_nothing():
-    phase, _ = after(*SERVE, m.Exited(CRASH), m.Launched(2))
-    phase, _ = step(phase, HUNG, 600)
-    assert step(phase, m.Exited(CRASH), 610)[0].state == State.BACKOFF
+    current, _ = after(*SERVE, m.Exited(CRASH), m.Launched(2))
+    current, _ = step(current, HUNG, 600)
+    assert step(current, m.Exited(CRASH), 610)[0].state == State.BACKOFF
 
 
 @pytest.mark.parametrize("seed", range(20))
 def test_random_walk(seed):
     chance, failures = random.Random(seed), [Failure(cause, f"because of {cause}") for cause in Cause]
-    phase, action = after()
+    current, action = after()
     alive = signalled = timer = False
     held, now, seen = True, 0, set()
     for _ in range(2000):
         now += chance.choice((0, 1, 100))
         failure = chance.choice(failures)
         if action == Action.LAUNCH:
-            happening = chance.choice([m.Launched(1), m.Launched(1), m.Blocked(failure)])
+            given = chance.choice([m.Launched(1), m.Launched(1), m.Blocked(failure)])
         else:
             anytime = [START, STOP, RESTART, TIMER, HUNG, m.Ready(), m.Overdue(60), m.Prepare("building")]
-            happening = chance.choice(anytime + [m.Exited(failure)] * 4 * alive)
-        if isinstance(happening, m.Launched | m.Exited):
-            alive, signalled = isinstance(happening, m.Launched), False
-        if isinstance(happening, m.Stop | m.Start | m.Restart) or (
-            isinstance(happening, m.Prepare) and not alive
-        ):
-            held = happening is STOP
-        before, (phase, action) = phase, step(phase, happening, now)
+            given = chance.choice(anytime + [m.Exited(failure)] * 4 * alive)
+        if isinstance(given, m.Launched | m.Exited):
+            alive, signalled = isinstance(given, m.Launched), False
+        if isinstance(given, m.Stop | m.Start | m.Restart) or (isinstance(given, m.Prepare) and not alive):
+            held = given is STOP
+        before, (current, action) = current, step(current, given, now)
         timer = action == Action.WAIT or (timer and action == Action.NONE)
-        seen.add(phase.state)
+        seen.add(current.state)
 
-        assert phase.has_process == alive
+        assert current.has_process == alive
         assert not (action == Action.LAUNCH and (alive or held))
         if action == Action.TERMINATE:
             assert alive and not signalled
             signalled = True
-        assert signalled == (phase.state == State.STOPPING)
-        if phase.state == State.BACKOFF or (phase.state == State.FAILED and phase.failure.passes):
+        assert signalled == (current.state == State.STOPPING)
+        if current.state == State.BACKOFF or (current.state == State.FAILED and current.failure.passes):
             assert timer or action == Action.LAUNCH
-        assert phase.reason
-        assert held or phase.state != State.STOPPED
-        assert phase.since == (before.since if phase.state == before.state else now)
+        assert current.reason
+        assert held or current.state != State.STOPPED
+        assert current.since == (before.since if current.state == before.state else now)
     assert seen == set(State)
