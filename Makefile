@@ -2,13 +2,16 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test soak bench docs lint clean
+.PHONY: demo quick test soak bench docs lint clean
 
 demo: $(VENV)/.runtime
 	$(BIN)/ds4ctl demo $(ARGS)
 
+quick: $(VENV)/.dev
+	$(BIN)/pytest -n auto --dist worksteal -m "not slow" $(ARGS)
+
 test: $(VENV)/.dev
-	$(BIN)/pytest -n auto $(ARGS)
+	$(BIN)/pytest -n auto --dist worksteal $(ARGS)
 
 bench: $(VENV)/.bench
 	$(BIN)/python benchmarks/targets.py $(ARGS)

@@ -7,6 +7,21 @@ os.environ.pop("NO_COLOR", None)
 # The tests start thousands of Python processes, and each would compile the package again.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
+# A test that uses one of these starts a daemon or draws a screen, so `make quick` leaves it out.
+SLOW_FIXTURES = {"node", "snap_compare"}
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if SLOW_FIXTURES.intersection(item.fixturenames):
+            item.add_marker("slow")
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_auto_num_workers():
+    """There are more workers than cores, because many tests spend their time waiting for a process."""
+    return (os.cpu_count() or 1) + 2
+
 
 @pytest.fixture(autouse=True)
 def isolated(tmp_path, monkeypatch):
