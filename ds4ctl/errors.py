@@ -1,4 +1,4 @@
-"""Errors that an operator is meant to read. Each class is one of the public exit codes."""
+"""Errors that an operator is meant to read. Each kind of `Failed` is one of the public exit codes."""
 
 from collections.abc import Sequence
 
@@ -31,6 +31,15 @@ class Refused(Failed):
     """A guard rail said no, and nothing was changed."""
 
     exit_code = 4
+
+
+class BadValue(ValueError):
+    """A value that cannot be used. The code that knows where the value came from raises the `BadInput`."""
+
+    def __init__(self, problem: str, fix: str) -> None:
+        super().__init__(f"{problem}; {fix}")
+        self.problem = problem
+        self.fix = fix
 
 
 def from_exit_code(code: int, message: str, hint: str) -> Failed:

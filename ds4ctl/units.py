@@ -2,6 +2,8 @@
 
 import re
 
+from ds4ctl.errors import BadValue
+
 KIB, MIB, GIB, TIB = 2**10, 2**20, 2**30, 2**40
 
 _SIZE = re.compile(r"(\d{1,18}(?:\.\d{1,18})?)\s*(?:([kmgt])(?:i?b|i)?|(b))?", re.IGNORECASE | re.ASCII)
@@ -14,10 +16,10 @@ def parse_size(text: str) -> int:
     """Bytes. G and GB mean GiB, as they do to the server. Only zero may go without a unit."""
     match = _SIZE.fullmatch(text.strip())
     if not match:
-        raise ValueError(f'{text!r} is not a size; write it like "32 GiB" or "512 MiB"')
+        raise BadValue(f"{text!r} is not a size", 'write it like "32 GiB" or "512 MiB"')
     number, unit, plain_bytes = match.groups()
     if not (unit or plain_bytes) and float(number):
-        raise ValueError(f'{text!r} has no unit; write "{number} GiB" or "{number} MiB"')
+        raise BadValue(f"{text!r} has no unit", f'write "{number} GiB" or "{number} MiB"')
     return round(float(number) * (_SIZE_UNITS[unit.lower()] if unit else 1))
 
 
@@ -25,7 +27,7 @@ def parse_duration(text: str) -> float:
     """Seconds."""
     match = _DURATION.fullmatch(text.strip())
     if not match:
-        raise ValueError(f'{text!r} is not a duration; write it like "90s", "30m", "12h" or "7d"')
+        raise BadValue(f"{text!r} is not a duration", 'write it like "90s", "30m", "12h" or "7d"')
     return float(match[1]) * _DURATION_UNITS[match[2].lower()]
 
 
@@ -60,7 +62,7 @@ def format_share(part: float, whole: float) -> str:
 
 
 def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
+    return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"
 
 
 def short_commit(commit: str | None) -> str:

@@ -38,7 +38,7 @@ def stated():
 
 def test_the_table_matches_the_constants():
     assert stated() == {
-        "Config": [toml_file.MAX_BYTES, toml_file.MAX_NESTING],
+        "Config": [toml_file.MAX_BYTES, toml_file.MAX_DOTS_IN_LINE],
         "Log line": [reader.LONGEST_LINE],
         "Checkpoint text": [kv.LONGEST_TEXT],
         "Model header": [gguf.MAX_READ_BYTES, gguf.MAX_ENTRIES],

@@ -185,7 +185,9 @@ def _candidates(typed: _Typed, current: str) -> str | Mapping[str, str]:
 
 def _values(name: str, typed: _Typed) -> Iterable[str]:
     from ds4ctl.config.load import load_config
-    from ds4ctl.config.schema import BACKENDS, NAMES, kind_of, split_key
+    from ds4ctl.config.schema import SETTINGS as NAMES
+    from ds4ctl.config.schema import split_key, value_type_of
+    from ds4ctl.config.settings import BACKENDS
 
     home = Home.find(typed.options.get("home"))
     if name == "backend":
@@ -209,7 +211,7 @@ def _values(name: str, typed: _Typed) -> Iterable[str]:
         directory = typed.options.get("directory") or _own_cache(home)
         names = os.listdir(os.path.expanduser(directory)) if directory else []
         return sorted(name for name in names if name.endswith(".kv"))
-    kind = kind_of(split_key(name))
+    kind = value_type_of(split_key(name))
     return kind.choices if kind else ()
 
 

@@ -59,7 +59,7 @@ def show(as_json: bool) -> None:
         if value is None:
             say(f"# {format_key(key)} is not set")
         else:
-            say(f"{format_key(key)} = {format_value(kind.written(value))}")
+            say(f"{format_key(key)} = {format_value(kind.to_toml(value))}")
 
 
 @config.command()
@@ -101,7 +101,7 @@ def get(key: str, as_json: bool) -> None:
         written = for_json = settings[wanted[:2]][1].get(wanted[2])
     elif wanted in settings:
         kind, value = settings[wanted]
-        written, for_json = None if value is None else kind.written(value), _for_json(kind, value)
+        written, for_json = None if value is None else kind.to_toml(value), _for_json(kind, value)
     else:
         raise BadInput(f"The config has no [{format_key(wanted[:2])}].", "`ds4ctl config` shows what it has.")
     if as_json:
@@ -181,7 +181,7 @@ def reload(as_json: bool) -> None:
 
 def _for_json(kind: ValueType, value: Any) -> Any:
     """Sizes stay in bytes, as in all of ds4ctl's JSON."""
-    return value if isinstance(value, int | None) else kind.written(value)
+    return value if isinstance(value, int | None) else kind.to_toml(value)
 
 
 def _after_edit(home: Home, key: str) -> None:

@@ -16,16 +16,15 @@ from ds4ctl.cli.output import note, print_fields, say
 from ds4ctl.config.edit import typed_setting
 from ds4ctl.config.installs import PI_DS4_PORT, find_installs, pi_ds4_folder
 from ds4ctl.config.load import parse_config
-from ds4ctl.config.schema import BACKENDS
-from ds4ctl.config.settings import Config, ServerSettings, SourceSettings
+from ds4ctl.config.settings import BACKENDS, Config, ServerSettings, SourceSettings
 from ds4ctl.config.template import (
     fitted_budget,
     free_port_after,
     free_space,
     held_bytes,
     refuse_existing,
-    starter_text,
-    write_starter,
+    template_text,
+    write_first_config,
 )
 from ds4ctl.config.value_types import absolute_path, exact_size
 from ds4ctl.ds4.gguf import check_model
@@ -83,11 +82,11 @@ def init(force: bool, **options: str | None) -> None:
     free, held = free_space(cache or home.caches), held_bytes(cache) if cache else 0
     chosen.setdefault("cache.budget", exact_size(fitted_budget(free, held)))
     detected = detect_backend()
-    data = starter_text(chosen, detected).encode()
+    data = template_text(chosen, detected).encode()
     config = parse_config(data, home.config)
 
     home.create()
-    backup = write_starter(home.config, data, replace=force)
+    backup = write_first_config(home.config, data, replace=force)
     say(f"Wrote {home.config}" + (f" (the old one is now {backup.name})" if backup else ""))
     _summarise(config, detected, free, held)
     watchdog = f"pi-ds4 is installed, and its watchdog stops any ds4-server on port {PI_DS4_PORT}"

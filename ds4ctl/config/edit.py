@@ -7,23 +7,23 @@ from pathlib import Path
 from typing import Any
 
 from ds4ctl.config.load import bad_value, check_settings
-from ds4ctl.config.schema import is_variable, kind_of, known_key, split_key
+from ds4ctl.config.schema import is_variable, known_key, split_key, value_type_of
 from ds4ctl.config.toml_file import Key, decode, format_key, format_value, parse_toml, read_file
-from ds4ctl.errors import BadInput, Failed
+from ds4ctl.errors import BadInput, BadValue, Failed
 from ds4ctl.files import exclusive_lock, write_atomically
 
 
 def typed_setting(dotted_key: str, text: str) -> Any:
     """The TOML value that a word on the command line stands for, checked."""
     key = known_key(dotted_key)
-    kind = kind_of(key)
+    value_type = value_type_of(key)
     try:
-        if kind is None:
+        if value_type is None:
             return text
-        value = kind.typed(text)
-        kind.check(value, Path())
+        value = value_type.from_word(text)
+        value_type.check(value, Path())
         return value
-    except ValueError as error:
+    except BadValue as error:
         problem = bad_value(key, error)
         raise BadInput(problem.message, problem.hint) from None
 
@@ -67,10 +67,10 @@ def _edit(path: Path, key: Key, value: Any) -> bool:
         try:
             text = _rewrite(document.text, key, value)
             data = document.encode(text)
-            faithful = _essence(parse_toml(decode(data, path).text, path)) == _essence(wanted)
-        except (ValueError, TypeError, LookupError, BadInput):
-            faithful = False
-        if not faithful:
+            reads_back = _flattened(parse_toml(decode(data, path).text, path)) == _flattened(wanted)
+        except (ValueError, TypeError, LookupError, RecursionError, BadInput):
+            reads_back = False
+        if not reads_back:
             raise BadInput(f"Cannot safely change {format_key(key)} in {path}.", "Edit the file by hand.")
         write_atomically(path, data)
         return True
@@ -88,12 +88,12 @@ def _changed(table: Any, key: Key, value: Any) -> Any:
     return copy
 
 
-def _essence(table: dict[str, Any], prefix: Key = ()) -> dict[Key, str]:
+def _flattened(table: dict[str, Any], prefix: Key = ()) -> dict[Key, str]:
     """The values, without order or empty tables, in a form where NaN equals itself."""
     values: dict[Key, str] = {}
     for name, item in table.items():
         key = (*prefix, name)
-        values |= _essence(item, key) if isinstance(item, dict) else {key: repr(item)}
+        values |= _flattened(item, key) if isinstance(item, dict) else {key: repr(item)}
     return values
 
 
@@ -106,7 +106,7 @@ def _refuse_new_problems(before: dict[str, Any], after: dict[str, Any], key: Key
 
 
 def _rewrite(text: str, key: Key, value: Any) -> str:
-    import tomlkit  # Slow to import, and the daemon seldom needs it.
+    import tomlkit  # It is slow to import, and the daemon seldom needs it.
 
     document = tomlkit.parse(text if text.endswith("\n") or not text else text + "\n")
     table: Any = document

@@ -1,4 +1,4 @@
-"""Copies of ds4 that were here before us. They are only ever read."""
+"""Copies of ds4 that the user had before ds4ctl. They are only read."""
 
 import os
 from dataclasses import dataclass

@@ -8,7 +8,7 @@ from ds4ctl.config.schema import NAMED_SECTIONS, SECTIONS, suggestion
 from ds4ctl.config.settings import Config
 from ds4ctl.config.toml_file import Key, decode, format_key, key_lines, parse_toml, read_file
 from ds4ctl.config.value_types import absolute_path
-from ds4ctl.errors import BadInput
+from ds4ctl.errors import BadInput, BadValue
 
 _MOST_PROBLEMS = 10
 
@@ -17,7 +17,7 @@ _MOST_PROBLEMS = 10
 class Problem:
     key: Key
     what: str
-    # None for an unknown key or section: guessing is slow, so it waits until the problem is shown.
+    # An unknown key or section has no fix yet. Finding a suggestion is slow, so it waits until it is shown.
     fix: str | None = None
     is_section: bool = False
 
@@ -42,7 +42,7 @@ def parse_config(data: bytes, path: Path) -> Config:
         raise _rejection(problems, text, path)
     sections: dict[str, Any] = {section: {} for section in NAMED_SECTIONS}
     for (section, *name), fields in values.items():
-        entry = SECTIONS[section][0](**fields)
+        entry = SECTIONS[section].settings_class(**fields)
         if name:
             sections[section][name[0]] = entry
         else:
@@ -57,29 +57,26 @@ def check_settings(raw: dict[str, Any], path: Path) -> tuple[dict[Key, dict[str,
     values: dict[Key, dict[str, Any]] = {}
     tables = _tables(raw, problems)
     for prefix, table in tables.items():
-        known = SECTIONS[prefix[0]][1]
+        known = SECTIONS[prefix[0]].settings
         values[prefix] = {}
         for name, value in table.items():
             if name not in known:
                 problems.append(Problem((*prefix, name), " is not a setting"))
                 continue
             try:
-                values[prefix][name] = known[name].check(value, folder)
-            except ValueError as error:
+                values[prefix][name] = known[name].value_type.check(value, folder)
+            except BadValue as error:
                 problems.append(bad_value((*prefix, name), error))
         if prefix[0] == "nodes" and len(values[prefix]) == len(table):
-            problems += _settle_node(prefix, values[prefix], folder)
+            problems += _check_node(prefix, values[prefix], folder)
     if "model" not in tables.get(("server",), {}):
         fix = "Name the model's GGUF file: `ds4ctl config set server.model FILE`."
         problems.append(Problem(("server", "model"), " is missing", fix))
     return values, problems
 
 
-def bad_value(key: Key, error: ValueError) -> Problem:
-    what, separator, fix = str(error).rpartition("; ")
-    if not separator:
-        return Problem(key, f": {error}", "")
-    return Problem(key, f": {what}", f"{fix[0].upper()}{fix[1:]}.")
+def bad_value(key: Key, error: BadValue) -> Problem:
+    return Problem(key, f": {error.problem}", f"{error.fix[0].upper()}{error.fix[1:]}.")
 
 
 def _tables(raw: dict[str, Any], problems: list[Problem]) -> dict[Key, dict[str, Any]]:
@@ -100,7 +97,7 @@ def _tables(raw: dict[str, Any], problems: list[Problem]) -> dict[Key, dict[str,
     return {prefix: content for prefix, content in found.items() if isinstance(content, dict)}
 
 
-def _settle_node(key: Key, node: dict[str, Any], folder: Path) -> list[Problem]:
+def _check_node(key: Key, node: dict[str, Any], folder: Path) -> list[Problem]:
     """Check the node's settings against each other, and make a local home absolute."""
     ssh, home, events = node.get("ssh"), node.get("home"), node.get("vllm_events")
     if key[1] == "local":
@@ -111,7 +108,7 @@ def _settle_node(key: Key, node: dict[str, Any], folder: Path) -> list[Problem]:
     if home and not ssh:
         try:
             node["home"] = str(absolute_path(home, folder))
-        except ValueError as error:
+        except BadValue as error:
             return [bad_value((*key, "home"), error)]
     return []
 

@@ -1,84 +1,216 @@
-"""The settings, after checking. Paths are absolute and sizes are bytes."""
+"""Every setting, with its type, default and help. A new one needs a field here, and a row in the manual.
+
+The classes hold values that have been checked: paths are absolute, and sizes are bytes.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Annotated
 
-from ds4ctl.units import GIB
+from ds4ctl.config.value_types import (
+    ADDRESS,
+    HOST,
+    PATH,
+    REPOSITORY,
+    TEXT,
+    VARIABLES,
+    WINDOWS,
+    WORDS,
+    ValueType,
+    choice,
+    matching,
+    optional,
+    seconds,
+    size,
+    whole,
+)
+from ds4ctl.units import GIB, MIB
+
+BACKENDS = ("auto", "metal", "cuda", "cuda-spark", "rocm", "cpu")
+_ENDPOINT = r"tcp://[^\s/]+:[0-9]{1,5}|ipc://\S+"
+
+
+@dataclass(frozen=True)
+class Setting:
+    value_type: ValueType
+    help: str
+    """Shown by shell completion, and as the comment in a first config."""
+    in_template: bool = False
+    """Whether `ds4ctl init` writes the setting."""
+    example: str | None = None
+    """What `ds4ctl init` writes, commented out, while the setting has no value."""
 
 
 @dataclass(frozen=True)
 class SourceSettings:
-    repo: str = "https://github.com/antirez/ds4"
-    ref: str = "main"
-    pin: str | None = None
-    checkout: Path | None = None
+    repo: Annotated[str, Setting(REPOSITORY, "A git URL or a local path.", in_template=True)] = (
+        "https://github.com/antirez/ds4"
+    )
+    ref: Annotated[
+        str,
+        Setting(
+            TEXT,
+            "What `ds4ctl update` follows. `up`, `pin` and `update` record the commit as `pin`.",
+            in_template=True,
+        ),
+    ] = "main"
+    pin: Annotated[str | None, Setting(optional(TEXT), "The commit to run.")] = None
+    checkout: Annotated[
+        Path | None,
+        Setting(
+            optional(PATH),
+            "Where the clone lives. A symlink here is a dev tree, and is never moved.",
+            in_template=True,
+            example="~/src/ds4",
+        ),
+    ] = None
 
 
 @dataclass(frozen=True)
 class BuildSettings:
-    backend: str = "auto"
-    vars: Mapping[str, str] = field(default_factory=dict)
+    backend: Annotated[
+        str,
+        Setting(
+            choice(*BACKENDS),
+            "auto, metal, cuda, cuda-spark, rocm or cpu. auto never picks cpu.",
+            in_template=True,
+        ),
+    ] = "auto"
+    vars: Annotated[
+        Mapping[str, str],
+        Setting(VARIABLES, 'Variables for make, such as { CUDA_ARCH = "sm_120" }.', in_template=True),
+    ] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class ServerSettings:
-    model: Path
-    host: str = "127.0.0.1"
-    port: int = 8000
-    ctx: int = 100_000
-    args: tuple[str, ...] = ()
-    env: Mapping[str, str] = field(default_factory=dict)
-    stall_seconds: float | None = None
+    model: Annotated[Path, Setting(PATH, "The GGUF file to serve.", in_template=True)]
+    host: Annotated[
+        str,
+        Setting(
+            HOST, 'The server has no authentication: "0.0.0.0" opens it to your network.', in_template=True
+        ),
+    ] = "127.0.0.1"
+    port: Annotated[int, Setting(whole(1, 65535), "The port that clients connect to.", in_template=True)] = (
+        8000
+    )
+    ctx: Annotated[int, Setting(whole(1), "Context size in tokens.", in_template=True)] = 100_000
+    args: Annotated[
+        tuple[str, ...],
+        Setting(
+            WORDS,
+            "More flags for ds4-server, one word an item. They come last, so they win.",
+            in_template=True,
+        ),
+    ] = ()
+    env: Annotated[
+        Mapping[str, str],
+        Setting(
+            VARIABLES,
+            'Variables for ds4-server, such as { DS4_LOCK_FILE = "/tmp/second.lock" }.',
+            in_template=True,
+        ),
+    ] = field(default_factory=dict)
+    stall_seconds: Annotated[
+        float | None,
+        Setting(optional(seconds(may_be_zero=False)), "A request that logs nothing for this long is a hang."),
+    ] = None
 
 
 @dataclass(frozen=True)
 class CacheSettings:
-    dir: Path | None = None
-    budget: int = 32 * GIB
-    policy: str = "lineage"
-    guard_seconds: float = 60
-    overdraft: int = 0
+    dir: Annotated[
+        Path | None,
+        Setting(
+            optional(PATH),
+            "Holds prompts in clear. Default: a private folder for each set of weights.",
+            in_template=True,
+            example="~/ds4-kv",
+        ),
+    ] = None
+    budget: Annotated[
+        int,
+        Setting(
+            size(least=MIB),
+            "Disk space for the KV cache. G and GB mean GiB, as they do to the server.",
+            in_template=True,
+        ),
+    ] = 32 * GIB
+    policy: Annotated[str, Setting(choice("lineage", "server"), "Who chooses what to delete.")] = "lineage"
+    guard_seconds: Annotated[
+        float,
+        Setting(seconds(may_be_zero=True), "How long the governor spares a checkpoint with no hit yet."),
+    ] = 60
+    overdraft: Annotated[
+        int, Setting(size(least=0), "How far spared checkpoints may take the cache over its budget.")
+    ] = 0
 
 
 @dataclass(frozen=True)
 class MetricsSettings:
-    listen: tuple[str, int] | None = None
+    listen: Annotated[
+        tuple[str, int] | None, Setting(optional(ADDRESS), "Where to serve /metrics and /health.")
+    ] = None
 
 
 @dataclass(frozen=True)
 class AlertSettings:
-    command: tuple[str, ...] = ()
+    command: Annotated[tuple[str, ...], Setting(WORDS, "A program to run on each alert.")] = ()
 
 
 @dataclass(frozen=True)
 class RoutingSettings:
-    strategy: str = "reusable"
+    strategy: Annotated[
+        str, Setting(choice("reusable", "hybrid-model", "longest-prefix"), "How vLLM nodes are scored.")
+    ] = "reusable"
 
 
 @dataclass(frozen=True)
 class ModelSettings:
-    windows: tuple[int, ...] = (0,)
+    windows: Annotated[
+        tuple[int, ...],
+        Setting(WINDOWS, "The window of each attention group, in tokens; 0 is full attention."),
+    ] = (0,)
 
 
 @dataclass(frozen=True)
 class NodeSettings:
-    ssh: str | None = None
-    # Text, because with `ssh` it names a folder on the other machine. Absolute without `ssh`.
-    home: str | None = None
-    command: tuple[str, ...] = ()
-    url: str | None = None
-    vllm_events: str | None = None
-    vllm_replay: str | None = None
-    vllm_subscriber: str = "connect"
-    vllm_ranks: int = 1
+    ssh: Annotated[
+        str | None, Setting(optional(matching(r"[^-\s]\S*", "me@spark")), "The machine, as ssh knows it.")
+    ] = None
+    # This is text, because with `ssh` it names a folder on the other machine. Without `ssh` it is absolute.
+    home: Annotated[str | None, Setting(optional(TEXT), "The node's home.")] = None
+    command: Annotated[tuple[str, ...], Setting(WORDS, "How to run ds4ctl on the node.")] = ()
+    url: Annotated[
+        str | None,
+        Setting(
+            optional(matching(r"https?://[^/\s]\S*", "http://spark:8000")), "Where the node takes requests."
+        ),
+    ] = None
+    vllm_events: Annotated[
+        str | None,
+        Setting(
+            optional(matching(_ENDPOINT, "tcp://spark:5557")), "The endpoint of a vLLM node's KV events."
+        ),
+    ] = None
+    vllm_replay: Annotated[
+        str | None,
+        Setting(optional(matching(f"off|{_ENDPOINT}", "tcp://spark:5558")), "Its replay endpoint, or off."),
+    ] = None
+    vllm_subscriber: Annotated[
+        str, Setting(choice("connect", "bind"), "Whether ds4ctl connects to the endpoint or binds it.")
+    ] = "connect"
+    vllm_ranks: Annotated[int, Setting(whole(1, 64), "A vLLM node's data-parallel size.")] = 1
 
 
 @dataclass(frozen=True)
 class Config:
+    """Each field is a section of the file. A mapping holds one table for each name, as in [nodes.spark]."""
+
+    source: SourceSettings = field(default=SourceSettings(), kw_only=True)
+    build: BuildSettings = field(default_factory=BuildSettings, kw_only=True)
     server: ServerSettings
-    source: SourceSettings = SourceSettings()
-    build: BuildSettings = field(default_factory=BuildSettings)
     cache: CacheSettings = CacheSettings()
     metrics: MetricsSettings = MetricsSettings()
     alerts: AlertSettings = AlertSettings()

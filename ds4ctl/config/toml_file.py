@@ -1,6 +1,5 @@
 """A config file as text: its encoding, its limits, and the line on which each key stands."""
 
-import codecs
 import json
 import os
 import re
@@ -11,15 +10,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ds4ctl.errors import BadInput
+from ds4ctl.errors import BadInput, BadValue
 from ds4ctl.units import KIB
 
 MAX_BYTES = 256 * KIB
-MAX_NESTING = 16
+# tomllib's time and memory grow with the square of the parts in a dotted key.
+MAX_DOTS_IN_LINE = 256
 
 Key = tuple[str, ...]
 
-_MARKS = {codecs.BOM_UTF8: "utf-8", codecs.BOM_UTF16_LE: "utf-16-le", codecs.BOM_UTF16_BE: "utf-16-be"}
 # Strings and comments are matched only so that the punctuation inside them is passed over.
 _TOKEN = re.compile(
     r'''"""(?:[^"\\]|\\[\s\S]|"(?!""))*+"{0,5}|"(?:[^"\\\n]|\\.)*+"?'''
@@ -34,11 +33,11 @@ class Document:
     """`text` always has LF line ends; the other fields say how the file was saved."""
 
     text: str
-    mark: bytes = b""
-    newline: str = "\n"
+    encoding: str
+    newline: str
 
     def encode(self, text: str) -> bytes:
-        return self.mark + text.replace("\n", self.newline).encode(_MARKS.get(self.mark, "utf-8"))
+        return text.replace("\n", self.newline).encode(self.encoding)
 
 
 def read_file(path: Path) -> bytes:
@@ -71,30 +70,34 @@ def decode(data: bytes, path: Path) -> Document:
             f"{path} is larger than {MAX_BYTES // KIB} KiB, the limit for a config.",
             "Check that it is the right file.",
         )
-    mark = next((mark for mark in _MARKS if data.startswith(mark)), b"")
-    encoding = _MARKS.get(mark, "utf-8")
+    encoding = json.detect_encoding(data)
     try:
-        text = data[len(mark) :].decode(encoding)
+        text = data.decode(encoding)
     except UnicodeDecodeError as error:
-        line = error.object[: error.start].decode(encoding).count("\n") + 1
+        line = error.object[: error.start].count(b"\n") + 1
         raise BadInput(f"{path}, line {line}: this is not UTF-8 text.", "Save the file as UTF-8.") from None
     if "\0" in text:
         raise BadInput(f"{path} holds NUL bytes, so it is not UTF-8 text.", "Save the file as UTF-8.")
     first_end = re.search(r"\r\n|\r|\n", text)
-    return Document(re.sub(r"\r\n?", "\n", text), mark, first_end[0] if first_end else "\n")
+    return Document(re.sub(r"\r\n?", "\n", text), encoding, first_end[0] if first_end else "\n")
 
 
 def parse_toml(text: str, path: Path) -> dict[str, Any]:
-    if line := _too_deep(text):
-        raise BadInput(
-            f"{path}, line {line}: nested more than {MAX_NESTING} deep, the limit for a config.",
-            "Check for brackets that are never closed.",
-        )
+    lines = text.rstrip("\n").split("\n")
+    for number, line in enumerate(lines, start=1):
+        if line.count(".") > MAX_DOTS_IN_LINE:
+            raise BadInput(
+                f"{path}, line {number}: more than {MAX_DOTS_IN_LINE} dots, the limit for one line.",
+                "Split the line.",
+            )
     try:
-        return tomllib.loads(text)
+        table = tomllib.loads(text)
+        repr(table)  # Dotted keys can nest deeper than a later message about the value could print.
+        return table
+    except RecursionError:
+        raise BadInput(f"{path} is nested too deep.", "Check for brackets that are never closed.") from None
     except ValueError as error:
         position = _POSITION.search(str(error))
-        lines = text.rstrip("\n").split("\n")
         number = min(int(position[1]), len(lines)) if position and position[1] else len(lines)
         reason, line_text = _POSITION.sub("", str(error)), lines[number - 1].strip()
         raise BadInput(
@@ -120,8 +123,9 @@ def parse_value(text: str) -> Any:
     try:
         return parse_toml(f"value = {text}", Path())["value"]
     except BadInput:
-        raise ValueError(
-            f'{text[:60]!r} is not TOML; write a list like ["a", "b"] and a table like {{ NAME = "value" }}'
+        raise BadValue(
+            f"{text[:60]!r} is not TOML",
+            'write a list like ["a", "b"] and a table like { NAME = "value" }',
         ) from None
 
 
@@ -137,17 +141,6 @@ def format_value(value: Any) -> str:
 
 def format_key(key: Key) -> str:
     return ".".join(part if _BARE_KEY.fullmatch(part) else format_value(part) for part in key)
-
-
-def _too_deep(text: str) -> int | None:
-    """The first line past the limit. tomllib recurses on brackets, and is quadratic in a dotted key."""
-    depth = dots = 0
-    for token in _TOKEN.finditer(text):
-        depth += (token[0] in "[{") - (token[0] in "]}")
-        dots = 0 if token[0] in ("\n", "=", ",") else dots + (token[0] == ".")
-        if depth > MAX_NESTING or dots > MAX_NESTING:
-            return text.count("\n", 0, token.start()) + 1
-    return None
 
 
 def _statements(text: str) -> Iterator[tuple[int, str, bool]]:

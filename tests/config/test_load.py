@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 
 from ds4ctl.config.load import load_config, parse_config
-from ds4ctl.config.schema import NAMES, SECTIONS, effective
+from ds4ctl.config.schema import SETTINGS, effective
 from ds4ctl.config.settings import Config, ModelSettings, NodeSettings, ServerSettings
-from ds4ctl.config.toml_file import MAX_BYTES, MAX_NESTING, format_key, format_value, key_lines
+from ds4ctl.config.toml_file import MAX_BYTES, MAX_DOTS_IN_LINE, format_key, format_value, key_lines
 from ds4ctl.errors import BadInput
 from ds4ctl.units import GIB, MIB
 
@@ -91,7 +91,7 @@ def test_every_setting_is_read():
 
 def test_settings_as_shown_read_back_the_same():
     config = parse(EVERYTHING)
-    shown = [(key, kind.written(value)) for key, kind, value in effective(config) if value is not None]
+    shown = [(key, kind.to_toml(value)) for key, kind, value in effective(config) if value is not None]
     assert parse("".join(f"{format_key(key)} = {format_value(value)}\n" for key, value in shown)) == config
 
 
@@ -177,8 +177,7 @@ def test_home_is_expanded_and_links_are_kept(home, tmp_path):
         ("cache.dir = “/kv”", "curly quotes"),
         ('cache.dir\u00a0= "/kv"', "U+00A0"),
         ('server.model = "again"', "only once"),
-        ("server.args = " + "[" * 5000, f"more than {MAX_NESTING} deep"),
-        ("a." * 50_000 + "a = 1", f"more than {MAX_NESTING} deep"),
+        ("a." * 50_000 + "a = 1", f"more than {MAX_DOTS_IN_LINE} dots"),
     ],
     ids=lambda text: text[:30],
 )
@@ -212,6 +211,9 @@ def test_lines_are_not_confused_by_strings_and_comments():
 def test_what_is_not_a_config(tmp_path):
     assert "line 10: this is not UTF-8" in rejection(EVERYTHING.encode("latin-1"))
     assert "256 KiB" in rejection(MODEL + "#" * MAX_BYTES)
+    assert "nested too deep" in rejection(MODEL + "server.args = " + "[" * 5000)
+    dotted = f"{{ {'a.' * MAX_DOTS_IN_LINE}a = [\n"
+    assert str(PATH) in rejection(f"{MODEL}server.args = [{dotted * 100}{']}' * 100}]")
     os.mkfifo(tmp_path / "fifo")
     (tmp_path / "link").symlink_to("gone")
     cases = {"none": "ds4ctl init --model", "fifo": "not a file", ".": "not a file", "link": "link to gone"}
@@ -235,22 +237,27 @@ def test_damaged_configs_load_or_are_rejected_by_name():
     assert outcomes == {Config, BadInput}
 
 
-def test_the_table_of_settings_matches_the_classes():
-    assert set(SECTIONS) == {field.name for field in dataclasses.fields(Config)}
-    for holder, table in SECTIONS.values():
-        assert set(table) == {field.name for field in dataclasses.fields(holder)}
+def test_each_default_passes_the_check_of_its_own_setting():
+    for key, value_type, value in effective(parse(MODEL)):
+        if value is not None:
+            assert value_type.check(value_type.to_toml(value), PATH.parent) == value, key
+
+
+def test_a_semicolon_in_a_value_stays_with_the_value():
+    error = rejection(f'{MODEL}cache.budget = "1; 2"')
+    assert error.endswith("""'1; 2' is not a size.\nWrite it like "32 GiB" or "512 MiB".""")
 
 
 def test_the_manual_lists_each_setting_in_use_with_its_default():
     page = (Path(__file__).parents[2] / "docs" / "settings.md").read_text()
     documented = dict(re.findall(r"^\| `(\w+\.[\w.]+)` \| (.+?) \|", page, re.MULTILINE))
-    assert set(documented) == set(NAMES)
+    assert set(documented) == set(SETTINGS)
     assert documented.pop("server.model") == "required"
     blank = dataclasses.replace(
         parse(MODEL), models={"NAME": ModelSettings()}, nodes={"NAME": NodeSettings()}
     )
     defaults = {
-        format_key(key): "not set" if value is None else f"`{format_value(kind.written(value))}`"
+        format_key(key): "not set" if value is None else f"`{format_value(kind.to_toml(value))}`"
         for key, kind, value in effective(blank)
     }
     assert documented.items() <= defaults.items()
