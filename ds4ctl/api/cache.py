@@ -71,3 +71,12 @@ class CacheListing(Struct, frozen=True):
     budget_bytes: int | None
     policy: str
     files: list[CacheEntry]
+
+
+class OtherCache(Struct, frozen=True):
+    """A cache directory of this node that the server is not using."""
+
+    dir: str
+    size: int
+    used: bool
+    """Whether a kept build would use the directory with the configured model."""

@@ -28,13 +28,14 @@ class Disk(Struct, frozen=True):
 class Gpu(Struct, frozen=True):
     vendor: str
     name: str | None = None
-    busy_percent: float | None = None
+    # Some drivers give whole numbers, and `int | float` keeps them whole in the JSON.
+    busy_percent: int | float | None = None
     memory_used_bytes: int | None = None
     memory_total_bytes: int | None = None
     unified: bool | None = None
     """Whether the GPU uses the machine's own memory, so that its free memory is the machine's too."""
     server_bytes: int | None = None
-    temperature_celsius: float | None = None
+    temperature_celsius: int | float | None = None
     power_watts: float | None = None
 
 

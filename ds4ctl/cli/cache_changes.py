@@ -4,10 +4,13 @@ import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import click
+import msgspec
+from msgspec import Struct
 
+from ds4ctl.api.cache import CacheEntry
 from ds4ctl.cache.eviction.pruning import Criteria, choose, may_be_named
 from ds4ctl.cache.kept import Kept
 from ds4ctl.cli.options import current_home, dir_option, home_option, json_option
@@ -15,10 +18,16 @@ from ds4ctl.cli.output import note, print_json, print_table, say
 from ds4ctl.config.load import load_config
 from ds4ctl.errors import BadInput, Refused
 from ds4ctl.home import Home
-from ds4ctl.queries.cache_listing import delete_files, list_cache, pick
+from ds4ctl.queries.cache import delete_files, find_file, list_cache
 from ds4ctl.units import counted, format_size, parse_duration, parse_size
 
 T = TypeVar("T")
+
+
+class _Deletion(Struct, frozen=True):
+    name: str
+    size: int
+    reason: str
 
 
 def _parsed(parse: Callable[[str], T], flag: str, text: str | None) -> T | None:
@@ -78,53 +87,56 @@ def prune(
         hint = "Give names, --older-than, --max-size, --dead, --ignored or --old-dirs."
         raise BadInput("Nothing to prune by.", hint)
     found = list_cache(home, directory, lineage=True, by_worth=True)
-    named = [pick(found["files"], name) for name in names]
+    named = [find_file(found.files, name) for name in names]
     for file in named:
-        if file["kept"]:
-            raise Refused(f"{file['name']} is kept.", "Release it first, with `ds4ctl cache keep --release`.")
-        if not may_be_named(file):
+        if file.kept:
+            raise Refused(f"{file.name} is kept.", "Release it first, with `ds4ctl cache keep --release`.")
+        if not may_be_named(msgspec.to_builtins(file)):
             raise Refused(
-                f"{file['name']} ({file['problem']}) is no checkpoint, or is still being written.",
+                f"{file.name} ({file.problem}) is no checkpoint, or is still being written.",
                 "ds4ctl leaves it alone.",
             )
     since = None if age is None else time.time() - age
-    criteria = Criteria(frozenset(file["name"] for file in named), ignored, dead, since, size)
-    chosen = choose(found["files"], criteria)
-    rows = [{"name": file["name"], "size": file["size"], "reason": why} for file, why in chosen]
-    if _agreed(rows, "file", dry_run, yes, as_json):
+    criteria = Criteria(frozenset(file.name for file in named), ignored, dead, since, size)
+    rows = [_Deletion(file.name, file.size, why) for file, why in _choose(found.files, criteria)]
+    if _show_and_confirm(rows, "file", dry_run, yes, as_json):
         if not yes:
             # While the question waited, a file may have been kept, hit or stored anew.
-            files = list_cache(home, directory, lineage=True, by_worth=True)["files"]
-            still = {(file["name"], why) for file, why in choose(files, criteria)}
-            rows = [row for row in rows if (row["name"], row["reason"]) in still]
-        deleted = delete_files(home, Path(found["dir"]), {row["name"]: row["reason"] for row in rows})
-        rows = [row for row in rows if row["name"] in deleted]
-    _conclude(rows, "file", dry_run, as_json)
+            files = list_cache(home, directory, lineage=True, by_worth=True).files
+            still = {(file.name, why) for file, why in _choose(files, criteria)}
+            rows = [row for row in rows if (row.name, row.reason) in still]
+        deleted = delete_files(home, Path(found.dir), {row.name: row.reason for row in rows})
+        rows = [row for row in rows if row.name in deleted]
+    _print_outcome(rows, "file", dry_run, as_json)
+
+
+def _choose(files: list[CacheEntry], criteria: Criteria) -> list[tuple[CacheEntry, str]]:  # BRIDGE
+    return [(msgspec.convert(f, CacheEntry), why) for f, why in choose(msgspec.to_builtins(files), criteria)]
 
 
 def _prune_old_dirs(home: Home, dry_run: bool, yes: bool, as_json: bool) -> None:
     from ds4ctl.server.cache_dirs import other_caches, remove_cache
 
     unused = [cache for cache in other_caches(home, load_config(home.config)) if not cache["used"]]
-    rows = [{"name": cache["dir"], "size": cache["size"], "reason": "old-dir"} for cache in unused]
-    if _agreed(rows, "old cache", dry_run, yes, as_json):
+    rows = [_Deletion(cache["dir"], cache["size"], "old-dir") for cache in unused]
+    if _show_and_confirm(rows, "old cache", dry_run, yes, as_json):
         for row in rows:
-            remove_cache(Path(row["name"]))
-    _conclude(rows, "old cache", dry_run, as_json)
+            remove_cache(Path(row.name))
+    _print_outcome(rows, "old cache", dry_run, as_json)
 
 
-def _agreed(rows: list[dict[str, Any]], thing: str, dry_run: bool, yes: bool, as_json: bool) -> bool:
+def _show_and_confirm(rows: list[_Deletion], thing: str, dry_run: bool, yes: bool, as_json: bool) -> bool:
     if rows and not as_json:
-        table = [(row["name"], format_size(row["size"]), row["reason"]) for row in rows]
+        table = [(row.name, format_size(row.size), row.reason) for row in rows]
         print_table(("NAME", "SIZE", "REASON"), table, right=("SIZE",))
     if not rows or dry_run:
         return False
-    confirm(f"Delete {counted(len(rows), thing)} ({format_size(sum(row['size'] for row in rows))})?", yes)
+    confirm(f"Delete {counted(len(rows), thing)} ({format_size(sum(row.size for row in rows))})?", yes)
     return True
 
 
-def _conclude(rows: list[dict[str, Any]], thing: str, dry_run: bool, as_json: bool) -> None:
-    freed = sum(row["size"] for row in rows)
+def _print_outcome(rows: list[_Deletion], thing: str, dry_run: bool, as_json: bool) -> None:
+    freed = sum(row.size for row in rows)
     if as_json:
         print_json({"dry_run": dry_run, "bytes": freed, "files": rows})
     else:
@@ -162,26 +174,25 @@ def keep(names: tuple[str, ...], release: bool, directory: Path | None, as_json:
       ds4ctl cache keep --release 12e3f6
     """
     found = list_cache(current_home(), directory)
-    kept = Kept(Path(found["dir"]))
+    kept = Kept(Path(found.dir))
     sizes = {name: file.size for name, file in kept.files().items()}
     if release:
-        for file in [pick([{"name": known, "valid": True} for known in sizes], name) for name in names]:
-            kept.release(file["name"])
+        kept_files = [CacheEntry(name, size, valid=True, counted=True) for name, size in sizes.items()]
+        for file in [find_file(kept_files, name) for name in names]:
+            kept.release(file.name)
     elif names:
-        files = [pick(found["files"], name) for name in names]
-        if unfit := next((file for file in files if not file["counted"]), None):
-            raise BadInput(
-                f"The server ignores {unfit['name']} ({unfit['problem']}), so it is not worth keeping."
-            )
-        total, budget = sum((sizes | {f["name"]: f["size"] for f in files}).values()), found["budget_bytes"]
+        files = [find_file(found.files, name) for name in names]
+        if unfit := next((file for file in files if not file.counted), None):
+            raise BadInput(f"The server ignores {unfit.name} ({unfit.problem}), so it is not worth keeping.")
+        total, budget = sum((sizes | {f.name: f.size for f in files}).values()), found.budget_bytes
         if budget and total > budget // 2:
             raise Refused(
                 f"That would keep {format_size(total)}, more than half of the {format_size(budget)} budget.",
                 "Release another with `ds4ctl cache keep --release NAME`, or raise cache.budget.",
             )
         for file in files:
-            kept.keep(file["name"])
-        if found["policy"] != "lineage":
+            kept.keep(file.name)
+        if found.policy != "lineage":
             note('Only a daemon with cache.policy = "lineage" puts a kept checkpoint back after an eviction.')
     sizes = {name: file.size for name, file in kept.files().items()}
     if as_json:

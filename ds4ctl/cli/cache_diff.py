@@ -11,7 +11,7 @@ import click
 from ds4ctl.cli.options import current_home, dir_option, home_option, json_option
 from ds4ctl.cli.output import print_fields, print_json
 from ds4ctl.home import Home
-from ds4ctl.queries.cache_listing import list_cache, pick
+from ds4ctl.queries.cache import find_file, list_cache
 from ds4ctl.units import format_duration
 
 
@@ -39,7 +39,7 @@ def diff(a: str, b: str, directory: Path | None, as_json: bool) -> None:
         if os.path.exists(name) and (is_path or (not directory and os.path.isfile(name))):
             return Path(name)
         found = listing(Path(name).parent if is_path else directory)
-        return Path(found["dir"], pick(found["files"], name)["name"])
+        return Path(found.dir, find_file(found.files, name).name)
 
     result = diff_files(locate(a), locate(b))
     if as_json:

@@ -2,10 +2,10 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from io import BufferedReader
 from pathlib import Path
-from typing import Any, cast
+from typing import cast
 
 import click
 
@@ -25,7 +25,20 @@ _BUDGETS = [size * GIB for size in (4, 8, 16, 32, 64)]
 _POLICIES = ["upstream", "lineage", "unlimited"]
 _MOST_EVENTS = 40_000
 _BAR_WIDTH = 24
-Row = dict[str, Any]
+
+
+@dataclass
+class _Row:
+    policy: str
+    budget_bytes: int | None
+    estimate: bool
+    outcome: simulator.Outcome
+    recommended: bool = False
+
+    def to_json(self) -> dict[str, object]:
+        row = {"policy": self.policy, "budget_bytes": self.budget_bytes, "estimate": self.estimate}
+        advice = {"recommended": self.recommended} if self.estimate else {}
+        return {**row, **asdict(self.outcome), **advice}
 
 
 @click.command()
@@ -73,14 +86,14 @@ def simulate(
     if guard_seconds is not None and not math.isfinite(guard_seconds):
         raise BadInput(f"--guard-seconds is {guard_seconds}.", "Give a number of seconds, like 60.")
     history = _history(directory) if workload is None else None
-    turns = history.turns if history else _read(workload or "")
+    requests = history.turns if history else _read(workload or "")
     config = current_home().config
     settings = load_config(config).cache if history and config.exists() else CacheSettings()
     extra = settings.overdraft if overdraft is None else _size("--overdraft", overdraft)
     guard = settings.guard_seconds if guard_seconds is None else guard_seconds
     sizes = sizes or sorted({*_BUDGETS, settings.budget})
     rows = [
-        _row(turns, name, Limits(size, extra, guard), estimate=bool(history))
+        _simulate(requests, name, Limits(size, extra, guard), estimate=bool(history))
         for name in names
         for size in (sizes[:1] if name == "unlimited" else sizes)
     ]
@@ -88,9 +101,9 @@ def simulate(
         _advise(history, rows, "upstream" if settings.policy == "server" else "lineage") if history else ""
     )
     if as_json:
-        print_json(rows[0] if len(sizes) == len(names) == 1 else rows)
+        print_json(rows[0].to_json() if len(sizes) == len(names) == 1 else [row.to_json() for row in rows])
         return
-    say(f"{'Estimate from' if history else 'Simulated'} {_extent(turns)}.\n")
+    say(f"{'Estimate from' if history else 'Simulated'} {_extent(requests)}.\n")
     _print_rows(rows)
     if advice:
         say(f"\n{advice}")
@@ -136,21 +149,23 @@ def _history(directory: Path | None) -> replay.Replay:
     return history
 
 
-def _row(turns: list[WorkloadRequest], policy: str, limits: Limits, estimate: bool) -> Row:
+def _simulate(requests: list[WorkloadRequest], policy: str, limits: Limits, estimate: bool) -> _Row:
     budget = None if policy == "unlimited" else limits.budget
-    outcome = simulator.simulate(turns, policy, limits)
-    return {"policy": policy, "budget_bytes": budget, "estimate": estimate, **asdict(outcome)}
+    outcome = simulator.simulate(requests, policy, limits)
+    return _Row(policy, budget, estimate, outcome)
 
 
-def _advise(history: replay.Replay, rows: list[Row], in_force: str) -> str:
+def _advise(history: replay.Replay, rows: list[_Row], in_force: str) -> str:
     """Marks the recommended row, and says why."""
-    policies = [row["policy"] for row in rows]
+    policies = [row.policy for row in rows]
     policy = in_force if in_force in policies else policies[0]
-    tried = {r["budget_bytes"]: r["prefilled_tokens"] for r in rows if r["policy"] == policy != "unlimited"}
+    tried = {
+        r.budget_bytes: r.outcome.prefilled_tokens for r in rows if r.policy == policy and r.budget_bytes
+    }
     unlimited = simulator.simulate(history.turns, "unlimited", Limits(0))
     budget = replay.recommend(tried, unlimited.prefilled_tokens)
     for row in rows:
-        row["recommended"] = budget is not None and (row["policy"], row["budget_bytes"]) == (policy, budget)
+        row.recommended = budget is not None and (row.policy, row.budget_bytes) == (policy, budget)
     basis = (
         f"The server really prefilled {history.prefilled_tokens:,} tokens. The log names no conversation, so "
         f"{history.guessed:,} requests were tied to one by a guess.\n"
@@ -166,21 +181,21 @@ def _advise(history: replay.Replay, rows: list[Row], in_force: str) -> str:
     )
 
 
-def _extent(turns: list[WorkloadRequest]) -> str:
-    return f"{len(turns):,} requests over {format_duration(turns[-1].t - turns[0].t)}"
+def _extent(requests: list[WorkloadRequest]) -> str:
+    return f"{len(requests):,} requests over {format_duration(requests[-1].t - requests[0].t)}"
 
 
-def _print_rows(rows: list[Row]) -> None:
-    most = max(row["prefilled_tokens"] for row in rows) or 1
+def _print_rows(rows: list[_Row]) -> None:
+    most = max(row.outcome.prefilled_tokens for row in rows) or 1
     headings = ("POLICY", "BUDGET", "WRITTEN", "PEAK", "PREFILLED", "")
     cells = (
         (
-            row["policy"],
-            format_size(row["budget_bytes"]),
-            format_size(row["written_bytes"]),
-            format_size(row["peak_bytes"]),
-            f"{row['prefilled_tokens']:,}",
-            "#" * math.ceil(_BAR_WIDTH * row["prefilled_tokens"] / most) if len(rows) > 1 else "",
+            row.policy,
+            format_size(row.budget_bytes),
+            format_size(row.outcome.written_bytes),
+            format_size(row.outcome.peak_bytes),
+            f"{row.outcome.prefilled_tokens:,}",
+            "#" * math.ceil(_BAR_WIDTH * row.outcome.prefilled_tokens / most) if len(rows) > 1 else "",
         )
         for row in rows
     )

@@ -28,8 +28,8 @@ GROUPS = {
     "Watch": {
         "status": ("status", "Show the server's state, the pin, the cache and totals"),
         "tui": ("dashboard", "Open the live dashboard"),
-        "logs": ("history", "Show the server's log"),
-        "events": ("history", "Show requests, stores, hits, evictions and restarts"),
+        "logs": ("logs", "Show the server's log"),
+        "events": ("events", "Show requests, stores, hits, evictions and restarts"),
     },
     "Diagnose": {
         "doctor": ("doctor", "Check this node, and say why its turns were slow"),

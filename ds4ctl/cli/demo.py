@@ -2,15 +2,19 @@
 
 import math
 import sys
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import click
+from msgspec.structs import asdict
 
+from ds4ctl.api.status import (
+    DaemonStatus,
+)
 from ds4ctl.cli.dashboard import has_terminal
 from ds4ctl.cli.options import home_option, json_option
 from ds4ctl.cli.output import note, print_fields, print_json
 from ds4ctl.cli.totals import totals_fields
-from ds4ctl.units import format_size
+from ds4ctl.units import format_size, short_commit
 
 if TYPE_CHECKING:
     from ds4ctl.demo.run import Demo
@@ -56,7 +60,7 @@ def demo(headless: bool, seconds: float | None, as_json: bool) -> None:
     if running.signal:
         sys.exit(128 + running.signal)
     if status and as_json:
-        print_json(status)
+        print_json({"simulated": True, **asdict(status)})
     elif status:
         _print_summary(status)
 
@@ -74,14 +78,14 @@ def _watch(running: "Demo") -> None:
     running.raise_failure()
 
 
-def _print_summary(status: dict[str, Any]) -> None:
-    cache = status["cache"]
+def _print_summary(status: DaemonStatus) -> None:
+    cache = status.cache
     print_fields(
         [
-            ("Server", f"{status['server']['state']} (simulated: no model ran)"),
-            ("Pin", f"{status['pin']['commit'][:10]} ({status['pin']['mode']})"),
-            ("Cache", f"{format_size(cache['bytes'])} of {format_size(cache['budget_bytes'])}"),
-            *totals_fields(status["totals"]),
-            ("Excursions", f"{cache['excursions']:,}"),
+            ("Server", f"{status.server.state} (simulated: no model ran)"),
+            ("Pin", f"{short_commit(status.pin.commit)} ({status.pin.mode})"),
+            ("Cache", f"{format_size(cache.bytes)} of {format_size(cache.budget_bytes)}"),
+            *totals_fields(status.totals),
+            ("Excursions", f"{cache.excursions or 0:,}"),
         ]
     )

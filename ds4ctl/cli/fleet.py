@@ -13,6 +13,7 @@ from ds4ctl.fleet.peers import LOCAL, ds4_peers, find_peer, local_peer
 from ds4ctl.fleet.poll import ANSWER_SECONDS, ask_fleet
 from ds4ctl.fleet.rollout import Rollout
 from ds4ctl.text import one_line
+from ds4ctl.units import short_commit
 
 
 @click.group(invoke_without_command=True)
@@ -76,12 +77,12 @@ def update(context: click.Context, ref: str | None, now: bool, skip: tuple[str, 
     try:
         asyncio.run(rollout.run(lambda name, line: note(f"{name}: {line}")))
     finally:
-        asyncio.run(rollout.locate_rest(ANSWER_SECONDS))
+        asyncio.run(rollout.find_other_pins(ANSWER_SECONDS))
         _show(rollout, as_json or bool(context.parent and context.parent.params["as_json"]))
     for step in rollout.steps:
         if error := step.error:
             onward = rollout.commit and (
-                f"Run `ds4ctl fleet update {rollout.commit[:12]}` when that is put right, "
+                f"Run `ds4ctl fleet update {short_commit(rollout.commit)}` when that is put right, "
                 f"or add `--skip {step.peer.name}`."
             )
             hint = "\n".join(filter(None, (error.hint, onward)))
@@ -92,7 +93,10 @@ def _show(rollout: Rollout, as_json: bool) -> None:
     if as_json:
         print_json({"commit": rollout.commit, "nodes": [step.to_json() for step in rollout.steps]})
         return
-    rows = ((step.peer.name, (step.pin or "n/a")[:10], step.outcome) for step in rollout.steps)
+    rows = (
+        (step.peer.name, short_commit(step.pin) if step.pin else "n/a", step.outcome)
+        for step in rollout.steps
+    )
     print_table(("NODE", "PIN", "OUTCOME"), rows)
     if rollout.commit and all(step.outcome in ("serving", "built") for step in rollout.steps):
-        say(f"Every node above is at {rollout.commit[:10]}.")
+        say(f"Every node above is at {short_commit(rollout.commit)}.")

@@ -1,18 +1,30 @@
 """Starting and stopping the daemon and the server."""
 
 import sys
-from typing import Any
 
 import click
 
+from ds4ctl.api.status import (
+    DaemonStatus,
+)
 from ds4ctl.cli.options import current_home, home_option, json_option, yes_option
 from ds4ctl.cli.output import note, print_json, say
 from ds4ctl.control.client import call
+from ds4ctl.control.messages import (
+    Detach,
+    Down,
+    GetStatus,
+    Ping,
+    Restart,
+    Start,
+    Stop,
+)
 from ds4ctl.control.spawn import await_exit, find_daemon, start_daemon
 from ds4ctl.errors import Failed
 from ds4ctl.home import Home
 from ds4ctl.service.install import find_service, replace_daemon, start_service
 from ds4ctl.service.manager import NoManager, Service
+from ds4ctl.units import short_commit
 
 
 @click.command()
@@ -31,17 +43,17 @@ def up(yes: bool, as_json: bool) -> None:
     """
     home = current_home()
     if find_daemon(home):
-        _show(call(home, "start", note, yes=yes), as_json)
+        _show(call(home, Start(yes=yes), note), as_json)
     else:
         _start_daemon(home)
-        _show(call(home, "start", note, retry=False, yes=yes), as_json)
+        _show(call(home, Start(retry=False, yes=yes), note), as_json)
 
 
 def _start_daemon(home: Home) -> None:
     if service := find_service(home):
         from ds4ctl.server.last_good_config import config_for_start
 
-        # A config that the daemon would refuse is bad input, and no reason to set the service retrying.
+        # A config that the daemon would refuse is reported here, before the service retries it for ever.
         config_for_start(home)
         note(f"Starting {service.name}, with the environment that `ds4ctl service install` gave it.")
         start_service(service)
@@ -69,7 +81,7 @@ def stop_both(home: Home, service: Service | None) -> bool:
     """Whether anything was running. A daemon started by hand may be there beside an installed service."""
     stopped = service is not None and _stop_service(service)
     if pid := find_daemon(home):
-        call(home, "down", note)
+        call(home, Down(), note)
         await_exit(home, pid)
         return True
     return stop_orphan(home) or stopped
@@ -88,14 +100,14 @@ def _stop_service(service: Service) -> bool:
 
 
 def stop_orphan(home: Home) -> bool:
-    """A daemon that was killed leaves its server running."""
+    """Stop a server that a killed daemon left running. Returns whether there was one."""
     from ds4ctl.daemon.main import run_daemon
     from ds4ctl.server.state_file import SavedState
 
-    record = SavedState.load(home.record)
-    if record.problem:
-        raise Failed(record.problem, "If ds4-server is still running, send it one SIGTERM yourself.")
-    if not record.run:
+    saved = SavedState.load(home.record)
+    if saved.problem:
+        raise Failed(saved.problem, "If ds4-server is still running, send it one SIGTERM yourself.")
+    if not saved.run:
         return False
     run_daemon(home, log_to_stderr=True, only_stop=True)
     return True
@@ -112,7 +124,7 @@ def start(yes: bool, as_json: bool) -> None:
     Example:
       ds4ctl start
     """
-    _show(call(current_home(), "start", note, yes=yes), as_json)
+    _show(call(current_home(), Start(yes=yes), note), as_json)
 
 
 @click.command()
@@ -125,7 +137,7 @@ def stop(as_json: bool) -> None:
     Example:
       ds4ctl stop
     """
-    _show(call(current_home(), "stop", note), as_json)
+    _show(call(current_home(), Stop(), note), as_json)
 
 
 @click.command()
@@ -144,23 +156,23 @@ def restart(daemon_alone: bool, yes: bool, as_json: bool) -> None:
       ds4ctl restart --daemon    # after upgrading ds4ctl
     """
     home = current_home()
-    _show(_restart_daemon(home) if daemon_alone else call(home, "restart", note, yes=yes), as_json)
+    _show(_restart_daemon(home) if daemon_alone else call(home, Restart(yes=yes), note), as_json)
 
 
-def _restart_daemon(home: Home) -> Any:
+def _restart_daemon(home: Home) -> DaemonStatus:
     from ds4ctl.config.load import load_config
 
-    pid = call(home, "ping")
-    # A config that the next daemon would refuse must not cost us this one.
+    pid = call(home, Ping())
+    # A config that the next daemon would refuse must not end the daemon that runs.
     load_config(home.config)
-    was_serving = call(home, "status")["server"]["state"] == "serving"
+    was_serving = call(home, GetStatus()).server.state == "serving"
     if service := find_service(home):
         replace_daemon(service, pid)
     else:
-        call(home, "detach")
+        call(home, Detach())
         await_exit(home, pid)
         start_daemon(home)
-    return call(home, "start", note, retry=False) if was_serving else call(home, "status")
+    return call(home, Start(retry=False), note) if was_serving else call(home, GetStatus())
 
 
 @click.command()
@@ -183,15 +195,16 @@ def daemon(quiet: bool) -> None:
     run_daemon(current_home(), log_to_stderr=not quiet)
 
 
-def _show(status: dict[str, Any], as_json: bool) -> None:
-    for warning in filter(None, (status["pin"]["reason"], *status["warnings"])):
+def _show(status: DaemonStatus, as_json: bool) -> None:
+    for warning in filter(None, (status.pin.reason, *status.warnings)):
         note(f"Warning: {warning}")
-    server = status["server"]
-    if server["pending"]:
-        note(f"Pending until the server is idle: {', '.join(server['pending'])}.")
+    server = status.server
+    if server.pending:
+        note(f"Pending until the server is idle: {', '.join(server.pending)}.")
     if as_json:
         print_json(status)
-    elif server["state"] == "serving":
-        say(f"Serving {(server['commit'] or 'a dev tree')[:10]} at {server['url']} (pid {server['pid']}).")
+    elif server.state == "serving":
+        build = short_commit(server.commit) if server.commit else "a dev tree"
+        say(f"Serving {build} at {server.url} (pid {server.pid}).")
     else:
-        say(f"The server is {server['state']}: {server['reason']}.")
+        say(f"The server is {server.state}: {server.reason}.")

@@ -28,6 +28,9 @@ node_option = click.option(
     "--node", metavar="NAME", expose_value=False, help="Run this on another node of the fleet."
 )
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+follow_option = click.option(
+    "-f", "--follow", is_flag=True, help="Keep printing; JSON is then one value a line."
+)
 yes_option = click.option(
     "-y",
     "--yes",

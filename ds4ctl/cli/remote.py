@@ -11,25 +11,25 @@ from dataclasses import dataclass
 from ds4ctl.errors import BadInput
 from ds4ctl.home import Home
 
-# ssh reads ahead, which would eat the input of a script's loop, so the other commands get none.
+# ssh reads ahead and would eat the input of a script's loop, so only these commands get stdin.
 _READ_STDIN = ("cache", "tui")
 _ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 @dataclass(frozen=True)
-class Addressed:
+class NodeCommand:
     node: str | None
     home: str | None
-    """This machine's, whose config names the node."""
+    """The home on this machine, whose config names the node."""
     words: list[str]
-    """The rest, which the other node parses: its version may know other flags."""
+    """The other arguments. The named node parses them, since its version may know other flags."""
 
     @property
     def command(self) -> str | None:
         return next((word for word in self.words if not word.startswith("-")), None)
 
 
-def read_address(arguments: Sequence[str]) -> Addressed:
+def split_node_options(arguments: Sequence[str]) -> NodeCommand:
     found: dict[str, str] = {}
     words: list[str] = []
     remaining = iter(arguments)
@@ -45,7 +45,7 @@ def read_address(arguments: Sequence[str]) -> Addressed:
             found[flag] = value
         else:
             words.append(word)
-    return Addressed(found.get("--node"), found.get("--home"), words)
+    return NodeCommand(found.get("--node"), found.get("--home"), words)
 
 
 def relay(arguments: Sequence[str], commands: Container[str]) -> int | None:
@@ -55,13 +55,13 @@ def relay(arguments: Sequence[str], commands: Container[str]) -> int | None:
     from ds4ctl.fleet.peers import LOCAL, find_peer
     from ds4ctl.fleet.remote import not_reached, not_started
 
-    addressed = read_address(arguments)
-    command, words = addressed.command, addressed.words
-    if addressed.node in (None, LOCAL) or command is None:
+    split = split_node_options(arguments)
+    command, words = split.command, split.words
+    if split.node in (None, LOCAL) or command is None:
         return None
     if command not in commands:
         raise BadInput(f"--node does not work with `{command}`.", "Run that on the node itself.")
-    peer = find_peer(load_config(Home.find(addressed.home).config).nodes, addressed.node or "")
+    peer = find_peer(load_config(Home.find(split.home).config).nodes, split.node or "")
     argv = peer.argv(words, tty=command == "tui" and has_terminal())
     try:
         if not peer.settings.ssh:
@@ -92,7 +92,7 @@ def _wait(ssh: "subprocess.Popen[bytes]") -> tuple[int, int | None]:
 
 
 def interrupt_on_hangup() -> None:
-    """On the far side. Without a terminal, sshd signals nothing when its client goes; it closes our pipes."""
+    """Runs on the named node. Without a terminal, sshd sends no signal at a hang-up; it closes our pipes."""
     if os.isatty(2):
         return
     signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -1,15 +1,27 @@
 """`status`. Scripts poll this, so it imports next to nothing."""
 
 import time
-from typing import Any
 
 import click
+from msgspec.structs import asdict
 
+from ds4ctl.api.cache import CacheSummary
+from ds4ctl.api.findings import Finding
+from ds4ctl.api.host import Gpu, HostReading
+from ds4ctl.api.status import (
+    PinInfo,
+    Request,
+    ServerInfo,
+)
 from ds4ctl.cli.options import current_home, home_option, json_option
 from ds4ctl.cli.output import print_fields, print_json, print_table, say
 from ds4ctl.cli.totals import totals_fields
 from ds4ctl.control.client import call
-from ds4ctl.units import counted, format_duration, format_share, format_size
+from ds4ctl.control.messages import (
+    GetReadings,
+    GetStatus,
+)
+from ds4ctl.units import counted, format_duration, format_share, format_size, short_commit
 
 
 @click.command()
@@ -23,119 +35,114 @@ def status(history: bool, as_json: bool) -> None:
     Example:
       ds4ctl status --json | jq -r .server.state
     """
-    node = call(current_home(), "status")
-    if history:
-        node["host_history"] = call(current_home(), "readings")
+    node = call(current_home(), GetStatus())
+    readings = call(current_home(), GetReadings()) if history else []
     if as_json:
-        print_json(node)
+        print_json({**asdict(node), "host_history": readings} if history else node)
         return
-    daemon = node["daemon"]
+    daemon = node.daemon
     fields = [
-        ("Server", _server(node["server"])),
-        *(("Request", _request(request)) for request in node["requests"]),
-        ("Pin", _pin(node["pin"], node["server"])),
-        ("Cache", _cache(node["cache"])),
-        *totals_fields(node["totals"]),
-        *_host(node.get("host")),
-        ("Daemon", _lines(f"pid {daemon['pid']}, up {_since(daemon['started_at'])}", daemon["activity"])),
-        *(("Warning", warning) for warning in node["warnings"]),
-        *(("Finding", _finding(finding)) for finding in node.get("findings", ())),
+        ("Server", _server(node.server)),
+        *(("Request", _request(request)) for request in node.requests),
+        ("Pin", _pin(node.pin, node.server)),
+        ("Cache", _cache(node.cache)),
+        *totals_fields(node.totals),
+        *_host(node.host),
+        ("Daemon", _lines(f"pid {daemon.pid}, up {_since(daemon.started_at)}", daemon.activity)),
+        *(("Warning", warning) for warning in node.warnings),
+        *(("Finding", _finding(finding)) for finding in node.findings),
     ]
     print_fields(fields)
     if history:
         say("")
         headings = ("TIME", "CPU", "AVAILABLE", "SWAP", "SERVER", "DISK FREE", "GPU")
-        print_table(headings, map(_reading, node["host_history"]), right=headings[1:-1])
+        print_table(headings, map(_reading, readings), right=headings[1:-1])
 
 
 def _lines(*lines: str | None) -> str:
     return "\n".join(filter(None, lines))
 
 
-def _since(start: float) -> str:
-    return format_duration(time.time() - start)
+def _since(start: float | None) -> str:
+    return "n/a" if start is None else format_duration(time.time() - start)
 
 
-def _server(server: dict[str, Any]) -> str:
-    head = f"{server['state']} for {_since(server['since'])}: {server['reason']}"
+def _server(server: ServerInfo) -> str:
     facts = [
-        server["url"],
-        server["pid"] and f"pid {server['pid']}",
-        f"{counted(server['restarts'], 'restart')}",
+        server.url,
+        f"pid {server.pid}" if server.pid else None,
+        counted(server.restarts or 0, "restart"),
     ]
-    failure = server["failure"] or {"log": (), "hint": None}
-    return _lines(
-        head,
-        ", ".join(filter(None, facts)),
-        server["pending"] and f"pending until it is idle: {', '.join(server['pending'])}",
-        *(f"| {line}" for line in failure["log"]),
-        failure["hint"],
-    )
+    lines = [f"{server.state} for {_since(server.since)}: {server.reason}", ", ".join(filter(None, facts))]
+    if server.pending:
+        lines.append(f"pending until it is idle: {', '.join(server.pending)}")
+    if server.failure:
+        lines += [*(f"| {line}" for line in server.failure.log), server.failure.hint]
+    return _lines(*lines)
 
 
-def _request(request: dict[str, Any]) -> str:
-    new = request["prompt_tokens"] - request["cached_tokens"]
-    if request["phase"] == "prefill":
-        doing = f"prefilled {request['prefilled_tokens']:,} of {new:,} new tokens"
+def _request(request: Request) -> str:
+    new = request.prompt_tokens - request.cached_tokens
+    if request.phase == "prefill":
+        doing = f"prefilled {request.prefilled_tokens:,} of {new:,} new tokens"
     else:
-        doing = f"generated {request['output_tokens'] or 0:,} tokens"
-    return f"{doing}, open for {_since(request['started_at'])}"
+        doing = f"generated {request.output_tokens or 0:,} tokens"
+    return f"{doing}, open for {_since(request.started_at)}"
 
 
-def _finding(finding: dict[str, Any]) -> str:
-    lost = f" About {format_duration(finding['seconds_lost'])} lost." if finding["seconds_lost"] else ""
-    return _lines(f"{finding['id']}: {finding['summary']}{lost}", finding["remedy"])
+def _finding(finding: Finding) -> str:
+    lost = f" About {format_duration(finding.seconds_lost)} lost." if finding.seconds_lost else ""
+    return _lines(f"{finding.id}: {finding.summary}{lost}", finding.remedy)
 
 
-def _pin(pin: dict[str, Any], server: dict[str, Any]) -> str:
-    head = (
-        f"{(pin['commit'] or 'none yet')[:10]} ({', '.join(filter(None, (pin['mode'], server['backend'])))})"
-    )
-    if server["commit"] not in (None, pin["commit"]):
-        head += f", but the server's build is {server['commit'][:10]}"
-    return _lines(head, pin["reason"])
+def _pin(pin: PinInfo, server: ServerInfo) -> str:
+    commit = short_commit(pin.commit) if pin.commit else "none yet"
+    head = f"{commit} ({', '.join(filter(None, (pin.mode, server.backend)))})"
+    if server.commit not in (None, pin.commit):
+        head += f", but the server's build is {short_commit(server.commit)}"
+    return _lines(head, pin.reason)
 
 
-def _cache(cache: dict[str, Any]) -> str:
-    used, budget = cache["bytes"], cache["budget_bytes"]
-    head = f"{format_size(used)} of {format_size(budget)} ({format_share(used, budget or 0)})"
-    return _lines(
-        f"{head}{', OVER BUDGET' * cache['over_budget']}, {counted(cache['entries'], 'checkpoint')}, "
-        f"{counted(cache['excursions'], 'excursion')}",
-        cache["ignored_files"]
-        and f"and {format_size(cache['ignored_bytes'])} in "
-        f"{counted(cache['ignored_files'], 'file')} that the server ignores",
-        cache["dir"],
-    )
+def _cache(cache: CacheSummary) -> str:
+    used, budget = cache.bytes or 0, cache.budget_bytes
+    facts = [f"{format_size(used)} of {format_size(budget)} ({format_share(used, budget or 0)})"]
+    if cache.over_budget:
+        facts.append("OVER BUDGET")
+    facts += [counted(cache.entries or 0, "checkpoint"), counted(cache.excursions or 0, "excursion")]
+    ignored = None
+    if cache.ignored_files:
+        files = counted(cache.ignored_files, "file")
+        ignored = f"and {format_size(cache.ignored_bytes)} in {files} that the server ignores"
+    return _lines(", ".join(facts), ignored, cache.dir)
 
 
-def _host(host: dict[str, Any] | None) -> list[tuple[str, str]]:
-    if not (host and host["time"]):
+def _host(host: HostReading) -> list[tuple[str, str]]:
+    if host.time is None:
         return []
-    resident, swapped = host["server"]["resident_bytes"], host["swap_used_bytes"]
-    available, total = host["memory_available_bytes"], host["memory_total_bytes"]
+    resident, swapped = host.server.resident_bytes, host.swap_used_bytes
+    available, total = host.memory_available_bytes, host.memory_total_bytes
     memory = [
         f"{format_size(available)} available of {format_size(total)}",
-        resident and f"server {format_size(resident)}",
-        swapped and f"swap {format_size(swapped)}",
-        f"disk {format_size(host['disk']['free_bytes'])} free",
+        f"server {format_size(resident)}" if resident else None,
+        f"swap {format_size(swapped)}" if swapped else None,
+        f"disk {format_size(host.disk.free_bytes)} free",
     ]
-    gpus = ["n/a"] if host["gpus"] is None else map(_gpu, host["gpus"])
+    gpus = ["n/a"] if host.gpus is None else map(_gpu, host.gpus)
     return [("Memory", ", ".join(filter(None, memory))), *(("GPU", gpu) for gpu in gpus)]
 
 
-def _reading(host: dict[str, Any]) -> list[str]:
+def _reading(host: HostReading) -> list[str]:
     sizes = (
-        host["memory_available_bytes"],
-        host["swap_used_bytes"],
-        host["server"]["resident_bytes"],
-        host["disk"]["free_bytes"],
+        host.memory_available_bytes,
+        host.swap_used_bytes,
+        host.server.resident_bytes,
+        host.disk.free_bytes,
     )
     return [
-        time.strftime("%H:%M:%S", time.localtime(host["time"])),
-        _percent(host["cpu_percent"]),
+        time.strftime("%H:%M:%S", time.localtime(host.time)),
+        _percent(host.cpu_percent),
         *map(format_size, sizes),
-        "; ".join(map(_gpu, host["gpus"] or ())) or "n/a",
+        "; ".join(map(_gpu, host.gpus or ())) or "n/a",
     ]
 
 
@@ -143,16 +150,14 @@ def _percent(share: float | None) -> str:
     return "n/a" if share is None else f"{share:.0f}%"
 
 
-def _gpu(gpu: dict[str, Any]) -> str:
-    busy, total, heat, power = (
-        gpu[key] for key in ("busy_percent", "memory_total_bytes", "temperature_celsius", "power_watts")
-    )
+def _gpu(gpu: Gpu) -> str:
+    total, heat, power = gpu.memory_total_bytes, gpu.temperature_celsius, gpu.power_watts
     facts = [
-        f"load {_percent(busy)}",
-        f"memory {format_size(gpu['memory_used_bytes'])}"
+        f"load {_percent(gpu.busy_percent)}",
+        f"memory {format_size(gpu.memory_used_bytes)}"
         + (f" of {format_size(total)}" if total else "")
-        + (" (unified)" if gpu["unified"] else ""),
-        heat and f"{heat:.0f} °C",
-        power and f"{power:.0f} W",
+        + (" (unified)" if gpu.unified else ""),
+        f"{heat:.0f} °C" if heat else None,
+        f"{power:.0f} W" if power else None,
     ]
-    return f"{gpu['name'] or gpu['vendor']}: {', '.join(filter(None, facts))}"
+    return f"{gpu.name or gpu.vendor}: {', '.join(filter(None, facts))}"

@@ -1,20 +1,22 @@
 """The totals, in words."""
 
+import msgspec
+
+from ds4ctl.api.status import (
+    Totals,
+)
 from ds4ctl.units import format_share, format_size
 
 
-def totals_fields(totals: dict[str, int]) -> list[tuple[str, str]]:
-    prompt, cached = totals["prompt_tokens"], totals["cached_tokens"]
-    deleted = f", {totals['deletions']:,} deletions by ds4ctl" if totals["deletions"] else ""
+def totals_fields(totals: Totals | dict[str, int]) -> list[tuple[str, str]]:
+    totals = msgspec.convert(totals, Totals)  # BRIDGE
+    prompt, cached = totals.prompt_tokens, totals.cached_tokens
+    deleted = f", {totals.deletions:,} deletions by ds4ctl" if totals.deletions else ""
+    hits = f"{totals.live_hits:,} in memory, {totals.disk_hits:,} on disk"
     return [
-        ("Requests", f"{totals['requests']:,}"),
+        ("Requests", f"{totals.requests:,}"),
         ("Tokens", f"{prompt:,} in prompts, {cached:,} cached ({format_share(cached, prompt)})"),
-        (
-            "Hits",
-            "{live_hits:,} in memory, {disk_hits:,} on disk; {live_misses:,} misses in memory".format(
-                **totals
-            ),
-        ),
-        ("Stores", f"{totals['stores']:,} ({format_size(totals['stored_bytes'])} written)"),
-        ("Evictions", f"{totals['evictions']:,} by the server" + deleted),
+        ("Hits", f"{hits}; {totals.live_misses:,} misses in memory"),
+        ("Stores", f"{totals.stores:,} ({format_size(totals.stored_bytes)} written)"),
+        ("Evictions", f"{totals.evictions:,} by the server{deleted}"),
     ]

@@ -2,18 +2,26 @@
 
 import os
 import time
-from dataclasses import asdict
-from typing import Any
 
 import click
 
+from ds4ctl.api.builds import BuildEntry
+from ds4ctl.api.status import (
+    PinInfo,
+)
 from ds4ctl.cli.options import current_home, home_option, json_option, yes_option
 from ds4ctl.cli.output import note, print_json, print_table, say
 from ds4ctl.config.load import load_config
 from ds4ctl.control.client import call, is_running
+from ds4ctl.control.messages import (
+    Change,
+    CheckUpdate,
+    GetStatus,
+)
 from ds4ctl.job import Job
 from ds4ctl.pin.mode import read_source_spec
-from ds4ctl.update.build_listing import describe_builds
+from ds4ctl.units import short_commit
+from ds4ctl.update.build_listing import list_builds
 from ds4ctl.update.provision import Provisioner
 from ds4ctl.update.request import UpdateRequest, describe_prepared, list_new_commits
 
@@ -40,16 +48,16 @@ def pin(ref: str | None, now: bool, yes: bool, as_json: bool) -> None:
         return
     home = current_home()
     if is_running(home):
-        current = call(home, "status")["pin"]
+        current = call(home, GetStatus()).pin
     else:
-        intent = read_source_spec(load_config(home.config).source, home.checkout, os.environ)
-        current = {"commit": intent.pin, "mode": intent.mode, "reason": intent.reason}
+        source = read_source_spec(load_config(home.config).source, home.checkout, os.environ)
+        current = PinInfo(source.pin, source.mode, source.reason)
     if as_json:
         print_json(current)
     else:
-        say(f"{current['commit'] or 'No pin'} ({current['mode']})")
-        if current["reason"]:
-            say(current["reason"])
+        say(f"{current.commit or 'No pin'} ({current.mode})")
+        if current.reason:
+            say(current.reason)
 
 
 @click.command()
@@ -74,21 +82,21 @@ def update(check: bool, now: bool, yes: bool, as_json: bool) -> None:
         return
     home = current_home()
     if is_running(home):
-        found = call(home, "check_update", note)
+        found = call(home, CheckUpdate(), note)
     else:
         with Provisioner(home, load_config(home.config), os.environ, Job(note)) as provisioner:
             found = list_new_commits(provisioner)
     if as_json:
         print_json(found)
-    elif found["commits"]:
+    elif found.commits:
         rows = [
-            (c["commit"][:10], time.strftime("%F", time.localtime(c["time"])), c["subject"])
-            for c in found["commits"]
+            (short_commit(c.commit), time.strftime("%F", time.localtime(c.time)), c.subject)
+            for c in found.commits
         ]
         print_table(("COMMIT", "DATE", "SUBJECT"), rows)
         note("`ds4ctl update` builds the first of these and switches to it.")
     else:
-        say(f"No new commits. The tip is {found['tip'][:10]}.")
+        say(f"No new commits. The tip is {short_commit(found.tip)}.")
 
 
 @click.command()
@@ -131,7 +139,7 @@ def builds(as_json: bool) -> None:
     Example:
       ds4ctl builds
     """
-    rows = describe_builds(current_home())
+    rows = list_builds(current_home())
     if as_json:
         print_json(rows)
     elif rows:
@@ -141,30 +149,41 @@ def builds(as_json: bool) -> None:
         say("Nothing is built yet. `ds4ctl up` builds the pin.")
 
 
-def _build_row(row: dict[str, Any]) -> list[str]:
-    notes = [role for role in ("current", "previous") if row[role]]
-    if row["slower"]:
-        ratio, phase = min((row[f"{phase}_ratio"] or 1, phase) for phase in ("prefill", "decode"))
+def _build_row(build: BuildEntry) -> list[str]:
+    notes = []
+    if build.current:
+        notes.append("current")
+    if build.previous:
+        notes.append("previous")
+    if build.slower:
+        ratio, phase = min((build.prefill_ratio or 1, "prefill"), (build.decode_ratio or 1, "decode"))
         notes.append(f"{phase} {1 - ratio:.0%} slower than the build before")
     speeds = (
-        "n/a" if speed is None else f"{speed:,.1f}" for speed in (row["prefill_speed"], row["decode_speed"])
+        "n/a" if speed is None else f"{speed:,.1f}" for speed in (build.prefill_speed, build.decode_speed)
     )
-    return [row["commit"][:10], row["backend"], row["verdict"], *speeds, ", ".join(notes), row["subject"]]
+    return [
+        short_commit(build.commit),
+        build.backend,
+        build.verdict,
+        *speeds,
+        ", ".join(notes),
+        build.subject,
+    ]
 
 
 def _change(change: UpdateRequest, as_json: bool) -> None:
     home = current_home()
-    result: dict[str, Any]
     if is_running(home):
-        result = call(home, "change", note, **asdict(change))
+        result = call(home, Change(change.command, change.ref, change.now, change.yes), note)
     else:
         result = describe_prepared(
             change.make_offline(home, load_config(home.config), Job(note)), serving=False
         )
-    if result["warning"]:
-        note(f"Warning: {result['warning']}")
+    if result.warning:
+        note(f"Warning: {result.warning}")
     if as_json:
         print_json(result)
     else:
-        outcome = "is serving" if result["serving"] else "is built; `ds4ctl up` runs it"
-        say(f"{(result['commit'] or 'The dev tree')[:12]} ({result['subject']}) {outcome}.")
+        outcome = "is serving" if result.serving else "is built; `ds4ctl up` runs it"
+        name = short_commit(result.commit) if result.commit else "The dev tree"
+        say(f"{name} ({result.subject}) {outcome}.")

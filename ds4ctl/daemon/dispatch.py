@@ -34,8 +34,7 @@ HANDLERS: dict[type[Request], Handler] = {}
 
 
 def _serve(
-    kind: Callable[P, m.Operation[R]],
-    method: Callable[Concatenate[Operations, P], Awaitable[object]],  # BRIDGE
+    kind: Callable[P, m.Operation[R]], method: Callable[Concatenate[Operations, P], Awaitable[R]]
 ) -> None:
     assert isinstance(kind, type)
     HANDLERS[kind] = Handler(method, streams=False)

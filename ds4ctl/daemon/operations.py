@@ -10,14 +10,27 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
+from ds4ctl.api.builds import UpdateCheck, UpdateResult
+from ds4ctl.api.cache import CacheListing
+from ds4ctl.api.host import HostReading
+from ds4ctl.api.status import (
+    DaemonStatus,
+)
+from ds4ctl.api.vllm import VllmStatus
 from ds4ctl.cache.indexer import Indexer
 from ds4ctl.cache.ledger.events import Event
 from ds4ctl.config.load import load_config
 from ds4ctl.config.settings import Config
+from ds4ctl.control.messages import (
+    Reloaded,
+    WatchUpdate,
+)
 from ds4ctl.daemon.monitoring.monitor import Monitor
 from ds4ctl.daemon.node import Node
 from ds4ctl.daemon.routing.loader import ScorerLoader
-from ds4ctl.daemon.status import describe_node
+from ds4ctl.daemon.status import build_status
 from ds4ctl.daemon.supervision import state_machine as m
 from ds4ctl.daemon.supervision.state_machine import State
 from ds4ctl.daemon.updates.updater import Updater
@@ -50,40 +63,42 @@ class Operations:
         elif start:
             self._updater.converge(reason)
 
-    def _describe(self) -> dict[str, Any]:
-        return describe_node(self._node, self._updater, self._monitor.view())
+    def _describe(self) -> DaemonStatus:
+        return build_status(
+            self._node, self._updater, msgspec.convert(self._monitor.view(), HostReading)
+        )  # BRIDGE
 
     async def ping(self) -> int:
         return os.getpid()
 
-    async def status(self) -> dict[str, Any]:
+    async def status(self) -> DaemonStatus:
         # A command that follows a request at once should see it. A stuck disk must not hide the rest.
         with suppress(TimeoutError):
             async with asyncio.timeout(2):
                 await self._node.with_indexer(lambda _: None)
         return self._describe()
 
-    async def readings(self) -> list[dict[str, Any]]:
-        return self._monitor.history()
+    async def readings(self) -> list[HostReading]:
+        return msgspec.convert(self._monitor.history(), list[HostReading])  # BRIDGE
 
-    async def start(self, retry: bool = True, yes: bool = False) -> dict[str, Any]:
+    async def start(self, retry: bool = True, yes: bool = False) -> DaemonStatus:
         """Without `retry`, the start that a new daemon makes by itself counts, even if it has failed."""
         if retry or yes or not self._node.record.wanted:
             return await self._run_server("started by the operator", restart=False, yes=yes)
         await self._updater.until_serving()
         return await self.status()
 
-    async def restart(self, yes: bool = False) -> dict[str, Any]:
+    async def restart(self, yes: bool = False) -> DaemonStatus:
         return await self._run_server("restarted by the operator", restart=True, yes=yes)
 
-    async def _run_server(self, reason: str, restart: bool, yes: bool) -> dict[str, Any]:
+    async def _run_server(self, reason: str, restart: bool, yes: bool) -> DaemonStatus:
         await self._load_config(yes)
         self._want(True)
         self._updater.run_server(reason, restart, yes)
         await self._updater.until_serving()
         return await self.status()
 
-    async def stop(self) -> dict[str, Any]:
+    async def stop(self) -> DaemonStatus:
         self._want(False)
         await self._stop_server("stopped by the operator")
         return await self.status()
@@ -119,10 +134,10 @@ class Operations:
         if self._updater.closed:
             raise Failed("The daemon is shutting down.", "Run `ds4ctl up` once it has.")
 
-    async def reload(self) -> dict[str, Any]:
+    async def reload(self) -> Reloaded:
         await self._load_config()
         self._updater.converge("the config was reloaded")
-        return {"pending": self._updater.pending.names}
+        return Reloaded(self._updater.pending.names)
 
     async def _load_config(self, yes: bool = False, same_build: bool = True) -> None:
         node = self._node
@@ -159,29 +174,30 @@ class Operations:
 
     async def change(
         self, command: str, ref: str | None = None, now: bool = False, yes: bool = False
-    ) -> dict[str, Any]:
+    ) -> UpdateResult:
         await self._load_config(yes, same_build=False)
         prepared = await self._updater.change(UpdateRequest(command, ref, now, yes))
         return describe_prepared(prepared, self._node.phase.state == State.SERVING)
 
-    async def check_update(self) -> dict[str, Any]:
+    async def check_update(self) -> UpdateCheck:
         return await self._updater.build_worker.do(list_new_commits)
 
-    async def cache(self, by_worth: bool = False) -> dict[str, Any]:
+    async def cache(self, by_worth: bool = False) -> CacheListing:
         def listing(indexer: Indexer) -> dict[str, Any]:
             indexer.mirror.rescan()
             return {**indexer.view()["cache"], "files": self._node.indexer_thread.governor.listing(by_worth)}
 
-        return await self._node.with_indexer(listing)
+        found = await self._node.with_indexer(listing)
+        return msgspec.convert(found | {"dir": found["dir"] or ""}, CacheListing)  # BRIDGE
 
     async def delete(self, directory: str, reasons: dict[str, str]) -> list[str] | None:
         """The names that went, or None if that is not this node's cache directory."""
         governor = self._node.indexer_thread.governor
         return await self._node.with_indexer(lambda _: governor.delete_for_operator(Path(directory), reasons))
 
-    async def vllm(self) -> dict[str, Any]:
+    async def vllm(self) -> dict[str, VllmStatus]:
         routing = await self._routing.current()
-        return routing.vllm_views() if routing else {}
+        return msgspec.convert(routing.vllm_views(), dict[str, VllmStatus]) if routing else {}  # BRIDGE
 
     async def route(self, ticket: str, piece: str, is_last: bool) -> list[dict[str, Any]] | None:
         """The ranking, after the last piece of the request. None if there are no other nodes."""
@@ -221,9 +237,7 @@ class Operations:
                 status = self._describe()
                 if events or status != shown:
                     shown, last_id = status, max([last_id, *(event.id or 0 for event in events)])
-                    await send(
-                        {"time": time.time(), "status": status, "events": [e.to_json() for e in events]}
-                    )
+                    await send(WatchUpdate(time.time(), status, [event.to_json() for event in events]))
                     await asyncio.sleep(_FEED_PAUSE_SECONDS)
                 else:
                     await node.changes.wait()

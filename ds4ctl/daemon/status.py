@@ -3,7 +3,21 @@
 import os
 from typing import Any
 
+import msgspec
+
 from ds4ctl import __version__
+from ds4ctl.api.cache import CacheSummary
+from ds4ctl.api.findings import Finding
+from ds4ctl.api.host import HostReading
+from ds4ctl.api.status import (
+    DaemonInfo,
+    DaemonStatus,
+    PinInfo,
+    Request,
+    ServerFailure,
+    ServerInfo,
+    Totals,
+)
 from ds4ctl.daemon.node import Node
 from ds4ctl.daemon.supervision.state_machine import State
 from ds4ctl.daemon.updates.updater import Updater
@@ -11,50 +25,52 @@ from ds4ctl.pin.mode import read_source_spec
 from ds4ctl.server.launch import configured_flags
 
 
-def describe_node(node: Node, updater: Updater, host: dict[str, Any]) -> dict[str, Any]:
-    problems = (*node.warnings.values(), node.record.problem, node.recorded.problem)
-    return {
-        "daemon": {
-            "pid": os.getpid(),
-            "version": __version__,
-            "started_at": node.started_at,
-            "activity": updater.build_worker.activity,
-        },
-        "server": _server(node, updater),
-        "pin": _pin(node, updater),
-        **node.recorded.view,
-        "host": host,
-        "findings": node.findings.view(),
-        "warnings": list(dict.fromkeys(filter(None, problems))),
-    }
+def describe_node(node: Node, updater: Updater, host: Any) -> Any:  # BRIDGE
+    return msgspec.to_builtins(build_status(node, updater, msgspec.convert(host, HostReading)))
 
 
-def _server(node: Node, updater: Updater) -> dict[str, Any]:
-    phase, process, launch = node.phase, node.supervisor.process, node.supervisor.launch
+def build_status(node: Node, updater: Updater, host: HostReading) -> DaemonStatus:
+    problems = (*node.warnings.values(), node.saved.problem, node.index.problem)
+    view = node.index.view
+    return DaemonStatus(
+        daemon=DaemonInfo(os.getpid(), __version__, node.started_at, updater.build_worker.activity),
+        server=_server(node, updater),
+        pin=_pin(node, updater),
+        cache=msgspec.convert(view["cache"], CacheSummary),  # BRIDGE
+        totals=msgspec.convert(view["totals"], Totals),  # BRIDGE
+        requests=msgspec.convert(view["requests"], list[Request]),  # BRIDGE
+        host=host,
+        findings=msgspec.convert(node.findings.view(), list[Finding]),  # BRIDGE
+        warnings=list(dict.fromkeys(filter(None, problems))),
+    )
+
+
+def _server(node: Node, updater: Updater) -> ServerInfo:
+    server, process, launch = node.server, node.supervisor.process, node.supervisor.launch
     build = launch.build if launch else node.build
-    failure = phase.failure if phase.state in (State.FAILED, State.BACKOFF) else None
-    return {
-        "state": phase.state,
-        "reason": phase.reason,
-        "since": phase.since,
-        "pid": process and process.pid,
-        "started_at": node.record.run and node.record.run.started_at,
-        "url": (launch.flags if launch else configured_flags(node.config, node.home.state)).url,
-        "commit": build and build.commit,
-        "backend": build and build.backend,
-        "restarts": phase.restarts,
-        "healthy": phase.state == State.SERVING and not (node.unhealthy or node.fault),
-        "pending": updater.pending.names,
-        "failure": failure and {"cause": failure.cause, "hint": failure.hint, "log": failure.log},
-    }
+    failure = server.failure if server.state in (State.FAILED, State.BACKOFF) else None
+    return ServerInfo(
+        state=server.state,
+        reason=server.reason,
+        since=server.since,
+        pid=process.pid if process else None,
+        started_at=node.saved.run.started_at if node.saved.run else None,
+        url=(launch.flags if launch else configured_flags(node.config, node.home.state)).url,
+        commit=build.commit if build else None,
+        backend=build.backend if build else None,
+        restarts=server.restarts,
+        healthy=server.state == State.SERVING and not (node.unhealthy or node.fault),
+        pending=updater.pending.names,
+        failure=ServerFailure(failure.cause, failure.hint, failure.log) if failure else None,
+    )
 
 
-def _pin(node: Node, updater: Updater) -> dict[str, Any]:
+def _pin(node: Node, updater: Updater) -> PinInfo:
     prepared = updater.switch.prepared
-    intent = read_source_spec(node.config.source, node.home.checkout, os.environ)
-    reasons = (intent.reason, updater.refusal or (prepared and prepared.warning))
-    return {
-        "commit": prepared.commit if prepared else intent.pin,
-        "mode": intent.mode,
-        "reason": "\n".join(reason for reason in reasons if reason) or None,
-    }
+    source = read_source_spec(node.config.source, node.home.checkout, os.environ)
+    reasons = (source.reason, updater.refusal or (prepared and prepared.warning))
+    return PinInfo(
+        commit=prepared.commit if prepared else source.pin,
+        mode=source.mode,
+        reason="\n".join(reason for reason in reasons if reason) or None,
+    )

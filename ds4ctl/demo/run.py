@@ -11,12 +11,20 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 import tomlkit
 
+from ds4ctl.api.status import (
+    DaemonStatus,
+)
 from ds4ctl.config.edit import set_setting
 from ds4ctl.control.client import call
+from ds4ctl.control.messages import (
+    GetStatus,
+    Reload,
+    Start,
+)
 from ds4ctl.control.spawn import start_daemon
 from ds4ctl.demo import traffic
 from ds4ctl.demo.repository import create_repository, write_model
@@ -89,17 +97,17 @@ class Demo:
         if self._failure and not self.signal:
             raise self._failure
 
-    def final_status(self) -> dict[str, Any]:
+    def final_status(self) -> DaemonStatus:
         self._stop_traffic.set()
         self._player.join(_STOP_SECONDS)
-        return {"simulated": True, **call(self.home, "status")}
+        return call(self.home, GetStatus())
 
     def _note_signal(self, number: int, _frame: object) -> None:
         self.signal = self.signal or number
 
     def _play(self) -> None:
         try:
-            url = call(self.home, "start", self._progress)["server"]["url"]
+            url = call(self.home, Start(), self._progress).server.url
         except (Failed, OSError) as error:
             # Its hint would name files that are about to be deleted.
             why = error.message if isinstance(error, Failed) else error
@@ -122,7 +130,7 @@ class Demo:
         """Just as an operator would."""
         try:
             set_setting(self.home.config, "cache.policy", "lineage")
-            call(self.home, "reload", lambda _line: None)
+            call(self.home, Reload(), lambda _line: None)
         except (Failed, OSError) as error:
             if not self._stop_traffic.is_set():
                 why = error.message if isinstance(error, Failed) else error

@@ -4,21 +4,15 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
+import msgspec
+
+from ds4ctl.api.status import (
+    Status,
+)
+from ds4ctl.api.vllm import VllmStatus
 from ds4ctl.fleet.remote import NodeFailed
-from ds4ctl.units import format_share, format_size
+from ds4ctl.units import format_share, format_size, short_commit
 
-Json = dict[str, Any]
-
-_NUMBER = (int, float, type(None))
-_TEXT = (str, type(None))
-# What is read of a status. Another machine may run another version.
-_STATUS: Json = {
-    "server": {"state": str, "reason": _TEXT, "url": _TEXT, "commit": _TEXT},
-    "pin": {"commit": _TEXT, "mode": str},
-    "cache": {"entries": _NUMBER, "bytes": _NUMBER, "budget_bytes": _NUMBER, "over_budget": object},
-    "totals": {"prompt_tokens": int, "cached_tokens": int},
-    "findings": [{"id": str, "summary": str, "remedy": _TEXT}],
-}
 _FAILED_STATES = {
     "no-answer": "no answer",
     "no-ds4ctl": "no ds4ctl",
@@ -27,87 +21,86 @@ _FAILED_STATES = {
 }
 
 
-def _fits(value: object, shape: Any) -> bool:
-    if isinstance(shape, dict):
-        return isinstance(value, dict) and all(k in value and _fits(value[k], s) for k, s in shape.items())
-    if isinstance(shape, list):
-        return isinstance(value, list) and all(_fits(item, shape[0]) for item in value)
-    return isinstance(value, shape)
-
-
-def checked_status(status: Json) -> Json:
-    if not _fits(status, _STATUS):
-        raise NodeFailed("failed", "Its status lacks fields that are needed.", "Upgrade ds4ctl on both.")
-    return status
-
-
 @dataclass(frozen=True)
 class NodeStatus:
     """With neither status nor error, the node has yet to answer."""
 
     name: str
     kind: str = "ds4"
-    status: Json | None = None
+    status: Status | VllmStatus | dict[str, Any] | None = None  # BRIDGE
     error: NodeFailed | None = None
 
-    def to_json(self) -> Json:
+    def to_json(self) -> dict[str, object]:
         return {
             "name": self.name,
             "kind": self.kind,
-            "reachable": self.status is not None and bool(self.status.get("reachable", True)),
+            "reachable": self.vllm_status.reachable if self.vllm_status else self.status is not None,
             "status": self.status,
             "error": self.error and self.error.to_json(),
         }
 
     @property
-    def ds4(self) -> Json | None:
-        return self.status if self.kind == "ds4" else None
+    def ds4(self) -> Any:  # BRIDGE
+        return msgspec.to_builtins(self.status) if self.kind == "ds4" else None
 
     @property
-    def vllm(self) -> Json | None:
-        return self.status if self.kind == "vllm" else None
+    def vllm(self) -> Any:  # BRIDGE
+        return msgspec.to_builtins(self.status) if self.kind == "vllm" else None
+
+    @property
+    def ds4_status(self) -> Status | None:
+        if isinstance(self.status, dict) and self.kind == "ds4":  # BRIDGE
+            return msgspec.convert(self.status | {"daemon": None, "host": None, "requests": []}, Status)
+        return self.status if isinstance(self.status, Status) else None
+
+    @property
+    def vllm_status(self) -> VllmStatus | None:
+        if isinstance(self.status, dict) and self.kind == "vllm":  # BRIDGE
+            return msgspec.convert(self.status | {"groups": []}, VllmStatus)
+        return self.status if isinstance(self.status, VllmStatus) else None
 
     @property
     def state(self) -> str:
         if self.error:
             return _FAILED_STATES.get(self.error.cause, self.error.cause)
-        if self.ds4:
-            return str(self.ds4["server"]["state"])
-        return "connected" if self.vllm else "asking"
+        if self.ds4_status:
+            return self.ds4_status.server.state
+        return "connected" if self.vllm_status else "asking"
 
     @property
     def commit(self) -> str | None:
-        return self.ds4["pin"]["commit"] if self.ds4 else None
+        status = self.ds4_status
+        return status.pin.commit if status and status.pin else None
 
     @property
     def pin(self) -> str:
-        if not self.ds4:
+        if not (self.ds4_status and (pin := self.ds4_status.pin)):
             return "vLLM" if self.kind == "vllm" else "n/a"
-        mode: str = self.ds4["pin"]["mode"]
-        return (self.commit or "none")[:10] + f" {mode}" * (mode != "pinned")
+        commit = short_commit(pin.commit)
+        return commit if pin.mode == "pinned" else f"{commit} {pin.mode}"
 
     @property
     def cache(self) -> str:
-        if self.vllm and self.vllm["index"]:
-            return f"{self.vllm['blocks']:,} blocks{', partial' if self.vllm['index'] == 'partial' else ''}"
-        if not self.ds4:
+        if (vllm := self.vllm_status) and vllm.index:
+            return f"{vllm.blocks:,} blocks{', partial' if vllm.index == 'partial' else ''}"
+        if not self.ds4_status:
             return "n/a"
-        cache = self.ds4["cache"]
-        over = " OVER" * bool(cache["over_budget"])
-        return f"{format_size(cache['bytes'])} of {format_size(cache['budget_bytes'])}{over}"
+        cache = self.ds4_status.cache
+        usage = f"{format_size(cache.bytes)} of {format_size(cache.budget_bytes)}"
+        return f"{usage} OVER" if cache.over_budget else usage
 
     @property
     def hit_rate(self) -> str:
-        totals = self.ds4 and self.ds4["totals"]
-        if not (totals and totals["prompt_tokens"]):
+        totals = self.ds4_status.totals if self.ds4_status else None
+        if not (totals and totals.prompt_tokens):
             return "n/a"
-        return format_share(totals["cached_tokens"], totals["prompt_tokens"])
+        return format_share(totals.cached_tokens, totals.prompt_tokens)
 
     @property
     def findings(self) -> str:
-        if not self.ds4:
+        if not self.ds4_status:
             return "n/a"
-        return ", ".join(finding["id"] for finding in self.ds4["findings"]) or "none"
+        return ", ".join(finding.id for finding in self.ds4_status.findings) or "none"
 
 
 def differing_pins(node_statuses: Iterable[NodeStatus]) -> str | None:
@@ -118,5 +111,5 @@ def differing_pins(node_statuses: Iterable[NodeStatus]) -> str | None:
             names.setdefault(node_status.commit, []).append(node_status.name)
     if len(names) < 2:
         return None
-    places = (f"{commit[:10]} on {', '.join(holders)}" for commit, holders in names.items())
+    places = (f"{short_commit(commit)} on {', '.join(holders)}" for commit, holders in names.items())
     return f"Pins differ: {'; '.join(places)}."

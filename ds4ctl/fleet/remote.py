@@ -7,10 +7,14 @@ import signal
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import TypeVar
 
-from ds4ctl.errors import BadInput, Failed, NotRunning, Refused
+import msgspec
+
+from ds4ctl.errors import BadInput, Failed, NotRunning, Refused, is_error_line, read_error
 from ds4ctl.fleet.peers import NOT_INSTALLED, SSH_FAILED, Peer
+
+T = TypeVar("T")
 
 _KEPT_LINES = 60
 _LONGEST_REPLY = 2**22
@@ -35,45 +39,49 @@ def not_started(peer: Peer, program: str, error: OSError) -> NodeFailed:
     return NodeFailed("no-ds4ctl", message, f"Check nodes.{peer.name}.command.")
 
 
-def not_reached(peer: Peer, code: int, said: str = "") -> NodeFailed | None:
+def not_reached(peer: Peer, code: int, last_line: str = "") -> NodeFailed | None:
     """What an exit code means if it is ssh's or the far shell's, and not ds4ctl's."""
     if peer.settings.ssh and code == SSH_FAILED:
         hint = f"`ssh {peer.settings.ssh} true` must work without asking anything."
-        return NodeFailed("unreachable", said or f"Cannot reach {peer.name} by ssh.", hint)
+        return NodeFailed("unreachable", last_line or f"Cannot reach {peer.name} by ssh.", hint)
     if code in NOT_INSTALLED:
         hint = f"Install it there, or say where it is in nodes.{peer.name}.command."
         return NodeFailed("no-ds4ctl", f"ds4ctl was not found on {peer.name}.", hint)
     return None
 
 
-def explain_exit(peer: Peer, code: int, said: Sequence[str]) -> NodeFailed:
-    last = said[-1] if said else ""
+def explain_exit(peer: Peer, code: int, stderr_lines: Sequence[str]) -> NodeFailed:
+    last = stderr_lines[-1] if stderr_lines else ""
     if failure := not_reached(peer, code, last):
         return failure
-    start = next((at for at, line in enumerate(said) if line.startswith("Error: ")), None)
-    message, *hint = said[start:] if start is not None else [last or f"ds4ctl exited with code {code}."]
+    message, hint = read_error(stderr_lines) or (last or f"ds4ctl exited with code {code}.", "")
     return NodeFailed(
         "no-daemon" if code == NotRunning.exit_code else "failed",
-        message.removeprefix("Error: "),
-        "\n".join(hint),
+        message,
+        hint,
         code if code in (BadInput.exit_code, Refused.exit_code) else Failed.exit_code,
     )
 
 
-def read_document(output: bytes) -> dict[str, Any]:
+def read_document(output: bytes, kind: type[T]) -> T:
     """A shell's start-up files may print before the JSON, and its exit hooks after."""
     text = output.decode(errors="replace")
     try:
-        document: dict[str, Any] = json.JSONDecoder().raw_decode(text, text.rindex('{\n  "'))[0]
+        document, _ = json.JSONDecoder().raw_decode(text, text.rindex('{\n  "'))
     except (ValueError, RecursionError):
         raise NodeFailed("failed", "Its answer is not ds4ctl's JSON.", "Check its version.") from None
-    return document
+    try:
+        return msgspec.convert(document, kind)
+    except msgspec.ValidationError as error:
+        raise NodeFailed(
+            "failed", f"Its answer cannot be read: {error}.", "Upgrade ds4ctl on both."
+        ) from None
 
 
 async def run_json(
-    peer: Peer, args: Sequence[str], progress: Callable[[str], None] | None = None
-) -> dict[str, Any]:
-    """Raises `NodeFailed`. Cancelling it is Ctrl-C to a command with `progress`, and kills any other."""
+    peer: Peer, args: Sequence[str], kind: type[T], progress: Callable[[str], None] | None = None
+) -> T:
+    """Raises `NodeFailed`. If cancelled, a command with `progress` gets Ctrl-C, and any other is killed."""
     argv = peer.argv(args)
     try:
         process = await asyncio.create_subprocess_exec(
@@ -86,20 +94,20 @@ async def run_json(
         )
     except OSError as error:
         raise not_started(peer, argv[0], error) from error
-    said: deque[str] = deque(maxlen=_KEPT_LINES)
+    stderr_lines: deque[str] = deque(maxlen=_KEPT_LINES)
 
-    async def listen() -> None:
+    async def read_stderr() -> None:
         assert process.stderr
         has_failed = False
         async for raw in process.stderr:
             if line := raw.decode(errors="replace").rstrip():
-                said.append(line)
-                # The error is the caller's to show.
-                has_failed = has_failed or line.startswith("Error: ")
+                stderr_lines.append(line)
+                # The caller shows the error, so its lines are not progress.
+                has_failed = has_failed or is_error_line(line)
                 if progress and not has_failed:
                     progress(line)
 
-    async def collect() -> bytes:
+    async def read_stdout() -> bytes:
         assert process.stdout
         output = b""
         while chunk := await process.stdout.read(2**16):
@@ -107,15 +115,15 @@ async def run_json(
         return output
 
     try:
-        _, output, code = await asyncio.gather(listen(), collect(), process.wait())
+        _, output, code = await asyncio.gather(read_stderr(), read_stdout(), process.wait())
     except ValueError:
         raise NodeFailed("failed", "It printed a line that is too long to be ds4ctl's.") from None
     finally:
         if process.returncode is None:
             await _end(process, gently=progress is not None)
     if code:
-        raise explain_exit(peer, code, list(said))
-    return read_document(output)
+        raise explain_exit(peer, code, list(stderr_lines))
+    return read_document(output, kind)
 
 
 async def _end(process: asyncio.subprocess.Process, gently: bool) -> None:
@@ -123,7 +131,7 @@ async def _end(process: asyncio.subprocess.Process, gently: bool) -> None:
         with suppress(ProcessLookupError, TimeoutError):
             process.send_signal(signal.SIGINT)
             await asyncio.wait_for(process.wait(), _SECONDS_TO_LEAVE)
-    # The whole group, since ssh may have a proxy command.
+    # The whole group is killed, since ssh may have started a proxy command.
     with suppress(ProcessLookupError, PermissionError):
         os.killpg(process.pid, signal.SIGKILL)
     with suppress(TimeoutError):

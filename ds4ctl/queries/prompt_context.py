@@ -4,6 +4,8 @@ from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 
+import msgspec
+
 from ds4ctl.build.history import BuildHistory
 from ds4ctl.build.store import Build, BuildStore
 from ds4ctl.cache.ledger.reader import open_ledger
@@ -17,7 +19,7 @@ from ds4ctl.prompt.matching import Checkpoint, Rules
 from ds4ctl.prompt.template import Template, from_source
 from ds4ctl.prompt.tokenizer import Tokenizer
 from ds4ctl.prompt.vocabulary import read_vocabulary
-from ds4ctl.queries.cache_listing import list_cache
+from ds4ctl.queries.cache import list_cache
 from ds4ctl.server.launch import configured_flags
 from ds4ctl.server.state_file import SavedState
 
@@ -68,8 +70,8 @@ class PromptContext:
             if self._directory:
                 raise
             return None
-        files = sorted((f for f in found["files"] if f["valid"]), key=lambda file: -file["created_at"])
-        return Path(found["dir"]), [Checkpoint.from_listing(file) for file in files]
+        files = sorted((f for f in found.files if f.valid), key=lambda file: -(file.created_at or 0))
+        return Path(found.dir), [Checkpoint.from_listing(msgspec.to_builtins(file)) for file in files]
 
     @cached_property
     def template(self) -> Template:
@@ -88,20 +90,20 @@ class PromptContext:
         """Tokens a second, by this build or else by the one that it replaced."""
         if self._build:
             before = BuildHistory.read(self._home.build_history).replaced.get(self._build.id, self._build.id)
-            with suppress(Failed), open_ledger(self._home.database) as history:
+            with suppress(Failed), open_ledger(self._home.database) as ledger:
                 for build in (self._build.id, before):
-                    if speed := Speeds(history.requests_of(build, _SAMPLED_REQUESTS)).typical("prefill"):
+                    if speed := Speeds(ledger.requests_of(build, _SAMPLED_REQUESTS)).typical("prefill"):
                         return speed
         return None
 
     @cached_property
-    def _record(self) -> SavedState:
+    def _saved(self) -> SavedState:
         return SavedState.load(self._home.record)
 
     @cached_property
     def _build(self) -> Build | None:
-        launch, store = self._record.launch, BuildStore(self._home.builds)
-        if launch and self._record.run:
+        launch, store = self._saved.launch, BuildStore(self._home.builds)
+        if launch and self._saved.run:
             return launch.build
         current = BuildHistory.read(self._home.build_history).current
         return (store.get(current) if current else None) or (
@@ -111,8 +113,8 @@ class PromptContext:
     @cached_property
     def _flags(self) -> ServerFlags | None:
         """Those of the running server, or else those that the next start would have."""
-        if self._record.launch and self._record.run:
-            return self._record.launch.flags
+        if self._saved.launch and self._saved.run:
+            return self._saved.launch.flags
         if not self._home.config.exists():
             return None
         return configured_flags(

@@ -6,6 +6,9 @@ import time
 from contextlib import suppress
 
 from ds4ctl.control.client import call
+from ds4ctl.control.messages import (
+    Detach,
+)
 from ds4ctl.control.spawn import await_exit, find_daemon, start_error_file
 from ds4ctl.errors import BadInput, Failed, Refused
 from ds4ctl.home import Home
@@ -66,7 +69,7 @@ def install_service(service: Service) -> bool:
 def replace_daemon(service: Service, pid: int) -> None:
     """A service manager restarts its own daemon without being asked, so replacing that one needs no root."""
     is_managed = service.status().pid == pid
-    call(service.home, "detach")
+    call(service.home, Detach())
     await_exit(service.home, pid)
     start_service(service, ask=not is_managed)
 

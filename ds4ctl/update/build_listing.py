@@ -3,6 +3,9 @@
 from contextlib import suppress
 from typing import Any
 
+import msgspec
+
+from ds4ctl.api.builds import BuildEntry
 from ds4ctl.build.history import BuildHistory
 from ds4ctl.build.store import BuildStore
 from ds4ctl.cache.ledger.reader import open_ledger
@@ -13,7 +16,11 @@ from ds4ctl.home import Home
 _SAMPLED_REQUESTS = 500
 
 
-def describe_builds(home: Home) -> list[dict[str, Any]]:
+def describe_builds(home: Home) -> Any:  # BRIDGE
+    return msgspec.to_builtins(list_builds(home))
+
+
+def list_builds(home: Home) -> list[BuildEntry]:
     """Newest first."""
     book, builds = BuildHistory.read(home.build_history), BuildStore(home.builds).all()
     speeds = {name: Speeds(()) for build in builds for name in (build.id, book.replaced.get(build.id, ""))}
@@ -24,19 +31,21 @@ def describe_builds(home: Home) -> list[dict[str, Any]]:
         own, before = speeds[build.id], speeds[book.replaced.get(build.id, "")]
         ratios = {phase: own.relative_to(before, phase) for phase in PHASES}
         rows.append(
-            {
-                "id": build.id,
-                "commit": build.commit,
-                "subject": build.subject,
-                "backend": build.backend,
-                "built_at": build.built_at,
-                "current": build.id == book.current,
-                "previous": build.id == book.previous,
-                "verdict": book.verdicts.get(build.id, "untried"),
-                "reason": book.bad.get(build.commit or ""),
-                **{f"{phase}_speed": own.typical(phase) for phase in PHASES},
-                **{f"{phase}_ratio": ratio for phase, ratio in ratios.items()},
-                "slower": any(ratio and ratio < CLEARLY_SLOWER for ratio in ratios.values()),
-            }
+            BuildEntry(
+                id=build.id,
+                commit=build.commit,
+                subject=build.subject,
+                backend=build.backend,
+                built_at=build.built_at,
+                current=build.id == book.current,
+                previous=build.id == book.previous,
+                verdict=book.verdicts.get(build.id, "untried"),
+                reason=book.bad.get(build.commit or ""),
+                prefill_speed=own.typical("prefill"),
+                decode_speed=own.typical("decode"),
+                prefill_ratio=ratios["prefill"],
+                decode_ratio=ratios["decode"],
+                slower=any(ratio and ratio < CLEARLY_SLOWER for ratio in ratios.values()),
+            )
         )
     return rows

@@ -2,8 +2,10 @@
 
 import os
 from dataclasses import asdict, dataclass
-from typing import Any
 
+import msgspec
+
+from ds4ctl.api.builds import UpdateCheck, UpdateResult
 from ds4ctl.build.history import BuildHistory, editing, remove_old_builds
 from ds4ctl.build.store import BuildStore
 from ds4ctl.config.settings import Config
@@ -59,17 +61,17 @@ class UpdateRequest:
         return prepared
 
 
-def describe_prepared(prepared: PreparedBuild, serving: bool) -> dict[str, Any]:
-    return {
-        "commit": prepared.commit,
-        "subject": prepared.build.subject,
-        "mode": prepared.mode,
-        "backend": prepared.build.backend,
-        "built": prepared.built,
-        "serving": serving,
-        "warning": prepared.warning,
-    }
+def describe_prepared(prepared: PreparedBuild, serving: bool) -> UpdateResult:
+    return UpdateResult(
+        commit=prepared.commit,
+        subject=prepared.build.subject,
+        mode=prepared.mode,
+        backend=prepared.build.backend,
+        built=prepared.built,
+        serving=serving,
+        warning=prepared.warning,
+    )
 
 
-def list_new_commits(provisioner: Provisioner) -> dict[str, Any]:
-    return asdict(provisioner.check_update())
+def list_new_commits(provisioner: Provisioner) -> UpdateCheck:
+    return msgspec.convert(asdict(provisioner.check_update()), UpdateCheck)  # BRIDGE

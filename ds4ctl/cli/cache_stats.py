@@ -1,0 +1,121 @@
+"""`cache stats`: what the cache's bytes are spent on."""
+
+import time
+from collections import Counter
+from contextlib import suppress
+from pathlib import Path
+
+import click
+import msgspec
+from msgspec import Struct
+
+from ds4ctl.api.cache import CacheListing, OtherCache
+from ds4ctl.cache.ledger.reader import open_ledger
+from ds4ctl.cli.options import current_home, dir_option, home_option, json_option
+from ds4ctl.cli.output import print_fields, print_json
+from ds4ctl.config.load import load_config
+from ds4ctl.errors import Failed
+from ds4ctl.queries.cache import list_cache
+from ds4ctl.units import counted, format_share, format_size
+
+_DAY = 86400
+_WRITES_DAYS = 7
+
+
+class _Stats(Struct, frozen=True):
+    dir: str
+    entries: int
+    bytes: int
+    budget_bytes: int | None
+    ignored_files: int
+    ignored_bytes: int
+    tokens: int
+    never_hit_bytes: int
+    bytes_by_reason: dict[str, int]
+    written_bytes_per_day: int | None
+    never_read_share: float | None
+    other_dirs: list[OtherCache]
+
+
+@click.command()
+@dir_option
+@json_option
+@home_option
+def stats(directory: Path | None, as_json: bool) -> None:
+    """Show what the cache's bytes are spent on.
+
+    \b
+    Example:
+      ds4ctl cache stats
+    """
+    result = _add_up(list_cache(current_home(), directory), is_ours=directory is None)
+    if as_json:
+        print_json(result)
+        return
+    total, unread = result.bytes, result.never_read_share
+    written = f"{format_size(result.written_bytes_per_day)} a day, {unread or 0:.0%} of it never read"
+    print_fields(
+        [
+            ("Directory", result.dir),
+            ("Checkpoints", f"{result.entries}, holding {result.tokens:,} tokens"),
+            ("Size", f"{format_size(total)}; budget {format_size(result.budget_bytes)}"),
+            *(
+                (f"  {reason}", size_and_share(size, total))
+                for reason, size in result.bytes_by_reason.items()
+            ),
+            ("Never hit", size_and_share(result.never_hit_bytes, total)),
+            ("Written", "n/a" if unread is None else written),
+            ("Ignored", f"{counted(result.ignored_files, 'file')}, {format_size(result.ignored_bytes)}"),
+            *(("Other cache", _other_cache_line(other)) for other in result.other_dirs),
+        ]
+    )
+
+
+def size_and_share(size: int, total: int) -> str:
+    return f"{format_size(size)} ({format_share(size, total)})"
+
+
+def _add_up(listing: CacheListing, is_ours: bool) -> _Stats:
+    checkpoints = [file for file in listing.files if file.counted]
+    by_reason: Counter[str] = Counter()
+    for file in checkpoints:
+        by_reason[file.reason or "unknown"] += file.size
+    written_per_day, never_read_share = _recent_writes() if is_ours else (None, None)
+    return _Stats(
+        dir=listing.dir,
+        entries=listing.entries,
+        bytes=listing.bytes,
+        budget_bytes=listing.budget_bytes,
+        ignored_files=listing.ignored_files,
+        ignored_bytes=listing.ignored_bytes,
+        tokens=sum(file.tokens or 0 for file in checkpoints),
+        never_hit_bytes=sum(file.size for file in checkpoints if not file.hits),
+        bytes_by_reason=dict(by_reason.most_common()),
+        written_bytes_per_day=written_per_day,
+        never_read_share=never_read_share,
+        other_dirs=_other_caches() if is_ours else [],
+    )
+
+
+def _recent_writes() -> tuple[int | None, float | None]:
+    """The bytes written a day in the ledger's last week, and the share of them that was never read."""
+    first, written, unread, now = None, 0, 0, time.time()
+    with suppress(Failed), open_ledger(current_home().database) as ledger:
+        first, written, unread = ledger.writes_since(now - _WRITES_DAYS * _DAY)
+    # Less than a day counts as a day, so that nothing is extrapolated.
+    per_day = round(written / max((now - first) / _DAY, 1)) if first else None
+    return per_day, round(unread / written, 4) if written else None
+
+
+def _other_caches() -> list[OtherCache]:
+    from ds4ctl.server.cache_dirs import other_caches
+
+    home = current_home()
+    with suppress(Failed):
+        return msgspec.convert(other_caches(home, load_config(home.config)), list[OtherCache])  # BRIDGE
+    return []
+
+
+def _other_cache_line(other: OtherCache) -> str:
+    use = "a kept build uses it" if other.used else "`ds4ctl cache prune --old-dirs` removes it"
+    return f"{format_size(other.size)} in {other.dir}; {use}"
