@@ -123,12 +123,11 @@ def _exit_within(seconds: float, code: int) -> None:
     """A thread that waits on a lost disk must not keep the daemon, and so its lock, alive."""
 
     def leave() -> None:
+        time.sleep(seconds)
         log.warning("daemon %d exits without waiting for work that is stuck", os.getpid())
         os._exit(code)
 
-    timer = threading.Timer(seconds, leave)
-    timer.daemon = True
-    timer.start()
+    threading.Thread(target=leave, name="exit-deadline", daemon=True).start()
 
 
 async def _live(home: Home, config: Config, config_warning: str | None, only_stop: bool) -> None:

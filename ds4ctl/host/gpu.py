@@ -4,30 +4,16 @@ import importlib
 import re
 import subprocess
 import sys
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ds4ctl.api.host import Gpu
 from ds4ctl.host.system import attempt
 
 _IOREG = ("/usr/sbin/ioreg", "-r", "-d", "1", "-w", "0", "-c", "IOAccelerator")
 _IOREG_SECONDS = 10
 _NVIDIA_SIGNS = ("proc/driver/nvidia/version", "dev/nvidiactl", "usr/lib/wsl/lib/libnvidia-ml.so.1")
 _AMD_VENDOR = "0x1002"
-
-
-@dataclass(frozen=True)
-class Gpu:
-    vendor: str
-    name: str | None = None
-    busy_percent: float | None = None
-    memory_used_bytes: int | None = None
-    memory_total_bytes: int | None = None
-    unified: bool | None = None
-    """Whether its memory is the machine's own, so that the headroom is the machine's too."""
-    server_bytes: int | None = None
-    temperature_celsius: float | None = None
-    power_watts: float | None = None
 
 
 class GpuReader:

@@ -34,13 +34,13 @@ class _Span:
 
 
 class GrowthWatch:
-    """For one process, from the time it has loaded its model."""
+    """Follows one process, from the time when it has loaded its model."""
 
     def __init__(self) -> None:
         self._scales = {seconds: deque[_Span](maxlen=_STEPS + 2) for seconds in _SPAN_SECONDS}
 
     def add(self, time: float, size: int, depth: int) -> None:
-        """`depth` is the longest context that it has held so far, in tokens."""
+        """`depth` is the longest context that the server has held so far, in tokens."""
         for seconds, spans in self._scales.items():
             if not spans or time - spans[-1].start >= seconds:
                 spans.append(_Span(time, size, spans[-1].last_depth if spans else depth, depth))
@@ -48,7 +48,7 @@ class GrowthWatch:
             span.floor, span.last_depth = min(span.floor, size), depth
 
     def growth(self, allowance: int = 0) -> Growth | None:
-        """`allowance` is growth that is to be expected, though no depth tells of it."""
+        """`allowance` is growth that is expected although the deepest context stays the same."""
         found = (_steady(list(spans)[:-1], LEAST_GROWTH + allowance) for spans in self._scales.values())
         return next(filter(None, found), None)
 

@@ -7,52 +7,27 @@ import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
 import psutil
 
+from ds4ctl.api.host import Disk, Machine, Usage
 from ds4ctl.units import KIB
 
 T = TypeVar("T")
 
 _SHORTEST_CPU_SPAN = 1
-# struct rusage_info_v0: a UUID, seven counters, ri_phys_footprint, and two more.
+# macOS fills a struct rusage_info_v0, which has ri_phys_footprint after a UUID and seven counters.
 _RUSAGE_FOOTPRINT = struct.Struct("72xQ16x")
 
 
 def attempt(read: Callable[[], T]) -> T | None:
-    """Drivers, sandboxes and bindings fail in too many ways to list."""
+    """None if the system will not say. Drivers, sandboxes and bindings fail in too many ways to list."""
     try:
         return read()
     except Exception:
         return None
-
-
-@dataclass(frozen=True)
-class Machine:
-    cpu_percent: float | None = None
-    memory_total_bytes: int | None = None
-    memory_available_bytes: int | None = None
-    swap_total_bytes: int | None = None
-    swap_used_bytes: int | None = None
-
-
-@dataclass(frozen=True)
-class Usage:
-    """One process's share."""
-
-    cpu_percent: float | None = None
-    resident_bytes: int | None = None
-    private_bytes: int | None = None
-    """What it allocated, in RAM or swapped out. The pages of a mapped model are not counted."""
-
-
-@dataclass(frozen=True)
-class Disk:
-    total_bytes: int | None = None
-    free_bytes: int | None = None
 
 
 class _Rate:
@@ -130,7 +105,7 @@ def private_in_status(status: bytes) -> int | None:
 
 
 def read_disk(path: Path) -> Disk:
-    """Of the file system that holds the path, or will once it is made."""
+    """The size of the file system that holds the path, or will once it is made."""
     for place in (path, *path.parents):
         try:
             usage = psutil.disk_usage(str(place))

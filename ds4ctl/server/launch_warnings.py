@@ -8,14 +8,15 @@ from pathlib import Path
 
 import psutil
 
+from ds4ctl.api.host import Gpu
 from ds4ctl.config.installs import PI_DS4_PORT, pi_ds4_folder
 from ds4ctl.ds4.gguf import read_metadata
 from ds4ctl.errors import BadInput
-from ds4ctl.host.gpu import Gpu, GpuReader
+from ds4ctl.host.gpu import GpuReader
 from ds4ctl.server.launch import LaunchSpec
 from ds4ctl.units import GIB, KIB, MIB, format_size
 
-# V4 Flash, the cheapest model. Every figure here errs low, so that a warning can be believed.
+# This is what V4 Flash, the cheapest model, needs. Each figure errs low, so that a warning can be believed.
 _BYTES_PER_TOKEN = 13 * KIB
 # macOS does not report its default GPU limit. This is the largest share seen: 107.5 of 128 GiB.
 _DEFAULT_WIRED_SHARE = 0.84
@@ -43,7 +44,7 @@ class Capacity:
 
 
 def memory_advice(launch: LaunchSpec) -> LaunchWarning | None:
-    """Against all the memory there is: what is free now counts the server that is about to be replaced."""
+    """Compares with all memory, since the free figure leaves out what the outgoing server holds."""
     needed = memory_needed(launch)
     capacity = _capacity(launch.build.backend) if needed else None
     return judge_memory(needed, capacity) if needed and capacity else None

@@ -2,15 +2,16 @@
 
 import errno
 import json
-from dataclasses import asdict, dataclass, replace
+import os
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+
+import msgspec
 
 from ds4ctl.errors import Failed
-from ds4ctl.files import write_atomically
+from ds4ctl.files import read_json, write_atomically
 from ds4ctl.server.launch import LaunchSpec
 from ds4ctl.server.process import Identity
-from ds4ctl.shapes import fits, read_json
 
 _FORMAT = 1
 
@@ -27,6 +28,18 @@ class RunningServer:
     log_inode: int | None = None
 
 
+class _Format(msgspec.Struct):
+    format: int
+
+
+class _Stored(_Format):
+    wanted: bool
+    restarts: int
+    run: RunningServer | None
+    launch: LaunchSpec | None
+    last_log: str = ""
+
+
 @dataclass
 class SavedState:
     path: Path
@@ -35,38 +48,26 @@ class SavedState:
     restarts: int = 0
     run: RunningServer | None = None
     launch: LaunchSpec | None = None
-    """Of the current run, or else the last."""
+    """How the running server was started, or else the last one."""
     last_log: str = ""
-    """Its number is never used again, even if the logs are deleted: the ledger reads only later ones."""
+    """The newest log's name. The ledger reads only later logs, so no number may be used twice."""
     problem: str | None = None
 
     @classmethod
     def load(cls, path: Path) -> "SavedState":
         try:
-            saved = read_json(path)
-            if saved["format"] > _FORMAT:
+            document = read_json(path)
+            if msgspec.convert(document, _Format).format > _FORMAT:
                 raise Failed(f"{path} is from a newer ds4ctl.", "Upgrade ds4ctl.")
-            record = cls._from_json(path, saved)
-            if not fits(record, cls) or (record.launch and "server.args" not in record.launch.settings):
-                raise ValueError("a field is missing or of the wrong type")
-            return record
+            stored = msgspec.convert(document, _Stored, dec_hook=lambda _path_type, text: Path(text))
+            if stored.launch and "server.args" not in stored.launch.settings:
+                raise ValueError("the launch has no server.args")
         except (FileNotFoundError, NotADirectoryError):
             return cls(path)
-        except (ValueError, KeyError, TypeError, AttributeError) as error:
+        except (ValueError, msgspec.ValidationError) as error:
             cause = f"{type(error).__name__}: {error!s:.200}"
             return cls(path, problem=f"{path} was damaged ({cause}), so a running server cannot be adopted.")
-
-    @classmethod
-    def _from_json(cls, path: Path, saved: dict[str, Any]) -> "SavedState":
-        run = saved["run"]
-        return cls(
-            path,
-            wanted=saved["wanted"],
-            restarts=saved["restarts"],
-            run=run and RunningServer(**{**run, "identity": Identity(**run["identity"])}),
-            launch=saved["launch"] and LaunchSpec.from_json(saved["launch"]),
-            last_log=saved.get("last_log", ""),
-        )
+        return cls(path, stored.wanted, stored.restarts, stored.run, stored.launch, stored.last_log)
 
     def set_wanted(self, wanted: bool) -> None:
         self.wanted = wanted
@@ -100,16 +101,10 @@ class SavedState:
 
     def save(self) -> None:
         """A full disk must not stop the server, so a failure is only noted."""
-        saved = {
-            "format": _FORMAT,
-            "wanted": self.wanted,
-            "restarts": self.restarts,
-            "run": self.run and asdict(self.run),
-            "launch": self.launch and self.launch.to_json(),
-            "last_log": self.last_log,
-        }
+        stored = _Stored(_FORMAT, self.wanted, self.restarts, self.run, self.launch, self.last_log)
         try:
-            _write(self.path, json.dumps(saved, indent=1).encode())
+            # Unlike msgspec's encoder, this one takes a path that is not UTF-8.
+            _write(self.path, json.dumps(msgspec.to_builtins(stored, enc_hook=os.fspath), indent=1).encode())
             self.problem = None
         except OSError as error:
             self.problem = (

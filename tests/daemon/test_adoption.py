@@ -87,8 +87,8 @@ def test_killed_just_before_it_signalled_a_loading_server(node):
     until(lambda: node.server()["pid"])
     node.kill_daemon()
     record = SavedState.load(node.home.record)
-    record.wanted, record.run.stopping = False, True
-    record.save()
+    record.set_wanted(False)
+    record.mark_stopping()
     node.start_daemon()
     since = node.until_state("stopping")["since"]
     until(lambda: time.time() > since + 1.2, "the daemon to look at the server a few times")

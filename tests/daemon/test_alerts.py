@@ -4,10 +4,16 @@ import json
 import pytest
 
 from ds4ctl.daemon.monitoring.alerts import AlertSender
+from ds4ctl.daemon.tasks import TaskKeeper
+from ds4ctl.daemon.timings import Timings
 from tests.support.node import is_alive
 from tests.support.waiting import until
 
 APPEND = ["sh", "-c", "cat >> alerts"]
+
+
+def new_sender(command, folder, **limits):
+    return AlertSender(lambda: command, folder, TaskKeeper(print, Timings()), **limits)
 
 
 def received(folder):
@@ -23,7 +29,7 @@ def test_the_message_arrives_as_data(tmp_path):
     message = '$(touch hit) "quoted" é\nsecond line'
 
     async def trial():
-        AlertSender(lambda: APPEND, tmp_path).send("crash", message)
+        new_sender(APPEND, tmp_path).send("crash", message)
         return await eventually(lambda: received(tmp_path))
 
     (alert,) = asyncio.run(trial())
@@ -33,15 +39,15 @@ def test_the_message_arrives_as_data(tmp_path):
 
 def test_a_flood_is_merged_and_holds_up_no_other_subject(tmp_path):
     async def trial():
-        notifier = AlertSender(lambda: APPEND, tmp_path)
-        notifier.send("crash", "first")
+        sender = new_sender(APPEND, tmp_path)
+        sender.send("crash", "first")
         await eventually(lambda: received(tmp_path))
         for number in range(1000):
-            notifier.send("crash", f"again {number}")
+            sender.send("crash", f"again {number}")
             await asyncio.sleep(0)
-        notifier.send("disk-short", "full")
+        sender.send("disk-short", "full")
         await eventually(lambda: len(received(tmp_path)) == 2)
-        await notifier.close()
+        await sender.close()
 
     asyncio.run(trial())
     sent = [(alert["message"], alert["count"]) for alert in received(tmp_path)]
@@ -50,9 +56,9 @@ def test_a_flood_is_merged_and_holds_up_no_other_subject(tmp_path):
 
 def test_a_held_alert_goes_out_after_the_quiet_time(tmp_path):
     async def trial():
-        notifier = AlertSender(lambda: APPEND, tmp_path, quiet=0.3)
+        sender = new_sender(APPEND, tmp_path, quiet=0.3)
         for count in (1, 2):
-            notifier.send("crash", str(count))
+            sender.send("crash", str(count))
             await eventually(lambda count=count: len(received(tmp_path)) == count)
 
     asyncio.run(trial())
@@ -68,9 +74,9 @@ def test_a_held_alert_goes_out_after_the_quiet_time(tmp_path):
 )
 def test_a_failure_is_logged_and_later_alerts_are_tried(tmp_path, caplog, command, logged):
     async def trial():
-        notifier = AlertSender(lambda: command, tmp_path, limit=1)
-        notifier.send("one", "x")
-        notifier.send("two", "x")
+        sender = new_sender(command, tmp_path, limit=1)
+        sender.send("one", "x")
+        sender.send("two", "x")
         await eventually(lambda: caplog.text.count(logged) == 2)
 
     asyncio.run(trial())
@@ -80,10 +86,10 @@ def test_closing_ends_a_hung_command_with_its_children(tmp_path):
     pid = tmp_path / "pid"
 
     async def trial():
-        notifier = AlertSender(lambda: ["sh", "-c", "sleep 600 & echo $! > pid; wait"], tmp_path)
-        notifier.send("crash", "x")
+        sender = new_sender(["sh", "-c", "sleep 600 & echo $! > pid; wait"], tmp_path)
+        sender.send("crash", "x")
         await eventually(lambda: pid.exists() and pid.read_text())
-        await notifier.close()
+        await sender.close()
 
     asyncio.run(trial())
     until(lambda: not is_alive(int(pid.read_text())))

@@ -1,21 +1,30 @@
 """A server that is alive but useless is restarted, and a healthy one never is."""
 
+import asyncio
 import os
 import random
+import resource
 import signal
 import socket
+import sys
 import time
 from contextlib import suppress
+from pathlib import Path
 
 import pytest
 
 from ds4ctl.cache.ledger.event_builder import EventBuilder
+from ds4ctl.control.client import daemon_pid
+from ds4ctl.daemon.supervision.hang_detector import ignores_requests
+from ds4ctl.ds4.flags import ServerFlags
 from ds4ctl.ds4.log.parser import LogParser
 from ds4ctl.server.logs import run_logs
 from ds4ctl.server.process import OomWatch
 from ds4ctl.server.stall import LoadStall, ProcessActivity, Sample, Stall, stall_limit
+from tests.daemon.test_monitor import get, warning
 from tests.support.captures import CAPTURES, DATA, capture_log
 from tests.support.checkpoints import NOW, stamped
+from tests.support.node import free_port
 from tests.support.waiting import until
 
 STALL = 1
@@ -49,6 +58,54 @@ def test_a_hang_is_killed_and_restarted(node, pid):
     assert node.ask().completion_tokens == 5
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux can change another process's limits")
+def test_a_hang_is_still_found_after_the_daemon_ran_out_of_descriptors(node):
+    node.set("server.stall_seconds", 4)
+    pid, daemon = node.up()["pid"], daemon_pid(node.home)
+    node.set_faults("hold")
+    reply = node.ask_in_background()
+    limits = resource.prlimit(daemon, resource.RLIMIT_NOFILE)
+    resource.prlimit(daemon, resource.RLIMIT_NOFILE, (3, limits[1]))
+    restored_at = time.monotonic() + 1.5
+    until(lambda: time.monotonic() > restored_at)
+    resource.prlimit(daemon, resource.RLIMIT_NOFILE, limits)
+    node.set_faults()
+    assert (reply.result().completion_tokens, node.server()["pid"]) == (5, pid)
+    node.set_faults("hang")
+    node.ask_in_background(seed=1)
+    until(lambda: restart_reasons(node))
+    assert "stalled" in restart_reasons(node)[0]
+
+
+def test_a_suspended_server_is_unhealthy_and_is_restarted_if_that_lasts(node):
+    port = free_port()
+    node.set("metrics.listen", f"127.0.0.1:{port}")
+    node.set("server.stall_seconds", 8)
+    pid = node.up()["pid"]
+    os.kill(pid, signal.SIGSTOP)
+    until(lambda: warning(node, "suspended"))
+    assert (get(port, "/health")[0], node.server()["healthy"]) == (503, False)
+    os.kill(pid, signal.SIGCONT)
+    until(lambda: get(port, "/health")[0] == 200)
+    assert (node.server()["pid"], node.status()["warnings"]) == (pid, [])
+
+    node.set("server.stall_seconds", STALL)
+    node.run("config", "reload")
+    os.kill(pid, signal.SIGSTOP)
+    # The server never accepts this client, so neither its log nor its sockets show it.
+    with socket.create_connection(("127.0.0.1", node.port)) as client:
+        client.sendall(b"GET /v1/models HTTP/1.1\r\n\r\n")
+        assert node.until_state("serving", other_than=pid)["healthy"]
+    assert "frozen" in restart_reasons(node)[0]
+
+
+def test_only_a_connection_that_gets_no_reply_counts_as_being_ignored():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        flags = ServerFlags.read(["--port", str(listener.getsockname()[1])], Path())
+        assert asyncio.run(ignores_requests(flags, 0.5))
+    assert not asyncio.run(ignores_requests(flags, 30))
+
+
 def test_a_load_that_hangs_is_killed_and_restarted(node):
     node.set_timings(load_timeout=2)
     node.set_faults("hang-on-start")
@@ -72,7 +129,7 @@ def test_a_silent_load_that_keeps_reading_or_has_peers_to_wait_for_is_left_alone
 
 
 @pytest.mark.parametrize(
-    ("effort", "is_hung"),
+    ("activity", "is_hung"),
     [
         (lambda second: ProcessActivity(5, (1, 2)), True),
         (lambda second: ProcessActivity(second * 0.0005, (1, 2)), True),
@@ -82,10 +139,10 @@ def test_a_silent_load_that_keeps_reading_or_has_peers_to_wait_for_is_left_alone
     ],
     ids=["stuck", "ticking over", "a little CPU", "a rare read", "unknown"],
 )
-def test_any_sign_of_work_excuses_a_load(effort, is_hung):
+def test_any_sign_of_work_excuses_a_load(activity, is_hung):
     stall, longest = LoadStall(), 0
     for second in range(0, 7200, 5):
-        stall = stall.after(effort(second), 5, 600)
+        stall = stall.after(activity(second), 5, 600)
         longest = max(longest, stall.seconds)
     assert (longest >= 600) == is_hung
 

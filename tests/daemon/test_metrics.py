@@ -5,20 +5,19 @@ import shutil
 import subprocess
 from pathlib import Path
 
+import msgspec
 import pytest
 
+from ds4ctl.api.host import Disk, Gpu, HostReading, Usage
 from ds4ctl.daemon.http import MOST_CLIENTS, Response, Route, WebServer
 from ds4ctl.daemon.monitoring import metrics
-from ds4ctl.daemon.monitoring.monitor import Reading
-from ds4ctl.host.gpu import Gpu
-from ds4ctl.host.system import Disk, Machine, Usage
 from tests.support.node import free_port
 
 ROOT = Path(__file__).parents[2]
 RULES = ROOT / "packaging/prometheus-rules.yml"
 TOTALS = "requests prompt_tokens cached_tokens stores disk_hits live_misses evictions live_hits stored_bytes"
 GPU = Gpu("nvidia", 'odd "name" \\ \n\udcff', 50, 1, 2, False, 1, 60, 100.5)
-FULL = Reading(1, Machine(12.5, 8, 4, 2, 0), Usage(150, 3, 2), Disk(9, 5), [GPU, Gpu("amd", None, 0)])
+FULL = HostReading(12.5, 8, 4, 2, 0, 1, Usage(150, 3, 2), Disk(9, 5), [GPU, Gpu("amd", None, 0)])
 needs_promtool = pytest.mark.skipif(not shutil.which("promtool"), reason="promtool is not installed")
 
 
@@ -29,7 +28,7 @@ def render(reading):
         "cache": {"entries": 1, "bytes": 2, "budget_bytes": 2**40, "excursions": 0},
         "totals": dict.fromkeys([*TOTALS.split(), "deletions"], 1),
         "requests": [],
-        "host": reading.to_json(),
+        "host": msgspec.to_builtins(reading),
     }
     return metrics.render_metrics(status, True, ["no-cache"], {"no-cache": 1})
 
@@ -40,7 +39,7 @@ def promtool(*args, text=None):
 
 
 @needs_promtool
-@pytest.mark.parametrize("reading", [FULL, Reading()])
+@pytest.mark.parametrize("reading", [FULL, HostReading()])
 def test_the_metrics_are_valid(reading):
     promtool("check", "metrics", text=render(reading))
 
@@ -49,7 +48,7 @@ def test_zero_is_a_sample_and_unknown_is_none():
     lines = render(FULL).splitlines()
     assert "ds4ctl_server_cpu_ratio 1.5" in lines and "ds4ctl_host_swap_used_bytes 0" in lines
     assert [line for line in lines if "amd" in line] == ['ds4ctl_gpu_busy_ratio{gpu="1",name="amd"} 0.0']
-    assert not re.search("_host_|_gpu_|_disk_free", render(Reading()))
+    assert not re.search("_host_|_gpu_|_disk_free", render(HostReading()))
 
 
 def test_the_rules_and_the_manual_name_the_metrics_that_are_served():

@@ -9,8 +9,10 @@ from pathlib import Path
 
 import psutil
 
+from ds4ctl.api import events as ev
+from ds4ctl.api.cache import CacheSummary
+from ds4ctl.api.status import Request
 from ds4ctl.cache.ledger.event_builder import ServerBanner
-from ds4ctl.cache.ledger.events import Event
 from ds4ctl.config.load import load_config
 from ds4ctl.daemon.monitoring import monitor
 from ds4ctl.daemon.monitoring.health import HealthCheck
@@ -140,7 +142,7 @@ def test_history_is_bounded_and_a_hang_fails_the_health_check(node, monkeypatch)
         live = Node(node.home, load_config(node.home.config), SavedState.load(node.home.record))
         reasons = [None]
         watcher = monitor.Monitor(live, HealthCheck(live, lambda: reasons[-1]), dict, period=0.01)
-        assert watcher.view()["memory_total_bytes"] is None
+        assert watcher.view().memory_total_bytes is None
         watcher.start()
         try:
             first = (await asyncio.to_thread(until, watcher.history))[0]
@@ -158,7 +160,7 @@ def test_history_is_bounded_and_a_hang_fails_the_health_check(node, monkeypatch)
 
 
 def test_the_disk_need_hold_only_what_the_cache_may_still_gain():
-    cache = {"dir": "/kv", "bytes": 30 * GIB, "budget_bytes": 32 * GIB}
+    cache = CacheSummary(dir="/kv", bytes=30 * GIB, budget_bytes=32 * GIB)
     assert "1.0 GiB is free, and /kv may grow by 2.0 GiB" in disk_shortage(GIB, cache, standing=False)
     assert not disk_shortage(2 * GIB + 1, cache, standing=False)
     assert disk_shortage(2 * GIB + 1, cache, standing=True)
@@ -166,10 +168,11 @@ def test_the_disk_need_hold_only_what_the_cache_may_still_gain():
 
 
 def test_stores_must_fail_twice_in_a_row():
-    watch = ServerWarnings(run=ServerBanner(url="http://x", cache_dir="/kv"))
+    watch = ServerWarnings(banner=ServerBanner(url="http://x", cache_dir="/kv"))
     warned = []
-    for kind in ("store-failed", "store", "store-failed", "store-skipped", "store-failed", "store"):
-        watch.see(Event(0, kind, detail={"message": "No space left"}))
+    failed, stored = ev.StoreFailedEvent(time=0, message="No space left"), ev.StoreEvent(time=0)
+    for event in (failed, stored, failed, ev.StoreSkippedEvent(time=0, message="short"), failed, stored):
+        watch.on_event(event)
         warned.append("No space left" in (watch.missing_cache(None) or ""))
     assert warned == [False, False, False, False, True, False]
 
@@ -178,11 +181,7 @@ def test_a_long_prefill_explains_growth_and_idleness_does_not():
     def verdict(tokens_a_minute):
         watch = ServerWarnings()
         for minute in range(240):
-            request = {
-                "cached_tokens": 0,
-                "prefilled_tokens": minute * tokens_a_minute,
-                "output_tokens": None,
-            }
+            request = Request(0, 0, 10**6, 0, "cold", prefilled_tokens=minute * tokens_a_minute)
             watch.measure(minute * 60, GIB + minute * GIB // 60, [request])
         return watch.memory_growth()
 

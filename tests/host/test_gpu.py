@@ -7,9 +7,11 @@ from types import SimpleNamespace
 
 import pynvml
 import pytest
+from msgspec.structs import asdict
 
+from ds4ctl.api.host import Gpu
 from ds4ctl.cli.status import _gpu
-from ds4ctl.host.gpu import Gpu, GpuReader, parse_ioreg, read_amd, read_nvidia
+from ds4ctl.host.gpu import GpuReader, parse_ioreg, read_amd, read_nvidia
 from ds4ctl.units import GIB
 
 IOREG = """+-o AGXAcceleratorG13X  <class AGXAcceleratorG13X, id 0x100000913, registered, matched, active>
@@ -65,7 +67,7 @@ def test_an_nvidia_card(nvidia):
 @pytest.mark.parametrize("call", list(ANSWERS)[2:])
 def test_each_nvml_call_fails_alone(nvidia, call):
     (gpu,) = nvidia(**{call: NOT_SUPPORTED})
-    changed = [value for name, value in vars(gpu).items() if value != vars(CARD)[name]]
+    changed = [value for name, value in asdict(gpu).items() if value != asdict(CARD)[name]]
     assert changed in ([None], [None, None])
 
 
@@ -133,5 +135,5 @@ def test_an_amd_card_counts_its_own_memory_and_survives_a_bad_file(tmp_path):
 
 
 def test_status_shows_an_idle_gpu_as_idle_and_an_unread_one_as_unknown():
-    assert _gpu(vars(CARD)) == "NVIDIA RTX PRO 6000: load 0%, memory 90.0 GiB of 96.0 GiB, 61 °C, 250 W"
-    assert _gpu(vars(Gpu("amd", unified=True))) == "amd: load n/a, memory n/a (unified)"
+    assert _gpu(CARD) == "NVIDIA RTX PRO 6000: load 0%, memory 90.0 GiB of 96.0 GiB, 61 °C, 250 W"
+    assert _gpu(Gpu("amd", unified=True)) == "amd: load n/a, memory n/a (unified)"

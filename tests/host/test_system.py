@@ -1,12 +1,9 @@
-import asyncio
 import subprocess
 import sys
-import threading
 
 import psutil
 
 from ds4ctl.host import system
-from ds4ctl.host.timed_reader import TimedReader
 from ds4ctl.units import MIB
 from tests.support.waiting import until
 
@@ -65,20 +62,3 @@ def test_a_directory_yet_to_be_made_has_its_parents_disk(tmp_path):
     assert system.why_unwritable(tmp_path / "a/b") == f"{tmp_path / 'a'} is not a directory"
     (tmp_path / "link").symlink_to("unmounted")
     assert system.why_unwritable(tmp_path / "link") == f"{tmp_path / 'link'} is not a directory"
-
-
-def test_a_hung_reading_holds_one_thread_and_the_gauge_recovers():
-    released = threading.Event()
-
-    async def trial():
-        gauge = TimedReader("hung", patience=0.05)
-        assert [await gauge.read(released.wait) for _ in range(5)] == [None] * 5
-        assert [thread.name for thread in threading.enumerate()].count("gauge-hung") == 1
-        assert await TimedReader("other", 30).read(lambda: 1) == 1
-        assert await TimedReader("failing", 30).read(lambda: 1 / 0) is None
-        released.set()
-        async with asyncio.timeout(30):
-            while await gauge.read(lambda: "fresh") != "fresh":
-                await asyncio.sleep(0.01)
-
-    asyncio.run(trial())

@@ -14,7 +14,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from ds4ctl.daemon.tasks import ChangeSignal, start_task
+import msgspec
+
+from ds4ctl.daemon.tasks import ChangeSignal, TaskKeeper, start_task
 from ds4ctl.text import one_line, plain
 
 _CLOSING_SECONDS = 2
@@ -24,35 +26,47 @@ _LONGEST_MESSAGE = 4000
 log = logging.getLogger(__name__)
 
 
+class Alert(msgspec.Struct):
+    """The line that `alerts.command` reads."""
+
+    time: float
+    host: str
+    alert: str
+    message: str
+    count: int
+
+
 class AlertSender:
     def __init__(
-        self, command: Callable[[], Sequence[str]], folder: Path, limit: float = 30, quiet: float = 300
+        self,
+        command: Callable[[], Sequence[str]],
+        folder: Path,
+        tasks: TaskKeeper,
+        limit: float = 30,
+        quiet: float = 300,
     ) -> None:
         """A run is killed after `limit` seconds. A subject is sent at most once in `quiet` seconds."""
         self._command, self._folder, self._limit, self._quiet = command, folder, limit, quiet
-        self._waiting: dict[str, dict[str, Any]] = {}
+        self._tasks = tasks
+        self._waiting: dict[str, Alert] = {}
         self._sent_at: dict[str, float] = {}
         self._arrivals = ChangeSignal()
         self._closing = False
         self._task: asyncio.Task[None] | None = None
 
     def send(self, subject: str, message: str) -> None:
-        """An alert that must wait its turn is merged with later ones, so the last word is never lost."""
+        """An alert that must wait its turn is merged with later ones, so that the latest message is sent."""
         if not self._command():
             return
-        self._waiting[subject] = {
-            "time": round(time.time(), 3),
-            "host": socket.gethostname(),
-            "alert": subject,
-            "message": plain(message)[:_LONGEST_MESSAGE],
-            "count": self._waiting.get(subject, {}).get("count", 0) + 1,
-        }
+        count = earlier.count + 1 if (earlier := self._waiting.get(subject)) else 1
+        text = plain(message)[:_LONGEST_MESSAGE]
+        self._waiting[subject] = Alert(round(time.time(), 3), socket.gethostname(), subject, text, count)
         if self._task is None or self._task.done():
-            self._task = start_task(self._deliver())
+            self._task = start_task(self._tasks.retry("sending of alerts", self._deliver))
         self._arrivals.announce()
 
     async def close(self) -> None:
-        """What still waits gets a moment to go out."""
+        """The alerts that still wait get a moment to go out."""
         self._closing = True
         self._arrivals.announce()
         if self._task:
@@ -73,7 +87,9 @@ class AlertSender:
             alert = self._waiting.pop(subject)
             if command := self._command():
                 self._sent_at[subject] = time.monotonic()
-                if failure := await self._run(command, json.dumps(alert).encode() + b"\n"):
+                if failure := await self._run(
+                    command, json.dumps(msgspec.to_builtins(alert)).encode() + b"\n"
+                ):
                     log.warning("alerts.command failed for the alert %s: %s", subject, one_line(failure))
 
     async def _run(self, command: Sequence[str], alert: bytes) -> str | None:
@@ -105,8 +121,8 @@ class AlertSender:
                     os.killpg(transport.get_pid(), signal.SIGKILL)
                 await _briefly(run.exited)
             transport.close()
-        code, said = transport.get_returncode(), run.stderr.decode(errors="replace").strip()
-        return f"exit code {code}{f': {said}' if said else ''}" if code else None
+        code, stderr = transport.get_returncode(), run.stderr.decode(errors="replace").strip()
+        return f"exit code {code}{f': {stderr}' if stderr else ''}" if code else None
 
 
 async def _briefly(event: asyncio.Event) -> None:
@@ -121,7 +137,7 @@ class _Run(asyncio.SubprocessProtocol):
     def __init__(self) -> None:
         self.exited = asyncio.Event()
         self.finished = asyncio.Event()
-        """Its stderr has been read to the end as well."""
+        """The command's stderr has been read to the end as well."""
         self.stderr = b""
 
     def pipe_data_received(self, fd: int, data: bytes) -> None:

@@ -1,16 +1,21 @@
 """Telemetry: takes the readings, warns of what they show, and serves them on `metrics.listen`."""
 
 import asyncio
-import logging
 import os
 import time
 from collections import Counter, deque
 from collections.abc import Callable
-from contextlib import suppress
-from dataclasses import asdict, dataclass, field, replace
-from typing import Any
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, TypeVar
 
-from ds4ctl.cache.ledger.events import Event
+from msgspec import convert
+from msgspec.structs import asdict
+
+from ds4ctl.api.cache import CacheSummary
+from ds4ctl.api.events import Event, ListeningEvent
+from ds4ctl.api.host import Disk, Gpu, HostReading, Machine, Usage
+from ds4ctl.api.status import Request
 from ds4ctl.daemon.http import Response, Route, WebServer
 from ds4ctl.daemon.monitoring.alerts import AlertSender
 from ds4ctl.daemon.monitoring.health import HealthCheck
@@ -18,29 +23,19 @@ from ds4ctl.daemon.monitoring.metrics import CONTENT_TYPE, render_metrics
 from ds4ctl.daemon.monitoring.warnings import ServerWarnings, disk_shortage
 from ds4ctl.daemon.node import Node
 from ds4ctl.daemon.supervision.state_machine import State
-from ds4ctl.daemon.tasks import start_task
-from ds4ctl.host.gpu import Gpu, GpuReader
-from ds4ctl.host.system import Disk, Machine, MachineReader, Usage, UsageReader, read_disk, why_unwritable
-from ds4ctl.host.timed_reader import TimedReader
+from ds4ctl.daemon.tasks import BlockingCalls, start_task
+from ds4ctl.host.gpu import GpuReader
+from ds4ctl.host.system import MachineReader, UsageReader, read_disk, why_unwritable
+
+T = TypeVar("T")
 
 PERIOD_SECONDS = 15
 KEPT_READINGS = 240
-_PATIENCE_SECONDS = 3
-
-log = logging.getLogger(__name__)
+_READING_SECONDS = 3
 
 
-@dataclass(frozen=True)
-class Reading:
-    time: float | None = None
-    machine: Machine = field(default_factory=Machine)
-    server: Usage = field(default_factory=Usage)
-    disk: Disk = field(default_factory=Disk)
-    gpus: list[Gpu] | None = None
-
-    def to_json(self) -> dict[str, Any]:
-        fields = asdict(self)
-        return {"time": fields.pop("time"), **fields.pop("machine"), **fields}
+def _read_storage(directory: Path) -> tuple[Disk, str | None]:
+    return read_disk(directory), why_unwritable(directory)
 
 
 class Monitor:
@@ -55,22 +50,23 @@ class Monitor:
         self.routes = {"/health": Route("GET", self._health), "/metrics": Route("GET", self._metrics)}
         self.health = health
         self._web = WebServer(self.routes)
-        self._notifier = AlertSender(lambda: node.config.alerts.command, node.home.config.parent)
-        self._alerts = Counter[str]()
+        self._sender = AlertSender(lambda: node.config.alerts.command, node.home.config.parent, node.tasks)
+        self.alert_counts = Counter[str]()
         self._machine, self._usage, self._gpus = MachineReader(), UsageReader(), GpuReader()
-        self._gauges = [TimedReader(name, _PATIENCE_SECONDS) for name in ("machine", "server", "disk", "gpu")]
-        self._latest = Reading()
-        self._history: deque[Reading] = deque(maxlen=KEPT_READINGS)
+        self._calls = BlockingCalls()
+        self._latest = HostReading()
+        self._history: deque[HostReading] = deque(maxlen=KEPT_READINGS)
         self._kept_at: float | None = None
-        self._watch = ServerWarnings()
-        self._listenings = 0
+        self._server = ServerWarnings()
+        self._listening_events = 0
         self._tasks: list[asyncio.Task[None]] = []
         self._asking: asyncio.Task[None] | None = None
 
     def start(self) -> None:
-        self._node.on_alert.add(self._alerted)
-        self._node.on_events.add(self._logged)
-        self._tasks = [start_task(self._keep_listening()), start_task(self._keep_reading())]
+        self._node.on_alert.add(self._on_alert)
+        self._node.on_events.add(self._on_events)
+        readings = self._node.tasks.repeat("reading of the machine", self._read_and_wait)
+        self._tasks = [start_task(self._keep_listening()), readings]
 
     async def close(self) -> None:
         tasks = [*self._tasks, *filter(None, [self._asking])]
@@ -78,103 +74,114 @@ class Monitor:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
         self._web.close()
-        self._node.on_events.discard(self._logged)
-        self._node.on_alert.discard(self._alerted)
-        await self._notifier.close()
+        self._node.on_events.discard(self._on_events)
+        self._node.on_alert.discard(self._on_alert)
+        await self._sender.close()
 
-    def view(self) -> dict[str, Any]:
-        return self._latest.to_json()
+    def view(self) -> HostReading:
+        return self._latest
 
-    def history(self) -> list[dict[str, Any]]:
+    def history(self) -> list[HostReading]:
         """Oldest first, a period apart."""
-        return [reading.to_json() for reading in self._history]
+        return list(self._history)
 
-    def _alerted(self, subject: str, message: str) -> None:
-        self._alerts[subject] += 1
-        self._notifier.send(subject, message)
+    def _on_alert(self, subject: str, message: str) -> None:
+        self.alert_counts[subject] += 1
+        self._sender.send(subject, message)
 
-    def _logged(self, events: list[Event]) -> None:
-        watch = self._current_watch()
-        run = self._node.record.run
+    def _on_events(self, events: list[Event]) -> None:
+        server, run = self._current_server(), self._node.saved.run
         for event in events:
-            if event.kind == "listening":
-                watch.run = replace(watch.run, url=None)
-                self._listenings += 1
+            if isinstance(event, ListeningEvent):
+                server.set_banner(replace(server.banner, url=None))
+                self._listening_events += 1
             # A new daemon may first read what earlier servers logged. Their stamps are whole seconds.
             elif run and event.time >= int(run.started_at):
-                watch.see(event)
+                server.on_event(event)
 
-    def _current_watch(self) -> ServerWarnings:
+    def _current_server(self) -> ServerWarnings:
         process = self._node.supervisor.process
         pid = process.pid if process else None
-        if pid != self._watch.pid:
-            self._watch = ServerWarnings(pid)
-        return self._watch
+        if pid != self._server.pid:
+            self._server = ServerWarnings(pid)
+        return self._server
+
+    def _cache(self) -> CacheSummary:  # BRIDGE
+        return convert(self._node.index.view["cache"], CacheSummary)
 
     def _situation(self) -> object:
         """When this changes, the next reading does not wait for its time."""
-        node, watch = self._node, self._current_watch()
-        cache = node.recorded.view["cache"]
+        node, server = self._node, self._current_server()
         return (
-            (node.phase.state, self._listenings, watch.pid, watch.run.url, watch.failed_stores),
-            (cache["dir"], cache["budget_bytes"]),
+            (node.server.state, self._listening_events, server.pid, server.banner.url, server.failed_stores),
+            (self._cache().dir, self._cache().budget_bytes),
         )
 
-    async def _until_changed(
-        self, value: Callable[[], object], before: object, timeout: float | None
-    ) -> None:
-        with suppress(TimeoutError):
-            async with asyncio.timeout(timeout):
-                await self._node.changes.until(lambda: value() != before)
+    async def _read_and_wait(self) -> None:
+        situation = self._situation()
+        await self._read()
+        due = (self._kept_at or time.monotonic()) + self._period - time.monotonic()
+        timeout = due if due > 0 else self._period
+        await self._node.changes.until(lambda: self._situation() != situation, timeout)
 
-    async def _keep_reading(self) -> None:
-        while True:
-            situation = self._situation()
-            try:
-                await self._read()
-            except Exception:
-                log.exception("a reading failed")
-            due = (self._kept_at or time.monotonic()) + self._period - time.monotonic()
-            await self._until_changed(self._situation, situation, due if due > 0 else self._period)
+    async def _take(self, reading: Callable[..., T], *args: object) -> T | None:
+        """None if the reading fails or takes too long, as it does on a wedged driver or a lost disk."""
+        try:
+            return await self._calls.run(_READING_SECONDS, reading, *args)
+        except Exception:
+            return None
+
+    def _read_gpus(self) -> list[Gpu]:
+        """Takes no pid, so that a wedged driver holds one thread however often the server restarts."""
+        return self._gpus.read(self._server.pid)
 
     async def _read(self) -> None:
-        node, watch, began = self._node, self._current_watch(), time.monotonic()
-        launch, serving = node.supervisor.launch, node.phase.state == State.SERVING
-        if serving and not watch.run.url and (self._asking is None or self._asking.done()):
-            self._asking = start_task(self._learn_run(watch))
+        node, server, began = self._node, self._current_server(), time.monotonic()
+        launch, serving = node.supervisor.launch, node.server.state == State.SERVING
+        if serving and not server.banner.url and (self._asking is None or self._asking.done()):
+            self._asking = start_task(self._learn_banner(server))
         directory = (launch and launch.flags.cache_dir) or node.config.cache.dir or node.home.caches
         machine, usage, storage, gpus = await asyncio.gather(
-            self._gauges[0].read(self._machine.read),
-            self._gauges[1].read(lambda: self._usage.read(watch.pid)),
-            self._gauges[2].read(lambda: (read_disk(directory), why_unwritable(directory))),
-            self._gauges[3].read(lambda: self._gpus.read(watch.pid)),
+            self._take(self._machine.read),
+            self._take(self._usage.read, server.pid),
+            self._take(_read_storage, directory),
+            self._take(self._read_gpus),
         )
         disk, unwritable = storage or (Disk(), None)
-        self._latest = Reading(round(time.time(), 3), machine or Machine(), usage or Usage(), disk, gpus)
+        self._latest = HostReading(
+            **asdict(machine or Machine()),
+            time=round(time.time(), 3),
+            server=usage or Usage(),
+            disk=disk,
+            gpus=gpus,
+        )
         if self._kept_at is None or began - self._kept_at >= self._period * 0.99:
             self._kept_at = began
             self._history.append(self._latest)
-        if watch is not self._current_watch():
+        if server is not self._current_server():
             return
-        view = node.recorded.view
         if serving and usage and usage.private_bytes:
             on_gpus = sum(gpu.server_bytes or 0 for gpu in gpus or ())
-            watch.measure(began, usage.private_bytes + on_gpus, view["requests"])
-        node.warn("memory-growth", watch.memory_growth())
+            server.measure(
+                began, usage.private_bytes + on_gpus, convert(node.index.view["requests"], list[Request])
+            )
+        node.warn("memory-growth", server.memory_growth())
         if disk.free_bytes is not None:
-            shortage = disk_shortage(disk.free_bytes, view["cache"], "disk-short" in node.warnings)
+            shortage = disk_shortage(disk.free_bytes, self._cache(), "disk-short" in node.warnings)
             node.warn("disk-short", shortage)
         if not serving or (launch and launch.flags.is_worker):
             node.warn("no-cache", None)
         elif storage:
-            node.warn("no-cache", watch.missing_cache(unwritable))
+            node.warn("no-cache", server.missing_cache(unwritable))
 
-    async def _learn_run(self, watch: ServerWarnings) -> None:
-        """From the recorder, since an adopted server's start-up lines were read by an earlier daemon."""
+    async def _learn_banner(self, server: ServerWarnings) -> None:
+        """Asks the indexer, since an adopted server's start-up lines were read by an earlier daemon."""
         path = self._node.supervisor.log
-        run = await self._node.with_indexer(lambda r: replace(r.event_builder.run) if r.log == path else None)
-        if run:
-            watch.run = run
+        banner = await self._node.with_indexer(
+            lambda indexer: replace(indexer.event_builder.run) if indexer.log == path else None
+        )
+        if banner:
+            server.set_banner(banner)
             self._node.changes.announce()
 
     async def _keep_listening(self) -> None:
@@ -185,7 +192,7 @@ class Monitor:
             address = wanted()
             problem = await self._listen(address)
             self._node.warn("metrics", problem)
-            await self._until_changed(wanted, address, self._period if problem else None)
+            await self._node.changes.until(lambda: wanted() != address, self._period if problem else None)  # noqa: B023
 
     async def _listen(self, address: tuple[str, int] | None) -> str | None:
         """Returns why it cannot."""
@@ -205,10 +212,10 @@ class Monitor:
 
     async def _health(self, _body: bytes) -> Response:
         reason = self.health.unhealthy_reason()
-        health = {"healthy": reason is None, "state": self._node.phase.state, "reason": reason}
+        health = {"healthy": reason is None, "state": self._node.server.state, "reason": reason}
         return Response.json(200 if reason is None else 503, health)
 
     async def _metrics(self, _body: bytes) -> Response:
         healthy = self.health.unhealthy_reason() is None
-        text = render_metrics(self._describe(), healthy, list(self._node.warnings), self._alerts)
+        text = render_metrics(self._describe(), healthy, list(self._node.warnings), self.alert_counts)
         return Response(200, text, CONTENT_TYPE)

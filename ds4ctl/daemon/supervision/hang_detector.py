@@ -118,7 +118,7 @@ class HangDetector:
             self._note_frozen(0, None)
         elif self._frozen_seconds or time.monotonic() - self._asked_at >= limit / 10:
             self._asked_at, timeout = time.monotonic(), min(limit * DOUBT_SHARE, _LONGEST_REPLY_SECONDS)
-            is_frozen = await _ignores_requests(launch.flags, timeout) and supervisor.process is process
+            is_frozen = await ignores_requests(launch.flags, timeout) and supervisor.process is process
             seconds = self._frozen_seconds + elapsed + timeout if is_frozen else 0
             # One late reply may only mean a busy machine.
             in_doubt = self._frozen_seconds > 0 and seconds >= limit * DOUBT_SHARE
@@ -141,7 +141,7 @@ async def _pause(limit: float) -> float:
     return min(time.monotonic() - began, 2 * pause)
 
 
-async def _ignores_requests(flags: ServerFlags, timeout: float) -> bool:
+async def ignores_requests(flags: ServerFlags, timeout: float) -> bool:
     """Whether a connection is made and gets no reply. A failure to connect may be the network's fault."""
     try:
         async with asyncio.timeout(timeout):
