@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 from ds4ctl import shapes
-from ds4ctl.cache import indexer
+from ds4ctl.cache.ledger import store
 from ds4ctl.cache.simulation import workload
 from ds4ctl.config import toml_file
 from ds4ctl.daemon import control_server, http, operations
@@ -59,6 +59,6 @@ def test_the_table_matches_the_constants():
         "HTTP body from the gateway": [gateway.BUFFER_BYTES + 64 * KIB],
         "HTTP clients": [http.MOST_CLIENTS, default(http.WebServer, "patience")],
         "`node.json`, `builds.json`, a build's metadata": [shapes.LARGEST_FILE],
-        "Events that wait for a locked or full database": [indexer._MOST_UNSAVED],
+        "Events that wait for a locked or full database": [store.MOST_UNSAVED],
         "git": [upstream.SILENCE_SECONDS, git._TIMEOUT_SECONDS],
     }

@@ -1,4 +1,4 @@
-"""Every entry of a cache directory, by header alone, and which of them a log line means."""
+"""Every entry of a cache directory, by header alone, and which file a line of the log is about."""
 
 import os
 import time
@@ -32,12 +32,15 @@ class DirectoryIndex:
         self.files = {file.name: file for file in known}
         self.error: OSError | None = None
         self.changed: set[str] = set()
-        """Names that came, went or changed. Whoever stores the mirror empties this."""
+        """Names that came, went or changed. The indexer empties this when it has saved them."""
         self.version = 0
         self._departed: dict[str, CacheFile] = {}
+        """The checkpoints that went last, because the line about an eviction comes after the file is gone."""
         self._unexplained: dict[str, float] = {}
+        """When a checkpoint came or went, if no line of the log has accounted for that yet."""
         self._unlogged: set[CacheFile] = set()
         self._claimed: dict[str, int] = {}
+        """The creation time of each checkpoint whose `stored` line is known."""
         self._changes: deque[Change] = deque(maxlen=_REMEMBERED_CHANGES)
         self._by_tokens: dict[int, set[str]] | None = None
         self._indexed_at = 0
@@ -64,11 +67,7 @@ class DirectoryIndex:
                     if name == KEPT_FOLDER:
                         continue
                     present.add(name)
-                    if (
-                        not old
-                        or old.problem == "unreadable"
-                        or old[1:4] != (status.st_size, status.st_mtime_ns, status.st_ino)
-                    ):
+                    if not old or old.problem == "unreadable" or _has_changed(old, status):
                         self._update(name, old, kv.inspect(directory, name, status))
             self.error = None
         except OSError as error:
@@ -77,7 +76,7 @@ class DirectoryIndex:
             self._update(name, files[name], None)
 
     def refresh(self, names: Iterable[str]) -> None:
-        """Read these again whatever their times say: a hit can rewrite a header within one clock tick."""
+        """Read these files again whatever their times say: a hit can rewrite a header within a clock tick."""
         if self.directory is None:
             return
         for name in set(names) - {KEPT_FOLDER}:
@@ -95,7 +94,7 @@ class DirectoryIndex:
         self._changes.append((old, new))
         if self._by_tokens is not None and new and new.header:
             self._by_tokens[new.header.tokens].add(name)
-        # Names that have gone stay in the lookup, so now and then it is made anew.
+        # Names that have gone stay in the lookup, so now and then the lookup is rebuilt.
         if self.version - self._indexed_at > len(self.files) + _REMEMBERED_DEPARTURES:
             self._by_tokens = None
         self._unlogged.discard(old)
@@ -115,7 +114,7 @@ class DirectoryIndex:
                 self._claimed.pop(forgotten, None)
 
     def changes_since(self, version: int) -> list[Change] | None:
-        """Oldest first. None if that version is too long ago."""
+        """The changes after a version, oldest first. None if they are no longer all remembered."""
         skipped = len(self._changes) - (self.version - version)
         return list(islice(self._changes, skipped, None)) if version >= 0 and skipped >= 0 else None
 
@@ -129,10 +128,10 @@ class DirectoryIndex:
         return False
 
     def was_measured(self, file: CacheFile) -> bool:
-        """Whether its line came so late that the file was already held against the budget."""
+        """Whether the file was counted against the budget before its `stored` line came."""
         return file in self._unlogged
 
-    def explain(self, name: str | None) -> None:
+    def mark_explained(self, name: str | None) -> None:
         self._unexplained.pop(name or "", None)
 
     def find(self, name: str | None) -> CacheFile | None:
@@ -140,7 +139,7 @@ class DirectoryIndex:
         return self.files.get(name or "") or self._departed.get(name or "")
 
     def claim_stored(self, line: r.Stored) -> CacheFile | None:
-        """The file that a `stored` line is about. No era of the server names it."""
+        """The file that a `stored` line is about. No version of the server names the file."""
         if self.directory is None:
             return None
         started = line.time - (line.seconds or 0)
@@ -158,22 +157,22 @@ class DirectoryIndex:
         if not fitting:
             return None
         file = min(fitting)[-1]
-        self.note_stored(file.name, line.time)
-        self.explain(file.name)
+        self.mark_stored(file.name, line.time)
+        self.mark_explained(file.name)
         return file
 
-    def note_stored(self, name: str | None, when: float) -> None:
-        """This file's store is known, so no other line can mean it."""
+    def mark_stored(self, name: str | None, when: float) -> None:
+        """This file's `stored` line is known, so no other such line can be about it."""
         file = self.find(name)
         if file and file.header and file.header.created_at <= when:
             self._claimed[file.name] = file.header.created_at
 
     def claim_evicted(self, line: r.Evicted) -> CacheFile | None:
-        """The file that an `evicted` line is about. The first servers do not name it."""
+        """The file that an `evicted` line is about. The oldest servers do not name the file."""
         if self.directory is None:
             return None
         if line.file:
-            self.explain(line.file)
+            self.mark_explained(line.file)
             file = self.find(line.file)
             return file if file and _same_size(file, line.size) else None
         # Hits that came just before the eviction may never have been seen in the header.
@@ -188,7 +187,7 @@ class DirectoryIndex:
         if not fitting:
             return None
         name = min(fitting)[-1].name
-        self.explain(name)
+        self.mark_explained(name)
         self._claimed.pop(name, None)
         return self._departed.pop(name)
 
@@ -200,6 +199,10 @@ class DirectoryIndex:
                     self._by_tokens[file.header.tokens].add(file.name)
         files = map(self.find, self._by_tokens.get(tokens or 0, ()))
         return [f for f in files if f and f.header and not f.problem and f.header.tokens == tokens]
+
+
+def _has_changed(file: CacheFile, status: os.stat_result) -> bool:
+    return (file.size, file.modified_ns, file.inode) != (status.st_size, status.st_mtime_ns, status.st_ino)
 
 
 def _same_size(file: CacheFile, size: int | None) -> bool:

@@ -1,53 +1,39 @@
-"""Keeps the index and the ledger level with a cache directory and the server's logs.
+"""The pipeline from a cache directory and the server's logs to the index and the ledger.
 
-The position in the log is saved in one transaction with all that was read from it. So after a crash, each
-line is counted exactly once.
+Log lines become records, records become events, and each event is analyzed and then saved. The place in the
+log is saved in one transaction with all that was read from it. So after a crash, each line counts once.
 """
 
-import math
-import sqlite3
 import time
-from collections import deque
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
 from copy import copy
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Protocol
 
-from ds4ctl.api import events as ev
-from ds4ctl.api.events import Event
+import msgspec
+
+from ds4ctl.api.cache import CacheSummary
+from ds4ctl.api.events import DeletionEvent, Event, NoticeEvent, RequestEvent, RestoredEvent
 from ds4ctl.cache.index import DirectoryIndex
-from ds4ctl.cache.kept import FATES
 from ds4ctl.cache.ledger.event_builder import EventBuilder
-from ds4ctl.cache.ledger.excursions import describe
 from ds4ctl.cache.ledger.reader import LedgerReader
-from ds4ctl.cache.ledger.timeline import UnsavedBuckets
-from ds4ctl.cache.ledger.writer import DamagedState, Database, NewerDatabase, is_damage, set_aside
-from ds4ctl.cache.listing import summarize
+from ds4ctl.cache.ledger.saved_state import IndexerState
+from ds4ctl.cache.ledger.store import LedgerStore, SavedIndex
+from ds4ctl.cache.listing import RunningCounts
+from ds4ctl.cache.log_follower import LogFollower
+from ds4ctl.cache.snapshot import IndexSnapshot
 from ds4ctl.cache.target import CacheTarget
 from ds4ctl.ds4.kv import CacheFile
 from ds4ctl.ds4.log import records as r
-from ds4ctl.ds4.log.parser import LogParser, Quote
-from ds4ctl.ds4.log.reader import Position, Tail
+from ds4ctl.ds4.log.reader import Tail
 
-PRUNE_EVENTS = 10_000
-_MOST_UNSAVED = 50_000
-_RETRY_SAVE_SECONDS = 5
-_PRUNE_SECONDS = 3600
-_RECENT_STORES = 32
-_FATES = 100
-# Lines read within this time of the last look are new, and our clock is finer than their stamps.
-_FOLLOWING_SECONDS = 3
-_DAMAGED = "The database was damaged ({}). It is now {}, and a new one is built."
-# These come from ds4ctl itself, so reading the log again would not bring them back.
-_OWN_KINDS = ("server", "notice", "alert", "deletion", "restored", "released", "policy")
-_NAMING_LINES = (r.Hit, r.Evicted, r.Dropped)
-_FILE_LINES = (r.Stored, *_NAMING_LINES)
+_LINES_NAMING_A_FILE = (r.Hit, r.Evicted, r.Dropped)
+_LINES_ABOUT_A_FILE = (r.Stored, *_LINES_NAMING_A_FILE)
+_LINES_ABOUT_A_REQUEST = (r.RequestLine, r.LiveMiss, r.Hit)
 
 
 class Analysis(Protocol):
-    """A stage of the pipeline, between building an event and saving it."""
+    """The stage of the pipeline between building an event and saving it."""
 
     def resume(self, history: LedgerReader) -> None:
         """Start over from the events of a database that has just been opened."""
@@ -56,362 +42,250 @@ class Analysis(Protocol):
         """The event as it is to be saved: the same one, or a copy with what the analysis adds."""
 
 
-class _Saved:
-    """Where the last daemon left off."""
-
-    def __init__(self, database: Database) -> None:
-        try:
-            state = database.state()
-            log = state.get("log", {})
-            self.event_builder = (
-                EventBuilder.from_json(state["chronicle"]) if "chronicle" in state else EventBuilder()
-            )
-            self.tail = Tail(Path(log["path"]), Position(**log["position"])) if log else None
-            self.quote = Quote(**log["quote"]) if log.get("quote") else None
-            self.directory = state.get("directory")
-            self.files = database.files()
-            self.stores = LedgerReader(database.db.conn).events(_RECENT_STORES, ["store"])
-        except (ValueError, TypeError, KeyError, AttributeError) as error:
-            raise DamagedState("its saved state cannot be read") from error
-
-
 class Indexer:
-    database: Database
-    _last_id: int
+    target: CacheTarget
 
     def __init__(
         self,
         database: Path | None,
         logs: Callable[[], Sequence[Path]],
-        scope: CacheTarget,
+        target: CacheTarget,
         analysis: Analysis | None = None,
+        *,
+        scan: bool = True,
     ) -> None:
-        """`logs` lists the logs of all runs, oldest first."""
-        self._path, self._logs, self._analysis = database, logs, analysis
-        self.problem: str | None = None
+        """`logs` lists the logs of all runs, oldest first. With no `database`, nothing is written to disk.
+
+        With `scan` off, the cache directory is not touched here. An `IndexerThread` scans it when it starts.
+        """
+        self._logs, self._analysis = logs, analysis
+        self.store = LedgerStore(database)
         self.request_seen_at = time.monotonic()
         self.on_event: list[Callable[[Event], None]] = []
         self.on_saved: list[Callable[[Tail], None]] = []
-        """Told once all that has been read from this log is in the database."""
-        self._unsaved: deque[Event] = deque(maxlen=_MOST_UNSAVED)
-        self._news: list[Event] = []
-        self._tally = UnsavedBuckets()
-        self._dirty = True
-        self._save_after = self._prune_after = 0.0
-        self._prune_after_id = 0
-        self._looked_at = -math.inf
-        self._summary: dict[str, Any] | None = None
-        self._summarized = 0
-        self._began = (time.time(), time.monotonic())
-        self._open_again_at = math.inf
-        self.on_resume: list[Callable[[], None]] = []
-        """Called when the database opens late. What was recorded without it is then read again."""
-        self._take_up(self._open(), scope)
+        """Called once all that has been read from this log is in the database."""
+        self.on_resume: list[Callable[[], None]] = []  # BRIDGE
+        self._new_events: list[Event] = []
+        self._needs_save = True
+        self._resume(self.store.open(), target, scan)
 
-    def _take_up(self, saved: _Saved, scope: CacheTarget) -> None:
-        self.event_builder, self._tail = saved.event_builder, saved.tail
-        if self._tail and (same := [path for path in self._logs() if path.name == self._tail.path.name]):
-            self._tail.path = same[0]  # The home may have moved.
-        self._parser = LogParser(time.time(), saved.quote)
-        self._replace_files = saved.directory != str(scope.directory)
-        self.event_builder.files = DirectoryIndex(scope.directory, () if self._replace_files else saved.files)
-        self.set_target(scope)
-        for store in saved.stores:
-            self.mirror.note_stored(store.file, store.time)
+    def _resume(self, saved: SavedIndex, target: CacheTarget, scan: bool = True) -> None:
+        """Go on from where the last daemon left off."""
+        state = saved.state
+        self._follower = LogFollower(self._logs, state.log)
+        self.event_builder = EventBuilder.from_state(state.builder) if state.builder else EventBuilder()
+        if state.directory == str(target.directory):
+            self.event_builder.index = DirectoryIndex(target.directory, saved.files)
+        else:
+            self.store.forget_files()
+        self.set_target(target, scan)
+        for store in saved.recent_stores:
+            self.index.mark_stored(store.file, store.time)
         if self._analysis:
             self._analysis.resume(self.history)
+        self._add_notices()
+
+    def _open_late(self) -> None:
+        """Try the database again. If it opens, the logs are read again from the place that it holds."""
+        self.store.writer.close()
+        saved = self.store.open()
+        if self.store.is_waiting:
+            return
+        own_events = [copy(event) for event in self.store.take_unsaved() if not event.from_log]
+        self._follower.close()
+        self._resume(saved, self.target)
+        for listener in self.on_resume:  # BRIDGE
+            listener()
+        self.add(own_events)
+
+    @property
+    def mirror(self) -> DirectoryIndex:  # BRIDGE
+        return self.index
+
+    @property
+    def scope(self) -> CacheTarget:  # BRIDGE
+        return self.target
 
     @property
     def index(self) -> DirectoryIndex:
-        return self.event_builder.files
-
-    @property
-    def target(self) -> CacheTarget:
-        return self.scope
-
-    @property
-    def mirror(self) -> DirectoryIndex:
-        return self.event_builder.files
+        return self.event_builder.index
 
     @property
     def history(self) -> LedgerReader:
-        return LedgerReader(self.database.db.conn)
+        return self.store.history
+
+    @property
+    def problem(self) -> str | None:
+        return self.store.problem
 
     @property
     def log(self) -> Path | None:
-        return self._tail.path if self._tail else None
-
-    def _open(self) -> _Saved:
-        self._open_again_at = math.inf
-        try:
-            try:
-                return self._load(self._path)
-            except sqlite3.Error as error:
-                if not (self._path and is_damage(error)):
-                    raise
-                aside = set_aside(self._path)
-                saved = self._load(self._path)
-                self._notice(_DAMAGED.format(error, aside))
-                return saved
-        except NewerDatabase:
-            self.problem = f"{self._path} is from a newer ds4ctl, so no history is saved. Upgrade ds4ctl."
-        except (sqlite3.Error, OSError) as error:
-            self.problem = f"Cannot open {self._path} ({error}). History is saved as soon as that clears."
-            self._open_again_at = time.monotonic() + _RETRY_SAVE_SECONDS
-        return self._load(None)
-
-    def _try_database_again(self) -> None:
-        """Memory has stood in for it. The database knows where the last daemon left off, so it rules."""
-        stand_in, last_id, unsaved = self.database, self._last_id, list(self._unsaved)
-        saved = self._open()
-        if not self.database.path:
-            self.database.close()
-            self.database, self._last_id = stand_in, last_id
-            return
-        own = LedgerReader(stand_in.db.conn).events(_MOST_UNSAVED, _OWN_KINDS)
-        own += [event for event in unsaved if event.kind in _OWN_KINDS]
-        own += list(self._unsaved)[len(unsaved) :]
-        stand_in.close()
-        if self._tail:
-            self._tail.close()
-        # Whoever follows the events skips an id that it has seen.
-        self._last_id = max(self._last_id, last_id)
-        self.problem, self._tally, self._looked_at = None, UnsavedBuckets(), -math.inf
-        self._unsaved.clear()
-        self._take_up(saved, self.scope)
-        for listener in self.on_resume:
-            listener()
-        self.event_builder.totals.deletions += sum(event.kind == "deletion" for event in own)
-        self.add(copy(event) for event in own)
-
-    def _load(self, path: Path | None) -> _Saved:
-        self.database = Database(path)
-        try:
-            self._last_id = self.history.last_id()
-            return _Saved(self.database)
-        except sqlite3.Error:
-            self.database.close()
-            raise
-
-    def set_target(self, scope: CacheTarget) -> None:
-        self.scope, self._summary, self._dirty = scope, None, True
-        if scope.directory != self.mirror.directory:
-            self.event_builder.files, self._replace_files = DirectoryIndex(scope.directory), True
-        self.mirror.rescan()
-        self.event_builder.supervised = scope.budget is not None
-        if self.event_builder.supervised:
-            usage, rule = self.event_builder.usage, scope.traits.eviction
-            usage.set_budget(scope.budget)
-            usage.evicts_first = None if rule is None else rule == "upstream"
-            usage.spares_fresh_files = rule == "guard" or scope.overdraft > 0
-
-    def add(self, events: Iterable[Event]) -> None:
-        given, events = events, []
-        for event in given:
-            self._last_id = event.id = self._last_id + 1
-            event.time = round(event.time, 3)
-            if isinstance(event, ev.RequestEvent):
-                event.build = self.scope.build
-            if self._analysis:
-                event = self._analysis.analyze(event)
-            events.append(event)
-            self._unsaved.append(event)
-            self._news.append(event)
-            self._dirty = True
-            for listener in self.on_event:
-                listener(event)
-        # A notice about the database comes before there is a chronicle.
-        if any(event.kind != "notice" for event in events):
-            self._tally.note(events, self.event_builder.usage if self.mirror.directory else None)
-
-    def changed_file(self, file: CacheFile, event: ev.DeletionEvent | ev.RestoredEvent) -> None:
-        """We have deleted or restored this file ourselves, so the log will not speak of it."""
-        event.file, event.tokens, event.size = (
-            file.name,
-            file.header.tokens if file.header else None,
-            file.size,
-        )
-        self.mirror.refresh([file.name])
-        self.mirror.explain(file.name)
-        if event.removes_file:
-            self.event_builder.totals.deletions += 1
-            self.event_builder.usage.removed(event.time, file.size if self.scope.traits.counts(file) else 0)
-        self.add([event])
-        self.save()
-
-    def _notice(self, message: str) -> None:
-        self.add([ev.NoticeEvent(time=time.time(), message=message)])
-
-    def end_run(self, log: Path | None) -> None:
-        """The server that wrote this log has exited."""
-        if self._tail and self._tail.path == log and self._tail.at_end:
-            self._fold(self._tail.read(final=True))
-            self.add(self.event_builder.end_run())
-            self._dirty = True
-
-    def read_log(self) -> bool:
-        """Read a bounded piece of the logs. True once they are all read."""
-        if time.monotonic() >= self._open_again_at:
-            self._try_database_again()
-        if self._tail:
-            self._fold(self._tail.read())
-            if not self._tail.at_end:
-                self._looked_at = -math.inf
-                return False
-        newer = next(
-            (path for path in self._logs() if not self._tail or path.name > self._tail.path.name), None
-        )
-        if newer is None:
-            self._looked_at = time.monotonic()
-            return True
-        if self._tail:
-            self.end_run(self._tail.path)
-            self._tail.close()
-        self._tail, self._parser = Tail(newer), LogParser(time.time())
-        return False
-
-    def _fold(self, lines: list[str]) -> None:
-        if not lines:
-            return
-        records = list(self._parser.parse(lines))
-        if time.monotonic() - self._looked_at < _FOLLOWING_SECONDS:
-            now = round(time.time(), 3)
-            for record in records:
-                record.time = now
-        if any(isinstance(record, _FILE_LINES) for record in records):
-            self.mirror.rescan(names_only=True)
-            # A hit rewrites a header in place, and a file that is stored again can get its old inode.
-            self.mirror.refresh(
-                {record.file for record in records if isinstance(record, _NAMING_LINES) and record.file}
-            )
-        if any(isinstance(record, (r.RequestLine, r.LiveMiss, r.Hit)) for record in records):
-            self.request_seen_at = time.monotonic()
-        self.add(self.event_builder.fold(records))
-        self._dirty = True
-
-    def measure(self) -> bool:
-        """Hold the files against the budget. False if the log may yet have something to say about them."""
-        if self.mirror.awaits_log():
-            return False
-        if self.mirror.directory:
-            if self.event_builder.supervised:
-                self.event_builder.usage.directory = str(self.mirror.directory)
-            self.add(self.event_builder.usage.observe(time.time(), self.counted_bytes))
-            self._tally.note_level(time.time(), self.counted_bytes, self.event_builder.usage.budget)
-            self._dirty = self._dirty or bool(self._tally.seconds)
-        return True
+        return self._follower.path
 
     @property
     def counted_bytes(self) -> int:
-        return int(self._totalled()["bytes"])
+        return self._counts.current().bytes
 
-    def _totalled(self) -> dict[str, Any]:
-        changes, traits = self.mirror.changes_since(self._summarized), self.scope.traits
-        if self._summary is None or changes is None:
-            self._summary = summarize(self.mirror.files.values(), traits)
-        elif changes:
-            gone, come = (summarize(filter(None, side), traits) for side in zip(*changes, strict=True))
-            self._summary = {key: count - gone[key] + come[key] for key, count in self._summary.items()}
-        self._summarized = self.mirror.version
-        return self._summary
+    def set_target(self, target: CacheTarget, scan: bool = True) -> None:
+        self.target, self._needs_save = target, True
+        if target.directory != self.index.directory:
+            self.event_builder.index = DirectoryIndex(target.directory)
+            self.store.forget_files()
+        if scan:
+            self.index.rescan()
+        self._counts = RunningCounts(self.index, target.traits)
+        self.event_builder.supervised = target.budget is not None
+        if self.event_builder.supervised:
+            self.event_builder.usage.configure(target.budget, target.traits.eviction, target.overdraft)
+
+    def add(self, events: Iterable[Event]) -> None:
+        added = [self._add_one(event) for event in events]
+        self.store.buckets.add(added, self.event_builder.usage if self.index.directory else None)
+
+    def _add_one(self, event: Event) -> Event:
+        event.id, event.time = self.store.next_id(), round(event.time, 3)
+        if isinstance(event, RequestEvent):
+            event.build = self.target.build
+        elif isinstance(event, DeletionEvent):
+            self.event_builder.totals.deletions += 1
+        if self._analysis:
+            event = self._analysis.analyze(event)
+        self.store.unsaved.append(event)
+        self._new_events.append(event)
+        self._needs_save = True
+        for listener in self.on_event:
+            listener(event)
+        return event
+
+    def _add_notices(self) -> None:
+        notices = self.store.notices
+        while notices:
+            self.add([NoticeEvent(time=time.time(), message=notices.pop(0))])
+
+    def add_own_change(self, file: CacheFile, event: DeletionEvent | RestoredEvent) -> None:
+        """ds4ctl has deleted or restored this file itself, so no line of the log will explain the change."""
+        event.file, event.size = file.name, file.size
+        event.tokens = file.header.tokens if file.header else None
+        self.index.refresh([file.name])
+        self.index.mark_explained(file.name)
+        if event.removes_file:
+            self.event_builder.usage.removed(event.time, file.size if self.target.traits.counts(file) else 0)
+        self.add([event])
+        self.save()
+
+    def read_log(self) -> bool:
+        """Read a bounded piece of the logs. True once they are all read."""
+        if self.store.is_waiting and self.store.may_retry:
+            self._open_late()
+        follower = self._follower
+        self._add_records(follower.read())
+        if not follower.at_end:
+            return False
+        if newer := follower.next_log():
+            self.end_run(follower.path)
+            follower.switch_to(newer)
+            return False
+        follower.mark_caught_up()
+        return True
+
+    def end_run(self, log: Path | None) -> None:
+        """The server that wrote this log has exited."""
+        if log and log == self.log and self._follower.at_end:
+            self._add_records(self._follower.read(final=True))
+            self.add(self.event_builder.end_run())
+            self._needs_save = True
+
+    def _add_records(self, records: list[r.Record]) -> None:
+        if not records:
+            return
+        if any(isinstance(record, _LINES_ABOUT_A_FILE) for record in records):
+            self.index.rescan(names_only=True)
+            # A hit rewrites a header in place, and a file that is stored again can get its old inode.
+            self.index.refresh(
+                {
+                    record.file
+                    for record in records
+                    if isinstance(record, _LINES_NAMING_A_FILE) and record.file
+                }
+            )
+        if any(isinstance(record, _LINES_ABOUT_A_REQUEST) for record in records):
+            self.request_seen_at = time.monotonic()
+        self.add(self.event_builder.fold(records))
+        self._needs_save = True
+
+    def measure(self) -> bool:
+        """Compare the files with the budget. False if the log may yet explain a file that came or went."""
+        if self.index.awaits_log():
+            return False
+        if self.index.directory:
+            usage, buckets = self.event_builder.usage, self.store.buckets
+            if self.event_builder.supervised:
+                usage.directory = str(self.index.directory)
+            self.add(usage.observe(time.time(), self.counted_bytes))
+            buckets.add_level(time.time(), self.counted_bytes, usage.budget)
+            if buckets.seconds:
+                self._needs_save = True
+        return True
 
     def save(self) -> None:
-        """A failure is only noted: what is unsaved stays in memory, and goes with the next try."""
-        if not (self._dirty or self.mirror.changed) or time.monotonic() < self._save_after:
+        """A failure shows in `problem`. What is unsaved then stays in memory, and goes with the next try."""
+        if not (self._needs_save or self.index.changed):
             return
-        if self.database.path and not self.database.path.exists():
-            self._start_new_database(self.database.path, None)
-        try:
-            self._write()
-            is_due = time.monotonic() >= self._prune_after or self._last_id >= self._prune_after_id
-            if is_due and not self.database.prune(self._cautious_time()):
-                self._prune_after = time.monotonic() + _PRUNE_SECONDS
-                self._prune_after_id = self._last_id + PRUNE_EVENTS
-        except sqlite3.Error as error:
-            if self.database.path and is_damage(error):
-                self._start_new_database(self.database.path, error)
-                return
-            self.problem = f"Cannot write to {self._path} ({error}). History is held in memory meanwhile."
-            self._save_after = time.monotonic() + _RETRY_SAVE_SECONDS
-        else:
-            self.problem = None if self.database.path else self.problem
-
-    def _cautious_time(self) -> float:
-        """A clock that has jumped ahead must not age the whole ledger out."""
-        return min(time.time(), self._began[0] + time.monotonic() - self._began[1])
-
-    def _write(self) -> None:
-        state: dict[str, object] = {
-            "chronicle": self.event_builder.to_json(),
-            "directory": str(self.mirror.directory),
-        }
-        if self._tail:
-            position, quote = asdict(self._tail.position), self._parser.quote and asdict(self._parser.quote)
-            state["log"] = {"path": str(self._tail.path), "position": position, "quote": quote}
-        changed = None if self._replace_files else self.mirror.changed
-        self.database.save(state, self._unsaved, self.mirror.files, changed, self._tally)
-        self._tally.seconds.clear()
-        self._unsaved.clear()
-        self.mirror.changed.clear()
-        self._dirty = self._replace_files = False
-        if self._tail:
-            for listener in self.on_saved:
-                listener(self._tail)
-
-    def _start_new_database(self, path: Path, damage: sqlite3.Error | None) -> None:
-        """The totals and the place in the log carry over; the ledger does not."""
-        last_id, message = self._last_id, "The database was deleted, and a new one is built."
-        self.database.close()
-        with suppress(OSError):
-            aside = set_aside(path)
-            message = _DAMAGED.format(damage, aside) if damage else message
-        self._open()
-        self._last_id, self._replace_files, self._tally.last_level = last_id, True, None
-        self._notice(message)
+        state = IndexerState(self.event_builder.state(), str(self.index.directory), self._follower.place)
+        if self.store.save(state, self.index.files, self.index.changed):
+            self.index.changed.clear()
+            self._needs_save = False
+            if tail := self._follower.tail:
+                for listener in self.on_saved:
+                    listener(tail)
+            self.store.prune()
+        self._add_notices()
 
     def recent(self, limit: int) -> list[Event]:
-        try:
-            saved = self.history.events(limit)
-        except sqlite3.Error:
-            saved = []
-        return [*saved, *self._unsaved][-limit:]
-
-    def file_history(self, name: str) -> list[str]:
-        """The kinds of the last events about one file, newest first."""
-        try:
-            saved = self.history.events(_FATES, FATES, file=name)
-        except sqlite3.Error:
-            saved = []
-        unsaved = [event for event in self._unsaved if event.file == name and event.kind in FATES]
-        return [event.kind for event in reversed(saved + unsaved)]
+        return self.store.recent(limit)
 
     def take_new_events(self) -> list[Event]:
-        news, self._news = self._news, []
-        return news
+        events, self._new_events = self._new_events, []
+        return events
 
-    def view(self) -> dict[str, Any]:
-        """This recorder's part of `status`."""
-        usage, summary = self.event_builder.usage, self._totalled()
-        lasting = usage.current if usage.current and usage.current.end is None else None
-        return {
-            "cache": {
-                "dir": self.mirror.directory and str(self.mirror.directory),
-                **summary,
-                "budget_bytes": usage.budget,
-                "policy": "lineage" if self.scope.governed else "server",
-                "over_budget": usage.budget is not None and summary["bytes"] > usage.budget,
-                "excursions": usage.count,
-                "excursion": lasting and describe(lasting),
-            },
-            "totals": asdict(self.event_builder.totals),
-            "requests": [asdict(request) for request in self.event_builder.requests.open],
-        }
+    def cache_summary(self) -> CacheSummary:
+        usage, counts = self.event_builder.usage, self._counts.current()
+        return CacheSummary(
+            dir=str(self.index.directory) if self.index.directory else None,
+            entries=counts.entries,
+            bytes=counts.bytes,
+            ignored_files=counts.ignored_files,
+            ignored_bytes=counts.ignored_bytes,
+            budget_bytes=usage.budget,
+            policy=self.target.policy,
+            over_budget=usage.budget is not None and counts.bytes > usage.budget,
+            excursions=usage.count,
+            excursion=usage.open_excursion,
+        )
+
+    def view(self) -> dict[str, Any]:  # BRIDGE
+        builder = self.event_builder
+        parts = {"cache": self.cache_summary(), "totals": builder.totals, "requests": builder.requests.open}
+        return dict(msgspec.to_builtins(parts))
+
+    def snapshot(self) -> IndexSnapshot:
+        """It has no events: those come from `take_new_events`."""
+        builder = self.event_builder
+        return IndexSnapshot(
+            view=self.view(),  # BRIDGE
+            events=[],
+            problem=self.problem,
+            request_seen_at=self.request_seen_at,
+            log=self.log,
+            verdict=builder.health.verdict,
+            longest_gap=builder.gaps.longest,
+            banner=copy(builder.banner),
+        )
 
     def close(self) -> None:
-        if self._open_again_at < math.inf:
-            self._try_database_again()
-        self._save_after = 0
+        self.store.retry_now()
+        if self.store.is_waiting:
+            self._open_late()
         self.save()
-        self.database.close()
-        if self._tail:
-            self._tail.close()
+        self.store.writer.close()
+        self._follower.close()

@@ -1,4 +1,4 @@
-"""Runs a recorder on a thread of its own, so that a slow disk never holds up supervision or the screen."""
+"""Runs the indexer on a thread of its own, so that its disk work never holds up the event loop."""
 
 import logging
 import queue
@@ -7,14 +7,15 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
-from ds4ctl.api.events import Event
 from ds4ctl.cache.eviction.governor import Governor
 from ds4ctl.cache.indexer import Indexer
+from ds4ctl.cache.snapshot import IndexSnapshot as IndexSnapshot  # BRIDGE
 from ds4ctl.cache.watcher import DirectoryWatch
+from ds4ctl.errors import Failed
 
 T = TypeVar("T")
 
@@ -26,31 +27,23 @@ _QUICK_POLL_SECONDS = 0.1
 _GATHER_SECONDS = 0.02
 _MOST_NAMES = 1000
 _LONGEST_CATCH_UP_SECONDS = 2
+_STUCK_SECONDS = 10
 
 log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class IndexSnapshot:
-    view: dict[str, Any]
-    events: list[Event]
-    problem: str | None
-    request_seen_at: float
-    """Monotonic time of the last log line about a request."""
-    log: Path | None = None
-    verdict: str | None = None
-    """Why the server that writes this log can no longer generate."""
-    longest_gap: float = 0
 
 
 class IndexerThread:
     def __init__(
         self, indexer: Indexer, log_folder: Path | None, publish: Callable[[IndexSnapshot], None]
     ) -> None:
-        """`publish` is called on the recording's thread whenever something changed."""
+        """`publish` is called on the indexer's thread whenever something changed."""
         self._indexer, self._log_folder, self._publish = indexer, log_folder, publish
         self.governor = Governor(indexer)
-        """Like the recorder, only for use in a submitted job."""
+        """Like the indexer, it may be used only in a submitted job."""
+        self.error: Exception | None = None
+        """Why the last round failed, or why the thread has ended."""
+        self.round_began: float | None = None
+        """Monotonic time at which the current round began. None between rounds."""
         self._wake = threading.Event()
         self._hurry = threading.Event()
         self._jobs: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
@@ -61,7 +54,7 @@ class IndexerThread:
         self._published: IndexSnapshot | None = None
         self._cache_watch = DirectoryWatch(self._file_changed)
         self._log_watch = DirectoryWatch(lambda _name: self._wake.set())
-        self._thread = threading.Thread(target=self._run, name="recording", daemon=True)
+        self._thread = threading.Thread(target=self._run, name="indexer", daemon=True)
         self._thread.start()
 
     def submit(self, job: Callable[[Indexer], T]) -> Future[T]:
@@ -72,9 +65,14 @@ class IndexerThread:
             if future.set_running_or_notify_cancel():
                 try:
                     result = job(self._indexer)
-                    self._conclude()
+                    self._save_and_publish()
                     future.set_result(result)
                 except Exception as error:
+                    # Many callers never look at the future, so the failure would otherwise go unseen.
+                    if isinstance(error, Failed):
+                        log.warning("a job of the indexer failed: %s", error)
+                    else:
+                        log.exception("a job of the indexer failed")
                     future.set_exception(error)
 
         self._jobs.put(run)
@@ -82,9 +80,13 @@ class IndexerThread:
         return future
 
     def close(self) -> None:
+        """Gives up on a thread that is stuck on a disk. The next indexer reads again what was not saved."""
         self._closing = True
         self._wake.set()
-        self._thread.join()
+        while self._thread.is_alive():
+            if (began := self.round_began) is not None and time.monotonic() - began > _STUCK_SECONDS:
+                return
+            self._thread.join(_QUICK_POLL_SECONDS)
         self._cache_watch.close()
         self._log_watch.close()
 
@@ -94,36 +96,45 @@ class IndexerThread:
                 self._rescan_at = 0
             else:
                 self._names.add(name)
-        if name and name.endswith(".kv") and self._indexer.scope.governed:
+        if name and name.endswith(".kv") and self._indexer.target.governed:
             self._hurry.set()  # The governor has to make room before the next store.
         self._wake.set()
 
     def _run(self) -> None:
-        while True:
-            closing, pause = self._closing, _POLL_SECONDS
-            self._wake.clear()
-            self._hurry.clear()
-            # A job that comes during this step may be about lines that the step has missed.
-            due = self._jobs.qsize()
-            try:
-                pause = self._step()
-            except Exception:
-                log.exception("recording failed; trying again")
-            scope = self._indexer.scope
-            for _ in range(self._jobs.qsize() if closing else due):
-                self._jobs.get()()
-            if self._indexer.scope != scope:
-                pause = 0
-            if closing:
-                self._indexer.close()
-                return
-            if self._wake.wait(pause) and self._jobs.empty():
-                self._hurry.wait(_GATHER_SECONDS)
+        try:
+            while not self._closing:
+                pause = self._round()
+                if not self._closing and self._wake.wait(pause) and self._jobs.empty():
+                    self._hurry.wait(_GATHER_SECONDS)
+            self._round(is_last=True)
+            self.round_began = time.monotonic()
+            self._indexer.close()
+        except Exception as error:
+            log.exception("the indexer's thread has ended")
+            self.error = error
+
+    def _round(self, is_last: bool = False) -> float:
+        """Take one step, then run the jobs. Returns how long the next round may wait for a hint."""
+        self.round_began, pause = time.monotonic(), _POLL_SECONDS
+        self._wake.clear()
+        self._hurry.clear()
+        # A job that comes during the step waits for the next one, which reads the lines that it may be about.
+        due = self._jobs.qsize()
+        try:
+            pause, self.error = self._step(), None
+        except Exception as error:
+            log.exception("indexing failed; trying again")
+            self.error = error
+        target = self._indexer.target
+        for _ in range(self._jobs.qsize() if is_last else due):
+            self._jobs.get()()
+        self.round_began = None
+        return pause if self._indexer.target == target else 0
 
     def _step(self) -> float:
-        """One round. Returns how long the next may wait for a hint."""
+        """Catch up with the files and the log. Returns how long the next step may wait for a hint."""
         indexer, now = self._indexer, time.monotonic()
-        moved = self._cache_watch.follow(indexer.mirror.directory)
+        moved = self._cache_watch.follow(indexer.index.directory)
         self._log_watch.follow(self._log_folder)
         with self._names_lock:
             names, self._names = self._names, set()
@@ -133,35 +144,27 @@ class IndexerThread:
                     _RESCAN_SECONDS if self._cache_watch.active else _UNWATCHED_RESCAN_SECONDS
                 )
         if rescan:
-            indexer.mirror.rescan()
-        indexer.mirror.refresh(names)
+            indexer.index.rescan()
+        indexer.index.refresh(names)
         while not indexer.read_log():
-            self._conclude()
+            self._save_and_publish()
             if time.monotonic() - now > _LONGEST_CATCH_UP_SECONDS:
-                return 0  # A flood must not keep jobs waiting.
+                return 0  # A flood of lines must not keep jobs waiting.
         measured = indexer.measure()
-        judged = self.governor.step(settled=measured)
+        decided = self.governor.step(settled=measured)
         measured = measured and indexer.measure()
-        self._conclude()
-        if not judged:
+        self._save_and_publish()
+        if not decided:
             return 0
         # macOS tells of writes to a file only when it is closed, and the server never closes its log.
         hinted = self._log_watch.active and sys.platform != "darwin"
         return _POLL_SECONDS if measured and (hinted or not self._log_folder) else _QUICK_POLL_SECONDS
 
-    def _conclude(self) -> None:
+    def _save_and_publish(self) -> None:
         indexer = self._indexer
         indexer.save()
-        problem = indexer.problem or self.governor.problem
-        update = IndexSnapshot(
-            indexer.view(),
-            indexer.take_new_events(),
-            problem,
-            indexer.request_seen_at,
-            indexer.log,
-            indexer.event_builder.health.verdict,
-            indexer.event_builder.pace.longest,
-        )
-        if update != self._published:
-            self._publish(update)
-            self._published = replace(update, events=[])
+        snapshot = replace(indexer.snapshot(), problem=indexer.problem or self.governor.problem)
+        events = indexer.take_new_events()
+        if events or snapshot != self._published:
+            self._publish(replace(snapshot, events=events))
+            self._published = snapshot

@@ -1,7 +1,7 @@
 """Checkpoints that the operator wants to stay.
 
-Each has a second hard link in a subfolder, which the server does not look into. That costs no space, outlives
-an eviction, and is the only record, so it holds with no daemon and no database.
+Each has a second hard link in a subfolder, which the server does not look into. The link costs no space and
+outlives an eviction. It is the only record of what is kept, so keeping needs no daemon and no database.
 """
 
 import os
@@ -10,33 +10,40 @@ from contextlib import suppress
 from itertools import dropwhile, takewhile
 from pathlib import Path
 
+from ds4ctl.api.events import Event, HitEvent, ReleasedEvent, RestoredEvent, StoreEvent, kinds_where
 from ds4ctl.ds4 import kv
 from ds4ctl.errors import Failed
 
 KEPT_FOLDER = ".ds4ctl-kept"
-# A deletion of a kept file is one that was decided just before it was kept.
-_PUT_BACK_AFTER = ("eviction", "consumed", "deletion")
-_RELEASED_AFTER = {
-    "discarded": "the server discarded it",
-    "replaced": "the server replaced it as incompatible",
-    "load-failed": "the server could not load it",
-}
-DEPARTURES = (*_PUT_BACK_AFTER, *_RELEASED_AFTER)
-FATES = (*DEPARTURES, "store", "hit", "restored", "released")
-"""The kinds of event that say what became of a file."""
 UNEXPLAINED = "it was deleted from outside"
 
 
-def why_released(kept: kv.CacheFile, present: kv.CacheFile | None, file_history: Sequence[str]) -> str | None:
-    """None if it stays kept. `present` is the file now of that name, `fates` its past, newest first."""
-    is_anew = present is not None and present.inode != kept.inode
-    if is_anew:
-        file_history = list(dropwhile(("store", "hit").__contains__, file_history))
-    departures = list(takewhile(DEPARTURES.__contains__, file_history))
-    if present and not is_anew:
-        departures = [kind for kind in departures if kind == "load-failed"]
-    why = next((_RELEASED_AFTER[kind] for kind in departures if kind in _RELEASED_AFTER), None)
-    return why or (None if present or departures else UNEXPLAINED)
+def ends_file(kind: Event | type[Event]) -> bool:
+    """Whether the file is gone, or of no use to the server, after an event of this kind."""
+    return kind.removes_file or kind.unusable_reason is not None
+
+
+FILE_HISTORY_KINDS = kinds_where(
+    lambda kind: ends_file(kind) or kind in (StoreEvent, HitEvent, RestoredEvent, ReleasedEvent)
+)
+"""The kinds of event that say what became of a file."""
+
+
+def why_released(kept: kv.CacheFile, present: kv.CacheFile | None, history: Sequence[Event]) -> str | None:
+    """None if the file stays kept.
+
+    `present` is the file that has its name in the cache directory, and `history` has the events of
+    `FILE_HISTORY_KINDS` about that name, newest first. A `deletion` does not release a file: ds4ctl deletes
+    a kept file only if it chose the file just before the operator kept it.
+    """
+    is_stored_again = present is not None and present.inode != kept.inode
+    if is_stored_again:
+        history = list(dropwhile(lambda event: isinstance(event, (StoreEvent, HitEvent)), history))
+    endings = list(takewhile(ends_file, history))
+    if present and not is_stored_again:
+        endings = [event for event in endings if not event.removes_file]
+    why = next((event.unusable_reason for event in endings if event.unusable_reason), None)
+    return why or (None if present or endings else UNEXPLAINED)
 
 
 class Kept:
@@ -61,7 +68,7 @@ class Kept:
         return {name: file for _, name, file in sorted(valid)}
 
     def stamp(self) -> int | None:
-        """Changes when a file is kept or released."""
+        """The folder's time, which changes when a file is kept or released."""
         try:
             return os.lstat(self._folder).st_mtime_ns
         except OSError:

@@ -20,9 +20,13 @@ class CacheTarget:
     governed: bool = False
     """Whether the governor chooses the victims."""
     running: bool = False
-    """Whether our own server is running. If not, the directory may be someone else's."""
+    """Whether the server that ds4ctl started is running. If not, another server may use the directory."""
     overdraft: int = 0
-    guard_seconds: float = 60
+    guard_seconds: float = Limits.guard_seconds
+
+    @property
+    def policy(self) -> str:
+        return "lineage" if self.governed else "server"
 
     @property
     def limits(self) -> Limits:

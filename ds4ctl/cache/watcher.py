@@ -1,4 +1,4 @@
-"""Hints that something in a directory changed. They only make things quick: rescans make them right."""
+"""Hints that something in a directory changed. A hint can be lost, so the caller also rescans."""
 
 import os
 from collections.abc import Callable
@@ -46,7 +46,7 @@ class DirectoryWatch(events.FileSystemEventHandler):
                 self._observer.unschedule(self._watch)
         self._root, self._watch, self._lost = root, None, False
         if root:
-            # Out of inotify watches, for one. The caller's polling covers for it.
+            # This fails when inotify is out of watches, for example. The caller then polls.
             with suppress(OSError):
                 self._watch = self._observer.schedule(self, os.path.realpath(root[0]), event_filter=_CHANGES)
         return True

@@ -9,7 +9,7 @@ STAND_IN = [name for name in CAPTURES if capture_truth(name)["engine"] == "stand
 
 
 def details(events, kind):
-    return [event.detail for event in events if event.kind == kind]
+    return [event.to_json() for event in events if event.kind == kind]
 
 
 @pytest.mark.parametrize("name", STAND_IN)
@@ -61,7 +61,7 @@ def test_batched_requests_keep_their_own_lines(seed):
         cached, prompt = n * 100, n * 1000
         span = f"chat ctx={cached}..{prompt}:{prompt - cached}"
         scripts.append(
-            [f"kv cache hit text tokens={cached} load=1.0 ms file=/kv/{n}.kv"] * (n % 2)
+            ([f"kv cache hit text tokens={cached} load=1.0 ms file=/kv/{n}.kv"] if n % 2 else [])
             + [
                 f"{span} prompt start",
                 f"{span} TOOLS prompt done {n}.000s",

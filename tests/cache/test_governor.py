@@ -2,16 +2,15 @@
 
 import os
 import time
-from dataclasses import asdict, replace
+from dataclasses import replace
 
 import pytest
 
+from ds4ctl.api import events as ev
 from ds4ctl.cache.eviction.governor import Governor
 from ds4ctl.cache.indexer import Indexer
 from ds4ctl.cache.kept import Kept
-from ds4ctl.cache.ledger.events import Event
 from ds4ctl.cache.target import CacheTarget
-from ds4ctl.ds4.requests import Request
 from ds4ctl.ds4.source_features import Traits
 from tests.support.checkpoints import MIB, evicted, stamped, stored, write_checkpoint
 from tests.support.waiting import until
@@ -22,27 +21,25 @@ class Rig:
         self.cache, self.log = folder / "kv", folder / "1.log"
         self.cache.mkdir()
         self.log.touch()
-        self.scope = CacheTarget(
+        self.target = CacheTarget(
             self.cache, 10 * MIB, Traits("upstream", 2), ctx=4096, governed=True, running=True
         )
-        self.indexer = Indexer(folder / "index.db", lambda: [self.log], self.scope)
+        self.indexer = Indexer(folder / "index.db", lambda: [self.log], self.target)
         self.governor = Governor(self.indexer)
 
     def old(self, text, **fields):
         return write_checkpoint(self.cache, text, created=time.time() - 3600, **fields)
 
-    def govern(self, *lines, settled=True, **scope):
+    def govern(self, *lines, settled=True, **target):
         with open(self.log, "a") as log:
             log.write(stamped(*lines))
-        self.indexer.set_target(replace(self.scope, **scope))
+        self.indexer.set_target(replace(self.target, **target))
         until(self.indexer.read_log)
         until(lambda: self.governor.step(settled))
         assert self.governor.problem is None
 
     def reasons(self, kind):
-        return {
-            event.file: event.detail["reason"] for event in self.indexer.recent(100) if event.kind == kind
-        }
+        return {event.file: event.reason for event in self.indexer.recent(100) if event.kind == kind}
 
 
 @pytest.fixture
@@ -79,23 +76,23 @@ def test_only_the_servers_own_checkpoints_go(rig, tmp_path):
     assert (rig.indexer.event_builder.totals.deletions, rig.indexer.event_builder.totals.evictions) == (3, 0)
 
 
-@pytest.mark.parametrize("scope", [{"governed": False}, {"running": False}])
-def test_nothing_goes_unless_it_governs_a_running_server(rig, scope):
+@pytest.mark.parametrize("target", [{"governed": False}, {"running": False}])
+def test_nothing_goes_unless_it_governs_a_running_server(rig, target):
     paths = [rig.old(str(number)) for number in range(20)]
-    rig.govern(**scope)
+    rig.govern(**target)
     assert all(path.exists() for path in paths)
 
 
 def test_nothing_goes_before_every_text_is_read(rig, monkeypatch):
     paths = [rig.old(str(number)) for number in range(20)]
-    rig.indexer.mirror.rescan()
+    rig.indexer.index.rescan()
     monkeypatch.setattr("ds4ctl.cache.eviction.governor._READING_SECONDS", -1)
     assert not rig.governor.step(True) and all(path.exists() for path in paths)
 
 
 def test_a_file_that_changed_since_it_was_judged_stays(rig):
     path = rig.old("large", size=11 * MIB)
-    rig.indexer.mirror.rescan()
+    rig.indexer.index.rescan()
     patched(path, 5, 6)
     rig.governor.step(True)
     assert path.exists()
@@ -122,7 +119,7 @@ def test_room_is_made_before_a_kept_file_returns_however_long_ago_it_went(rig):
     for number in range(10):
         rig.old(str(number))
     rig.govern(evicted(path, size=4 * MIB), governed=False)
-    rig.indexer.add(Event(time.time(), "notice", detail={"message": ""}) for _ in range(3000))
+    rig.indexer.add(ev.NoticeEvent(time=time.time(), message="") for _ in range(3000))
     rig.govern()
     assert path.exists() and rig.indexer.counted_bytes <= 10 * MIB
     assert [event.kind for event in rig.indexer.recent(2)] == ["deletion", "restored"]
@@ -163,8 +160,9 @@ def test_hits_in_memory_keep_the_oldest_file(rig, is_live):
     oldest, now = rig.old("start<｜Assistant｜>"), time.time()
     for number in range(12):
         write_checkpoint(rig.cache, f"{number}<｜Assistant｜>", created=now - 900)
-    turn = asdict(Request(now, now, 1100, 1000, source="live", output_tokens=10))
-    rig.indexer.add([Event(now - 3600, "store", oldest.name, 1000, MIB, {"reason": "cold"})])
-    rig.indexer.add([Event(now, "request", detail=turn)] * is_live)
+    rig.indexer.add([ev.StoreEvent(time=now - 3600, file=oldest.name, tokens=1000, size=MIB, reason="cold")])
+    if is_live:
+        counts = {"prompt_tokens": 1100, "cached_tokens": 1000, "output_tokens": 10}
+        rig.indexer.add([ev.RequestEvent(time=now, started_at=now, source="live", **counts)])
     rig.govern()
     assert oldest.exists() == is_live

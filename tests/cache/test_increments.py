@@ -1,19 +1,21 @@
 """What is kept up to date change by change equals what is worked out afresh."""
 
 import random
+from dataclasses import asdict
 
+import msgspec
 import pytest
 
 from ds4ctl.cache.eviction.policy_input import PolicyInput
 from ds4ctl.cache.index import DirectoryIndex
 from ds4ctl.cache.indexer import Indexer
 from ds4ctl.cache.ledger.writer import KEPT_ASIDE, set_aside
-from ds4ctl.cache.listing import summarize
+from ds4ctl.cache.listing import count_files
 from ds4ctl.cache.target import CacheTarget
 from tests.support.checkpoints import write_checkpoint
 
 
-def picture(policy_input):
+def lineage_of(policy_input):
     policy_input.catch_up()
     nodes = policy_input.policy.lineage.nodes.values()
     return {(n.name, n.parent and n.parent.name, n.size) for n in nodes}, sorted(policy_input.unusable)
@@ -23,9 +25,9 @@ def picture(policy_input):
 def test_totals_and_lineage_follow_any_changes(tmp_path, seed):
     chance, cache = random.Random(seed), tmp_path / "kv"
     cache.mkdir()
-    scope = CacheTarget(cache, 2**30, min_tokens=500)
-    indexer = Indexer(None, list, scope)
-    policy_input = PolicyInput(indexer.mirror, scope)
+    target = CacheTarget(cache, 2**30, min_tokens=500)
+    indexer = Indexer(None, list, target)
+    policy_input = PolicyInput(indexer.index, target)
     for changes in chance.choices((1, 3, 120, 400), (5, 5, 1, 1), k=30):
         for _ in range(changes):
             text = f"{chance.randrange(60)} " + "turn " * chance.randrange(8)
@@ -35,25 +37,26 @@ def test_totals_and_lineage_follow_any_changes(tmp_path, seed):
                 path.unlink()
             elif chance.random() < 0.1:
                 path.write_bytes(b"KVC")
-            indexer.mirror.refresh([path.name])
+            indexer.index.refresh([path.name])
         fresh = DirectoryIndex(cache)
         fresh.rescan()
-        assert summarize(fresh.files.values(), scope.traits).items() <= indexer.view()["cache"].items()
-        assert picture(policy_input) == picture(PolicyInput(fresh, scope))
+        counts = asdict(count_files(fresh.files.values(), target.traits))
+        assert counts.items() <= msgspec.to_builtins(indexer.cache_summary()).items()
+        assert lineage_of(policy_input) == lineage_of(PolicyInput(fresh, target))
 
 
 def test_a_look_at_names_finds_what_came_went_or_was_replaced(tmp_path):
     cache = tmp_path / "kv"
     cache.mkdir()
     _, gone, replaced = (write_checkpoint(cache, text) for text in "abc")
-    mirror, fresh = DirectoryIndex(cache), DirectoryIndex(cache)
-    mirror.rescan()
+    index, fresh = DirectoryIndex(cache), DirectoryIndex(cache)
+    index.rescan()
     write_checkpoint(tmp_path, "c", tokens=7).rename(replaced)
     write_checkpoint(cache, "d")
     gone.unlink()
-    mirror.rescan(names_only=True)
+    index.rescan(names_only=True)
     fresh.rescan()
-    assert mirror.files == fresh.files
+    assert index.files == fresh.files
 
 
 def test_only_the_newest_and_the_largest_damaged_databases_stay(tmp_path):

@@ -4,10 +4,11 @@ import time
 from contextlib import closing
 
 import pytest
+from msgspec.structs import replace
 
+from ds4ctl.api import events as ev
 from ds4ctl.cache.indexer import Indexer
 from ds4ctl.cache.ledger import writer
-from ds4ctl.cache.ledger.events import Event
 from ds4ctl.cache.target import CacheTarget
 from ds4ctl.ds4.source_features import Traits
 from tests.support.captures import CAPTURES, capture_log, capture_truth, restore_cache
@@ -22,11 +23,11 @@ class Node:
         self.indexer = None
 
     def open(self, budget=None, eviction=None):
-        """As after kill -9: the last recorder gets no chance to save."""
+        """As after kill -9: the last indexer gets no chance to save."""
         if self.indexer:
-            self.indexer.database.close()
-        scope = CacheTarget(self.cache, budget, Traits(eviction))
-        self.indexer = Indexer(self.database, lambda: sorted(self.log.parent.glob("*.log")), scope)
+            self.indexer.store.writer.close()
+        target = CacheTarget(self.cache, budget, Traits(eviction))
+        self.indexer = Indexer(self.database, lambda: sorted(self.log.parent.glob("*.log")), target)
         return self.indexer
 
     def write(self, data):
@@ -38,7 +39,7 @@ class Node:
         until(self.indexer.read_log)
 
     def measure(self):
-        self.indexer.mirror.rescan()
+        self.indexer.index.rescan()
         until(self.indexer.measure)
 
     def events(self, *kinds):
@@ -76,7 +77,7 @@ def test_each_line_counts_once_wherever_the_daemon_dies(node, captured, seed):
     until(whole.read_log)
 
     def facts(events):
-        return [(event.time, event.kind, event.tokens, event.detail.get("source")) for event in events]
+        return [(event.time, event.kind, event.tokens, getattr(event, "source", None)) for event in events]
 
     assert node.open().event_builder.totals == whole.event_builder.totals
     assert facts(node.events()) == facts(whole.take_new_events())
@@ -118,6 +119,36 @@ def test_a_file_that_no_scan_saw_is_named_by_its_eviction(node):
     assert [event.file for event in node.events("store")] == ["a.kv", "a.kv"]
 
 
+@pytest.mark.parametrize("kind", ev.REMOVAL_KINDS)
+def test_a_store_after_any_removal_is_named_by_its_hit(node, kind):
+    about = {"time": time.time(), "file": "a.kv", "tokens": 1000, "size": MIB}
+    removal = ev.decode_event({**about, "kind": kind, "reason": "idle", "by": "governor"})
+    assert removal.removes_file
+    unnamed = ev.StoreEvent(**{**about, "file": None})
+    node.open().add([ev.StoreEvent(**about), removal, unnamed, ev.HitEvent(**about)])
+    assert [event.file for event in node.events("store")] == ["a.kv", "a.kv"]
+
+
+def test_analysis_comes_before_listeners_and_the_database(node):
+    class Blaming:
+        def resume(self, history):
+            self.past = [event.kind for event in history.events()]
+
+        def analyze(self, event):
+            return replace(event, cause="long-prompt") if isinstance(event, ev.RequestEvent) else event
+
+    node.open()
+    node.read(stored())
+    node.indexer.close()
+    analysis, heard = Blaming(), []
+    node.indexer = Indexer(node.database, lambda: [node.log], CacheTarget(node.cache), analysis)
+    node.indexer.on_event.append(heard.append)
+    node.read("chat ctx=0..9:9 prompt start", "chat ctx=0..9:9 gen=1 finish=stop 1.0s")
+    assert analysis.past == ["store"]
+    assert [event.cause for event in heard] == ["long-prompt"]
+    assert node.events("request") == heard
+
+
 def test_a_nameless_eviction_is_tied_to_the_file_that_went(node):
     paths = [write_checkpoint(node.cache, str(hits), hits=hits) for hits in range(3)]
     node.open()
@@ -134,7 +165,7 @@ def test_an_overshoot_that_both_show_counts_once(node, first):
     node.measure()
     write_checkpoint(node.cache, "new", size=2 * MIB)
     if first == "files":
-        indexer.mirror.rescan()
+        indexer.index.rescan()
         indexer.measure()
     elif first != "log":
         node.measure()
@@ -143,8 +174,8 @@ def test_an_overshoot_that_both_show_counts_once(node, first):
     old.unlink()
     node.read(evicted(old, tokens=5, size=2 * MIB))
     node.measure()
-    assert [event.detail["peak_bytes"] for event in node.events("excursion")] == [4 * MIB]
-    assert indexer.view()["cache"]["excursions"] == 1
+    assert [event.peak_bytes for event in node.events("excursion")] == [4 * MIB]
+    assert indexer.cache_summary().excursions == 1
 
 
 @pytest.mark.parametrize("cause", ["files-added", "budget-lowered"])
@@ -155,10 +186,10 @@ def test_a_lasting_excursion_survives_a_restart(node, cause):
         node.open(MIB, "upstream")
         node.measure()
         node.indexer.save()
-        assert node.indexer.view()["cache"]["over_budget"]
+        assert node.indexer.cache_summary().over_budget
     path.unlink()
     node.measure()
-    assert [(e.kind, e.detail["cause"]) for e in node.events()] == [
+    assert [(e.kind, e.cause) for e in node.events()] == [
         ("excursion-start", cause),
         ("excursion", cause),
     ]
@@ -213,8 +244,39 @@ def test_a_locked_database_loses_nothing(node):
     assert len(node.events("store")) == 1
 
 
+def test_a_database_that_opens_late_gets_each_event_once(node):
+    node.open()
+    node.read(stored())
+    node.indexer.close()
+    with closing(sqlite3.connect(node.database)) as other:
+        other.execute("PRAGMA locking_mode = EXCLUSIVE")
+        other.execute("BEGIN EXCLUSIVE")
+        indexer = node.open()
+        node.read(stored())
+        indexer.add([ev.DeletionEvent(time=time.time(), reason="idle", by="governor")])
+        indexer.save()
+        assert "Cannot open" in indexer.problem
+        published = indexer.take_new_events()
+    indexer.store.retry_now()
+    node.read()
+    assert sorted(event.kind for event in node.events()) == ["deletion", "store", "store"]
+    assert (indexer.snapshot().totals.stores, indexer.snapshot().totals.deletions) == (2, 1)
+    assert min(event.id for event in indexer.take_new_events()) > published[-1].id
+    assert indexer.problem is None
+
+
+def test_a_save_that_fails_midway_leaves_nothing(node):
+    node.open().save()
+    db = node.indexer.store.writer.db
+    db.execute("CREATE TRIGGER fail BEFORE INSERT ON timeline BEGIN SELECT raise(ABORT, 'refused'); END")
+    write_checkpoint(node.cache, "new")
+    node.read(stored())
+    assert node.events() == [] and "refused" in node.indexer.problem
+    assert (db["files"].count, node.indexer.history.totals().stores) == (0, 0)
+
+
 def test_a_newer_database_is_left_alone(node):
-    node.open().database.db["_sqlite_migrations"].insert(
+    node.open().store.writer.db["_sqlite_migrations"].insert(
         {"migration_set": "ds4ctl", "name": "from_the_future", "applied_at": "2030"}
     )
     node.indexer.close()
@@ -228,8 +290,8 @@ def test_a_newer_database_is_left_alone(node):
 
 def test_history_is_bounded_by_age_and_count(node, monkeypatch):
     now = time.time()
-    node.open().add(Event(now - days * 86400, "notice") for days in (100, 91, 89, 3, 2, 1))
+    node.open().add(ev.NoticeEvent(time=now - days * 86400, message="") for days in (100, 91, 89, 3, 2, 1))
     assert [event.id for event in node.events()] == [3, 4, 5, 6]
     monkeypatch.setattr(writer, "KEPT_EVENTS", 2)
-    node.open().add([Event(now, "notice")])
+    node.open().add([ev.NoticeEvent(time=now, message="")])
     assert [event.id for event in node.events()] == [6, 7]

@@ -2,6 +2,7 @@ import os
 import shutil
 import sqlite3
 import sys
+import threading
 from contextlib import closing
 
 import pytest
@@ -35,7 +36,7 @@ def test_a_store_is_published_with_its_file(tmp_path, updates):
     path = write_checkpoint(tmp_path / "kv", "SECRET")
     (tmp_path / "logs/1.log").write_text(stamped(stored()))
     [event] = until(lambda: [event for update in updates for event in update.events])
-    assert (event.kind, event.file, updates[-1].view["cache"]["entries"]) == ("store", path.name, 1)
+    assert (event.kind, event.file, updates[-1].cache.entries) == ("store", path.name, 1)
     assert not any(b"SECRET" in path.read_bytes() for path in tmp_path.glob("index.db*"))
 
 
@@ -63,11 +64,12 @@ def test_the_index_follows_a_directory_that_is_deleted_replaced_or_linked(tmp_pa
         is_followed(f"linked to {target}")
 
 
+@pytest.mark.slow
 def test_a_burst_larger_than_the_watchers_queue(tmp_path, updates):
     names = {str(number) for number in range(17_000)}
     for name in names:
         os.close(os.open(tmp_path / "kv" / name, os.O_CREAT))
-    until(lambda: updates[-1].view["cache"]["ignored_files"] == len(names), timeout=60)
+    until(lambda: updates[-1].cache.ignored_files == len(names), timeout=60)
     assert indexed(tmp_path) == names
 
 
@@ -75,3 +77,37 @@ def test_a_burst_larger_than_the_watchers_queue(tmp_path, updates):
 def test_a_name_that_is_not_text(tmp_path, updates):
     (tmp_path / "kv" / os.fsdecode(b"\xff'.kv")).touch()
     assert until(lambda: indexed(tmp_path)) == {"\\udcff'.kv"}
+
+
+def test_a_job_that_fails_is_logged_and_the_next_one_runs(caplog):
+    with closing(IndexerThread(Indexer(None, list, CacheTarget()), None, lambda _: None)) as thread:
+        thread.submit(lambda _: 1 / 0)
+        assert thread.submit(lambda _: "done").result(30) == "done"
+    assert "ZeroDivisionError" in caplog.text
+
+
+def test_a_failed_round_shows_until_one_succeeds():
+    failures = [OSError("the disk is gone")]
+
+    def logs():
+        if failures:
+            raise failures[0]
+        return []
+
+    with closing(IndexerThread(Indexer(None, logs, CacheTarget()), None, lambda _: None)) as thread:
+        assert until(lambda: thread.error) is failures[0]
+        failures.clear()
+        until(lambda: thread.submit(lambda _: thread.error is None).result(30))
+
+
+def test_closing_gives_up_on_a_stuck_thread(monkeypatch):
+    monkeypatch.setattr("ds4ctl.cache.indexer_thread._STUCK_SECONDS", 0)
+    thread = IndexerThread(Indexer(None, list, CacheTarget()), None, lambda _: None)
+    disk_answers = threading.Event()
+    stuck = thread.submit(lambda _: disk_answers.wait(60))
+    until(stuck.running)
+    thread.close()
+    assert not stuck.done()
+    disk_answers.set()
+    monkeypatch.undo()
+    thread.close()

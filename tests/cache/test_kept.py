@@ -2,17 +2,18 @@ import os
 
 import pytest
 
+from ds4ctl.api.events import decode_event
 from ds4ctl.cache.kept import KEPT_FOLDER, Kept, why_released
 from ds4ctl.ds4.kv import CacheFile
 from ds4ctl.errors import Failed
 from tests.support.checkpoints import write_checkpoint
 
 KEPT = CacheFile("a.kv", 1, 0, 1, None, None)
-ANEW = KEPT._replace(inode=2)
+STORED_AGAIN = KEPT._replace(inode=2)
 
 
 @pytest.mark.parametrize(
-    ("present", "fates", "why"),
+    ("present", "kinds", "why"),
     [
         (KEPT, "", None),
         (KEPT, "load-failed store", "could not load"),
@@ -26,13 +27,14 @@ ANEW = KEPT._replace(inode=2)
         (None, "discarded hit", "discarded"),
         (None, "restored eviction", "from outside"),
         (None, "", "from outside"),
-        (ANEW, "store eviction", None),
-        (ANEW, "replaced store", "replaced"),
-        (ANEW, "hit store replaced store", "replaced"),
+        (STORED_AGAIN, "store eviction", None),
+        (STORED_AGAIN, "replaced store", "replaced"),
+        (STORED_AGAIN, "hit store replaced store", "replaced"),
     ],
 )
-def test_what_ends_a_keep(present, file_history, why):
-    found = why_released(KEPT, present, file_history.split())
+def test_what_ends_a_keep(present, kinds, why):
+    fields = {"time": 0, "reason": "", "message": "", "by": "governor"}
+    found = why_released(KEPT, present, [decode_event({**fields, "kind": kind}) for kind in kinds.split()])
     assert why in found if why else found is None
 
 

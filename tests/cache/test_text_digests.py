@@ -22,7 +22,7 @@ def folder(tmp_path):
 
 def caught_up(folder, policy_input=None):
     policy_input = policy_input or PolicyInput(DirectoryIndex(folder), CacheTarget(folder))
-    policy_input.mirror.rescan()
+    policy_input.index.rescan()
     assert policy_input.catch_up()
     return policy_input
 
@@ -34,9 +34,9 @@ def parents(policy_input):
 
 
 def brute_force(folder):
-    mirror, whole = DirectoryIndex(folder), {}
-    mirror.rescan()
-    for file in filter(lambda file: file.valid, mirror.files.values()):
+    index, whole = DirectoryIndex(folder), {}
+    index.rescan()
+    for file in filter(lambda file: file.valid, index.files.values()):
         with kv.opened(folder / file.name) as descriptor:
             whole[file.name] = b"".join(kv.text_blocks(descriptor, file.header))
     shortest_last = sorted(whole, key=lambda name: -len(whole[name]))

@@ -5,11 +5,12 @@ from contextlib import closing
 
 import pytest
 
+from ds4ctl.api import events as ev
 from ds4ctl.cache.indexer import Indexer
-from ds4ctl.cache.ledger.events import Event
 from ds4ctl.cache.ledger.reader import LedgerReader
+from ds4ctl.cache.ledger.saved_state import IndexerState
 from ds4ctl.cache.ledger.timeline import KEPT_SECONDS, Bucket, Timeline, UnsavedBuckets
-from ds4ctl.cache.ledger.writer import Database
+from ds4ctl.cache.ledger.writer import LedgerWriter
 from ds4ctl.cache.target import CacheTarget
 from tests.support.captures import capture_log, restore_cache
 from tests.support.waiting import until
@@ -17,7 +18,7 @@ from tests.support.waiting import until
 NOW = 1_780_000_200
 
 
-def recorder_on(folder):
+def indexer_on(folder):
     indexer = Indexer(folder / "index.db", lambda: [folder / "server.log"], CacheTarget(folder / "kv"))
     while not indexer.read_log():
         pass
@@ -36,9 +37,9 @@ def test_every_resolution_adds_up_to_the_totals_across_restarts(tmp_path, name):
     for cut in [*sorted(random.Random(0).sample(range(len(log)), 4)), len(log)]:
         with (tmp_path / "server.log").open("ab") as file:
             file.write(log[file.tell() : cut])
-        recorder_on(tmp_path).database.close()  # Killed before it could save.
-        recorder_on(tmp_path).close()
-    with closing(recorder_on(tmp_path)) as indexer:
+        indexer_on(tmp_path).store.writer.close()  # Killed before it could save.
+        indexer_on(tmp_path).close()
+    with closing(indexer_on(tmp_path)) as indexer:
         totals, usage = indexer.event_builder.totals, indexer.event_builder.usage
         for span in KEPT_SECONDS.values():
             total = whole(indexer, span)
@@ -52,7 +53,7 @@ def test_every_resolution_adds_up_to_the_totals_across_restarts(tmp_path, name):
 
 def test_a_save_that_fails_is_counted_once_when_it_succeeds(tmp_path):
     with closing(Indexer(tmp_path / "index.db", list, CacheTarget())) as indexer:
-        indexer.add([Event(time.time(), "eviction")])
+        indexer.add([ev.EvictionEvent(time=time.time())])
         with closing(sqlite3.connect(tmp_path / "index.db")) as other:
             other.execute("BEGIN IMMEDIATE")
             indexer.save()
@@ -71,13 +72,13 @@ def test_a_scan_gives_the_level(tmp_path):
 
 
 def test_rows_are_bounded_and_an_old_level_still_holds():
-    with closing(Database(None)) as database:
-        tally = UnsavedBuckets()
-        tally.note_level(NOW - 30 * 86400, 700, 1000)
+    with closing(LedgerWriter(None)) as database:
+        buckets = UnsavedBuckets()
+        buckets.add_level(NOW - 30 * 86400, 700, 1000)
         for day in range(-20, 0):
-            tally.note([Event(NOW + day * 86400 + s, "eviction") for s in range(0, 86400, 100)], None)
-            database.save({}, (), {}, (), tally)
-            tally.seconds.clear()
+            buckets.add([ev.EvictionEvent(time=NOW + day * 86400 + s) for s in range(0, 86400, 100)], None)
+            database.save(IndexerState(), (), {}, (), buckets)
+            buckets.seconds.clear()
         for step, kept in KEPT_SECONDS.items():
             assert database.db["timeline"].count_where("step = ?", [step]) <= kept // step + 3
             bins = LedgerReader(database.db.conn).timeline(NOW, kept).bins(NOW, kept // 3, 3)

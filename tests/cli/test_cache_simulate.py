@@ -4,7 +4,8 @@ import json
 import pytest
 
 from ds4ctl.cache.eviction.policy import Limits
-from ds4ctl.cache.ledger.writer import Database
+from ds4ctl.cache.ledger.saved_state import IndexerState
+from ds4ctl.cache.ledger.writer import LedgerWriter
 from ds4ctl.cache.simulation.simulator import simulate
 from ds4ctl.cache.simulation.workload import invent_workload
 from ds4ctl.home import Home
@@ -76,8 +77,8 @@ def test_the_nodes_own_history_gives_an_estimate_and_a_budget():
     home, ledger = Home.find(), []
     real = simulate(TURNS, "upstream", Limits(GIB), ledger)
     home.create()
-    database = Database(home.database)
-    database.save({}, ledger, {}, None)
+    database = LedgerWriter(home.database)
+    database.save(IndexerState(), ledger, {}, None)
     database.close()
     text = ds4ctl("cache", "simulate").stdout
     assert text.startswith(f"Estimate from {len(TURNS)} requests")

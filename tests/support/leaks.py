@@ -8,7 +8,7 @@ from itertools import count as counting
 from itertools import cycle
 
 from ds4ctl.build.history import KEPT_BUILDS
-from ds4ctl.cache.indexer import PRUNE_EVENTS
+from ds4ctl.cache.ledger.store import PRUNE_EVENTS
 from ds4ctl.cache.ledger.writer import KEPT_EVENTS
 from ds4ctl.control import client
 from ds4ctl.demo.repository import add_commit

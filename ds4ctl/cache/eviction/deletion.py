@@ -1,4 +1,4 @@
-"""The one place where ds4ctl deletes a cache file."""
+"""Deletes a cache file for the governor or for `cache prune`, unless the file has just changed."""
 
 import os
 from pathlib import Path
@@ -16,7 +16,7 @@ def is_debris(name: str, problem: str | None) -> bool:
 
 
 def delete_unchanged(directory: Path, file: kv.CacheFile) -> bool:
-    """False if the file is gone, or no longer the one that was judged: a hit, for one, changes its header."""
+    """False if the file is gone, or has changed since it was chosen. A hit, for example, changes it."""
     try:
         if kv.inspect(str(directory), file.name, os.lstat(directory / file.name)) != file:
             return False

@@ -7,17 +7,22 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from msgspec.structs import asdict, replace
+
 from ds4ctl.api import events as ev
+from ds4ctl.api.cache import CacheListing
 from ds4ctl.api.events import Event
+from ds4ctl.cache.eviction.cache_listing import build_listing
 from ds4ctl.cache.eviction.deletion import delete_unchanged
-from ds4ctl.cache.eviction.policy_input import REMEMBERED_EVENTS, PolicyInput, describe_files
+from ds4ctl.cache.eviction.policy_input import REMEMBERED_EVENTS, PolicyInput
 from ds4ctl.cache.indexer import Indexer
-from ds4ctl.cache.kept import DEPARTURES, UNEXPLAINED, Kept, why_released
+from ds4ctl.cache.kept import FILE_HISTORY_KINDS, UNEXPLAINED, Kept, ends_file, why_released
 from ds4ctl.ds4.kv import CacheFile
 from ds4ctl.errors import Failed
 
 _READING_SECONDS = 0.1
 _RETRY_SECONDS = 30
+_FILE_HISTORY_EVENTS = 100
 # How long a busy machine may keep the governor waiting.
 _BURST_SECONDS = 0.15
 
@@ -28,43 +33,43 @@ class Governor:
         self.problem: str | None = None
         self._policy_input: PolicyInput | None = None
         self._stores: deque[Event] = deque(maxlen=64)
-        self._judged: object = None
-        self._judge_again_at = 0.0
-        indexer.on_event.append(self._hear)
+        self._decided_on: object = None
+        self._decide_again_at = 0.0
+        indexer.on_event.append(self._on_event)
 
-    def _hear(self, event: Event) -> None:
+    def _on_event(self, event: Event) -> None:
         if self._policy_input:
-            self._policy_input.hear(event)
-        if event.kind == "store":
+            self._policy_input.on_event(event)
+        if isinstance(event, ev.StoreEvent):
             self._stores.append(event)
-        elif event.kind in DEPARTURES:
-            self._judged = None  # A failed load, for one, changes no file.
+        elif ends_file(event):
+            self._decided_on = None  # A failed load changes no file, so the index would not show it.
 
-    def _current(self) -> PolicyInput:
+    def _current_input(self) -> PolicyInput:
         indexer, policy_input = self._indexer, self._policy_input
-        scope = indexer.scope
-        if policy_input and policy_input.mirror is indexer.mirror:
-            if policy_input.scope == scope:
+        target = indexer.target
+        if policy_input and policy_input.index is indexer.index:
+            if policy_input.target == target:
                 return policy_input
-            if (policy_input.scope.traits, policy_input.scope.ctx) == (scope.traits, scope.ctx):
-                policy_input.scope, policy_input.policy.limits = scope, scope.limits
+            if (policy_input.target.traits, policy_input.target.ctx) == (target.traits, target.ctx):
+                policy_input.target, policy_input.policy.limits = target, target.limits
                 return policy_input
-        self._policy_input = PolicyInput(indexer.mirror, scope, indexer.recent(REMEMBERED_EVENTS))
+        self._policy_input = PolicyInput(indexer.index, target, indexer.recent(REMEMBERED_EVENTS))
         return self._policy_input
 
     def step(self, settled: bool) -> bool:
-        """Call once the log is read. False if there are more texts to read before anything can be judged.
+        """Call once the log is read. False if there are more texts to read before anything can be decided.
 
         Unless `settled`, the log may yet explain a file that came or went. Making room cannot wait for that.
         """
         indexer = self._indexer
-        if not (indexer.scope.running and indexer.scope.governed and indexer.mirror.directory):
+        if not (indexer.target.running and indexer.target.governed and indexer.index.directory):
             self.problem = None
             return True
-        policy_input = self._current()
+        policy_input = self._current_input()
         if not policy_input.catch_up(_READING_SECONDS):
             return False
-        now, kept = time.time(), Kept(indexer.mirror.directory)
+        now, kept = time.time(), Kept(indexer.index.directory)
         requests = indexer.event_builder.requests.open
         for request in requests:
             output = request.output_tokens or 0
@@ -75,19 +80,19 @@ class Governor:
         sizes = sorted(store.size or 0 for store in self._stores if abs(now - store.time) < _BURST_SECONDS)
         policy_input.policy.burst = sum(sizes[:-2])
         facts = (
-            indexer.mirror.version,
-            policy_input.scope,
+            indexer.index.version,
+            policy_input.target,
             policy_input.policy.headroom(),
             kept.stamp(),
             settled,
         )
-        if facts != self._judged or now >= self._judge_again_at:
-            self._judged, self._judge_again_at = facts, now + _RETRY_SECONDS
+        if facts != self._decided_on or now >= self._decide_again_at:
+            self._decided_on, self._decide_again_at = facts, now + _RETRY_SECONDS
             try:
                 self._govern(policy_input, kept, now, settled)
                 self.problem = None
             except (OSError, Failed) as error:
-                self.problem = f"The governor cannot manage {indexer.mirror.directory}: {error}"
+                self.problem = f"The governor cannot manage {indexer.index.directory}: {error}"
         return True
 
     def _govern(self, policy_input: PolicyInput, kept: Kept, now: float, settled: bool) -> None:
@@ -96,32 +101,35 @@ class Governor:
         total = indexer.counted_bytes + sum(file.size for file, _ in missing)
         for file in policy_input.unusable:
             assert file.header
-            # A time far ahead is a wrong clock's, and would spare the file at the cost of all the others.
+            # A time far ahead comes from a wrong clock, and must not keep the file fresh until then.
             age = abs(now - file.header.created_at)
             is_fresh = not file.header.hits and age < policy.limits.guard_seconds
-            if total > policy.limits.budget - policy.headroom()[1] and not (is_fresh or file.name in spared):
-                total -= file.size if self._delete(file, "unusable") else 0
+            if total <= policy.limits.budget - policy.headroom()[1] or is_fresh or file.name in spared:
+                continue
+            if self._delete(file, "unusable"):
+                total -= file.size
         for victim in policy.victims(total, now, spared):
-            if not self._delete(indexer.mirror.files[victim.checkpoint.name], victim.reason):
-                return  # The judgement is out of date, and the change that made it so brings another.
-        for file, fate in missing:
+            if not self._delete(indexer.index.files[victim.checkpoint.name], victim.reason):
+                return  # A file has changed, and that change leads to a new decision.
+        for file, removed_by in missing:
             if kept.restore(file.name):
-                indexer.changed_file(file, ev.RestoredEvent(time=time.time(), reason=fate))
+                indexer.add_own_change(file, ev.RestoredEvent(time=time.time(), reason=removed_by))
         fresh_after = now - policy.limits.guard_seconds
         lapses = (
             policy.guarded_until(n) for n in policy.lineage.nodes.values() if n.created_at > fresh_after
         )
-        self._judge_again_at = min([self._judge_again_at, *(lapse for lapse in lapses if lapse > now)])
+        self._decide_again_at = min([self._decide_again_at, *(lapse for lapse in lapses if lapse > now)])
 
     def _review_kept(self, kept: Kept, settled: bool) -> tuple[set[str], list[tuple[CacheFile, str]]]:
-        """The names to spare, and those of their files that are to be put back, with why each went."""
+        """The names to spare, and the kept files to put back, each with the kind of event that took it."""
         indexer = self._indexer
-        room = (indexer.scope.budget or 0) // 2
+        room = (indexer.target.budget or 0) // 2
         spared, missing = set(), []
         for name, file in kept.files().items():
-            file_history, present = indexer.file_history(name), indexer.mirror.files.get(name)
-            why = why_released(file, present, file_history)
-            if why == UNEXPLAINED and (not settled or self._has_come(name)):
+            history = indexer.store.recent(_FILE_HISTORY_EVENTS, FILE_HISTORY_KINDS, name)[::-1]
+            present = indexer.index.files.get(name)
+            why = why_released(file, present, history)
+            if why == UNEXPLAINED and (not settled or self._exists(name)):
                 spared.add(name)
                 continue
             if not why and file.size > room:
@@ -133,38 +141,44 @@ class Governor:
             room -= file.size
             spared.add(name)
             if not present:
-                missing.append((file, file_history[0]))
+                missing.append((file, history[0].kind))
             elif present.inode != file.inode and present.valid and settled:
                 kept.keep(name)  # The server has stored it anew.
         return spared, missing
 
-    def _has_come(self, name: str) -> bool:
+    def _exists(self, name: str) -> bool:
         """A file can be kept before the index has seen it."""
-        directory = self._indexer.mirror.directory
+        directory = self._indexer.index.directory
         return bool(directory and os.path.lexists(directory / name))
 
     def _delete(self, file: CacheFile, reason: str, by: str = "governor") -> bool:
         indexer = self._indexer
-        assert indexer.mirror.directory
-        if not delete_unchanged(indexer.mirror.directory, file):
-            indexer.mirror.refresh([file.name])
+        assert indexer.index.directory
+        if not delete_unchanged(indexer.index.directory, file):
+            indexer.index.refresh([file.name])
             return False
         hits = file.header.hits if file.header else None
-        indexer.changed_file(file, ev.DeletionEvent(time=time.time(), reason=reason, by=by, hits=hits))
+        indexer.add_own_change(file, ev.DeletionEvent(time=time.time(), reason=reason, by=by, hits=hits))
         return True
 
     def delete_for_operator(self, directory: Path, reasons: Mapping[str, str]) -> list[str] | None:
-        mirror = self._indexer.mirror
-        if not mirror.directory or mirror.directory.resolve() != directory.resolve():
+        """The names that were deleted. None if the directory is not the one that is indexed."""
+        index = self._indexer.index
+        if not index.directory or index.directory.resolve() != directory.resolve():
             return None
-        files = [mirror.files[name] for name in reasons if name in mirror.files]
+        files = [index.files[name] for name in reasons if name in index.files]
         try:
             return [file.name for file in files if self._delete(file, reasons[file.name], by="operator")]
         except OSError as error:
             raise Failed(f"Cannot delete {error.filename}: {error.strerror}.") from error
 
-    def listing(self, by_worth: bool = False) -> list[dict[str, Any]]:
-        """Every file, with the order of deletion under the policy in force, or by worth whatever that is."""
-        policy_input = self._current()
+    def cache_listing(self, by_worth: bool = False) -> CacheListing:
+        policy_input = self._current_input()
         policy_input.catch_up()
-        return describe_files(policy_input, by_worth)
+        # A server that ds4ctl does not run has a budget too, which only its log gives.
+        return replace(
+            build_listing(policy_input, by_worth), budget_bytes=self._indexer.event_builder.usage.budget
+        )
+
+    def listing(self, by_worth: bool = False) -> list[dict[str, Any]]:  # BRIDGE
+        return [asdict(file) for file in self.cache_listing(by_worth).files]

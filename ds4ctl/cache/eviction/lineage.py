@@ -12,7 +12,7 @@ _STEP = 64
 _REWRITTEN_SHARE = 0.8
 
 
-class Text(Protocol):
+class TextDigests(Protocol):
     """A checkpoint's text, known only by digests. Equal digests mean equal texts from the start."""
 
     length: int
@@ -20,23 +20,23 @@ class Text(Protocol):
     """Item k is the digest of the first k blocks."""
     whole: int
     opening: int | None
-    """The digest up to the model's first turn, which a conversation has to itself. None if it ends sooner."""
+    """The digest up to the model's first turn, which identifies a conversation. None for a shorter text."""
 
     def digest(self, length: int) -> int | None:
-        """Of the first `length` bytes. None if they can no longer be read."""
+        """The digest of the first `length` bytes. None if they can no longer be read."""
 
 
 @dataclass(slots=True, eq=False)
 class LineageNode:
     name: str
-    text: Text
+    text: TextDigests
     tokens: int
     size: int
     reason: str
     hits: int
     created_at: float
     active_at: float
-    """When its conversation last needed it, or would have but for a hit in memory."""
+    """When its conversation was last served, whether from this checkpoint or from memory."""
     parent: "LineageNode | None" = None
     children: dict[str, "LineageNode"] = field(default_factory=dict)
 
@@ -57,7 +57,7 @@ class Lineage:
         self._longest = 0
 
     def add(self, node: LineageNode) -> None:
-        """Quickest shortest first, since a text that is longest so far can be nobody's parent."""
+        """Adding the shortest texts first is quickest, because the longest so far can have no children."""
         if node.name in self.nodes:
             self.remove(node.name)
         text = node.text
@@ -87,27 +87,27 @@ class Lineage:
             del self._steps[text.blocks[-1]]
         key = self._step_digests.pop(name)
         by_length = self._endings[key]
-        twins = by_length[text.length][text.whole]
-        twins.remove(node)
-        heir = twins[0] if twins else node.parent
-        (heir.children if heir else self.roots).update(node.children)
+        same_text = by_length[text.length][text.whole]
+        same_text.remove(node)
+        new_parent = same_text[0] if same_text else node.parent
+        (new_parent.children if new_parent else self.roots).update(node.children)
         for child in node.children.values():
-            child.parent = heir
-        if not twins:
+            child.parent = new_parent
+        if not same_text:
             del by_length[text.length][text.whole]
             if not by_length[text.length]:
                 del by_length[text.length]
             if not by_length:
                 del self._endings[key]
 
-    def _starting_like(self, text: Text, siblings: dict[str, LineageNode]) -> Iterable[LineageNode]:
+    def _starting_like(self, text: TextDigests, siblings: dict[str, LineageNode]) -> Iterable[LineageNode]:
         """The shorter of two lists that each hold every sibling that extends the text."""
         blocks = tuple(text.blocks)
         first = bisect_left(self._sorted, (blocks, ""), key=_order)
         last = bisect_left(self._sorted, ((*blocks[:-1], blocks[-1] + 1), ""), first, key=_order)
         return self._sorted[first:last] if last - first < len(siblings) else list(siblings.values())
 
-    def _longest_prefix(self, text: Text) -> LineageNode | None:
+    def _longest_prefix(self, text: TextDigests) -> LineageNode | None:
         for block in reversed(text.blocks):
             for step in sorted(self._steps.get(block, ()), reverse=True):
                 key = text.digest(step) if step < text.length else None
@@ -146,7 +146,7 @@ def _order(node: LineageNode) -> tuple[tuple[int, ...], str]:
     return tuple(node.text.blocks), node.name
 
 
-def _extends(longer: Text, text: Text) -> bool:
+def _extends(longer: TextDigests, text: TextDigests) -> bool:
     last = len(text.blocks) - 1
     if longer.length <= text.length or longer.blocks[last] != text.blocks[last]:
         return False

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from ds4ctl.cache.eviction.lineage import Lineage, LineageNode
 from ds4ctl.cache.eviction.ranking import Live, Ranking
+from ds4ctl.config.settings import CacheSettings
 
 _SLACK_SHARE = 1 / 32
 _RECENT_STORES = 8
@@ -22,7 +23,7 @@ _REASONS = {"tip": "idle", "ancestor": "superseded", "anchor": "idle", "live": "
 class Limits:
     budget: int
     overdraft: int = 0
-    guard_seconds: float = 60
+    guard_seconds: float = CacheSettings().guard_seconds
     min_tokens: int = 512
 
 
@@ -33,6 +34,8 @@ class Victim(NamedTuple):
 
 @dataclass(slots=True, eq=False)
 class _Slot:
+    """A conversation in the server's memory. `file` is the last checkpoint that it loaded or saved."""
+
     tokens: int
     active_at: float
     file: str | None = None
@@ -45,7 +48,7 @@ class Policy:
         self.lineage = Lineage()
         self.slot_count = 1
         self.burst = 0
-        """More room, while stores come faster than the governor can be sure to act."""
+        """Bytes of extra headroom, while stores come faster than the governor can be sure to act."""
         self._slots: list[_Slot] = []
         self._left_at: float | None = None
         self._smallest: tuple[int, int] | None = None
@@ -85,7 +88,7 @@ class Policy:
             # The file is new, but its conversation may have sat in memory for hours.
             node.active_at = self._left_at
         elif reason == "shutdown" and (saved := self._slot_near(tokens)):
-            # With the slot still at an earlier checkpoint, this file would pass for a dead branch.
+            # If the slot stayed at its earlier checkpoint, the new file would look like a dead branch.
             self._slots.remove(saved)
             self._touch(saved.file, saved.active_at)
 
@@ -143,7 +146,7 @@ class Policy:
         return max(round(large + per_token * (tokens - long)), 0)
 
     def headroom(self) -> tuple[int, int]:
-        """Room for the next store, and for one more that may come before we can act."""
+        """The bytes that the next store needs, and those with room for one more store added."""
         limits = self.limits
         tokens = max((slot.tokens for slot in self._slots), default=0)
         needed = self.size_for(tokens) if tokens >= limits.min_tokens else 0
@@ -184,7 +187,7 @@ class Policy:
         for group, excess in ((guarded, forced), (free, None)):
             excess = total - target if excess is None else excess
             cheapest = ranking.cheapest(group.__contains__)
-            # Headroom is never worth the last file.
+            # The last file is deleted only to meet the budget, never to make headroom.
             while excess > 0 and (left > 1 or total > self.limits.budget) and (node := next(cheapest, None)):
                 role = ranking.role(node)
                 victims.append(

@@ -26,7 +26,7 @@ _MOST_SHARERS = 4
 
 @dataclass(frozen=True)
 class Live:
-    """A conversation in the server's memory, and the last checkpoint on its way."""
+    """A conversation in the server's memory, and the last checkpoint that it loaded or saved."""
 
     checkpoint: LineageNode
     tokens: int
@@ -64,7 +64,7 @@ class Ranking:
         """Share a conversation's next request among the checkpoints that it may fall back on."""
         use, node = self._use, last
         served = 1 - _REWRITES - _DEEP_REWRITES - _RESTARTS if in_memory else 0.0
-        end = max(end, last.tokens + in_memory, 1)
+        end = max(end, last.tokens + 1 if in_memory else last.tokens, 1)
         while True:
             lost = _REWRITES / (1 + max(end - node.tokens, 0) / _USUAL_REWRITE_TOKENS) + _DEEP_REWRITES * min(
                 node.tokens / end, 1

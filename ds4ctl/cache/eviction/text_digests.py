@@ -10,7 +10,7 @@ from pathlib import Path
 from ds4ctl.cache.eviction.lineage import BLOCK
 from ds4ctl.ds4 import kv
 
-# DeepSeek's and GLM's.
+# How the model's turn begins in the prompts of DeepSeek and of GLM.
 _ASSISTANT_MARKERS = ("<｜Assistant｜>".encode(), b"<|assistant|>")
 _OVERLAP = max(map(len, _ASSISTANT_MARKERS))
 

@@ -2,13 +2,14 @@
 
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
-from typing import Any
+
+import msgspec
 
 from ds4ctl.api import events as ev
 from ds4ctl.api.events import Event
+from ds4ctl.api.status import Totals
 from ds4ctl.cache.index import DirectoryIndex
-from ds4ctl.cache.ledger.events import Totals
-from ds4ctl.cache.ledger.excursions import BudgetWatch, Excursion
+from ds4ctl.cache.ledger.excursions import BudgetWatch
 from ds4ctl.ds4.health import ENGINE_ERROR, EngineHealth, LongestGaps
 from ds4ctl.ds4.log import records as r
 from ds4ctl.ds4.requests import Request, RequestTracker
@@ -33,74 +34,106 @@ class ServerBanner:
     url: str | None = None
 
 
+class BuilderState(msgspec.Struct, kw_only=True):
+    """An `EventBuilder` as the database keeps it. The names of its fields, and of theirs, are stored."""
+
+    totals: Totals
+    requests: RequestTracker
+    usage: BudgetWatch
+    banner: ServerBanner = msgspec.field(name="run")
+    health: EngineHealth = msgspec.field(default_factory=EngineHealth)
+    gaps: LongestGaps = msgspec.field(default_factory=LongestGaps, name="pace")
+    sizes: list[tuple[int | None, int]]
+    last_error: str
+
+
 @dataclass
 class EventBuilder:
     totals: Totals = field(default_factory=Totals)
     requests: RequestTracker = field(default_factory=RequestTracker)
     usage: BudgetWatch = field(default_factory=BudgetWatch)
-    run: ServerBanner = field(default_factory=ServerBanner)
+    banner: ServerBanner = field(default_factory=ServerBanner)
     health: EngineHealth = field(default_factory=EngineHealth)
-    pace: LongestGaps = field(default_factory=LongestGaps)
-    files: DirectoryIndex = field(default_factory=DirectoryIndex)
-    """Names the files of lines that name none. With no directory, those stay unnamed."""
+    gaps: LongestGaps = field(default_factory=LongestGaps)
+    index: DirectoryIndex = field(default_factory=DirectoryIndex)
+    """Finds the file that a line is about, if the line names none. With no directory, it finds nothing."""
     supervised: bool = False
-    """Whether the budget and the server's habits are known beforehand, rather than read from the log."""
+    """Whether the budget and the eviction rule are known beforehand, and are not read from the log."""
     may_have_gaps: bool = False
     """Whether this may be a paste, in which a request can lack its `prompt start`. Totals leave those out."""
     _sizes: dict[int | None, int] = field(default_factory=dict)
     """Size by token count, for a hit on a file that no scan saw."""
     _last_error: str = ""
 
-    def fold(self, records: Iterable[r.Record]) -> list[Event]:
-        """The commonest records come first, and by exact type, since `report` reads millions."""
-        events: list[Event] = []
-        usage = self.usage
-        for record in records:
-            if isinstance(record, r.RequestLine):
-                if usage.after_store or usage.current:
-                    events += usage.pass_ended()
-                requests = self.requests
-                if type(record) is r.PrefillProgress or type(record) is r.Decoding:
-                    requests.advance(record)
-                    if self.health.failed_prefills:
-                        self.health.request_line(record)
-                else:
-                    self._request_line(record, events)
-                    self.health.request_line(record)
-                if gap := requests.last_gap:
-                    self.pace.note(record.time, gap)
-                    requests.last_gap = 0
-            elif type(record) is r.Stored:
-                events += self._stored(record)
-            elif type(record) is r.Evicted:
-                events.append(self._evicted(record))
-            elif type(record) is r.LiveMiss:
-                events += self._missed(record)
-            elif type(record) is r.Hit:
-                events += self._hit(record)
-            elif type(record) is r.Dropped:
-                events += self._dropped(record)
-            elif type(record) is not r.OtherLine and type(record) is not r.NonServerLine:
-                events += self._other_events(record)
-        return events
+    @property
+    def run(self) -> ServerBanner:  # BRIDGE
+        return self.banner
 
-    def _request_line(self, line: r.RequestLine, events: list[Event]) -> None:
-        if type(line) is r.PromptStart:
-            events += self._start_request(line)
-        elif type(line) is r.PromptDone and self.may_have_gaps and self._start_was_left_out(line):
-            over = self.requests.start(r.PromptStart(line.time, "", line.cached, line.prompt))
-            self.requests.advance(line)
-            events += map(_request_event, over)
-        elif request := self.requests.advance(line):
-            events.append(_request_event(request))
+    @property
+    def pace(self) -> LongestGaps:  # BRIDGE
+        return self.gaps
+
+    def fold(self, records: Iterable[r.Record]) -> list[Event]:
+        return [event for record in records for event in self._events_of(record)]
+
+    def _events_of(self, line: r.Record) -> list[Event]:
+        match line:
+            case r.RequestLine():
+                return [*self.usage.pass_ended(), *self._request_line(line)]
+            case r.Stored():
+                return self._stored(line)
+            case r.Evicted():
+                return [self._evicted(line)]
+            case r.LiveMiss():
+                return self._missed(line)
+            case r.Hit():
+                return self._hit(line)
+            case r.Dropped():
+                return self._dropped(line)
+            case r.Engine():
+                return self._engine_message(line.time, line.text)
+            case r.StoreFailed():
+                kind = ev.StoreSkippedEvent if line.skipped else ev.StoreFailedEvent
+                return [kind(time=line.time, message=line.text[:_LONGEST_MESSAGE])]
+            case r.LoadFailed():
+                return [ev.LoadFailedEvent(time=line.time, file=line.file, message=line.error)]
+            case r.Loaded():
+                events = self.end_run()
+                self.banner = ServerBanner(line.ctx, line.backend)
+                return events
+            case r.CacheBanner():
+                self._read_cache_banner(line)
+            case r.Batching():
+                self.banner.slots = self.requests.slots = line.slots
+            case r.Listening():
+                self.banner.url = line.url
+                return [ev.ListeningEvent(time=line.time, **asdict(self.banner))]
+        return []
+
+    def _request_line(self, line: r.RequestLine) -> list[Event]:
+        requests = self.requests
+        events: list[Event] = []
+        if isinstance(line, r.PromptStart):
+            events = self._start_request(line)
+        elif isinstance(line, r.PromptDone) and self.may_have_gaps and self._start_was_left_out(line):
+            ended = requests.start(r.PromptStart(line.time, "", line.cached, line.prompt))
+            requests.advance(line)
+            events = [*map(_request_event, ended)]
+        elif request := requests.advance(line):
+            events = [_request_event(request)]
         elif isinstance(line, (r.Aborted, r.Finished)) and line.error:
-            events += self._other_events(r.Engine(line.time, line.error))
+            events = self._engine_message(line.time, line.error)
+        self.health.request_line(line)
+        if requests.last_gap:
+            self.gaps.note(line.time, requests.last_gap)
+            requests.last_gap = 0
+        return events
 
     def end_run(self) -> list[Event]:
         """The server is gone, and its open requests with it."""
-        over = self.requests.abandon_all()
-        self.requests, self.run, self.health = RequestTracker(), ServerBanner(), EngineHealth()
-        return [*map(_request_event, over), *self.usage.pass_ended()]
+        ended = self.requests.abandon_all()
+        self.requests, self.banner, self.health = RequestTracker(), ServerBanner(), EngineHealth()
+        return [*map(_request_event, ended), *self.usage.pass_ended()]
 
     def _start_was_left_out(self, line: r.PromptDone) -> bool:
         misses = self.requests.misses
@@ -108,15 +141,17 @@ class EventBuilder:
         return is_awaited and self.requests.lacks_start(line)
 
     def _start_request(self, line: r.PromptStart) -> list[Event]:
-        over = self.requests.start(line)
+        ended = self.requests.start(line)
         totals, source = self.totals, self.requests.open[-1].source
         totals.requests += 1
         totals.prompt_tokens += line.prompt
         totals.cached_tokens += line.cached
-        totals.live_hits += source == "live"
-        totals.disk_tokens += line.cached if source == "disk" else 0
+        if source == "live":
+            totals.live_hits += 1
+        elif source == "disk":
+            totals.disk_tokens += line.cached
         self._last_error = ""
-        return [*map(_request_event, over)] if over else []
+        return [*map(_request_event, ended)]
 
     def _missed(self, line: r.LiveMiss) -> list[Event]:
         self.totals.live_misses += 1
@@ -127,15 +162,15 @@ class EventBuilder:
         return [*self.usage.pass_ended(), miss]
 
     def _dropped(self, line: r.Dropped) -> list[Event]:
-        events, known = self.usage.pass_ended(), self.files.find(line.file)
-        self.files.explain(line.file)
+        events, known = self.usage.pass_ended(), self.index.find(line.file)
+        self.index.mark_explained(line.file)
         tokens, size = (known.header.tokens, known.size) if known and known.header else (None, None)
         self.usage.removed(line.time, size or 0)
         kind = ev.ReplacedEvent if line.how == "replaced" else ev.DiscardedEvent
         return [*events, kind(time=line.time, file=line.file, tokens=tokens, size=size, reason=line.reason)]
 
     def _hit(self, line: r.Hit) -> list[Event]:
-        events, known = self.usage.pass_ended(), self.files.find(line.file)
+        events, known = self.usage.pass_ended(), self.index.find(line.file)
         self.totals.disk_hits += 1
         self.requests.expect(line)
         size = known.size if known else self._sizes.get(line.tokens)
@@ -143,13 +178,13 @@ class EventBuilder:
             ev.HitEvent(time=line.time, file=line.file, tokens=line.tokens, size=size, seconds=line.seconds)
         )
         if line.consumed:
-            self.files.explain(line.file)
+            self.index.mark_explained(line.file)
             self.usage.removed(line.time, size or 0)
             events.append(ev.ConsumedEvent(time=line.time, file=line.file, tokens=line.tokens, size=size))
         return events
 
     def _stored(self, line: r.Stored) -> list[Event]:
-        file = self.files.claim_stored(line)
+        file = self.index.claim_stored(line)
         size = file.size if file else line.size
         self.totals.stores += 1
         self.totals.stored_bytes += size or 0
@@ -165,83 +200,71 @@ class EventBuilder:
             reason=line.reason,
             seconds=line.seconds,
         )
-        added = 0 if file and self.files.was_measured(file) else size or 0
+        added = 0 if file and self.index.was_measured(file) else size or 0
         return [*self.usage.stored(line.time, added, line.seconds or 0), store]
 
     def _evicted(self, line: r.Evicted) -> Event:
-        file = self.files.claim_evicted(line)
+        file = self.index.claim_evicted(line)
         name, size = (file.name, file.size) if file else (line.file, line.size)
         self.totals.evictions += 1
-        # Every server evicts at start-up, so that says nothing about the order of its later passes.
-        if self.run.url or self.run.ctx is None:
+        # Every server evicts at start-up, so an eviction then does not show whether it evicts before a store.
+        if self.banner.url or self.banner.ctx is None:
             self.usage.evicted(line.time, size or 0)
         else:
             self.usage.removed(line.time, size or 0)
         return ev.EvictionEvent(time=line.time, file=name, tokens=line.tokens, size=size, hits=line.hits)
 
-    def _other_events(self, line: r.Record) -> list[Event]:
-        run, message = self.run, line.text[:_LONGEST_MESSAGE]
-        match line:
-            case r.Engine():
-                self.health.engine_line(message)
-                if message != self._last_error and ENGINE_ERROR.search(message):
-                    self._last_error = message
-                    return [ev.EngineErrorEvent(time=line.time, message=message)]
-            case r.StoreFailed():
-                kind = ev.StoreSkippedEvent if line.skipped else ev.StoreFailedEvent
-                return [kind(time=line.time, message=message)]
-            case r.LoadFailed():
-                return [ev.LoadFailedEvent(time=line.time, file=line.file, message=line.error)]
-            case r.Loaded():
-                events = self.end_run()
-                self.run = ServerBanner(line.ctx, line.backend)
-                return events
-            case r.CacheBanner():
-                self._read_banner(line)
-            case r.Batching():
-                run.slots = self.requests.slots = line.slots
-            case r.Listening():
-                run.url = line.url
-                return [ev.ListeningEvent(time=line.time, **asdict(run))]
-        return []
+    def _engine_message(self, time: float, text: str) -> list[Event]:
+        message = text[:_LONGEST_MESSAGE]
+        self.health.engine_line(message)
+        if message == self._last_error or not ENGINE_ERROR.search(message):
+            return []
+        self._last_error = message
+        return [ev.EngineErrorEvent(time=time, message=message)]
 
-    def _read_banner(self, banner: r.CacheBanner) -> None:
-        run, usage = self.run, self.usage
-        usage.use_directory(banner.time, banner.dir)
-        run.cache_dir, run.budget_bytes, run.decays_hits = banner.dir, banner.budget, banner.decays_hits
-        run.min_tokens, run.cold_max, run.continued = banner.min_tokens, banner.cold_max, banner.continued
+    def _read_cache_banner(self, line: r.CacheBanner) -> None:
+        banner, usage = self.banner, self.usage
+        usage.use_directory(line.time, line.dir)
+        banner.cache_dir, banner.budget_bytes, banner.decays_hits = line.dir, line.budget, line.decays_hits
+        banner.min_tokens, banner.cold_max, banner.continued = line.min_tokens, line.cold_max, line.continued
         if not self.supervised:
-            usage.set_budget(banner.budget)
+            usage.set_budget(line.budget)
             # A banner without hit decay is from a server that stores first, and that may spare fresh files.
-            usage.evicts_first = None if banner.decays_hits else False
-            usage.spares_fresh_files = not banner.decays_hits
-            if banner.budget and not usage.spares_fresh_files:
-                usage.removed(banner.time, max(usage.level - banner.budget, 0))
+            usage.evicts_first = None if line.decays_hits else False
+            usage.spares_fresh_files = not line.decays_hits
+            if line.budget and not usage.spares_fresh_files:
+                usage.removed(line.time, max(usage.level - line.budget, 0))
 
-    def to_json(self) -> dict[str, Any]:
-        parts = {
-            name: asdict(getattr(self, name))
-            for name in ("totals", "requests", "usage", "run", "health", "pace")
-        }
-        return {**parts, "sizes": list(self._sizes.items()), "last_error": self._last_error}
+    def to_json(self) -> object:  # BRIDGE
+        return msgspec.to_builtins(self.state())
 
     @classmethod
-    def from_json(cls, saved: dict[str, Any]) -> "EventBuilder":
-        requests, usage = saved["requests"], saved["usage"]
+    def from_json(cls, saved: object) -> "EventBuilder":  # BRIDGE
+        return cls.from_state(msgspec.convert(saved, BuilderState))
+
+    def state(self) -> BuilderState:
+        return BuilderState(
+            totals=self.totals,
+            requests=self.requests,
+            usage=self.usage,
+            banner=self.banner,
+            health=self.health,
+            gaps=self.gaps,
+            sizes=list(self._sizes.items()),
+            last_error=self._last_error,
+        )
+
+    @classmethod
+    def from_state(cls, saved: BuilderState) -> "EventBuilder":
         return cls(
-            totals=Totals(**saved["totals"]),
-            requests=RequestTracker(
-                requests["slots"],
-                [Request(**fields) for fields in requests["open"]],
-                [r.Hit(**fields) for fields in requests["hits"]],
-                [r.LiveMiss(**fields) for fields in requests["misses"]],
-            ),
-            usage=BudgetWatch(**{**usage, "current": usage["current"] and Excursion(**usage["current"])}),
-            run=ServerBanner(**saved["run"]),
-            health=EngineHealth(**saved.get("health", {})),
-            pace=LongestGaps(**saved.get("pace", {})),
-            _sizes=dict(saved["sizes"]),
-            _last_error=saved["last_error"],
+            totals=saved.totals,
+            requests=saved.requests,
+            usage=saved.usage,
+            banner=saved.banner,
+            health=saved.health,
+            gaps=saved.gaps,
+            _sizes=dict(saved.sizes),
+            _last_error=saved.last_error,
         )
 
 

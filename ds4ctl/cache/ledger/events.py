@@ -17,7 +17,7 @@ else:
 
 
 @dataclass(slots=True)
-class Totals:
+class Totals:  # BRIDGE
     requests: int = 0
     prompt_tokens: int = 0
     cached_tokens: int = 0

@@ -1,11 +1,12 @@
-"""Spells during which the cache is over its budget.
+"""Excursions: the times during which the cache is over its budget.
 
-Most are over before any scan could see them: a server that stores first and evicts afterwards overshoots
+Most end before any scan could see them: a server that stores first and evicts afterwards overshoots
 for a moment. So the level is carried forward line by line from the log, and corrected from the files.
 """
 
 from dataclasses import dataclass
 
+from ds4ctl.api.cache import Excursion
 from ds4ctl.api.events import Event, ExcursionEvent, ExcursionStartEvent
 
 # An eviction pass that has not brought the level down in this time has stopped trying.
@@ -13,7 +14,7 @@ _LONGEST_PASS_SECONDS = 10
 
 
 @dataclass(slots=True)
-class Excursion:
+class _TrackedExcursion:
     start: float
     peak_bytes: int
     budget_bytes: int
@@ -24,17 +25,36 @@ class Excursion:
 
 @dataclass
 class BudgetWatch:
+    """The names of the fields are stored in the database."""
+
     budget: int | None = None
     level: int = 0
+    """The bytes that the server counts against the budget."""
     measured: bool = False
     """Whether the level goes back to a scan. If not, it lacks the files from before the log began."""
     evicts_first: bool | None = None
+    """Whether the server makes room before a store. None if that is not known yet."""
     spares_fresh_files: bool = False
     after_store: bool = False
+    """Whether the log has shown nothing but evictions since the last store."""
     lowered: bool = False
-    current: Excursion | None = None
+    """Whether the budget was lowered since the last scan."""
+    current: _TrackedExcursion | None = None
     count: int = 0
     directory: str | None = None
+
+    @property
+    def open_excursion(self) -> Excursion | None:
+        current = self.current
+        if not current or current.end is not None:
+            return None
+        return Excursion(current.start, None, current.peak_bytes, current.budget_bytes, current.cause)
+
+    def configure(self, budget: int | None, eviction_rule: str | None, overdraft: int) -> None:
+        """For a server whose settings and source are known."""
+        self.set_budget(budget)
+        self.evicts_first = None if eviction_rule is None else eviction_rule == "upstream"
+        self.spares_fresh_files = eviction_rule == "guard" or overdraft > 0
 
     def use_directory(self, time: float, directory: str) -> None:
         """A log that is read late can span several cache directories, and each has a level of its own."""
@@ -83,7 +103,7 @@ class BudgetWatch:
         return self._report()
 
     def observe(self, time: float, counted_bytes: int) -> list[Event]:
-        """What the files add up to, at a moment when the log has caught up with them."""
+        """Correct the level from the files. Call this only when the log has caught up with them."""
         self.level, self.measured = counted_bytes, True
         self._rise(time, "budget-lowered" if self.lowered else "files-added")
         self._fall(time)
@@ -97,7 +117,7 @@ class BudgetWatch:
         if not self.budget or self.level <= self.budget:
             return
         if not self.current:
-            self.current = Excursion(round(time, 3), self.level, self.budget, cause)
+            self.current = _TrackedExcursion(round(time, 3), self.level, self.budget, cause)
             self.count += 1
         self.current.end = None
         self.current.peak_bytes = max(self.current.peak_bytes, self.level)
@@ -127,13 +147,3 @@ class BudgetWatch:
                 cause=current.cause,
             )
         ]
-
-
-def describe(excursion: Excursion) -> dict[str, object]:
-    return {
-        "start": excursion.start,
-        "end": excursion.end,
-        "peak_bytes": excursion.peak_bytes,
-        "budget_bytes": excursion.budget_bytes,
-        "cause": excursion.cause,
-    }

@@ -2,19 +2,26 @@
 
 import json
 import sqlite3
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
-from ds4ctl.api.events import Event, decode_event
+import msgspec
+
+from ds4ctl.api.events import Event, RequestEvent
+from ds4ctl.api.status import Totals
+from ds4ctl.cache.ledger.rows import event_from_row
+from ds4ctl.cache.ledger.sqlite import Database
 from ds4ctl.cache.ledger.timeline import Timeline, read_timeline
 from ds4ctl.errors import Failed
+
+_LARGEST_LIMIT = 2**62
 
 
 class LedgerReader:
     def __init__(self, connection: sqlite3.Connection) -> None:
-        self._connection = connection
+        self._db = Database(connection, execute_plugins=False)
 
     def events(
         self,
@@ -25,75 +32,72 @@ class LedgerReader:
         file: str | None = None,
     ) -> list[Event]:
         """The newest `limit` events that match, oldest first."""
-        conditions: list[str] = ["id > ?"]
-        values: list[object] = [after]
-        if kinds:
-            conditions.append(f"kind IN ({','.join('?' * len(kinds))})")
-            values += kinds
-        for condition, value in (("time >= ?", since), ("file = ?", file)):
-            if value is not None:
-                conditions.append(condition)
-                values.append(value)
-        query = f"SELECT * FROM events WHERE {' AND '.join(conditions)} ORDER BY id DESC LIMIT ?"
-        rows = self._connection.execute(
-            query, [*values, -1 if limit is None else min(limit, 2**62)]
-        ).fetchall()
-        return [_event(row) for row in reversed(rows)]
+        given = {"id > ?": after, "time >= ?": since, "file = ?": file}
+        conditions = {condition: value for condition, value in given.items() if value is not None}
+        newest = self._select(list(conditions), list(conditions.values()), kinds, "id DESC", limit)
+        return list(newest)[::-1]
 
     def stream(self, since: float, most: int) -> Iterator[Event]:
-        """Oldest first, one at a time. Only the newest `most` are looked at."""
-        query = "SELECT * FROM events WHERE id > ? AND time >= ? ORDER BY id"
-        return map(_event, self._connection.execute(query, [self.last_id() - most, since]))
+        """Oldest first, one at a time. Only the newest `most` events are looked at."""
+        return self._select(["id > ?", "time >= ?"], [self.last_id() - most, since], (), "id", None)
 
     def page(self, kinds: Collection[str], past: int, limit: int, *, older: bool) -> list[Event]:
         """The `limit` events on one side of the id `past`, nearest first."""
-        of_kind = f"AND kind IN ({','.join('?' * len(kinds))})" if kinds else ""
-        side, order = ("<", "DESC") if older else (">", "ASC")
-        query = f"SELECT * FROM events WHERE id {side} ? {of_kind} ORDER BY id {order} LIMIT ?"
-        return [_event(row) for row in self._connection.execute(query, [past, *kinds, limit])]
+        side, order = ("id < ?", "id DESC") if older else ("id > ?", "id")
+        return list(self._select([side], [past], kinds, order, limit))
+
+    def requests_of(self, build: str, limit: int) -> list[RequestEvent]:
+        """Newest first."""
+        # SQLite uses the index `requests_by_build` only if the query spells these as the index does.
+        conditions = ["kind = 'request'", "json_extract(detail, '$.build') = ?"]
+        events = self._select(conditions, [build], (), "id DESC", limit)
+        return [event for event in events if isinstance(event, RequestEvent)]
+
+    def _select(
+        self,
+        conditions: Sequence[str],
+        values: Sequence[object],
+        kinds: Collection[str],
+        order: str,
+        limit: int | None,
+    ) -> Iterator[Event]:
+        where = " AND ".join(conditions)
+        if kinds:
+            where += f" AND kind IN ({', '.join('?' for _ in kinds)})"
+        rows = self._db.table("events").rows_where(
+            where, [*values, *kinds], order_by=order, limit=limit and min(limit, _LARGEST_LIMIT)
+        )
+        return map(event_from_row, rows)
 
     def writes_since(self, start: float) -> tuple[float | None, int, int]:
         """The time of the first store, the bytes stored, and how many of those no later hit has read."""
-        first, written, unread = self._connection.execute(
-            """SELECT min(time), total(size), total(size * NOT EXISTS (
+        (row,) = self._db.query(
+            """SELECT min(time) AS first, total(size) AS written, total(size * NOT EXISTS (
                 SELECT 1 FROM events AS hit INDEXED BY events_by_file
                 WHERE hit.file = store.file AND hit.id > store.id AND hit.kind = 'hit'
-            )) FROM events AS store WHERE kind = 'store' AND time >= ?""",
+            )) AS unread FROM events AS store WHERE kind = 'store' AND time >= ?""",
             [start],
-        ).fetchone()
-        return first, int(written), int(unread)
-
-    def requests_of(self, build: str, limit: int) -> list[Event]:
-        query = "SELECT * FROM events WHERE kind = 'request' AND json_extract(detail, '$.build') = ?"
-        return [
-            _event(row)
-            for row in self._connection.execute(f"{query} ORDER BY id DESC LIMIT ?", [build, limit])
-        ]
+        )
+        return row["first"], int(row["written"]), int(row["unread"])
 
     def timeline(self, now: float, span: float) -> Timeline:
-        return read_timeline(self._connection, now, span)
+        return read_timeline(self._db, now, span)
 
     def last_id(self) -> int:
-        return int(self._connection.execute("SELECT coalesce(max(id), 0) FROM events").fetchone()[0])
+        (row,) = self._db.query("SELECT coalesce(max(id), 0) AS id FROM events")
+        return int(row["id"])
 
-    def state(self, key: str) -> Any:
-        row = self._connection.execute("SELECT value FROM state WHERE key = ?", [key]).fetchone()
-        return row and json.loads(row[0])
+    def totals(self) -> Totals:
+        """As the daemon last saved them."""
+        rows = self._db.table("state").rows_where(
+            "key = 'chronicle'", select="json_extract(value, '$.totals') AS totals"
+        )
+        return next((msgspec.json.decode(row["totals"] or "{}", type=Totals) for row in rows), Totals())
 
-
-def _event(row: tuple[Any, ...]) -> Event:
-    number, time, kind, file, tokens, size, detail = row
-    return decode_event(
-        {
-            **json.loads(detail),
-            "id": number,
-            "time": time,
-            "kind": kind,
-            "file": file,
-            "tokens": tokens,
-            "size": size,
-        }
-    )
+    def state(self, key: str) -> Any:  # BRIDGE
+        return next(
+            (json.loads(r["value"]) for r in self._db.table("state").rows_where("key = ?", [key])), None
+        )
 
 
 @contextmanager
@@ -103,7 +107,7 @@ def open_ledger(path: Path) -> Iterator[LedgerReader]:
     try:
         with closing(sqlite3.connect(f"{path.as_uri()}?mode=ro", uri=True, timeout=5)) as connection:
             yield LedgerReader(connection)
-    except (sqlite3.Error, json.JSONDecodeError) as error:
+    except (sqlite3.Error, msgspec.DecodeError, json.JSONDecodeError) as error:
         raise Failed(
             f"Cannot read {path}: {error}.", "The daemon sets a damaged database aside when it starts."
         ) from error

@@ -1,6 +1,9 @@
-"""The database's tables. A released migration is never edited: a change is a new one below it."""
+"""The database's tables. What a released migration creates never changes: a change is a new migration.
 
-from sqlite_utils import Database, Migrations
+The table API of sqlite-utils has no `WITHOUT ROWID`, and no partial or expression index, so those are SQL.
+"""
+
+from ds4ctl.cache.ledger.sqlite import Database, Migrations
 
 migrations = Migrations("ds4ctl")
 
@@ -8,22 +11,37 @@ migrations = Migrations("ds4ctl")
 @migrations()
 def create_index_and_ledger(db: Database) -> None:
     db.execute("CREATE TABLE state (key TEXT PRIMARY KEY, value TEXT NOT NULL) WITHOUT ROWID")
-    db.execute(
-        """CREATE TABLE files (
-            name TEXT PRIMARY KEY, size INTEGER NOT NULL, modified_ns INTEGER NOT NULL,
-            inode INTEGER NOT NULL,
-            problem TEXT, version INTEGER, quant_bits INTEGER, reason TEXT, flags INTEGER, model_id INTEGER,
-            tokens INTEGER, hits INTEGER, ctx_size INTEGER, payload_abi INTEGER, created_at INTEGER,
-            last_used INTEGER, payload_bytes INTEGER, text_bytes INTEGER, text_offset INTEGER
-        )"""
+    db.table("files").create(
+        {
+            "name": str,
+            "size": int,
+            "modified_ns": int,
+            "inode": int,
+            "problem": str,
+            "version": int,
+            "quant_bits": int,
+            "reason": str,
+            "flags": int,
+            "model_id": int,
+            "tokens": int,
+            "hits": int,
+            "ctx_size": int,
+            "payload_abi": int,
+            "created_at": int,
+            "last_used": int,
+            "payload_bytes": int,
+            "text_bytes": int,
+            "text_offset": int,
+        },
+        pk="name",
+        not_null={"size", "modified_ns", "inode"},
     )
-    db.execute(
-        """CREATE TABLE events (
-            id INTEGER PRIMARY KEY, time REAL NOT NULL, kind TEXT NOT NULL,
-            file TEXT, tokens INTEGER, size INTEGER, detail TEXT NOT NULL
-        )"""
+    events = db.table("events").create(
+        {"id": int, "time": float, "kind": str, "file": str, "tokens": int, "size": int, "detail": str},
+        pk="id",
+        not_null={"time", "kind", "detail"},
     )
-    db.execute("CREATE INDEX events_by_kind ON events (kind)")
+    events.create_index(["kind"], "events_by_kind")
     db.execute("CREATE INDEX events_by_file ON events (file) WHERE file IS NOT NULL")
     db.execute("CREATE INDEX unnamed_stores ON events (tokens) WHERE kind = 'store' AND file IS NULL")
 

@@ -1,4 +1,4 @@
-"""The writer's side of index.db. Memory holds the truth; each save puts all of it on disk, or none."""
+"""The writer's side of index.db. Each save is one transaction."""
 
 import json
 import sqlite3
@@ -6,37 +6,40 @@ import time
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
-import sqlite_utils
+import msgspec
 
-from ds4ctl.api.events import Event
+from ds4ctl.api.events import REMOVAL_KINDS, Event, EvictionEvent, HitEvent
+from ds4ctl.cache.ledger import sqlite
+from ds4ctl.cache.ledger.reader import LedgerReader
+from ds4ctl.cache.ledger.rows import event_row, file_from_row, file_row, storable_name
+from ds4ctl.cache.ledger.saved_state import IndexerState
 from ds4ctl.cache.ledger.schema import migrations
 from ds4ctl.cache.ledger.timeline import UnsavedBuckets
-from ds4ctl.ds4.kv import CacheFile, Header
+from ds4ctl.ds4.kv import CacheFile
 
 KEPT_EVENTS = 1_000_000
 KEPT_SECONDS = 90 * 86400
 KEPT_ASIDE = 3
 
 _ANY_TIME = "[0-9]" * 8 + "-" + "[0-9]" * 6
-_NO_HEADER = (None,) * len(Header._fields)
-_SIGNED = 2**63 - 1
 _PRUNED_AT_ONCE = 20_000
 _DAMAGE = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
-# A file that was gone before any scan saw it is named by its hit or eviction. That names its store too,
-# unless the store is already known, or several recent stores fit.
-_NAME_STORE = """
+_STORE_OR_REMOVAL = ", ".join(f"'{kind}'" for kind in ("store", *REMOVAL_KINDS))
+# If a file was gone before any scan saw it, its store has no name. A later hit or eviction gives the store
+# its name, unless the file's last store is already known, or several recent stores fit. The sizes may differ
+# by the log's rounding, which is 0.01 MiB.
+_NAME_STORE = f"""
     UPDATE events SET file = :file WHERE id = (
         SELECT CASE count(*) WHEN 1 THEN max(id) END FROM events INDEXED BY unnamed_stores
         WHERE kind = 'store' AND file IS NULL AND tokens = :tokens AND id BETWEEN :id - 5000 AND :id
             AND (:size IS NULL OR abs(size - :size) < 11000)
     ) AND 'store' IS NOT (
         SELECT kind FROM events INDEXED BY events_by_file
-        WHERE file = :file AND id < :id AND kind IN ('store', 'eviction', 'consumed', 'discarded', 'replaced')
+        WHERE file = :file AND id < :id AND kind IN ({_STORE_OR_REMOVAL})
         ORDER BY id DESC LIMIT 1
     )"""
-# An event that follows a young one is young too, whatever a wrong clock stamped on it.
+# Pruning by age stops at the first recent event. A later event with an old time comes from a wrong clock.
 _PRUNE = """
     DELETE FROM events WHERE id < :end AND (id <= :surplus OR time < :old AND id < coalesce(
         (SELECT id FROM events WHERE id < :end AND time BETWEEN :old AND :now ORDER BY id LIMIT 1), :end
@@ -48,27 +51,28 @@ class NewerDatabase(Exception):
 
 
 class DamagedState(sqlite3.DatabaseError):
-    """SQLite finds nothing wrong, but what it holds is not what we wrote."""
+    """SQLite finds nothing wrong, but what it holds is not what ds4ctl wrote."""
 
 
 def is_damage(error: sqlite3.Error) -> bool:
     return isinstance(error, DamagedState) or getattr(error, "sqlite_errorcode", 0) & 0xFF in _DAMAGE
 
 
-class Database:
+class LedgerWriter:
     def __init__(self, path: Path | None) -> None:
-        """Opens and migrates. With no path it lives in memory."""
+        """Opens and migrates. With no path, the database is in memory."""
         self.path = path
         connection = sqlite3.connect(path or ":memory:", timeout=1, check_same_thread=False)
-        self.db = sqlite_utils.Database(connection, execute_plugins=False)
+        self.db = sqlite.Database(connection, execute_plugins=False)
         try:
             self._migrate()
+            self.reader = LedgerReader(connection)
         except BaseException:
             connection.close()
             raise
 
     def _migrate(self) -> None:
-        known = {migration.name for migration in migrations.pending(sqlite_utils.Database(memory=True))}
+        known = {migration.name for migration in migrations.pending(sqlite.Database(memory=True))}
         if any(migration.name not in known for migration in migrations.applied(self.db)):
             raise NewerDatabase
         if self.path:
@@ -78,43 +82,50 @@ class Database:
         self.db.execute(f"PRAGMA journal_size_limit = {8 * 2**20}")
         migrations.apply(self.db)
 
-    def state(self) -> dict[str, Any]:
-        return {key: json.loads(value) for key, value in self.db.execute("SELECT key, value FROM state")}
+    def state(self) -> IndexerState:
+        try:
+            values = {row["key"]: json.loads(row["value"]) for row in self.db.table("state").rows}
+            return msgspec.convert(values, IndexerState)
+        except (ValueError, TypeError, msgspec.ValidationError) as error:
+            raise DamagedState("its saved state cannot be read") from error
 
     def files(self) -> list[CacheFile]:
-        rows = self.db.execute("SELECT * FROM files")
-        return [CacheFile(*row[:5], Header(*row[5:]) if row[5] is not None else None) for row in rows]  # type: ignore[call-arg]
+        return [file_from_row(row) for row in self.db.table("files").rows]
 
     def save(
         self,
-        state: Mapping[str, object],
+        state: IndexerState,
         events: Collection[Event],
         files: Mapping[str, CacheFile],
         changed: Collection[str] | None,
-        tally: UnsavedBuckets | None = None,
+        buckets: UnsavedBuckets | None = None,
     ) -> None:
-        """`changed` names the files to write or delete; None replaces them all."""
-        write = self.db.conn.executemany
+        """`changed` names the files to write or delete. None replaces them all."""
+        values = msgspec.to_builtins(state).items()
         with self.db.atomic():
-            write(
-                "REPLACE INTO state VALUES (?, ?)", [(key, json.dumps(value)) for key, value in state.items()]
+            self.db.table("state").insert_all(
+                ({"key": key, "value": json.dumps(value)} for key, value in values if value is not None),
+                replace=True,
             )
-            if changed is None:
-                self.db.execute("DELETE FROM files")
-            else:
-                write("DELETE FROM files WHERE name = ?", [(_text(n),) for n in changed if n not in files])
-            present = files.values() if changed is None else (files[n] for n in changed if n in files)
-            write(f"REPLACE INTO files VALUES ({','.join('?' * 19)})", map(_file_row, present))
-            write("REPLACE INTO events VALUES (?, ?, ?, ?, ?, ?, ?)", map(_event_row, events))
-            write(_NAME_STORE, _naming(events))
-            if tally:
-                tally.write(self.db.conn)
+            self._save_files(files, changed)
+            self.db.table("events").insert_all(map(event_row, events), replace=True)
+            self.db.conn.executemany(_NAME_STORE, _naming_parameters(events))
+            if buckets:
+                buckets.write(self.db)
+
+    def _save_files(self, files: Mapping[str, CacheFile], changed: Collection[str] | None) -> None:
+        table = self.db.table("files")
+        if changed is None:
+            table.delete_where()
+            changed = files.keys()
+        if gone := [storable_name(name) for name in changed if name not in files]:
+            table.delete_where("name IN (SELECT value FROM json_each(?))", [json.dumps(gone)])
+        table.insert_all((file_row(files[name]) for name in changed if name in files), replace=True)
 
     def prune(self, now: float) -> bool:
         """Drop some of the history that is past its retention. True if there may be more."""
-        oldest, newest = self.db.execute(
-            "SELECT (SELECT min(id) FROM events), (SELECT max(id) FROM events)"
-        ).fetchone()
+        (first,) = self.db.query("SELECT min(id) AS id FROM events")
+        oldest, newest = first["id"], self.reader.last_id()
         if oldest is None:
             return False
         with self.db.atomic():
@@ -144,31 +155,12 @@ def set_aside(path: Path) -> Path:
     return aside
 
 
-def _text(name: str) -> str:
-    return name if name.isascii() else name.encode(errors="backslashreplace").decode()
-
-
-def _file_row(file: CacheFile) -> tuple[object, ...]:
-    name, size, modified, inode, problem, header = file
-    return (_text(name), size, modified & _SIGNED, inode & _SIGNED, problem, *(header or _NO_HEADER))
-
-
-def _event_row(event: Event) -> tuple[object, ...]:
-    detail = json.dumps(event.detail, separators=(",", ":"))
-    return (
-        event.id,
-        event.time,
-        event.kind,
-        event.file and _text(event.file),
-        event.tokens,
-        event.size,
-        detail,
-    )
-
-
-def _naming(events: Iterable[Event]) -> list[dict[str, object]]:
+def _naming_parameters(events: Iterable[Event]) -> list[dict[str, object]]:
     return [
-        {"id": event.id, "file": event.file, "tokens": event.tokens, "size": event.size}
+        {"id": event.id, "file": storable_name(event.file), "tokens": event.tokens, "size": event.size}
         for event in events
-        if event.file and event.kind in ("eviction", "hit")
+        if event.file and isinstance(event, (EvictionEvent, HitEvent))
     ]
+
+
+Database = LedgerWriter  # BRIDGE

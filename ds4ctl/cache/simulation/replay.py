@@ -9,12 +9,11 @@ from collections import deque
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
-from ds4ctl.api.events import Event
+from ds4ctl.api.events import REMOVAL_KINDS, Event, RequestEvent, StoreEvent
 from ds4ctl.cache.simulation.transcript import Transcript, Transcripts
 from ds4ctl.cache.simulation.workload import WorkloadRequest
 
-_REMOVALS = ("eviction", "deletion", "consumed", "discarded", "replaced")
-KINDS = ("request", "store", *_REMOVALS)
+KINDS = ("request", "store", *REMOVAL_KINDS)
 _CANDIDATES = 64
 _END_OF_TURN_TOKENS = 4
 # A request that keeps less of a prompt than this is a branch beside it, and not its next turn.
@@ -38,7 +37,7 @@ class Replay:
 
 
 @dataclass(eq=False)
-class _Request:
+class _RebuiltRequest:
     number: int
     turn: WorkloadRequest
     text: Transcript
@@ -61,11 +60,11 @@ class _Clues:
 def rebuild(events: Iterable[Event]) -> Replay:
     rebuilder = _Rebuilder()
     for event in events:
-        if event.kind == "request":
+        if isinstance(event, RequestEvent):
             rebuilder.request(event)
-        elif event.kind == "store":
+        elif isinstance(event, StoreEvent):
             rebuilder.store(event)
-        elif event.kind in _REMOVALS:
+        elif event.removes_file:
             rebuilder.on_disk.discard(event.file or "")
     return Replay(rebuilder.turns, rebuilder.guessed, rebuilder.prefilled)
 
@@ -83,37 +82,36 @@ class _Rebuilder:
         self.on_disk: set[str] = set()
         self._transcripts = Transcripts()
         # Requests that have had no next turn, newest first.
-        self._tips: deque[_Request] = deque(maxlen=_CANDIDATES)
-        self._owners: dict[str, _Request] = {}
-        self._stores: list[Event] = []
+        self._tips: deque[_RebuiltRequest] = deque(maxlen=_CANDIDATES)
+        self._owners: dict[str, _RebuiltRequest] = {}
+        self._stores: list[StoreEvent] = []
 
-    def store(self, event: Event) -> None:
+    def store(self, event: StoreEvent) -> None:
         self.on_disk.add(event.file or "")
-        if event.detail.get("reason") in ("cold", "continued"):
-            self._stores.append(event)  # A request enters the ledger when it ends, after these.
+        if event.reason in ("cold", "continued"):
+            self._stores.append(event)  # The request that caused this store enters the ledger later.
         elif event.file and event.tokens and (owner := self._ending_at(event.tokens)):
             owner.files[min(event.tokens, owner.text.tokens)] = event.file
             self._owners[event.file] = owner
 
-    def _ending_at(self, tokens: int) -> _Request | None:
+    def _ending_at(self, tokens: int) -> _RebuiltRequest | None:
         return next((tip for tip in self._tips if abs(tip.text.tokens - tokens) <= _END_OF_TURN_TOKENS), None)
 
-    def request(self, event: Event) -> None:
-        detail = event.detail
-        prompt, cached = detail["prompt_tokens"], detail["cached_tokens"]
-        output, time = detail.get("output_tokens") or 0, detail.get("started_at") or event.time
+    def request(self, event: RequestEvent) -> None:
+        prompt, cached = event.prompt_tokens, event.cached_tokens
+        output, time = event.output_tokens or 0, event.started_at or event.time
         time = max(time, self.turns[-1].t) if self.turns else time
         stores, self._stores = [s for s in self._stores if (s.tokens or 0) <= prompt + output], []
         files = {store.tokens: store.file for store in stores if store.file and store.tokens}
         if event.file:
             files[cached] = event.file
-        parent: _Request | None
-        if detail["source"] == "live" and self._tips:
+        parent: _RebuiltRequest | None
+        if event.source == "live" and self._tips:
             parent = self._ending_at(cached) or self._tips[0]
             kept = parent.text.tokens
         else:
-            parent, kept = self._start(_Clues(time, prompt, cached, detail.get("common_tokens"), files))
-        cuts = (store.tokens or 0 for store in stores if store.detail["reason"] == "cold")
+            parent, kept = self._start(_Clues(time, prompt, cached, event.common_tokens, files))
+        cuts = (store.tokens or 0 for store in stores if store.reason == "cold")
         system = next(cuts, parent.turn.system if parent and parent.turn.system <= kept else 0)
         number = len(self.turns)
         turn = WorkloadRequest(
@@ -123,13 +121,13 @@ class _Rebuilder:
             self._tips.remove(parent)
             turn = turn._replace(conversation=parent.turn.conversation)
         inherited = {n: name for n, name in parent.files.items() if n <= kept} if parent else {}
-        request = _Request(number, turn, self._transcripts.after(turn), inherited | files)
+        request = _RebuiltRequest(number, turn, self._transcripts.after(turn), inherited | files)
         self._tips.appendleft(request)
         self._owners.update(dict.fromkeys(files.values(), request))
         self.turns.append(turn)
         self.prefilled += prompt - cached
 
-    def _start(self, clues: _Clues) -> tuple[_Request | None, int]:
+    def _start(self, clues: _Clues) -> tuple[_RebuiltRequest | None, int]:
         """The request that this one most likely starts with, and for how many tokens."""
         parent, proven = None, 0
         for tokens, name in sorted(clues.files.items()):
@@ -150,8 +148,11 @@ class _Rebuilder:
         # A client that did not keep everything has most often changed just the last reply.
         return best, most if most == best.text.tokens else max(proven, min(most, best.turn.prompt))
 
-    def _most_kept(self, tip: _Request, clues: _Clues) -> int:
-        """It would have hit a longer checkpoint that it matched, and saved like texts under like names."""
+    def _most_kept(self, tip: _RebuiltRequest, clues: _Clues) -> int:
+        """The most tokens that the request can share with `tip`.
+
+        Had it shared more, it would have hit a longer checkpoint, or saved one under the same name as `tip`.
+        """
         limits = [
             tokens - 1
             for tokens, name in tip.files.items()
@@ -164,7 +165,7 @@ class _Rebuilder:
             limits.append(common)
         return min(tip.text.tokens, clues.prompt, *limits)
 
-    def _likelihood(self, tip: _Request, clues: _Clues, proven: int) -> float:
+    def _likelihood(self, tip: _RebuiltRequest, clues: _Clues, proven: int) -> float:
         most = self._most_kept(tip, clues)
         if most < proven or not tip.is_continued_by(most):
             return 0

@@ -40,7 +40,7 @@ class Transcript:
         return bisect_left(lengths, True, key=lambda tokens: self.key(tokens) != other.key(tokens))
 
     def then(self, turn: WorkloadRequest, stretch: int) -> "Transcript":
-        """After the turn and its reply."""
+        """The conversation after this request and its reply."""
         kept = min(turn.kept, turn.prompt, self.tokens)
         shared = min(turn.shared, turn.prompt)
         if kept <= shared:

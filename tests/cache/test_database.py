@@ -1,0 +1,58 @@
+"""index.db keeps the form that 0.1.0 gave it. The JSON file has the tables and a state of that release."""
+
+import json
+import os
+import sqlite3
+import subprocess
+import sys
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+
+from ds4ctl.cache.ledger.event_builder import EventBuilder
+from ds4ctl.cache.ledger.writer import LedgerWriter
+
+RELEASED = json.loads((Path(__file__).parent / "database-0.1.0.json").read_text())
+
+
+def schema_of(connection):
+    def ask(query, *values):
+        return connection.execute(query, values).fetchall()
+
+    return {
+        table: (
+            ask("SELECT * FROM pragma_table_info(?)", table),
+            sorted(
+                (name, unique, partial, ask("SELECT * FROM pragma_index_xinfo(?)", name))
+                for _, name, unique, _, partial in ask("SELECT * FROM pragma_index_list(?)", table)
+            ),
+        )
+        for table in ("state", "files", "events", "timeline")
+    }
+
+
+def test_the_migrations_create_the_released_tables():
+    with closing(sqlite3.connect(":memory:")) as released, closing(LedgerWriter(None)) as writer:
+        released.executescript(";".join(RELEASED["schema"]))
+        assert schema_of(writer.db.conn) == schema_of(released)
+
+
+def test_a_released_state_is_read_whole_and_saved_under_the_same_keys():
+    with closing(LedgerWriter(None)) as writer:
+        table = writer.db.table("state")
+        table.insert_all({"key": key, "value": json.dumps(value)} for key, value in RELEASED["state"].items())
+        state = writer.state()
+        state.builder = EventBuilder.from_state(state.builder).state()
+        table.delete_where()
+        writer.save(state, [], {}, None)
+        assert {row["key"]: json.loads(row["value"]) for row in table.rows} == RELEASED["state"]
+
+
+@pytest.mark.parametrize("package", ["numpy", "pandas"])
+def test_sqlite_utils_loads_no_data_science_package(tmp_path, package):
+    (tmp_path / f"{package}.py").write_text("print('loaded')")
+    script = f"import ds4ctl.cache.indexer, ds4ctl.cache.ledger.reader; print('ready'); import {package}"
+    environment = {**os.environ, "PYTHONPATH": str(tmp_path)}
+    output = subprocess.check_output([sys.executable, "-c", script], env=environment, text=True)
+    assert output.split() == ["ready", "loaded"]
