@@ -1,4 +1,4 @@
-"""The server's own eviction rules, by the names that `traits` gives them."""
+"""The server's own eviction rules, by the names that `source_features` gives them."""
 
 from collections.abc import Callable, Iterable, Iterator
 from typing import Protocol, TypeVar
@@ -25,7 +25,7 @@ E = TypeVar("E", bound=Entry)
 
 
 def evicts_first(rule: str) -> bool:
-    """Whether the pass makes room before a store. The others write first, and overshoot."""
+    """Whether this rule makes room before a store. The other rules write first, and exceed the budget."""
     return rule == "upstream"
 
 

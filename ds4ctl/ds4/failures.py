@@ -1,4 +1,4 @@
-"""Why the server ended or cannot work, read from its own words."""
+"""Why the server ended or cannot work, read from its log."""
 
 import re
 import signal
@@ -24,7 +24,7 @@ class Cause(StrEnum):
     CRASH = "crash"
 
 
-_PASSING = (Cause.MISSING_MODEL, Cause.LOCK_HELD, Cause.PORT_TAKEN, Cause.CACHE_UNUSABLE)
+_TRANSIENT = (Cause.MISSING_MODEL, Cause.LOCK_HELD, Cause.PORT_TAKEN, Cause.CACHE_UNUSABLE)
 
 
 @dataclass(frozen=True)
@@ -34,12 +34,12 @@ class Failure:
     hint: str = ""
     log: tuple[str, ...] = ()
     may_clear: bool = False
-    """For a cause that usually lasts: this case can be looked at again without starting the server."""
+    """Whether this failure can be checked again without starting the server, though its cause often lasts."""
 
     @property
     def passes(self) -> bool:
-        """Whether it is down to the surroundings, which may change with no help from us."""
-        return self.may_clear or self.cause in _PASSING
+        """Whether the cause lies in the environment, and so may go away with no change to the config."""
+        return self.may_clear or self.cause in _TRANSIENT
 
     @property
     def is_crash(self) -> bool:
@@ -99,8 +99,8 @@ def explain_exit(code: int | None, lines: Sequence[str], had_served: bool) -> Fa
 
 
 def explain_refusal(code: int, lines: Sequence[str]) -> Failure | None:
-    """A bad flag, but only on the server's own word: a shell or a held lock exits with 2 as well."""
-    # A shell starts its complaints with the script's path, which the server never does.
+    """A bad-flag failure, only if the server itself says so. A shell or a held lock also exits with 2."""
+    # A shell starts its error messages with the script's path, which the server never does.
     if code != 2 or not any(_OWN_LINE.match(line) and "/" not in line.partition(": ")[0] for line in lines):
         return None
     failure = explain_exit(code, lines, had_served=False)

@@ -98,7 +98,7 @@ def _opened(path: Path) -> Iterator[BinaryIO]:
 
 
 class _Header:
-    """Reads forwards through a header, and believes no count or length before checking it."""
+    """Reads forwards through a header, and checks each count and length before using it."""
 
     def __init__(self, file: BinaryIO, path: Path) -> None:
         self._file = file
@@ -180,7 +180,7 @@ class _Header:
                 at, count = end, count - 1
             self._file.seek(at - size, os.SEEK_CUR)
             self._spend(at)
-            # The string that the block cut short.
+            # Read the string that the end of the block cut short.
             if count:
                 strings.append(self._string())
                 count -= 1

@@ -20,14 +20,14 @@ NOT_THE_ENGINES_FAULT = re.compile(r"interrupt|cancel|client|shutdown|SSE error"
 _FAILURES_IN_A_ROW = 3
 _REMEMBERED_GAPS = 5
 _GAP_PERIOD_SECONDS = 6 * 3600
-# No chunk takes this long, so the machine was asleep.
+# No prefill chunk takes this long, so a longer gap means that the machine was asleep.
 _ASLEEP_SECONDS = 1800
 _LONGEST_MESSAGE = 200
 
 
 @dataclass
 class EngineHealth:
-    """Of one run."""
+    """The state of the engine during one run of the server. Its fields are stored in the ledger."""
 
     fault: str | None = None
     failed_prefills: int = 0
@@ -36,6 +36,7 @@ class EngineHealth:
 
     @property
     def verdict(self) -> str | None:
+        """Why the server cannot generate any more, or None if it still can."""
         if self.fault:
             return f"fatal GPU error: {self.fault}"
         if self.failed_prefills >= _FAILURES_IN_A_ROW:
@@ -52,7 +53,7 @@ class EngineHealth:
         elif type(line) is not r.PrefillProgress:
             self.prefilling, self.failed_prefills = False, 0
         elif line.speed and not self.prefilling:
-            self.failed_prefills = 0  # It has gone on past the error, which was therefore none.
+            self.failed_prefills = 0  # The prefill went on after the error, so the error was harmless.
 
     def engine_line(self, text: str) -> None:
         self._error(text, bool(ENGINE_ERROR.search(text)) and not NOT_THE_ENGINES_FAULT.search(text))
@@ -70,6 +71,7 @@ class LongestGaps:
     """The longest silence within a request that went on afterwards, for each of the last busy periods."""
 
     periods: list[list[float]] = field(default_factory=list)
+    """Pairs of a period's start and its longest gap, in seconds."""
 
     def note(self, time: float, gap: float) -> None:
         periods = self.periods

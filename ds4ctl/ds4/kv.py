@@ -65,7 +65,7 @@ class CacheFile(NamedTuple):
 
     @property
     def is_agents(self) -> bool:
-        """Whether ds4-agent saved it. That is a user's conversation, which no prefill brings back."""
+        """Whether ds4-agent saved it. Such a file is a user's conversation, and no prefill can rebuild it."""
         return bool(
             self.header and (self.header.reason in REASONS[5:] or self.header.flags & _AGENT_TITLE_FLAG)
         )

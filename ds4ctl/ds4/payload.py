@@ -1,4 +1,4 @@
-"""What follows a checkpoint's text."""
+"""The payload, which is the model's state that follows a checkpoint's text."""
 
 import hashlib
 import os
@@ -49,7 +49,8 @@ def _damage(descriptor: int, file: kv.CacheFile, header: kv.Header) -> str | Non
     if header.text_bytes > kv.LONGEST_TEXT:
         return "text-too-long"
     if header.version != 1:
-        return None  # A fork's file: its text was checked when it was read, and the rest is its own affair.
+        # This is a fork's file. Its text was checked with its header, and its payload format is unknown.
+        return None
     digest = file.name[:40].lower()
     if kv.text_digest(descriptor, header) != digest and _token_digest(descriptor, header) != digest:
         return "text-does-not-match-name"

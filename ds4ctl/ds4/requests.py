@@ -52,9 +52,9 @@ class RequestTracker:
             self.hits = [*self.hits, lookup][-self.slots :]
 
     def start(self, line: r.PromptStart) -> list[Request]:
-        """Open a request. Returns those that this shows to be over."""
+        """Open a request. Returns the earlier requests that must have ended without a line that says so."""
         if self.slots == 1:
-            over = self.abandon_all() if self.open else []
+            over = self.abandon_all()
         else:
             limit = line.time - _BATCHED_SILENCE_SECONDS
             over = [request for request in self.open if request.updated_at < limit] or self.open[:-_MOST_OPEN]
@@ -73,31 +73,26 @@ class RequestTracker:
         return over
 
     def _claim_miss(self, prompt: int) -> r.LiveMiss:
-        if len(self.misses) == 1:
-            return self.misses.pop()
         miss = min(self.misses, key=lambda miss: abs((miss.prompt or 0) - prompt))
         self.misses.remove(miss)
         return miss
 
     def lacks_start(self, line: r.PromptDone) -> bool:
         """Whether this is the end of a prefill whose start a paste left out."""
-        owner = self._owner(line)
+        owner = self._request_of(line)
         return owner is None or owner.prefill_seconds is not None
 
     def advance(self, line: r.RequestLine) -> Request | None:
         """Apply a later line of a request. Returns the request if this ends it."""
-        if (self.hits or self.misses) and self.slots == 1:
-            # Whatever was looked up since the start served this request, to rebuild a tool checkpoint.
+        if self.slots == 1:
+            # A lookup during a request rebuilds its tool checkpoint, and does not belong to the next request.
             self.hits, self.misses = [], []
-        # Nearly every line is the newest request's, and this spares it the search.
-        request = self.open[-1] if self.open else None
-        is_newest = request and request.prompt_tokens == line.prompt and request.cached_tokens == line.cached
-        if not (request := request if is_newest else self._owner(line)):
+        if not (request := self._request_of(line)):
             return None
         self.last_gap, request.updated_at = line.time - request.updated_at, line.time
         new_tokens = request.prompt_tokens - request.cached_tokens
         if type(line) is r.PrefillProgress:
-            request.prefilled_tokens = new_tokens - line.remaining if new_tokens > line.remaining else 0
+            request.prefilled_tokens = max(new_tokens - line.remaining, 0)
             request.prefill_speed = line.speed or None
         elif type(line) is r.Decoding:
             request.phase, request.output_tokens, request.decode_speed = "decode", line.generated, line.speed
@@ -116,7 +111,7 @@ class RequestTracker:
     def abandon_all(self) -> list[Request]:
         return [self._close(request, "unfinished") for request in self.open[:]]
 
-    def _owner(self, line: r.RequestLine) -> Request | None:
+    def _request_of(self, line: r.RequestLine) -> Request | None:
         # Newest first: of two requests with one span, the older is likelier to have been cancelled.
         for request in reversed(self.open):
             if request.prompt_tokens == line.prompt and request.cached_tokens == line.cached:
@@ -126,6 +121,6 @@ class RequestTracker:
         return None
 
     def _close(self, request: Request, outcome: str) -> Request:
-        self.open = [other for other in self.open if other is not request] if len(self.open) > 1 else []
+        self.open = [other for other in self.open if other is not request]
         request.outcome = outcome
         return request

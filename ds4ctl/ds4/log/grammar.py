@@ -1,35 +1,18 @@
-"""The body of a server line, from any era, as a record. Fields are found by name, since forks insert some."""
+"""Parses the text of one server line, from any version. Fields are found by name, since forks add some."""
 
 import re
 
 from ds4ctl.ds4.log import records as r
 from ds4ctl.units import MIB
 
-# In these patterns `(?:x|)` stands for `x?`, which is slower to match.
 _N = r"([0-9]{1,12}+)"
-_F = r"([0-9]{1,12}+(?:\.[0-9]{1,9}+|))"
-# Request lines are most of a log, so this one match reads nearly all of theirs.
+_F = r"([0-9]{1,12}+(?:\.[0-9]{1,9}+)?)"
 _REQUEST = re.compile(
-    rf"(?:chat|completion) ctx={_N}\.\.{_N}(?::[0-9]++|)(?: gen={_N}|) [ A-Z_]*(?<= )"
-    rf"(?:(?:prefill chunk {_N}/{_N}|(decoding))(?:.* avg={_F}|)|prompt (start|done)(?: {_F}s|)"
-    rf"|finish=(\w++) {_F}s$|)",
-    re.ASCII,
+    rf"(?:chat|completion) ctx={_N}\.\.{_N}(?::[0-9]++)?(?: gen={_N})? [ A-Z_]*(?<= )", re.ASCII
 )
-# The commonest cache lines as upstream writes them. Any other form is read field by field, which is slower.
-_USUAL_STORE = re.compile(
-    rf"kv cache stored tokens={_N} trimmed=\d++ reason=(\w++)(?: key=[\w-]++|) size={_F} MiB save={_F} ms$",
-    re.ASCII,
-)
-_USUAL_EVICTION = re.compile(
-    rf"kv cache evicted reason=disk-cache-full tokens={_N} hits={_N} size={_F} MiB file=.*/(\w{{40}}\.kv)$",
-    re.ASCII,
-)
-_USUAL_HIT = re.compile(
-    rf"kv cache hit text tokens={_N} text=\d++ quant=\d++(?: key=[\w-]++|) load={_F} ms( consumed|)"
-    r" file=.*/(\w{40}\.kv)$",
-    re.ASCII,
-)
-_USUAL_MISS = re.compile(rf"live kv cache miss live={_N} prompt={_N} common={_N} reason=[\w-]++$", re.ASCII)
+_PREFILL_CHUNK = re.compile(rf"prefill chunk {_N}/{_N}", re.ASCII)
+_AVERAGE_SPEED = re.compile(rf".* avg={_F}", re.ASCII)
+_PROMPT_DONE = re.compile(rf"prompt done(?: {_F}s)?", re.ASCII)
 _FINISH = re.compile(r'finish=(\w*)(?: error="(.*)")?', re.ASCII)
 _TOTAL_SECONDS = re.compile(rf" (?:total=)?{_F}s\b", re.ASCII)
 _EARLY_ENDS = (
@@ -47,37 +30,20 @@ _WHOLE = re.compile(_N, re.ASCII)
 _FILE = re.compile(r"([^\s/=]+\.kv)(?=$|[\s:])")
 _BANNER = re.compile(r"KV disk cache (.*?)(?: (\(budget=.*))?$")
 _LOAD_ERROR = re.compile(r"\.kv: (.*?)(?: load=\S* ms)?$")
-# The kernel's word on the server, the server's on the engine, and the engine's where a paste lost its `ds4:`.
-_ENGINES_WORD = re.compile(
+# Engine failures that come without a `ds4:` tag: the server or the kernel reports them, or a paste lost it.
+_UNTAGGED_ENGINE_FAILURE = re.compile(
     r"failed to create \w+ session|(?:cuda|rocm|metal) prefill [a-z ]*failed"
     r"|(?:CUDA|ROCm|Metal) [^:]*failed[^:]*: "
     r"|(?:\[ *[\d.]+\] )?(?:NVRM: Xid .*name=ds4|Out of memory: Killed process \d+ \(ds4)"
 )
-_LONGEST_BODY = 4096 + 512  # a path and the fields around it
+_LONGEST_BODY = 4096 + 512  # The longest path, and the fields around it.
 
 
 def parse_body(time: float, body: str) -> r.Record | None:
-    """None if the body is nothing that we know."""
-    if len(body) > _LONGEST_BODY:
-        body = body[:_LONGEST_BODY]
+    """The record for the text after `ds4-server: `, or None if the text has no known form."""
+    body = body[:_LONGEST_BODY]
     if request := _REQUEST.match(body):
-        first, last, generated, done, total, decoding, average, stage, took, outcome, ended = request.groups()
-        cached, prompt, speed = int(first), int(last), float(average) if average else None
-        if total:
-            remaining = 0 if done == total else int(total) - int(done)
-            return r.PrefillProgress(time, body, cached, prompt, remaining, speed)
-        if decoding:
-            return r.Decoding(time, body, cached, prompt, int(generated or 0), speed)
-        if stage == "start":
-            return r.PromptStart(time, body, cached, prompt)
-        if stage:
-            return r.PromptDone(time, body, cached, prompt, float(took) if took else None)
-        count = int(generated) if generated else None
-        if outcome:
-            return r.Finished(time, body, cached, prompt, count, outcome, None, float(ended))
-        return _unusual_end(time, body, cached, prompt, count, body[request.end() :])
-    if usual := _usual_line(time, body):
-        return usual
+        return _request_line(time, body, request)
     if body.startswith("kv cache "):
         return _cache_line(time, body)
     if body.startswith("live kv cache miss"):
@@ -86,35 +52,34 @@ def parse_body(time: float, body: str) -> r.Record | None:
     return _lifecycle_line(time, body)
 
 
-def _unusual_end(time: float, body: str, cached: int, prompt: int, count: int | None, rest: str) -> r.Record:
+def _request_line(time: float, body: str, request: re.Match[str]) -> r.Record:
+    cached, prompt, rest = int(request[1]), int(request[2]), body[request.end() :]
+    generated = int(request[3]) if request[3] else None
+    if chunk := _PREFILL_CHUNK.match(rest):
+        remaining = int(chunk[2]) - int(chunk[1])
+        return r.PrefillProgress(
+            time, body, cached, prompt, remaining, _captured_number(_AVERAGE_SPEED.match(rest))
+        )
+    if rest.startswith("decoding"):
+        return r.Decoding(
+            time, body, cached, prompt, generated or 0, _captured_number(_AVERAGE_SPEED.match(rest))
+        )
+    if rest.startswith("prompt start"):
+        return r.PromptStart(time, body, cached, prompt)
+    if done := _PROMPT_DONE.match(rest):
+        return r.PromptDone(time, body, cached, prompt, _captured_number(done))
     if finish := _FINISH.match(rest):
-        seconds = _TOTAL_SECONDS.search(rest, finish.end())
-        return r.Finished(time, body, cached, prompt, count, finish[1], finish[2], _found(seconds))
+        seconds = _captured_number(_TOTAL_SECONDS.search(rest, finish.end()))
+        return r.Finished(time, body, cached, prompt, generated, finish[1], finish[2], seconds)
     if rest.startswith(_EARLY_ENDS):
         return r.Aborted(time, body, cached, prompt, rest)
     return r.OtherLine(time, body)
 
 
-def _usual_line(time: float, body: str) -> r.Record | None:
-    if store := _USUAL_STORE.match(body):
-        tokens, reason, size, milliseconds = store.groups()
-        return r.Stored(time, body, int(tokens), reason, round(float(size) * MIB), _in_seconds(milliseconds))
-    if eviction := _USUAL_EVICTION.match(body):
-        tokens, hits, size, file = eviction.groups()
-        return r.Evicted(time, body, int(tokens), int(hits), round(float(size) * MIB), file)
-    if miss := _USUAL_MISS.match(body):
-        live, prompt, common = miss.groups()
-        return r.LiveMiss(time, body, int(live), int(prompt), int(common))
-    if hit := _USUAL_HIT.match(body):
-        tokens, milliseconds, consumed, file = hit.groups()
-        return r.Hit(time, body, int(tokens), _in_seconds(milliseconds), bool(consumed), file)
-    return None
-
-
 def _cache_line(time: float, body: str) -> r.Record:
     # The path comes last and may hold anything, even `tokens=`.
     head = body.partition(" file=")[0]
-    verb = head[9:].partition(" ")[0]
+    verb = head.removeprefix("kv cache ").partition(" ")[0]
     fields = _fields(head)
     tokens = _int(fields, "tokens")
     if verb == "stored":
@@ -169,7 +134,7 @@ def _lifecycle_line(time: float, body: str) -> r.Record | None:
         return r.ShuttingDown(time, body)
     if body.startswith("failed to create KV cache directory"):
         return r.StoreFailed(time, body, skipped=False)
-    if _ENGINES_WORD.match(body):
+    if _UNTAGGED_ENGINE_FAILURE.match(body):
         return r.Engine(time, body)
     return None
 
@@ -178,13 +143,12 @@ def _fields(text: str) -> dict[str, str]:
     return dict(_FIELD.findall(text))
 
 
-def _found(number: re.Match[str] | None) -> float | None:
-    return float(number[1]) if number else None
+def _captured_number(number: re.Match[str] | None) -> float | None:
+    return float(number[1]) if number and number[1] else None
 
 
 def _number(fields: dict[str, str], name: str) -> float | None:
-    number = _NUMBER.match(fields.get(name, ""))
-    return float(number[1]) if number else None
+    return _captured_number(_NUMBER.match(fields.get(name, "")))
 
 
 def _int(fields: dict[str, str], name: str) -> int | None:
@@ -199,11 +163,7 @@ def _size(fields: dict[str, str]) -> int | None:
 
 def _seconds(fields: dict[str, str], name: str) -> float | None:
     milliseconds = _number(fields, name)
-    return None if milliseconds is None else _in_seconds(milliseconds)
-
-
-def _in_seconds(milliseconds: str | float) -> float:
-    return round(float(milliseconds) * 10) / 10_000
+    return None if milliseconds is None else round(milliseconds * 10) / 10_000
 
 
 def _file(body: str) -> str | None:

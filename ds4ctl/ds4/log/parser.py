@@ -10,13 +10,9 @@ from ds4ctl.ds4.log.grammar import parse_body
 from ds4ctl.ds4.log.timestamps import StampClock
 from ds4ctl.text import without_colour
 
-_SERVER, _ENGINE = "ds4-server: ", "ds4: "
-_BODY_AT = len(f"MMDD HH:MM:SS {_SERVER}")
-_SECOND_AT = len("MMDD HH:MM:")
-_SECONDS = {f"{second:02} {_SERVER}": second for second in range(60)}
-_NO_START = "\n"
+_SERVER_TAG, _ENGINE_TAG = "ds4-server: ", "ds4: "
 _STAMP = r"(?:([01]\d[0-3]\d) )?([0-2]\d:[0-5]\d:[0-6]\d)"
-_AS_WRITTEN = re.compile(rf"{_STAMP} {_SERVER}", re.ASCII)
+_STAMP_AND_TAG = re.compile(rf"{_STAMP} {_SERVER_TAG}", re.ASCII)
 _STAMP_AT_END = re.compile(rf"{_STAMP} +$", re.ASCII)
 _LEADING_STAMP = re.compile(rf"(?:\[?{_STAMP}(?:[.,]\d+)?\]? +)?", re.ASCII)
 _TAG = re.compile(r"ds4(?:-server)?: ")
@@ -43,17 +39,22 @@ class Quote:
     """Model output that the server is quoting. Its lines can look just like the server's own."""
 
     since: float
+    """When the quote began."""
     length: int
+    """The characters quoted so far."""
     bracketed: bool
     """Whether the server ends it with `]`."""
     may_end: bool
+    """Whether the last line could have been the end of the quote."""
 
     def ends_before(self, line: str) -> bool:
+        """Whether this line is the server's own again. If it is not, it is counted into the quote."""
         self.length += len(line)
         if self.length > _LONGEST_QUOTE:
             return True
-        stamp = _AS_WRITTEN.search(line)
-        # A log that the model repeats is older than this quote, and one that it invents is of any date.
+        stamp = _STAMP_AND_TAG.search(line)
+        # A stamp ends the quote only if it falls in the day after the quote began. Log lines that the
+        # model repeats are older than that, and lines that it invents can have any date.
         if (
             stamp
             and (self.may_end or self.length > _LONGEST_TEXT_SNIPPET + 1)
@@ -66,6 +67,7 @@ class Quote:
 
 class LogParser:
     def __init__(self, reference: float, quote: Quote | None = None) -> None:
+        """`reference` is when the log was last written. It supplies the year, which stamps lack."""
         self._clock = StampClock(reference)
         self.quote = quote
 
@@ -74,36 +76,18 @@ class LogParser:
         return self._clock.format
 
     def parse(self, lines: Iterable[str]) -> Iterator[r.Record]:
-        start, time = _NO_START, 0.0
         for line in lines:
-            # Nearly every line takes this path: as the server wrote it, and alone on its line.
-            body = line[_BODY_AT:]
-            if ": " not in body and line.isascii() and "\x1b" not in line:
-                if line[:_BODY_AT] == start:
-                    yield parse_body(time, body) or r.OtherLine(time, body)
-                    continue
-                if self.quote is None and (stamp := self._stamp(line, start)) is not None:
-                    start, time = line[:_BODY_AT], stamp
-                    yield parse_body(time, body) or r.OtherLine(time, body)
-                    continue
-            start = _NO_START
-            yield from self._unusual(line)
+            stamp = _STAMP_AND_TAG.match(line)
+            if stamp and self.quote is None and line.isprintable():
+                # The line is as the server wrote it, so there is nothing to clean away.
+                yield from self._tagged(self._clock.read(*stamp.groups()), line[stamp.end(2) + 1 :], True)
+            elif line.startswith('{"log":'):
+                for inner in _from_docker_json(line):
+                    yield from self._pasted(inner)
+            else:
+                yield from self._pasted(line)
 
-    def _stamp(self, line: str, start_before: str) -> float | None:
-        if line[:_SECOND_AT] == start_before[:_SECOND_AT]:
-            second = _SECONDS.get(line[_SECOND_AT:_BODY_AT])
-            return None if second is None else self._clock.move_to_second(second)
-        match = _AS_WRITTEN.match(line)
-        return self._clock.read(*match.groups()) if match and match[1] else None
-
-    def _unusual(self, line: str) -> Iterator[r.Record]:
-        if line.startswith('{"log":'):
-            for inner in _from_docker_json(line):
-                yield from self._bare(inner)
-        else:
-            yield from self._bare(line)
-
-    def _bare(self, line: str) -> Iterator[r.Record]:
+    def _pasted(self, line: str) -> Iterator[r.Record]:
         line = without_colour(line).replace("\xa0", " ").rstrip(" \t`")
         prefix = _PREFIXES.match(line)
         line = line[prefix.end() if prefix else 0 :]
@@ -124,8 +108,8 @@ class LogParser:
     def _tagged(self, time: float, text: str, stamped: bool) -> Iterator[r.Record]:
         """Threads of the server write without a lock, so one line can hold several records."""
         while text:
-            from_server = text.startswith(_SERVER)
-            body, text = text[len(_SERVER if from_server else _ENGINE) :], ""
+            from_server = text.startswith(_SERVER_TAG)
+            body, text = text[len(_SERVER_TAG if from_server else _ENGINE_TAG) :], ""
             if quote := _QUOTES_MODEL.match(body):
                 if stamped:
                     bracketed = quote[2] == "text_"
@@ -134,16 +118,15 @@ class LogParser:
                 yield r.OtherLine(time, quote[1])
                 return
             next_time = time
-            if following := _NEXT_TAG.search(body):
-                if stamp := _AS_WRITTEN.match(following[0]):
+            if "ds4" in body and (following := _NEXT_TAG.search(body)):
+                if stamp := _STAMP_AND_TAG.match(following[0]):
                     next_time = self._clock.read(*stamp.groups())
                 body, text = body[: following.start()], body[body.rindex("ds4", 0, following.end()) :]
             if body := body.strip():
-                yield (
-                    (parse_body(time, body) or r.OtherLine(time, body))
-                    if from_server
-                    else r.Engine(time, body)
-                )
+                if from_server:
+                    yield parse_body(time, body) or r.OtherLine(time, body)
+                else:
+                    yield r.Engine(time, body)
             time = next_time
 
     def _untagged(self, line: str) -> r.Record:
@@ -156,14 +139,14 @@ class LogParser:
 
 
 def without_quotes(lines: Iterable[str], reference: float) -> Iterator[str]:
-    """The lines, less the model output that the server quoted in them."""
+    """The lines without the model output that the server quoted in them."""
     parser = LogParser(reference)
     for line in lines:
         records = list(parser.parse([line]))
         if parser.quote is None:
             yield line
         elif records and isinstance(records[-1], r.OtherLine):
-            yield _SERVER + records[-1].text
+            yield _SERVER_TAG + records[-1].text
 
 
 def _from_docker_json(line: str) -> list[str]:

@@ -1,9 +1,11 @@
-"""Bytes to lines, in bounded memory: from a finished log, or from one that is still growing."""
+"""Reads the lines of a finished or growing log, in bounded memory."""
 
 import codecs
 import gzip
 import io
+import json
 import os
+import re
 import stat
 import zlib
 from collections.abc import Iterator
@@ -14,9 +16,11 @@ from typing import BinaryIO
 LONGEST_LINE = 64 * 1024
 """Only this much of a longer line is read."""
 _CHUNK = 256 * 1024
-_MARK_BYTES = 128
-# The middle of a long log is given back to the disk, and reads as zeros from then on.
+_CHECKSUM_BYTES = 128
+# ds4ctl frees the disk blocks in the middle of a long log. That leaves a hole, which reads as zeros.
 _HOLE = bytes(LONGEST_LINE)
+# A log that logrotate truncated under a running server begins with a hole, which is no part of its text.
+_LEADING_HOLE = re.compile(rb"\A\0{2,}")
 
 
 def _split(text: str) -> list[str]:
@@ -31,7 +35,8 @@ def read_lines(source: io.BufferedReader) -> Iterator[str]:
     )
     try:
         chunk = stream.read(_CHUNK)
-        decoder = codecs.getincrementaldecoder(_encoding(chunk))("replace")
+        encoding = json.detect_encoding(_LEADING_HOLE.sub(b"", chunk))
+        decoder = codecs.getincrementaldecoder(encoding)("replace")
         unfinished = ""
         while chunk:
             text = unfinished + decoder.decode(chunk)
@@ -44,19 +49,8 @@ def read_lines(source: io.BufferedReader) -> Iterator[str]:
     yield from _split(unfinished)
 
 
-def _encoding(start: bytes) -> str:
-    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    even, odd = start[:400:2], start[1:400:2]
-    if odd.count(0) > len(odd) * 0.8 and 0 not in even:
-        return "utf-16-le"
-    if even.count(0) > len(even) * 0.8 and 0 not in odd:
-        return "utf-16-be"
-    return "utf-8-sig"
-
-
 def last_lines(path: Path, count: int) -> list[str]:
-    """The end of a log; nothing if it cannot be read."""
+    """The last lines of a log, or an empty list if the log cannot be read."""
     try:
         with open(path, "rb") as file:
             return lines_before(file.fileno(), os.fstat(file.fileno()).st_size, count)
@@ -105,7 +99,7 @@ class Tail:
             self.at_end = True
             return []
         self._skip_hole(descriptor)
-        if self._mark(descriptor, self.position.offset) != self.position.mark:
+        if self._checksum_before(descriptor, self.position.offset) != self.position.mark:
             self.position = self._after_cut(descriptor)
         position = self.position
         data = os.pread(descriptor, _CHUNK, position.offset)
@@ -123,17 +117,19 @@ class Tail:
         if position.in_long_line:
             text = text.replace("\r", "\n").partition("\n")[2]
         offset = position.offset + end
-        head = position.head or (self._mark(descriptor, _MARK_BYTES) if offset >= _MARK_BYTES else None)
-        self.position = Position(offset, self._mark(descriptor, offset), cut_short, head)
+        head = position.head or (
+            self._checksum_before(descriptor, _CHECKSUM_BYTES) if offset >= _CHECKSUM_BYTES else None
+        )
+        self.position = Position(offset, self._checksum_before(descriptor, offset), cut_short, head)
         return _split(text)
 
     def _after_cut(self, descriptor: int) -> Position:
-        """What is left of a log that kept its beginning has been read, and must not count again."""
+        """Where to go on in a truncated log. If its beginning is unchanged, what remains was read before."""
         head = self.position.head
-        if head != self._mark(descriptor, _MARK_BYTES):
+        if head != self._checksum_before(descriptor, _CHECKSUM_BYTES):
             return Position()
         offset = min(self.position.offset, os.fstat(descriptor).st_size)
-        return Position(offset, self._mark(descriptor, offset), head=head)
+        return Position(offset, self._checksum_before(descriptor, offset), head=head)
 
     def skip_to_end(self, keep: int) -> list[str]:
         """Go on from the last whole line, and return the `keep` lines before that point."""
@@ -143,11 +139,11 @@ class Tail:
         start = max(os.fstat(descriptor).st_size - LONGEST_LINE, 0)
         data = os.pread(descriptor, LONGEST_LINE, start)
         offset = start + max(data.rfind(b"\n"), data.rfind(b"\r")) + 1
-        self.position = Position(offset, self._mark(descriptor, offset))
+        self.position = Position(offset, self._checksum_before(descriptor, offset))
         return lines_before(descriptor, offset, keep)
 
     def status(self) -> os.stat_result | None:
-        """Of the file that is being read, whatever is at the path now."""
+        """The status of the open file, which may differ from the file that is at the path."""
         return None if self._descriptor is None else os.fstat(self._descriptor)
 
     def close(self) -> None:
@@ -165,9 +161,9 @@ class Tail:
         return self._descriptor
 
     def _skip_hole(self, descriptor: int) -> None:
-        """If what was read last has become a hole, or one comes next, go on after it."""
+        """Move past a hole that covers the last bytes read, or that begins right after them."""
         offset = self.position.offset
-        marked = max(offset - _MARK_BYTES, 0)
+        marked = max(offset - _CHECKSUM_BYTES, 0)
         if 0 not in os.pread(descriptor, offset - marked + 1, marked):
             return
         try:
@@ -178,7 +174,9 @@ class Tail:
         if hole <= offset:
             in_long_line = self.position.in_long_line or data >= offset
             offset = max(offset, data)
-            self.position = Position(offset, self._mark(descriptor, offset), in_long_line, self.position.head)
+            self.position = Position(
+                offset, self._checksum_before(descriptor, offset), in_long_line, self.position.head
+            )
 
     def _follow_replacement(self, descriptor: int) -> None:
         # A deleted log is still read: its writer has it open too.
@@ -186,13 +184,13 @@ class Tail:
             current = os.stat(self.path)
         except OSError:
             return
-        # An empty replacement is not yet the writer's: it goes on with the old file until it is told.
+        # While the replacement is empty, the writer may still be appending to the old file.
         if current.st_size and not os.path.samestat(current, os.fstat(descriptor)):
             self.close()
             self.at_end = False
 
     @staticmethod
-    def _mark(descriptor: int, offset: int) -> int:
-        length = min(offset, _MARK_BYTES)
+    def _checksum_before(descriptor: int, offset: int) -> int:
+        length = min(offset, _CHECKSUM_BYTES)
         before = os.pread(descriptor, length, offset - length)
         return zlib.crc32(before) if len(before) == length else -1

@@ -11,7 +11,7 @@ class Record:
 
 @dataclass(slots=True)
 class NonServerLine(Record):
-    """Not the server's: another program's line, or model output that the server quoted."""
+    """Another program's line, or model output that the server quoted."""
 
 
 @dataclass(slots=True)
@@ -79,7 +79,7 @@ class Hit(Record):
 
 @dataclass(slots=True)
 class Evicted(Record):
-    """Deleted for the budget."""
+    """The server deleted a checkpoint to stay within its budget."""
 
     tokens: int | None
     hits: int | None
@@ -89,9 +89,10 @@ class Evicted(Record):
 
 @dataclass(slots=True)
 class Dropped(Record):
-    """Deleted as unusable."""
+    """The server deleted a checkpoint that it could not use."""
 
     how: str
+    """`discarded` or `replaced`."""
     reason: str
     file: str | None
 
@@ -111,7 +112,7 @@ class LiveMiss(Record):
 
 @dataclass(slots=True)
 class RequestLine(Record):
-    """The span is all that tells one request's lines from another's."""
+    """A line about a request. The log has no request ids, so the span `cached..prompt` identifies it."""
 
     cached: int
     prompt: int
@@ -151,6 +152,6 @@ class Finished(RequestLine):
 
 @dataclass(slots=True)
 class Aborted(RequestLine):
-    """An early end, which no `finish=` line follows."""
+    """The request ended early, and no `finish=` line follows."""
 
     error: str

@@ -15,24 +15,22 @@ class StampClock:
 
     @property
     def format(self) -> str:
-        """For `strftime`: as much of a stamp as the log itself gave."""
-        return "" if self._minute is None else "%m%d %H:%M:%S " if self._minute[0] else "%H:%M:%S "
+        """A `strftime` format that shows as much of a stamp as the log itself gave."""
+        if self._minute is None:
+            return ""
+        return "%m%d %H:%M:%S " if self._minute[0] else "%H:%M:%S "
 
     def read(self, date: str | None, clock: str) -> float:
         """Move to the stamp `MMDD` (or None) and `HH:MM:SS`, and return it as Unix time."""
         minute = (date, clock[:5])
         if minute != self._minute:
             self._minute = minute
-            self._minute_start = self._place(date, int(clock[:2]), int(clock[3:5]))
+            self._minute_start = self._start_of_minute(date, int(clock[:2]), int(clock[3:5]))
             self._started = True
-        return self.move_to_second(int(clock[6:8]))
-
-    def move_to_second(self, second: int) -> float:
-        """Of the minute that was last read."""
-        self.now = self._minute_start + second
+        self.now = self._minute_start + int(clock[6:8])
         return self.now
 
-    def _place(self, date: str | None, hour: int, minute: int) -> float:
+    def _start_of_minute(self, date: str | None, hour: int, minute: int) -> float:
         year, month, day = time.localtime(self.now)[:3]
 
         def at(year: int, month: int, day: int) -> float:
@@ -44,7 +42,7 @@ class StampClock:
         month, day = int(date[:2]), int(date[2:])
         stamp = at(year, month, day)
         if not self._started:
-            # A day of slack, for a log written in another time zone.
+            # The day of slack allows for a log that was written in another time zone.
             return stamp if stamp <= self.now + _DAY else at(year - 1, month, day)
         if stamp < self.now - 180 * _DAY:
             return at(year + 1, month, day)
