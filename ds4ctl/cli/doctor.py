@@ -1,7 +1,6 @@
 """`doctor`: what is wrong with this node, what it costs, and what to change."""
 
 import platform
-from dataclasses import asdict
 
 import click
 import psutil
@@ -48,9 +47,10 @@ def doctor(show_text: bool, markdown: bool, as_json: bool) -> None:
         from ds4ctl.cli.cache_diff import explain_recent_misses, print_divergence
     misses = explain_recent_misses(home) if show_text else []
     if as_json:
-        findings, checks = [*map(asdict, checkup.findings)], [*map(asdict, checkup.checks)]
         texts = {"misses": misses} if show_text else {}
-        print_json({"totals": checkup.totals, "findings": findings, "checks": checks, **texts})
+        print_json(
+            {"totals": checkup.totals, "findings": checkup.findings, "checks": checkup.checks, **texts}
+        )
         return
     print_fields([(check.name, _outcome(check)) for check in checkup.checks])
     say()

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 import click
 
+from ds4ctl.api.findings import Finding
 from ds4ctl.cli.output import say
-from ds4ctl.doctor.finding import Finding
 from ds4ctl.errors import BadInput
 from ds4ctl.text import one_line
 from ds4ctl.units import format_duration
@@ -25,7 +25,7 @@ def refuse_together(**chosen: bool) -> None:
 
 
 def print_findings(findings: Sequence[Finding], verdict: str) -> None:
-    """`verdict` stands in if there are none."""
+    """`verdict` is printed if there are no findings."""
     if not findings:
         say(f"\n{verdict}")
     for finding in findings:

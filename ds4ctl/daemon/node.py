@@ -16,7 +16,7 @@ from ds4ctl.cache.indexer_thread import IndexerThread, IndexSnapshot
 from ds4ctl.cache.ledger.events import Event
 from ds4ctl.cache.target import CacheTarget
 from ds4ctl.config.settings import Config
-from ds4ctl.daemon.monitoring.findings import LiveFindings
+from ds4ctl.daemon.findings import FINDINGS_WINDOW_SECONDS, LiveFindings
 from ds4ctl.daemon.supervision import state_machine as m
 from ds4ctl.daemon.supervision.hang_detector import HangDetector
 from ds4ctl.daemon.supervision.launch_checks import LaunchChecks
@@ -24,6 +24,7 @@ from ds4ctl.daemon.supervision.state_machine import State, SupervisorState
 from ds4ctl.daemon.supervision.supervisor import Supervisor
 from ds4ctl.daemon.tasks import ChangeSignal, TaskKeeper, start_task
 from ds4ctl.daemon.timings import Timings
+from ds4ctl.doctor.pipeline import LogAnalysis
 from ds4ctl.ds4.failures import Cause, Failure
 from ds4ctl.ds4.log.reader import last_lines
 from ds4ctl.errors import Failed, Refused
@@ -77,11 +78,12 @@ class Node:
             lambda: self.config.server.stall_seconds,
             self.warn,
         )
-        indexer = Indexer(home.database, lambda: run_logs(home.logs), self._cache_target())
+        analysis = LogAnalysis(FINDINGS_WINDOW_SECONDS)
+        indexer = Indexer(home.database, lambda: run_logs(home.logs), self._cache_target(), analysis)
         indexer.on_saved.append(trim_log)
         saved.note_log(indexer.log.name if indexer.log else "")
         self.index = IndexSnapshot(indexer.view(), [], indexer.problem, indexer.request_seen_at)
-        self.findings = LiveFindings(home, indexer, lambda: saved.launch, self.alert)
+        self.findings = LiveFindings(home, indexer, analysis, lambda: saved.launch, self.alert)
         loop = asyncio.get_running_loop()
 
         def publish(snapshot: IndexSnapshot) -> None:
@@ -204,7 +206,7 @@ class Node:
             _notify(self.on_events, snapshot.events)
         if any(event.kind in ("miss", "store-failed") for event in snapshot.events):
             start_task(self._restore_cache_dir())
-        self.findings.review(snapshot.events, snapshot.view["cache"])
+        self.findings.review(snapshot.events, snapshot.view["cache"]["ignored_files"])
 
     async def _restore_cache_dir(self) -> None:
         """The server makes its directory only at start-up, so after a wipe every store would fail."""

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from ds4ctl import __version__
-from ds4ctl.doctor.finding import Finding
+from ds4ctl.api.findings import Finding
 from ds4ctl.text import one_line
 from ds4ctl.units import format_duration
 
@@ -15,14 +15,14 @@ _HIDDEN = "[hidden]"
 _URL = re.compile(r"\b[a-z][a-z0-9+.-]*://\S+|\S+@\S+")
 # A folder's name may hold spaces, so a path runs on to the next field or the reason.
 _PATH = re.compile(r"(?:(?<![\w/])[~.]*/|\b[A-Z]:\\|(?<!\S)(?!t/s\b|\d+/\d+\b)[^\s/]+/).*?(?=: | \w+=| \(|$)")
-_TELLING_NAME = re.compile(r"(?<=[/\\])(?:[0-9a-f]{40}\.kv\S*|ds4-session-payload\S*)$")
+_PUBLIC_FILE_NAME = re.compile(r"(?<=[/\\])(?:[0-9a-f]{40}\.kv\S*|ds4-session-payload\S*)$")
 _SECRET = re.compile(r"(?i)\b(\w*(?:key|secret|password|token(?!s))\w*[=:] ?|bearer )\S+")
 _BARE_SECRET = re.compile(r"\b(?:sk-|hf_|gh[a-z]_|github_pat_|xox[a-z]-|AKIA|eyJ)[\w.-]{12,}")
 _ADDRESS = re.compile(
     r"\b\d{1,3}(?:\.\d{1,3}){3}\b|(?i:[\da-f:]*::[\da-f:]+|\b(?:[\da-f]{1,4}:){7}[\da-f]{1,4}\b)"
     r"|\b[A-Za-z][\w.-]*(?:\.(?:local|lan|home|internal|com|net|org|io)\b|(?=:\d{4,5}(?![\w:])))"
 )
-# A relative name has no slash to be known by.
+# A relative path has no slash, so it is recognized by the words before it.
 _NAMED_PLACE = re.compile(r"(KV cache directory |kv cache load failed (?![0-9a-f]{12}: )).*(?=: )")
 _FLAG = re.compile(r"--?[a-z][a-z-]{0,60}")
 _SECRET_FLAG = re.compile(r"key|secret|pass|auth|token(?!s)")
@@ -30,13 +30,13 @@ _HARMLESS_VALUE = re.compile(
     r"\d{1,9}(?:[.:,]\d{1,9})?[A-Za-z]{0,3}|metal|cuda|rocm|cpu|worker|coordinator|auto"
     r"|127\.0\.0\.1|0\.0\.0\.0|localhost"
 )
-# These say nothing of anyone, and are words that a report needs.
+# A user or host with one of these names identifies nobody, and a report needs these words.
 _COMMON_NAMES = {"root", "user", "ds4", "server", "localhost", "cache", "metal", "cuda", "spark"}
 
 
 def scrub(text: str) -> str:
     def path(match: re.Match[str]) -> str:
-        name = _TELLING_NAME.search(match[0])
+        name = _PUBLIC_FILE_NAME.search(match[0])
         return f"[path]/{name[0]}" if name else "[path]"
 
     text = _PATH.sub(path, _URL.sub(_HIDDEN, _NAMED_PLACE.sub(r"\1[path]", one_line(text))))
@@ -54,7 +54,7 @@ def _without_names(text: str) -> str:
 
 
 def public_flags(args: Sequence[str]) -> str:
-    """Flags stay. Of their values, only numbers, known words and a model's file name do."""
+    """Keeps the flags, and hides their values except for numbers, known words and a model's file name."""
     words, flag = [], ""
     for arg in args:
         if _FLAG.fullmatch(arg):
@@ -69,7 +69,7 @@ def public_flags(args: Sequence[str]) -> str:
 
 
 def as_markdown(facts: Sequence[tuple[str, str | None]], findings: Sequence[Finding], verdict: str) -> str:
-    """`facts` must be fit for the public already. `verdict` stands in if there are no findings."""
+    """The caller must have scrubbed `facts`. `verdict` is printed if there are no findings."""
     lines = ["## ds4-server report", "", "| | |", "|---|---|"]
     for label, value in (*facts, ("ds4ctl", __version__)):
         cell = one_line(value or "n/a").replace("`", "'").replace("|", "\\|")

@@ -1,15 +1,17 @@
-"""Which earlier conversation a prompt belongs to. The log has no ids, so token counts have to tell."""
+"""Finds the earlier conversation that a prompt belongs to. The log has no ids, so this uses token counts."""
 
 from collections import deque
 from dataclasses import dataclass
 from itertools import takewhile
-from typing import Any, Literal
+from typing import Literal
 
-from ds4ctl.cache.ledger.events import Event
+from ds4ctl.api.events import MissEvent, RequestEvent
 from ds4ctl.doctor.counts import Line
 
 TINY_PROMPT = 3072
+"""A shorter prompt is too cheap to classify."""
 LEAST_LOSS = 1024
+"""Fewer repeated tokens than this are not charged to any finding."""
 
 _REMEMBERED = 32
 # Tokenizing again moves a boundary by a few tokens.
@@ -19,66 +21,105 @@ _TEMPLATE_TOKENS = 4
 _SHARED_OPENING = 256
 _ALIGNMENT = 2048
 _RETRY_SECONDS = 3600
-_NO_TIME_SECONDS = 5
+_IMMEDIATE_RETRY_SECONDS = 5
 
 
 @dataclass(slots=True, eq=False)
 class Turn:
-    """A request, or in an excerpt a miss whose request is not shown."""
+    """A request, or a miss whose request the log does not show. Lengths are in tokens."""
 
     time: float
     prompt: int
-    cached: int = 0
-    live: int | None = None
-    common: int | None = None
-    reached: int = 0
-    """The length of the conversation in memory when this ended."""
+    cached: int
+    live: int | None
+    """On a miss in memory, the length of the conversation that was there."""
+    common: int | None
+    """On a miss in memory, how far that conversation and this prompt agree."""
+    reached: int
+    """The length of the conversation in memory when this turn ended."""
     speed: float | None = None
-    is_shown: bool = True
-    """False if the log does not say how much was cached."""
-    was_cut: bool = False
-    was_hung_up_on: bool = False
+    cached_is_known: bool = True
+    ended_early: bool = False
+    client_left: bool = False
     has_failed: bool = False
     shrank: bool = False
-    """Whether it is shorter than the prompt that it displaced."""
-    miss: Event | None = None
-    request: dict[str, Any] | None = None
-    hit: int | None = None
-    """What a miss with no request went on to load."""
+    """Whether the prompt is shorter than the prompt that it displaced."""
+    miss: MissEvent | None = None
+    request: RequestEvent | None = None
+    hit_tokens: int | None = None
+    """For a miss with no request, the length of the checkpoint that the server then loaded."""
+
+    @classmethod
+    def from_request(cls, request: RequestEvent, miss: MissEvent | None, has_failed: bool) -> "Turn":
+        prefilled = request.prompt_tokens
+        if request.prefill_seconds is None and request.output_tokens is None and request.prefilled_tokens:
+            prefilled = request.cached_tokens + request.prefilled_tokens
+        return cls(
+            time=request.started_at,
+            prompt=request.prompt_tokens,
+            cached=request.cached_tokens,
+            live=request.live_tokens,
+            common=request.common_tokens,
+            reached=prefilled + (request.output_tokens or 0),
+            speed=request.prefill_speed,
+            ended_early=request.outcome in ("aborted", "unfinished", "error"),
+            client_left=request.outcome == "aborted" and not has_failed,
+            has_failed=has_failed,
+            miss=miss,
+            # A request that was served from memory is no evidence of anything.
+            request=request if miss or request.uncached_tokens >= LEAST_LOSS else None,
+        )
+
+    @classmethod
+    def from_miss(cls, miss: MissEvent, hit_tokens: int | None) -> "Turn":
+        return cls(
+            time=miss.time,
+            prompt=miss.prompt_tokens or 0,
+            cached=hit_tokens or 0,
+            live=miss.live_tokens,
+            common=miss.common_tokens,
+            reached=miss.prompt_tokens or 0,
+            cached_is_known=hit_tokens is not None,
+            miss=miss,
+            hit_tokens=hit_tokens,
+        )
 
     @property
     def lines(self) -> list[Line]:
-        """Few turns become evidence, so these are made on demand."""
+        """The turn as evidence."""
         lines = []
-        if self.miss:
-            fields = ((name, self.miss.detail[f"{name}_tokens"]) for name in ("live", "prompt", "common"))
-            said = "".join(f" {name}={number}" for name, number in fields if number is not None)
-            lines.append((self.miss.time, f"live kv cache miss{said}"))
-        if self.hit:
-            lines.append((self.time, f"kv cache hit tokens={self.hit}"))
+        if miss := self.miss:
+            fields = {"live": miss.live_tokens, "prompt": miss.prompt_tokens, "common": miss.common_tokens}
+            text = "".join(f" {name}={number}" for name, number in fields.items() if number is not None)
+            lines.append(Line(miss.time, f"live kv cache miss{text}"))
+        if self.hit_tokens:
+            lines.append(Line(self.time, f"kv cache hit tokens={self.hit_tokens}"))
         if self.request:
-            took = self.request["prefill_seconds"]
+            took = self.request.prefill_seconds
             ending = "prompt start" if took is None else f"prompt start, done in {took:.3f}s"
-            lines.append((self.time, f"{span_of(self.request)} {ending}"))
+            lines.append(Line(self.time, f"{span_of(self.request)} {ending}"))
         return lines
 
 
 @dataclass(slots=True)
 class Classification:
     turn: Turn
-    what: Literal["repeat", "rewrite", "return", "new"]
-    known: int
+    kind: Literal["repeat", "rewrite", "return", "new"]
+    """The same prompt again, the conversation in memory with a change, a displaced conversation, or none."""
+    known_tokens: int
     """How much of the prompt the server had computed before."""
     form: str = ""
+    """For a rewrite, where the text changed. For a return, `side` or `rival`: what had displaced it."""
     earlier: Turn | None = None
+    """The turn that was repeated or rewritten. For a return, the turn that had displaced the conversation."""
     resembles: int | None = None
-    """The length of an earlier conversation that a prompt read as new may yet belong to."""
-    acquits: Turn | None = None
-    """A turn that was read as a rewrite, and that this one shows to have been another conversation."""
+    """For a new prompt, the length of a displaced conversation to which it may yet prove to belong."""
+    mistaken_rewrite: Turn | None = None
+    """A turn that was classified as a rewrite, and that this turn shows to be another conversation."""
 
     @property
-    def loss(self) -> int:
-        return max(min(self.known, self.turn.prompt) - self.turn.cached, 0)
+    def repeated_tokens(self) -> int:
+        return max(min(self.known_tokens, self.turn.prompt) - self.turn.cached, 0)
 
 
 class Conversations:
@@ -87,87 +128,89 @@ class Conversations:
         self._displacers: deque[Turn] = deque(maxlen=_REMEMBERED)
         """Turns that pushed a conversation of length `live` out of memory."""
         self._suspects: list[Classification] = []
-        """Sizes can agree by chance, so these count only if the pattern goes on."""
+        """Classifications from lengths that may agree by chance. They count if the pattern goes on."""
         self._needed = 0
-        self._were_chance: deque[bool] = deque(maxlen=12)
-        """Of the last such patterns. The more came to nothing, the longer the next has to be."""
-        self._rewriter: Turn | None = None
+        """How many suspects must precede a turn of the same pattern for the pattern to be believed."""
+        self._coincidences: deque[bool] = deque(maxlen=12)
+        """Whether each recent suspected pattern was a coincidence. More coincidences raise `_needed`."""
+        self._last_rewrite: Turn | None = None
         self._opening: int | None = None
-        """Where two conversations were last shown to part."""
+        """The length of the opening that two different conversations were last seen to share."""
 
     @property
     def are_all_tiny(self) -> bool:
         return len(self._turns) >= 3 and all(turn.prompt < TINY_PROMPT for turn in self._turns)
 
-    def read(self, turn: Turn) -> list[Classification]:
-        """The reading of this turn, after those of earlier turns that it confirms."""
+    def classify(self, turn: Turn) -> list[Classification]:
+        """The classifications of earlier turns that this turn confirms, and then its own if it needs one."""
         last = self._turns[-1] if self._turns else None
         continues = turn.live is None and turn.cached and last and turn.cached >= last.prompt
-        readings = [] if continues or turn.prompt < TINY_PROMPT else self._read(turn, last)
-        if turn.live and not (readings and readings[-1].what in ("repeat", "rewrite")):
+        classifications = [] if continues or turn.prompt < TINY_PROMPT else self._classify(turn, last)
+        if turn.live and not (classifications and classifications[-1].kind in ("repeat", "rewrite")):
             self._displacers.append(turn)
         self._turns.append(turn)
-        return readings
+        return classifications
 
-    def restarted(self) -> None:
-        """Memory is empty, so a cold prompt is now nobody's fault."""
+    def on_restart(self) -> None:
+        """A restart empties the memory, so the next cold prompt does not continue a suspected pattern."""
         self._suspects.clear()
 
-    def unrefuted(self) -> list[Classification]:
-        """For the end of an excerpt, which is too short for a pattern to show."""
+    def take_likely_rewrites(self) -> list[Classification]:
+        """The suspected rewrites to believe at the end of an excerpt, which is too short for a pattern."""
         suspects = self._suspects if len(self._suspects) <= self._needed else []
         self._suspects = []
         return [
             each
             for each in suspects
-            if each.what == "rewrite"
+            if each.kind == "rewrite"
             and (each.turn.common or 0) > _TEMPLATE_TOKENS
-            and each.turn.prompt >= each.known
+            and each.turn.prompt >= each.known_tokens
         ]
 
-    def _read(self, turn: Turn, last: Turn | None) -> list[Classification]:
+    def _classify(self, turn: Turn, last: Turn | None) -> list[Classification]:
         if repeat := self._repeat(turn):
             return [repeat]
         if turn.live is None or turn.common is None:
             return self._without_miss_line(turn, last)
-        rival = self._rewriter
+        rival = self._last_rewrite
         if rival and _comes_back_after(rival, turn, rival is last):
-            self._rewriter, self._opening = None, turn.common
+            self._last_rewrite, self._opening = None, turn.common
             self._displacers.append(rival)
         else:
             rival = None
-        readings = self._read_miss(turn, turn.live, turn.common)
-        readings[-1].acquits = rival
-        if readings[-1].what == "rewrite":
-            self._rewriter = turn
-        return readings
+        classifications = self._classify_miss(turn, turn.live, turn.common)
+        classifications[-1].mistaken_rewrite = rival
+        if classifications[-1].kind == "rewrite":
+            self._last_rewrite = turn
+        return classifications
 
-    def _read_miss(self, turn: Turn, live: int, common: int) -> list[Classification]:
+    def _classify_miss(self, turn: Turn, live: int, common: int) -> list[Classification]:
         prompt = turn.prompt
         if turn.cached > common + _SLACK:
             # The disk knew more of this prompt than memory did, so memory held another conversation.
             self._suspects.clear()
             return [self._return(turn) or Classification(turn, "return", turn.cached)]
-        before = self._owner(live)
+        before = self._turn_that_left(live)
         growth = (prompt - live) / max(live, 1)
         grew = prompt >= before.prompt if before else growth > -0.1
         turn.shrank = not grew
-        # A checkpoint that ends just where two prompts part is that of their system prompt.
+        # A checkpoint that ends just where two prompts diverge holds their shared system prompt.
         only_opening = self._is_shared_opening(common) or (
             turn.cached % _ALIGNMENT != 0 and abs(turn.cached - common) <= _SLACK < live - common
         )
-        rewrite = Classification(turn, "rewrite", live, self._form(turn, before), before)
+        rewrite = Classification(turn, "rewrite", live, self._rewrite_form(turn, before), before)
         if not only_opening and (
             (common >= live / 2 and (grew or common >= live * 0.8))
             or (common >= max(live / 4, TINY_PROMPT) and -0.4 < growth < 0.25)
         ):
             return self._confirm(rewrite, 0)
         back = self._return(turn)
-        if back and not (grew and back.known <= live):
-            # After a side request, a close fit can mean little else. Between equals, it may be chance.
+        if back and not (grew and back.known_tokens <= live):
+            # After a short side request, a matching length almost surely means a return. Between
+            # conversations of similar length, it may be chance.
             since = takewhile(lambda each: each is not back.earlier, reversed(self._turns))
-            if live < back.known / 3 and all(each.prompt < back.known / 3 for each in since):
-                return self._confirm(back, 0 if prompt < back.known * 1.1 else 1)
+            if live < back.known_tokens / 3 and all(each.prompt < back.known_tokens / 3 for each in since):
+                return self._confirm(back, 0 if prompt < back.known_tokens * 1.1 else 1)
             return self._confirm(back, 1 if common >= _SHARED_OPENING else 2)
         if grew and growth < 0.35 and live >= TINY_PROMPT:
             if common <= _TEMPLATE_TOKENS or only_opening:
@@ -185,17 +228,20 @@ class Conversations:
             return Classification(turn, "repeat", turn.prompt, earlier=earlier)
         last = self._turns[-1] if self._turns else None
         agrees = turn.common is None or turn.common >= 0.98 * min(turn.prompt, turn.live or 0)
-        # A client that retries may add a word on the timeout.
-        if last and last.was_hung_up_on and agrees and abs(turn.prompt - last.prompt) <= last.prompt / 100:
+        # A client that retries may add a short note about the timeout to its prompt.
+        if last and last.client_left and agrees and abs(turn.prompt - last.prompt) <= last.prompt / 100:
             return Classification(turn, "repeat", last.reached, earlier=last)
         if not earlier or not 0 <= turn.time - earlier.time < _RETRY_SECONDS:
             return None
-        if turn.live is not None and not (earlier.was_cut and earlier.reached != turn.live):
-            return None  # Memory held that prompt or a rival, and the match in length is chance.
-        if not earlier.was_cut and earlier is not self._turns[-1]:
+        if turn.live is not None and not (earlier.ended_early and earlier.reached != turn.live):
+            # The miss shows that the prompt differs from what memory held, so the equal length is chance.
+            return None
+        if not earlier.ended_early and earlier is not self._turns[-1]:
             return None
         got_nowhere = earlier.has_failed or (
-            earlier.was_cut and not earlier.speed and 0 < turn.time - earlier.time <= _NO_TIME_SECONDS
+            earlier.ended_early
+            and not earlier.speed
+            and 0 < turn.time - earlier.time <= _IMMEDIATE_RETRY_SECONDS
         )
         return Classification(turn, "repeat", 0 if got_nowhere else earlier.reached, earlier=earlier)
 
@@ -228,54 +274,54 @@ class Conversations:
         form = "side" if displacer.prompt * 4 < displacer.live else "rival"
         return Classification(turn, "return", displacer.live, form, displacer)
 
-    def _confirm(self, reading: Classification, needed: int) -> list[Classification]:
-        """`needed` is how many like turns must have come just before."""
+    def _confirm(self, classified: Classification, needed: int) -> list[Classification]:
+        """Classifies the turn as new unless `needed` turns of the same pattern came just before it."""
         if not needed:
             self._suspects.clear()
-            return [reading]
+            return [classified]
         recent = list(self._turns)[-4:]
         chain = self._suspects
-        if not (chain and self._follows(chain[-1], reading, recent)):
+        if not (chain and self._follows(chain[-1], classified, recent)):
             self._drop_suspects()
-            self._needed = needed + max(sum(self._were_chance) - 1, 0)
+            self._needed = needed + max(sum(self._coincidences) - 1, 0)
         needed = self._needed
-        chain.append(reading)
+        chain.append(classified)
         if len(chain) <= needed:
-            was_just_displaced = reading.what == "return" and reading.earlier is recent[-1]
-            resembles = reading.known if was_just_displaced else None
-            return [Classification(reading.turn, "new", reading.turn.common or 0, resembles=resembles)]
-        confirmed = chain[:] if len(chain) == needed + 1 else [reading]
+            was_just_displaced = classified.kind == "return" and classified.earlier is recent[-1]
+            resembles = classified.known_tokens if was_just_displaced else None
+            return [Classification(classified.turn, "new", classified.turn.common or 0, resembles=resembles)]
+        confirmed = chain[:] if len(chain) == needed + 1 else [classified]
         del chain[: -needed - 2]
         for earlier in confirmed[:-1]:
-            # What it shared with memory was accounted for when it was read as new.
+            # The tokens that the turn shared with memory were charged when it was classified as new.
             earlier.turn.cached = max(earlier.turn.cached, earlier.turn.common or 0)
         return confirmed
 
     def _drop_suspects(self) -> None:
         if self._suspects:
-            self._were_chance.append(len(self._suspects) <= self._needed)
+            self._coincidences.append(len(self._suspects) <= self._needed)
             self._suspects.clear()
 
     @staticmethod
-    def _follows(suspect: Classification, reading: Classification, recent: list[Turn]) -> bool:
-        if suspect.what != reading.what:
+    def _follows(suspect: Classification, classified: Classification, recent: list[Turn]) -> bool:
+        if suspect.kind != classified.kind:
             return False
-        if reading.what == "return":
-            return any(turn is suspect.turn for turn in recent[-2 if reading.form == "side" else -1 :])
-        if reading.turn.common is None:
+        if classified.kind == "return":
+            return any(turn is suspect.turn for turn in recent[-2 if classified.form == "side" else -1 :])
+        if classified.turn.common is None:
             return suspect.turn is recent[-1]
-        stuck = abs((suspect.turn.common or 0) - reading.turn.common) <= _SLACK
-        return stuck and reading.turn.prompt > suspect.turn.prompt
+        stuck = abs((suspect.turn.common or 0) - classified.turn.common) <= _SLACK
+        return stuck and classified.turn.prompt > suspect.turn.prompt
 
-    def _owner(self, live: int) -> Turn | None:
-        """The turn that left this much in memory."""
+    def _turn_that_left(self, live: int) -> Turn | None:
+        """The turn that left this many tokens in memory."""
         for each in reversed(self._turns):
             if -2 <= each.reached - live <= 2:
                 return each
         return None
 
     def _is_shared_opening(self, common: int) -> bool:
-        """Whether conversations known to differ have parted at this point, as after a system prompt."""
+        """Whether different conversations have diverged at this length, as they do after a system prompt."""
         if self._opening and abs(common - self._opening) <= _SLACK:
             return True
         least, most = common - _SLACK, common + _SLACK
@@ -285,20 +331,19 @@ class Conversations:
         return sum(each.shrank for each in alike) >= 2
 
     @staticmethod
-    def _form(turn: Turn, before: Turn | None) -> str:
+    def _rewrite_form(turn: Turn, before: Turn | None) -> str:
         live, common = turn.live or 0, turn.common or 0
         if common >= (before.prompt - _SLACK if before else max(live * 0.97, live - 2048)):
             return "reply"
         return "early" if common < live / 2 else "late"
 
 
-def span_of(request: dict[str, Any]) -> str:
-    prompt, cached = request["prompt_tokens"], request["cached_tokens"]
-    return f"ctx={cached}..{prompt}:{prompt - cached}"
+def span_of(request: RequestEvent) -> str:
+    return f"ctx={request.cached_tokens}..{request.prompt_tokens}:{request.uncached_tokens}"
 
 
 def _comes_back_after(rival: Turn, turn: Turn, is_next: bool) -> bool:
-    """Whether this goes on with the conversation that `rival` displaced. A rewritten one never comes back."""
+    """Whether the turn continues the conversation that `rival` displaced, which rules out a rewrite."""
     displaced, live, common = rival.live or 0, turn.live or 0, turn.common or 0
     if turn.cached == displaced > common + _SLACK:
         return True

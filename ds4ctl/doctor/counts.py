@@ -2,75 +2,117 @@
 
 from collections import Counter, defaultdict, deque
 from dataclasses import dataclass, field
-from statistics import median
 from time import localtime, strftime
+from typing import NamedTuple
 
-Line = tuple[float, str]
-"""A time, and a log line rebuilt from the numbers that it held."""
-
-
-class Unstamped(str):
-    """The text of a line that has no stamp in the log, and so only borrows its time."""
+_MOST_EXAMPLES = 3
+_PERIODS_IN_A_WINDOW = 24
 
 
-_EXAMPLES = 3
-_SLICES = 24
-_SPEED_SAMPLES = 64
-_ENOUGH_SAMPLES = 3
-# Below this, fixed costs swamp the speed.
-_LEAST_TIMED_TOKENS = 256
-_ODD_SLOWDOWN = 4
+class Line(NamedTuple):
+    """A line of evidence: a log line rebuilt from the numbers that it held."""
+
+    time: float
+    text: str
+    has_stamp: bool = True
+    """False if the log gives this line no stamp, so that `time` is that of an earlier line."""
+
+
+class Example(NamedTuple):
+    weight: int
+    lines: list[Line]
+
+
+class Charge(NamedTuple):
+    """The prefill that one turn repeated because of one finding."""
+
+    tokens: int
+    seconds: float | None
+    """None if the prefill speed is unknown, or if `tokens` is only an upper bound."""
+    is_upper_bound: bool
 
 
 @dataclass(slots=True)
 class FindingCounts:
     count: int = 0
+    forms: Counter[str] = field(default_factory=Counter)
+    """How often the finding took each of its forms. Each detector names its own forms."""
+    charged_turns: int = 0
+    upper_bounds: int = 0
+    """How many of the charges are only upper bounds."""
     tokens: int = 0
-    """Prefilled for nothing."""
-    unpriced_tokens: int = 0
-    """Those of requests that never showed their speed."""
+    """The tokens that were prefilled again."""
+    untimed_tokens: int = 0
+    """The part of `tokens` that was charged before any prefill speed was known."""
     seconds: float = 0
-    kinds: Counter[str] = field(default_factory=Counter)
-    """The forms that it took, which decide the remedy."""
-    examples: list[tuple[int, list[Line]]] = field(default_factory=list)
-    """With their weights, in the order in which they happened."""
     largest: int = 0
-    _lightest: int = 0
+    """The longest prompt or conversation involved, in tokens."""
+    examples: list[Example] = field(default_factory=list)
+    """In the order in which they happened."""
 
-    def add(self, other: "FindingCounts") -> None:
+    def merge(self, other: "FindingCounts") -> None:
         self.count += other.count
+        self.forms.update(other.forms)
+        self.charged_turns += other.charged_turns
+        self.upper_bounds += other.upper_bounds
         self.tokens += other.tokens
-        self.unpriced_tokens += other.unpriced_tokens
+        self.untimed_tokens += other.untimed_tokens
         self.seconds += other.seconds
         self.largest = max(self.largest, other.largest)
-        self.kinds.update(other.kinds)
-        for example in other.examples:
-            self.show(*example)
+        for weight, lines in other.examples:
+            self.add_example(lines, weight)
 
-    def would_show(self, weight: int) -> bool:
-        """The weightiest examples are kept, and of equals the first."""
-        return weight > self._lightest or len(self.examples) < _EXAMPLES
+    def add_charge(self, charge: Charge) -> None:
+        self._apply(charge, 1)
 
-    def show(self, weight: int, lines: list[Line]) -> None:
+    def remove_charge(self, charge: Charge) -> None:
+        self._apply(charge, -1)
+
+    def _apply(self, charge: Charge, sign: int) -> None:
+        self.charged_turns += sign
+        self.tokens += sign * charge.tokens
+        if charge.is_upper_bound:
+            self.upper_bounds += sign
+        elif charge.seconds is None:
+            self.untimed_tokens += sign * charge.tokens
+        else:
+            self.seconds += sign * charge.seconds
+
+    def add_example(self, lines: list[Line], weight: int = 0) -> None:
+        """Only the heaviest examples are kept. Among equal weights, the earliest are kept."""
         examples = self.examples
-        if self.would_show(weight):
-            if len(examples) >= _EXAMPLES:
-                del examples[min(reversed(range(len(examples))), key=lambda at: examples[at][0])]
-            examples.append((weight, lines))
-            self._lightest = min(weight for weight, _ in examples)
+        examples.append(Example(weight, lines))
+        if len(examples) > _MOST_EXAMPLES:
+            del examples[min(reversed(range(len(examples))), key=lambda at: examples[at].weight)]
 
-    def evidence(self, stamp: str, undated: float | None) -> list[str]:
-        """`undated` is the time given to lines before a log's first stamp. None if all times are known."""
-        lines = [line for _, example in self.examples for line in example]
-        shown = []
-        for at, text in sorted(lines, key=lambda line: 0 if line[0] == undated else line[0]):
-            has_stamp = undated is None or not (at == undated or isinstance(text, Unstamped))
-            shown.append(strftime(stamp * has_stamp, localtime(at)) + text)
-        return list(dict.fromkeys(shown))
+    def commonest(self, *forms: str) -> str | None:
+        """The most frequent of these forms, or None if none of them occurred."""
+        form = max(forms, key=lambda form: self.forms[form])
+        return form if self.forms[form] else None
+
+
+@dataclass(frozen=True)
+class StampStyle:
+    """How to print the times of evidence, so that they can be found in the log."""
+
+    format: str = "%m%d %H:%M:%S "
+    undated: float | None = None
+    """The time given to lines before the log's first stamp. None if every line's time is known."""
+
+    def render(self, lines: list[Line]) -> list[str]:
+        """The lines in order of time, each once."""
+        rendered = []
+        for line in sorted(lines, key=lambda line: 0 if line.time == self.undated else line.time):
+            is_dated = self.undated is None or (line.has_stamp and line.time != self.undated)
+            stamp = strftime(self.format, localtime(line.time)) if is_dated else ""
+            rendered.append(stamp + line.text)
+        return list(dict.fromkeys(rendered))
 
 
 @dataclass(slots=True)
 class Period:
+    """The server's activity in a span of time. Thresholds compare a finding's counts with it."""
+
     first: float
     last: float
     turns: int = 0
@@ -78,76 +120,52 @@ class Period:
     stores: int = 0
     written: Counter[str] = field(default_factory=Counter)
     """Bytes, by the store's reason."""
-    tallies: defaultdict[str, FindingCounts] = field(default_factory=lambda: defaultdict(FindingCounts))
+    findings: defaultdict[str, FindingCounts] = field(default_factory=lambda: defaultdict(FindingCounts))
 
-    def add(self, other: "Period") -> None:
+    def merge(self, other: "Period") -> None:
         self.first, self.last = min(self.first, other.first), max(self.last, other.last)
         self.turns += other.turns
         self.prefilled += other.prefilled
         self.stores += other.stores
         self.written.update(other.written)
-        for name, tally in other.tallies.items():
-            self.tallies[name].add(tally)
+        for finding_id, counts in other.findings.items():
+            self.findings[finding_id].merge(counts)
 
 
 class WindowedCounts:
+    """A window is kept as a few periods, so that old counts can be dropped one period at a time."""
+
     def __init__(self, window: float | None) -> None:
         self._window = window
-        self._periods: deque[Period] = deque(maxlen=_SLICES + 1)
+        self._periods: deque[Period] = deque(maxlen=_PERIODS_IN_A_WINDOW + 1)
 
     def at(self, time: float) -> Period:
-        periods = self._periods
-        if not periods or (self._window and abs(time - periods[-1].first) >= self._window / _SLICES):
+        """The current period, extended to include this time."""
+        periods, window = self._periods, self._window
+        if not periods or (window and abs(time - periods[-1].first) >= window / _PERIODS_IN_A_WINDOW):
             periods.append(Period(time, time))
         period = periods[-1]
         if time > period.last:
             period.last = time
         elif time < period.first and not period.stores:
-            # Lines before a log's first stamp are dated by the file, which may be months younger.
+            # Lines before a log's first stamp get the file's date, which may be months too late.
             period.first = period.last = time
         return period
 
-    def refund(
-        self, name: str, lines: list[Line], tokens: int, seconds: float | None, is_shown: bool
-    ) -> None:
-        """Take back the latest charge to a finding."""
-        tallies = (period.tallies[name] for period in reversed(self._periods))
-        if tally := next((tally for tally in tallies if tally.count), None):
-            tally.count -= 1
-            tally.tokens -= tokens
-            tally.seconds -= seconds or 0
-            tally.unpriced_tokens -= tokens * (is_shown and seconds is None)
-            tally.kinds["unshown"] -= not is_shown
-            tally.examples = [example for example in tally.examples if example[1] != lines]
+    def latest(self, finding_id: str) -> FindingCounts | None:
+        """The finding's counts in the last period in which it occurred."""
+        newest_first = (period.findings[finding_id] for period in reversed(self._periods))
+        return next((counts for counts in newest_first if counts.count), None)
 
-    def close(self, name: str) -> None:
-        """The finding's remedy has been applied, so only what happens from now on can raise it again."""
+    def forget(self, finding_id: str) -> None:
         for period in self._periods:
-            period.tallies.pop(name, None)
+            period.findings.pop(finding_id, None)
 
     def total(self, now: float | None) -> Period | None:
+        """The sum of the periods in the window that ends at `now`, or None if there are none."""
         total = None
         for period in self._periods:
             if not self._window or now is None or period.last > now - self._window:
                 total = total or Period(period.first, period.last)
-                total.add(period)
+                total.merge(period)
         return total
-
-
-class PrefillSpeed:
-    """The node's own, in tokens a second."""
-
-    def __init__(self) -> None:
-        self._samples: deque[float] = deque(maxlen=_SPEED_SAMPLES)
-
-    def note(self, tokens: int, speed: float | None) -> None:
-        if speed and tokens >= _LEAST_TIMED_TOKENS:
-            self._samples.append(speed)
-
-    @property
-    def usual(self) -> float | None:
-        return median(self._samples) if self._samples else None
-
-    def is_odd(self, speed: float) -> bool:
-        """A machine that slept through a prefill would otherwise charge the night to a finding."""
-        return len(self._samples) >= _ENOUGH_SAMPLES and speed * _ODD_SLOWDOWN < median(self._samples)

@@ -1,53 +1,87 @@
-"""Findings that come from the cache directory and the builds, and not from the log."""
+"""Findings that come from a node's files and not from its log. Each is one function, listed at the end."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any
+from dataclasses import dataclass
 
+import msgspec
+
+from ds4ctl.api.builds import BuildEntry
+from ds4ctl.api.cache import CacheEntry
+from ds4ctl.api.findings import Finding
 from ds4ctl.cache.eviction.deletion import is_debris
-from ds4ctl.cache.ledger.speeds import CLEARLY_SLOWER, PHASES
+from ds4ctl.cache.index import DirectoryIndex
+from ds4ctl.cache.ledger.speeds import CLEARLY_SLOWER
 from ds4ctl.cache.listing import describe_file
-from ds4ctl.doctor.finding import Finding
+from ds4ctl.cache.target import CacheTarget
 from ds4ctl.ds4.kv import CacheFile
 from ds4ctl.ds4.source_features import Traits
+from ds4ctl.home import Home
 from ds4ctl.units import counted, format_size
+from ds4ctl.update.build_listing import describe_builds
 
 _SHOWN_FILES = 5
 
 
-def orphaned_files(files: Iterable[CacheFile], traits: Traits) -> Finding | None:
-    ignored = (
-        describe_file(file, traits) for file in files if not traits.counts(file) and not file.is_agents
-    )
-    orphans = [file for file in ignored if is_debris(file["name"], file["problem"])]
+@dataclass(frozen=True)
+class NodeFiles:
+    cache_files: Sequence[CacheFile]
+    traits: Traits
+    builds: Sequence[BuildEntry]
+
+
+def orphaned_files(node: NodeFiles) -> Finding | None:
+    ignored = (file for file in node.cache_files if not node.traits.counts(file) and not file.is_agents)
+    entries = (msgspec.convert(describe_file(file, node.traits), CacheEntry) for file in ignored)  # BRIDGE
+    orphans = [entry for entry in entries if is_debris(entry.name, entry.problem)]
     if not orphans:
         return None
-    orphans.sort(key=lambda file: -file["size"])
-    size = format_size(sum(file["size"] for file in orphans))
+    orphans.sort(key=lambda file: -file.size)
+    size = format_size(sum(file.size for file in orphans))
     return Finding(
-        "orphaned-files",
-        f"The cache directory holds {size} in {counted(len(orphans), 'file')} that the server will never "
-        "use, count or delete.",
-        tuple(f"{f['name']}: {f['problem']}, {format_size(f['size'])}" for f in orphans[:_SHOWN_FILES]),
-        None,
-        "Run `ds4ctl cache prune --ignored`.",
+        id="orphaned-files",
+        summary=f"The cache directory holds {size} in {counted(len(orphans), 'file')} that the server will "
+        "never use, count or delete.",
+        evidence=tuple(
+            f"{file.name}: {file.problem}, {format_size(file.size)}" for file in orphans[:_SHOWN_FILES]
+        ),
+        seconds_lost=None,
+        remedy="Run `ds4ctl cache prune --ignored`.",
     )
 
 
-def slow_build(builds: Sequence[dict[str, Any]]) -> Finding | None:
-    """Takes the `builds` document."""
-    build = next((build for build in builds if build["current"] and build["slower"]), None)
+def slow_build(node: NodeFiles) -> Finding | None:
+    build = next((build for build in node.builds if build.current and build.slower), None)
     if not build:
         return None
-    slower = [phase for phase in PHASES if (build[f"{phase}_ratio"] or 1) < CLEARLY_SLOWER]
-    shares = " and ".join(f"{phase} at {build[f'{phase}_ratio']:.0%}" for phase in slower)
-    return Finding(
-        "slow-build",
-        f"Build {build['id'][:12]} is slower than the one that it replaced: {shares} of its speed.",
-        tuple(
-            f"{phase}: {build[f'{phase}_speed']} tokens a second, compared on like work" for phase in slower
-        ),
-        None,
-        "Run `ds4ctl rollback`."
-        if any(other["previous"] for other in builds)
-        else "Go back to the earlier commit with `ds4ctl pin COMMIT`.",
+    phases = (
+        ("prefill", build.prefill_ratio, build.prefill_speed),
+        ("decode", build.decode_ratio, build.decode_speed),
     )
+    slower = [(phase, ratio, speed) for phase, ratio, speed in phases if ratio and ratio < CLEARLY_SLOWER]
+    shares = " and ".join(f"{phase} at {ratio:.0%}" for phase, ratio, _ in slower)
+    can_roll_back = any(other.previous for other in node.builds)
+    return Finding(
+        id="slow-build",
+        summary=f"Build {build.id[:12]} is slower than the one that it replaced: {shares} of its speed.",
+        evidence=tuple(
+            f"{phase}: {speed} tokens a second, compared on like work" for phase, _, speed in slower
+        ),
+        seconds_lost=None,
+        remedy=(
+            "Run `ds4ctl rollback`."
+            if can_roll_back
+            else "Go back to the earlier commit with `ds4ctl pin COMMIT`."
+        ),
+    )
+
+
+_DETECTORS = (orphaned_files, slow_build)
+
+
+def disk_findings(home: Home, target: CacheTarget, known: Iterable[CacheFile] = ()) -> list[Finding]:
+    """This reads the disk, and may block. The headers of the `known` files are not read again."""
+    index = DirectoryIndex(target.directory, known)
+    index.rescan(names_only=True)
+    builds = msgspec.convert(msgspec.to_builtins(describe_builds(home)), list[BuildEntry])  # BRIDGE
+    node = NodeFiles(list(index.files.values()), target.traits, builds)
+    return [finding for detect in _DETECTORS if (finding := detect(node))]

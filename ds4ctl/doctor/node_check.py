@@ -1,16 +1,18 @@
-"""The `doctor` document. It reads files only, so it is the same with a daemon or without."""
+"""What `doctor` reports. It reads files only, so it is the same with a daemon or without."""
 
 import time
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 
+import msgspec
+
+from ds4ctl.api.findings import Finding
+from ds4ctl.api.status import Totals
 from ds4ctl.build.history import BuildHistory
 from ds4ctl.build.store import BuildStore
-from ds4ctl.cache.ledger.events import Totals
 from ds4ctl.cache.ledger.reader import open_ledger
 from ds4ctl.config.settings import Config
-from ds4ctl.doctor.analyzer import Analyzer
-from ds4ctl.doctor.finding import Finding, costliest_first
-from ds4ctl.doctor.node_findings import node_setup, upkeep_findings
+from ds4ctl.doctor.analyzer import Analyzer, costliest_first
+from ds4ctl.doctor.disk_findings import disk_findings
 from ds4ctl.ds4.gguf import check_model
 from ds4ctl.errors import Failed
 from ds4ctl.home import Home
@@ -25,7 +27,7 @@ _MOST_EVENTS = 250_000
 
 @dataclass(frozen=True)
 class Checkup:
-    totals: dict[str, int]
+    totals: Totals
     findings: list[Finding]
     checks: list[Check]
     launch: LaunchSpec | None
@@ -33,9 +35,9 @@ class Checkup:
 
 
 def check_node(home: Home, config: Config) -> Checkup:
-    record, cache = SavedState.load(home.record), config.cache
-    build = record.launch.build if record.launch else None
-    is_running = bool(record.run and ServerProcess.find(record.run.identity))
+    saved, cache = SavedState.load(home.record), config.cache
+    build = saved.launch.build if saved.launch else None
+    is_running = bool(saved.run and ServerProcess.find(saved.run.identity))
     if not is_running:
         builds = BuildStore(home.builds)
         build = (
@@ -44,19 +46,19 @@ def check_node(home: Home, config: Config) -> Checkup:
             or next(iter(builds.all()), None)
         )
     launch = plan_launch(home, config, build) if build else None
-    own_pid = record.run.identity.pid if record.run and is_running else None
+    own_pid = saved.run.identity.pid if saved.run and is_running else None
     checks = run_checks(launch, own_pid) if launch else _checks_before_a_build(config)
-    scope = launch.scope(cache) if launch else target_before_launch(cache)
-    analyzer, totals = Analyzer(), asdict(Totals())
+    target = launch.scope(cache) if launch else target_before_launch(cache)
+    analyzer, totals = Analyzer(), Totals()
     if home.database.exists():
         try:
             with open_ledger(home.database) as history:
-                totals |= (history.state("chronicle") or {}).get("totals", {})
-                analyzer.fold(history.stream(time.time() - WINDOW_DAYS * 86400, _MOST_EVENTS))
+                totals = msgspec.convert((history.state("chronicle") or {}).get("totals", {}), Totals)
+                analyzer.analyze_all(history.stream(time.time() - WINDOW_DAYS * 86400, _MOST_EVENTS))
         except Failed as error:
             checks.append(Check("history", False, error.message, error.hint))
-    findings = analyzer.findings(setup=node_setup(analyzer.setup, launch, scope))
-    return Checkup(totals, costliest_first([*findings, *upkeep_findings(home, scope)]), checks, launch)
+    findings = analyzer.findings(setup=analyzer.setup.on_node(launch, target))
+    return Checkup(totals, costliest_first([*findings, *disk_findings(home, target)]), checks, launch)
 
 
 def _checks_before_a_build(config: Config) -> list[Check]:

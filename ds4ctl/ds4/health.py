@@ -15,7 +15,7 @@ ENGINE_ERROR = re.compile(
     r"\bfailed\b|\berror\b|out ?of ?memory|illegal|VIOL|aborting|\bXid\b|access fault", re.IGNORECASE
 )
 
-_PREFILL_ERROR = re.compile(r"prefill.*failed")
+PREFILL_ERROR = re.compile(r"prefill.*failed")
 NOT_THE_ENGINES_FAULT = re.compile(r"interrupt|cancel|client|shutdown|SSE error")
 _FAILURES_IN_A_ROW = 3
 _REMEMBERED_GAPS = 5
@@ -48,7 +48,7 @@ class EngineHealth:
             self.prefilling = True
         elif type(line) is r.Finished or type(line) is r.Aborted:
             if (error := line.error) and not NOT_THE_ENGINES_FAULT.search(error):
-                self._error(error, bool(_PREFILL_ERROR.search(error)))
+                self._error(error, bool(PREFILL_ERROR.search(error)))
             self.prefilling = False
         elif type(line) is not r.PrefillProgress:
             self.prefilling, self.failed_prefills = False, 0

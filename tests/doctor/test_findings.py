@@ -5,12 +5,14 @@ import time
 
 import pytest
 
+from ds4ctl.api.builds import BuildEntry
 from ds4ctl.api.events import DeletionEvent, Event, PolicyEvent, StoreEvent
 from ds4ctl.cache.ledger.event_builder import EventBuilder
 from ds4ctl.doctor.analyzer import Analyzer
-from ds4ctl.doctor.disk_findings import slow_build
-from ds4ctl.doctor.finding import Setup
+from ds4ctl.doctor.disk_findings import NodeFiles, slow_build
+from ds4ctl.doctor.server_setup import ServerSetup
 from ds4ctl.ds4.log.parser import LogParser
+from ds4ctl.ds4.source_features import Traits
 from ds4ctl.units import GIB
 from tests.support.captures import CAPTURES, REPORTS, capture_log, capture_truth
 from tests.support.checkpoints import stamped
@@ -66,15 +68,15 @@ def events_of(text):
     return event_builder.fold(LogParser(time.time()).parse(text.splitlines())) + event_builder.end_run()
 
 
-def examine(text, window=None):
-    analyzer, events = Analyzer(window), events_of(text)
-    analyzer.fold(events)
+def analyze(text, window=None):
+    analyzer = Analyzer(window)
+    events = [analyzer.analyze(event) for event in events_of(text)]
     analyzer.finish()
-    return analyzer, [event.detail for event in events if event.kind == "request"]
+    return analyzer, [event for event in events if event.kind == "request"]
 
 
 def found(text, **options):
-    return {finding.id: finding for finding in examine(text)[0].findings(**options)}
+    return {finding.id: finding for finding in analyze(text)[0].findings(**options)}
 
 
 @pytest.mark.parametrize("log", REPORTS, ids=lambda log: log.stem)
@@ -100,19 +102,19 @@ def test_captures(name):
 
 def test_the_tokens_charged_to_eviction_are_near_what_the_guard_saved():
     saved = capture_truth("guard-pr159")["totals"]["engine_disk_tokens"]
-    requests = examine(capture_log("august-pr159").decode())[1]
-    lost = sum(each["seconds_lost"] * each["prefill_speed"] for each in requests if each["seconds_lost"])
+    requests = analyze(capture_log("august-pr159").decode())[1]
+    lost = sum(each.seconds_lost * each.prefill_speed for each in requests if each.seconds_lost)
     assert saved < lost < 1.3 * saved
 
 
 def test_each_slow_request_has_its_cause_and_no_second_is_charged_twice():
     log = Log().turn(20000).turn(20500)
     log.turn(21000, common=12000, before=[store(20600), eviction(10240)])
-    analyzer, requests = examine(log.text)
-    assert [each["cause"] for each in requests] == ["long-prompt", None, "history-rewritten"]
+    analyzer, requests = analyze(log.text)
+    assert [each.cause for each in requests] == ["long-prompt", None, "history-rewritten"]
     costs = {finding.id: finding.seconds_lost for finding in analyzer.findings()}
     assert costs == {"history-rewritten": (20600 - 10240) / SPEED, "early-eviction": 10240 / SPEED}
-    assert requests[2]["seconds_lost"] == 20600 / SPEED
+    assert requests[2].seconds_lost == 20600 / SPEED
 
 
 def test_a_timestamp_at_the_very_start_is_a_rewrite():
@@ -164,7 +166,7 @@ def test_batched_requests_that_overlap():
         log.say(f"kv cache hit text tokens=10240 load=1.0 ms file={FILE}")
         for ending in ("prompt start", "prompt done 5.0s", "gen=100 finish=stop 9.0s"):
             log.say(f"{rewritten} {ending}", f"{appended} {ending}")
-    assert [each["cause"] for each in examine(log.text)[1]] == ["history-rewritten", None] * 3
+    assert [each.cause for each in analyze(log.text)[1]] == ["history-rewritten", None] * 3
 
 
 def test_a_retry_after_a_timeout():
@@ -201,7 +203,7 @@ def test_deletions_count_only_if_a_request_paid():
                 about = {"time": event.time, "file": event.file, "tokens": event.tokens, "size": event.size}
                 events[at] = DeletionEvent(**about, by="governor", reason="idle", hits=0)
         analyzer = Analyzer()
-        analyzer.fold(events)
+        analyzer.analyze_all(events)
         return [finding.id for finding in analyzer.findings()]
 
     assert findings(18432) == ["early-eviction"]
@@ -213,18 +215,18 @@ def test_remedies_fit_the_setup():
     assert "--kv-disk-space-mb 32768" in found(log)["early-eviction"].remedy
     assert found(log)["early-eviction"].remedy.startswith("Run the server under ds4ctl")
     assert "Update ds4" in found(capture_log("original-pr159").decode())["early-eviction"].remedy
-    assert "cache.policy" in found(log, setup=Setup(managed=True))["early-eviction"].remedy
-    governed = Setup(managed=True, governed=True, budget=64 * GIB)
+    assert "cache.policy" in found(log, setup=ServerSetup(managed=True))["early-eviction"].remedy
+    governed = ServerSetup(managed=True, governed=True, budget=64 * GIB)
     assert '"128 GiB"' in found(log, setup=governed)["early-eviction"].remedy
     long_start = Log().turn(45000).text
     assert "--kv-cache-cold-max-tokens 100000" in found(long_start)["cold-limit"].remedy
-    assert "None is needed" in found(long_start, setup=Setup(cold_max=60000))["cold-limit"].remedy
+    assert "None is needed" in found(long_start, setup=ServerSetup(cold_max=60000))["cold-limit"].remedy
     assert found(Log(cold_max=60000).turn(45000).text) == {}
 
 
 def test_findings_age_out():
     log = Log().turn(20000).turn(20500, common=15000)
-    analyzer = examine(log.text, window=86400)[0]
+    analyzer = analyze(log.text, window=86400)[0]
     last = events_of(log.text)[-1].time
     assert analyzer.findings(last + 80000)
     assert not analyzer.findings(last + 90000)
@@ -276,7 +278,7 @@ def test_single_lines(line, ids):
 
 def test_any_part_of_a_log_gives_costs_within_its_prefill_time():
     dice, lines = random.Random(5), capture_log("may-mixed").decode().splitlines()
-    whole = sum(each["seconds"] or 0 for each in examine("\n".join(lines))[1])
+    whole = sum(each.seconds or 0 for each in analyze("\n".join(lines))[1])
     for _ in range(40):
         start, keep = dice.randrange(len(lines)), dice.uniform(0.3, 1)
         part = [line for line in lines[start : start + 300] if dice.random() < keep]
@@ -379,10 +381,13 @@ def test_an_undated_first_line_does_not_shrink_a_month_to_a_day():
 
 
 def test_a_slower_build():
-    build = {"id": "a" * 30, "current": True, "previous": False, "slower": True}
-    build |= {"prefill_ratio": 0.98, "decode_ratio": 0.6, "decode_speed": 24.0}
-    assert "decode at 60% of" in slow_build([build]).summary
-    assert slow_build([build | {"current": False}]) is None
+    def finding(current):
+        speeds = {"prefill_ratio": 0.98, "decode_ratio": 0.6, "decode_speed": 24.0}
+        build = BuildEntry("a" * 30, None, "", "cpu", 0, current=current, slower=True, **speeds)
+        return slow_build(NodeFiles([], Traits(), [build]))
+
+    assert "decode at 60% of" in finding(current=True).summary
+    assert finding(current=False) is None
 
 
 def test_the_bug_report_names_nobody():
@@ -426,9 +431,9 @@ def test_a_dressed_up_log_with_a_new_year_in_it_gives_the_same_findings(form):
 
 
 def test_turning_the_governor_on_closes_early_eviction():
-    analyzer, _ = examine(capture_log("august-pr159").decode())
+    analyzer, _ = analyze(capture_log("august-pr159").decode())
     assert [finding.id for finding in analyzer.findings()] == ["early-eviction"]
-    analyzer.fold([PolicyEvent(time=time.time(), policy="lineage")])
+    analyzer.analyze_all([PolicyEvent(time=time.time(), policy="lineage")])
     assert analyzer.findings() == []
 
 
@@ -437,7 +442,7 @@ def test_stores_that_are_never_evicted_are_not_all_remembered():
 
     def held_after(count):
         lengths = (2048 * chance.randint(1, 400) for _ in range(count))
-        analyzer.fold(StoreEvent(time=START, tokens=n, size=GIB, reason="continued") for n in lengths)
+        analyzer.analyze_all(StoreEvent(time=START, tokens=n, size=GIB, reason="continued") for n in lengths)
         gc.collect()
         return sum(isinstance(thing, Event) for thing in gc.get_objects())
 

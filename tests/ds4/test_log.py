@@ -46,6 +46,8 @@ FORMS = {
     "crlf": LOG.replace("\n", "\r\n").encode(),
     "no-last-newline": LOG.rstrip().encode(),
     "gzip": gzip.compress(LOG.encode()),
+    "copytruncate": bytes(4097) + LOG.encode(),
+    "long-hole": bytes(MIB) + b"\n" + LOG.encode(),
     "huge-line": b"x" * 3 * MIB + b"\n" + LOG.encode(),
     "noise": random.Random(1).randbytes(50_000) + b"\n" + LOG.encode(),
     **{name: LOG.encode(name) for name in ("utf-8-sig", "utf-16", "utf-16-le", "utf-16-be")},
@@ -155,8 +157,7 @@ def test_mangled_lines_are_never_fatal(seed):
 
 
 @pytest.mark.parametrize("name", CAPTURES)
-def test_the_shortcuts_read_what_the_long_way_does(name, monkeypatch):
+def test_a_pasted_line_gives_the_same_record_as_the_servers_own(name):
     lines = [line for line in capture_log(name).decode().splitlines() if line]
-    quick = list(LogParser(1_800_000_000).parse(lines))
-    monkeypatch.setattr("ds4ctl.ds4.log.grammar._usual_line", lambda time, body: None)
-    assert quick == list(LogParser(1_800_000_000).parse(f"> {line}" for line in lines))
+    as_written = list(LogParser(1_800_000_000).parse(lines))
+    assert as_written == list(LogParser(1_800_000_000).parse(f"> {line}" for line in lines))

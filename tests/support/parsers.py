@@ -8,6 +8,8 @@ from contextlib import suppress
 from dataclasses import asdict
 from typing import NamedTuple
 
+import msgspec
+
 from ds4ctl.build.history import BuildHistory
 from ds4ctl.build.store import Build, BuildStore
 from ds4ctl.cache.eviction.policy import Limits
@@ -108,9 +110,9 @@ def _log_samples():
 def pasted_log(_folder):
     def read(data):
         lines, event_builder, analyzer = list(_lines(data)), EventBuilder(may_have_gaps=True), Analyzer()
-        analyzer.fold(event_builder.fold(LogParser(NOW).parse(lines)) + event_builder.end_run())
+        analyzer.analyze_all(event_builder.fold(LogParser(NOW).parse(lines)) + event_builder.end_run())
         analyzer.finish()
-        json.dumps([asdict(finding) for finding in analyzer.findings()], allow_nan=False)
+        json.dumps(msgspec.to_builtins(analyzer.findings()), allow_nan=False)
         explain_exit(1, lines, False)
 
     return Parser(read, _log_samples())

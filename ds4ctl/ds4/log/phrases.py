@@ -7,6 +7,15 @@ _PREFIX = r"\d{4} \d\d:\d\d:\d\d ds4-server:"
 _LINE_START = re.compile(_PREFIX)
 _TOOL_CALLS = re.compile(rf"{_PREFIX} tool calls ctx=\S+ [^\[]*ids=\[([^\]]*)\]")
 _PROMPT_START = re.compile(rf"{_PREFIX} \w+ ctx=\S+ .*prompt start$")
+_DEVICE = re.compile(r"(?:\w+ backend initialized on|Metal device) (.{1,100})")
+# A line that names another program is not about this server, and does not match.
+_OUTSIDE_FAILURE = re.compile(
+    r"(?:(?:\d{4} )?\d\d:\d\d:\d\d )?(?:\[[^]]{1,30}\] )?("
+    r"(?:Memory access fault|HW Exception) by GPU node.*|\[?TOPK-BOUND-VIOL.*"
+    r"|NVRM: Xid (?:.*name=ds4.*|(?!.*name=(?!<unknown>)).*)"
+    r"|(?:Memory cgroup o|O)ut of memory: Killed process \d+ \(ds4.*"
+    r"|ds4[\w@-]*\.service: .*(?:oom-kill|OOM killer).*)"
+)
 
 
 def says_listening(line: str) -> bool:
@@ -16,6 +25,18 @@ def says_listening(line: str) -> bool:
 def says_worker_connected(line: str) -> bool:
     """A distributed worker opens no port, so this line is the only sign that it is ready."""
     return "ds4: distributed worker: connected to coordinator" in line
+
+
+def device_name(engine_text: str) -> str | None:
+    """The GPU that the text of a `ds4:` line names at start-up."""
+    match = _DEVICE.match(engine_text)
+    return match[1] if match else None
+
+
+def failure_reported_by_others(line: str) -> str | None:
+    """The message of a line in which the GPU's runtime, the kernel or systemd says that the server failed."""
+    match = _OUTSIDE_FAILURE.match(line)
+    return match[1] if match else None
 
 
 def prefix_length(line: str) -> int:

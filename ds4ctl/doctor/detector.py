@@ -1,0 +1,148 @@
+"""The base class of findings that come from the server's log."""
+
+from abc import ABC, abstractmethod
+from typing import ClassVar
+
+from ds4ctl.api.events import Event
+from ds4ctl.api.findings import Finding
+from ds4ctl.doctor.checkpoints import LostCheckpoint
+from ds4ctl.doctor.context import Context, Diagnosis
+from ds4ctl.doctor.conversations import Turn
+from ds4ctl.doctor.counts import Charge, FindingCounts, Line, Period, StampStyle
+from ds4ctl.doctor.server_setup import ServerSetup
+
+_LEAST_REPORTED_TOKENS = 4096
+_ALWAYS_REPORTED_TOKENS = 200_000
+
+
+class Detector(ABC):
+    """One finding: its id, how it is detected, its threshold, its summary and its remedy.
+
+    A subclass overrides the hooks that it needs, and records what it sees with `count`, `count_turn` and
+    `charge`. Those counts expire with the analyzer's window, which a subclass's own fields do not.
+    """
+
+    id: ClassVar[str]
+    is_breakage: ClassVar[bool] = False
+    """Whether something is broken, and not merely slow. Among findings of equal cost, these come first."""
+
+    def __init__(self, context: Context) -> None:
+        self.context = context
+
+    @abstractmethod
+    def passes_threshold(self, counts: FindingCounts, period: Period) -> bool:
+        """Whether to report the finding even though it has cost few tokens.
+
+        A threshold compares counts and never seconds, so that a fast machine hides nothing.
+        """
+
+    @abstractmethod
+    def summary(self, counts: FindingCounts, period: Period) -> str:
+        """What happened, as a sentence with no full stop. The tokens that it cost are appended."""
+
+    @abstractmethod
+    def remedy(self, counts: FindingCounts, period: Period, setup: ServerSetup) -> str:
+        """The one thing to change on this server."""
+
+    def evidence(self, counts: FindingCounts, period: Period, stamps: StampStyle) -> list[str]:
+        return stamps.render([line for example in counts.examples for line in example.lines])
+
+    def total_counts(self, period: Period) -> FindingCounts:
+        """The counts to judge. `period` is a copy, so an override may add to them."""
+        return period.findings[self.id]
+
+    def on_event(self, event: Event) -> None:
+        """Called for every event, after the context has taken it in."""
+
+    def on_checkpoint_lost(self, lost: LostCheckpoint) -> None:
+        """Called when the server or the governor removes a checkpoint."""
+
+    def on_mistaken_rewrite(self, turn: Turn) -> None:
+        """Called when a turn that was classified as a rewrite proves to be another conversation."""
+
+    def before_blame(self, diagnosis: Diagnosis) -> None:
+        """Called for each turn with a miss or a long prefill, to charge a part that has a known cause."""
+
+    def take_blame(self, diagnosis: Diagnosis) -> bool:
+        """Whether this finding explains the rest of the turn's repeated prefill. See `BLAME_ORDER`."""
+        return False
+
+    def after_blame(self, diagnosis: Diagnosis) -> None:
+        """Called once all of the turn's charges are known."""
+
+    def counts_at(self, time: float) -> FindingCounts:
+        return self.context.counts.at(time).findings[self.id]
+
+    def count(self, time: float, form: str, evidence: list[Line], weight: int = 0) -> FindingCounts:
+        """Record one occurrence. The occurrences of the greatest weight become the finding's evidence."""
+        counts = self.counts_at(time)
+        counts.count += 1
+        counts.forms[form] += 1
+        counts.largest = max(counts.largest, weight)
+        counts.add_example(evidence, weight)
+        return counts
+
+    def count_turn(
+        self, turn: Turn, form: str, weight: int, cause: Turn | LostCheckpoint | None = None
+    ) -> FindingCounts:
+        """Record an occurrence in a turn. The lines of `cause` precede the turn's own in the evidence."""
+        return self.count(turn.time, form, cause.lines + turn.lines if cause else turn.lines, weight)
+
+    def charge(
+        self, diagnosis: Diagnosis, tokens: int, form: str, cause: Turn | LostCheckpoint | None
+    ) -> None:
+        """Record an occurrence that made the turn prefill these tokens again."""
+        turn, speeds = diagnosis.classification.turn, self.context.speed
+        speed = turn.speed if turn.speed and not speeds.is_outlier(turn.speed) else speeds.usual
+        seconds = tokens / speed if speed and turn.cached_is_known else None
+        charge = diagnosis.charges[self.id] = Charge(tokens, seconds, is_upper_bound=not turn.cached_is_known)
+        diagnosis.unexplained_tokens -= tokens
+        counts = self.count_turn(turn, form, tokens, cause)
+        counts.add_charge(charge)
+        counts.largest = max(counts.largest, turn.prompt)
+
+    def finding(
+        self, counts: FindingCounts, period: Period, setup: ServerSetup, stamps: StampStyle
+    ) -> Finding | None:
+        # The bar rises with the traffic, because one odd turn in a long log is not a finding.
+        costly = min(max(_LEAST_REPORTED_TOKENS, period.prefilled / 50), _ALWAYS_REPORTED_TOKENS)
+        if counts.tokens < costly and not self.passes_threshold(counts, period):
+            return None
+        return Finding(
+            id=self.id,
+            summary=f"{self.summary(counts, period)}{_cost_in_tokens(counts, period)}.",
+            evidence=tuple(self.evidence(counts, period, stamps)),
+            seconds_lost=_seconds_lost(counts, self.context.speed.usual),
+            remedy=self.remedy(counts, period, setup),
+        )
+
+
+def fails_repeatedly(counts: FindingCounts, period: Period) -> bool:
+    """The threshold of a failure that is harmless if it happens once in a long while."""
+    return counts.count >= 3 or (counts.count > 0 and counts.count * 100 >= period.turns)
+
+
+def _seconds_lost(counts: FindingCounts, usual_speed: float | None) -> float | None:
+    if counts.untimed_tokens and not usual_speed:
+        return None
+    seconds = counts.seconds + (counts.untimed_tokens / usual_speed if usual_speed else 0)
+    return round(seconds, 2) if seconds else None
+
+
+def _cost_in_tokens(counts: FindingCounts, period: Period) -> str:
+    if not counts.tokens:
+        return ""
+    if counts.upper_bounds:
+        return f", so up to {counts.tokens:,} tokens were prefilled again"
+    share = _share(counts.tokens, period.prefilled)
+    return f", so {counts.tokens:,} tokens were prefilled again ({share} of all prefill)"
+
+
+def _share(part: int, whole: int) -> str:
+    """A percentage that is never rounded to all or nothing."""
+    if part >= whole:
+        return "100%"
+    share = part / whole
+    if share > 0.99:
+        return "over 99%"
+    return "under 1%" if share < 0.01 else f"{share:.0%}"

@@ -1,0 +1,59 @@
+"""The finding about conversations that push each other out of the server's memory."""
+
+from ds4ctl.doctor.context import Diagnosis
+from ds4ctl.doctor.conversations import Classification
+from ds4ctl.doctor.counts import FindingCounts, Period
+from ds4ctl.doctor.detector import Detector
+from ds4ctl.doctor.server_setup import ServerSetup
+from ds4ctl.units import counted
+
+# A conversation that comes back after a longer time was not competing for the slot.
+_COMPETING_SECONDS = 3600
+_LONG_CONVERSATION = 32_768
+
+
+class SlotStealing(Detector):
+    id = "slot-stealing"
+
+    def take_blame(self, diagnosis: Diagnosis) -> bool:
+        return _competes_for_slot(diagnosis.classification)
+
+    def after_blame(self, diagnosis: Diagnosis) -> None:
+        classified = diagnosis.classification
+        if _competes_for_slot(classified) and not diagnosis.charges:
+            # Nothing was prefilled twice, but each swap writes and reads a whole conversation.
+            counts = self.count_turn(classified.turn, classified.form, 0, classified.earlier)
+            counts.largest = max(counts.largest, classified.known_tokens)
+            if diagnosis.miss:
+                counts.seconds += diagnosis.miss.swap_seconds
+
+    def passes_threshold(self, counts: FindingCounts, period: Period) -> bool:
+        count = counts.count
+        is_heavy = count > 0 and counts.largest >= _LONG_CONVERSATION and count * 3 >= period.turns
+        return is_heavy or (count >= 3 and count * 10 >= period.turns)
+
+    def summary(self, counts: FindingCounts, period: Period) -> str:
+        displacer = "a side request" if _is_by_side_requests(counts) else "another one"
+        return f"A conversation came back after {displacer} took its slot ({counted(counts.count, 'time')})"
+
+    def remedy(self, counts: FindingCounts, period: Period, setup: ServerSetup) -> str:
+        if _is_by_side_requests(counts):
+            return (
+                "Turn off the client's side requests, such as titles (in Claude Code: "
+                "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC=1), or send them to another model."
+            )
+        add = setup.how_to_add_flag(f"--batched-session {setup.slots + 1}")
+        if setup.slots > 1:
+            return f"{add}. On some builds a slot fills only once two requests overlap, so overlap two once."
+        if setup.eviction not in (None, "upstream"):
+            return f"Update ds4, since this build has only one slot. Then: {add[0].lower()}{add[1:]}."
+        return f"{add} (builds since 18 July 2026), so that each keeps a slot. It costs memory."
+
+
+def _competes_for_slot(classified: Classification) -> bool:
+    displacer = classified.earlier if classified.kind == "return" else None
+    return displacer is not None and classified.turn.time - displacer.time < _COMPETING_SECONDS
+
+
+def _is_by_side_requests(counts: FindingCounts) -> bool:
+    return counts.commonest("rival", "side") == "side"
