@@ -27,8 +27,9 @@ from targets import run_parts
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
 from ds4ctl.cache.ledger.event_builder import EventBuilder
+from ds4ctl.cache.ledger.saved_state import IndexerState
 from ds4ctl.cache.ledger.timeline import UnsavedBuckets
-from ds4ctl.cache.ledger.writer import Database
+from ds4ctl.cache.ledger.writer import LedgerWriter
 from ds4ctl.demo import traffic
 from ds4ctl.ds4.log.parser import LogParser
 from ds4ctl.server.logs import run_logs
@@ -210,15 +211,15 @@ def fill(node):
     event_builder = EventBuilder()
     sample = event_builder.fold(LogParser(now).parse(capture_log("may-mixed").decode().splitlines()))
     node.home.create()
-    with closing(Database(node.home.database)) as database:
+    with closing(LedgerWriter(node.home.database)) as database:
         for first in range(0, EVENTS, 10_000):
             events = [
                 replace(sample[n % len(sample)], id=n + 1, time=now - 7 * 86400 * (1 - n / EVENTS))
                 for n in range(first, first + 10_000)
             ]
-            tally = UnsavedBuckets()
-            tally.note(events, event_builder.usage)
-            database.save({}, events, {}, (), tally)
+            buckets = UnsavedBuckets()
+            buckets.add(events, event_builder.usage)
+            database.save(IndexerState(), events, {}, (), buckets)
 
 
 def keys(_options):

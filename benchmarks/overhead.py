@@ -23,8 +23,9 @@ sys.path.insert(0, str(Path(__file__).parent.parent))
 
 from ds4ctl.cache.indexer import Indexer
 from ds4ctl.cache.ledger.reader import open_ledger
+from ds4ctl.cache.ledger.saved_state import IndexerState
 from ds4ctl.cache.ledger.timeline import UnsavedBuckets
-from ds4ctl.cache.ledger.writer import Database
+from ds4ctl.cache.ledger.writer import LedgerWriter
 from ds4ctl.cache.target import CacheTarget
 from ds4ctl.server.state_file import SavedState
 from ds4ctl.units import MIB
@@ -244,15 +245,15 @@ def files(_options):
 def write_ledger(path, count):
     """A week of a capture's events, over and over. Yields the CPU seconds that saving each part took."""
     (event_builder, sample), now = fold(capture_log("may-mixed").decode()), time.time()
-    with closing(Database(path)) as database:
+    with closing(LedgerWriter(path)) as database:
         for first in range(0, count, 1000):
             events = [
                 replace(sample[n % len(sample)], id=n + 1, time=now - 7 * 86400 * (1 - n / count))
                 for n in range(first, first + 1000)
             ]
-            tally, began = UnsavedBuckets(), time.process_time()
-            tally.note(events, event_builder.usage)
-            database.save({}, events, {}, (), tally)
+            buckets, began = UnsavedBuckets(), time.process_time()
+            buckets.add(events, event_builder.usage)
+            database.save(IndexerState(), events, {}, (), buckets)
             yield time.process_time() - began
 
 

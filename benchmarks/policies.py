@@ -13,8 +13,8 @@ from statistics import geometric_mean
 
 from targets import report, verdict
 
+from ds4ctl.api.events import Event
 from ds4ctl.cache.eviction.policy import Limits
-from ds4ctl.cache.ledger.events import Event
 from ds4ctl.cache.simulation.replay import rebuild
 from ds4ctl.cache.simulation.simulator import simulate
 from ds4ctl.cache.simulation.workload import WorkloadRequest, invent_workload, read_workload

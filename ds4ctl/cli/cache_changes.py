@@ -7,11 +7,10 @@ from pathlib import Path
 from typing import TypeVar
 
 import click
-import msgspec
 from msgspec import Struct
 
 from ds4ctl.api.cache import CacheEntry
-from ds4ctl.cache.eviction.pruning import Criteria, choose, may_be_named
+from ds4ctl.cache.eviction.pruning import Criteria, can_prune_by_name, files_to_prune
 from ds4ctl.cache.kept import Kept
 from ds4ctl.cli.options import current_home, dir_option, home_option, json_option
 from ds4ctl.cli.output import note, print_json, print_table, say
@@ -91,27 +90,23 @@ def prune(
     for file in named:
         if file.kept:
             raise Refused(f"{file.name} is kept.", "Release it first, with `ds4ctl cache keep --release`.")
-        if not may_be_named(msgspec.to_builtins(file)):
+        if not can_prune_by_name(file):
             raise Refused(
                 f"{file.name} ({file.problem}) is no checkpoint, or is still being written.",
                 "ds4ctl leaves it alone.",
             )
     since = None if age is None else time.time() - age
     criteria = Criteria(frozenset(file.name for file in named), ignored, dead, since, size)
-    rows = [_Deletion(file.name, file.size, why) for file, why in _choose(found.files, criteria)]
+    rows = [_Deletion(file.name, file.size, why) for file, why in files_to_prune(found.files, criteria)]
     if _show_and_confirm(rows, "file", dry_run, yes, as_json):
         if not yes:
             # While the question waited, a file may have been kept, hit or stored anew.
             files = list_cache(home, directory, lineage=True, by_worth=True).files
-            still = {(file.name, why) for file, why in _choose(files, criteria)}
+            still = {(file.name, why) for file, why in files_to_prune(files, criteria)}
             rows = [row for row in rows if (row.name, row.reason) in still]
         deleted = delete_files(home, Path(found.dir), {row.name: row.reason for row in rows})
         rows = [row for row in rows if row.name in deleted]
     _print_outcome(rows, "file", dry_run, as_json)
-
-
-def _choose(files: list[CacheEntry], criteria: Criteria) -> list[tuple[CacheEntry, str]]:  # BRIDGE
-    return [(msgspec.convert(f, CacheEntry), why) for f, why in choose(msgspec.to_builtins(files), criteria)]
 
 
 def _prune_old_dirs(home: Home, dry_run: bool, yes: bool, as_json: bool) -> None:

@@ -1,7 +1,5 @@
 """Starting and stopping the daemon and the server."""
 
-import sys
-
 import click
 
 from ds4ctl.api.status import (
@@ -187,9 +185,6 @@ def daemon(quiet: bool) -> None:
     Example:
       ds4ctl daemon
     """
-    # sqlite-utils imports these whenever they are installed, at a cost of 50 MiB that the model could use.
-    for unwanted in ("numpy", "pandas"):
-        sys.modules.setdefault(unwanted, None)  # type: ignore[arg-type]
     from ds4ctl.daemon.main import run_daemon
 
     run_daemon(current_home(), log_to_stderr=not quiet)

@@ -5,14 +5,12 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-import msgspec
-
 from ds4ctl.api.cache import CacheEntry, CacheListing
+from ds4ctl.cache.eviction.cache_listing import build_listing
 from ds4ctl.cache.eviction.deletion import delete_unchanged
-from ds4ctl.cache.eviction.policy_input import REMEMBERED_EVENTS, PolicyInput, describe_files
+from ds4ctl.cache.eviction.policy_input import REMEMBERED_EVENTS, PolicyInput
 from ds4ctl.cache.index import DirectoryIndex
 from ds4ctl.cache.ledger.reader import open_ledger
-from ds4ctl.cache.listing import summarize
 from ds4ctl.cache.target import CacheTarget
 from ds4ctl.config.load import load_config
 from ds4ctl.control.client import call
@@ -48,16 +46,7 @@ def list_cache(
     policy_input = PolicyInput(index, target, past)
     if lineage or directory is None:
         policy_input.catch_up()
-    return msgspec.convert(
-        {  # BRIDGE
-            "dir": str(target.directory),
-            "budget_bytes": target.budget,
-            "policy": "lineage" if target.governed else "server",
-            **summarize(index.files.values(), target.traits),
-            "files": describe_files(policy_input, by_worth),
-        },
-        CacheListing,
-    )
+    return build_listing(policy_input, by_worth)
 
 
 def _last_target(home: Home) -> CacheTarget:

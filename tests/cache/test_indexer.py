@@ -159,6 +159,7 @@ def test_a_nameless_eviction_is_tied_to_the_file_that_went(node):
 
 
 @pytest.mark.parametrize("first", ["log", "files", "files, long before"])
+@pytest.mark.slow
 def test_an_overshoot_that_both_show_counts_once(node, first):
     old = write_checkpoint(node.cache, "old", tokens=5, size=2 * MIB)
     indexer = node.open(3 * MIB, "decay")
@@ -179,6 +180,7 @@ def test_an_overshoot_that_both_show_counts_once(node, first):
 
 
 @pytest.mark.parametrize("cause", ["files-added", "budget-lowered"])
+@pytest.mark.slow
 def test_a_lasting_excursion_survives_a_restart(node, cause):
     node.open(9 * MIB if cause == "budget-lowered" else MIB, "upstream").save()
     path = write_checkpoint(node.cache, "big", size=2 * MIB)
@@ -229,6 +231,7 @@ def test_a_deleted_database_comes_back_with_its_totals(node):
     assert node.open().event_builder.totals.stores == 2
 
 
+@pytest.mark.slow
 def test_a_locked_database_loses_nothing(node):
     node.open().save()
     with closing(sqlite3.connect(node.database)) as other:
@@ -244,6 +247,7 @@ def test_a_locked_database_loses_nothing(node):
     assert len(node.events("store")) == 1
 
 
+@pytest.mark.slow
 def test_a_database_that_opens_late_gets_each_event_once(node):
     node.open()
     node.read(stored())

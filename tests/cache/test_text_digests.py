@@ -85,6 +85,7 @@ def test_an_opening_is_found_across_blocks(folder, before):
     assert first == later != other
 
 
+@pytest.mark.slow
 def test_ten_thousand_small_checkpoints_are_not_compared_in_pairs(folder, monkeypatch):
     """They share a system prompt and end within one block, and half of them arrive later."""
     digests, extend, chance = [0], text_digests._extend, random.Random(0)

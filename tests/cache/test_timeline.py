@@ -71,6 +71,7 @@ def test_a_scan_gives_the_level(tmp_path):
         assert (total.level, total.budget) == (sum(f.stat().st_size for f in tmp_path.glob("*.kv")), 2**40)
 
 
+@pytest.mark.slow
 def test_rows_are_bounded_and_an_old_level_still_holds():
     with closing(LedgerWriter(None)) as database:
         buckets = UnsavedBuckets()

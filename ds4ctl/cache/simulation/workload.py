@@ -3,7 +3,9 @@
 import json
 import random
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from typing import Annotated, Any, NamedTuple
+
+import msgspec
 
 from ds4ctl.errors import BadInput
 
@@ -12,7 +14,17 @@ _HINT = (
     'Each line is like {"t":0,"conversation":"a","system":0,"prompt":900,"kept":0,"output":50}; '
     "see docs/simulator.md."
 )
-_COUNTS = ("system", "prompt", "output", "kept")
+_COUNT = (
+    Annotated[float, msgspec.Meta(ge=0, le=MOST_TOKENS, multiple_of=1)],
+    f"a whole number of tokens up to {MOST_TOKENS:,}",
+)
+_COUNT_FIELDS = ("system", "prompt", "output", "kept", "shared")
+_FIELDS: dict[str, tuple[Any, str]] = {
+    "t": (Annotated[float, msgspec.Meta(gt=-1e12, lt=1e12)], "a number of seconds"),
+    "conversation": (str | int, "a string or a whole number"),
+    **dict.fromkeys(_COUNT_FIELDS, _COUNT),
+}
+"""The type of each field, and the words for it in an error."""
 
 
 class WorkloadRequest(NamedTuple):
@@ -52,19 +64,16 @@ def _turns(lines: Iterable[str], name: str) -> Iterator[WorkloadRequest]:
 def _turn(fields: object) -> WorkloadRequest:
     if not isinstance(fields, dict):
         raise ValueError("it is not a JSON object")
-    if missing := [key for key in ("t", "conversation", *_COUNTS) if fields.get(key) is None]:
+    given = {"shared": 0} | {name: value for name, value in fields.items() if value is not None}
+    if missing := [name for name in _FIELDS if name not in given]:
         raise ValueError(f"it lacks {', '.join(missing)}")
-    counts = {key: 0 if fields.get(key) is None else fields[key] for key in (*_COUNTS, "shared")}
-    for key, count in counts.items():
-        if type(count) not in (int, float) or not 0 <= count <= MOST_TOKENS or count != int(count):
-            raise ValueError(f"{key} is {count!r:.40}, not a whole number of tokens up to {MOST_TOKENS:,}")
-    if type(fields["t"]) not in (int, float) or not abs(fields["t"]) < 1e12:
-        raise ValueError(f"t is {fields['t']!r:.40}, not a number of seconds")
-    if type(fields["conversation"]) not in (str, int):
-        raise ValueError("conversation is neither a string nor a whole number")
-    return WorkloadRequest(
-        fields["t"], str(fields["conversation"]), **{key: int(count) for key, count in counts.items()}
-    )
+    for name, (kind, expected) in _FIELDS.items():
+        try:
+            msgspec.convert(given[name], kind)
+        except msgspec.ValidationError:
+            raise ValueError(f"{name} is {given[name]!r:.40}, not {expected}") from None
+    counts = {name: int(given[name]) for name in _COUNT_FIELDS}
+    return WorkloadRequest(given["t"], str(given["conversation"]), **counts)
 
 
 def invent_workload(
