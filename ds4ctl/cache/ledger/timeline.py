@@ -1,9 +1,11 @@
 """The ledger summed by time, so that a chart costs the same however many events there are."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict, dataclass, fields
+from dataclasses import dataclass, fields
 from operator import attrgetter
 from typing import Any
+
+from msgspec import to_builtins
 
 from ds4ctl.api import events as ev
 from ds4ctl.api.events import Event
@@ -130,7 +132,7 @@ class UnsavedBuckets:
             rows = table.rows_where("step = ? AND start BETWEEN ? AND ?", [step, first - first % step, last])
             merged = _merged([*map(_bucket_from_row, rows), *unsaved], step)
             table.insert_all(
-                ({"step": step, "start": start, **asdict(bucket)} for start, bucket in merged.items()),
+                ({"step": step, "start": start, **to_builtins(bucket)} for start, bucket in merged.items()),
                 replace=True,
             )
             table.delete_where(
