@@ -57,6 +57,10 @@ class IndexerThread:
         self._thread = threading.Thread(target=self._run, name="indexer", daemon=True)
         self._thread.start()
 
+    @property
+    def has_died(self) -> bool:
+        return not (self._closing or self._thread.is_alive())
+
     def submit(self, job: Callable[[Indexer], T]) -> Future[T]:
         """Run `job` once the log has been read. What it changed is published before the future is done."""
         future: Future[T] = Future()

@@ -9,11 +9,13 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import TypeVar
 
+from ds4ctl.api import events as ev
+from ds4ctl.api.events import Event
 from ds4ctl.build.history import editing
 from ds4ctl.build.store import Build, BuildStore
 from ds4ctl.cache.indexer import Indexer
-from ds4ctl.cache.indexer_thread import IndexerThread, IndexSnapshot
-from ds4ctl.cache.ledger.events import Event
+from ds4ctl.cache.indexer_thread import IndexerThread
+from ds4ctl.cache.snapshot import IndexSnapshot
 from ds4ctl.cache.target import CacheTarget
 from ds4ctl.config.settings import Config
 from ds4ctl.daemon.findings import FINDINGS_WINDOW_SECONDS, LiveFindings
@@ -79,10 +81,12 @@ class Node:
             self.warn,
         )
         analysis = LogAnalysis(FINDINGS_WINDOW_SECONDS)
-        indexer = Indexer(home.database, lambda: run_logs(home.logs), self._cache_target(), analysis)
+        indexer = Indexer(
+            home.database, lambda: run_logs(home.logs), self._cache_target(), analysis, scan=False
+        )
         indexer.on_saved.append(trim_log)
         saved.note_log(indexer.log.name if indexer.log else "")
-        self.index = IndexSnapshot(indexer.view(), [], indexer.problem, indexer.request_seen_at)
+        self.index = indexer.snapshot()
         self.findings = LiveFindings(home, indexer, analysis, lambda: saved.launch, self.alert)
         loop = asyncio.get_running_loop()
 
@@ -112,6 +116,11 @@ class Node:
     def fault(self) -> str | None:
         """Why a server that counts as serving cannot be expected to serve a request."""
         return self.warnings.get("frozen") or self.warnings.get("cache-disk")
+
+    @property
+    def is_indexer_stuck(self) -> bool:
+        began = self.indexer_thread.round_began
+        return began is not None and time.monotonic() - began > self.timings.launch_timeout
 
     def select_build(self, build: Build, args: tuple[str, ...] | None = None) -> None:
         """Sets what the next launch runs. `args` takes the place of the configured `server.args`."""
@@ -154,7 +163,7 @@ class Node:
 
     def configure(self, config: Config) -> None:
         if config.cache.policy != self.config.cache.policy:
-            self.note("policy", policy=config.cache.policy)
+            self._add_event(ev.PolicyEvent(time=time.time(), policy=config.cache.policy))
         self.config = config
         self._retarget()
         self.changes.announce()
@@ -168,6 +177,8 @@ class Node:
 
     async def catch_up(self) -> None:
         """Waits for `index` to include all that has been logged, unless the indexer is stuck on a disk."""
+        if self.is_indexer_stuck:
+            return
         with suppress(TimeoutError):
             async with asyncio.timeout(self.timings.disk_timeout):
                 await self.with_indexer(lambda _: None)
@@ -177,8 +188,14 @@ class Node:
         log.info("%s", one_line(line))
         _notify(self.on_progress, line)
 
-    def note(self, kind: str, **detail: object) -> None:
-        event = Event(time.time(), kind, detail=detail)
+    def notice(self, message: str) -> None:
+        """Something for the ledger that needs no attention."""
+        self._add_event(ev.NoticeEvent(time=time.time(), message=message))
+
+    def note(self, _kind: str, message: str) -> None:  # BRIDGE
+        self.notice(message)
+
+    def _add_event(self, event: Event) -> None:
         self.indexer_thread.submit(lambda indexer: indexer.add([event]))
 
     def warn(self, subject: str, message: str | None) -> None:
@@ -194,9 +211,9 @@ class Node:
         self.changes.announce()
 
     def alert(self, subject: str, message: str) -> None:
-        """Something happened that an operator would want to hear of."""
+        """Tells the operator of something that has happened, by the log, the ledger and `alerts.command`."""
         log.warning("%s", one_line(message))
-        self.note("alert", alert=subject, message=message)
+        self._add_event(ev.AlertEvent(time=time.time(), alert=subject, message=message))
         _notify(self.on_alert, subject, message)
 
     def _on_snapshot(self, snapshot: IndexSnapshot) -> None:
@@ -204,9 +221,9 @@ class Node:
         self.changes.announce()
         if snapshot.events:
             _notify(self.on_events, snapshot.events)
-        if any(event.kind in ("miss", "store-failed") for event in snapshot.events):
+        if any(isinstance(event, (ev.MissEvent, ev.StoreFailedEvent)) for event in snapshot.events):
             start_task(self._restore_cache_dir())
-        self.findings.review(snapshot.events, snapshot.view["cache"]["ignored_files"])
+        self.findings.review(snapshot.events, snapshot.cache.ignored_files or 0)
 
     async def _restore_cache_dir(self) -> None:
         """The server makes its directory only at start-up, so after a wipe every store would fail."""
@@ -214,7 +231,7 @@ class Node:
         if launch and launch.flags.cache_dir:
             with suppress(OSError, Failed):
                 await self.on_disk(launch.flags.cache_dir.mkdir, 0o700)
-                self.note("notice", message=f"{launch.flags.cache_dir} was gone, and has been made again.")
+                self.notice(f"{launch.flags.cache_dir} was gone, and has been made again.")
 
     def _on_transition(self, given: m.Input, before: SupervisorState, after: SupervisorState) -> None:
         self.changes.announce()
@@ -233,7 +250,10 @@ class Node:
             self._alert_failure(after.failure, after)
         if (before.state, before.reason) != (after.state, after.reason):
             self.report(f"{after.state}: {after.reason}")
-            self.note("server", state=after.state, previous=before.state, reason=after.reason)
+            state, previous = after.state.value, before.state.value
+            self._add_event(
+                ev.ServerEvent(time=time.time(), state=state, previous=previous, reason=after.reason)
+            )
         _notify(self.on_input, given, before)
 
     def _note_serving(self, build: Build) -> None:
@@ -270,10 +290,10 @@ class Node:
         """What a restart would interrupt, or None once no request has been open for a while."""
         if self.server.state != State.SERVING:
             return None
-        requests = self.index.view["requests"]
+        requests = self.index.requests
         # A cancelled request logs no end, so an open one counts only while its client is there.
         if requests and self.supervisor.clients() != frozenset():
-            return f"a request of {requests[-1]['prompt_tokens']:,} tokens to finish"
+            return f"a request of {requests[-1].prompt_tokens:,} tokens to finish"
         if time.monotonic() - self.index.request_seen_at < self.timings.idle:
             return f"{self.timings.idle:g} s without a request"
         return None

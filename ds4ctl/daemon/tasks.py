@@ -46,7 +46,11 @@ class TaskKeeper:
     def __init__(self, warn: Callable[[str, str | None], None], timings: Timings) -> None:
         self._warn, self._timings = warn, timings
         self.gave_up: asyncio.Future[str] = asyncio.get_running_loop().create_future()
-        """Gets the reason once an essential task has failed for so long that the daemon has to exit."""
+        """Gets the reason once a task cannot go on. The daemon then exits, and leaves the server running."""
+
+    def give_up(self, reason: str) -> None:
+        if not self.gave_up.done():
+            self.gave_up.set_result(reason)
 
     def repeat(
         self, name: str, one_round: Callable[[], Awaitable[object]], essential: bool = False
@@ -88,9 +92,8 @@ class TaskKeeper:
                 if failures >= _FAILURES_BEFORE_WARNING:
                     message = f"The daemon's {name} keeps failing ({problem})."
                     self._warn(subject, f"{message} It is tried again, and the daemon's log has the details.")
-                    is_hopeless = time.monotonic() - failing_since >= self._timings.give_up
-                    if essential and is_hopeless and not self.gave_up.done():
-                        self.gave_up.set_result(message)
+                    if essential and time.monotonic() - failing_since >= self._timings.give_up:
+                        self.give_up(message)
                 await asyncio.sleep(min(self._timings.retry * failures, _LONGEST_RETRY_PAUSE))
                 recovery = asyncio.get_running_loop().call_later(_RECOVERED_SECONDS, recover)
         finally:

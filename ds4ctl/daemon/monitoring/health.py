@@ -39,11 +39,11 @@ class HealthCheck:
             self._look()
             if self._clients == frozenset():
                 return 0
-        return len(self._node.index.view["requests"])
+        return len(self._node.index.requests)
 
     def _is_quiet_for(self, seconds: float) -> bool:
         index = self._node.index
-        return bool(index.view["requests"]) and time.monotonic() - index.request_seen_at > seconds
+        return bool(index.requests) and time.monotonic() - index.request_seen_at > seconds
 
     def _look(self) -> None:
         if time.monotonic() - self._looked_at >= _LOOK_SECONDS:

@@ -1,4 +1,4 @@
-"""Notices a cache disk that has stopped answering, and keeps the saving of the node's state going."""
+"""Watches the work that needs a disk: the cache directory, the indexer's thread and the saved state."""
 
 import asyncio
 import os
@@ -17,6 +17,7 @@ class StorageWatch:
 
     def start(self) -> None:
         self._node.tasks.repeat("check of the cache's disk", self._check_cache_disk)
+        self._node.tasks.repeat("indexing", self._check_indexer)
         self._node.tasks.repeat("saving of its state", self._save_again)
 
     async def _check_cache_disk(self) -> None:
@@ -31,6 +32,17 @@ class StorageWatch:
                     f"{format_duration(self._timeout)}, so requests may hang. Check that it is reachable."
                 )
         node.warn("cache-disk", problem)
+        await asyncio.sleep(self._timeout / 2)
+
+    async def _check_indexer(self) -> None:
+        """Makes the failures of the indexer's thread those of a task, so that they show in the same way."""
+        node, thread = self._node, self._node.indexer_thread
+        if thread.has_died:
+            node.tasks.give_up(f"The daemon's indexing has ended ({thread.error!r}).")
+        if thread.error:
+            raise thread.error.with_traceback(None)
+        if node.is_indexer_stuck and "cache-disk" not in node.warnings:
+            raise TimeoutError(f"one round has taken over {format_duration(node.timings.launch_timeout)}")
         await asyncio.sleep(self._timeout / 2)
 
     async def _save_again(self) -> None:

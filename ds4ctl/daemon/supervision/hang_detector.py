@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from ds4ctl.cache.indexer_thread import IndexSnapshot
+from ds4ctl.cache.snapshot import IndexSnapshot
 from ds4ctl.daemon.supervision import state_machine as m
 from ds4ctl.daemon.supervision.probe import request
 from ds4ctl.daemon.supervision.state_machine import State
@@ -96,7 +96,7 @@ class HangDetector:
         size, self.log_problem = check_log(supervisor.log, supervisor.run.log_inode, try_writing=in_doubt)
         unseen = self.log_problem and f"{self.log_problem}, so hangs and cache events go unseen."
         self._warn("log-silenced", unseen)
-        is_open = bool(self._index().view["requests"]) or supervisor.has_own_request
+        is_open = bool(self._index().requests) or supervisor.has_own_request
         clients = (supervisor.clients() if is_open else None) or frozenset()
         self._stall = self._stall.after(Sample(is_open, clients, size), elapsed, limit)
         if self._stall.seconds >= limit:
