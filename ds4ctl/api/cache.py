@@ -55,7 +55,8 @@ class CacheEntry(Struct, frozen=True):
     parent: str | None = None
     """The checkpoint whose text this checkpoint extends."""
     kept: bool = False
-    guarded_until: float | None = None
+    # `int | float` keeps a whole number whole in the JSON.
+    guarded_until: int | float | None = None
     victim_rank: int | None = None
     """The file's place in the order of deletion, from 1."""
 

@@ -12,6 +12,7 @@ from ds4ctl.config.schema import effective, is_variable, known_key, split_key
 from ds4ctl.config.toml_file import format_key, format_value
 from ds4ctl.config.value_types import ValueType
 from ds4ctl.control.client import call
+from ds4ctl.control.messages import Reload
 from ds4ctl.ds4.gguf import check_model
 from ds4ctl.errors import BadInput, Failed, NotRunning
 from ds4ctl.home import Home
@@ -172,7 +173,7 @@ def reload(as_json: bool) -> None:
     Example:
       ds4ctl config reload
     """
-    pending = call(current_home(), "reload")["pending"]
+    pending = call(current_home(), Reload()).pending
     if as_json:
         print_json({"pending": pending})
     else:
@@ -193,7 +194,7 @@ def _after_edit(home: Home, key: str) -> None:
     if split_key(key) == ("server", "model") and (problem := check_model(settings.server.model)):
         note(f"Warning: {problem}")
     try:
-        _say_reloaded(call(home, "reload")["pending"])
+        _say_reloaded(call(home, Reload()).pending)
     except NotRunning:
         return
     except Failed as error:

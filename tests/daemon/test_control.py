@@ -67,5 +67,15 @@ def test_status_imports_nothing_heavy(node):
     report = ds4ctl("status", env=node.env | {"PYTHONPROFILEIMPORTTIME": "1"}).stderr
     imported = {line.rpartition("|")[2].strip() for line in report.splitlines()}
     assert "ds4ctl.control.client" in imported
-    heavy = {"asyncio", "numpy", "psutil", "rich", "sqlite3", "textual", "tomlkit", "watchdog"}
+    heavy = {
+        "asyncio",
+        "numpy",
+        "psutil",
+        "rich",
+        "sqlite3",
+        "textual",
+        "tomlkit",
+        "watchdog",
+        "ds4ctl.api.events",
+    }
     assert not imported & heavy

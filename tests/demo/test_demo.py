@@ -8,7 +8,8 @@ from contextlib import suppress
 import psutil
 import pytest
 
-from ds4ctl.control.client import call
+from ds4ctl.control.client import exchange
+from ds4ctl.control.messages import GetStatus
 from ds4ctl.demo.run import Demo
 from ds4ctl.errors import NotRunning
 from ds4ctl.home import Home
@@ -40,7 +41,7 @@ def status_when(scratch, condition):
     def look():
         for folder in scratch.glob("ds4ctl-demo-*"):
             with suppress(NotRunning):
-                status = call(Home(folder / "home"), "status")
+                status = exchange(Home(folder / "home"), GetStatus())
                 return condition(status) and status
         return None
 
@@ -85,7 +86,7 @@ def test_the_governor_ends_the_waste_of_the_first_act(scratch, monkeypatch):
 
     def totals_after(requests):
         def reached():
-            status = call(demo.home, "status")
+            status = exchange(demo.home, GetStatus())
             return status["totals"]["requests"] >= requests and status["totals"] | status["cache"]
 
         return until(reached, f"{requests} requests", timeout=90)

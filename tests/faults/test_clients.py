@@ -8,6 +8,7 @@ from urllib.request import ProxyHandler, build_opener
 import psutil
 
 from ds4ctl.control import client
+from ds4ctl.control.messages import Watch
 from ds4ctl.daemon.control_server import LONGEST_REQUEST, MOST_SILENT_CLIENTS
 from ds4ctl.daemon.http import MOST_CLIENTS
 from ds4ctl.units import MIB
@@ -18,7 +19,7 @@ from tests.support.waiting import until
 
 def test_a_client_that_stops_reading_holds_up_nobody(node, drill):
     old = drill.up()
-    with client.connect(node.home, "watch") as watcher:
+    with client.connect(node.home, Watch()) as watcher:
 
         def waiting():
             with suppress(BlockingIOError):

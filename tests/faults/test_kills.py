@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from ds4ctl.control import client
+from ds4ctl.control.messages import Restart
 from tests.support.soak import SEED, times
 from tests.support.waiting import until
 
@@ -61,7 +62,7 @@ def test_the_daemon_is_killed_at_random_moments(node, drill):
 
     def in_a_restart():
         daemon = node.call("ping")
-        with client.connect(node.home, "restart"):
+        with client.connect(node.home, Restart()):
             time.sleep(chance.uniform(0, 0.4))
             node.kill(daemon)
 

@@ -103,10 +103,10 @@ class Node:
         return self.call("start", retry=False)["server"]
 
     def call(self, operation, **arguments):
-        return client.call(self.home, operation, lambda line: None, **arguments)
+        return client.exchange(self.home, {"operation": operation, **arguments}, lambda line: None)
 
     def status(self):
-        return client.call(self.home, "status")
+        return client.exchange(self.home, {"operation": "status"})
 
     def server(self):
         return self.status()["server"]
