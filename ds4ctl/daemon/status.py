@@ -6,17 +6,13 @@ from typing import Any
 import msgspec
 
 from ds4ctl import __version__
-from ds4ctl.api.cache import CacheSummary
-from ds4ctl.api.findings import Finding
 from ds4ctl.api.host import HostReading
 from ds4ctl.api.status import (
     DaemonInfo,
     DaemonStatus,
     PinInfo,
-    Request,
     ServerFailure,
     ServerInfo,
-    Totals,
 )
 from ds4ctl.daemon.node import Node
 from ds4ctl.daemon.supervision.state_machine import State
@@ -31,16 +27,15 @@ def describe_node(node: Node, updater: Updater, host: Any) -> Any:  # BRIDGE
 
 def build_status(node: Node, updater: Updater, host: HostReading) -> DaemonStatus:
     problems = (*node.warnings.values(), node.saved.problem, node.index.problem)
-    view = node.index.view
     return DaemonStatus(
         daemon=DaemonInfo(os.getpid(), __version__, node.started_at, updater.build_worker.activity),
         server=_server(node, updater),
         pin=_pin(node, updater),
-        cache=msgspec.convert(view["cache"], CacheSummary),  # BRIDGE
-        totals=msgspec.convert(view["totals"], Totals),  # BRIDGE
-        requests=msgspec.convert(view["requests"], list[Request]),  # BRIDGE
+        cache=node.index.cache,
+        totals=node.index.totals,
+        requests=node.index.requests,
         host=host,
-        findings=msgspec.convert(node.findings.view(), list[Finding]),  # BRIDGE
+        findings=node.findings.view(),
         warnings=list(dict.fromkeys(filter(None, problems))),
     )
 
