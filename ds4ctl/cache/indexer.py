@@ -135,6 +135,7 @@ class Indexer:
             self.index.rescan()
         self._counts = RunningCounts(self.index, target.traits)
         self.event_builder.supervised = target.budget is not None
+        self.event_builder.may_have_gaps = not self.event_builder.supervised
         if self.event_builder.supervised:
             self.event_builder.usage.configure(target.budget, target.traits.eviction, target.overdraft)
 

@@ -4,15 +4,17 @@ import os
 import time
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import click
 
 from ds4ctl.cli.options import current_home, dir_option, home_option, json_option
 from ds4ctl.cli.output import print_fields, print_json
-from ds4ctl.home import Home
 from ds4ctl.queries.cache import find_file, list_cache
 from ds4ctl.units import format_duration
+
+if TYPE_CHECKING:
+    from ds4ctl.queries.recent_misses import CheckpointDiff, RecentMiss
 
 
 @click.command()
@@ -30,7 +32,8 @@ def diff(a: str, b: str, directory: Path | None, as_json: bool) -> None:
     Example:
       ds4ctl cache diff 12e3f6 9a41c0
     """
-    from ds4ctl.queries.recent_misses import diff_files
+    # This is imported late, so that the other cache commands do not wait for its patterns to compile.
+    from ds4ctl.queries.recent_misses import diff_checkpoints
 
     listing = cache(lambda folder: list_cache(current_home(), folder))
 
@@ -41,55 +44,40 @@ def diff(a: str, b: str, directory: Path | None, as_json: bool) -> None:
         found = listing(Path(name).parent if is_path else directory)
         return Path(found.dir, find_file(found.files, name).name)
 
-    result = diff_files(locate(a), locate(b))
+    result = diff_checkpoints(locate(a), locate(b))
     if as_json:
-        print_json(result)
+        print_json(result.to_json())
     else:
-        print_divergence(result)
+        print_fields(_diff_fields(result))
 
 
-def explain_recent_misses(home: Home) -> list[dict[str, Any]]:
-    """The latest costly misses, for `print_divergence`. They hold prompt text."""
-    # Imported late, so that other commands do not wait for its patterns to compile.
-    from ds4ctl.queries import recent_misses
-
-    return recent_misses.explain_recent_misses(home)
+def print_miss(miss: "RecentMiss") -> None:
+    details = [("No diff", miss.diff)] if isinstance(miss.diff, str) else _diff_fields(miss.diff)
+    print_fields([("Miss", _miss_line(miss)), *details])
 
 
-def print_divergence(found: dict[str, Any]) -> None:
-    """Takes a diff, a recent miss, or `Divergence.to_json()`."""
-    fields = [("Miss", _miss_line(found["miss"]))] if "miss" in found else []
-    if "unavailable" in found:
-        print_fields([*fields, ("No diff", found["unavailable"])])
-        return
-    fields += [(side.upper(), found[side]) for side in "ab" if side in found]
-    if found["offset"] is None:
-        print_fields(
-            [*fields, ("Shared", f"{found['common_bytes']:,} bytes"), ("Result", found["explanation"])]
-        )
-        return
-    print_fields(
-        [
-            *fields,
-            ("Differ at", f"byte {found['offset']:,} ({found['part']})"),
-            ("Both have", _visible(found["before"])),
-            ("Then A", _visible(found["a_after"])),
-            ("Then B", _visible(found["b_after"])),
-            ("Likely cause", f"{found['cause']}: {found['explanation']}"),
-            ("Remedy", found["remedy"]),
-        ]
-    )
+def _diff_fields(diff: "CheckpointDiff") -> list[tuple[str, str]]:
+    names, found = [("A", diff.a), ("B", diff.b)], diff.divergence
+    if found.offset is None:
+        return [*names, ("Shared", f"{found.common_bytes:,} bytes"), ("Result", found.explanation)]
+    return [
+        *names,
+        ("Differ at", f"byte {found.offset:,} ({found.part})"),
+        ("Both have", _visible(found.before)),
+        ("Then A", _visible(found.a_after)),
+        ("Then B", _visible(found.b_after)),
+        ("Likely cause", f"{found.cause}: {found.explanation}"),
+        ("Remedy", found.remedy or ""),
+    ]
 
 
-def _miss_line(miss: dict[str, Any]) -> str:
-    when = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(miss["time"]))
-    prefilled = miss["prompt_tokens"] - (miss["cached_tokens"] or 0)
-    took = (
-        ""
-        if miss["prefill_seconds"] is None
-        else f", prefilled in {format_duration(miss['prefill_seconds'])}"
-    )
-    return f"{when}: {prefilled:,} of {miss['prompt_tokens']:,} tokens not cached{took}"
+def _miss_line(miss: "RecentMiss") -> str:
+    request = miss.request
+    when = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(request.time))
+    line = f"{when}: {request.uncached_tokens:,} of {request.prompt_tokens:,} tokens not cached"
+    if request.prefill_seconds is None:
+        return line
+    return f"{line}, prefilled in {format_duration(request.prefill_seconds)}"
 
 
 def _visible(text: str) -> str:

@@ -5,6 +5,7 @@ import platform
 import click
 import psutil
 
+from ds4ctl.cli.cache_diff import print_miss
 from ds4ctl.cli.findings import markdown_option, print_findings, refuse_together
 from ds4ctl.cli.options import current_home, home_option, json_option
 from ds4ctl.cli.output import print_fields, print_json, say
@@ -43,14 +44,17 @@ def doctor(show_text: bool, markdown: bool, as_json: bool) -> None:
     if markdown:
         say(as_markdown(_facts(checkup, config), checkup.findings, _HEALTHY))
         return
+    misses = []
     if show_text:
-        from ds4ctl.cli.cache_diff import explain_recent_misses, print_divergence
-    misses = explain_recent_misses(home) if show_text else []
+        # This is imported late, so that a plain `doctor` does not wait for its patterns to compile.
+        from ds4ctl.queries.recent_misses import explain_recent_misses
+
+        misses = explain_recent_misses(home)
     if as_json:
-        texts = {"misses": misses} if show_text else {}
-        print_json(
-            {"totals": checkup.totals, "findings": checkup.findings, "checks": checkup.checks, **texts}
-        )
+        document = {"totals": checkup.totals, "findings": checkup.findings, "checks": checkup.checks}
+        if show_text:
+            document["misses"] = [miss.to_json() for miss in misses]
+        print_json(document)
         return
     print_fields([(check.name, _outcome(check)) for check in checkup.checks])
     say()
@@ -58,7 +62,7 @@ def doctor(show_text: bool, markdown: bool, as_json: bool) -> None:
     print_findings(checkup.findings, _HEALTHY)
     for miss in misses:
         say()
-        print_divergence(miss)
+        print_miss(miss)
     if show_text and not misses:
         say("\nNo recent miss left two checkpoints to compare.")
 

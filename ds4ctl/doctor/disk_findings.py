@@ -3,21 +3,18 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-import msgspec
-
 from ds4ctl.api.builds import BuildEntry
-from ds4ctl.api.cache import CacheEntry
 from ds4ctl.api.findings import Finding
 from ds4ctl.cache.eviction.deletion import is_debris
 from ds4ctl.cache.index import DirectoryIndex
 from ds4ctl.cache.ledger.speeds import CLEARLY_SLOWER
-from ds4ctl.cache.listing import describe_file
+from ds4ctl.cache.listing import cache_entry
 from ds4ctl.cache.target import CacheTarget
 from ds4ctl.ds4.kv import CacheFile
 from ds4ctl.ds4.source_features import Traits
 from ds4ctl.home import Home
 from ds4ctl.units import counted, format_size
-from ds4ctl.update.build_listing import describe_builds
+from ds4ctl.update.build_listing import list_builds
 
 _SHOWN_FILES = 5
 
@@ -31,7 +28,7 @@ class NodeFiles:
 
 def orphaned_files(node: NodeFiles) -> Finding | None:
     ignored = (file for file in node.cache_files if not node.traits.counts(file) and not file.is_agents)
-    entries = (msgspec.convert(describe_file(file, node.traits), CacheEntry) for file in ignored)  # BRIDGE
+    entries = (cache_entry(file, node.traits) for file in ignored)
     orphans = [entry for entry in entries if is_debris(entry.name, entry.problem)]
     if not orphans:
         return None
@@ -82,6 +79,5 @@ def disk_findings(home: Home, target: CacheTarget, known: Iterable[CacheFile] = 
     """This reads the disk, and may block. The headers of the `known` files are not read again."""
     index = DirectoryIndex(target.directory, known)
     index.rescan(names_only=True)
-    builds = msgspec.convert(msgspec.to_builtins(describe_builds(home)), list[BuildEntry])  # BRIDGE
-    node = NodeFiles(list(index.files.values()), target.traits, builds)
+    node = NodeFiles(list(index.files.values()), target.traits, list_builds(home))
     return [finding for detect in _DETECTORS if (finding := detect(node))]

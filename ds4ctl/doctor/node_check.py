@@ -3,8 +3,6 @@
 import time
 from dataclasses import dataclass
 
-import msgspec
-
 from ds4ctl.api.findings import Finding
 from ds4ctl.api.status import Totals
 from ds4ctl.build.history import BuildHistory
@@ -53,7 +51,7 @@ def check_node(home: Home, config: Config) -> Checkup:
     if home.database.exists():
         try:
             with open_ledger(home.database) as history:
-                totals = msgspec.convert((history.state("chronicle") or {}).get("totals", {}), Totals)
+                totals = history.totals()
                 analyzer.analyze_all(history.stream(time.time() - WINDOW_DAYS * 86400, _MOST_EVENTS))
         except Failed as error:
             checks.append(Check("history", False, error.message, error.hint))

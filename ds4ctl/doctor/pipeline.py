@@ -12,11 +12,8 @@ from collections.abc import Iterable
 from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass
-from itertools import islice
 
-import msgspec
-
-from ds4ctl.api.events import EngineErrorEvent, Event
+from ds4ctl.api.events import Event
 from ds4ctl.api.findings import Finding
 from ds4ctl.api.status import Totals
 from ds4ctl.cache.ledger.event_builder import EventBuilder
@@ -25,12 +22,11 @@ from ds4ctl.doctor.analyzer import Analyzer
 from ds4ctl.doctor.counts import StampStyle
 from ds4ctl.doctor.server_setup import ServerSetup
 from ds4ctl.ds4.log.parser import LogParser
-from ds4ctl.ds4.log.phrases import device_name, failure_reported_by_others
+from ds4ctl.ds4.log.phrases import device_name
 from ds4ctl.ds4.log.records import Engine, NonServerLine
 from ds4ctl.ds4.requests import RequestTracker
 
 _MOST_REPLAYED_EVENTS = 20_000
-_BATCH_RECORDS = 2048
 
 log = logging.getLogger(__name__)
 
@@ -97,23 +93,18 @@ class LogReport:
 def analyze_log(lines: Iterable[str], written_at: float) -> LogReport:
     """Read a finished log in constant memory. `written_at` dates the lines that have no stamp."""
     parser, event_builder, analyzer = LogParser(written_at), EventBuilder(may_have_gaps=True), Analyzer()
-    records, device = parser.parse(lines), None
-    server_lines = other_lines = 0
-    while batch := list(islice(records, _BATCH_RECORDS)):
-        for record in batch:
-            analyzer.analyze_all(event_builder.fold([record]))
-            if isinstance(record, NonServerLine) and (text := failure_reported_by_others(record.text)):
-                analyzer.analyze(EngineErrorEvent(time=record.time, message=text[:300]))  # BRIDGE
-            if isinstance(record, NonServerLine):
-                other_lines += 1
-                continue
+    device, server_lines, other_lines = None, 0, 0
+    for record in parser.parse(lines):
+        analyzer.analyze_all(event_builder.fold([record]))
+        if isinstance(record, NonServerLine):
+            other_lines += 1
+        else:
             server_lines += 1
-            if isinstance(record, Engine):
-                device = device_name(record.text) or device
+        if isinstance(record, Engine):
+            device = device_name(record.text) or device
     _end_log(event_builder, analyzer)
     findings = analyzer.findings(stamps=StampStyle(parser.stamp_format, undated=written_at))
-    totals = msgspec.convert(event_builder.totals, Totals, from_attributes=True)  # BRIDGE
-    return LogReport(totals, findings, analyzer.setup, device, server_lines, other_lines)
+    return LogReport(event_builder.totals, findings, analyzer.setup, device, server_lines, other_lines)
 
 
 def _end_log(event_builder: EventBuilder, analyzer: Analyzer) -> None:

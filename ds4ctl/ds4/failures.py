@@ -37,7 +37,7 @@ class Failure:
     """Whether this failure can be checked again without starting the server, though its cause often lasts."""
 
     @property
-    def passes(self) -> bool:
+    def is_transient(self) -> bool:
         """Whether the cause lies in the environment, and so may go away with no change to the config."""
         return self.may_clear or self.cause in _TRANSIENT
 

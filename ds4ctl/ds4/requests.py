@@ -2,37 +2,12 @@
 
 from dataclasses import dataclass, field
 
+from ds4ctl.api.status import Request
 from ds4ctl.ds4.log import records as r
 
 _MOST_OPEN = 256
 # With batching, only silence tells that a request was cancelled. Queued slices can be minutes apart.
 _BATCHED_SILENCE_SECONDS = 1800
-
-
-@dataclass(slots=True)
-class Request:
-    started_at: float
-    updated_at: float
-    prompt_tokens: int
-    cached_tokens: int
-    source: str
-    """Where the cached tokens came from: `live`, `disk`, or `cold` if there are none."""
-    file: str | None = None
-    load_seconds: float | None = None
-    live_tokens: int | None = None
-    """On a miss in memory, the length of the conversation that was there."""
-    common_tokens: int | None = None
-    """On a miss in memory, how far that conversation and this prompt agree."""
-    prefilled_tokens: int = 0
-    prefill_seconds: float | None = None
-    prefill_speed: float | None = None
-    phase: str = "prefill"
-    output_tokens: int | None = None
-    decode_speed: float | None = None
-    seconds: float | None = None
-    outcome: str | None = None
-    """The server's `finish=` word, `aborted`, or `unfinished` if the log shows no end."""
-    error: str | None = None
 
 
 @dataclass

@@ -43,7 +43,7 @@ def find_obstacle(launch: LaunchSpec, after_crash: bool = False) -> Failure | No
     if not flags.is_worker:
         failure = failure or port_obstacle(flags.host, flags.port)
         failure = failure or (None if after_crash else cache_obstacle(flags.cache_dir))
-    if failure and failure.passes:
+    if failure and failure.is_transient:
         return replace(failure, hint=f"{failure.hint} {_STARTS_BY_ITSELF}")
     return failure
 

@@ -3,9 +3,10 @@ from pathlib import Path
 
 import pytest
 
-from ds4ctl.cli.cache_diff import explain_recent_misses, print_divergence
+from ds4ctl.cli.cache_diff import print_miss
 from ds4ctl.demo.traffic import Conversation, filler
 from ds4ctl.home import Home
+from ds4ctl.queries.recent_misses import explain_recent_misses
 from tests.support.checkpoints import write_checkpoint
 from tests.support.command import ds4ctl, ds4ctl_json
 from tests.support.waiting import until
@@ -60,16 +61,16 @@ def test_a_timestamped_conversation_is_explained_until_its_files_go(node, capsys
     until(lambda: len(node.events("request")) == 3, "the requests to be recorded")
     until(lambda: all(event["file"] for event in node.events("store")), "the stores to be matched")
 
-    misses = explain_recent_misses(node.home)
+    misses = node.json("doctor", "--show-text")["misses"]
     assert [(miss["cause"], miss["a_after"][0], miss["b_after"][0]) for miss in misses] == [
         ("timestamp", "2", "3"),
         ("timestamp", "1", "2"),
     ]
-    print_divergence(misses[0])
+    print_miss(explain_recent_misses(node.home)[0])
     assert "tokens not cached" in capsys.readouterr().out
     assert node.json("cache", "diff", misses[0]["a"][:10], misses[0]["b"][:10])["cause"] == "timestamp"
 
     for path in Path(node.status()["cache"]["dir"]).glob("*.kv"):
         path.unlink()
-    print_divergence(explain_recent_misses(node.home)[0])
+    print_miss(explain_recent_misses(node.home)[0])
     assert "gone from the disk" in capsys.readouterr().out

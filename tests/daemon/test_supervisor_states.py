@@ -123,7 +123,7 @@ def test_random_walk(seed):
             assert alive and not signalled
             signalled = True
         assert signalled == (current.state == State.STOPPING)
-        if current.state == State.BACKOFF or (current.state == State.FAILED and current.failure.passes):
+        if current.state == State.BACKOFF or (current.state == State.FAILED and current.failure.is_transient):
             assert timer or action == Action.LAUNCH
         assert current.reason
         assert held or current.state != State.STOPPED

@@ -19,7 +19,6 @@ def follow(log):
     """The findings and the events that `tui --log` gets."""
     analysis = LogAnalysis()
     indexer = Indexer(None, lambda: [log], CacheTarget(None), analysis)
-    indexer.event_builder.may_have_gaps = True  # BRIDGE
     try:
         while not indexer.read_log():
             pass

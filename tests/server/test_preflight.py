@@ -47,7 +47,7 @@ def test_a_download_is_one_failure_that_passes(plan, model):
         model.write_bytes(whole[:size])
         seen.add(find_obstacle(plan()))
     [failure] = seen
-    assert (failure.cause, failure.passes) == (Cause.BAD_MODEL, True)
+    assert (failure.cause, failure.is_transient) == (Cause.BAD_MODEL, True)
     assert "lacks 1 byte" in next(check.detail for check in run_checks(plan(), None) if not check.ok)
     model.write_bytes(whole)
     assert find_obstacle(plan()) is None
@@ -72,7 +72,7 @@ def test_an_unusable_cache_blocks_all_but_a_recovery(plan, tmp_path, name, said)
     (tmp_path / "unmounted").symlink_to(tmp_path / "nowhere")
     launch = plan(cache=tmp_path / name)
     failure = find_obstacle(launch)
-    assert (failure.cause, failure.passes) == (Cause.CACHE_UNUSABLE, True)
+    assert (failure.cause, failure.is_transient) == (Cause.CACHE_UNUSABLE, True)
     assert said in failure.reason
     assert find_obstacle(launch, after_crash=True) is None
 

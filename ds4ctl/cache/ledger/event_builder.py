@@ -7,12 +7,13 @@ import msgspec
 
 from ds4ctl.api import events as ev
 from ds4ctl.api.events import Event
-from ds4ctl.api.status import Totals
+from ds4ctl.api.status import Request, Totals
 from ds4ctl.cache.index import DirectoryIndex
 from ds4ctl.cache.ledger.excursions import BudgetWatch
 from ds4ctl.ds4.health import ENGINE_ERROR, EngineHealth, LongestGaps
 from ds4ctl.ds4.log import records as r
-from ds4ctl.ds4.requests import Request, RequestTracker
+from ds4ctl.ds4.log.phrases import failure_reported_by_others
+from ds4ctl.ds4.requests import RequestTracker
 
 _LONGEST_MESSAGE = 300
 _REMEMBERED_SIZES = 512
@@ -92,6 +93,8 @@ class EventBuilder:
                 return self._dropped(line)
             case r.Engine():
                 return self._engine_message(line.time, line.text)
+            case r.NonServerLine() if message := failure_reported_by_others(line.text):
+                return [ev.EngineErrorEvent(time=line.time, message=message[:_LONGEST_MESSAGE])]
             case r.StoreFailed():
                 kind = ev.StoreSkippedEvent if line.skipped else ev.StoreFailedEvent
                 return [kind(time=line.time, message=line.text[:_LONGEST_MESSAGE])]

@@ -174,7 +174,9 @@ def _without_process(current: SupervisorState, given: Input, now: float) -> tupl
             return replace(
                 current, state=State.STARTING, reason=reason, restarts=current.restarts + 1
             ), Action.LAUNCH
-        case TimerFired() if current.state == State.FAILED and current.failure and current.failure.passes:
+        case TimerFired() if (
+            current.state == State.FAILED and current.failure and current.failure.is_transient
+        ):
             return current, Action.LAUNCH
     return current, Action.NONE
 
@@ -234,4 +236,4 @@ def _crash(current: SupervisorState, failure: Failure, now: float) -> tuple[Supe
 
 def _fail(current: SupervisorState, failure: Failure) -> tuple[SupervisorState, Action]:
     failed = replace(current, state=State.FAILED, reason=failure.reason, failure=failure)
-    return failed, Action.WAIT if failure.passes else Action.CANCEL_TIMER
+    return failed, Action.WAIT if failure.is_transient else Action.CANCEL_TIMER

@@ -76,7 +76,7 @@ class Verification:
             case m.Blocked(failure):
                 self._end(False, failure)
             case m.Hung(failure) | m.Exited(failure) if self._launched and before.state != State.STOPPING:
-                self._end(False, failure, environment_at_fault=failure.passes)
+                self._end(False, failure, environment_at_fault=failure.is_transient)
 
     def _overhear(self, events: list[Event]) -> None:
         self._look_for_tokens([event.detail for event in events if event.kind == "request"])
