@@ -15,7 +15,7 @@ LARGEST_JSON_FILE = 4 * MIB
 
 
 def read_json(path: Path) -> Any:
-    """Raises ValueError for a file that is not JSON, too large or too deep.
+    """Raises ValueError for a file that is not JSON, is too large or too deep, or holds an unusable value.
 
     msgspec's own decoder is not used, because it refuses the escapes of a path that is not UTF-8.
     """
@@ -25,9 +25,22 @@ def read_json(path: Path) -> Any:
         if size > LARGEST_JSON_FILE:
             raise ValueError(f"it is over {LARGEST_JSON_FILE // MIB} MiB")
         try:
-            return json.loads(file.read(size))
+            document = json.loads(file.read(size))
+            _check_values(document)
         except RecursionError:
             raise ValueError("it is nested too deep") from None
+    return document
+
+
+def _check_values(value: object) -> None:
+    """Stored text ends up in paths and arguments, and stored numbers in SQLite and the system's calls."""
+    if isinstance(value, dict | list):
+        for item in [*value, *value.values()] if isinstance(value, dict) else value:
+            _check_values(item)
+    elif isinstance(value, str) and b"\0" in os.fsencode(value):
+        raise ValueError("a string holds a NUL")
+    elif isinstance(value, int | float) and not abs(value) < 2**63:
+        raise ValueError("a number is out of range")
 
 
 def write_atomically(path: Path, data: bytes) -> None:
