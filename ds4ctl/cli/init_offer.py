@@ -43,7 +43,7 @@ def ask_which(installs: Sequence[Install], *, offer_cache: bool) -> tuple[Path, 
 
 
 def no_model(installs: Sequence[Install], command: Sequence[str], *, offer_cache: bool) -> BadInput:
-    """A script gets no guess: what it serves must not depend on what lies about on the machine."""
+    """A script gets no guess, since the model that it serves must not depend on what else is installed."""
     lines = []
     for install in installs:
         adopt = [*command, "--model", str(install.model)]

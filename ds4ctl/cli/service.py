@@ -102,7 +102,7 @@ def after_exit(system: bool, unit: str) -> None:
     """
     home = current_home()
     if not is_stopped_within(pause_after(os.environ), unit, system):
-        # From here until the next daemon starts, a stop would go unseen. Python's clean-up can be spared.
+        # A stop would go unseen until the next daemon starts, so this exits without Python's clean-up.
         os._exit(0)
     if not find_daemon(home):
         stop_orphan(home)

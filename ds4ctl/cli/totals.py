@@ -1,15 +1,12 @@
 """The totals, in words."""
 
-import msgspec
-
 from ds4ctl.api.status import (
     Totals,
 )
 from ds4ctl.units import format_share, format_size
 
 
-def totals_fields(totals: Totals | dict[str, int]) -> list[tuple[str, str]]:
-    totals = msgspec.convert(totals, Totals)  # BRIDGE
+def totals_fields(totals: Totals) -> list[tuple[str, str]]:
     prompt, cached = totals.prompt_tokens, totals.cached_tokens
     deleted = f", {totals.deletions:,} deletions by ds4ctl" if totals.deletions else ""
     hits = f"{totals.live_hits:,} in memory, {totals.disk_hits:,} on disk"

@@ -9,16 +9,16 @@ from ds4ctl.config.settings import NodeSettings
 from ds4ctl.errors import BadInput
 from ds4ctl.home import Home
 
-# This node's name in the fleet. The config refuses it for any other.
+# This node's name in the fleet. The config refuses the name for any other node.
 LOCAL = "local"
 # ssh's exit code for a failure of its own, and a shell's for a program that it cannot run.
 SSH_FAILED = 255
 NOT_INSTALLED = (126, 127)
 
-# No question is ever asked, and a machine that has gone away is noticed. The rest is the user's config.
+# ssh must never ask a question, and must notice a machine that has gone away.
 _SSH_OPTIONS = ("BatchMode=yes", "ConnectTimeout=5", "ServerAliveInterval=5", "ServerAliveCountMax=3")
 # A shell that is not interactive seldom has the folders that uv, pipx and Homebrew install into.
-# DS4CTL_RELAYED tells the far ds4ctl to stop when the connection ends, as no signal crosses without a tty.
+# DS4CTL_RELAYED tells the remote ds4ctl to stop when the connection ends. Without a tty it gets no signal.
 _LAUNCHER = (
     'PATH="$PATH:$HOME/.local/bin:/opt/homebrew/bin:/usr/local/bin"; program=$1; shift; '
     'case $program in "~/"*) program=$HOME/${program#??};; esac; '
@@ -39,11 +39,11 @@ class Peer:
             program = self.settings.command or (sys.executable, "-P", "-m", "ds4ctl")
             return [*program, *([f"--home={home}"] if home else []), *args]
         launch, *leading = self.settings.command or ("ds4ctl",)
-        # The far ds4ctl expands the `~` of its home itself.
+        # The remote ds4ctl expands the `~` of its home itself.
         where = [f"--home={_with_tilde(home)}"] if home else []
         words = ["sh", "-c", _LAUNCHER, "sh", _with_tilde(launch), *leading, *where, *args]
         options = [word for option in _SSH_OPTIONS for word in ("-o", option)]
-        # Forwardings in the user's config are for their logins, and would clash with an open one.
+        # The user's forwardings are meant for logins, and their ports would clash with an open login's.
         options += ["-o", "ClearAllForwardings=yes", "-o", "RemoteCommand=none"]
         return ["ssh", "-t" if tty else "-T", *options, "--", ssh, " ".join(map(_quoted, words))]
 
@@ -74,5 +74,5 @@ def _with_tilde(path: str) -> str:
 
 
 def _quoted(word: str) -> str:
-    """For any login shell: inside single quotes, fish still reads `\\` and csh still reads `!`."""
+    """Quote for any login shell. Inside single quotes, fish still reads `\\` and csh still reads `!`."""
     return "'" + re.sub(r"['\\!]", r"'\\\g<0>'", word) + "'"
