@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from ds4ctl.cli.remote import read_address
+from ds4ctl.cli.remote import split_node_options
 from ds4ctl.config.settings import NodeSettings
 from ds4ctl.demo.repository import add_commit
 from ds4ctl.fleet.peers import Peer
@@ -43,8 +43,8 @@ def test_every_word_arrives_as_it_was(spark):
     ],
 )
 def test_the_node_may_be_named_anywhere(typed, words):
-    addressed = read_address(typed.split())
-    assert (addressed.node, addressed.home, addressed.words) == ("a", "h", words.split())
+    split = split_node_options(typed.split())
+    assert (split.node, split.home, split.words) == ("a", "h", words.split())
 
 
 def test_a_doubtful_name_never_falls_to_this_node(node):
