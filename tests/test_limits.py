@@ -1,6 +1,5 @@
 """docs/limits.md states the limits that the code has."""
 
-import inspect
 import re
 from pathlib import Path
 
@@ -13,15 +12,11 @@ from ds4ctl.ds4 import gguf, kv
 from ds4ctl.ds4.log import reader
 from ds4ctl.pin import git, upstream
 from ds4ctl.prompt import rawjson
-from ds4ctl.routing import gateway
+from ds4ctl.routing import envelope
 from ds4ctl.routing.vllm import index, tokens, wire
 from ds4ctl.units import KIB, MIB
 
 PAGE = Path(__file__).parent.parent / "docs" / "limits.md"
-
-
-def default(function, parameter):
-    return inspect.signature(function).parameters[parameter].default
 
 
 def stated():
@@ -54,10 +49,10 @@ def test_the_table_matches_the_constants():
         "Control request": [control_server.LONGEST_REQUEST, control_server._REQUEST_SECONDS],
         "Control clients that have sent no request": [control_server.MOST_SILENT_CLIENTS],
         "Control client that stops reading": [control_server._MOST_BUFFERED, operations._FEED_EVENTS],
-        "HTTP headers": [http._LONGEST_HEAD],
+        "HTTP headers that have not ended": [http.LONGEST_HEAD],
         "HTTP body for `/health` and `/metrics`": [],
-        "HTTP body from the gateway": [gateway.BUFFER_BYTES + 64 * KIB],
-        "HTTP clients": [http.MOST_CLIENTS, default(http.WebServer, "patience")],
+        "HTTP body from the gateway": [envelope.LONGEST_ENVELOPE],
+        "HTTP clients": [http.MOST_CLIENTS, http.CLIENT_SECONDS],
         "`node.json`, `builds.json`, a build's metadata": [shapes.LARGEST_FILE],
         "Events that wait for a locked or full database": [store.MOST_UNSAVED],
         "git": [upstream.SILENCE_SECONDS, git._TIMEOUT_SECONDS],

@@ -26,7 +26,7 @@ def _run() -> int:
 
     from ds4ctl.cli.commands import dispatch
     from ds4ctl.cli.output import note
-    from ds4ctl.errors import Failed
+    from ds4ctl.errors import Failed, error_line
 
     try:
         code = dispatch(sys.argv[1:])
@@ -40,18 +40,18 @@ def _run() -> int:
     except (click.Abort, EOFError):
         raise KeyboardInterrupt from None
     except Failed as error:
-        note(f"Error: {error}")
+        note(error_line(error))
         return error.exit_code
     except OSError as error:
         if isinstance(error, BrokenPipeError) and _reader_has_left():
             return 0
         where = f"{error.filename}: " if error.filename else ""
-        note(f"Error: {where}{error.strerror or error}.")
+        note(error_line(Failed(f"{where}{error.strerror or error}.")))
         return Failed.exit_code
 
 
 def _prepare_streams() -> None:
-    # In this order, each closed descriptor is the lowest free one. Left free, a socket could be given it.
+    # A socket could be given a closed standard descriptor. Opened in this order, each gets its own number.
     for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
         if getattr(sys, name) is None:
             setattr(sys, name, open(os.devnull, mode, encoding="utf-8"))  # noqa: SIM115
@@ -60,7 +60,7 @@ def _prepare_streams() -> None:
 
 
 def _reader_has_left() -> bool:
-    """As with `| head`, which is no failure. A socket that breaks is one."""
+    """A reader that leaves, as `| head` does, is no failure. A broken socket is a failure."""
     import select
 
     poll = select.poll()
@@ -86,13 +86,13 @@ def _repeat_lost_interrupt(lost: "sys.UnraisableHookArgs") -> None:
     threading.Timer(0.01, os.kill, (os.getpid(), signal.SIGINT)).start()
 
 
-def _exit(code: int, last_words: str = "") -> None:
+def _exit(code: int, message: str = "") -> None:
     import signal
 
     # There is nothing left to tidy, so Ctrl-C may now end the process outright.
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         signal.signal(signal.SIGINT, lambda *_: os._exit(_INTERRUPTED))
-    for stream, text in ((sys.stdout, ""), (sys.stderr, last_words and f"{last_words}\n")):
+    for stream, text in ((sys.stdout, ""), (sys.stderr, message and f"{message}\n")):
         try:
             if stream:
                 stream.write(text)

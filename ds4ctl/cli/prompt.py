@@ -2,10 +2,12 @@
 
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import click
+from msgspec.structs import asdict
 
+from ds4ctl.api.prompts import NearestCheckpoint, PromptCheck, TokenCount
 from ds4ctl.cli.options import current_home, dir_option, home_option, json_option
 from ds4ctl.cli.output import note, print_fields, print_json, print_table, say
 from ds4ctl.prompt import source
@@ -13,14 +15,14 @@ from ds4ctl.prompt.report import check_report, count_report
 from ds4ctl.prompt.request import ANTHROPIC, OPENAI
 from ds4ctl.prompt.trim import trim as trimmed
 from ds4ctl.text import one_line
-from ds4ctl.units import format_duration
+from ds4ctl.units import counted, format_duration
 
 if TYPE_CHECKING:
     from ds4ctl.queries.prompt_context import PromptContext
 
 _API_NAMES = {OPENAI: "an OpenAI chat request", ANTHROPIC: "an Anthropic messages request"}
 
-_file_argument = click.argument("file")
+_file_argument = click.argument("file", type=click.Path(readable=False))
 _model_option = click.option(
     "--model",
     type=click.Path(path_type=Path),
@@ -58,23 +60,21 @@ def count(file: str, model: Path | None, sampled: bool, as_json: bool) -> None:
       git diff | ds4ctl prompt count - --model ~/models/ds4flash.gguf
     """
     with source.opened(file) as text:
-        report = count_report(text, _target(model), sampled)
+        report = count_report(text, _context(model), sampled)
     if as_json:
         print_json(report)
         return
-    if report["parts"]:
-        rows = [
-            (part["label"], f"{part['tokens']:,}") for part in report["parts"] if part["kind"] != "template"
-        ]
-        added = sum(part["tokens"] for part in report["parts"] if part["kind"] == "template")
+    if report.parts:
+        rows = [(part.label, f"{part.tokens:,}") for part in report.parts if part.kind != "template"]
+        added = sum(part.tokens for part in report.parts if part.kind == "template")
         print_table(("PART", "TOKENS"), [*rows, ("added by the server", f"{added:,}")], right=("TOKENS",))
         say()
-    say(_tokens_in_words(report) + (f", as {_API_NAMES[report['api']]}" if report["api"] else ""))
-    _print_notes(report["notes"])
+    say(_tokens_in_words(report) + (f", as {_API_NAMES[report.api]}" if report.api else ""))
+    _print_notes(report.notes)
 
 
 @prompt.command()
-@click.argument("file", metavar="REQUEST")
+@click.argument("file", type=click.Path(readable=False), metavar="REQUEST")
 @_model_option
 @dir_option
 @click.option(
@@ -98,12 +98,12 @@ def check(
       ds4ctl prompt check request.json --model ds4flash.gguf --dir ~/ds4-kv --ctx 100000
     """
     with source.opened(file) as text:
-        report = check_report(source.whole(text), _target(model, directory, ctx), show_text)
+        report = check_report(source.whole(text), _context(model, directory, ctx), show_text)
     if as_json:
         print_json(report)
     else:
         print_fields(_check_fields(report))
-        _print_notes(report["notes"])
+        _print_notes(report.notes)
 
 
 @prompt.command()
@@ -124,7 +124,7 @@ def trim(file: str, limit: int, model: Path | None, as_json: bool) -> None:
       make 2>&1 | ds4ctl prompt trim - --max-tokens 2000
     """
     with source.opened(file) as text:
-        result = trimmed(text, limit, lambda: _target(model).tokenizer)
+        result = trimmed(text, limit, lambda: _context(model).tokenizer)
     if as_json:
         print_json({**result._asdict(), "text": result.text.decode(errors="surrogateescape")})
     elif sys.stdout.isatty():
@@ -133,61 +133,62 @@ def trim(file: str, limit: int, model: Path | None, as_json: bool) -> None:
         sys.stdout.buffer.write(result.text)
 
 
-def _target(model: Path | None, directory: Path | None = None, ctx: int | None = None) -> "PromptContext":
+def _context(model: Path | None, directory: Path | None = None, ctx: int | None = None) -> "PromptContext":
     # Imported late, so that a trim which need not count loads neither tiktoken nor the node.
     from ds4ctl.queries.prompt_context import PromptContext
 
     return PromptContext(current_home(), model, directory, ctx)
 
 
-def _tokens_in_words(report: dict[str, Any]) -> str:
-    words = f"{report['tokens']:,} token{'s' * (report['tokens'] != 1)}"
-    if not report["estimate"]:
+def _tokens_in_words(report: TokenCount) -> str:
+    words = counted(report.tokens, "token")
+    if not report.estimate:
         return words
-    why = "from a sample" if report["margin"] is None else f"within {report['margin']:,}"
+    why = "from a sample" if report.margin is None else f"within {report.margin:,}"
     return f"about {words} (an estimate, {why})"
 
 
-def _check_fields(report: dict[str, Any]) -> list[tuple[str, str]]:
-    tokens, ctx = report["tokens"], report["ctx"]
+def _check_fields(report: PromptCheck) -> list[tuple[str, str]]:
+    tokens, ctx = report.tokens, report.ctx
     if ctx is None:
         fits = "n/a: give the context size with --ctx"
-    elif report["fits"] is None:
+    elif report.fits is None:
         fits = f"too close to {ctx:,} to tell"
-    elif report["fits"]:
+    elif report.fits:
         fits = f"yes, leaving {ctx - tokens:,} of {ctx:,} for the reply"
     else:
         fits = (
             f"no: it must lose {tokens - ctx + 1:,} to be below the context of {ctx:,}, and more for a reply"
         )
-    if report["checkpoint"]:
-        cached = f"at least {report['cached_tokens']:,} tokens, from {report['checkpoint']}"
-    elif report["dir"]:
+    if report.checkpoint:
+        cached = f"at least {report.cached_tokens:,} tokens, from {report.checkpoint}"
+    elif report.dir:
         cached = "no checkpoint matches; the server's memory may still hold some"
     else:
         cached = "n/a: name a cache directory with --dir"
     wait = "time n/a: no speed has been measured here"
-    if speed := report["prefill_speed"]:
-        wait = f"about {format_duration(report['prefill_seconds'])} at {speed:,g} tokens/s"
+    if speed := report.prefill_speed:
+        wait = f"about {format_duration(report.prefill_seconds)} at {speed:,g} tokens/s"
     fields = [
-        ("Prompt", f"{_tokens_in_words(report)}, as {_API_NAMES[report['api']]}"),
+        ("Prompt", f"{_tokens_in_words(report)}, as {_API_NAMES[str(report.api)]}"),
         ("Fits", fits),
         ("Cached", cached),
-        ("Prefill", f"at most {report['prefill_tokens']:,} tokens, {wait}"),
+        ("Prefill", f"at most {report.prefill_tokens:,} tokens, {wait}"),
     ]
-    return fields + (_nearest_fields(report["nearest"]) if report["nearest"] else [])
+    return fields + (_nearest_fields(report.nearest) if report.nearest else [])
 
 
-def _nearest_fields(nearest: dict[str, Any]) -> list[tuple[str, str]]:
-    lines = [f"{nearest['name']}, {nearest['tokens']:,} tokens"]
-    if nearest["offset"] is not None:
-        lines.append(f"They part at byte {nearest['offset']:,}, in {one_line(nearest['where'])}.")
-    lines += [nearest["explanation"], nearest["remedy"]]
-    if nearest["unusable"]:
-        lines.append(f"The server would not load it: {nearest['unusable']}.")
+def _nearest_fields(nearest: NearestCheckpoint) -> list[tuple[str, str]]:
+    lines = [f"{nearest.name}, {nearest.tokens:,} tokens"]
+    if nearest.offset is not None:
+        lines.append(f"They part at byte {nearest.offset:,}, in {one_line(str(nearest.where))}.")
+    lines += [nearest.explanation, nearest.remedy or ""]
+    if nearest.unusable:
+        lines.append(f"The server would not load it: {nearest.unusable}.")
     fields = [("Nearest", "\n".join(filter(None, lines)))]
-    for side, text in (nearest["text"] or {}).items():
-        fields.append((side.capitalize(), text.replace("\n", "\\n")))
+    if nearest.text:
+        for side, text in asdict(nearest.text).items():
+            fields.append((side.capitalize(), text.replace("\n", "\\n")))
     return fields
 
 

@@ -1,4 +1,4 @@
-"""`route`, and the hidden command by which one node hears from another."""
+"""`route`, and the hidden command by which one node reports to another."""
 
 import json
 
@@ -10,13 +10,13 @@ from ds4ctl.config.load import load_config
 from ds4ctl.errors import BadInput
 from ds4ctl.prompt import source
 from ds4ctl.prompt.rawjson import MAX_BYTES
-from ds4ctl.queries.ranking import own_warmth, rank_nodes, stream_warmth
+from ds4ctl.queries.ranking import own_report, rank_nodes, stream_reports
 from ds4ctl.routing.node_report import encode_delta
 from ds4ctl.units import MIB
 
 
 @click.command()
-@click.argument("request")
+@click.argument("request", type=click.Path(readable=False))
 @json_option
 @home_option
 def route(request: str, as_json: bool) -> None:
@@ -40,11 +40,11 @@ def route(request: str, as_json: bool) -> None:
         return
     rows = [
         (
-            rank["name"],
-            f"{'~' * rank['estimate']}{rank['reusable_tokens']:,}",
-            f"{rank['score']:,.0f}",
-            "n/a" if rank["load"] is None else str(rank["load"]),
-            rank["explanation"],
+            rank.name,
+            f"~{rank.reusable_tokens:,}" if rank.estimate else f"{rank.reusable_tokens:,}",
+            f"{rank.score:,.0f}",
+            "n/a" if rank.load is None else str(rank.load),
+            rank.explanation,
         )
         for rank in ranks
     ]
@@ -67,6 +67,6 @@ def warmth(follow: bool) -> None:
         click.echo(json.dumps(message))
 
     if follow:
-        stream_warmth(home, send)
+        stream_reports(home, send)
     else:
-        send(encode_delta(None, own_warmth(home)))
+        send(encode_delta(None, own_report(home)))

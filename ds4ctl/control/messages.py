@@ -1,12 +1,14 @@
 """What a client can ask of the daemon: one struct for each operation, with the type of its result."""
 
-from typing import Annotated, Any, ClassVar, Generic, TypeVar
+from typing import Annotated, ClassVar, Generic, TypeVar
 
 from msgspec import Meta, Struct
 
 from ds4ctl.api.builds import UpdateCheck, UpdateResult
 from ds4ctl.api.cache import CacheListing
 from ds4ctl.api.host import HostReading
+from ds4ctl.api.profile import DaemonProfile
+from ds4ctl.api.routing import RankedNode
 from ds4ctl.api.status import DaemonStatus
 from ds4ctl.api.vllm import VllmStatus
 
@@ -99,13 +101,14 @@ class GetVllm(Operation[dict[str, VllmStatus]], frozen=True, tag="vllm"):
     """The result has each vLLM node that the daemon follows, by name."""
 
 
-class Route(Operation[list[dict[str, Any]] | None], frozen=True, tag="route"):
-    ticket: str
-    piece: str
-    is_last: bool
+class Route(Operation[list[RankedNode] | None], frozen=True, tag="route"):
+    """Rank the nodes for a request, as a dry run. The result is None if the config has no other nodes."""
+
+    file: _SystemText
+    """The file that holds the request's body, which may be far longer than a control message."""
 
 
-class Profile(Operation[dict[str, Any]], frozen=True, tag="profile"):
+class Profile(Operation[DaemonProfile], frozen=True, tag="profile"):
     seconds: Annotated[float, Meta(ge=0)]
 
 

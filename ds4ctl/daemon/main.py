@@ -13,10 +13,12 @@ from logging.handlers import RotatingFileHandler
 from pathlib import Path
 from typing import Any
 
+from ds4ctl.api.status import DaemonStatus
 from ds4ctl.config.load import load_config
 from ds4ctl.config.settings import Config, ServerSettings
 from ds4ctl.control.spawn import is_keeping_server, start_error_file
 from ds4ctl.daemon.control_server import ControlServer
+from ds4ctl.daemon.listener import listen_until_changed
 from ds4ctl.daemon.monitoring.health import HealthCheck
 from ds4ctl.daemon.monitoring.monitor import Monitor
 from ds4ctl.daemon.monitoring.storage import StorageWatch
@@ -24,7 +26,7 @@ from ds4ctl.daemon.node import Node
 from ds4ctl.daemon.operations import Operations
 from ds4ctl.daemon.routing.loader import ScorerLoader
 from ds4ctl.daemon.sd_notify import SystemdNotifier
-from ds4ctl.daemon.status import describe_node
+from ds4ctl.daemon.status import build_status
 from ds4ctl.daemon.tasks import DaemonThreads, start_task
 from ds4ctl.daemon.updates.updater import Updater
 from ds4ctl.errors import BadInput, Failed
@@ -112,11 +114,16 @@ def _assemble(node: Node) -> Operations:
         return node.unhealthy or ("draining: it restarts once it is idle" if is_draining else None)
 
     health = HealthCheck(node, why_unavailable)
-    monitor: Monitor = Monitor(node, health, lambda: describe_node(node, updater, monitor.view()))
+    monitor, routing = Monitor(node, health), ScorerLoader(node, health)
+
+    def status() -> DaemonStatus:
+        return build_status(node, updater, monitor.view())
+
     monitor.start()
+    node.tasks.repeat("HTTP listener", partial(listen_until_changed, node, monitor, routing, status))
     StorageWatch(node).start()
     node.hangs.start(node.tasks)
-    return Operations(node, updater, monitor, ScorerLoader(node, health, monitor.routes))
+    return Operations(node, updater, monitor, routing)
 
 
 def _exit_within(seconds: float, code: int) -> None:

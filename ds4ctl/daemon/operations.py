@@ -1,7 +1,6 @@
 """What clients can ask of the daemon. Each public coroutine is one operation of the control socket."""
 
 import asyncio
-import base64
 import os
 import time
 from collections import deque
@@ -15,6 +14,8 @@ import msgspec
 from ds4ctl.api.builds import UpdateCheck, UpdateResult
 from ds4ctl.api.cache import CacheListing
 from ds4ctl.api.host import HostReading
+from ds4ctl.api.profile import DaemonProfile
+from ds4ctl.api.routing import RankedNode
 from ds4ctl.api.status import (
     DaemonStatus,
 )
@@ -27,6 +28,7 @@ from ds4ctl.control.messages import (
     Reloaded,
     WatchUpdate,
 )
+from ds4ctl.daemon.monitoring import profiler
 from ds4ctl.daemon.monitoring.monitor import Monitor
 from ds4ctl.daemon.node import Node
 from ds4ctl.daemon.routing.loader import ScorerLoader
@@ -196,31 +198,28 @@ class Operations:
         return await self._node.with_indexer(lambda _: governor.delete_for_operator(Path(directory), reasons))
 
     async def vllm(self) -> dict[str, VllmStatus]:
-        routing = await self._routing.current()
-        return msgspec.convert(routing.vllm_views(), dict[str, VllmStatus]) if routing else {}  # BRIDGE
+        scorer = await self._routing.current()
+        return scorer.vllm_statuses() if scorer else {}
 
-    async def route(self, ticket: str, piece: str, is_last: bool) -> list[dict[str, Any]] | None:
-        """The ranking, after the last piece of the request. None if there are no other nodes."""
-        routing = await self._routing.current()
-        return await routing.explain(ticket, base64.b64decode(piece), is_last) if routing else None
+    async def route(self, file: str) -> list[RankedNode] | None:
+        scorer = await self._routing.current()
+        return await scorer.explain(Path(file)) if scorer else None
 
     async def warmth(self, send: Callable[[object], Awaitable[None]], once: bool = False) -> object:
         """Push what a router needs to know of this node, as it changes."""
         from ds4ctl.daemon.routing.reporter import reports
         from ds4ctl.routing.node_report import encode_delta
 
-        told = None
-        async for warmth in reports(self._node, self._monitor.health):
+        last_sent = None
+        async for report in reports(self._node, self._monitor.health):
             if once:
-                return encode_delta(None, warmth)
-            await send(encode_delta(told, warmth))
-            told = warmth
+                return encode_delta(None, report)
+            await send(encode_delta(last_sent, report))
+            last_sent = report
         return None
 
-    async def profile(self, seconds: float) -> dict[str, Any]:
-        from ds4ctl.daemon.monitoring.profiler import profile
-
-        return await profile(seconds)
+    async def profile(self, seconds: float) -> DaemonProfile:
+        return await profiler.profile(seconds)
 
     async def watch(self, send: Callable[[object], Awaitable[None]]) -> None:
         """Push the status and new events whenever either changes, starting with recent history."""

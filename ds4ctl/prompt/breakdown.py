@@ -28,7 +28,7 @@ _GUESSES = {"preamble": _Guess(259, 20, 1300), "closing": _Guess(29, 5, 200), "e
 
 class TokenBreakdown(NamedTuple):
     counts: list[int]
-    """For each part."""
+    """The tokens of each part."""
     margin: int
     """By how many tokens the sum can be off. 0 if all of the template's text was known."""
 
@@ -37,7 +37,7 @@ class TokenBreakdown(NamedTuple):
         return sum(self.counts)
 
 
-def tally(parts: list[Part], counter: TokenCounter) -> TokenBreakdown:
+def count_by_part(parts: list[Part], counter: TokenCounter) -> TokenBreakdown:
     counts = counter.count_parts([part.text or b"" for part in parts])
     guessed = guess_unknown(parts, counter.tokenizer.merges)
     return TokenBreakdown([sum(pair) for pair in zip(counts, guessed.counts, strict=True)], guessed.margin)

@@ -36,7 +36,7 @@ def shared_bytes(directory: Path, name: str, text: bytes) -> int:
 
 
 def _opening(directory: Path, name: str) -> bytes:
-    """Up to about the first user message, before which all fixed text stands."""
+    """The text up to about the first user message. All fixed text comes before that message."""
     text = b""
     for block in _blocks(directory, name):
         text += block

@@ -14,9 +14,9 @@ from ds4ctl.prompt.render import Part, known_text
 class Nearest(NamedTuple):
     checkpoint: Checkpoint
     divergence: Divergence
-    """Of the checkpoint (A) and the prompt (B)."""
+    """A is the checkpoint, and B is the prompt."""
     where: str | None
-    """The part of the request in which they part."""
+    """The part of the request in which the two first differ."""
     unusable_reason: str | None
     """Why the server would not load it even if it matched."""
 

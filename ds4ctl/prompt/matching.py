@@ -2,7 +2,11 @@
 
 import hashlib
 from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
+
+from msgspec import Meta
+
+Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 
 DEFAULT_MIN_TOKENS = 512
 LAYERS_KEY = "deepseek4.block_count"
@@ -19,8 +23,8 @@ def model_id_of(metadata: Mapping[str, object]) -> int | None:
 
 class Checkpoint(NamedTuple):
     name: str
-    text_bytes: int
-    tokens: int
+    text_bytes: Count
+    tokens: Count
     ctx_size: int = 0
     model_id: int = 0
     in_format: bool = True
@@ -53,7 +57,7 @@ class Rules(NamedTuple):
 
 
 def prefixes(text: bytes, checkpoints: Iterable[Checkpoint]) -> list[Checkpoint]:
-    """Those that the text starts with, shortest first. Each byte is hashed once."""
+    """The checkpoints that the text starts with, shortest first. Each byte is hashed once."""
     view, digest, hashed, name = memoryview(text), hashlib.sha1(usedforsecurity=False), 0, ""
     found = []
     for checkpoint in sorted(checkpoints, key=lambda checkpoint: checkpoint.text_bytes):

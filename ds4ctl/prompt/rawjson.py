@@ -1,6 +1,5 @@
 """JSON that remembers where each value stood, since the server copies some of a request's bytes verbatim."""
 
-import gc
 import json
 import re
 from collections.abc import Callable
@@ -11,7 +10,7 @@ from typing import Any
 from ds4ctl.errors import BadInput
 from ds4ctl.units import MIB
 
-# The first two are the server's own. A request that fills a million tokens stays far below the others.
+# The first two limits are the server's own. A request that fills a million tokens stays far below the others.
 MAX_BYTES = 64 * MIB
 MAX_NESTING = 256
 MAX_VALUES = 1_000_000
@@ -34,7 +33,7 @@ class NotARequest(BadInput):
 @dataclass(slots=True)
 class Entry:
     key: str
-    """Empty in an array."""
+    """The key is empty for an item of an array."""
     value: Any
     start: int
     end: int
@@ -144,7 +143,7 @@ class Reader:
         return found, len(text) + 1
 
     def member(self, at: int, key: str) -> Entry:
-        """Of an object that is known to have it."""
+        """The last member with this key. The object must have one."""
         return [entry for entry in self.entries(at)[0] if entry.key == key][-1]
 
     def _salvage(self, at: int) -> Any:
@@ -172,12 +171,12 @@ class Reader:
 
 
 def _check_nesting(level: list[Any]) -> None:
-    # The collector lists what a whole level holds in one call, many times quicker than a loop.
-    for _ in range(MAX_NESTING):
-        if not (level := gc.get_referents(*level)):
+    for _ in range(MAX_NESTING + 1):
+        containers = [value for value in level if isinstance(value, dict | list)]
+        if not containers:
             return
-    if any(type(value) in (dict, list) for value in level):
-        raise _too_deep()
+        level = [item for value in containers for item in (value.values() if type(value) is dict else value)]
+    raise _too_deep()
 
 
 def _too_deep() -> BadInput:

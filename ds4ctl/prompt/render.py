@@ -110,7 +110,7 @@ def _turns(request: Request, template: Template, encode: _Encode) -> list[Piece]
                 calls = encode(_calls(turn.calls)) if turn.calls else b""
                 text = b"".join((opening + _THOUGHT if reply_due else b"", text, calls, _END))
             elif reply_due:
-                # Its reasoning may be still to come.
+                # The reasoning of a message that is cut off may be still to come.
                 text = opening if keeps_reasoning else opening + _THOUGHT + text
             reply_due = after_result = False
         elif role in _TOOL_ROLES:
@@ -138,7 +138,7 @@ def _content(message: Message, template: Template) -> str:
 
 def _result(text: str, template: Template, is_whole: bool) -> str:
     if not is_whole and (tag := text.rfind("<", -len(_RESULT_END))) >= 0:
-        # It may stop inside a closing tag, which would have been escaped.
+        # The text may stop inside a closing tag, which would have been escaped.
         text = text[:tag]
     text = _entities(text) if template.escapes_results else text.replace(_RESULT_END, "&lt;/tool_result>")
     return f"<tool_result>{text}{_RESULT_END if is_whole else ''}"

@@ -1,10 +1,11 @@
-"""What `prompt count` and `prompt check` find, in the form of their JSON."""
+"""What `prompt count` and `prompt check` find."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Protocol
 
+from ds4ctl.api.prompts import DivergingText, NearestCheckpoint, PartCount, PromptCheck, TokenCount
 from ds4ctl.prompt import source
-from ds4ctl.prompt.breakdown import TokenBreakdown, guess_unknown, hazards, tally
+from ds4ctl.prompt.breakdown import TokenBreakdown, count_by_part, guess_unknown, hazards
 from ds4ctl.prompt.counter import TokenCounter
 from ds4ctl.prompt.estimate import SAMPLE_BYTES, estimate
 from ds4ctl.prompt.rawjson import NotARequest
@@ -39,7 +40,7 @@ class Server(Protocol):
     def prefill_speed(self) -> float | None: ...
 
 
-def count_report(text: source.Text, target: Server, sampled: bool) -> dict[str, Any]:
+def count_report(text: source.Text, target: Server, sampled: bool) -> TokenCount:
     notes = list[str]()
     if sampled and len(text) > _LARGEST_ESTIMATED_REQUEST:
         request = None
@@ -49,23 +50,21 @@ def count_report(text: source.Text, target: Server, sampled: bool) -> dict[str, 
         text = source.whole(text)
         request = _request_if_any(text, notes)
     if request:
-        report = _count_request(request, target, sampled, notes)
-    elif sampled:
-        report = _figure(estimate(text, target.tokenizer), None, None, len(text))
-    else:
-        notes += hazards(text[:])
-        report = _figure(len(target.tokenizer.encode(text[:])), 0, None, len(text))
-    return {**report, "notes": notes}
+        return _count_request(request, target, sampled, notes)
+    if sampled:
+        return _count(estimate(text, target.tokenizer), None, None, len(text), notes)
+    notes += hazards(text[:])
+    return _count(len(target.tokenizer.encode(text[:])), 0, None, len(text), notes)
 
 
-def check_report(saved: bytes, target: Server, show_text: bool) -> dict[str, Any]:
+def check_report(saved: bytes, target: Server, show_text: bool) -> PromptCheck:
     from ds4ctl.prompt.forecast import Forecast, forecast
 
     notes = list[str]()
     request = _request(saved, notes)
     parts, counter = _render(request, target, notes), TokenCounter(target.tokenizer)
-    counted, rendered = tally(parts, counter), b"".join(part.text or b"" for part in parts)
-    notes += _doubts(parts, counted) + hazards(rendered)
+    counted, rendered = count_by_part(parts, counter), b"".join(part.text or b"" for part in parts)
+    notes += _uncertainty_notes(parts, counted) + hazards(rendered)
     hit, nearest = forecast(parts, *target.cache, target.rules) if target.cache else Forecast(None, None)
     remaining = counted.tokens
     if hit:
@@ -74,19 +73,24 @@ def check_report(saved: bytes, target: Server, show_text: bool) -> dict[str, Any
             counter.count(rendered[hit.text_bytes :]) + guess_unknown(parts, counter.tokenizer.merges).tokens
         )
     speed = target.prefill_speed
-    return {
-        **_figure(counted.tokens, counted.margin, request.api, len(rendered), _rows(parts, counted)),
-        "ctx": target.ctx,
-        "fits": _fits(counted, target.ctx),
-        "dir": str(target.cache[0]) if target.cache else None,
-        "checkpoint": hit.name if hit else None,
-        "cached_tokens": hit.tokens if hit else 0 if target.cache else None,
-        "prefill_tokens": remaining,
-        "prefill_speed": speed,
-        "prefill_seconds": round(remaining / speed, 1) if speed else None,
-        "nearest": _describe_nearest(nearest, show_text) if nearest else None,
-        "notes": notes,
-    }
+    return PromptCheck(
+        tokens=counted.tokens,
+        estimate=counted.margin != 0,
+        margin=counted.margin,
+        api=request.api,
+        size=len(rendered),
+        parts=_part_counts(parts, counted),
+        ctx=target.ctx,
+        fits=_fits(counted, target.ctx),
+        dir=str(target.cache[0]) if target.cache else None,
+        checkpoint=hit.name if hit else None,
+        cached_tokens=hit.tokens if hit else 0 if target.cache else None,
+        prefill_tokens=remaining,
+        prefill_speed=speed,
+        prefill_seconds=round(remaining / speed, 1) if speed else None,
+        nearest=_describe_nearest(nearest, show_text) if nearest else None,
+        notes=notes,
+    )
 
 
 def _request(saved: bytes, notes: list[str]) -> Request:
@@ -119,38 +123,38 @@ def _render(request: Request, target: Server, notes: list[str]) -> list[Part]:
     return render(request, target.template, target.ctx)
 
 
-def _count_request(request: Request, target: Server, sampled: bool, notes: list[str]) -> dict[str, Any]:
+def _count_request(request: Request, target: Server, sampled: bool, notes: list[str]) -> TokenCount:
     parts = _render(request, target, notes)
     rendered = b"".join(part.text or b"" for part in parts)
     if sampled:
         tokens = estimate(rendered, target.tokenizer) + guess_unknown(parts, target.tokenizer.merges).tokens
-        return _figure(tokens, None, request.api, len(rendered))
-    counted = tally(parts, TokenCounter(target.tokenizer))
-    notes += _doubts(parts, counted) + hazards(rendered)
-    return _figure(counted.tokens, counted.margin, request.api, len(rendered), _rows(parts, counted))
+        return _count(tokens, None, request.api, len(rendered), notes)
+    counted = count_by_part(parts, TokenCounter(target.tokenizer))
+    notes += _uncertainty_notes(parts, counted) + hazards(rendered)
+    return _count(
+        counted.tokens, counted.margin, request.api, len(rendered), notes, _part_counts(parts, counted)
+    )
 
 
-def _figure(
-    tokens: int, margin: int | None, api: str | None, size: int, parts: list[dict[str, Any]] | None = None
-) -> dict[str, Any]:
-    return {
-        "tokens": tokens,
-        "estimate": margin != 0,
-        "margin": margin,
-        "api": api,
-        "bytes": size,
-        "parts": parts,
-    }
+def _count(
+    tokens: int,
+    margin: int | None,
+    api: str | None,
+    size: int,
+    notes: list[str],
+    parts: list[PartCount] | None = None,
+) -> TokenCount:
+    return TokenCount(tokens, margin != 0, margin, api, size, parts, notes)
 
 
-def _rows(parts: list[Part], counted: TokenBreakdown) -> list[dict[str, Any]]:
+def _part_counts(parts: list[Part], counted: TokenBreakdown) -> list[PartCount]:
     return [
-        {"kind": part.kind, "index": part.number, "name": part.name, "label": part.label, "tokens": tokens}
+        PartCount(part.kind, part.number, part.name, part.label, tokens)
         for part, tokens in zip(parts, counted.counts, strict=True)
     ]
 
 
-def _doubts(parts: list[Part], counted: TokenBreakdown) -> list[str]:
+def _uncertainty_notes(parts: list[Part], counted: TokenBreakdown) -> list[str]:
     unknown = {"maximum effort" if part.name == "effort" else "tools" for part in parts if part.text is None}
     if not unknown:
         return []
@@ -168,24 +172,22 @@ def _fits(counted: TokenBreakdown, ctx: int | None) -> bool | None:
     return counted.tokens < ctx
 
 
-def _describe_nearest(nearest: "Nearest", show_text: bool) -> dict[str, Any]:
+def _describe_nearest(nearest: "Nearest", show_text: bool) -> NearestCheckpoint:
     parted = nearest.divergence
     explanations = {
         "b-is-prefix": "It goes on past this prompt's end, and the server cannot load part of a file.",
         "a-is-prefix": "It matches.",
         "equal": "It matches.",
     }
-    return {
-        "name": nearest.checkpoint.name,
-        "tokens": nearest.checkpoint.tokens,
-        "common_bytes": parted.common_bytes,
-        "offset": parted.offset,
-        "where": nearest.where,
-        "cause": parted.cause,
-        "explanation": explanations.get(parted.relation, parted.explanation),
-        "remedy": parted.remedy,
-        "unusable": nearest.unusable_reason,
-        "text": {"both": parted.before, "checkpoint": parted.a_after, "request": parted.b_after}
-        if show_text
-        else None,
-    }
+    return NearestCheckpoint(
+        name=nearest.checkpoint.name,
+        tokens=nearest.checkpoint.tokens,
+        common_bytes=parted.common_bytes,
+        offset=parted.offset,
+        where=nearest.where,
+        cause=parted.cause,
+        explanation=explanations.get(parted.relation, parted.explanation),
+        remedy=parted.remedy,
+        unusable=nearest.unusable_reason,
+        text=DivergingText(parted.before, parted.a_after, parted.b_after) if show_text else None,
+    )

@@ -16,7 +16,7 @@ _EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 _OPENAI_FIELDS = frozenset(("tool_calls", "tool_call_id", "reasoning_content"))
 _ANTHROPIC_FIELDS = frozenset(("system", "output_config", "stop_sequences"))
 _ANTHROPIC_BLOCKS = ("tool_use", "tool_result", "thinking")
-# The Responses API's, which the server rewrites instead of copying.
+# These belong to the Responses API, and the server rewrites them instead of copying them.
 _REWRITTEN_TOOLS = ("namespace", "tool_search")
 # Clients put billing data in the system prompt under this name, and the server leaves it out.
 _PRIVATE_SYSTEM_TEXT = "x-anthropic-"
@@ -50,7 +50,7 @@ class Message:
 class Tool(NamedTuple):
     name: str
     schema: str
-    """As the client spelled it."""
+    """The schema's JSON, as the client spelled it."""
 
 
 class Request(NamedTuple):
@@ -60,7 +60,7 @@ class Request(NamedTuple):
     thinking: bool
     wants_max_effort: bool
     is_utf8: bool
-    """If not, its strings hold the invalid bytes as surrogates."""
+    """If the body is not UTF-8, its strings hold the invalid bytes as surrogates."""
     cut_in: str | None
     """The field in which a cut-off body stops."""
 
@@ -171,7 +171,7 @@ def _top_level(reader: Reader) -> list[Entry]:
 
 
 def _guess_api(fields: dict[str, Any], listed: list[Any], tools: list[Entry]) -> str:
-    """A body with no mark of either renders the same in both."""
+    """A body with no sign of either API renders the same in both."""
     messages = [value for value in listed if isinstance(value, dict)]
     if "think" in fields or any(not _OPENAI_FIELDS.isdisjoint(message) for message in messages):
         return OPENAI
@@ -190,7 +190,7 @@ def _guess_api(fields: dict[str, Any], listed: list[Any], tools: list[Entry]) ->
 
 
 def _thinking(entries: list[Entry], api: str) -> tuple[bool, str]:
-    """The last field that speaks of it wins, and the model's name counts only if there is none."""
+    """The last field that sets thinking wins, and the model's name counts only if there is none."""
     enabled, stated, effort, model = True, False, "high", None
     for entry in entries:
         key, value = entry.key, entry.value

@@ -1,6 +1,7 @@
 """The file or pipe that a `prompt` command is given."""
 
 import codecs
+import json
 import os
 import re
 import stat
@@ -13,13 +14,6 @@ from ds4ctl.errors import BadInput
 from ds4ctl.prompt.rawjson import MAX_BYTES
 from ds4ctl.units import KIB, MIB
 
-_MARKS = (
-    (codecs.BOM_UTF8, "utf-8-sig"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (b"{\0", "utf-16-le"),
-    (b"\0{", "utf-16-be"),
-)
 # A pasted request may have a code fence or comments before it.
 _OBJECT = re.compile(rb"\s*+(?:(?:```|//|#)[^\n]*+\s*+){0,10}\{")
 _MESSAGES = re.compile(rb'"messages"\s*:\s*\[')
@@ -80,12 +74,11 @@ def whole(text: Text) -> bytes:
 
 def as_sent(saved: bytes) -> bytes:
     """A request without the byte order mark or UTF-16 that an editor or shell saved it in."""
-    for mark, encoding in _MARKS:
-        if saved.startswith(mark):
-            if encoding == "utf-8-sig":
-                return saved.removeprefix(mark)
-            return saved.decode(encoding, errors="replace").encode()
-    return saved
+    encoding = json.detect_encoding(saved)
+    if encoding.startswith("utf-8"):
+        # Invalid bytes stay as they are, since the server tokenizes them.
+        return saved.removeprefix(codecs.BOM_UTF8)
+    return saved.decode(encoding, errors="replace").encode()
 
 
 def resembles_request(body: bytes) -> bool:

@@ -1,4 +1,4 @@
-"""The fixed text that a ds4 build adds to a request, and its habits. Both change between commits.
+"""The fixed text that a ds4 build adds to a request, and its layout. Both change between commits.
 
 None of that text is kept here. It is read from the build's source, or from prompts that the server stored.
 """
@@ -35,7 +35,7 @@ _CLOSING = re.compile(rf"\n\n[^\n]+?(?=\n\n|{USER}|{END})")
 
 @dataclass(frozen=True)
 class Template:
-    """A text is None while unknown. The habits default to those of recent builds."""
+    """A text is None while unknown. The layout options default to those of recent builds."""
 
     preamble: str | None = None
     """What comes before the tools' schemas."""
@@ -53,7 +53,7 @@ class Template:
     """Further spellings of markers."""
 
     def filled_from(self, other: "Template") -> "Template":
-        """Habits come from the template that knows the preamble."""
+        """The layout options come from the template that knows the preamble."""
         return replace(
             self if self.preamble else other,
             preamble=self.preamble or other.preamble,
@@ -85,7 +85,7 @@ def from_source(tree: Path) -> Template:
 
 
 def from_prompts(prompts: Iterable[tuple[bytes, int]]) -> Template:
-    """From stored prompts, each with its context size. The first to show a thing wins, so newest first."""
+    """From stored prompts, each with its context size. The first match wins, so give the newest first."""
     preamble = closing = effort = None
     tools_first: bool | None = None
     for stored, ctx in prompts:

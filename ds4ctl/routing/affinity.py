@@ -7,12 +7,12 @@ from ds4ctl.routing.node_report import NodeReport
 from ds4ctl.routing.request import RoutedRequest
 from ds4ctl.units import KIB
 
-MOST_VISITS = 20_000
-# A request counts as load from its routing until its node tells of it, or for this long.
+MOST_REQUESTS = 20_000
+# A request counts as load from its routing until its node reports it, or for this long.
 _ARRIVAL_SECONDS = 5
-_LATEST_VISITS = 64
-_RECENT_VISITS, _RECENT_SECONDS = 100, 15 * 60
-# A checkpoint holds the reply and the server's own text as well as what we saw.
+_LATEST_REQUESTS = 64
+_RECENT_REQUESTS, _RECENT_SECONDS = 100, 15 * 60
+# A checkpoint holds the reply and the server's own text as well as the request.
 _LONGEST_ADDITION = 256 * KIB
 
 
@@ -22,12 +22,12 @@ class Placement:
 
     node: str
     saved: dict[str, int] = field(default_factory=dict)
-    """The checkpoints that seem to be its own, with their tokens."""
+    """The checkpoints that seem to be the conversation's, with their tokens."""
 
 
 @dataclass(eq=False, slots=True, frozen=True)
 class PastRequest:
-    stay: Placement
+    placement: Placement
     size: int
     time: float
 
@@ -36,92 +36,96 @@ class NodeState:
     """One node's last report, and what it has been sent."""
 
     def __init__(self) -> None:
-        self.warmth = NodeReport(unknown="not heard from yet")
-        self.is_heard = False
+        self.report = NodeReport(unknown="not heard from yet")
+        self.has_reported = False
         self.names: frozenset[str] = frozenset()
-        self.latest: deque[PastRequest | None] = deque(maxlen=_LATEST_VISITS)
-        """Each conversation's last visit, newest first. None is a request of someone else's, or a restart."""
-        self.unseen: deque[float] = deque(maxlen=_LATEST_VISITS)
-        """When each request was routed that the node has not begun."""
-        self._counted: NodeReport | None = None
+        self.latest: deque[PastRequest | None] = deque(maxlen=_LATEST_REQUESTS)
+        """Each conversation's last request, newest first. None stands for an unrouted one, or a restart."""
+        self.not_begun: deque[float] = deque(maxlen=_LATEST_REQUESTS)
+        """The routing times of the requests that the node has not begun."""
+        self._last_known: NodeReport | None = None
 
-    def hear(self, warmth: NodeReport) -> None:
-        if warmth.checkpoints is not self.warmth.checkpoints:
-            for checkpoint in warmth.checkpoints:
+    def on_report(self, report: NodeReport) -> None:
+        if report.checkpoints is not self.report.checkpoints:
+            for checkpoint in report.checkpoints:
                 if checkpoint.name not in self.names:
-                    self._credit(checkpoint.name, checkpoint.text_bytes, checkpoint.tokens)
-            self.names = frozenset(checkpoint.name for checkpoint in warmth.checkpoints)
-        self.warmth, self.is_heard = warmth, True
-        if warmth.unknown:
+                    self._attribute_checkpoint(checkpoint.name, checkpoint.text_bytes, checkpoint.tokens)
+            self.names = frozenset(checkpoint.name for checkpoint in report.checkpoints)
+        self.report, self.has_reported = report, True
+        if report.unknown:
             return
-        before, self._counted = self._counted, warmth
-        if before and before.pid != warmth.pid:
-            self.unseen.clear()
-            self.latest.extendleft([None] * min(warmth.slots, _LATEST_VISITS))
+        before, self._last_known = self._last_known, report
+        if before and before.pid != report.pid:
+            self.not_begun.clear()
+            self.latest.extendleft([None] * min(report.slots, _LATEST_REQUESTS))
         elif before:
-            for _ in range(min(warmth.started - before.started, 2 * _LATEST_VISITS)):
-                # The newest, since a request that the server refused never begins.
-                if self.unseen:
-                    self.unseen.pop()
+            for _ in range(min(report.started - before.started, 2 * _LATEST_REQUESTS)):
+                # The newest is taken off, since an older one may have been refused and never begin.
+                if self.not_begun:
+                    self.not_begun.pop()
                 else:
                     self.latest.appendleft(None)
 
-    def _credit(self, name: str, text_bytes: int, tokens: int) -> None:
-        """A conversation is saved as it leaves memory. So its file is known even if we cannot render it."""
-        leaving = [visit for visit in self.latest if visit][: len(self.unseen) + self.warmth.slots + 3]
-        if fitting := [visit for visit in leaving if 0 <= text_bytes - visit.size <= _LONGEST_ADDITION]:
-            stay = max(fitting, key=lambda visit: visit.size).stay
-            stay.saved = {old: count for old, count in stay.saved.items() if old in self.names}
-            stay.saved[name] = tokens
+    def _attribute_checkpoint(self, name: str, text_bytes: int, tokens: int) -> None:
+        """A conversation is saved as it leaves memory, so a new file of a fitting size must be its own."""
+        leaving = [past for past in self.latest if past][: len(self.not_begun) + self.report.slots + 3]
+        if fitting := [past for past in leaving if 0 <= text_bytes - past.size <= _LONGEST_ADDITION]:
+            placement = max(fitting, key=lambda past: past.size).placement
+            placement.saved = {old: count for old, count in placement.saved.items() if old in self.names}
+            placement.saved[name] = tokens
 
-    def in_memory(self, stay: Placement) -> PastRequest | None:
-        """One that a request on its way will displace counts, since the server will save it."""
-        held = list(self.latest)[: self.warmth.slots + len(self.unseen)]
-        return next((visit for visit in held if visit and visit.stay is stay), None)
+    def in_memory(self, placement: Placement) -> PastRequest | None:
+        """A conversation that a routed request is about to displace still counts: the server saves it."""
+        held = list(self.latest)[: self.report.slots + len(self.not_begun)]
+        return next((past for past in held if past and past.placement is placement), None)
 
-    def saved_tokens(self, stay: Placement) -> int:
-        return max((tokens for name, tokens in stay.saved.items() if name in self.names), default=0)
+    def saved_tokens(self, placement: Placement) -> int:
+        return max((tokens for name, tokens in placement.saved.items() if name in self.names), default=0)
 
     def load(self, now: float) -> int:
-        return self.warmth.open + sum(now - routed < _ARRIVAL_SECONDS for routed in self.unseen)
+        return self.report.open + sum(now - routed < _ARRIVAL_SECONDS for routed in self.not_begun)
 
 
 class AffinityTable:
     def __init__(self) -> None:
-        self._visits = OrderedDict[int, PastRequest]()
-        self._recent: deque[PastRequest] = deque(maxlen=_RECENT_VISITS)
+        self._requests = OrderedDict[int, PastRequest]()
+        self._recent: deque[PastRequest] = deque(maxlen=_RECENT_REQUESTS)
 
     def __len__(self) -> int:
-        return len(self._visits)
+        return len(self._requests)
 
-    def recall(self, question: RoutedRequest) -> PastRequest | None:
+    def find(self, request: RoutedRequest) -> PastRequest | None:
         """The last request that this one starts with. Equal first questions are different conversations."""
-        if question.is_new:
+        if request.is_new:
             return None
-        marks = question.marks[max(question.opening - 1, 0) :]
-        return next((self._visits[mark] for mark in reversed(marks) if mark in self._visits), None)
+        digests = request.digests[max(request.opening - 1, 0) :]
+        return next(
+            (self._requests[digest] for digest in reversed(digests) if digest in self._requests), None
+        )
 
-    def note(self, question: RoutedRequest, name: str, trail: NodeState, now: float) -> None:
-        before = self.recall(question)
-        stay = before.stay if before and before.stay.node == name else Placement(name)
-        visit = PastRequest(stay, question.size, now)
-        if question.marks:
-            # The opening too, for a conversation that we joined late and whose history is then edited.
-            opening = question.marks[max(question.opening - 1, 0)]
-            self._visits.setdefault(opening, PastRequest(stay, 0, now))
-            self._visits[question.marks[-1]] = visit
-            self._visits.move_to_end(question.marks[-1])
-        while len(self._visits) > MOST_VISITS:
-            self._visits.popitem(last=False)
-        if earlier := trail.in_memory(stay):
-            trail.latest.remove(earlier)
-        trail.latest.appendleft(visit)
-        trail.unseen.append(now)
-        self._recent.append(visit)
+    def add(self, request: RoutedRequest, name: str, state: NodeState, now: float) -> None:
+        before = self.find(request)
+        placement = before.placement if before and before.placement.node == name else Placement(name)
+        past = PastRequest(placement, request.size, now)
+        if request.digests:
+            # The opening is kept too, so that the conversation is found after its history is edited.
+            opening = request.digests[max(request.opening - 1, 0)]
+            self._requests.setdefault(opening, PastRequest(placement, 0, now))
+            self._requests[request.digests[-1]] = past
+            self._requests.move_to_end(request.digests[-1])
+        while len(self._requests) > MOST_REQUESTS:
+            self._requests.popitem(last=False)
+        if earlier := state.in_memory(placement):
+            state.latest.remove(earlier)
+        state.latest.appendleft(past)
+        state.not_begun.append(now)
+        self._recent.append(past)
 
     def conversations(self, name: str, now: float) -> int:
-        """How many are under way on that node."""
-        return len({v.stay for v in self._recent if v.stay.node == name and now - v.time < _RECENT_SECONDS})
+        """How many conversations are under way on that node."""
+        return len(
+            {v.placement for v in self._recent if v.placement.node == name and now - v.time < _RECENT_SECONDS}
+        )
 
     def last_routed(self, name: str) -> float:
-        return next((visit.time for visit in reversed(self._recent) if visit.stay.node == name), 0)
+        return next((past.time for past in reversed(self._recent) if past.placement.node == name), 0)

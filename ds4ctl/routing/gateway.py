@@ -1,6 +1,5 @@
-"""HAProxy's config, and the message that its Lua hook sends to the scorer."""
+"""HAProxy's config for a gateway in front of the nodes."""
 
-import hashlib
 import ipaddress
 import re
 import socket
@@ -14,12 +13,9 @@ from urllib.parse import urlsplit
 from ds4ctl.config.settings import Config, NodeSettings
 from ds4ctl.errors import BadInput
 from ds4ctl.fleet.peers import LOCAL
+from ds4ctl.routing.envelope import BUFFER_BYTES, label
 from ds4ctl.routing.node_report import NodeReport
-from ds4ctl.units import MIB
 
-BUFFER_BYTES = 4 * MIB
-SCORER_PATH = "/route"
-_LABEL = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]*")
 _HOST = re.compile(r"[A-Za-z0-9_.:-]+")
 _LOOPBACK_OF = {"0.0.0.0": "127.0.0.1", "": "127.0.0.1", "localhost": "127.0.0.1", "::": "::1"}
 
@@ -86,69 +82,42 @@ class Server(NamedTuple):
     """Where HAProxy can ask its daemon."""
 
 
-class Envelope(NamedTuple):
-    path: str | None
-    length: int | None
-    connections: dict[str, int] | None
-    """By label, of the nodes that the gateway can use."""
-    body: bytes
-
-
-def read_envelope(message: bytes) -> Envelope:
-    """A request's body, maybe after a line `PATH LENGTH NODE=CONNECTIONS...`. Raises ValueError."""
-    if not message.startswith(b"/"):
-        return Envelope(None, None, None, message)
-    line, _, body = message.partition(b"\n")
-    path, length, *words = line.decode(errors="replace").split(" ")
-    pairs = [word.partition("=") for word in words]
-    if not all(re.fullmatch("[0-9]{1,18}", number) for number in (length, *(pair[2] for pair in pairs))):
-        raise ValueError("not a number")
-    return Envelope(path, int(length), {name: int(count) for name, _, count in pairs}, body)
-
-
-def label(name: str) -> str:
-    """A node's name as HAProxy can spell it."""
-    if _LABEL.fullmatch(name):
-        return name
-    return "node-" + hashlib.sha1(name.encode(errors="replace"), usedforsecurity=False).hexdigest()[:8]
-
-
 def hook() -> bytes:
     return files(__package__).joinpath("gateway.lua").read_bytes()
 
 
-def nearby(listen: Address) -> Address:
+def local_address(listen: Address) -> Address:
     """Where a client on the same machine connects."""
     return _LOOPBACK_OF.get(listen[0], listen[0]), listen[1]
 
 
 def scorer_address(listen: Address) -> Address:
     """HAProxy's Lua cannot look a name up."""
-    host, port = nearby(listen)
+    host, port = local_address(listen)
     with suppress(OSError, ValueError):
         return str(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0][4][0]), port
     raise BadInput(f"Cannot look up {host}.", "Give metrics.listen as an IP address and a port.")
 
 
 def choose_servers(
-    config: Config, heard: Mapping[str, NodeReport], listen: Address, note: Callable[[str], None]
+    config: Config, reports: Mapping[str, NodeReport], listen: Address, note: Callable[[str], None]
 ) -> list[Server]:
-    """Those behind a gateway on `listen`. `note` is told what the operator should know."""
+    """The servers behind a gateway on `listen`. `note` is told what the operator should know."""
     servers = list[Server]()
     for name, settings in {LOCAL: NodeSettings(), **config.nodes}.items():
-        warmth = heard.get(name, NodeReport())
-        if warmth.ctx and not warmth.url:
+        report = reports.get(name, NodeReport())
+        if report.ctx and not report.url:
             note(f"{name} is left out: it is a worker, and takes no requests.")
             continue
         # The daemon may not have been told of the setting yet.
-        health = config.metrics.listen if name == LOCAL else warmth.listen
-        servers.append(server := describe_server(name, settings, warmth.url, health))
-        if nearby(listen) in (server.address, server.health):
+        health = config.metrics.listen if name == LOCAL else report.listen
+        servers.append(server := describe_server(name, settings, report.url, health))
+        if local_address(listen) in (server.address, server.health):
             raise BadInput(f"Node {name} has port {listen[1]}.", "Choose another with --listen HOST:PORT.")
         if not server.health and not settings.vllm_events:
             fix = (
-                f"It is {warmth.unknown}. Print this config again once it is back."
-                if warmth.unknown and not warmth.ctx
+                f"It is {report.unknown}. Print this config again once it is back."
+                if report.unknown and not report.ctx
                 else "Set its metrics.listen to an address that this machine reaches."
             )
             note(f"While the scorer is down, HAProxy cannot tell whether {name} is hung. {fix}")
@@ -159,8 +128,8 @@ def choose_servers(
 
 def describe_server(name: str, settings: NodeSettings, url: str | None, listen: Address | None) -> Server:
     """`url` and `listen` are the node's own, as it sees them."""
-    is_near = not (settings.ssh or settings.vllm_events)
-    url = settings.url or (url if is_near else None)
+    is_local = not (settings.ssh or settings.vllm_events)
+    url = settings.url or (url if is_local else None)
     fix = f"Set it as this machine reaches it: `ds4ctl config set nodes.{label(name)}.url http://HOST:8000`."
     if not url:
         raise BadInput(f"The address of node {name}'s server is not known.", fix)
@@ -175,8 +144,8 @@ def describe_server(name: str, settings: NodeSettings, url: str | None, listen: 
         ) from None
     health = None
     if listen and (not listen[0] or _HOST.fullmatch(listen[0])):
-        if is_near:
-            health = nearby(listen)
+        if is_local:
+            health = local_address(listen)
         elif listen[0] in ("", "0.0.0.0", "::"):
             # Through a tunnel, that port on loopback would be some other daemon's.
             health = None if _is_loopback(host) else (host, listen[1])
@@ -190,11 +159,17 @@ def render_config(listen: Address, scorer: Address, hook_file: Path, servers: Se
         raise BadInput(f"{listen[0]!r} is not a host.", "Give --listen as HOST:PORT, such as 0.0.0.0:8080.")
     lines = []
     for server in servers:
-        tls = f" ssl verify required ca-file @system-ca sni str({server.address[0]})" * server.is_secure
+        tls = ""
+        if server.is_secure:
+            tls = f" ssl verify required ca-file @system-ca sni str({server.address[0]})"
         lines.append(f"    use-server {server.name} if {{ var(txn.node) -m str {server.name} }}\n")
-        lines.append(f"    server {server.name} {_spelled(server.address)}{tls}\n")
-    lines += [_HEALTH.format(name=s.name, address=_spelled(s.health)) for s in servers if s.health]
-    places = {"hook": _quoted(hook_file), "listen": _spelled(listen), "scorer": _spelled(scorer)}
+        lines.append(f"    server {server.name} {_haproxy_address(server.address)}{tls}\n")
+    lines += [_HEALTH.format(name=s.name, address=_haproxy_address(s.health)) for s in servers if s.health]
+    places = {
+        "hook": _quoted(hook_file),
+        "listen": _haproxy_address(listen),
+        "scorer": _haproxy_address(scorer),
+    }
     return _CONFIG.format(buffer=BUFFER_BYTES, refusal=_REFUSAL, **places) + "".join(lines)
 
 
@@ -205,7 +180,7 @@ def _is_loopback(host: str) -> bool:
         return host == "localhost"
 
 
-def _spelled(address: Address) -> str:
+def _haproxy_address(address: Address) -> str:
     return f"{'ipv6@' * (':' in address[0])}{address[0]}:{address[1]}"
 
 

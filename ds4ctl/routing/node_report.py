@@ -3,16 +3,20 @@
 import hashlib
 import json
 from collections.abc import Iterable
-from dataclasses import astuple, dataclass, field, fields, replace
-from typing import Any
+from dataclasses import dataclass, field, fields, replace
+from typing import Annotated, Any
+
+import msgspec
 
 from ds4ctl.ds4.log.phrases import awaited_call_ids
-from ds4ctl.prompt.matching import Checkpoint
+from ds4ctl.prompt.matching import Checkpoint, Count
 from ds4ctl.prompt.template import Template
 from ds4ctl.text import one_line
 
 HEARTBEAT_SECONDS = 2
-_MARK = "warmth"
+_LONGEST_TEXT = 500
+# On the wire a template is an array of these fields.
+_TEMPLATE_FIELDS = ("preamble", "closing", "effort", "tools_first", "escapes_results", "mends_surrogates")
 
 
 @dataclass(frozen=True)
@@ -22,20 +26,23 @@ class NodeReport:
     unfit: str | None = None
     """Why it should get no traffic."""
     url: str | None = None
-    listen: tuple[str, int] | None = None
+    listen: tuple[str, Count] | None = None
     """Its `metrics.listen`."""
-    pid: int | None = None
-    ctx: int | None = None
-    slots: int = 1
-    open: int = 0
-    started: int = 0
-    """Requests begun, ever."""
+    pid: Count | None = None
+    ctx: Count | None = None
+    slots: Annotated[int, msgspec.Meta(ge=1, le=2**63 - 1)] = 1
+    open: Count = 0
+    started: Count = 0
+    """How many requests it has ever begun."""
     calls: tuple[str, ...] = ()
-    """Digests of the ids of the tool calls whose results its memory waits for."""
+    """Digests of the ids of the tool calls whose results its live conversations wait for."""
     checkpoints: tuple[Checkpoint, ...] = ()
-    """Those that the server would load."""
+    """The checkpoints that the server would load."""
     template: Template = field(default_factory=Template)
     """The fixed text in the source of its build."""
+
+
+_FIELDS = tuple(item.name for item in fields(NodeReport))
 
 
 def call_digest(call_id: bytes) -> str:
@@ -47,62 +54,35 @@ def awaited_calls(log: Iterable[str], slots: int) -> tuple[str, ...]:
     return tuple(call_digest(call_id.encode()) for call_id in awaited_call_ids(log, slots))
 
 
-def encode_delta(before: NodeReport | None, now: NodeReport) -> dict[str, Any]:
-    """One message of a node's stream. With nothing new, it is a heartbeat."""
+class _Message(msgspec.Struct):
+    changed: dict[str, Any] = msgspec.field(name="warmth")
+
+
+def encode_delta(before: NodeReport | None, now: NodeReport) -> object:
+    """One message of a node's stream, as JSON values. With nothing new, it is a heartbeat."""
     changed = {
-        item.name: getattr(now, item.name)
-        for item in fields(now)
-        if before is None or getattr(now, item.name) != getattr(before, item.name)
+        name: getattr(now, name)
+        for name in _FIELDS
+        if before is None or getattr(now, name) != getattr(before, name)
     }
     if "checkpoints" in changed:
-        changed["checkpoints"] = [checkpoint[:3] for checkpoint in now.checkpoints]
+        changed["checkpoints"] = [(entry.name, entry.text_bytes, entry.tokens) for entry in now.checkpoints]
     if "template" in changed:
-        changed["template"] = astuple(now.template)[:6]
-    return {_MARK: changed}
+        changed["template"] = [getattr(now.template, name) for name in _TEMPLATE_FIELDS]
+    return msgspec.to_builtins(_Message(changed))
 
 
 def apply_delta(before: NodeReport | None, line: bytes) -> NodeReport | None:
     """None for a line that is no message, such as a login shell's greeting. Unknown fields are ignored."""
     try:
-        told = json.loads(line)[_MARK]
-        known = {name: _READERS[name](value) for name, value in told.items() if name in _READERS}
-    except (ValueError, TypeError, LookupError, AttributeError, RecursionError):
+        changed = msgspec.convert(json.loads(line), _Message).changed
+        if "template" in changed:
+            changed["template"] = dict(zip(_TEMPLATE_FIELDS, changed["template"], strict=False))
+        checked = msgspec.convert(changed, NodeReport)
+    except (msgspec.ValidationError, ValueError, TypeError, RecursionError):
         return None
-    return replace(before or NodeReport(), **known)
-
-
-def _count(value: Any) -> int:
-    if type(value) is not int or not 0 <= value < 2**63:
-        raise ValueError("not a count")
-    return value
-
-
-def _text(value: Any) -> str:
-    return one_line(value[:500])
-
-
-def _template(values: Any) -> Template:
-    preamble, closing, effort = (None if text is None else "" + text for text in values[:3])
-    return Template(preamble, closing, effort, bool(values[3]), bool(values[4]), bool(values[5]))
-
-
-def _or_none(read: Any) -> Any:
-    return lambda value: None if value is None else read(value)
-
-
-_READERS = {
-    "unknown": _or_none(_text),
-    "unfit": _or_none(_text),
-    "url": _or_none(_text),
-    "listen": _or_none(lambda address: (_text(address[0]), _count(address[1]))),
-    "pid": _or_none(_count),
-    "ctx": _or_none(_count),
-    "slots": lambda value: max(_count(value), 1),
-    "open": _count,
-    "started": _count,
-    "calls": lambda values: tuple(map(_text, values)),
-    "checkpoints": lambda rows: tuple(
-        Checkpoint("" + row[0], _count(row[1]), _count(row[2])) for row in rows
-    ),
-    "template": _template,
-}
+    values = {name: getattr(checked, name) for name in _FIELDS if name in changed}
+    for name, value in values.items():
+        if isinstance(value, str):
+            values[name] = one_line(value[:_LONGEST_TEXT])
+    return replace(before or NodeReport(), **values)

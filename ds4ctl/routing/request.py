@@ -19,11 +19,11 @@ from ds4ctl.units import KIB
 _PATHS = {OPENAI: "/v1/chat/completions", ANTHROPIC: "/v1/messages"}
 _APIS = {path: api for api, path in _PATHS.items()}
 _RESULT_ID = re.compile(rb'"(?:tool_use_id|tool_call_id|call_id)"\s*:\s*"([^"\\]{1,200})"')
-# A turn that is cut off ends at another byte each time, so only this much of it tells the conversation.
-_TELLING_CHARACTERS = 64 * KIB
+# A turn that is cut off ends at another byte each time, so only its start identifies the conversation.
+_IDENTIFYING_CHARACTERS = 64 * KIB
 _TURN_MARKERS_BYTES = 40
 
-# Whether it is a reply, its text, and whether that is whole.
+# A turn is whether it is a reply, its text, and whether the text is whole.
 _Turn = tuple[bool, str, bool]
 
 
@@ -34,7 +34,7 @@ class CheckpointMatch(NamedTuple):
 
 
 class RoutedRequest:
-    """Any bytes make one. What cannot be read has a `problem`, and matches nothing."""
+    """Any body is accepted. A body that cannot be read sets `problem`, and matches nothing."""
 
     def __init__(self, body: bytes, path: str | None = None, length: int | None = None) -> None:
         """`length` is that of the whole body, if only its start is here."""
@@ -47,7 +47,7 @@ class RoutedRequest:
             turns = self._read()
         except BadInput as error:
             self.problem = error
-        self.marks, self.opening = _marks(turns)
+        self.digests, self.opening = _digests(turns)
         """One digest for each turn, of all turns up to it; and how many turns come before the first reply."""
         self.is_new = self.opening == len(turns) and not self._missing
         self.size = self._missing + (self._rendered_size(turns) if self._request else len(body))
@@ -55,7 +55,7 @@ class RoutedRequest:
         self.answers, self.needs_caller = self._last_result()
         """The digest of the id of the tool call that it answers; and whether it lacks that call."""
         self.is_exact = False
-        """Whether the last `hits` could tell every checkpoint that matches."""
+        """Whether the last `matches` could tell every checkpoint that matches."""
 
     def _read(self) -> list[_Turn]:
         cut_off = bool(self._missing)
@@ -70,7 +70,7 @@ class RoutedRequest:
 
     @cached_property
     def fields(self) -> dict[str, Any]:
-        """Of a body that is cut off, the rough shape."""
+        """The body as JSON, or as much of it as has arrived."""
         with suppress(BadInput, ValueError, RecursionError):
             check_size(self._body)
             text = self._body.decode(errors="replace").lstrip()
@@ -105,7 +105,7 @@ class RoutedRequest:
                 return call_digest(found[1]), self._body.count(b'"%s"' % found[1]) == 1
         return None, False
 
-    def hits(self, nodes: Mapping[str, NodeReport]) -> dict[str, CheckpointMatch]:
+    def matches(self, nodes: Mapping[str, NodeReport]) -> dict[str, CheckpointMatch]:
         """Each node's longest match. Nodes whose builds render alike share one pass over the text."""
         request, groups = self._request, dict[tuple[Template, int], list[str]]()
         self.is_exact = bool(request and not self._missing and not any(m.calls for m in request.messages))
@@ -135,7 +135,7 @@ class RoutedRequest:
 
 
 def _chat_turns(request: Request) -> list[_Turn]:
-    """Without the system text, tools and reasoning, which a cut or a client may leave out."""
+    """The turns lack the system text, tools and reasoning, which a cut or a client may leave out."""
     turns = []
     for message in request.messages:
         if message.role not in SYSTEM_ROLES:
@@ -165,13 +165,13 @@ def _strings(value: Any) -> Iterator[str]:
             unread += reversed(value.values() if isinstance(value, dict) else value)
 
 
-def _marks(turns: Iterable[_Turn]) -> tuple[list[int], int]:
-    """They never leave this process, so its own quick hash will do."""
-    mark, marks, opening = 0, list[int](), None
+def _digests(turns: Iterable[_Turn]) -> tuple[list[int], int]:
+    """The digests never leave this process, so Python's own quick hash will do."""
+    digest, digests, opening = 0, list[int](), None
     for is_reply, text, is_whole in turns:
-        if not is_whole and marks:
+        if not is_whole and digests:
             break
         if is_reply and opening is None:
-            opening = len(marks)
-        marks.append(mark := hash((mark, text if is_whole else text[:_TELLING_CHARACTERS])))
-    return marks, len(marks) if opening is None else opening
+            opening = len(digests)
+        digests.append(digest := hash((digest, text if is_whole else text[:_IDENTIFYING_CHARACTERS])))
+    return digests, len(digests) if opening is None else opening

@@ -3,10 +3,12 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from enum import IntEnum
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
+from ds4ctl.api.routing import RankedNode
 from ds4ctl.routing.affinity import AffinityTable, NodeState, PastRequest
 from ds4ctl.routing.request import CheckpointMatch, RoutedRequest
+from ds4ctl.units import counted
 
 if TYPE_CHECKING:
     from ds4ctl.routing.vllm import Score
@@ -28,66 +30,69 @@ class Availability(IntEnum):
 @dataclass
 class Rank:
     name: str
-    standing: Availability = Availability.READY
+    availability: Availability = Availability.READY
     load: int = 0
     conversations: int = 0
     reusable_tokens: int = 0
     score: float = 0
     estimate: bool = False
-    is_home: bool = False
+    has_conversation: bool = False
+    """Whether the request continues a conversation that this node holds."""
     is_caller: bool = False
+    """Whether only this node can serve the request, since it made the tool call that is answered."""
     is_shared: bool = False
+    """Whether the reusable tokens may be only an opening that other conversations have too."""
     reasons: list[str] = field(default_factory=list)
 
-    def to_json(self) -> dict[str, Any]:
-        is_known = self.standing != Availability.UNKNOWN
-        return {
-            "name": self.name,
-            "reusable_tokens": self.reusable_tokens,
-            "score": round(self.score, 1),
-            "estimate": self.estimate,
-            "healthy": self.standing != Availability.UNFIT if is_known else None,
-            "load": self.load if is_known else None,
-            "explanation": "; ".join(self.reasons),
-        }
+    def to_api(self) -> RankedNode:
+        is_known = self.availability != Availability.UNKNOWN
+        return RankedNode(
+            name=self.name,
+            reusable_tokens=self.reusable_tokens,
+            score=round(self.score, 1),
+            estimate=self.estimate,
+            healthy=self.availability != Availability.UNFIT if is_known else None,
+            load=self.load if is_known else None,
+            explanation="; ".join(self.reasons),
+        )
 
 
 def choose(ranks: Iterable[Rank]) -> Rank | None:
-    """A node that we cannot hear from may well be serving, so it is the last resort."""
-    return next((rank for rank in ranks if rank.standing != Availability.UNFIT), None)
+    """A node that sends no reports may well be serving, so it is the last resort."""
+    return next((rank for rank in ranks if rank.availability != Availability.UNFIT), None)
 
 
 class Router:
     def __init__(self) -> None:
-        self.trails: dict[str, NodeState] = {}
-        self.memory = AffinityTable()
+        self.nodes: dict[str, NodeState] = {}
+        self.affinity = AffinityTable()
 
     def rank(
         self,
-        question: RoutedRequest,
+        request: RoutedRequest,
         now: float,
         scores: Mapping[str, "Score"] | None = None,
         connections: Mapping[str, int] | None = None,
     ) -> list[Rank]:
         """Best first. `scores` are vLLM's; `connections` are a gateway's, to the nodes that it can use."""
         scores = scores or {}
-        trails = {n: trail for n, trail in self.trails.items() if connections is None or n in connections}
-        hits = question.hits({name: trail.warmth for name, trail in trails.items() if name not in scores})
-        visit, density = self.memory.recall(question), _tokens_per_byte(hits, trails)
+        nodes = {n: state for n, state in self.nodes.items() if connections is None or n in connections}
+        matches = request.matches({name: state.report for name, state in nodes.items() if name not in scores})
+        past, density = self.affinity.find(request), _tokens_per_byte(matches, nodes)
         ranks = []
-        for name, trail in trails.items():
-            load = max(trail.load(now), connections[name] if connections else 0)
-            rank = Rank(name, load=load, conversations=self.memory.conversations(name, now))
-            own_visit = visit if visit and visit.stay.node == name else None
+        for name, state in nodes.items():
+            load = max(state.load(now), connections[name] if connections else 0)
+            rank = Rank(name, load=load, conversations=self.affinity.conversations(name, now))
+            own_past = past if past and past.placement.node == name else None
             if name in scores:
-                _judge_vllm(rank, scores[name], own_visit, visit is not None or question.is_new)
+                _rate_vllm(rank, scores[name], own_past, past is not None or request.is_new)
             else:
-                _judge_health(rank, trail, int(question.size * density))
-                _judge_cache(rank, question, trail, hits.get(name), own_visit, density)
+                _rate_health(rank, state, int(request.size * density))
+                _rate_cache(rank, request, state, matches.get(name), own_past, density)
             ranks.append(rank)
-        if question.needs_caller and ranks and not any(rank.is_caller for rank in ranks):
-            guess = max(ranks, key=lambda rank: self.memory.last_routed(rank.name))
-            if self.memory.last_routed(guess.name):
+        if request.needs_caller and ranks and not any(rank.is_caller for rank in ranks):
+            guess = max(ranks, key=lambda rank: self.affinity.last_routed(rank.name))
+            if self.affinity.last_routed(guess.name):
                 guess.is_caller = True
                 guess.reasons.append("no node knows the tool call that this answers, and this one spoke last")
         _weigh_crowding(ranks)
@@ -95,26 +100,26 @@ class Router:
 
     def _order(self, rank: Rank) -> tuple[float, ...]:
         return (
-            rank.standing,
+            rank.availability,
             not rank.is_caller,
             -rank.score,
-            not rank.is_home,
+            not rank.has_conversation,
             rank.load,
             rank.conversations,
-            self.memory.last_routed(rank.name),
+            self.affinity.last_routed(rank.name),
         )
 
-    def note(self, question: RoutedRequest, name: str, now: float) -> None:
-        self.memory.note(question, name, self.trails[name], now)
+    def on_routed(self, request: RoutedRequest, name: str, now: float) -> None:
+        self.affinity.add(request, name, self.nodes[name], now)
 
-    def knows_caller(self, question: RoutedRequest) -> bool:
-        return any(question.answers in trail.warmth.calls for trail in self.trails.values())
+    def knows_caller(self, request: RoutedRequest) -> bool:
+        return any(request.answers in state.report.calls for state in self.nodes.values())
 
 
-def _tokens_per_byte(hits: Mapping[str, CheckpointMatch], trails: Mapping[str, NodeState]) -> float:
-    """From this prompt's own checkpoints if there are any, so that estimates rank truly against them."""
-    known = [hit.checkpoint for hit in hits.values()]
-    known = known or [checkpoint for trail in trails.values() for checkpoint in trail.warmth.checkpoints]
+def _tokens_per_byte(matches: Mapping[str, CheckpointMatch], nodes: Mapping[str, NodeState]) -> float:
+    """Taken from this prompt's own checkpoints if it has any, so that estimates compare fairly with them."""
+    known = [match.checkpoint for match in matches.values()]
+    known = known or [checkpoint for state in nodes.values() for checkpoint in state.report.checkpoints]
     longest = max(known, key=lambda checkpoint: checkpoint.text_bytes, default=None)
     return (
         min(longest.tokens / longest.text_bytes, 1)
@@ -123,70 +128,74 @@ def _tokens_per_byte(hits: Mapping[str, CheckpointMatch], trails: Mapping[str, N
     )
 
 
-def _judge_health(rank: Rank, trail: NodeState, prompt_tokens: int) -> None:
-    warmth = trail.warmth
-    if trouble := warmth.unknown or warmth.unfit:
-        rank.standing = Availability.UNKNOWN if warmth.unknown else Availability.UNFIT
-        rank.reasons.append(trouble)
-    elif warmth.ctx and prompt_tokens >= warmth.ctx:
-        rank.standing = Availability.TIGHT
-        rank.reasons.append(f"about {prompt_tokens:,} tokens will not fit its context of {warmth.ctx:,}")
+def _rate_health(rank: Rank, state: NodeState, prompt_tokens: int) -> None:
+    report = state.report
+    if problem := report.unknown or report.unfit:
+        rank.availability = Availability.UNKNOWN if report.unknown else Availability.UNFIT
+        rank.reasons.append(problem)
+    elif report.ctx and prompt_tokens >= report.ctx:
+        rank.availability = Availability.TIGHT
+        rank.reasons.append(f"about {prompt_tokens:,} tokens will not fit its context of {report.ctx:,}")
 
 
-def _judge_cache(
+def _rate_cache(
     rank: Rank,
-    question: RoutedRequest,
-    trail: NodeState,
-    hit: CheckpointMatch | None,
-    visit: PastRequest | None,
+    request: RoutedRequest,
+    state: NodeState,
+    match: CheckpointMatch | None,
+    past: PastRequest | None,
     density: float,
 ) -> None:
-    reason = "" if trail.warmth.unknown else "nothing cached"
-    if hit:
-        rank.reusable_tokens, rank.is_shared = hit.checkpoint.tokens, hit.is_opening
-        reason = f"checkpoint {hit.checkpoint.name[:8]}" + " holds the opening" * hit.is_opening
+    reason = "" if state.report.unknown else "nothing cached"
+    if match:
+        rank.reusable_tokens, rank.is_shared = match.checkpoint.tokens, match.is_opening
+        reason = f"checkpoint {match.checkpoint.name[:8]}"
+        if match.is_opening:
+            reason += " holds the opening"
     guess, belief = 0, ""
-    if question.answers in trail.warmth.calls:
-        rank.is_home, rank.is_caller = True, question.needs_caller
-        belief = "it made the tool call that this answers" + ", so no other can serve it" * rank.is_caller
-        guess = 0 if rank.is_caller else int((visit.size if visit else question.size) * density)
-    elif visit and (live := trail.in_memory(visit.stay)):
-        rank.is_home, belief = True, "the conversation is in its memory"
-        if live is visit and question.size > visit.size:
-            guess = int(visit.size * density)
+    if request.answers in state.report.calls:
+        rank.has_conversation, rank.is_caller = True, request.needs_caller
+        belief = "it made the tool call that this answers"
+        if rank.is_caller:
+            belief += ", so no other can serve it"
+        guess = 0 if rank.is_caller else int((past.size if past else request.size) * density)
+    elif past and (live := state.in_memory(past.placement)):
+        rank.has_conversation, belief = True, "the conversation is in its memory"
+        if live is past and request.size > past.size:
+            guess = int(past.size * density)
         else:
             belief = "the conversation was last here, and has been edited or repeated"
-    elif visit and (saved := trail.saved_tokens(visit.stay)):
-        rank.is_home, belief = True, "the conversation was saved here"
-        guess = 0 if question.is_exact else min(saved, int(visit.size * density))
-    elif visit and (not hit or hit.is_opening):
+    elif past and (saved := state.saved_tokens(past.placement)):
+        rank.has_conversation, belief = True, "the conversation was saved here"
+        guess = 0 if request.is_exact else min(saved, int(past.size * density))
+    elif past and (not match or match.is_opening):
         belief = "it has lost the conversation"
     if guess > rank.reusable_tokens:
         rank.reusable_tokens, rank.estimate = guess, True
-    rank.reasons += filter(None, [belief, reason if hit or not belief else ""])
-    rank.score = 0 if rank.standing == Availability.UNFIT else rank.reusable_tokens
+    rank.reasons += filter(None, [belief, reason if match or not belief else ""])
+    rank.score = 0 if rank.availability == Availability.UNFIT else rank.reusable_tokens
 
 
-def _judge_vllm(rank: Rank, score: "Score", visit: PastRequest | None, may_be_shared: bool) -> None:
+def _rate_vllm(rank: Rank, score: "Score", past: PastRequest | None, may_be_shared: bool) -> None:
     rank.reusable_tokens, rank.score, rank.estimate = score.reusable_tokens, score.score, score.estimate
     rank.reasons.append(score.explanation)
     # A node that cannot be asked is believed to have what it was sent.
-    rank.is_home = bool(visit and (score.score or score.prompt_tokens is None))
+    rank.has_conversation = bool(past and (score.score or score.prompt_tokens is None))
     rank.is_shared = may_be_shared
-    if rank.is_home:
+    if rank.has_conversation:
         rank.reasons.append("the conversation was last here")
     elif score.prompt_tokens is None:
-        rank.standing = Availability.UNKNOWN
+        rank.availability = Availability.UNKNOWN
 
 
 def _weigh_crowding(ranks: list[Rank]) -> None:
-    best = min((rank.standing for rank in ranks), default=None)
-    rivals = [rank for rank in ranks if rank.standing == best]
-    has_home = any(rank.is_home for rank in rivals)
+    best = min((rank.availability for rank in ranks), default=None)
+    rivals = [rank for rank in ranks if rank.availability == best]
+    is_placed = any(rank.has_conversation for rank in rivals)
     least = min((rank.load + rank.conversations for rank in rivals), default=0)
     for rank in rivals:
-        if rank.is_shared and rank.score and not rank.is_home:
-            if has_home:
+        if rank.is_shared and rank.score and not rank.has_conversation:
+            if is_placed:
                 rank.score = 0
                 rank.reasons.append("the conversation belongs elsewhere")
             elif excess := rank.load + rank.conversations - least:
@@ -194,4 +203,4 @@ def _weigh_crowding(ranks: list[Rank]) -> None:
                 rank.reasons.append("it is busier than another node")
     for rank in ranks:
         if rank.conversations:
-            rank.reasons.append(f"{rank.conversations} recent conversation{'s' * (rank.conversations > 1)}")
+            rank.reasons.append(counted(rank.conversations, "recent conversation"))

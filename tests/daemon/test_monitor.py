@@ -14,6 +14,7 @@ from ds4ctl.api.cache import CacheSummary
 from ds4ctl.api.status import Request
 from ds4ctl.cache.ledger.event_builder import ServerBanner
 from ds4ctl.config.load import load_config
+from ds4ctl.daemon.listener import listen_until_changed
 from ds4ctl.daemon.monitoring import monitor
 from ds4ctl.daemon.monitoring.health import HealthCheck
 from ds4ctl.daemon.monitoring.warnings import ServerWarnings, disk_shortage
@@ -141,9 +142,10 @@ def test_history_is_bounded_and_a_hang_fails_the_health_check(node, monkeypatch)
     async def trial():
         live = Node(node.home, load_config(node.home.config), SavedState.load(node.home.record))
         reasons = [None]
-        watcher = monitor.Monitor(live, HealthCheck(live, lambda: reasons[-1]), dict, period=0.01)
+        watcher = monitor.Monitor(live, HealthCheck(live, lambda: reasons[-1]), period=0.01)
         assert watcher.view().memory_total_bytes is None
         watcher.start()
+        listening = asyncio.create_task(listen_until_changed(live, watcher, None, None))
         try:
             first = (await asyncio.to_thread(until, watcher.history))[0]
             await asyncio.to_thread(until, lambda: watcher.history()[0] != first)
@@ -153,6 +155,7 @@ def test_history_is_bounded_and_a_hang_fails_the_health_check(node, monkeypatch)
             status, body = await asyncio.to_thread(get, port, "/health")
             assert (status, json.loads(body)["reason"]) == (503, "it is hung")
         finally:
+            listening.cancel()
             await watcher.close()
             live.indexer_thread.close()
 

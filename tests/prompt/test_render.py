@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from ds4ctl.errors import BadInput
-from ds4ctl.prompt.breakdown import tally
+from ds4ctl.prompt.breakdown import count_by_part
 from ds4ctl.prompt.checkpoint_texts import read_template, read_text
 from ds4ctl.prompt.counter import TokenCounter
 from ds4ctl.prompt.matching import Rules, best_hit, prefixes
@@ -40,8 +40,10 @@ def test_counts_equal_the_servers(tmp_path, tokenizer):
     template = replace(read_template(cache, checkpoints_in(cache)), mends_surrogates=False)
     for case in CASES:
         request = read_request(case["body"].encode())
-        assert tally(render(request, template), TokenCounter(tokenizer)).tokens == case["prompt_tokens"], case
-        guessed = tally(render(request, Template(mends_surrogates=False)), TokenCounter(tokenizer))
+        assert (
+            count_by_part(render(request, template), TokenCounter(tokenizer)).tokens == case["prompt_tokens"]
+        ), case
+        guessed = count_by_part(render(request, Template(mends_surrogates=False)), TokenCounter(tokenizer))
         assert abs(guessed.tokens - case["prompt_tokens"]) <= guessed.margin
         assert bool(guessed.margin) == bool(request.tools)
 

@@ -16,7 +16,8 @@ from ds4ctl.config.settings import NodeSettings
 from ds4ctl.demo.repository import add_commit
 from ds4ctl.demo.traffic import Conversation, chat, filler
 from ds4ctl.errors import BadInput
-from ds4ctl.routing.gateway import BUFFER_BYTES, Server, describe_server, hook, read_envelope, render_config
+from ds4ctl.routing.envelope import BUFFER_BYTES, read_envelope
+from ds4ctl.routing.gateway import Server, describe_server, hook, render_config
 from tests.support.gateway import HAPROXY, NO_HAPROXY, Cluster, haproxy, post
 from tests.support.node import free_port
 from tests.support.waiting import until

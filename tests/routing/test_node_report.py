@@ -32,12 +32,28 @@ def test_a_stream_carries_only_changes():
         b"Welcome!",
         b"[]",
         b'{"warmth": 1}',
+        b'{"warmth": {"open": -1}}',
+        b'{"warmth": {"template": 1}}',
         b'{"warmth": {"open": "1"}}',
         b'{"warmth": {"checkpoints": [[1]]}}',
     ],
 )
 def test_other_lines_are_no_message(line):
     assert apply_delta(NodeReport(), line) is None
+
+
+def test_a_report_of_the_first_release_is_read_and_written_alike():
+    line = (
+        '{"warmth": {"unknown": null, "unfit": "stopped", "url": "http://127.0.0.1:8000", '
+        '"listen": ["127.0.0.1", 9184], "pid": 7, "ctx": 100000, "slots": 1, "open": 0, "started": 3, '
+        '"calls": ["ab"], "checkpoints": [["ab.kv", 9, 3]], "template": ["a", "b", null, true, false, true]}}'
+    )
+    assert json.dumps(encode_delta(None, apply_delta(None, line.encode()))) == line
+
+
+def test_a_nodes_words_cannot_drive_the_terminal():
+    report = apply_delta(None, json.dumps({"warmth": {"unfit": "\x1b]0;" + "x" * 900}}).encode())
+    assert report.unfit.isprintable() and len(report.unfit) == 500
 
 
 def test_calls_are_awaited_until_another_request_takes_the_slot():
@@ -53,8 +69,8 @@ def scripted(script):
 
 
 def test_a_failure_is_told_in_the_nodes_words():
-    warmth = asyncio.run(ask(scripted("raise SystemExit('Error: There is no config.\\nRun init.')")))
-    assert warmth.unknown == "unreachable: There is no config."
+    report = asyncio.run(ask(scripted("raise SystemExit('Error: There is no config.\\nRun init.')")))
+    assert report.unknown == "unreachable: There is no config."
 
 
 def test_a_silent_node_goes_stale_and_is_asked_again():
@@ -62,7 +78,7 @@ def test_a_silent_node_goes_stale_and_is_asked_again():
 
     async def first_three():
         heard = asyncio.Queue()
-        following = asyncio.create_task(follow(peer, heard.put_nowait, patience=0.1))
+        following = asyncio.create_task(follow(peer, heard.put_nowait, timeout=0.1))
         reports = [await heard.get() for _ in range(3)]
         following.cancel()
         await asyncio.wait([following])

@@ -8,7 +8,7 @@ import pytest
 
 from ds4ctl.prompt.matching import Checkpoint
 from ds4ctl.prompt.template import ASSISTANT, BEGIN, END, THOUGHT, USER, Template
-from ds4ctl.routing import affinity as router_memory
+from ds4ctl.routing import affinity
 from ds4ctl.routing.affinity import NodeState
 from ds4ctl.routing.node_report import NodeReport, call_digest
 from ds4ctl.routing.request import RoutedRequest
@@ -40,30 +40,30 @@ class Fleet:
     def __init__(self, names="abc"):
         self.router, self.now = Router(), 1000.0
         for name in names:
-            self.router.trails[name] = NodeState()
-            self.router.trails[name].hear(NodeReport(pid=1, ctx=100_000))
+            self.router.nodes[name] = NodeState()
+            self.router.nodes[name].on_report(NodeReport(pid=1, ctx=100_000))
 
     def tell(self, name, **changes):
-        trail = self.router.trails[name]
-        trail.hear(replace(trail.warmth, **changes))
+        state = self.router.nodes[name]
+        state.on_report(replace(state.report, **changes))
 
     def begin(self, name, *new_files):
         """The node begins a request, having saved these."""
-        warmth = self.router.trails[name].warmth
-        self.tell(name, started=warmth.started + 1, checkpoints=(*warmth.checkpoints, *new_files))
+        report = self.router.nodes[name].report
+        self.tell(name, started=report.started + 1, checkpoints=(*report.checkpoints, *new_files))
 
     def rank(self, request, **options):
-        question = (
+        request = (
             request if isinstance(request, RoutedRequest) else RoutedRequest(json.dumps(request).encode())
         )
-        return self.router.rank(question, self.now, **options)
+        return self.router.rank(request, self.now, **options)
 
     def send(self, request, to=None, begins=True):
-        question = (
+        request = (
             request if isinstance(request, RoutedRequest) else RoutedRequest(json.dumps(request).encode())
         )
-        name = to or choose(self.rank(question)).name
-        self.router.note(question, name, self.now)
+        name = to or choose(self.rank(request)).name
+        self.router.on_routed(request, name, self.now)
         self.now += 0.01
         if begins:
             self.begin(name)
@@ -136,7 +136,7 @@ def test_a_context_that_is_too_small_ranks_after_a_cold_node(fleet):
     fleet.tell("a", checkpoints=(saved("q", "r"),), ctx=20_000)
     ranks = fleet.rank(talk("q", "r", "long" * 10_000))
     assert ranks[-1].name == "a"
-    assert "will not fit" in ranks[-1].to_json()["explanation"]
+    assert "will not fit" in ranks[-1].to_api().explanation
 
 
 @pytest.mark.parametrize("loss", ["restart", "someone else's request"])
@@ -176,12 +176,12 @@ def test_each_node_is_matched_in_its_own_builds_words(fleet):
     ],
 )
 def test_a_bare_tool_result_goes_to_the_node_that_made_the_call(fleet, path, request_):
-    question = RoutedRequest(json.dumps(request_).encode(), path)
+    request = RoutedRequest(json.dumps(request_).encode(), path)
     fleet.send(talk("q"), to="c")
-    assert fleet.rank(question)[0].name == "c"
+    assert fleet.rank(request)[0].name == "c"
     fleet.tell("a", calls=(call_digest(b"call_6"),))
     fleet.tell("b", calls=(call_digest(b"call_7"),), open=5)
-    assert fleet.rank(question)[0].name == "b"
+    assert fleet.rank(request)[0].name == "b"
 
 
 def test_a_responses_conversation_stays(fleet):
@@ -215,10 +215,10 @@ def test_vllm_nodes_rank_among_the_others(fleet):
 
 
 def test_memory_is_bounded(fleet, monkeypatch):
-    monkeypatch.setattr(router_memory, "MOST_VISITS", 10)
+    monkeypatch.setattr(affinity, "MOST_REQUESTS", 10)
     for number in range(100):
         fleet.send({"messages": [{"content": str(number)}]}, begins=False)
-    assert len(fleet.router.memory) == 10
+    assert len(fleet.router.affinity) == 10
 
 
 def test_any_bytes_get_a_node(fleet):

@@ -9,6 +9,7 @@ from pathlib import Path
 import msgspec
 import pytest
 import zmq
+from msgspec import to_builtins
 
 from ds4ctl.config.settings import ModelSettings, NodeSettings
 from ds4ctl.errors import BadInput
@@ -49,8 +50,8 @@ async def watching(engine, strategy="reusable", models=None, seconds=20, **chang
 
 
 async def until(node, **wanted):
-    await eventually(lambda: wanted.items() <= node.view().items(), wanted)
-    return node.view()
+    await eventually(lambda: wanted.items() <= to_builtins(node.status()).items(), wanted)
+    return to_builtins(node.status())
 
 
 async def reuse(node, prompt=TEXT):
@@ -228,8 +229,8 @@ async def test_the_subscriber_binds_for_a_publisher_that_connects():
         settings = NodeSettings(vllm_events=address, vllm_subscriber="bind", vllm_replay="off")
         node = VllmNode("gpu", settings, {}, "reusable")
         node.start()
-        await eventually(lambda: "in use" in node.view()["error"])
-    await eventually(lambda: "no event stream" in node.view()["error"])
+        await eventually(lambda: "in use" in node.status().error)
+    await eventually(lambda: "no event stream" in node.status().error)
     with StandInVllm(events=address, connects=True) as engine:
         await eventually(engine.has_new_subscriber)
         engine.publish(stored(TOKENS))
@@ -294,7 +295,7 @@ async def test_other_tasks_run_during_a_huge_event_and_a_flood(engine):
             engine.publish()
         views = []
         while not views or views[-1]["batches"] < 5001:
-            views.append(node.view())
+            views.append(to_builtins(node.status()))
             await asyncio.sleep(0)
         assert any(0 < view["blocks"] < 60_000 for view in views)
         assert any(1 < view["batches"] < 5001 for view in views)
@@ -326,17 +327,17 @@ async def test_a_failure_to_tokenize_is_a_zero_with_its_reason(engine, reply, bo
     assert TEXT not in score.explanation
 
 
-@pytest.mark.parametrize("missing", ["zmq", "msgspec"])
+@pytest.mark.parametrize("missing", ["zmq", "httpx"])
 def test_the_extra_is_needed_only_to_start_and_its_absence_is_explained(engine, missing):
     script = f"""
 import sys
 from ds4ctl.config.settings import NodeSettings
-from ds4ctl.fleet.vllm import VllmNode
-assert not {{"zmq", "msgspec"}} & set(sys.modules)
+from ds4ctl.routing.vllm import VllmNode
+assert not {{"zmq", "httpx"}} & set(sys.modules)
 sys.modules[{missing!r}] = None
 node = VllmNode("gpu", NodeSettings(vllm_events={engine.events!r}), {{}}, "reusable")
 node.start()
-print(node.view()["error"])
+print(node.status().error)
 """
     shown = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
     assert f"`vllm` extra, and {missing} is missing" in shown

@@ -72,10 +72,9 @@ class Cluster:
 
     def health(self):
         """By node, as the router has it."""
-        piece = "eyJtZXNzYWdlcyI6W119"  # {"messages":[]}
-        return {
-            r["name"]: r["healthy"] for r in self.local.call("route", ticket="", piece=piece, is_last=True)
-        }
+        request = self.local.folder / "empty-request.json"
+        request.write_text('{"messages":[]}')
+        return {r["name"]: r["healthy"] for r in self.local.call("route", file=str(request))}
 
     def until_healthy(self):
         until(lambda: all(self.health().values()), "the router to hear that every node is healthy")

@@ -1,13 +1,12 @@
-"""Telemetry: takes the readings, warns of what they show, and serves them on `metrics.listen`."""
+"""Telemetry: takes the readings, and warns of what they show."""
 
 import asyncio
-import os
 import time
 from collections import Counter, deque
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from msgspec import convert
 from msgspec.structs import asdict
@@ -16,10 +15,8 @@ from ds4ctl.api.cache import CacheSummary
 from ds4ctl.api.events import Event, ListeningEvent
 from ds4ctl.api.host import Disk, Gpu, HostReading, Machine, Usage
 from ds4ctl.api.status import Request
-from ds4ctl.daemon.http import Response, Route, WebServer
 from ds4ctl.daemon.monitoring.alerts import AlertSender
 from ds4ctl.daemon.monitoring.health import HealthCheck
-from ds4ctl.daemon.monitoring.metrics import CONTENT_TYPE, render_metrics
 from ds4ctl.daemon.monitoring.warnings import ServerWarnings, disk_shortage
 from ds4ctl.daemon.node import Node
 from ds4ctl.daemon.supervision.state_machine import State
@@ -39,17 +36,9 @@ def _read_storage(directory: Path) -> tuple[Disk, str | None]:
 
 
 class Monitor:
-    def __init__(
-        self,
-        node: Node,
-        health: HealthCheck,
-        describe: Callable[[], dict[str, Any]],
-        period: float = PERIOD_SECONDS,
-    ) -> None:
-        self._node, self._describe, self._period = node, describe, period
-        self.routes = {"/health": Route("GET", self._health), "/metrics": Route("GET", self._metrics)}
+    def __init__(self, node: Node, health: HealthCheck, period: float = PERIOD_SECONDS) -> None:
+        self._node, self._period = node, period
         self.health = health
-        self._web = WebServer(self.routes)
         self._sender = AlertSender(lambda: node.config.alerts.command, node.home.config.parent, node.tasks)
         self.alert_counts = Counter[str]()
         self._machine, self._usage, self._gpus = MachineReader(), UsageReader(), GpuReader()
@@ -66,14 +55,13 @@ class Monitor:
         self._node.on_alert.add(self._on_alert)
         self._node.on_events.add(self._on_events)
         readings = self._node.tasks.repeat("reading of the machine", self._read_and_wait)
-        self._tasks = [start_task(self._keep_listening()), readings]
+        self._tasks = [readings]
 
     async def close(self) -> None:
         tasks = [*self._tasks, *filter(None, [self._asking])]
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
-        self._web.close()
         self._node.on_events.discard(self._on_events)
         self._node.on_alert.discard(self._on_alert)
         await self._sender.close()
@@ -183,39 +171,3 @@ class Monitor:
         if banner:
             server.set_banner(banner)
             self._node.changes.announce()
-
-    async def _keep_listening(self) -> None:
-        def wanted() -> tuple[str, int] | None:
-            return self._node.config.metrics.listen
-
-        while True:
-            address = wanted()
-            problem = await self._listen(address)
-            self._node.warn("metrics", problem)
-            await self._node.changes.until(lambda: wanted() != address, self._period if problem else None)  # noqa: B023
-
-    async def _listen(self, address: tuple[str, int] | None) -> str | None:
-        """Returns why it cannot."""
-        self._web.close()
-        try:
-            if address:
-                await self._web.open(address)
-        except (OSError, ValueError) as error:
-            assert address
-            number = getattr(error, "errno", None) or 0
-            cause = os.strerror(number) if number > 0 else error
-            return (
-                f"Cannot serve metrics on {address[0]} port {address[1]}: {cause}. "
-                "The daemon keeps trying; free the port, or change metrics.listen."
-            )
-        return None
-
-    async def _health(self, _body: bytes) -> Response:
-        reason = self.health.unhealthy_reason()
-        health = {"healthy": reason is None, "state": self._node.server.state, "reason": reason}
-        return Response.json(200 if reason is None else 503, health)
-
-    async def _metrics(self, _body: bytes) -> Response:
-        healthy = self.health.unhealthy_reason() is None
-        text = render_metrics(self._describe(), healthy, list(self._node.warnings), self.alert_counts)
-        return Response(200, text, CONTENT_TYPE)

@@ -1,30 +1,44 @@
-"""The little HTTP that the daemon speaks to its server. No proxy setting applies."""
+"""The daemon's own requests to its server. No proxy setting applies."""
 
 import asyncio
-from contextlib import suppress
+import socket
+from contextlib import closing, suppress
+from http.client import HTTPConnection, HTTPException
 
 from ds4ctl.ds4.flags import ServerFlags
+from ds4ctl.units import MIB
 
 _PROBE_SECONDS = 5
-_LONGEST_REPLY = 2**20
+LONGEST_REPLY = MIB
 
 
 async def request(flags: ServerFlags, path: str, body: bytes | None = None) -> tuple[int, bytes]:
-    """Status and body. Raises OSError if there is no HTTP reply."""
-    reader, writer = await asyncio.open_connection(flags.local_host, flags.port)
-    try:
-        head = f"{'POST' if body else 'GET'} {path} HTTP/1.1\r\nHost: {flags.local_host}:{flags.port}\r\n"
-        if body:
-            head += f"Content-Type: application/json\r\nContent-Length: {len(body)}\r\n"
-        writer.write(f"{head}Connection: close\r\n\r\n".encode() + (body or b""))
-        reply = b""
-        while len(reply) < _LONGEST_REPLY and (chunk := await reader.read(_LONGEST_REPLY)):
-            reply += chunk
-    finally:
-        writer.close()
-    if not (reply.startswith(b"HTTP/1.") and reply[9:12].isdigit()):
-        raise ConnectionError("the connection closed without a reply")
-    return int(reply[9:12]), reply.partition(b"\r\n\r\n")[2]
+    """Returns the status and the body. Raises OSError if there is no HTTP reply."""
+    connection = HTTPConnection(flags.local_host, flags.port)
+    with socket.socket() as stream:
+        stream.setblocking(False)
+        await asyncio.get_running_loop().sock_connect(stream, (flags.local_host, flags.port))
+        stream.setblocking(True)
+        connection.sock = stream.dup()
+        try:
+            return await asyncio.to_thread(_exchange, connection, path, body)
+        finally:
+            # After a cancellation, this wakes the thread and tells the server to drop the request.
+            with suppress(OSError):
+                stream.shutdown(socket.SHUT_RDWR)
+
+
+def _exchange(connection: HTTPConnection, path: str, body: bytes | None) -> tuple[int, bytes]:
+    headers = {"Connection": "close"}
+    if body:
+        headers["Content-Type"] = "application/json"
+    with closing(connection):
+        try:
+            connection.request("POST" if body else "GET", path, body, headers)
+            with connection.getresponse() as response:
+                return response.status, response.read(LONGEST_REPLY)
+        except HTTPException as error:
+            raise ConnectionError("the connection closed without a whole reply") from error
 
 
 async def lists_models(flags: ServerFlags) -> bool:

@@ -203,7 +203,7 @@ def _in_reply(a: Turn, b: Turn) -> Verdict:
 
 
 def _same_opening(a: list[Turn], b: list[Turn]) -> bool | None:
-    """None if a text stops before it shows."""
+    """None if a text stops before the answer is clear."""
     if not (a and b and a[0].body and b[0].body):
         return None
     first, second = a[0].body, b[0].body
@@ -224,7 +224,7 @@ def _sample(text: bytes) -> str:
 
 
 def _alike(a: bytes, b: bytes) -> bool:
-    """By the words at their starts, volatile values aside. One may be cut short."""
+    """Compares the words at the texts' starts, without volatile values. One text may be cut short."""
     first, second = (_WORD.findall(masked(_sample(text)))[:400] for text in (a, b))
     length = min(len(first), len(second))
     if not length:

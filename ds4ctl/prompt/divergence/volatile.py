@@ -83,7 +83,7 @@ def volatile_at(a: bytes, b: bytes, offset: int) -> str | None:
 
 
 def _values_at(text: str, at: int) -> dict[str, str]:
-    """By kind, the likelier first."""
+    """The volatile values at this position, by kind, with the likelier kind first."""
     values: dict[str, str] = {}
     for kind, pattern in _KINDS:
         for match in pattern.finditer(text):
@@ -94,7 +94,7 @@ def _values_at(text: str, at: int) -> dict[str, str]:
 
 
 def masked(text: str) -> str:
-    """With every volatile value replaced by the same sign."""
+    """The text with every volatile value replaced by the same sign."""
     for _, pattern in _KINDS:
         text = pattern.sub("#", text)
     return text

@@ -17,7 +17,7 @@ from ds4ctl.routing.vllm.yielding import Yielder
 log = logging.getLogger(__name__)
 
 REPLAY_SILENCE_SECONDS = 1.0
-# A lost last batch shows as no gap, so a quiet node is asked for news.
+# A lost last batch shows as no gap, so a quiet node is asked for newer batches.
 QUIET_SECONDS = 5.0
 RETRY_SECONDS = 0.25
 # Beyond this, messages wait at the publisher.
@@ -30,7 +30,7 @@ class EventStream:
     def __init__(self, name: str, endpoints: Endpoints) -> None:
         self._name = name
         self._endpoints = endpoints
-        self._pace = Yielder()
+        self._yielder = Yielder()
         self._next = 0
         self._last_live = -1
         self._last_digest: int | None = None
@@ -50,7 +50,7 @@ class EventStream:
                 except zmq.ZMQError as error:
                     self._fail(f"cannot use {self._endpoints.events}: {zmq.strerror(error.errno or 0)}")
                 except Exception as error:
-                    # The type alone, since the message might quote tokens.
+                    # Only the type is shown, since the message might quote tokens.
                     self._fail(f"the event stream failed with {type(error).__name__}")
                     self.index.drop(partial=True)
                 self.connected = False
@@ -98,7 +98,7 @@ class EventStream:
         poller.register(monitor, zmq.POLLIN)
         peers = 0
         while True:
-            await self._pace.give_way()
+            await self._yielder.yield_if_due()
             ready = dict(await poller.poll(QUIET_SECONDS * 1000))
             if monitor in ready:
                 change = parse_monitor_message(await monitor.recv_multipart())["event"]
@@ -119,7 +119,7 @@ class EventStream:
                 await self._catch_up(context)
 
     async def _receive(self, context: zmq.asyncio.Context, frames: list[bytes]) -> None:
-        await self._pace.give_way()
+        await self._yielder.yield_if_due()
         try:
             sequence, payload = wire.numbered(frames)
         except wire.Malformed:
@@ -171,7 +171,7 @@ class EventStream:
     async def _replay(self, context: zmq.asyncio.Context, first: int) -> AsyncGenerator[tuple[int, bytes]]:
         if not (address := self._endpoints.replay):
             return
-        # A new socket each time, so that no reply to an earlier question can arrive.
+        # The socket is new each time, so that no reply to an earlier request can arrive.
         with self._socket(context, zmq.DEALER, address) as dealer:
             try:
                 dealer.connect(address)
@@ -187,7 +187,7 @@ class EventStream:
                     yield wire.numbered(frames)
                 except wire.Malformed:
                     self.malformed += 1
-                await self._pace.give_way()
+                await self._yielder.yield_if_due()
             self.replays = False
 
     async def _apply(self, sequence: int, payload: bytes) -> None:
@@ -206,10 +206,10 @@ class EventStream:
                     self.unknown_events += 1
                 else:
                     for _ in self.index.applying(event):
-                        await self._pace.give_way()
+                        await self._yielder.yield_if_due()
             except wire.Malformed:
                 self._skip()
-            await self._pace.give_way()
+            await self._yielder.yield_if_due()
         self.batches += 1
 
     def _skip(self) -> None:

@@ -18,7 +18,7 @@ MAX_TIERS = 8
 MAX_ADAPTERS = 1024
 
 _NOTHING: Held = frozenset()
-# Secret, so that a key cannot be checked against a guessed prompt outside this process.
+# This is secret, so that a key cannot be checked against a guessed prompt outside this process.
 _ROOT = os.urandom(16)
 
 
@@ -165,7 +165,7 @@ class BlockIndex:
             group = replace(group, kind=one_line(kind))
         if event.kv_cache_spec_sliding_window:
             group = replace(group, window=event.kv_cache_spec_sliding_window)
-        # The GPU also reports parts of blocks, and other tiers may bundle several.
+        # The GPU also reports parts of blocks, and other tiers may bundle several blocks.
         if event.token_ids and (tier == "gpu" or not group.block_size):
             group = replace(group, block_size=max(group.block_size or 0, event.block_size) or None)
         self.groups[number] = group

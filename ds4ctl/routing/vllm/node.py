@@ -5,9 +5,11 @@ import logging
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from importlib import import_module
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
+from ds4ctl.api.vllm import BlockGroup, Skipped, VllmStatus
 from ds4ctl.config.settings import ModelSettings, NodeSettings
 from ds4ctl.errors import Failed
 from ds4ctl.routing.vllm import rules
@@ -55,7 +57,7 @@ def _text(value: Any) -> str | None:
 
 
 class VllmNode:
-    """Nothing here raises. A missing extra or an unusable endpoint is the view's `error`."""
+    """Nothing here raises. A missing extra or an unusable endpoint is the `error` of its status."""
 
     def __init__(
         self,
@@ -72,7 +74,7 @@ class VllmNode:
         self.models = models
         self.strategy = strategy
         self._tokenize_seconds = tokenize_seconds
-        self._feeds: list[EventStream] = []
+        self._streams: list[EventStream] = []
         self._tasks: list[asyncio.Task[None]] = []
         self._error: str | None = None
 
@@ -83,7 +85,8 @@ class VllmNode:
         try:
             from ds4ctl.routing.vllm.event_stream import EventStream
 
-            self._feeds = [EventStream(self.name, stream) for stream in endpoints(self.settings)]
+            import_module("httpx")
+            self._streams = [EventStream(self.name, rank) for rank in endpoints(self.settings)]
         except ImportError as error:
             self._error = (
                 f"vLLM nodes need the `vllm` extra, and {error.name} is missing. "
@@ -93,7 +96,7 @@ class VllmNode:
             self._error = one_line(str(error))
         if self._error:
             log.warning("node %s: %s", self.name, self._error)
-        self._tasks = [asyncio.create_task(feed.run()) for feed in self._feeds]
+        self._tasks = [asyncio.create_task(stream.run()) for stream in self._streams]
 
     async def close(self) -> None:
         tasks, self._tasks = self._tasks, []
@@ -101,84 +104,82 @@ class VllmNode:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
 
-    def _trouble(self) -> str | None:
-        if self._feeds and all(feed.connected for feed in self._feeds):
+    def _problem(self) -> str | None:
+        if self._streams and all(stream.connected for stream in self._streams):
             return None
-        errors = (feed.error for feed in self._feeds if feed.error)
+        errors = (stream.error for stream in self._streams if stream.error)
         return self._error or next(errors, f"no event stream at {self.settings.vllm_events}")
 
-    def view(self) -> dict[str, Any]:
-        """Plain JSON values. Counts add up the ranks, and run from the start of this process."""
-        feeds, indexes = self._feeds, [feed.index for feed in self._feeds]
-        trouble = self._trouble()
+    def status(self) -> VllmStatus:
+        streams, indexes = self._streams, [stream.index for stream in self._streams]
+        problem = self._problem()
         blocks = sum(map(len, indexes))
-        answers = [feed.replays for feed in feeds if feed.replays is not None]
-        is_known = any(feed.batches or feed.replays for feed in feeds)
+        answers = [stream.replays for stream in streams if stream.replays is not None]
+        is_known = any(stream.batches or stream.replays for stream in streams)
         is_partial = any(index.partial for index in indexes)
-        return {
-            "kind": "vllm",
-            "reachable": any(feed.connected for feed in feeds),
-            "connected": trouble is None,
-            "error": trouble,
-            "replay": all(answers) if answers else None,
-            "index": ("partial" if is_partial else "whole") if is_known else None,
-            "blocks": blocks,
-            "tiers": dict(sum((index.tier_blocks() for index in indexes), Counter())),
-            "groups": self._coverage(blocks),
-            "partial_evictions": sum(index.partial_evictions for index in indexes),
-            "batches": sum(feed.batches for feed in feeds),
-            "gaps": sum(feed.gaps for feed in feeds),
-            "restarts": sum(feed.restarts for feed in feeds),
-            "skipped": {
-                "malformed": sum(feed.malformed for feed in feeds),
-                "unknown_events": sum(feed.unknown_events for feed in feeds),
-                "unknown_parent": sum(index.unknown_parents for index in indexes),
-                "over_limit": sum(index.forgotten for index in indexes),
-            },
-        }
+        return VllmStatus(
+            reachable=any(stream.connected for stream in streams),
+            connected=problem is None,
+            error=problem,
+            replay=all(answers) if answers else None,
+            index=("partial" if is_partial else "whole") if is_known else None,
+            blocks=blocks,
+            tiers=dict(sum((index.tier_blocks() for index in indexes), Counter())),
+            groups=self._coverage(blocks),
+            partial_evictions=sum(index.partial_evictions for index in indexes),
+            batches=sum(stream.batches for stream in streams),
+            gaps=sum(stream.gaps for stream in streams),
+            restarts=sum(stream.restarts for stream in streams),
+            skipped=Skipped(
+                malformed=sum(stream.malformed for stream in streams),
+                unknown_events=sum(stream.unknown_events for stream in streams),
+                unknown_parent=sum(index.unknown_parents for index in indexes),
+                over_limit=sum(index.forgotten for index in indexes),
+            ),
+        )
 
-    def _coverage(self, blocks: int) -> list[dict[str, Any]]:
-        groups = {number: group for feed in self._feeds for number, group in feed.index.groups.items()}
+    def _coverage(self, blocks: int) -> list[BlockGroup]:
+        groups = {number: group for stream in self._streams for number, group in stream.index.groups.items()}
         rows = []
         for number, group in sorted(groups.items()):
-            held = sum(feed.index.group_blocks(number) for feed in self._feeds)
+            held = sum(stream.index.group_blocks(number) for stream in self._streams)
             rows.append(
-                {
-                    "group": number,
-                    "kind": group.kind,
-                    "window": group.window,
-                    "block_size": group.block_size,
-                    "blocks": held,
-                    "coverage": held / blocks if blocks else None,
-                }
+                BlockGroup(
+                    group=number,
+                    kind=group.kind,
+                    window=group.window,
+                    block_size=group.block_size,
+                    blocks=held,
+                    coverage=held / blocks if blocks else None,
+                )
             )
         return rows
 
     async def score(self, request: dict[str, Any], path: str) -> Score:
-        if not any(feed.connected for feed in self._feeds):
-            return Score(0, 0.0, None, str(self._trouble()))
+        if not any(stream.connected for stream in self._streams):
+            return Score(0, 0.0, None, str(self._problem()))
         try:
             tokens = await tokens_of(self.settings.url, request, path, self._tokenize_seconds)
             return await self._score(tokens, _text(request.get("model")), _text(request.get("cache_salt")))
         except NoTokens as reason:
             return Score(0, 0.0, None, str(reason))
         except Exception as error:
-            # The type alone, since the message might quote the prompt.
+            # Only the type is shown, since the message might quote the prompt.
             return Score(0, 0.0, None, f"the request cannot be scored ({type(error).__name__})")
 
     async def _score(self, tokens: list[int], model: str | None, salt: str | None) -> Score:
         windows = self.models[model].windows if model is not None and model in self.models else None
         rule = "longest-prefix" if self.strategy == "hybrid-model" and windows is None else self.strategy
-        scores, pace = [], Yielder()
-        for feed in self._feeds:
-            size, groups = feed.index.block_size, rules.groups_of(windows, feed.index.groups)
-            if not (size and feed.connected):
+        scores, yielder = [], Yielder()
+        for stream in self._streams:
+            size, groups = stream.index.block_size, rules.groups_of(windows, stream.index.groups)
+            if not (size and stream.connected):
                 scores.append(Score(0, 0.0, len(tokens), "no blocks are known", rule=rule))
                 continue
             blocks = []
-            for held in feed.index.matching(tokens, model, salt):
+            for held in stream.index.matching(tokens, model, salt):
                 blocks.append(held)
-                await pace.give_way()
+                await yielder.yield_if_due()
             scores.append(judge(rules.Match(blocks, size, len(tokens)), groups, rule))
         unsure = any(score.estimate for score in scores)
         notes = {
@@ -186,7 +187,7 @@ class VllmNode:
             "the registry lacks this model, so by longest prefix": rule != self.strategy,
             "an estimate, as groups differ in block size or kind": unsure,
             f"an estimate: the mean of {len(scores)} ranks, as vLLM picks one": len(scores) > 1,
-            "the index is partial": any(feed.index.partial for feed in self._feeds),
+            "the index is partial": any(stream.index.partial for stream in self._streams),
         }
         return Score(
             int(fmean(score.reusable_tokens for score in scores)),

@@ -1,18 +1,22 @@
 """A request's tokens, from the node that would serve it."""
 
 import asyncio
-import io
 import json
+import logging
 import ssl
 from collections.abc import Mapping
 from functools import cache
-from http.client import HTTPException, HTTPResponse
-from typing import Any
-from urllib.parse import urlsplit
+from typing import Annotated, Any
+
+import msgspec
 
 from ds4ctl.units import MIB
 
 MAX_REPLY = 16 * MIB
+_Tokens = list[Annotated[int, msgspec.Meta(ge=0, lt=2**32)]]
+
+# httpx would write a line in the daemon's log for each request.
+logging.getLogger("httpx").setLevel(logging.WARNING)
 
 _CHAT_FIELDS = (
     "model",
@@ -30,16 +34,22 @@ _TEMPLATE_FIELDS = ("reasoning_effort", "documents")
 
 
 class NoTokens(Exception):
-    """Says why. It never quotes the request or the reply, which may hold the prompt."""
+    """The message says why. It never quotes the request or the reply, which may hold the prompt."""
 
 
-def _are_tokens(value: Any) -> bool:
-    if not isinstance(value, list) or not set(map(type, value)) <= {int}:
+class _Reply(msgspec.Struct):
+    tokens: _Tokens
+
+
+def _are_tokens(value: object) -> bool:
+    try:
+        msgspec.convert(value, _Tokens)
+    except msgspec.ValidationError:
         return False
-    return not value or (min(value) >= 0 and max(value) < 2**32)
+    return True
 
 
-def question(request: Mapping[str, Any], path: str) -> dict[str, Any] | list[int]:
+def tokenize_body(request: Mapping[str, Any], path: str) -> dict[str, Any] | list[int]:
     """The body for /tokenize, or the tokens themselves if the request gives them."""
     route = path.partition("?")[0].rstrip("/")
     if route.endswith("/chat/completions"):
@@ -64,61 +74,45 @@ def question(request: Mapping[str, Any], path: str) -> dict[str, Any] | list[int
     return given | {"prompt": prompt}
 
 
-class _Received(io.BytesIO):
-    """Lets the standard library parse a reply that has been read already."""
-
-    def makefile(self, _mode: str) -> "_Received":
-        return self
-
-
 @cache
 def _tls() -> ssl.SSLContext:
     return ssl.create_default_context()
 
 
 async def _post(url: str, body: bytes) -> bytes:
-    parts = urlsplit(url)
-    is_secure = parts.scheme == "https"
-    head = (
-        f"POST {parts.path.rstrip('/').removesuffix('/v1')}/tokenize HTTP/1.1\r\n"
-        f"Host: {parts.netloc.rpartition('@')[2]}\r\nContent-Type: application/json\r\n"
-        f"Content-Length: {len(body)}\r\nConnection: close\r\n\r\n"
-    )
-    reader, writer = await asyncio.open_connection(
-        parts.hostname, parts.port or (443 if is_secure else 80), ssl=_tls() if is_secure else None
-    )
-    reply = _Received()
+    import httpx  # It comes with the `vllm` extra.
+
+    address = f"{url.rstrip('/').removesuffix('/v1')}/tokenize"
+    headers = {"Content-Type": "application/json", "Accept-Encoding": "identity"}
+    reply = bytearray()
     try:
-        writer.write(head.encode() + body)
-        while piece := await reader.read(MIB):
-            reply.write(piece)
-            if reply.tell() > MAX_REPLY:
-                raise NoTokens("the reply from /tokenize is too large")
-    finally:
-        writer.transport.abort()
-    reply.seek(0)
-    response = HTTPResponse(reply)  # type: ignore[arg-type]
-    response.begin()
-    if response.status != 200:
-        raise NoTokens(f"/tokenize answered {response.status}")
-    return response.read()
+        async with (
+            httpx.AsyncClient(verify=_tls(), trust_env=False, timeout=None) as client,
+            client.stream("POST", address, content=body, headers=headers) as response,
+        ):
+            if response.status_code != 200:
+                raise NoTokens(f"/tokenize answered {response.status_code}")
+            async for piece in response.aiter_raw():
+                reply += piece
+                if len(reply) > MAX_REPLY:
+                    raise NoTokens("the reply from /tokenize is too large")
+    except httpx.ProtocolError:
+        raise NoTokens("/tokenize gave no list of tokens") from None
+    except (httpx.HTTPError, httpx.InvalidURL) as error:
+        raise NoTokens(f"cannot reach /tokenize: {str(error) or type(error).__name__}") from None
+    return bytes(reply)
 
 
 async def tokens_of(url: str | None, request: Mapping[str, Any], path: str, seconds: float) -> list[int]:
-    if isinstance(body := question(request, path), list):
+    if isinstance(body := tokenize_body(request, path), list):
         return body
     if not url:
         raise NoTokens("the node has no `url`, which /tokenize needs")
     try:
         async with asyncio.timeout(seconds):
-            reply = json.loads(await _post(url, json.dumps(body).encode()))
+            reply = await _post(url, json.dumps(body).encode())
+        return msgspec.json.decode(reply, type=_Reply).tokens
     except TimeoutError:
         raise NoTokens(f"/tokenize did not answer within {seconds:g} s") from None
-    except OSError as error:
-        raise NoTokens(f"cannot reach /tokenize: {error.strerror or type(error).__name__}") from None
-    except (HTTPException, ValueError, RecursionError):
-        reply = None
-    if not isinstance(reply, dict) or not _are_tokens(reply.get("tokens")):
-        raise NoTokens("/tokenize gave no list of tokens")
-    tokens: list[int] = reply["tokens"]
-    return tokens
+    except (msgspec.DecodeError, ValueError, RecursionError):
+        raise NoTokens("/tokenize gave no list of tokens") from None

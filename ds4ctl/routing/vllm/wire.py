@@ -22,7 +22,7 @@ _Word = Annotated[str, Meta(max_length=64)]
 
 
 class Malformed(Exception):
-    """Has no message, because a decoder's may quote the input."""
+    """It has no message, because a decoder's message may quote the input."""
 
 
 class Stored(Struct, tag="BlockStored"):

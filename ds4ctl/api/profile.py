@@ -1,0 +1,19 @@
+"""What `profile` answers."""
+
+from msgspec import Struct
+
+
+class DaemonProfile(Struct, frozen=True):
+    seconds: float
+    cpu_seconds: float
+    resident_bytes: int
+    python_blocks: int
+    descriptors: int
+    tasks: int
+    packages: list[str]
+    """The loaded packages that are not in the standard library."""
+    threads: list["Thread"]
+
+
+class Thread(Struct, frozen=True):
+    name: str

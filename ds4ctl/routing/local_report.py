@@ -1,0 +1,68 @@
+"""The parts of this node's report that come from its files, and the whole report when no daemon runs."""
+
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import replace
+from typing import NamedTuple
+
+from ds4ctl.cache.index import DirectoryIndex
+from ds4ctl.cache.target import CacheTarget
+from ds4ctl.config.load import load_config
+from ds4ctl.config.settings import Config
+from ds4ctl.ds4.gguf import read_metadata
+from ds4ctl.ds4.kv import CacheFile
+from ds4ctl.errors import Failed
+from ds4ctl.home import Home
+from ds4ctl.prompt.matching import LAYERS_KEY, Checkpoint, model_id_of
+from ds4ctl.prompt.template import Template, from_source
+from ds4ctl.routing.node_report import NodeReport
+from ds4ctl.server.launch import LaunchSpec, configured_flags
+from ds4ctl.server.state_file import SavedState
+
+
+class LaunchFacts(NamedTuple):
+    template: Template = Template()
+    model_id: int | None = None
+
+
+def read_launch_facts(launch: LaunchSpec) -> LaunchFacts:
+    """The template comes from the build's source alone. One from checkpoints could hold a user's words."""
+    model_id = None
+    with suppress(Failed, OSError):
+        model_id = model_id_of(read_metadata(launch.flags.model, (LAYERS_KEY,)))
+    return LaunchFacts(replace(from_source(launch.build.dir), aliases=()), model_id)
+
+
+def loadable_checkpoints(
+    files: Iterable[CacheFile], target: CacheTarget, model_id: int | None
+) -> tuple[Checkpoint, ...]:
+    return tuple(
+        Checkpoint(file.name, header.text_bytes, header.tokens)
+        for file in files
+        if (header := file.header)
+        and target.traits.counts(file)
+        and target.can_load(header)
+        and model_id in (None, header.model_id)
+    )
+
+
+def with_settings(report: NodeReport, home: Home, config: Config, running: LaunchSpec | None) -> NodeReport:
+    flags = running.flags if running else configured_flags(config, home.state)
+    unfit = "it is a worker, and takes no requests" if flags.is_worker else None
+    return replace(report, url=flags.url, ctx=flags.ctx, listen=config.metrics.listen, unfit=unfit)
+
+
+def report_from_disk(home: Home) -> NodeReport:
+    """The server may have outlived its daemon, so its checkpoints still count."""
+    config, saved = load_config(home.config), SavedState.load(home.record)
+    launch = saved.launch
+    target = launch.scope(config.cache) if launch else CacheTarget(config.cache.dir, ctx=config.server.ctx)
+    index = DirectoryIndex(target.directory)
+    index.rescan()
+    facts = read_launch_facts(launch) if launch else LaunchFacts()
+    report = NodeReport(
+        unknown="its daemon is not running",
+        checkpoints=loadable_checkpoints(index.files.values(), target, facts.model_id),
+        template=facts.template,
+    )
+    return with_settings(report, home, config, launch if saved.run else None)
