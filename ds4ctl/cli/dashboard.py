@@ -35,7 +35,8 @@ def tui(directory: Path | None, log: Path | None, readonly: bool) -> None:
     """
     from ds4ctl.config.load import load_config
     from ds4ctl.tui.app import Dashboard
-    from ds4ctl.tui.feeds.feed import DaemonFeed, Feed
+    from ds4ctl.tui.feeds.daemon import DaemonFeed
+    from ds4ctl.tui.feeds.feed import Feed
     from ds4ctl.tui.session import Session
     from ds4ctl.tui.terminal import run_dashboard
 

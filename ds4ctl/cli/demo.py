@@ -67,7 +67,7 @@ def demo(headless: bool, seconds: float | None, as_json: bool) -> None:
 
 def _watch(running: "Demo") -> None:
     from ds4ctl.tui.app import Dashboard
-    from ds4ctl.tui.feeds.feed import DaemonFeed
+    from ds4ctl.tui.feeds.daemon import DaemonFeed
     from ds4ctl.tui.session import Session
     from ds4ctl.tui.terminal import run_dashboard
 

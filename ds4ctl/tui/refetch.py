@@ -21,10 +21,10 @@ class Refetch:
         self._busy = False
         self.longest_pause = LONGEST_PAUSE_SECONDS
         self.is_behind = False
-        """There is a change, and it must wait its turn."""
+        """Whether the source has changed, and the next load waits for the pause to end."""
 
-    def want(self, urgent: object, routine: object) -> None:
-        """Call often. Both stand for the state of the source; a change in `urgent` does not wait."""
+    def load_if_changed(self, urgent: object, routine: object) -> None:
+        """Both arguments stand for the state of the source. A change in `urgent` ignores the pause."""
         self.is_behind = False
         if self._busy or self._loaded == (urgent, routine):
             return

@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
+from ds4ctl.errors import read_error
 from ds4ctl.home import Home
 
 _KEPT_LINES = 500
@@ -24,9 +25,8 @@ class Outcome:
 
     @property
     def summary(self) -> str:
-        """The error if there is one, else the last word."""
-        errors = [at for at, line in enumerate(self.lines) if line.startswith("Error: ")]
-        return "\n".join(self.lines[errors[0] if errors else -1 :])
+        """The error with its hint if there is one, or else the last line."""
+        return "\n".join(read_error(self.lines) or self.lines[-1:])
 
 
 def as_typed(arguments: Sequence[str]) -> str:
@@ -39,19 +39,19 @@ def _interrupt(process: asyncio.subprocess.Process) -> None:
 
 
 def interrupt_commands() -> None:
-    """Each has its own session, so the loss of the terminal does not reach it."""
+    """Each command runs in its own session, so it gets no signal when the terminal closes."""
     for process in _running:
         _interrupt(process)
 
 
 async def wait_for_commands() -> None:
-    """Interrupted ones get a moment to tidy up. One that outlived the event loop would print a traceback."""
+    """Gives interrupted commands time to end, because one that outlives the event loop prints a traceback."""
     with suppress(TimeoutError):
         await asyncio.wait_for(asyncio.gather(*(process.wait() for process in _running)), _ENDING_SECONDS)
 
 
 async def run_command(home: Home, arguments: Sequence[str], on_line: Callable[[str], None]) -> Outcome:
-    """Cancelling this is Ctrl-C to the command."""
+    """Cancelling this sends Ctrl-C to the command."""
     where = ["--home", str(home.state)] if home.is_one_folder else []
     process = await asyncio.create_subprocess_exec(
         *(sys.executable, "-m", "ds4ctl", *where, *arguments),

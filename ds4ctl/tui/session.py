@@ -5,8 +5,10 @@ from collections import deque
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
+from ds4ctl.api.events import Event
+from ds4ctl.api.status import Status
 from ds4ctl.config.settings import NodeSettings
-from ds4ctl.tui.feeds.feed import KEPT_EVENTS, Feed, Json, Outage, Report
+from ds4ctl.tui.feeds.feed import KEPT_EVENTS, Feed, Outage, Report
 
 
 @dataclass
@@ -19,10 +21,10 @@ class Session:
     """A line under the tabs, for the demo's story."""
     nodes: Mapping[str, NodeSettings] = field(default_factory=dict)
     """The other nodes, as the config had them at the start."""
-    status: Json | None = None
+    status: Status | None = None
     """None until the first report. During an outage it is the last one seen."""
     outage: Outage | None = None
-    events: deque[Json] = field(default_factory=lambda: deque(maxlen=KEPT_EVENTS))
+    events: deque[Event] = field(default_factory=lambda: deque(maxlen=KEPT_EVENTS))
     """The most recent events, oldest first."""
     connections: int = 0
     """Counts the connections to the daemon. After a new one, event ids may have started again from 1."""

@@ -5,13 +5,14 @@ from dataclasses import dataclass
 
 from textual.content import Content
 
+from ds4ctl.api.cache import CacheListing, CacheSummary
+from ds4ctl.api.status import Status
 from ds4ctl.text import one_line
-from ds4ctl.tui.feeds.feed import Json
 from ds4ctl.units import format_share, format_size
 
 GOOD, WARN, BAD, ACCENT, MUTED = "$success", "$warning", "$error", "$primary", "$muted"
 COLOURS = {"plain": "", "muted": MUTED, "accent": ACCENT, "good": GOOD, "warn": WARN, "bad": BAD}
-"""By tone, which is how tables and charts name a colour."""
+"""The colour of each tone. Tables, charts and events name a tone, and the theme decides its colour."""
 STATES = {
     "serving": ("●", "good"),
     "starting": ("◐", "warn"),
@@ -21,9 +22,10 @@ STATES = {
     "failed": ("✖", "bad"),
     "disconnected": ("✖", "bad"),
 }
-SHORT_HASH = 10
+SHORT_NAME = 10
+"""How many characters of a checkpoint's name are shown."""
 RESTART_COST = "A request in flight is lost, and loading takes minutes."
-# Its own style, so that `wrapped` can tell a label from other muted text.
+# A label has a style of its own, so that `wrapped` can tell it from other muted text.
 _LABEL = f"not italic {MUTED}"
 
 
@@ -65,6 +67,7 @@ def wrapped(text: Content, width: int) -> list[Content]:
 
 
 def facts(*parts: object) -> str:
+    """Joins the parts that are not empty."""
     return " · ".join(str(part) for part in parts if part)
 
 
@@ -73,15 +76,11 @@ def state_word(state: str) -> Content:
     return words(f"{glyph} {state}", f"bold {COLOURS[tone]}")
 
 
-def short(commit: str | None) -> str:
-    return (commit or "none")[:SHORT_HASH]
-
-
 def number(value: float | None) -> str:
     return "n/a" if value is None else f"{value:,.0f}"
 
 
-def brief(amount: float) -> str:
+def abbreviated(amount: float) -> str:
     for unit in ("", "k", "M"):
         if amount < 999.5:
             return f"{amount:.1f}{unit}" if unit and amount < 9.95 else f"{amount:.0f}{unit}"
@@ -95,27 +94,27 @@ def speed(tokens_a_second: float | None) -> str:
     return f"{tokens_a_second:,.{0 if tokens_a_second >= 100 else 1}f} t/s"
 
 
-def gauge(cache: Json, width: int) -> Content:
-    """Use against the budget. What is over the budget is drawn past a mark, in a pattern of its own."""
-    used, budget = cache["bytes"], cache["budget_bytes"]
+def gauge(cache: CacheSummary | CacheListing, width: int) -> Content:
+    """A bar of the cache's use against its budget. Any excess is hatched, so that it shows without colour."""
+    used, budget = cache.bytes, cache.budget_bytes
     if used is None:
-        advice = "" if cache["dir"] else "; add --dir DIR to see it"
+        advice = "" if cache.dir else "; add --dir DIR to see it"
         return words(f"n/a of {format_size(budget)}", "bold") + words(advice, MUTED)
     if not budget:
         return words(format_size(used), "bold") + words("  the budget is not known", MUTED)
     over = used > budget
-    label = words(f" {format_size(used)} of {format_size(budget)} ") + words(
-        f"{format_share(used, budget):>4}" + " OVER BUDGET" * over, f"bold {BAD}" if over else "bold"
-    )
+    label = words(f" {format_size(used)} of {format_size(budget)} ")
+    share = f"{format_share(used, budget):>4}"
+    label += words(f"{share} OVER BUDGET", f"bold {BAD}") if over else words(share, "bold")
     room = max(width - label.cell_length, 4)
     if over:
         within = min(round((room - 1) * budget / used), room - 2)
         return words("█" * within, WARN) + words("┃") + words("▒" * (room - 1 - within), BAD) + label
-    filled = max(round(room * used / budget), used > 0)
+    filled = max(round(room * used / budget), 1) if used else 0
     return words("█" * filled, ACCENT) + words("─" * (room - filled), MUTED) + label
 
 
-def no_events_hint(status: Json) -> str:
-    if status["totals"] is None:
+def no_events_hint(status: Status, noun: str = "events") -> str:
+    if status.totals is None:
         return "Events come from the server's log. Add --log FILE to see them."
-    return f"No events yet. Send a request to {status['server']['url'] or 'the server'}."
+    return f"No {noun} yet. Send a request to {status.server.url or 'the server'}."

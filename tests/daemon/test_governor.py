@@ -206,7 +206,7 @@ def test_watching_deletes_nothing(node):
         source = StandaloneFeed(cache, run_logs(node.home.logs)[-1])
         async with aclosing(source.follow()) as reports:
             async for report in reports:
-                if report.status["cache"]["over_budget"]:
+                if report.status.cache.over_budget:
                     return
 
     asyncio.run(asyncio.wait_for(watch(), 30))

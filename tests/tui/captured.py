@@ -7,7 +7,10 @@ import time
 from pathlib import Path
 from unittest import mock
 
+from msgspec.structs import replace
+
 from ds4ctl.cache.eviction.governor import Governor
+from ds4ctl.cache.index import DirectoryIndex
 from ds4ctl.cache.indexer import Indexer
 from ds4ctl.cache.target import CacheTarget
 from ds4ctl.home import Home
@@ -18,7 +21,7 @@ _SHOWN_DIRECTORY = "/home/me/ds4-kv"
 
 
 class CapturedFeed:
-    """`status`, `survey` and `events` may be edited before the dashboard starts; `push` brings news."""
+    """`status`, `listing` and `events` may be edited before the dashboard starts."""
 
     title = "studio"
 
@@ -38,28 +41,26 @@ class CapturedFeed:
         with mock.patch("time.time", lambda: self.now):
             self.indexer.measure()
             self.indexer.save()
-            view = self.indexer.view()
-            view["cache"]["dir"] = _SHOWN_DIRECTORY
-            self.survey = view["cache"] | {"files": Governor(self.indexer).listing()}
-        self.status = node | view
-        self.status["server"]["since"] = self.now - 11_520
-        self.status["daemon"]["started_at"] = self.now - 90_000
-        self.events = [event.to_json() for event in self.indexer.recent(KEPT_EVENTS)]
-        self._news = asyncio.Queue()
-
-    def push(self, news):
-        self._news.put_nowait(news)
+            snapshot = self.indexer.snapshot()
+            self.listing = replace(Governor(self.indexer).cache_listing(), dir=_SHOWN_DIRECTORY)
+        self.status = replace(
+            node,
+            server=replace(node.server, since=self.now - 11_520),
+            cache=replace(snapshot.cache, dir=_SHOWN_DIRECTORY),
+            totals=snapshot.totals,
+            requests=snapshot.requests,
+        )
+        self.events = self.indexer.recent(KEPT_EVENTS)
 
     async def follow(self):
         yield Report(self.status, self.events, is_first=True)
-        while True:
-            yield await self._news.get()
+        await asyncio.Future()
 
     async def read(self, query):
         return query(self.indexer.history)
 
     async def cache(self):
-        return self.survey
+        return self.listing
 
     def logs(self):
         return [self.log]
@@ -71,12 +72,10 @@ class CapturedFeed:
 
 def _backdate(directory):
     """Give each file the time of its last use. Returns the latest."""
-    from ds4ctl.cache.index import DirectoryIndex
-
-    mirror = DirectoryIndex(directory)
-    mirror.rescan()
-    times = {name: file.header.last_used for name, file in mirror.files.items() if file.header}
+    index = DirectoryIndex(directory)
+    index.rescan()
+    times = {name: file.header.last_used for name, file in index.files.items() if file.header}
     latest = max(times.values())
-    for name in mirror.files:
+    for name in index.files:
         os.utime(directory / name, (times.get(name, latest),) * 2, follow_symlinks=False)
     return latest

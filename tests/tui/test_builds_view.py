@@ -4,6 +4,7 @@ from asyncio import to_thread
 
 import pytest
 
+from ds4ctl.api.builds import BuildEntry, Commit
 from ds4ctl.build.history import editing
 from ds4ctl.build.store import Build, BuildStore
 from ds4ctl.cache.indexer import Indexer
@@ -12,7 +13,8 @@ from ds4ctl.demo.repository import add_commit
 from ds4ctl.ds4.source_features import Traits
 from ds4ctl.home import Home
 from ds4ctl.tui.app import Dashboard
-from ds4ctl.tui.feeds.feed import DaemonFeed, Outage, Report
+from ds4ctl.tui.feeds.daemon import DaemonFeed
+from ds4ctl.tui.feeds.feed import Outage, Report
 from ds4ctl.tui.feeds.standalone import StandaloneFeed
 from ds4ctl.tui.session import Session
 from ds4ctl.tui.views.builds import wording as builds_wording
@@ -29,8 +31,8 @@ BUILDS = [
     ("b030961f27" * 4, "Log the cause of a miss", "served"),
 ]
 WAITING = [
-    {"commit": "c41f9be803" * 4, "time": NOW - 3600, "subject": "Fix the fused kernels on older GPUs"},
-    {"commit": BUILDS[0][0], "time": NOW - 90_000, "subject": BUILDS[0][1]},
+    Commit("c41f9be803" * 4, "Fix the fused kernels on older GPUs", NOW - 3600),
+    Commit(BUILDS[0][0], BUILDS[0][1], NOW - 90_000),
 ]
 
 
@@ -100,19 +102,18 @@ def test_scene(feed, checked, size, snap_compare):
 
 
 def test_a_slower_build_is_marked_in_words():
-    build = {"reason": None, "slower": True, "prefill_speed": 250.0, "prefill_ratio": 0.7}
-    build |= {"decode_speed": None, "decode_ratio": None}
+    build = BuildEntry("id", COMMIT, "", "metal", NOW, slower=True, prefill_speed=250.0, prefill_ratio=0.7)
     assert builds_wording.speed(build, "prefill") == ("▼ 250.0", "warn")
     assert builds_wording.speed(build, "decode")[0] == "n/a"
     assert builds_wording.change(build, "prefill")[0] == "-30%"
-    assert builds_wording.concern(build) == "prefill is 30% slower than the build before"
+    assert builds_wording.problem(build) == "prefill is 30% slower than the build before"
 
 
 def test_waiting_commits_follow_the_pin():
     def left(pin):
         return builds_wording.still_waiting(WAITING, COMMIT, pin)
 
-    assert [left(COMMIT), left(BUILDS[0][0]), left(WAITING[0]["commit"])] == [WAITING, WAITING[:1], []]
+    assert [left(COMMIT), left(BUILDS[0][0]), left(WAITING[0].commit)] == [WAITING, WAITING[:1], []]
     assert left(BUILDS[2][0]) is None
 
 
@@ -127,7 +128,7 @@ def test_guard_rails_outages_and_hostile_text_leave_the_cursor_alone(feed):
         assert "\x1b" not in screen(pilot.app)
         feed.push(Outage("The daemon went away.", ""))
         await sees(pilot, "No daemon", "ds4ctl up")
-        assert view.builds.current["commit"] == COMMIT
+        assert view.builds.current.commit == COMMIT
         await pilot.press("enter")
         await sees(pilot, COMMIT, "Build id")
 
@@ -175,7 +176,7 @@ def test_check_pin_update_and_roll_back_on_a_real_daemon(node):
 
     async def scenario(pilot, view):
         await sees(pilot, "● current", "Press c")
-        assert view.builds.current["prefill_speed"]
+        assert view.builds.current.prefill_speed
         assert not git(node.home.checkout, "for-each-ref", "--format=%(objectname)").count(third)
         await pilot.press("c")
         await sees(pilot, "2 commits waiting", "Second [/x]", "Third")

@@ -5,11 +5,14 @@ import random
 from asyncio import to_thread
 
 import pytest
+from msgspec.structs import replace
 
+from ds4ctl.api.cache import CacheEntry, CacheListing
 from ds4ctl.errors import Failed
-from ds4ctl.queries.cache_listing import list_cache
+from ds4ctl.queries.cache import list_cache
 from ds4ctl.tui.app import Dashboard
-from ds4ctl.tui.feeds.feed import DaemonFeed, Outage, Report
+from ds4ctl.tui.feeds.daemon import DaemonFeed
+from ds4ctl.tui.feeds.feed import Outage, Report
 from ds4ctl.tui.feeds.standalone import StandaloneFeed
 from ds4ctl.tui.refetch import Refetch
 from ds4ctl.tui.session import Session
@@ -23,30 +26,33 @@ from tests.tui.driving import drive, eventually, screen, sees
 
 
 def entry(number, parent=None, **changes):
-    return {
-        "name": f"{number:010x}{'0' * 30}.kv",
-        "parent": None if parent is None else entry(parent)["name"],
-        "size": MIB + number,
-        "valid": True,
-        "counted": True,
-        "problem": None,
-        "tokens": 1000 + number,
-        "hits": 0,
-        "reason": "cold",
-        "created_at": NOW - number,
-        "last_used": NOW - number,
-        "quant_bits": 2,
-        "model_id": 0,
-        "ctx_size": 4096,
-        "payload_abi": 2,
-        "payload_bytes": MIB - 200,
-        "text_bytes": 100,
-        "role": "tip",
-        "kept": False,
-        "guarded_until": None,
-        "victim_rank": number + 1,
-        **changes,
-    }
+    usual = CacheEntry(
+        name=f"{number:010x}{'0' * 30}.kv",
+        parent=None if parent is None else entry(parent).name,
+        size=MIB + number,
+        valid=True,
+        counted=True,
+        tokens=1000 + number,
+        hits=0,
+        reason="cold",
+        created_at=NOW - number,
+        last_used=NOW - number,
+        quant_bits=2,
+        model_id=0,
+        ctx_size=4096,
+        payload_abi=2,
+        payload_bytes=MIB - 200,
+        text_bytes=100,
+        role="tip",
+        victim_rank=number + 1,
+    )
+    return replace(usual, **changes)
+
+
+def listing(files):
+    cache = status().cache
+    ignored = (cache.ignored_files, cache.ignored_bytes)
+    return CacheListing(cache.dir, len(files), cache.bytes, *ignored, cache.budget_bytes, "lineage", files)
 
 
 class Listed(CannedFeed):
@@ -60,7 +66,7 @@ class Listed(CannedFeed):
         self.reads += 1
         if isinstance(self.files, Failed):
             raise self.files
-        return status()["cache"] | {"policy": "lineage", "entries": len(self.files), "files": self.files}
+        return listing(self.files)
 
 
 def on_cache(feed, scenario, size=(80, 24), clock=lambda: NOW, **options):
@@ -72,13 +78,13 @@ def on_cache(feed, scenario, size=(80, 24), clock=lambda: NOW, **options):
 
 
 def numbers(view):
-    return [int(file["name"][:10], 16) for file in view.table.rows]
+    return [int(file.name[:10], 16) for file in view.table.rows]
 
 
 async def select(pilot, name):
     table = pilot.app.view.table
-    await eventually(pilot, lambda: any(file["name"] == name for file in table.rows), name)
-    table.action_jump([file["name"] for file in table.rows].index(name))
+    await eventually(pilot, lambda: any(file.name == name for file in table.rows), name)
+    table.action_jump([file.name for file in table.rows].index(name))
 
 
 @pytest.mark.parametrize("size", [(80, 24), (200, 60)], ids=["small", "large"])
@@ -97,7 +103,7 @@ def test_scene(keys, size, snap_compare):
 
 
 def drawn(files, filter=""):
-    catalog = Catalog({"files": files})
+    catalog = Catalog(listing(files))
     rows, branches = catalog.tree(catalog.names("Name", False, filter))
     return [f"{branches[name]} {int(name[:10], 16)}" for name in rows]
 
@@ -130,24 +136,22 @@ def test_a_tree_has_each_file_once_and_below_its_parent(seed):
         entry(n, chance.choice([None, 999, *range(n)]), role=chance.choice(["anchor", "tip"]))
         for n in range(80)
     ]
-    catalog = Catalog({"files": files})
+    catalog = Catalog(listing(files))
     rows, branches = catalog.tree(catalog.names(chance.choice(list(ORDERS)), seed % 2 == 1, ""))
     places = {name: at for at, name in enumerate(rows)}
     assert len(rows) == len(places) == 80
-    assert all(places.get(file["parent"], -1) < places[file["name"]] for file in files)
+    assert all(places.get(file.parent, -1) < places[file.name] for file in files)
     assert max(map(len, branches.values())) <= 11
 
 
 def test_the_split_of_real_files_adds_up(tmp_path):
     files = [
-        file
-        for file in list_cache(None, restore_cache("august-mixed", tmp_path / "kv"))["files"]
-        if file["valid"]
+        file for file in list_cache(None, restore_cache("august-mixed", tmp_path / "kv")).files if file.valid
     ]
     assert files
     for file in files:
         assert set(split(file)) == {"compressed", "indexer", "sliding window", "text and rest"}
-        assert 0 < split(file)["text and rest"] - file["text_bytes"] < MIB
+        assert 0 < split(file)["text and rest"] - file.text_bytes < MIB
     assert set(split(entry(1))) == {"payload", "text and rest"}
 
 
@@ -186,14 +190,14 @@ def test_it_reads_again_only_after_a_change_and_the_cursor_stays_put():
         def cursor_line():
             return next(y for y, line in enumerate(screen(pilot.app).splitlines()) if "▌" in line)
 
-        before = view.table.current["name"], cursor_line()
+        before = view.table.current.name, cursor_line()
         feed.push(Report(status(server={"restarts": 5}), []))
-        await eventually(pilot, lambda: view.session.status["server"]["restarts"] == 5, "the report")
+        await eventually(pilot, lambda: view.session.status.server.restarts == 5, "the report")
         assert not view._refetch.is_behind and feed.reads == 1
         feed.files = [entry(n) for n in range(110)]
         feed.push(Report(status(cache={"entries": 110}), [notice(1)]))
         await sees(pilot, "110 checkpoints")
-        assert (view.table.current["name"], cursor_line()) == before
+        assert (view.table.current.name, cursor_line()) == before
         assert feed.reads == 2
 
     on_cache(feed, scenario)
@@ -213,11 +217,11 @@ def test_a_costly_load_earns_a_long_pause_unless_the_change_is_urgent():
     refetch = Refetch(Owner(), load, lambda: now[0])
     for second in range(0, 120, 2):
         now[0] = second
-        refetch.want("same", second)
+        refetch.load_if_changed("same", second)
     assert loads == [0, 52, 104] and refetch.is_behind
-    refetch.want("new", 118)
+    refetch.load_if_changed("new", 118)
     now[0] = 1000
-    refetch.want("new", 118)
+    refetch.load_if_changed("new", 118)
     assert loads == [0, 52, 104, 118] and not refetch.is_behind
 
 
@@ -317,8 +321,8 @@ def test_keep_release_and_delete_on_a_real_daemon(node):
     node.ask(3000)
 
     async def scenario(pilot, view):
-        await eventually(pilot, lambda: view.table.rows and view.table.current["valid"], "a checkpoint")
-        name = view.table.current["name"]
+        await eventually(pilot, lambda: view.table.rows and view.table.current.valid, "a checkpoint")
+        name = view.table.current.name
         await pilot.press("K")
         await sees(pilot, "★ kept")
         assert [file["name"] for file in await to_thread(node.json, "cache", "keep")] == [name]
@@ -327,18 +331,18 @@ def test_keep_release_and_delete_on_a_real_daemon(node):
             pilot, lambda: any("Release it" in n.message for n in pilot.app._notifications), "why"
         )
         await pilot.press("K")
-        await eventually(pilot, lambda: not view.table.current["kept"], "the release")
+        await eventually(pilot, lambda: not view.table.current.kept, "the release")
         await pilot.press("D")
         await sees(pilot, f"Delete {name[:10]}", "ds4ctl cache prune")
         await pilot.press("n")
         await to_thread(node.run, "cache", "keep", name)
         await sees(pilot, "★ kept")
         await to_thread(node.run, "cache", "keep", "--release", name)
-        await eventually(pilot, lambda: not view.table.current["kept"], "a release from outside")
+        await eventually(pilot, lambda: not view.table.current.kept, "a release from outside")
         await pilot.press("D")
         await sees(pilot, f"Delete {name[:10]}")
         await pilot.press("y")
-        await eventually(pilot, lambda: all(file["name"] != name for file in view.table.rows), "the deletion")
+        await eventually(pilot, lambda: all(file.name != name for file in view.table.rows), "the deletion")
         assert [(event["file"], event["by"]) for event in node.events("deletion")] == [(name, "operator")]
 
     on_cache(DaemonFeed(node.home, "test"), scenario)

@@ -5,13 +5,15 @@ from asyncio import to_thread
 
 import pytest
 
+from ds4ctl.api.vllm import BlockGroup, VllmStatus
 from ds4ctl.config.load import load_config
 from ds4ctl.config.settings import NodeSettings
 from ds4ctl.demo.repository import add_commit
 from ds4ctl.fleet.node_status import NodeStatus
 from ds4ctl.fleet.remote import NodeFailed
 from ds4ctl.tui.app import Dashboard
-from ds4ctl.tui.feeds.feed import DaemonFeed, Outage, Report
+from ds4ctl.tui.feeds.daemon import DaemonFeed
+from ds4ctl.tui.feeds.feed import Outage, Report
 from ds4ctl.tui.session import Session
 from ds4ctl.tui.views.fleet import view as fleet
 from ds4ctl.units import GIB
@@ -27,19 +29,18 @@ NODES = {
     "attic": NodeSettings(ssh="attic"),
     "gpu": NodeSettings(vllm_events="tcp://gpu:5557"),
 }
-VLLM = {
-    "index": "whole",
-    "blocks": 12_000,
-    "tiers": {"GPU": 12_000},
-    "partial_evictions": 341,
-    "batches": 5200,
-    "gaps": 1,
-    "restarts": 0,
-    "groups": [
-        {"group": 0, "kind": "full_attention", "window": 0, "blocks": 12_000, "coverage": 1.0},
-        {"group": 1, "kind": "sliding_window", "window": 4096, "blocks": 3000, "coverage": 0.25},
+VLLM = VllmStatus(
+    index="whole",
+    blocks=12_000,
+    tiers={"GPU": 12_000},
+    partial_evictions=341,
+    batches=5200,
+    gaps=1,
+    groups=[
+        BlockGroup(0, "full_attention", window=0, block_size=16, blocks=12_000, coverage=1.0),
+        BlockGroup(1, "sliding_window", window=4096, block_size=16, blocks=3000, coverage=0.25),
     ],
-}
+)
 
 
 @pytest.fixture

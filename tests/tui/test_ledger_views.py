@@ -6,30 +6,29 @@ import sqlite3
 from asyncio import Event, to_thread
 
 import pytest
+from msgspec.structs import replace
 from sqlite_utils import Database
 
+from ds4ctl.api import events as ev
+from ds4ctl.api.findings import Finding
 from ds4ctl.cache.ledger.reader import LedgerReader
 from ds4ctl.cache.ledger.schema import migrations
 from ds4ctl.tui.app import Dashboard
-from ds4ctl.tui.feeds.feed import KEPT_EVENTS, DaemonFeed, Outage, Report
+from ds4ctl.tui.feeds.daemon import DaemonFeed
+from ds4ctl.tui.feeds.feed import KEPT_EVENTS, Outage, Report
 from ds4ctl.tui.session import Session
 from ds4ctl.tui.views.ledger.window import MOST_ROWS
-from tests.tui.canned import NOW, PREFILL, CannedFeed, captured_feed, event, notice, status
+from tests.tui.canned import NOW, PREFILL, CannedFeed, captured_feed, event, notice, request, status
 from tests.tui.driving import drive, eventually, screen, sees
 
 GONE = Outage("The daemon went away.", "Start it with `ds4ctl up`.")
-FINDING = {
-    "id": "early-eviction",
-    "summary": "Checkpoints were evicted just before they were needed.",
-    "evidence": [],
-    "seconds_lost": 95,
-    "remedy": "Raise cache.budget to 8 GiB.",
-}
-
-
-def request(number, **changes):
-    fields = {"prompt_tokens": 31_000, "cached_tokens": 0, "source": "cold", "prefill_seconds": 1.0}
-    return event(number, "request", **fields | {"outcome": "stop", "error": None} | changes)
+FINDING = Finding(
+    id="early-eviction",
+    summary="Checkpoints were evicted just before they were needed.",
+    evidence=(),
+    seconds_lost=95,
+    remedy="Raise cache.budget to 8 GiB.",
+)
 
 
 class LedgerFeed(CannedFeed):
@@ -43,7 +42,7 @@ class LedgerFeed(CannedFeed):
         self.record(events, is_first=True)
 
     def record(self, events, is_first=False):
-        rows = [(row["id"], row["time"], row["kind"], json.dumps(row)) for row in events]
+        rows = [(row.id, row.time, row.kind, json.dumps(row.to_json())) for row in events]
         self.db.executemany("INSERT INTO events (id, time, kind, detail) VALUES (?, ?, ?, ?)", rows)
         self.push(Report(self.node, events[-KEPT_EVENTS:], is_first))
 
@@ -69,7 +68,7 @@ def cursor_line(app):
 @pytest.mark.parametrize("view", ["requests", "events"])
 def test_look(view, size, snap_compare):
     feed, now = captured_feed("may-mixed")
-    feed.status["requests"] = [PREFILL | {"started_at": now - 5, "prefill_seconds": None}]
+    feed.status = replace(feed.status, requests=[replace(PREFILL, started_at=now - 5)])
 
     async def arrange(pilot):
         await pilot.press("2" if view == "requests" else "4")
@@ -90,10 +89,10 @@ def test_paging_meets_every_event_once_and_holds_few():
                 table.action_move(step)
                 await pilot.pause()
                 await eventually(pilot, lambda: not pilot.app.view._reader, "the page")
-                assert table.current["id"] == wanted
+                assert table.current.id == wanted
                 assert len(table.rows) <= MOST_ROWS
         await pilot.press("G")
-        await eventually(pilot, lambda: table.current and table.current["id"] == 1, "the oldest")
+        await eventually(pilot, lambda: table.current and table.current.id == 1, "the oldest")
         await sees(pilot, "notice 1.")
         await pilot.press("g")
         await sees(pilot, "notice 6000.")
@@ -174,7 +173,7 @@ def test_slow_requests_are_listed_apart_and_bring_their_remedy():
         await pilot.press("enter")
         await sees(pilot, "writing the reply")
         await pilot.press("escape", "j", "enter")
-        await sees(pilot, "all 31,000 prompt tokens", "1m 35s lost", FINDING["summary"], FINDING["remedy"])
+        await sees(pilot, "all 31,000 prompt tokens", "1m 35s lost", FINDING.summary, FINDING.remedy)
         await pilot.press("escape", "f")
         await sees(pilot, "Nothing under “Failed”")
 
@@ -188,18 +187,40 @@ def test_every_event_of_a_capture_has_a_detail():
         await pilot.press("4")
         await sees(pilot, "enter detail")
         table = pilot.app.view.table
-        for kind, at in {row["kind"]: at for at, row in enumerate(table.rows)}.items():
+        for kind, at in {row.kind: at for at, row in enumerate(table.rows)}.items():
             table.action_move(at - table.cursor)
             await sees(pilot, "prompt tokens" if kind == "request" else f"  {kind}  ")
 
     drive(dashboard(feed, now), scenario, (200, 60))
 
 
+def test_a_kind_that_the_dashboard_has_never_heard_of_is_shown_as_it_describes_itself():
+    class CompactionEvent(ev.Event, kw_only=True, tag="compaction"):
+        passes: int
+        glyph, meaning = "♦", "The ledger was compacted."
+
+        def describe(self):
+            return f"took {self.passes} passes"
+
+    damaged = ev.decode_event({"id": 1, "time": NOW, "kind": "request", "seconds": "[/x]"})
+    feed = CannedFeed(Report(status(), [damaged, event(2, CompactionEvent, passes=3)]))
+
+    async def scenario(pilot):
+        await pilot.press("4")
+        await sees(pilot, "♦ compact", "took 3 passes", "The ledger was compacted.", "Passes")
+        await pilot.press("j")
+        await sees(pilot, "Took  [/x]")
+        await pilot.press("2")
+        await sees(pilot, "No requests yet")
+
+    drive(dashboard(feed), scenario, (200, 30))
+
+
 @pytest.mark.parametrize("key", "24")
 def test_outside_text_is_neither_markup_nor_escapes(key):
     text, shown = "[/x][b]\x1b]0;t\x07", "[/x][b]\ufffd]0;t\ufffd"
     hostile = request(1, outcome="error", error=text, cause=text, build=text)
-    feed = LedgerFeed([hostile], findings=[FINDING | {"id": text, "summary": text, "remedy": text}])
+    feed = LedgerFeed([hostile], findings=[replace(FINDING, id=text, summary=text, remedy=text)])
 
     async def scenario(pilot):
         await pilot.press(key)

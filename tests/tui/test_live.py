@@ -1,17 +1,19 @@
 """The dashboard on real daemons, logs and terminals."""
 
 import gzip
+import json
 import os
 import signal
 from asyncio import to_thread
 
 import pytest
+from msgspec import to_builtins
 
-from ds4ctl.control.client import call
+from ds4ctl.control.client import daemon_pid
 from ds4ctl.demo.traffic import Conversation, filler
 from ds4ctl.home import Home
 from ds4ctl.tui.app import Dashboard
-from ds4ctl.tui.feeds.feed import DaemonFeed
+from ds4ctl.tui.feeds.daemon import DaemonFeed
 from ds4ctl.tui.feeds.standalone import StandaloneFeed
 from ds4ctl.tui.session import Session
 from ds4ctl.tui.views.overview.event_list import EventList
@@ -31,20 +33,20 @@ def test_it_waits_for_a_daemon_and_outlasts_one_without_repeating_events(node):
         listed = pilot.app.query_one(EventList)
 
         def requests():
-            return sum(event["kind"] == "request" for event in listed.events)
+            return sum(event.kind == "request" for event in listed.events)
 
         await sees(pilot, "disconnected", "ds4ctl up")
         await to_thread(node.run, "up")
         await to_thread(talk.say, filler(2996))
         await sees(pilot, "● serving", commit[:10], "3,000 tokens, cold")
-        os.kill(call(home, "ping"), signal.SIGKILL)
+        os.kill(daemon_pid(home), signal.SIGKILL)
         await sees(pilot, "disconnected", "last seen serving")
         await to_thread(talk.say, "While nobody watches")
         await to_thread(node.run, "up")
         await to_thread(talk.say, "And after")
         await sees(pilot, "● serving", "2 memory, 0 disk", "last 1h: 2 hits")
         await eventually(pilot, lambda: requests() >= 3, "all the requests")
-        ids = [event["id"] for event in listed.events]
+        ids = [event.id for event in listed.events]
         assert requests() == 3
         assert ids == list(range(len(ids), 0, -1))
         await to_thread(node.run, "stop")
@@ -102,6 +104,27 @@ def test_it_follows_the_files_of_another_server_and_changes_nothing(tmp_path):
     drive(Dashboard(Session(StandaloneFeed.checked(directory, log))), scenario)
     assert files_under(tmp_path) == before
     assert not Home.find().state.exists()
+
+
+def test_a_log_has_the_findings_of_report_and_its_requests_have_causes(tmp_path):
+    log = tmp_path / "server.log"
+    log.write_bytes(capture_log("original-pr159"))
+    report = ds4ctl_json("report", log)
+    assert "early-eviction" in [finding["id"] for finding in report["findings"]]
+
+    async def scenario(pilot):
+        session = pilot.app.session
+        await eventually(
+            pilot,
+            lambda: session.status and to_builtins(session.status.totals) == report["totals"],
+            "the whole log",
+        )
+        assert json.loads(json.dumps(to_builtins(session.status.findings))) == report["findings"]
+        await sees(pilot, "Needs attention", report["findings"][0]["summary"][:40])
+        await pilot.press("2", "f")
+        await sees(pilot, "[Slow]", "▲ early-eviction")
+
+    drive(Dashboard(Session(StandaloneFeed.checked(None, log))), scenario, (120, 40))
 
 
 def test_a_directory_alone_has_no_totals(tmp_path):

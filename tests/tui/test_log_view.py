@@ -4,7 +4,8 @@ from asyncio import to_thread
 import pytest
 
 from ds4ctl.tui.app import Dashboard
-from ds4ctl.tui.feeds.feed import DaemonFeed, Report
+from ds4ctl.tui.feeds.daemon import DaemonFeed
+from ds4ctl.tui.feeds.feed import Report
 from ds4ctl.tui.session import Session
 from ds4ctl.tui.views.log.reader import MOST_CHARACTERS, MOST_LINES, Divider, LogReader, Scrollback
 from tests.tui.canned import CannedFeed, captured_feed, status

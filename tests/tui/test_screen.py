@@ -3,8 +3,11 @@ import random
 from copy import deepcopy
 
 import pytest
+from msgspec.structs import replace
 from textual.strip import Strip
 
+from ds4ctl.api.cache import CacheSummary, Excursion
+from ds4ctl.api.status import ServerFailure, Totals
 from ds4ctl.tui import themes, wording
 from ds4ctl.tui.app import Dashboard
 from ds4ctl.tui.feeds.feed import KEPT_EVENTS, Outage, Report
@@ -34,16 +37,22 @@ FAILED = status(
         "reason": "the server does not know the flag --turbo",
         "pid": None,
         "since": NOW - 5,
-        "failure": {"hint": "Remove it from server.args.", "log": ["ds4-server: unknown option: --turbo"]},
+        "failure": ServerFailure(
+            "flag", "Remove it from server.args.", ("ds4-server: unknown option: --turbo",)
+        ),
     }
 )
 OVER = status(
-    cache={"bytes": 36 * GIB, "over_budget": True, "excursion": {"cause": "guard"}},
+    cache={
+        "bytes": 36 * GIB,
+        "over_budget": True,
+        "excursion": Excursion(NOW, None, 36 * GIB, 32 * GIB, "guard"),
+    },
     server={"pending": ["server.ctx"]},
 )
 EMPTY = status(
     cache={"bytes": 0, "budget_bytes": 512 * MIB, "entries": 0, "ignored_files": 0, "excursions": 0},
-    totals=dict.fromkeys(status()["totals"], 0),
+    totals=Totals(),
 )
 SCENES = {
     "empty": ([Report(EMPTY, [])], ["0.0 MiB of 512.0 MiB", "no history yet", "Send a request to"]),
@@ -59,7 +68,9 @@ def dashboard(feed, now=NOW, **options):
 
 def busy(name="may-mixed", **options):
     feed, now = captured_feed(name)
-    feed.status |= {"host": HOST, "findings": [FINDING], "requests": [PREFILL | {"updated_at": now - 3}]}
+    feed.status = replace(
+        feed.status, host=HOST, findings=[FINDING], requests=[replace(PREFILL, updated_at=now - 3)]
+    )
     return dashboard(feed, now, **options)
 
 
@@ -96,9 +107,7 @@ def test_the_smallest_screen_has_the_essentials_at_first_sight():
         "ETA 20s",
         "3 GiB ┤",
     ]
-    drive(
-        busy(), lambda pilot: sees(pilot, *essentials, "GPU 87%", FINDING["summary"][:30], FINDING["remedy"])
-    )
+    drive(busy(), lambda pilot: sees(pilot, *essentials, "GPU 87%", FINDING.summary[:30], FINDING.remedy))
 
 
 def test_keys_reach_every_range_and_chart():
@@ -117,7 +126,7 @@ def test_the_eta_counts_down_between_reports_and_admits_when_it_was_wrong():
     node = status(requests=[PREFILL])
     said = [overview_wording.server_lines(node, NOW + late, 80, None).plain for late in (0, 15, 60)]
     assert ["ETA 20s" in said[0], "ETA 5s" in said[1], "ETA passed" in said[2]] == [True] * 3
-    node = status(requests=[PREFILL | {"prefill_speed": None, "prefilled_tokens": 0}])
+    node = status(requests=[replace(PREFILL, prefill_speed=None, prefilled_tokens=0)])
     assert "ETA n/a" in overview_wording.server_lines(node, NOW, 80, None).plain
     assert "ETA 1m 50s" in overview_wording.server_lines(node, NOW, 80, 100).plain
 
@@ -169,11 +178,16 @@ def test_outside_text_is_neither_markup_nor_escapes():
     text = "[/x][b]\x1b]0;t\x07[@click=app.quit]"
     shown = "[/x][b]\ufffd]0;t\ufffd[@click=app.quit]"
     node = status(
-        server={"state": "failed", "reason": text, "url": text, "failure": {"hint": text, "log": [text]}},
+        server={
+            "state": "failed",
+            "reason": text,
+            "url": text,
+            "failure": ServerFailure(text, text, (text,)),
+        },
         daemon={"activity": text},
         pin={"reason": text},
         warnings=[text],
-        findings=[FINDING | {"summary": text, "remedy": text}],
+        findings=[replace(FINDING, summary=text, remedy=text)],
     )
     feed = CannedFeed(Report(node, [notice(1, text)]))
     feed.title = text
@@ -222,7 +236,7 @@ def test_the_gauge_fills_its_width_and_shows_any_excess_without_colour():
     for _ in range(500):
         budget, width = chance.randint(MIB, 64 * GIB), chance.randint(60, 250)
         used = chance.choice([0, 1, budget, budget + 1, chance.randint(0, 3 * budget)])
-        drawn = wording.gauge({"bytes": used, "budget_bytes": budget}, width).plain
+        drawn = wording.gauge(CacheSummary(bytes=used, budget_bytes=budget), width).plain
         assert len(drawn) == width
         assert ("▒" in drawn) == ("OVER BUDGET" in drawn) == (used > budget)
 
@@ -280,7 +294,7 @@ def test_a_chart_with_no_readings_claims_no_totals():
 
 
 def test_a_long_finding_leaves_room_for_all_of_its_remedy():
-    finding = FINDING | {"summary": "Much was lost. " * 20 + "The end.", "remedy": "Do this. " * 11 + "Done."}
+    finding = replace(FINDING, summary="Much was lost. " * 20 + "The end.", remedy="Do this. " * 11 + "Done.")
 
     async def scenario(pilot):
         await sees(pilot, "Much was lost.", "…", "Done.", "f shows all")

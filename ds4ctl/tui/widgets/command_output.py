@@ -4,6 +4,7 @@ import textwrap
 from collections import deque
 from itertools import count
 
+from ds4ctl.errors import is_error_line
 from ds4ctl.text import one_line
 from ds4ctl.tui.widgets.table import Column, Table
 
@@ -16,14 +17,14 @@ Row = tuple[int, str, str]
 
 
 class CommandOutput(Table[Row]):
-    """Follows the end for as long as the cursor is left there."""
+    """Scrolls to each new line while the cursor is on the last one."""
 
     def __init__(self) -> None:
         super().__init__([Column("", None, lambda row: row[1:])], key=lambda row: row[0])
         self._kept: deque[Row] = deque(maxlen=_KEPT_ROWS)
         self._numbers = count()
         self._width = 72
-        self._is_due = False
+        self._is_draw_scheduled = False
 
     def on_resize(self) -> None:
         if self.size.width:
@@ -32,17 +33,16 @@ class CommandOutput(Table[Row]):
                 self.call_after_refresh(self.action_jump, -1)
 
     def add(self, line: str, tone: str = "") -> None:
-        tone = tone or (
-            "accent" if line.startswith("$ ") else "bad" if line.startswith("Error: ") else "plain"
-        )
+        if not tone:
+            tone = "bad" if is_error_line(line) else "accent" if line.startswith("$ ") else "plain"
         for part in textwrap.wrap(one_line(line[:_LONGEST_LINE]), self._width, break_on_hyphens=False):
             self._kept.append((next(self._numbers), part, tone))
-        if not self._is_due:
-            self._is_due = True
+        if not self._is_draw_scheduled:
+            self._is_draw_scheduled = True
             self.set_timer(_DRAW_SECONDS, self._draw)
 
     def _draw(self) -> None:
-        follows, self._is_due = self.cursor >= len(self.rows) - 1, False
+        follows, self._is_draw_scheduled = self.cursor >= len(self.rows) - 1, False
         self.show(list(self._kept))
         if follows:
             self.action_jump(-1)

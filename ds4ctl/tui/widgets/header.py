@@ -51,8 +51,8 @@ class Header(VerticalGroup):
         if session.outage or not status:
             parts.append(state_word("disconnected" if session.outage else "connecting"))
         else:
-            parts.append(state_word(status["server"]["state"]))
-            if findings := status.get("findings"):
+            parts.append(state_word(status.server.state))
+            if findings := status.findings:
                 parts.append(words(f"▲ {counted(len(findings), 'finding')}", WARN))
         if session.readonly:
             parts.append(words("read-only", MUTED))

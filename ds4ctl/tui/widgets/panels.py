@@ -14,6 +14,8 @@ from ds4ctl.tui import wording
 
 
 class Lines(Widget):
+    """Text that is cut at the right edge."""
+
     def __init__(self, title: str | None = None, *, id: str | None = None, classes: str = "") -> None:
         super().__init__(id=id, classes=classes, markup=False)
         self.border_title = title
@@ -24,7 +26,7 @@ class Lines(Widget):
             self._lines = lines
             self.refresh(layout=resize)
 
-    def footnote(self, text: str) -> None:
+    def set_footnote(self, text: str) -> None:
         if text != self._footnote:
             self._footnote, self.border_subtitle = text, wording.words(text)
 
@@ -59,17 +61,17 @@ class Tile(Vertical):
         self.border_title = title
         self._digits, self._value, self._remark = Digits(), Lines(classes="value"), Lines(classes="remark")
         self._value.show(wording.words("n/a"))
-        self.add_class("wordy")
+        self.add_class("not-digits")
 
     def compose(self) -> ComposeResult:
         yield from (self._digits, self._value, self._remark)
 
-    def retitle(self, title: str) -> None:
+    def set_title(self, title: str) -> None:
         if title != self.border_title:
             self.border_title = title
 
     def show(self, figure: wording.Figure) -> None:
-        self.set_class(not figure.value[0].isdigit(), "wordy")
+        self.set_class(not figure.value[0].isdigit(), "not-digits")
         if self._digits.value != (digits := figure.value.replace(",", "")):
             self._digits.update(digits)
         self._value.show(wording.words(figure.value))

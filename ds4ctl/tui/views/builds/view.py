@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import ClassVar
 
+import msgspec
 from textual import on, work
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
@@ -14,9 +15,10 @@ from textual.containers import Container
 from textual.reactive import var
 from textual.worker import Worker
 
+from ds4ctl.api.builds import BuildEntry, Commit, UpdateCheck
+from ds4ctl.api.events import RequestEvent
 from ds4ctl.cache.ledger.speeds import Speeds
-from ds4ctl.errors import Failed
-from ds4ctl.tui.feeds.feed import Json
+from ds4ctl.errors import Failed, Refused
 from ds4ctl.tui.refetch import Refetch
 from ds4ctl.tui.run_cli import as_typed, run_command
 from ds4ctl.tui.session import Session
@@ -26,41 +28,43 @@ from ds4ctl.tui.widgets.command_output import CommandOutput
 from ds4ctl.tui.widgets.dialogs import Details
 from ds4ctl.tui.widgets.panels import Lines, Prose
 from ds4ctl.tui.widgets.table import Column, Table
-from ds4ctl.tui.wording import ACCENT, WARN, fields, short, words
-from ds4ctl.units import counted
-from ds4ctl.update.build_listing import describe_builds
+from ds4ctl.tui.wording import ACCENT, WARN, fields, words
+from ds4ctl.units import counted, short_commit
+from ds4ctl.update.build_listing import list_builds
 
 _SAMPLED_REQUESTS = 500
 _TABLE_FRAME = 3
 _CHECK = ("update", "--check", "--json")
 _RESTART_NOTE = "The server restarts once it is idle, and loading takes minutes."
 
-_BUILD_COLUMNS: list[Column[Json]] = [
-    Column("Commit", 10, lambda build: short(build["commit"])),
+_BUILD_COLUMNS: list[Column[BuildEntry]] = [
+    Column("Commit", 10, lambda build: short_commit(build.commit)),
     Column("", 9, say.place),
     Column("Verdict", 10, say.verdict),
     Column("Prefill", 7, lambda build: say.speed(build, "prefill"), right=True),
     Column("Change", 6, lambda build: say.change(build, "prefill"), right=True, min_table_width=120),
     Column("Decode", 7, lambda build: say.speed(build, "decode"), right=True),
     Column("Change", 6, lambda build: say.change(build, "decode"), right=True, min_table_width=120),
-    Column("Backend", 10, lambda build: (build["backend"], "muted"), min_table_width=100),
+    Column("Backend", 10, lambda build: (build.backend, "muted"), min_table_width=100),
     Column(
-        "Built", 16, lambda build: (say.date(build["built_at"], with_time=True), "muted"), min_table_width=140
+        "Built", 16, lambda build: (say.date(build.built_at, with_time=True), "muted"), min_table_width=140
     ),
-    Column("Subject", None, lambda build: build["subject"]),
+    Column("Subject", None, lambda build: build.subject),
 ]
-_COMMIT_COLUMNS: list[Column[Json]] = [
-    Column("Commit", 10, lambda commit: short(commit["commit"])),
-    Column("Date", 10, lambda commit: (say.date(commit["time"]), "muted")),
-    Column("Subject", None, lambda commit: commit["subject"]),
+_COMMIT_COLUMNS: list[Column[Commit]] = [
+    Column("Commit", 10, lambda commit: short_commit(commit.commit)),
+    Column("Date", 10, lambda commit: (say.date(commit.time), "muted")),
+    Column("Subject", None, lambda commit: commit.subject),
 ]
 
 
 @dataclass(frozen=True)
 class Check:
+    """What `update --check` found, with the time and the pin when it ran."""
+
     at: float
     pin: str | None
-    commits: list[Json]
+    commits: list[Commit]
 
 
 class BuildsView(View):
@@ -90,8 +94,8 @@ class BuildsView(View):
         self._waiting_drawn: object = None
         self._worker: Worker[None] | None = None
         self._pin = Prose("Pin", id="builds-pin", classes="panel")
-        self.builds: Table[Json] = Table(_BUILD_COLUMNS, key=lambda build: build["id"], id="builds-kept")
-        self.waiting: Table[Json] = Table(_COMMIT_COLUMNS, key=lambda row: row["commit"], id="builds-waiting")
+        self.builds: Table[BuildEntry] = Table(_BUILD_COLUMNS, key=lambda build: build.id, id="builds-kept")
+        self.waiting: Table[Commit] = Table(_COMMIT_COLUMNS, key=lambda row: row.commit, id="builds-waiting")
         self._bars = Lines("Median speed, in tokens a second", id="builds-speeds", classes="panel")
         self.output = CommandOutput()
 
@@ -128,21 +132,20 @@ class BuildsView(View):
 
     @property
     def _pinned(self) -> str | None:
-        pin = self.session.status and self.session.status["pin"]
-        return pin["commit"] if pin else None
+        status = self.session.status
+        return status.pin.commit if status and status.pin else None
 
     @on(SessionChanged)
     @on(SecondPassed)
     def show_session(self) -> None:
         session, status = self.session, self.session.status
         if status or session.outage:
-            server = status["server"] if status else {}
-            is_building = bool(status and status["daemon"] and status["daemon"]["activity"])
-            state = [server.get(part) for part in ("state", "commit", "pending")]
+            is_building = bool(status and status.daemon and status.daemon.activity)
+            state = status and (status.server.state, status.server.commit, status.server.pending)
             served = next(
-                (event["id"] for event in reversed(session.events) if event["kind"] == "request"), 0
+                (event.id for event in reversed(session.events) if isinstance(event, RequestEvent)), 0
             )
-            self._refetch.want(
+            self._refetch.load_if_changed(
                 (session.connections, self._pinned, state, is_building, self._commands_ended), served
             )
         self._draw()
@@ -151,16 +154,16 @@ class BuildsView(View):
         feed = self.session.feed
         if feed.home:
             try:
-                builds = await asyncio.to_thread(describe_builds, feed.home)
+                builds = await asyncio.to_thread(list_builds, feed.home)
                 self.builds.show(builds, "Nothing is built yet. `ds4ctl up` builds the pin.")
             except OSError as error:
                 self.builds.show([], f"Cannot read the builds: {error.strerror}. Try `ds4ctl builds`.")
             self.builds.styles.height = max(len(self.builds.rows), 1) + _TABLE_FRAME
-            self._draw_concern()
+            self._draw_build_problem()
         else:
             with suppress(Failed):
                 self._speeds = await feed.read(
-                    lambda history: Speeds(history.events(_SAMPLED_REQUESTS, kinds=("request",)))
+                    lambda ledger: Speeds(ledger.events(_SAMPLED_REQUESTS, kinds=("request",)))
                 )
         self._draw()
 
@@ -185,9 +188,9 @@ class BuildsView(View):
             self.waiting.border_title, self.waiting.border_subtitle = "Upstream", "not checked"
 
     @on(Table.Moved, "#builds-kept")
-    def _draw_concern(self) -> None:
-        concern = self.builds.current and say.concern(self.builds.current)
-        self.builds.border_subtitle = words(f"▲ {concern}", WARN) if concern else None
+    def _draw_build_problem(self) -> None:
+        problem = self.builds.current and say.problem(self.builds.current)
+        self.builds.border_subtitle = words(f"▲ {problem}", WARN) if problem else None
 
     @on(Table.Chosen, "#builds-kept")
     def _open_build(self) -> None:
@@ -198,9 +201,9 @@ class BuildsView(View):
     def _open_commit(self) -> None:
         if commit := self.waiting.current:
             facts = [
-                ("Commit", commit["commit"]),
-                ("Date", say.date(commit["time"], with_time=True)),
-                ("Subject", commit["subject"]),
+                ("Commit", commit.commit),
+                ("Date", say.date(commit.time, with_time=True)),
+                ("Subject", commit.subject),
             ]
             self.app.push_screen(Details("Upstream commit", fields(facts)))
 
@@ -208,27 +211,30 @@ class BuildsView(View):
         self.add_class("busy")
         self.output.border_subtitle = words("▸ running · x cancels", ACCENT) if is_running else None
 
-    def _ended(self, outcome: str, tone: str) -> None:
+    def _finish(self, outcome: str, tone: str) -> None:
         self.is_running_command = False
         self._commands_ended += 1
         self.output.add(outcome, tone)
         if self.is_current:
             self.show_session()
 
-    def _exited(self, code: int) -> None:
+    def _on_exit(self, code: int) -> None:
         if code:
-            self._ended(
-                "✖ Refused by a guard rail." if code == 4 else f"✖ Failed, with exit code {code}.", "bad"
+            self._finish(
+                "✖ Refused by a guard rail."
+                if code == Refused.exit_code
+                else f"✖ Failed, with exit code {code}.",
+                "bad",
             )
         else:
-            self._ended("✓ Done.", "good")
+            self._finish("✓ Done.", "good")
 
     def _run_after_asking(self, arguments: Sequence[str], question: str) -> None:
         def on_line(line: str) -> None:
             self.is_running_command = True
             self.output.add(line)
 
-        self._worker = self.dashboard.run_cli(arguments, question, on_line, self._exited)
+        self._worker = self.dashboard.run_cli(arguments, question, on_line, self._on_exit)
 
     def action_check(self) -> None:
         self.is_running_command = True
@@ -240,20 +246,24 @@ class BuildsView(View):
         document: list[str] = []
 
         def on_line(line: str) -> None:
-            # Progress comes first, and the JSON last.
-            (document.append if document or line.startswith("{") else self.output.add)(line)
+            # The command prints its progress first, and its JSON last.
+            if document or line.startswith("{"):
+                document.append(line)
+            else:
+                self.output.add(line)
 
         self.output.add(f"$ {as_typed(_CHECK[:-1])}")
         pin = self._pinned
         outcome = await run_command(self.session.feed.home, _CHECK, on_line)
         try:
-            self.check = Check(self.session.clock(), pin, json.loads("\n".join(document))["commits"])
+            found = msgspec.convert(json.loads("\n".join(document)), UpdateCheck)
+            self.check = Check(self.session.clock(), pin, found.commits)
         except ValueError:
             for line in document:
                 self.output.add(line)
-            self._exited(outcome.code or 1)
+            self._on_exit(outcome.code or 1)
             return
-        self._exited(0)
+        self._on_exit(0)
         # On a small screen, the commits need the room more than this output does.
         self.remove_class("busy")
 
@@ -266,14 +276,14 @@ class BuildsView(View):
         self._run_after_asking(["rollback"], f"Go back to the previous build? {_RESTART_NOTE}")
 
     def action_pin(self) -> None:
-        row = (self.waiting if self.waiting.has_focus else self.builds).current
-        if row and row["commit"] and not self.output.has_focus:
-            question = f"Pin {short(row['commit'])} ({row['subject'][:100]})? {_RESTART_NOTE}"
-            self._run_after_asking(["pin", row["commit"]], question)
+        row = self.waiting.current if self.waiting.has_focus else self.builds.current
+        if row and row.commit and not self.output.has_focus:
+            question = f"Pin {short_commit(row.commit)} ({row.subject[:100]})? {_RESTART_NOTE}"
+            self._run_after_asking(["pin", row.commit], question)
         else:
             self.notify("Select a build or an upstream commit first. Tab moves between the lists.")
 
     def action_cancel(self) -> None:
         if self._worker and self.is_running_command:
             self._worker.cancel()
-            self._ended("■ Cancelled. If the server had already stopped for it, the switch goes on.", "warn")
+            self._finish("■ Cancelled. If the server had already stopped for it, the switch goes on.", "warn")

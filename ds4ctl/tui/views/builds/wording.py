@@ -5,11 +5,15 @@ from collections.abc import Sequence
 
 from textual.content import Content
 
+from ds4ctl.api.builds import BuildEntry, Commit
+from ds4ctl.api.status import Status
 from ds4ctl.cache.ledger.speeds import CLEARLY_SLOWER, PHASES, Speeds
-from ds4ctl.tui.feeds.feed import Json, Outage
-from ds4ctl.tui.wording import ACCENT, GOOD, MUTED, SHORT_HASH, WARN, fields, lines, short, words
+from ds4ctl.tui.feeds.feed import Outage
+from ds4ctl.tui.wording import ACCENT, GOOD, MUTED, WARN, fields, lines, words
+from ds4ctl.units import short_commit
 
 _MOST_REASON_LINES = 4
+_COMMIT_COLUMN = 12
 _MODES = {
     "pinned": "it changes only when you change it",
     "override": "DS4_SUPPORT_PIN decides, so update and pin are refused",
@@ -23,118 +27,132 @@ def date(when: float, with_time: bool = False) -> str:
     return time.strftime("%F %H:%M" if with_time else "%F", time.localtime(when))
 
 
-def pin_lines(status: Json | None, outage: Outage | None) -> Content:
+def pin_lines(status: Status | None, outage: Outage | None) -> Content:
     shown = []
-    if status:
-        pin, server = status["pin"], status["server"]
+    if status and status.pin and status.daemon:
+        pin, server = status.pin, status.server
         shown.append(
-            words(short(pin["commit"]), "bold")
-            + words(f"  {pin['mode']}", f"bold {GOOD if pin['mode'] == 'pinned' else WARN}")
-            + words(f"  {_MODES.get(pin['mode'], '')}", MUTED)
+            words(short_commit(pin.commit), "bold")
+            + words(f"  {pin.mode}", f"bold {GOOD if pin.mode == 'pinned' else WARN}")
+            + words(f"  {_MODES.get(pin.mode, '')}", MUTED)
         )
-        if server["commit"] not in (None, pin["commit"]):
-            shown.append(words(f"▲ The server's build is {short(server['commit'])}, not the pin.", WARN))
-        reasons = (pin["reason"] or "").splitlines()
+        if server.commit not in (None, pin.commit):
+            shown.append(words(f"▲ The server's build is {short_commit(server.commit)}, not the pin.", WARN))
+        reasons = (pin.reason or "").splitlines()
         shown += (words(("  " if at else "▲ ") + line, WARN) for at, line in enumerate(reasons))
         if len(reasons) > _MOST_REASON_LINES + 1:
             shown[_MOST_REASON_LINES - len(reasons) :] = [words("  `ds4ctl pin` has the rest.", MUTED)]
         if not outage:
             if not reasons:
                 shown.append(words("No guard rail has refused anything.", MUTED))
-            if server["pending"]:
-                shown.append(
-                    words(f"▲ Pending until the server is idle: {', '.join(server['pending'])}", WARN)
-                )
-            if activity := status["daemon"]["activity"]:
+            if server.pending:
+                shown.append(words(f"▲ Pending until the server is idle: {', '.join(server.pending)}", WARN))
+            if activity := status.daemon.activity:
                 shown.append(words(f"▸ {activity}", ACCENT))
     if outage:
         shown.append(words("▲ No daemon. Commands still build and pin; `ds4ctl up` runs the result.", WARN))
     return lines(*shown) if shown else words("Waiting for the daemon…", MUTED)
 
 
-def standalone_lines(status: Json | None, speeds: Speeds | None) -> Content:
+def standalone_lines(status: Status | None, speeds: Speeds | None) -> Content:
     """All that can be known of a build that someone else made."""
     typical = [speeds and speeds.typical(phase) for phase in PHASES]
-    facts = [("Backend", (status and status["server"]["backend"]) or "n/a")]
+    facts = [("Backend", (status.server.backend if status else None) or "n/a")]
     facts += (
         (phase.capitalize(), f"{speed:,.1f} tokens a second (median)" if speed else "n/a")
         for phase, speed in zip(PHASES, typical, strict=True)
     )
-    has_log = not status or status["totals"] is not None
+    hints = [words("→ For verified updates and rollback, run `ds4ctl init`, then `ds4ctl up`.")]
+    if status and status.totals is None:
+        hints.insert(0, words("→ Add --log FILE to see its backend and speeds."))
     return lines(
         words("ds4ctl does not run this server, so it has no pin and no builds.", "bold"),
         words(""),
         fields(facts),
         words(""),
-        *[words("→ Add --log FILE to see its backend and speeds.")] * (not has_log),
-        words("→ For verified updates and rollback, run `ds4ctl init`, then `ds4ctl up`."),
+        *hints,
     )
 
 
-def place(build: Json) -> tuple[str, str]:
-    return ("● current", "good") if build["current"] else ("previous" * build["previous"], "muted")
+def place(build: BuildEntry) -> tuple[str, str]:
+    if build.current:
+        return "● current", "good"
+    return "previous" if build.previous else "", "muted"
 
 
-def verdict(build: Json) -> tuple[str, str]:
-    glyph, tone = _VERDICTS.get(build["verdict"], ("○", "muted"))
-    return f"{glyph} {build['verdict']}", tone
+def verdict(build: BuildEntry) -> tuple[str, str]:
+    glyph, tone = _VERDICTS.get(build.verdict, ("○", "muted"))
+    return f"{glyph} {build.verdict}", tone
 
 
-def speed(build: Json, phase: str) -> tuple[str, str]:
-    if (value := build[f"{phase}_speed"]) is None:
+def _speed_of(build: BuildEntry, phase: str) -> float | None:
+    return build.prefill_speed if phase == "prefill" else build.decode_speed
+
+
+def _ratio_of(build: BuildEntry, phase: str) -> float | None:
+    return build.prefill_ratio if phase == "prefill" else build.decode_ratio
+
+
+def speed(build: BuildEntry, phase: str) -> tuple[str, str]:
+    if (value := _speed_of(build, phase)) is None:
         return "n/a", "muted"
-    is_slower = (build[f"{phase}_ratio"] or 1) < CLEARLY_SLOWER
+    is_slower = (_ratio_of(build, phase) or 1) < CLEARLY_SLOWER
     figure = f"{value:,.1f}" if value < 1000 else f"{value:,.0f}"
-    return "▼ " * is_slower + figure, "warn" if is_slower else "plain"
+    return (f"▼ {figure}", "warn") if is_slower else (figure, "plain")
 
 
-def change(build: Json, phase: str) -> tuple[str, str]:
-    if (ratio := build[f"{phase}_ratio"]) is None:
+def change(build: BuildEntry, phase: str) -> tuple[str, str]:
+    if (ratio := _ratio_of(build, phase)) is None:
         return "n/a", "muted"
     return f"{ratio - 1:+z.0%}", "warn" if ratio < CLEARLY_SLOWER else "muted"
 
 
-def speed_bars(builds: Sequence[Json], width: int) -> Content:
-    if not any(build[f"{phase}_speed"] for build in builds for phase in PHASES):
+def speed_bars(builds: Sequence[BuildEntry], width: int) -> Content:
+    if not any(_speed_of(build, phase) for build in builds for phase in PHASES):
         return words("No speeds yet. They are measured on the requests that each build serves.", MUTED)
-    room = max((width - SHORT_HASH - 2) // len(PHASES) - 20, 1)
+    room = max((width - _COMMIT_COLUMN) // len(PHASES) - 20, 1)
 
-    def bar(build: Json, phase: str) -> Content:
-        fastest = max(other[f"{phase}_speed"] or 0 for other in builds) or 1
+    def bar(build: BuildEntry, phase: str) -> Content:
+        fastest = max(_speed_of(other, phase) or 0 for other in builds) or 1
         figure, tone = speed(build, phase)
-        filled = "■" * round(room * (build[f"{phase}_speed"] or 0) / fastest)
-        colour = WARN if tone == "warn" else ACCENT if build["current"] else MUTED
+        filled = "■" * round(room * (_speed_of(build, phase) or 0) / fastest)
+        colour = WARN if tone == "warn" else ACCENT if build.current else MUTED
         return words(f"  {phase:<8}", MUTED) + words(f"{figure:>8}  ") + words(filled.ljust(room), colour)
 
     return lines(
-        *(Content().join([words(short(b["commit"])), *(bar(b, phase) for phase in PHASES)]) for b in builds)
+        *(
+            Content().join([words(short_commit(b.commit)), *(bar(b, phase) for phase in PHASES)])
+            for b in builds
+        )
     )
 
 
-def concern(build: Json) -> str | None:
-    if build["reason"]:
-        return f"bad: {build['reason']}"
-    if build["slower"]:
-        ratio, phase = min((build[f"{phase}_ratio"] or 1, phase) for phase in PHASES)
+def problem(build: BuildEntry) -> str | None:
+    if build.reason:
+        return f"bad: {build.reason}"
+    if build.slower:
+        ratio, phase = min((_ratio_of(build, phase) or 1, phase) for phase in PHASES)
         return f"{phase} is {1 - ratio:.0%} slower than the build before"
     return None
 
 
-def build_fields(build: Json) -> list[tuple[str, str]]:
+def build_fields(build: BuildEntry) -> list[tuple[str, str]]:
     return [
-        ("Commit", build["commit"] or "none"),
-        ("Subject", build["subject"]),
-        ("Built", f"{date(build['built_at'], with_time=True)}, for {build['backend']}"),
-        ("Verdict", ": ".join(filter(None, (build["verdict"], build["reason"])))),
+        ("Commit", build.commit or "none"),
+        ("Subject", build.subject),
+        ("Built", f"{date(build.built_at, with_time=True)}, for {build.backend}"),
+        ("Verdict", ": ".join(filter(None, (build.verdict, build.reason)))),
         *(
             (f"{phase.capitalize()} t/s", f"{speed(build, phase)[0]}; change {change(build, phase)[0]}")
             for phase in PHASES
         ),
-        ("Build id", build["id"]),
+        ("Build id", build.id),
     ]
 
 
-def still_waiting(commits: Sequence[Json], pin_then: str | None, pin_now: str | None) -> list[Json] | None:
-    """What is left of an earlier check. None if the pin has gone somewhere that the check did not cover."""
-    hashes = [*(commit["commit"] for commit in commits), pin_then]
+def still_waiting(
+    commits: Sequence[Commit], pin_then: str | None, pin_now: str | None
+) -> list[Commit] | None:
+    """The commits of an earlier check that the pin still lacks, or None if the pin is outside that check."""
+    hashes = [*(commit.commit for commit in commits), pin_then]
     return list(commits[: hashes.index(pin_now)]) if pin_now in hashes else None

@@ -4,43 +4,43 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ds4ctl.tui.feeds.feed import Json
+from ds4ctl.api.cache import CacheEntry, CacheListing
 
 NEXT_VICTIMS = 5
 _WIDEST_BRANCH = 11
 
 
-def role_of(file: Json) -> str:
-    return "ignored" if file["problem"] else file["role"] or "unknown"
+def role_of(file: CacheEntry) -> str:
+    return "ignored" if file.problem else file.role or "unknown"
 
 
-def used_at(file: Json) -> float:
-    return file["last_used"] or file["created_at"] or 0
+def used_at(file: CacheEntry) -> float:
+    return file.last_used or file.created_at or 0
 
 
-def _fate(file: Json) -> float:
+def _eviction_order(file: CacheEntry) -> float:
     """The next victim first, and kept files last."""
-    return 3e9 if file["kept"] else file["victim_rank"] or 2e9
+    return 3e9 if file.kept else file.victim_rank or 2e9
 
 
-# By heading: the key, and whether the largest comes first.
-ORDERS: dict[str, tuple[Callable[[Json], Any], bool]] = {
+# For each heading: the sort key, and whether the largest value comes first.
+ORDERS: dict[str, tuple[Callable[[CacheEntry], Any], bool]] = {
     "Used": (used_at, True),
-    "Fate": (_fate, False),
-    "Size": (lambda file: file["size"], True),
-    "Tokens": (lambda file: file["tokens"] or 0, True),
-    "Hits": (lambda file: file["hits"] or 0, True),
+    "Fate": (_eviction_order, False),
+    "Size": (lambda file: file.size, True),
+    "Tokens": (lambda file: file.tokens or 0, True),
+    "Hits": (lambda file: file.hits or 0, True),
     "Role": (role_of, False),
-    "Name": (lambda file: file["name"], False),
-    "Reason": (lambda file: file["reason"] or "", False),
-    "Stored": (lambda file: file["created_at"] or 0, True),
+    "Name": (lambda file: file.name, False),
+    "Reason": (lambda file: file.reason or "", False),
+    "Stored": (lambda file: file.created_at or 0, True),
 }
 
 
-def _searched_text(file: Json) -> str:
-    is_next = (file["victim_rank"] or NEXT_VICTIMS + 1) <= NEXT_VICTIMS
-    marks = (file["kept"] and "kept", file["guarded_until"] and "guarded", is_next and "next")
-    terms = (file["name"], role_of(file), file["reason"], file["problem"], *marks)
+def _searched_text(file: CacheEntry) -> str:
+    is_next = (file.victim_rank or NEXT_VICTIMS + 1) <= NEXT_VICTIMS
+    marks = (file.kept and "kept", file.guarded_until and "guarded", is_next and "next")
+    terms = (file.name, role_of(file), file.reason, file.problem, *marks)
     return " ".join(str(term) for term in terms if term).lower()
 
 
@@ -49,18 +49,18 @@ def _narrowed(branch: str) -> str:
 
 
 class Catalog:
-    def __init__(self, listing: Json) -> None:
+    def __init__(self, listing: CacheListing) -> None:
         self.listing = listing
-        files = sorted(listing["files"], key=lambda file: file["name"])
-        self.files: dict[str, Json] = {file["name"]: file for file in files}
+        files = sorted(listing.files, key=lambda file: file.name)
+        self.files: dict[str, CacheEntry] = {file.name: file for file in files}
         self._texts = {name: _searched_text(file) for name, file in self.files.items()}
         self._sorted = {
-            order: [file["name"] for file in sorted(files, key=key, reverse=descending)]
+            order: [file.name for file in sorted(files, key=key, reverse=descending)]
             for order, (key, descending) in ORDERS.items()
         }
-        # Each name as one object, which makes it quicker to look up.
-        known = {name: name for name in self.files}
-        self._parents = {name: known.get(file["parent"]) for name, file in self.files.items()}
+        self._parents = {
+            name: file.parent if file.parent in self.files else None for name, file in self.files.items()
+        }
         self.children: dict[str | None, list[str]] = defaultdict(list)
         for name in self.files:
             self.children[self.parent(name)].append(name)
@@ -74,25 +74,25 @@ class Catalog:
             self._chains[head].append(name)
             self._places[name] = head, len(self._chains[head])
             downwards.extend(self.children.get(name, ()))
-        self._weights = dict.fromkeys(downwards, 1)
+        self._subtree_sizes = dict.fromkeys(downwards, 1)
         for name in reversed(downwards):
             if parent := self.parent(name):
-                self._weights[parent] += self._weights[name]
-        ranked = (file for file in files if file["victim_rank"])
-        self.victims = sorted(ranked, key=lambda file: file["victim_rank"])
-        self.guards = sorted(file["guarded_until"] for file in files if file["guarded_until"])
-        self.kept = [file for file in files if file["kept"]]
-        self.largest = max((file["size"] for file in files), default=0)
+                self._subtree_sizes[parent] += self._subtree_sizes[name]
+        ranked = (file for file in files if file.victim_rank)
+        self.victims = sorted(ranked, key=lambda file: file.victim_rank or 0)
+        self.guards = sorted(file.guarded_until for file in files if file.guarded_until)
+        self.kept = [file for file in files if file.kept]
+        self.largest = max((file.size for file in files), default=0)
         self.counts = Counter(map(role_of, files))
         self.sizes: Counter[str] = Counter()
         for file in files:
-            self.sizes[role_of(file)] += file["size"]
+            self.sizes[role_of(file)] += file.size
 
     def parent(self, name: str) -> str | None:
         return self._parents[name]
 
     def names(self, order: str, reverse: bool, filter: str) -> Sequence[str]:
-        """Those that match every word of the filter."""
+        """The names of the files that match every word of the filter."""
         names = self._sorted[order]
         for word in filter.lower().split():
             names = [name for name in names if word in self._texts[name]]
@@ -106,7 +106,7 @@ class Catalog:
         """
         # This runs on a key press, so it works on whole chains and not on each of their files.
         below: dict[str | None, list[str]] = defaultdict(list)
-        # By the first file of a chain: how many of its files are shown.
+        # Maps the first file of each chain to the number of its files that are shown.
         lengths: dict[str, int] = {}
         for name in names:
             head, length = self._places[name]
@@ -129,27 +129,29 @@ class Catalog:
             branches[head] = _narrowed(branch)
             if not (children := below.get(chain[-1])):
                 continue
-            if len(children) > 1 and self.files[chain[-1]]["role"] == "anchor":
+            if len(children) > 1 and self.files[chain[-1]].role == "anchor":
                 # The conversations that share a system prompt are equals.
                 last = children[-1]
                 stack.append((last, f"{indent}╰─●", f"{indent}  "))
             else:
-                last = max(children, key=self._weights.__getitem__)
+                last = max(children, key=self._subtree_sizes.__getitem__)
                 stack.append((last, f"{indent}●", indent))
             stack += [(side, f"{indent}├─●", f"{indent}│ ") for side in reversed(children) if side != last]
         return rows, branches
 
-    def neighbours(self, name: str) -> list[Json]:
-        """Where the closest other branch can be: beside the file, or else beside its nearest ancestor.
+    def neighbours(self, name: str) -> list[CacheEntry]:
+        """The files to compare this one with: its siblings, or else those of its nearest ancestor.
 
-        With no other branch, its parent or children. Those stored closest in time come first.
+        If there are none, they are its parent or its children. Files stored closest in time come first.
         """
         found: list[str] = []
         at: str | None = name
         while at and not found:
             beside = self.children[self.parent(at)]
-            found = [other for other in beside if other != at and self.files[other]["valid"]]
+            found = [other for other in beside if other != at and self.files[other].valid]
             at = self.parent(at)
-        parent, stored = self.parent(name), self.files[name]["created_at"]
+        parent, stored = self.parent(name), self.files[name].created_at or 0
         found = found or ([parent] if parent else self.children.get(name, []))
-        return sorted((self.files[other] for other in found), key=lambda f: abs(f["created_at"] - stored))
+        return sorted(
+            (self.files[other] for other in found), key=lambda file: abs((file.created_at or 0) - stored)
+        )

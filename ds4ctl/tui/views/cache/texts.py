@@ -1,4 +1,4 @@
-"""Prompt text, read from the files only when the operator asks for it. All of this blocks."""
+"""Prompt text, read from the files only when the operator asks for it. These functions block."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -9,9 +9,10 @@ from textual.content import Content
 
 from ds4ctl.ds4 import kv
 from ds4ctl.errors import Failed
-from ds4ctl.queries.recent_misses import checkpoint_text, diff_files
+from ds4ctl.prompt.divergence.compare import compare
+from ds4ctl.queries.recent_misses import checkpoint_text
 from ds4ctl.text import plain
-from ds4ctl.tui.wording import ACCENT, BAD, GOOD, SHORT_HASH, fields, lines, words
+from ds4ctl.tui.wording import ACCENT, BAD, GOOD, SHORT_NAME, fields, lines, words
 
 _SHOWN_START_BYTES, _SHOWN_END_BYTES = 2000, 4000
 _MOST_NEIGHBOURS = 200
@@ -41,7 +42,7 @@ def excerpt(path: Path) -> Content:
             return _as_text(os.pread(descriptor, header.text_bytes, header.text_offset))
         start = os.pread(descriptor, _SHOWN_START_BYTES, header.text_offset)
         end = os.pread(descriptor, _SHOWN_END_BYTES, header.payload_offset - _SHOWN_END_BYTES)
-    command = f"ds4ctl cache show {path.name[:SHORT_HASH]} --show-text"
+    command = f"ds4ctl cache show {path.name[:SHORT_NAME]} --show-text"
     gap = f"··· {left_out:,} bytes left out; `{command}` has them ···"
     return lines(_as_text(start), words(""), words(gap, f"bold {ACCENT}"), words(""), _as_text(end))
 
@@ -70,23 +71,23 @@ def _common_length(a: bytes, b: bytes) -> int:
 
 
 def difference(a: Path, b: Path) -> Content:
-    found = diff_files(a, b)
+    found = compare(checkpoint_text(a), checkpoint_text(b))
     rows = [("A", words(a.name)), ("B", words(b.name))]
-    if found["offset"] is None:
+    if found.offset is None:
         rows += [
-            ("Shared", words(f"{found['common_bytes']:,} bytes")),
-            ("Result", words(found["explanation"], "bold")),
+            ("Shared", words(f"{found.common_bytes:,} bytes")),
+            ("Result", words(found.explanation, "bold")),
         ]
     else:
         rows += [
-            ("Differ at", words(f"byte {found['offset']:,} ({found['part']})")),
-            ("Both have", words(_quoted(found["before"]))),
-            ("Then A", words(_quoted(found["a_after"]), BAD)),
-            ("Then B", words(_quoted(found["b_after"]), GOOD)),
-            ("Likely cause", words(f"{found['cause']}: ", "bold") + words(found["explanation"])),
-            ("Remedy", words(found["remedy"])),
+            ("Differ at", words(f"byte {found.offset:,} ({found.part})")),
+            ("Both have", words(_quoted(found.before))),
+            ("Then A", words(_quoted(found.a_after), BAD)),
+            ("Then B", words(_quoted(found.b_after), GOOD)),
+            ("Likely cause", words(f"{found.cause}: ", "bold") + words(found.explanation)),
+            ("Remedy", words(found.remedy or "n/a")),
         ]
-    rows.append(("Command", words(f"ds4ctl cache diff {a.name[:SHORT_HASH]} {b.name[:SHORT_HASH]}", ACCENT)))
+    rows.append(("Command", words(f"ds4ctl cache diff {a.name[:SHORT_NAME]} {b.name[:SHORT_NAME]}", ACCENT)))
     return fields(rows)
 
 

@@ -15,11 +15,11 @@ from textual.containers import Container, Vertical
 from textual.content import Content
 from textual.reactive import var
 
-from ds4ctl.cache.eviction.pruning import may_be_named
+from ds4ctl.api.cache import CacheEntry, CacheSummary
+from ds4ctl.cache.eviction.pruning import can_prune_by_name
 from ds4ctl.cache.kept import Kept
 from ds4ctl.errors import Failed
 from ds4ctl.text import plain
-from ds4ctl.tui.feeds.feed import Json
 from ds4ctl.tui.refetch import LONGEST_PAUSE_SECONDS, Refetch
 from ds4ctl.tui.session import Session
 from ds4ctl.tui.view import SecondPassed, SessionChanged, View
@@ -29,11 +29,11 @@ from ds4ctl.tui.views.cache.texts import difference, excerpt, nearest
 from ds4ctl.tui.widgets.dialogs import Details
 from ds4ctl.tui.widgets.panels import Lines
 from ds4ctl.tui.widgets.table import Column, Table
-from ds4ctl.tui.wording import BAD, MUTED, SHORT_HASH, WARN, facts, gauge, lines, number, words
+from ds4ctl.tui.wording import BAD, MUTED, SHORT_NAME, WARN, facts, gauge, lines, number, words
 from ds4ctl.units import format_size
 
 _POPUP_BAR, _SIZE_BAR, _NAME_WIDTH = 60, 16, 24
-# A small cache that was slow to read was only kept waiting, which earns it no long pause.
+# If a small cache was slow to read, the machine was busy, so the pause is also limited by the file count.
 _MOST_PAUSE_PER_FILE = 0.01
 
 
@@ -88,7 +88,7 @@ class CacheView(View):
         self._refetch, self._reloads = Refetch(self, self._load), 0
         self._branches: dict[str, str] = {}
         self._times_drawn: object = None
-        self.table: Table[Json] = Table((), key=lambda file: file["name"])
+        self.table: Table[CacheEntry] = Table((), key=lambda file: file.name)
         self._summary = Lines(id="cache-summary")
         self._file = Lines(id="cache-file", classes="panel")
         self._roles = Lines("Space by role", id="cache-roles", classes="panel")
@@ -108,54 +108,61 @@ class CacheView(View):
         self.table.columns = self._columns()
         self.call_after_refresh(self._draw)
 
-    def _columns(self) -> list[Column[Json]]:
+    def _columns(self) -> list[Column[CacheEntry]]:
         now, has_bars = self.session.clock, self.size.width >= 196
-        columns: list[Column[Json]] = [
+        columns: list[Column[CacheEntry]] = [
             Column("Name", _NAME_WIDTH if has_bars else None, self._name_cell),
             Column("Role", 11, lambda file: (role_of(file), say.ROLES.get(role_of(file), ("plain",))[0])),
             Column("Fate", 12, lambda file: say.fate(file, now())),
-            Column("Tokens", 7, lambda file: number(file["tokens"]), right=True),
-            Column("Size", 10, lambda file: format_size(file["size"]), right=True),
+            Column("Tokens", 7, lambda file: number(file.tokens), right=True),
+            Column("Size", 10, lambda file: format_size(file.size), right=True),
             Column(
-                "Hits", 5, lambda file: number(file["hits"]), right=True, min_table_width=90 * self.as_tree
+                "Hits",
+                5,
+                lambda file: number(file.hits),
+                right=True,
+                min_table_width=90 if self.as_tree else 0,
             ),
             Column("Used", 5, lambda file: say.age(used_at(file), now()), right=True),
             Column(
-                "Stored", 7, lambda file: say.age(file["created_at"], now()), right=True, min_table_width=110
+                "Stored", 7, lambda file: say.age(file.created_at, now()), right=True, min_table_width=110
             ),
-            Column("Reason", 9, lambda file: (file["reason"] or "n/a", "muted"), min_table_width=100),
+            Column("Reason", 9, lambda file: (file.reason or "n/a", "muted"), min_table_width=100),
         ]
         if has_bars:
             columns.insert(5, Column("", None, self._size_bar))
-        return [replace(c, title=c.title + self._arrow * (c.title == self.sort.heading)) for c in columns]
+        return [
+            replace(column, title=column.title + self._arrow) if column.title == self.sort.heading else column
+            for column in columns
+        ]
 
     @property
     def _arrow(self) -> str:
         return "↓" if ORDERS[self.sort.heading][1] != self.sort.is_reversed else "↑"
 
-    def _size_bar(self, file: Json) -> tuple[str, str]:
-        share = file["size"] / max(self._catalog.largest if self._catalog else 0, 1)
+    def _size_bar(self, file: CacheEntry) -> tuple[str, str]:
+        share = file.size / max(self._catalog.largest if self._catalog else 0, 1)
         return "■" * math.ceil(_SIZE_BAR * share), "muted"
 
-    def _name_cell(self, file: Json) -> tuple[str, str]:
-        name = file["name"]
+    def _name_cell(self, file: CacheEntry) -> tuple[str, str]:
+        name = file.name
         is_marked = name == self.marked
-        shown = name[:SHORT_HASH] if file["valid"] else name
-        text = " ".join(filter(None, (self._branches.get(name), shown, "✓" * is_marked)))
-        return text, "accent" if is_marked else "plain" if file["counted"] else "muted"
+        shown = name[:SHORT_NAME] if file.valid else name
+        text = " ".join(filter(None, (self._branches.get(name), shown, "✓" if is_marked else None)))
+        return text, "accent" if is_marked else "plain" if file.counted else "muted"
 
     @on(SessionChanged)
     def show_session(self) -> None:
         session, catalog = self.session, self._catalog
         if not (session.status or session.outage):
             return
-        cache = session.status["cache"] if session.status else {}
-        # Neither the status nor the events tell of a file that is kept, or of a guard that lapses.
-        kept = cache.get("dir") and Kept(Path(cache["dir"])).stamp()
+        cache = session.status.cache if session.status else CacheSummary()
+        # The status and the events do not change when a file is kept or a guard lapses, so both are checked.
+        kept = cache.dir and Kept(Path(cache.dir)).stamp()
         has_lapsed = bool(catalog and catalog.guards and catalog.guards[0] <= session.clock())
-        self._refetch.want(
-            (session.connections, session.outage, cache.get("dir"), self._reloads, kept),
-            (cache, session.events[-1]["id"] if session.events else None, has_lapsed and catalog),
+        self._refetch.load_if_changed(
+            (session.connections, session.outage, cache.dir, self._reloads, kept),
+            (cache, session.events[-1].id if session.events else None, has_lapsed and catalog),
         )
         self._draw_summary()
 
@@ -163,10 +170,10 @@ class CacheView(View):
     def tick(self) -> None:
         self.show_session()
         now, top = self.session.clock(), self.table.scroll_offset.y
-        in_sight = self.table.rows[top : top + self.table.size.height]
+        visible = self.table.rows[top : top + self.table.size.height]
         times = [
-            (say.fate(file, now), say.age(used_at(file), now), say.age(file["created_at"], now))
-            for file in in_sight
+            (say.fate(file, now), say.age(used_at(file), now), say.age(file.created_at, now))
+            for file in visible
         ]
         if times != self._times_drawn:
             self._times_drawn = times
@@ -200,7 +207,7 @@ class CacheView(View):
         table.border_title = words("Conversations" if self.as_tree else "Checkpoints")
         notes = (
             catalog and self.filter and f"{matched:,} of {len(catalog.files):,} match",
-            self.marked and f"✓ {self.marked[:SHORT_HASH]} is marked; d compares",
+            self.marked and f"✓ {self.marked[:SHORT_NAME]} is marked; d compares",
             f"by {self.sort.heading.lower()} {self._arrow}",
         )
         table.border_subtitle = words(facts(*notes))
@@ -217,9 +224,10 @@ class CacheView(View):
         session, catalog, shown = self.session, self._catalog, []
         if catalog:
             # The status is never behind, but the listing of a large cache can be.
-            is_live = session.connected and session.status and session.status["cache"]["dir"]
-            use = session.status["cache"] if is_live and session.status else catalog.listing
-            behind = " · changed since; ctrl+r reads it" * (self._refetch.is_behind and self._is_large)
+            live = session.status.cache if session.status and session.connected else None
+            use = live if live and live.dir else catalog.listing
+            is_behind = self._refetch.is_behind and self._is_large
+            behind = " · changed since; ctrl+r reads it" if is_behind else ""
             shown += [
                 gauge(use, self._summary.size.width),
                 say.contents(catalog, session.clock()) + words(behind, MUTED),
@@ -249,7 +257,7 @@ class CacheView(View):
     @on(Table.Moved)
     def _draw_file(self) -> None:
         file, pane = self.table.current, self._file
-        if pane.border_title != (title := words(file["name"] if file else "File")).markup:
+        if pane.border_title != (title := words(file.name if file else "File")).markup:
             pane.border_title = title
         if not (file and self._catalog):
             pane.show(words("No file is selected.", MUTED))
@@ -262,7 +270,7 @@ class CacheView(View):
     def _open_details(self) -> None:
         if (file := self.table.current) and self._catalog:
             body = say.details(file, self._catalog, self.session.clock(), _POPUP_BAR)
-            self.app.push_screen(Details(file["name"], body))
+            self.app.push_screen(Details(file.name, body))
 
     @on(Table.HeadingClicked)
     def _sort_by_heading(self, event: Table.HeadingClicked) -> None:
@@ -298,37 +306,37 @@ class CacheView(View):
     def action_keep(self) -> None:
         if not (file := self.table.current):
             return
-        if not (file["counted"] or file["kept"]):
+        if not (file.counted or file.kept):
             self._warn("The server ignores this file, so it is not worth keeping.")
             return
-        arguments = ["cache", "keep", *["--release"] * file["kept"], file["name"]]
+        arguments = ["cache", "keep", "--release", file.name] if file.kept else ["cache", "keep", file.name]
         self.dashboard.run_cli(arguments, on_end=lambda _: self.action_reload())
 
     def action_delete(self) -> None:
         if not (file := self.table.current):
             return
-        if file["kept"]:
+        if file.kept:
             self._warn("This checkpoint is kept. Release it first, with K.")
-        elif not may_be_named(file):
+        elif not can_prune_by_name(file):
             self._warn("This is no checkpoint, or is still being written, so ds4ctl leaves it alone.")
         else:
-            loss = f"Up to {number(file['tokens'])} tokens may have to be prefilled again."
-            if file["role"] == "agent":
+            loss = f"Up to {number(file.tokens)} tokens may have to be prefilled again."
+            if file.role == "agent":
                 loss = "It is a session that ds4-agent saved, and nothing brings it back."
-            question = f"Delete {file['name'][:SHORT_HASH]} ({role_of(file)}, {format_size(file['size'])})?"
+            question = f"Delete {file.name[:SHORT_NAME]} ({role_of(file)}, {format_size(file.size)})?"
             self.dashboard.run_cli(
-                ["cache", "prune", "--yes", file["name"]],
-                f"{question} {loss}" if file["valid"] else question,
+                ["cache", "prune", "--yes", file.name],
+                f"{question} {loss}" if file.valid else question,
                 on_end=lambda _: self.action_reload(),
             )
 
     def _selected_checkpoint(self) -> Path | None:
         if not ((file := self.table.current) and self._catalog):
             return None
-        if not file["valid"]:
+        if not file.valid:
             self._warn("This is not a whole checkpoint, so it has no text.")
             return None
-        if not os.path.lexists(path := Path(self._catalog.listing["dir"], file["name"])):
+        if not os.path.lexists(path := Path(self._catalog.listing.dir, file.name)):
             self._warn("This checkpoint has just left the cache.")
             self.action_reload()
             return None
@@ -350,7 +358,7 @@ class CacheView(View):
             return
         if (marked := self.marked) and marked != path.name:
             self._pop_up("Where they part", lambda: difference(path.with_name(marked), path))
-        elif others := [file["name"] for file in self._catalog.neighbours(path.name)]:
+        elif others := [file.name for file in self._catalog.neighbours(path.name)]:
             self._pop_up(
                 "Where it parts from its nearest neighbour",
                 lambda: difference(path, path.with_name(nearest(path, others))),

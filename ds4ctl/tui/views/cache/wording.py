@@ -5,14 +5,14 @@ from bisect import bisect_right
 
 from textual.content import Content
 
+from ds4ctl.api.cache import CacheEntry
 from ds4ctl.ds4 import kv
 from ds4ctl.ds4.payload import byte_split
-from ds4ctl.tui.feeds.feed import Json
 from ds4ctl.tui.views.cache.catalog import NEXT_VICTIMS, Catalog, role_of, used_at
-from ds4ctl.tui.wording import ACCENT, COLOURS, GOOD, MUTED, SHORT_HASH, WARN, fields, lines, words
+from ds4ctl.tui.wording import ACCENT, COLOURS, GOOD, MUTED, SHORT_NAME, WARN, facts, fields, lines, words
 from ds4ctl.units import KIB, MIB, counted, format_share, format_size
 
-# Tone and meaning.
+# The tone and the meaning of each role.
 ROLES = {
     "live": ("good", "the end of the conversation in memory"),
     "tip": ("plain", "the end of a conversation"),
@@ -28,7 +28,7 @@ _PATTERNS = (("█", ACCENT), ("▓", GOOD), ("▒", WARN), ("░", MUTED))
 
 
 def age(then: float | None, now: float) -> str:
-    """Coarse, so that an idle screen is rarely drawn."""
+    """The age is coarse, so that an idle screen is rarely drawn."""
     if not then:
         return "n/a"
     units = ((86400, "d"), (3600, "h"), (60, "m"))
@@ -39,12 +39,16 @@ def _size(size: int) -> str:
     return f"{size} B" if size < KIB else f"{size / KIB:.0f} KiB" if size < MIB else format_size(size)
 
 
-def fate(file: Json, now: float) -> tuple[str, str]:
-    """Words and tone."""
-    guard, rank = math.ceil((file["guarded_until"] or 0) - now), file["victim_rank"]
-    if file["problem"]:
-        return file["problem"], "warn"
-    if file["kept"]:
+def _guard_left(file: CacheEntry, now: float) -> int:
+    return max(math.ceil((file.guarded_until or 0) - now), 0)
+
+
+def fate(file: CacheEntry, now: float) -> tuple[str, str]:
+    """What will happen to the file, as text and tone."""
+    guard, rank = _guard_left(file, now), file.victim_rank
+    if file.problem:
+        return file.problem, "warn"
+    if file.kept:
         return "★ kept", "good"
     if guard > 0:
         return f"guarded {guard}s" if guard < 600 else f"guarded {guard // 60}m", "accent"
@@ -55,26 +59,27 @@ def fate(file: Json, now: float) -> tuple[str, str]:
 
 def contents(catalog: Catalog, now: float) -> Content:
     listing, guarded = catalog.listing, len(catalog.guards) - bisect_right(catalog.guards, now)
-    ignored = listing["ignored_files"]
-    facts = (
-        counted(listing["entries"], "checkpoint"),
-        catalog.kept and f"{len(catalog.kept):,} kept",
-        guarded and f"{guarded:,} guarded",
-        ignored and f"{ignored:,} ignored ({_size(listing['ignored_bytes'])})",
-        "the governor evicts" if listing["policy"] == "lineage" else "the server evicts",
+    ignored = listing.ignored_files
+    return words(
+        facts(
+            counted(listing.entries, "checkpoint"),
+            catalog.kept and f"{len(catalog.kept):,} kept",
+            guarded and f"{guarded:,} guarded",
+            ignored and f"{ignored:,} ignored ({_size(listing.ignored_bytes)})",
+            "the governor evicts" if listing.policy == "lineage" else "the server evicts",
+        )
     )
-    return words(" · ".join(str(fact) for fact in facts if fact))
 
 
-def split(file: Json) -> dict[str, int]:
-    """By kind of state where the formula checks out. The parts add up to the file's size."""
-    if not file["valid"]:
+def split(file: CacheEntry) -> dict[str, int]:
+    """The file's bytes by kind of state, if the formula matches its size. The parts add up to that size."""
+    if not file.valid:
         return {}
-    header = kv.Header(*(file.get(name, 0) for name in kv.Header._fields))
-    parts = byte_split(header) or {"payload": file["payload_bytes"]}
+    header = kv.Header._make(getattr(file, name, 0) for name in kv.Header._fields)
+    parts = byte_split(header) or {"payload": file.payload_bytes or 0}
     parts = {name.replace("_", " "): size for name, size in parts.items() if name != "bookkeeping"}
     parts = dict(sorted(parts.items(), key=lambda part: -part[1]))
-    return parts | {"text and rest": file["size"] - sum(parts.values())}
+    return parts | {"text and rest": file.size - sum(parts.values())}
 
 
 def _split_bar(parts: dict[str, int], width: int) -> Content:
@@ -85,47 +90,47 @@ def _split_bar(parts: dict[str, int], width: int) -> Content:
     return bar
 
 
-def _role(file: Json) -> Content:
+def _role(file: CacheEntry) -> Content:
     tone, meaning = ROLES.get(role_of(file), ("plain", ""))
     return words(role_of(file), f"bold {COLOURS[tone]}".strip()) + words(f"  {meaning}", MUTED)
 
 
-def brief(file: Json, width: int) -> Content:
+def brief(file: CacheEntry, width: int) -> Content:
     """Three lines, for a small screen."""
     if not (parts := split(file)):
-        return lines(_role(file), words(f"{file['problem']}, {_size(file['size'])}"))
+        return lines(_role(file), words(f"{file.problem}, {_size(file.size)}"))
     legend = (
-        words(f"{pattern} ", colour) + words(f"{name} {format_share(size, file['size'])}")
+        words(f"{pattern} ", colour) + words(f"{name} {format_share(size, file.size)}")
         for (name, size), (pattern, colour) in zip(parts.items(), _PATTERNS, strict=False)
     )
     return lines(_role(file), _split_bar(parts, width), words(" ").join(legend))
 
 
-def details(file: Json, catalog: Catalog, now: float, width: int) -> Content:
-    said, tone = fate(file, now)
-    if said.lstrip().startswith(("#", "▼")):
-        said = f"number {file['victim_rank']:,} of {len(catalog.victims):,} to go"
-    rows = [("Fate", words(said or "never deleted by ds4ctl", COLOURS[tone] * (tone != "muted")))]
-    if file["tokens"]:
-        parent, children = catalog.parent(file["name"]), catalog.children.get(file["name"], ())
+def details(file: CacheEntry, catalog: Catalog, now: float, width: int) -> Content:
+    text, tone = fate(file, now)
+    if file.victim_rank and not (file.problem or file.kept or _guard_left(file, now)):
+        text = f"number {file.victim_rank:,} of {len(catalog.victims):,} to go"
+    rows = [("Fate", words(text or "never deleted by ds4ctl", "" if tone == "muted" else COLOURS[tone]))]
+    if file.tokens:
+        parent, children = catalog.parent(file.name), catalog.children.get(file.name, ())
         start = catalog.files[parent] if parent else None
-        extends = start and f"{start['name'][:SHORT_HASH]} by {file['tokens'] - start['tokens']:,} tokens"
-        facts = (
-            ("Tokens", f"{file['tokens']:,} ({_size(file['text_bytes'])} of text)"),
+        extends = start and f"{start.name[:SHORT_NAME]} by {file.tokens - (start.tokens or 0):,} tokens"
+        pairs = (
+            ("Tokens", f"{file.tokens:,} ({_size(file.text_bytes or 0)} of text)"),
             ("Extends", extends or "nothing"),
             ("Leads to", counted(len(children), "checkpoint") if children else "nothing"),
-            ("Stored", f"{age(file['created_at'], now)} ago, reason {file['reason']}"),
-            ("Hits", f"{file['hits']:,}, last used {age(used_at(file), now)} ago"),
-            ("Writer", f"{file['quant_bits']}-bit, ctx {file['ctx_size']:,}, ABI {file['payload_abi']}"),
+            ("Stored", f"{age(file.created_at, now)} ago, reason {file.reason}"),
+            ("Hits", f"{file.hits:,}, last used {age(used_at(file), now)} ago"),
+            ("Writer", f"{file.quant_bits}-bit, ctx {file.ctx_size:,}, ABI {file.payload_abi}"),
         )
-        rows += [(label, words(value)) for label, value in facts]
-    rows.append(("Size", words(_size(file["size"]))))
+        rows += [(label, words(value)) for label, value in pairs]
+    rows.append(("Size", words(_size(file.size))))
     shown = [_role(file), words(""), fields(rows)]
     if parts := split(file):
         shown += [words(""), _split_bar(parts, width)]
         shown += (
             words(f"{pattern} ", colour)
-            + words(f"{name:<15}{_size(size):>10}{format_share(size, file['size']):>6}")
+            + words(f"{name:<15}{_size(size):>10}{format_share(size, file.size):>6}")
             for (name, size), (pattern, colour) in zip(parts.items(), _PATTERNS, strict=False)
         )
     return lines(*shown)
@@ -143,11 +148,13 @@ def space_by_role(catalog: Catalog, width: int) -> Content:
 
 
 def next_to_go(catalog: Catalog, now: float, most: int) -> Content:
+    def guard_or_age(file: CacheEntry) -> str:
+        return fate(file, now)[0] if _guard_left(file, now) else f"used {age(used_at(file), now)} ago"
+
     rows = (
-        words(f"{file['victim_rank']:>2} ", MUTED)
-        + words(f"{file['name'][:SHORT_HASH]}  {role_of(file):<11}{format_size(file['size']):>11}")
-        + words(f"  {said if tone == 'accent' else 'used ' + age(used_at(file), now) + ' ago'}", MUTED)
+        words(f"{file.victim_rank:>2} ", MUTED)
+        + words(f"{file.name[:SHORT_NAME]}  {role_of(file):<11}{format_size(file.size):>11}")
+        + words(f"  {guard_or_age(file)}", MUTED)
         for file in catalog.victims[:most]
-        for said, tone in [fate(file, now)]
     )
     return lines(*rows) if catalog.victims else words("Nothing can be evicted.", MUTED)

@@ -135,25 +135,25 @@ class FleetView(View):
         ]
         self.nodes.show(shown, "No node matches. Escape clears the filter.")
         working = sum(node.state in ("serving", "connected") for node in everyone)
-        if self.nodes.border_subtitle != (tally := f"{working} of {counted(len(everyone), 'node')} up"):
-            self.nodes.border_subtitle = tally
+        if self.nodes.border_subtitle != (count := f"{working} of {counted(len(everyone), 'node')} up"):
+            self.nodes.border_subtitle = count
         difference = differing_pins(everyone)
         self._pins.display = difference is not None
         if difference:
             self._pins.show(words(f"≠ {difference}", WARN), resize=True)
-        self._groups.display = any(node.vllm for node in shown)
+        self._groups.display = any(node.vllm_status for node in shown)
         self._groups.show(say.coverage(shown), resize=True)
         self._draw_node()
 
     def _details(self, node: NodeStatus) -> list[tuple[str, str]]:
-        way = "this node"
+        route = "this node"
         if settings := self.session.nodes.get(node.name):
-            way = facts(
+            route = facts(
                 settings.ssh and f"ssh {settings.ssh}",
                 settings.home and f"home {settings.home}",
                 settings.vllm_events and f"events from {settings.vllm_events}",
             )
-        return say.details(node, way)
+        return say.details(node, route)
 
     def _draw_node(self) -> None:
         node = self.nodes.current

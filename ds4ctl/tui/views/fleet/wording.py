@@ -2,8 +2,8 @@
 
 from textual.content import Content
 
+from ds4ctl.api.vllm import BlockGroup
 from ds4ctl.fleet.node_status import NodeStatus
-from ds4ctl.tui.feeds.feed import Json
 from ds4ctl.tui.wording import ACCENT, MUTED, STATES, facts, lines, words
 from ds4ctl.units import counted, format_share, format_size
 
@@ -23,72 +23,69 @@ def pin(node: NodeStatus, usual: str | None) -> tuple[str, str]:
 
 
 def cache(node: NodeStatus) -> tuple[str, str]:
-    if not node.ds4:
+    if not node.ds4_status:
         return node.cache, "plain" if node.status else "muted"
-    used, budget, is_over = (node.ds4["cache"][key] for key in ("bytes", "budget_bytes", "over_budget"))
+    used, budget = node.ds4_status.cache.bytes, node.ds4_status.cache.budget_bytes
     text = f"{format_share(used, budget) if used is not None and budget else 'n/a'} of {format_size(budget)}"
-    return (f"{text} OVER", "bad") if is_over else (text, "plain")
+    return (f"{text} OVER", "bad") if node.ds4_status.cache.over_budget else (text, "plain")
 
 
 def findings(node: NodeStatus) -> tuple[str, str]:
-    if node.ds4 and (found := node.ds4["findings"]):
+    if node.ds4_status and (found := node.ds4_status.findings):
         return f"▲ {len(found)} {node.findings}", "warn"
     return (node.error.message if node.error else node.findings), "muted"
 
 
-def _window(group: Json) -> str:
-    return f"window {group['window']:,}" if group["window"] else (group["kind"] or "full").replace("_", " ")
+def _window(group: BlockGroup) -> str:
+    return f"window {group.window:,}" if group.window else (group.kind or "full").replace("_", " ")
 
 
 def coverage(nodes: list[NodeStatus]) -> Content:
     """Each vLLM node's attention groups."""
     rows = []
     for node in nodes:
-        if not (view := node.vllm):
+        if not (vllm := node.vllm_status):
             continue
-        totals = facts(
-            counted(view["blocks"], "block"), counted(view["partial_evictions"], "partial eviction")
-        )
+        totals = facts(counted(vllm.blocks, "block"), counted(vllm.partial_evictions, "partial eviction"))
         rows.append(
-            words(f"{node.name}  ", "bold")
-            + (words(totals) if view["index"] else words("no events yet", MUTED))
+            words(f"{node.name}  ", "bold") + (words(totals) if vllm.index else words("no events yet", MUTED))
         )
-        for group in view["groups"]:
-            filled = round(_BAR * (group["coverage"] or 0))
+        for group in vllm.groups:
+            filled = round(_BAR * (group.coverage or 0))
             rows.append(
-                words(f"  group {group['group']:<2} {_window(group):<16}", MUTED)
+                words(f"  group {group.group:<2} {_window(group):<16}", MUTED)
                 + words("█" * filled, ACCENT)
                 + words("─" * (_BAR - filled), MUTED)
-                + words(f" {format_share(group['blocks'], view['blocks']):>4}", "bold")
-                + words(f"  {counted(group['blocks'], 'block')}", MUTED)
+                + words(f" {format_share(group.blocks, vllm.blocks):>4}", "bold")
+                + words(f"  {counted(group.blocks, 'block')}", MUTED)
             )
     return lines(*rows)
 
 
-def details(node: NodeStatus, way: str) -> list[tuple[str, str]]:
-    pairs = [("Reached", way)]
+def details(node: NodeStatus, route: str) -> list[tuple[str, str]]:
+    pairs = [("Reached", route)]
     if node.error:
         pairs += [("Problem", node.error.message), *(("", line) for line in node.error.hint.splitlines())]
-    if status := node.ds4:
-        server, pinned = status["server"], status["pin"]
+    if (status := node.ds4_status) and status.pin:
+        server, pinned = status.server, status.pin
         pairs += [
-            ("Server", facts(server["state"], server["reason"], server["url"])),
-            ("Pin", facts(pinned["commit"] or "none yet", pinned["mode"])),
+            ("Server", facts(server.state, server.reason, server.url)),
+            ("Pin", facts(pinned.commit or "none yet", pinned.mode)),
         ]
-        if server["commit"] not in (None, pinned["commit"]):
-            pairs.append(("Running", server["commit"]))
-        pairs.append(("Cache", facts(node.cache, counted(status["cache"]["entries"] or 0, "checkpoint"))))
-        for finding in status["findings"]:
-            pairs += [("Finding", finding["summary"]), ("Remedy", finding["remedy"] or "n/a")]
-    if view := node.vllm:
+        if server.commit not in (None, pinned.commit):
+            pairs.append(("Running", server.commit))
+        pairs.append(("Cache", facts(node.cache, counted(status.cache.entries or 0, "checkpoint"))))
+        for finding in status.findings:
+            pairs += [("Finding", finding.summary), ("Remedy", finding.remedy or "n/a")]
+    if vllm := node.vllm_status:
         pairs += [
-            ("Index", facts(node.cache, *(f"{tier} {blocks:,}" for tier, blocks in view["tiers"].items()))),
+            ("Index", facts(node.cache, *(f"{tier} {blocks:,}" for tier, blocks in vllm.tiers.items()))),
             (
                 "Events",
                 facts(
-                    f"{view['batches']:,} batches",
-                    counted(view["gaps"], "gap"),
-                    counted(view["restarts"], "restart"),
+                    f"{vllm.batches:,} batches",
+                    counted(vllm.gaps, "gap"),
+                    counted(vllm.restarts, "restart"),
                 ),
             ),
         ]

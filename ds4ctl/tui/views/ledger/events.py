@@ -1,29 +1,27 @@
 """The whole ledger."""
 
-from ds4ctl.cache.ledger.describe import describe_event
-from ds4ctl.tui.feeds.feed import Json
+from typing import get_args
+
+from ds4ctl.api.event_base import Group
+from ds4ctl.api.events import Event, kinds_where
 from ds4ctl.tui.session import Session
 from ds4ctl.tui.views.ledger.view import LedgerView
 from ds4ctl.tui.views.ledger.window import Preset
-from ds4ctl.tui.widgets.event_rows import event_columns, kind_word
+from ds4ctl.tui.widgets.event_rows import event_columns
 
 
-class EventsView(LedgerView):
+class EventsView(LedgerView[Event]):
     NAME = "Events"
     FILTER_HINT = "words in any event, or a checkpoint's name"
-    NOUN = "events"
-    PRESETS = (
-        Preset("All", ()),
-        Preset("Hits", ("hit", "load-failed")),
-        Preset("Stores", ("store", "store-skipped", "store-failed")),
-        Preset("Evictions", ("eviction", "deletion", "consumed", "discarded", "replaced", "restored")),
-        Preset("Excursions", ("excursion-start", "excursion")),
-        Preset("Restarts and alerts", ("server", "listening", "engine-error", "alert", "notice")),
-    )
 
     def __init__(self, session: Session) -> None:
-        super().__init__(session, event_columns(session.clock), _searched_text)
+        presets = [Preset("All", Event), *map(_group_preset, get_args(Group))]
+        super().__init__(session, event_columns(session.clock), presets, _searched_text)
 
 
-def _searched_text(event: Json) -> str:
-    return f"{event['kind']} {kind_word(event)} {describe_event(event)} {event['file'] or ''}"
+def _group_preset(group: Group) -> Preset[Event]:
+    return Preset(group, Event, kinds_where(lambda kind: kind.group == group))
+
+
+def _searched_text(event: Event) -> str:
+    return f"{event.kind} {event.label} {event.describe()} {event.file or ''}"

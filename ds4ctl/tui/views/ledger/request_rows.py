@@ -1,9 +1,13 @@
-"""A request as a row of a table. One that is in flight has a `phase`."""
+"""A request as a row of a table."""
 
 from collections.abc import Callable
 
-from ds4ctl.tui.feeds.feed import Json
-from ds4ctl.tui.widgets.event_rows import time_column
+import msgspec
+from msgspec.structs import asdict
+
+from ds4ctl.api.events import GOOD_OUTCOMES, RequestEvent
+from ds4ctl.api.status import Request
+from ds4ctl.tui.widgets.event_rows import time_cell
 from ds4ctl.tui.widgets.table import Column
 from ds4ctl.tui.wording import number
 from ds4ctl.units import format_duration, format_share
@@ -14,54 +18,66 @@ ORDINARY_CAUSES = {
     "long-reply": "Most of the time went on writing the reply.",
     "slow-prefill": "Prefill ran far below its usual speed. Look for other load on the GPU, or for swapping.",
 }
-GOOD_ENDS = ("stop", "length", "tool_calls")
 _SOURCES = {"live": ("memory", "good"), "disk": ("disk", "accent"), "cold": ("cold", "warn")}
 _BAR = 6
 
 
-def is_slow(request: Json) -> bool:
-    if "cause" in request:
-        return bool(request["cause"])
-    return bool((request["prefill_seconds"] or 0) >= _SLOW_PREFILL_SECONDS)
+class OpenRequest(RequestEvent, kw_only=True):
+    """A request in flight, in the shape of the event that it will become."""
+
+    phase: str
+
+    @classmethod
+    def of(cls, request: Request, number: int) -> "OpenRequest":
+        """The id is negative, so that it differs from every id in the ledger."""
+        return msgspec.convert(asdict(request) | {"id": -number, "time": request.started_at}, cls)
+
+
+def is_slow(request: RequestEvent) -> bool:
+    return bool(request.cause) or (request.prefill_seconds or 0) >= _SLOW_PREFILL_SECONDS
+
+
+def has_failed(request: RequestEvent) -> bool:
+    return not isinstance(request, OpenRequest) and request.outcome not in GOOD_OUTCOMES
 
 
 def bar(part: int, whole: int, width: int) -> str:
-    """Empty only for nothing, and full only for very nearly all."""
-    filled = min(max(int(width * part / whole + 0.25), part > 0), width) if whole else 0
+    """The bar is empty only if `part` is 0, and full only if `part` is very nearly `whole`."""
+    filled = min(max(int(width * part / whole + 0.25), 1 if part else 0), width) if whole else 0
     return "━" * filled + "·" * (width - filled)
 
 
-def source(request: Json) -> tuple[str, str]:
-    return _SOURCES.get(request["source"], (request["source"], "plain"))
+def source(request: RequestEvent) -> tuple[str, str]:
+    return _SOURCES.get(request.source, (request.source, "plain"))
 
 
-def _cached(request: Json) -> tuple[str, str]:
-    cached, prompt = request["cached_tokens"], request["prompt_tokens"]
+def _cached(request: RequestEvent) -> tuple[str, str]:
+    cached, prompt = request.cached_tokens, request.prompt_tokens
     tone = source(request)[1] if cached else "muted"
     return f"{bar(cached, prompt, _BAR)} {format_share(cached, prompt):>4}", tone
 
 
-def _seconds(request: Json, field: str) -> tuple[str, str]:
-    if request.get(field) is None:
-        return "…" if "phase" in request else "n/a", "muted"
-    return format_duration(request[field]), "warn" if is_slow(request) else "plain"
+def _duration(request: RequestEvent, seconds: float | None) -> tuple[str, str]:
+    if seconds is None:
+        return "…" if isinstance(request, OpenRequest) else "n/a", "muted"
+    return format_duration(seconds), "warn" if is_slow(request) else "plain"
 
 
-def _figure(field: str) -> Callable[[Json], tuple[str, str]]:
-    return lambda request: (number(request.get(field)), "muted")
+def _figure(value: float | None) -> tuple[str, str]:
+    return number(value), "muted"
 
 
-def remark(request: Json) -> tuple[str, str]:
-    if request.get("phase") == "prefill":
-        new = request["prompt_tokens"] - request["cached_tokens"]
-        done, speed = request["prefilled_tokens"], request["prefill_speed"]
+def remark(request: RequestEvent) -> tuple[str, str]:
+    if isinstance(request, OpenRequest) and request.phase == "prefill":
+        new = request.uncached_tokens
+        done, speed = request.prefilled_tokens, request.prefill_speed
         left = f", ~{format_duration((new - done) / speed)} left" if speed else ""
         return f"▸ prefill {format_share(done, new) if new else ''}{left}", "accent"
-    if "phase" in request:
+    if isinstance(request, OpenRequest):
         return "▸ generating", "accent"
-    cause, lost = request.get("cause"), request.get("seconds_lost")
-    if request["outcome"] not in GOOD_ENDS:
-        parts = (request["error"] or request["outcome"], cause)
+    cause, lost = request.cause, request.seconds_lost
+    if has_failed(request):
+        parts = (request.error or request.outcome, cause)
         return f"✖ {', '.join(filter(None, parts))}", "bad"
     if cause in ORDINARY_CAUSES:
         return f"◆ {cause}", "plain"
@@ -70,16 +86,18 @@ def remark(request: Json) -> tuple[str, str]:
     return ("◆ long prefill", "plain") if is_slow(request) else ("", "plain")
 
 
-def request_columns(clock: Callable[[], float]) -> list[Column[Json]]:
+def request_columns(clock: Callable[[], float]) -> list[Column[RequestEvent]]:
     return [
-        time_column(clock),
+        Column("Time", 8, lambda request: time_cell(request, clock())),
         Column("Source", 6, source),
-        Column("Prompt", 7, lambda request: number(request["prompt_tokens"]), right=True),
+        Column("Prompt", 7, lambda request: number(request.prompt_tokens), right=True),
         Column("Cached", _BAR + 5, _cached),
-        Column("Prefill", 7, lambda request: _seconds(request, "prefill_seconds"), right=True),
-        Column("In t/s", 6, _figure("prefill_speed"), right=True, min_table_width=130),
-        Column("Output", 6, _figure("output_tokens"), right=True, min_table_width=110),
-        Column("Out t/s", 7, _figure("decode_speed"), right=True, min_table_width=130),
-        Column("Total", 7, lambda request: _seconds(request, "seconds"), right=True, min_table_width=96),
+        Column("Prefill", 7, lambda request: _duration(request, request.prefill_seconds), right=True),
+        Column("In t/s", 6, lambda request: _figure(request.prefill_speed), right=True, min_table_width=130),
+        Column("Output", 6, lambda request: _figure(request.output_tokens), right=True, min_table_width=110),
+        Column("Out t/s", 7, lambda request: _figure(request.decode_speed), right=True, min_table_width=130),
+        Column(
+            "Total", 7, lambda request: _duration(request, request.seconds), right=True, min_table_width=96
+        ),
         Column("Why slow", None, remark),
     ]

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import ClassVar
+from typing import ClassVar, Generic
 
 from textual import on, work
 from textual.app import ComposeResult
@@ -13,25 +13,25 @@ from textual.reactive import var
 from textual.widgets import Static
 from textual.worker import Worker
 
+from ds4ctl.api.events import Event
 from ds4ctl.errors import Failed
-from ds4ctl.tui.feeds.feed import Json
 from ds4ctl.tui.session import Session
 from ds4ctl.tui.view import SessionChanged, View
 from ds4ctl.tui.views.ledger.event_detail import explain
-from ds4ctl.tui.views.ledger.window import PAST_NEWEST, Preset, Query, Window
+from ds4ctl.tui.views.ledger.window import PAST_NEWEST, Preset, Query, Row, Window, id_of
 from ds4ctl.tui.widgets.dialogs import Details
 from ds4ctl.tui.widgets.table import Column, Table
 from ds4ctl.tui.wording import ACCENT, MUTED, facts, no_events_hint, words
 
 _MARGIN = 200
-"""More is read when fewer rows than this are left beyond the screen."""
+"""Another page is read when fewer rows than this are left beyond the screen."""
 _PROGRESS_SECONDS = 0.25
 _QUIET = f"not bold {MUTED}"
 
 
-class _LedgerTable(Table[Json]):
-    def __init__(self, columns: Sequence[Column[Json]], go_to_end: Callable[[bool], None]) -> None:
-        super().__init__(columns, lambda row: row["id"], follows_top=True)
+class _LedgerTable(Table[Row]):
+    def __init__(self, columns: Sequence[Column[Row]], go_to_end: Callable[[bool], None]) -> None:
+        super().__init__(columns, id_of, follows_top=True)
         self._go_to_end = go_to_end
 
     def action_jump(self, row: int) -> None:
@@ -40,7 +40,7 @@ class _LedgerTable(Table[Json]):
         super().action_jump(row)
 
 
-class LedgerView(View):
+class LedgerView(View, Generic[Row]):
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding(
             "f",
@@ -50,21 +50,24 @@ class LedgerView(View):
             id="ledger.next_preset",
         ),
     ]
-    NOUN: ClassVar[str]
-    PRESETS: ClassVar[tuple[Preset, ...]]
 
     preset_index = var(0, init=False)
 
     def __init__(
-        self, session: Session, columns: Sequence[Column[Json]], describe: Callable[[Json], str]
+        self,
+        session: Session,
+        columns: Sequence[Column[Row]],
+        presets: Sequence[Preset[Row]],
+        searched_text: Callable[[Row], str],
     ) -> None:
         super().__init__(session)
         self.table = _LedgerTable(columns, self._go_to_end)
-        self._describe, self._detail = describe, Static(id="detail", classes="panel", markup=False)
+        self._presets, self._searched_text = presets, searched_text
+        self._detail = Static(id="detail", classes="panel", markup=False)
         self._detail.border_title, self._explained = "Detail", Content()
-        self._query = Query(self._preset, "", describe)
-        self._window = Window(PAST_NEWEST, 0)
-        self._newest: Json | None = None
+        self._query = Query(self._preset, "", searched_text)
+        self._window: Window[Row] = Window(PAST_NEWEST, 0)
+        self._newest: Event | None = None
         self._last_id = 0
         self._connection = session.connections
         self._reader: Worker[None] | None = None
@@ -74,10 +77,10 @@ class LedgerView(View):
         self._shown: object = None
 
     @property
-    def _preset(self) -> Preset:
-        return self.PRESETS[self.preset_index]
+    def _preset(self) -> Preset[Row]:
+        return self._presets[self.preset_index]
 
-    def in_flight(self) -> list[Json]:
+    def in_flight(self) -> list[Row]:
         """Rows that are not in the ledger yet, newest first."""
         return []
 
@@ -89,7 +92,7 @@ class LedgerView(View):
         self.watch(self.table, "scroll_y", self._scrolled, init=False)
 
     def _scrolled(self) -> None:
-        self.call_later(self._fill)
+        self.call_later(self._show_and_read_more)
 
     @on(SessionChanged)
     def show_session(self) -> None:
@@ -99,32 +102,32 @@ class LedgerView(View):
         self._connection = self.session.connections
         if self.session.events:
             self._newest = self.session.events[-1]
-            self._last_id = self._newest["id"]
-        self._fill()
+            self._last_id = id_of(self._newest)
+        self._show_and_read_more()
 
     def _must_start_over(self) -> bool:
         events, known = self.session.events, self._newest
         if known is None:
             return bool(events)
         if self._connection != self.session.connections and not any(
-            (event["id"], event["time"]) == (known["id"], known["time"]) for event in events
+            (event.id, event.time) == (known.id, known.time) for event in events
         ):
             return True
         # Starting afresh is quicker than reading through a backlog that nobody will see.
         at_top = self.table.cursor == self.table.scroll_offset.y == 0 and not self._wants_oldest
-        return at_top and bool(events) and events[0]["id"] > self._window.high + 1
+        return at_top and bool(events) and id_of(events[0]) > self._window.high + 1
 
     def watch_is_current(self, is_current: bool) -> None:
         if not is_current:
             self._stop_reading()
 
     def watch_filter(self) -> None:
-        self._query = Query(self._preset, self.filter, self._describe)
+        self._query = Query(self._preset, self.filter, self._searched_text)
         self._start_over()
-        self._fill()
+        self._show_and_read_more()
 
     def action_next_preset(self) -> None:
-        self.preset_index = (self.preset_index + 1) % len(self.PRESETS)
+        self.preset_index = (self.preset_index + 1) % len(self._presets)
 
     def watch_preset_index(self) -> None:
         self.watch_filter()
@@ -132,7 +135,7 @@ class LedgerView(View):
     def _go_to_end(self, oldest: bool) -> None:
         if not (self._window.has_oldest if oldest else self._has_newest):
             self._start_over(oldest)
-            self._fill()
+            self._show_and_read_more()
 
     def _start_over(self, at_oldest: bool = False) -> None:
         self._stop_reading()
@@ -140,7 +143,7 @@ class LedgerView(View):
         if at_oldest:
             self._window = Window(0, 0)
         elif events:
-            self._window = Window(events[0]["id"], events[-1]["id"], self._query.matching(reversed(events)))
+            self._window = Window(id_of(events[0]), id_of(events[-1]), self._query.matching(reversed(events)))
         else:
             self._window, self._newest, self._last_id = Window(PAST_NEWEST, 0), None, 0
         self._wants_oldest, self._failure, self._reached, self._shown = at_oldest, None, None, None
@@ -165,13 +168,13 @@ class LedgerView(View):
         below = len(self._window.rows) - self.table.scroll_offset.y - self.table.size.height
         return not self._window.has_oldest and below < _MARGIN
 
-    def _fill(self) -> None:
+    def _show_and_read_more(self) -> None:
         if not self.is_current:
             return
         events, window = self.session.events, self._window
-        if self._needs_newer and events and events[0]["id"] <= window.high + 1:
-            news = [event for event in events if event["id"] > window.high]
-            window.add_newer(self._query.matching(news), events[-1]["id"])
+        if self._needs_newer and events and id_of(events[0]) <= window.high + 1:
+            newer = [event for event in events if id_of(event) > window.high]
+            window.add_newer(self._query.matching(newer), id_of(events[-1]))
         self._draw_rows()
         if not (self._reader or self._failure) and (self._needs_older or self._needs_newer):
             self._reader = self._read()
@@ -182,8 +185,8 @@ class LedgerView(View):
         window, drawn_at = self._window, time.monotonic()
         try:
             if window.low == PAST_NEWEST:
-                for event in await self.session.feed.read(lambda history: history.events(limit=1)):
-                    self._newest, self._last_id = event.to_json(), event.id or 0
+                for event in await self.session.feed.read(lambda ledger: ledger.events(limit=1)):
+                    self._newest, self._last_id = event, id_of(event)
                 window.low, window.high = self._last_id + 1, self._last_id
             while self._needs_newer or self._needs_older:
                 older, last_id = not self._needs_newer, self._last_id
@@ -192,10 +195,10 @@ class LedgerView(View):
                 if past != (window.low if older else window.high):
                     continue  # Live events moved the window meanwhile.
                 if older:
-                    window.add_older(page.rows, page.last["id"] if page.last else 0)
+                    window.add_older(page.rows, id_of(page.last) if page.last else 0)
                 else:
-                    window.add_newer(page.rows, page.last["id"] if page.last else last_id)
-                self._reached = page.last["time"] if page.last else None
+                    window.add_newer(page.rows, id_of(page.last) if page.last else last_id)
+                self._reached = page.last.time if page.last else None
                 self._draw_rows()
                 if time.monotonic() - drawn_at > _PROGRESS_SECONDS:
                     drawn_at = time.monotonic()
@@ -231,7 +234,7 @@ class LedgerView(View):
     def _title(self) -> Content:
         names = [
             words(f"[{preset.name}]", ACCENT) if preset is self._preset else words(preset.name, _QUIET)
-            for preset in self.PRESETS
+            for preset in self._presets
         ]
         title = words(" · ", _QUIET).join(names)
         return title if title.cell_length <= self.table.outer_size.width - 6 else words(self._preset.name)
@@ -261,23 +264,23 @@ class LedgerView(View):
         if self._failure:
             return f"✖ {self._failure.message} {self._failure.hint}"
         if self.filter:
-            return f"No {self.NOUN} match “{self.filter}”. Escape clears the search."
-        if self._preset is not self.PRESETS[0]:
+            return f"No {self.NAME.lower()} match “{self.filter}”. Escape clears the search."
+        if self._preset is not self._presets[0]:
             return f"Nothing under “{self._preset.name}”. Press f for the next list."
-        return no_events_hint(status).replace("No events", f"No {self.NOUN}") if status else "Connecting…"
+        return no_events_hint(status, self.NAME.lower()) if status else "Connecting…"
 
-    def _explain(self, row: Json) -> Content:
-        return explain(row, (self.session.status or {}).get("findings") or [])
+    def _explain(self, row: Row) -> Content:
+        return explain(row, self.session.status.findings if self.session.status else [])
 
     def on_resize(self) -> None:
-        self.call_after_refresh(self._fill)
+        self.call_after_refresh(self._show_and_read_more)
 
     @on(Table.Moved)
     def _cursor_moved(self) -> None:
-        self._fill()
+        self._show_and_read_more()
 
     @on(Table.Chosen)
     def _open_details(self) -> None:
         if row := self.table.current:
-            title = self.session.titled(row["kind"].capitalize())
+            title = self.session.titled(row.kind.capitalize())
             self.app.push_screen(Details(title, self._explain(row)))

@@ -2,81 +2,93 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from typing import Generic, TypeVar
 
+from ds4ctl.api.events import Event
 from ds4ctl.cache.ledger.reader import LedgerReader
-from ds4ctl.tui.feeds.feed import Json
 
 MOST_ROWS = 2000
 PAGE = 500
-"""Events read at once. A search is given up between pages, and holds the interpreter for one at most."""
+"""The number of events that are read at once. A search can be cancelled between two pages."""
 PAST_NEWEST = 2**62
 
+Row = TypeVar("Row", bound=Event)
+
+
+def id_of(event: Event) -> int:
+    """An event lacks an id only before it is in the ledger, and the dashboard never sees it then."""
+    return event.id or 0
+
 
 @dataclass(frozen=True)
-class Preset:
+class Preset(Generic[Row]):
+    """A named list: the events of `row_type` that have one of `kinds`, if any are given, and pass `keeps`."""
+
     name: str
+    row_type: type[Row]
     kinds: tuple[str, ...] = ()
-    keeps: Callable[[Json], bool] = lambda _event: True
+    keeps: Callable[[Row], bool] = lambda _event: True
 
 
 @dataclass(frozen=True)
-class Page:
-    rows: list[Json]
-    """Nearest first."""
-    last: Json | None
-    """The farthest event that was looked at, or None if the ledger ends within this page."""
+class Page(Generic[Row]):
+    rows: list[Row]
+    """The matches, in the order of reading."""
+    last: Event | None
+    """The last event that was read, or None if the ledger ends within this page."""
 
 
-class Query:
-    """A preset, and words that must all be in what `describe` makes of an event."""
+class Query(Generic[Row]):
+    """A preset, and words that must all be in an event's `searched_text`."""
 
-    def __init__(self, preset: Preset, text: str, describe: Callable[[Json], str]) -> None:
-        self._preset, self._words, self._describe = preset, _folded(text).split(), describe
+    def __init__(self, preset: Preset[Row], text: str, searched_text: Callable[[Row], str]) -> None:
+        self._preset, self._words, self._searched_text = preset, _folded(text).split(), searched_text
 
-    def matching(self, events: Iterable[Json]) -> list[Json]:
-        return [event for event in events if self._matches(event)]
+    def matching(self, events: Iterable[Event]) -> list[Row]:
+        row_type = self._preset.row_type
+        return [event for event in events if isinstance(event, row_type) and self._matches(event)]
 
-    def _matches(self, event: Json) -> bool:
-        if (self._preset.kinds and event["kind"] not in self._preset.kinds) or not self._preset.keeps(event):
+    def _matches(self, event: Row) -> bool:
+        if (self._preset.kinds and event.kind not in self._preset.kinds) or not self._preset.keeps(event):
             return False
-        text = _folded(self._describe(event)) if self._words else ""
+        text = _folded(self._searched_text(event)) if self._words else ""
         return all(word in text for word in self._words)
 
-    def read(self, history: LedgerReader, past: int, older: bool) -> Page:
-        events = [event.to_json() for event in history.page(self._preset.kinds, past, PAGE, older=older)]
+    def read(self, ledger: LedgerReader, past: int, older: bool) -> Page[Row]:
+        events = ledger.page(self._preset.kinds, past, PAGE, older=older)
         return Page(self.matching(events), events[-1] if len(events) == PAGE else None)
 
 
 def _folded(text: str) -> str:
-    # Without commas, 5370 finds 5,370.
+    # Commas are dropped so that a search for 5370 finds 5,370.
     return text.casefold().replace(",", "")
 
 
 @dataclass
-class Window:
+class Window(Generic[Row]):
     """`rows` is every match with an id from `low` to `high`, newest first."""
 
     low: int
     high: int
-    rows: list[Json] = field(default_factory=list)
+    rows: list[Row] = field(default_factory=list)
 
     @property
     def has_oldest(self) -> bool:
         return self.low <= 1
 
-    def add_older(self, rows: list[Json], low: int) -> None:
+    def add_older(self, rows: list[Row], low: int) -> None:
         self.rows, self.low = self.rows + rows, low
         if len(self.rows) > MOST_ROWS:
             self.rows = self.rows[-MOST_ROWS:]
-            self.high = self.rows[0]["id"]
+            self.high = id_of(self.rows[0])
         elif self.rows:
-            self.high = max(self.high, self.rows[0]["id"])
+            self.high = max(self.high, id_of(self.rows[0]))
 
-    def add_newer(self, rows: list[Json], high: int) -> None:
-        """Takes them oldest first."""
+    def add_newer(self, rows: list[Row], high: int) -> None:
+        """`rows` is oldest first."""
         self.high = high
         if rows:
-            self.rows, self.high = rows[::-1] + self.rows, max(high, rows[-1]["id"])
+            self.rows, self.high = rows[::-1] + self.rows, max(high, id_of(rows[-1]))
         if len(self.rows) > MOST_ROWS:
             self.rows = self.rows[:MOST_ROWS]
-            self.low = self.rows[-1]["id"]
+            self.low = id_of(self.rows[-1])

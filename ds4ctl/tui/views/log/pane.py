@@ -12,10 +12,10 @@ from textual.geometry import Size
 from textual.scroll_view import ScrollView
 from textual.strip import Strip
 
+from ds4ctl.ds4.log.phrases import prefix_length
 from ds4ctl.tui.views.log.reader import Line
 from ds4ctl.tui.widgets.row_panel import RowPanel
 
-_STAMP = re.compile(r"\d{4} \d\d:\d\d:\d\d ds4-server:")
 _SIDEWAYS = 20
 
 
@@ -125,7 +125,7 @@ class LogPane(RowPanel, ScrollView, can_focus=True):
     def _segments(self, line: Line, last_column: int) -> list[Segment]:
         # Twice as many characters as columns leaves room for combining marks, which take no column.
         text = line.text[: 2 * last_column]
-        stamp = match.end() if (match := _STAMP.match(text)) else 0
+        stamp = prefix_length(text)
         tone, lit = line.tone, "current" if line.number == self.current else "match"
         spans, at = [], 0
         for start, end in [*(hit.span() for hit in self._hits(text)), (len(text), len(text))]:

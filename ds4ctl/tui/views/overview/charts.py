@@ -8,12 +8,12 @@ from rich.segment import Segment
 from textual.content import Content
 from textual.geometry import Region
 
+from ds4ctl.api.cache import CacheSummary
 from ds4ctl.cache.ledger.timeline import Bucket, Timeline
 from ds4ctl.text import one_line
-from ds4ctl.tui.feeds.feed import Json
 from ds4ctl.tui.views.overview import plot
 from ds4ctl.tui.widgets.row_panel import RowPanel
-from ds4ctl.tui.wording import BAD, WARN, brief, facts, speed, words
+from ds4ctl.tui.wording import BAD, WARN, abbreviated, facts, speed, words
 from ds4ctl.units import counted, format_share, format_size
 
 _LEAST_COLUMNS = 10
@@ -21,10 +21,10 @@ _LEAST_COLUMNS = 10
 
 @lru_cache(maxsize=2)
 def _binned(timeline: Timeline, end: int, width: int, bin_count: int) -> tuple[list[Bucket], Bucket]:
-    """Charts of one width share the work."""
+    """Cached, because charts of the same width need the same bins."""
     bins, total = timeline.bins(end, width, bin_count), Bucket()
-    for slot in bins:
-        total.absorb(slot)
+    for bucket in bins:
+        total.absorb(bucket)
     return bins, total
 
 
@@ -33,30 +33,30 @@ class Chart(RowPanel):
 
     def __init__(self) -> None:
         super().__init__(classes="panel")
-        self.cache: Json | None = None
+        self.cache: CacheSummary | None = None
         self._rows: Sequence[plot.Row] = ()
-        self._given: tuple[Timeline, float, int, str] | None = None
+        self._last_shown: tuple[Timeline, float, int, str] | None = None
         self._drawn_from: object = None
         self._captions: tuple[Content, Content] = (Content(), Content())
 
-    def show(self, timeline: Timeline, now: float, span: int, instead: str) -> None:
-        """`instead` says why there is nothing to draw."""
-        self._given = (timeline, now, span, instead)
+    def show(self, timeline: Timeline, now: float, span: int, placeholder: str) -> None:
+        """A `placeholder` is shown in place of the chart, and says why there is nothing to draw."""
+        self._last_shown = (timeline, now, span, placeholder)
         columns, height = self.size.width - plot.GUTTER, self.size.height - 1
         if not self.display or not self.size:
             return
         width = plot.round_seconds(span, max(columns, 1), timeline.step)
         end = (int(now) // width + 1) * width
-        if (source := (timeline, end, span, instead, self.size, self.cache)) == self._drawn_from:
+        if (source := (timeline, end, span, placeholder, self.size, self.cache)) == self._drawn_from:
             return
         self._drawn_from = source
         bins, total = _binned(timeline, end, width, span // width)
         title, legend = self.captions(total, plot.short_duration(span), plot.short_duration(width))
-        # With no readings, the legend's zeros would be believed.
-        self._caption(title, Content() if instead else legend)
-        if instead or columns < _LEAST_COLUMNS or height < 1:
+        # With no readings, zeros in the legend would pass for measurements.
+        self._set_captions(title, Content() if placeholder else legend)
+        if placeholder or columns < _LEAST_COLUMNS or height < 1:
             rows: list[plot.Row] = [()] * ((self.size.height - 1) // 2)
-            rows.append(((one_line(instead).center(self.size.width), "muted"),))
+            rows.append(((one_line(placeholder).center(self.size.width), "muted"),))
         else:
             rows = [*self.draw(bins, columns, height), plot.time_axis(span, columns)]
         before, self._rows = self._rows, rows
@@ -65,7 +65,7 @@ class Chart(RowPanel):
         elif changed := [y for y, row in enumerate(rows) if row != before[y]]:
             self.refresh(*(Region(0, y, self.size.width, 1) for y in changed))
 
-    def _caption(self, title: Content, legend: Content) -> None:
+    def _set_captions(self, title: Content, legend: Content) -> None:
         if not title.is_same(self._captions[0]):
             self.border_title = title
         if not legend.is_same(self._captions[1]):
@@ -73,8 +73,8 @@ class Chart(RowPanel):
         self._captions = (title, legend)
 
     def on_resize(self) -> None:
-        if self._given:
-            self.show(*self._given)
+        if self._last_shown:
+            self.show(*self._last_shown)
 
     def row(self, y: int) -> list[Segment]:
         return (
@@ -91,7 +91,7 @@ class Chart(RowPanel):
         raise NotImplementedError
 
 
-def _top(*series: Sequence[float | None]) -> float:
+def _axis_top(*series: Sequence[float | None]) -> float:
     return plot.round_up(max(value or 0 for values in series for value in values))
 
 
@@ -99,43 +99,45 @@ class CacheChart(Chart):
     def captions(self, total: Bucket, span: str, width: str) -> tuple[Content, Content]:
         excursions = words(f"▲ {counted(total.excursions, 'excursion')}", BAD if total.excursions else "")
         legend = words("__ budget", WARN) + words("  ") + excursions + words(f" in the last {span}")
-        return words("Disk cache") + (_use(self.cache) if self.cache else words("")), legend
+        return words("Disk cache") + (_usage_label(self.cache) if self.cache else words("")), legend
 
     def draw(self, bins: Sequence[Bucket], columns: int, height: int) -> list[plot.Row]:
-        budgets = [slot.budget for slot in bins]
-        budgets[-1] = budgets[-1] or (self.cache["budget_bytes"] if self.cache else None)
-        return plot.use_against_budget([slot.peak for slot in bins], budgets, columns, height)
+        budgets = [bucket.budget for bucket in bins]
+        budgets[-1] = budgets[-1] or (self.cache.budget_bytes if self.cache else None)
+        return plot.use_against_budget([bucket.peak for bucket in bins], budgets, columns, height)
 
 
-def _use(cache: Json) -> Content:
-    used, budget = cache["bytes"], cache["budget_bytes"]
+def _usage_label(cache: CacheSummary) -> Content:
+    used, budget = cache.bytes, cache.budget_bytes
     if used is None:
         return words(f": n/a of {format_size(budget)}")
-    contents = words(f" · {counted(cache['entries'], 'checkpoint')}", "not bold")
+    contents = words(f" · {counted(cache.entries or 0, 'checkpoint')}", "not bold")
     if not budget:
         return words(f": {format_size(used)}, the budget is not known") + contents
     head = words(f": {format_size(used)} of {format_size(budget)}, {format_share(used, budget)}")
-    return head + words(" OVER BUDGET" * (used > budget), BAD) + contents
+    if used > budget:
+        head += words(" OVER BUDGET", BAD)
+    return head + contents
 
 
 class TokenChart(Chart):
     def captions(self, total: Bucket, span: str, width: str) -> tuple[Content, Content]:
         legend = facts(
-            f"last {span}: {brief(total.memory_tokens)} from memory",
-            f"{brief(total.disk_tokens)} from disk",
-            f"{brief(total.prefilled_tokens)} prefilled",
+            f"last {span}: {abbreviated(total.memory_tokens)} from memory",
+            f"{abbreviated(total.disk_tokens)} from disk",
+            f"{abbreviated(total.prefilled_tokens)} prefilled",
         )
         return words(f"Prompt tokens per {width}"), words(legend)
 
     def draw(self, bins: Sequence[Bucket], columns: int, height: int) -> list[plot.Row]:
         series = {
-            ("memory", "good"): [slot.memory_tokens for slot in bins],
-            ("disk", "accent"): [slot.disk_tokens for slot in bins],
-            ("prefilled", "warn"): [slot.prefilled_tokens for slot in bins],
+            ("memory", "good"): [bucket.memory_tokens for bucket in bins],
+            ("disk", "accent"): [bucket.disk_tokens for bucket in bins],
+            ("prefilled", "warn"): [bucket.prefilled_tokens for bucket in bins],
         }
-        top = _top(*series.values())
+        top = _axis_top(*series.values())
         lanes = [plot.Lane(name, values, tone, top) for (name, tone), values in series.items()]
-        return plot.lanes(lanes, columns, height, brief)
+        return plot.lanes(lanes, columns, height, abbreviated)
 
 
 class HitChart(Chart):
@@ -149,11 +151,11 @@ class HitChart(Chart):
 
     def draw(self, bins: Sequence[Bucket], columns: int, height: int) -> list[plot.Row]:
         series = {
-            ("hits", "good"): [slot.hits for slot in bins],
-            ("evictions", "bad"): [slot.evictions for slot in bins],
-            ("deletions", "accent"): [slot.deletions for slot in bins],
+            ("hits", "good"): [bucket.hits for bucket in bins],
+            ("evictions", "bad"): [bucket.evictions for bucket in bins],
+            ("deletions", "accent"): [bucket.deletions for bucket in bins],
         }
-        lanes = [plot.Lane(name, values, tone, _top(values)) for (name, tone), values in series.items()]
+        lanes = [plot.Lane(name, values, tone, _axis_top(values)) for (name, tone), values in series.items()]
         return plot.lanes(lanes, columns, height, lambda number: f"{number:,.0f}")
 
 
@@ -164,8 +166,8 @@ class SpeedChart(Chart):
 
     def draw(self, bins: Sequence[Bucket], columns: int, height: int) -> list[plot.Row]:
         series = {
-            ("prefill", "warn"): [slot.prefill_speed for slot in bins],
-            ("decode", "accent"): [slot.decode_speed for slot in bins],
+            ("prefill", "warn"): [bucket.prefill_speed for bucket in bins],
+            ("decode", "accent"): [bucket.decode_speed for bucket in bins],
         }
-        lanes = [plot.Lane(name, values, tone, _top(values)) for (name, tone), values in series.items()]
-        return plot.lanes(lanes, columns, height, lambda top: f"{brief(top)} t/s")
+        lanes = [plot.Lane(name, values, tone, _axis_top(values)) for (name, tone), values in series.items()]
+        return plot.lanes(lanes, columns, height, lambda top: f"{abbreviated(top)} t/s")

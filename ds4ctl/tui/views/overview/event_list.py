@@ -1,4 +1,4 @@
-"""The live list of events, newest first. Only the rows in sight are ever put into words."""
+"""The live list of events, newest first. Only the visible rows are described."""
 
 from collections.abc import Callable, Sequence
 from typing import ClassVar
@@ -8,7 +8,7 @@ from textual.binding import Binding, BindingType
 from textual.geometry import Size
 from textual.scroll_view import ScrollView
 
-from ds4ctl.tui.feeds.feed import Json
+from ds4ctl.api.events import Event
 from ds4ctl.tui.widgets.event_rows import event_columns
 from ds4ctl.tui.widgets.row_panel import RowPanel
 from ds4ctl.tui.widgets.table import fit
@@ -25,11 +25,11 @@ class EventList(RowPanel, ScrollView, can_focus=True):
 
     def __init__(self, clock: Callable[[], float]) -> None:
         super().__init__(classes="panel")
-        self.events: list[Json] = []
+        self.events: list[Event] = []
         self._columns = event_columns(clock)
         self._when_empty = ""
 
-    def show(self, events: Sequence[Json]) -> None:
+    def show(self, events: Sequence[Event]) -> None:
         """Takes them oldest first. Someone who has scrolled back stays on the row that they were reading."""
         top = self.scroll_offset.y
         reading = self.events[top] if 0 < top < len(self.events) else None
@@ -40,7 +40,7 @@ class EventList(RowPanel, ScrollView, can_focus=True):
             self.scroll_to(y=row, animate=False, immediate=True)
         self.refresh()
 
-    def say_when_empty(self, hint: str) -> None:
+    def set_empty_hint(self, hint: str) -> None:
         if hint != self._when_empty:
             self._when_empty = hint
             self.refresh()

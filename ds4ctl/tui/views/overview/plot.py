@@ -51,12 +51,12 @@ def round_seconds(span: int, most: int, step: int = 1) -> int:
     return next(fitting, span)
 
 
-def _stretched(count: int, columns: int) -> list[int]:
+def _value_index_by_column(count: int, columns: int) -> list[int]:
     return [column * count // columns for column in range(columns)]
 
 
 def _eighths(value: float | None, per_row: float) -> int:
-    """Anything at all is drawn."""
+    """A value above zero gets at least one eighth, so that it is visible."""
     return max(round(8 * value / per_row), 1) if value else 0
 
 
@@ -83,21 +83,25 @@ def lanes(series: Sequence[Lane], columns: int, height: int, label: Callable[[fl
     """One strip of bars for each series, with its name and its scale beside it."""
     gaps = len(series) - 1
     has_gaps = height - gaps >= 3 * len(series) or height % len(series) == gaps
-    tall, spare = divmod(height - gaps * has_gaps, len(series))
+    lane_height, spare = divmod(height - gaps if has_gaps else height, len(series))
     blank = _row("", "muted", "│", [(" " * columns, "muted")])
     rows = [blank] * spare
-    for lane in series if tall else ():
-        rows += [blank] * (has_gaps and lane is not series[0])
-        heights = [_eighths(lane.values[at], lane.top / tall) for at in _stretched(len(lane.values), columns)]
-        for row in reversed(range(tall)):
+    for lane in series if lane_height else ():
+        if has_gaps and lane is not series[0]:
+            rows.append(blank)
+        heights = [
+            _eighths(lane.values[at], lane.top / lane_height)
+            for at in _value_index_by_column(len(lane.values), columns)
+        ]
+        for row in reversed(range(lane_height)):
             cells = [(_cell(e, row), lane.tone) if e or row else ("_", "frame") for e in heights]
-            if tall == 1:
+            if lane_height == 1:
                 scale = f"0-{label(lane.top)} "[:columns]
                 cells[: len(scale)] = [(letter, "muted") for letter in scale]
-            if row == (tall - 1) // 2:
+            if row == (lane_height - 1) // 2:
                 rows.append(_row(lane.name, lane.tone, "│", cells))
             else:
-                tick = label(lane.top) if row == tall - 1 else "" if row else "0"
+                tick = label(lane.top) if row == lane_height - 1 else "" if row else "0"
                 rows.append(_row(tick, "muted", "┤" if tick else "│", cells))
     return rows
 
@@ -143,7 +147,7 @@ def use_against_budget(
         elif line is not None and column[line][0] == " ":
             column[line] = ("_", "warn")
         shapes.append(column)
-    shown = [shapes[at] for at in _stretched(len(shapes), columns)]
+    shown = [shapes[at] for at in _value_index_by_column(len(shapes), columns)]
     rows = []
     for row in reversed(range(height)):
         is_tick, is_budget = row % every == 0, bool(budget and math.isclose(row * per_row, budget))

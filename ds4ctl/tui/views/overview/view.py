@@ -10,9 +10,9 @@ from textual.content import Content
 from textual.geometry import Size
 from textual.reactive import var
 
+from ds4ctl.api.status import Status
 from ds4ctl.cache.ledger.timeline import Timeline
 from ds4ctl.errors import Failed
-from ds4ctl.tui.feeds.feed import Json
 from ds4ctl.tui.session import Session
 from ds4ctl.tui.view import SecondPassed, SessionChanged, View
 from ds4ctl.tui.views.overview import wording as say
@@ -107,7 +107,9 @@ class OverviewView(View):
 
     @property
     def _room_for_charts(self) -> int:
-        return (1 + self.has_class("two-across")) * (1 + self.has_class("two-down"))
+        across = 2 if self.has_class("two-across") else 1
+        down = 2 if self.has_class("two-down") else 1
+        return across * down
 
     def _choose_charts(self) -> None:
         room = self._room_for_charts
@@ -134,7 +136,7 @@ class OverviewView(View):
         self._load_if_stale()
 
     def action_findings(self) -> None:
-        self.app.push_screen(Details("Needs attention", self._to_act_on() or self._all_clear()))
+        self.app.push_screen(Details("Needs attention", self._notices_text() or self._all_clear()))
 
     @on(SessionChanged)
     def show_session(self) -> None:
@@ -143,9 +145,9 @@ class OverviewView(View):
         self._show_server()
         self._show_notices()
         if session.outage or not session.status:
-            self._events.say_when_empty("Events appear here once the daemon answers.")
+            self._events.set_empty_hint("Events appear here once the daemon answers.")
         else:
-            self._events.say_when_empty(no_events_hint(session.status))
+            self._events.set_empty_hint(no_events_hint(session.status))
         if self._events_version != self._events_drawn_from:
             self._events_drawn_from = self._events_version
             self._events.show(session.events)
@@ -170,11 +172,11 @@ class OverviewView(View):
     @property
     def _events_version(self) -> object:
         events = self.session.events
-        return self.session.connections, len(events), events[-1]["id"] if events else None
+        return self.session.connections, len(events), events[-1].id if events else None
 
     def _load_if_stale(self) -> bool:
         status = self.session.status
-        wanted = (self.span, self._events_version, status and status["cache"])
+        wanted = (self.span, self._events_version, status and status.cache)
         if not status or wanted == self._loaded_for or self._loading:
             return self._loading
         self._loaded_for, self._loading = wanted, True
@@ -199,21 +201,21 @@ class OverviewView(View):
         status, now = self.session.status, self.session.clock()
         for chart in self._charts:
             if isinstance(chart, CacheChart):
-                chart.cache = status and status["cache"]
-            instead = _missing(status, isinstance(chart, CacheChart)) if status else ""
-            chart.show(self._timeline, now, self.span, instead or self._why_no_history)
+                chart.cache = status.cache if status else None
+            placeholder = _why_no_readings(status, isinstance(chart, CacheChart)) if status else ""
+            chart.show(self._timeline, now, self.span, placeholder or self._why_no_history)
         # On an idle screen, the tiles are worked out again only as often as a chart would move.
-        source = status and (self._timeline, self.span, now // (self.span / 60), status["totals"])
+        source = status and (self._timeline, self.span, now // (self.span / 60), status.totals)
         if status and source != self._tiles_drawn_from:
             self._tiles_drawn_from = source
             for name, figure in say.figures(status, self._timeline, now - self.span).items():
                 self._tiles[name].show(figure)
-            self._tiles["saved"].retitle(f"Est. saved, {short_duration(self.span)}")
-            self._tiles["speed"].retitle(f"Prefill t/s, {short_duration(self.span)}")
+            self._tiles["saved"].set_title(f"Est. saved, {short_duration(self.span)}")
+            self._tiles["speed"].set_title(f"Prefill t/s, {short_duration(self.span)}")
 
     def _show_server(self) -> None:
         status, now = self.session.status, self.session.clock()
-        host = status.get("host") if status else None
+        host = status.host if status else None
         if self.session.outage:
             self._server.show(say.disconnected_lines(status))
         elif status:
@@ -222,12 +224,12 @@ class OverviewView(View):
         else:
             self._server.show(state_word("connecting"))
         if self.has_class("two-across"):
-            self._server.footnote("")
+            self._server.set_footnote("")
             self._machine.show(say.machine_lines(host, self._machine.size.width))
         else:
-            self._server.footnote(say.machine_in_brief(host))
+            self._server.set_footnote(say.machine_in_brief(host))
 
-    def _to_act_on(self, room: Size | None = None) -> Content:
+    def _notices_text(self, room: Size | None = None) -> Content:
         if self.session.outage:
             return say.outage_notice(self.session.outage)
         return say.notices(self.session.status, room) if self.session.status else Content()
@@ -236,28 +238,28 @@ class OverviewView(View):
         status = self.session.status
         if not status:
             return words("Waiting for the daemon.")
-        if not status["daemon"]:
-            return words("`ds4ctl report LOG` lists the findings in a log.")
-        if not status["totals"]["requests"]:
-            return words(f"Nothing yet. Send a request to {status['server']['url']}.")
+        if not status.totals:
+            return words("Findings come from the server's log. Add --log FILE to see them.")
+        if not status.totals.requests:
+            return words(f"Nothing yet. Send a request to {status.server.url or 'the server'}.")
         return words("✔ Nothing needs attention.", GOOD)
 
     def _show_notices(self) -> None:
         is_roomy = self.has_class("two-across", "events")
         room = Size(max(self.app.size.width - _FRAME_AND_SCROLLBAR, 20), _NOTICE_ROWS)
-        notices = self._to_act_on(None if is_roomy else room)
+        notices = self._notices_text(None if is_roomy else room)
         status = self.session.status
         self._notices.show(notices or self._all_clear(), resize=True)
         self._attention.set_class(bool(notices), "urgent")
-        self.set_class(bool(status and status["server"]["failure"]), "failing")
+        self.set_class(bool(status and status.server.failure), "failing")
         if self._attention.border_title != (title := "Needs attention" if notices else "Findings"):
             self._attention.border_title = title
-        has_more = not is_roomy and status and status.get("findings") and not self.session.outage
+        has_more = not is_roomy and status and status.findings and not self.session.outage
         if self._attention.border_subtitle != (hint := "f shows all" if has_more else None):
             self._attention.border_subtitle = hint
 
 
-def _missing(status: Json, of_cache: bool) -> str:
-    if of_cache and not status["cache"]["dir"]:
-        return "The server has no disk cache yet." if status["daemon"] else "Add --dir DIR to see this."
-    return "Add --log FILE to see this." if not of_cache and status["totals"] is None else ""
+def _why_no_readings(status: Status, of_cache: bool) -> str:
+    if of_cache and not status.cache.dir:
+        return "The server has no disk cache yet." if status.daemon else "Add --dir DIR to see this."
+    return "Add --log FILE to see this." if not of_cache and status.totals is None else ""
