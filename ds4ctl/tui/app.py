@@ -13,7 +13,7 @@ from textual.binding import Binding, BindingType
 from textual.containers import Container
 from textual.dom import DOMNode
 from textual.screen import Screen
-from textual.widgets import ContentSwitcher, Footer, Tabs
+from textual.widgets import ContentSwitcher, Tabs
 
 from ds4ctl.text import plain
 from ds4ctl.tui import themes
@@ -29,6 +29,7 @@ from ds4ctl.tui.views.log.view import LogView
 from ds4ctl.tui.views.overview.view import OverviewView
 from ds4ctl.tui.widgets.dialogs import Confirm, Details
 from ds4ctl.tui.widgets.filter_box import FilterBox
+from ds4ctl.tui.widgets.footer import KeyFooter
 from ds4ctl.tui.widgets.header import Header
 from ds4ctl.tui.wording import RESTART_COST, fields
 
@@ -89,9 +90,8 @@ class Dashboard(App[None]):
         self._header = Header(session, list(self._view_classes))
         self._switcher = ContentSwitcher()
         self._body = Container(self._switcher, id="body")
-        self._footer = Footer()
+        self._footer = KeyFooter()
         self.animation_level = "none"
-        self.HORIZONTAL_BREAKPOINTS = [(0, "narrow-screen"), (160, "wide-screen")]
         self.register_theme(themes.DARK)
         self.register_theme(themes.LIGHT)
         self.theme = themes.theme_for(os.environ).name

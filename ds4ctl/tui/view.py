@@ -1,7 +1,9 @@
 """The base class of the views, and the messages that the dashboard sends them."""
 
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, ClassVar, cast
 
+from textual import events, on
 from textual.containers import Vertical
 from textual.message import Message
 from textual.reactive import var
@@ -33,6 +35,9 @@ class View(Vertical):
     CHANGING_ACTIONS: ClassVar[frozenset[str]] = frozenset()
     """The actions that --readonly removes."""
 
+    LAYOUTS: ClassVar[Mapping[str, tuple[int, int]]] = {}
+    """The least terminal width and height at which the view gets each of these stylesheet classes."""
+
     filter = var("", init=False)
     is_current = var(False, init=False)
     """A view that is not the current one should do no work."""
@@ -40,6 +45,14 @@ class View(Vertical):
     def __init__(self, session: Session) -> None:
         super().__init__(id=self.NAME)
         self.session = session
+        # Waiting for the first Resize would draw the view once in the wrong layout.
+        self._choose_layout()
+
+    @on(events.Resize)
+    def _choose_layout(self) -> None:
+        width, height = self.app.size
+        for name, (least_width, least_height) in self.LAYOUTS.items():
+            self.set_class(width >= least_width and height >= least_height, name)
 
     @property
     def dashboard(self) -> "Dashboard":

@@ -77,6 +77,13 @@ def test_scene(answers, size, snap_compare):
     assert snap_compare(canned(), terminal_size=size, run_before=arrange)
 
 
+def test_a_view_has_its_layout_before_it_is_first_drawn(answers):
+    async def scenario(pilot):
+        assert fleet.FleetView(pilot.app.session).has_class("roomy")
+
+    drive(canned(), scenario, (200, 60))
+
+
 def test_there_is_no_tab_without_nodes():
     async def scenario(pilot):
         await pilot.press("7", "h")

@@ -120,7 +120,7 @@ def test_a_log_has_the_findings_of_report_and_its_requests_have_causes(tmp_path)
             "the whole log",
         )
         assert json.loads(json.dumps(to_builtins(session.status.findings))) == report["findings"]
-        await sees(pilot, "Needs attention", report["findings"][0]["summary"][:40])
+        await sees(pilot, "Needs attention", report["findings"][0]["summary"][:20])
         await pilot.press("2", "f")
         await sees(pilot, "[Slow]", "▲ early-eviction")
 

@@ -4,7 +4,7 @@ from copy import deepcopy
 
 import pytest
 from msgspec.structs import replace
-from textual.strip import Strip
+from textual.widget import Widget
 
 from ds4ctl.api.cache import CacheSummary, Excursion
 from ds4ctl.api.status import ServerFailure, Totals
@@ -311,18 +311,37 @@ def test_a_long_value_wraps_clear_of_the_labels():
 
 
 @pytest.mark.parametrize("key", "?:")
-def test_closed_dialogs_leave_no_drawing_in_memory(key):
+def test_closed_dialogs_and_replaced_footer_keys_are_freed(key):
     async def scenario(pilot):
         await sees(pilot, "last 1h")
         counts = []
-        for _ in range(6):
+        for _ in range(4):
             await pilot.press(key)
             await sees(pilot, "Show this view")
             await pilot.press("escape")
             await sees(pilot, "last 1h")
             gc.collect()
-            counts.append(sum(type(thing) is Strip for thing in gc.get_objects()))
-        # Each draws about 20 rows or more.
-        assert min(counts[-2:]) - counts[1] < 20, counts
+            counts.append(sum(isinstance(thing, Widget) for thing in gc.get_objects()))
+        # Each round makes more than five widgets.
+        assert counts[-1] - counts[1] < 5, counts
+
+    drive(busy(), scenario)
+
+
+def test_a_key_can_be_remapped_by_its_id():
+    async def scenario(pilot):
+        await sees(pilot, "last 1h")
+        pilot.app.set_keymap({"view.log": "L"})
+        await pilot.press("L")
+        await sees(pilot, "following")
+
+    drive(busy(), scenario)
+
+
+def test_a_click_on_a_tab_shows_its_view_and_leaves_the_keys_with_it():
+    async def scenario(pilot):
+        await pilot.click("Tab#Cache")
+        await sees(pilot, "Checkpoints")
+        assert pilot.app.focused is pilot.app.view.table
 
     drive(busy(), scenario)

@@ -69,6 +69,7 @@ class Check:
 
 class BuildsView(View):
     NAME = "Builds"
+    LAYOUTS: ClassVar = {"roomy": (140, 0), "high": (0, 39)}
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding(
             "c",
@@ -117,8 +118,6 @@ class BuildsView(View):
         self._draw()
 
     def on_resize(self) -> None:
-        self.set_class(self.size.width >= 140, "roomy")
-        self.set_class(self.size.height >= 36, "high")
         self._draw()
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool | None:

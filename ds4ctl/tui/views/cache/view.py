@@ -44,6 +44,7 @@ class Sort(NamedTuple):
 
 class CacheView(View):
     NAME = "Cache"
+    LAYOUTS: ClassVar = {"roomy": (136, 35)}
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding(
             "v",
@@ -104,12 +105,11 @@ class CacheView(View):
         self._draw_table()
 
     def on_resize(self) -> None:
-        self.set_class(self.size.width >= 136 and self.size.height >= 32, "roomy")
         self.table.columns = self._columns()
         self.call_after_refresh(self._draw)
 
     def _columns(self) -> list[Column[CacheEntry]]:
-        now, has_bars = self.session.clock, self.size.width >= 196
+        now, has_bars = self.session.clock, self.app.size.width >= 196
         columns: list[Column[CacheEntry]] = [
             Column("Name", _NAME_WIDTH if has_bars else None, self._name_cell),
             Column("Role", 11, lambda file: (role_of(file), say.ROLES.get(role_of(file), ("plain",))[0])),

@@ -30,6 +30,7 @@ _ASK_EVERY_SECONDS = 5
 
 class FleetView(View):
     NAME = "Fleet"
+    LAYOUTS: ClassVar = {"roomy": (160, 0)}
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("u", "update", "Update all", tooltip="ds4ctl fleet update", id="fleet.update"),
         Binding("x", "cancel", "Cancel", tooltip="Ctrl-C to the running update", id="fleet.cancel"),
@@ -90,9 +91,6 @@ class FleetView(View):
         yield self._pins
         yield Container(self._node, self._groups, id="fleet-lower")
         yield self.output
-
-    def on_resize(self) -> None:
-        self.set_class(self.size.width >= 160, "roomy")
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool | None:
         if action == "cancel":

@@ -41,6 +41,7 @@ class _LedgerTable(Table[Row]):
 
 
 class LedgerView(View, Generic[Row]):
+    LAYOUTS: ClassVar = {"roomy": (160, 0)}
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding(
             "f",
@@ -122,6 +123,9 @@ class LedgerView(View, Generic[Row]):
             self._stop_reading()
 
     def watch_filter(self) -> None:
+        self._run_new_query()
+
+    def _run_new_query(self) -> None:
         self._query = Query(self._preset, self.filter, self._searched_text)
         self._start_over()
         self._show_and_read_more()
@@ -130,7 +134,7 @@ class LedgerView(View, Generic[Row]):
         self.preset_index = (self.preset_index + 1) % len(self._presets)
 
     def watch_preset_index(self) -> None:
-        self.watch_filter()
+        self._run_new_query()
 
     def _go_to_end(self, oldest: bool) -> None:
         if not (self._window.has_oldest if oldest else self._has_newest):
@@ -224,7 +228,7 @@ class LedgerView(View, Generic[Row]):
             self._shown = shown
             self.table.show(self.table.rows, hint)
             self.table.border_title, self.table.border_subtitle = self._title(), words(shown[2])
-        if self.screen.has_class("wide-screen"):
+        if self.has_class("roomy"):
             row = self.table.current
             explained = self._explain(row) if row else words("Nothing is selected.", MUTED)
             if not explained.is_same(self._explained):

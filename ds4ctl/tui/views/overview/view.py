@@ -35,13 +35,12 @@ _TILES = {
     "saved": "Time saved",
     "speed": "Prefill t/s",
 }
-_LAYOUTS = {"two-across": (120, 0), "events": (0, 28), "two-down": (0, 44)}
-"""The least width and height for each class that the stylesheet lays out."""
 _NOTICE_ROWS, _FRAME_AND_SCROLLBAR = 3, 5
 
 
 class OverviewView(View):
     NAME = "Overview"
+    LAYOUTS: ClassVar = {"two-across": (120, 0), "events": (0, 28), "two-down": (0, 44)}
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("r", "next_range", "Range", tooltip="From 5 minutes to 7 days", id="overview.next_range"),
         Binding("plus,equals_sign", "zoom(-1)", "Shorter range", show=False, id="overview.shorter_range"),
@@ -84,7 +83,7 @@ class OverviewView(View):
         self._notices = Prose()
         self._attention = Scroller(self._notices, id="attention", classes="panel")
         self._events = EventList(session.clock)
-        self._fit(*self.app.size)
+        self._choose_charts()
         # These set classes, which after mounting would restyle every widget of the view.
         self._show_notices()
         self._show_history()
@@ -96,14 +95,12 @@ class OverviewView(View):
         yield Container(self._events, self._attention, id="lower")
 
     def on_resize(self) -> None:
-        self._fit(*self.app.size)
+        self.call_after_refresh(self._fill_layout)
+
+    def _fill_layout(self) -> None:
+        self._choose_charts()
         self.refresh_bindings()
         self.call_after_refresh(self.show_session)
-
-    def _fit(self, width: int, height: int) -> None:
-        for name, (least_width, least_height) in _LAYOUTS.items():
-            self.set_class(width >= least_width and height >= least_height, name)
-        self._choose_charts()
 
     @property
     def _room_for_charts(self) -> int:
