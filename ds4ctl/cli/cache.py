@@ -12,6 +12,7 @@ from msgspec.structs import asdict
 from ds4ctl.api.cache import CacheEntry, CacheListing
 from ds4ctl.api.events import Event
 from ds4ctl.cache.ledger.reader import open_ledger
+from ds4ctl.cli import completers
 from ds4ctl.cli.cache_changes import keep, prune
 from ds4ctl.cli.cache_diff import diff
 from ds4ctl.cli.cache_simulate import simulate
@@ -118,7 +119,7 @@ def _summary_line(found: CacheListing) -> str:
 
 
 @cache.command()
-@click.argument("name")
+@click.argument("name", shell_complete=completers.checkpoints)
 @click.option("--show-text", is_flag=True, help="Also print the prompt that it holds.")
 @dir_option
 @json_option

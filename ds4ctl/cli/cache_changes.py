@@ -12,6 +12,7 @@ from msgspec import Struct
 from ds4ctl.api.cache import CacheEntry
 from ds4ctl.cache.eviction.pruning import Criteria, can_prune_by_name, files_to_prune
 from ds4ctl.cache.kept import Kept
+from ds4ctl.cli import completers
 from ds4ctl.cli.options import current_home, dir_option, home_option, json_option
 from ds4ctl.cli.output import note, print_json, print_table, say
 from ds4ctl.config.load import load_config
@@ -37,7 +38,7 @@ def _parsed(parse: Callable[[str], T], flag: str, text: str | None) -> T | None:
 
 
 @click.command()
-@click.argument("names", nargs=-1)
+@click.argument("names", nargs=-1, shell_complete=completers.checkpoints)
 @click.option("--older-than", metavar="AGE", help="Checkpoints unused for this long, such as 7d or 12h.")
 @click.option(
     "--max-size", metavar="SIZE", help="The least valuable checkpoints, until the rest fit in SIZE."
@@ -152,7 +153,7 @@ def confirm(question: str, yes: bool) -> None:
 
 
 @click.command()
-@click.argument("names", nargs=-1)
+@click.argument("names", nargs=-1, shell_complete=completers.checkpoints)
 @click.option("--release", is_flag=True, help="Stop keeping them.")
 @dir_option
 @json_option

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 import click
 
+from ds4ctl.cli import completers
 from ds4ctl.cli.options import current_home, dir_option, home_option, json_option
 from ds4ctl.cli.output import print_fields, print_json
 from ds4ctl.queries.cache import find_file, list_cache
@@ -18,8 +19,8 @@ if TYPE_CHECKING:
 
 
 @click.command()
-@click.argument("a")
-@click.argument("b")
+@click.argument("a", shell_complete=completers.checkpoints_or_files)
+@click.argument("b", shell_complete=completers.checkpoints_or_files)
 @dir_option
 @json_option
 @home_option

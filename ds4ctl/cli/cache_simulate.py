@@ -13,6 +13,7 @@ from ds4ctl.cache.eviction.policy import Limits
 from ds4ctl.cache.ledger.reader import open_ledger
 from ds4ctl.cache.simulation import replay, simulator
 from ds4ctl.cache.simulation.workload import WorkloadRequest, read_workload
+from ds4ctl.cli import completers
 from ds4ctl.cli.options import current_home, dir_option, home_option, json_option
 from ds4ctl.cli.output import print_json, print_table, say
 from ds4ctl.config.load import load_config
@@ -42,7 +43,7 @@ class _Row:
 
 
 @click.command()
-@click.argument("workload", required=False)
+@click.argument("workload", required=False, shell_complete=completers.files)
 @click.option(
     "--budget", "budgets", multiple=True, metavar="SIZE", help="One or several.  [default: 4GiB to 64GiB]"
 )
@@ -50,6 +51,7 @@ class _Row:
     "--policy",
     "policies",
     multiple=True,
+    shell_complete=completers.words(simulator.POLICIES),
     metavar="NAME",
     help=f"One or several of {', '.join(simulator.POLICIES)}.  [default: {','.join(_POLICIES)}]",
 )

@@ -4,6 +4,7 @@ import os
 from importlib import import_module
 
 import click
+from click.shell_completion import CompletionItem
 
 from ds4ctl import __version__
 from ds4ctl.cli.options import home_option, node_option
@@ -36,7 +37,7 @@ GROUPS = {
         "report": ("report", "Say why turns were slow, from any server's log"),
         "cache": ("cache", "List, check, prune and simulate the disk KV cache"),
         "prompt": ("prompt", "Count, check and trim prompts"),
-        "profile": ("profile", "Sample the daemon's own CPU and memory"),
+        "profile": ("profile", "Measure the daemon's own CPU and memory"),
     },
     "Update ds4": {
         "pin": ("update", "Show the pin, or pin a commit, branch, tag or PR"),
@@ -83,6 +84,12 @@ _OTHER_WORDS = {
 class _Commands(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(SUMMARIES)
+
+    def shell_complete(self, ctx: click.Context, incomplete: str) -> list[CompletionItem]:
+        """click's own would load every command for its summary."""
+        names = [name for name in SUMMARIES if name.startswith(incomplete)]
+        options = click.Command.shell_complete(self, ctx, incomplete)
+        return [CompletionItem(name, help=SUMMARIES[name]) for name in names] + options
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in _MODULES:

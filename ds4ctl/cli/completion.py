@@ -1,21 +1,19 @@
-"""Shell completion. The scripts are our own because click's needs bash 4.4, and macOS has 3.2.
+"""Shell completion. click finds the candidates, with each parameter's `shell_complete`.
+
+The scripts are our own: click's need bash 4.4 where macOS has 3.2, and they mishandle `--node=spa`.
 
 A script runs `ds4ctl __complete WORDS... CURRENT`. The answer's first line is `files`, `folders` or `words`,
 and each further line is a word, a tab and its description.
 """
 
-import os
-from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
-from pathlib import Path
 
 import click
+from click.shell_completion import ShellComplete
 
-from ds4ctl.cli.commands import SUMMARIES, cli
+from ds4ctl.cli.commands import cli
 from ds4ctl.cli.output import say
 from ds4ctl.errors import Failed
-from ds4ctl.home import Home
 from ds4ctl.text import one_line
 
 _BASH = r"""
@@ -23,6 +21,8 @@ _ds4ctl() {
     local line kind current=$2 word
     COMPREPLY=()
     [[ $current == = ]] && current=
+    # bash 3.2 keeps --node=spa in one word.
+    [[ ${COMP_WORDS[COMP_CWORD]} == --*=* ]] && current=${COMP_WORDS[COMP_CWORD]}
     {
         read -r kind
         while IFS= read -r line; do
@@ -85,11 +85,7 @@ complete --command ds4ctl --erase
 complete --command ds4ctl --no-files --keep-order --arguments '(__ds4ctl_complete)'
 """
 _SCRIPTS = {"bash": _BASH, "zsh": _ZSH, "fish": _FISH}
-
-# By the parameter's name, or for `config set` by the setting's.
-_FILES = ("model", "log", "file", "request", "workload", "server.model")
-_FOLDERS = ("home", "directory", "checkout", "cache_dir", "repo", "source.checkout", "cache.dir")
-_CHECKPOINTS = ("name", "names", "a", "b")
+_PATH_ANSWERS = {"file": "files", "dir": "folders"}
 
 
 @click.command()
@@ -108,118 +104,16 @@ def completion(shell: str) -> None:
     say(_SCRIPTS[shell].strip())
 
 
-@dataclass
-class _Typed:
-    """What the words before the cursor amount to."""
-
-    context: click.Context
-    arguments: list[str] = field(default_factory=list)
-    options: dict[str, str] = field(default_factory=dict)
-    awaiting: click.Option | None = None
-
-    @property
-    def offered(self) -> list[click.Option]:
-        parameters = self.context.command.get_params(self.context)
-        return [p for p in parameters if isinstance(p, click.Option) and not p.hidden]
-
-    def take(self, word: str) -> None:
-        command = self.context.command
-        flag, joined, value = word.partition("=")
-        if self.awaiting:
-            # bash makes a word of the = in --node=spark.
-            if word != "=":
-                self.options[self.awaiting.name or ""], self.awaiting = word, None
-        elif word.startswith("-") and word != "-":
-            self.awaiting = next((o for o in self.offered if flag in o.opts and not o.is_flag), None)
-            if joined and self.awaiting:
-                self.take(value)
-        elif isinstance(command, click.Group) and (inner := command.get_command(self.context, word)):
-            self.context = click.Context(inner, self.context, word, **inner.context_settings)
-        else:
-            self.arguments.append(word)
-
-    def next_argument(self) -> click.Argument | None:
-        wanted = [p for p in self.context.command.params if isinstance(p, click.Argument)]
-        if len(self.arguments) < len(wanted):
-            return wanted[len(self.arguments)]
-        return wanted[-1] if wanted and wanted[-1].nargs == -1 else None
-
-
 def print_candidates(words: list[str]) -> None:
     *before, current = words or [""]
-    if current.startswith("--") and "=" in current:
-        flag, _, current = current.partition("=")
-        before.append(flag)
-    typed = _Typed(click.Context(cli, **cli.context_settings))
-    for word in before:
-        typed.take(word)
-    found: str | Mapping[str, str] = {}
-    # A missing or broken config means only that there is less to offer.
-    with suppress(Failed, OSError):
-        found = _candidates(typed, current)
-    if isinstance(found, str):
-        say(found)
+    # bash 4 and later make a word of the = in --node=spark.
+    before = [word for word in before if word != "="]
+    offers = []
+    # An unknown command or a broken config means only that there is less to offer.
+    with suppress(click.UsageError, Failed, OSError):
+        offers = ShellComplete(cli, {}, "ds4ctl", "").get_completions(before, current)
+    if offers and offers[0].type in _PATH_ANSWERS:
+        say(_PATH_ANSWERS[offers[0].type])
         return
-    matches = (word for word in found if word.startswith(current) and word == one_line(word))
-    say("\n".join(["words", *(f"{word}\t{one_line(found[word])}" for word in matches)]))
-
-
-def _candidates(typed: _Typed, current: str) -> str | Mapping[str, str]:
-    command = typed.context.command
-    if not typed.awaiting and current.startswith("-"):
-        return {flag: option.help or "" for option in typed.offered for flag in option.opts}
-    if not typed.awaiting and isinstance(command, click.Group):
-        inner = {name: c.get_short_help_str(70) for name, c in command.commands.items() if not c.hidden}
-        return {} if typed.arguments else SUMMARIES if command is cli else inner
-    parameter = typed.awaiting or typed.next_argument()
-    if parameter is None:
-        return {}
-    name = typed.arguments[0] if parameter.name == "value" else parameter.name or ""
-    if name in _FOLDERS:
-        return "folders"
-    if name in _FILES or (name in ("a", "b") and "/" in current):
-        return "files"
-    values = parameter.type.choices if isinstance(parameter.type, click.Choice) else _values(name, typed)
-    return dict.fromkeys(map(str, values), "")
-
-
-def _values(name: str, typed: _Typed) -> Iterable[str]:
-    from ds4ctl.config.load import load_config
-    from ds4ctl.config.schema import SETTINGS as NAMES
-    from ds4ctl.config.schema import split_key, value_type_of
-    from ds4ctl.config.settings import BACKENDS
-
-    home = Home.find(typed.options.get("home"))
-    if name == "backend":
-        return BACKENDS
-    if name == "policies":
-        from ds4ctl.cache.simulation.simulator import POLICIES
-
-        return POLICIES
-    if name in ("node", "skip"):
-        return ["local", *(n for n, node in load_config(home.config).nodes.items() if not node.vllm_events)]
-    if name == "key":
-        keys = [key for key in NAMES if ".NAME." not in key]
-        with suppress(Failed):
-            config = load_config(home.config)
-            for section, entries in (("models.", config.models), ("nodes.", config.nodes)):
-                keys += [
-                    k.replace("NAME", entry) for entry in entries for k in NAMES if k.startswith(section)
-                ]
-        return keys
-    if name in _CHECKPOINTS and typed.options.get("node", "local") == "local":
-        directory = typed.options.get("directory") or _own_cache(home)
-        names = os.listdir(os.path.expanduser(directory)) if directory else []
-        return sorted(name for name in names if name.endswith(".kv"))
-    kind = value_type_of(split_key(name))
-    return kind.choices if kind else ()
-
-
-def _own_cache(home: Home) -> Path | None:
-    """From files alone: a daemon that hangs must not hang the shell."""
-    from ds4ctl.config.load import load_config
-    from ds4ctl.server.state_file import SavedState
-
-    cache = load_config(home.config).cache
-    launch = SavedState.load(home.record).launch
-    return launch.scope(cache).directory if launch and launch.flags.cache_dir else cache.dir
+    printable = [offer for offer in offers if offer.value == one_line(offer.value)]
+    say("\n".join(["words", *(f"{offer.value}\t{one_line(offer.help or '')}" for offer in printable)]))

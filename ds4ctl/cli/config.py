@@ -4,6 +4,7 @@ from typing import Any
 
 import click
 
+from ds4ctl.cli import completers
 from ds4ctl.cli.options import current_home, home_option, json_option
 from ds4ctl.cli.output import note, print_json, say
 from ds4ctl.config.edit import set_setting, typed_setting, unset_setting
@@ -86,7 +87,7 @@ def check(as_json: bool) -> None:
 
 
 @config.command()
-@click.argument("key")
+@click.argument("key", shell_complete=completers.setting_keys)
 @json_option
 @home_option
 def get(key: str, as_json: bool) -> None:
@@ -115,8 +116,8 @@ def get(key: str, as_json: bool) -> None:
 
 # A value may be a flag of the server's, such as "-t 4 --chdir x", in which click would otherwise find -h.
 @config.command("set", context_settings={"ignore_unknown_options": True, "help_option_names": ["--help"]})
-@click.argument("key")
-@click.argument("value")
+@click.argument("key", shell_complete=completers.setting_keys)
+@click.argument("value", shell_complete=completers.setting_values)
 @home_option
 def set_(key: str, value: str) -> None:
     """Change one setting, and tell a running daemon.
@@ -135,7 +136,7 @@ def set_(key: str, value: str) -> None:
 
 
 @config.command()
-@click.argument("key")
+@click.argument("key", shell_complete=completers.setting_keys)
 @home_option
 def unset(key: str) -> None:
     """Remove a setting, so that its default applies.

@@ -4,6 +4,7 @@ import asyncio
 
 import click
 
+from ds4ctl.cli import completers
 from ds4ctl.cli.options import current_home, home_option, json_option
 from ds4ctl.cli.output import note, print_json, print_table, say
 from ds4ctl.config.load import load_config
@@ -52,7 +53,13 @@ def fleet(context: click.Context, as_json: bool) -> None:
 @fleet.command()
 @click.argument("ref", required=False)
 @click.option("--now", is_flag=True, help="Switch without waiting for each server to be idle.")
-@click.option("--skip", multiple=True, metavar="NAME", help="Leave this node as it is. May be repeated.")
+@click.option(
+    "--skip",
+    multiple=True,
+    shell_complete=completers.nodes,
+    metavar="NAME",
+    help="Leave this node as it is. May be repeated.",
+)
 @json_option
 @home_option
 @click.pass_context

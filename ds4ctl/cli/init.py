@@ -10,6 +10,7 @@ from typing import Any
 import click
 
 from ds4ctl.build.backend import detect_backend
+from ds4ctl.cli import completers
 from ds4ctl.cli.init_offer import HOW_TO_GET_A_MODEL, ask_which, no_model, pruning_notice
 from ds4ctl.cli.options import current_home, home_option
 from ds4ctl.cli.output import note, print_fields, say
@@ -46,15 +47,40 @@ _SETTINGS = {
 
 
 @click.command()
-@click.option("--model", metavar="FILE", help="The GGUF file to serve (default: offer those found).")
-@click.option("--repo", metavar="URL", help=f"Git URL or local path of ds4 (default: {SourceSettings.repo}).")
+@click.option(
+    "--model",
+    metavar="FILE",
+    shell_complete=completers.files,
+    help="The GGUF file to serve (default: offer those found).",
+)
+@click.option(
+    "--repo",
+    metavar="URL",
+    shell_complete=completers.folders,
+    help=f"Git URL or local path of ds4 (default: {SourceSettings.repo}).",
+)
 @click.option("--ref", metavar="REF", help=f"What `update` follows (default: {SourceSettings.ref}).")
-@click.option("--checkout", metavar="DIR", help="Where the clone lives (default: in the home).")
-@click.option("--backend", metavar="NAME", help=f"One of {', '.join(BACKENDS)} (default: auto).")
+@click.option(
+    "--checkout",
+    metavar="DIR",
+    shell_complete=completers.folders,
+    help="Where the clone lives (default: in the home).",
+)
+@click.option(
+    "--backend",
+    metavar="NAME",
+    shell_complete=completers.words(BACKENDS),
+    help=f"One of {', '.join(BACKENDS)} (default: auto).",
+)
 @click.option("--port", metavar="N", help=f"The server's port (default: {ServerSettings.port}).")
 @click.option("--ctx", metavar="N", help=f"Context size in tokens (default: {ServerSettings.ctx}).")
 @click.option("--budget", metavar="SIZE", help="Disk for the KV cache, such as 32GiB (default: fitted).")
-@click.option("--cache-dir", metavar="DIR", help="Where the KV cache lives (default: in the home).")
+@click.option(
+    "--cache-dir",
+    metavar="DIR",
+    shell_complete=completers.folders,
+    help="Where the KV cache lives (default: in the home).",
+)
 @click.option("--force", is_flag=True, help="Replace an existing config, keeping a backup.")
 @home_option
 def init(force: bool, **options: str | None) -> None:

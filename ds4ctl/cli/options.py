@@ -4,14 +4,13 @@ from pathlib import Path
 
 import click
 
+from ds4ctl.cli import completers
 from ds4ctl.home import Home
 
-_HOME = "ds4ctl.home"
 
-
-def _remember_home(context: click.Context, _parameter: click.Parameter, folder: str | None) -> None:
-    if folder:
-        context.meta[_HOME] = folder
+def _remember(context: click.Context, parameter: click.Parameter, value: str | None) -> None:
+    if value:
+        context.meta[f"ds4ctl.{parameter.name}"] = value
 
 
 # Accepted before or after the command's name; the command reads it with current_home().
@@ -20,12 +19,18 @@ home_option = click.option(
     metavar="DIR",
     expose_value=False,
     is_eager=True,
-    callback=_remember_home,
+    callback=_remember,
+    shell_complete=completers.folders,
     help="Folder for the config and all state (default: DS4CTL_HOME, else XDG folders).",
 )
 # dispatch() takes a command for another node away before it is parsed, so only `local` gets this far.
 node_option = click.option(
-    "--node", metavar="NAME", expose_value=False, help="Run this on another node of the fleet."
+    "--node",
+    metavar="NAME",
+    expose_value=False,
+    callback=_remember,
+    shell_complete=completers.nodes,
+    help="Run this on another node of the fleet.",
 )
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 follow_option = click.option(
@@ -42,9 +47,10 @@ dir_option = click.option(
     "directory",
     type=click.Path(path_type=Path),
     metavar="DIR",
+    shell_complete=completers.folders,
     help="Any cache directory, instead of this node's.",
 )
 
 
 def current_home() -> Home:
-    return Home.find(click.get_current_context().meta.get(_HOME))
+    return Home.find(click.get_current_context().meta.get("ds4ctl.home"))

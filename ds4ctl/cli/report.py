@@ -8,6 +8,7 @@ from typing import cast
 
 import click
 
+from ds4ctl.cli import completers
 from ds4ctl.cli.findings import markdown_option, print_findings, refuse_together
 from ds4ctl.cli.options import home_option, json_option
 from ds4ctl.cli.output import note, print_fields, print_json, say
@@ -20,7 +21,7 @@ from ds4ctl.units import MIB
 
 
 @click.command()
-@click.argument("log")
+@click.argument("log", shell_complete=completers.files)
 @markdown_option
 @json_option
 @home_option

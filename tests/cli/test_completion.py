@@ -64,6 +64,8 @@ def offered(capsys):
         ("prompt count - --model ", "files"),
         ("cache ls --dir ", "folders"),
         ("nonsense ", []),
+        ("route ", "files"),
+        ("cache diff ./", "files"),
     ],
 )
 def test_what_is_offered(offered, line, expected):
@@ -132,6 +134,17 @@ def test_the_tab_key_completes(argv, installed, tmp_path):
             shell.kill()
             os.close(ours)
             os.close(theirs)
+
+
+def test_bash_completes_when_it_keeps_a_flag_and_its_value_in_one_word(installed):
+    """bash 3.2 calls the function in this way."""
+    script = """
+        eval "$(ds4ctl completion bash)"
+        COMP_WORDS=(ds4ctl status --node=spa) COMP_CWORD=2
+        _ds4ctl ds4ctl spa status
+        echo "${COMPREPLY[@]}"
+    """
+    assert subprocess.run(["bash", "-c", script], capture_output=True, text=True).stdout == "spark\n"
 
 
 @pytest.mark.skipif(not shutil.which("fish"), reason="needs fish")
