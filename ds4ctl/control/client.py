@@ -5,7 +5,7 @@ import socket
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TypeVar, overload
+from typing import TypeVar
 
 from ds4ctl.control.messages import Operation, Ping
 from ds4ctl.control.protocol import decode_reply, decode_result, encode_line
@@ -33,8 +33,6 @@ def short_address(path: Path) -> Iterator[str]:
 
 def connect(home: Home, request: object) -> socket.socket:
     """Send a request, and return the connection that its replies arrive on."""
-    if isinstance(request, str):  # BRIDGE
-        request = {"operation": request}
     connection = socket.socket(socket.AF_UNIX)
     connection.settimeout(_ANSWER_SECONDS)
     try:
@@ -50,14 +48,8 @@ def connect(home: Home, request: object) -> socket.socket:
     return connection
 
 
-@overload
-def call(home: Home, operation: Operation[T], progress: Callable[[str], None] | None = None) -> T: ...
-@overload
-def call(home: Home, operation: str, progress: Any = None, **arguments: object) -> Any: ...
-def call(home: Home, operation: Any, progress: Any = None, **arguments: object) -> Any:
+def call(home: Home, operation: Operation[T], progress: Callable[[str], None] | None = None) -> T:
     """Run one operation. With `progress` it may take any time. Hanging up cancels it if that is safe."""
-    if isinstance(operation, str):  # BRIDGE
-        return exchange(home, {"operation": operation, **arguments}, progress)
     on_progress = None if progress is None else lambda line: progress(str(line))
     return decode_result(operation, exchange(home, operation, on_progress))
 

@@ -14,8 +14,8 @@ from ds4ctl.api.vllm import VllmStatus
 
 R = TypeVar("R")
 
-# The system's calls refuse a NUL in a path or an argument.
-_SystemText = Annotated[str, Meta(pattern=r"^[^\x00]*$")]
+# A path or an argument cannot hold a NUL, or a surrogate other than those that stand for undecodable bytes.
+_SystemText = Annotated[str, Meta(pattern=r"^[^\x00\ud800-\udc7f\udd00-\udfff]*$")]
 
 
 # A daemon that ignored an argument of a newer client could do what was not asked, so it refuses the request.

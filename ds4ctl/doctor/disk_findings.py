@@ -13,7 +13,7 @@ from ds4ctl.cache.target import CacheTarget
 from ds4ctl.ds4.kv import CacheFile
 from ds4ctl.ds4.source_features import Traits
 from ds4ctl.home import Home
-from ds4ctl.units import counted, format_size
+from ds4ctl.units import counted, format_size, short_commit
 from ds4ctl.update.build_listing import list_builds
 
 _SHOWN_FILES = 5
@@ -59,7 +59,8 @@ def slow_build(node: NodeFiles) -> Finding | None:
     can_roll_back = any(other.previous for other in node.builds)
     return Finding(
         id="slow-build",
-        summary=f"Build {build.id[:12]} is slower than the one that it replaced: {shares} of its speed.",
+        summary=f"Build {short_commit(build.commit or build.id)} is slower than the one that it replaced: "
+        f"{shares} of its speed.",
         evidence=tuple(
             f"{phase}: {speed} tokens a second, compared on like work" for phase, _, speed in slower
         ),

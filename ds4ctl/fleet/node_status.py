@@ -2,9 +2,6 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
-
-import msgspec
 
 from ds4ctl.api.status import (
     Status,
@@ -27,7 +24,7 @@ class NodeStatus:
 
     name: str
     kind: str = "ds4"
-    status: Status | VllmStatus | dict[str, Any] | None = None  # BRIDGE
+    status: Status | VllmStatus | None = None
     error: NodeFailed | None = None
 
     def to_json(self) -> dict[str, object]:
@@ -40,23 +37,11 @@ class NodeStatus:
         }
 
     @property
-    def ds4(self) -> Any:  # BRIDGE
-        return msgspec.to_builtins(self.status) if self.kind == "ds4" else None
-
-    @property
-    def vllm(self) -> Any:  # BRIDGE
-        return msgspec.to_builtins(self.status) if self.kind == "vllm" else None
-
-    @property
     def ds4_status(self) -> Status | None:
-        if isinstance(self.status, dict) and self.kind == "ds4":  # BRIDGE
-            return msgspec.convert(self.status | {"daemon": None, "host": None, "requests": []}, Status)
         return self.status if isinstance(self.status, Status) else None
 
     @property
     def vllm_status(self) -> VllmStatus | None:
-        if isinstance(self.status, dict) and self.kind == "vllm":  # BRIDGE
-            return msgspec.convert(self.status | {"groups": []}, VllmStatus)
         return self.status if isinstance(self.status, VllmStatus) else None
 
     @property

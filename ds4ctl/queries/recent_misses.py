@@ -5,7 +5,6 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import product
 from pathlib import Path
-from typing import Any
 
 from ds4ctl.api.events import Event, HitEvent, ListeningEvent, MissEvent, RequestEvent, StoreEvent
 from ds4ctl.cache.ledger.reader import open_ledger
@@ -54,10 +53,6 @@ class CheckpointDiff:
 
 def diff_checkpoints(a: Path, b: Path) -> CheckpointDiff:
     return CheckpointDiff(a.name, b.name, compare(checkpoint_text(a), checkpoint_text(b)))
-
-
-def diff_files(a: Path, b: Path) -> dict[str, Any]:  # BRIDGE
-    return diff_checkpoints(a, b).to_json()
 
 
 @dataclass(frozen=True)

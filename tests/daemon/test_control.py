@@ -59,6 +59,9 @@ def test_bad_requests_get_errors_and_disturb_nothing(node):
     for operation, arguments in [("nonsense", {}), ("_stop_server", {}), ("begin", {}), ("down", {"x": 1})]:
         with pytest.raises(Failed, match="The daemon"):
             node.call(operation, **arguments)
+    for directory in ("a\0b", "\ud800", 7):
+        with pytest.raises(Failed, match="cannot take this request"):
+            node.call("delete", directory=directory, reasons={})
     assert node.server()["pid"] == pid
 
 

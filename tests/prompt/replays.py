@@ -4,17 +4,19 @@ import html
 import json
 import re
 
+import msgspec
+
 from ds4ctl.home import Home
 from ds4ctl.prompt.matching import Checkpoint
-from ds4ctl.queries.cache_listing import list_cache
+from ds4ctl.queries.cache import list_cache
 
 _CALL = re.compile(r'<｜DSML｜invoke name="(.*?)">(.*?)</｜DSML｜invoke>', re.DOTALL)
 _PARAMETER = re.compile(r'parameter name="(.*?)" string="(\w+)">(.*?)</｜DSML｜parameter>', re.DOTALL)
 
 
 def checkpoints_in(directory):
-    files = list_cache(Home(directory / "no-home"), directory)["files"]
-    return [Checkpoint.from_listing(file) for file in files if file["valid"]]
+    files = list_cache(Home(directory / "no-home"), directory).files
+    return [Checkpoint.from_listing(msgspec.to_builtins(file)) for file in files if file.valid]
 
 
 def request_for(text, template):

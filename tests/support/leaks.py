@@ -165,7 +165,7 @@ def connections(node, count):
     node.up()
 
     def control(operation, reads):
-        with client.connect(node.home, operation) as connection:
+        with client.connect(node.home, {"operation": operation}) as connection:
             assert not reads or connection.recv(100)
 
     def web(request):
