@@ -46,7 +46,7 @@ def test_health_and_metrics_follow_the_server(node):
     node.set("cache.budget", "64 MiB")
     node.up()
     node.ask()
-    until(lambda: "\nds4ctl_requests_total 1\n" in get(port, "/metrics")[1])
+    until(lambda: "\nds4ctl_requests_total 1.0\n" in get(port, "/metrics")[1])
     until(lambda: node.status()["host"]["server"]["private_bytes"])
     assert get(port, "/health") == (200, '{"healthy": true, "state": "serving", "reason": null}\n')
     assert node.status()["warnings"] == []
@@ -56,7 +56,7 @@ def test_health_and_metrics_follow_the_server(node):
     status, body = get(port, "/health")
     assert (status, json.loads(body)["reason"]) == (503, "stopped: stopped by the operator")
     until(lambda: "server_private_bytes" not in get(port, "/metrics")[1])
-    assert "\nds4ctl_healthy 0\n" in get(port, "/metrics")[1]
+    assert "\nds4ctl_healthy 0.0\n" in get(port, "/metrics")[1]
 
 
 def test_the_listener_and_the_command_follow_a_reload(node):
@@ -115,11 +115,11 @@ def test_the_metric_agrees_with_the_health_check_while_a_restart_waits(node):
     port = free_port()
     node.set("metrics.listen", f"127.0.0.1:{port}")
     node.up()
-    assert "\nds4ctl_healthy 1\n" in get(port, "/metrics")[1]
+    assert "\nds4ctl_healthy 1.0\n" in get(port, "/metrics")[1]
     node.set_faults("hold")
     node.ask_in_background()
     node.run("config", "set", "server.ctx", "4096")
-    until(lambda: get(port, "/health")[0] == 503 and "\nds4ctl_healthy 0\n" in get(port, "/metrics")[1])
+    until(lambda: get(port, "/health")[0] == 503 and "\nds4ctl_healthy 0.0\n" in get(port, "/metrics")[1])
 
 
 def test_status_lists_past_readings_on_request(node):
@@ -171,12 +171,12 @@ def test_the_disk_need_hold_only_what_the_cache_may_still_gain():
 
 
 def test_stores_must_fail_twice_in_a_row():
-    watch = ServerWarnings(banner=ServerBanner(url="http://x", cache_dir="/kv"))
+    watch, banner = ServerWarnings(), ServerBanner(url="http://x", cache_dir="/kv")
     warned = []
     failed, stored = ev.StoreFailedEvent(time=0, message="No space left"), ev.StoreEvent(time=0)
     for event in (failed, stored, failed, ev.StoreSkippedEvent(time=0, message="short"), failed, stored):
         watch.on_event(event)
-        warned.append("No space left" in (watch.missing_cache(None) or ""))
+        warned.append("No space left" in (watch.missing_cache(banner, None) or ""))
     assert warned == [False, False, False, False, True, False]
 
 
@@ -186,7 +186,7 @@ def test_a_long_prefill_explains_growth_and_idleness_does_not():
         for minute in range(240):
             request = Request(0, 0, 10**6, 0, "cold", prefilled_tokens=minute * tokens_a_minute)
             watch.measure(minute * 60, GIB + minute * GIB // 60, [request])
-        return watch.memory_growth()
+        return watch.memory_growth(ServerBanner())
 
     assert verdict(3000) is None
     assert "by 3.0 GiB in 3h 00m" in verdict(0)

@@ -4,23 +4,20 @@ import asyncio
 import time
 from collections import Counter, deque
 from collections.abc import Callable
-from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
-from msgspec import convert
 from msgspec.structs import asdict
 
-from ds4ctl.api.cache import CacheSummary
-from ds4ctl.api.events import Event, ListeningEvent
+from ds4ctl.api.events import Event
 from ds4ctl.api.host import Disk, Gpu, HostReading, Machine, Usage
-from ds4ctl.api.status import Request
+from ds4ctl.cache.ledger.event_builder import ServerBanner
 from ds4ctl.daemon.monitoring.alerts import AlertSender
 from ds4ctl.daemon.monitoring.health import HealthCheck
 from ds4ctl.daemon.monitoring.warnings import ServerWarnings, disk_shortage
 from ds4ctl.daemon.node import Node
 from ds4ctl.daemon.supervision.state_machine import State
-from ds4ctl.daemon.tasks import BlockingCalls, start_task
+from ds4ctl.daemon.tasks import BlockingCalls
 from ds4ctl.host.gpu import GpuReader
 from ds4ctl.host.system import MachineReader, UsageReader, read_disk, why_unwritable
 
@@ -47,21 +44,17 @@ class Monitor:
         self._history: deque[HostReading] = deque(maxlen=KEPT_READINGS)
         self._kept_at: float | None = None
         self._server = ServerWarnings()
-        self._listening_events = 0
-        self._tasks: list[asyncio.Task[None]] = []
-        self._asking: asyncio.Task[None] | None = None
+        self._task: asyncio.Task[None] | None = None
 
     def start(self) -> None:
         self._node.on_alert.add(self._on_alert)
         self._node.on_events.add(self._on_events)
-        readings = self._node.tasks.repeat("reading of the machine", self._read_and_wait)
-        self._tasks = [readings]
+        self._task = self._node.tasks.repeat("reading of the machine", self._read_and_wait)
 
     async def close(self) -> None:
-        tasks = [*self._tasks, *filter(None, [self._asking])]
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
+        if self._task:
+            self._task.cancel()
+            await asyncio.wait([self._task])
         self._node.on_events.discard(self._on_events)
         self._node.on_alert.discard(self._on_alert)
         await self._sender.close()
@@ -80,11 +73,8 @@ class Monitor:
     def _on_events(self, events: list[Event]) -> None:
         server, run = self._current_server(), self._node.saved.run
         for event in events:
-            if isinstance(event, ListeningEvent):
-                server.set_banner(replace(server.banner, url=None))
-                self._listening_events += 1
             # A new daemon may first read what earlier servers logged. Their stamps are whole seconds.
-            elif run and event.time >= int(run.started_at):
+            if run and event.time >= int(run.started_at):
                 server.on_event(event)
 
     def _current_server(self) -> ServerWarnings:
@@ -94,15 +84,17 @@ class Monitor:
             self._server = ServerWarnings(pid)
         return self._server
 
-    def _cache(self) -> CacheSummary:  # BRIDGE
-        return convert(self._node.index.view["cache"], CacheSummary)
+    def _banner(self) -> ServerBanner:
+        """The running server's start-up lines, once the indexer has reached its log."""
+        index = self._node.index
+        return index.banner if index.log == self._node.supervisor.log else ServerBanner()
 
     def _situation(self) -> object:
         """When this changes, the next reading does not wait for its time."""
         node, server = self._node, self._current_server()
         return (
-            (node.server.state, self._listening_events, server.pid, server.banner.url, server.failed_stores),
-            (self._cache().dir, self._cache().budget_bytes),
+            (node.server.state, server.pid, self._banner(), server.failed_stores),
+            (node.index.cache.dir, node.index.cache.budget_bytes),
         )
 
     async def _read_and_wait(self) -> None:
@@ -126,8 +118,6 @@ class Monitor:
     async def _read(self) -> None:
         node, server, began = self._node, self._current_server(), time.monotonic()
         launch, serving = node.supervisor.launch, node.server.state == State.SERVING
-        if serving and not server.banner.url and (self._asking is None or self._asking.done()):
-            self._asking = start_task(self._learn_banner(server))
         directory = (launch and launch.flags.cache_dir) or node.config.cache.dir or node.home.caches
         machine, usage, storage, gpus = await asyncio.gather(
             self._take(self._machine.read),
@@ -150,24 +140,12 @@ class Monitor:
             return
         if serving and usage and usage.private_bytes:
             on_gpus = sum(gpu.server_bytes or 0 for gpu in gpus or ())
-            server.measure(
-                began, usage.private_bytes + on_gpus, convert(node.index.view["requests"], list[Request])
-            )
-        node.warn("memory-growth", server.memory_growth())
+            server.measure(began, usage.private_bytes + on_gpus, node.index.requests)
+        node.warn("memory-growth", server.memory_growth(self._banner()))
         if disk.free_bytes is not None:
-            shortage = disk_shortage(disk.free_bytes, self._cache(), "disk-short" in node.warnings)
+            shortage = disk_shortage(disk.free_bytes, node.index.cache, "disk-short" in node.warnings)
             node.warn("disk-short", shortage)
         if not serving or (launch and launch.flags.is_worker):
             node.warn("no-cache", None)
         elif storage:
-            node.warn("no-cache", server.missing_cache(unwritable))
-
-    async def _learn_banner(self, server: ServerWarnings) -> None:
-        """Asks the indexer, since an adopted server's start-up lines were read by an earlier daemon."""
-        path = self._node.supervisor.log
-        banner = await self._node.with_indexer(
-            lambda indexer: replace(indexer.event_builder.run) if indexer.log == path else None
-        )
-        if banner:
-            server.set_banner(banner)
-            self._node.changes.announce()
+            node.warn("no-cache", server.missing_cache(self._banner(), unwritable))

@@ -35,15 +35,11 @@ class ServerWarnings:
     """What is known of one server process."""
 
     pid: int | None = None
-    banner: ServerBanner = field(default_factory=ServerBanner)
     deepest: int = 0
     """The longest context so far, in tokens."""
     failed_stores: int = 0
     store_error: str = ""
     memory: GrowthWatch = field(default_factory=GrowthWatch)
-
-    def set_banner(self, banner: ServerBanner) -> None:
-        self.banner = banner
 
     def on_event(self, event: ev.Event) -> None:
         match event:
@@ -60,10 +56,8 @@ class ServerWarnings:
             self.deepest = max(self.deepest, depth)
         self.memory.add(time, size, self.deepest)
 
-    def memory_growth(self) -> str | None:
-        growth = self.memory.growth(
-            (self.banner.slots - 1) * (self.banner.ctx or 0) * _CONTEXT_BYTES_PER_TOKEN
-        )
+    def memory_growth(self, banner: ServerBanner) -> str | None:
+        growth = self.memory.growth((banner.slots - 1) * (banner.ctx or 0) * _CONTEXT_BYTES_PER_TOKEN)
         if growth is None:
             return None
         return (
@@ -72,8 +66,8 @@ class ServerWarnings:
             "`ds4ctl restart` frees it."
         )
 
-    def missing_cache(self, unwritable: str | None) -> str | None:
-        if self.banner.url and not self.banner.cache_dir:
+    def missing_cache(self, banner: ServerBanner, unwritable: str | None) -> str | None:
+        if banner.url and not banner.cache_dir:
             cause = unwritable or "it opened none when it started"
             step = "See `ds4ctl logs`, mend the cache directory, then `ds4ctl restart`."
         elif unwritable:
