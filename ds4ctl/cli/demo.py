@@ -74,7 +74,7 @@ def _watch(running: "Demo") -> None:
     feed = DaemonFeed(running.home, "four agents, one small cache")
     app = Dashboard(Session(feed, simulated=True, caption=lambda: running.caption))
     caught = run_dashboard(app, running.is_over, running.close)
-    running.signal = running.signal or caught
+    running.note_signal(caught)
     running.raise_failure()
 
 

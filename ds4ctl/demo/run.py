@@ -67,7 +67,7 @@ class Demo:
             )
         with ExitStack() as undo:
             for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-                undo.callback(signal.signal, number, signal.signal(number, self._note_signal))
+                undo.callback(signal.signal, number, signal.signal(number, self.note_signal))
             folder = Path(undo.enter_context(tempfile.TemporaryDirectory(prefix="ds4ctl-demo-"))).absolute()
             self.home = _furnish(folder)
             self._daemon = start_daemon(self.home, _environment(folder))
@@ -102,7 +102,7 @@ class Demo:
         self._player.join(_STOP_SECONDS)
         return call(self.home, GetStatus())
 
-    def _note_signal(self, number: int, _frame: object) -> None:
+    def note_signal(self, number: int | None, _frame: object = None) -> None:
         self.signal = self.signal or number
 
     def _play(self) -> None:
