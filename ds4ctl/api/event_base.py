@@ -1,6 +1,6 @@
 """What every kind of ledger event has. The kinds themselves are in `ds4ctl.api.events`."""
 
-from typing import TYPE_CHECKING, Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 import msgspec
 
@@ -60,10 +60,6 @@ class Event(msgspec.Struct, kw_only=True, tag_field="kind"):
         parts = (self.tokens and f"{self.tokens:,} tokens", self.size and format_size(self.size), remark)
         words = ", ".join(part for part in parts if part)
         return f"{self.file[:8]} {words}".strip() if self.file else words
-
-    if TYPE_CHECKING:  # BRIDGE
-
-        def __init__(self, *args: Any, **fields: Any) -> None: ...
 
     @property
     def detail(self) -> dict[str, Any]:  # BRIDGE

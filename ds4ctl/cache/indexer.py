@@ -64,7 +64,6 @@ class Indexer:
         self.on_event: list[Callable[[Event], None]] = []
         self.on_saved: list[Callable[[Tail], None]] = []
         """Called once all that has been read from this log is in the database."""
-        self.on_resume: list[Callable[[], None]] = []  # BRIDGE
         self._new_events: list[Event] = []
         self._needs_save = True
         self._resume(self.store.open(), target, scan)
@@ -75,7 +74,7 @@ class Indexer:
         self._follower = LogFollower(self._logs, state.log)
         self.event_builder = EventBuilder.from_state(state.builder) if state.builder else EventBuilder()
         if state.directory == str(target.directory):
-            self.event_builder.index = DirectoryIndex(target.directory, saved.files)
+            self.event_builder.use_index(DirectoryIndex(target.directory, saved.files))
         else:
             self.store.forget_files()
         self.set_target(target, scan)
@@ -94,17 +93,11 @@ class Indexer:
         own_events = [copy(event) for event in self.store.take_unsaved() if not event.from_log]
         self._follower.close()
         self._resume(saved, self.target)
-        for listener in self.on_resume:  # BRIDGE
-            listener()
         self.add(own_events)
 
     @property
     def mirror(self) -> DirectoryIndex:  # BRIDGE
         return self.index
-
-    @property
-    def scope(self) -> CacheTarget:  # BRIDGE
-        return self.target
 
     @property
     def index(self) -> DirectoryIndex:
@@ -129,15 +122,12 @@ class Indexer:
     def set_target(self, target: CacheTarget, scan: bool = True) -> None:
         self.target, self._needs_save = target, True
         if target.directory != self.index.directory:
-            self.event_builder.index = DirectoryIndex(target.directory)
+            self.event_builder.use_index(DirectoryIndex(target.directory))
             self.store.forget_files()
         if scan:
             self.index.rescan()
         self._counts = RunningCounts(self.index, target.traits)
-        self.event_builder.supervised = target.budget is not None
-        self.event_builder.may_have_gaps = not self.event_builder.supervised
-        if self.event_builder.supervised:
-            self.event_builder.usage.configure(target.budget, target.traits.eviction, target.overdraft)
+        self.event_builder.configure(target.budget, target.traits.eviction, target.overdraft)
 
     def add(self, events: Iterable[Event]) -> None:
         added = [self._add_one(event) for event in events]
@@ -148,7 +138,7 @@ class Indexer:
         if isinstance(event, RequestEvent):
             event.build = self.target.build
         elif isinstance(event, DeletionEvent):
-            self.event_builder.totals.deletions += 1
+            self.event_builder.count_deletion()
         if self._analysis:
             event = self._analysis.analyze(event)
         self.store.unsaved.append(event)
@@ -221,7 +211,7 @@ class Indexer:
         if self.index.directory:
             usage, buckets = self.event_builder.usage, self.store.buckets
             if self.event_builder.supervised:
-                usage.directory = str(self.index.directory)
+                usage.set_directory(str(self.index.directory))
             self.add(usage.observe(time.time(), self.counted_bytes))
             buckets.add_level(time.time(), self.counted_bytes, usage.budget)
             if buckets.seconds:
@@ -273,7 +263,9 @@ class Indexer:
         """It has no events: those come from `take_new_events`."""
         builder = self.event_builder
         return IndexSnapshot(
-            view=self.view(),  # BRIDGE
+            cache=self.cache_summary(),
+            totals=copy(builder.totals),
+            requests=[copy(request) for request in builder.requests.open],
             events=[],
             problem=self.problem,
             request_seen_at=self.request_seen_at,

@@ -13,7 +13,7 @@ from typing import TypeVar
 
 from ds4ctl.cache.eviction.governor import Governor
 from ds4ctl.cache.indexer import Indexer
-from ds4ctl.cache.snapshot import IndexSnapshot as IndexSnapshot  # BRIDGE
+from ds4ctl.cache.snapshot import IndexSnapshot
 from ds4ctl.cache.watcher import DirectoryWatch
 from ds4ctl.errors import Failed
 

@@ -1,10 +1,7 @@
 """Cache files as the commands report them: one by one, and counted."""
 
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass
-from typing import Any
-
-import msgspec
+from dataclasses import dataclass
 
 from ds4ctl.api.cache import CacheEntry
 from ds4ctl.cache.index import DirectoryIndex
@@ -66,11 +63,3 @@ class RunningCounts:
             if new:
                 self._counts.add(new, self._traits)
         return self._counts
-
-
-def describe_file(file: CacheFile, traits: Traits) -> dict[str, Any]:  # BRIDGE
-    return msgspec.structs.asdict(cache_entry(file, traits))
-
-
-def summarize(files: Iterable[CacheFile], traits: Traits) -> dict[str, Any]:  # BRIDGE
-    return asdict(count_files(files, traits))

@@ -1,6 +1,6 @@
 """What the indexer knows at one moment, copied so that another thread can read it."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -14,28 +14,25 @@ from ds4ctl.cache.ledger.event_builder import ServerBanner
 
 @dataclass(frozen=True)
 class IndexSnapshot:
-    view: dict[str, Any]  # BRIDGE
+    cache: CacheSummary
+    totals: Totals
+    requests: list[Request]
+    """The requests that have no end in the log yet."""
     events: list[Event]
     """The events that were added since the last snapshot was published."""
     problem: str | None
     request_seen_at: float
     """Monotonic time of the last log line about a request."""
-    log: Path | None = None
+    log: Path | None
     """The log that is being read."""
-    verdict: str | None = None
+    verdict: str | None
     """Why the server that writes this log can no longer generate."""
-    longest_gap: float = 0
+    longest_gap: float
     """The longest recent silence, in seconds, within a request that went on afterwards."""
-    banner: ServerBanner = field(default_factory=ServerBanner)
+    banner: ServerBanner
 
     @property
-    def cache(self) -> CacheSummary:  # BRIDGE
-        return msgspec.convert(self.view["cache"], CacheSummary)
-
-    @property
-    def totals(self) -> Totals:  # BRIDGE
-        return msgspec.convert(self.view["totals"], Totals)
-
-    @property
-    def requests(self) -> list[Request]:  # BRIDGE
-        return msgspec.convert(self.view["requests"], list[Request])
+    def view(self) -> dict[str, Any]:  # BRIDGE
+        return dict(
+            msgspec.to_builtins({"cache": self.cache, "totals": self.totals, "requests": self.requests})
+        )

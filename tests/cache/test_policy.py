@@ -15,7 +15,7 @@ class Cache:
 
     def __init__(self, budget, slots=1, shared=0, **limits):
         self.policy = Policy(Limits(budget, **limits))
-        self.policy.slot_count = slots
+        self.policy.restarted(slots)
         self._shared, self._transcripts, self._texts = shared, Transcripts(), {}
 
     def put(self, conversation, tokens, age, reason="evict", hits=0):

@@ -69,7 +69,7 @@ def test_fresh_files_outstay_the_budget_until_the_timer_ends_it(node):
         node.ask(1500, seed)
     created = {name: file["created_at"] for name, file in files(node).items()}
     (excursion,) = until(lambda: events(node, "excursion"), "the excursion to end")
-    assert excursion.detail["cause"] == "guard" and excursion.detail["peak_bytes"] > 200 * MIB
+    assert excursion.cause == "guard" and excursion.peak_bytes > 200 * MIB
     assert all(event.time >= created[event.file] + 6 for event in events(node, "deletion"))
     status = node.status()
     assert (status["cache"]["over_budget"], status["cache"]["excursions"]) == (False, 1)
@@ -120,7 +120,7 @@ def test_a_kept_file_is_spared_and_returns_after_an_eviction_that_no_daemon_saw(
     assert not (cache / name).exists()
     node.start_daemon()
     (restored,) = until(lambda: events(node, "restored"), "it to be put back")
-    assert (restored.file, restored.detail["reason"]) == (name, "eviction")
+    assert (restored.file, restored.reason) == (name, "eviction")
     assert node.status()["cache"]["bytes"] <= 256 * MIB
     assert node.ask(600, seed="kept").cached_tokens == 604
 
@@ -148,7 +148,7 @@ def test_a_kept_file_returns_after_a_hit_consumed_it(consuming, killed):
         assert not (cache / name).exists()
         node.start_daemon()
     (restored,) = until(lambda: events(node, "restored"), "it to be put back")
-    assert restored.detail["reason"] == "consumed" and (cache / name).exists()
+    assert restored.reason == "consumed" and (cache / name).exists()
 
 
 @pytest.mark.parametrize("killed", [False, True])
@@ -172,7 +172,7 @@ def test_a_file_that_the_server_rejects_is_released(node, fate, killed):
     if killed:
         node.start_daemon()
     (released,) = until(lambda: events(node, "released"), "it to be released")
-    assert released.file == name and fate in released.detail["reason"]
+    assert released.file == name and fate in released.reason
     assert not any(file["kept"] for file in files(node).values()) and not events(node, "restored")
     assert (cache / name).exists() == (fate != "discarded")
 
@@ -184,7 +184,7 @@ def test_no_more_than_half_is_kept_and_a_prune_is_in_the_ledger(node):
     assert "more than half" in node.run("cache", "keep", second, expect=4).stderr
     assert node.json("cache", "prune", "--max-size", "0", "--yes")["bytes"] == 100 * MIB
     (deletion,) = events(node, "deletion")
-    assert (deletion.file, deletion.detail["by"], deletion.detail["reason"]) == (second, "operator", "size")
+    assert (deletion.file, deletion.by, deletion.reason) == (second, "operator", "size")
 
 
 def test_the_policy_can_be_changed_while_the_server_runs(node):

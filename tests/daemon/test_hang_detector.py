@@ -247,7 +247,7 @@ def test_the_limit_is_learned_from_gaps_within_requests():
     lines += [(96, "gen=1 finish=stop 96.0s"), (900, "prompt start")]
     log = "".join(stamped(f"{span} {body}", at=NOW + offset) for offset, body in lines)
     event_builder.fold(LogParser(NOW + 1000).parse(log.splitlines()))
-    assert [stall_limit(None, gap) for gap in (0, event_builder.pace.longest)] == [300, 550]
+    assert [stall_limit(None, gap) for gap in (0, event_builder.gaps.longest)] == [300, 550]
     assert stall_limit(20, 55) == 20
 
 

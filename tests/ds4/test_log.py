@@ -4,10 +4,10 @@ import json
 import random
 import time
 
+import msgspec
 import pytest
 
-from ds4ctl.cache.ledger.describe import describe_event
-from ds4ctl.cache.ledger.event_builder import EventBuilder
+from ds4ctl.cache.ledger.event_builder import BuilderState, EventBuilder
 from ds4ctl.ds4.log import records as r
 from ds4ctl.ds4.log.parser import LogParser
 from ds4ctl.ds4.log.reader import read_lines
@@ -131,7 +131,7 @@ def test_quoted_model_output_is_neither_counted_nor_kept(snippet, age):
     )
     event_builder, events = fold(log)
     assert event_builder.totals.stores == 0
-    assert [(event.kind, event.detail["outcome"]) for event in events] == [("request", "stop")]
+    assert [(event.kind, event.outcome) for event in events] == [("request", "stop")]
     assert "SECRET" not in repr(list(LogParser(NOW).parse(log.splitlines())))
 
 
@@ -149,11 +149,9 @@ def test_mangled_lines_are_never_fatal(seed):
     assert sum(event.kind == "request" for event in events) == event_builder.totals.requests > 0
     for event in events:
         json.dumps(event.to_json(), allow_nan=False)
-        assert isinstance(describe_event(event.to_json()), str)
-    assert (
-        EventBuilder.from_json(json.loads(json.dumps(event_builder.to_json()))).to_json()
-        == event_builder.to_json()
-    )
+        assert isinstance(event.describe(), str)
+    saved = json.loads(json.dumps(msgspec.to_builtins(event_builder.state())))
+    assert EventBuilder.from_state(msgspec.convert(saved, BuilderState)).state() == event_builder.state()
 
 
 @pytest.mark.parametrize("name", CAPTURES)

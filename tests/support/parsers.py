@@ -17,7 +17,8 @@ from ds4ctl.cache.eviction.text_digests import FileText
 from ds4ctl.cache.index import DirectoryIndex
 from ds4ctl.cache.indexer import Indexer
 from ds4ctl.cache.ledger.event_builder import EventBuilder
-from ds4ctl.cache.ledger.writer import Database
+from ds4ctl.cache.ledger.saved_state import IndexerState
+from ds4ctl.cache.ledger.writer import LedgerWriter
 from ds4ctl.cache.simulation.simulator import POLICIES, simulate
 from ds4ctl.cache.simulation.workload import invent_workload, read_workload
 from ds4ctl.cache.target import CacheTarget
@@ -129,9 +130,9 @@ def live_log(folder):
             pass
         indexer.end_run(log)
         indexer.measure()
-        json.dumps(
-            [indexer.view(), [event.to_json() for event in indexer.take_new_events()]], allow_nan=False
-        )
+        snapshot = indexer.snapshot()
+        status = msgspec.to_builtins([snapshot.cache, snapshot.totals, snapshot.requests])
+        json.dumps([status, [event.to_json() for event in indexer.take_new_events()]], allow_nan=False)
         indexer.close()
         assert indexer.problem is None
 
@@ -142,14 +143,14 @@ def checkpoint(folder):
     (cache := folder / "cache").mkdir()
     text = "system<｜User｜>question<｜Assistant｜>answer" * 20
     samples = [write_checkpoint(cache, text, size=2000, created=NOW, version=n).read_bytes() for n in (1, 2)]
-    (path,), database = cache.iterdir(), Database(None)
+    (path,), database = cache.iterdir(), LedgerWriter(None)
 
     def read(data):
         path.write_bytes(data)
-        mirror = DirectoryIndex(cache)
-        mirror.rescan()
-        database.save({}, [], mirror.files, None)
-        file = mirror.files[path.name]
+        index = DirectoryIndex(cache)
+        index.rescan()
+        database.save(IndexerState(), [], index.files, None)
+        file = index.files[path.name]
         payload.verify(cache, file)
         if file.valid and file.header.text_bytes <= kv.LONGEST_TEXT:
             payload.byte_split(file.header)

@@ -47,14 +47,9 @@ class Governor:
 
     def _current_input(self) -> PolicyInput:
         indexer, policy_input = self._indexer, self._policy_input
-        target = indexer.target
-        if policy_input and policy_input.index is indexer.index:
-            if policy_input.target == target:
-                return policy_input
-            if (policy_input.target.traits, policy_input.target.ctx) == (target.traits, target.ctx):
-                policy_input.target, policy_input.policy.limits = target, target.limits
-                return policy_input
-        self._policy_input = PolicyInput(indexer.index, target, indexer.recent(REMEMBERED_EVENTS))
+        if policy_input and policy_input.index is indexer.index and policy_input.retarget(indexer.target):
+            return policy_input
+        self._policy_input = PolicyInput(indexer.index, indexer.target, indexer.recent(REMEMBERED_EVENTS))
         return self._policy_input
 
     def step(self, settled: bool) -> bool:
@@ -78,7 +73,7 @@ class Governor:
             )
         # The usual headroom covers two stores.
         sizes = sorted(store.size or 0 for store in self._stores if abs(now - store.time) < _BURST_SECONDS)
-        policy_input.policy.burst = sum(sizes[:-2])
+        policy_input.policy.set_burst(sum(sizes[:-2]))
         facts = (
             indexer.index.version,
             policy_input.target,
@@ -143,7 +138,7 @@ class Governor:
             if not present:
                 missing.append((file, history[0].kind))
             elif present.inode != file.inode and present.valid and settled:
-                kept.keep(name)  # The server has stored it anew.
+                kept.keep(name)  # The server has stored the file again.
         return spared, missing
 
     def _exists(self, name: str) -> bool:

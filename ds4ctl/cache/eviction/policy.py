@@ -46,14 +46,23 @@ class Policy:
     def __init__(self, limits: Limits) -> None:
         self.limits = limits
         self.lineage = Lineage()
-        self.slot_count = 1
-        self.burst = 0
-        """Bytes of extra headroom, while stores come faster than the governor can be sure to act."""
+        self._slot_count = 1
+        self._burst_bytes = 0
         self._slots: list[_Slot] = []
         self._left_at: float | None = None
         self._smallest: tuple[int, int] | None = None
         self._largest = (0, 0)
         self._cold_sizes: deque[int] = deque([0], maxlen=_RECENT_STORES)
+
+    def set_limits(self, limits: Limits) -> None:
+        self.limits = limits
+
+    def set_burst(self, size: int) -> None:
+        """Keep this many more bytes of headroom, while stores come faster than the governor can act."""
+        self._burst_bytes = size
+
+    def clear_lineage(self) -> None:
+        self.lineage = Lineage()
 
     def add(self, node: LineageNode) -> None:
         self.lineage.add(node)
@@ -117,15 +126,16 @@ class Policy:
             slot = self._occupy(prompt_tokens, time)
         slot.tokens, slot.active_at, slot.busy = end, time, not output_tokens
 
-    def restarted(self) -> None:
+    def restarted(self, slot_count: int = 1) -> None:
+        self._slot_count = slot_count
         for slot in self._slots:
             self._touch(slot.file, slot.active_at)
         self._slots, self._left_at = [], None
 
     def _occupy(self, tokens: int, time: float) -> _Slot:
-        if len(self._slots) < self.slot_count:
+        if len(self._slots) < self._slot_count:
             self._slots.append(_Slot(tokens, time))
-        del self._slots[: -self.slot_count]
+        del self._slots[: -self._slot_count]
         return self._slot_near(tokens) or self._slots[-1]
 
     def _slot_near(self, tokens: int) -> _Slot | None:
@@ -153,7 +163,7 @@ class Policy:
         if needed > limits.budget + limits.overdraft:
             needed = 0  # The server will not even try to write it.
         slack = max(*self._cold_sizes, min(self._largest[1], round(limits.budget * _SLACK_SHARE)))
-        return min(needed, limits.budget // 2), min(needed + slack + self.burst, limits.budget // 2)
+        return min(needed, limits.budget // 2), min(needed + slack + self._burst_bytes, limits.budget // 2)
 
     def guarded_until(self, node: LineageNode) -> float:
         if node.hits or (node.reason == "continued" and node.children):

@@ -3,11 +3,10 @@
 import time
 from collections import deque
 from collections.abc import Iterable
-from typing import Any
 
 from ds4ctl.api import events as ev
 from ds4ctl.api.events import Event
-from ds4ctl.cache.eviction.lineage import Lineage, LineageNode
+from ds4ctl.cache.eviction.lineage import LineageNode
 from ds4ctl.cache.eviction.policy import Policy
 from ds4ctl.cache.eviction.text_digests import FileText
 from ds4ctl.cache.index import DirectoryIndex
@@ -33,6 +32,14 @@ class PolicyInput:
         self._parents_of_removed: dict[str, str] = {}
         self._version = -1
         self._compared_target = target
+
+    def retarget(self, target: CacheTarget) -> bool:
+        """False if the new target changes which files count, so that a new `PolicyInput` is needed."""
+        if (target.traits, target.ctx) != (self.target.traits, self.target.ctx):
+            return False
+        self.target = target
+        self.policy.set_limits(target.limits)
+        return True
 
     def on_event(self, event: Event) -> None:
         self._events.append(event)
@@ -95,7 +102,8 @@ class PolicyInput:
             longest = max((node.text.length for node in nodes.values()), default=0)
             if sum(_text_bytes(file) < longest for file in self._unread) > _MOST_INSERTIONS:
                 self._unread += (files[name] for name in nodes if name in present or name not in names)
-                self.policy.lineage, nodes = Lineage(), {}
+                self.policy.clear_lineage()
+                nodes = {}
         self._unread.sort(key=_text_bytes, reverse=True)
         return [name for name in names if name in nodes and name not in present]
 
@@ -133,17 +141,8 @@ class PolicyInput:
             case ev.RequestEvent():
                 policy.served(event.cached_tokens, event.prompt_tokens, event.output_tokens or 0, event.time)
             case ev.ListeningEvent():
-                policy.restarted()
-                policy.slot_count = event.slots
+                policy.restarted(event.slots)
 
 
 def _text_bytes(file: CacheFile) -> int:
     return file.header.text_bytes if file.header else 0
-
-
-def describe_files(policy_input: PolicyInput, by_worth: bool) -> list[dict[str, Any]]:  # BRIDGE
-    import msgspec
-
-    from ds4ctl.cache.eviction.cache_listing import build_listing
-
-    return list(msgspec.to_builtins(build_listing(policy_input, by_worth).files))

@@ -2,9 +2,6 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
-
-import msgspec
 
 from ds4ctl.api.cache import CacheEntry
 from ds4ctl.cache.eviction.deletion import is_debris
@@ -56,12 +53,3 @@ def _reason(file: CacheEntry, criteria: Criteria) -> str | None:
     if criteria.unused_since is not None and file.valid and file.role != "live":
         return "age" if (file.last_used or file.created_at or 0) < criteria.unused_since else None
     return None
-
-
-def choose(files: list[dict[str, Any]], criteria: Criteria) -> list[tuple[dict[str, Any], str]]:  # BRIDGE
-    chosen = files_to_prune(msgspec.convert(files, list[CacheEntry]), criteria)
-    return [(msgspec.structs.asdict(file), why) for file, why in chosen]
-
-
-def may_be_named(file: dict[str, Any]) -> bool:  # BRIDGE
-    return can_prune_by_name(msgspec.convert(file, CacheEntry))

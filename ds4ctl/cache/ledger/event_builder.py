@@ -70,9 +70,18 @@ class EventBuilder:
     def run(self) -> ServerBanner:  # BRIDGE
         return self.banner
 
-    @property
-    def pace(self) -> LongestGaps:  # BRIDGE
-        return self.gaps
+    def use_index(self, index: DirectoryIndex) -> None:
+        self.index = index
+
+    def configure(self, budget: int | None, eviction_rule: str | None, overdraft: int) -> None:
+        """With no budget, the server is someone else's, and only its log tells of its settings."""
+        self.supervised, self.may_have_gaps = budget is not None, budget is None
+        if self.supervised:
+            self.usage.configure(budget, eviction_rule, overdraft)
+
+    def count_deletion(self) -> None:
+        """The log does not show the files that ds4ctl deletes."""
+        self.totals.deletions += 1
 
     def fold(self, records: Iterable[r.Record]) -> list[Event]:
         return [event for record in records for event in self._events_of(record)]
@@ -227,23 +236,11 @@ class EventBuilder:
 
     def _read_cache_banner(self, line: r.CacheBanner) -> None:
         banner, usage = self.banner, self.usage
-        usage.use_directory(line.time, line.dir)
+        usage.on_directory_logged(line.time, line.dir)
         banner.cache_dir, banner.budget_bytes, banner.decays_hits = line.dir, line.budget, line.decays_hits
         banner.min_tokens, banner.cold_max, banner.continued = line.min_tokens, line.cold_max, line.continued
         if not self.supervised:
-            usage.set_budget(line.budget)
-            # A banner without hit decay is from a server that stores first, and that may spare fresh files.
-            usage.evicts_first = None if line.decays_hits else False
-            usage.spares_fresh_files = not line.decays_hits
-            if line.budget and not usage.spares_fresh_files:
-                usage.removed(line.time, max(usage.level - line.budget, 0))
-
-    def to_json(self) -> object:  # BRIDGE
-        return msgspec.to_builtins(self.state())
-
-    @classmethod
-    def from_json(cls, saved: object) -> "EventBuilder":  # BRIDGE
-        return cls.from_state(msgspec.convert(saved, BuilderState))
+            usage.configure_from_banner(line.time, line.budget, line.decays_hits)
 
     def state(self) -> BuilderState:
         return BuilderState(

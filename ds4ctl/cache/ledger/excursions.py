@@ -56,12 +56,23 @@ class BudgetWatch:
         self.evicts_first = None if eviction_rule is None else eviction_rule == "upstream"
         self.spares_fresh_files = eviction_rule == "guard" or overdraft > 0
 
-    def use_directory(self, time: float, directory: str) -> None:
+    def configure_from_banner(self, time: float, budget: int | None, decays_hits: bool) -> None:
+        """A banner without hit decay is from a server that stores first, and that may spare fresh files."""
+        self.set_budget(budget)
+        self.evicts_first = None if decays_hits else False
+        self.spares_fresh_files = not decays_hits
+        if budget and decays_hits:
+            self.removed(time, max(self.level - budget, 0))
+
+    def set_directory(self, directory: str) -> None:
+        self.directory = directory
+
+    def on_directory_logged(self, time: float, directory: str) -> None:
         """A log that is read late can span several cache directories, and each has a level of its own."""
         if self.directory not in (None, directory):
             self.measured = False
             self.removed(time, self.level)
-        self.directory = directory
+        self.set_directory(directory)
 
     def set_budget(self, budget: int | None) -> None:
         self.lowered = self.lowered or (budget or 0) < (self.budget or 0)

@@ -1,11 +1,9 @@
 """Reading the ledger. It needs no daemon, and never blocks one."""
 
-import json
 import sqlite3
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import Any
 
 import msgspec
 
@@ -94,11 +92,6 @@ class LedgerReader:
         )
         return next((msgspec.json.decode(row["totals"] or "{}", type=Totals) for row in rows), Totals())
 
-    def state(self, key: str) -> Any:  # BRIDGE
-        return next(
-            (json.loads(r["value"]) for r in self._db.table("state").rows_where("key = ?", [key])), None
-        )
-
 
 @contextmanager
 def open_ledger(path: Path) -> Iterator[LedgerReader]:
@@ -107,7 +100,7 @@ def open_ledger(path: Path) -> Iterator[LedgerReader]:
     try:
         with closing(sqlite3.connect(f"{path.as_uri()}?mode=ro", uri=True, timeout=5)) as connection:
             yield LedgerReader(connection)
-    except (sqlite3.Error, msgspec.DecodeError, json.JSONDecodeError) as error:
+    except (sqlite3.Error, msgspec.DecodeError) as error:
         raise Failed(
             f"Cannot read {path}: {error}.", "The daemon sets a damaged database aside when it starts."
         ) from error

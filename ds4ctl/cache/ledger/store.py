@@ -161,7 +161,7 @@ class LedgerStore:
                 message = _DAMAGED.format(damage, aside)
         self.open()
         self.forget_files()
-        self.buckets.last_level = None
+        self.buckets.forget_level()
         self.notices.append(message)
 
     def recent(self, limit: int, kinds: Collection[str] = (), file: str | None = None) -> list[Event]:

@@ -73,7 +73,7 @@ class UnsavedBuckets:
 
     def __init__(self) -> None:
         self.seconds: dict[int, Bucket] = {}
-        self.last_level: tuple[int, int | None] | None = None
+        self._last_level: tuple[int, int | None] | None = None
 
     def _at(self, time: float) -> Bucket:
         second = int(time)
@@ -82,9 +82,6 @@ class UnsavedBuckets:
                 del self.seconds[next(iter(self.seconds))]
             self.seconds[second] = Bucket()
         return self.seconds[second]
-
-    def note(self, events: Sequence[Event], usage: BudgetWatch | None) -> None:  # BRIDGE
-        self.add(events, usage)
 
     def add(self, events: Sequence[Event], usage: BudgetWatch | None) -> None:
         """`usage` is as the last of the events left it, or None if no directory is watched."""
@@ -118,9 +115,13 @@ class UnsavedBuckets:
             self.add_level(time, max(capped, 0), usage.budget)
 
     def add_level(self, time: float, level: int, budget: int | None) -> None:
-        if (level, budget) != self.last_level:
-            self.last_level = (level, budget)
+        if (level, budget) != self._last_level:
+            self._last_level = (level, budget)
             self._at(time).absorb(Bucket(peak=level, level=level, budget=budget))
+
+    def forget_level(self) -> None:
+        """Record the next level even if it has not changed, as a new database needs."""
+        self._last_level = None
 
     def write(self, db: Database) -> None:
         """Call in the transaction that saves the events, and clear `seconds` once that has committed."""

@@ -161,6 +161,3 @@ def _naming_parameters(events: Iterable[Event]) -> list[dict[str, object]]:
         for event in events
         if event.file and isinstance(event, (EvictionEvent, HitEvent))
     ]
-
-
-Database = LedgerWriter  # BRIDGE

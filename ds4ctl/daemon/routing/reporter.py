@@ -57,7 +57,7 @@ class _ReportCache:
 
     def refresh(self, facts: LaunchFacts, slots: int, indexer: Indexer) -> None:
         """One job of the indexer, so that a request's start is reported with the save that it caused."""
-        index, target = indexer.mirror, indexer.scope
+        index, target = indexer.index, indexer.target
         checkpoints, calls = self.report.checkpoints, self.report.calls
         if self._index_version != (index_version := (index, index.version, target, facts.model_id)):
             self._index_version = index_version
