@@ -66,10 +66,6 @@ class EventBuilder:
     """Size by token count, for a hit on a file that no scan saw."""
     _last_error: str = ""
 
-    @property
-    def run(self) -> ServerBanner:  # BRIDGE
-        return self.banner
-
     def use_index(self, index: DirectoryIndex) -> None:
         self.index = index
 
