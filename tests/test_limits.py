@@ -8,6 +8,7 @@ from ds4ctl.cache.ledger import store
 from ds4ctl.cache.simulation import workload
 from ds4ctl.config import toml_file
 from ds4ctl.daemon import control_server, http, operations
+from ds4ctl.daemon.supervision import probe
 from ds4ctl.ds4 import gguf, kv
 from ds4ctl.ds4.log import reader
 from ds4ctl.pin import git, upstream
@@ -46,6 +47,7 @@ def test_the_table_matches_the_constants():
         "vLLM node": [wire.MAX_GROUPS, index.MAX_TIERS, index.MAX_ADAPTERS],
         "vLLM index": [index.MAX_BLOCKS],
         "vLLM `/tokenize` reply": [tokens.MAX_REPLY],
+        "The server's reply to a probe or a test completion": [probe.LONGEST_REPLY],
         "Control request": [control_server.LONGEST_REQUEST, control_server._REQUEST_SECONDS],
         "Control clients that have sent no request": [control_server.MOST_SILENT_CLIENTS],
         "Control client that stops reading": [control_server._MOST_BUFFERED, operations._FEED_EVENTS],

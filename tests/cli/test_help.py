@@ -37,7 +37,9 @@ def test_the_main_help_groups_the_commands_and_loads_none_of_them():
     assert all(f"\n  {name} " in result.stdout for name in SUMMARIES)
     assert "warmth" not in result.stdout
     loaded = {name for name in result.stderr.split() if name.startswith("ds4ctl.cli.")}
-    assert loaded == {f"ds4ctl.cli.{name}" for name in ("main", "commands", "options", "output")}
+    assert loaded == {
+        f"ds4ctl.cli.{name}" for name in ("main", "commands", "completers", "options", "output")
+    }
 
 
 def test_version():

@@ -76,7 +76,7 @@ def test_a_reply_from_tokenize():
         async def answer(reader, writer):
             await reader.readuntil(b"}")
             with closing(writer), suppress(ConnectionError):
-                writer.write(b'HTTP/1.1 200 OK\r\n\r\n{"tokens": [7]}'.ljust(size))
+                writer.write(b"HTTP/1.1 200 OK\r\n\r\n" + b'{"tokens": [7]}'.ljust(size))
                 await writer.drain()
 
         async with await asyncio.start_server(answer, "127.0.0.1") as server:
