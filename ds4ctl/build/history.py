@@ -6,17 +6,19 @@ It is read afresh for each use, since commands change it when no daemon runs.
 import json
 import logging
 from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field, fields
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
+import msgspec
+
 from ds4ctl.build.store import Build, BuildStore
-from ds4ctl.files import write_atomically
-from ds4ctl.shapes import fits, read_json
+from ds4ctl.files import exclusive_lock, read_json, write_atomically
 
 KEPT_BUILDS = 4
 _FORMAT = 1
 _REMEMBERED_BAD = 100
+_REMEMBERED_ARGS = 20
 
 log = logging.getLogger(__name__)
 
@@ -36,17 +38,15 @@ class BuildHistory:
     """By cache directory that the user named: the weights and payload format that its files are for."""
     confirmed: list[str] = field(default_factory=list)
     """The owners that the operator has allowed to take such a directory over."""
+    args: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    """By build: the `server.args` that it last served with."""
 
     @classmethod
     def read(cls, path: Path) -> "BuildHistory":
         try:
-            saved = read_json(path)
-            book = cls(**{entry.name: saved[entry.name] for entry in fields(cls) if entry.name in saved})
-            if fits(book, cls):
-                return book
-        except (OSError, ValueError, TypeError):
-            pass
-        return cls()
+            return msgspec.convert(read_json(path), cls)
+        except (OSError, ValueError):
+            return cls()
 
     def promote(self, build: Build, verdict: str) -> None:
         if self.current != build.id:
@@ -64,30 +64,50 @@ class BuildHistory:
         if build.commit and build.commit != fallback.commit:
             self.bad = dict([*self.bad.items(), (build.commit, reason)][-_REMEMBERED_BAD:])
 
+    def note_args(self, build: Build, args: tuple[str, ...]) -> None:
+        # Each rebuild of a dev tree has a new id, so only the latest entries are kept.
+        others = [entry for entry in self.args.items() if entry[0] != build.id]
+        self.args = dict([*others, (build.id, args)][-_REMEMBERED_ARGS:])
+
     def clear_verdict(self, build: Build) -> None:
         self.verdicts.pop(build.id, None)
         self.bad.pop(build.commit or "", None)
 
 
 @contextmanager
-def editing(path: Path) -> Iterator[BuildHistory]:
-    """A full disk must not stop a switch. The cost of a lost entry is one more verification."""
-    book = BuildHistory.read(path)
-    before = asdict(book)
-    yield book
-    if asdict(book) != before:
+def edit_history(path: Path) -> Iterator[BuildHistory]:
+    """Holds a lock against other threads and processes, so keep the block short.
+
+    A full disk must not stop a switch, so an edit that cannot be saved is only logged. The cost of a lost
+    entry is one more verification.
+    """
+    with ExitStack() as lock:
         try:
-            write_atomically(path, json.dumps({"format": _FORMAT, **asdict(book)}, indent=1).encode())
+            lock.enter_context(exclusive_lock(path.with_name(f".{path.name}.lock")))
         except OSError as error:
-            log.warning("cannot write %s: %s", path, error.strerror)
+            log.warning("cannot lock %s, so it stays as it is: %s", path, error.strerror)
+            is_locked = False
+        else:
+            is_locked = True
+        history = BuildHistory.read(path)
+        before = asdict(history)
+        yield history
+        if is_locked and asdict(history) != before:
+            try:
+                write_atomically(path, json.dumps({"format": _FORMAT, **asdict(history)}, indent=1).encode())
+            except OSError as error:
+                log.warning("cannot write %s: %s", path, error.strerror)
 
 
-def remove_old_builds(store: BuildStore, book: BuildHistory, in_use: set[str]) -> None:
+def remove_old_builds(store: BuildStore, history_file: Path, in_use: set[str]) -> None:
     """Remove the oldest builds, bad ones first. The caller holds the build lock."""
-    needed = in_use | {book.current, book.previous}
-    builds = store.all()
-    spare = sorted((b for b in builds if b.id not in needed), key=lambda b: book.verdicts.get(b.id) == "bad")
-    for build in spare[max(KEPT_BUILDS - (len(builds) - len(spare)), 0) :]:
+    history, builds = BuildHistory.read(history_file), store.all()
+    needed = in_use | {history.current, history.previous}
+    spare = [build for build in builds if build.id not in needed]
+    spare.sort(key=lambda build: history.verdicts.get(build.id) == "bad")
+    room = max(KEPT_BUILDS - (len(builds) - len(spare)), 0)
+    for build in spare[room:]:
         store.remove(build.id)
-        book.verdicts.pop(build.id, None)
-        book.replaced.pop(build.id, None)
+        with edit_history(history_file) as history:
+            history.verdicts.pop(build.id, None)
+            history.replaced.pop(build.id, None)

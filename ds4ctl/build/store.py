@@ -8,13 +8,14 @@ import shutil
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass, fields, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+
+import msgspec
 
 from ds4ctl.ds4.source_features import Traits
-from ds4ctl.files import write_atomically
-from ds4ctl.shapes import fits, read_json
+from ds4ctl.files import read_json, write_atomically
+from ds4ctl.units import short_commit
 
 BINARY = "ds4-server"
 _FORMAT = 1
@@ -48,23 +49,17 @@ class Build:
         return self.dir / BINARY
 
     @property
+    def name(self) -> str:
+        """What messages call the build."""
+        return short_commit(self.commit or self.id)
+
+    @property
     def is_dev(self) -> bool:
         return self.id.startswith("dev-")
 
     @property
     def is_runnable(self) -> bool:
         return os.path.isfile(self.binary) and os.access(self.binary, os.X_OK)
-
-    def to_json(self) -> dict[str, Any]:
-        return {**vars(self), "vars": dict(self.vars), "dir": str(self.dir), "traits": asdict(self.traits)}
-
-    @classmethod
-    def from_json(cls, data: Mapping[str, Any]) -> "Build":
-        """Keys that a later release added are ignored."""
-        known = {field.name for field in fields(Traits)}
-        traits = Traits(**{name: value for name, value in dict(data["traits"]).items() if name in known})
-        values = {field.name: data[field.name] for field in fields(cls)}
-        return cls(**{**values, "vars": dict(data["vars"]), "dir": Path(data["dir"]), "traits": traits})
 
 
 class BuildStore:
@@ -87,10 +82,11 @@ class BuildStore:
             if data["format"] != _FORMAT:
                 return None
             # The home may have been moved since.
-            build = replace(Build.from_json(data), id=id, dir=self._folder / id)
+            data |= {"id": id, "dir": self._folder / id}
+            build = msgspec.convert(data, Build)
         except (OSError, ValueError, KeyError, TypeError):
             return None
-        return build if fits(build, Build) and build.is_runnable else None
+        return build if build.is_runnable else None
 
     def remove(self, id: str) -> None:
         if _ID.fullmatch(id):
@@ -126,7 +122,8 @@ class BuildStore:
             with path.open("rb") as file:
                 os.fsync(file.fileno())
         (draft.dir / _METADATA).unlink(missing_ok=True)
-        write_atomically(draft.dir / _METADATA, json.dumps({"format": _FORMAT, **build.to_json()}).encode())
+        metadata = {"format": _FORMAT, **msgspec.to_builtins(build, enc_hook=os.fspath)}
+        write_atomically(draft.dir / _METADATA, json.dumps(metadata).encode())
         self._discard(build.dir)
         draft.dir.rename(build.dir)
         return build

@@ -113,8 +113,8 @@ def prune(
 def _prune_old_dirs(home: Home, dry_run: bool, yes: bool, as_json: bool) -> None:
     from ds4ctl.server.cache_dirs import other_caches, remove_cache
 
-    unused = [cache for cache in other_caches(home, load_config(home.config)) if not cache["used"]]
-    rows = [_Deletion(cache["dir"], cache["size"], "old-dir") for cache in unused]
+    unused = [cache for cache in other_caches(home, load_config(home.config)) if not cache.used]
+    rows = [_Deletion(cache.dir, cache.size, "old-dir") for cache in unused]
     if _show_and_confirm(rows, "old cache", dry_run, yes, as_json):
         for row in rows:
             remove_cache(Path(row.name))

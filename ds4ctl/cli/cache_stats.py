@@ -6,7 +6,6 @@ from contextlib import suppress
 from pathlib import Path
 
 import click
-import msgspec
 from msgspec import Struct
 
 from ds4ctl.api.cache import CacheListing, OtherCache
@@ -112,7 +111,7 @@ def _other_caches() -> list[OtherCache]:
 
     home = current_home()
     with suppress(Failed):
-        return msgspec.convert(other_caches(home, load_config(home.config)), list[OtherCache])  # BRIDGE
+        return other_caches(home, load_config(home.config))
     return []
 
 

@@ -23,7 +23,7 @@ from ds4ctl.pin.mode import read_source_spec
 from ds4ctl.units import short_commit
 from ds4ctl.update.build_listing import list_builds
 from ds4ctl.update.provision import Provisioner
-from ds4ctl.update.request import UpdateRequest, describe_prepared, list_new_commits
+from ds4ctl.update.request import UpdateRequest, describe_prepared
 
 now_option = click.option("--now", is_flag=True, help="Switch without waiting for the server to be idle.")
 
@@ -85,7 +85,7 @@ def update(check: bool, now: bool, yes: bool, as_json: bool) -> None:
         found = call(home, CheckUpdate(), note)
     else:
         with Provisioner(home, load_config(home.config), os.environ, Job(note)) as provisioner:
-            found = list_new_commits(provisioner)
+            found = provisioner.check_update()
     if as_json:
         print_json(found)
     elif found.commits:

@@ -32,7 +32,7 @@ from ds4ctl.daemon.updates.updater import Updater
 from ds4ctl.errors import BadInput, Failed
 from ds4ctl.files import try_lock
 from ds4ctl.home import Home, unusable
-from ds4ctl.server.last_good_config import config_for_start, keep_copy
+from ds4ctl.server.last_good_config import config_for_start
 from ds4ctl.server.state_file import SavedState
 from ds4ctl.units import MIB
 
@@ -97,23 +97,10 @@ def _start_logging(home: Home, to_stderr: bool) -> None:
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s", handlers=handlers)
 
 
-async def _copy_config(node: Node) -> None:
-    """A reload or a new pin replaces `node.config`. A stale copy would undo either."""
-    copied = node.config
-    keep_copy(node.home)
-    await node.changes.until(lambda: node.config is not copied)
-
-
 def _assemble(node: Node) -> Operations:
     """Joins the parts that work on a node."""
     updater = Updater(node)
-
-    def why_unavailable() -> str | None:
-        is_pending = updater.pending.names and not updater.build_worker.activity
-        is_draining = updater.switch.trying or is_pending
-        return node.unhealthy or ("draining: it restarts once it is idle" if is_draining else None)
-
-    health = HealthCheck(node, why_unavailable)
+    health = HealthCheck(node, updater.why_unavailable)
     monitor, routing = Monitor(node, health), ScorerLoader(node, health)
 
     def status() -> DaemonStatus:
@@ -166,7 +153,6 @@ async def _live(home: Home, config: Config, config_warning: str | None, only_sto
             shut_down("ds4ctl down")
         else:
             start_task(notifier.stay_alive())
-            node.tasks.repeat("copying of the config", partial(_copy_config, node))
             with suppress(OSError):
                 start_error_file(home).unlink()
         endings: list[asyncio.Future[Any]] = [start_task(operations.finished.wait()), gave_up]

@@ -11,8 +11,7 @@ from typing import TypeVar
 
 from ds4ctl.api import events as ev
 from ds4ctl.api.events import Event
-from ds4ctl.build.history import editing
-from ds4ctl.build.store import Build, BuildStore
+from ds4ctl.build.store import Build
 from ds4ctl.cache.indexer import Indexer
 from ds4ctl.cache.indexer_thread import IndexerThread
 from ds4ctl.cache.snapshot import IndexSnapshot
@@ -55,8 +54,6 @@ class Node:
         self.build: Build | None = saved.launch.build if saved.launch else None
         """What the next launch runs."""
         self._args: tuple[str, ...] | None = None
-        self.working_args: dict[tuple[str, tuple[str, ...]], tuple[str, ...]] = {}
-        """Maps a build's id and the arguments that it refuses to the last arguments that worked with it."""
         self.warnings: dict[str, str] = {}
         """The lasting conditions that `status` shows, by subject."""
         self.changes = ChangeSignal()
@@ -64,9 +61,6 @@ class Node:
         self.on_events: set[Callable[[list[Event]], None]] = set()
         self.on_alert: set[Callable[[str, str], None]] = set()
         self.on_input: set[Callable[[m.Input, SupervisorState], None]] = set()
-        self.awaits_reply = False
-        self.unhealthy: str | None = None
-        """Why a server that is running should get no traffic: it is not verified yet."""
         self.tasks = TaskKeeper(self.warn, self.timings)
         self._checks = LaunchChecks(home, self.timings.launch_timeout)
         self.supervisor = Supervisor(
@@ -101,18 +95,6 @@ class Node:
         return self.supervisor.current
 
     @property
-    def phase(self) -> SupervisorState:
-        return self.server
-
-    @property
-    def record(self) -> SavedState:
-        return self.saved
-
-    @property
-    def recorded(self) -> IndexSnapshot:
-        return self.index
-
-    @property
     def fault(self) -> str | None:
         """Why a server that counts as serving cannot be expected to serve a request."""
         return self.warnings.get("frozen") or self.warnings.get("cache-disk")
@@ -130,11 +112,7 @@ class Node:
         assert self.build
         server = self.config.server
         args = server.args if self._args is None else self._args
-        args = self.working_args.get((self.build.id, server.args), args)
         return replace(self.config, server=replace(server, args=args)), self.build
-
-    def plan(self) -> LaunchSpec:
-        return plan_launch(self.home, *self._next_launch())
 
     async def plan_launch(self, config: Config | None = None, build: Build | None = None) -> LaunchSpec:
         """Plans the next launch, or else one of this build or this config."""
@@ -192,9 +170,6 @@ class Node:
         """Something for the ledger that needs no attention."""
         self._add_event(ev.NoticeEvent(time=time.time(), message=message))
 
-    def note(self, _kind: str, message: str) -> None:  # BRIDGE
-        self.notice(message)
-
     def _add_event(self, event: Event) -> None:
         self.indexer_thread.submit(lambda indexer: indexer.add([event]))
 
@@ -242,8 +217,6 @@ class Node:
             self.indexer_thread.submit(lambda indexer: prune_logs(self.home.logs, indexer.log))
         elif isinstance(given, m.Exited):
             self.indexer_thread.submit(lambda indexer: indexer.end_run(ended))
-        elif isinstance(given, m.Ready) and launch:
-            self._note_serving(launch.build)
         if isinstance(given, (m.Launched, m.Adopted)) and launch:
             start_task(self._advise(launch))
         if after.failure and after.failure != before.failure:
@@ -255,13 +228,6 @@ class Node:
                 ev.ServerEvent(time=time.time(), state=state, previous=previous, reason=after.reason)
             )
         _notify(self.on_input, given, before)
-
-    def _note_serving(self, build: Build) -> None:
-        """Only a first build becomes the last good one this way. Later ones have to be verified."""
-        with editing(self.home.build_history) as history:
-            has_good = BuildStore(self.home.builds).get(history.current or "")
-            if not build.is_dev and (not has_good or history.current == build.id):
-                history.promote(build, "served")
 
     async def _advise(self, launch: LaunchSpec) -> None:
         with suppress(Failed):

@@ -22,8 +22,6 @@ from ds4ctl.api.status import (
 from ds4ctl.api.vllm import VllmStatus
 from ds4ctl.cache.indexer import Indexer
 from ds4ctl.cache.ledger.events import Event
-from ds4ctl.config.load import load_config
-from ds4ctl.config.settings import Config
 from ds4ctl.control.messages import (
     Reloaded,
     WatchUpdate,
@@ -35,12 +33,10 @@ from ds4ctl.daemon.routing.loader import ScorerLoader
 from ds4ctl.daemon.status import build_status
 from ds4ctl.daemon.supervision import state_machine as m
 from ds4ctl.daemon.supervision.state_machine import State
+from ds4ctl.daemon.tasks import start_task
 from ds4ctl.daemon.updates.updater import Updater
-from ds4ctl.errors import BadInput, Failed
-from ds4ctl.server.cache_dirs import check_takeover
-from ds4ctl.server.launch import plan_launch
-from ds4ctl.server.preflight import flag_obstacle, model_obstacle
-from ds4ctl.update.request import UpdateRequest, describe_prepared, list_new_commits
+from ds4ctl.update.provision import Provisioner
+from ds4ctl.update.request import UpdateRequest, describe_prepared
 
 _FEED_EVENTS = 500
 _FEED_PAUSE_SECONDS = 0.03
@@ -53,22 +49,20 @@ class Operations:
 
     def begin(self, start: bool) -> None:
         node = self._node
-        left = node.record.run
+        left = node.saved.run
         node.supervisor.adopt()
         reason = "the daemon started"
-        if not node.phase.has_process:
+        if not node.server.has_process:
             node.indexer_thread.submit(lambda indexer: indexer.end_run(indexer.log))
             if left:
                 reason = f"pid {left.identity.pid} ended while no daemon ran"
-        if not node.record.wanted:
+        if not node.saved.wanted:
             node.supervisor.dispatch(m.Stop("stopped by the operator"))
         elif start:
-            self._updater.converge(reason)
+            self._updater.begin(reason)
 
     def _describe(self) -> DaemonStatus:
-        return build_status(
-            self._node, self._updater, msgspec.convert(self._monitor.view(), HostReading)
-        )  # BRIDGE
+        return build_status(self._node, self._updater, self._monitor.view())
 
     async def ping(self) -> int:
         return os.getpid()
@@ -81,108 +75,65 @@ class Operations:
         return self._describe()
 
     async def readings(self) -> list[HostReading]:
-        return msgspec.convert(self._monitor.history(), list[HostReading])  # BRIDGE
+        return self._monitor.history()
 
     async def start(self, retry: bool = True, yes: bool = False) -> DaemonStatus:
         """Without `retry`, the start that a new daemon makes by itself counts, even if it has failed."""
-        if retry or yes or not self._node.record.wanted:
-            return await self._run_server("started by the operator", restart=False, yes=yes)
-        await self._updater.until_serving()
+        if retry or yes or not self._node.saved.wanted:
+            await self._updater.start(restart=False, confirmed=yes)
+        else:
+            await self._updater.until_started()
         return await self.status()
 
     async def restart(self, yes: bool = False) -> DaemonStatus:
-        return await self._run_server("restarted by the operator", restart=True, yes=yes)
-
-    async def _run_server(self, reason: str, restart: bool, yes: bool) -> DaemonStatus:
-        await self._load_config(yes)
-        self._want(True)
-        self._updater.run_server(reason, restart, yes)
-        await self._updater.until_serving()
+        await self._updater.start(restart=True, confirmed=yes)
         return await self.status()
 
     async def stop(self) -> DaemonStatus:
-        self._want(False)
+        self._updater.require_open()
+        self._node.saved.set_wanted(False)
+        self._updater.call_off_starts()
         await self._stop_server("stopped by the operator")
         return await self.status()
 
     async def down(self, reason: str = "ds4ctl down") -> None:
         """Stop both. The next daemon starts the server again, unless the operator had stopped it."""
-        self._updater.close()
-        await self._stop_server(reason)
-        self._node.supervisor.forget_restarts()
-        await self._monitor.close()
-        await self._routing.close()
-        self.finished.set()
+        await asyncio.shield(start_task(self._leave(reason)))
 
     async def detach(self) -> None:
         """End the daemon and leave the server for the next one."""
+        await asyncio.shield(start_task(self._leave(None)))
+
+    async def _leave(self, stop_reason: str | None) -> None:
+        """A closed updater refuses all work, so nothing may keep the daemon from exiting after that."""
         self._updater.close()
-        await self._monitor.close()
-        await self._routing.close()
-        self.finished.set()
+        try:
+            if stop_reason:
+                await self._stop_server(stop_reason)
+                self._node.supervisor.forget_restarts()
+            await self._monitor.close()
+            await self._routing.close()
+        finally:
+            self.finished.set()
 
     async def _stop_server(self, reason: str) -> None:
         node = self._node
-        self._updater.abandon()
-        if node.phase.state != State.STOPPED:
+        if node.server.state != State.STOPPED:
             node.supervisor.dispatch(m.Stop(reason))
-        await node.changes.until(lambda: node.phase.state != State.STOPPING)
-
-    def _want(self, running: bool) -> None:
-        self._require_staying()
-        self._node.saved.set_wanted(running)
-
-    def _require_staying(self) -> None:
-        if self._updater.closed:
-            raise Failed("The daemon is shutting down.", "Run `ds4ctl up` once it has.")
+        await node.changes.until(lambda: node.server.state != State.STOPPING)
 
     async def reload(self) -> Reloaded:
-        await self._load_config()
-        self._updater.converge("the config was reloaded")
-        return Reloaded(self._updater.pending.names)
-
-    async def _load_config(self, yes: bool = False, same_build: bool = True) -> None:
-        node = self._node
-        self._require_staying()
-        try:
-            config = load_config(node.home.config)
-            await self._check_against_running(config, yes, same_build)
-        except Failed as error:
-            node.warn("config", f"The edited config was rejected, and the old one stays. {error}")
-            raise
-        node.configure(config)
-        node.warn("config", None)
-
-    async def _check_against_running(self, config: Config, yes: bool, same_build: bool) -> None:
-        """A server that works is not given up for settings that are known not to."""
-        node = self._node
-        if not (running := node.supervisor.launch):
-            return
-        wanted = plan_launch(node.home, config, running.build)
-        changed = running.differences(wanted)
-        obstacle = model_obstacle(wanted) if "server.model" in changed else None
-        # New flags may be meant for a new build, which is asked about them before the switch.
-        if (
-            changed
-            and same_build
-            and (config.source, config.build) == (node.config.source, node.config.build)
-        ):
-            obstacle = obstacle or await asyncio.to_thread(flag_obstacle, wanted)
-        if obstacle:
-            raise BadInput(
-                f"The server would not start: {obstacle.reason}.", "Correct the config, and reload it."
-            )
-        check_takeover(node.home, wanted, yes)
+        await self._updater.reload()
+        return Reloaded(self._updater.state.pending)
 
     async def change(
         self, command: str, ref: str | None = None, now: bool = False, yes: bool = False
     ) -> UpdateResult:
-        await self._load_config(yes, same_build=False)
         prepared = await self._updater.change(UpdateRequest(command, ref, now, yes))
-        return describe_prepared(prepared, self._node.phase.state == State.SERVING)
+        return describe_prepared(prepared, self._node.server.state == State.SERVING)
 
     async def check_update(self) -> UpdateCheck:
-        return await self._updater.build_worker.do(list_new_commits)
+        return await self._updater.build_worker.run(Provisioner.check_update)
 
     async def cache(self, by_worth: bool = False) -> CacheListing:
         def listing(indexer: Indexer) -> dict[str, Any]:

@@ -1,9 +1,6 @@
 """The `status` document."""
 
 import os
-from typing import Any
-
-import msgspec
 
 from ds4ctl import __version__
 from ds4ctl.api.host import HostReading
@@ -19,10 +16,6 @@ from ds4ctl.daemon.supervision.state_machine import State
 from ds4ctl.daemon.updates.updater import Updater
 from ds4ctl.pin.mode import read_source_spec
 from ds4ctl.server.launch import configured_flags
-
-
-def describe_node(node: Node, updater: Updater, host: Any) -> Any:  # BRIDGE
-    return msgspec.to_builtins(build_status(node, updater, msgspec.convert(host, HostReading)))
 
 
 def build_status(node: Node, updater: Updater, host: HostReading) -> DaemonStatus:
@@ -54,16 +47,16 @@ def _server(node: Node, updater: Updater) -> ServerInfo:
         commit=build.commit if build else None,
         backend=build.backend if build else None,
         restarts=server.restarts,
-        healthy=server.state == State.SERVING and not (node.unhealthy or node.fault),
-        pending=updater.pending.names,
+        healthy=server.state == State.SERVING and not (updater.state.unverified_reason or node.fault),
+        pending=updater.state.pending,
         failure=ServerFailure(failure.cause, failure.hint, failure.log) if failure else None,
     )
 
 
 def _pin(node: Node, updater: Updater) -> PinInfo:
-    prepared = updater.switch.prepared
+    prepared = updater.state.committed
     source = read_source_spec(node.config.source, node.home.checkout, os.environ)
-    reasons = (source.reason, updater.refusal or (prepared and prepared.warning))
+    reasons = (source.reason, updater.state.refusal or (prepared and prepared.warning))
     return PinInfo(
         commit=prepared.commit if prepared else source.pin,
         mode=source.mode,

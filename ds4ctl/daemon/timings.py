@@ -20,6 +20,8 @@ class Timings:
     """The cache's disk counts as lost once a look at it has taken this long."""
     launch_timeout: float = 30
     """Each step before a launch that reads the model or the cache may take this long."""
+    verify_timeout: float = 1800
+    """A build under verification has this long, from its launch, to load and give a token."""
     retry: float = 1
     """The pause after a task's first failure. It grows by this much with each further failure."""
     give_up: float = 300

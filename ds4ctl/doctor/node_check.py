@@ -5,8 +5,6 @@ from dataclasses import dataclass
 
 from ds4ctl.api.findings import Finding
 from ds4ctl.api.status import Totals
-from ds4ctl.build.history import BuildHistory
-from ds4ctl.build.store import BuildStore
 from ds4ctl.cache.ledger.reader import open_ledger
 from ds4ctl.config.settings import Config
 from ds4ctl.doctor.analyzer import Analyzer, costliest_first
@@ -15,9 +13,10 @@ from ds4ctl.ds4.gguf import check_model
 from ds4ctl.errors import Failed
 from ds4ctl.home import Home
 from ds4ctl.server.launch import LaunchSpec, plan_launch, target_before_launch
-from ds4ctl.server.preflight import Check, cache_obstacle, run_checks
+from ds4ctl.server.preflight import Check, cache_failure, run_checks
 from ds4ctl.server.process import ServerProcess
 from ds4ctl.server.state_file import SavedState
+from ds4ctl.update.current_build import build_that_would_run
 
 WINDOW_DAYS = 7
 _MOST_EVENTS = 250_000
@@ -34,15 +33,8 @@ class Checkup:
 
 def check_node(home: Home, config: Config) -> Checkup:
     saved, cache = SavedState.load(home.record), config.cache
-    build = saved.launch.build if saved.launch else None
+    build = build_that_would_run(home, saved)
     is_running = bool(saved.run and ServerProcess.find(saved.run.identity))
-    if not is_running:
-        builds = BuildStore(home.builds)
-        build = (
-            builds.get(BuildHistory.read(home.build_history).current or "")
-            or build
-            or next(iter(builds.all()), None)
-        )
     launch = plan_launch(home, config, build) if build else None
     own_pid = saved.run.identity.pid if saved.run and is_running else None
     checks = run_checks(launch, own_pid) if launch else _checks_before_a_build(config)
@@ -66,6 +58,6 @@ def _checks_before_a_build(config: Config) -> list[Check]:
         Check("build", False, "nothing is built yet", "Run `ds4ctl up`."),
         Check("model", False, problem, hint) if problem else Check("model", True, f"{model} is a whole GGUF"),
     ]
-    if failure := cache_obstacle(config.cache.dir):
+    if failure := cache_failure(config.cache.dir):
         checks.append(Check("cache", False, failure.reason, failure.hint))
     return checks

@@ -38,20 +38,33 @@ _DIGEST_SAMPLES = 512
 _DIGEST_SAMPLE = 4 * KIB
 
 
+class TruncatedModel(BadInput):
+    """The file is shorter than its header says, as it is during a download."""
+
+
+class UnreadableModel(BadInput):
+    """Reading failed, which may pass with no change to the file."""
+
+
 def check_model(path: Path) -> str | None:
     """None for a whole GGUF file, or else a sentence that says what is wrong with it."""
+    problem = find_model_problem(path)
+    return problem.message if problem else None
+
+
+def find_model_problem(path: Path) -> BadInput | None:
     try:
         with _opened(path) as file:
             header = _Header(file, path)
             header.metadata(set(), to_the_end=True)
             needed = header.end_of_tensors()
     except BadInput as error:
-        return error.message
+        return error
     if needed <= header.size:
         return None
     missing = needed - header.size
-    amount = format_size(missing) if missing >= MIB else f"{missing} byte{'s' * (missing > 1)}"
-    return f"{path} is truncated: it lacks {amount} of its {format_size(needed)}."
+    amount = format_size(missing) if missing >= MIB else f"{missing} byte{'s' if missing > 1 else ''}"
+    return TruncatedModel(f"{path} is truncated: it lacks {amount} of its {format_size(needed)}.")
 
 
 def read_metadata(path: Path, keys: Iterable[str]) -> dict[str, Any]:
@@ -94,7 +107,7 @@ def _opened(path: Path) -> Iterator[BinaryIO]:
         link = f" is a link to {os.readlink(path)}, which" if os.path.islink(path) else ""
         raise BadInput(f"{path}{link} does not exist.", hint) from None
     except OSError as error:
-        raise BadInput(f"Cannot read {path}: {error.strerror}.", hint) from None
+        raise UnreadableModel(f"Cannot read {path}: {error.strerror}.", hint) from None
 
 
 class _Header:
@@ -213,7 +226,9 @@ class _Header:
             raise self._fault(f"is damaged: its header claims over {MAX_READ_BYTES // MIB} MiB")
 
     def _cut_short(self) -> BadInput:
-        return self._fault(f"is truncated: it ends inside its header, after {self.size:,} bytes")
+        return self._fault(
+            f"is truncated: it ends inside its header, after {self.size:,} bytes", TruncatedModel
+        )
 
-    def _fault(self, what: str) -> BadInput:
-        return BadInput(f"{self._path} {what}.", "Let its download finish, or download it again.")
+    def _fault(self, what: str, kind: type[BadInput] = BadInput) -> BadInput:
+        return kind(f"{self._path} {what}.", "Let its download finish, or download it again.")

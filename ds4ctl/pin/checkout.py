@@ -7,9 +7,9 @@ import os
 import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from pathlib import Path
 
+from ds4ctl.api.builds import Commit
 from ds4ctl.errors import BadInput, Failed, Refused
 from ds4ctl.job import Job
 from ds4ctl.pin.git import Git, without_credentials
@@ -20,13 +20,6 @@ from ds4ctl.text import one_line
 
 _CLONED_MARK = "ds4ctl-clone"
 _PINS = "refs/ds4ctl/pins"
-
-
-@dataclass(frozen=True)
-class Commit:
-    commit: str
-    subject: str
-    time: float
 
 
 class Checkout:

@@ -10,6 +10,7 @@ from ds4ctl.config.settings import SourceSettings
 from ds4ctl.text import one_line
 
 Mode = Literal["pinned", "frozen", "override", "dev"]
+PIN_VARIABLE = "DS4_SUPPORT_PIN"
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,7 @@ def read_source_spec(
     source: SourceSettings, default_checkout: Path, environ: Mapping[str, str]
 ) -> SourceSpec:
     checkout = source.checkout or default_checkout
-    pin = environ.get("DS4_SUPPORT_PIN")
+    pin = environ.get(PIN_VARIABLE)
     repo = environ.get("DS4_SUPPORT_REPO", "").strip()
     branch = environ.get("DS4_SUPPORT_BRANCH", "").strip()
     replacing = tuple(
@@ -42,7 +43,7 @@ def read_source_spec(
         reason = f"The checkout is a link to {os.path.realpath(checkout)}, a dev tree whose own binary runs."
         return replace(base, mode="dev", reason=one_line(reason))
     if pin is not None:
-        variables = ("DS4_SUPPORT_PIN", *replacing)
+        variables = (PIN_VARIABLE, *replacing)
         if pin := pin.strip():
             reason = one_line(f"DS4_SUPPORT_PIN={pin} stands in for the configured pin.")
             return replace(base, mode="override", reason=reason, pin=pin, variables=variables)

@@ -7,7 +7,7 @@ from pathlib import Path
 import msgspec
 
 from ds4ctl.build.history import BuildHistory
-from ds4ctl.build.store import Build, BuildStore
+from ds4ctl.build.store import Build
 from ds4ctl.cache.ledger.reader import open_ledger
 from ds4ctl.cache.ledger.speeds import Speeds
 from ds4ctl.config.load import load_config
@@ -22,6 +22,7 @@ from ds4ctl.prompt.vocabulary import read_vocabulary
 from ds4ctl.queries.cache import list_cache
 from ds4ctl.server.launch import configured_flags
 from ds4ctl.server.state_file import SavedState
+from ds4ctl.update.current_build import build_that_would_run
 
 _SAMPLED_REQUESTS = 500
 
@@ -102,13 +103,7 @@ class PromptContext:
 
     @cached_property
     def _build(self) -> Build | None:
-        launch, store = self._saved.launch, BuildStore(self._home.builds)
-        if launch and self._saved.run:
-            return launch.build
-        current = BuildHistory.read(self._home.build_history).current
-        return (store.get(current) if current else None) or (
-            launch.build if launch else next(iter(store.all()), None)
-        )
+        return build_that_would_run(self._home, self._saved)
 
     @cached_property
     def _flags(self) -> ServerFlags | None:

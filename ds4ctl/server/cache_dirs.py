@@ -8,9 +8,9 @@ import os
 import shutil
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
-from ds4ctl.build.history import BuildHistory, editing
+from ds4ctl.api.cache import OtherCache
+from ds4ctl.build.history import BuildHistory, edit_history
 from ds4ctl.build.store import BuildStore
 from ds4ctl.cache.index import DirectoryIndex
 from ds4ctl.cache.kept import KEPT_FOLDER
@@ -34,7 +34,7 @@ def _named_dir(home: Home, launch: LaunchSpec) -> Path | None:
     return directory if directory and launch.cache_owner and directory.parent != home.caches else None
 
 
-def _objection(directory: Path, owner: str, launch: LaunchSpec) -> str:
+def _conflict(directory: Path, owner: str, launch: LaunchSpec) -> str:
     same_weights = (launch.cache_owner or "").startswith(owner.partition("-")[0])
     what = "another payload format" if same_weights else "other weights"
     return f"the cache in {directory} was written for {what}, and mixing them would poison it"
@@ -44,14 +44,14 @@ def check_takeover(home: Home, launch: LaunchSpec, confirmed: bool) -> None:
     """Raises `Refused` if this launch would need the operator's consent, and does not have it."""
     if not (directory := _named_dir(home, launch)):
         return
-    with editing(home.build_history) as book:
-        owner = book.cache_owners.get(str(directory))
-        if not owner or not launch.cache_owner or launch.cache_owner in (owner, *book.confirmed):
+    with edit_history(home.build_history) as history:
+        owner = history.cache_owners.get(str(directory))
+        if not owner or not launch.cache_owner or launch.cache_owner in (owner, *history.confirmed):
             return
         if not confirmed:
-            raise Refused(f"Refused: {_objection(directory, owner, launch)}.", _HOW_TO_CONFIRM)
-        # The old owner too, in case the new one fails.
-        book.confirmed = [owner, launch.cache_owner]
+            raise Refused(f"Refused: {_conflict(directory, owner, launch)}.", _HOW_TO_CONFIRM)
+        # The old owner may take the directory back if the new one fails.
+        history.confirmed = [owner, launch.cache_owner]
 
 
 def claim_cache_dir(home: Home, launch: LaunchSpec) -> Failure | None:
@@ -59,13 +59,15 @@ def claim_cache_dir(home: Home, launch: LaunchSpec) -> Failure | None:
     if not (directory := _named_dir(home, launch)) or not launch.cache_owner:
         return None
     try:
-        with editing(home.build_history) as book:
-            owner = book.cache_owners.get(str(directory), launch.cache_owner)
-            if owner != launch.cache_owner and (names := _servers_files(directory)):
-                if launch.cache_owner not in book.confirmed:
-                    return Failure(Cause.CACHE_IN_USE, _objection(directory, owner, launch), _HOW_TO_CONFIRM)
-                _move(names, directory, directory / f"{_ASIDE}{owner}")
-            book.cache_owners[str(directory)] = launch.cache_owner
+        # The history is not locked while files move, because the cache's disk may hang.
+        history = BuildHistory.read(home.build_history)
+        owner = history.cache_owners.get(str(directory), launch.cache_owner)
+        if owner != launch.cache_owner and (names := _servers_files(directory)):
+            if launch.cache_owner not in history.confirmed:
+                return Failure(Cause.CACHE_IN_USE, _conflict(directory, owner, launch), _HOW_TO_CONFIRM)
+            _move(names, directory, directory / f"{_ASIDE}{owner}")
+        with edit_history(home.build_history) as history:
+            history.cache_owners[str(directory)] = launch.cache_owner
         if (aside := directory / f"{_ASIDE}{launch.cache_owner}").is_dir():
             _move(os.listdir(aside), aside, directory)
             aside.rmdir()
@@ -75,10 +77,12 @@ def claim_cache_dir(home: Home, launch: LaunchSpec) -> Failure | None:
 
 
 def _servers_files(directory: Path) -> list[str]:
-    mirror = DirectoryIndex(directory)
-    mirror.rescan()
-    names = [name for name, file in mirror.files.items() if file.valid and not file.is_agents]
-    return names + [KEPT_FOLDER] * (directory / KEPT_FOLDER).is_dir()
+    index = DirectoryIndex(directory)
+    index.rescan()
+    names = [name for name, file in index.files.items() if file.valid and not file.is_agents]
+    if (directory / KEPT_FOLDER).is_dir():
+        names.append(KEPT_FOLDER)
+    return names
 
 
 def _move(names: list[str], source: Path, target: Path) -> None:
@@ -87,7 +91,7 @@ def _move(names: list[str], source: Path, target: Path) -> None:
         os.replace(source / name, target / name)
 
 
-def other_caches(home: Home, config: Config) -> list[dict[str, Any]]:
+def other_caches(home: Home, config: Config) -> list[OtherCache]:
     """The caches besides the one in use. One is `used` if a kept build would use it with this model."""
     launch = SavedState.load(home.record).launch
     builds = [*BuildStore(home.builds).all(), *([launch.build] if launch else [])]
@@ -97,21 +101,20 @@ def other_caches(home: Home, config: Config) -> list[dict[str, Any]]:
     rows = []
     for folder in sorted(folders):
         if folder.is_dir() and not folder.is_symlink() and not (launch and folder == launch.flags.cache_dir):
-            mirror = DirectoryIndex(folder)
-            mirror.rescan()
+            index = DirectoryIndex(folder)
+            index.rescan()
             # With the model out of reach its weights are unknown, so any of these may be its.
             used = None in owners or not owners or folder.name.removeprefix(_ASIDE) in owners
-            rows.append(
-                {"dir": str(folder), "size": sum(f.size for f in mirror.files.values()), "used": used}
-            )
+            size = sum(file.size for file in index.files.values())
+            rows.append(OtherCache(dir=str(folder), size=size, used=used))
     return rows
 
 
 def remove_cache(folder: Path) -> None:
     """Whatever else someone has put there stays, and so does the folder then."""
-    mirror = DirectoryIndex(folder)
-    mirror.rescan()
-    for name, file in mirror.files.items():
+    index = DirectoryIndex(folder)
+    index.rescan()
+    for name, file in index.files.items():
         if kv.CHECKPOINT_NAME.match(name) and not file.is_agents and file.problem != "directory":
             (folder / name).unlink(missing_ok=True)
     shutil.rmtree(folder / KEPT_FOLDER, ignore_errors=True)

@@ -1,4 +1,4 @@
-"""A copy of the last valid config, so that a bad edit cannot leave a running server without a daemon."""
+"""A copy of the last accepted config, so that a bad edit cannot leave a running server without a daemon."""
 
 from contextlib import suppress
 from pathlib import Path
@@ -19,18 +19,23 @@ def config_for_start(home: Home) -> tuple[Config, str | None]:
         return load_config(home.config), None
     except BadInput as error:
         run = SavedState.load(home.record).run
-        if run and ServerProcess.find(run.identity):
-            with suppress(BadInput, OSError):
-                config = parse_config(_copy(home).read_bytes(), home.config)
-                return config, f"The config is invalid, so the last good one is in use. {error}"
+        if run and ServerProcess.find(run.identity) and (config := read_copy(home)):
+            return config, f"The config is invalid, so the last good one is in use. {error}"
         raise
 
 
-def keep_copy(home: Home) -> None:
+def read_copy(home: Home) -> Config | None:
+    try:
+        return parse_config(_copy(home).read_bytes(), home.config)
+    except (BadInput, OSError):
+        return None
+
+
+def keep_copy(home: Home, accepted: Config) -> None:
+    """Copies the file, unless it has been edited since it was accepted."""
     with suppress(BadInput, OSError):
         data = read_file(home.config)
-        parse_config(data, home.config)
-        if not _copy(home).exists() or _copy(home).read_bytes() != data:
+        if parse_config(data, home.config) == accepted and read_copy(home) != accepted:
             write_atomically(_copy(home), data)
 
 

@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from pathlib import Path
-from typing import Any
 
 from ds4ctl.build.store import Build
 from ds4ctl.cache.target import CacheTarget
@@ -65,24 +64,25 @@ class LaunchSpec:
         )
 
     def differences(self, other: "LaunchSpec") -> list[str]:
-        """The settings that a restart would apply, to get from this launch to the other."""
-        names = [name for name, args in other.settings.items() if self.settings.get(name) != args]
+        """The settings that a restart would apply, to get from this launch to the other. It blocks."""
+        names = [name for name, args in other.settings.items() if not self._has(name, args)]
         if other.weights is None and self.flags.model == other.flags.model:
             # The loaded model has gone from the disk, which is no reason to give it up.
             names = [name for name in names if name != "cache.dir" or other.settings[name]]
         elif self.weights != other.weights:
             names = ["server.model", *(name for name in names if name != "cache.dir")]
-        names += ["server.env"] * (self.env != other.env) + ["build"] * (self.build.id != other.build.id)
+        if self.env != other.env:
+            names.append("server.env")
+        if self.build.id != other.build.id:
+            names.append("build")
         return list(dict.fromkeys(names))
 
-    def to_json(self) -> dict[str, Any]:
-        fields = {"settings": dict(self.settings), "env": dict(self.env), "weights": self.weights}
-        return {"build": self.build.to_json(), **fields}
-
-    @classmethod
-    def from_json(cls, saved: Mapping[str, Any]) -> "LaunchSpec":
-        settings = {name: tuple(args) for name, args in saved["settings"].items()}
-        return cls(Build.from_json(saved["build"]), settings, saved["env"], saved["weights"])
+    def _has(self, name: str, args: tuple[str, ...]) -> bool:
+        own = self.settings.get(name)
+        if own and args and own != args and name in ("server.model", "cache.dir"):
+            # A link gives a file another name, and changes nothing for the server.
+            return os.path.realpath(own[-1]) == os.path.realpath(args[-1])
+        return own == args
 
 
 def plan_launch(home: Home, config: Config, build: Build) -> LaunchSpec:

@@ -1,9 +1,7 @@
 """Checks that take a moment, made before minutes are spent loading the model."""
 
 import errno
-import fcntl
 import os
-import re
 import socket
 import time
 from contextlib import suppress
@@ -14,8 +12,9 @@ from pathlib import Path
 import psutil
 
 from ds4ctl.ds4.failures import Cause, Failure, explain_refusal
-from ds4ctl.ds4.gguf import check_model
-from ds4ctl.errors import Failed
+from ds4ctl.ds4.gguf import TruncatedModel, UnreadableModel, find_model_problem
+from ds4ctl.errors import BadInput, Failed
+from ds4ctl.files import take_lock
 from ds4ctl.job import Job
 from ds4ctl.server.launch import LaunchSpec
 from ds4ctl.server.launch_warnings import memory_advice, memory_needed, pi_ds4_advice
@@ -35,20 +34,20 @@ class Check:
     hint: str = ""
 
 
-def find_obstacle(launch: LaunchSpec, after_crash: bool = False) -> Failure | None:
+def find_failure(launch: LaunchSpec, after_crash: bool = False) -> Failure | None:
     """Nearly free while nothing changes. After a crash, serving without a cache beats not serving."""
     flags = launch.flags
-    failure = build_obstacle(launch) or _without_amounts(model_obstacle(launch))
-    failure = failure or lock_obstacle(launch.lock_file)
+    failure = build_failure(launch) or model_failure(launch, in_detail=False)
+    failure = failure or lock_failure(launch.lock_file)
     if not flags.is_worker:
-        failure = failure or port_obstacle(flags.host, flags.port)
-        failure = failure or (None if after_crash else cache_obstacle(flags.cache_dir))
+        failure = failure or port_failure(flags.host, flags.port)
+        failure = failure or (None if after_crash else cache_failure(flags.cache_dir))
     if failure and failure.is_transient:
         return replace(failure, hint=f"{failure.hint} {_STARTS_BY_ITSELF}")
     return failure
 
 
-def flag_obstacle(launch: LaunchSpec) -> Failure | None:
+def flag_failure(launch: LaunchSpec) -> Failure | None:
     """Whether the build refuses these flags. It blocks, and anything short of a clear refusal is None."""
     return _try_flags(launch)[1]
 
@@ -64,17 +63,17 @@ def run_checks(launch: LaunchSpec, own_pid: int | None) -> list[Check]:
     flags, lock = launch.flags, launch.lock_file
     answered, refusal = _try_flags(launch)
     checks = [
-        _check("build", build_obstacle(launch), f"{launch.build.binary} can be run"),
+        _check("build", build_failure(launch), f"{launch.build.binary} can be run"),
         _check("flags", refusal, "this build accepts them" if answered else "n/a: the build gave no answer"),
-        _check("model", model_obstacle(launch), f"{flags.model} is a whole GGUF"),
-        _check("lock", lock_obstacle(lock, own_pid), f"no other program holds {lock}"),
+        _check("model", model_failure(launch), f"{flags.model} is a whole GGUF"),
+        _check("lock", lock_failure(lock, own_pid), f"no other program holds {lock}"),
     ]
     if not flags.is_worker:
-        taken = None if own_pid and _listens(own_pid, flags.port) else port_obstacle(flags.host, flags.port)
+        taken = None if own_pid and _listens(own_pid, flags.port) else port_failure(flags.host, flags.port)
         usable = f"{flags.cache_dir} is usable" if flags.cache_dir else "n/a until the model can be read"
         checks += [
             _check("port", taken, f"no other program listens on port {flags.port}"),
-            _check("cache", cache_obstacle(flags.cache_dir), usable),
+            _check("cache", cache_failure(flags.cache_dir), usable),
         ]
     for name, advice, fine in (
         ("memory", memory_advice(launch), f"estimated need: {format_size(memory_needed(launch))}"),
@@ -88,11 +87,6 @@ def _check(name: str, failure: Failure | None, fine: str) -> Check:
     return Check(name, False, failure.reason, failure.hint) if failure else Check(name, True, fine)
 
 
-def _without_amounts(failure: Failure | None) -> Failure | None:
-    """Or else each second of a download would be a new failure to report."""
-    return failure and replace(failure, reason=re.sub(r"(?<= is truncated): it [^/]*$", "", failure.reason))
-
-
 def _try_flags(launch: LaunchSpec) -> tuple[bool, Failure | None]:
     """Whether the build gave a clear answer, and its refusal if that was the answer."""
     # With a lock that cannot be opened, not even a fork that ignores --help can load the model.
@@ -103,19 +97,21 @@ def _try_flags(launch: LaunchSpec) -> tuple[bool, Failure | None]:
     except Failed:
         return False, None
     refusal = explain_refusal(finished.code, finished.errors.splitlines())
-    if refusal and re.search(f"{_END_OF_FLAGS}|--help", refusal.reason):
+    # The reason is in the server's own words, which quote the argument that it could not take.
+    if refusal and (_END_OF_FLAGS in refusal.reason or "--help" in refusal.reason):
         last_flag = next(arg for arg in reversed(launch.args) if arg.startswith("-"))
         refusal = replace(refusal, reason=f"missing value for {last_flag}", log=())
     return bool(refusal) or finished.code == 0, refusal
 
 
-def build_obstacle(launch: LaunchSpec) -> Failure | None:
+def build_failure(launch: LaunchSpec) -> Failure | None:
     if launch.build.is_runnable:
         return None
     return Failure(Cause.BAD_BUILD, f"{launch.build.binary} is gone", "Run `ds4ctl start` to build it again.")
 
 
-def model_obstacle(launch: LaunchSpec) -> Failure | None:
+def model_failure(launch: LaunchSpec, in_detail: bool = True) -> Failure | None:
+    """The detail changes with each second of a download, so a start that is tried again leaves it out."""
     model = launch.flags.model
     with suppress(OSError):
         status = model.stat()
@@ -124,22 +120,25 @@ def model_obstacle(launch: LaunchSpec) -> Failure | None:
             if not problem:
                 return None
             hint = "Let its download finish, download it again, or run `ds4ctl config set server.model FILE`."
-            return Failure(Cause.BAD_MODEL, f"the model {problem.removesuffix('.')}", hint, may_clear=True)
-    problem = "cannot be read" if os.path.exists(model) else "does not exist"
+            reason = problem.message.removesuffix(".")
+            if isinstance(problem, TruncatedModel) and not in_detail:
+                reason = f"{model} is truncated"
+            return Failure(Cause.BAD_MODEL, f"the model {reason}", hint, may_clear=True)
+    absence = "cannot be read" if os.path.exists(model) else "does not exist"
     hint = "Put it there, or run `ds4ctl config set server.model FILE`."
-    return Failure(Cause.MISSING_MODEL, f"the model {model} {problem}", hint)
+    return Failure(Cause.MISSING_MODEL, f"the model {model} {absence}", hint)
 
 
 @lru_cache(maxsize=4)
-def _model_problem(model: Path, *_state_of_file: int) -> str | None:
-    problem = check_model(model)
-    if problem and problem.startswith("Cannot read"):
+def _model_problem(model: Path, *_state_of_file: int) -> BadInput | None:
+    problem = find_model_problem(model)
+    if isinstance(problem, UnreadableModel):
         # A read error may pass with no change to the file, so it must not be remembered.
-        raise OSError(problem)
+        raise OSError(problem.message)
     return problem
 
 
-def cache_obstacle(folder: Path | None) -> Failure | None:
+def cache_failure(folder: Path | None) -> Failure | None:
     """The server would run on without a cache, and hardly say so. A full disk is an alert, not this."""
     if not folder:
         return None
@@ -160,7 +159,7 @@ def cache_obstacle(folder: Path | None) -> Failure | None:
     return Failure(Cause.CACHE_UNUSABLE, f"the cache directory {folder} {where}{problem}", hint)
 
 
-def lock_obstacle(path: Path, own_pid: int | None = None) -> Failure | None:
+def lock_failure(path: Path, own_pid: int | None = None) -> Failure | None:
     """The file outlives its owner, so only trying the lock tells. It is never created or deleted here."""
     try:
         descriptor = os.open(path, os.O_RDWR | os.O_NONBLOCK)
@@ -170,8 +169,8 @@ def lock_obstacle(path: Path, own_pid: int | None = None) -> Failure | None:
         hint = "If another user left it, have them remove it."
         return Failure(Cause.LOCK_HELD, f"the lock file {path} cannot be opened: {error.strerror}", hint)
     try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
+        if take_lock(descriptor):
+            return None
         owner = os.read(descriptor, 16).strip()
         if owner.isdigit() and int(owner) == own_pid:
             return None
@@ -182,14 +181,14 @@ def lock_obstacle(path: Path, own_pid: int | None = None) -> Failure | None:
         return None
     finally:
         os.close(descriptor)
-    return None
 
 
-def port_obstacle(host: str, port: int) -> Failure | None:
+def port_failure(host: str, port: int, only_address: bool = False) -> Failure | None:
+    """`only_address` is for a port that the running server holds."""
     with socket.socket() as probe:
         probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         try:
-            probe.bind((host, port))
+            probe.bind((host, 0 if only_address else port))
             return None
         except OSError as error:
             if error.errno == errno.EADDRINUSE:

@@ -1,12 +1,10 @@
 """What `pin`, `update`, `rollback` and `build` ask for and report, the same with a daemon and without."""
 
 import os
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 
-import msgspec
-
-from ds4ctl.api.builds import UpdateCheck, UpdateResult
-from ds4ctl.build.history import BuildHistory, editing, remove_old_builds
+from ds4ctl.api.builds import UpdateResult
+from ds4ctl.build.history import BuildHistory, edit_history, remove_old_builds
 from ds4ctl.build.store import BuildStore
 from ds4ctl.config.settings import Config
 from ds4ctl.errors import Failed
@@ -26,15 +24,15 @@ class UpdateRequest:
     yes: bool = False
 
     def prepare(self, provisioner: Provisioner, home: Home) -> PreparedBuild:
-        book = BuildHistory.read(home.build_history)
+        history = BuildHistory.read(home.build_history)
         if self.command == "pin":
             return provisioner.for_pin(self.ref or "")
         if self.command == "update":
-            return provisioner.for_update(book.bad)
+            return provisioner.for_update(history.bad)
         if self.command == "build":
             return provisioner.for_build()
         store = BuildStore(home.builds)
-        current, previous = store.get(book.current or ""), store.get(book.previous or "")
+        current, previous = store.get(history.current or ""), store.get(history.previous or "")
         # A pin that has yet to run is what there is to take back.
         target = current if current and provisioner.pin not in (None, current.commit) else previous
         if not target:
@@ -43,21 +41,21 @@ class UpdateRequest:
 
     def make_offline(self, home: Home, config: Config, job: Job) -> PreparedBuild:
         """The next start verifies the result."""
-        record = SavedState.load(home.record)
-        with Provisioner(home, config, os.environ, job, beside_server=record.run is not None) as provisioner:
+        saved = SavedState.load(home.record)
+        with Provisioner(home, config, os.environ, job, beside_server=saved.run is not None) as provisioner:
             prepared = self.prepare(provisioner, home)
             check_takeover(home, plan_launch(home, config, prepared.build), self.yes)
-            provisioner.settle(prepared)
-            with editing(home.build_history) as book:
-                if book.verdicts.get(prepared.build.id) == "bad":
-                    book.clear_verdict(prepared.build)
+            provisioner.commit_pin(prepared)
+            with edit_history(home.build_history) as history:
+                if history.verdicts.get(prepared.build.id) == "bad":
+                    history.clear_verdict(prepared.build)
                 if self.command == "rollback":
-                    # Or a dirty tree would have the next start serve the build that was just left.
-                    confirmed = book.confirmed
-                    book.promote(prepared.build, "served")
-                    book.confirmed = confirmed
-                in_use = {prepared.build.id, *([record.launch.build.id] if record.launch else [])}
-                remove_old_builds(BuildStore(home.builds), book, in_use)
+                    # With a dirty tree the next start serves the last good build, so that must be this one.
+                    confirmed = history.confirmed
+                    history.promote(prepared.build, "served")
+                    history.confirmed = confirmed
+            in_use = {prepared.build.id, *([saved.launch.build.id] if saved.launch else [])}
+            remove_old_builds(BuildStore(home.builds), home.build_history, in_use)
         return prepared
 
 
@@ -71,7 +69,3 @@ def describe_prepared(prepared: PreparedBuild, serving: bool) -> UpdateResult:
         serving=serving,
         warning=prepared.warning,
     )
-
-
-def list_new_commits(provisioner: Provisioner) -> UpdateCheck:
-    return msgspec.convert(asdict(provisioner.check_update()), UpdateCheck)  # BRIDGE

@@ -1,4 +1,3 @@
-import json
 import os
 
 import pytest
@@ -6,7 +5,7 @@ import pytest
 from ds4ctl.build import builder
 from ds4ctl.build.builder import Builder, Source
 from ds4ctl.build.make import BuildFailed, Make
-from ds4ctl.build.store import Build, BuildStore
+from ds4ctl.build.store import BuildStore
 from ds4ctl.errors import Failed
 from ds4ctl.job import Job
 from tests.support.repos import MAKEFILE, SERVER
@@ -84,7 +83,7 @@ def test_a_damaged_build_is_made_again(store):
 
 def test_store_survives_a_move_and_removes_only_builds(store, tmp_path):
     build = maker(store).build(source())
-    assert Build.from_json(json.loads(json.dumps(build.to_json()))) == build
+    assert store.get(build.id) == build
     moved = BuildStore((tmp_path / "builds").rename(tmp_path / "moved"))
     moved.remove("..")
     assert moved.get(build.id).dir == tmp_path / "moved" / build.id

@@ -17,7 +17,7 @@ from ds4ctl.host.gpu import Gpu
 from ds4ctl.job import Job
 from ds4ctl.server.launch import plan_launch
 from ds4ctl.server.launch_warnings import Capacity, capacity_with, judge_memory, memory_needed
-from ds4ctl.server.preflight import advisories, find_obstacle, flag_obstacle, run_checks
+from ds4ctl.server.preflight import advisories, find_failure, flag_failure, run_checks
 from ds4ctl.units import GIB
 from tests.support.node import free_port
 
@@ -45,12 +45,12 @@ def test_a_download_is_one_failure_that_passes(plan, model):
     whole, seen = model.read_bytes(), set()
     for size in (30, len(whole) // 2, len(whole) - 1):
         model.write_bytes(whole[:size])
-        seen.add(find_obstacle(plan()))
+        seen.add(find_failure(plan()))
     [failure] = seen
     assert (failure.cause, failure.is_transient) == (Cause.BAD_MODEL, True)
     assert "lacks 1 byte" in next(check.detail for check in run_checks(plan(), None) if not check.ok)
     model.write_bytes(whole)
-    assert find_obstacle(plan()) is None
+    assert find_failure(plan()) is None
 
 
 def test_the_server_starts_when_the_download_ends(node):
@@ -71,22 +71,22 @@ def test_an_unusable_cache_blocks_all_but_a_recovery(plan, tmp_path, name, said)
     (tmp_path / "file").touch()
     (tmp_path / "unmounted").symlink_to(tmp_path / "nowhere")
     launch = plan(cache=tmp_path / name)
-    failure = find_obstacle(launch)
+    failure = find_failure(launch)
     assert (failure.cause, failure.is_transient) == (Cause.CACHE_UNUSABLE, True)
     assert said in failure.reason
-    assert find_obstacle(launch, after_crash=True) is None
+    assert find_failure(launch, after_crash=True) is None
 
 
 @pytest.mark.skipif(os.geteuid() == 0, reason="root may write anywhere")
 def test_a_read_only_cache_blocks(plan, tmp_path):
     (tmp_path / "kv").mkdir(mode=0o500)
-    assert "is not writable" in find_obstacle(plan(cache=tmp_path / "kv")).reason
+    assert "is not writable" in find_failure(plan(cache=tmp_path / "kv")).reason
 
 
 def test_holders_are_named_unless_they_are_our_server(plan, tmp_path):
     launch = plan(cache=tmp_path / "new" / "kv")
     with socket.create_server(("127.0.0.1", launch.flags.port)):
-        assert find_obstacle(plan("--role", "worker", "--coordinator", "127.0.0.1", "9")) is None
+        assert find_failure(plan("--role", "worker", "--coordinator", "127.0.0.1", "9")) is None
         with launch.lock_file.open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             print(os.getpid(), file=lock, flush=True)
@@ -109,7 +109,7 @@ def test_holders_are_named_unless_they_are_our_server(plan, tmp_path):
 )
 def test_the_build_judges_its_flags(plan, args, reason):
     launch = plan(*args)
-    failure = flag_obstacle(launch)
+    failure = flag_failure(launch)
     assert (failure and (failure.cause, failure.reason)) == (reason and (Cause.BAD_FLAG, reason))
     assert not launch.lock_file.exists()
 
@@ -127,7 +127,7 @@ def test_the_build_judges_its_flags(plan, args, reason):
 def test_an_odd_exit_is_no_refusal(plan, script):
     launch = plan()
     launch.build.binary.write_text(f"#!/bin/sh\n{script}\n")
-    assert flag_obstacle(launch) is None
+    assert flag_failure(launch) is None
     assert next(check.detail for check in run_checks(launch, None) if check.name == "flags").startswith("n/a")
 
 
@@ -142,7 +142,7 @@ def test_pi_ds4_matters_only_on_its_port(plan):
 def test_a_model_too_large_is_a_warning_unless_part_is_loaded(plan, model):
     os.truncate(model, 2 * psutil.virtual_memory().total)
     assert "--ssd-streaming" in advisories(plan())["memory"]
-    assert find_obstacle(plan()) is None
+    assert find_failure(plan()) is None
     assert advisories(plan("--ssd-streaming"))["memory"] is None
     assert advisories(plan("--layers", "0:9"))["memory"] is None
     assert advisories(plan("--layers", "10:output"))["memory"]

@@ -5,7 +5,7 @@ from asyncio import to_thread
 import pytest
 
 from ds4ctl.api.builds import BuildEntry, Commit
-from ds4ctl.build.history import editing
+from ds4ctl.build.history import edit_history
 from ds4ctl.build.store import Build, BuildStore
 from ds4ctl.cache.indexer import Indexer
 from ds4ctl.cache.target import CacheTarget
@@ -41,7 +41,7 @@ def feed():
     feed = CannedFeed(Report(status(), [], is_first=True))
     home = feed.home = Home.find()
     store = BuildStore(home.builds)
-    with editing(home.build_history) as book:
+    with edit_history(home.build_history) as book:
         for days, (commit, subject, verdict) in enumerate(BUILDS, 1):
             with store.draft() as folder:
                 build = Build(

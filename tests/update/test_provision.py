@@ -41,7 +41,7 @@ class Node:
     def do(self, action, *arguments, **environ):
         with self.open(**environ) as provisioner:
             prepared = getattr(provisioner, f"for_{action}")(*arguments)
-            provisioner.settle(prepared)
+            provisioner.commit_pin(prepared)
         return prepared
 
     def start(self, last_good=None, **environ):
@@ -88,7 +88,7 @@ def test_nothing_moves_before_settle_and_settle_checks_again(node, origin, first
         assert version(prepared) == "second"
         (node.tree / "notes").write_text("mine")
         with pytest.raises(Refused, match="notes"):
-            provisioner.settle(prepared)
+            provisioner.commit_pin(prepared)
     assert node.pin == head(node.tree) == first.commit
 
 
@@ -226,7 +226,7 @@ def test_a_kill_in_the_middle_of_a_move_is_repaired(node, origin, first, tmp_pat
     script = (
         "import sys; from pathlib import Path; from ds4ctl.update.provision import *;"
         "from ds4ctl.config.load import load_config; home = Home(Path(sys.argv[1]));"
-        "p = Provisioner(home, load_config(home.config), {}, Job()).__enter__(); p.settle(p.for_update())"
+        "p = Provisioner(home, load_config(home.config), {}, Job()).__enter__(); p.commit_pin(p.for_update())"
     )
     with subprocess.Popen([sys.executable, "-c", script, node.home.state]) as updater:
         os.kill(
@@ -246,7 +246,7 @@ def test_a_waiting_command_says_so_and_sees_the_new_pin(node, origin, first):
         with node.open() as provisioner:
             waiting = pool.submit(node.start)
             until(lambda: any("Waiting" in line for line in node.said))
-            provisioner.settle(provisioner.for_update())
+            provisioner.commit_pin(provisioner.for_update())
         assert waiting.result().commit == head(node.tree) == second
 
 

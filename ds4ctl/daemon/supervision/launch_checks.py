@@ -11,7 +11,7 @@ from ds4ctl.errors import Failed
 from ds4ctl.home import Home
 from ds4ctl.server.cache_dirs import claim_cache_dir
 from ds4ctl.server.launch import LaunchSpec, plan_launch
-from ds4ctl.server.preflight import find_obstacle
+from ds4ctl.server.preflight import find_failure
 from ds4ctl.units import format_duration
 
 T = TypeVar("T")
@@ -40,7 +40,7 @@ class LaunchChecks:
         try:
             launch = await self.on_disk(plan_launch, self._home, config, build)
             cause, what = Cause.CACHE_UNUSABLE, f"the cache directory {launch.flags.cache_dir}"
-            failure = await self.on_disk(find_obstacle, launch, after_crash)
+            failure = await self.on_disk(find_failure, launch, after_crash)
             return failure or await self.on_disk(claim_cache_dir, self._home, launch) or launch
         except DiskTimeout:
             hint = f"{_HINT} The server starts as soon as it answers."

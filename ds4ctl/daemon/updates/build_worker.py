@@ -17,8 +17,9 @@ class BuildWorker:
     def __init__(self, node: Node) -> None:
         self._node = node
         self.activity: str | None = None
+        """The latest line of progress, while there is work."""
 
-    async def do(self, work: Callable[[Provisioner], T], cancellable: bool = True) -> T:
+    async def run(self, work: Callable[[Provisioner], T], cancellable: bool = True) -> T:
         node, loop = self._node, asyncio.get_running_loop()
 
         def report(line: str) -> None:
@@ -26,7 +27,7 @@ class BuildWorker:
 
         job = Job(report)
         provisioner = Provisioner(
-            node.home, node.config, os.environ, job, beside_server=node.phase.has_process
+            node.home, node.config, os.environ, job, beside_server=node.server.has_process
         )
 
         def locked() -> T:

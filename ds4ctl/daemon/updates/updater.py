@@ -1,22 +1,27 @@
-"""Brings the running server in line with the pin and the config, one piece of work at a time."""
+"""Carries out the update machine's decisions, and tells each client how its request ended."""
 
 import asyncio
+import itertools
 import logging
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
-from dataclasses import replace
+from collections.abc import Awaitable, Callable
 
-from ds4ctl.build.history import BuildHistory
 from ds4ctl.daemon.node import Node
-from ds4ctl.daemon.supervision import state_machine as m
-from ds4ctl.daemon.supervision.state_machine import State, SupervisorState
+from ds4ctl.daemon.supervision import state_machine as supervision
+from ds4ctl.daemon.supervision.state_machine import SupervisorState
 from ds4ctl.daemon.tasks import start_task
+from ds4ctl.daemon.updates import messages as m
 from ds4ctl.daemon.updates.build_worker import BuildWorker
-from ds4ctl.daemon.updates.cutover import Cutover, Rejected
-from ds4ctl.daemon.updates.pending_restart import PendingRestart
+from ds4ctl.daemon.updates.config_loader import ConfigLoader
+from ds4ctl.daemon.updates.messages import Work
+from ds4ctl.daemon.updates.requests import Kind, Request
+from ds4ctl.daemon.updates.stages import Stages
+from ds4ctl.daemon.updates.state_machine import Stage, UpdateState, step
+from ds4ctl.daemon.updates.verification import Outcome
+from ds4ctl.daemon.updates.working_args import WorkingArgs
 from ds4ctl.ds4.failures import Cause, Failure
-from ds4ctl.errors import Failed, Refused
-from ds4ctl.update.provision import PreparedBuild, Provisioner
+from ds4ctl.errors import Failed
+from ds4ctl.server.stop_check import WouldNotStart
+from ds4ctl.update.provision import PreparedBuild
 from ds4ctl.update.request import UpdateRequest
 
 log = logging.getLogger(__name__)
@@ -25,200 +30,245 @@ log = logging.getLogger(__name__)
 class Updater:
     def __init__(self, node: Node) -> None:
         self._node = node
-        self.build_worker, self.pending = BuildWorker(node), PendingRestart(node)
-        self.switch = Cutover(node, self.build_worker, self.pending)
-        self.refusal: str | None = None
-        self.closed = False
-        """The daemon is leaving, so nothing may start the server."""
-        self._turn = asyncio.Lock()
-        self._turn_holder: asyncio.Task[object] | None = None
-        self._converging: asyncio.Task[None] | None = None
-        self._build_inputs: object = None
-        self._restart_reason: str | None = None
-        self._confirmed = False
-        node.on_input.add(self._witness)
+        self.state = UpdateState(selected=node.build)
+        self.build_worker = BuildWorker(node)
+        self._config, self._args = ConfigLoader(node), WorkingArgs(node)
+        self._stages = Stages(node, self.build_worker, self._config, self._args)
+        self._ids = itertools.count(1)
+        self._work: asyncio.Task[None] | None = None
+        self._builds: dict[int, asyncio.Task[m.Result]] = {}
+        """Each request's build, by its id. A build goes on while a restart takes the request's turn."""
+        self._answers: dict[int, asyncio.Future[Failed | None]] = {}
+        self._recording: asyncio.Task[None] | None = None
+        node.on_input.add(self._on_transition)
 
-    def _witness(self, happening: m.Input, _before: SupervisorState) -> None:
-        # A build that was blocked when its turn came has still to be verified.
-        launch = self._node.supervisor.launch if isinstance(happening, m.Launched) else None
-        if launch and not self._turn.locked() and self.switch.is_unproven(launch.build):
-            self.converge("the pin has changed")
+    def why_unavailable(self) -> str | None:
+        """Why a server that is running should be sent no new request."""
+        if self.state.is_draining:
+            return "draining: it restarts once it is idle"
+        return self.state.unverified_reason
 
-    def run_server(self, reason: str, restart: bool, confirmed: bool) -> None:
-        """For an operator's `start` or `restart`, which must not queue behind someone's long update."""
-        updating = self._turn.locked() and self._turn_holder is not self._converging
-        if updating and self._node.build and not self.switch.committed:
-            self._node.supervisor.dispatch(m.Restart(reason) if restart else m.Start(reason))
-        else:
-            self.converge(reason, restart, confirmed)
+    def begin(self, reason: str) -> None:
+        self._submit(Kind.DAEMON_START, reason)
 
-    def converge(self, reason: str, restart: bool = False, confirmed: bool = False) -> None:
-        """Get what the config asks for built and running.
+    async def reload(self) -> None:
+        pending = await self._load_config()
+        self._submit(Kind.RELOAD, "the config was reloaded", pending=pending)
 
-        A second call joins the first if that would come to the same, and otherwise replaces or follows it.
-        """
-        node = self._node
-        self._restart_reason = reason if restart else self._restart_reason
-        self._confirmed = self._confirmed or confirmed
-        if not self._turn.locked():
-            self.pending.review()
-        inputs = (node.config.source, node.config.build, node.config.server.env)
-        if self._converging and not self._converging.done():
-            if inputs == self._build_inputs and not (restart and node.phase.has_process):
-                return
-            self._interrupt(self._converging)
-        if node.record.wanted and not node.phase.has_process and not self._turn.locked():
-            node.supervisor.dispatch(m.Prepare(f"preparing the build; {reason}"))
-        self._build_inputs, self._converging = inputs, start_task(self._converge(reason))
+    async def start(self, restart: bool, confirmed: bool) -> None:
+        """The operator's `start` or `restart`. It returns once the server answers."""
+        pending = await self._load_config(confirmed)
+        self._node.saved.set_wanted(True)
+        kind, verb = (Kind.RESTART, "restarted") if restart else (Kind.START, "started")
+        id = self._submit(kind, f"{verb} by the operator", now=restart, confirmed=confirmed, pending=pending)
+        if (error := await self._until_applied(id)) and restart:
+            raise error
+        await self._until_serving()
 
-    def _interrupt(self, task: asyncio.Task[object] | None) -> None:
-        if task and not (task is self._turn_holder and self.switch.committed):
-            task.cancel()
+    async def until_started(self) -> None:
+        """Waits for the start that a new daemon makes by itself."""
+        for id in [
+            id for request in self.state.requests if not request.kind.is_command for id in request.waiters
+        ]:
+            await self._until_applied(id)
+        await self._until_serving()
 
-    async def until_serving(self) -> None:
-        """Waits for the build too, and for pending settings if the server turns out to be idle."""
-        node = self._node
-        while self._converging and not self._converging.done():
-            await asyncio.wait([self._converging])
-        with suppress(TimeoutError):
-            async with asyncio.timeout(node.timings.idle + 1):
-                await node.changes.until(lambda: not self.pending.names or node.recorded.view["requests"])
-        await node.until_serving()
+    async def change(self, command: UpdateRequest) -> PreparedBuild:
+        """If the client hangs up, this is called off, unless the server has been stopped for it already."""
+        await self._load_config(command.yes, for_new_build=True)
+        kind = Kind(command.command)
+        id = self._submit(kind, f"`ds4ctl {kind}`", ref=command.ref, now=command.now, confirmed=command.yes)
+        if any(request.id == id for request in self.state.queue):
+            self._node.report("Waiting for the update that is under way")
+        try:
+            error = await asyncio.shield(self._answers[id])
+        except asyncio.CancelledError:
+            self._dispatch(m.Withdrawn(id))
+            raise
+        if error:
+            raise error
+        prepared = self.state.committed
+        assert prepared
+        if self._node.saved.wanted:
+            await self._until_serving()
+        return prepared
 
-    def abandon(self) -> None:
-        self._interrupt(self._converging)
-        self._converging, self._restart_reason = None, None
-        self.pending.forget()
+    def call_off_starts(self) -> None:
+        self._dispatch(m.Stopped())
 
     def close(self) -> None:
-        self.closed = True
-        self.abandon()
-        self._interrupt(self._turn_holder)
+        self._dispatch(m.Closed())
 
-    @asynccontextmanager
-    async def _my_turn(self) -> AsyncIterator[None]:
-        async with self._turn:
-            self._turn_holder = asyncio.current_task()
-            await self.switch.begin()
-            yield
+    def require_open(self) -> None:
+        if self.state.is_closed:
+            raise Failed("The daemon is shutting down.", "Run `ds4ctl up` once it has.")
 
-    async def _converge(self, reason: str) -> None:
-        node = self._node
-        async with self._my_turn():
-            try:
-                prepared = await self.build_worker.do(self._prepare_start)
-                # A server that was left in the middle of its verification gets no grace.
-                launch = node.supervisor.launch
-                if launch and launch.build.id != prepared.build.id and self.switch.is_unproven(launch.build):
-                    self._restart_reason = "to undo an update that was interrupted"
-                now, confirmed = bool(self._restart_reason), self._confirmed
-                self.refusal, self._confirmed = None, False
-                restarted = await self.switch.to(prepared, reason, now=now, confirmed=confirmed, pinned=True)
-                goes_on = not (restarted and node.phase.state == State.FAILED)
-            except Exception as problem:
-                restarted = isinstance(problem, Rejected)
-                goes_on = self._carry_on(_readable(problem), reason)
-        restart_reason, self._restart_reason = None if restarted else self._restart_reason, None
-        if goes_on:
-            self._apply(restart_reason or reason, restart=bool(restart_reason))
+    async def _load_config(self, confirmed: bool = False, for_new_build: bool = False) -> tuple[str, ...]:
+        self.require_open()
+        pending = await self._config.reload(confirmed, for_new_build)
+        self.require_open()
+        return pending
 
-    def _prepare_start(self, provisioner: Provisioner) -> PreparedBuild:
-        last_good = self.switch.last_good()
-        prepared = provisioner.for_start(last_good)
-        is_bad = BuildHistory.read(self._node.home.build_history).verdicts.get(prepared.build.id) == "bad"
-        # A pin can be put back after a failure, but a variable or a setting cannot, and would fail each time.
-        if is_bad and last_good and (prepared.mode != "pinned" or prepared.commit == last_good.commit):
-            warning = (
-                "Serving the last good build, since the one asked for failed. `ds4ctl build` tries it again."
+    def _submit(
+        self,
+        kind: Kind,
+        reason: str,
+        *,
+        ref: str | None = None,
+        now: bool = False,
+        confirmed: bool = False,
+        pending: tuple[str, ...] = (),
+    ) -> int:
+        id, config = next(self._ids), self._node.config
+        self._answers[id] = asyncio.get_running_loop().create_future()
+        request = Request(
+            id,
+            kind,
+            reason,
+            waiters=(id,),
+            ref=ref,
+            now=now,
+            restarts=kind == Kind.RESTART,
+            confirmed=confirmed,
+            build_settings=(config.source, config.build, config.server.env),
+            pending=pending,
+        )
+        self._dispatch(m.Submitted(request))
+        return id
+
+    async def _until_applied(self, id: int) -> Failed | None:
+        """Waits for a request's answer, but not for a server in use to become idle for new settings."""
+        node, answer = self._node, self._answers.get(id)
+
+        def waits_with_settings() -> bool:
+            state = self.state
+            return state.stage == Stage.WAITING_FOR_IDLE and not state.target
+
+        while answer and not answer.done():
+            await node.changes.until(lambda: answer.done() or waits_with_settings())
+            await node.changes.until(
+                lambda: not waits_with_settings() or node.index.requests, node.timings.idle + 1
             )
-            return replace(prepared, build=last_good, warning=warning)
-        return prepared
+            if waits_with_settings() and not answer.done():
+                return None
+        return answer.result() if answer else None
 
-    def _carry_on(self, error: Failed, reason: str) -> bool:
-        """Whatever went wrong, the state must not stay `starting` with commands waiting on it."""
-        node = self._node
-        if node.phase.state == State.FAILED and node.build:
-            self.refusal = str(error)
-        elif node.record.wanted and not node.phase.has_process and not isinstance(error, Rejected):
-            node.supervisor.dispatch(m.Prepare(reason))
-            node.supervisor.dispatch(m.Blocked(Failure(Cause.BAD_BUILD, error.message, error.hint)))
-        else:
-            self.refusal = str(error)
-            node.report(f"Keeping the build that last ran. {error}")
-            return True
-        return False
+    async def _until_serving(self) -> None:
+        await self._node.until_serving()
+        await self._until_recorded()
 
-    async def change(self, change: UpdateRequest) -> PreparedBuild:
-        """If the client hangs up this is called off, unless the server has been stopped for it already."""
-        task = asyncio.create_task(self._change(change))
-        task.add_done_callback(lambda done: done.cancelled() or done.exception())
-        try:
-            await asyncio.wait([task])
-        except asyncio.CancelledError:
-            self._interrupt(task)
-            raise
-        if task.cancelled():
-            raise Failed("The daemon is shutting down, so nothing was changed.")
-        prepared = task.result()
-        await self._node.changes.until(lambda: not self.pending.names)
-        if self._node.record.wanted:
-            await self._node.until_serving()
-        return prepared
+    async def _until_recorded(self) -> None:
+        if self._recording:
+            await asyncio.wait([self._recording])
 
-    async def _change(self, change: UpdateRequest) -> PreparedBuild:
-        node, reason = self._node, f"`ds4ctl {change.command}`"
-        # An edited pin that only waits for the server to be idle gives way to this command.
-        overrules = self._turn.locked() and self._turn_holder is self._converging and self.pending.names
-        tried_against = self.switch.last_good() if self.switch.trying and not overrules else None
-        if overrules:
-            self.abandon()
-        elif self._turn.locked():
-            node.report("Waiting for the update that is under way")
-        async with self._my_turn():
-            settled = False
-            if change.command == "rollback" and tried_against and tried_against == self.switch.last_good():
-                # The update that it was to take back has come to nothing, so it must not go further back.
-                change = replace(change, command="build")
-            try:
-                prepared = await self.build_worker.do(
-                    lambda provisioner: change.prepare(provisioner, node.home)
-                )
-                await self.switch.to(prepared, reason, now=change.now, confirmed=change.yes, pinned=False)
-                self.refusal, settled = None, True
-            except Refused as refusal:
-                self.refusal = f"{reason} was refused. {refusal}"
-                raise
-            finally:
-                if settled or node.phase.has_process:
-                    self._apply(reason, restart=settled and change.now and self._is_outdated())
-                if overrules and not settled and node.record.wanted and not self.closed:
-                    self.converge("the pin was edited")
-        assert self.switch.prepared
-        return self.switch.prepared
+    def _on_transition(self, given: supervision.Input, _before: SupervisorState) -> None:
+        if isinstance(given, supervision.Ready) and (launch := self._node.supervisor.launch):
+            self._recording = start_task(self._stages.record_serving(launch))
+        elif isinstance(given, supervision.Launched):
+            self._node.warn("restart-blocked", None)
+            if self.state.owes_verification:
+                self._submit(Kind.RELOAD, "the pin has changed")
 
-    def _is_outdated(self) -> bool:
-        launch = self._node.supervisor.launch
-        return bool(launch and launch.differences(self._node.plan()))
+    def _dispatch(self, given: m.Input) -> None:
+        self.state, actions = step(self.state, given)
+        self._select_build()
+        live = {request.id for request in self.state.requests if request.kind != Kind.APPLY}
+        for id in self._builds.keys() - live:
+            self._builds.pop(id).cancel()
+        if isinstance(given, m.Checked):
+            self._node.warn("restart-blocked", None)
+        for action in actions:
+            self._carry_out(action)
+        self._node.changes.announce()
 
-    def _apply(self, reason: str, restart: bool = False) -> None:
-        node = self._node
-        self.pending.review()
-        self.switch.warn_of_refused_args()
-        if self.closed or not node.record.wanted:
+    def _select_build(self) -> None:
+        if not (build := self.state.selected):
             return
-        if restart:
-            self.pending.forget()
-            node.supervisor.dispatch(m.Restart(reason))
-        elif not node.phase.has_process or (
-            node.phase.state == State.STOPPING and not node.phase.start_again
-        ):
-            node.supervisor.dispatch(m.Start(reason))
-        else:
-            self.pending.schedule()
+        args, warning = self._args.replacement_for(build), None
+        self._node.select_build(build, args)
+        if args is not None:
+            warning = (
+                f"{build.name} does not take the edited server.args, and runs with those that worked. "
+                "Correct the config, and reload it."
+            )
+        self._node.warn("args-refused", warning)
+
+    def _carry_out(self, action: m.Action) -> None:
+        node = self._node
+        match action:
+            case Work():
+                self._begin_work(action)
+            case m.Launch(reason, restarts):
+                node.supervisor.dispatch(
+                    supervision.Restart(reason) if restarts else supervision.Start(reason)
+                )
+            case m.ReportBlocked(error) if node.server.has_process:
+                node.warn("restart-blocked", f"{error} Then run `ds4ctl restart`.")
+            case m.FailStart(error) if node.server.has_process:
+                node.report(f"Keeping the build that last ran. {error}")
+            case m.FailStart(error) | m.ReportBlocked(error) if node.saved.wanted:
+                failure = Failure(Cause.BAD_BUILD, error.message, error.hint)
+                node.supervisor.dispatch(supervision.Prepare(error.message))
+                node.supervisor.dispatch(
+                    supervision.Blocked(error.failure if isinstance(error, WouldNotStart) else failure)
+                )
+            case m.Answer(waiters, error):
+                for id in waiters:
+                    self._answers.pop(id).set_result(error)
+
+    def _begin_work(self, work: Work) -> None:
+        node, state = self._node, self.state
+        if self._work:
+            self._work.cancel()
+        self._work = None
+        if work == Work.NONE or not (request := state.active):
+            return
+        if work == Work.BUILD and request.id not in self._builds:
+            self._builds[request.id] = start_task(_result_of(self._build(request)))
+            if not request.kind.is_command and node.saved.wanted and not node.server.has_process:
+                node.supervisor.dispatch(supervision.Prepare(f"preparing the build; {request.reason}"))
+        self._work = start_task(self._do_work(work, request, state))
+
+    async def _build(self, request: Request) -> m.Built:
+        await self._until_recorded()
+        return await self._stages.build(request)
+
+    async def _do_work(self, work: Work, request: Request, state: UpdateState) -> None:
+        task = asyncio.current_task()
+
+        def report(result: m.Result) -> None:
+            if self._work is task:
+                self._dispatch(result)
+
+        report(await _result_of(self._stage_work(work, request, state, report)))
+
+    def _stage_work(
+        self, work: Work, request: Request, state: UpdateState, report: Callable[[Outcome], None]
+    ) -> Awaitable[m.Result]:
+        stages, target, outcome = self._stages, state.target, state.outcome
+        if work == Work.BUILD:
+            return asyncio.shield(self._builds[request.id])
+        if work == Work.CHECK:
+            return stages.check(request, target, self._select_build)
+        if work == Work.WAIT_FOR_IDLE:
+            return stages.wait_for_idle()
+        assert target
+        if work == Work.VERIFY:
+            return stages.verify(request, target, outcome is not None, report)
+        if work == Work.COMMIT:
+            return stages.commit(request, target, outcome)
+        assert isinstance(outcome, m.NotPassed)
+        return stages.roll_back(request, target, outcome)
 
 
-def _readable(error: Exception) -> Failed:
-    if isinstance(error, Failed):
-        return error
-    log.error("preparing the build failed", exc_info=error)
-    return Failed(f"Cannot prepare the server: {error!r}.", "The daemon's log has the details.")
+async def _result_of(work: Awaitable[m.Result]) -> m.Result:
+    """Every error becomes a result, so that the machine never stays in a stage whose work has died."""
+    try:
+        return await work
+    except Failed as error:
+        return m.WorkFailed(error)
+    except Exception as error:
+        log.exception("an update's work failed")
+        return m.WorkFailed(
+            Failed(f"Cannot prepare the server: {error!r}.", "The daemon's log has the details.")
+        )

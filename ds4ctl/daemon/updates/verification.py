@@ -2,121 +2,141 @@
 
 import asyncio
 import json
+from collections.abc import Callable, Iterable
 from contextlib import suppress
-from typing import Any
 
+from ds4ctl.api.events import Event, RequestEvent
+from ds4ctl.api.status import Request
 from ds4ctl.build.store import Build
-from ds4ctl.cache.ledger.events import Event
 from ds4ctl.daemon.node import Node
-from ds4ctl.daemon.supervision import state_machine as m
+from ds4ctl.daemon.supervision import state_machine as supervision
 from ds4ctl.daemon.supervision.probe import request
 from ds4ctl.daemon.supervision.state_machine import State, SupervisorState
+from ds4ctl.daemon.updates.messages import NotPassed, Passed
 from ds4ctl.ds4.failures import Cause, Failure
 from ds4ctl.ds4.log.reader import last_lines
 from ds4ctl.text import one_line
+from ds4ctl.units import format_duration
 
 _QUESTION = {"model": "deepseek-chat", "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}
 # A server that drops the connection is probably dying, and its exit is the better evidence.
 _EXIT_SECONDS = 2
 _SHOWN_LINES = 20
 
+Outcome = Passed | NotPassed
+
 
 class Verification:
-    def __init__(self, node: Node, build: Build, fallback: Build) -> None:
-        self._node, self._build, self._fallback = node, build, fallback
-        self._subject = "the old build" if build.id == fallback.id else "the new build"
+    def __init__(
+        self, node: Node, build: Build, name: str, on_end: Callable[[Outcome], None] = lambda _: None
+    ) -> None:
+        """`on_end` is called before the supervisor can restart a crashed server, and can change its build."""
+        self._node, self._build, self._name, self._on_end = node, build, name, on_end
         self._launched = False
-        self._ended = asyncio.Event()
-        self.passed = False
-        self.was_asked = False
-        """Whether it got as far as the test completion."""
-        self.failure: Failure | None = None
-        """None if it passed, or if the operator stopped the server."""
-        self.environment_at_fault = True
-        """Whether the surroundings, and not the build, are why it did not pass."""
+        self._was_asked = False
+        self._outcome: asyncio.Future[Outcome] = asyncio.get_running_loop().create_future()
 
-    async def run(self, reason: str) -> None:
-        """Takes as long as the server does: being slow is no failure, and the vigil sees to a stall."""
-        node = self._node
-        launch = node.supervisor.launch
-        self._launched = bool(
-            launch and launch.build.id == self._build.id and node.phase.state != State.STOPPING
+    async def run(self, reason: str, needs_new_process: bool = False) -> Outcome:
+        node, launch = self._node, self._node.supervisor.launch
+        if not node.saved.wanted:
+            return NotPassed(None)
+        is_running = (
+            bool(launch and launch.build.id == self._build.id) and node.server.state != State.STOPPING
         )
-        node.build, node.unhealthy = self._build, f"{self._subject} is being verified"
-        node.on_input.add(self._witness)
-        node.on_events.add(self._overhear)
-        asking = asyncio.create_task(self._ask())
+        self._launched = is_running and not needs_new_process
+        node.on_input.add(self._on_transition)
+        node.on_events.add(self._on_events)
         try:
             if not self._launched:
-                node.supervisor.dispatch(m.Restart(reason))
-            while not self._ended.is_set():
-                await node.changes.wait()
-                self._look_for_tokens(node.recorded.view["requests"])
+                node.supervisor.dispatch(supervision.Restart(reason))
+            async with asyncio.TaskGroup() as group:
+                watchers = [group.create_task(watch()) for watch in (self._ask, self._enforce_deadline)]
+                while not self._outcome.done():
+                    await node.changes.wait()
+                    self._look_for_tokens(node.index.requests)
+                for watcher in watchers:
+                    watcher.cancel()
+            return self._outcome.result()
         finally:
-            asking.cancel()
-            node.on_input.discard(self._witness)
-            node.on_events.discard(self._overhear)
-            node.unhealthy, node.awaits_reply = None, False
+            node.on_input.discard(self._on_transition)
+            node.on_events.discard(self._on_events)
 
-    def _end(self, passed: bool, failure: Failure | None = None, environment_at_fault: bool = True) -> None:
-        if not self._ended.is_set():
-            self.passed, self.failure, self.environment_at_fault = passed, failure, environment_at_fault
-            self._ended.set()
+    def _end(self, outcome: Outcome) -> None:
+        if not self._outcome.done():
+            self._outcome.set_result(outcome)
+            self._on_end(outcome)
             self._node.changes.announce()
-            if not passed and not environment_at_fault:
-                # At once, so that the restart which follows a crash already runs the old build.
-                self._node.build = self._fallback
 
-    def _witness(self, happening: m.Input, before: SupervisorState) -> None:
-        match happening:
-            case m.Launched():
+    def _blame(self, failure: Failure) -> None:
+        index = self._node.index
+        has_engine_fault = bool(index.verdict) and index.log == self._node.supervisor.log
+        may_be_chance = has_engine_fault or failure.cause == Cause.OUT_OF_MEMORY
+        self._end(NotPassed(failure, True, may_be_chance, self._was_asked))
+
+    def _blame_with_log(self, reason: str) -> None:
+        log = tuple(last_lines(self._node.supervisor.log, _SHOWN_LINES))
+        self._blame(Failure(Cause.BAD_BUILD, reason, "", log))
+
+    def _on_transition(self, given: supervision.Input, before: SupervisorState) -> None:
+        match given:
+            case supervision.Launched():
                 self._launched = True
-            case m.Stop():
-                self._end(False)
-            case m.Blocked(failure):
-                self._end(False, failure)
-            case m.Hung(failure) | m.Exited(failure) if self._launched and before.state != State.STOPPING:
-                self._end(False, failure, environment_at_fault=failure.is_transient)
+            case supervision.Stop():
+                self._end(NotPassed(None))
+            case supervision.Blocked(failure):
+                self._end(NotPassed(failure))
+            case supervision.Hung(failure) | supervision.Exited(failure):
+                if not self._launched or before.state == State.STOPPING:
+                    return
+                if failure.is_transient:
+                    self._end(NotPassed(failure))
+                else:
+                    self._blame(failure)
 
-    def _overhear(self, events: list[Event]) -> None:
-        self._look_for_tokens([event.detail for event in events if event.kind == "request"])
+    def _on_events(self, events: list[Event]) -> None:
+        self._look_for_tokens(event for event in events if isinstance(event, RequestEvent))
 
-    def _look_for_tokens(self, requests: list[dict[str, Any]]) -> None:
-        """A client's request that generates is as good as our own."""
-        if not (self._launched and (run := self._node.record.run)):
+    def _look_for_tokens(self, requests: Iterable[Request | RequestEvent]) -> None:
+        """A client's request that generates proves as much as the test completion does."""
+        if not (self._launched and (run := self._node.saved.run)):
             return
         for seen in requests:
-            if seen["output_tokens"] and seen["outcome"] != "error" and seen["started_at"] >= run.started_at:
-                self._end(True)
+            if seen.output_tokens and seen.outcome != "error" and seen.started_at >= run.started_at:
+                self._end(Passed())
+
+    async def _enforce_deadline(self) -> None:
+        """A load that spins for ever looks like work to hang detection, so only a deadline can end it."""
+        await self._node.changes.until(lambda: self._launched)
+        limit = self._node.timings.verify_timeout
+        await asyncio.sleep(limit)
+        self._blame_with_log(f"it gave no token within {format_duration(limit)} of its start")
 
     async def _ask(self) -> None:
         node = self._node
-        await node.changes.until(lambda: self._launched and node.phase.state == State.SERVING)
+        await node.changes.until(lambda: self._launched and node.server.state == State.SERVING)
         launch = node.supervisor.launch
         assert launch
         if launch.flags.is_worker:
-            return self._end(True)
-        node.report(f"Verifying {self._subject} with a one-token completion")
-        node.awaits_reply = self.was_asked = True
+            return self._end(Passed())
+        node.report(f"Verifying {self._name} with a one-token completion")
+        self._was_asked = True
         try:
-            complaint = _complaint(
-                *await request(launch.flags, "/v1/chat/completions", json.dumps(_QUESTION).encode())
-            )
+            with node.supervisor.own_request():
+                reply = await request(launch.flags, "/v1/chat/completions", json.dumps(_QUESTION).encode())
+            problem = _problem_with(*reply)
         except OSError as error:
-            complaint = f"the test completion got no reply: {error.strerror or error}"
-            with suppress(TimeoutError):
-                await asyncio.wait_for(self._ended.wait(), _EXIT_SECONDS)
-        if not complaint:
-            return self._end(True)
-        # A client may have been served while we waited our turn.
-        await node.with_indexer(lambda _: None)
-        log = tuple(last_lines(node.supervisor.log, _SHOWN_LINES))
-        return self._end(False, Failure(Cause.BAD_BUILD, complaint, "", log), environment_at_fault=False)
+            problem = f"the test completion got no reply: {error.strerror or error}"
+            await asyncio.wait([self._outcome], timeout=_EXIT_SECONDS)
+        if not problem:
+            return self._end(Passed())
+        # The log may show a client that was served meanwhile, or a fault of the GPU.
+        await node.catch_up()
+        return self._blame_with_log(problem)
 
 
-def _complaint(status: int, body: bytes) -> str | None:
+def _problem_with(status: int, body: bytes) -> str | None:
     with suppress(ValueError, KeyError, IndexError, TypeError, AttributeError):
-        reply = json.loads(body[body.find(b"{") : body.rfind(b"}") + 1])
+        reply = json.loads(body)
         choice = reply["choices"][0]
         generated = reply.get("usage", {}).get("completion_tokens") or choice["message"].get("content")
         if status == 200 and generated and choice.get("finish_reason") != "error":

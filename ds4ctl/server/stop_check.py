@@ -1,0 +1,39 @@
+"""The one decision whether a running server may be stopped, so that another can start in its place."""
+
+from ds4ctl.ds4.failures import Failure
+from ds4ctl.errors import Failed
+from ds4ctl.home import Home
+from ds4ctl.server import preflight
+from ds4ctl.server.cache_dirs import check_takeover
+from ds4ctl.server.launch import LaunchSpec
+
+
+class WouldNotStart(Failed):
+    def __init__(self, failure: Failure, message: str, hint: str) -> None:
+        super().__init__(message, hint)
+        self.failure = failure
+
+
+def check_may_stop(
+    home: Home, running: LaunchSpec, wanted: LaunchSpec, confirmed: bool, ask_build: bool = True
+) -> None:
+    """Raises if anything that can be known now would keep `wanted` from starting. It blocks.
+
+    The error is `Refused` for a cache directory that other weights own, and else `WouldNotStart`.
+    `ask_build` is false when the flags may be meant for a build that has yet to be compiled.
+    """
+    failure = preflight.build_failure(wanted) or preflight.model_failure(wanted)
+    # The running server holds its own lock and port, and releases them as it exits.
+    if wanted.lock_file != running.lock_file:
+        failure = failure or preflight.lock_failure(wanted.lock_file)
+    flags = wanted.flags
+    if not flags.is_worker:
+        holds_port = flags.port == running.flags.port and not running.flags.is_worker
+        failure = failure or preflight.port_failure(flags.host, flags.port, only_address=holds_port)
+        failure = failure or preflight.cache_failure(flags.cache_dir)
+    if ask_build and (wanted.build.id, wanted.args) != (running.build.id, running.args):
+        failure = failure or preflight.flag_failure(wanted)
+    if failure:
+        message = f"The server keeps running, since the next one would not start: {failure.reason}."
+        raise WouldNotStart(failure, message, failure.hint)
+    check_takeover(home, wanted, confirmed)
