@@ -74,7 +74,7 @@ class Dashboard(App[None]):
             "R", "restart", "Restart the server", show=False, tooltip="ds4ctl restart", id="server.restart"
         ),
         Binding("t", "switch_theme", "Light or dark theme", show=False, id="theme"),
-        Binding("colon", "command_palette", "Command palette", show=False, id="palette"),
+        Binding("colon,ctrl+p", "command_palette", "Command palette", show=False, id="palette"),
         Binding("question_mark", "help", "Keys", id="help"),
         Binding("q", "quit", "Quit", tooltip="The server keeps running", id="quit"),
         Binding("ctrl+c,ctrl+q", "quit", show=False, priority=True, id="quit.anywhere"),

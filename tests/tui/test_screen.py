@@ -159,13 +159,14 @@ def test_help_lists_our_keys_and_readonly_leaves_out_the_actions():
         drive(busy(readonly=readonly), scenario, (120, 40))
 
 
-@pytest.mark.parametrize("key", [*"123456?fS:"])
-def test_a_simulation_says_so_on_every_screen(key):
+def test_a_simulation_says_so_on_every_screen():
     async def scenario(pilot):
         await sees(pilot, "Act 1")
-        await pilot.press(key)
-        await pilot.pause()
-        assert "simulated" in screen(pilot.app).splitlines()[0]
+        for key in "?fS:234561":
+            await pilot.press(key)
+            assert len(pilot.app.screen_stack) == (1 if key.isdigit() else 2), key
+            assert "simulated" in screen(pilot.app).splitlines()[0], key
+            await pilot.press("escape")
 
     drive(busy(simulated=True, caption=lambda: "Act 1"), scenario)
 
@@ -310,19 +311,19 @@ def test_a_long_value_wraps_clear_of_the_labels():
     assert rows == ["one two three", "four", "Key  five six", "     seven"]
 
 
-@pytest.mark.parametrize("key", "?:")
-def test_closed_dialogs_and_replaced_footer_keys_are_freed(key):
+def test_closed_dialogs_and_replaced_footer_keys_are_freed():
     async def scenario(pilot):
-        await sees(pilot, "last 1h")
         counts = []
         for _ in range(4):
-            await pilot.press(key)
-            await sees(pilot, "Show this view")
-            await pilot.press("escape")
-            await sees(pilot, "last 1h")
+            for key in ("?", ":", "ctrl+p"):
+                await pilot.press(key)
+                await sees(pilot, "Show this view")
+                await pilot.press("escape")
+            await pilot.press("6", "2")
+            await sees(pilot, "Next list")
             gc.collect()
             counts.append(sum(isinstance(thing, Widget) for thing in gc.get_objects()))
-        # Each round makes more than five widgets.
+        # Each round makes more than five footer keys, and more than five widgets for dialogs.
         assert counts[-1] - counts[1] < 5, counts
 
     drive(busy(), scenario)

@@ -9,8 +9,7 @@ from textual.content import Content
 
 from ds4ctl.ds4 import kv
 from ds4ctl.errors import Failed
-from ds4ctl.prompt.divergence.compare import compare
-from ds4ctl.queries.recent_misses import checkpoint_text
+from ds4ctl.queries.recent_misses import checkpoint_text, diff_checkpoints
 from ds4ctl.text import plain
 from ds4ctl.tui.wording import ACCENT, BAD, GOOD, SHORT_NAME, fields, lines, words
 
@@ -71,7 +70,7 @@ def _common_length(a: bytes, b: bytes) -> int:
 
 
 def difference(a: Path, b: Path) -> Content:
-    found = compare(checkpoint_text(a), checkpoint_text(b))
+    found = diff_checkpoints(a, b).divergence
     rows = [("A", words(a.name)), ("B", words(b.name))]
     if found.offset is None:
         rows += [
