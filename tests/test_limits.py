@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from ds4ctl import shapes
+from ds4ctl import files
 from ds4ctl.cache.ledger import store
 from ds4ctl.cache.simulation import workload
 from ds4ctl.config import toml_file
@@ -55,7 +55,7 @@ def test_the_table_matches_the_constants():
         "HTTP body for `/health` and `/metrics`": [],
         "HTTP body from the gateway": [envelope.LONGEST_ENVELOPE],
         "HTTP clients": [http.MOST_CLIENTS, http.CLIENT_SECONDS],
-        "`node.json`, `builds.json`, a build's metadata": [shapes.LARGEST_FILE],
+        "`node.json`, `builds.json`, a build's metadata": [files.LARGEST_JSON_FILE],
         "Events that wait for a locked or full database": [store.MOST_UNSAVED],
         "git": [upstream.SILENCE_SECONDS, git._TIMEOUT_SECONDS],
     }

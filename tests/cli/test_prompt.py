@@ -120,6 +120,8 @@ def test_trim_writes_only_the_text(model, saved):
 def test_a_node_supplies_its_model_context_cache_and_speed(node, model, saved):
     node.set("server.model", str(model))
     node.set("server.ctx", "50000")
+    # An instant prefill may be logged as 0.000 s, which gives no speed.
+    node.set("server.env.DS4_SIM_PREFILL_TPS", "50000")
     node.up()
     request = {
         "model": "deepseek-chat",

@@ -8,8 +8,8 @@ import pytest
 
 from ds4ctl.build.history import BuildHistory
 from ds4ctl.ds4 import kv, payload
+from ds4ctl.files import LARGEST_JSON_FILE
 from ds4ctl.server.state_file import SavedState
-from ds4ctl.shapes import LARGEST_FILE
 from tests.support.checkpoints import write_checkpoint
 from tests.support.parsers import node_record
 
@@ -52,7 +52,7 @@ def test_a_book_with_one_wrong_entry_is_blank(tmp_path, field):
     "make",
     [
         lambda path: path.write_text("[" * 100_000),
-        lambda path: path.write_text('{"current": "a"}'.ljust(LARGEST_FILE + 1)),
+        lambda path: path.write_text('{"current": "a"}'.ljust(LARGEST_JSON_FILE + 1)),
         os.mkfifo,
     ],
     ids=["deep", "large", "fifo"],
