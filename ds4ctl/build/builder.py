@@ -12,6 +12,7 @@ from ds4ctl.build.make import Make, binary_stamp
 from ds4ctl.build.store import BINARY, Build, BuildStore, build_id
 from ds4ctl.ds4.source_features import read_traits
 from ds4ctl.errors import Failed
+from ds4ctl.units import short_commit
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,7 @@ class Builder:
     def build(self, source: Source) -> Build:
         backend = self._needed_backend()
         id = build_id(source.commit, backend, self._vars, source.edits)
-        what = source.commit[:12] + (" with local edits" if source.edits else "")
+        what = short_commit(source.commit) + (" with local edits" if source.edits else "")
         with self._store.draft() as tree:
             source.export(tree)
             (tree / BINARY).unlink(missing_ok=True)

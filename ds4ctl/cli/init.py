@@ -132,7 +132,9 @@ def _adopt(home: Home, options: dict[str, str | None], force: bool) -> dict[str,
     installs, offer_cache = find_installs(*named), not options["cache_dir"]
     if not (installs and all(stream and stream.isatty() for stream in (sys.stdin, sys.stdout))):
         given = [word for name, text in options.items() if text for word in (_flag(name), text)]
-        command = ["ds4ctl", *shlex.split(_home_flag(home)), "init", *given, *["--force"] * force]
+        command = ["ds4ctl", *shlex.split(_home_flag(home)), "init", *given]
+        if force:
+            command.append("--force")
         raise no_model(installs, command, offer_cache=offer_cache)
     model, cache = ask_which(installs, offer_cache=offer_cache)
     picked = {"model": model, "cache_dir": cache}

@@ -7,9 +7,6 @@ from collections import deque
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
-
-import msgspec
 
 from ds4ctl.api.builds import UpdateCheck, UpdateResult
 from ds4ctl.api.cache import CacheListing
@@ -136,12 +133,11 @@ class Operations:
         return await self._updater.build_worker.run(Provisioner.check_update)
 
     async def cache(self, by_worth: bool = False) -> CacheListing:
-        def listing(indexer: Indexer) -> dict[str, Any]:
-            indexer.mirror.rescan()
-            return {**indexer.view()["cache"], "files": self._node.indexer_thread.governor.listing(by_worth)}
+        def listing(indexer: Indexer) -> CacheListing:
+            indexer.index.rescan()
+            return self._node.indexer_thread.governor.cache_listing(by_worth)
 
-        found = await self._node.with_indexer(listing)
-        return msgspec.convert(found | {"dir": found["dir"] or ""}, CacheListing)  # BRIDGE
+        return await self._node.with_indexer(listing)
 
     async def delete(self, directory: str, reasons: dict[str, str]) -> list[str] | None:
         """The names that went, or None if that is not this node's cache directory."""

@@ -17,6 +17,7 @@ from ds4ctl.pin.guard import check_move
 from ds4ctl.pin.move import move
 from ds4ctl.pin.upstream import Upstream, locate
 from ds4ctl.text import one_line
+from ds4ctl.units import short_commit
 
 _CLONED_MARK = "ds4ctl-clone"
 _PINS = "refs/ds4ctl/pins"
@@ -64,7 +65,7 @@ class Checkout:
             check_move(self.git, head, commit)
         self.keep(commit)
         if head != commit:
-            self.git.job.report(f"Moving the checkout to {commit[:12]}")
+            self.git.job.report(f"Moving the checkout to {short_commit(commit)}")
             move(self.git, head, commit)
 
     def _log(self, *revisions: str) -> list[Commit]:

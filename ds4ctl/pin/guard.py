@@ -6,6 +6,7 @@ from pathlib import PurePosixPath
 from ds4ctl.errors import Refused
 from ds4ctl.pin.git import Git
 from ds4ctl.text import one_line
+from ds4ctl.units import short_commit
 
 _LISTED = 20
 _UNDER_WAY = {
@@ -65,7 +66,9 @@ def check_move(git: Git, head: str | None, target: str) -> None:
         remedies.append("move the ignored files elsewhere")
     if found:
         raise Refused(
-            "\n".join([f"The checkout {one_line(str(git.tree))} cannot move to {target[:12]}.", *found]),
+            "\n".join(
+                [f"The checkout {one_line(str(git.tree))} cannot move to {short_commit(target)}.", *found]
+            ),
             f"In the checkout, {', and '.join(remedies)}. {STAY_PUT}",
         )
 

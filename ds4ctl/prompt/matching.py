@@ -2,9 +2,11 @@
 
 import hashlib
 from collections.abc import Iterable, Mapping
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, NamedTuple
 
 from msgspec import Meta
+
+from ds4ctl.api.cache import CacheEntry
 
 Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 
@@ -31,10 +33,10 @@ class Checkpoint(NamedTuple):
     """Whether the server's build reads its payload format."""
 
     @classmethod
-    def from_listing(cls, file: Mapping[str, Any]) -> "Checkpoint":
-        """From a valid row of `cache ls`."""
-        fields = ("name", "text_bytes", "tokens", "ctx_size", "model_id", "counted")
-        return cls(*(file[field] for field in fields))
+    def from_listing(cls, file: CacheEntry) -> "Checkpoint":
+        """The file must be valid. A valid file has every field of the header."""
+        text_bytes, tokens = file.text_bytes or 0, file.tokens or 0
+        return cls(file.name, text_bytes, tokens, file.ctx_size or 0, file.model_id or 0, file.counted)
 
 
 class Rules(NamedTuple):

@@ -4,8 +4,6 @@ from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 
-import msgspec
-
 from ds4ctl.build.history import BuildHistory
 from ds4ctl.build.store import Build
 from ds4ctl.cache.ledger.reader import open_ledger
@@ -72,7 +70,7 @@ class PromptContext:
                 raise
             return None
         files = sorted((f for f in found.files if f.valid), key=lambda file: -(file.created_at or 0))
-        return Path(found.dir), [Checkpoint.from_listing(msgspec.to_builtins(file)) for file in files]
+        return Path(found.dir), [Checkpoint.from_listing(file) for file in files]
 
     @cached_property
     def template(self) -> Template:

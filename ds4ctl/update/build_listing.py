@@ -1,9 +1,6 @@
 """The `builds` document."""
 
 from contextlib import suppress
-from typing import Any
-
-import msgspec
 
 from ds4ctl.api.builds import BuildEntry
 from ds4ctl.build.history import BuildHistory
@@ -14,10 +11,6 @@ from ds4ctl.errors import Failed
 from ds4ctl.home import Home
 
 _SAMPLED_REQUESTS = 500
-
-
-def describe_builds(home: Home) -> Any:  # BRIDGE
-    return msgspec.to_builtins(list_builds(home))
 
 
 def list_builds(home: Home) -> list[BuildEntry]:

@@ -25,6 +25,7 @@ from ds4ctl.pin.guard import STAY_PUT, changed_files, check_move, listing
 from ds4ctl.pin.mode import read_source_spec
 from ds4ctl.pin.move import repair
 from ds4ctl.pin.upstream import Unreachable, check_name, is_full_commit
+from ds4ctl.units import short_commit
 
 
 @dataclass(frozen=True)
@@ -128,8 +129,8 @@ class Provisioner:
             tip = self._tip()
             if bad and tip in bad:
                 raise Refused(
-                    f"The tip, {tip[:10]}, is marked bad on this node: {bad[tip]}",
-                    f"Wait for a newer commit, or try it again with `ds4ctl pin {tip[:10]}`.",
+                    f"The tip, {short_commit(tip)}, is marked bad on this node: {bad[tip]}",
+                    f"Wait for a newer commit, or try it again with `ds4ctl pin {short_commit(tip)}`.",
                 )
             return self._repin(tip)
 
@@ -332,7 +333,7 @@ class Provisioner:
         return f"The checkout is dirty, and its changes are not in the build:\n{listing(changed)}\n{STAY_PUT}"
 
     def _fallback(self, build: Build, commit: str | None, error: Failed) -> PreparedBuild:
-        warning = f"Serving the last good build, {(build.commit or build.id)[:12]}. {error}"
+        warning = f"Serving the last good build, {short_commit(build.commit or build.id)}. {error}"
         return PreparedBuild(build, self._source.mode, commit, warning)
 
 

@@ -4,8 +4,6 @@ import html
 import json
 import re
 
-import msgspec
-
 from ds4ctl.home import Home
 from ds4ctl.prompt.matching import Checkpoint
 from ds4ctl.queries.cache import list_cache
@@ -16,7 +14,7 @@ _PARAMETER = re.compile(r'parameter name="(.*?)" string="(\w+)">(.*?)</ï½œDSMLï½
 
 def checkpoints_in(directory):
     files = list_cache(Home(directory / "no-home"), directory).files
-    return [Checkpoint.from_listing(msgspec.to_builtins(file)) for file in files if file.valid]
+    return [Checkpoint.from_listing(file) for file in files if file.valid]
 
 
 def request_for(text, template):
