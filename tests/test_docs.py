@@ -63,6 +63,12 @@ def test_the_page_of_commands_is_current():
     assert read(manual.PAGE) == manual.render(), "Run `make docs`."
 
 
+def test_the_state_diagrams_are_current():
+    page = read(manual.ARCHITECTURE)
+    assert page.count("stateDiagram-v2") == 2
+    assert page == manual.with_diagrams(page), "Run `make docs`."
+
+
 def test_every_exit_code_is_listed():
     for kind in (errors.Failed, *errors.Failed.__subclasses__()):
         assert f"\n| {kind.exit_code} | " in read(manual.PAGE)

@@ -1,4 +1,4 @@
-"""The commands as the manual shows them. `make docs` runs this to write docs/commands.md."""
+"""The commands as the manual shows them. `make docs` runs this to write the generated pages."""
 
 import inspect
 import re
@@ -8,9 +8,11 @@ from pathlib import Path
 import click
 
 from ds4ctl.cli.commands import GROUPS, SUMMARIES, cli
+from tests.support.diagrams import with_diagrams
 
 ROOT = Path(__file__).parent.parent.parent
 PAGE = ROOT / "docs/commands.md"
+ARCHITECTURE = ROOT / "docs/architecture.md"
 _SHARED = ("as_json", "node", "home")
 _OPENING = """\
 # Commands
@@ -114,3 +116,4 @@ def render():
 
 if __name__ == "__main__":
     PAGE.write_text(render(), encoding="utf-8")
+    ARCHITECTURE.write_text(with_diagrams(ARCHITECTURE.read_text(encoding="utf-8")), encoding="utf-8")
