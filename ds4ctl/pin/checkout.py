@@ -1,7 +1,6 @@
 """The git checkout that holds the pin."""
 
 import errno
-import fcntl
 import glob
 import os
 import shutil
@@ -11,6 +10,7 @@ from pathlib import Path
 
 from ds4ctl.api.builds import Commit
 from ds4ctl.errors import BadInput, Failed, Refused
+from ds4ctl.files import take_lock
 from ds4ctl.job import Job
 from ds4ctl.pin.git import Git, without_credentials
 from ds4ctl.pin.guard import check_move
@@ -125,8 +125,8 @@ def _remove_if_abandoned(draft: Path) -> None:
     with suppress(OSError):
         descriptor = os.open(draft, os.O_RDONLY | os.O_DIRECTORY)
         try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            shutil.rmtree(draft)
+            if take_lock(descriptor):
+                shutil.rmtree(draft)
         finally:
             os.close(descriptor)
 
