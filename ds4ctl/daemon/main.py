@@ -58,13 +58,15 @@ def _run(home: Home, log_to_stderr: bool, only_stop: bool) -> None:
         lock = _take_lock(home)
     except OSError as error:
         raise unusable(error) from error
+    ended = threading.Event()
     try:
         with suppress(OSError):
             os.ftruncate(lock, 0)
             os.write(lock, b"%d\n" % os.getpid())
         _start_logging(home, log_to_stderr)
-        asyncio.run(_live(home, config, warning, only_stop))
+        asyncio.run(_live(home, config, warning, only_stop, ended))
     finally:
+        ended.set()
         os.close(lock)
 
 
@@ -113,18 +115,23 @@ def _assemble(node: Node) -> Operations:
     return Operations(node, updater, monitor, routing)
 
 
-def _exit_within(seconds: float, code: int) -> None:
-    """A thread that waits on a lost disk must not keep the daemon, and so its lock, alive."""
+def _exit_within(seconds: float, code: int, ended: threading.Event) -> None:
+    """A thread that waits on a lost disk must not keep the daemon, and so its lock, alive.
+
+    `ended` calls the exit off, since a command that ran the daemon to stop a server may have more to do.
+    """
 
     def leave() -> None:
-        time.sleep(seconds)
-        log.warning("daemon %d exits without waiting for work that is stuck", os.getpid())
-        os._exit(code)
+        if not ended.wait(seconds):
+            log.warning("daemon %d exits without waiting for work that is stuck", os.getpid())
+            os._exit(code)
 
     threading.Thread(target=leave, name="exit-deadline", daemon=True).start()
 
 
-async def _live(home: Home, config: Config, config_warning: str | None, only_stop: bool) -> None:
+async def _live(
+    home: Home, config: Config, config_warning: str | None, only_stop: bool, ended: threading.Event
+) -> None:
     loop = asyncio.get_running_loop()
     loop.set_default_executor(DaemonThreads())
     notifier = SystemdNotifier(os.environ)
@@ -157,7 +164,7 @@ async def _live(home: Home, config: Config, config_warning: str | None, only_sto
                 start_error_file(home).unlink()
         endings: list[asyncio.Future[Any]] = [start_task(operations.finished.wait()), gave_up]
         await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
-        _exit_within(node.timings.exit_timeout, Failed.exit_code if gave_up.done() else 0)
+        _exit_within(node.timings.exit_timeout, Failed.exit_code if gave_up.done() else 0, ended)
         if gave_up.done():
             message = f"{gave_up.result()} The daemon exits, and leaves the server running."
             node.alert("daemon-failed", message)
