@@ -5,7 +5,9 @@ from pathlib import Path
 
 import pytest
 
+from ds4ctl.control import client, messages
 from ds4ctl.demo.repository import add_commit, write_model
+from ds4ctl.files import exclusive_lock
 
 
 def cache_dir(node):
@@ -85,3 +87,14 @@ def test_a_named_directory_changes_weights_only_with_consent(node, named, runnin
     assert "other weights" in node.run(command, expect=4).stderr
     node.run(command, "--yes")
     assert node.ask(3000).cached_tokens == 0
+
+
+def test_consent_counts_when_it_joins_the_start_that_a_new_daemon_makes(node, named):
+    node.run("down")
+    write_model(node.model, seed=1)
+    with exclusive_lock(node.home.build_lock):
+        node.start_daemon()
+        start = client.connect(node.home, messages.Start(yes=True))
+        node.call("reload")  # Configs are loaded in turn, so the start has joined the build by now.
+    with start:
+        node.until_state("serving")

@@ -49,7 +49,7 @@ class Stages:
             prepared = await self._worker.run(partial(self._prepare_start, keep=keep))
         if prepared.built:
             await self._worker.run(lambda _locked: self._remove_old_builds(prepared.build))
-        if request.kind.is_command or request.confirmed:
+        if request.kind.is_command:
             wanted = await node.plan_launch(node.config, prepared.build)
             await node.on_disk(check_takeover, node.home, wanted, request.confirmed)
         # An operator who is there is told of refused arguments. A start at boot uses those that worked.
@@ -106,6 +106,10 @@ class Stages:
         if not target and node.build:
             await self._args.review(node.build)
             select()
+        if request.confirmed and (target or node.build) and not self._running():
+            # The launch itself checks who owns the cache directory, and it needs the consent on record.
+            wanted = await node.plan_launch(build=target.prepared.build if target else None)
+            await node.on_disk(check_takeover, node.home, wanted, True)
         while True:
             running = self._running()
             pending = await self._check_against(running, request, target) if running else ()
