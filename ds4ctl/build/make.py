@@ -136,7 +136,7 @@ def binary_stamp(tree: Path) -> tuple[int, int, int, int] | None:
 
 
 class _Progress:
-    """Writes everything to the log, and tells the operator a little."""
+    """Writes everything to the log, and passes a few lines of progress on to the operator."""
 
     def __init__(self, job: Job, log: BinaryIO) -> None:
         self._job = job

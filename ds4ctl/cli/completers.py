@@ -90,4 +90,4 @@ def _own_cache(home: Home) -> Path | None:
 
     cache = load_config(home.config).cache
     launch = SavedState.load(home.record).launch
-    return launch.scope(cache).directory if launch and launch.flags.cache_dir else cache.dir
+    return launch.cache_target(cache).directory if launch and launch.flags.cache_dir else cache.dir

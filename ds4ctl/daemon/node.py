@@ -136,7 +136,7 @@ class Node:
     def _cache_target(self) -> CacheTarget:
         cache = self.config.cache
         if self.saved.launch:
-            return self.saved.launch.scope(cache, running=self.supervisor.process is not None)
+            return self.saved.launch.cache_target(cache, running=self.supervisor.process is not None)
         return target_before_launch(cache)
 
     def configure(self, config: Config) -> None:

@@ -38,7 +38,7 @@ def check_node(home: Home, config: Config) -> Checkup:
     launch = plan_launch(home, config, build) if build else None
     own_pid = saved.run.identity.pid if saved.run and is_running else None
     checks = run_checks(launch, own_pid) if launch else _checks_before_a_build(config)
-    target = launch.scope(cache) if launch else target_before_launch(cache)
+    target = launch.cache_target(cache) if launch else target_before_launch(cache)
     analyzer, totals = Analyzer(), Totals()
     if home.database.exists():
         try:

@@ -39,8 +39,8 @@ def without_credentials(text: str) -> str:
     return _CREDENTIALS.sub("", text)
 
 
-def complaint(finished: Finished) -> str:
-    """The last things git said, without its progress meters."""
+def error_text(finished: Finished) -> str:
+    """The last lines of git's error output, without its progress meters."""
     lines = [line for line in finished.errors.splitlines() if line.strip() and not _PROGRESS.match(line)]
     return plain(without_credentials("\n".join(lines[-8:]))) or f"git exited with code {finished.code}"
 
@@ -73,7 +73,7 @@ class Git:
     def text(self, *arguments: str, index: Path | None = None) -> str:
         finished = self.attempt(*arguments, index=index)
         if finished.code:
-            raise Failed(f"git failed in {self.tree}:\n{complaint(finished)}")
+            raise Failed(f"git failed in {self.tree}:\n{error_text(finished)}")
         return os.fsdecode(finished.output).removesuffix("\n")
 
     def fields(self, *arguments: str) -> list[str]:
@@ -84,7 +84,7 @@ class Git:
         """The full commit that a checked name stands for here, without the network."""
         finished = self.attempt("rev-parse", "--verify", "--quiet", f"{name}^{{commit}}")
         if finished.code > 1:
-            raise Failed(f"git cannot read {self.tree}:\n{complaint(finished)}")
+            raise Failed(f"git cannot read {self.tree}:\n{error_text(finished)}")
         return None if finished.code else finished.output.decode().strip()
 
     @cached_property

@@ -9,7 +9,7 @@ from typing import NoReturn
 
 from ds4ctl.errors import BadInput, Failed
 from ds4ctl.job import TimedOut
-from ds4ctl.pin.git import Git, complaint, without_credentials
+from ds4ctl.pin.git import Git, error_text, without_credentials
 from ds4ctl.text import one_line
 
 SILENCE_SECONDS = 60.0
@@ -106,7 +106,7 @@ class Upstream:
         except TimedOut as error:
             raise Unreachable(f"Cannot fetch {self._shown}: {error.message}", hint) from error
         if finished.code and not _NOT_THERE.search(finished.errors):
-            raise Unreachable(f"Cannot fetch {self._shown}:\n{complaint(finished)}", hint)
+            raise Unreachable(f"Cannot fetch {self._shown}:\n{error_text(finished)}", hint)
         return not finished.code
 
     def _unknown(self, name: str) -> NoReturn:

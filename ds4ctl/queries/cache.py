@@ -57,7 +57,7 @@ def _last_target(home: Home) -> CacheTarget:
         raise BadInput(f"There is no config at {home.config}.", "Name any cache directory with --dir DIR.")
     cache = load_config(home.config).cache
     if (launch := SavedState.load(home.record).launch) and launch.flags.cache_dir:
-        return launch.scope(cache)
+        return launch.cache_target(cache)
     if not cache.dir:
         raise Failed("This node has no cache yet.", "Run `ds4ctl up`, or name a directory with --dir DIR.")
     return target_before_launch(cache)

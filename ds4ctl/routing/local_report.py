@@ -56,7 +56,9 @@ def report_from_disk(home: Home) -> NodeReport:
     """The server may have outlived its daemon, so its checkpoints still count."""
     config, saved = load_config(home.config), SavedState.load(home.record)
     launch = saved.launch
-    target = launch.scope(config.cache) if launch else CacheTarget(config.cache.dir, ctx=config.server.ctx)
+    target = (
+        launch.cache_target(config.cache) if launch else CacheTarget(config.cache.dir, ctx=config.server.ctx)
+    )
     index = DirectoryIndex(target.directory)
     index.rescan()
     facts = read_launch_facts(launch) if launch else LaunchFacts()

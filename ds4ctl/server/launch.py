@@ -45,7 +45,7 @@ class LaunchSpec:
     def cache_owner(self) -> str | None:
         return _cache_owner(self.weights, self.build)
 
-    def scope(self, cache: CacheSettings, running: bool = False) -> CacheTarget:
+    def cache_target(self, cache: CacheSettings, running: bool = False) -> CacheTarget:
         """The governor's settings need no restart, and neither does a budget below the server's own."""
         flags, governed = self.flags, cache.policy == "lineage"
         own_budget = sets_budget(self.settings["server.args"])

@@ -15,13 +15,13 @@ _SAMPLED_REQUESTS = 500
 
 def list_builds(home: Home) -> list[BuildEntry]:
     """Newest first."""
-    book, builds = BuildHistory.read(home.build_history), BuildStore(home.builds).all()
-    speeds = {name: Speeds(()) for build in builds for name in (build.id, book.replaced.get(build.id, ""))}
-    with suppress(Failed), open_ledger(home.database) as history:
-        speeds |= {name: Speeds(history.requests_of(name, _SAMPLED_REQUESTS)) for name in speeds if name}
+    history, builds = BuildHistory.read(home.build_history), BuildStore(home.builds).all()
+    speeds = {name: Speeds(()) for build in builds for name in (build.id, history.replaced.get(build.id, ""))}
+    with suppress(Failed), open_ledger(home.database) as ledger:
+        speeds |= {name: Speeds(ledger.requests_of(name, _SAMPLED_REQUESTS)) for name in speeds if name}
     rows = []
     for build in builds:
-        own, before = speeds[build.id], speeds[book.replaced.get(build.id, "")]
+        own, before = speeds[build.id], speeds[history.replaced.get(build.id, "")]
         ratios = {phase: own.relative_to(before, phase) for phase in PHASES}
         rows.append(
             BuildEntry(
@@ -30,10 +30,10 @@ def list_builds(home: Home) -> list[BuildEntry]:
                 subject=build.subject,
                 backend=build.backend,
                 built_at=build.built_at,
-                current=build.id == book.current,
-                previous=build.id == book.previous,
-                verdict=book.verdicts.get(build.id, "untried"),
-                reason=book.bad.get(build.commit or ""),
+                current=build.id == history.current,
+                previous=build.id == history.previous,
+                verdict=history.verdicts.get(build.id, "untried"),
+                reason=history.bad.get(build.commit or ""),
                 prefill_speed=own.typical("prefill"),
                 decode_speed=own.typical("decode"),
                 prefill_ratio=ratios["prefill"],

@@ -225,7 +225,7 @@ def node_record(folder):
         if record.run:
             (folder / record.run.log[:100]).exists()
         if record.launch:
-            record.launch.scope(CacheSettings())
+            record.launch.cache_target(CacheSettings())
             record.launch.differences(launch)
             json.dumps([str(record.launch.lock_file), record.launch.cache_owner])
 
