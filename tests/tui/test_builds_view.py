@@ -170,13 +170,15 @@ def test_another_server_shows_what_its_log_tells(tmp_path):
 
 
 def test_check_pin_update_and_roll_back_on_a_real_daemon(node):
+    # An instant prefill can be logged as 0.000s, which gives no speed.
+    node.env["DS4_SIM_PREFILL_TPS"] = "100000"
     node.up()
     node.ask()
     second, third = add_commit(node.repo, "Second [/x]"), add_commit(node.repo, "Third")
 
     async def scenario(pilot, view):
         await sees(pilot, "● current", "Press c")
-        assert view.builds.current.prefill_speed
+        await eventually(pilot, lambda: view.builds.current.prefill_speed, "the speed of the build")
         assert not git(node.home.checkout, "for-each-ref", "--format=%(objectname)").count(third)
         await pilot.press("c")
         await sees(pilot, "2 commits waiting", "Second [/x]", "Third")

@@ -59,7 +59,6 @@ def answers(monkeypatch):
         return known.get(name) or await asyncio.Future()
 
     monkeypatch.setattr(fleet, "ask_node", ask)
-    monkeypatch.setattr(fleet, "_ASK_EVERY_SECONDS", 0.1)
     return known
 
 
@@ -99,7 +98,8 @@ def test_the_command_takes_its_nodes_from_the_config(node):
         terminal.shows("7 Fleet")
 
 
-def test_a_silent_node_an_outage_and_hostile_text_disturb_nothing(answers):
+def test_a_silent_node_an_outage_and_hostile_text_disturb_nothing(answers, monkeypatch):
+    monkeypatch.setattr(fleet, "_ASK_EVERY_SECONDS", 0.1)
     del answers["spark"]
 
     async def scenario(pilot):

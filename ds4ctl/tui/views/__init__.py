@@ -1,1 +1,1 @@
-"""One module for each tab."""
+"""One package for each tab. Requests and Events share `ledger`."""
