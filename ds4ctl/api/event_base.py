@@ -61,20 +61,6 @@ class Event(msgspec.Struct, kw_only=True, tag_field="kind"):
         words = ", ".join(part for part in parts if part)
         return f"{self.file[:8]} {words}".strip() if self.file else words
 
-    @property
-    def detail(self) -> dict[str, Any]:  # BRIDGE
-        return _Detail(self)
-
-
-class _Detail(dict[str, Any]):  # BRIDGE
-    def __init__(self, event: Event) -> None:
-        super().__init__({k: v for k, v in event.to_json().items() if k not in COMMON_FIELDS})
-        self.event = event
-
-    def __setitem__(self, key: str, value: Any) -> None:
-        super().__setitem__(key, value)
-        setattr(self.event, key, value)
-
 
 class UnreadableEvent(Event, kw_only=True, tag="unreadable"):
     """An event of a kind that this release does not know, or one whose fields are damaged."""

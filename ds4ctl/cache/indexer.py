@@ -8,9 +8,7 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from copy import copy
 from pathlib import Path
-from typing import Any, Protocol
-
-import msgspec
+from typing import Protocol
 
 from ds4ctl.api.cache import CacheSummary
 from ds4ctl.api.events import DeletionEvent, Event, NoticeEvent, RequestEvent, RestoredEvent
@@ -94,10 +92,6 @@ class Indexer:
         self._follower.close()
         self._resume(saved, self.target)
         self.add(own_events)
-
-    @property
-    def mirror(self) -> DirectoryIndex:  # BRIDGE
-        return self.index
 
     @property
     def index(self) -> DirectoryIndex:
@@ -253,11 +247,6 @@ class Indexer:
             excursions=usage.count,
             excursion=usage.open_excursion,
         )
-
-    def view(self) -> dict[str, Any]:  # BRIDGE
-        builder = self.event_builder
-        parts = {"cache": self.cache_summary(), "totals": builder.totals, "requests": builder.requests.open}
-        return dict(msgspec.to_builtins(parts))
 
     def snapshot(self) -> IndexSnapshot:
         """It has no events: those come from `take_new_events`."""

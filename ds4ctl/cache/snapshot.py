@@ -2,9 +2,6 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
-
-import msgspec
 
 from ds4ctl.api.cache import CacheSummary
 from ds4ctl.api.events import Event
@@ -30,9 +27,3 @@ class IndexSnapshot:
     longest_gap: float
     """The longest recent silence, in seconds, within a request that went on afterwards."""
     banner: ServerBanner
-
-    @property
-    def view(self) -> dict[str, Any]:  # BRIDGE
-        return dict(
-            msgspec.to_builtins({"cache": self.cache, "totals": self.totals, "requests": self.requests})
-        )

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from ds4ctl.api.builds import UpdateCheck, UpdateResult
 from ds4ctl.api.cache import CacheListing
+from ds4ctl.api.events import Event
 from ds4ctl.api.host import HostReading
 from ds4ctl.api.profile import DaemonProfile
 from ds4ctl.api.routing import RankedNode
@@ -18,7 +19,6 @@ from ds4ctl.api.status import (
 )
 from ds4ctl.api.vllm import VllmStatus
 from ds4ctl.cache.indexer import Indexer
-from ds4ctl.cache.ledger.events import Event
 from ds4ctl.control.messages import (
     Reloaded,
     WatchUpdate,

@@ -5,9 +5,8 @@ import time
 from collections import deque
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
-from msgspec.structs import asdict, replace
+from msgspec.structs import replace
 
 from ds4ctl.api import events as ev
 from ds4ctl.api.cache import CacheListing
@@ -174,6 +173,3 @@ class Governor:
         return replace(
             build_listing(policy_input, by_worth), budget_bytes=self._indexer.event_builder.usage.budget
         )
-
-    def listing(self, by_worth: bool = False) -> list[dict[str, Any]]:  # BRIDGE
-        return [asdict(file) for file in self.cache_listing(by_worth).files]

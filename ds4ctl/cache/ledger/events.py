@@ -1,1 +1,0 @@
-from ds4ctl.api.events import Event as Event  # BRIDGE
