@@ -30,7 +30,6 @@ from ds4ctl.daemon.routing.loader import ScorerLoader
 from ds4ctl.daemon.status import build_status
 from ds4ctl.daemon.supervision import state_machine as m
 from ds4ctl.daemon.supervision.state_machine import State
-from ds4ctl.daemon.tasks import start_task
 from ds4ctl.daemon.updates.updater import Updater
 from ds4ctl.update.provision import Provisioner
 from ds4ctl.update.request import UpdateRequest, describe_prepared
@@ -95,11 +94,11 @@ class Operations:
 
     async def down(self, reason: str = "ds4ctl down") -> None:
         """Stop both. The next daemon starts the server again, unless the operator had stopped it."""
-        await asyncio.shield(start_task(self._leave(reason)))
+        await self._leave(reason)
 
     async def detach(self) -> None:
         """End the daemon and leave the server for the next one."""
-        await asyncio.shield(start_task(self._leave(None)))
+        await self._leave(None)
 
     async def _leave(self, stop_reason: str | None) -> None:
         """A closed updater refuses all work, so nothing may keep the daemon from exiting after that."""
