@@ -40,8 +40,9 @@ WAITING = [
 def feed():
     feed = CannedFeed(Report(status(), [], is_first=True))
     home = feed.home = Home.find()
+    home.state.mkdir(parents=True)
     store = BuildStore(home.builds)
-    with edit_history(home.build_history) as book:
+    with edit_history(home.build_history) as history:
         for days, (commit, subject, verdict) in enumerate(BUILDS, 1):
             with store.draft() as folder:
                 build = Build(
@@ -49,12 +50,12 @@ def feed():
                 )
                 build.binary.touch(0o755)
                 store.publish(build)
-            book.verdicts[build.id] = verdict
-        book.current, book.previous = COMMIT[:12], BUILDS[2][0][:12]
-        book.replaced[book.current] = book.previous
-        book.bad[BUILDS[0][0]] = "it exited with SIGABRT on its first request"
+            history.verdicts[build.id] = verdict
+        history.current, history.previous = COMMIT[:12], BUILDS[2][0][:12]
+        history.replaced[history.current] = history.previous
+        history.bad[BUILDS[0][0]] = "it exited with SIGABRT on its first request"
     logs = []
-    for name, capture in ((book.previous, "may-mixed"), (book.current, "august-mixed")):
+    for name, capture in ((history.previous, "may-mixed"), (history.current, "august-mixed")):
         logs.append(home.state / f"{len(logs)}.log")
         logs[-1].write_bytes(capture_log(capture))
         indexer = Indexer(home.database, logs.copy, CacheTarget(None, build=name))
