@@ -99,8 +99,8 @@ def get(key: str, as_json: bool) -> None:
     """
     wanted = known_key(key)
     settings = {name: (kind, value) for name, kind, value in effective(load_config(current_home().config))}
-    if is_variable(wanted):
-        written = for_json = settings[wanted[:2]][1].get(wanted[2])
+    if is_variable(wanted) and wanted[:-1] in settings:
+        written = for_json = settings[wanted[:-1]][1].get(wanted[-1])
     elif wanted in settings:
         kind, value = settings[wanted]
         written, for_json = None if value is None else kind.to_toml(value), _for_json(kind, value)
@@ -192,8 +192,15 @@ def _after_edit(home: Home, key: str) -> None:
     except BadInput as error:
         note(f"Warning: the config cannot be used until this is fixed too:\n{error}")
         return
-    if split_key(key) == ("server", "model") and (problem := check_model(settings.server.model)):
+    section, name = split_key(key)[0], split_key(key)[-1]
+    preset = split_key(key)[1] if section == "presets" and "." in key else None
+    is_model = name == "model" and (section == "server" or preset in settings.presets)
+    if is_model and (problem := check_model(settings.with_preset(preset).server.model)):
         note(f"Warning: {problem}")
+    if section == "server" and (in_use := settings.server.preset):
+        is_overridden = name != "env" and getattr(settings.presets[in_use], name, None) is not None
+        if is_overridden:
+            note(f"Warning: the preset in use has its own {name}. Change presets.{in_use}.{name} instead.")
     try:
         _say_reloaded(call(home, Reload()).pending)
     except NotRunning:

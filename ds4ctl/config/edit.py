@@ -99,7 +99,7 @@ def _flattened(table: dict[str, Any], prefix: Key = ()) -> dict[Key, str]:
 
 def _refuse_new_problems(before: dict[str, Any], after: dict[str, Any], key: Key | None, path: Path) -> None:
     old = {problem.key for problem in check_settings(before, path)[1]}
-    setting = key[:2] if key and is_variable(key) else key
+    setting = key[:-1] if key and is_variable(key) else key
     for problem in check_settings(after, path)[1]:
         if problem.key not in old or problem.key == setting:
             raise BadInput(problem.message, f"{problem.hint} The config was not changed.".lstrip())
@@ -112,7 +112,8 @@ def _rewrite(text: str, key: Key, value: Any) -> str:
     table: Any = document
     for depth, name in enumerate(key[:-1], start=1):
         if not isinstance(table.get(name), dict):
-            is_inline = isinstance(table, tomlkit.items.InlineTable) or (depth == 2 and is_variable(key))
+            holds_variables = depth == len(key) - 1 and is_variable(key)
+            is_inline = isinstance(table, tomlkit.items.InlineTable) or holds_variables
             table[name] = tomlkit.inline_table() if is_inline else tomlkit.table()
         table = table[name]
     if value is None:

@@ -1,5 +1,6 @@
 """Reading config.toml into checked settings."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -47,7 +48,8 @@ def parse_config(data: bytes, path: Path) -> Config:
             sections[section][name[0]] = entry
         else:
             sections[section] = entry
-    return Config(**sections)
+    config = Config(**sections)
+    return config.with_preset(config.server.preset)
 
 
 def check_settings(raw: dict[str, Any], path: Path) -> tuple[dict[Key, dict[str, Any]], list[Problem]]:
@@ -69,10 +71,25 @@ def check_settings(raw: dict[str, Any], path: Path) -> tuple[dict[Key, dict[str,
                 problems.append(bad_value((*prefix, name), error))
         if prefix[0] == "nodes" and len(values[prefix]) == len(table):
             problems += _check_node(prefix, values[prefix], folder)
+    server = values.get(("server",), {})
+    presets = {key[1]: fields for key, fields in values.items() if key[0] == "presets" and key[1:]}
+    in_use = server.get("preset")
+    if in_use and in_use not in presets:
+        problems.append(Problem(("server", "preset"), f": there is no {in_use!r:.80}", list_presets(presets)))
     if "model" not in tables.get(("server",), {}):
-        fix = "Name the model's GGUF file: `ds4ctl config set server.model FILE`."
-        problems.append(Problem(("server", "model"), " is missing", fix))
+        if in_use in presets and all(preset.get("model") for preset in presets.values()):
+            server["model"] = presets[in_use]["model"]
+        else:
+            fix = "Name the model's GGUF file: `ds4ctl config set server.model FILE`."
+            problems.append(Problem(("server", "model"), " is missing", fix))
     return values, problems
+
+
+def list_presets(names: Collection[str]) -> str:
+    """The next step after naming a preset that does not exist."""
+    if names:
+        return f"The presets are {', '.join(names)}."
+    return "The config has no presets. Add one: `ds4ctl config set presets.NAME.model FILE`."
 
 
 def bad_value(key: Key, error: BadValue) -> Problem:

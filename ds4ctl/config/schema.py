@@ -1,7 +1,7 @@
 """Finding a setting by its key, and suggesting one for a key that is misspelt."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from difflib import get_close_matches
 from typing import Any, get_args
 
@@ -26,7 +26,11 @@ def _section(annotation: Any) -> Section:
     return Section(settings_class, settings, is_named=bool(mapping_types))
 
 
-SECTIONS = {name: _section(annotation) for name, annotation in Config.__annotations__.items()}
+SECTIONS = {
+    name: _section(annotation)
+    for name, annotation in Config.__annotations__.items()
+    if name != "written_server"
+}
 NAMED_SECTIONS = tuple(name for name, section in SECTIONS.items() if section.is_named)
 SETTINGS = {
     f"{prefix}.NAME.{name}" if section.is_named else f"{prefix}.{name}": setting
@@ -58,14 +62,15 @@ def value_type_of(key: Key) -> ValueType | None:
 
 def is_variable(key: Key) -> bool:
     """Whether the key is one entry of a table such as server.env."""
-    return len(key) == 3 and value_type_of(key[:2]) is VARIABLES
+    return len(key) > 2 and value_type_of(key[:-1]) is VARIABLES
 
 
 def split_key(dotted: str) -> Key:
     parts = dotted.strip().split(".")
     if parts[0] in NAMED_SECTIONS and len(parts) > 3:
         # A model's name may hold dots, as in llama-3.1.
-        parts[1:-1] = [".".join(parts[1:-1])]
+        end = -2 if (parts[0], parts[-2]) == ("presets", "env") else -1
+        parts[1:end] = [".".join(parts[1:end])]
     return tuple(part.strip('"') for part in parts)
 
 
@@ -98,7 +103,8 @@ def suggestion(key: Key, *, is_section: bool = False) -> str:
 
 
 def effective(config: Config) -> Iterator[tuple[Key, ValueType, Any]]:
-    """Every setting with its value, defaults included."""
+    """Every setting with its value, defaults included. A preset's values are shown under the preset."""
+    config = replace(config, server=config.written_server or config.server)
     for section in SECTIONS:
         configured = getattr(config, section)
         entries: dict[Key, Any] = (

@@ -4,7 +4,7 @@ The classes hold values that have been checked: paths are absolute, and sizes ar
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated
 
@@ -116,6 +116,23 @@ class ServerSettings:
         float | None,
         Setting(optional(seconds(may_be_zero=False)), "A request that logs nothing for this long is a hang."),
     ] = None
+    preset: Annotated[str | None, Setting(optional(TEXT), "The preset in use. `ds4ctl use` writes it.")] = (
+        None
+    )
+
+
+@dataclass(frozen=True)
+class PresetSettings:
+    """What is not set comes from [server]."""
+
+    model: Annotated[Path | None, Setting(optional(PATH), "The GGUF file to serve.")] = None
+    ctx: Annotated[int | None, Setting(optional(whole(1)), "Context size in tokens.")] = None
+    args: Annotated[
+        tuple[str, ...] | None, Setting(optional(WORDS), "Flags for ds4-server, in place of server.args.")
+    ] = None
+    env: Annotated[Mapping[str, str], Setting(VARIABLES, "Variables on top of server.env.")] = field(
+        default_factory=dict
+    )
 
 
 @dataclass(frozen=True)
@@ -211,9 +228,28 @@ class Config:
     source: SourceSettings = field(default=SourceSettings(), kw_only=True)
     build: BuildSettings = field(default_factory=BuildSettings, kw_only=True)
     server: ServerSettings
+    """The settings that apply, which include those of the preset in use."""
     cache: CacheSettings = CacheSettings()
     metrics: MetricsSettings = MetricsSettings()
     alerts: AlertSettings = AlertSettings()
     routing: RoutingSettings = RoutingSettings()
     models: Mapping[str, ModelSettings] = field(default_factory=dict)
     nodes: Mapping[str, NodeSettings] = field(default_factory=dict)
+    presets: Mapping[str, PresetSettings] = field(default_factory=dict)
+    written_server: ServerSettings | None = None
+    """[server] as the file has it, while a preset is in use. This is no section."""
+
+    def with_preset(self, name: str | None) -> "Config":
+        """The config as it would be if `server.preset` had this value."""
+        written = replace(self.written_server or self.server, preset=name)
+        if name is None:
+            return replace(self, server=written, written_server=None)
+        preset = self.presets[name]
+        server = replace(
+            written,
+            model=preset.model or written.model,
+            ctx=preset.ctx or written.ctx,
+            args=written.args if preset.args is None else preset.args,
+            env={**written.env, **preset.env},
+        )
+        return replace(self, server=server, written_server=written)

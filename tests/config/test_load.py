@@ -9,7 +9,7 @@ import pytest
 
 from ds4ctl.config.load import load_config, parse_config
 from ds4ctl.config.schema import SETTINGS, effective
-from ds4ctl.config.settings import Config, ModelSettings, NodeSettings, ServerSettings
+from ds4ctl.config.settings import Config, ModelSettings, NodeSettings, PresetSettings, ServerSettings
 from ds4ctl.config.toml_file import MAX_BYTES, MAX_DOTS_IN_LINE, format_key, format_value, key_lines
 from ds4ctl.errors import BadInput
 from ds4ctl.units import GIB, MIB
@@ -254,7 +254,10 @@ def test_the_manual_lists_each_setting_in_use_with_its_default():
     assert set(documented) == set(SETTINGS)
     assert documented.pop("server.model") == "required"
     blank = dataclasses.replace(
-        parse(MODEL), models={"NAME": ModelSettings()}, nodes={"NAME": NodeSettings()}
+        parse(MODEL),
+        models={"NAME": ModelSettings()},
+        nodes={"NAME": NodeSettings()},
+        presets={"NAME": PresetSettings()},
     )
     defaults = {
         format_key(key): "not set" if value is None else f"`{format_value(kind.to_toml(value))}`"
