@@ -13,6 +13,7 @@ from ds4ctl.config.value_types import (
     HOST,
     PATH,
     REPOSITORY,
+    SWITCH,
     TEXT,
     VARIABLES,
     WINDOWS,
@@ -136,6 +137,36 @@ class PresetSettings:
 
 
 @dataclass(frozen=True)
+class ProxySettings:
+    enabled: Annotated[
+        bool, Setting(SWITCH, "Hold requests while the server restarts or loads.", in_template=True)
+    ] = False
+    hold_seconds: Annotated[
+        float, Setting(seconds(may_be_zero=True), "How long a request may wait for the server.")
+    ] = 900
+    idle_unload_seconds: Annotated[
+        float,
+        Setting(
+            seconds(may_be_zero=True),
+            "Free the server's memory after this long with no request. 0 is never.",
+            in_template=True,
+        ),
+    ] = 0
+    api_key_file: Annotated[
+        Path | None,
+        Setting(
+            optional(PATH),
+            "A file that holds the key which clients must send.",
+            in_template=True,
+            example="~/.ds4-key",
+        ),
+    ] = None
+    inline_late_system_messages: Annotated[
+        bool, Setting(SWITCH, "Turn system messages after the first reply into user text, to keep the cache.")
+    ] = False
+
+
+@dataclass(frozen=True)
 class CacheSettings:
     dir: Annotated[
         Path | None,
@@ -229,6 +260,7 @@ class Config:
     build: BuildSettings = field(default_factory=BuildSettings, kw_only=True)
     server: ServerSettings
     """The settings that apply, which include those of the preset in use."""
+    proxy: ProxySettings = field(default=ProxySettings(), kw_only=True)
     cache: CacheSettings = CacheSettings()
     metrics: MetricsSettings = MetricsSettings()
     alerts: AlertSettings = AlertSettings()

@@ -88,6 +88,17 @@ def choice(*choices: str) -> ValueType:
     return ValueType(check, choices=choices)
 
 
+def _switch(value: Any, _folder: Path) -> bool:
+    switch = _switch_from_word(value) if isinstance(value, str) else value
+    if not isinstance(switch, bool):
+        raise BadValue(f"{_quote(value)} will not do", "write true or false")
+    return switch
+
+
+def _switch_from_word(text: str) -> bool | str:
+    return {"true": True, "false": False}.get(text.strip().lower(), text)
+
+
 def _number_from_word(text: str) -> int | float | str:
     if _WHOLE.fullmatch(text.strip()):
         return int(text)
@@ -225,6 +236,7 @@ def _windows(value: Any, _folder: Path) -> tuple[int, ...]:
 TEXT = ValueType(lambda value, _folder: _non_empty(value))
 PATH = ValueType(absolute_path, _path_from_word, str, is_path=True)
 REPOSITORY = ValueType(_repository, lambda text: text if _REMOTE.match(text) else _path_from_word(text))
+SWITCH = ValueType(_switch, _switch_from_word, choices=("true", "false"))
 HOST = ValueType(_host)
 ADDRESS = ValueType(_address, to_toml=_address_text)
 WORDS = ValueType(_words, _words_from_word, list)

@@ -2,6 +2,7 @@
 
 import hashlib
 import hmac
+import json
 import os
 import re
 from collections.abc import Iterable
@@ -28,7 +29,7 @@ def read_key(path: Path) -> str:
         ) from None
     if len(data) > LARGEST_KEY_FILE:
         raise BadInput(f"The key file {path} is over {LARGEST_KEY_FILE // KIB} KiB.", _MAKE_A_KEY)
-    key = data.decode("utf-8-sig", errors="replace").strip()
+    key = data.decode(json.detect_encoding(data), errors="replace").strip()
     if not key:
         raise BadInput(f"The key file {path} is empty.", _MAKE_A_KEY)
     if not re.fullmatch("[!-~]+", key):
