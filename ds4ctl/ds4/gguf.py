@@ -5,7 +5,7 @@ import math
 import os
 import stat
 import struct
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -71,6 +71,17 @@ def read_metadata(path: Path, keys: Iterable[str]) -> dict[str, Any]:
     """The values of those keys that the file has. Strings are str, with invalid bytes kept as surrogates."""
     with _opened(path) as file:
         return _Header(file, path).metadata(set(keys), to_the_end=False)
+
+
+def first_offset(path: Path, tensors: Collection[str]) -> int | None:
+    """Where in the file the earliest of these tensors starts. None if the file has none of them."""
+    if not tensors:
+        return None
+    with _opened(path) as file:
+        header = _Header(file, path)
+        header.metadata(set(), to_the_end=True)
+        offsets = [offset for name, offset, _ in header.tensors() if name in tensors]
+        return header.data_start() + min(offsets) if offsets else None
 
 
 def weights_digest(path: Path) -> str:
@@ -142,21 +153,26 @@ class _Header:
                 found.setdefault(key, value)
         return found
 
-    def end_of_tensors(self) -> int:
-        """The size that the file needs. Tensors may overlap, and one of an unknown type needs nothing."""
-        end = 0
+    def tensors(self) -> Iterator[tuple[str, int, int]]:
+        """Each tensor's name, offset and bytes. One of an unknown type has no bytes."""
         for _ in range(self._tensors):
-            self._skip(self._number("Q"))
+            name = self._string()
             if (dimensions := self._number("I")) > MAX_DIMENSIONS:
                 raise self._fault(f"is damaged: a tensor claims {dimensions} dimensions")
             *shape, kind, offset = self._unpack(f"<{dimensions}QIQ")
-            if kind in _BLOCKS and (elements := math.prod(shape)):
-                block_elements, block_bytes = _BLOCKS[kind]
-                end = max(end, offset + -(-elements // block_elements) * block_bytes)
+            block_elements, block_bytes = _BLOCKS.get(kind, (1, 0))
+            yield name, offset, -(-math.prod(shape) // block_elements) * block_bytes
+
+    def data_start(self) -> int:
+        """Where the tensors' offsets count from. Their list must have been read to its end."""
+        return -(-self._file.tell() // self._alignment) * self._alignment
+
+    def end_of_tensors(self) -> int:
+        """The size that the file needs. Tensors may overlap."""
+        end = max((offset + size for _, offset, size in self.tensors() if size), default=0)
         if end >= 2**63:
             raise self._fault("is damaged: a tensor claims to be larger than any file")
-        start = -(-self._file.tell() // self._alignment) * self._alignment
-        return start + end if end else 0
+        return self.data_start() + end if end else 0
 
     def _value(self, kind: int, *, keep: bool, depth: int) -> Any:
         if depth > MAX_NESTING:
