@@ -1,5 +1,7 @@
 """Starting and stopping the daemon and the server."""
 
+import os
+
 import click
 
 from ds4ctl.api.status import (
@@ -18,11 +20,13 @@ from ds4ctl.control.messages import (
     Stop,
 )
 from ds4ctl.control.spawn import await_exit, find_daemon, start_daemon
-from ds4ctl.errors import Failed
+from ds4ctl.errors import BadInput, Failed
 from ds4ctl.home import Home
 from ds4ctl.service.install import find_service, replace_daemon, start_service
 from ds4ctl.service.manager import NoManager, Service
-from ds4ctl.units import short_commit
+from ds4ctl.units import counted, short_commit
+
+_when_idle_option = click.option("--when-idle", is_flag=True, help="Let open requests finish first.")
 
 
 @click.command()
@@ -126,35 +130,52 @@ def start(yes: bool, as_json: bool) -> None:
 
 
 @click.command()
+@_when_idle_option
+@click.option("-y", "--yes", is_flag=True, help="Cut open replies without asking.")
 @json_option
 @home_option
-def stop(as_json: bool) -> None:
+def stop(when_idle: bool, yes: bool, as_json: bool) -> None:
     """Stop the server. It stays stopped until `start` or `up`.
+
+    On a terminal, it asks before it cuts a reply.
 
     \b
     Example:
-      ds4ctl stop
+      ds4ctl stop --when-idle
     """
-    _show(call(current_home(), Stop(), note), as_json)
+    home = current_home()
+    if not (when_idle or yes) and os.isatty(0) and os.isatty(2):
+        _confirm_cutting_replies(home)
+    _show(call(home, Stop(when_idle), note), as_json)
+
+
+def _confirm_cutting_replies(home: Home) -> None:
+    if not (requests := call(home, GetStatus()).requests):
+        return
+    if not click.confirm(f"This cuts {counted(len(requests), 'open request')}. Stop now?", err=True):
+        raise Failed("The server keeps running.", "`ds4ctl stop --when-idle` lets open requests finish.")
 
 
 @click.command()
 @click.option(
     "--daemon", "daemon_alone", is_flag=True, help="Restart the daemon and keep the server running."
 )
+@_when_idle_option
 @yes_option
 @json_option
 @home_option
-def restart(daemon_alone: bool, yes: bool, as_json: bool) -> None:
-    """Restart the server now, with the current config.
+def restart(daemon_alone: bool, when_idle: bool, yes: bool, as_json: bool) -> None:
+    """Restart the server, with the current config.
 
     \b
     Example:
-      ds4ctl restart
+      ds4ctl restart --when-idle
       ds4ctl restart --daemon    # after upgrading ds4ctl
     """
     home = current_home()
-    _show(_restart_daemon(home) if daemon_alone else call(home, Restart(yes=yes), note), as_json)
+    if daemon_alone and when_idle:
+        raise BadInput("--when-idle does not go with --daemon, which cuts no request.", "Leave it out.")
+    _show(_restart_daemon(home) if daemon_alone else call(home, Restart(yes, when_idle), note), as_json)
 
 
 def _restart_daemon(home: Home) -> DaemonStatus:

@@ -42,12 +42,14 @@ class Start(Operation[DaemonStatus], frozen=True, tag="start"):
     yes: bool = False
 
 
-class Restart(Operation[DaemonStatus], frozen=True, tag="restart"):
+# Defaults are left out, so that the daemon of a release without `when_idle` takes the plain request.
+class Restart(Operation[DaemonStatus], frozen=True, tag="restart", omit_defaults=True):
     yes: bool = False
+    when_idle: bool = False
 
 
-class Stop(Operation[DaemonStatus], frozen=True, tag="stop"):
-    pass
+class Stop(Operation[DaemonStatus], frozen=True, tag="stop", omit_defaults=True):
+    when_idle: bool = False
 
 
 class Down(Operation[None], frozen=True, tag="down"):

@@ -4,8 +4,8 @@ import asyncio
 import logging
 import os
 import time
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import TypeVar
 
@@ -56,6 +56,8 @@ class Node:
         self._args: tuple[str, ...] | None = None
         self.warnings: dict[str, str] = {}
         """The lasting conditions that `status` shows, by subject."""
+        self.holds: dict[object, str] = {}
+        """Why the server should be sent no new request, by who says so."""
         self.changes = ChangeSignal()
         self.on_progress: set[Callable[[str], None]] = set()
         self.on_events: set[Callable[[list[Event]], None]] = set()
@@ -249,8 +251,27 @@ class Node:
                 reminded = time.monotonic()
                 latest = "".join(f": {line}" for line in last_lines(self.supervisor.log, 1))
                 self.report(f"still {server.state} after {format_duration(reminded - began)}{latest}")
-        if server.state != State.SERVING:
+        if server.state not in (State.SERVING, State.SLEEPING):
             raise not_serving(server)
+
+    def hold(self, holder: object, reason: str | None) -> None:
+        """Keeps new requests from the server, until the holder withdraws its reason with None."""
+        if reason == self.holds.get(holder):
+            return
+        if reason:
+            self.holds[holder] = reason
+        else:
+            del self.holds[holder]
+        self.changes.announce()
+
+    @contextmanager
+    def holding(self, reason: str) -> Iterator[None]:
+        holder = object()
+        self.hold(holder, reason)
+        try:
+            yield
+        finally:
+            self.hold(holder, None)
 
     def busy_with(self) -> str | None:
         """What a restart would interrupt, or None once no request has been open for a while."""

@@ -81,11 +81,15 @@ class Operations:
             await self._updater.until_started()
         return await self.status()
 
-    async def restart(self, yes: bool = False) -> DaemonStatus:
-        await self._updater.start(restart=True, confirmed=yes)
+    async def restart(self, yes: bool = False, when_idle: bool = False) -> DaemonStatus:
+        await self._updater.start(restart=True, confirmed=yes, when_idle=when_idle)
         return await self.status()
 
-    async def stop(self) -> DaemonStatus:
+    async def stop(self, when_idle: bool = False) -> DaemonStatus:
+        """A client that hangs up during the wait for an idle server calls the stop off."""
+        if when_idle:
+            with self._node.holding("draining: it stops once it is idle"):
+                await self._node.until_idle()
         self._updater.require_open()
         self._node.saved.set_wanted(False)
         self._updater.call_off_starts()

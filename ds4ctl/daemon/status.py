@@ -37,6 +37,7 @@ def _server(node: Node, updater: Updater) -> ServerInfo:
     server, process, launch = node.server, node.supervisor.process, node.supervisor.launch
     build = launch.build if launch else node.build
     failure = server.failure if server.state in (State.FAILED, State.BACKOFF) else None
+    is_up = server.state == State.SERVING or server.is_asleep
     return ServerInfo(
         state=server.state,
         reason=server.reason,
@@ -47,7 +48,7 @@ def _server(node: Node, updater: Updater) -> ServerInfo:
         commit=build.commit if build else None,
         backend=build.backend if build else None,
         restarts=server.restarts,
-        healthy=server.state == State.SERVING and not (updater.state.unverified_reason or node.fault),
+        healthy=is_up and not (updater.state.unverified_reason or node.fault),
         pending=updater.state.pending,
         failure=ServerFailure(failure.cause, failure.hint, failure.log) if failure else None,
     )

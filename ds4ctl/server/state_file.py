@@ -38,6 +38,7 @@ class _Stored(_Format):
     run: RunningServer | None
     launch: LaunchSpec | None
     last_log: str = ""
+    asleep: bool = False
 
 
 @dataclass
@@ -51,6 +52,8 @@ class SavedState:
     """How the running server was started, or else the last one."""
     last_log: str = ""
     """The newest log's name. The ledger reads only later logs, so no number may be used twice."""
+    asleep: bool = False
+    """Whether the server was unloaded for being idle, so that only a request or `start` brings it back."""
     problem: str | None = None
 
     @classmethod
@@ -67,10 +70,16 @@ class SavedState:
         except (ValueError, msgspec.ValidationError) as error:
             cause = f"{type(error).__name__}: {error!s:.200}"
             return cls(path, problem=f"{path} was damaged ({cause}), so a running server cannot be adopted.")
-        return cls(path, stored.wanted, stored.restarts, stored.run, stored.launch, stored.last_log)
+        return cls(
+            path, stored.wanted, stored.restarts, stored.run, stored.launch, stored.last_log, stored.asleep
+        )
 
     def set_wanted(self, wanted: bool) -> None:
         self.wanted = wanted
+        self.save()
+
+    def set_asleep(self, asleep: bool) -> None:
+        self.asleep = asleep
         self.save()
 
     def set_restarts(self, restarts: int) -> None:
@@ -101,7 +110,9 @@ class SavedState:
 
     def save(self) -> None:
         """A full disk must not stop the server, so a failure is only noted."""
-        stored = _Stored(_FORMAT, self.wanted, self.restarts, self.run, self.launch, self.last_log)
+        stored = _Stored(
+            _FORMAT, self.wanted, self.restarts, self.run, self.launch, self.last_log, self.asleep
+        )
         try:
             # Unlike msgspec's encoder, this one takes a path that is not UTF-8.
             _write(self.path, json.dumps(msgspec.to_builtins(stored, enc_hook=os.fspath), indent=1).encode())

@@ -15,6 +15,7 @@ COLOURS = {"plain": "", "muted": MUTED, "accent": ACCENT, "good": GOOD, "warn": 
 """The colour of each tone. Tables, charts and events name a tone, and the theme decides its colour."""
 STATES = {
     "serving": ("●", "good"),
+    "sleeping": ("◌", "good"),
     "starting": ("◐", "warn"),
     "stopping": ("◑", "warn"),
     "backoff": ("▲", "warn"),

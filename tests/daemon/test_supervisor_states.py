@@ -12,6 +12,7 @@ PORT = Failure(Cause.PORT_TAKEN, "port in use")
 HUNG = m.Hung(Failure(Cause.HUNG, "stalled"))
 START, STOP, RESTART, TIMER = m.Start("asked"), m.Stop("halt"), m.Restart("again"), m.TimerFired()
 SERVE = (START, m.Launched(1), m.Ready())
+SLEEP, WAKE, EXIT = m.Sleep("idle"), m.Wake("a request came"), m.Exited(CRASH)
 
 
 def after(*inputs):
@@ -64,6 +65,21 @@ def after(*inputs):
         ([*SERVE, RESTART], "stopping", "terminate"),
         ([*SERVE, RESTART, m.Exited(CRASH)], "starting", "launch"),
         ([*SERVE, RESTART, STOP, m.Exited(CRASH)], "stopped", "cancel-timer"),
+        ([*SERVE, SLEEP], "stopping", "terminate"),
+        ([*SERVE, SLEEP, EXIT], "sleeping", "cancel-timer"),
+        ([*SERVE, SLEEP, WAKE], "stopping", "none"),
+        ([*SERVE, SLEEP, WAKE, EXIT], "starting", "launch"),
+        ([*SERVE, SLEEP, STOP, WAKE, EXIT], "stopped", "cancel-timer"),
+        ([*SERVE, SLEEP, EXIT, WAKE], "starting", "launch"),
+        ([*SERVE, SLEEP, EXIT, START], "starting", "launch"),
+        ([*SERVE, SLEEP, EXIT, STOP, WAKE], "stopped", "none"),
+        ([*SERVE, SLEEP, EXIT, WAKE, m.Blocked(PORT), TIMER], "failed", "launch"),
+        ([*SERVE, SLEEP, EXIT, WAKE, m.Launched(2), WAKE], "starting", "none"),
+        ([*SERVE, STOP, SLEEP, EXIT], "stopped", "cancel-timer"),
+        ([*SERVE, WAKE], "serving", "none"),
+        ([START, m.Launched(1), SLEEP], "starting", "none"),
+        ([SLEEP], "sleeping", "cancel-timer"),
+        ([m.Adopted(1, False, is_asleep=True), EXIT], "sleeping", "cancel-timer"),
     ],
 )
 def test_transitions(inputs, state, action):
@@ -108,7 +124,9 @@ def test_random_walk(seed):
             given = chance.choice([m.Launched(1), m.Launched(1), m.Blocked(failure)])
         else:
             anytime = [START, STOP, RESTART, TIMER, HUNG, m.Ready(), m.Overdue(60), m.Prepare("building")]
-            given = chance.choice(anytime + [m.Exited(failure)] * 4 * alive)
+            if not held:
+                anytime += [SLEEP, SLEEP]
+            given = chance.choice([*anytime, WAKE] + [m.Exited(failure)] * 4 * alive)
         if isinstance(given, m.Launched | m.Exited):
             alive, signalled = isinstance(given, m.Launched), False
         if isinstance(given, m.Stop | m.Start | m.Restart) or (isinstance(given, m.Prepare) and not alive):
@@ -126,6 +144,8 @@ def test_random_walk(seed):
         if current.state == State.BACKOFF or (current.state == State.FAILED and current.failure.is_transient):
             assert timer or action == Action.LAUNCH
         assert current.reason
+        assert not (current.is_asleep and (held or current.start_again or given is WAKE))
+        assert (current.state == State.SLEEPING) == (current.is_asleep and not alive)
         assert held or current.state != State.STOPPED
         assert current.since == (before.since if current.state == before.state else now)
     assert seen == set(State)

@@ -6,6 +6,7 @@ from ds4ctl.daemon.updates import messages as m
 from ds4ctl.daemon.updates.requests import Kind
 from ds4ctl.daemon.updates.state_machine import INTERRUPTIBLE, WORK_OF_STAGE, Stage, UpdateState, step
 from tests.support.update_walk import (
+    ASLEEP,
     BUSY,
     CLEAR,
     CRASHED,
@@ -26,6 +27,8 @@ KEPT, MOVED = m.Committed(SAME_BUILD.prepared), m.Committed(NEW_BUILD.prepared)
 APPLYING = [RELOAD, SAME_BUILD, KEPT]
 WAITING = [UPDATE, NEW_BUILD, BUSY]
 VERIFYING = [UPDATE, NEW_BUILD, OUTDATED]
+IN_USE = m.Checked(is_busy=True)
+RESTART_WHEN_IDLE = [submitted(Kind.RESTART, now=False), SAME_BUILD, KEPT, IN_USE]
 EDITED_PIN = [RELOAD, NEW_BUILD]
 URGENT = m.Built(NEW_BUILD.prepared, OLD, is_urgent=True)
 
@@ -77,6 +80,18 @@ def effects(actions):
         ([RESTART, FAILED, CLEAR], "idle", OLD, "restart done"),
         ([RESTART, submitted(Kind.RELOAD, 2), SAME_BUILD, KEPT, CLEAR], "idle", OLD, "restart done"),
         ([RESTART, NEW_BUILD, BUSY, m.Passed(), MOVED, CLEAR], "idle", NEW, "done"),
+        (RESTART_WHEN_IDLE, "waiting-for-idle", OLD, ""),
+        ([*RESTART_WHEN_IDLE, m.BecameIdle(), CLEAR], "idle", OLD, "restart done"),
+        ([*RESTART_WHEN_IDLE, submitted(Kind.PIN, 2)], "building", OLD, ""),
+        (
+            [*RESTART_WHEN_IDLE, submitted(Kind.PIN, 2), SAME_BUILD, KEPT, CLEAR, CLEAR],
+            "idle",
+            OLD,
+            "restart done",
+        ),
+        ([*APPLYING, ASLEEP], "idle", OLD, "done"),
+        ([START, SAME_BUILD, KEPT, ASLEEP], "idle", OLD, "start done"),
+        ([UPDATE, NEW_BUILD, ASLEEP], "verifying", NEW, ""),
         ([START, URGENT, BUSY], "verifying", NEW, ""),
         ([UPDATE, FAILED, CLEAR], "idle", OLD, "error"),
         ([UPDATE, FAILED, BUSY], "waiting-for-idle", OLD, "error"),
@@ -133,6 +148,7 @@ def test_only_a_wait_to_restart_counts_as_draining():
     reloading = after(submitted(Kind.RELOAD, pending=("server.ctx",)))[0]
     assert (reloading.pending, reloading.is_draining) == (["server.ctx"], False)
     assert after(*WAITING)[0].is_draining
+    assert after(*RESTART_WHEN_IDLE, m.BecameIdle())[0].is_draining
     assert not after(*WAITING, m.Withdrawn(1))[0].is_draining
 
 
@@ -159,7 +175,7 @@ def test_random_walk(seed):
         is_switching = state.stage == Stage.VERIFYING and before.stage != Stage.VERIFYING
         if is_switching or any(isinstance(action, m.Launch) for action in actions):
             assert isinstance(given, m.Checked) and given.is_wanted and not before.is_closed
-            assert before.active.now or not (given.is_busy and given.pending)
+            assert before.active.now or not (given.is_busy and (given.pending or before.active.restarts))
         if before.stage not in (Stage.IDLE, *INTERRUPTIBLE) and not isinstance(given, m.Result):
             assert (state.stage, state.active) == (before.stage, before.active)
         if state.stage in (Stage.IDLE, *INTERRUPTIBLE):

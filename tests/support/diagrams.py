@@ -15,7 +15,7 @@ def _supervision_transitions():
     """Tries every input in every state that can be reached, with up to three crashes in a row."""
     failures = [Failure(cause, "") for cause in (Cause.CRASH, Cause.PORT_TAKEN, Cause.BAD_FLAG)]
     inputs = [m.Prepare(""), m.Start(""), m.Stop(""), m.Restart(""), m.Ready(), m.TimerFired()]
-    inputs += [m.Hung(Failure(Cause.HUNG, "")), *map(m.Exited, failures)]
+    inputs += [m.Sleep(""), m.Wake(""), m.Hung(Failure(Cause.HUNG, "")), *map(m.Exited, failures)]
     first = m.SupervisorState(m.State.STOPPED, "", 0)
     unvisited = [(first, [*inputs, m.Adopted(1, False), m.Adopted(1, True)])]
     visited = set()
@@ -25,6 +25,7 @@ def _supervision_transitions():
             after, action = m.step(before, given, 0)
             yield before.state, given, after.state
             key = (after.state, after.has_process, after.start_again, after.crashes, after.failure, action)
+            key += (after.is_asleep,)
             if key not in visited and after.crashes <= 3:
                 visited.add(key)
                 outcomes = [m.Launched(1), *map(m.Blocked, failures)] if action == m.Action.LAUNCH else []

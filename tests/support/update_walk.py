@@ -18,6 +18,7 @@ SAME_BUILD = m.Built(PreparedBuild(OLD, "pinned", "old"))
 NEW_BUILD = m.Built(PreparedBuild(NEW, "pinned", "new"), fallback=OLD)
 FAILED = m.WorkFailed(Failed("It failed."))
 CLEAR, OUTDATED, BUSY = m.Checked(), m.Checked(("server.ctx",)), m.Checked(("server.ctx",), is_busy=True)
+ASLEEP = m.Checked(is_running=False, is_asleep=True)
 CRASHED = m.NotPassed(Failure(Cause.CRASH, "it crashed"), blames_build=True)
 GPU_FAULT = m.NotPassed(Failure(Cause.HUNG, "a GPU fault"), blames_build=True, may_be_chance=True)
 PORT_TAKEN = m.NotPassed(Failure(Cause.PORT_TAKEN, "the port is taken"))
@@ -26,7 +27,8 @@ ASKED_KINDS = [kind for kind in Kind if kind != Kind.APPLY]
 
 def submitted(kind, id=1, **fields):
     restarts = kind == Kind.RESTART
-    return m.Submitted(Request(id, kind, kind, (id,), **{"now": restarts, "restarts": restarts, **fields}))
+    defaults = {"now": restarts, "restarts": restarts, "wakes": restarts or kind == Kind.START}
+    return m.Submitted(Request(id, kind, kind, (id,), **defaults | fields))
 
 
 def results_of(state):
@@ -35,7 +37,15 @@ def results_of(state):
         case Stage.BUILDING:
             return [SAME_BUILD, NEW_BUILD, NEW_BUILD, FAILED]
         case Stage.CHECKING:
-            return [CLEAR, OUTDATED, BUSY, m.Checked(is_running=False), m.Checked(is_wanted=False), FAILED]
+            return [
+                CLEAR,
+                OUTDATED,
+                BUSY,
+                ASLEEP,
+                m.Checked(is_running=False),
+                m.Checked(is_wanted=False),
+                FAILED,
+            ]
         case Stage.WAITING_FOR_IDLE:
             return [m.BecameIdle()]
         case Stage.VERIFYING:
@@ -62,6 +72,8 @@ def walk(seed, steps=1500):
             given = chance.choice([m.Stopped(), m.Withdrawn(chance.choice(state.requests).id)])
         else:
             fields = {"build_settings": chance.choice("aab"), "confirmed": chance.random() < 0.1}
+            if chance.random() < 0.3:
+                fields["now"] = False
             given = submitted(chance.choice(ASKED_KINDS), next(ids), **fields)
         before, (state, actions) = state, step(state, given)
         yield before, given, state, actions

@@ -21,9 +21,11 @@ class HealthCheck:
 
     def unhealthy_reason(self) -> str | None:
         node, server = self._node, self._node.server
+        if server.is_asleep:
+            return node.fault
         if server.state != State.SERVING:
             return f"{server.state}: {server.reason}"
-        if reason := node.fault or self._why_unavailable():
+        if reason := node.fault or self._why_unavailable() or next(iter(node.holds.values()), None):
             return reason
         if self._is_quiet_for(node.hangs.limit * DOUBT_SHARE) and not node.hangs.log_problem:
             self._look()

@@ -19,6 +19,7 @@ class State(StrEnum):
     STOPPING = "stopping"
     BACKOFF = "backoff"
     FAILED = "failed"
+    SLEEPING = "sleeping"
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,8 @@ class SupervisorState:
     has_process: bool = False
     start_again: bool = False
     """While stopping: whether a start follows."""
+    is_asleep: bool = False
+    """Whether the server is sleeping, or is stopping in order to sleep."""
     crashes: int = 0
     """How many crashes there have been in a row."""
     restarts: int = 0
@@ -59,6 +62,20 @@ class Restart:
 
 
 @dataclass(frozen=True)
+class Sleep:
+    """Free the server's memory until it is needed again."""
+
+    reason: str
+
+
+@dataclass(frozen=True)
+class Wake:
+    """Unlike `Start`, this does nothing to a server that is not asleep."""
+
+    reason: str
+
+
+@dataclass(frozen=True)
 class Launched:
     pid: int
 
@@ -67,6 +84,7 @@ class Launched:
 class Adopted:
     pid: int
     was_stopping: bool
+    is_asleep: bool = False
 
 
 @dataclass(frozen=True)
@@ -110,6 +128,8 @@ Input = (
     | Start
     | Stop
     | Restart
+    | Sleep
+    | Wake
     | Launched
     | Adopted
     | Ready
@@ -134,6 +154,8 @@ class Action(StrEnum):
 
 def step(current: SupervisorState, given: Input, now: float) -> tuple[SupervisorState, Action]:
     """Anything that does not apply in the current state, such as a late timer, changes nothing."""
+    if isinstance(given, Wake) and current.is_asleep:
+        given = Start(given.reason)
     after, action = (_with_process if current.has_process else _without_process)(current, given, now)
     return (after if after.state == current.state else replace(after, since=now)), action
 
@@ -146,7 +168,7 @@ def delay(current: SupervisorState) -> float:
 
 
 def _without_process(current: SupervisorState, given: Input, now: float) -> tuple[SupervisorState, Action]:
-    fresh = replace(current, failure=None, crashes=0)
+    fresh = replace(current, failure=None, crashes=0, is_asleep=False)
     match given:
         case Prepare(reason):
             return replace(fresh, state=State.STARTING, reason=reason), Action.CANCEL_TIMER
@@ -154,19 +176,23 @@ def _without_process(current: SupervisorState, given: Input, now: float) -> tupl
             return replace(fresh, state=State.STARTING, reason=reason), Action.LAUNCH
         case Stop(reason):
             return replace(fresh, state=State.STOPPED, reason=reason), Action.CANCEL_TIMER
+        case Sleep(reason) if current.state == State.STOPPED:
+            # A new daemon begins as stopped, and takes up the sleep that the last one began.
+            return replace(fresh, state=State.SLEEPING, reason=reason, is_asleep=True), Action.CANCEL_TIMER
         case Launched(pid):
             # A passing failure is retried in place, so its reason is out of date by now.
             why = "what blocked it has cleared" if current.state == State.FAILED else current.reason
             reason = f"loading the model (pid {pid}); {why}"
             return replace(current, state=State.STARTING, reason=reason, has_process=True), Action.PROBE
-        case Adopted(pid, was_stopping=True):
+        case Adopted(pid, was_stopping, is_asleep) if was_stopping or is_asleep:
             reason = f"finishing the stop of pid {pid} that the last daemon began"
-            return replace(current, state=State.STOPPING, reason=reason, has_process=True), Action.TERMINATE
+            stopping = replace(current, state=State.STOPPING, reason=reason, is_asleep=is_asleep)
+            return replace(stopping, has_process=True), Action.TERMINATE
         case Adopted(pid):
             return replace(
                 current, state=State.STARTING, reason=f"adopted pid {pid}", has_process=True
             ), Action.PROBE
-        case Blocked(failure) if current.state != State.STOPPED:
+        case Blocked(failure) if current.state not in (State.STOPPED, State.SLEEPING):
             # Being unable to fork is as likely to pass as a crash is.
             return _crash(current, failure, now) if failure.is_crash else _fail(current, failure)
         case TimerFired() if current.state == State.BACKOFF:
@@ -183,16 +209,17 @@ def _without_process(current: SupervisorState, given: Input, now: float) -> tupl
 
 def _with_process(current: SupervisorState, given: Input, now: float) -> tuple[SupervisorState, Action]:
     stopping = current.state == State.STOPPING
+    fresh = replace(current, failure=None, crashes=0, is_asleep=False)
     match given:
         case Start(reason) | Restart(reason) if stopping:
-            return replace(current, reason=reason, start_again=True, crashes=0, failure=None), Action.NONE
+            return replace(fresh, reason=reason, start_again=True), Action.NONE
         case Stop(reason) | Restart(reason):
             again = isinstance(given, Restart)
-            after = replace(
-                current, state=State.STOPPING, reason=reason, start_again=again, crashes=0, failure=None
-            )
+            after = replace(fresh, state=State.STOPPING, reason=reason, start_again=again)
             # A second SIGTERM would make the server quit without saving its conversation.
             return after, Action.NONE if stopping else Action.TERMINATE
+        case Sleep(reason) if current.state == State.SERVING:
+            return replace(fresh, state=State.STOPPING, reason=reason, is_asleep=True), Action.TERMINATE
         case Ready() if current.state == State.STARTING:
             reason = f"back after: {current.failure.reason}" if current.failure else "it answers"
             return replace(current, state=State.SERVING, reason=reason, failure=None), Action.CANCEL_TIMER
@@ -210,7 +237,9 @@ def _with_process(current: SupervisorState, given: Input, now: float) -> tuple[S
             gone = replace(current, has_process=False, start_again=False)
             if current.start_again:
                 return replace(gone, state=State.STARTING), Action.LAUNCH
-            return replace(gone, state=State.STOPPED), Action.CANCEL_TIMER
+            return replace(
+                gone, state=State.SLEEPING if gone.is_asleep else State.STOPPED
+            ), Action.CANCEL_TIMER
         case Exited(failure):
             return _crash(replace(current, has_process=False), failure, now)
     return current, Action.NONE

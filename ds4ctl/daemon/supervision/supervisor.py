@@ -74,9 +74,12 @@ class Supervisor:
         run = self.run
         if run and self._saved.launch and (process := ServerProcess.find(run.identity)):
             self._watch(process)
-            self.dispatch(m.Adopted(process.pid, run.stopping))
-        elif run:
+            self.dispatch(m.Adopted(process.pid, run.stopping, self._saved.asleep))
+            return
+        if run:
             self._saved.end_run()
+        if self._saved.asleep:
+            self.dispatch(m.Sleep("it was idle, and the next completion wakes it"))
 
     def dispatch(self, given: m.Input) -> None:
         """A launch takes time, so its `Launched` or `Blocked` comes after this has returned."""
@@ -84,6 +87,8 @@ class Supervisor:
         self.current, action = m.step(before, given, time.time())
         if self.current.restarts != before.restarts:
             self._saved.set_restarts(self.current.restarts)
+        if self.current.is_asleep != self._saved.asleep:
+            self._saved.set_asleep(self.current.is_asleep)
         if action != Action.NONE and self._action:
             self._action.cancel()
         match action:

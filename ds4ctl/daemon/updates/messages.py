@@ -52,6 +52,7 @@ class Checked:
     is_wanted: bool = True
     """False after the operator's `stop`."""
     is_running: bool = True
+    is_asleep: bool = False
 
 
 @dataclass(frozen=True)

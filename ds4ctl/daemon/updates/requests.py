@@ -39,6 +39,8 @@ class Request:
     """Whether the server is restarted even if nothing has changed."""
     starts: bool = True
     """Whether a server that is not running is started."""
+    wakes: bool = False
+    """Whether a sleeping server is started."""
     confirmed: bool = False
     """Whether the operator agreed that other weights may take over the cache directory."""
     build_settings: object = None
@@ -50,6 +52,11 @@ class Request:
     postponed: bool = False
     """Whether it made way for a command, and is needed only if that command fails."""
 
+    @property
+    def needs_idle(self) -> bool:
+        """Whether it restarts the server, and lets open requests finish first."""
+        return (bool(self.pending) or self.restarts) and not self.now
+
     def merged_with(self, newer: "Request") -> "Request":
         """One request that does the work of both. A restart that was asked for is never lost."""
         leading = self if self.restarts and not newer.restarts else newer
@@ -60,5 +67,6 @@ class Request:
             waiters=(*self.waiters, *newer.waiters),
             now=self.now or newer.now,
             restarts=self.restarts or newer.restarts,
+            wakes=self.wakes or newer.wakes,
             confirmed=self.confirmed or newer.confirmed,
         )

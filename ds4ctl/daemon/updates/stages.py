@@ -115,7 +115,8 @@ class Stages:
             pending = await self._check_against(running, request, target) if running else ()
             # A restart after a crash may have come in between, and it applies the settings by itself.
             if self._running() is running:
-                return m.Checked(pending, bool(node.busy_with()), node.saved.wanted, running is not None)
+                is_busy, is_asleep = bool(node.busy_with()), node.server.is_asleep
+                return m.Checked(pending, is_busy, node.saved.wanted, running is not None, is_asleep)
 
     def _running(self) -> LaunchSpec | None:
         return None if self._node.server.state == State.STOPPING else self._node.supervisor.launch
@@ -130,7 +131,7 @@ class Stages:
         pending = await node.on_disk(running.differences, wanted)
         if pending or request.restarts:
             await node.on_disk(check_may_stop, node.home, running, wanted, request.confirmed)
-        if pending and not request.now:
+        if (pending or request.restarts) and not request.now:
             await node.catch_up()
         return tuple(pending)
 

@@ -74,7 +74,9 @@ class UpdateState:
     @property
     def is_draining(self) -> bool:
         """Whether a restart waits for the server to be idle, which steady traffic would never let it be."""
-        return self.stage in (Stage.CHECKING, Stage.WAITING_FOR_IDLE) and bool(self.pending)
+        if self.stage not in (Stage.CHECKING, Stage.WAITING_FOR_IDLE):
+            return False
+        return bool(self.pending) or self.requests[0].needs_idle
 
 
 Step = tuple[UpdateState, tuple[m.Action, ...]]
@@ -125,7 +127,9 @@ def _make_way(state: UpdateState, waiting: Request) -> Step:
         return state, ()
     head, *rest = state.queue
     answers: tuple[m.Action, ...] = ()
-    if head.kind.is_command:
+    if head.kind.is_command and waiting.restarts:
+        queue = (head, *rest, waiting)
+    elif head.kind.is_command:
         queue = (head, *rest, replace(waiting, waiters=(), postponed=True))
         answers = (m.Answer(waiting.waiters),)
     else:
@@ -215,7 +219,7 @@ def _advance(state: UpdateState, result: m.Result) -> Step:
 
 
 def _checked(state: UpdateState, request: Request, checked: m.Checked) -> Step:
-    if checked.pending and checked.is_busy and not request.now:
+    if request.needs_idle and checked.is_busy:
         if request.error:
             state = replace(state, active=replace(request, waiters=(), error=None))
             state, actions = _enter(state, Stage.WAITING_FOR_IDLE)
@@ -228,7 +232,8 @@ def _checked(state: UpdateState, request: Request, checked: m.Checked) -> Step:
         return _enter(replace(state, selected=target.prepared.build), Stage.VERIFYING)
     answer = m.Answer(request.waiters, request.error)
     restarts = bool(checked.pending) or request.restarts
-    if not checked.is_wanted or not (restarts if checked.is_running else request.starts):
+    starts = request.wakes if checked.is_asleep else request.starts
+    if not checked.is_wanted or not (restarts if checked.is_running else starts):
         return _leave(state, answer)
     is_for_settings = checked.pending and not (request.restarts or request.now)
     reason = f"to apply {', '.join(checked.pending)}" if is_for_settings else request.reason

@@ -55,12 +55,13 @@ class Updater:
         pending = await self._load_config()
         self._submit(Kind.RELOAD, "the config was reloaded", pending=pending)
 
-    async def start(self, restart: bool, confirmed: bool) -> None:
+    async def start(self, restart: bool, confirmed: bool, when_idle: bool = False) -> None:
         """The operator's `start` or `restart`. It returns once the server answers."""
         pending = await self._load_config(confirmed)
         self._node.saved.set_wanted(True)
         kind, verb = (Kind.RESTART, "restarted") if restart else (Kind.START, "started")
-        id = self._submit(kind, f"{verb} by the operator", now=restart, confirmed=confirmed, pending=pending)
+        now = restart and not when_idle
+        id = self._submit(kind, f"{verb} by the operator", now=now, confirmed=confirmed, pending=pending)
         if (error := await self._until_applied(id)) and restart:
             raise error
         await self._until_serving()
@@ -129,6 +130,7 @@ class Updater:
             ref=ref,
             now=now,
             restarts=kind == Kind.RESTART,
+            wakes=kind in (Kind.START, Kind.RESTART),
             confirmed=confirmed,
             build_settings=(config.source, config.build, config.server.env),
             pending=pending,
@@ -142,7 +144,7 @@ class Updater:
 
         def waits_with_settings() -> bool:
             state = self.state
-            return state.stage == Stage.WAITING_FOR_IDLE and not state.target
+            return state.stage == Stage.WAITING_FOR_IDLE and not (state.target or state.requests[0].restarts)
 
         while answer and not answer.done():
             await node.changes.until(lambda: answer.done() or waits_with_settings())
@@ -195,6 +197,7 @@ class Updater:
 
     def _carry_out(self, action: m.Action) -> None:
         node = self._node
+        has_server = node.server.has_process or node.server.is_asleep
         match action:
             case Work():
                 self._begin_work(action)
@@ -202,9 +205,9 @@ class Updater:
                 node.supervisor.dispatch(
                     supervision.Restart(reason) if restarts else supervision.Start(reason)
                 )
-            case m.ReportBlocked(error) if node.server.has_process:
+            case m.ReportBlocked(error) if has_server:
                 node.warn("restart-blocked", f"{error} Then run `ds4ctl restart`.")
-            case m.FailStart(error) if node.server.has_process:
+            case m.FailStart(error) if has_server:
                 node.report(f"Keeping the build that last ran. {error}")
             case m.FailStart(error) | m.ReportBlocked(error) if node.saved.wanted:
                 failure = Failure(Cause.BAD_BUILD, error.message, error.hint)
@@ -225,7 +228,8 @@ class Updater:
             return
         if work == Work.BUILD and request.id not in self._builds:
             self._builds[request.id] = start_task(_result_of(self._build(request)))
-            if not request.kind.is_command and node.saved.wanted and not node.server.has_process:
+            starts = request.wakes if node.server.is_asleep else not request.kind.is_command
+            if starts and node.saved.wanted and not node.server.has_process:
                 node.supervisor.dispatch(supervision.Prepare(f"preparing the build; {request.reason}"))
         self._work = start_task(self._do_work(work, request, state))
 

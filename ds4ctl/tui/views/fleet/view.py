@@ -132,7 +132,7 @@ class FleetView(View):
             if all(word in facts(node.name, node.state, node.pin, node.findings).lower() for word in wanted)
         ]
         self.nodes.show(shown, "No node matches. Escape clears the filter.")
-        working = sum(node.state in ("serving", "connected") for node in everyone)
+        working = sum(node.state in ("serving", "sleeping", "connected") for node in everyone)
         if self.nodes.border_subtitle != (count := f"{working} of {counted(len(everyone), 'node')} up"):
             self.nodes.border_subtitle = count
         difference = differing_pins(everyone)
