@@ -1,4 +1,7 @@
+import gc
 import os
+import signal
+import sys
 
 import pytest
 
@@ -6,6 +9,9 @@ import pytest
 os.environ.pop("NO_COLOR", None)
 # The tests start thousands of Python processes, and each would compile the package again.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+sys.dont_write_bytecode = False
+# In a shell's background SIGINT is ignored, and the commands that tests interrupt would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 # A test that uses one of these starts a daemon or draws a screen, so `make quick` leaves it out.
 SLOW_FIXTURES = {"node", "snap_compare"}
@@ -15,6 +21,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if SLOW_FIXTURES.intersection(item.fixturenames):
             item.add_marker("slow")
+    # Otherwise each full garbage collection walks all the collected tests and their modules.
+    gc.freeze()
 
 
 @pytest.hookimpl(optionalhook=True)

@@ -106,9 +106,7 @@ def test_a_slow_build_is_waited_for(node):
 
 
 def waiting_update(node, *args):
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
     update = node.spawn("update", *args)
-    signal.signal(signal.SIGINT, before)
     assert any("Waiting for a request of" in line for line in update.stderr)
     return update
 

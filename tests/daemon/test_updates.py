@@ -64,10 +64,7 @@ def test_a_failed_build_leaves_pin_and_server(node):
 def test_an_interrupted_build_leaves_pin_and_server(node):
     pid = node.up()["pid"]
     compiler = Compiler(node)
-    # If the tests run in a shell's background, children would inherit an ignored SIGINT.
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
     update = node.spawn("update")
-    signal.signal(signal.SIGINT, before)
     until(compiler.runs)
     assert node.status()["daemon"]["activity"]
     update.send_signal(signal.SIGINT)
