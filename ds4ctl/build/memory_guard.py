@@ -8,9 +8,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-import psutil
-
 from ds4ctl.errors import Failed
+from ds4ctl.host import system
 from ds4ctl.units import GIB, format_size
 
 RESERVE = GIB
@@ -73,8 +72,8 @@ def was_starved(output: str) -> bool:
 def available_memory() -> int | None:
     """Without swapping, and within the limits of the container or service that we run in."""
     readings = list(cgroup_headroom(Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")))
-    with suppress(OSError, psutil.Error):
-        readings.append(psutil.virtual_memory().available)
+    if (available := system.available_memory()) is not None:
+        readings.append(available)
     return min(readings, default=None)
 
 

@@ -3,7 +3,6 @@
 import platform
 
 import click
-import psutil
 
 from ds4ctl.cli.cache_diff import print_miss
 from ds4ctl.cli.findings import markdown_option, print_findings, refuse_together
@@ -15,6 +14,7 @@ from ds4ctl.config.settings import Config
 from ds4ctl.doctor.bug_report import as_markdown, public_flags
 from ds4ctl.doctor.node_check import WINDOW_DAYS, Checkup, check_node
 from ds4ctl.host.gpu import GpuReader
+from ds4ctl.host.system import total_memory
 from ds4ctl.server.preflight import Check
 from ds4ctl.units import format_size
 
@@ -74,9 +74,7 @@ def _outcome(check: Check) -> str:
 def _facts(checkup: Checkup, config: Config) -> list[tuple[str, str | None]]:
     launch = checkup.launch
     gpus = [gpu.name or gpu.vendor for gpu in GpuReader().read(None)]
-    machine = (
-        f"{platform.system()} {platform.machine()}, {format_size(psutil.virtual_memory().total)} of memory"
-    )
+    machine = f"{platform.system()} {platform.machine()}, {format_size(total_memory())} of memory"
     return [
         ("Commit", launch.build.commit if launch else None),
         ("Backend", launch.build.backend if launch else None),

@@ -77,17 +77,23 @@ def _no_answer(home: Home) -> Failed:
 
 def await_exit(home: Home, pid: int) -> None:
     """Wait until that daemon has given up its lock, and so a new one can start."""
+    deadline = time.monotonic() + _TIMEOUT_SECONDS
+    while _is_running(home, pid):
+        if time.monotonic() > deadline:
+            raise Failed(f"The daemon (pid {pid}) has not exited.", f"Its log is {home.daemon_log}.")
+        time.sleep(_POLL_SECONDS)
+
+
+def _is_running(home: Home, pid: int) -> bool:
     import psutil
 
-    deadline = time.monotonic() + _TIMEOUT_SECONDS
     try:
-        process = psutil.Process(pid)
-        while process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
-            if time.monotonic() > deadline:
-                raise Failed(f"The daemon (pid {pid}) has not exited.", f"Its log is {home.daemon_log}.")
-            time.sleep(_POLL_SECONDS)
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
-        pass
+        return False
+    except Exception:
+        # When the system will not say, the lock does, since its holder writes its pid there.
+        return _is_locked(home.daemon_lock) and home.daemon_lock.read_text().strip() == str(pid)
 
 
 @contextmanager

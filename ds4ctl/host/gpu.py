@@ -2,16 +2,14 @@
 
 import importlib
 import re
-import subprocess
 import sys
 from pathlib import Path
 from typing import Any
 
 from ds4ctl.api.host import Gpu
-from ds4ctl.host.system import attempt
+from ds4ctl.host.system import attempt, command_output
 
 _IOREG = ("/usr/sbin/ioreg", "-r", "-d", "1", "-w", "0", "-c", "IOAccelerator")
-_IOREG_SECONDS = 10
 _NVIDIA_SIGNS = ("proc/driver/nvidia/version", "dev/nvidiactl", "usr/lib/wsl/lib/libnvidia-ml.so.1")
 _AMD_VENDOR = "0x1002"
 
@@ -60,14 +58,21 @@ def _nvidia_device(nvml: Any, index: int, pid: int | None) -> Gpu:
         memory_total_bytes=memory.total if memory else None,
         unified=unified,
         server_bytes=held.get(pid),
-        temperature_celsius=attempt(lambda: nvml.nvmlDeviceGetTemperature(device, nvml.NVML_TEMPERATURE_GPU)),
+        temperature_celsius=_nvidia_temperature(nvml, device),
         power_watts=attempt(lambda: nvml.nvmlDeviceGetPowerUsage(device) / 1000),
     )
 
 
+def _nvidia_temperature(nvml: Any, device: object) -> int | None:
+    """Older drivers lack the first call, and CUDA 14 drops the second."""
+    celsius: int | None = attempt(lambda: nvml.nvmlDeviceGetTemperatureV(device, nvml.NVML_TEMPERATURE_GPU))
+    if celsius is None:
+        return attempt(lambda: nvml.nvmlDeviceGetTemperature(device, nvml.NVML_TEMPERATURE_GPU))
+    return celsius
+
+
 def _read_apple() -> list[Gpu]:
-    done = subprocess.run(_IOREG, stdin=subprocess.DEVNULL, capture_output=True, timeout=_IOREG_SECONDS)
-    return parse_ioreg(done.stdout.decode(errors="replace"))
+    return parse_ioreg(command_output(*_IOREG))
 
 
 def parse_ioreg(text: str) -> list[Gpu]:

@@ -3,6 +3,7 @@
 import os
 import re
 import struct
+import subprocess
 import sys
 import time
 from collections.abc import Callable
@@ -18,6 +19,7 @@ from ds4ctl.units import KIB
 T = TypeVar("T")
 
 _SHORTEST_CPU_SPAN = 1
+_COMMAND_SECONDS = 10
 # macOS fills a struct rusage_info_v0, which has ri_phys_footprint after a UUID and seven counters.
 _RUSAGE_FOOTPRINT = struct.Struct("72xQ16x")
 
@@ -28,6 +30,34 @@ def attempt(read: Callable[[], T]) -> T | None:
         return read()
     except Exception:
         return None
+
+
+def command_output(*command: str) -> str:
+    """Raises if the program is missing, fails or hangs."""
+    done = subprocess.run(
+        command, stdin=subprocess.DEVNULL, capture_output=True, timeout=_COMMAND_SECONDS, check=True
+    )
+    return done.stdout.decode(errors="replace")
+
+
+def total_memory() -> int | None:
+    """psutil is not asked, because its 7.2 fails every memory reading on macOS 27."""
+    return attempt(lambda: os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
+
+
+def available_memory() -> int | None:
+    """What programs can take without swapping."""
+    available = attempt(lambda: psutil.virtual_memory().available)
+    if available is None and sys.platform == "darwin":
+        return attempt(lambda: available_in_vm_stat(command_output("/usr/bin/vm_stat")))
+    return available
+
+
+def available_in_vm_stat(text: str) -> int | None:
+    """Counts the same pages as psutil does."""
+    page = re.search(r"page size of (\d+) bytes", text)
+    counts = re.findall(r"^Pages (?:free|inactive|speculative): +(\d+)", text, re.MULTILINE)
+    return sum(map(int, counts)) * int(page[1]) if page and counts else None
 
 
 class _Rate:
@@ -53,11 +83,11 @@ class MachineReader:
         self._rate = _Rate()
 
     def read(self) -> Machine:
-        memory, swap = attempt(psutil.virtual_memory), attempt(psutil.swap_memory)
+        swap = attempt(psutil.swap_memory)
         return Machine(
             attempt(self._cpu),
-            memory.total if memory else None,
-            memory.available if memory else None,
+            total_memory(),
+            available_memory(),
             swap.total if swap else None,
             swap.used if swap else None,
         )
@@ -111,7 +141,7 @@ def read_disk(path: Path) -> Disk:
             usage = psutil.disk_usage(str(place))
         except (FileNotFoundError, NotADirectoryError):
             continue
-        except OSError:
+        except Exception:
             break
         return Disk(usage.total, usage.free) if usage.total else Disk()
     return Disk()

@@ -1,27 +1,18 @@
 """Doubts about a launch that are worth a warning, but never stop it."""
 
 import re
-import subprocess
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-import psutil
-
-from ds4ctl.api.host import Gpu
 from ds4ctl.config.installs import PI_DS4_PORT, pi_ds4_folder
 from ds4ctl.ds4.gguf import read_metadata
 from ds4ctl.errors import BadInput
-from ds4ctl.host.gpu import GpuReader
+from ds4ctl.host.model_memory import ModelMemory, model_memory
 from ds4ctl.server.launch import LaunchSpec
-from ds4ctl.units import GIB, KIB, MIB, format_size
+from ds4ctl.units import KIB, format_size
 
 # This is what V4 Flash, the cheapest model, needs. Each figure errs low, so that a warning can be believed.
 _BYTES_PER_TOKEN = 13 * KIB
-# macOS does not report its default GPU limit. This is the largest share seen: 107.5 of 128 GiB.
-_DEFAULT_WIRED_SHARE = 0.84
-_LEFT_TO_MACOS = 6 * GIB
-_WIRED_SLACK = 12 * GIB
 _SHARD = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf")
 _USE_LESS = "Use a smaller model, lower server.ctx, or add --ssd-streaming to server.args."
 
@@ -35,19 +26,11 @@ class LaunchWarning:
         return f"{self.problem}. {self.hint}"
 
 
-@dataclass(frozen=True)
-class Capacity:
-    total: int
-    """Host memory, and that of GPUs which have their own."""
-    wired_limit: int | None = None
-    """What Metal may use: 0 for the system's default, and None without Metal."""
-
-
 def memory_advice(launch: LaunchSpec) -> LaunchWarning | None:
     """Compares with all memory, since the free figure leaves out what the outgoing server holds."""
     needed = memory_needed(launch)
-    capacity = _capacity(launch.build.backend) if needed else None
-    return judge_memory(needed, capacity) if needed and capacity else None
+    memory = model_memory(launch.build.backend) if needed else None
+    return judge_memory(needed, memory) if needed and memory else None
 
 
 def pi_ds4_advice(launch: LaunchSpec) -> LaunchWarning | None:
@@ -60,23 +43,15 @@ def pi_ds4_advice(launch: LaunchSpec) -> LaunchWarning | None:
     )
 
 
-def judge_memory(needed: int, capacity: Capacity) -> LaunchWarning | None:
+def judge_memory(needed: int, memory: ModelMemory) -> LaunchWarning | None:
     need = f"the model and its context need an estimated {format_size(needed)}"
-    if needed > capacity.total:
-        return LaunchWarning(f"{need}, and this machine has {format_size(capacity.total)}", _USE_LESS)
-    if capacity.wired_limit is None:
+    if needed > memory.total:
+        return LaunchWarning(f"{need}, and this machine has {format_size(memory.total)}", _USE_LESS)
+    if needed <= memory.usable:
         return None
-    limit = capacity.wired_limit or int(capacity.total * _DEFAULT_WIRED_SHARE)
-    if needed <= limit:
-        return None
-    problem = f"{need}, and macOS lets the GPU use {'' if capacity.wired_limit else 'at most about '}"
-    problem += format_size(limit)
-    megabytes = min(capacity.total - _LEFT_TO_MACOS, needed + _WIRED_SLACK) // MIB // 1000 * 1000
-    if megabytes * MIB < needed:
-        return LaunchWarning(problem, _USE_LESS)
-    return LaunchWarning(
-        problem, f"Run `sudo sysctl iogpu.wired_limit_mb={megabytes}`, and again after each boot."
-    )
+    limit = f"{'at most about ' if memory.is_estimate else ''}{format_size(memory.usable)}"
+    problem = f"{need}, and {memory.limited_by} lets the GPU use {limit}"
+    return LaunchWarning(problem, memory.how_to_allow(needed) or _USE_LESS)
 
 
 def memory_needed(launch: LaunchSpec) -> int | None:
@@ -119,28 +94,3 @@ def _share_of_layers(model: Path, layers: str | None) -> float | None:
         return None
     end = count if span[2] == "output" else min(int(span[2]) + 1, count)
     return max(end - int(span[1]), 0) / count
-
-
-def _capacity(backend: str) -> Capacity | None:
-    total = psutil.virtual_memory().total
-    if backend == "metal":
-        return Capacity(total, _wired_limit())
-    return Capacity(total) if backend == "cpu" else capacity_with(total, GpuReader().read(None))
-
-
-def capacity_with(host: int, gpus: Sequence[Gpu]) -> Capacity | None:
-    """None if a card's memory is unknown, since the model may well fit there."""
-    if not gpus or any(not gpu.unified and gpu.memory_total_bytes is None for gpu in gpus):
-        return None
-    # What the BIOS sets aside for an integrated GPU is missing from the host's total.
-    shared = max([host, *(gpu.memory_total_bytes or 0 for gpu in gpus if gpu.unified)])
-    return Capacity(shared + sum(gpu.memory_total_bytes or 0 for gpu in gpus if not gpu.unified))
-
-
-def _wired_limit() -> int | None:
-    command = ("/usr/sbin/sysctl", "-n", "iogpu.wired_limit_mb")
-    try:
-        done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=10)
-        return int(done.stdout) * MIB
-    except (OSError, ValueError, subprocess.SubprocessError):
-        return None

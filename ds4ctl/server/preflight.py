@@ -3,6 +3,7 @@
 import errno
 import os
 import socket
+import sys
 import time
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -15,6 +16,8 @@ from ds4ctl.ds4.failures import Cause, Failure, explain_refusal
 from ds4ctl.ds4.gguf import TruncatedModel, UnreadableModel, find_model_problem
 from ds4ctl.errors import BadInput, Failed
 from ds4ctl.files import take_lock
+from ds4ctl.host.privacy import privacy_hint
+from ds4ctl.host.system import attempt
 from ds4ctl.job import Job
 from ds4ctl.server.launch import LaunchSpec
 from ds4ctl.server.launch_warnings import memory_advice, memory_needed, pi_ds4_advice
@@ -69,7 +72,8 @@ def run_checks(launch: LaunchSpec, own_pid: int | None) -> list[Check]:
         _check("lock", lock_failure(lock, own_pid), f"no other program holds {lock}"),
     ]
     if not flags.is_worker:
-        taken = None if own_pid and _listens(own_pid, flags.port) else port_failure(flags.host, flags.port)
+        is_ours = own_pid and _listens(own_pid, flags.port) is not False
+        taken = None if is_ours else port_failure(flags.host, flags.port)
         usable = f"{flags.cache_dir} is usable" if flags.cache_dir else "n/a until the model can be read"
         checks += [
             _check("port", taken, f"no other program listens on port {flags.port}"),
@@ -126,7 +130,36 @@ def model_failure(launch: LaunchSpec, in_detail: bool = True) -> Failure | None:
             return Failure(Cause.BAD_MODEL, f"the model {reason}", hint, may_clear=True)
     absence = "cannot be read" if os.path.exists(model) else "does not exist"
     hint = "Put it there, or run `ds4ctl config set server.model FILE`."
-    return Failure(Cause.MISSING_MODEL, f"the model {model} {absence}", hint)
+    return model_refusal(model) or Failure(Cause.MISSING_MODEL, f"the model {model} {absence}", hint)
+
+
+def model_refusal(model: Path) -> Failure | None:
+    """Whether the system refuses this process the model. A service may be refused what a terminal is not."""
+    if error := _refusal(model):
+        hint = privacy_hint(error) or "Correct its permissions, or run `ds4ctl config set server.model FILE`."
+        return Failure(Cause.MISSING_MODEL, f"the model {model} cannot be read: {error.strerror}", hint)
+    return None
+
+
+def cache_refusal(folder: Path) -> Failure | None:
+    """Whether macOS's privacy settings keep this process out, which a folder's permissions do not show."""
+    error = _refusal(folder) or _refusal(_nearest(folder))
+    if error and (hint := privacy_hint(error)):
+        reason = f"the cache directory {folder} cannot be opened: {error.strerror}"
+        return Failure(Cause.CACHE_UNUSABLE, reason, hint)
+    return None
+
+
+def _refusal(path: Path) -> PermissionError | None:
+    try:
+        os.close(os.open(path, os.O_RDONLY | os.O_NONBLOCK))
+    except OSError as error:
+        return error if isinstance(error, PermissionError) else None
+    return None
+
+
+def _nearest(folder: Path) -> Path:
+    return next(path for path in (folder, *folder.parents) if os.path.lexists(path))
 
 
 @lru_cache(maxsize=4)
@@ -142,8 +175,10 @@ def cache_failure(folder: Path | None) -> Failure | None:
     """The server would run on without a cache, and hardly say so. A full disk is an alert, not this."""
     if not folder:
         return None
+    if refusal := cache_refusal(folder):
+        return refusal
     # The server creates whatever is missing.
-    nearest = next(path for path in (folder, *folder.parents) if os.path.lexists(path))
+    nearest = _nearest(folder)
     if not os.path.exists(nearest):
         problem = "is a link to nothing"
     elif not os.path.isdir(nearest):
@@ -185,33 +220,44 @@ def lock_failure(path: Path, own_pid: int | None = None) -> Failure | None:
 
 def port_failure(host: str, port: int, only_address: bool = False) -> Failure | None:
     """`only_address` is for a port that the running server holds."""
+    error = _bind_error(host, 0 if only_address else port)
+    if not error and not only_address and sys.platform == "darwin":
+        # macOS lets the wildcard and a specific address share a port, and the specific one gets the clients.
+        clash = _bind_error("127.0.0.1" if host == "0.0.0.0" else "0.0.0.0", port)
+        error = clash if clash and clash.errno == errno.EADDRINUSE else None
+    if not error:
+        return None
+    if error.errno == errno.EADDRINUSE:
+        reason = f"port {port} is in use by {_describe(_listener(port, time.monotonic() // 60))}"
+        return Failure(
+            Cause.PORT_TAKEN, reason, "Stop that program, or run `ds4ctl config set server.port N`."
+        )
+    # An address can be missing for a while after boot.
+    reason = f"cannot listen on {host} port {port}: {error.strerror}"
+    return Failure(Cause.PORT_TAKEN, reason, "Check server.host and server.port.")
+
+
+def _bind_error(host: str, port: int) -> OSError | None:
     with socket.socket() as probe:
         probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         try:
-            probe.bind((host, 0 if only_address else port))
-            return None
+            probe.bind((host, port))
         except OSError as error:
-            if error.errno == errno.EADDRINUSE:
-                reason = f"port {port} is in use by {_describe(_listener(port, time.monotonic() // 60))}"
-                hint = "Stop that program, or run `ds4ctl config set server.port N`."
-            else:
-                # An address can be missing for a while after boot.
-                reason = f"cannot listen on {host} port {port}: {error.strerror}"
-                hint = "Check server.host and server.port."
-    return Failure(Cause.PORT_TAKEN, reason, hint)
+            return error
+    return None
 
 
 @lru_cache(maxsize=1)
 def _listener(port: int, _period: float) -> int | None:
     """Searching every process is slow, and a blocked start asks every second, so an answer lasts a period."""
-    return next((pid for pid in psutil.pids() if _listens(pid, port)), None)
+    return next((pid for pid in attempt(psutil.pids) or () if _listens(pid, port)), None)
 
 
-def _listens(pid: int, port: int) -> bool:
-    try:
-        sockets = psutil.Process(pid).net_connections("tcp")
-    except psutil.Error:
-        return False
+def _listens(pid: int, port: int) -> bool | None:
+    """None if the system will not say."""
+    sockets = attempt(lambda: psutil.Process(pid).net_connections("tcp"))
+    if sockets is None:
+        return None
     return any(
         each.status == psutil.CONN_LISTEN and each.laddr and each.laddr.port == port for each in sockets
     )
@@ -220,6 +266,5 @@ def _listens(pid: int, port: int) -> bool:
 def _describe(pid: int | None) -> str:
     if not pid:
         return "another process"
-    with suppress(psutil.Error, OverflowError):
-        return f"{psutil.Process(pid).name()} (pid {pid})"
-    return f"pid {pid}"
+    name = attempt(lambda: psutil.Process(pid).name())
+    return f"{name} (pid {pid})" if name else f"pid {pid}"

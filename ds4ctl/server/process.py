@@ -10,6 +10,7 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import psutil
@@ -18,7 +19,8 @@ from ds4ctl.host.system import attempt
 from ds4ctl.server.stall import ProcessActivity
 
 # The child becomes the server only once its pid is saved. If we die first, the read fails and it exits.
-_GATE = 'read _ && exec "$@" </dev/null'
+# At a logout systemd sends SIGHUP straight after SIGTERM, which would end the server before it has saved.
+_GATE = 'trap "" HUP; read _ && exec "$@" </dev/null'
 _POLL_SECONDS = 0.1
 # A killed server takes a while to give back its memory, and is alive until it has.
 _DYING_SECONDS = 30
@@ -57,7 +59,12 @@ class ServerProcess:
         self.identity = identity
         self.pid = identity.pid
         self._child = child
-        self._process = psutil.Process(identity.pid)
+        # psutil tells a reused pid by the start time that it reads now. If that fails, each use tries again.
+        attempt(lambda: self._process)
+
+    @cached_property
+    def _process(self) -> psutil.Process:
+        return psutil.Process(self.pid)
 
     @classmethod
     def spawn(
@@ -97,11 +104,11 @@ class ServerProcess:
             # A process on its way out has no command line, but may still hold the lock and the memory.
             same = identity.command is None or process.command() in (identity.command, [])
             return process if same and process.is_alive() else None
-        except (FileNotFoundError, ProcessLookupError, PermissionError, psutil.Error):
+        except (FileNotFoundError, ProcessLookupError, PermissionError):
             return None
 
     def command(self) -> list[str]:
-        return attempt(self._process.cmdline) or []
+        return attempt(lambda: self._process.cmdline()) or []
 
     def is_alive(self) -> bool:
         """True if the system will not say, since a false exit would get the server killed."""
@@ -115,10 +122,16 @@ class ServerProcess:
         except psutil.NoSuchProcess:
             return False
         except Exception:
-            return True
+            return self._has_same_start()
+
+    def _has_same_start(self) -> bool:
+        try:
+            return _start_mark(self.pid) == self.identity.started
+        except OSError as error:
+            return not isinstance(error, FileNotFoundError | ProcessLookupError)
 
     def is_suspended(self) -> bool:
-        return attempt(self._process.status) == psutil.STATUS_STOPPED
+        return attempt(lambda: self._process.status()) == psutil.STATUS_STOPPED
 
     async def wait(self) -> int | None:
         """Returns the exit code, negative for a signal. An adopted server's goes to its own parent."""
@@ -200,6 +213,8 @@ class ServerProcess:
 def _work_counters(process: psutil.Process) -> list[int]:
     """A mapped model is read by page faults, which take next to no CPU but show in these."""
     counters = [*process.memory_info()]
+    if hasattr(process, "page_faults"):  # From psutil 8 on, macOS's faults are not part of memory_info.
+        counters += process.page_faults()
     if hasattr(process, "io_counters"):  # Not on macOS.
         counters += process.io_counters()
     return counters

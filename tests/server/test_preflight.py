@@ -13,10 +13,9 @@ from ds4ctl.config.settings import CacheSettings, Config, ServerSettings
 from ds4ctl.demo.repository import create_repository, write_model
 from ds4ctl.ds4.failures import Cause
 from ds4ctl.home import Home
-from ds4ctl.host.gpu import Gpu
 from ds4ctl.job import Job
 from ds4ctl.server.launch import plan_launch
-from ds4ctl.server.launch_warnings import Capacity, capacity_with, judge_memory, memory_needed
+from ds4ctl.server.launch_warnings import memory_needed
 from ds4ctl.server.preflight import advisories, find_failure, flag_failure, run_checks
 from ds4ctl.units import GIB
 from tests.support.node import free_port
@@ -154,28 +153,3 @@ def test_every_shard_counts(plan, tmp_path):
         write_model(tmp_path / f"{name}.gguf")
         os.truncate(tmp_path / f"{name}.gguf", GIB)
     assert memory_needed(plan(model=tmp_path / "a-00001-of-00002.gguf")) // GIB == 2
-
-
-@pytest.mark.parametrize(
-    ("needed", "total", "wired_mib", "remedy"),
-    [
-        (82, 128, 0, None),
-        (82, 96, 0, "sudo sysctl iogpu.wired_limit_mb=92000"),
-        (82, 96, 92000, None),
-        (110, 128, 0, "sudo sysctl iogpu.wired_limit_mb=124000"),
-        (93, 96, 0, "smaller model"),
-        (82, 64, 0, "smaller model"),
-    ],
-)
-def test_a_mac_is_told_the_wired_limit_only_where_that_helps(needed, total, wired_mib, remedy):
-    advice = judge_memory(needed * GIB, Capacity(total * GIB, wired_mib * 2**20))
-    assert remedy in advice.hint if remedy else advice is None
-
-
-def test_a_cards_own_memory_counts_and_shared_memory_counts_once():
-    card = Gpu("nvidia", memory_total_bytes=96, unified=False)
-    assert capacity_with(64, [card, card]) == Capacity(256)
-    assert capacity_with(120, [Gpu("nvidia", unified=True)]) == Capacity(120)
-    assert capacity_with(32, [Gpu("amd", memory_total_bytes=112, unified=True)]) == Capacity(112)
-    assert capacity_with(64, [card, Gpu("nvidia")]) is None
-    assert capacity_with(64, []) is None

@@ -9,6 +9,7 @@ import time
 import psutil
 
 from ds4ctl.api.profile import DaemonProfile, Thread
+from ds4ctl.host.system import attempt
 
 
 async def profile(seconds: float) -> DaemonProfile:
@@ -16,13 +17,12 @@ async def profile(seconds: float) -> DaemonProfile:
     await asyncio.sleep(seconds)
     elapsed, cpu_seconds = time.monotonic() - began, time.process_time() - cpu_before
     gc.collect()  # Garbage that awaits collection would look like a leak.
-    process = psutil.Process()
     return DaemonProfile(
         seconds=round(elapsed, 3),
         cpu_seconds=round(cpu_seconds, 3),
-        resident_bytes=process.memory_info().rss,
+        resident_bytes=attempt(lambda: psutil.Process().memory_info().rss),
         python_blocks=sys.getallocatedblocks(),
-        descriptors=process.num_fds(),
+        descriptors=attempt(lambda: psutil.Process().num_fds()),
         tasks=len(asyncio.all_tasks()),
         packages=_packages(),
         threads=[Thread(thread.name) for thread in threading.enumerate()],
