@@ -24,6 +24,7 @@ GROUPS = {
         "start": ("lifecycle", "Start the server alone"),
         "stop": ("lifecycle", "Stop the server alone"),
         "restart": ("lifecycle", "Restart the server, or the daemon alone"),
+        "use": ("use", "List the presets, or switch to one"),
         "daemon": ("lifecycle", "Run the daemon in the foreground"),
     },
     "Watch": {
@@ -56,7 +57,7 @@ SUMMARIES = {name: summary for group in GROUPS.values() for name, (_, summary) i
 _MODULES = {name: module for group in GROUPS.values() for name, (module, _) in group.items()}
 _MODULES["warmth"] = "route"
 _FOR_ANY_NODE = (
-    *("up", "down", "start", "stop", "restart"),
+    *("up", "down", "start", "stop", "restart", "use"),
     *("status", "tui", "logs", "events", "doctor", "profile", "cache", "config"),
     *("pin", "update", "rollback", "build", "builds"),
 )

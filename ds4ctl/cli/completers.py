@@ -39,6 +39,12 @@ def nodes(context: Context, _parameter: Parameter, typed: str) -> Offers:
     )
 
 
+def presets(context: Context, _parameter: Parameter, typed: str) -> Offers:
+    from ds4ctl.config.load import load_config
+
+    return _starting_with(typed, load_config(_home(context).config).presets)
+
+
 def setting_keys(context: Context, _parameter: Parameter, typed: str) -> Offers:
     from ds4ctl.config.load import load_config
     from ds4ctl.config.schema import NAMED_SECTIONS, SECTIONS, SETTINGS

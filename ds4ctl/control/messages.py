@@ -82,6 +82,12 @@ class Change(Operation[UpdateResult], frozen=True, tag="change"):
     yes: bool = False
 
 
+class UsePreset(Operation[DaemonStatus], frozen=True, tag="use"):
+    preset: Annotated[str, Meta(min_length=1)]
+    now: bool = False
+    yes: bool = False
+
+
 class CheckUpdate(Operation[UpdateCheck], frozen=True, tag="check_update"):
     pass
 

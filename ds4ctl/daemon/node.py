@@ -54,6 +54,7 @@ class Node:
         self.build: Build | None = saved.launch.build if saved.launch else None
         """What the next launch runs."""
         self._args: tuple[str, ...] | None = None
+        self._trial_preset: str | None = None
         self.warnings: dict[str, str] = {}
         """The lasting conditions that `status` shows, by subject."""
         self.holds: dict[object, str] = {}
@@ -106,12 +107,16 @@ class Node:
         began = self.indexer_thread.round_began
         return began is not None and time.monotonic() - began > self.timings.launch_timeout
 
-    def select_build(self, build: Build, args: tuple[str, ...] | None = None) -> None:
-        """Sets what the next launch runs. `args` takes the place of the configured `server.args`."""
-        self.build, self._args = build, args
+    def select_build(
+        self, build: Build, args: tuple[str, ...] | None = None, preset: str | None = None
+    ) -> None:
+        """Sets what the next launch runs. `args` and `preset` take the place of the configured ones."""
+        self.build, self._args, self._trial_preset = build, args, preset
 
     def _next_launch(self) -> tuple[Config, Build]:
         assert self.build
+        if self._trial_preset in self.config.presets:
+            return self.config.with_preset(self._trial_preset), self.build
         server = self.config.server
         args = server.args if self._args is None else self._args
         return replace(self.config, server=replace(server, args=args)), self.build

@@ -132,6 +132,10 @@ class Operations:
         prepared = await self._updater.change(UpdateRequest(command, ref, now, yes))
         return describe_prepared(prepared, self._node.server.state == State.SERVING)
 
+    async def use(self, preset: str, now: bool = False, yes: bool = False) -> DaemonStatus:
+        await self._updater.use(preset, now, yes)
+        return await self.status()
+
     async def check_update(self) -> UpdateCheck:
         return await self._updater.build_worker.run(Provisioner.check_update)
 

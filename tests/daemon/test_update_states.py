@@ -30,6 +30,7 @@ VERIFYING = [UPDATE, NEW_BUILD, OUTDATED]
 IN_USE = m.Checked(is_busy=True)
 RESTART_WHEN_IDLE = [submitted(Kind.RESTART, now=False), SAME_BUILD, KEPT, IN_USE]
 EDITED_PIN = [RELOAD, NEW_BUILD]
+USING = [submitted(Kind.USE, preset="small"), m.Built(SAME_BUILD.prepared, fallback=OLD)]
 URGENT = m.Built(NEW_BUILD.prepared, OLD, is_urgent=True)
 
 
@@ -58,6 +59,11 @@ def effects(actions):
     ("inputs", "stage", "selected", "expected"),
     [
         ([m.Passed()], "idle", OLD, ""),
+        ([*USING, CLEAR], "committing", OLD, ""),
+        ([*USING, BUSY], "waiting-for-idle", OLD, ""),
+        ([*USING, m.Checked(is_running=False)], "verifying", OLD, ""),
+        ([*USING, OUTDATED, GPU_FAULT], "rolling-back", OLD, ""),
+        ([*USING, OUTDATED, m.Passed(), FAILED], "rolling-back", OLD, ""),
         ([RELOAD], "building", OLD, ""),
         ([RELOAD, m.Passed()], "building", OLD, ""),
         ([RELOAD, FAILED], "checking", OLD, "report"),

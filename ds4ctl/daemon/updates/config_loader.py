@@ -9,6 +9,7 @@ from ds4ctl.config.settings import Config
 from ds4ctl.daemon.node import Node
 from ds4ctl.errors import BadInput, Failed
 from ds4ctl.server.last_good_config import keep_copy, read_copy
+from ds4ctl.server.presets import require_preset
 from ds4ctl.server.stop_check import WouldNotStart, check_may_stop
 
 
@@ -54,6 +55,11 @@ class ConfigLoader:
             with suppress(BadInput):
                 pin = load_config(self._node.home.config).source.pin
                 self._install(replace(config, source=replace(config.source, pin=pin)))
+
+    async def take_preset(self, name: str) -> None:
+        """Takes the preset that was just written, and no other edit."""
+        async with self._lock:
+            self._install(require_preset(self._node.config, name))
 
     def _install(self, config: Config) -> None:
         self._node.configure(config)

@@ -15,13 +15,14 @@ class Kind(StrEnum):
     UPDATE = "update"
     BUILD = "build"
     ROLLBACK = "rollback"
+    USE = "use"
     APPLY = "apply"
     """Run the selected build with the current settings. Every other kind ends as this one."""
 
     @property
     def is_command(self) -> bool:
         """A command belongs to its client. Other requests belong to the daemon, and can be merged."""
-        return self in (Kind.PIN, Kind.UPDATE, Kind.BUILD, Kind.ROLLBACK)
+        return self in (Kind.PIN, Kind.UPDATE, Kind.BUILD, Kind.ROLLBACK, Kind.USE)
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,8 @@ class Request:
     waiters: tuple[int, ...] = ()
     """The ids of the requests that this one answers, which include those merged into it."""
     ref: str | None = None
+    preset: str | None = None
+    """The preset that a `use` switches to."""
     now: bool = False
     """Whether the server may be stopped without waiting until it is idle."""
     restarts: bool = False

@@ -23,6 +23,7 @@ from ds4ctl.errors import Failed
 from ds4ctl.pin.mode import PIN_VARIABLE
 from ds4ctl.server.cache_dirs import check_takeover
 from ds4ctl.server.launch import LaunchSpec
+from ds4ctl.server.presets import require_preset
 from ds4ctl.server.stop_check import WouldNotStart, check_may_stop
 from ds4ctl.update.current_build import last_good_build
 from ds4ctl.update.provision import PreparedBuild, Provisioner
@@ -106,7 +107,7 @@ class Stages:
         if not target and node.build:
             await self._args.review(node.build)
             select()
-        if request.confirmed and (target or node.build) and not self._running():
+        if request.confirmed and not request.preset and (target or node.build) and not self._running():
             # The launch itself checks who owns the cache directory, and it needs the consent on record.
             wanted = await node.plan_launch(build=target.prepared.build if target else None)
             await node.on_disk(check_takeover, node.home, wanted, True)
@@ -125,9 +126,12 @@ class Stages:
         self, running: LaunchSpec, request: Request, target: m.Built | None
     ) -> tuple[str, ...]:
         node = self._node
-        if target and target.prepared.build.id == running.build.id:
+        if target and request.preset:
+            wanted = await node.plan_launch(require_preset(node.config, request.preset))
+        elif target and target.prepared.build.id == running.build.id:
             return ()
-        wanted = await node.plan_launch(build=target.prepared.build if target else None)
+        else:
+            wanted = await node.plan_launch(build=target.prepared.build if target else None)
         pending = await node.on_disk(running.differences, wanted)
         if pending or request.restarts:
             await node.on_disk(check_may_stop, node.home, running, wanted, request.confirmed)

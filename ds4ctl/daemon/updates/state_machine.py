@@ -65,10 +65,17 @@ class UpdateState:
         return list(dict.fromkeys(name for request in self.requests for name in request.pending))
 
     @property
+    def trial_preset(self) -> str | None:
+        """The preset that the next launch runs, though the config does not name it yet."""
+        is_on_trial = self.stage in (Stage.VERIFYING, Stage.COMMITTING)
+        return self.active.preset if self.active and is_on_trial else None
+
+    @property
     def unverified_reason(self) -> str | None:
+        subject = "preset" if self.active and self.active.kind == Kind.USE else "build"
         return {
-            Stage.VERIFYING: "the new build is being verified",
-            Stage.ROLLING_BACK: "the old build is being verified",
+            Stage.VERIFYING: f"the new {subject} is being verified",
+            Stage.ROLLING_BACK: f"the old {subject} is being verified",
         }.get(self.stage)
 
     @property
@@ -227,7 +234,8 @@ def _checked(state: UpdateState, request: Request, checked: m.Checked) -> Step:
         return _enter(replace(state, active=request), Stage.WAITING_FOR_IDLE)
     if target := state.target:
         state = replace(state, active=replace(request, pending=()))
-        if not checked.is_wanted:
+        runs_already = request.kind == Kind.USE and checked.is_running and not checked.pending
+        if runs_already or not checked.is_wanted:
             return _enter(state, Stage.COMMITTING)
         return _enter(replace(state, selected=target.prepared.build), Stage.VERIFYING)
     answer = m.Answer(request.waiters, request.error)
@@ -245,7 +253,7 @@ def _not_passed(state: UpdateState, request: Request, result: m.NotPassed) -> St
     assert target
     is_first_attempt = state.outcome is None
     state = replace(state, outcome=result)
-    if result.may_be_chance and is_first_attempt:
+    if result.may_be_chance and is_first_attempt and request.kind != Kind.USE:
         return _enter(state, Stage.VERIFYING)
     if not result.blames_build and not request.kind.is_command:
         # The config asks for this build already, and nothing speaks against it.
@@ -254,13 +262,16 @@ def _not_passed(state: UpdateState, request: Request, result: m.NotPassed) -> St
 
 
 def _committed(state: UpdateState, request: Request, prepared: PreparedBuild) -> Step:
-    queue = state.queue
-    if request.kind.is_command:
-        queue = tuple(queued for queued in queue if not queued.postponed)
     has_switched = state.outcome is not None
     apply = replace(
         request, kind=Kind.APPLY, restarts=request.restarts and not has_switched, starts=not has_switched
     )
+    if request.kind == Kind.USE:
+        # A preset settles nothing about the pin.
+        return _leave(replace(state, selected=prepared.build), first=apply)
+    queue = state.queue
+    if request.kind.is_command:
+        queue = tuple(queued for queued in queue if not queued.postponed)
     state = replace(state, queue=queue, selected=prepared.build, committed=prepared, refusal=None)
     return _leave(state, first=apply)
 
@@ -272,7 +283,7 @@ def _fail(state: UpdateState, request: Request, error: Failed) -> Step:
     has_switched = state.outcome is not None
     if not request.kind.is_command:
         state = replace(state, refusal=str(error))
-    elif isinstance(error, Refused):
+    elif isinstance(error, Refused) and request.kind != Kind.USE:
         state = replace(state, refusal=f"{request.reason} was refused. {error}")
     if request.kind in (Kind.PIN, Kind.UPDATE) or (state.target and not request.kind.is_command):
         state = replace(state, queue=_without_rollback(state.queue))

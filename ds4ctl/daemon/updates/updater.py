@@ -13,6 +13,7 @@ from ds4ctl.daemon.updates import messages as m
 from ds4ctl.daemon.updates.build_worker import BuildWorker
 from ds4ctl.daemon.updates.config_loader import ConfigLoader
 from ds4ctl.daemon.updates.messages import Work
+from ds4ctl.daemon.updates.preset_stages import PresetStages
 from ds4ctl.daemon.updates.requests import Kind, Request
 from ds4ctl.daemon.updates.stages import Stages
 from ds4ctl.daemon.updates.state_machine import Stage, UpdateState, step
@@ -34,6 +35,7 @@ class Updater:
         self.build_worker = BuildWorker(node)
         self._config, self._args = ConfigLoader(node), WorkingArgs(node)
         self._stages = Stages(node, self.build_worker, self._config, self._args)
+        self._preset_stages = PresetStages(node, self._config)
         self._ids = itertools.count(1)
         self._work: asyncio.Task[None] | None = None
         self._builds: dict[int, asyncio.Task[m.Result]] = {}
@@ -79,6 +81,17 @@ class Updater:
         await self._load_config(command.yes, for_new_build=True)
         kind = Kind(command.command)
         id = self._submit(kind, f"`ds4ctl {kind}`", ref=command.ref, now=command.now, confirmed=command.yes)
+        await self._until_command_ends(id)
+        assert self.state.committed
+        return self.state.committed
+
+    async def use(self, preset: str, now: bool, confirmed: bool) -> None:
+        await self._load_config(confirmed)
+        await self._until_command_ends(
+            self._submit(Kind.USE, "`ds4ctl use`", preset=preset, now=now, confirmed=confirmed)
+        )
+
+    async def _until_command_ends(self, id: int) -> None:
         if any(request.id == id for request in self.state.queue):
             self._node.report("Waiting for the update that is under way")
         try:
@@ -88,11 +101,8 @@ class Updater:
             raise
         if error:
             raise error
-        prepared = self.state.committed
-        assert prepared
         if self._node.saved.wanted:
             await self._until_serving()
-        return prepared
 
     def call_off_starts(self) -> None:
         self._dispatch(m.Stopped())
@@ -116,6 +126,7 @@ class Updater:
         reason: str,
         *,
         ref: str | None = None,
+        preset: str | None = None,
         now: bool = False,
         confirmed: bool = False,
         pending: tuple[str, ...] = (),
@@ -128,6 +139,7 @@ class Updater:
             reason,
             waiters=(id,),
             ref=ref,
+            preset=preset,
             now=now,
             restarts=kind == Kind.RESTART,
             wakes=kind in (Kind.START, Kind.RESTART),
@@ -187,7 +199,7 @@ class Updater:
         if not (build := self.state.selected):
             return
         args, warning = self._args.replacement_for(build), None
-        self._node.select_build(build, args)
+        self._node.select_build(build, args, self.state.trial_preset)
         if args is not None:
             warning = (
                 f"{build.name} does not take the edited server.args, and runs with those that worked. "
@@ -235,7 +247,7 @@ class Updater:
 
     async def _build(self, request: Request) -> m.Built:
         await self._until_recorded()
-        return await self._stages.build(request)
+        return await (self._preset_stages if request.kind == Kind.USE else self._stages).build(request)
 
     async def _do_work(self, work: Work, request: Request, state: UpdateState) -> None:
         task = asyncio.current_task()
@@ -257,6 +269,8 @@ class Updater:
         if work == Work.WAIT_FOR_IDLE:
             return stages.wait_for_idle()
         assert target
+        if request.kind == Kind.USE:
+            return self._preset_stages.switch(work, request, target, outcome, report)
         if work == Work.VERIFY:
             return stages.verify(request, target, outcome is not None, report)
         if work == Work.COMMIT:

@@ -1,0 +1,58 @@
+"""`ds4ctl use` on a running node."""
+
+from ds4ctl.config.load import load_config
+from ds4ctl.demo.repository import write_model
+
+
+def named_preset(node):
+    return load_config(node.home.config).server.preset
+
+
+def add_presets(node):
+    other = node.folder / "other.gguf"
+    write_model(other, seed=1)
+    node.set("presets.first.ctx", 50_000)
+    node.set("presets.second.model", other)
+    node.set("presets.second.ctx", 20_000)
+    node.set("server.preset", "first")
+
+
+def test_a_switch_is_verified_falls_back_and_finds_the_cache_warm(node):
+    add_presets(node)
+    node.set("presets.gone.model", node.folder / "gone.gguf")
+    node.set("presets.same.ctx", 50_000)
+    (node.folder / "crashes").write_text("crash-on-request")
+    node.set("presets.broken.env.DS4_SIM_FAULTS", str(node.folder / "crashes"))
+    pid = node.up()["pid"]
+    node.ask(tokens=2000)
+
+    assert "would not start" in node.run("use", "gone", expect=1).stderr
+    assert node.call("use", preset="same")["server"]["pid"] == pid
+    assert named_preset(node) == "same"
+
+    assert node.run("use", "second").stdout == "Serving the preset second (other.gguf).\n"
+    assert named_preset(node) == "second"
+
+    assert "back on the preset second (other.gguf)" in node.run("use", "broken", expect=1).stderr
+    assert (node.server()["state"], named_preset(node)) == ("serving", "second")
+
+    node.call("use", preset="first")
+    node.ask(tokens=2000)
+    assert node.status()["totals"]["disk_hits"] == 1
+
+
+def test_a_daemon_that_dies_in_a_switch_leaves_the_old_preset_in_force(node):
+    add_presets(node)
+    (node.folder / "hangs").write_text("hang")
+    node.set("presets.second.env.DS4_SIM_FAULTS", str(node.folder / "hangs"))
+    node.set_timings(stop_timeout=0.5)
+    old = node.up()["pid"]
+    command = node.spawn("use", "second")
+    trial = node.until_state("serving", other_than=old)["pid"]
+    node.kill_daemon()
+    assert command.wait() != 0
+    assert named_preset(node) == "first"
+
+    node.start_daemon()
+    node.until_state("serving", other_than=trial)
+    node.ask()
