@@ -1,7 +1,11 @@
 """The guard rails: what of the user's would be lost if HEAD moved."""
 
-from collections.abc import Iterable, Sequence
-from pathlib import PurePosixPath
+import os
+import shutil
+import tempfile
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path, PurePosixPath
 
 from ds4ctl.errors import Refused
 from ds4ctl.pin.git import Git
@@ -9,6 +13,11 @@ from ds4ctl.text import one_line
 from ds4ctl.units import short_commit
 
 _LISTED = 20
+_PATHS_PER_CALL = 200
+# In `git status --porcelain=v2`, by the kind of entry: changed, unmerged and untracked.
+_FIELDS_BEFORE_NAME = {"1": 8, "u": 10, "?": 1}
+# ds4ctl never moves a submodule, so one that is merely on another commit holds no work that is at risk.
+_SUBMODULE_LEFT_BEHIND = "1 .M SC.. "
 _UNDER_WAY = {
     "MERGE_HEAD": "merge",
     "rebase-merge": "rebase",
@@ -21,8 +30,43 @@ STAY_PUT = "To run the checkout as it is, set DS4_SUPPORT_PIN= (empty)."
 
 
 def changed_files(git: Git, untracked: str = "normal") -> list[str]:
-    options = ("--porcelain", "-z", "--no-renames", f"--untracked-files={untracked}")
-    return [entry[3:] for entry in git.fields("status", *options)]
+    """What differs from HEAD, even where the index tells git not to look."""
+    options = ("--porcelain=v2", "-z", "--no-renames", f"--untracked-files={untracked}")
+    with _index_that_hides_nothing(git) as index:
+        entries = git.text("status", *options, index=index).split("\0")
+    return [
+        entry.split(" ", _FIELDS_BEFORE_NAME[entry[0]])[-1]
+        for entry in entries
+        if entry[:1] in _FIELDS_BEFORE_NAME and not entry.startswith(_SUBMODULE_LEFT_BEHIND)
+    ]
+
+
+@contextmanager
+def _index_that_hides_nothing(git: Git) -> Iterator[Path | None]:
+    """A copy of the index without skip-worktree and assume-unchanged marks, or None if it has none."""
+    marked = [(entry[0], entry[2:]) for entry in git.fields("ls-files", "-v", "-z")]
+    hidden = {
+        "--no-assume-unchanged": [name for tag, name in marked if tag in "hs"],
+        # A sparse checkout marks the files that it leaves out, and those are no edits.
+        "--no-skip-worktree": [
+            name for tag, name in marked if tag in "Ss" and os.path.lexists(git.tree / name)
+        ],
+    }
+    if not any(hidden.values()):
+        yield None
+        return
+    with tempfile.TemporaryDirectory() as scratch:
+        # The copy keeps the index's time, by which git knows which entries to distrust.
+        index = Path(shutil.copy2(git.folder / "index", scratch))
+        for option, names in hidden.items():
+            for some in in_batches(names):
+                git.text("-c", "core.splitIndex=false", "update-index", option, "--", *some, index=index)
+        yield index
+
+
+def in_batches(names: list[str]) -> Iterator[list[str]]:
+    """Few enough at a time for one command line."""
+    return (names[start : start + _PATHS_PER_CALL] for start in range(0, len(names), _PATHS_PER_CALL))
 
 
 def ignored_files(git: Git) -> list[str]:

@@ -12,12 +12,16 @@ from ds4ctl.files import write_atomically
 from ds4ctl.job import Cancelled
 from ds4ctl.pin.export import export_commit
 from ds4ctl.pin.git import Git
-from ds4ctl.pin.guard import changed_files, ignored_files
+from ds4ctl.pin.guard import changed_files, ignored_files, in_batches
+from ds4ctl.text import one_line
+from ds4ctl.units import short_commit
 
 _JOURNAL = "ds4ctl-move.json"
 _SCRATCH = "ds4ctl-repair"
 _GIT_LOCKS = ("index.lock", "HEAD.lock")
-_PATHS_PER_CALL = 200
+_SAVED = "refs/ds4ctl-saved"
+# A move takes its locks within moments of the journal. A later lock is another git command's.
+_LOCKING_SECONDS = 300
 
 
 def move(git: Git, head: str | None, target: str) -> None:
@@ -25,8 +29,11 @@ def move(git: Git, head: str | None, target: str) -> None:
     # Checked first, so that a lock found beside the journal later is known to be ours.
     for lock in (git.folder / name for name in _GIT_LOCKS):
         if lock.exists():
-            raise Failed(f"Another git command is using {git.tree}.", f"If none is running, remove {lock}.")
-    ignored = ignored_files(git)
+            raise _in_use(git, lock)
+    # git leaves a submodule's folder behind when a commit drops it, and then calls it untracked.
+    entries = git.fields("ls-files", "-z", "--stage")
+    submodules = [entry.partition("\t")[2] + "/" for entry in entries if entry.startswith("160000")]
+    ignored = ignored_files(git) + submodules
     journal = {"from": head, "to": target, "ignored": ignored}
     write_atomically(git.folder / _JOURNAL, json.dumps(journal).encode())
     try:
@@ -49,14 +56,26 @@ def repair(git: Git) -> None:
     git.job.report("Repairing the checkout after an interrupted move")
     head = git.commit("HEAD")
     if head in (journal["from"], journal["to"]):
-        for name in _GIT_LOCKS:
-            (git.folder / name).unlink(missing_ok=True)
+        _remove_own_locks(git)
     # git writes the files, then the index, and HEAD last.
     if head == journal["to"]:
         _keep_ignoring(git, journal["ignored"])
     elif head and head == journal["from"]:
         _put_back(git, head, journal["to"])
     (git.folder / _JOURNAL).unlink()
+
+
+def _remove_own_locks(git: Git) -> None:
+    began = (git.folder / _JOURNAL).stat().st_mtime
+    for lock in (git.folder / name for name in _GIT_LOCKS):
+        with suppress(FileNotFoundError):
+            if lock.stat().st_mtime > began + _LOCKING_SECONDS:
+                raise _in_use(git, lock)
+            lock.unlink()
+
+
+def _in_use(git: Git, lock: Path) -> Failed:
+    return Failed(f"Another git command is using {git.tree}.", f"If none is running, remove {lock}.")
 
 
 def _put_back(git: Git, head: str, target: str) -> None:
@@ -69,25 +88,39 @@ def _put_back(git: Git, head: str, target: str) -> None:
     differing = git.fields("diff-tree", "-r", "-z", "--name-only", "--no-renames", head, target)
     ours = [name for name in differing if _is_ours(git.tree, name, versions)]
     for name in ours:
-        if _content(git.tree, name) is not None:
+        if (found := _content(git.tree, name)) is not None:
+            if found and found not in (_content(version, name) for version in versions):
+                _save(git, name)
             (git.tree / name).unlink()
         with suppress(OSError):
             os.removedirs((git.tree / name).parent)
     restore = [name for name in ours if _content(versions[0], name) is not None]
-    for start in range(0, len(differing), _PATHS_PER_CALL):
-        git.text("reset", "--quiet", head, "--", *differing[start : start + _PATHS_PER_CALL])
-    for start in range(0, len(restore), _PATHS_PER_CALL):
+    # Only entries that the move wrote are reset, since the user may have staged something since.
+    unlike_target = set(git.fields("diff-index", "--cached", "-z", "--name-only", "--no-renames", target))
+    for some in in_batches([name for name in differing if name not in unlike_target]):
+        git.text("reset", "--quiet", head, "--", *some)
+    for some in in_batches(restore):
         # Without --force, so that whatever the user has put in the way stays.
-        git.attempt("checkout-index", "--index", "--", *restore[start : start + _PATHS_PER_CALL])
+        git.attempt("checkout-index", "--index", "--", *some)
     shutil.rmtree(scratch)
 
 
 def _is_ours(tree: Path, name: str, versions: tuple[Path, Path]) -> bool:
-    """Whether the file is missing, or is all or the beginning of one of the two versions."""
-    found = _content(tree, name)
-    return found is None or any(
-        whole is not None and whole.startswith(found) for whole in (_content(v, name) for v in versions)
-    )
+    """Whether the file is missing, is one of the two versions, or is the new one half written."""
+    found, old, new = (_content(folder, name) for folder in (tree, *versions))
+    if found is None or found in (old, new):
+        return True
+    if new is None or (tree / name).is_symlink():
+        return False
+    # The beginning of the old version is what somebody who cut its last lines would leave.
+    return not found or (new.startswith(found) and not (old or b"").startswith(found))
+
+
+def _save(git: Git, name: str) -> None:
+    """Nothing proves that a half-written file is git's work, so git keeps it."""
+    blob = git.text("hash-object", "-w", "--no-filters", "--", name)
+    git.text("update-ref", f"{_SAVED}/{blob}", blob)
+    git.job.report(f"{one_line(name)} was half written. `git show {short_commit(blob)}` prints what it held.")
 
 
 def _content(tree: Path, name: str) -> bytes | None:

@@ -100,8 +100,9 @@ class Upstream:
         hint = "Check the network and source.repo. A private repository needs a key or stored credentials."
         options = ("--progress", "--prune", "--no-tags", "--no-recurse-submodules", "--refmap=")
         try:
+            # Without --update-shallow, git fetches no branch from a shallow clone, and yet exits 0.
             finished = self._git.attempt(
-                "fetch", *options, "--", self._repo, *refspecs, silence=SILENCE_SECONDS
+                "fetch", *options, "--update-shallow", "--", self._repo, *refspecs, silence=SILENCE_SECONDS
             )
         except TimedOut as error:
             raise Unreachable(f"Cannot fetch {self._shown}: {error.message}", hint) from error

@@ -12,7 +12,7 @@ from ds4ctl.job import Job
 from ds4ctl.pin import upstream
 from ds4ctl.pin.checkout import ensure_clone
 from ds4ctl.pin.export import export_commit
-from ds4ctl.pin.guard import collisions
+from ds4ctl.pin.guard import changed_files, collisions
 from ds4ctl.pin.move import repair
 from tests.support.repos import commit, git, head, make_repo, pull_request
 
@@ -130,3 +130,96 @@ def test_a_move_cut_short_is_undone_and_later_edits_stay(origin, checkout, seed)
     repair(checkout.git)
     assert git(checkout.path, "status", "--porcelain") == ("M a" if edited else "")
     assert (checkout.path / "a").read_text() == ("mine" if edited else "old a")
+
+
+@pytest.fixture
+def grown(origin, checkout):
+    """The checkout is on a commit with a file `a`, which the returned commit adds lines to."""
+    commit(origin, "old", {"a": "one\ntwo\n"})
+    checkout.move_to(checkout.upstream.resolve("main"))
+    new = commit(origin, "new", {"a": "one\ntwo\nthree\nfour\n"})
+    git(checkout.path, "fetch", "-q")
+    return new
+
+
+def interrupt_move(checkout, target):
+    journal = {"from": checkout.head(), "to": target, "ignored": []}
+    (checkout.git.folder / "ds4ctl-move.json").write_text(json.dumps(journal))
+
+
+@pytest.mark.parametrize(
+    "marks", [["skip-worktree"], ["assume-unchanged"], ["skip-worktree", "assume-unchanged"]]
+)
+def test_an_edit_that_git_status_does_not_show_counts_as_dirty(checkout, grown, marks):
+    for mark in marks:
+        git(checkout.path, "update-index", f"--{mark}", "a")
+    assert changed_files(checkout.git) == []
+    (checkout.path / "a").write_text("one\n")
+    index = git(checkout.path, "ls-files", "-v")
+    with pytest.raises(Refused, match="uncommitted changes:\n  a"):
+        checkout.move_to(grown)
+    assert (checkout.path / "a").read_text() == "one\n"
+    assert git(checkout.path, "ls-files", "-v") == index
+
+
+def test_the_files_that_a_sparse_checkout_leaves_out_are_no_edits(checkout, grown):
+    git(checkout.path, "sparse-checkout", "set", "--no-cone", "/Makefile")
+    checkout.move_to(grown)
+    assert changed_files(checkout.git) == []
+
+
+def test_a_repair_leaves_a_shortened_file_and_staged_work(checkout, grown):
+    interrupt_move(checkout, grown)
+    (checkout.path / "a").write_text("staged")
+    git(checkout.path, "add", "a")
+    (checkout.path / "a").write_text("one\n")
+    repair(checkout.git)
+    assert (checkout.path / "a").read_text() == "one\n"
+    assert git(checkout.path, "show", ":a") == "staged"
+
+
+def test_git_can_give_back_a_half_written_file_that_a_repair_replaced(checkout, grown):
+    interrupt_move(checkout, grown)
+    (checkout.path / "a").write_text("one\ntwo\nthr")
+    repair(checkout.git)
+    checkout.move_to(grown)
+    git(checkout.path, "gc", "-q", "--prune=now")
+    saved = git(checkout.path, "for-each-ref", "--format=%(refname)", "refs/ds4ctl-saved")
+    assert git(checkout.path, "show", saved) == "one\ntwo\nthr"
+
+
+def test_a_repair_leaves_the_lock_of_a_later_git_command(checkout, grown):
+    interrupt_move(checkout, grown)
+    os.utime(checkout.git.folder / "ds4ctl-move.json", (0, 0))
+    (lock := checkout.git.folder / "index.lock").touch()
+    with pytest.raises(Failed, match="Another git command"):
+        repair(checkout.git)
+    assert lock.exists()
+
+
+def test_a_shallow_clone_can_be_the_source(origin, tmp_path):
+    tip = commit(origin, "second")
+    git(tmp_path, "clone", "-q", "--depth", "1", f"file://{origin}", "shallow")
+    assert clone(tmp_path / "shallow", tmp_path / "checkout").head() == tip
+    tip = commit(tmp_path / "shallow", "third")
+    assert clone(tmp_path / "shallow", tmp_path / "checkout").upstream.resolve("main") == tip
+
+
+@pytest.mark.slow
+def test_a_submodule_that_a_move_leaves_behind_is_not_dirty_until_it_is_edited(origin, tmp_path):
+    library, local = make_repo(tmp_path / "library"), ("-c", "protocol.file.allow=always")
+    git(origin, *local, "submodule", "add", str(library), "lib")
+    commit(origin, "with a submodule")
+    checkout = clone(origin, tmp_path / "checkout")
+    git(checkout.path, *local, "submodule", "update", "--init")
+    commit(origin / "lib", "newer")
+    git(origin, "add", "lib")
+    commits = [commit(origin, "a newer submodule"), commit(origin, "no submodule", {"lib": None})]
+    git(checkout.path, "fetch", "-q", "--no-recurse-submodules")
+    checkout.move_to(commits[0])
+    assert changed_files(checkout.git) == []
+    (checkout.path / "lib/version").write_text("mine")
+    assert changed_files(checkout.git) == ["lib"]
+    (checkout.path / "lib/version").write_text("first")
+    checkout.move_to(commits[1])
+    assert changed_files(checkout.git) == []
