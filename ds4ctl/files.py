@@ -37,20 +37,21 @@ def _check_values(value: object) -> None:
     if isinstance(value, dict | list):
         for item in [*value, *value.values()] if isinstance(value, dict) else value:
             _check_values(item)
-    elif isinstance(value, str) and b"\0" in os.fsencode(value):
+    elif isinstance(value, str) and b"\0" in value.encode(errors="surrogateescape"):
         raise ValueError("a string holds a NUL")
     elif isinstance(value, int | float) and not abs(value) < 2**63:
         raise ValueError("a number is out of range")
 
 
 def write_atomically(path: Path, data: bytes) -> None:
-    """Replace the file's content in one step, keeping its mode and any link that leads to it."""
+    """Replace the file's content in one step, keeping its mode, its owner and any link that leads to it."""
     path = Path(os.path.realpath(path))
     temporary = path.with_name(f".{path.name}.{os.urandom(4).hex()}.tmp")
     try:
         with open(os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
             with suppress(FileNotFoundError):
                 os.fchmod(file.fileno(), stat.S_IMODE(path.stat().st_mode))
+            pass_ownership(temporary, path if path.exists() else path.parent)
             file.write(data)
             file.flush()
             os.fsync(file.fileno())
@@ -59,6 +60,15 @@ def write_atomically(path: Path, data: bytes) -> None:
         with suppress(OSError):
             temporary.unlink()
         raise
+
+
+def pass_ownership(made: Path, like: Path) -> None:
+    """Gives what root has made to the owner of `like`, who would be locked out of it otherwise."""
+    if os.geteuid() == 0:
+        # A container or a network file system may not let even root do this.
+        with suppress(OSError):
+            status = like.stat()
+            os.chown(made, status.st_uid, status.st_gid, follow_symlinks=False)
 
 
 def take_lock(descriptor: int, *, wait: bool = False) -> bool:

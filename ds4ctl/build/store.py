@@ -20,8 +20,10 @@ from ds4ctl.units import short_commit
 BINARY = "ds4-server"
 _FORMAT = 1
 _METADATA = ".ds4ctl-build.json"
-_DRAFT = ".draft-"
+_DRAFT = ".ds4ctl-draft-"
 _ID = re.compile(r"[0-9a-z][0-9a-z-]*")
+# The home may be a folder that has other people's logs under builds/.
+_OWN_LOG = re.compile(r"[0-9a-f]{12}-[a-z-]+-[0-9a-f]{10}\.log")
 _SPARE_LOGS = 10
 
 
@@ -101,7 +103,8 @@ class BuildStore:
         for draft in self._folder.glob(_DRAFT + "*"):
             shutil.rmtree(draft, ignore_errors=True)
         with suppress(OSError):
-            spare = [log for log in self._folder.glob("*.log") if not log.with_suffix("").exists()]
+            logs = [log for log in self._folder.glob("*.log") if _OWN_LOG.fullmatch(log.name)]
+            spare = [log for log in logs if not log.with_suffix("").exists()]
             for log in sorted(spare, key=os.path.getmtime)[:-_SPARE_LOGS]:
                 log.unlink()
 

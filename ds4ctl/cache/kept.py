@@ -13,6 +13,7 @@ from pathlib import Path
 from ds4ctl.api.events import Event, HitEvent, ReleasedEvent, RestoredEvent, StoreEvent, kinds_where
 from ds4ctl.ds4 import kv
 from ds4ctl.errors import Failed
+from ds4ctl.files import pass_ownership
 
 KEPT_FOLDER = ".ds4ctl-kept"
 UNEXPLAINED = "it was deleted from outside"
@@ -80,6 +81,7 @@ class Kept:
             self._folder.mkdir(mode=0o700, exist_ok=True)
             if self._folder.is_symlink():
                 raise Failed(f"{self._folder} is a link, so nothing can be kept there.", "Remove it.")
+            pass_ownership(self._folder, self._directory)
             temporary.unlink(missing_ok=True)
             os.link(self._directory / name, temporary, follow_symlinks=False)
             os.replace(temporary, self._folder / name)

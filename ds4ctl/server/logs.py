@@ -20,6 +20,8 @@ _KEPT_START = 64 * 1024
 _LINUX_PUNCH_HOLE_KEEP_SIZE = 3
 _MACOS_F_PUNCHHOLE = 99
 _NAME = re.compile(r"server-(\d{8})\.log")
+# Runs are numbered from 1. A name such as server-20260131.log has a date, and may be somebody else's.
+_OWN_PREFIX = "server-0"
 
 
 def run_logs(folder: Path) -> list[Path]:
@@ -73,6 +75,8 @@ def trim_log(tail: Tail, keep: int = KEPT_RUN_BYTES) -> None:
 
     A hole leaves the size and every offset as they were, so neither the server nor any reader is disturbed.
     """
+    if _NAME.fullmatch(tail.path.name) and not tail.path.name.startswith(_OWN_PREFIX):
+        return
     end = (tail.position.offset - keep) // _KEPT_START * _KEPT_START
     read = tail.status() if end > _KEPT_START + keep // 4 else None
     # A log with a second hard link is also somebody's copy, which must stay whole.
@@ -102,7 +106,8 @@ def _punch_hole(descriptor: int, start: int, length: int) -> None:
 def prune_logs(folder: Path, being_read: Path | None) -> None:
     """Delete the oldest logs that have been read to their end."""
     total = 0
-    for age, path in enumerate(reversed(run_logs(folder))):
+    own = [path for path in run_logs(folder) if path.name.startswith(_OWN_PREFIX)]
+    for age, path in enumerate(reversed(own)):
         with suppress(OSError):
             total += bytes_on_disk(path.stat())
             if being_read and path.name < being_read.name and (age >= KEPT_LOGS or total > KEPT_BYTES):
