@@ -13,6 +13,7 @@ _INTERRUPTED = 130
 def main() -> None:
     try:
         sys.unraisablehook = _repeat_lost_interrupt
+        _leave_ascii_locale()
         _prepare_streams()
         _exit(_run())
     except BaseException as error:
@@ -48,6 +49,13 @@ def _run() -> int:
         where = f"{error.filename}: " if error.filename else ""
         note(error_line(Failed(f"{where}{error.strerror or error}.")))
         return Failed.exit_code
+
+
+def _leave_ascii_locale() -> None:
+    """In ASCII, Python cannot name a path with an accent, and would not know its own server's command."""
+    if sys.getfilesystemencoding() == "ascii":
+        os.environ.setdefault("PYTHONIOENCODING", "ascii:surrogateescape")  # The terminal stays as it is.
+        os.execv(sys.executable, [sys.executable, "-X", "utf8", *sys.orig_argv[1:]])
 
 
 def _prepare_streams() -> None:

@@ -2,6 +2,7 @@
 
 import hashlib
 import sys
+from array import array
 from bisect import bisect_left
 from collections import OrderedDict
 from collections.abc import Sequence
@@ -57,11 +58,11 @@ class TokenCounter:
             return counts
         self.tokenized_bytes += len(segment)
         if cuts:
-            starts = [0, *accumulate(self.tokenizer.sizes(segment))]
+            starts = array("I", accumulate(self.tokenizer.sizes(segment), initial=0))
             before = [bisect_left(starts, cut) for cut in (0, *cuts, len(segment))]
             counts = tuple(later - earlier for earlier, later in pairwise(before))
         else:
-            counts = (len(self.tokenizer.encode(segment)),)
+            counts = (self.tokenizer.count(segment),)
         self._counts[key] = counts
         self.held_bytes += _weight(key, counts)
         while self.held_bytes > self._limit:

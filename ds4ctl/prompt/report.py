@@ -54,7 +54,7 @@ def count_report(text: source.Text, target: Server, sampled: bool) -> TokenCount
     if sampled:
         return _count(estimate(text, target.tokenizer), None, None, len(text), notes)
     notes += hazards(text[:])
-    return _count(len(target.tokenizer.encode(text[:])), 0, None, len(text), notes)
+    return _count(target.tokenizer.count(text[:]), 0, None, len(text), notes)
 
 
 def check_report(saved: bytes, target: Server, show_text: bool) -> PromptCheck:

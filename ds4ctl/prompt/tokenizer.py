@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 
 import tiktoken
 
+from ds4ctl.prompt.batches import encode_in_batches
 from ds4ctl.prompt.vocabulary import Vocabulary
 
 _PUNCTUATION = r"!-/:-@\[-`{-~"
@@ -70,19 +71,34 @@ class Tokenizer:
 
     def encode(self, text: bytes) -> list[int]:
         ids: list[int] = []
-        for segment, is_marker in self.segments(text):
-            ids += [self._marker_ids[segment]] if is_marker else self._encode_stretch(segment)
+        for batch in self._batches(text):
+            ids += batch
         return ids
+
+    def count(self, text: bytes) -> int:
+        """Unlike `encode`, this needs no memory for the tokens."""
+        return sum(map(len, self._batches(text)))
 
     def sizes(self, text: bytes) -> list[int]:
         """How many bytes each token covers."""
         sizes: list[int] = []
         for segment, is_marker in self.segments(text):
-            tokens = (
-                [segment] if is_marker else self._encoding.decode_tokens_bytes(self._encode_stretch(segment))
-            )
-            sizes += map(len, tokens)
+            if is_marker:
+                sizes.append(len(segment))
+                continue
+            for batch in encode_in_batches(segment, self._encode_stretch, self._size_of):
+                sizes += map(len, self._encoding.decode_tokens_bytes(batch))
         return sizes
+
+    def _batches(self, text: bytes) -> Iterator[list[int]]:
+        for segment, is_marker in self.segments(text):
+            if is_marker:
+                yield [self._marker_ids[segment]]
+            else:
+                yield from encode_in_batches(segment, self._encode_stretch, self._size_of)
+
+    def _size_of(self, token: int) -> int:
+        return len(self._encoding.decode_single_token_bytes(token))
 
     def _encode_stretch(self, stretch: bytes) -> list[int]:
         try:

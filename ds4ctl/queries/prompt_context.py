@@ -110,9 +110,13 @@ class PromptContext:
             return self._saved.launch.flags
         if not self._home.config.exists():
             return None
-        return configured_flags(
-            load_config(self._home.config), self._build.dir if self._build else Path.cwd()
-        )
+        try:
+            config = load_config(self._home.config)
+        except BadInput:
+            if self._model:
+                return None  # With the model named, a command needs no config.
+            raise
+        return configured_flags(config, self._build.dir if self._build else Path.cwd())
 
     @cached_property
     def _from_source(self) -> Template:

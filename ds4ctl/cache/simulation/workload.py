@@ -10,6 +10,7 @@ import msgspec
 from ds4ctl.errors import BadInput
 
 MOST_TOKENS = 10_000_000
+LONGEST_REQUEST_LINE = 1024 * 1024
 _HINT = (
     'Each line is like {"t":0,"conversation":"a","system":0,"prompt":900,"kept":0,"output":50}; '
     "see docs/simulator.md."

@@ -7,9 +7,9 @@ from ds4ctl.units import MIB
 
 _N = r"([0-9]{1,12}+)"
 _F = r"([0-9]{1,12}+(?:\.[0-9]{1,9}+)?)"
-_REQUEST = re.compile(
-    rf"(?:chat|completion) ctx={_N}\.\.{_N}(?::[0-9]++)?(?: gen={_N})? [ A-Z_]*(?<= )", re.ASCII
-)
+# In a pasted log, dots may stand for the flags.
+_FLAGS = r"[][ A-Z_.…()]*(?<= )"
+_REQUEST = re.compile(rf"(?:chat|completion) ctx={_N}\.\.{_N}(?::[0-9]++)?(?: gen={_N})? {_FLAGS}", re.ASCII)
 _PREFILL_CHUNK = re.compile(rf"prefill chunk {_N}/{_N}", re.ASCII)
 _AVERAGE_SPEED = re.compile(rf".* avg={_F}", re.ASCII)
 _PROMPT_DONE = re.compile(rf"prompt done(?: {_F}s)?", re.ASCII)

@@ -23,13 +23,17 @@ _HOLE = bytes(LONGEST_LINE)
 _LEADING_HOLE = re.compile(rb"\A\0{2,}")
 
 
-def _split(text: str) -> list[str]:
+def _split(text: str, longest: int = LONGEST_LINE) -> list[str]:
     # The CPU build ends its progress lines with a carriage return alone.
-    return [line[:LONGEST_LINE] for line in text.replace("\r", "\n").split("\n") if line]
+    return [line[:longest] for line in text.replace("\r", "\n").split("\n") if line]
 
 
-def read_lines(source: io.BufferedReader) -> Iterator[str]:
-    """Every line of a log, which may be gzipped or UTF-16. Raises ValueError for a damaged gzip."""
+def read_lines(source: io.BufferedReader, refuse_past: int | None = None) -> Iterator[str]:
+    """Every line of a log, which may be gzipped or UTF-16. Raises ValueError for a damaged gzip.
+
+    A long line is cut short. With `refuse_past`, a line is whole, or raises ValueError past that length.
+    """
+    longest = refuse_past or LONGEST_LINE
     stream: BinaryIO | gzip.GzipFile = (
         gzip.GzipFile(fileobj=source) if source.peek(2)[:2] == b"\x1f\x8b" else source
     )
@@ -41,12 +45,14 @@ def read_lines(source: io.BufferedReader) -> Iterator[str]:
         while chunk:
             text = unfinished + decoder.decode(chunk)
             end = max(text.rfind("\n"), text.rfind("\r")) + 1
-            yield from _split(text[:end])
-            unfinished = text[end : end + LONGEST_LINE]
+            if refuse_past and any(len(line) > longest for line in _split(text, len(text))):
+                raise ValueError(f"a line is over the limit of {longest:,} characters")
+            yield from _split(text[:end], longest)
+            unfinished = text[end : end + longest]
             chunk = stream.read(_CHUNK)
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
         raise ValueError(f"the gzip data is damaged or cut short ({error})") from error
-    yield from _split(unfinished)
+    yield from _split(unfinished, longest)
 
 
 def last_lines(path: Path, count: int) -> list[str]:
