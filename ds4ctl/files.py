@@ -54,7 +54,7 @@ def write_atomically(path: Path, data: bytes) -> None:
             pass_ownership(temporary, path if path.exists() else path.parent)
             file.write(data)
             file.flush()
-            os.fsync(file.fileno())
+            flush_to_disk(file.fileno())
         os.replace(temporary, path)
     except BaseException:
         with suppress(OSError):
@@ -69,6 +69,16 @@ def pass_ownership(made: Path, like: Path) -> None:
         with suppress(OSError):
             status = like.stat()
             os.chown(made, status.st_uid, status.st_gid, follow_symlinks=False)
+
+
+def flush_to_disk(descriptor: int) -> None:
+    """On macOS, fsync leaves the data in the drive's own cache, where a power cut loses it."""
+    if hasattr(fcntl, "F_FULLFSYNC"):
+        # Network and FAT file systems refuse this.
+        with suppress(OSError):
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+            return
+    os.fsync(descriptor)
 
 
 def take_lock(descriptor: int, *, wait: bool = False) -> bool:

@@ -3,7 +3,6 @@
 import os
 import re
 import shlex
-import shutil
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -14,6 +13,7 @@ from ds4ctl.build import memory_guard
 from ds4ctl.build.backend import make_target
 from ds4ctl.build.store import BINARY
 from ds4ctl.errors import BadInput, Failed
+from ds4ctl.host.tools import require_tool
 from ds4ctl.job import Job, TimedOut
 from ds4ctl.text import plain
 from ds4ctl.units import format_duration
@@ -73,8 +73,7 @@ class Make:
         self.job.report(f"Built {what} in {progress.elapsed}")
 
     def _command(self, tree: Path, backend: str, force: bool) -> list[str]:
-        if not shutil.which("make", path=self.environ.get("PATH")):
-            raise Failed("make is not installed, or not on the PATH.", "Install make and a C compiler.")
+        require_tool("make", self.environ)
         for name in self.variables:
             if not _VARIABLE.fullmatch(name):
                 raise BadInput(f"{name!r} in build.vars is not the name of a make variable.")

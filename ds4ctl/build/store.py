@@ -14,7 +14,7 @@ from pathlib import Path
 import msgspec
 
 from ds4ctl.ds4.source_features import Traits
-from ds4ctl.files import read_json, write_atomically
+from ds4ctl.files import flush_to_disk, read_json, write_atomically
 from ds4ctl.units import short_commit
 
 BINARY = "ds4-server"
@@ -123,7 +123,7 @@ class BuildStore:
         # After a power cut, a named build must not hold an empty binary or shader.
         for path in (draft.binary, *draft.dir.glob("metal/*.metal")):
             with path.open("rb") as file:
-                os.fsync(file.fileno())
+                flush_to_disk(file.fileno())
         (draft.dir / _METADATA).unlink(missing_ok=True)
         metadata = {"format": _FORMAT, **msgspec.to_builtins(build, enc_hook=os.fspath)}
         write_atomically(draft.dir / _METADATA, json.dumps(metadata).encode())

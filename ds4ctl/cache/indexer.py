@@ -195,6 +195,7 @@ class Indexer:
             )
         if any(isinstance(record, _LINES_ABOUT_A_REQUEST) for record in records):
             self.request_seen_at = time.monotonic()
+        self.event_builder.note_sleep(self._follower.woke_at)
         self.add(self.event_builder.fold(records))
         self._needs_save = True
 

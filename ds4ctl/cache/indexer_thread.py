@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from ds4ctl.cache.eviction.governor import Governor
+from ds4ctl.cache.growth_watch import FileGrowthWatch
 from ds4ctl.cache.indexer import Indexer
 from ds4ctl.cache.snapshot import IndexSnapshot
 from ds4ctl.cache.watcher import DirectoryWatch
@@ -54,6 +55,7 @@ class IndexerThread:
         self._published: IndexSnapshot | None = None
         self._cache_watch = DirectoryWatch(self._file_changed)
         self._log_watch = DirectoryWatch(lambda _name: self._wake.set())
+        self._growth_watch = FileGrowthWatch(self._wake.set)
         self._thread = threading.Thread(target=self._run, name="indexer", daemon=True)
         self._thread.start()
 
@@ -93,6 +95,7 @@ class IndexerThread:
             self._thread.join(_QUICK_POLL_SECONDS)
         self._cache_watch.close()
         self._log_watch.close()
+        self._growth_watch.close()
 
     def _file_changed(self, name: str | None) -> None:
         with self._names_lock:
@@ -160,8 +163,8 @@ class IndexerThread:
         self._save_and_publish()
         if not decided:
             return 0
-        # macOS tells of writes to a file only when it is closed, and the server never closes its log.
-        hinted = self._log_watch.active and sys.platform != "darwin"
+        self._growth_watch.follow(indexer.log)
+        hinted = self._log_watch.active and (sys.platform != "darwin" or self._growth_watch.active)
         return _POLL_SECONDS if measured and (hinted or not self._log_folder) else _QUICK_POLL_SECONDS
 
     def _save_and_publish(self) -> None:

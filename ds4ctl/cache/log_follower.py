@@ -13,6 +13,7 @@ from ds4ctl.ds4.log.records import Record
 # Lines read this soon after the logs were last read to their end are new. They get the current time,
 # because their own stamps are whole seconds.
 _FOLLOWING_SECONDS = 3
+_SHORTEST_SLEEP_SECONDS = 2
 
 
 class LogFollower:
@@ -27,6 +28,9 @@ class LogFollower:
             self.tail = Tail(path, place.position)
         self._parser = LogParser(time.time(), place.quote if place else None)
         self._caught_up_at = -math.inf
+        self._clock_lead = time.time() - time.monotonic()
+        self.woke_at = -math.inf
+        """When the machine was last found to have slept."""
 
     @property
     def path(self) -> Path | None:
@@ -45,6 +49,7 @@ class LogFollower:
         if not self.tail:
             return []
         records = list(self._parser.parse(self.tail.read(final=final)))
+        self._notice_sleep()
         if time.monotonic() - self._caught_up_at < _FOLLOWING_SECONDS:
             now = round(time.time(), 3)
             for record in records:
@@ -52,6 +57,14 @@ class LogFollower:
         if not self.at_end:
             self._caught_up_at = -math.inf
         return records
+
+    def _notice_sleep(self) -> None:
+        """The monotonic clock stops while the machine sleeps, and the wall clock goes on."""
+        now = time.time()
+        lead = now - time.monotonic()
+        if lead - self._clock_lead > _SHORTEST_SLEEP_SECONDS:
+            self.woke_at = now
+        self._clock_lead = lead
 
     def next_log(self) -> Path | None:
         """The log of the run after the current one."""

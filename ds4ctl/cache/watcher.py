@@ -1,5 +1,6 @@
 """Hints that something in a directory changed. A hint can be lost, so the caller also rescans."""
 
+import fcntl
 import os
 from collections.abc import Callable
 from contextlib import suppress
@@ -9,6 +10,7 @@ from watchdog import events
 from watchdog.observers import Observer
 from watchdog.observers.api import ObservedWatch
 
+_MACOS_LONGEST_PATH = 1024
 # Opening a file is an event too, so without this filter our own reads would wake us for ever.
 _CHANGES = [
     events.FileCreatedEvent,
@@ -48,7 +50,7 @@ class DirectoryWatch(events.FileSystemEventHandler):
         if root:
             # This fails when inotify is out of watches, for example. The caller then polls.
             with suppress(OSError):
-                self._watch = self._observer.schedule(self, os.path.realpath(root[0]), event_filter=_CHANGES)
+                self._watch = self._observer.schedule(self, true_path(root[0]), event_filter=_CHANGES)
         return True
 
     def on_any_event(self, event: events.FileSystemEvent) -> None:
@@ -64,6 +66,17 @@ class DirectoryWatch(events.FileSystemEventHandler):
     def close(self) -> None:
         self._observer.stop()
         self._observer.join()
+
+
+def true_path(directory: str) -> str:
+    """APFS ignores case, but watchdog drops each event whose path is not spelt as the watched one is."""
+    if not hasattr(fcntl, "F_GETPATH"):
+        return os.path.realpath(directory)
+    descriptor = os.open(directory, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        return os.fsdecode(fcntl.fcntl(descriptor, fcntl.F_GETPATH, bytes(_MACOS_LONGEST_PATH)).rstrip(b"\0"))
+    finally:
+        os.close(descriptor)
 
 
 def _identity(directory: Path | None) -> tuple[str, int, int] | None:

@@ -5,6 +5,7 @@ import platform
 import click
 
 from ds4ctl.cli.cache_diff import print_miss
+from ds4ctl.cli.daemon_access import refused_to_daemon
 from ds4ctl.cli.findings import markdown_option, print_findings, refuse_together
 from ds4ctl.cli.options import current_home, home_option, json_option
 from ds4ctl.cli.output import print_fields, print_json, say
@@ -25,22 +26,34 @@ _HEALTHY = f"No findings in the last {WINDOW_DAYS} days."
 @click.option(
     "--show-text", is_flag=True, help="Also show where recent prompts parted. This prints prompt text."
 )
+@click.option(
+    "--self-test", is_flag=True, help="Try each call to the system in a temporary home, for a bug report."
+)
 @markdown_option
 @json_option
 @home_option
-def doctor(show_text: bool, markdown: bool, as_json: bool) -> None:
+def doctor(show_text: bool, self_test: bool, markdown: bool, as_json: bool) -> None:
     """Check this node, and say why its turns were slow. It needs no daemon.
 
     \b
     Example:
       ds4ctl doctor
       ds4ctl doctor --markdown > bug.md
+      ds4ctl doctor --self-test
     """
     refuse_together(markdown=markdown, json=as_json)
     refuse_together(markdown=markdown, show_text=show_text)
+    refuse_together(self_test=self_test, show_text=show_text)
+    if self_test:
+        from ds4ctl.cli.self_test import print_self_test
+
+        print_self_test(as_json)
+        return
     home = current_home()
     config = load_config(home.config)
     checkup = check_node(home, config)
+    if refusal := refused_to_daemon(home):
+        checkup.checks.append(Check("daemon", False, f"for the daemon, {refusal.reason}", refusal.hint))
     if markdown:
         say(as_markdown(_facts(checkup, config), checkup.findings, _HEALTHY))
         return

@@ -1,6 +1,7 @@
 """Starting and stopping the daemon and the server."""
 
 import os
+from contextlib import suppress
 
 import click
 
@@ -16,6 +17,7 @@ from ds4ctl.control.messages import (
     GetStatus,
     Ping,
     Restart,
+    SaveAndStop,
     Start,
     Stop,
 )
@@ -51,8 +53,23 @@ def up(yes: bool, as_json: bool) -> None:
         _show(call(home, Start(retry=False, yes=yes), note), as_json)
 
 
+def _reachable_service(home: Home) -> Service | None:
+    """A user's service on a Mac has no manager until somebody logs in at the screen."""
+    if not (service := find_service(home)):
+        return None
+    try:
+        service.status()
+    except NoManager as error:
+        note(
+            f"Warning: {error.message} The daemon runs without its service, so nothing restarts it. For one "
+            "that needs no login, run `ds4ctl service uninstall`, then `ds4ctl service install --system`."
+        )
+        return None
+    return service
+
+
 def _start_daemon(home: Home) -> None:
-    if service := find_service(home):
+    if service := _reachable_service(home):
         from ds4ctl.server.last_good_config import config_for_start
 
         # A config that the daemon would refuse is reported here, before the service retries it for ever.
@@ -97,6 +114,10 @@ def _stop_service(service: Service) -> bool:
         note(f"Warning: {error.message} If {service.name} is active, it will start the daemon again.")
         return False
     note(f"Stopping {service.name}, which waits for the server to save its conversation.")
+    if service.cuts_stops_short:
+        # If no daemon can do this, the manager's SIGTERM stops the server.
+        with suppress(Failed):
+            call(service.home, SaveAndStop(), note)
     service.stop()
     return True
 
@@ -185,7 +206,7 @@ def _restart_daemon(home: Home) -> DaemonStatus:
     # A config that the next daemon would refuse must not end the daemon that runs.
     load_config(home.config)
     was_serving = call(home, GetStatus()).server.state == "serving"
-    if service := find_service(home):
+    if service := _reachable_service(home):
         replace_daemon(service, pid)
     else:
         call(home, Detach())

@@ -30,7 +30,7 @@ def profile(seconds: int, as_json: bool) -> None:
         [
             ("CPU", f"{found.cpu_seconds:.2f} s in {found.seconds:.1f} s"),
             ("Memory", f"{format_size(found.resident_bytes)}, {found.python_blocks:,} Python blocks"),
-            ("Descriptors", str(found.descriptors)),
+            ("Descriptors", "n/a" if found.descriptors is None else str(found.descriptors)),
             ("Threads", str(len(found.threads))),
             ("Tasks", str(found.tasks)),
             ("Packages", ", ".join(found.packages)),

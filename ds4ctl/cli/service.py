@@ -4,10 +4,12 @@ import os
 
 import click
 
+from ds4ctl.cli.daemon_access import refused_to_daemon
 from ds4ctl.cli.lifecycle import stop_both, stop_orphan
 from ds4ctl.cli.options import current_home, home_option
 from ds4ctl.cli.output import note, say
 from ds4ctl.control.spawn import find_daemon
+from ds4ctl.errors import Failed
 from ds4ctl.service.install import KINDS, choose_service, find_service, install_service, service_text
 from ds4ctl.service.systemd import is_stopped_within, pause_after
 
@@ -50,6 +52,8 @@ def install(kind: str | None, system: bool) -> None:
     say(f"The daemon runs as {chosen.name}. `ds4ctl up` waits until the server answers.")
     if advice := chosen.advice():
         note(advice)
+    if refusal := refused_to_daemon(chosen.home):
+        raise Failed(f"The service cannot start the server: {refusal.reason}.", refusal.hint)
 
 
 @service.command()

@@ -117,6 +117,9 @@ class ServerSettings:
         float | None,
         Setting(optional(seconds(may_be_zero=False)), "A request that logs nothing for this long is a hang."),
     ] = None
+    keep_awake: Annotated[
+        bool, Setting(SWITCH, "Keep a Mac awake while it works, and on mains while it serves other machines.")
+    ] = True
     preset: Annotated[str | None, Setting(optional(TEXT), "The preset in use. `ds4ctl use` writes it.")] = (
         None
     )

@@ -59,6 +59,21 @@ class Down(Operation[None], frozen=True, tag="down"):
     reason: _SystemText = "ds4ctl down"
 
 
+class SaveAndStop(Operation[None], frozen=True, tag="save_and_stop"):
+    """Stop the server ahead of the daemon's end. Unlike after `Stop`, the next daemon starts it again."""
+
+    outlives_client = True
+
+
+class Refusal(Struct, frozen=True):
+    reason: str
+    hint: str
+
+
+class CheckAccess(Operation[Refusal | None], frozen=True, tag="check_access"):
+    """Whether the system lets the daemon open the model and the cache. The result is None if it does."""
+
+
 class Detach(Operation[None], frozen=True, tag="detach"):
     """End the daemon, and leave the server running for the next daemon."""
 

@@ -1,6 +1,7 @@
 """The daemon's life: lock, config, wiring, signals, shutdown."""
 
 import asyncio
+import encodings.idna  # noqa: F401  `brew upgrade` deletes this Python's library, and host names need it.
 import logging
 import os
 import signal
@@ -17,7 +18,9 @@ from ds4ctl.api.status import DaemonStatus
 from ds4ctl.config.load import load_config
 from ds4ctl.config.settings import Config, ServerSettings
 from ds4ctl.control.spawn import is_keeping_server, start_error_file
+from ds4ctl.daemon.backups import BackupExclusion
 from ds4ctl.daemon.control_server import ControlServer
+from ds4ctl.daemon.keep_awake import KeepAwake
 from ds4ctl.daemon.listener import listen_until_changed
 from ds4ctl.daemon.monitoring.health import HealthCheck
 from ds4ctl.daemon.monitoring.monitor import Monitor
@@ -111,6 +114,8 @@ def _assemble(node: Node) -> Operations:
     monitor.start()
     node.tasks.repeat("HTTP listener", partial(listen_until_changed, node, monitor, routing, status))
     StorageWatch(node).start()
+    BackupExclusion(node).start()
+    KeepAwake(node).start()
     node.hangs.start(node.tasks)
     return Operations(node, updater, monitor, routing)
 
@@ -147,9 +152,13 @@ async def _live(
         start_task(notifier.ask_for_time())
         start_task(operations.detach() if is_keeping_server(home) else operations.down(why))
 
+    def on_sigterm() -> None:
+        node.supervisor.expect_signal_from_outside()
+        shut_down("the daemon got SIGTERM")
+
     loop.add_signal_handler(signal.SIGHUP, lambda: start_task(reload()))
-    for number in (signal.SIGTERM, signal.SIGINT):
-        loop.add_signal_handler(number, shut_down, f"the daemon got {number.name}")
+    loop.add_signal_handler(signal.SIGINT, shut_down, "the daemon got SIGINT")
+    loop.add_signal_handler(signal.SIGTERM, on_sigterm)
     await control.open()
     try:
         log.info("daemon %d is up in %s", os.getpid(), home.state)

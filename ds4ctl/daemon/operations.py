@@ -20,9 +20,11 @@ from ds4ctl.api.status import (
 from ds4ctl.api.vllm import VllmStatus
 from ds4ctl.cache.indexer import Indexer
 from ds4ctl.control.messages import (
+    Refusal,
     Reloaded,
     WatchUpdate,
 )
+from ds4ctl.daemon.access import find_refusal
 from ds4ctl.daemon.monitoring import profiler
 from ds4ctl.daemon.monitoring.monitor import Monitor
 from ds4ctl.daemon.node import Node
@@ -99,6 +101,13 @@ class Operations:
     async def down(self, reason: str = "ds4ctl down") -> None:
         """Stop both. The next daemon starts the server again, unless the operator had stopped it."""
         await self._leave(reason)
+
+    async def save_and_stop(self) -> None:
+        self._updater.call_off_starts()
+        await self._stop_server("ds4ctl down")
+
+    async def check_access(self) -> Refusal | None:
+        return await find_refusal(self._node)
 
     async def detach(self) -> None:
         """End the daemon and leave the server for the next one."""

@@ -16,6 +16,10 @@ class Timings:
     """A server that has yet to listen is hung after this long without a sign of work."""
     idle: float = 5
     """The server counts as idle once no request has been open for this long."""
+    awake_after_work: float = 60
+    """A Mac is kept awake this long after a request or a load."""
+    second_signal: float = 0.5
+    """After its own SIGTERM, the daemon allows this long for the server to act on one too."""
     disk_timeout: float = 10
     """The cache's disk counts as lost once a look at it has taken this long."""
     launch_timeout: float = 30

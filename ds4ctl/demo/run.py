@@ -1,7 +1,6 @@
 """The demo's node: a real daemon on the simulated server, in a folder that goes away with it."""
 
 import os
-import shutil
 import signal
 import socket
 import subprocess
@@ -30,6 +29,7 @@ from ds4ctl.demo import traffic
 from ds4ctl.demo.repository import create_repository, write_model
 from ds4ctl.errors import Failed
 from ds4ctl.home import Home
+from ds4ctl.host.tools import require_tool
 from ds4ctl.server.process import ServerProcess
 from ds4ctl.server.state_file import SavedState
 
@@ -60,17 +60,14 @@ class Demo:
         self._undo = ExitStack()
 
     def __enter__(self) -> Self:
-        if missing := [tool for tool in ("git", "make") if not shutil.which(tool)]:
-            raise Failed(
-                f"The demo needs {' and '.join(missing)} on the PATH.",
-                f"On macOS run `xcode-select --install`; on Debian, `apt install {' '.join(missing)}`.",
-            )
+        for tool in ("git", "make"):
+            require_tool(tool, os.environ)
         with ExitStack() as undo:
             for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
                 undo.callback(signal.signal, number, signal.signal(number, self.note_signal))
             folder = Path(undo.enter_context(tempfile.TemporaryDirectory(prefix="ds4ctl-demo-"))).absolute()
-            self.home = _furnish(folder)
-            self._daemon = start_daemon(self.home, _environment(folder))
+            self.home = furnish(folder)
+            self._daemon = start_daemon(self.home, isolated_environment(folder))
             undo.callback(self._stop_node)
             self._player.start()
             self._undo = undo.pop_all()
@@ -155,7 +152,7 @@ class Demo:
         self._player.join(_STOP_SECONDS)
 
 
-def _furnish(folder: Path) -> Home:
+def furnish(folder: Path) -> Home:
     home, repository, model = Home(folder / "home"), folder / "simulated-ds4", folder / "simulated.gguf"
     try:
         create_repository(repository, traffic.DEMO_ERA)
@@ -185,7 +182,7 @@ def _furnish(folder: Path) -> Home:
     return home
 
 
-def _environment(folder: Path) -> dict[str, str]:
+def isolated_environment(folder: Path) -> dict[str, str]:
     """None of the user's settings for ds4ctl, ds4 or git, and no temporary file outside the folder."""
     kept = {name: value for name, value in os.environ.items() if not name.startswith(("DS4", "GIT_"))}
     return kept | {"TMPDIR": str(folder), "GIT_CONFIG_GLOBAL": os.devnull, "GIT_CONFIG_NOSYSTEM": "1"}

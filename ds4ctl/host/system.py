@@ -113,11 +113,11 @@ class UsageReader:
         return Usage(
             attempt(lambda: self._rate.update(sum(process.cpu_times()[:2]), time.monotonic())),
             attempt(lambda: process.memory_info().rss or None),
-            attempt(lambda: _private_bytes(process) or None),
+            attempt(lambda: private_bytes(process) or None),
         )
 
 
-def _private_bytes(process: psutil.Process) -> int | None:
+def private_bytes(process: psutil.Process) -> int | None:
     """psutil's `uss` counts mapped files, and walks every page of the model to do it."""
     if sys.platform == "linux":
         return private_in_status(Path(f"/proc/{process.pid}/status").read_bytes())

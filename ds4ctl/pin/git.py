@@ -2,12 +2,12 @@
 
 import os
 import re
-import shutil
 from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
 
 from ds4ctl.errors import Failed
+from ds4ctl.host.tools import require_tool
 from ds4ctl.job import Finished, Job
 from ds4ctl.text import plain
 
@@ -54,8 +54,7 @@ class Git:
     def attempt(
         self, *arguments: str, index: Path | None = None, silence: float = _LOCAL_SILENCE_SECONDS
     ) -> Finished:
-        if not shutil.which("git", path=self.environ.get("PATH")):
-            raise Failed("git is not installed, or not on the PATH.", "Install git and try again.")
+        require_tool("git", self.environ)
         # A damaged checkout must not lead git to a repository further up.
         own = {**_VARIABLES, "GIT_CEILING_DIRECTORIES": str(self.tree.resolve().parent)}
         if index:

@@ -24,7 +24,14 @@ Address = tuple[str, int]
 _CONFIG = """\
 # Printed by `ds4ctl gateway`, for HAProxy 2.6 or later with Lua. Print it again when the nodes change.
 
+.if !feature(LUA)
+    .alert "This HAProxy was built without Lua, as Homebrew's is. See docs/routing.md in ds4ctl."
+.endif
+
 global
+.if version_atleast(3.1)
+    tune.lua.bool-sample-conversion normal
+.endif
     lua-load {hook}
     # The scorer sees this much of a body, and the node gets all. An open request holds a few buffers.
     tune.bufsize {buffer}

@@ -11,6 +11,7 @@ from dataclasses import replace
 
 from ds4ctl.errors import read_error
 from ds4ctl.fleet.peers import Peer
+from ds4ctl.host.privacy import local_network_hint
 from ds4ctl.routing.node_report import HEARTBEAT_SECONDS, NodeReport, apply_delta
 from ds4ctl.text import one_line
 from ds4ctl.units import KIB, MIB
@@ -65,7 +66,8 @@ async def _read_reports(argv: list[str], on_report: Callable[[NodeReport], None]
                     deadline.reschedule(loop.time() + timeout)
                     on_report(report := updated)
             code = await process.wait()
-            return await error_text or f"it ended with exit code {code}"
+            ending = await error_text or f"it ended with exit code {code}"
+            return ending + local_network_hint(ending)
     except TimeoutError:
         return f"no word for {timeout if report else _FIRST_REPORT_SECONDS:g} s"
     except ValueError:

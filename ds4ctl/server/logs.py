@@ -87,12 +87,12 @@ def trim_log(tail: Tail, keep: int = KEPT_RUN_BYTES) -> None:
         descriptor = os.open(tail.path, os.O_WRONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
         try:
             if os.path.samestat(read, os.fstat(descriptor)):
-                _punch_hole(descriptor, _KEPT_START, end - _KEPT_START)
+                punch_hole(descriptor, _KEPT_START, end - _KEPT_START)
         finally:
             os.close(descriptor)
 
 
-def _punch_hole(descriptor: int, start: int, length: int) -> None:
+def punch_hole(descriptor: int, start: int, length: int) -> None:
     if sys.platform == "darwin":
         fcntl.fcntl(descriptor, _MACOS_F_PUNCHHOLE, struct.pack("IIqq", 0, 0, start, length))
     else:

@@ -20,7 +20,7 @@ from ds4ctl.host.privacy import privacy_hint
 from ds4ctl.host.system import attempt
 from ds4ctl.job import Job
 from ds4ctl.server.launch import LaunchSpec
-from ds4ctl.server.launch_warnings import memory_advice, memory_needed, pi_ds4_advice
+from ds4ctl.server.launch_warnings import LaunchWarning, memory_advice, memory_needed, pi_ds4_advice
 from ds4ctl.units import format_size
 
 _STARTS_BY_ITSELF = "The server starts as soon as that clears."
@@ -57,8 +57,16 @@ def flag_failure(launch: LaunchSpec) -> Failure | None:
 
 def advisories(launch: LaunchSpec) -> dict[str, str | None]:
     """Warnings by subject, with None for a subject that is fine. It blocks."""
-    found = {"memory": memory_advice(launch), "pi-ds4": pi_ds4_advice(launch)}
+    found = {"memory": memory_advice(launch), "pi-ds4": pi_ds4_advice(launch), "access": None}
+    # An adopted server has its files open already, so a refusal would otherwise show only at its next start.
+    if refusal := access_refusal(launch.flags.model, launch.flags.cache_dir):
+        found["access"] = LaunchWarning(f"the server could not start again: {refusal.reason}", refusal.hint)
     return {subject: str(advice) if advice else None for subject, advice in found.items()}
+
+
+def access_refusal(model: Path, cache: Path | None) -> Failure | None:
+    """It blocks, for as long as macOS waits for consent."""
+    return model_refusal(model) or (cache_refusal(cache) if cache else None)
 
 
 def run_checks(launch: LaunchSpec, own_pid: int | None) -> list[Check]:

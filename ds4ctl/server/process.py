@@ -144,7 +144,7 @@ class ServerProcess:
     async def _exit_notice(self) -> None:
         """Sleep until the kernel tells of the exit. Returns at once where it cannot."""
         try:
-            descriptor, close = _exit_descriptor(self.pid)
+            descriptor, close = exit_descriptor(self.pid)
         except (OSError, AttributeError):
             return
         loop, exited = asyncio.get_running_loop(), asyncio.Event()
@@ -220,7 +220,7 @@ def _work_counters(process: psutil.Process) -> list[int]:
     return counters
 
 
-def _exit_descriptor(pid: int) -> tuple[int, Callable[[], None]]:
+def exit_descriptor(pid: int) -> tuple[int, Callable[[], None]]:
     if sys.platform == "linux":
         descriptor = os.pidfd_open(pid)
         return descriptor, lambda: os.close(descriptor)

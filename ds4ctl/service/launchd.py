@@ -55,6 +55,8 @@ def parse_job_status(printed: str) -> ServiceStatus:
 
 class LaunchdService(Service):
     kind = "launchd"
+    # launchd has been seen to clamp ExitTimeOut to 60 s.
+    cuts_stops_short = True
 
     def __init__(self, home: Home, system: bool) -> None:
         super().__init__(home, system)
@@ -116,7 +118,10 @@ class LaunchdService(Service):
     def advice(self) -> str | None:
         if self.system:
             return None
-        return "The service runs only while you are logged in. To run from boot, install it with --system."
+        return (
+            "The service runs only while you are logged in, and macOS may keep it from other machines on the "
+            "local network. To run from boot, or for a fleet or a worker, install it with --system."
+        )
 
     def log_hint(self) -> str:
         return f"See {self.home.logs / _OUTPUT}."

@@ -35,6 +35,8 @@ class Service(ABC):
     name: str
     """As the manager's own commands take it."""
     file: Path
+    cuts_stops_short = False
+    """Whether the manager may kill a daemon that is still waiting for its server to save."""
 
     def __init__(self, home: Home, system: bool) -> None:
         self.home, self.system = home, system

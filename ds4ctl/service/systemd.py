@@ -137,16 +137,33 @@ class SystemdService(Service):
     def advice(self) -> str | None:
         if self.system:
             return None
-        lingers = run_command("loginctl", "show-user", str(os.getuid()), "--property=Linger").stdout
-        if lingers.strip() == "Linger=yes":
-            return None
-        return (
-            "Without lingering, the service stops at your last logout and does not start at boot. "
-            "Turn it on with `loginctl enable-linger`."
-        )
+        return "\n".join(filter(None, (_lingering_advice(), _stop_timeout_advice()))) or None
 
     def log_hint(self) -> str:
         return f"See `journalctl {'--unit' if self.system else '--user-unit'} {self.name}`."
+
+
+def _lingering_advice() -> str | None:
+    lingers = run_command("loginctl", "show-user", str(os.getuid()), "--property=Linger").stdout
+    if lingers.strip() == "Linger=yes":
+        return None
+    return (
+        "Without lingering, the service stops at your last logout and does not start at boot. "
+        "Turn it on with `loginctl enable-linger`."
+    )
+
+
+def _stop_timeout_advice() -> str | None:
+    """Ubuntu gives all of a user's services 5 s to stop, whatever their own units ask for."""
+    manager = f"user@{os.getuid()}.service"
+    shown = run_command("systemctl", "show", "--property=TimeoutStopUSec", "--value", manager).stdout.strip()
+    # systemd writes a minute or more with `min` or a larger unit.
+    if not re.fullmatch(r"[\d.]+m?s( \d+ms)?", shown):
+        return None
+    return (
+        f"At a reboot, systemd kills your services after {shown}, which may cut the save of the live "
+        f"conversation. Use --system, or set TimeoutStopSec=180 with `sudo systemctl edit {manager}`."
+    )
 
 
 def _user_units() -> Path:

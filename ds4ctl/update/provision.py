@@ -18,6 +18,7 @@ from ds4ctl.config.settings import Config
 from ds4ctl.config.toml_file import decode, parse_toml, read_file
 from ds4ctl.errors import BadInput, Failed, Refused
 from ds4ctl.home import Home
+from ds4ctl.host.awake import Awake, staying_awake
 from ds4ctl.job import Cancelled, Job
 from ds4ctl.pin.checkout import Checkout, ensure_clone, locked
 from ds4ctl.pin.export import edits_digest, export_commit, export_edited
@@ -61,6 +62,7 @@ class Provisioner:
         make = Make(job, self._environ, config.build.vars, config.server.env, beside_server)
         self._builder = Builder(self._store, config.build.backend, make)
         self._locks = ExitStack()
+        self._keep_awake = config.server.keep_awake
 
     def __enter__(self) -> Self:
         self._home.create()
@@ -70,6 +72,8 @@ class Provisioner:
             locks.callback(os.close, descriptor)
             self._job.lock(descriptor, "Waiting for another ds4ctl command to finish its fetch or build")
             self._store.tidy()
+            if self._keep_awake:
+                locks.enter_context(staying_awake(Awake.ALWAYS))
             self._locks = locks.pop_all()
         # The command that we waited for may have moved the pin.
         if self._source.mode == "pinned" and (pin := _pin_on_disk(self._home.config)) and pin != pin_before:

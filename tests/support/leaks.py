@@ -76,7 +76,7 @@ def retention(node):
         [events] = database.execute("SELECT count(*) FROM events").fetchone()
     stored = sum(path.stat().st_size for path in home.state.glob("index.db*"))
     logs = [bytes_on_disk(path.stat()) for path in run_logs(home.logs)]
-    builds = list(home.builds.iterdir())
+    builds = [path for path in home.builds.iterdir() if path.name != "CACHEDIR.TAG"]
     pins = git(home.checkout, "for-each-ref", "refs/ds4ctl/pins").splitlines()
     limits = {
         "events": (events, KEPT_EVENTS + 2 * PRUNE_EVENTS),

@@ -1,5 +1,6 @@
 """Folds log records into ledger events and totals. The daemon, the dashboard and `report` all use this."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 
@@ -65,6 +66,7 @@ class EventBuilder:
     _sizes: dict[int | None, int] = field(default_factory=dict)
     """Size by token count, for a hit on a file that no scan saw."""
     _last_error: str = ""
+    _woke_at: float = -math.inf
 
     def use_index(self, index: DirectoryIndex) -> None:
         self.index = index
@@ -74,6 +76,10 @@ class EventBuilder:
         self.supervised, self.may_have_gaps = budget is not None, budget is None
         if self.supervised:
             self.usage.configure(budget, eviction_rule, overdraft)
+
+    def note_sleep(self, woke_at: float) -> None:
+        """A silence that spans a sleep says nothing of the server's pace."""
+        self._woke_at = woke_at
 
     def count_deletion(self) -> None:
         """The log does not show the files that ds4ctl deletes."""
@@ -133,7 +139,8 @@ class EventBuilder:
             events = self._engine_message(line.time, line.error)
         self.health.request_line(line)
         if requests.last_gap:
-            self.gaps.note(line.time, requests.last_gap)
+            if line.time - requests.last_gap > self._woke_at:
+                self.gaps.note(line.time, requests.last_gap)
             requests.last_gap = 0
         return events
 

@@ -1,5 +1,6 @@
 """What the readings and the log's events amount to: the text of each warning, or None."""
 
+import sys
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
@@ -24,10 +25,13 @@ def disk_shortage(free: int, cache: CacheSummary, standing: bool) -> str | None:
     needed = max(budget - (cache.bytes or 0), 0)
     if free > needed + (min(budget // 20, GIB) if standing else 0):
         return None
-    return (
+    warning = (
         f"The disk is short of the cache's budget: {format_size(free)} is free, and {cache.dir} may grow "
         f"by {format_size(needed)}. Free some space, or lower cache.budget."
     )
+    if sys.platform == "darwin":
+        warning += " Finder shows more, since it counts purgeable space such as Time Machine's snapshots."
+    return warning
 
 
 @dataclass

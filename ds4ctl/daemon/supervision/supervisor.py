@@ -55,6 +55,7 @@ class Supervisor:
         self._log_name = saved.run.log if saved.run else ""
         self._action: asyncio.Task[None] | None = None
         self._calls = BlockingCalls()
+        self._expects_signal = False
 
     @property
     def log(self) -> Path:
@@ -105,6 +106,10 @@ class Supervisor:
                 self._on_change(given, before, self.current)
             except Exception:
                 log.exception("cannot tell of the server's new state")
+
+    def expect_signal_from_outside(self) -> None:
+        """A reboot or a logout signals the server too, and a second SIGTERM would lose its conversation."""
+        self._expects_signal = True
 
     def forget_restarts(self) -> None:
         """Makes the next daemon count restarts from zero."""
@@ -195,10 +200,27 @@ class Supervisor:
         assert self.process and self.run
         signalled_before, hung = self.run.stopping, self.current.failure is not None
         self._saved.mark_stopping()
+        kill = partial(self._kill_when_overdue, self.process, hung, signalled_before)
+        stop_timer = partial(self._tasks.retry, "stop timer", kill, essential=True)
+        is_worker = self.launch and self.launch.flags.is_worker
+        if not signalled_before and self._expects_signal and self.run.answered and not is_worker:
+            self._act(self._terminate_unless_signalled(self.process, stop_timer))
+            return
         if not signalled_before:
             self.process.terminate()
-        kill = partial(self._kill_when_overdue, self.process, hung, signalled_before)
-        self._act(self._tasks.retry("stop timer", kill, essential=True))
+        self._act(stop_timer())
+
+    async def _terminate_unless_signalled(
+        self, process: ServerProcess, then: Callable[[], Awaitable[None]]
+    ) -> None:
+        """A server that got a SIGTERM stops listening at once."""
+        assert self.launch
+        flags = self.launch.flags
+        await asyncio.sleep(self._timings.second_signal)
+        listens = process.listens(flags.port)
+        if listens or (listens is None and await lists_models(flags)):
+            process.terminate()
+        await then()
 
     async def _kill_when_overdue(self, process: ServerProcess, hung: bool, maybe_signalled: bool) -> None:
         timeout = self._timings.hung_timeout if hung else self._timings.stop_timeout

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import logging
+import os
 import ssl
 from collections.abc import Mapping
 from functools import cache
@@ -10,6 +11,7 @@ from typing import Annotated, Any
 
 import msgspec
 
+from ds4ctl.host.privacy import local_network_hint
 from ds4ctl.units import MIB
 
 MAX_REPLY = 16 * MIB
@@ -28,8 +30,11 @@ _CHAT_FIELDS = (
     "continue_final_message",
     "add_special_tokens",
     "mm_processor_kwargs",
+    "reasoning_effort",
+    "documents",
+    "response_format",
 )
-# A chat request hands these to the template, and /tokenize has no field for them.
+# An older /tokenize has no field for these, so they go to the template directly as well.
 _TEMPLATE_FIELDS = ("reasoning_effort", "documents")
 
 
@@ -99,8 +104,16 @@ async def _post(url: str, body: bytes) -> bytes:
     except httpx.ProtocolError:
         raise NoTokens("/tokenize gave no list of tokens") from None
     except (httpx.HTTPError, httpx.InvalidURL) as error:
-        raise NoTokens(f"cannot reach /tokenize: {str(error) or type(error).__name__}") from None
+        hint = local_network_hint(_first_cause(error))
+        raise NoTokens(f"cannot reach /tokenize: {str(error) or type(error).__name__}{hint}") from None
     return bytes(reply)
+
+
+def _first_cause(error: BaseException) -> str:
+    """httpx says only that all attempts failed. The system's own error is at the end of the chain."""
+    while cause := error.__cause__ or error.__context__:
+        error = cause
+    return os.strerror(error.errno) if isinstance(error, OSError) and error.errno else str(error)
 
 
 async def tokens_of(url: str | None, request: Mapping[str, Any], path: str, seconds: float) -> list[int]:

@@ -1,0 +1,171 @@
+"""The calls that need no server. The daemon turns their errors into nulls, and these show them."""
+
+import os
+import socket
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from functools import partial
+from pathlib import Path
+
+import psutil
+
+from ds4ctl.build.backend import detect_backend
+from ds4ctl.cache.growth_watch import FileGrowthWatch
+from ds4ctl.cache.watcher import DirectoryWatch
+from ds4ctl.files import write_atomically
+from ds4ctl.host import system
+from ds4ctl.host.awake import Awake, staying_awake
+from ds4ctl.host.backups import exclude_from_time_machine
+from ds4ctl.host.gpu import GpuReader
+from ds4ctl.host.model_memory import model_memory, read_wired_limit
+from ds4ctl.host.tools import require_tool
+from ds4ctl.selftest.outcome import NotApplicable, Outcome, require, try_call, wait_for
+from ds4ctl.server.logs import punch_hole
+from ds4ctl.server.preflight import port_failure
+from ds4ctl.units import MIB, format_size
+
+_EVENT_SECONDS = 15
+
+
+def try_machine(folder: Path) -> Iterator[Outcome]:
+    calls: dict[str, Callable[[], str]] = {
+        "git and make": _tools,
+        "memory": _memory,
+        "swap": lambda: f"{format_size(psutil.swap_memory().total)} in all",
+        "processor": lambda: f"{os.cpu_count()} cores, {len(psutil.cpu_times())} counters",
+        "disk": partial(_disk, folder),
+        "GPU": _gpu,
+        "wired limit": _wired_limit,
+        "memory for a model": _model_memory,
+        "durable write": partial(_durable_write, folder),
+        "hole punching": partial(_hole_punching, folder),
+        "file events": partial(_file_events, folder),
+        "log growth": partial(_log_growth, folder),
+        "port check": _port_check,
+        "keeping awake": _keeping_awake,
+        "Time Machine": partial(_time_machine, folder),
+    }
+    for name, call in calls.items():
+        yield try_call(name, call)
+
+
+def _require_mac() -> None:
+    if sys.platform != "darwin":
+        raise NotApplicable("only on macOS")
+
+
+def _tools() -> str:
+    for name in ("git", "make"):
+        require_tool(name, os.environ)
+    return ", ".join(system.command_output(name, "--version").splitlines()[0] for name in ("git", "make"))
+
+
+def _memory() -> str:
+    total = require(system.total_memory(), "sysconf gives no total")
+    # When both sources fail, psutil is asked again for its error.
+    available = system.available_memory() or psutil.virtual_memory().available
+    return f"{format_size(available)} available of {format_size(total)}"
+
+
+def _disk(folder: Path) -> str:
+    return f"{format_size(psutil.disk_usage(str(folder)).free)} free"
+
+
+def _backend() -> str:
+    if not (backend := detect_backend()):
+        raise NotApplicable("no GPU was found")
+    return backend
+
+
+def _gpu() -> str:
+    gpus = GpuReader().read(None)
+    if not gpus:
+        require(gpus, f"the backend is {_backend()}, but no GPU could be read")
+    require(any(gpu.busy_percent is not None for gpu in gpus), "no GPU says how busy it is")
+    return "; ".join(
+        f"{gpu.name or gpu.vendor}: busy {gpu.busy_percent}%, "
+        f"{format_size(gpu.memory_used_bytes)} used of {format_size(gpu.memory_total_bytes)}"
+        for gpu in gpus
+    )
+
+
+def _wired_limit() -> str:
+    _require_mac()
+    limit = read_wired_limit()
+    return format_size(limit) if limit else "the system's default"
+
+
+def _model_memory() -> str:
+    backend = _backend()
+    memory = require(model_memory(backend), f"it cannot be told for {backend}")
+    about = "about " if memory.is_estimate else ""
+    return f"{about}{format_size(memory.usable)} of {format_size(memory.total)}, on {backend}"
+
+
+def _durable_write(folder: Path) -> str:
+    write_atomically(folder / "written", b"text")
+    require((folder / "written").read_bytes() == b"text", "the file does not hold what was written")
+    return "a file is flushed and replaced"
+
+
+def _hole_punching(folder: Path) -> str:
+    path = folder / "holes"
+    write_atomically(path, os.urandom(2 * MIB))
+    with open(path, "r+b") as file:
+        punch_hole(file.fileno(), 0, MIB)
+        require(file.read(MIB) == bytes(MIB), "the start of the file was not freed")
+    return "the start of a log can be freed"
+
+
+def _file_events(folder: Path) -> str:
+    watched, seen = folder / "watched", threading.Event()
+    watched.mkdir()
+    with closing(DirectoryWatch(lambda name: seen.set() if name == "new" else None)) as watch:
+        watch.follow(watched)
+        require(watch.active, "the folder cannot be watched")
+        (watched / "new").write_text("text")
+        require(seen.wait(_EVENT_SECONDS), "no event came for a new file")
+    return "a new file is announced"
+
+
+def _log_growth(folder: Path) -> str:
+    _require_mac()
+    hints = threading.Semaphore(0)
+    with open(folder / "log", "ab", buffering=0) as log, closing(FileGrowthWatch(hints.release)) as watch:
+        watch.follow(folder / "log")
+        require(hints.acquire(timeout=_EVENT_SECONDS), "kqueue cannot watch the file")
+        log.write(b"line\n")
+        require(hints.acquire(timeout=_EVENT_SECONDS), "no event came for a new line")
+    return "a line in an open file is announced"
+
+
+def _port_check() -> str:
+    with socket.create_server(("127.0.0.1", 0)) as other:
+        port = other.getsockname()[1]
+        for host in ("127.0.0.1", "0.0.0.0"):
+            require(port_failure(host, port), f"a port that is taken passes for {host}")
+    return "a port that is taken is noticed"
+
+
+def _keeping_awake() -> str:
+    _require_mac()
+
+    def is_listed() -> bool:
+        assertions = system.command_output("/usr/bin/pmset", "-g", "assertions")
+        return any(f"pid {child.pid}(" in assertions for child in psutil.Process().children())
+
+    with staying_awake(Awake.ALWAYS):
+        wait_for(is_listed, "pmset lists no assertion of caffeinate's")
+    return "pmset lists the assertion"
+
+
+def _time_machine(folder: Path) -> str:
+    _require_mac()
+    (excluded := folder / "excluded").mkdir()
+    exclude_from_time_machine(excluded)
+    # `tmutil isexcluded` says yes to any temporary folder, so this looks for the mark itself.
+    marks = system.command_output("/usr/bin/xattr", str(excluded))
+    require("com_apple_backup_excludeItem" in marks, "tmutil left no mark on the folder")
+    return "a folder can be excluded"
