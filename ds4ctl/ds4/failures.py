@@ -14,6 +14,7 @@ class Cause(StrEnum):
     BAD_FLAG = "bad-flag"
     BAD_MODEL = "bad-model"
     BAD_BUILD = "bad-build"
+    REFUSED = "refused"
     MISSING_MODEL = "missing-model"
     LOCK_HELD = "lock-held"
     PORT_TAKEN = "port-taken"
@@ -46,6 +47,10 @@ class Failure:
         """Whether simply starting again may work."""
         return self.cause in (Cause.CRASH, Cause.OUT_OF_MEMORY, Cause.HUNG)
 
+    def repeats(self, earlier: "Failure | None") -> bool:
+        """Numbers are left out of the comparison, since a figure such as the free memory varies."""
+        return earlier is not None and _NUMBER.sub("", earlier.reason) == _NUMBER.sub("", self.reason)
+
 
 OUT_OF_MEMORY = re.compile(
     r"out of memory|OutOfMemory|Insufficient Memory|Cannot allocate memory|failed to map model views"
@@ -76,6 +81,15 @@ _START_FAILURES = (
     ),
 )
 _OWN_LINE = re.compile(r"(?:\d{4} [\d:]{8} )?(?:\S*/)?ds4(?:-server)?: (.*)")
+_NUMBER = re.compile(r"\b\d\w*")
+# The server prints these during a good start too, so they are no reason for an exit that follows them.
+_PROGRESS = re.compile(
+    r"memory(?: detail)?: |context buffers |KV disk cache |batched mode enabled|listening on http"
+    r"|\w+ backend initialized|Metal device "
+)
+# From here up, the code is a wrapper's way to report a signal.
+_FIRST_SIGNAL_CODE = 128
+_LONGEST_REASON = 500
 _SHOWN_LINES = 20
 
 
@@ -95,7 +109,18 @@ def explain_exit(code: int | None, lines: Sequence[str], had_served: bool) -> Fa
     if code == 2 and not had_served:
         reason = own[-1][1] if own else "the server refused its arguments"
         return Failure(Cause.BAD_FLAG, reason, _CORRECT_FLAGS, tail)
+    if code and 0 < code < _FIRST_SIGNAL_CODE and not had_served and (reason := _stated_reason(lines)):
+        return Failure(Cause.REFUSED, reason, "Correct what that line names, then run `ds4ctl start`.", tail)
     return Failure(Cause.CRASH, describe_exit(code), "`ds4ctl logs` shows its last words.", tail)
+
+
+def _stated_reason(lines: Sequence[str]) -> str | None:
+    """The last line, whatever it says. Indented lines are details of the line above them."""
+    for line in reversed(lines):
+        message = own[1] if (own := _OWN_LINE.match(line)) else line
+        if message.strip() and not message[0].isspace():
+            return None if _PROGRESS.match(message) else message.rstrip()[:_LONGEST_REASON]
+    return None
 
 
 def explain_refusal(code: int, lines: Sequence[str]) -> Failure | None:

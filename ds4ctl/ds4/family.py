@@ -52,7 +52,7 @@ class Family:
     """The most tokens that the server prefills, by default, between two lines of its log."""
     context_limit: int | None = None
     context_bytes_per_token: int = 0
-    """Memory for each token of context. It errs low, so that a warning can be believed."""
+    """Memory for each token of context. It errs low, so that a warning can be believed. 0 if unknown."""
     tensors_on_disk: tuple[str, ...] = ()
     """The file is resident up to the first of these tensors. The rest is read from disk as needed."""
     streams_from_ssd: bool = True

@@ -1,20 +1,20 @@
 """Doubts about a launch that are worth a warning, but never stop it."""
 
 import re
+from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
+from itertools import pairwise
 
 from ds4ctl.config.installs import PI_DS4_PORT, pi_ds4_folder
-from ds4ctl.ds4.gguf import read_metadata
+from ds4ctl.ds4.model_file import ModelFile, inspect_model
 from ds4ctl.errors import BadInput
 from ds4ctl.host.model_memory import ModelMemory, model_memory
 from ds4ctl.server.launch import LaunchSpec
-from ds4ctl.units import KIB, format_size
+from ds4ctl.units import format_size
 
-# This is what V4 Flash, the cheapest model, needs. Each figure errs low, so that a warning can be believed.
-_BYTES_PER_TOKEN = 13 * KIB
-_SHARD = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf")
-_USE_LESS = "Use a smaller model, lower server.ctx, or add --ssd-streaming to server.args."
+_RESIDENT_FILE_FLAGS = ("--vision", "--mtp-model")
+_USE_LESS = "Use a smaller model, or lower server.ctx."
+_USE_LESS_OR_STREAM = "Use a smaller model, lower server.ctx, or add --ssd-streaming to server.args."
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,23 @@ def memory_advice(launch: LaunchSpec) -> LaunchWarning | None:
     """Compares with all memory, since the free figure leaves out what the outgoing server holds."""
     needed = memory_needed(launch)
     memory = model_memory(launch.build.backend) if needed else None
-    return judge_memory(needed, memory) if needed and memory else None
+    if not (needed and memory and (model := _readable_model(launch)) and model.family):
+        return None
+    return judge_memory(needed, memory, model.family.streams_from_ssd and not launch.flags.streams_from_ssd)
+
+
+def family_advice(launch: LaunchSpec) -> LaunchWarning | None:
+    """Only a warning, because a later build may accept what the known builds refuse."""
+    if not (model := _readable_model(launch)):
+        return None
+    if not model.is_model:
+        return LaunchWarning(
+            f"{launch.flags.model.name} is not a model that can be served ({model.kind})",
+            "Set server.model to the main GGUF.",
+        )
+    if model.family and (found := model.family.refusals(launch.args, launch.build.backend, launch.flags.ctx)):
+        return LaunchWarning("; ".join(found), "If the server refuses to start, change that setting.")
+    return None
 
 
 def pi_ds4_advice(launch: LaunchSpec) -> LaunchWarning | None:
@@ -43,54 +59,47 @@ def pi_ds4_advice(launch: LaunchSpec) -> LaunchWarning | None:
     )
 
 
-def judge_memory(needed: int, memory: ModelMemory) -> LaunchWarning | None:
+def judge_memory(needed: int, memory: ModelMemory, may_stream: bool = True) -> LaunchWarning | None:
+    use_less = _USE_LESS_OR_STREAM if may_stream else _USE_LESS
     need = f"the model and its context need an estimated {format_size(needed)}"
     if needed > memory.total:
-        return LaunchWarning(f"{need}, and this machine has {format_size(memory.total)}", _USE_LESS)
+        return LaunchWarning(f"{need}, and this machine has {format_size(memory.total)}", use_less)
     if needed <= memory.usable:
         return None
     limit = f"{'at most about ' if memory.is_estimate else ''}{format_size(memory.usable)}"
     problem = f"{need}, and {memory.limited_by} lets the GPU use {limit}"
-    return LaunchWarning(problem, memory.how_to_allow(needed) or _USE_LESS)
+    return LaunchWarning(problem, memory.how_to_allow(needed) or use_less)
 
 
 def memory_needed(launch: LaunchSpec) -> int | None:
-    """None if it cannot be told."""
-    flags = launch.flags
-    try:
-        weights = _model_bytes(flags.model)
-        share = _share_of_layers(flags.model, flags.layers)
-    except (OSError, BadInput):
+    """None if it cannot be told, as for a model of an unknown family."""
+    flags, model = launch.flags, _readable_model(launch)
+    if not (model and model.family) or (share := _share_of_layers(model.layers, flags.layers)) is None:
         return None
-    if share is None:
-        return None
-    resident = int(weights * share)
+    resident = int(model.resident * share)
     if flags.streams_from_ssd:
         # Left to itself, the server fits its cache of experts to the machine.
         resident = min(resident, flags.expert_cache_bytes or 0)
-    tokens = flags.ctx * flags.slots
-    return resident + int(min(tokens, 2**62) * _BYTES_PER_TOKEN * share)
+    for flag, name in pairwise(launch.args):
+        if flag in _RESIDENT_FILE_FLAGS:
+            with suppress(OSError):
+                resident += (launch.build.dir / name).stat().st_size
+    tokens = min(flags.ctx * flags.slots, 2**62)
+    return resident + int(tokens * model.family.context_bytes_per_token * share)
 
 
-def _model_bytes(model: Path) -> int:
-    model = model.resolve() if model.exists() else model
-    if not (first := _SHARD.fullmatch(model.name)):
-        return model.stat().st_size
-    shards = (
-        path
-        for path in model.parent.iterdir()
-        if (shard := _SHARD.fullmatch(path.name)) and shard.groups() == first.groups()
-    )
-    return sum(path.stat().st_size for path in shards)
+def _readable_model(launch: LaunchSpec) -> ModelFile | None:
+    try:
+        return inspect_model(launch.flags.model)
+    except BadInput:
+        return None
 
 
-def _share_of_layers(model: Path, layers: str | None) -> float | None:
+def _share_of_layers(count: int | None, layers: str | None) -> float | None:
     if layers is None:
         return 1
-    key = f"{read_metadata(model, ['general.architecture']).get('general.architecture')}.block_count"
-    count = read_metadata(model, [key]).get(key)
     span = re.fullmatch(r"(\d{1,6}):(\d{1,6}|output)", layers)
-    if not span or not isinstance(count, int) or count < 1:
+    if not span or not count:
         return None
     end = count if span[2] == "output" else min(int(span[2]) + 1, count)
     return max(end - int(span[1]), 0) / count

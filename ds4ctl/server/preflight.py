@@ -20,7 +20,13 @@ from ds4ctl.host.privacy import privacy_hint
 from ds4ctl.host.system import attempt
 from ds4ctl.job import Job
 from ds4ctl.server.launch import LaunchSpec
-from ds4ctl.server.launch_warnings import LaunchWarning, memory_advice, memory_needed, pi_ds4_advice
+from ds4ctl.server.launch_warnings import (
+    LaunchWarning,
+    family_advice,
+    memory_advice,
+    memory_needed,
+    pi_ds4_advice,
+)
 from ds4ctl.units import format_size
 
 _STARTS_BY_ITSELF = "The server starts as soon as that clears."
@@ -57,7 +63,12 @@ def flag_failure(launch: LaunchSpec) -> Failure | None:
 
 def advisories(launch: LaunchSpec) -> dict[str, str | None]:
     """Warnings by subject, with None for a subject that is fine. It blocks."""
-    found = {"memory": memory_advice(launch), "pi-ds4": pi_ds4_advice(launch), "access": None}
+    found = {
+        "memory": memory_advice(launch),
+        "family": family_advice(launch),
+        "pi-ds4": pi_ds4_advice(launch),
+        "access": None,
+    }
     # An adopted server has its files open already, so a refusal would otherwise show only at its next start.
     if refusal := access_refusal(launch.flags.model, launch.flags.cache_dir):
         found["access"] = LaunchWarning(f"the server could not start again: {refusal.reason}", refusal.hint)
@@ -89,6 +100,7 @@ def run_checks(launch: LaunchSpec, own_pid: int | None) -> list[Check]:
         ]
     for name, advice, fine in (
         ("memory", memory_advice(launch), f"estimated need: {format_size(memory_needed(launch))}"),
+        ("family", family_advice(launch), "nothing here is known to be refused for this model"),
         ("pi-ds4", pi_ds4_advice(launch), "no watchdog of pi-ds4 can stop this server"),
     ):
         checks.append(Check(name, False, advice.problem, advice.hint) if advice else Check(name, True, fine))

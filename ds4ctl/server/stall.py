@@ -1,17 +1,28 @@
 """When a silent server counts as hung. Prefills last half an hour, so only silence counts, never duration."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 _LEAST_SECONDS = 300
 _TIMES_LONGEST_GAP = 10
+# In tokens a second. A Spark prefills V4.1 more than ten times as fast.
+_SLOWEST_PREFILL_SPEED = 30
 # A client that has timed out needs a moment to try again.
 _LONGEST_RETRY_SECONDS = 30
 # A driver's threads tick over even in a process that is stuck.
 _IDLE_CPU_SHARE = 0.001
 
 
-def stall_limit(configured: float | None, longest_gap: float) -> float:
-    return configured or max(_LEAST_SECONDS, _TIMES_LONGEST_GAP * longest_gap)
+def stall_limit(configured: float | None, longest_gap: float, prefill_chunk: int = 0) -> float:
+    """`prefill_chunk` is how many tokens the model may prefill without a line in the log."""
+    return configured or max(
+        _LEAST_SECONDS, _TIMES_LONGEST_GAP * longest_gap, prefill_chunk / _SLOWEST_PREFILL_SPEED
+    )
+
+
+def has_sent_more(before: Mapping[int, int], now: Mapping[int, int]) -> bool:
+    """A connection must be in both readings, so that the answer to a health check is not progress."""
+    return any(now[client] > sent for client, sent in before.items() if client in now)
 
 
 @dataclass(frozen=True)
@@ -20,6 +31,8 @@ class Sample:
     clients: frozenset[object]
     log_size: int | None
     """None if the log is gone or cannot be written, so that its silence says nothing."""
+    sent_at: float = 0
+    """When the server was last seen to send a waiting client something."""
 
 
 @dataclass(frozen=True)
@@ -34,7 +47,7 @@ class Stall:
         last = self.last
         if not (last and last.request_open and sample.request_open):
             return Stall(sample)
-        if sample.log_size is None or sample.log_size != last.log_size:
+        if sample.log_size is None or (sample.log_size, sample.sent_at) != (last.log_size, last.sent_at):
             return Stall(sample)
         # A connection must be in both samples, so that a passing health check is not a waiting client.
         if sample.clients & last.clients:

@@ -149,3 +149,13 @@ def test_random_walk(seed):
         assert held or current.state != State.STOPPED
         assert current.since == (before.since if current.state == before.state else now)
     assert seen == set(State)
+
+
+@pytest.mark.parametrize(
+    ("reasons", "state"),
+    [(["no"], "starting"), (["no", "busy"], "backoff"), (["only 3.1 GiB", "only 2.9 GiB"], "failed")],
+)
+def test_a_refusal_fails_once_it_repeats(reasons, state):
+    tries = [given for text in reasons for given in (m.Launched(1), m.Exited(Failure(Cause.REFUSED, text)))]
+    current, _ = after(START, *tries)
+    assert (current.state, current.failure.reason) == (state, reasons[-1])

@@ -44,3 +44,22 @@ def test_model_output_is_neither_a_cause_nor_shown():
     failure = explain_exit(-11, log.splitlines(), True)
     assert failure.reason == "the server was killed by SIGSEGV"
     assert "SECRET" not in repr(failure)
+
+
+@pytest.mark.parametrize("line", [*(DATA / "late/logs/refusals.txt").read_text().splitlines(), "No, thanks."])
+def test_a_refusal_is_shown_and_is_no_crash(line):
+    failure = explain_exit(1, ["ds4: Metal device Apple M3", line, "ds4:   model map: 90 GiB", ""], False)
+    assert (failure.reason, failure.is_crash) == (line.removeprefix("ds4: "), False)
+
+
+@pytest.mark.parametrize(
+    ("code", "line", "had_served"),
+    [
+        (1, "ds4: no", True),
+        (-6, "ds4: no", False),
+        (139, "ds4: no", False),
+        (1, "ds4: memory: KV 1 GiB", False),
+    ],
+)
+def test_other_exits_are_crashes(code, line, had_served):
+    assert explain_exit(code, [line], had_served).cause == Cause.CRASH

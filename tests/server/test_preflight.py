@@ -2,6 +2,7 @@ import fcntl
 import os
 import socket
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -19,6 +20,7 @@ from ds4ctl.server.launch_warnings import memory_needed
 from ds4ctl.server.preflight import advisories, find_failure, flag_failure, run_checks
 from ds4ctl.units import GIB
 from tests.support.node import free_port
+from tests.support.sparse_models import QWEN_TABLE, write_sparse_model
 
 
 @pytest.fixture
@@ -131,7 +133,7 @@ def test_an_odd_exit_is_no_refusal(plan, script):
 
 
 def test_pi_ds4_matters_only_on_its_port(plan):
-    assert advisories(plan(port=8000)) == {"memory": None, "pi-ds4": None}
+    assert advisories(plan(port=8000)) == {"memory": None, "family": None, "pi-ds4": None}
     (Path.home() / ".pi" / "ds4").mkdir(parents=True)
     assert "server.port 8001" in advisories(plan(port=8000))["pi-ds4"]
     assert advisories(plan(port=8001))["pi-ds4"] is None
@@ -153,3 +155,18 @@ def test_every_shard_counts(plan, tmp_path):
         write_model(tmp_path / f"{name}.gguf")
         os.truncate(tmp_path / f"{name}.gguf", GIB)
     assert memory_needed(plan(model=tmp_path / "a-00001-of-00002.gguf")) // GIB == 2
+
+
+@pytest.mark.parametrize(("resident", "fits"), [(4, True), (41.73, True), (69.74, False)])
+def test_qwen_needs_only_what_is_resident(plan, tmp_path, monkeypatch, resident, fits):
+    model = write_sparse_model(tmp_path / "q.gguf", "qwen4exp", ("weights", int(resident * GIB)), QWEN_TABLE)
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(total=64 * GIB))
+    assert resident < memory_needed(plan(model=model)) / GIB < resident + 4
+    advice = advisories(plan("--power", "50", model=model))
+    assert (advice["memory"] is None) == fits and "--ssd-streaming" not in str(advice["memory"])
+    assert "does not accept --power" in advice["family"]
+
+
+def test_an_unknown_family_gets_no_advice(plan, tmp_path):
+    model = write_sparse_model(tmp_path / "new.gguf", "unheard-of", ("weights", 4000 * GIB))
+    assert not any(advisories(plan("--power", "50", model=model)).values())

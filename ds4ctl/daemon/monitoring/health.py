@@ -27,7 +27,8 @@ class HealthCheck:
             return f"{server.state}: {server.reason}"
         if reason := node.fault or self._why_unavailable() or next(iter(node.holds.values()), None):
             return reason
-        if self._is_quiet_for(node.hangs.limit * DOUBT_SHARE) and not node.hangs.log_problem:
+        hangs = node.hangs
+        if self._is_quiet_for(hangs.limit * DOUBT_SHARE) and not (hangs.log_problem or hangs.is_sending):
             self._look()
             if self._waiting:
                 return "it may be hung: a client is waiting, and the log is silent"

@@ -1,6 +1,7 @@
 """Restarts a server that is alive but useless. It asks for no completion, which would cost a conversation."""
 
 import asyncio
+import math
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -10,19 +11,25 @@ from ds4ctl.daemon.supervision import state_machine as m
 from ds4ctl.daemon.supervision.probe import request
 from ds4ctl.daemon.supervision.state_machine import State
 from ds4ctl.daemon.supervision.supervisor import Supervisor
-from ds4ctl.daemon.tasks import ChangeSignal, TaskKeeper
+from ds4ctl.daemon.tasks import BlockingCalls, ChangeSignal, TaskKeeper
 from ds4ctl.daemon.timings import Timings
 from ds4ctl.ds4.failures import Cause, Failure
 from ds4ctl.ds4.flags import ServerFlags
 from ds4ctl.ds4.log.reader import last_lines
+from ds4ctl.ds4.model_file import inspect_model
+from ds4ctl.errors import BadInput
+from ds4ctl.host.sent_bytes import sent_bytes
 from ds4ctl.server.logs import check_log
-from ds4ctl.server.stall import LoadStall, Sample, Stall, stall_limit
+from ds4ctl.server.stall import LoadStall, Sample, Stall, has_sent_more, stall_limit
 from ds4ctl.units import format_duration
 
 DOUBT_SHARE = 0.25
 """The share of the stall limit after which a server gets no traffic. Only a restart needs certainty."""
 _LONGEST_PAUSE_SECONDS = 5
 _LONGEST_REPLY_SECONDS = 5
+_LONGEST_READ_SECONDS = 30
+# The server sends a keep-alive every 5 seconds, and it may take one pause to notice that.
+_LONGEST_KEEP_ALIVE_GAP = 12
 _SHOWN_LINES = 20
 
 
@@ -40,11 +47,16 @@ class HangDetector:
         self._index, self._stall_seconds, self._warn = index, stall_seconds, warn
         self._load_stall, self._stall = LoadStall(), Stall()
         self._frozen_seconds = 0.0
+        self._calls = BlockingCalls()
+        self._prefill_chunk = 0
+        self._sent: dict[int, int] = {}
+        self._sent_at = -math.inf
         self._asked_at = time.monotonic()
         self.log_problem: str | None = None
         """Why the server's log cannot be trusted to grow, so that its silence says nothing."""
 
     def start(self, tasks: TaskKeeper) -> None:
+        tasks.repeat("reading of the model", self._read_family)
         tasks.repeat("check for a stalled load", self._check_loading, essential=True)
         tasks.repeat("check for a dead engine", self._check_engine, essential=True)
         tasks.repeat("check for a stalled request", self._check_requests, essential=True)
@@ -53,7 +65,37 @@ class HangDetector:
     @property
     def limit(self) -> float:
         """How long the server may make no progress before it is restarted."""
-        return stall_limit(self._stall_seconds(), self._index().longest_gap)
+        return stall_limit(self._stall_seconds(), self._index().longest_gap, self._prefill_chunk)
+
+    @property
+    def is_sending(self) -> bool:
+        """Whether a waiting client has lately been sent something, such as a prefill's keep-alive."""
+        return time.monotonic() - self._sent_at < max(self.limit * DOUBT_SHARE, _LONGEST_KEEP_ALIVE_GAP)
+
+    def note_sent(self) -> None:
+        """The server has sent a waiting client something, so it is working however silent its log is."""
+        self._sent_at = time.monotonic()
+
+    async def _read_family(self) -> None:
+        await self._changes.until(self._is_serving)
+        launch, family = self._supervisor.launch, None
+        if launch:
+            with suppress(BadInput, TimeoutError):
+                model = await self._calls.run(_LONGEST_READ_SECONDS, inspect_model, launch.flags.model)
+                family = model.family
+        self._prefill_chunk = family.prefill_chunk if family else 0
+        await self._changes.until(lambda: self._supervisor.launch is not launch)
+
+    async def _read_sent_bytes(self) -> None:
+        """The kernel is asked only while the log is silent, since that is costly on macOS."""
+        before, self._sent = self._sent, {}
+        index, launch = self._index(), self._supervisor.launch
+        is_open = bool(index.requests) or self._supervisor.has_own_request
+        if launch and is_open and time.monotonic() - index.request_seen_at > self.limit / 20:
+            with suppress(TimeoutError):
+                self._sent = await self._calls.run(_LONGEST_READ_SECONDS, sent_bytes, launch.flags.port)
+        if has_sent_more(before, self._sent):
+            self.note_sent()
 
     def _is_serving(self) -> bool:
         return self._supervisor.current.state == State.SERVING
@@ -88,6 +130,7 @@ class HangDetector:
     async def _check_requests(self) -> None:
         supervisor, limit = self._supervisor, self.limit
         elapsed = await _pause(limit)
+        await self._read_sent_bytes()
         if not (supervisor.run and self._is_serving()):
             self._stall = Stall()
             return await self._changes.until(self._is_serving)
@@ -98,7 +141,7 @@ class HangDetector:
         self._warn("log-silenced", unseen)
         is_open = bool(self._index().requests) or supervisor.has_own_request
         clients = (supervisor.clients() if is_open else None) or frozenset()
-        self._stall = self._stall.after(Sample(is_open, clients, size), elapsed, limit)
+        self._stall = self._stall.after(Sample(is_open, clients, size, self._sent_at), elapsed, limit)
         if self._stall.seconds >= limit:
             waited = format_duration(self._stall.seconds)
             self._report_hang(f"stalled: a client has waited {waited} with no progress")

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from enum import StrEnum
 
-from ds4ctl.ds4.failures import Failure
+from ds4ctl.ds4.failures import Cause, Failure
 from ds4ctl.units import format_duration
 
 STEADY_SECONDS = 60
@@ -250,10 +250,12 @@ def _is_steady(current: SupervisorState, now: float) -> bool:
 
 
 def _crash(current: SupervisorState, failure: Failure, now: float) -> tuple[SupervisorState, Action]:
+    # The wording of a refusal does not show whether its cause will pass. Only a second try does.
+    may_pass = failure.cause == Cause.REFUSED and not failure.repeats(current.failure)
     current = replace(
         current, crashes=1 if _is_steady(current, now) else current.crashes + 1, failure=failure
     )
-    if not failure.is_crash:
+    if not (failure.is_crash or may_pass):
         return _fail(current, failure)
     if current.crashes == 1:
         return replace(

@@ -1,0 +1,75 @@
+import pytest
+
+from ds4ctl.ds4 import families
+from ds4ctl.ds4.families import all_families, family_of_architecture, variant_of_id
+from ds4ctl.ds4.model_file import inspect_model
+from ds4ctl.units import GIB, MIB
+from tests.support.sparse_models import QWEN_TABLE, write_sparse_model
+
+FIFTH = """
+from ds4ctl.ds4.family import Family, Markers, Variant
+markers = Markers(b"<s>", b"[SYS]", b"[ASK]", b"[SAY]", b"[OUT]", b"[/OUT]", b"Tools:", b"Effort: [0-9]+")
+FAMILY = Family("fifth", "Fifth", (Variant(9, "Fifth", "fifth", "fifth-1"),), markers, 512,
+    tensors_on_disk=("table",))
+"""
+
+
+@pytest.fixture
+def fifth_family(tmp_path, monkeypatch):
+    (tmp_path / "fifth.py").write_text(FIFTH)
+    monkeypatch.setattr(families, "__path__", [*families.__path__, str(tmp_path)])
+    all_families.cache_clear()
+    yield
+    all_families.cache_clear()
+
+
+def test_a_fifth_family_is_one_file(fifth_family, tmp_path):
+    model = inspect_model(write_sparse_model(tmp_path / "m.gguf", "fifth", ("a", GIB), ("table", GIB)))
+    assert (model.model_ids, model.resident // GIB) == ((9,), 1)
+
+
+def test_ids_and_architectures_name_one_family():
+    ids = [model_id for family in all_families() for model_id in family.model_ids]
+    assert ids == sorted(set(ids))
+    for family in all_families():
+        assert all(family_of_architecture(variant.architecture) is family for variant in family.variants)
+
+
+@pytest.mark.parametrize(
+    ("model_id", "tokens", "mib"), [(4, 100_000, 621), (5, 10_000, 414), (5, 100_000, 3118)]
+)
+def test_checkpoint_sizes(model_id, tokens, mib):
+    assert round(variant_of_id(model_id).checkpoint_bytes(tokens) / MIB) == mib
+
+
+@pytest.mark.parametrize(
+    ("architecture", "tables", "resident"),
+    [
+        ("qwen4exp", [QWEN_TABLE], 4),
+        ("deepseek41", [("blk.1.engram_embd.weight", 9 * GIB), ("blk.14.engram_embd.weight", GIB)], 4),
+        ("deepseek4", [QWEN_TABLE], 99),
+        ("unheard-of", [QWEN_TABLE], 99),
+    ],
+)
+def test_tables_that_stay_on_disk_are_not_resident(tmp_path, architecture, tables, resident):
+    path = write_sparse_model(tmp_path / "m.gguf", architecture, ("token_embd.weight", 4 * GIB), *tables)
+    model = inspect_model(path)
+    assert (model.resident // GIB, model.size) == (resident, path.stat().st_size)
+
+
+@pytest.mark.parametrize(
+    ("name", "architecture", "kind"),
+    [
+        ("m.gguf", "qwen4exp", "model"),
+        ("m.gguf", "unheard-of", "model"),
+        ("m-00001-of-00011.gguf", "glm-dsa", "model"),
+        ("m-00002-of-00011.gguf", "glm-dsa", "later shard"),
+        ("m.gguf", "clip", "encoder"),
+        ("m.gguf", "glm5-next-vision", "encoder"),
+        ("m.gguf", "deepseek41-dspark", "draft file"),
+        ("m.gguf", "deepseek4_mtp_support", "draft file"),
+        ("m.gguf", "qwen4-exp-ple", "side table"),
+    ],
+)
+def test_what_a_gguf_is(tmp_path, name, architecture, kind):
+    assert inspect_model(write_sparse_model(tmp_path / name, architecture)).kind == kind
