@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from ds4ctl.errors import Failed
+from ds4ctl.errors import Failed, Refused
 
 
 class Home:
@@ -35,6 +35,17 @@ class Home:
     @property
     def is_one_folder(self) -> bool:
         return self.config.parent == self.state
+
+    def refuse_root(self) -> None:
+        """A daemon or a build of root's would leave files that lock the node's owner out."""
+        if os.geteuid() != 0:
+            return
+        for path in (self.daemon_lock, self.build_lock):
+            if os.path.exists(path) and (owner := path.stat().st_uid):
+                raise Refused(
+                    f"The node in {self.state} belongs to user {owner}, whom root's files would lock out.",
+                    "Run the command as that user.",
+                )
 
     def create(self) -> None:
         """Make the folders, private because cache files hold prompts in clear."""

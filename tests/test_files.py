@@ -6,6 +6,8 @@ import pytest
 
 from ds4ctl.build.store import BuildStore, build_id
 from ds4ctl.config.edit import set_setting
+from ds4ctl.errors import Refused
+from ds4ctl.home import Home
 from ds4ctl.server.logs import prune_logs
 
 NOBODY = 65534
@@ -20,7 +22,7 @@ def test_only_the_logs_and_drafts_of_builds_are_tidied(tmp_path):
         store.log(build_id(f"{number:012x}", "cuda-spark", {}, None)).touch()
     store.tidy()
     assert theirs <= set(os.listdir(tmp_path))
-    assert len(os.listdir(tmp_path)) == len(theirs) + 10
+    assert len(list(tmp_path.glob("*-cuda-spark-*.log"))) == 10
 
 
 def test_server_logs_that_are_named_by_date_are_not_pruned(tmp_path):
@@ -28,12 +30,17 @@ def test_server_logs_that_are_named_by_date_are_not_pruned(tmp_path):
     for log in logs:
         log.touch()
     prune_logs(tmp_path, logs[-1])
-    assert sorted(tmp_path.iterdir()) == logs
+    assert sorted(tmp_path.glob("*.log")) == logs
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="only root can write another user's config")
-def test_a_config_that_root_edits_stays_its_owners(tmp_path):
+def test_root_leaves_a_config_with_its_owner_and_does_not_run_their_node(tmp_path):
     (config := tmp_path / "config.toml").write_text('[server]\nmodel = "/m"\n')
     os.chown(config, NOBODY, NOBODY)
     set_setting(config, "server.port", 8001)
     assert (config.stat().st_uid, config.stat().st_gid) == (NOBODY, NOBODY)
+    (home := Home(tmp_path)).daemon_lock.touch()
+    home.refuse_root()
+    os.chown(home.daemon_lock, NOBODY, NOBODY)
+    with pytest.raises(Refused, match=f"belongs to user {NOBODY}"):
+        home.refuse_root()

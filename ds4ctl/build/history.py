@@ -38,6 +38,8 @@ class BuildHistory:
     """By cache directory that the user named: the weights and payload format that its files are for."""
     confirmed: list[str] = field(default_factory=list)
     """The owners that the operator has allowed to take such a directory over."""
+    cache_mounts: dict[str, str] = field(default_factory=dict)
+    """By cache directory: the mount point of its disk, if that is not the home's disk."""
     args: dict[str, tuple[str, ...]] = field(default_factory=dict)
     """By build: the `server.args` that it last served with."""
 

@@ -13,6 +13,9 @@ from ds4ctl.ds4.kv import CacheFile
 from ds4ctl.ds4.log import records as r
 from ds4ctl.units import MIB
 
+RECORD_FILE = ".ds4ctl-cache.json"
+"""Says whose the directory is."""
+_OWN_NAMES = frozenset((KEPT_FOLDER, RECORD_FILE))
 _REMEMBERED_DEPARTURES = 256
 _REMEMBERED_CHANGES = 256
 # A log line rounds a size to 0.01 MiB.
@@ -64,7 +67,7 @@ class DirectoryIndex:
                         status = entry.stat(follow_symlinks=False)
                     except FileNotFoundError:
                         continue
-                    if name == KEPT_FOLDER:
+                    if name in _OWN_NAMES:
                         continue
                     present.add(name)
                     if not old or old.problem == "unreadable" or _has_changed(old, status):
@@ -79,7 +82,7 @@ class DirectoryIndex:
         """Read these files again whatever their times say: a hit can rewrite a header within a clock tick."""
         if self.directory is None:
             return
-        for name in set(names) - {KEPT_FOLDER}:
+        for name in set(names) - _OWN_NAMES:
             try:
                 new = kv.inspect(str(self.directory), name, os.lstat(self.directory / name))
             except (OSError, ValueError):

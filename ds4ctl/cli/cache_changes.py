@@ -87,6 +87,8 @@ def prune(
         hint = "Give names, --older-than, --max-size, --dead, --ignored or --old-dirs."
         raise BadInput("Nothing to prune by.", hint)
     found = list_cache(home, directory, lineage=True, by_worth=True)
+    if not directory:
+        _refuse_other_homes(home, Path(found.dir))
     named = [find_file(found.files, name) for name in names]
     for file in named:
         if file.kept:
@@ -110,11 +112,25 @@ def prune(
     _print_outcome(rows, "file", dry_run, as_json)
 
 
-def _prune_old_dirs(home: Home, dry_run: bool, yes: bool, as_json: bool) -> None:
-    from ds4ctl.server.cache_dirs import other_caches, remove_cache
+def _refuse_other_homes(home: Home, directory: Path) -> None:
+    from ds4ctl.server.cache_dirs import CacheOwnership
 
-    unused = [cache for cache in other_caches(home, load_config(home.config)) if not cache.used]
-    rows = [_Deletion(cache.dir, cache.size, "old-dir") for cache in unused]
+    if other := CacheOwnership(home).other_home(directory):
+        raise Refused(f"The cache in {directory} belongs to the home {other}.", "Prune it from that home.")
+
+
+def _prune_old_dirs(home: Home, dry_run: bool, yes: bool, as_json: bool) -> None:
+    from ds4ctl.server.old_caches import is_empty, other_caches, removable_files, remove_cache
+
+    rows = []
+    for folder in (
+        Path(cache.dir) for cache in other_caches(home, load_config(home.config)) if not cache.used
+    ):
+        if (files := removable_files(folder)) or is_empty(folder):
+            rows.append(_Deletion(str(folder), sum(file.size for file in files), "old-dir"))
+        if kept := Kept(folder).files():
+            release = f"`ds4ctl cache keep --release NAME --dir {folder}` releases one."
+            note(f"{folder} stays, for {counted(len(kept), 'kept checkpoint')}. {release}")
     if _show_and_confirm(rows, "old cache", dry_run, yes, as_json):
         for row in rows:
             remove_cache(Path(row.name))

@@ -107,7 +107,7 @@ def _recent_writes() -> tuple[int | None, float | None]:
 
 
 def _other_caches() -> list[OtherCache]:
-    from ds4ctl.server.cache_dirs import other_caches
+    from ds4ctl.server.old_caches import other_caches
 
     home = current_home()
     with suppress(Failed):

@@ -7,9 +7,10 @@ import click
 from ds4ctl.cli import completers
 from ds4ctl.cli.options import current_home, home_option, json_option
 from ds4ctl.cli.output import note, print_json, say
-from ds4ctl.config.edit import set_setting, typed_setting, unset_setting
+from ds4ctl.config.edit import config_after, set_setting, typed_setting, unset_setting
 from ds4ctl.config.load import load_config
 from ds4ctl.config.schema import effective, is_variable, known_key, split_key
+from ds4ctl.config.settings import Config
 from ds4ctl.config.toml_file import format_key, format_value
 from ds4ctl.config.value_types import ValueType
 from ds4ctl.control.client import call
@@ -17,6 +18,8 @@ from ds4ctl.control.messages import Reload
 from ds4ctl.ds4.gguf import check_model
 from ds4ctl.errors import BadInput, Failed, NotRunning
 from ds4ctl.home import Home
+
+_yes_option = click.option("--yes", is_flag=True, help="Do not ask before making checkpoints unusable.")
 
 
 @click.group(invoke_without_command=True)
@@ -68,21 +71,22 @@ def show(as_json: bool) -> None:
 @json_option
 @home_option
 def check(as_json: bool) -> None:
-    """Check the config, and the model that it names.
+    """Check the config, and the files that it names.
 
-    Exits 2 if the config is invalid. A missing or incomplete model is a warning.
+    Exits 2 if the config is invalid. A missing file or an incomplete model is a warning.
 
     \b
     Example:
       ds4ctl config check
     """
     file = current_home().config
-    problem = check_model(load_config(file).server.model)
+    settings = load_config(file)
+    problems = [*filter(None, (check_model(settings.server.model), _missing_input(current_home(), settings)))]
     if as_json:
-        print_json({"path": str(file), "warnings": [problem] if problem else []})
+        print_json({"path": str(file), "warnings": problems})
         return
     say(f"{file} is valid.")
-    if problem:
+    for problem in problems:
         note(f"Warning: {problem}")
 
 
@@ -118,8 +122,9 @@ def get(key: str, as_json: bool) -> None:
 @config.command("set", context_settings={"ignore_unknown_options": True, "help_option_names": ["--help"]})
 @click.argument("key", shell_complete=completers.setting_keys)
 @click.argument("value", shell_complete=completers.setting_values)
+@_yes_option
 @home_option
-def set_(key: str, value: str) -> None:
+def set_(key: str, value: str, yes: bool) -> None:
     """Change one setting, and tell a running daemon.
 
     \b
@@ -130,6 +135,7 @@ def set_(key: str, value: str) -> None:
     """
     home = current_home()
     typed = typed_setting(key, value)
+    _before_edit(home, key, typed, yes)
     set_setting(home.config, key, typed)
     say(f"{format_key(split_key(key))} = {format_value(typed)}")
     _after_edit(home, key)
@@ -137,8 +143,9 @@ def set_(key: str, value: str) -> None:
 
 @config.command()
 @click.argument("key", shell_complete=completers.setting_keys)
+@_yes_option
 @home_option
-def unset(key: str) -> None:
+def unset(key: str, yes: bool) -> None:
     """Remove a setting, so that its default applies.
 
     \b
@@ -146,6 +153,7 @@ def unset(key: str) -> None:
       ds4ctl config unset cache.dir
     """
     home = current_home()
+    _before_edit(home, key, None, yes)
     say(f"Removed {key}." if unset_setting(home.config, key) else f"{key} was not set.")
     _after_edit(home, key)
 
@@ -174,6 +182,9 @@ def reload(as_json: bool) -> None:
     Example:
       ds4ctl config reload
     """
+    from ds4ctl.cli.checkpoint_warning import warn_of_lost_checkpoints
+
+    warn_of_lost_checkpoints(current_home())
     pending = call(current_home(), Reload()).pending
     if as_json:
         print_json({"pending": pending})
@@ -184,6 +195,26 @@ def reload(as_json: bool) -> None:
 def _for_json(kind: ValueType, value: Any) -> Any:
     """Sizes stay in bytes, as in all of ds4ctl's JSON."""
     return value if isinstance(value, int | None) else kind.to_toml(value)
+
+
+def _missing_input(home: Home, settings: Config) -> str | None:
+    from ds4ctl.server.argument_paths import missing_input
+    from ds4ctl.server.launch import resolved_server_args
+    from ds4ctl.update.current_build import last_good_build
+
+    build = last_good_build(home)
+    folder = build.dir if build else settings.source.checkout or home.checkout
+    missing = missing_input(resolved_server_args(home, settings, folder), folder)
+    return missing and f"{missing[0].upper()}{missing[1:]}."
+
+
+def _before_edit(home: Home, key: str, value: object, yes: bool) -> None:
+    if split_key(key)[0] not in ("server", "presets", "cache"):
+        return
+    from ds4ctl.cli.checkpoint_warning import warn_of_lost_checkpoints
+
+    if edited := config_after(home.config, key, value):
+        warn_of_lost_checkpoints(home, edited, ask=not yes)
 
 
 def _after_edit(home: Home, key: str) -> None:

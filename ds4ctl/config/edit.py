@@ -6,8 +6,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from ds4ctl.config.load import bad_value, check_settings
+from ds4ctl.config.load import bad_value, check_settings, parse_config
 from ds4ctl.config.schema import is_variable, known_key, split_key, value_type_of
+from ds4ctl.config.settings import Config
 from ds4ctl.config.toml_file import Key, decode, format_key, format_value, parse_toml, read_file
 from ds4ctl.errors import BadInput, BadValue, Failed
 from ds4ctl.files import exclusive_lock, write_atomically
@@ -39,6 +40,15 @@ def unset_setting(path: Path, dotted_key: str) -> bool:
     if not removed:
         known_key(dotted_key)
     return removed
+
+
+def config_after(path: Path, dotted_key: str, value: Any) -> Config | None:
+    """The config as it would be with this value, or with the key removed. None if it would be invalid."""
+    try:
+        document = decode(read_file(path), path)
+        return parse_config(document.encode(_rewrite(document.text, split_key(dotted_key), value)), path)
+    except (ValueError, TypeError, LookupError, RecursionError, BadInput):
+        return None
 
 
 @contextmanager

@@ -12,20 +12,24 @@ DEFAULT_MIN_TOKENS = 512
 DEFAULT_COLD_MAX = 30_000
 
 
-def _value(args: Sequence[str], *flags: str) -> str | None:
+def flag_value(args: Sequence[str], *flags: str) -> str | None:
     """The value of a flag's last occurrence, which is the one that the server uses."""
     return next((args[at + 1] for at in range(len(args) - 2, -1, -1) if args[at] in flags), None)
 
 
 def _number(args: Sequence[str], default: int, *flags: str) -> int:
     try:
-        return int(_value(args, *flags) or default)
+        return int(flag_value(args, *flags) or default)
     except ValueError:
         return default  # The server will refuse it, in its own words.
 
 
+def working_directory(args: Sequence[str], cwd: Path) -> Path:
+    return cwd / (flag_value(args, "--chdir") or "")
+
+
 def sets_budget(args: Sequence[str]) -> bool:
-    return _value(args, "--kv-disk-space-mb") is not None
+    return flag_value(args, "--kv-disk-space-mb") is not None
 
 
 @dataclass(frozen=True)
@@ -54,12 +58,14 @@ class ServerFlags:
 
     @classmethod
     def read(cls, args: Sequence[str], cwd: Path) -> "ServerFlags":
-        cwd /= _value(args, "--chdir") or ""
-        cache_dir = _value(args, "--kv-disk-dir")
-        expert_cache = re.fullmatch(r"(\d{1,6})GB", _value(args, "--ssd-streaming-cache-experts") or "", re.I)
+        cwd = working_directory(args, cwd)
+        cache_dir = flag_value(args, "--kv-disk-dir")
+        expert_cache = re.fullmatch(
+            r"(\d{1,6})GB", flag_value(args, "--ssd-streaming-cache-experts") or "", re.I
+        )
         return cls(
-            model=cwd / (_value(args, "-m", "--model") or "ds4flash.gguf"),
-            host=_value(args, "--host") or "127.0.0.1",
+            model=cwd / (flag_value(args, "-m", "--model") or "ds4flash.gguf"),
+            host=flag_value(args, "--host") or "127.0.0.1",
             port=_number(args, 8000, "--port") % 65536,
             ctx=_number(args, 32768, "-c", "--ctx"),
             cache_dir=cwd / cache_dir if cache_dir else None,
@@ -68,10 +74,10 @@ class ServerFlags:
             cold_max=_number(args, DEFAULT_COLD_MAX, "--kv-cache-cold-max-tokens"),
             continued=_number(args, 10_000, "--kv-cache-continued-interval-tokens"),
             slots=max(_number(args, 1, "--batched-session"), 1),
-            layers=_value(args, "--layers"),
+            layers=flag_value(args, "--layers"),
             streams_from_ssd="--ssd-streaming" in args,
             expert_cache_bytes=int(expert_cache[1]) * GIB if expert_cache else None,
-            is_worker=_value(args, "--role") == "worker",
+            is_worker=flag_value(args, "--role") == "worker",
         )
 
     @property

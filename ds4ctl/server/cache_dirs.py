@@ -1,122 +1,270 @@
-"""Keeps one set of weights or payload format from poisoning another's cache.
+"""Keeps other weights, payload formats, settings and homes out of a cache directory.
 
 Each gets a folder of its own in the home. In a directory that the user named, the operator must agree to the
 change. The old files then move to a subfolder, where the server does not look, until their owner is back.
 """
 
 import os
-import shutil
 from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from itertools import pairwise
 from pathlib import Path
 
-from ds4ctl.api.cache import OtherCache
+import psutil
+from msgspec.structs import replace
+
 from ds4ctl.build.history import BuildHistory, edit_history
-from ds4ctl.build.store import BuildStore
-from ds4ctl.cache.index import DirectoryIndex
-from ds4ctl.cache.kept import KEPT_FOLDER
-from ds4ctl.config.settings import Config
-from ds4ctl.ds4 import kv
+from ds4ctl.cache.index import RECORD_FILE, DirectoryIndex
+from ds4ctl.cache.kept import KEPT_FOLDER, Kept
 from ds4ctl.ds4.failures import Cause, Failure
 from ds4ctl.errors import Refused
 from ds4ctl.home import Home
-from ds4ctl.server.launch import LaunchSpec, plan_launch
+from ds4ctl.host.system import attempt
+from ds4ctl.server.cache_mounts import remember_mount, unmounted_failure
+from ds4ctl.server.cache_record import CacheRecord, Contents, read_record, write_record
+from ds4ctl.server.home_identity import HomeIdentity, is_same_folder, is_still_at
+from ds4ctl.server.launch import LaunchSpec
 from ds4ctl.server.state_file import SavedState
+from ds4ctl.units import counted
 
 _ASIDE = ".ds4ctl-aside-"
+_FROM_HOME = " from "
 _HOW_TO_CONFIRM = (
     "Repeat the command with --yes (after a config edit: `ds4ctl restart --yes`), and its checkpoints are "
-    "set aside until their weights or build return. Or unset cache.dir, and each gets its own folder."
+    "set aside until their owner returns. Or unset cache.dir, and each gets its own folder."
 )
+_HOW_TO_PART = "Give this node a cache.dir of its own, or unset it."
 
 
-def _named_dir(home: Home, launch: LaunchSpec) -> Path | None:
-    directory = launch.flags.cache_dir
-    return directory if directory and launch.cache_owner and directory.parent != home.caches else None
+@dataclass(frozen=True)
+class _Conflict:
+    failure: Failure
+    consents: tuple[str, ...] = ()
+    """What --yes puts on record, of which the first clears this conflict. Empty if nothing does."""
+    is_empty: bool = False
+    """Whether the directory is this home's, and has nothing to set aside yet."""
 
 
-def _conflict(directory: Path, owner: str, launch: LaunchSpec) -> str:
-    same_weights = (launch.cache_owner or "").startswith(owner.partition("-")[0])
-    what = "another payload format" if same_weights else "other weights"
-    return f"the cache in {directory} was written for {what}, and mixing them would poison it"
+class CacheOwnership:
+    """One home's view of whose a cache directory is. Each method blocks."""
+
+    def __init__(self, home: Home) -> None:
+        self._home = home
+        self._saved = SavedState.load(home.record)
+        self._history = BuildHistory.read(home.build_history)
+
+    def new_record(self, contents: Contents) -> CacheRecord:
+        return CacheRecord(os.path.realpath(self._home.state), self._saved.home_id, contents)
+
+    def record_of(self, directory: Path) -> CacheRecord | None:
+        """The directory's own record, or else what the home knows of it, which is all that 0.1.0 kept."""
+        if record := read_record(directory):
+            return record
+        is_aside = directory.name.startswith(_ASIDE) and self._named_as(directory.parent)
+        if is_aside or is_same_folder(directory.parent, self._home.caches):
+            contents = Contents.from_base_name(directory.name.removeprefix(_ASIDE))
+        else:
+            contents = Contents.from_base_name(self._named_as(directory))
+        return self.new_record(contents) if contents else None
+
+    def _named_as(self, directory: Path) -> str:
+        owners = self._history.cache_owners
+        return next((name for path, name in owners.items() if is_same_folder(path, directory)), "")
+
+    def is_own(self, directory: Path, record: CacheRecord) -> bool:
+        if is_same_folder(record.home, self._home.state):
+            return True
+        # A folder in the home was moved or copied with it. One that a link leads to was not.
+        if Path(os.path.realpath(directory)).is_relative_to(os.path.realpath(self._home.state)):
+            return True
+        was_here = HomeIdentity(record.home_id, record.home)
+        return record.home_id == self._saved.home_id and not is_still_at(was_here)
+
+    def other_home(self, directory: Path) -> str | None:
+        """The home that owns the directory, unless that is this one or has gone."""
+        record = read_record(directory)
+        if record and not self.is_own(directory, record) and is_still_at(HomeIdentity(None, record.home)):
+            return record.home
+        return None
+
+    def folders(self) -> list[tuple[Path, CacheRecord]]:
+        """This home's default folders, and its checkpoints that are set aside in named directories."""
+        named = {Path(os.path.realpath(path)) for path in self._history.cache_owners}
+        found = [*self._home.caches.glob("*-abi*"), *(aside for path in named for aside in _asides(path))]
+        records = [(path, self.record_of(path)) for path in sorted(found) if _is_folder(path)]
+        return [(path, record) for path, record in records if record and self.is_own(path, record)]
+
+    def conflict(self, directory: Path, wanted: Contents) -> _Conflict | None:
+        record, other = self.record_of(directory), self.other_home(directory)
+        is_claimed = record and record == read_record(directory) and record.home_id == self._saved.home_id
+        if (other or not is_claimed) and (pid := self._other_server(directory)):
+            whose = f"the server of the home {other}" if other else "another server"
+            reason = f"the cache in {directory} is in use by {whose} (pid {pid})"
+            return _Conflict(Failure(Cause.CACHE_IN_USE, reason, _HOW_TO_PART))
+        if not record or not (other or record.contents.difference(wanted)):
+            return None
+        count = len(_checkpoints(directory))
+        held = f"the cache in {directory} ({counted(count, 'checkpoint')})"
+        if other:
+            failure = Failure(Cause.CACHE_IN_USE, f"{held} belongs to the home {other}", _HOW_TO_CONFIRM)
+            return _Conflict(failure, (f"{wanted.name}{_FROM_HOME}{record.home_id}",))
+        reason = f"{held} was written for {record.contents.difference(wanted)}, and mixing would poison it"
+        # The old contents may take the directory back if the new ones fail.
+        consents = wanted.name, record.contents.name
+        is_empty = not count and not _is_folder(directory / KEPT_FOLDER)
+        return _Conflict(Failure(Cause.CACHE_IN_USE, reason, _HOW_TO_CONFIRM), consents, is_empty)
+
+    def has_consent(self, conflict: _Conflict) -> bool:
+        return bool(conflict.consents) and conflict.consents[0] in self._history.confirmed
+
+    def _other_server(self, directory: Path) -> int | None:
+        if not os.path.isdir(directory):
+            return None
+        own = self._saved.run.identity.pid if self._saved.run else None
+        for pid in attempt(psutil.pids) or ():
+            if attempt(partial(_is_server_of, directory, pid, own)):
+                return pid
+        return None
+
+
+def _is_server_of(directory: Path, pid: int, own_session: int | None) -> bool:
+    process = psutil.Process(pid)
+    command = process.cmdline()
+    named = dict(pairwise(command)).get("--kv-disk-dir")
+    # With --help, a build is only being asked about its flags.
+    if not named or "--help" in command or os.getsid(pid) == own_session:
+        return False
+    return is_same_folder(os.path.join(process.cwd(), named), directory)
 
 
 def check_takeover(home: Home, launch: LaunchSpec, confirmed: bool) -> None:
     """Raises `Refused` if this launch would need the operator's consent, and does not have it."""
-    if not (directory := _named_dir(home, launch)):
+    directory, wanted, ownership = launch.flags.cache_dir, launch.cache_contents, CacheOwnership(home)
+    if not (directory and wanted and (conflict := ownership.conflict(directory, wanted))):
         return
+    # An empty directory needs consent too, since a running server saves a checkpoint as it stops.
+    if ownership.has_consent(conflict):
+        return
+    if not (confirmed and conflict.consents):
+        raise Refused(f"Refused: {conflict.failure.reason}.", conflict.failure.hint)
     with edit_history(home.build_history) as history:
-        owner = history.cache_owners.get(str(directory))
-        if not owner or not launch.cache_owner or launch.cache_owner in (owner, *history.confirmed):
-            return
-        if not confirmed:
-            raise Refused(f"Refused: {_conflict(directory, owner, launch)}.", _HOW_TO_CONFIRM)
-        # The old owner may take the directory back if the new one fails.
-        history.confirmed = [owner, launch.cache_owner]
+        history.confirmed = list(conflict.consents)
 
 
 def claim_cache_dir(home: Home, launch: LaunchSpec) -> Failure | None:
     """Just before a launch, with no server running. Each step can be repeated after a crash."""
-    if not (directory := _named_dir(home, launch)) or not launch.cache_owner:
+    directory, wanted, ownership = launch.flags.cache_dir, launch.cache_contents, CacheOwnership(home)
+    if not (directory and wanted) or launch.flags.is_worker:
         return None
+    if failure := unmounted_failure(home, directory):
+        return failure
+    conflict, new = ownership.conflict(directory, wanted), ownership.new_record(wanted)
+    if conflict and not conflict.is_empty and not ownership.has_consent(conflict):
+        return conflict.failure
     try:
-        # The history is not locked while files move, because the cache's disk may hang.
-        history = BuildHistory.read(home.build_history)
-        owner = history.cache_owners.get(str(directory), launch.cache_owner)
-        if owner != launch.cache_owner and (names := _servers_files(directory)):
-            if launch.cache_owner not in history.confirmed:
-                return Failure(Cause.CACHE_IN_USE, _conflict(directory, owner, launch), _HOW_TO_CONFIRM)
-            _move(names, directory, directory / f"{_ASIDE}{owner}")
-        with edit_history(home.build_history) as history:
-            history.cache_owners[str(directory)] = launch.cache_owner
-        if (aside := directory / f"{_ASIDE}{launch.cache_owner}").is_dir():
-            _move(os.listdir(aside), aside, directory)
-            aside.rmdir()
+        if conflict and not conflict.is_empty and (old := ownership.record_of(directory)):
+            aside = directory / f"{_ASIDE}{old.contents.name}-{old.home_id}"
+            aside.mkdir(mode=0o700, exist_ok=True)
+            write_record(aside, old)
+            _move_checkpoints(directory, aside)
+        _record(directory, new)
+        _note_claim(home, directory, wanted)
+        for aside in _asides(directory):
+            record = ownership.record_of(aside)
+            if record and not record.contents.difference(wanted) and _is_same_home(record, new):
+                _move_checkpoints(aside, directory)
+                remove_if_empty(aside)
     except OSError as error:
         return Failure(Cause.CACHE_IN_USE, f"cannot move files in {directory}: {error.strerror}")
     return None
 
 
-def _servers_files(directory: Path) -> list[str]:
+def _is_same_home(one: CacheRecord, other: CacheRecord) -> bool:
+    return one.home_id == other.home_id or is_same_folder(one.home, other.home)
+
+
+def _record(directory: Path, record: CacheRecord) -> None:
+    """A full or lost disk must not stop the server, unless it leaves a record that is wrong."""
+    try:
+        for folder in reversed([path for path in (directory, *directory.parents) if not path.exists()]):
+            folder.mkdir(mode=0o700, exist_ok=True)
+        write_record(directory, record)
+    except OSError:
+        if (old := read_record(directory)) and old.contents.difference(record.contents):
+            raise
+
+
+def _note_claim(home: Home, directory: Path, contents: Contents) -> None:
+    remember_mount(home, directory)
+    with edit_history(home.build_history) as history:
+        if directory.parent != home.caches:
+            history.cache_owners[str(directory)] = contents.base_name
+        # Consent to take a directory from another home is for one time only.
+        history.confirmed = [consent for consent in history.confirmed if _FROM_HOME not in consent]
+
+
+def record_known_caches(home: Home, last: LaunchSpec) -> None:
+    """Writes the records that 0.1.0 did not, and the new place of a moved home. No checkpoint is touched.
+
+    0.1.0 kept one cache for all settings, so each is taken to be for those of the last launch.
+    """
+    ownership, directory = CacheOwnership(home), last.flags.cache_dir
+    folders = ownership.folders()
+    if directory and (record := ownership.record_of(directory)) and ownership.is_own(directory, record):
+        folders.append((directory, record))
+        if os.path.isdir(directory):
+            remember_mount(home, directory)
+    for folder, record in folders:
+        contents = record.contents
+        if contents.settings is None:
+            contents = replace(contents, settings=last.state_settings)
+        with suppress(OSError):
+            write_record(folder, ownership.new_record(contents))
+
+
+def restore_cache_dir(home: Home, launch: LaunchSpec) -> bool:
+    """Makes the directory again after a wipe. Returns whether it was gone."""
+    directory, contents = launch.flags.cache_dir, launch.cache_contents
+    if not directory or os.path.exists(directory / RECORD_FILE) or unmounted_failure(home, directory):
+        return False
+    was_gone = not os.path.lexists(directory)
+    directory.mkdir(mode=0o700, exist_ok=True)
+    if contents:
+        write_record(directory, CacheOwnership(home).new_record(contents))
+    return was_gone
+
+
+def remove_if_empty(folder: Path) -> None:
+    """The record stays for as long as anything else does."""
+    with suppress(OSError):
+        if set(os.listdir(folder)) <= {RECORD_FILE}:
+            (folder / RECORD_FILE).unlink(missing_ok=True)
+            folder.rmdir()
+
+
+def _is_folder(path: Path) -> bool:
+    return os.path.isdir(path) and not os.path.islink(path)
+
+
+def _asides(directory: Path) -> list[Path]:
+    return [path for path in directory.glob(f"{_ASIDE}*") if _is_folder(path)]
+
+
+def _checkpoints(directory: Path) -> list[str]:
     index = DirectoryIndex(directory)
     index.rescan()
-    names = [name for name, file in index.files.items() if file.valid and not file.is_agents]
-    if (directory / KEPT_FOLDER).is_dir():
-        names.append(KEPT_FOLDER)
-    return names
+    return [name for name, file in index.files.items() if file.valid and not file.is_agents]
 
 
-def _move(names: list[str], source: Path, target: Path) -> None:
-    target.mkdir(mode=0o700, exist_ok=True)
-    for name in names:
-        os.replace(source / name, target / name)
-
-
-def other_caches(home: Home, config: Config) -> list[OtherCache]:
-    """The caches besides the one in use. One is `used` if a kept build would use it with this model."""
-    launch = SavedState.load(home.record).launch
-    builds = [*BuildStore(home.builds).all(), *([launch.build] if launch else [])]
-    owners = {plan_launch(home, config, build).cache_owner for build in builds}
-    named = [Path(directory) for directory in BuildHistory.read(home.build_history).cache_owners]
-    folders = [*home.caches.glob("*-abi*"), *(aside for path in named for aside in path.glob(f"{_ASIDE}*"))]
-    rows = []
-    for folder in sorted(folders):
-        if folder.is_dir() and not folder.is_symlink() and not (launch and folder == launch.flags.cache_dir):
-            index = DirectoryIndex(folder)
-            index.rescan()
-            # With the model out of reach its weights are unknown, so any of these may be its.
-            used = None in owners or not owners or folder.name.removeprefix(_ASIDE) in owners
-            size = sum(file.size for file in index.files.values())
-            rows.append(OtherCache(dir=str(folder), size=size, used=used))
-    return rows
-
-
-def remove_cache(folder: Path) -> None:
-    """Whatever else someone has put there stays, and so does the folder then."""
-    index = DirectoryIndex(folder)
-    index.rescan()
-    for name, file in index.files.items():
-        if kv.CHECKPOINT_NAME.match(name) and not file.is_agents and file.problem != "directory":
-            (folder / name).unlink(missing_ok=True)
-    shutil.rmtree(folder / KEPT_FOLDER, ignore_errors=True)
+def _move_checkpoints(source: Path, target: Path) -> None:
+    """The kept ones go along. A file of the same name is replaced only if it is a checkpoint too."""
+    for folder in (Path(KEPT_FOLDER), Path()):
+        if folder.name and not Kept(source).files():
+            continue
+        (target / folder).mkdir(mode=0o700, exist_ok=True)
+        taken = set(os.listdir(target / folder)) - set(_checkpoints(target / folder))
+        for name in set(_checkpoints(source / folder)) - taken:
+            os.replace(source / folder / name, target / folder / name)
     with suppress(OSError):
-        folder.rmdir()
+        (source / KEPT_FOLDER).rmdir()

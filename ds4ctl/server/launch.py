@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from pathlib import Path
 
@@ -11,8 +11,11 @@ from ds4ctl.cache.target import CacheTarget
 from ds4ctl.config.settings import CacheSettings, Config
 from ds4ctl.ds4.flags import DEFAULT_LOCK_FILE, ServerFlags, sets_budget
 from ds4ctl.ds4.gguf import weights_digest
+from ds4ctl.ds4.model_state import state_settings
 from ds4ctl.errors import BadInput
 from ds4ctl.home import Home
+from ds4ctl.server.argument_paths import resolve_paths
+from ds4ctl.server.cache_record import Contents, default_directory
 from ds4ctl.units import MIB
 
 
@@ -24,10 +27,13 @@ class LaunchSpec:
     env: Mapping[str, str]
     weights: str | None
     """None if the model cannot be read."""
+    resolved_args: tuple[str, ...] | None = None
+    """`server.args` with full paths, if any has to be changed for the server to find its file."""
 
     @property
     def args(self) -> list[str]:
-        return [arg for args in self.settings.values() for arg in args]
+        passed = {**self.settings, "server.args": self.resolved_args or self.settings["server.args"]}
+        return [arg for args in passed.values() for arg in args]
 
     @cached_property
     def flags(self) -> ServerFlags:
@@ -41,9 +47,34 @@ class LaunchSpec:
     def lock_file(self) -> Path:
         return self.build.dir / (self.environment.get("DS4_LOCK_FILE") or DEFAULT_LOCK_FILE)
 
+    @cached_property
+    def state_settings(self) -> dict[str, str]:
+        """It blocks."""
+        return state_settings(self.args, self.environment, self.build.dir)
+
     @property
-    def cache_owner(self) -> str | None:
-        return _cache_owner(self.weights, self.build)
+    def cache_contents(self) -> Contents | None:
+        """What this launch's checkpoints are made with. It blocks."""
+        if not self.weights:
+            return None
+        return Contents(self.weights[:16], self.build.traits.payload_abi or 0, self.state_settings)
+
+    def has_cache_settings_of(self, config: Config) -> bool:
+        """Whether the settings that decide which checkpoints are usable are the same. This reads no file."""
+        planned = _arguments_by_setting(config, config.cache.dir)
+        names = ["server.model", "server.ctx", "server.args", *(["cache.dir"] if config.cache.dir else [])]
+        return self.env == config.server.env and all(self.settings.get(n) == planned[n] for n in names)
+
+    def moved(self, old_home: Path, new_home: Path, is_running: bool) -> "LaunchSpec":
+        """With its paths in the home's new place. A running server still has the old name of its cache."""
+
+        def move(path: Path) -> Path:
+            return new_home / path.relative_to(old_home) if path.is_relative_to(old_home) else path
+
+        settings = dict(self.settings)
+        if not is_running and (arguments := settings.get("cache.dir")):
+            settings["cache.dir"] = (*arguments[:-1], str(move(Path(arguments[-1]))))
+        return replace(self, build=replace(self.build, dir=move(self.build.dir)), settings=settings)
 
     def cache_target(self, cache: CacheSettings, running: bool = False) -> CacheTarget:
         """The governor's settings need no restart, and neither does a budget below the server's own."""
@@ -86,10 +117,25 @@ class LaunchSpec:
 
 
 def plan_launch(home: Home, config: Config, build: Build) -> LaunchSpec:
-    weights = _weights(configured_flags(config, build.dir).model)
-    owner = _cache_owner(weights, build)
-    cache_dir = config.cache.dir or (home.caches / owner if owner else None)
-    return LaunchSpec(build, _arguments_by_setting(config, cache_dir), config.server.env, weights)
+    resolved = resolved_server_args(home, config, build.dir)
+    launch = LaunchSpec(
+        build,
+        _arguments_by_setting(config, config.cache.dir),
+        config.server.env,
+        weights=None,
+        resolved_args=None if resolved == config.server.args else resolved,
+    )
+    launch = replace(launch, weights=_weights(launch.flags.model))
+    if config.cache.dir or not (contents := launch.cache_contents):
+        return launch
+    cache_dir = default_directory(home.caches, contents)
+    return replace(launch, settings={**launch.settings, "cache.dir": ("--kv-disk-dir", str(cache_dir))})
+
+
+def resolved_server_args(home: Home, config: Config, build_dir: Path) -> tuple[str, ...]:
+    """Relative paths start beside the config, as in other settings, or in the checkout, as in ds4's guide."""
+    folders = (home.config.parent, config.source.checkout or home.checkout)
+    return resolve_paths(config.server.args, build_dir, folders)
 
 
 def configured_flags(config: Config, cwd: Path) -> ServerFlags:
@@ -120,11 +166,6 @@ def target_before_launch(cache: CacheSettings) -> CacheTarget:
     """All that the settings say of a cache on which no server has run yet."""
     governed = cache.policy == "lineage"
     return CacheTarget(cache.dir, cache.budget, governed=governed, guard_seconds=cache.guard_seconds)
-
-
-def _cache_owner(weights: str | None, build: Build) -> str | None:
-    """The server cannot tell weights apart, and one payload format poisons another's cache."""
-    return weights and f"{weights[:16]}-abi{build.traits.payload_abi or 0}"
 
 
 def _weights(model: Path) -> str | None:

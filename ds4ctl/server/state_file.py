@@ -3,15 +3,24 @@
 import errno
 import json
 import os
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import msgspec
 
 from ds4ctl.errors import Failed
 from ds4ctl.files import read_json, write_atomically
+from ds4ctl.home import Home
+from ds4ctl.host.system import attempt
+from ds4ctl.server.home_identity import (
+    HomeIdentity,
+    folder_of_open_log,
+    is_same_folder,
+    is_still_at,
+    new_home_id,
+)
 from ds4ctl.server.launch import LaunchSpec
-from ds4ctl.server.process import Identity
+from ds4ctl.server.process import Identity, ServerProcess
 
 _FORMAT = 1
 
@@ -39,6 +48,7 @@ class _Stored(_Format):
     launch: LaunchSpec | None
     last_log: str = ""
     asleep: bool = False
+    home: HomeIdentity | None = None
 
 
 @dataclass
@@ -55,6 +65,9 @@ class SavedState:
     asleep: bool = False
     """Whether the server was unloaded for being idle, so that only a request or `start` brings it back."""
     problem: str | None = None
+    home_id: str = field(default_factory=new_home_id)
+    copied_from: str | None = None
+    """The home that wrote this file, if this home is a copy of it. Nothing of its processes is loaded."""
 
     @classmethod
     def load(cls, path: Path) -> "SavedState":
@@ -70,9 +83,17 @@ class SavedState:
         except (ValueError, msgspec.ValidationError) as error:
             cause = f"{type(error).__name__}: {error!s:.200}"
             return cls(path, problem=f"{path} was damaged ({cause}), so a running server cannot be adopted.")
-        return cls(
+        here, origin = Home(path.parent), _origin(stored, path.parent)
+        if _is_copy(here, origin, stored.run):
+            return cls(path, last_log=stored.last_log, copied_from=origin.path)
+        if stored.launch and not is_same_folder(origin.path, here.state):
+            is_running = bool(stored.run and _is_running(stored.run))
+            stored.launch = stored.launch.moved(Path(origin.path), here.state, is_running)
+        saved = cls(
             path, stored.wanted, stored.restarts, stored.run, stored.launch, stored.last_log, stored.asleep
         )
+        saved.home_id = origin.id or saved.home_id
+        return saved
 
     def set_wanted(self, wanted: bool) -> None:
         self.wanted = wanted
@@ -113,6 +134,7 @@ class SavedState:
         stored = _Stored(
             _FORMAT, self.wanted, self.restarts, self.run, self.launch, self.last_log, self.asleep
         )
+        stored.home = HomeIdentity(self.home_id, str(self.path.parent))
         try:
             # Unlike msgspec's encoder, this one takes a path that is not UTF-8.
             _write(self.path, json.dumps(msgspec.to_builtins(stored, enc_hook=os.fspath), indent=1).encode())
@@ -121,6 +143,31 @@ class SavedState:
             self.problem = (
                 f"Cannot write {self.path} ({error.strerror}), so a new daemon may not find the server."
             )
+
+
+def _origin(stored: _Stored, here: Path) -> HomeIdentity:
+    """0.1.0 did not say where its home was, but its builds lay in the home."""
+    if stored.home:
+        return stored.home
+    build = stored.launch.build if stored.launch else None
+    return HomeIdentity(None, str(build.dir.parent.parent if build and not build.is_dev else here))
+
+
+def _is_copy(here: Home, origin: HomeIdentity, run: RunningServer | None) -> bool:
+    is_elsewhere = not is_same_folder(origin.path, here.state)
+    # The server's open log settles it, even if the original has been moved to make room for the copy.
+    is_in_doubt = run and (is_elsewhere or _inode(here.logs / run.log) != run.log_inode)
+    if run and is_in_doubt and _is_running(run) and (logs := folder_of_open_log(run.identity.pid, run.log)):
+        return not is_same_folder(logs, here.logs)
+    return is_elsewhere and is_still_at(origin)
+
+
+def _inode(path: Path) -> int | None:
+    return attempt(lambda: path.stat().st_ino)
+
+
+def _is_running(run: RunningServer) -> bool:
+    return bool(attempt(lambda: ServerProcess.find(run.identity)))
 
 
 def _write(path: Path, data: bytes) -> None:

@@ -1,10 +1,12 @@
 """The one decision whether a running server may be stopped, so that another can start in its place."""
 
-from ds4ctl.ds4.failures import Failure
+from ds4ctl.ds4.failures import Cause, Failure
 from ds4ctl.errors import Failed
 from ds4ctl.home import Home
 from ds4ctl.server import preflight
+from ds4ctl.server.argument_paths import missing_input
 from ds4ctl.server.cache_dirs import check_takeover
+from ds4ctl.server.cache_mounts import unmounted_failure
 from ds4ctl.server.launch import LaunchSpec
 
 
@@ -19,7 +21,7 @@ def check_may_stop(
 ) -> None:
     """Raises if anything that can be known now would keep `wanted` from starting. It blocks.
 
-    The error is `Refused` for a cache directory that other weights own, and else `WouldNotStart`.
+    The error is `Refused` for a cache directory that is somebody else's, and else `WouldNotStart`.
     `ask_build` is false when the flags may be meant for a build that has yet to be compiled.
     """
     failure = preflight.build_failure(wanted) or preflight.model_failure(wanted)
@@ -30,9 +32,13 @@ def check_may_stop(
     if not flags.is_worker:
         holds_port = flags.port == running.flags.port and not running.flags.is_worker
         failure = failure or preflight.port_failure(flags.host, flags.port, only_address=holds_port)
-        failure = failure or preflight.cache_failure(flags.cache_dir)
+        failure = (
+            failure or preflight.cache_failure(flags.cache_dir) or unmounted_failure(home, flags.cache_dir)
+        )
     if ask_build and (wanted.build.id, wanted.args) != (running.build.id, running.args):
         failure = failure or preflight.flag_failure(wanted)
+    if not failure and (missing := missing_input(wanted.args, wanted.build.dir)):
+        failure = Failure(Cause.MISSING_MODEL, missing, "Put it there, or correct server.args.")
     if failure:
         message = f"The server keeps running, since the next one would not start: {failure.reason}."
         raise WouldNotStart(failure, message, failure.hint)

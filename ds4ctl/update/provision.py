@@ -65,6 +65,7 @@ class Provisioner:
         self._keep_awake = config.server.keep_awake
 
     def __enter__(self) -> Self:
+        self._home.refuse_root()
         self._home.create()
         pin_before = _pin_on_disk(self._home.config)
         with _explained(), ExitStack() as locks:

@@ -11,7 +11,9 @@ MIB = 2**20
 NOW = 1_798_200_000
 
 
-def write_checkpoint(directory, text, tokens=1000, size=MIB, hits=0, created=None, abi=2, version=1):
+def write_checkpoint(
+    directory, text, tokens=1000, size=MIB, hits=0, created=None, abi=2, version=1, ctx=4096
+):
     """A sparse `cold` checkpoint of exactly `size` bytes."""
     text, created = text.encode(), int(created or time.time())
     fields = (
@@ -22,7 +24,7 @@ def write_checkpoint(directory, text, tokens=1000, size=MIB, hits=0, created=Non
         0,
         tokens,
         hits,
-        4096,
+        ctx,
         abi,
         created,
         created,

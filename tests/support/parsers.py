@@ -227,7 +227,7 @@ def node_record(folder):
         if record.launch:
             record.launch.cache_target(CacheSettings())
             record.launch.differences(launch)
-            json.dumps([str(record.launch.lock_file), record.launch.cache_owner])
+            json.dumps([str(record.launch.lock_file), str(record.launch.cache_contents)])
 
     return Parser(read, [path.read_bytes()], (Failed,))
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from ds4ctl.daemon.node import Node
 from ds4ctl.daemon.tasks import BlockingCalls
+from ds4ctl.server.cache_mounts import unmounted_failure
 from ds4ctl.units import format_duration
 
 
@@ -21,17 +22,20 @@ class StorageWatch:
         self._node.tasks.repeat("saving of its state", self._save_again)
 
     async def _check_cache_disk(self) -> None:
-        node, problem = self._node, None
+        node, problem, unmounted = self._node, None, None
         launch = node.supervisor.launch
         if directory := launch and launch.flags.cache_dir:
             try:
                 await self._calls.run(self._timeout, _touch_disk, directory)
+                unmounted = await self._calls.run(self._timeout, unmounted_failure, node.home, directory)
             except TimeoutError:
                 problem = (
                     f"The disk of the cache directory {directory} has not answered for over "
                     f"{format_duration(self._timeout)}, so requests may hang. Check that it is reachable."
                 )
         node.warn("cache-disk", problem)
+        lost = f"Checkpoints are not saved: {unmounted.reason}. {unmounted.hint}" if unmounted else None
+        node.warn("cache-unmounted", lost)
         await asyncio.sleep(self._timeout / 2)
 
     async def _check_indexer(self) -> None:

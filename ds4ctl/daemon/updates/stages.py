@@ -3,6 +3,7 @@
 import asyncio
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
@@ -15,6 +16,7 @@ from ds4ctl.daemon.supervision import state_machine as supervision
 from ds4ctl.daemon.supervision.state_machine import State
 from ds4ctl.daemon.updates import messages as m
 from ds4ctl.daemon.updates.build_worker import BuildWorker
+from ds4ctl.daemon.updates.cache_notices import CacheNotices
 from ds4ctl.daemon.updates.config_loader import ConfigLoader
 from ds4ctl.daemon.updates.requests import Kind, Request
 from ds4ctl.daemon.updates.verification import Outcome, Verification
@@ -33,9 +35,11 @@ from ds4ctl.update.request import UpdateRequest
 class Stages:
     def __init__(self, node: Node, worker: BuildWorker, config: ConfigLoader, args: WorkingArgs) -> None:
         self._node, self._worker, self._config, self._args = node, worker, config, args
+        self._cache = CacheNotices(node)
 
     async def build(self, request: Request) -> m.Built:
         node = self._node
+        await self._cache.record_once()
         if request.kind == Kind.DAEMON_START:
             await self._config.check_first()
         pin_before = node.config.source.pin
@@ -111,6 +115,9 @@ class Stages:
             # The launch itself checks who owns the cache directory, and it needs the consent on record.
             wanted = await node.plan_launch(build=target.prepared.build if target else None)
             await node.on_disk(check_takeover, node.home, wanted, True)
+        if request.kind in (Kind.START, Kind.RESTART) and node.build and not self._running():
+            with suppress(Failed):  # The launch reports a disk that hangs.
+                await self._cache.announce_loss(request, await node.plan_launch())
         while True:
             running = self._running()
             pending = await self._check_against(running, request, target) if running else ()
@@ -135,6 +142,7 @@ class Stages:
         pending = await node.on_disk(running.differences, wanted)
         if pending or request.restarts:
             await node.on_disk(check_may_stop, node.home, running, wanted, request.confirmed)
+            await self._cache.announce_loss(request, wanted)
         if (pending or request.restarts) and not request.now:
             await node.catch_up()
         return tuple(pending)

@@ -1,0 +1,39 @@
+"""Keeps the caches' records up to date, and says what a change costs in checkpoints before it is made."""
+
+from contextlib import suppress
+
+from ds4ctl.daemon.node import Node
+from ds4ctl.daemon.updates.requests import Request
+from ds4ctl.errors import Failed
+from ds4ctl.server.cache_dirs import record_known_caches
+from ds4ctl.server.cache_losses import find_loss
+from ds4ctl.server.launch import LaunchSpec
+
+
+class CacheNotices:
+    def __init__(self, node: Node) -> None:
+        self._node = node
+        self._has_recorded = False
+        self._last_said: tuple[Request, str] | None = None
+
+    async def record_once(self) -> None:
+        """This comes before the first launch is planned, since a plan reads the records."""
+        if self._has_recorded:
+            return
+        node, self._has_recorded = self._node, True
+        if node.saved.copied_from:
+            node.notice(f"This home is a copy of {node.saved.copied_from}, and starts as a new node.")
+        if not node.saved.problem:
+            node.saved.save()
+        if last := node.saved.launch:
+            with suppress(Failed):
+                await node.on_disk(record_known_caches, node.home, last)
+
+    async def announce_loss(self, request: Request, wanted: LaunchSpec) -> None:
+        node, last = self._node, self._node.saved.launch
+        loss = await node.on_disk(find_loss, last, wanted) if last else None
+        # A request that waits for an idle server is checked twice.
+        if loss and (request, loss.message) != self._last_said:
+            self._last_said = request, loss.message
+            node.report(loss.message)
+            node.notice(loss.message)
