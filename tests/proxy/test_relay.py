@@ -1,0 +1,165 @@
+import json
+import random
+
+import pytest
+
+from ds4ctl.proxy.messages import Body, BodyWanted, ErrorKind, Mode
+from tests.support.proxy import CHAT, STREAM_HEAD, plain_reply, request_bytes, until, with_rig
+
+
+@pytest.mark.parametrize(
+    ("path", "size"), [(CHAT, 0), ("/v1/messages?beta=true", 400_000), ("/a/route/of/a/fork", 5_000_000)]
+)
+@with_rig
+async def test_bodies_and_replies_pass_byte_for_byte(rig, path, size):
+    await rig.start()
+    body = random.Random(size).randbytes(size)
+    client = await rig.send(body, path, headers="X-Session-ID: 7\r\nConnection: keep-alive\r\n")
+    assert await client.rest() == plain_reply(body)
+    head = f"POST {path} HTTP/1.1\r\nHost: here\r\nX-Session-ID: 7\r\nContent-Length: {size}\r\n"
+    assert rig.server.requests[0].head == f"{head}Connection: close\r\n\r\n".encode()
+
+
+@with_rig
+async def test_each_piece_of_a_stream_arrives_before_the_next_is_made(rig):
+    await rig.start()
+    rig.server.is_scripted = True
+    client = await rig.send(headers="User-Agent: claude-cli/2.1.358 (external, cli)\r\n")
+    asked = await rig.server.request(0)
+    for piece in (STREAM_HEAD[:7], STREAM_HEAD[7:], b"data: \xe2", b"\x82\xac\n\ndata: [DO", b"NE]\n\n"):
+        asked.send(piece)
+        assert await client.reader.readexactly(len(piece)) == piece
+    # Clients hang up on the last event, without waiting for the server to close.
+    client.close()
+    record = await rig.record()
+    assert (record.client, record.status, record.error) == ("claude-cli/2.1.358", 200, None)
+
+
+@with_rig
+async def test_keep_alive_comments_are_passed_on_but_are_not_progress(rig):
+    await rig.start()
+    rig.server.is_scripted = True
+    client, last_bytes = await rig.send(), []
+    asked = await rig.server.request(0)
+    for piece in (STREAM_HEAD, b": prefill\n\n", b"data: {}\n\n"):
+        asked.send(piece)
+        assert await client.reader.readexactly(len(piece)) == piece
+        last_bytes.append((await rig.order(Mode.FORWARD)).last_byte)
+    assert last_bytes[0] == last_bytes[1] < last_bytes[2]
+
+
+@with_rig
+async def test_a_chunked_body_reaches_the_server_with_its_length(rig):
+    await rig.start()
+    head = f"POST {CHAT} HTTP/1.1\r\nHost: h\r\nTransfer-Encoding: chunked\r\nExpect: 100-continue\r\n\r\n"
+    client = await rig.send_raw(head.encode())
+    assert await client.reader.readuntil(b"\r\n\r\n") == b"HTTP/1.1 100 Continue\r\n\r\n"
+    client.send(b"3\r\none\r\n4\r\n two\r\n0\r\n\r\n")
+    assert await client.reply() == (200, b"one two")
+    assert b"chunked" not in rig.server.requests[0].head
+    assert b"Expect" not in rig.server.requests[0].head
+
+
+@with_rig
+async def test_a_connection_carries_one_request_even_if_the_server_keeps_its_own_open(rig):
+    await rig.start()
+    rig.server.is_scripted = True
+    client = await rig.send_raw(
+        b"POST /v1/completions HTTP/1.0\r\nContent-Length: 1\r\n\r\n1" + request_bytes()
+    )
+    reply = b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n2\r\nok\r\n0\r\n\r\n"
+    (await rig.server.request(0)).send(reply)
+    assert await client.rest() == reply
+    assert rig.server.bodies == [b"1"]
+
+
+@pytest.mark.parametrize("sent", [b"", STREAM_HEAD])
+@with_rig
+async def test_a_client_that_leaves_cancels_its_request(rig, sent):
+    await rig.start()
+    rig.server.is_scripted = True
+    client = await rig.send()
+    asked = await rig.server.request(0)
+    asked.send(sent)
+    await client.reader.readexactly(len(sent))
+    client.close()
+    assert await asked.rest() == b""
+    assert (await rig.record()).error is ErrorKind.CLIENT_LEFT
+
+
+@with_rig
+async def test_a_request_is_sent_once_more_and_keeps_its_place(rig):
+    await rig.start()
+    rig.server.is_scripted = True
+    first = await rig.send(b"first")
+    asked = await rig.server.request(0)
+    rig.server.stop()
+    second = await rig.send(b"second")
+    await rig.until_counts(held=1, open=1)
+    asked.close()
+    await rig.until_counts(held=2)
+    rig.server.is_scripted = False
+    await rig.server.start()
+    assert [await first.reply(), await second.reply()] == [(200, b"first"), (200, b"second")]
+    assert rig.server.bodies == [b"first", b"first", b"second"]
+    assert (await rig.record()).was_resent
+
+
+@with_rig
+async def test_a_request_that_kills_the_server_twice_is_not_sent_a_third_time(rig):
+    await rig.start()
+    rig.server.is_scripted = True
+    client = await rig.send()
+    for number in range(2):
+        (await rig.server.request(number)).close()
+    status, message = await client.error()
+    assert (status, len(rig.server.requests)) == (502, 2)
+    assert "died twice" in message and "ds4ctl doctor" in message
+
+
+@pytest.mark.parametrize("sent", [b"H", STREAM_HEAD + b"data: {}\n\n", plain_reply(b"{}")[:-1]])
+@with_rig
+async def test_a_reply_that_has_begun_is_neither_repeated_nor_added_to(rig, sent):
+    await rig.start()
+    rig.server.is_scripted = True
+    client = await rig.send()
+    asked = await rig.server.request(0)
+    asked.send(sent)
+    asked.close()
+    assert await client.rest() == sent
+    assert ((await rig.record()).error, len(rig.server.requests)) == (ErrorKind.SERVER_DIED, 1)
+
+
+@pytest.mark.parametrize(
+    ("details", "expected"),
+    [
+        ({"n_prompt_tokens": 5000, "n_ctx": 4096}, (400, ErrorKind.CONTEXT_FULL, 5000, 4096)),
+        ({}, (400, ErrorKind.REJECTED, None, None)),
+    ],
+)
+@with_rig
+async def test_errors_that_the_server_never_logs_are_recorded_without_their_text(rig, details, expected):
+    await rig.start()
+    rig.server.is_scripted = True
+    client, error = await rig.send(b"secret"), {"error": {"message": "secret", **details}}
+    (await rig.server.request(0)).send(reply := plain_reply(json.dumps(error).encode(), 400))
+    assert await client.rest() == reply
+    record = await rig.record()
+    assert (record.status, record.error, record.prompt_tokens, record.context_tokens) == expected
+    assert "secret" not in repr(rig.messages)
+
+
+@with_rig
+async def test_the_daemon_can_see_a_body_until_the_server_answers_it(rig):
+    await rig.start()
+    rig.server.is_scripted = True
+    await rig.send(b"queued")
+    await rig.until_counts(open=1)
+    (pending,) = rig.report.pending
+    rig.link.send(BodyWanted(pending.request_id))
+    await until(lambda: rig.received(Body))
+    (await rig.server.request(0)).send(STREAM_HEAD)
+    await until(lambda: rig.report.pending[0].is_answered)
+    rig.link.send(BodyWanted(pending.request_id))
+    await until(lambda: len(rig.received(Body)) == 2)
+    assert [message.body for message in rig.received(Body)] == [b"queued", None]
