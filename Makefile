@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo quick test soak bench docs lint clean
+.PHONY: demo quick test soak clients bench docs lint clean
 
 demo: $(VENV)/.runtime
 	$(BIN)/ds4ctl demo $(ARGS)
@@ -19,6 +19,9 @@ bench: $(VENV)/.bench
 soak: $(VENV)/.dev
 	SOAK=1 $(BIN)/pytest -n auto tests/faults tests/fuzz $(ARGS)
 	$(BIN)/python benchmarks/leaks.py --long
+
+clients: $(VENV)/.dev
+	$(BIN)/python -m tests.clients.real_clients $(ARGS)
 
 docs: $(VENV)/.dev
 	$(BIN)/python -m tests.support.manual

@@ -14,7 +14,7 @@ FENCED = re.compile(r"^```.*?^```$", re.MULTILINE | re.DOTALL)
 # A line of the server's log, which only looks like a command.
 SERVER_WORDS = "prompt start"
 # Flags of ds4-server, journalctl and the benchmarks.
-OTHER_PROGRAMS = re.compile(r"--(kv-.*|ssd-.*|batched-session|role|layers|unit|long|requests)")
+OTHER_PROGRAMS = re.compile(r"--(kv-.*|ssd-.*|batched-session|settings|role|layers|unit|long|requests)")
 
 
 def read(page):
@@ -67,6 +67,12 @@ def test_the_state_diagrams_are_current():
     page = read(manual.ARCHITECTURE)
     assert page.count("stateDiagram-v2") == 2
     assert page == manual.with_diagrams(page), "Run `make docs`."
+
+
+def test_the_settings_of_clients_are_current():
+    page = read(manual.CLIENTS)
+    assert "ANTHROPIC_BASE_URL" in page
+    assert page == manual.with_client_tables(page), "Run `make docs`."
 
 
 def test_every_exit_code_is_listed():

@@ -8,6 +8,7 @@ import msgspec
 
 from ds4ctl.api.event_base import COMMON_FIELDS, UnreadableEvent
 from ds4ctl.api.event_base import Event as Event
+from ds4ctl.api.status import model_label
 from ds4ctl.units import format_duration, format_share, format_size
 
 GOOD_OUTCOMES = ("stop", "length", "tool_calls")
@@ -260,13 +261,16 @@ class ServerEvent(Event, kw_only=True, tag="server"):
     state: str
     previous: str | None = None
     reason: str | None = None
+    model: str | None = None
+    preset: str | None = None
 
     meaning = "The server's state changed."
     from_log = False
     group = "Restarts and alerts"
 
     def describe(self) -> str:
-        return f"{self.state}: {self.reason}"
+        model = f" ({model_label(self.model, self.preset)})" if self.model else ""
+        return f"{self.state}: {self.reason}{model}"
 
 
 class PolicyEvent(Event, kw_only=True, tag="policy"):

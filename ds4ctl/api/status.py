@@ -24,6 +24,17 @@ class ServerFailure(Struct, frozen=True):
     log: tuple[str, ...]
 
 
+class ModelInfo(Struct, frozen=True):
+    path: str
+    name: str
+    """The file's name."""
+    family: str | None = None
+
+
+def model_label(name: str, preset: str | None) -> str:
+    return f"{name}, preset {preset}" if preset else name
+
+
 class ServerInfo(Struct, frozen=True):
     state: str
     reason: str
@@ -38,6 +49,9 @@ class ServerInfo(Struct, frozen=True):
     pending: list[str] = field(default_factory=list)
     """The settings that wait for a restart."""
     failure: ServerFailure | None = None
+    model: ModelInfo | None = None
+    ctx: int | None = None
+    preset: str | None = None
 
 
 class PinInfo(Struct, frozen=True):

@@ -20,6 +20,7 @@ GROUPS = {
     },
     "Run": {
         "up": ("lifecycle", "Start the daemon, and wait until the server answers"),
+        "launch": ("launch", "Run claude, codex, opencode or pi against this node"),
         "down": ("lifecycle", "Stop the server and the daemon"),
         "start": ("lifecycle", "Start the server alone"),
         "stop": ("lifecycle", "Stop the server alone"),

@@ -12,7 +12,7 @@ import click
 from ds4ctl.build.backend import detect_backend
 from ds4ctl.cli import completers
 from ds4ctl.cli.init_offer import HOW_TO_GET_A_MODEL, ask_which, no_model, pruning_notice
-from ds4ctl.cli.options import current_home, home_option
+from ds4ctl.cli.options import current_home, home_flag, home_option
 from ds4ctl.cli.output import note, print_fields, say
 from ds4ctl.config.edit import typed_setting
 from ds4ctl.config.installs import PI_DS4_PORT, find_installs, pi_ds4_folder
@@ -119,7 +119,7 @@ def init(force: bool, **options: str | None) -> None:
     if pi_ds4 and picks_port:
         say(f"{watchdog}, so this one uses {config.server.port}.")
     elif pi_ds4 and config.server.port == PI_DS4_PORT:
-        note(f"Warning: {watchdog}. Choose another with `ds4ctl{_home_flag(home)} config set server.port N`.")
+        note(f"Warning: {watchdog}. Choose another with `ds4ctl{home_flag(home)} config set server.port N`.")
     if model_problem:
         note(f"Warning: {model_problem} If it is still downloading, let that finish first.")
     _say_what_next(home, needs_backend=config.build.backend == "auto" and not detected)
@@ -132,7 +132,7 @@ def _adopt(home: Home, options: dict[str, str | None], force: bool) -> dict[str,
     installs, offer_cache = find_installs(*named), not options["cache_dir"]
     if not (installs and all(stream and stream.isatty() for stream in (sys.stdin, sys.stdout))):
         given = [word for name, text in options.items() if text for word in (_flag(name), text)]
-        command = ["ds4ctl", *shlex.split(_home_flag(home)), "init", *given]
+        command = ["ds4ctl", *shlex.split(home_flag(home)), "init", *given]
         if force:
             command.append("--force")
         raise no_model(installs, command, offer_cache=offer_cache)
@@ -143,10 +143,6 @@ def _adopt(home: Home, options: dict[str, str | None], force: bool) -> dict[str,
 
 def _flag(option: str) -> str:
     return f"--{option.replace('_', '-')}"
-
-
-def _home_flag(home: Home) -> str:
-    return "" if home.config == Home.find().config else f" --home {shlex.quote(str(home.state))}"
 
 
 def _chosen(option: str, text: str) -> Any:
@@ -189,7 +185,7 @@ def _summarise(config: Config, detected: str | None, free: int, held: int) -> No
 
 
 def _say_what_next(home: Home, *, needs_backend: bool) -> None:
-    flag = _home_flag(home)
+    flag = home_flag(home)
     say()
     if needs_backend:
         say("No Metal, CUDA or ROCm was found. Install one, or choose the CPU, which is very slow:")

@@ -8,7 +8,7 @@ import click
 from ds4ctl.api.status import (
     DaemonStatus,
 )
-from ds4ctl.cli.options import current_home, home_option, json_option, yes_option
+from ds4ctl.cli.options import current_home, home_flag, home_option, json_option, yes_option
 from ds4ctl.cli.output import note, print_json, say
 from ds4ctl.control.client import call
 from ds4ctl.control.messages import (
@@ -46,11 +46,18 @@ def up(yes: bool, as_json: bool) -> None:
       ds4ctl up
     """
     home = current_home()
+    status = bring_up(home, yes)
+    _show(status, as_json)
+    if status.server.url and not as_json:
+        say(f"To connect: `ds4ctl{home_flag(home)} launch claude`, or codex, opencode or pi.")
+        say(f"Other clients use {status.server.url}/v1, without /v1 for Anthropic's API.")
+
+
+def bring_up(home: Home, yes: bool = False) -> DaemonStatus:
     if find_daemon(home):
-        _show(call(home, Start(yes=yes), note), as_json)
-    else:
-        _start_daemon(home)
-        _show(call(home, Start(retry=False, yes=yes), note), as_json)
+        return call(home, Start(yes=yes), note)
+    _start_daemon(home)
+    return call(home, Start(retry=False, yes=yes), note)
 
 
 def _reachable_service(home: Home) -> Service | None:

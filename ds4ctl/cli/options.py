@@ -1,5 +1,6 @@
 """Options that many commands share."""
 
+import shlex
 from pathlib import Path
 
 import click
@@ -50,6 +51,11 @@ dir_option = click.option(
     shell_complete=completers.folders,
     help="Any cache directory, instead of this node's.",
 )
+
+
+def home_flag(home: Home) -> str:
+    """What a suggested command needs after `ds4ctl` to reach this home."""
+    return "" if home.config == Home.find().config else f" --home {shlex.quote(str(home.state))}"
 
 
 def current_home() -> Home:

@@ -12,6 +12,7 @@ from ds4ctl.api.status import (
     PinInfo,
     Request,
     ServerInfo,
+    model_label,
 )
 from ds4ctl.cli.options import current_home, home_option, json_option
 from ds4ctl.cli.output import print_fields, print_json, print_table, say
@@ -43,6 +44,7 @@ def status(history: bool, as_json: bool) -> None:
     daemon = node.daemon
     fields = [
         ("Server", _server(node.server)),
+        ("Model", _model(node.server)),
         *(("Request", _request(request)) for request in node.requests),
         ("Pin", _pin(node.pin, node.server)),
         ("Cache", _cache(node.cache)),
@@ -79,6 +81,13 @@ def _server(server: ServerInfo) -> str:
     if server.failure:
         lines += [*(f"| {line}" for line in server.failure.log), server.failure.hint]
     return _lines(*lines)
+
+
+def _model(server: ServerInfo) -> str:
+    if not server.model:
+        return "n/a"
+    family = f" ({server.model.family})" if server.model.family else ""
+    return f"{model_label(server.model.name + family, server.preset)}, context {server.ctx or 0:,}"
 
 
 def _request(request: Request) -> str:

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from pathlib import Path
 from typing import TypeVar
 
 from ds4ctl.api import events as ev
@@ -28,11 +29,13 @@ from ds4ctl.daemon.timings import Timings
 from ds4ctl.doctor.pipeline import LogAnalysis
 from ds4ctl.ds4.failures import Cause, Failure
 from ds4ctl.ds4.log.reader import last_lines
+from ds4ctl.ds4.model_file import inspect_model
 from ds4ctl.errors import Failed, Refused
 from ds4ctl.home import Home
 from ds4ctl.server.launch import LaunchSpec, plan_launch, target_before_launch
 from ds4ctl.server.logs import prune_logs, run_logs, trim_log
 from ds4ctl.server.preflight import advisories
+from ds4ctl.server.presets import preset_of
 from ds4ctl.server.state_file import SavedState
 from ds4ctl.text import one_line
 from ds4ctl.units import format_duration
@@ -59,6 +62,8 @@ class Node:
         """The lasting conditions that `status` shows, by subject."""
         self.holds: dict[object, str] = {}
         """Why the server should be sent no new request, by who says so."""
+        self.families: dict[Path, str | None] = {}
+        """The family of each model that this daemon has seen run."""
         self.changes = ChangeSignal()
         self.on_progress: set[Callable[[str], None]] = set()
         self.on_events: set[Callable[[list[Event]], None]] = set()
@@ -231,12 +236,17 @@ class Node:
         if (before.state, before.reason) != (after.state, after.reason):
             self.report(f"{after.state}: {after.reason}")
             state, previous = after.state.value, before.state.value
-            self._add_event(
-                ev.ServerEvent(time=time.time(), state=state, previous=previous, reason=after.reason)
-            )
+            event = ev.ServerEvent(time=time.time(), state=state, previous=previous, reason=after.reason)
+            if launch:
+                event.model, event.preset = launch.flags.model.name, preset_of(launch, self.config)
+            self._add_event(event)
         _notify(self.on_input, given, before)
 
     async def _advise(self, launch: LaunchSpec) -> None:
+        with suppress(Failed):
+            family = (await self.on_disk(inspect_model, launch.flags.model)).family
+            self.families[launch.flags.model] = family.name if family else None
+            self.changes.announce()
         with suppress(Failed):
             for subject, message in (await self.on_disk(advisories, launch)).items():
                 self.warn(subject, message)

@@ -7,6 +7,7 @@ from ds4ctl.api.host import HostReading
 from ds4ctl.api.status import (
     DaemonInfo,
     DaemonStatus,
+    ModelInfo,
     PinInfo,
     ServerFailure,
     ServerInfo,
@@ -16,6 +17,7 @@ from ds4ctl.daemon.supervision.state_machine import State
 from ds4ctl.daemon.updates.updater import Updater
 from ds4ctl.pin.mode import read_source_spec
 from ds4ctl.server.launch import configured_flags
+from ds4ctl.server.presets import preset_of
 
 
 def build_status(node: Node, updater: Updater, host: HostReading) -> DaemonStatus:
@@ -38,19 +40,23 @@ def _server(node: Node, updater: Updater) -> ServerInfo:
     build = launch.build if launch else node.build
     failure = server.failure if server.state in (State.FAILED, State.BACKOFF) else None
     is_up = server.state == State.SERVING or server.is_asleep
+    flags = launch.flags if launch else configured_flags(node.config, node.home.state)
     return ServerInfo(
         state=server.state,
         reason=server.reason,
         since=server.since,
         pid=process.pid if process else None,
         started_at=node.saved.run.started_at if node.saved.run else None,
-        url=(launch.flags if launch else configured_flags(node.config, node.home.state)).url,
+        url=flags.url,
         commit=build.commit if build else None,
         backend=build.backend if build else None,
         restarts=server.restarts,
         healthy=is_up and not (updater.state.unverified_reason or node.fault),
         pending=updater.state.pending,
         failure=ServerFailure(failure.cause, failure.hint, failure.log) if failure else None,
+        model=ModelInfo(str(flags.model), flags.model.name, node.families.get(flags.model)),
+        ctx=flags.ctx,
+        preset=preset_of(launch, node.config) if launch else node.config.server.preset,
     )
 
 

@@ -31,7 +31,13 @@ def test_a_switch_is_verified_falls_back_and_finds_the_cache_warm(node):
     assert named_preset(node) == "same"
 
     assert node.run("use", "second").stdout == "Serving the preset second (other.gguf).\n"
-    assert named_preset(node) == "second"
+    server = node.server()
+    assert (named_preset(node), server["preset"], server["ctx"]) == ("second", "second", 20_000)
+    assert (server["model"]["name"], server["model"]["family"]) == ("other.gguf", "deepseek-v4")
+    assert [(e["model"], e["preset"]) for e in node.events("server") if e["state"] == "serving"] == [
+        ("model.gguf", "first"),
+        ("other.gguf", "second"),
+    ]
 
     assert "back on the preset second (other.gguf)" in node.run("use", "broken", expect=1).stderr
     assert (node.server()["state"], named_preset(node)) == ("serving", "second")

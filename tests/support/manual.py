@@ -8,11 +8,13 @@ from pathlib import Path
 import click
 
 from ds4ctl.cli.commands import GROUPS, SUMMARIES, cli
+from tests.support.client_tables import with_client_tables
 from tests.support.diagrams import with_diagrams
 
 ROOT = Path(__file__).parent.parent.parent
 PAGE = ROOT / "docs/commands.md"
 ARCHITECTURE = ROOT / "docs/architecture.md"
+CLIENTS = ROOT / "docs/clients.md"
 _SHARED = ("as_json", "node", "home")
 _OPENING = """\
 # Commands
@@ -116,4 +118,5 @@ def render():
 
 if __name__ == "__main__":
     PAGE.write_text(render(), encoding="utf-8")
+    CLIENTS.write_text(with_client_tables(CLIENTS.read_text(encoding="utf-8")), encoding="utf-8")
     ARCHITECTURE.write_text(with_diagrams(ARCHITECTURE.read_text(encoding="utf-8")), encoding="utf-8")

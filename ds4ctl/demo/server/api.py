@@ -5,10 +5,12 @@ import time
 from typing import Any, NamedTuple
 
 from .connection import Connection
-from .transcript import render
+from .transcript import ordered_call, render
 
 MODELS = ("deepseek-v4-flash", "deepseek-v4-pro")
 Document = dict[str, Any]
+# Coding agents send tools and a limit of many thousand tokens, which is no wish for a reply that long.
+_LONGEST_EXACT_REPLY_WITH_TOOLS = 1024
 
 
 class Usage(NamedTuple):
@@ -26,6 +28,8 @@ class Chat:
     """One request to /v1/chat/completions. The methods that write return False if the write failed."""
 
     kind = "chat"
+    protocol_flag = ""
+    limit_fields: tuple[str, ...] = ("max_tokens", "max_completion_tokens")
 
     def __init__(self, connection: Connection, body: Document) -> None:
         self.connection, self._body = connection, body
@@ -33,10 +37,13 @@ class Chat:
         self._model = str(body.get("model", MODELS[0]))
         self._wants_usage = bool((body.get("stream_options") or {}).get("include_usage"))
         self.prompt = render(self._messages(), body.get("tools"))
-        self.flags = " TOOLS" if body.get("tools") else ""
+        self.flags = self.protocol_flag + (" TOOLS" if body.get("tools") else "")
+        self.call = ordered_call(self.prompt) if body.get("tools") else None
         self.streams = bool(body.get("stream"))
-        limit = body.get("max_tokens", body.get("max_completion_tokens"))
+        limit = next((body[name] for name in self.limit_fields if name in body), None)
         self.max_tokens = None if limit is None else max(int(limit), 0)
+        if body.get("tools") and (self.max_tokens or 0) > _LONGEST_EXACT_REPLY_WITH_TOOLS:
+            self.max_tokens = None
 
     def _messages(self) -> list[Document]:
         return list(self._body["messages"])
@@ -46,7 +53,11 @@ class Chat:
 
     def _envelope(self, text: str, finish: str | None) -> Document:
         kind, part = ("chat.completion.chunk", "delta") if self.streams else ("chat.completion", "message")
-        choice = {"index": 0, part: {"role": "assistant", "content": text}, "finish_reason": finish}
+        message: Document = {"role": "assistant", "content": text}
+        if self.call and finish == "tool_calls":
+            call = {"index": 0, "id": self._id, "type": "function", "function": self.call._asdict()}
+            message["tool_calls"] = [call]
+        choice = {"index": 0, part: message, "finish_reason": finish}
         created = int(time.time())
         return {"id": self._id, "object": kind, "created": created, "model": self._model, "choices": [choice]}
 
@@ -90,20 +101,30 @@ class Completion(Chat):
 class Messages(Chat):
     def _messages(self) -> list[Document]:
         system = self._body.get("system")
+        if isinstance(system, list):
+            # The server drops these blocks, which change with every request.
+            system = [block for block in system if not block["text"].startswith("x-anthropic-")]
         return [*([{"role": "system", "content": system}] if system else []), *self._body["messages"]]
 
     def _event(self, document: Document) -> bool:
         return self.connection.send(f"event: {document['type']}\ndata: {json.dumps(document)}\n\n")
 
     def _envelope(self, text: str, finish: str | None) -> Document:
+        stop_reasons = {None: None, "length": "max_tokens", "tool_calls": "tool_use"}
         return {
             "id": self._id,
             "type": "message",
             "role": "assistant",
             "model": self._model,
-            "content": [{"type": "text", "text": text}] if text else [],
-            "stop_reason": finish and ("max_tokens" if finish == "length" else "end_turn"),
+            "content": [self._block(text)] if text or finish == "tool_calls" else [],
+            "stop_reason": stop_reasons.get(finish, "end_turn"),
         }
+
+    def _block(self, text: str) -> Document:
+        if not self.call:
+            return {"type": "text", "text": text}
+        arguments = json.loads(self.call.arguments)
+        return {"type": "tool_use", "id": self._id, "name": self.call.name, "input": arguments}
 
     def _usage(self, usage: Usage) -> Document:
         if usage.cached is None:
@@ -116,10 +137,16 @@ class Messages(Chat):
         }
 
     def open_stream(self, usage: Usage) -> bool:
+        block = self._block("")
+        if self.call:
+            block["input"] = {}
         events: list[Document] = [
             {"type": "message_start", "message": self._envelope("", None) | {"usage": self._usage(usage)}},
-            {"type": "content_block_start", "index": 0, "content_block": {"type": "text", "text": ""}},
+            {"type": "content_block_start", "index": 0, "content_block": block},
         ]
+        if self.call:
+            delta = {"type": "input_json_delta", "partial_json": self.call.arguments}
+            events.append({"type": "content_block_delta", "index": 0, "delta": delta})
         return self.connection.start_stream() and all(map(self._event, events))
 
     def stream(self, text: str) -> bool:
@@ -134,10 +161,3 @@ class Messages(Chat):
             {"type": "message_stop"},
         ]
         return all(map(self._event, events))
-
-
-ROUTES: dict[str, type[Chat]] = {
-    "/v1/chat/completions": Chat,
-    "/v1/completions": Completion,
-    "/v1/messages": Messages,
-}

@@ -6,9 +6,17 @@ import select
 import socket
 import threading
 
-from .api import MODELS, ROUTES, Chat, describe_model
+from .api import MODELS, Chat, Completion, Messages, describe_model
 from .connection import Connection
+from .responses import Responses
 from .slot import Slot
+
+ROUTES: dict[str, type[Chat]] = {
+    "/v1/chat/completions": Chat,
+    "/v1/completions": Completion,
+    "/v1/messages": Messages,
+    "/v1/responses": Responses,
+}
 
 
 class Frontend:

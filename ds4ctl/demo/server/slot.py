@@ -103,7 +103,8 @@ class Slot:
         if error:
             request.connection.refuse(500, error)
         else:
-            request.answer(self._transcript.head(self._length)[len(prompt.text) :].decode(), finish, usage)
+            reply = self._transcript.head(self._length)[len(prompt.text) :].decode()
+            request.answer("" if request.call else reply, finish, usage)
 
     def save_for_shutdown(self) -> None:
         if self._disk.accepts(self._length):
@@ -186,6 +187,10 @@ class Slot:
     def _decode(self, request: Chat) -> tuple[str, str]:
         """Returns the finish reason and the error, if any."""
         prompt, limit = request.prompt, self._options.reply_limit
+        if request.call:
+            self._transcript = Transcript(prompt.text + request.call.text.encode())
+            self._length = self._transcript.tokens
+            return "tool_calls", ""
         natural = natural_length(prompt)
         wanted = min(natural, limit) if request.max_tokens is None else request.max_tokens
         count = min(wanted, self._options.ctx - prompt.tokens)

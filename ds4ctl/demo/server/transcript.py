@@ -9,7 +9,7 @@ import json
 import re
 from bisect import bisect_right
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 TOKEN_BYTES = 4
 BEGIN = "<｜begin▁of▁sentence｜>"
@@ -21,6 +21,24 @@ _MARKER = re.compile("|".join([BEGIN, END, USER, ASSISTANT, _NO_THINKING]).encod
 _WORDS = (
     b"add and api bug can fix for get key let log map new now old one out put run see set the try two".split()
 )
+
+
+_CALL_ORDER = re.compile(r"CALL (\w+) (\{.*\})")
+
+
+class ToolCall(NamedTuple):
+    name: str
+    arguments: str
+    """JSON in one spelling, since clients do not send back the bytes that they got."""
+
+    @classmethod
+    def of(cls, name: str, arguments: Any) -> "ToolCall":
+        value = json.loads(arguments or "{}") if isinstance(arguments, str) else arguments
+        return cls(name, json.dumps(value, sort_keys=True))
+
+    @property
+    def text(self) -> str:
+        return f"<call>{self.name} {self.arguments}</call>"
 
 
 class Transcript:
@@ -71,6 +89,10 @@ def _flatten(content: Any) -> str:
         return "".join(map(_flatten, content))
     if content.get("type") == "tool_result":
         return f"<tool_result>{_flatten(content.get('content'))}</tool_result>"
+    if content.get("type") == "tool_use":
+        return ToolCall.of(content["name"], content["input"]).text
+    if function := content.get("function"):
+        return ToolCall.of(function["name"], function["arguments"]).text
     return _flatten(content["text"]) if "text" in content else json.dumps(content)
 
 
@@ -90,6 +112,13 @@ def render(messages: Sequence[Mapping[str, Any]], tools: Any = None) -> Transcri
         previous = role
     text = "".join([BEGIN, "\n\n".join(system), *turns, ASSISTANT, _NO_THINKING])
     return Transcript(text.encode(errors="replace"))
+
+
+def ordered_call(prompt: Transcript) -> ToolCall | None:
+    """The call that the text since the last reply asks for, with a line `CALL NAME {JSON}`."""
+    latest = prompt.text.rpartition(END.encode())[2].partition(USER.encode())[2]
+    order = _CALL_ORDER.search(latest.decode())
+    return ToolCall.of(order[1], order[2]) if order else None
 
 
 def natural_length(prompt: Transcript) -> int:

@@ -1,5 +1,6 @@
 """The finding about conversations that push each other out of the server's memory."""
 
+from ds4ctl.clients.table import Purpose, settings_for
 from ds4ctl.doctor.context import Diagnosis
 from ds4ctl.doctor.conversations import Classification
 from ds4ctl.doctor.counts import FindingCounts, Period
@@ -39,8 +40,8 @@ class SlotStealing(Detector):
     def remedy(self, counts: FindingCounts, period: Period, setup: ServerSetup) -> str:
         if _is_by_side_requests(counts):
             return (
-                "Turn off the client's side requests, such as titles (in Claude Code: "
-                "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC=1), or send them to another model."
+                "Turn off the client's side requests, such as titles, as `ds4ctl launch` does "
+                f"({settings_for(Purpose.NO_SIDE_REQUESTS)}), or send them to another model."
             )
         add = setup.how_to_add_flag(f"--batched-session {setup.slots + 1}")
         if setup.slots > 1:

@@ -3,6 +3,7 @@
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from ds4ctl.clients.table import Purpose, settings_for
 from ds4ctl.prompt.divergence.causes import judge
 from ds4ctl.prompt.divergence.layout import read_chat
 from ds4ctl.prompt.divergence.volatile import volatile_at
@@ -17,7 +18,10 @@ REMEDIES = {
     "volatile-id": "Have the client drop the id, or keep it the same for the whole conversation.",
     "reordered-tools": "Have the client sort its tools, and serialise them the same way every time.",
     "changed-tools": "Offer the same tools throughout: connect tool servers before the conversation starts.",
-    "late-system-message": "Have the client send later instructions as user messages.",
+    "late-system-message": (
+        "Have the client send later instructions as user messages, as `ds4ctl launch` does "
+        f"({settings_for(Purpose.NO_LATE_SYSTEM)}), or set proxy.inline_late_system_messages."
+    ),
     "edited-system": "Keep the system prompt fixed, and put what changes in the newest message.",
     "dropped-reasoning": (
         "Have the client send reasoning back with each reply. In a chat without tools the server "

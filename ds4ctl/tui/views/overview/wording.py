@@ -5,7 +5,7 @@ from textual.geometry import Size
 
 from ds4ctl.api.findings import Finding
 from ds4ctl.api.host import Gpu, HostReading
-from ds4ctl.api.status import Request, Status
+from ds4ctl.api.status import Request, Status, model_label
 from ds4ctl.cache.ledger.timeline import Timeline
 from ds4ctl.tui.feeds.feed import Outage
 from ds4ctl.tui.wording import (
@@ -48,7 +48,8 @@ def server_lines(status: Status, now: float, width: int, usual_speed: float | No
     if server.since is not None:
         head += words(f" for {_age(now - server.since)}")
     restarts = server.restarts and counted(server.restarts, "restart")
-    where = facts(server.url, server.pid and f"pid {server.pid}", server.reason)
+    model = server.model and model_label(server.model.name, server.preset)
+    where = facts(server.url, server.pid and f"pid {server.pid}", model, server.reason)
     return lines(
         head + words("   ") + _pin(status) + words(f" · {restarts}" if restarts else "", WARN),
         _activity_line(status, now, width, usual_speed),

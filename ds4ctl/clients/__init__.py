@@ -1,0 +1,1 @@
+"""The coding agents that `ds4ctl launch` connects to a node."""

@@ -1,0 +1,147 @@
+"""From a client's settings and a node's address to the command and the variables that run that client."""
+
+import json
+import shlex
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from string import Template
+from typing import Any
+from urllib.parse import urlsplit
+
+from ds4ctl.clients.table import Channel, Client
+from ds4ctl.errors import BadInput
+from ds4ctl.files import read_json
+
+PLACEHOLDER_KEY = "ds4ctl"
+"""Some clients refuse to start without a key, even for a server that wants none."""
+
+_LONGEST_REPLY = 16_384
+_LONGEST_PREFILL_SECONDS = 3600
+# JavaScript's timers fire at once if they are given more.
+_LONGEST_TIMER_MS = 2**31 - 1
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    url: str
+    model: str
+    ctx: int
+    hold_seconds: float = 0
+    key_file: Path | None = None
+
+    def fill(self, text: str) -> str:
+        wait_ms = round(1000 * (self.hold_seconds + _LONGEST_PREFILL_SECONDS))
+        return Template(text).safe_substitute(
+            url=self.url,
+            model=self.model,
+            ctx=self.ctx,
+            output=min(_LONGEST_REPLY, self.ctx // 4),
+            wait_ms=min(wait_ms, _LONGEST_TIMER_MS),
+            folder=Path(__file__).parent,
+        )
+
+
+@dataclass(frozen=True)
+class Invocation:
+    """It never holds the key, so all of it can be shown."""
+
+    client: Client
+    command: list[str]
+    variables: dict[str, str]
+    key_file: Path | None
+
+    def environment(self, inherited: Mapping[str, str], key: str) -> dict[str, str]:
+        kept = {name: value for name, value in inherited.items() if name not in self.client.unset}
+        return kept | self.variables | {self.client.key_variable: key}
+
+    def as_shell(self) -> str:
+        key = f'"$({_key_command(self.key_file)})"' if self.key_file else PLACEHOLDER_KEY
+        lines = [f"export {name}={shlex.quote(value)}" for name, value in self.variables.items()]
+        lines.append(f"export {self.client.key_variable}={key}")
+        if self.client.unset:
+            lines.append(f"unset {' '.join(self.client.unset)}")
+        return "\n".join([*lines, shlex.join(self.command)])
+
+
+def plan_invocation(
+    client: Client, endpoint: Endpoint, args: Sequence[str], inherited: Mapping[str, str]
+) -> Invocation:
+    flags = [endpoint.fill(arg) for arg in client.args]
+    variables: dict[str, str] = {}
+    if client.channel == Channel.VARIABLES:
+        variables, flags = _as_variables(client, endpoint, inherited)
+    elif client.channel == Channel.FLAGS:
+        for setting in client.settings:
+            flags += ["-c", endpoint.fill(f"{setting.name}={setting.value}")]
+    else:
+        variables = {client.json_variable: _as_json(client, endpoint, inherited)}
+    return Invocation(
+        client, [client.name, *flags, *args], variables | _no_proxy(endpoint, inherited), endpoint.key_file
+    )
+
+
+def _as_variables(
+    client: Client, endpoint: Endpoint, inherited: Mapping[str, str]
+) -> tuple[dict[str, str], list[str]]:
+    """The variables, and the flags that keep the user's files from sending the client to another server."""
+    variables = {
+        setting.name: endpoint.fill(setting.value)
+        for setting in client.settings
+        if setting.is_required or setting.name not in inherited
+    }
+    required = {setting.name: variables[setting.name] for setting in client.settings if setting.is_required}
+    required |= dict.fromkeys((*client.unset, client.key_variable), "")
+    in_files = _variables_in_files(client, inherited)
+    overrides: dict[str, object] = {"env": {name: required[name] for name in required if name in in_files}}
+    if client.key_variable in in_files:
+        # The key must not be on the command line, so the client is told how to read it.
+        key_file = endpoint.key_file
+        overrides["apiKeyHelper"] = _key_command(key_file) if key_file else f"echo {PLACEHOLDER_KEY}"
+    return variables, ["--settings", json.dumps(overrides)] if overrides["env"] else []
+
+
+def _variables_in_files(client: Client, inherited: Mapping[str, str]) -> set[str]:
+    names: set[str] = set()
+    for file in client.settings_files:
+        path = Template(file).substitute({"CLAUDE_CONFIG_DIR": Path.home() / ".claude", **inherited})
+        try:
+            document: Any = read_json(Path(path))
+            names |= document["env"].keys()
+        except (OSError, ValueError, LookupError, TypeError, AttributeError):
+            continue  # The client reports a file that it cannot read.
+    return names
+
+
+def _as_json(client: Client, endpoint: Endpoint, inherited: Mapping[str, str]) -> str:
+    """The user's own document in the same variable is kept, and added to."""
+    try:
+        document = json.loads(inherited.get(client.json_variable) or "{}")
+        for setting in client.settings:
+            *parents, name = map(endpoint.fill, setting.name.split("."))
+            table = document
+            for parent in parents:
+                table = table.setdefault(parent, {})
+            if setting.is_required or name not in table:
+                table[name] = json.loads(endpoint.fill(setting.value))
+    except (ValueError, TypeError, AttributeError, RecursionError):
+        raise BadInput(
+            f"{client.json_variable} is set, and is not plain JSON that the node's settings can be added to.",
+            "Correct the variable, or unset it.",
+        ) from None
+    return json.dumps(document)
+
+
+def _no_proxy(endpoint: Endpoint, inherited: Mapping[str, str]) -> dict[str, str]:
+    """Without this, a client would send the node's prompts and key to the user's web proxy."""
+    if not any(name.upper() in ("HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY") for name in inherited):
+        return {}
+    hosts = (inherited.get("no_proxy") or inherited.get("NO_PROXY") or "").split(",")
+    if "*" not in hosts:
+        hosts.append(urlsplit(endpoint.url).hostname or "")
+    return dict.fromkeys(("NO_PROXY", "no_proxy"), ",".join(filter(None, dict.fromkeys(hosts))))
+
+
+def _key_command(key_file: Path) -> str:
+    """Unlike `cat`, this leaves out a byte order mark and any line end, as the proxy does."""
+    return f"LC_ALL=C tr -cd '!-~' < {shlex.quote(str(key_file))}"

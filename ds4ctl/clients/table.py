@@ -1,0 +1,175 @@
+"""Each client's settings. `launch`, the remedies of findings and the manual all read them from here.
+
+A value may hold $url, $model, $ctx, $output (the longest reply) and $wait_ms (the longest silence).
+"""
+
+from dataclasses import dataclass
+from enum import StrEnum
+
+KEY_VARIABLE = "DS4CTL_API_KEY"
+
+
+class Purpose(StrEnum):
+    """The values are the words of the manual."""
+
+    CONNECT = "Connects"
+    CONTEXT = "Compacts before the context is full"
+    WAIT = "Waits through a load or a long prefill"
+    NO_SIDE_REQUESTS = "Sends no side request that takes the slot"
+    NO_LATE_SYSTEM = "Adds no late system message"
+    LEAN = "Leaves out what the server cannot use"
+
+
+class Channel(StrEnum):
+    """How the settings reach the client. In all but variables, a name is a dotted path to a JSON value."""
+
+    VARIABLES = "environment variables"
+    FLAGS = "`-c` flags"
+    JSON = "JSON in a variable"
+
+
+@dataclass(frozen=True)
+class ClientSetting:
+    name: str
+    value: str
+    purpose: Purpose = Purpose.CONNECT
+
+    @property
+    def is_required(self) -> bool:
+        """Whether it wins over the user's own value, which was chosen for another server."""
+        return self.purpose in (Purpose.CONNECT, Purpose.CONTEXT)
+
+
+@dataclass(frozen=True)
+class Client:
+    name: str
+    """Its program, and its name in `ds4ctl launch`."""
+    title: str
+    package: str
+    """On npm."""
+    version_tried: str
+    first_prompt_tokens: int
+    """With the V4 vocabulary, in an empty folder."""
+    channel: Channel
+    settings: tuple[ClientSetting, ...]
+    json_variable: str = ""
+    key_variable: str = KEY_VARIABLE
+    args: tuple[str, ...] = ()
+    """These come before the user's. They may also hold $folder, the folder of this package."""
+    unset: tuple[str, ...] = ()
+    """Variables that would send requests, or another provider's key, to the wrong place."""
+    settings_files: tuple[str, ...] = ()
+    """The user's files whose `env` table wins over the environment. `--settings` wins over them."""
+
+
+CLAUDE = Client(
+    name="claude",
+    title="Claude Code",
+    package="@anthropic-ai/claude-code",
+    version_tried="2.1.358",
+    first_prompt_tokens=12_850,
+    channel=Channel.VARIABLES,
+    key_variable="ANTHROPIC_AUTH_TOKEN",
+    unset=(
+        "ANTHROPIC_API_KEY",
+        "CLAUDE_CODE_USE_BEDROCK",
+        "CLAUDE_CODE_USE_FOUNDRY",
+        "CLAUDE_CODE_USE_VERTEX",
+    ),
+    settings_files=(
+        "$CLAUDE_CONFIG_DIR/settings.json",
+        ".claude/settings.json",
+        ".claude/settings.local.json",
+    ),
+    settings=(
+        ClientSetting("ANTHROPIC_BASE_URL", "$url"),
+        ClientSetting("ANTHROPIC_MODEL", "$model"),
+        ClientSetting("ANTHROPIC_DEFAULT_HAIKU_MODEL", "$model"),
+        ClientSetting("ANTHROPIC_DEFAULT_SONNET_MODEL", "$model"),
+        ClientSetting("ANTHROPIC_DEFAULT_OPUS_MODEL", "$model"),
+        ClientSetting("CLAUDE_CODE_SUBAGENT_MODEL", "$model"),
+        ClientSetting("CLAUDE_CODE_MAX_CONTEXT_TOKENS", "$ctx", Purpose.CONTEXT),
+        ClientSetting("CLAUDE_CODE_MODEL_CAPABILITIES", "$model=-mid_conv_system", Purpose.NO_LATE_SYSTEM),
+        ClientSetting("CLAUDE_CODE_DISABLE_TERMINAL_TITLE", "1", Purpose.NO_SIDE_REQUESTS),
+        ClientSetting("CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC", "1", Purpose.LEAN),
+        ClientSetting("CLAUDE_CODE_DISABLE_NONSTREAMING_FALLBACK", "1", Purpose.WAIT),
+        ClientSetting("API_TIMEOUT_MS", "$wait_ms", Purpose.WAIT),
+        ClientSetting("CLAUDE_STREAM_IDLE_TIMEOUT_MS", "$wait_ms", Purpose.WAIT),
+    ),
+)
+
+CODEX = Client(
+    name="codex",
+    title="Codex",
+    package="@openai/codex",
+    version_tried="0.177.3",
+    first_prompt_tokens=10_596,
+    channel=Channel.FLAGS,
+    settings=(
+        ClientSetting("model", '"$model"'),
+        ClientSetting("model_provider", '"ds4ctl"'),
+        ClientSetting("model_providers.ds4ctl.name", '"ds4"'),
+        ClientSetting("model_providers.ds4ctl.base_url", '"$url/v1"'),
+        ClientSetting("model_providers.ds4ctl.wire_api", '"responses"'),
+        ClientSetting("model_providers.ds4ctl.env_key", f'"{KEY_VARIABLE}"'),
+        ClientSetting("model_context_window", "$ctx", Purpose.CONTEXT),
+        ClientSetting("model_providers.ds4ctl.stream_idle_timeout_ms", "$wait_ms", Purpose.WAIT),
+        ClientSetting("web_search", '"disabled"', Purpose.LEAN),
+    ),
+)
+
+OPENCODE = Client(
+    name="opencode",
+    title="opencode",
+    package="opencode-ai",
+    version_tried="1.19.5",
+    first_prompt_tokens=7_180,
+    channel=Channel.JSON,
+    json_variable="OPENCODE_CONFIG_CONTENT",
+    settings=(
+        ClientSetting("model", '"ds4ctl/$model"'),
+        ClientSetting("small_model", '"ds4ctl/$model"'),
+        ClientSetting("provider.ds4ctl.npm", '"@ai-sdk/openai-compatible"'),
+        ClientSetting("provider.ds4ctl.options.baseURL", '"$url/v1"'),
+        ClientSetting("provider.ds4ctl.options.apiKey", f'"{{env:{KEY_VARIABLE}}}"'),
+        ClientSetting("provider.ds4ctl.models.$model.limit.context", "$ctx", Purpose.CONTEXT),
+        ClientSetting("provider.ds4ctl.models.$model.limit.output", "$output", Purpose.CONTEXT),
+        ClientSetting("provider.ds4ctl.options.timeout", "false", Purpose.WAIT),
+        ClientSetting("provider.ds4ctl.options.headerTimeout", "false", Purpose.WAIT),
+        ClientSetting("agent.title.disable", "true", Purpose.NO_SIDE_REQUESTS),
+    ),
+)
+
+PI = Client(
+    name="pi",
+    title="pi",
+    package="@earendil-works/pi-coding-agent",
+    version_tried="1.10.0",
+    first_prompt_tokens=1_465,
+    channel=Channel.JSON,
+    json_variable="DS4CTL_PI_PROVIDER",
+    args=("--extension", "$folder/pi_provider.js", "--model", "ds4ctl/$model"),
+    settings=(
+        ClientSetting("baseUrl", '"$url/v1"'),
+        ClientSetting("api", '"openai-completions"'),
+        ClientSetting("apiKey", f'"${KEY_VARIABLE}"'),
+        ClientSetting("model.id", '"$model"'),
+        ClientSetting("model.reasoning", "true"),
+        ClientSetting("model.contextWindow", "$ctx", Purpose.CONTEXT),
+        ClientSetting("model.maxTokens", "$output", Purpose.CONTEXT),
+        ClientSetting("timeoutMs", "$wait_ms", Purpose.WAIT),
+    ),
+)
+
+CLIENTS = {client.name: client for client in (CLAUDE, CODEX, OPENCODE, PI)}
+
+
+def settings_for(purpose: Purpose) -> str:
+    """For a remedy, as in "Claude Code: NAME=1; opencode: name=true"."""
+    found = (
+        f"{client.title}: {setting.name}={setting.value.replace('$model', 'MODEL')}"
+        for client in CLIENTS.values()
+        for setting in client.settings
+        if setting.purpose == purpose
+    )
+    return "; ".join(found)

@@ -1,0 +1,106 @@
+"""`ds4ctl launch`, with a stand-in for the client. `make clients` runs the real ones."""
+
+import json
+import os
+import subprocess
+import sys
+import tomllib
+from pathlib import Path
+
+import pytest
+
+from ds4ctl.clients.invocation import Endpoint, plan_invocation
+from ds4ctl.clients.table import CLAUDE, CLIENTS, CODEX, OPENCODE
+from ds4ctl.errors import BadInput
+
+KEY = "s3cret-key"
+ENDPOINT = Endpoint("http://127.0.0.1:8123", "glm-5.3-flash", 40_000, hold_seconds=900)
+STAND_IN = f"""#!{sys.executable}
+import json, os, sys
+print(json.dumps({{"args": sys.argv[1:], "env": dict(os.environ)}}))
+sys.exit(7)
+"""
+
+
+@pytest.fixture(autouse=True)
+def empty_folders(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path))
+
+
+@pytest.mark.parametrize("client", CLIENTS.values(), ids=CLIENTS)
+def test_each_client_is_told_the_address_model_and_context_and_keeps_its_arguments(client):
+    invocation = plan_invocation(client, ENDPOINT, ["-p", "two words"], {})
+    shown = invocation.as_shell()
+    assert all(fact in shown for fact in ("http://127.0.0.1:8123", "glm-5.3-flash", "40000"))
+    assert "$" not in shown.replace("$DS4CTL_API_KEY", "")
+    assert invocation.command[-2:] == ["-p", "two words"]
+    assert all(Path(arg).is_file() for arg in invocation.command if arg.endswith(".js"))
+
+
+def test_the_flags_of_codex_are_toml_and_outlast_the_hold():
+    flags = plan_invocation(CODEX, ENDPOINT, [], {}).command[2::2]
+    assert tomllib.loads("\n".join(flags))["model_providers"]["ds4ctl"]["stream_idle_timeout_ms"] > 900_000
+
+
+def test_the_users_tuning_stays_but_not_their_other_server_or_its_key():
+    own = {"API_TIMEOUT_MS": "5", "ANTHROPIC_BASE_URL": "elsewhere", "ANTHROPIC_API_KEY": "paid", "A": "b"}
+    own |= {"http_proxy": "elsewhere", "NO_PROXY": "intranet"}
+    env = plan_invocation(CLAUDE, ENDPOINT, [], own).environment(own, KEY)
+    assert (env["API_TIMEOUT_MS"], env["A"], env["ANTHROPIC_BASE_URL"]) == ("5", "b", ENDPOINT.url)
+    assert env["no_proxy"] == "intranet,127.0.0.1"
+    assert "ANTHROPIC_API_KEY" not in env
+
+
+def test_a_settings_file_of_claude_is_overruled_only_where_it_names_another_server(tmp_path):
+    (tmp_path / ".claude").mkdir()
+    file = tmp_path / ".claude/settings.json"
+    for harmless in ('{"env": {"API_TIMEOUT_MS": "5"}}', "[]", "{"):
+        file.write_text(harmless)
+        assert plan_invocation(CLAUDE, ENDPOINT, [], {}).command == ["claude"]
+    file.write_text('{"env": {"ANTHROPIC_BASE_URL": "elsewhere", "A": "b"}}')
+    _, flag, settings = plan_invocation(CLAUDE, ENDPOINT, [], {}).command
+    assert (flag, json.loads(settings)) == ("--settings", {"env": {"ANTHROPIC_BASE_URL": ENDPOINT.url}})
+
+
+def test_the_users_inline_config_of_opencode_is_added_to():
+    variable = OPENCODE.json_variable
+    own = {variable: '{"model": "a/b", "theme": "x", "provider": {"a": {}}}'}
+    merged = json.loads(plan_invocation(OPENCODE, ENDPOINT, [], own).variables[variable])
+    assert (merged["model"], merged["theme"], merged["provider"]["a"]) == ("ds4ctl/glm-5.3-flash", "x", {})
+    assert merged["provider"]["ds4ctl"]["models"]["glm-5.3-flash"]["limit"]["context"] == 40_000
+    for broken in ("{", "[]", '{"provider": 3}'):
+        with pytest.raises(BadInput, match=variable):
+            plan_invocation(OPENCODE, ENDPOINT, [], {variable: broken})
+
+
+def test_launch_starts_the_node_and_hands_over_to_the_client(node):
+    programs = node.folder / "bin"
+    programs.mkdir()
+    (node.folder / "key").write_bytes(f"\ufeff{KEY}\r\n".encode())
+    node.set("proxy.enabled", True)
+    node.set("proxy.api_key_file", node.folder / "key")
+    node.set("server.args", ["--ctx", "20000"])
+    node.env["PATH"], path = str(programs), node.env["PATH"]
+    assert "npm install -g @anthropic-ai/claude-code" in node.run("launch", "claude", expect=1).stderr
+    (programs / "claude").write_text(STAND_IN)
+    (programs / "claude").chmod(0o755)
+    node.env["PATH"] = f"{programs}{os.pathsep}{path}"
+
+    script = node.run("launch", "claude", "--print").stdout
+    assert not node.processes()
+    launched = node.run("launch", "claude", "--", "--node", "-h", "a b", expect=7)
+    assert "opens with about 12,850 tokens, and the context is 20,000" in launched.stderr
+    assert KEY not in script + launched.stderr
+    assert node.server()["state"] == "serving"
+
+    seen = json.loads(launched.stdout)
+    assert seen["args"] == ["--node", "-h", "a b"]
+    by_hand = json.loads(subprocess.run(["sh", "-c", script], env=node.env, capture_output=True).stdout)
+    for env in (seen["env"], by_hand["env"]):
+        assert (env["ANTHROPIC_AUTH_TOKEN"], env["ANTHROPIC_BASE_URL"]) == (KEY, node.url)
+        assert (env["ANTHROPIC_MODEL"], env["CLAUDE_CODE_MAX_CONTEXT_TOKENS"]) == (
+            "deepseek-v4-flash",
+            "20000",
+        )
+    assert "ds4ctl launch claude" in node.run("up").stdout
