@@ -1,4 +1,5 @@
-PYTHON ?= python3
+# The first of these that is new enough makes the environment. A stock Mac's python3 is 3.9.
+PYTHON ?= python3 python3.14 python3.13 python3.12 python3.11 python3.15
 VENV := .venv
 BIN := $(VENV)/bin
 
@@ -30,15 +31,22 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/mypy --platform darwin --cache-dir .mypy_darwin_cache
 	$(BIN)/lint-imports
 
 clean:
 	rm -rf $(VENV) dist
 
 $(BIN)/pip:
-	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
-	  { echo 'ds4ctl needs Python 3.11 or newer. Name one: make PYTHON=python3.12' >&2; exit 1; }
-	$(PYTHON) -m venv $(VENV)
+	@for python in $(PYTHON); do \
+	  if $$python -c 'import ensurepip, sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null; then \
+	    echo $$python -m venv $(VENV); exec $$python -m venv $(VENV); \
+	  fi; \
+	done; \
+	if command -v uv >/dev/null; then exec uv venv --seed --allow-existing --python '>=3.11' $(VENV); fi; \
+	echo 'ds4ctl needs Python 3.11 or newer with its venv module, or uv.' >&2; \
+	echo 'Run `brew install python` or `apt install python3-venv`, or name one: make PYTHON=PATH' >&2; \
+	exit 1
 
 $(VENV)/.runtime: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable .

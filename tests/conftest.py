@@ -1,5 +1,6 @@
 import gc
 import os
+import resource
 import signal
 import sys
 
@@ -12,6 +13,11 @@ os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 sys.dont_write_bytecode = False
 # In a shell's background SIGINT is ignored, and the commands that tests interrupt would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+# A Mac allows 256 descriptors unless asked for more, and some tests open that many sockets.
+_soft, _hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+if 0 <= _soft < 4096:
+    resource.setrlimit(resource.RLIMIT_NOFILE, (4096 if _hard < 0 else min(_hard, 4096), _hard))
 
 # A test that uses one of these starts a daemon or draws a screen, so `make quick` leaves it out.
 SLOW_FIXTURES = {"node", "snap_compare"}

@@ -64,6 +64,10 @@ def test_an_nvidia_card(nvidia):
     assert nvidia() == [CARD]
 
 
+def test_the_temperature_is_read_from_a_driver_that_has_dropped_the_old_call(nvidia):
+    assert nvidia(nvmlDeviceGetTemperature=NOT_SUPPORTED, nvmlDeviceGetTemperatureV=61) == [CARD]
+
+
 @pytest.mark.parametrize("call", list(ANSWERS)[2:])
 def test_each_nvml_call_fails_alone(nvidia, call):
     (gpu,) = nvidia(**{call: NOT_SUPPORTED})

@@ -1,14 +1,21 @@
-"""The job, against a stand-in for launchctl that records its calls. It proves nothing about launchd."""
+"""The job, against a stand-in for launchctl that records its calls. That proves nothing about launchd.
+
+One test uses the real launchd, and runs only on a hosted runner of the GitHub Actions workflow.
+"""
 
 import os
 import plistlib
+import subprocess
 import sys
 
 import pytest
 
+from ds4ctl.server.state_file import SavedState
 from ds4ctl.service.install import choose_service
 from ds4ctl.service.launchd import parse_job_status
 from tests.support.node import is_alive
+from tests.support.platforms import add_quirks, add_tool
+from tests.support.waiting import until
 
 # Like launchd, it reads the file only at bootstrap, returns from bootout before the job has gone, and then
 # refuses the first bootstrap. It respawns the job when it is next asked about it.
@@ -45,6 +52,8 @@ if verb == "bootstrap":
     job = {"plist": plistlib.loads(pathlib.Path(rest[0]).read_bytes())}
     spawn()
 elif verb == "bootout":
+    record = pathlib.Path(job["plist"]["StandardErrorPath"]).parent.with_name("node.json")
+    (folder / "node-at-bootout.json").write_bytes(record.read_bytes())
     if runs():
         os.kill(job["pid"], 15)
     saved.write_text(json.dumps(job | {"leaving": True}))
@@ -99,10 +108,83 @@ def test_the_life_of_a_job(node, calls):
 
     node.run("down")
     assert calls()[-1] == f"bootout {service.name}" and not is_alive(server)
+    # launchd gives a stop a minute at most, so the server has saved before launchd is asked.
+    at_bootout = SavedState.load(node.folder / "tools/node-at-bootout.json")
+    assert at_bootout.launch and not at_bootout.run and at_bootout.wanted
     server = node.json("up")["server"]["pid"]
     assert calls()[-1] == bootstrap
     node.run("service", "uninstall")
     assert not service.file.exists() and not is_alive(server)
+
+
+def install_crash_and_adopt(node, system):
+    service = choose_service(node.home, "launchd", system)
+    install = ["service", "install", "--kind", "launchd"]
+    if system:
+        install.append("--system")
+    try:
+        node.run(*install)
+        first = node.json("up")["server"]["pid"]
+        print(subprocess.check_output(["launchctl", "print", service.name], text=True))
+        node.kill(first)
+        server = node.until_state("serving", other_than=first)["pid"]
+
+        daemon = node.call("ping")
+        node.kill(daemon)
+        until(lambda: service.status().pid not in (None, daemon), "launchd to start another daemon")
+        assert node.until_state("serving")["pid"] == server
+
+        # A changed job is booted out and in again.
+        node.env["DS4_SIM_LOAD_SECONDS"] = "0"
+        assert "Installed" in node.run(*install).stdout
+        assert node.until_state("serving")["pid"] == server
+        node.ask()
+        node.run("down")
+        assert not is_alive(server) and not service.status().active
+    finally:
+        node.run("service", "uninstall")
+    assert not service.file.exists()
+
+
+def test_the_runners_steps_pass_on_the_stand_in(node, calls, monkeypatch):
+    for name in ("PATH", "DS4CTL_TEST_NODE", "DS4CTL_TIMINGS"):
+        monkeypatch.setenv(name, node.env[name])
+    install_crash_and_adopt(node, system=False)
+
+
+@pytest.mark.skipif(
+    not os.environ.get("REAL_LAUNCHD"), reason="only the workflow's Macs use the real launchd"
+)
+@pytest.mark.parametrize("system", [False, True])
+def test_under_the_real_launchd(node, system):
+    if sys.platform != "darwin" or os.environ.get("RUNNER_ENVIRONMENT") != "github-hosted":
+        pytest.fail("This installs real launchd jobs through sudo, so it runs only on a hosted macOS runner.")
+    install_crash_and_adopt(node, system)
+
+
+def test_a_service_that_may_not_read_the_model_says_so_at_once(node, calls):
+    add_quirks(node, "privacy")
+    server = node.up()["pid"]
+    errors = node.run("service", "install", "--kind", "launchd", expect=1).stderr
+    assert f"{node.model} cannot be read" in errors
+    assert "Privacy & Security" in errors and os.path.realpath(sys.executable) in errors
+    checks = {check["name"]: check for check in node.json("doctor")["checks"]}
+    assert checks["model"]["ok"] and "Full Disk Access" in checks["daemon"]["hint"]
+    until(lambda: any("Full Disk Access" in warning for warning in node.status()["warnings"]))
+    assert node.until_state("serving")["pid"] == server
+    node.kill(server)
+    assert "Full Disk Access" in node.until_state("failed")["failure"]["hint"]
+
+
+def test_with_nobody_at_the_screen_up_starts_a_plain_daemon(node):
+    file = choose_service(node.home, "launchd", system=False).file
+    file.parent.mkdir(parents=True)
+    file.touch()
+    add_tool(node, "launchctl", "echo 'Could not find domain' >&2; exit 112")
+    result = node.run("up")
+    assert "Serving" in result.stdout and "runs without its service" in result.stderr
+    server = node.server()["pid"]
+    assert node.json("restart", "--daemon")["server"]["pid"] == server
 
 
 @pytest.mark.parametrize(

@@ -12,8 +12,14 @@ from contextlib import closing, contextmanager, suppress
 from tests.support.node import Node, free_port
 from tests.support.waiting import until
 
-HAPROXY = shutil.which("haproxy", path=f"{os.environ.get('PATH', '')}:/usr/sbin")
-NO_HAPROXY = "haproxy is not installed (Debian: apt install haproxy)"
+
+def _find_haproxy():
+    program = shutil.which("haproxy", path=f"{os.environ.get('PATH', '')}:/usr/sbin")
+    return program if program and "+LUA" in subprocess.check_output([program, "-vv"], text=True) else None
+
+
+HAPROXY = _find_haproxy()
+NO_HAPROXY = "haproxy is not installed, or lacks Lua as Homebrew's does (Debian: apt install haproxy)"
 
 
 @contextmanager

@@ -5,8 +5,10 @@ import os
 import signal
 import socket
 import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from pathlib import Path
 
 import psutil
 
@@ -23,7 +25,7 @@ from ds4ctl.server.logs import run_logs
 from tests.support.command import DS4CTL, ds4ctl
 from tests.support.waiting import until
 
-TIMINGS = {"stop_timeout": 20, "hung_timeout": 0.5, "idle": 0.2}
+TIMINGS = {"stop_timeout": 20, "hung_timeout": 0.5, "idle": 0.2, "second_signal": 0.05}
 # Every process that the node starts inherits this, which is how teardown knows them.
 _MARK = "DS4CTL_TEST_NODE"
 
@@ -157,16 +159,24 @@ class Node:
     def processes(self):
         found = []
         for process in psutil.process_iter():
-            with suppress(psutil.Error, OSError):
-                if process.environ().get(_MARK) == str(self.folder):
+            # On macOS psutil also raises SystemError and RuntimeError for a process that is ending.
+            with suppress(Exception):
+                if self._started(process):
                     found.append(process)
         return found
+
+    def _started(self, process):
+        environment = process.environ()
+        if environment or sys.platform != "darwin":
+            return environment.get(_MARK) == str(self.folder)
+        # macOS hides the environment of its own programs, such as sh and make.
+        return Path(process.cwd()).is_relative_to(self.folder.resolve())
 
     def server_pids(self):
         """From the system, whatever the daemon believes."""
         pids = []
         for process in self.processes():
-            with suppress(psutil.Error):
+            with suppress(psutil.Error, SystemError):
                 pids += [process.pid] * ("--kv-disk-space-mb" in process.cmdline())
         return pids
 
