@@ -101,7 +101,7 @@ class CacheOwnership:
         if (other or not is_claimed) and (pid := self._other_server(directory)):
             whose = f"the server of the home {other}" if other else "another server"
             reason = f"the cache in {directory} is in use by {whose} (pid {pid})"
-            return _Conflict(Failure(Cause.CACHE_IN_USE, reason, _HOW_TO_PART))
+            return _Conflict(Failure(Cause.CACHE_IN_USE, reason, _HOW_TO_PART, may_clear=True))
         if not record or not (other or record.contents.difference(wanted)):
             return None
         count = len(_checkpoints(directory))
@@ -138,13 +138,16 @@ def _is_server_of(directory: Path, pid: int, own_session: int | None) -> bool:
     return is_same_folder(os.path.join(process.cwd(), named), directory)
 
 
-def check_takeover(home: Home, launch: LaunchSpec, confirmed: bool) -> None:
-    """Raises `Refused` if this launch would need the operator's consent, and does not have it."""
+def check_takeover(home: Home, launch: LaunchSpec, confirmed: bool, is_imminent: bool = False) -> None:
+    """Raises `Refused` if this launch would need the operator's consent, and does not have it.
+
+    Another server in the directory counts only if the launch `is_imminent`, since it may stop before then.
+    """
     directory, wanted, ownership = launch.flags.cache_dir, launch.cache_contents, CacheOwnership(home)
     if not (directory and wanted and (conflict := ownership.conflict(directory, wanted))):
         return
     # An empty directory needs consent too, since a running server saves a checkpoint as it stops.
-    if ownership.has_consent(conflict):
+    if ownership.has_consent(conflict) or not (conflict.consents or is_imminent):
         return
     if not (confirmed and conflict.consents):
         raise Refused(f"Refused: {conflict.failure.reason}.", conflict.failure.hint)

@@ -42,4 +42,4 @@ def check_may_stop(
     if failure:
         message = f"The server keeps running, since the next one would not start: {failure.reason}."
         raise WouldNotStart(failure, message, failure.hint)
-    check_takeover(home, wanted, confirmed)
+    check_takeover(home, wanted, confirmed, is_imminent=True)

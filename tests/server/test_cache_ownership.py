@@ -106,7 +106,10 @@ def test_no_consent_takes_a_directory_from_a_running_server(home, tmp_path):
     with subprocess.Popen(command, cwd=tmp_path, **pipes) as server:
         server.stdout.readline()
         with pytest.raises(Refused, match=f"pid {server.pid}"):
-            start(home, directory, yes=True)
+            check_takeover(home, plan(home, directory), confirmed=True, is_imminent=True)
+        check_takeover(home, plan(home, directory), confirmed=True)
+        assert f"pid {server.pid}" in claim_cache_dir(home, plan(home, directory)).reason
+    assert os.listdir(directory) == []
 
 
 def test_a_named_cache_follows_a_move_but_not_a_copy(home, make_home, tmp_path):
