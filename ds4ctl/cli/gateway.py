@@ -41,7 +41,8 @@ def gateway(listen: str) -> None:
         )
     servers = choose_servers(config, ask_nodes(home, config), address, note)
     hook_file = home.state / "gateway.lua"
-    text = render_config(address, scorer_address(config.metrics.listen), hook_file, servers)
+    scorer = scorer_address(config.metrics.listen)
+    text = render_config(address, scorer, hook_file, servers, config.proxy.hold_seconds)
     home.create()
     write_atomically(hook_file, hook())
     click.echo(text, nl=False)

@@ -2,6 +2,8 @@
 
 -- Waiting is cheap next to the prefill that a wrong node costs.
 local SCORER_SECONDS = 2
+local CONNECT_SECONDS = 2
+local RETRY_SECONDS = 1
 local requests = 0
 
 -- A node's own word counts only if it gave one: its server may be fine while its daemon is down.
@@ -47,19 +49,38 @@ local function ask(txn, scorer, nodes)
   return status, name
 end
 
+-- HAProxy's checks take seconds to notice a closed port, and a last node leaves none to try instead.
+local function takes_connections(name)
+  local socket = core.tcp()
+  socket:settimeout(CONNECT_SECONDS)
+  local connected = socket:connect(core.backends["nodes"].servers[name]:get_addr())
+  socket:close()
+  return connected
+end
+
+-- The node for the request, or nothing if none can take it.
+local function choose(txn, scorer, turn)
+  local nodes = candidates(txn)
+  if #nodes == 0 or (#nodes == 1 and not takes_connections(nodes[1].name)) then return end
+  if txn.f:method() ~= "POST" then return idlest(nodes, turn) end
+  -- First, so that it stands if asking fails.
+  txn:set_var("txn.node", idlest(nodes, turn))
+  local status, name = ask(txn, scorer, nodes)
+  if status == "503" then return end
+  if status == "200" and core.backends["nodes"].servers[name] then return name end
+  -- The scorer may have taken long.
+  return idlest(candidates(txn), turn)
+end
+
 core.register_action("ds4ctl_route", { "http-req" }, function(txn, scorer)
   requests = requests + 1
-  local nodes, turn = candidates(txn), requests
-  -- First, so that it stands if anything below fails.
-  txn:set_var("txn.node", idlest(nodes, turn) or "")
-  if #nodes == 0 or txn.f:method() ~= "POST" then return end
-  local status, name = ask(txn, scorer, nodes)
-  if status == "503" then
+  local turn, deadline = requests, core.now().sec + (txn:get_var("txn.hold_seconds") or 0)
+  while true do
+    -- If the client leaves meanwhile, HAProxy ends the hook and refuses the request.
     txn:set_var("txn.node", "")
-  elseif status == "200" and core.backends["nodes"].servers[name] then
-    txn:set_var("txn.node", name)
-  else
-    -- The wait may have been long.
-    txn:set_var("txn.node", idlest(candidates(txn), turn) or "")
+    local name = choose(txn, scorer, turn)
+    txn:set_var("txn.node", name or "")
+    if name or core.now().sec >= deadline then return end
+    core.sleep(RETRY_SECONDS)
   end
 end, 1)

@@ -1,6 +1,7 @@
 """HAProxy's config for a gateway in front of the nodes."""
 
 import ipaddress
+import math
 import re
 import socket
 from collections.abc import Callable, Mapping, Sequence
@@ -10,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
-from ds4ctl.config.settings import Config, NodeSettings
+from ds4ctl.config.settings import Config, NodeSettings, ProxySettings
 from ds4ctl.errors import BadInput
 from ds4ctl.fleet.peers import LOCAL
 from ds4ctl.routing.envelope import BUFFER_BYTES, label
@@ -36,6 +37,8 @@ global
     # The scorer sees this much of a body, and the node gets all. An open request holds a few buffers.
     tune.bufsize {buffer}
     maxconn 128
+    # The hook's running time adds up over a request's whole wait.
+    tune.lua.session-timeout 1m
 
 defaults
     mode http
@@ -60,6 +63,8 @@ defaults
 frontend gateway
     bind {listen}
     option http-buffer-request
+    # Seconds that a request waits when no node can take it, from proxy.hold_seconds.
+    http-request set-var(txn.hold_seconds) int({hold_seconds})
     http-request lua.ds4ctl_route {scorer}
     acl no_node var(txn.node) -m len 0
     http-request return status 503 hdr Retry-After 5 content-type application/json \
@@ -72,7 +77,11 @@ backend nodes
     # A vLLM node may want a key, which only the clients have.
     http-check expect status 200,401
 """
-_REFUSAL = '{"error":{"type":"overloaded_error","message":"No node can take requests now."}}'
+# The clients of all three APIs can read this shape.
+_REFUSAL = (
+    '{"type":"error","error":{"type":"overloaded_error",'
+    '"message":"No node could take the request within proxy.hold_seconds. Run `ds4ctl fleet` to see why."}}'
+)
 _HEALTH = """
 # It takes no traffic. The hook reads its check, since /v1/models goes on answering through a hang.
 backend health-{name}
@@ -161,7 +170,13 @@ def describe_server(name: str, settings: NodeSettings, url: str | None, listen: 
     return Server(label(name), (host, port), parts.scheme == "https", health)
 
 
-def render_config(listen: Address, scorer: Address, hook_file: Path, servers: Sequence[Server]) -> str:
+def render_config(
+    listen: Address,
+    scorer: Address,
+    hook_file: Path,
+    servers: Sequence[Server],
+    hold_seconds: float = ProxySettings.hold_seconds,
+) -> str:
     if not _HOST.fullmatch(listen[0]):
         raise BadInput(f"{listen[0]!r} is not a host.", "Give --listen as HOST:PORT, such as 0.0.0.0:8080.")
     lines = []
@@ -176,6 +191,7 @@ def render_config(listen: Address, scorer: Address, hook_file: Path, servers: Se
         "hook": _quoted(hook_file),
         "listen": _haproxy_address(listen),
         "scorer": _haproxy_address(scorer),
+        "hold_seconds": math.ceil(hold_seconds),
     }
     return _CONFIG.format(buffer=BUFFER_BYTES, refusal=_REFUSAL, **places) + "".join(lines)
 

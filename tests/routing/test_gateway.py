@@ -104,8 +104,8 @@ class StandIn(BaseHTTPRequestHandler):
 
 
 @contextmanager
-def stand_in(says):
-    with ThreadingHTTPServer(("127.0.0.1", 0), StandIn) as server:
+def stand_in(says, port=0):
+    with ThreadingHTTPServer(("127.0.0.1", port), StandIn) as server:
         server.says, server.status, server.bodies, server.go_on = says, 200, [], threading.Event()
         threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
         try:
@@ -116,7 +116,12 @@ def stand_in(says):
 
 
 @pytest.fixture
-def rig(tmp_path):
+def hold_seconds():
+    return 900
+
+
+@pytest.fixture
+def rig(tmp_path, hold_seconds):
     """HAProxy's URL, and stand-ins for nodes a and b, their daemons, and a scorer that names b."""
     with ExitStack() as stack:
         says = {"a": b"a", "b": b"b", "daemon a": b"", "daemon b": b"", "scorer": b"b\n"}
@@ -127,7 +132,7 @@ def rig(tmp_path):
         (tmp_path / "hook.lua").write_bytes(hook())
         port = free_port()
         config = render_config(
-            ("127.0.0.1", port), parts["scorer"].server_address, tmp_path / "hook.lua", servers
+            ("127.0.0.1", port), parts["scorer"].server_address, tmp_path / "hook.lua", servers, hold_seconds
         )
         yield stack.enter_context(haproxy(tmp_path, config, port)), parts
 
@@ -191,7 +196,45 @@ def test_without_a_useful_scorer_requests_go_to_the_nodes_that_do_not_refuse(rig
 
 
 @needs_haproxy
-def test_with_no_fit_node_the_client_is_told_to_try_again(rig):
+@pytest.mark.slow
+def test_with_no_fit_node_a_request_waits_unless_its_client_leaves(rig):
+    url, parts = rig
+    scorer = parts["scorer"]
+    scorer.status = 503
+    with ThreadPoolExecutor(1) as pool:
+        with closing(http.client.HTTPConnection(url.removeprefix("http://"))) as leaving:
+            leaving.request("POST", "/v1/messages", b"left")
+            until(lambda: scorer.bodies)
+        waiting = pool.submit(post, url, b"stayed")
+        until(lambda: sum(body.endswith(b"stayed") for body in scorer.bodies) > 1)
+        scorer.status = 200
+        assert waiting.result() == (200, b"b")
+    assert (parts["a"].bodies, parts["b"].bodies) == ([], [b"stayed"])
+
+
+@needs_haproxy
+@pytest.mark.slow
+def test_a_request_waits_for_a_last_node_that_has_just_gone(tmp_path):
+    (tmp_path / "hook.lua").write_bytes(hook())
+    port, node_port = free_port(), free_port()
+    with stand_in(b"a\n") as scorer, ThreadPoolExecutor(1) as pool:
+        servers = [Server("a", ("127.0.0.1", node_port))]
+        config = render_config(("127.0.0.1", port), scorer.server_address, tmp_path / "hook.lua", servers)
+        with haproxy(tmp_path, config, port) as url:
+            with stand_in(b"before", node_port):
+                assert post(url, b"{}") == (200, b"before")
+            log = tmp_path / f"haproxy-{port}.log"
+            seen = len(log.read_text())
+            waiting = pool.submit(post, url, b"{}")
+            until(lambda: "is DOWN" in log.read_text()[seen:])
+            with stand_in(b"after", node_port):
+                assert waiting.result() == (200, b"after")
+    assert len(scorer.bodies) == 2
+
+
+@needs_haproxy
+@pytest.mark.parametrize("hold_seconds", [1])
+def test_when_the_wait_runs_out_the_client_is_told_to_try_again(rig):
     url, parts = rig
     parts["scorer"].status = 503
     status, reply = post(url, b"{}")
