@@ -26,7 +26,8 @@ class Orders(Struct, frozen=True, kw_only=True, tag=True):
     """Comes back in `Report.serial`."""
     mode: Mode
     server_port: int
-    """The server's private port, on 127.0.0.1."""
+    server_host: str = "127.0.0.1"
+    """An IPv4 address. It differs only for a proxy that retires in favour of the server itself."""
     cause: str = ""
     """A full sentence for the client that is refused or waits in vain, such as "The server is stopped."."""
     next_step: str = ""

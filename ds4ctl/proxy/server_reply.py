@@ -13,6 +13,8 @@ from ds4ctl.proxy.messages import ErrorKind
 from ds4ctl.proxy.own_replies import MODELS_PATH, Headers
 from ds4ctl.units import KIB, MIB
 
+Address = tuple[str, int]
+
 _CONNECT_SECONDS = 2
 _PIECE_BYTES = 64 * KIB
 _LONGEST_ERROR = 16 * KIB
@@ -27,7 +29,7 @@ _LAST_EVENT = re.compile(
 _OVERLAP_BYTES = 48
 
 
-async def connect(port: int) -> socket.socket | None:
+async def connect(address: Address) -> socket.socket | None:
     """None if no server listens there."""
     server, is_connected = socket.socket(), False
     try:
@@ -35,7 +37,7 @@ async def connect(port: int) -> socket.socket | None:
             server.setblocking(False)
             server.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             async with asyncio.timeout(_CONNECT_SECONDS):
-                await asyncio.get_running_loop().sock_connect(server, ("127.0.0.1", port))
+                await asyncio.get_running_loop().sock_connect(server, address)
             # The system may pick the free port as the source too, and the socket then talks to itself.
             is_connected = server.getsockname() != server.getpeername()
     finally:
@@ -135,12 +137,12 @@ class ServerReply:
         return ErrorKind.REJECTED, None, None
 
 
-async def fetch_model_list(port: int) -> ServerReply | None:
+async def fetch_model_list(address: Address) -> ServerReply | None:
     """None if the server gives no whole answer."""
-    if not (server := await connect(port)):
+    if not (server := await connect(address)):
         return None
     reply = ServerReply(keep_bytes=_LONGEST_MODEL_LIST)
-    headers = [("Host", f"127.0.0.1:{port}"), ("Connection", "close")]
+    headers = [("Host", f"{address[0]}:{address[1]}"), ("Connection", "close")]
     with server, suppress(TimeoutError):
         async with asyncio.timeout(_MODEL_LIST_SECONDS):
             await reply.ask(server, h11.Request(method="GET", target=MODELS_PATH, headers=headers), b"")

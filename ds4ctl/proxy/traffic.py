@@ -10,7 +10,7 @@ from ds4ctl.proxy.limits import Limits
 from ds4ctl.proxy.messages import ErrorKind, Mode, Orders
 from ds4ctl.proxy.own_replies import Headers, OwnReply, Refusal, reply_without_server
 from ds4ctl.proxy.request import Request
-from ds4ctl.proxy.server_reply import connect, fetch_model_list
+from ds4ctl.proxy.server_reply import Address, connect, fetch_model_list
 from ds4ctl.units import MIB, format_size
 
 _RETRY_SECONDS = 0.1
@@ -53,7 +53,7 @@ class Traffic:
         self._wake_all()
 
     async def _fetch_model_list(self) -> None:
-        while not (reply := await fetch_model_list(self.orders.server_port)):
+        while not (reply := await fetch_model_list(_address(self.orders))):
             await asyncio.sleep(_MODEL_LIST_RETRY_SECONDS)
         if reply.status == 200:
             self.model_list = reply.body
@@ -144,7 +144,7 @@ class Traffic:
 
     async def _connect(self) -> socket.socket | None:
         orders = self.orders
-        server = await connect(orders.server_port)
+        server = await connect(_address(orders))
         # The daemon may have been told meanwhile that the server is drained. From this check until the
         # request counts as open, nothing is awaited.
         if _target(orders) != _target(self.orders):
@@ -211,5 +211,9 @@ class Traffic:
             event.set()
 
 
-def _target(orders: Orders) -> tuple[Mode, int]:
-    return orders.mode, orders.server_port
+def _address(orders: Orders) -> Address:
+    return orders.server_host, orders.server_port
+
+
+def _target(orders: Orders) -> tuple[Mode, Address]:
+    return orders.mode, _address(orders)
