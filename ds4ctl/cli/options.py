@@ -41,7 +41,7 @@ yes_option = click.option(
     "-y",
     "--yes",
     is_flag=True,
-    help="Let other weights or another format take over the cache.dir that you named.",
+    help="Take over the cache.dir that you named; what it holds is set aside.",
 )
 dir_option = click.option(
     "--dir",
