@@ -22,7 +22,7 @@ def test_no_command_fails_when_every_psutil_call_does(node):
     node.run("doctor", "--markdown")
     node.run("profile", "--seconds", "1")
     assert node.json("restart", "--daemon")["server"]["pid"] == first
-    commit = add_commit(node.repo)
+    commit = add_commit(node.repo, "A change")
     node.run("update", "--now")
     assert node.server()["commit"] == commit
     node.run("down")
