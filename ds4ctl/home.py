@@ -19,6 +19,8 @@ class Home:
         self.database = state / "index.db"
         self.record = state / "node.json"
         self.socket = state / "daemon.sock"
+        self.proxy_socket = state / "proxy.sock"
+        self.proxy_log = self.logs / "proxy.log"
         self.daemon_lock = state / "daemon.lock"
         self.build_lock = state / "build.lock"
 

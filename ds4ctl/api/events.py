@@ -109,6 +109,34 @@ class RequestEvent(Event, kw_only=True, tag="request"):
         return ", ".join(parts)
 
 
+class ProxiedEvent(Event, kw_only=True, tag="proxied"):
+    started_at: float
+    path: str
+    client: str | None = None
+    held_seconds: float = 0
+    forwarded_at: float | None = None
+    status: int | None = None
+    error: str | None = None
+    prompt_tokens: int | None = None
+    context_tokens: int | None = None
+    """This and `prompt_tokens` are known only for the error `context-full`."""
+    resent: bool = False
+
+    meaning = "A completion ended, as the proxy saw it. The server does not log those that it rejects."
+    from_log = False
+    glyph, tone = "‹", "muted"
+
+    def describe(self) -> str:
+        parts = [self.client or "unknown client", f"HTTP {self.status}" if self.status else "no answer"]
+        if self.held_seconds >= 0.1:
+            parts.append(f"held {format_duration(self.held_seconds)}")
+        if self.error:
+            parts.append(self.error.replace("-", " "))
+        if self.prompt_tokens and self.context_tokens:
+            parts.append(f"{self.prompt_tokens:,} tokens for a context of {self.context_tokens:,}")
+        return ", ".join(parts)
+
+
 class MissEvent(Event, kw_only=True, tag="miss"):
     live_tokens: int | None = None
     prompt_tokens: int | None = None

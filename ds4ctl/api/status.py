@@ -54,6 +54,12 @@ class ServerInfo(Struct, frozen=True):
     preset: str | None = None
 
 
+class ProxyInfo(Struct, frozen=True):
+    pid: int
+    held: int
+    """How many completions wait for the server."""
+
+
 class PinInfo(Struct, frozen=True):
     commit: str | None
     mode: str
@@ -106,6 +112,7 @@ class Status(Struct, frozen=True, kw_only=True):
 
     daemon: DaemonInfo | None = None
     server: ServerInfo
+    proxy: ProxyInfo | None = None
     pin: PinInfo | None = None
     cache: CacheSummary
     totals: Totals | None = None

@@ -130,14 +130,14 @@ def _stop_service(service: Service) -> bool:
 
 
 def stop_orphan(home: Home) -> bool:
-    """Stop a server that a killed daemon left running. Returns whether there was one."""
+    """Stop a server or a proxy that a killed daemon left running. Returns whether there was one."""
     from ds4ctl.daemon.main import run_daemon
     from ds4ctl.server.state_file import SavedState
 
     saved = SavedState.load(home.record)
     if saved.problem:
         raise Failed(saved.problem, "If ds4-server is still running, send it one SIGTERM yourself.")
-    if not saved.run:
+    if not (saved.run or saved.proxy.identities):
         return False
     run_daemon(home, log_to_stderr=True, only_stop=True)
     return True

@@ -10,6 +10,7 @@ from ds4ctl.api.findings import Finding
 from ds4ctl.api.host import Gpu, HostReading
 from ds4ctl.api.status import (
     PinInfo,
+    ProxyInfo,
     Request,
     ServerInfo,
     model_label,
@@ -45,6 +46,7 @@ def status(history: bool, as_json: bool) -> None:
     fields = [
         ("Server", _server(node.server)),
         ("Model", _model(node.server)),
+        *_proxy(node.proxy),
         *(("Request", _request(request)) for request in node.requests),
         ("Pin", _pin(node.pin, node.server)),
         ("Cache", _cache(node.cache)),
@@ -88,6 +90,10 @@ def _model(server: ServerInfo) -> str:
         return "n/a"
     family = f" ({server.model.family})" if server.model.family else ""
     return f"{model_label(server.model.name + family, server.preset)}, context {server.ctx or 0:,}"
+
+
+def _proxy(proxy: ProxyInfo | None) -> list[tuple[str, str]]:
+    return [("Proxy", f"pid {proxy.pid}, {counted(proxy.held, 'request')} held")] if proxy else []
 
 
 def _request(request: Request) -> str:

@@ -31,6 +31,7 @@ from ds4ctl.daemon.routing.loader import ScorerLoader
 from ds4ctl.daemon.sd_notify import SystemdNotifier
 from ds4ctl.daemon.status import build_status
 from ds4ctl.daemon.tasks import DaemonThreads, start_task
+from ds4ctl.daemon.updates.sleeper import Sleeper
 from ds4ctl.daemon.updates.updater import Updater
 from ds4ctl.errors import BadInput, Failed
 from ds4ctl.files import try_lock
@@ -117,6 +118,7 @@ def _assemble(node: Node) -> Operations:
     BackupExclusion(node).start()
     KeepAwake(node).start()
     node.hangs.start(node.tasks)
+    Sleeper(node, lambda: bool(updater.state.requests)).start()
     return Operations(node, updater, monitor, routing)
 
 

@@ -22,6 +22,7 @@ from ds4ctl.daemon.findings import FINDINGS_WINDOW_SECONDS, LiveFindings
 from ds4ctl.daemon.supervision import state_machine as m
 from ds4ctl.daemon.supervision.hang_detector import HangDetector
 from ds4ctl.daemon.supervision.launch_checks import LaunchChecks
+from ds4ctl.daemon.supervision.proxying.keeper import ProxyKeeper
 from ds4ctl.daemon.supervision.state_machine import State, SupervisorState
 from ds4ctl.daemon.supervision.supervisor import Supervisor
 from ds4ctl.daemon.tasks import ChangeSignal, TaskKeeper, start_task
@@ -82,6 +83,18 @@ class Node:
             lambda: self.config.server.stall_seconds,
             self.warn,
         )
+        self.proxy = ProxyKeeper(
+            home,
+            saved,
+            self.timings,
+            self.supervisor,
+            self.changes,
+            lambda: self.config,
+            self.holds,
+            self.warn,
+            self._add_event,
+            self.hangs.note_sent,
+        )
         analysis = LogAnalysis(FINDINGS_WINDOW_SECONDS)
         indexer = Indexer(
             home.database, lambda: run_logs(home.logs), self._cache_target(), analysis, scan=False
@@ -105,7 +118,7 @@ class Node:
     @property
     def fault(self) -> str | None:
         """Why a server that counts as serving cannot be expected to serve a request."""
-        return self.warnings.get("frozen") or self.warnings.get("cache-disk")
+        return self.warnings.get("frozen") or self.warnings.get("cache-disk") or self.proxy.outage
 
     @property
     def is_indexer_stuck(self) -> bool:
@@ -140,7 +153,8 @@ class Node:
     async def _prepare_launch(self, after_crash: bool) -> LaunchSpec | Failure:
         while True:
             inputs = self._next_launch()
-            prepared = await self._checks.prepare(*inputs, after_crash)
+            # The proxy takes the public port first, or gives it up to a server that runs without it.
+            prepared = await self.proxy.settle() or await self._checks.prepare(*inputs, after_crash)
             # A reload or a rollback may have come in the meantime.
             if inputs == self._next_launch():
                 return prepared
@@ -292,17 +306,24 @@ class Node:
         """What a restart would interrupt, or None once no request has been open for a while."""
         if self.server.state != State.SERVING:
             return None
+        if self.proxy.is_in_front and not self.proxy.is_drained:
+            return "open requests to finish; new ones are held"
         requests = self.index.requests
         # A cancelled request logs no end, so an open one counts only while its client is there.
         if requests and self.supervisor.clients() != frozenset():
             return f"a request of {requests[-1].prompt_tokens:,} tokens to finish"
-        if time.monotonic() - self.index.request_seen_at < self.timings.idle:
+        # Without a proxy to hold it, a client's next request follows its last within moments.
+        if not self.proxy.is_in_front and time.monotonic() - self.index.request_seen_at < self.timings.idle:
             return f"{self.timings.idle:g} s without a request"
         return None
 
     async def until_idle(self) -> None:
         reported, reported_at = None, 0.0
         await self.catch_up()
+        # An idle proxy agrees to hold within a moment, which is not worth a line of progress.
+        await self.changes.until(
+            lambda: not self.proxy.is_in_front or self.proxy.is_drained, self.timings.idle / 10
+        )
         while what := self.busy_with():
             if what != reported and time.monotonic() - reported_at > self.timings.idle:
                 reported, reported_at = what, time.monotonic()

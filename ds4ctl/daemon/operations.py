@@ -54,6 +54,8 @@ class Operations:
             node.indexer_thread.submit(lambda indexer: indexer.end_run(indexer.log))
             if left:
                 reason = f"pid {left.identity.pid} ended while no daemon ran"
+        if start:
+            node.proxy.start(node.tasks)
         if not node.saved.wanted:
             node.supervisor.dispatch(m.Stop("stopped by the operator"))
         elif start:
@@ -120,6 +122,7 @@ class Operations:
             if stop_reason:
                 await self._stop_server(stop_reason)
                 self._node.supervisor.forget_restarts()
+            await self._node.proxy.close(end_proxy=bool(stop_reason))
             await self._monitor.close()
             await self._routing.close()
         finally:

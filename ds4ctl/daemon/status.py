@@ -9,6 +9,7 @@ from ds4ctl.api.status import (
     DaemonStatus,
     ModelInfo,
     PinInfo,
+    ProxyInfo,
     ServerFailure,
     ServerInfo,
 )
@@ -16,6 +17,7 @@ from ds4ctl.daemon.node import Node
 from ds4ctl.daemon.supervision.state_machine import State
 from ds4ctl.daemon.updates.updater import Updater
 from ds4ctl.pin.mode import read_source_spec
+from ds4ctl.server.addresses import client_url
 from ds4ctl.server.launch import configured_flags
 from ds4ctl.server.presets import preset_of
 
@@ -25,6 +27,7 @@ def build_status(node: Node, updater: Updater, host: HostReading) -> DaemonStatu
     return DaemonStatus(
         daemon=DaemonInfo(os.getpid(), __version__, node.started_at, updater.build_worker.activity),
         server=_server(node, updater),
+        proxy=ProxyInfo(node.proxy.pid, node.proxy.held) if node.proxy.pid else None,
         pin=_pin(node, updater),
         cache=node.index.cache,
         totals=node.index.totals,
@@ -47,7 +50,7 @@ def _server(node: Node, updater: Updater) -> ServerInfo:
         since=server.since,
         pid=process.pid if process else None,
         started_at=node.saved.run.started_at if node.saved.run else None,
-        url=flags.url,
+        url=client_url(node.config, launch, node.home.state),
         commit=build.commit if build else None,
         backend=build.backend if build else None,
         restarts=server.restarts,

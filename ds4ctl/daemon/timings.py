@@ -26,6 +26,8 @@ class Timings:
     """Each step before a launch that reads the model or the cache may take this long."""
     verify_timeout: float = 1800
     """A build under verification has this long, from its launch, to load and give a token."""
+    proxy_timeout: float = 20
+    """A proxy that leaves the daemon without an answer for this long is killed, and another is started."""
     retry: float = 1
     """The pause after a task's first failure. It grows by this much with each further failure."""
     give_up: float = 300

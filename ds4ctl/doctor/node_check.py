@@ -9,10 +9,11 @@ from ds4ctl.cache.ledger.reader import open_ledger
 from ds4ctl.config.settings import Config
 from ds4ctl.doctor.analyzer import Analyzer, costliest_first
 from ds4ctl.doctor.disk_findings import disk_findings
+from ds4ctl.doctor.proxy_checks import proxy_checks
 from ds4ctl.ds4.gguf import check_model
 from ds4ctl.errors import Failed
 from ds4ctl.home import Home
-from ds4ctl.server.launch import LaunchSpec, plan_launch, target_before_launch
+from ds4ctl.server.launch import LaunchSpec, plan_launch, target_before_launch, uses_proxy
 from ds4ctl.server.preflight import Check, cache_failure, run_checks
 from ds4ctl.server.process import ServerProcess
 from ds4ctl.server.state_file import SavedState
@@ -38,6 +39,10 @@ def check_node(home: Home, config: Config) -> Checkup:
     launch = plan_launch(home, config, build) if build else None
     own_pid = saved.run.identity.pid if saved.run and is_running else None
     checks = run_checks(launch, own_pid) if launch else _checks_before_a_build(config)
+    if uses_proxy(config):
+        # That check is of the private port, which is chosen anew at each start.
+        checks = [check for check in checks if check.name != "port"]
+    checks += proxy_checks(config, saved)
     target = launch.cache_target(cache) if launch else target_before_launch(cache)
     analyzer, totals = Analyzer(), Totals()
     if home.database.exists():

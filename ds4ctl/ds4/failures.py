@@ -21,6 +21,7 @@ class Cause(StrEnum):
     CACHE_UNUSABLE = "cache-unusable"
     OUT_OF_MEMORY = "out-of-memory"
     CACHE_IN_USE = "cache-in-use"
+    PROXY_FAILED = "proxy-failed"
     HUNG = "hung"
     CRASH = "crash"
 

@@ -16,6 +16,7 @@ from ds4ctl.home import Home
 from ds4ctl.prompt.matching import LAYERS_KEY, Checkpoint, model_id_of
 from ds4ctl.prompt.template import Template, from_source
 from ds4ctl.routing.node_report import NodeReport
+from ds4ctl.server.addresses import client_url
 from ds4ctl.server.launch import LaunchSpec, configured_flags
 from ds4ctl.server.state_file import SavedState
 
@@ -49,7 +50,8 @@ def loadable_checkpoints(
 def with_settings(report: NodeReport, home: Home, config: Config, running: LaunchSpec | None) -> NodeReport:
     flags = running.flags if running else configured_flags(config, home.state)
     unfit = "it is a worker, and takes no requests" if flags.is_worker else None
-    return replace(report, url=flags.url, ctx=flags.ctx, listen=config.metrics.listen, unfit=unfit)
+    url = client_url(config, running, home.state)
+    return replace(report, url=url, ctx=flags.ctx, listen=config.metrics.listen, unfit=unfit)
 
 
 def report_from_disk(home: Home) -> NodeReport:

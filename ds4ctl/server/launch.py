@@ -1,6 +1,7 @@
 """Exactly how the server is started, given a config and a build."""
 
 import os
+import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
@@ -17,6 +18,9 @@ from ds4ctl.home import Home
 from ds4ctl.server.argument_paths import resolve_paths
 from ds4ctl.server.cache_record import Contents, default_directory
 from ds4ctl.units import MIB
+
+PRIVATE_PORTS = range(20_000, 32_000)
+"""These lie below the ports of outgoing connections, which could take one while the model loads."""
 
 
 @dataclass(frozen=True)
@@ -38,6 +42,11 @@ class LaunchSpec:
     @cached_property
     def flags(self) -> ServerFlags:
         return ServerFlags.read(self.args, self.build.dir)
+
+    @property
+    def is_proxied(self) -> bool:
+        """If so, `flags` has the server's private address, and not the one that clients use."""
+        return "proxy.enabled" in self.settings
 
     @property
     def environment(self) -> dict[str, str]:
@@ -102,6 +111,11 @@ class LaunchSpec:
             names = [name for name in names if name != "cache.dir" or other.settings[name]]
         elif self.weights != other.weights:
             names = ["server.model", *(name for name in names if name != "cache.dir")]
+        if self.is_proxied or other.is_proxied:
+            # The proxy can change its address without the server, and any private port will do.
+            names = [name for name in names if name not in ("server.host", "server.port", "proxy.enabled")]
+        if self.is_proxied != other.is_proxied:
+            names.append("proxy.enabled")
         if self.env != other.env:
             names.append("server.env")
         if self.build.id != other.build.id:
@@ -118,9 +132,10 @@ class LaunchSpec:
 
 def plan_launch(home: Home, config: Config, build: Build) -> LaunchSpec:
     resolved = resolved_server_args(home, config, build.dir)
+    arguments = _arguments_by_setting(config, config.cache.dir)
     launch = LaunchSpec(
         build,
-        _arguments_by_setting(config, config.cache.dir),
+        _behind_proxy(arguments, private_port(home)) if uses_proxy(config) else arguments,
         config.server.env,
         weights=None,
         resolved_args=None if resolved == config.server.args else resolved,
@@ -132,6 +147,27 @@ def plan_launch(home: Home, config: Config, build: Build) -> LaunchSpec:
     return replace(launch, settings={**launch.settings, "cache.dir": ("--kv-disk-dir", str(cache_dir))})
 
 
+def uses_proxy(config: Config) -> bool:
+    """A distributed worker takes no requests, so it gets no proxy."""
+    return config.proxy.enabled and not configured_flags(config, Path()).is_worker
+
+
+def private_port(home: Home) -> int:
+    """The port that this home's server prefers behind the proxy."""
+    return PRIVATE_PORTS[zlib.crc32(os.fsencode(home.state)) % len(PRIVATE_PORTS)]
+
+
+def private_arguments(port: int) -> tuple[str, ...]:
+    return ("--host", "127.0.0.1", "--port", str(port))
+
+
+def _behind_proxy(arguments: dict[str, tuple[str, ...]], port: int) -> dict[str, tuple[str, ...]]:
+    """An address in server.args is the proxy's, so the private address has to come after it."""
+    private = {"proxy.enabled": private_arguments(port)}
+    others = {name: args for name, args in arguments.items() if name not in ("server.host", "server.port")}
+    return others | private if {"--host", "--port"} & set(others["server.args"]) else private | others
+
+
 def resolved_server_args(home: Home, config: Config, build_dir: Path) -> tuple[str, ...]:
     """Relative paths start beside the config, as in other settings, or in the checkout, as in ds4's guide."""
     folders = (home.config.parent, config.source.checkout or home.checkout)
@@ -139,7 +175,7 @@ def resolved_server_args(home: Home, config: Config, build_dir: Path) -> tuple[s
 
 
 def configured_flags(config: Config, cwd: Path) -> ServerFlags:
-    """The flags that a start in `cwd` would have. This reads no file.
+    """The flags that a start in `cwd` would have, with the address that clients use. This reads no file.
 
     `cache_dir` is None unless the config names a directory, because the default depends on the model.
     """

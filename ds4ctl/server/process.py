@@ -74,6 +74,7 @@ class ServerProcess:
         env: Mapping[str, str],
         output: int,
         save: Callable[[Identity], None],
+        pass_fds: Sequence[int] = (),
     ) -> "ServerProcess":
         """Its own session keeps a terminal's Ctrl-C from reaching it as a second signal."""
         child = subprocess.Popen(
@@ -85,6 +86,7 @@ class ServerProcess:
             stderr=output,
             start_new_session=True,
             bufsize=0,
+            pass_fds=pass_fds,
         )
         assert child.stdin
         with child.stdin:

@@ -21,6 +21,7 @@ from ds4ctl.server.home_identity import (
 )
 from ds4ctl.server.launch import LaunchSpec
 from ds4ctl.server.process import Identity, ServerProcess
+from ds4ctl.server.proxy_record import ProxyRecord
 
 _FORMAT = 1
 
@@ -48,6 +49,7 @@ class _Stored(_Format):
     launch: LaunchSpec | None
     last_log: str = ""
     asleep: bool = False
+    proxy: ProxyRecord = ProxyRecord()
     home: HomeIdentity | None = None
 
 
@@ -64,6 +66,7 @@ class SavedState:
     """The newest log's name. The ledger reads only later logs, so no number may be used twice."""
     asleep: bool = False
     """Whether the server was unloaded for being idle, so that only a request or `start` brings it back."""
+    proxy: ProxyRecord = field(default_factory=ProxyRecord)
     problem: str | None = None
     home_id: str = field(default_factory=new_home_id)
     copied_from: str | None = None
@@ -90,7 +93,14 @@ class SavedState:
             is_running = bool(stored.run and _is_running(stored.run))
             stored.launch = stored.launch.moved(Path(origin.path), here.state, is_running)
         saved = cls(
-            path, stored.wanted, stored.restarts, stored.run, stored.launch, stored.last_log, stored.asleep
+            path,
+            stored.wanted,
+            stored.restarts,
+            stored.run,
+            stored.launch,
+            stored.last_log,
+            stored.asleep,
+            stored.proxy,
         )
         saved.home_id = origin.id or saved.home_id
         return saved
@@ -101,6 +111,10 @@ class SavedState:
 
     def set_asleep(self, asleep: bool) -> None:
         self.asleep = asleep
+        self.save()
+
+    def set_proxy(self, proxy: ProxyRecord) -> None:
+        self.proxy = proxy
         self.save()
 
     def set_restarts(self, restarts: int) -> None:
@@ -132,7 +146,7 @@ class SavedState:
     def save(self) -> None:
         """A full disk must not stop the server, so a failure is only noted."""
         stored = _Stored(
-            _FORMAT, self.wanted, self.restarts, self.run, self.launch, self.last_log, self.asleep
+            _FORMAT, self.wanted, self.restarts, self.run, self.launch, self.last_log, self.asleep, self.proxy
         )
         stored.home = HomeIdentity(self.home_id, str(self.path.parent))
         try:

@@ -17,11 +17,17 @@ class WouldNotStart(Failed):
 
 
 def check_may_stop(
-    home: Home, running: LaunchSpec, wanted: LaunchSpec, confirmed: bool, ask_build: bool = True
+    home: Home,
+    running: LaunchSpec,
+    wanted: LaunchSpec,
+    confirmed: bool,
+    proxy_port: int | None,
+    ask_build: bool = True,
 ) -> None:
     """Raises if anything that can be known now would keep `wanted` from starting. It blocks.
 
     The error is `Refused` for a cache directory that is somebody else's, and else `WouldNotStart`.
+    `proxy_port` is the port that this node's proxy holds.
     `ask_build` is false when the flags may be meant for a build that has yet to be compiled.
     """
     failure = preflight.build_failure(wanted) or preflight.model_failure(wanted)
@@ -29,9 +35,12 @@ def check_may_stop(
     if wanted.lock_file != running.lock_file:
         failure = failure or preflight.lock_failure(wanted.lock_file)
     flags = wanted.flags
-    if not flags.is_worker:
+    if not (flags.is_worker or wanted.is_proxied):
         holds_port = flags.port == running.flags.port and not running.flags.is_worker
-        failure = failure or preflight.port_failure(flags.host, flags.port, only_address=holds_port)
+        failure = failure or preflight.port_failure(
+            flags.host, flags.port, only_address=holds_port or flags.port == proxy_port
+        )
+    if not flags.is_worker:
         failure = (
             failure or preflight.cache_failure(flags.cache_dir) or unmounted_failure(home, flags.cache_dir)
         )

@@ -22,7 +22,7 @@ class HealthCheck:
     def unhealthy_reason(self) -> str | None:
         node, server = self._node, self._node.server
         if server.is_asleep:
-            return node.fault
+            return node.fault or self._why_unavailable()
         if server.state != State.SERVING:
             return f"{server.state}: {server.reason}"
         if reason := node.fault or self._why_unavailable() or next(iter(node.holds.values()), None):

@@ -73,6 +73,7 @@ def _node_figures(status: DaemonStatus) -> list[_Figure]:
     totals, cache, host = status.totals, status.cache, status.host
     return [
         ("requests_open", len(status.requests), "Requests with no end in the log yet."),
+        ("requests_held", status.proxy.held if status.proxy else None, "Requests that wait in the proxy."),
         ("daemon_start_time_seconds", status.daemon.started_at, "When the daemon started."),
         ("server_start_time_seconds", status.server.started_at, "When the server started."),
         ("server_restarts_total", status.server.restarts, "Restarts after faults, since the last down."),

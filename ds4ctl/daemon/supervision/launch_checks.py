@@ -9,6 +9,7 @@ from ds4ctl.daemon.tasks import BlockingCalls
 from ds4ctl.ds4.failures import Cause, Failure
 from ds4ctl.errors import Failed
 from ds4ctl.home import Home
+from ds4ctl.server.addresses import on_free_private_port
 from ds4ctl.server.cache_dirs import claim_cache_dir
 from ds4ctl.server.launch import LaunchSpec, plan_launch
 from ds4ctl.server.preflight import find_failure
@@ -39,6 +40,7 @@ class LaunchChecks:
         cause, what = Cause.MISSING_MODEL, f"the model {config.server.model}"
         try:
             launch = await self.on_disk(plan_launch, self._home, config, build)
+            launch = await self.on_disk(on_free_private_port, launch)
             cause, what = Cause.CACHE_UNUSABLE, f"the cache directory {launch.flags.cache_dir}"
             failure = await self.on_disk(find_failure, launch, after_crash)
             return failure or await self.on_disk(claim_cache_dir, self._home, launch) or launch

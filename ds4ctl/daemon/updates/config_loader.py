@@ -31,6 +31,7 @@ class ConfigLoader:
                 raise
             self._install(config)
             node.warn("config", None)
+            await node.proxy.settle()
             return pending
 
     async def check_first(self) -> None:
@@ -72,7 +73,9 @@ class ConfigLoader:
         self, config: Config, previous: Config, confirmed: bool, for_new_build: bool
     ) -> tuple[str, ...]:
         node = self._node
-        if not (running := node.supervisor.launch):
+        await node.proxy.check(config)
+        # A sleeping server has to be able to wake, and takes up the new settings when it does.
+        if not (running := node.saved.launch if node.server.is_asleep else node.supervisor.launch):
             return ()
         wanted = await node.plan_launch(config, running.build)
         pending = await node.on_disk(running.differences, wanted)
@@ -83,8 +86,10 @@ class ConfigLoader:
                 previous.build,
             )
             try:
-                await node.on_disk(check_may_stop, node.home, running, wanted, confirmed, ask_build)
+                await node.on_disk(
+                    check_may_stop, node.home, running, wanted, confirmed, node.proxy.port, ask_build
+                )
             except WouldNotStart as error:
                 message = f"The server would not start: {error.failure.reason}."
                 raise BadInput(message, "Correct the config, and reload it.") from error
-        return tuple(pending)
+        return () if node.server.is_asleep else tuple(pending)

@@ -62,11 +62,9 @@ class Stages:
         if is_explicit_start and (refusal := await self._args.review(prepared.build)):
             raise WouldNotStart(refusal, refusal.reason, refusal.hint)
         last_good, running = last_good_build(node.home), node.supervisor.launch
-        fallback = last_good if _needs_verification(prepared.build, last_good) else None
+        fallback = last_good if needs_verification(prepared.build, last_good) else None
         is_urgent = bool(
-            running
-            and running.build.id != prepared.build.id
-            and _needs_verification(running.build, last_good)
+            running and running.build.id != prepared.build.id and needs_verification(running.build, last_good)
         )
         return m.Built(prepared, fallback, is_urgent, pin_before)
 
@@ -141,7 +139,7 @@ class Stages:
             wanted = await node.plan_launch(build=target.prepared.build if target else None)
         pending = await node.on_disk(running.differences, wanted)
         if pending or request.restarts:
-            await node.on_disk(check_may_stop, node.home, running, wanted, request.confirmed)
+            await node.on_disk(check_may_stop, node.home, running, wanted, request.confirmed, node.proxy.port)
             await self._cache.announce_loss(request, wanted)
         if (pending or request.restarts) and not request.now:
             await node.catch_up()
@@ -243,5 +241,5 @@ class Stages:
         await asyncio.to_thread(locked)
 
 
-def _needs_verification(build: Build, last_good: Build | None) -> bool:
+def needs_verification(build: Build, last_good: Build | None) -> bool:
     return last_good is not None and last_good.id != build.id and not build.is_dev

@@ -15,13 +15,14 @@ from ds4ctl.daemon.updates.config_loader import ConfigLoader
 from ds4ctl.daemon.updates.messages import Work
 from ds4ctl.daemon.updates.preset_stages import PresetStages
 from ds4ctl.daemon.updates.requests import Kind, Request
-from ds4ctl.daemon.updates.stages import Stages
+from ds4ctl.daemon.updates.stages import Stages, needs_verification
 from ds4ctl.daemon.updates.state_machine import Stage, UpdateState, step
 from ds4ctl.daemon.updates.verification import Outcome
 from ds4ctl.daemon.updates.working_args import WorkingArgs
 from ds4ctl.ds4.failures import Cause, Failure
 from ds4ctl.errors import Failed
 from ds4ctl.server.stop_check import WouldNotStart
+from ds4ctl.update.current_build import last_good_build
 from ds4ctl.update.provision import PreparedBuild
 from ds4ctl.update.request import UpdateRequest
 
@@ -42,12 +43,17 @@ class Updater:
         """Each request's build, by its id. A build goes on while a restart takes the request's turn."""
         self._answers: dict[int, asyncio.Future[Failed | None]] = {}
         self._recording: asyncio.Task[None] | None = None
+        self._runs_unverified = False
+        """Whether the server was adopted or launched on a build that has yet to be verified."""
         node.on_input.add(self._on_transition)
 
     def why_unavailable(self) -> str | None:
         """Why a server that is running should be sent no new request."""
         if self.state.is_draining:
             return "draining: it restarts once it is idle"
+        is_switching = self.state.stage == Stage.COMMITTING and self.state.outcome
+        if self._runs_unverified or is_switching:
+            return self.state.unverified_reason or "the new build is being verified"
         return self.state.unverified_reason
 
     def begin(self, reason: str) -> None:
@@ -181,7 +187,10 @@ class Updater:
         elif isinstance(given, supervision.Launched):
             self._node.warn("restart-blocked", None)
             if self.state.owes_verification:
+                self._runs_unverified = True
                 self._submit(Kind.RELOAD, "the pin has changed")
+        elif isinstance(given, supervision.Adopted) and (launch := self._node.supervisor.launch):
+            self._runs_unverified = needs_verification(launch.build, last_good_build(self._node.home))
 
     def _dispatch(self, given: m.Input) -> None:
         self.state, actions = step(self.state, given)
@@ -193,6 +202,9 @@ class Updater:
             self._node.warn("restart-blocked", None)
         for action in actions:
             self._carry_out(action)
+        if isinstance(given, m.Passed) or self.state.stage == Stage.IDLE:
+            self._runs_unverified = False
+        self._node.hold(self, self.why_unavailable())
         self._node.changes.announce()
 
     def _select_build(self) -> None:

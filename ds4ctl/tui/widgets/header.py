@@ -52,6 +52,8 @@ class Header(VerticalGroup):
             parts.append(state_word("disconnected" if session.outage else "connecting"))
         else:
             parts.append(state_word(status.server.state))
+            if status.proxy and status.proxy.held:
+                parts.append(words(f"{counted(status.proxy.held, 'request')} held", WARN))
             if findings := status.findings:
                 parts.append(words(f"▲ {counted(len(findings), 'finding')}", WARN))
         if session.readonly:

@@ -1,0 +1,267 @@
+"""Keeps a proxy at the address that clients use, and keeps its orders in step with the server's state."""
+
+import asyncio
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+
+from msgspec.structs import replace
+
+from ds4ctl.api.events import Event, NoticeEvent
+from ds4ctl.config.settings import Config
+from ds4ctl.control.spawn import own_command
+from ds4ctl.daemon.supervision.proxying.admission import Admission, decide_admission
+from ds4ctl.daemon.supervision.proxying.key_watch import KeyWatch
+from ds4ctl.daemon.supervision.proxying.processes import ProxyProcesses
+from ds4ctl.daemon.supervision.proxying.request_events import RequestEvents
+from ds4ctl.daemon.supervision.state_machine import State
+from ds4ctl.daemon.supervision.supervisor import Supervisor
+from ds4ctl.daemon.tasks import ChangeSignal, TaskKeeper, start_task
+from ds4ctl.daemon.timings import Timings
+from ds4ctl.ds4.failures import Failure
+from ds4ctl.errors import BadInput
+from ds4ctl.home import Home
+from ds4ctl.proxy.messages import Finished, FromProxy, Mode, Orders, Pending, Report
+from ds4ctl.server.addresses import Address, exposure_warning, public_address
+from ds4ctl.server.launch import private_port, uses_proxy
+from ds4ctl.server.preflight import port_failure
+from ds4ctl.server.state_file import SavedState
+from ds4ctl.text import plain
+
+_CHECKS_BEFORE_KILL = 4
+_HANDOVER_POLL_SECONDS = 0.02
+
+
+class ProxyKeeper:
+    def __init__(
+        self,
+        home: Home,
+        saved: SavedState,
+        timings: Timings,
+        supervisor: Supervisor,
+        changes: ChangeSignal,
+        config: Callable[[], Config],
+        holds: Mapping[object, str],
+        warn: Callable[[str, str | None], None],
+        add_event: Callable[[Event], None],
+        on_bytes: Callable[[], None],
+    ) -> None:
+        """`on_bytes` is called when a client has been sent more of a reply."""
+        self._home, self._saved, self._timings, self._supervisor = home, saved, timings, supervisor
+        self._changes, self._config, self._holds = changes, config, holds
+        self._warn, self._add_event, self._on_bytes = warn, add_event, on_bytes
+        self._processes = ProxyProcesses(
+            home, saved, timings.proxy_timeout, changes, self._on_message, self._notice
+        )
+        self._key, self._events = KeyWatch(timings.disk_timeout), RequestEvents()
+        self._orders = Orders(serial=0, mode=Mode.HOLD, server_port=0)
+        self._lock = asyncio.Lock()
+        self._loops: list[asyncio.Task[None]] = []
+        self._is_paused = self._is_closed = False
+        self.outage: str | None = None
+        """Why clients cannot reach the server, though it may be running."""
+        self.used_at = 0.0
+        """When a completion last arrived or ended, on the monotonic clock."""
+
+    @property
+    def pid(self) -> int | None:
+        current = self._processes.current
+        return current.process.pid if current and current.is_connected else None
+
+    @property
+    def port(self) -> int | None:
+        """The public port, if the proxy holds it."""
+        address = self._processes.record.address
+        return address[1] if address else None
+
+    @property
+    def pending(self) -> list[Pending]:
+        """The completions that are held or open."""
+        return [request for proxy in self._processes.connected for request in proxy.pending]
+
+    @property
+    def held(self) -> int:
+        return sum(request.is_held for request in self.pending)
+
+    @property
+    def is_in_front(self) -> bool:
+        """Whether the running server gets its requests from a proxy that this daemon directs."""
+        launch = self._supervisor.launch
+        return bool(launch and launch.is_proxied and self.pid)
+
+    @property
+    def is_drained(self) -> bool:
+        """Whether the proxy has no request at the server, and has agreed to send no more."""
+        # Orders go out a moment after the change that causes them, so those that are due count too.
+        is_holding = Mode.FORWARD not in (self._orders.mode, self._admission().mode)
+        return is_holding and all(proxy.is_drained for proxy in self._processes.connected)
+
+    async def body_of(self, request: Pending) -> bytes | None:
+        """None once the server has begun to answer. The body is prompt text, so it must stay in memory."""
+        proxy = next((proxy for proxy in self._processes.connected if request in proxy.pending), None)
+        return await proxy.body_of(request) if proxy else None
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Holds new requests for a moment. Unlike the node's holds, this does not make it unhealthy."""
+        self._is_paused = True
+        self._send_orders()
+        try:
+            yield
+        finally:
+            self._is_paused = False
+            self._changes.announce()
+
+    def start(self, tasks: TaskKeeper) -> None:
+        self._loops = [
+            tasks.repeat("care of the proxy", self._keep_running, essential=True),
+            tasks.repeat("ordering of the proxy", self._keep_ordering, essential=True),
+            tasks.repeat("check for a frozen proxy", self._check_frozen),
+        ]
+
+    async def settle(self) -> Failure | None:
+        """Brings the proxy in line with the config. Returns why clients cannot reach it, if they cannot."""
+        # A launch that is called off must not leave a proxy half started.
+        return await asyncio.shield(start_task(self._settle()))
+
+    async def check(self, config: Config) -> None:
+        """Raises if the proxy could not run with this config."""
+        if not uses_proxy(config):
+            return
+        await self._key.check(config.proxy.api_key_file)
+        host, port = public_address(config)
+        launch = self._supervisor.launch
+        is_ours = port == self.port or bool(launch and not launch.is_proxied and port == launch.flags.port)
+        if (launch or self.port) and (failure := port_failure(host, port, only_address=is_ours)):
+            raise BadInput(
+                f"The proxy would not start: {failure.reason}.", "Correct the config, and reload it."
+            )
+
+    async def close(self, end_proxy: bool) -> None:
+        """Held requests are told that the server has stopped before their proxy ends."""
+        self._is_closed = True
+        for loop in self._loops:
+            loop.cancel()
+        async with self._lock:
+            if end_proxy:
+                await self._processes.adopt()
+                self._send_orders()
+                await self._processes.end_all()
+            else:
+                self._processes.leave_running()
+
+    def _wanted_address(self) -> Address | None:
+        """A server that was launched behind the proxy keeps it, and one that was not holds the port."""
+        config, launch = self._config(), self._supervisor.launch
+        if launch and launch.is_proxied:
+            return public_address(config)
+        if launch and self._supervisor.current.state != State.STOPPING:
+            return None
+        return public_address(config) if uses_proxy(config) else None
+
+    def _is_waiting_for_port(self) -> bool:
+        """A server without a proxy closes the port early in its stop, and the proxy takes it from then on."""
+        launch = self._supervisor.launch
+        return bool(launch and not launch.is_proxied and self._wanted_address() and not self.port)
+
+    async def _settle(self) -> Failure | None:
+        async with self._lock:
+            if self._is_closed:
+                return None
+            config = self._config()
+            self._warn("no-key", exposure_warning(config))
+            await self._key.read(config.proxy.api_key_file)
+            await self._processes.adopt()
+            failure = None
+            if address := self._wanted_address():
+                failure = await self._processes.serve_at(address) or self._key.failure
+            else:
+                await self._processes.release_port()
+            self._send_orders()
+            await self._changes.until(self._have_all_obeyed, self._timings.proxy_timeout)
+            self.outage = None
+            if failure and not self._is_waiting_for_port():
+                self.outage = f"Clients cannot reach the server: {failure.reason}. {failure.hint}".strip()
+            self._warn("proxy", self.outage)
+            self._warn("key-file", self._key.warning if address else None)
+            return failure
+
+    def _have_all_obeyed(self) -> bool:
+        return all(proxy.has_obeyed for proxy in self._processes.connected)
+
+    def _situation(self) -> object:
+        """Everything whose change may call for another proxy."""
+        current = self._processes.current
+        proxy = current and (current, current.is_accepting, self._processes.is_due_for_upgrade)
+        return self._config(), self._supervisor.launch, self._supervisor.current.state, proxy
+
+    async def _keep_running(self) -> None:
+        before = self._situation()
+        failure = await self.settle()
+        if failure:
+            await asyncio.sleep(
+                _HANDOVER_POLL_SECONDS if self._is_waiting_for_port() else self._timings.retry
+            )
+        else:
+            # The timeout is for the key file, which may be edited without a reload.
+            timeout = self._timings.proxy_timeout / _CHECKS_BEFORE_KILL if self.pid else None
+            await self._changes.until(lambda: self._situation() != before, timeout)
+
+    async def _keep_ordering(self) -> None:
+        self._send_orders()
+        await self._changes.wait()
+
+    async def _check_frozen(self) -> None:
+        """Checks are counted, because the clock also runs while the machine or the daemon is suspended."""
+        await self._changes.until(lambda: self._processes.connected)
+        await asyncio.sleep(self._timings.proxy_timeout / _CHECKS_BEFORE_KILL)
+        for proxy in self._processes.connected:
+            if proxy.unanswered_checks >= _CHECKS_BEFORE_KILL:
+                self._notice(f"The proxy (pid {proxy.process.pid}) does not answer, and is killed.")
+                proxy.process.kill()
+            proxy.check_alive()
+
+    def _admission(self) -> Admission:
+        if self._key.failure:
+            # The client has shown no key, so it is not told where the file is.
+            return Admission(Mode.REFUSE, "The proxy cannot read its key file.")
+        hold = "it is about to sleep" if self._is_paused else next(iter(self._holds.values()), None)
+        return decide_admission(self._supervisor.current, hold)
+
+    def _server_port(self) -> int:
+        """The last launch's port is of no use if the proxy has taken it over since."""
+        launch = self._saved.launch
+        return launch.flags.port if launch and launch.flags.port != self.port else private_port(self._home)
+
+    def _send_orders(self) -> None:
+        if not (proxies := self._processes.connected):
+            return
+        admission, settings = self._admission(), self._config().proxy
+        orders = Orders(
+            serial=self._orders.serial,
+            mode=admission.mode,
+            server_port=self._server_port(),
+            cause=plain(admission.cause),
+            next_step=plain(admission.next_step),
+            hold_seconds=settings.hold_seconds,
+            key_digest=self._key.digest,
+            inline_late_system_messages=settings.inline_late_system_messages,
+            model_list=self._processes.record.model_list,
+            daemon_command=(*own_command(self._home), "up"),
+        )
+        if orders != self._orders:
+            self._orders = replace(orders, serial=orders.serial + 1)
+        for proxy in proxies:
+            proxy.order(self._orders)
+
+    def _on_message(self, message: FromProxy, before: Report | None) -> None:
+        if isinstance(message, Finished) and (event := self._events.event_for(message)):
+            self._add_event(event)
+        elif isinstance(message, Report) and before:
+            if message.last_use != before.last_use:
+                self.used_at = time.monotonic()
+            if message.last_byte != before.last_byte:
+                self._on_bytes()
+
+    def _notice(self, message: str) -> None:
+        self._add_event(NoticeEvent(time=time.time(), message=message))

@@ -1,0 +1,51 @@
+"""What `doctor` says of the proxy and the key."""
+
+from pathlib import Path
+
+from ds4ctl.config.settings import Config
+from ds4ctl.errors import BadInput
+from ds4ctl.proxy.keys import read_key
+from ds4ctl.server.addresses import exposure_warning, public_address
+from ds4ctl.server.launch import configured_flags
+from ds4ctl.server.preflight import Check, port_failure
+from ds4ctl.server.process import ServerProcess
+from ds4ctl.server.state_file import SavedState
+
+_OFFER = (
+    "off, so clients lose their turn during a restart or an update. "
+    "`ds4ctl config set proxy.enabled true` makes them wait instead."
+)
+
+
+def proxy_checks(config: Config, saved: SavedState) -> list[Check]:
+    if configured_flags(config, Path()).is_worker:
+        return []
+    checks = [Check("proxy", True, _OFFER)]
+    if config.proxy.enabled:
+        checks = [_port_check(config, saved), Check("proxy", True, "on, so requests wait for the server")]
+    if warning := exposure_warning(config):
+        return [*checks, Check("key", False, warning)]
+    if path := config.proxy.api_key_file:
+        try:
+            read_key(path)
+            checks.append(Check("key", True, f"requests need the key in {path}"))
+        except BadInput as error:
+            checks.append(Check("key", False, error.message, error.hint))
+    return checks
+
+
+def _own_ports(saved: SavedState) -> set[int]:
+    """The ports that this node's running proxy and server hold."""
+    proxy, ports = saved.proxy, set()
+    if proxy.current and proxy.address and ServerProcess.find(proxy.current):
+        ports.add(proxy.address[1])
+    if saved.run and saved.launch and ServerProcess.find(saved.run.identity):
+        ports.add(saved.launch.flags.port)
+    return ports
+
+
+def _port_check(config: Config, saved: SavedState) -> Check:
+    host, port = public_address(config)
+    if failure := port_failure(host, port, only_address=port in _own_ports(saved)):
+        return Check("port", False, failure.reason, failure.hint)
+    return Check("port", True, f"no other program listens on port {port}")

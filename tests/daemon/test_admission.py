@@ -1,0 +1,92 @@
+"""The daemon's decisions about the proxy that need no process."""
+
+from pathlib import Path
+
+import pytest
+
+from ds4ctl.config.settings import Config, ProxySettings, ServerSettings
+from ds4ctl.daemon.supervision import state_machine as m
+from ds4ctl.daemon.supervision.proxying.admission import decide_admission
+from ds4ctl.daemon.supervision.proxying.request_events import RequestEvents
+from ds4ctl.ds4.failures import Cause, Failure
+from ds4ctl.home import Home
+from ds4ctl.proxy.messages import ErrorKind, Finished
+from ds4ctl.server.addresses import client_url, exposure_warning
+from ds4ctl.server.launch import plan_launch, private_port
+from tests.daemon.test_supervisor_states import BAD_FLAG, EXIT, RESTART, SERVE, SLEEP, START, STOP, after
+from tests.support.update_walk import OLD
+
+HOME = Home(Path("/nowhere"))
+
+
+def configured(enabled=True, key=None, **server):
+    proxy = ProxySettings(enabled=enabled, api_key_file=key)
+    return Config(ServerSettings(Path("/nowhere/model.gguf"), **server), proxy=proxy)
+
+
+@pytest.mark.parametrize(
+    ("inputs", "hold", "mode", "cause"),
+    [
+        (SERVE, None, "forward", ""),
+        (SERVE, "draining", "hold", "draining"),
+        ([START], None, "hold", "is starting"),
+        ([*SERVE, RESTART], None, "hold", "is stopping"),
+        ([*SERVE, EXIT, m.Launched(2), EXIT], None, "hold", "keeps crashing"),
+        ([*SERVE, SLEEP], None, "hold", ""),
+        ([*SERVE, SLEEP, EXIT], None, "sleeping", ""),
+        ([*SERVE, STOP], "draining", "refuse", "is stopped"),
+        ([START, m.Blocked(BAD_FLAG)], None, "refuse", "unknown option"),
+        ([START, m.Blocked(BAD_FLAG)], "being verified", "hold", "being verified"),
+        ([START, m.Blocked(Failure(Cause.LOCK_HELD, "it is held"))], None, "hold", "it is held"),
+    ],
+)
+def test_admission(inputs, hold, mode, cause):
+    admission = decide_admission(after(*inputs)[0], hold)
+    assert admission.mode == mode
+    assert cause in admission.cause and "ds4ctl" in admission.next_step
+
+
+@pytest.mark.parametrize(
+    "server", [{"host": "0.0.0.0", "port": 9}, {"args": ("--host", "0.0.0.0", "--port", "9")}]
+)
+def test_the_server_behind_the_proxy_is_private_however_the_address_is_set(server):
+    launch = plan_launch(HOME, configured(**server), OLD)
+    assert (launch.flags.host, launch.flags.port) == ("127.0.0.1", private_port(HOME))
+    assert client_url(configured(**server), launch, HOME.state) == "http://127.0.0.1:9"
+
+
+def test_only_turning_the_proxy_on_or_off_needs_a_new_server():
+    plain, proxied = (plan_launch(HOME, configured(enabled), OLD) for enabled in (False, True))
+    assert plain.differences(proxied) == proxied.differences(plain) == ["proxy.enabled"]
+    moved = plan_launch(Home(Path("/elsewhere")), configured(host="0.0.0.0", port=9), OLD)
+    assert proxied.differences(moved) == []
+
+
+def test_a_worker_gets_no_proxy():
+    assert not plan_launch(HOME, configured(args=("--role", "worker")), OLD).is_proxied
+
+
+@pytest.mark.parametrize(
+    ("config", "warning"),
+    [
+        (configured(), None),
+        (configured(host="localhost"), None),
+        (configured(host="0.0.0.0"), "without a key"),
+        (configured(enabled=False, args=("--host", "192.0.2.1")), "proxy.enabled true"),
+        (configured(host="0.0.0.0", key=Path("key")), None),
+        (configured(enabled=False, key=Path("key")), "No key is asked for"),
+        (configured(host="0.0.0.0", args=("--role", "worker")), None),
+    ],
+)
+def test_an_open_host_is_a_warning(config, warning):
+    assert warning in exposure_warning(config) if warning else exposure_warning(config) is None
+
+
+def test_a_flood_of_bad_keys_does_not_fill_the_ledger():
+    def finished(second, error):
+        times = {"arrived": second, "held_seconds": 0, "forwarded": None, "ended": second}
+        return Finished(request_id=1, path="/v1/messages", client=None, status=401, error=error, **times)
+
+    for error, kept in ((ErrorKind.BAD_KEY, 6), (ErrorKind.CONTEXT_FULL, 60)):
+        events = RequestEvents()
+        assert sum(bool(events.event_for(finished(1000 + n, error))) for n in range(60)) == kept
