@@ -3,6 +3,25 @@
 from msgspec import Struct
 
 
+class PatchInfo(Struct, frozen=True):
+    name: str
+    state: str
+    """`applied`, `merged` or `conflict`."""
+    id: str = ""
+    subject: str = ""
+    head: str | None = None
+    """The last commit of the patch as it was added. None for a patch file."""
+    files: tuple[str, ...] = ()
+    """The files in conflict."""
+    moved_to: str | None = None
+    """The head that a pull request had at the last look, if that is another one."""
+
+    @property
+    def entry(self) -> str:
+        """As `source.patches` has it."""
+        return f"{self.name}@{self.id}"
+
+
 class BuildEntry(Struct, frozen=True):
     id: str
     commit: str | None
@@ -20,6 +39,10 @@ class BuildEntry(Struct, frozen=True):
     decode_ratio: float | None = None
     """Each ratio is this build's speed as a share of the speed of the build that it replaced."""
     slower: bool = False
+    pinned_by: str | None = None
+    patches: tuple[PatchInfo, ...] = ()
+    edits: str | None = None
+    """A digest of the local edits that it was built with."""
 
 
 class UpdateResult(Struct, frozen=True):
@@ -31,12 +54,22 @@ class UpdateResult(Struct, frozen=True):
     """Whether the compiler ran."""
     serving: bool
     warning: str | None
+    patches: tuple[PatchInfo, ...] = ()
+    edits: str | None = None
 
 
 class Commit(Struct, frozen=True):
     commit: str
     subject: str
     time: float
+    bad: str | None = None
+    """Why `update` will not go to this commit."""
+
+
+class Dropped(Struct, frozen=True):
+    commits: list[Commit]
+    range: str | None
+    """What `patch add` takes to carry them. None if the tip shares no history with the pin."""
 
 
 class UpdateCheck(Struct, frozen=True):
@@ -44,3 +77,7 @@ class UpdateCheck(Struct, frozen=True):
     tip: str
     commits: list[Commit]
     """What the tip has and the pin lacks, newest first."""
+    patches: list[PatchInfo] = []
+    """Each patch's state against the tip."""
+    dropped: Dropped | None = None
+    """What the pin has and the tip lacks."""

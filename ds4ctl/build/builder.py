@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+from ds4ctl.api.builds import PatchInfo
 from ds4ctl.build.backend import detect_backend
 from ds4ctl.build.make import Make, binary_stamp
-from ds4ctl.build.store import BINARY, Build, BuildStore, build_id
+from ds4ctl.build.store import BINARY, Build, BuildStore, build_id, describe_source
 from ds4ctl.ds4.source_features import read_traits
 from ds4ctl.errors import Failed
-from ds4ctl.units import short_commit
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,7 @@ class Source:
     edits: str | None
     export: Callable[[Path], None]
     """Fills an empty folder with the files."""
+    patches: tuple[PatchInfo, ...] = ()
 
 
 class Builder:
@@ -31,18 +32,19 @@ class Builder:
         self._make = make
         self._vars = dict(make.variables)
 
-    def find(self, commit: str, edits: str | None = None) -> Build | None:
+    def find(self, commit: str, edits: str | None = None, patches: tuple[str, ...] = ()) -> Build | None:
         if self._backend:
-            return self._store.get(build_id(commit, self._backend, self._vars, edits))
+            return self._store.get(build_id(commit, self._backend, self._vars, edits, patches))
         # At boot the driver may not be up yet. That is no reason to refuse what was built for it.
-        wanted = (commit, self._vars, edits)
-        alike = (build for build in self._store.all() if (build.commit, build.vars, build.edits) == wanted)
+        wanted = (commit, self._vars, edits, patches)
+        alike = (b for b in self._store.all() if (b.commit, b.vars, b.edits, b.patch_entries) == wanted)
         return next((build for build in alike if build.backend != "cpu"), None)
 
     def build(self, source: Source) -> Build:
         backend = self._needed_backend()
-        id = build_id(source.commit, backend, self._vars, source.edits)
-        what = short_commit(source.commit) + (" with local edits" if source.edits else "")
+        entries = [patch.entry for patch in source.patches]
+        id = build_id(source.commit, backend, self._vars, source.edits, entries)
+        what = describe_source(source.commit, source.patches, source.edits)
         with self._store.draft() as tree:
             source.export(tree)
             (tree / BINARY).unlink(missing_ok=True)
@@ -58,6 +60,7 @@ class Builder:
                     dir=tree,
                     built_at=time.time(),
                     traits=read_traits(tree),
+                    patches=source.patches,
                 )
             )
 

@@ -19,6 +19,7 @@ KEPT_BUILDS = 4
 _FORMAT = 1
 _REMEMBERED_BAD = 100
 _REMEMBERED_ARGS = 20
+_REMEMBERED_NAMES = 20
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +32,7 @@ class BuildHistory:
     verdicts: dict[str, str] = field(default_factory=dict)
     """By build: `verified`, `served` (it had no earlier build to be checked against), or `bad`."""
     bad: dict[str, str] = field(default_factory=dict)
-    """By commit: why `update` will not go there."""
+    """By `Build.source_key`: why `update` will not go there."""
     replaced: dict[str, str] = field(default_factory=dict)
     """By build: the build that it took over from."""
     cache_owners: dict[str, str] = field(default_factory=dict)
@@ -42,6 +43,10 @@ class BuildHistory:
     """By cache directory: the mount point of its disk, if that is not the home's disk."""
     args: dict[str, tuple[str, ...]] = field(default_factory=dict)
     """By build: the `server.args` that it last served with."""
+    pinned_by: dict[str, str] = field(default_factory=dict)
+    """By commit: the branch, tag or pull request that it was last pinned by."""
+    moved: dict[str, str] = field(default_factory=dict)
+    """By entry of `source.patches`: the other head that its pull request had at the last look."""
 
     @classmethod
     def read(cls, path: Path) -> "BuildHistory":
@@ -57,23 +62,27 @@ class BuildHistory:
             self.current, self.previous = build.id, self.current or self.previous
         if self.verdicts.get(build.id) != "verified":
             self.verdicts[build.id] = verdict
-        self.bad.pop(build.commit or "", None)
+        self.bad.pop(build.source_key, None)
         self.confirmed = []
 
     def mark_bad(self, build: Build, fallback: Build, reason: str) -> None:
         self.verdicts[build.id] = "bad"
         # The same commit with other variables has just shown that the commit is not to blame.
-        if build.commit and build.commit != fallback.commit:
-            self.bad = dict([*self.bad.items(), (build.commit, reason)][-_REMEMBERED_BAD:])
+        if build.commit and not build.edits and build.source_key != fallback.source_key:
+            self.bad = dict([*self.bad.items(), (build.source_key, reason)][-_REMEMBERED_BAD:])
 
     def note_args(self, build: Build, args: tuple[str, ...]) -> None:
         # Each rebuild of a dev tree has a new id, so only the latest entries are kept.
         others = [entry for entry in self.args.items() if entry[0] != build.id]
         self.args = dict([*others, (build.id, args)][-_REMEMBERED_ARGS:])
 
+    def note_name(self, commit: str, name: str | None) -> None:
+        others = [entry for entry in self.pinned_by.items() if entry[0] != commit]
+        self.pinned_by = dict([*others, (commit, name)][-_REMEMBERED_NAMES:] if name else others)
+
     def clear_verdict(self, build: Build) -> None:
         self.verdicts.pop(build.id, None)
-        self.bad.pop(build.commit or "", None)
+        self.bad.pop(build.source_key, None)
 
 
 @contextmanager

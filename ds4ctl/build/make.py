@@ -23,6 +23,7 @@ _HELP_SECONDS = 60
 _MOST_JOBS = 8
 _STEP_SECONDS = 2
 _QUIET_SECONDS = 15
+_GIVING_WAY = "The build gives way to the server and all other work, so a busy machine makes it slow."
 _TAIL_BYTES = 4096
 _TAIL_LINES = 20
 _VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
@@ -58,7 +59,7 @@ class Make:
         self.job.report(f"Building {what} for {backend}{manner}; the log is {log}")
         log.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         with log.open("wb", buffering=0) as file:
-            progress = _Progress(self.job, file)
+            progress = _Progress(self.job, file, self.beside_server)
             try:
                 problem = self._compile(command, tree, progress, what) or self._try_help(tree, progress)
             except TimedOut as error:
@@ -137,7 +138,8 @@ def binary_stamp(tree: Path) -> tuple[int, int, int, int] | None:
 class _Progress:
     """Writes everything to the log, and passes a few lines of progress on to the operator."""
 
-    def __init__(self, job: Job, log: BinaryIO) -> None:
+    def __init__(self, job: Job, log: BinaryIO, gives_way: bool) -> None:
+        self._gives_way = gives_way
         self._job = job
         self._log = log
         self._started = self._told = time.monotonic()
@@ -156,7 +158,8 @@ class _Progress:
             self._step = f" {steps[-1].decode()}"
         is_new = self._step != self._told_step
         if time.monotonic() - self._told >= (_STEP_SECONDS if is_new else _QUIET_SECONDS):
-            self._job.report(f"{'Compiling' + self._step if is_new else 'Still compiling'} ({self.elapsed})")
+            line = f"{'Compiling' + self._step if is_new else 'Still compiling'} ({self.elapsed})"
+            self._job.report(f"{line}. {_GIVING_WAY}" if self._gives_way and not is_new else line)
             self._told, self._told_step = time.monotonic(), self._step
 
 

@@ -6,18 +6,20 @@ import os
 import re
 import shutil
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence, Sized
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import msgspec
 
+from ds4ctl.api.builds import PatchInfo
 from ds4ctl.ds4.source_features import Traits
 from ds4ctl.files import flush_to_disk, read_json, write_atomically
 from ds4ctl.units import short_commit
 
 BINARY = "ds4-server"
+PACKAGED = "packaged-"
 _FORMAT = 1
 _METADATA = ".ds4ctl-build.json"
 _DRAFT = ".ds4ctl-draft-"
@@ -27,9 +29,25 @@ _OWN_LOG = re.compile(r"[0-9a-f]{12}-[a-z-]+-[0-9a-f]{10}\.log")
 _SPARE_LOGS = 10
 
 
-def build_id(commit: str, backend: str, variables: Mapping[str, str], edits: str | None) -> str:
-    identity = json.dumps([commit, backend, sorted(variables.items()), edits])
+def build_id(
+    commit: str, backend: str, variables: Mapping[str, str], edits: str | None, patches: Sequence[str] = ()
+) -> str:
+    # Patches are appended only if there are any, so that a build without them keeps its id across releases.
+    identity = json.dumps([commit, backend, sorted(variables.items()), edits, *patches])
     return f"{commit[:12]}-{backend}-{hashlib.sha256(identity.encode()).hexdigest()[:10]}"
+
+
+def source_key(commit: str, patches: Sequence[str]) -> str:
+    """What is marked bad. A commit that failed with patches may be fine without them."""
+    return " ".join((commit, *patches))
+
+
+def describe_source(commit: str, patches: Sized, edits: str | None) -> str:
+    if edits:
+        return f"{short_commit(commit)} with local edits"
+    if patches:
+        return f"{short_commit(commit)} with {len(patches)} {'patch' if len(patches) == 1 else 'patches'}"
+    return short_commit(commit)
 
 
 @dataclass(frozen=True)
@@ -45,19 +63,41 @@ class Build:
     """The server's working directory."""
     built_at: float
     traits: Traits
+    patches: tuple[PatchInfo, ...] = ()
+    program: str = BINARY
+    """The file in `dir` that is run."""
+
+    @property
+    def patch_entries(self) -> tuple[str, ...]:
+        return tuple(patch.entry for patch in self.patches)
+
+    @property
+    def source_key(self) -> str:
+        return source_key(self.commit or "", self.patch_entries)
 
     @property
     def binary(self) -> Path:
-        return self.dir / BINARY
+        return self.dir / self.program
 
     @property
     def name(self) -> str:
         """What messages call the build."""
-        return short_commit(self.commit or self.id)
+        if self.is_packaged:
+            return str(self.binary)
+        return describe_source(self.commit or self.id, self.patches, self.edits)
 
     @property
     def is_dev(self) -> bool:
         return self.id.startswith("dev-")
+
+    @property
+    def is_packaged(self) -> bool:
+        return self.id.startswith(PACKAGED)
+
+    @property
+    def is_kept(self) -> bool:
+        """Whether the build is one of the home's own, which can be gone back to."""
+        return not self.is_dev and not self.is_packaged
 
     @property
     def is_runnable(self) -> bool:

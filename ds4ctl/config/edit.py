@@ -1,7 +1,7 @@
 """Changing one setting in config.toml, and leaving the rest as its owner wrote it."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -9,9 +9,11 @@ from typing import Any
 from ds4ctl.config.load import bad_value, check_settings, parse_config
 from ds4ctl.config.schema import is_variable, known_key, split_key, value_type_of
 from ds4ctl.config.settings import Config
-from ds4ctl.config.toml_file import Key, decode, format_key, format_value, parse_toml, read_file
+from ds4ctl.config.toml_file import Document, Key, decode, format_key, format_value, parse_toml, read_file
 from ds4ctl.errors import BadInput, BadValue, Failed
 from ds4ctl.files import exclusive_lock, write_atomically
+
+_LONGEST_LIST_ON_A_LINE = 200
 
 
 def typed_setting(dotted_key: str, text: str) -> Any:
@@ -31,12 +33,17 @@ def typed_setting(dotted_key: str, text: str) -> Any:
 
 def set_setting(path: Path, dotted_key: str, value: Any) -> None:
     """Refuses a change that adds a problem. Problems that other keys already had do not stand in its way."""
-    _edit(path, known_key(dotted_key), str(value) if isinstance(value, Path) else value)
+    set_settings(path, {dotted_key: str(value) if isinstance(value, Path) else value})
+
+
+def set_settings(path: Path, values: Mapping[str, Any]) -> None:
+    """Makes all the changes in one write, or none. A value of None removes its key."""
+    _edit(path, {known_key(dotted_key): value for dotted_key, value in values.items()})
 
 
 def unset_setting(path: Path, dotted_key: str) -> bool:
     """Whether the file had the key. A misspelt key, or a whole section, can be removed too."""
-    removed = _edit(path, split_key(dotted_key), None)
+    removed = _edit(path, {split_key(dotted_key): None})
     if not removed:
         known_key(dotted_key)
     return removed
@@ -66,24 +73,32 @@ def editing(path: Path) -> Iterator[None]:
         ) from error
 
 
-def _edit(path: Path, key: Key, value: Any) -> bool:
+def _edit(path: Path, values: Mapping[Key, Any]) -> bool:
     with editing(path):
         document = decode(read_file(path), path)
-        before = parse_toml(document.text, path)
-        wanted = _changed(before, key, list(value) if isinstance(value, tuple) else value)
-        _refuse_new_problems(before, wanted, key if value is not None else None, path)
-        if repr(wanted) == repr(before):
-            return False
-        try:
-            text = _rewrite(document.text, key, value)
-            data = document.encode(text)
-            reads_back = _flattened(parse_toml(decode(data, path).text, path)) == _flattened(wanted)
-        except (ValueError, TypeError, LookupError, RecursionError, BadInput):
-            reads_back = False
-        if not reads_back:
-            raise BadInput(f"Cannot safely change {format_key(key)} in {path}.", "Edit the file by hand.")
-        write_atomically(path, data)
-        return True
+        text = document.text
+        for key, value in values.items():
+            text = _edited(document, text, key, value, path)
+        if text != document.text:
+            write_atomically(path, document.encode(text))
+        return text != document.text
+
+
+def _edited(document: Document, text: str, key: Key, value: Any, path: Path) -> str:
+    before = parse_toml(text, path)
+    wanted = _changed(before, key, list(value) if isinstance(value, tuple) else value)
+    _refuse_new_problems(before, wanted, key if value is not None else None, path)
+    if repr(wanted) == repr(before):
+        return text
+    try:
+        text = _rewrite(text, key, value)
+        written = decode(document.encode(text), path).text
+        reads_back = _flattened(parse_toml(written, path)) == _flattened(wanted)
+    except (ValueError, TypeError, LookupError, RecursionError, BadInput):
+        reads_back = False
+    if not reads_back:
+        raise BadInput(f"Cannot safely change {format_key(key)} in {path}.", "Edit the file by hand.")
+    return text
 
 
 def _changed(table: Any, key: Key, value: Any) -> Any:
@@ -129,5 +144,8 @@ def _rewrite(text: str, key: Key, value: Any) -> str:
     if value is None:
         del table[key[-1]]
     else:
-        table[key[-1]] = tomlkit.value(format_value(value))
+        item = tomlkit.value(format_value(value))
+        if isinstance(item, tomlkit.items.Array) and len(item.as_string()) > _LONGEST_LIST_ON_A_LINE:
+            item.multiline(True)
+        table[key[-1]] = item
     return tomlkit.dumps(document)

@@ -11,7 +11,9 @@ from typing import Annotated
 from ds4ctl.config.value_types import (
     ADDRESS,
     HOST,
+    PATCHES,
     PATH,
+    PROGRAM,
     REPOSITORY,
     SWITCH,
     TEXT,
@@ -57,6 +59,12 @@ class SourceSettings:
         ),
     ] = "main"
     pin: Annotated[str | None, Setting(optional(TEXT), "The commit to run.")] = None
+    pinned_by: Annotated[
+        str | None, Setting(optional(TEXT), "The name that the pin was given by, as NAME@COMMIT.")
+    ] = None
+    patches: Annotated[
+        tuple[str, ...], Setting(PATCHES, "What is carried on top of the pin. `ds4ctl patch` writes it.")
+    ] = ()
     checkout: Annotated[
         Path | None,
         Setting(
@@ -66,6 +74,10 @@ class SourceSettings:
             example="~/src/ds4",
         ),
     ] = None
+
+    def with_pin_of(self, other: "SourceSettings") -> "SourceSettings":
+        """Takes the settings that ds4ctl writes together when it switches builds."""
+        return replace(self, pin=other.pin, pinned_by=other.pinned_by, patches=other.patches)
 
 
 @dataclass(frozen=True)
@@ -123,6 +135,14 @@ class ServerSettings:
     preset: Annotated[str | None, Setting(optional(TEXT), "The preset in use. `ds4ctl use` writes it.")] = (
         None
     )
+    binary: Annotated[
+        str | None,
+        Setting(optional(PROGRAM), "Another program of the build, or the path of a packaged server."),
+    ] = None
+
+    @property
+    def packaged_binary(self) -> Path | None:
+        return Path(self.binary) if self.binary and "/" in self.binary else None
 
 
 @dataclass(frozen=True)

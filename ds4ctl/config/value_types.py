@@ -16,10 +16,12 @@ from ds4ctl.units import GIB, KIB, MIB, TIB, parse_duration, parse_size
 
 # The server reads its numeric flags into a C int.
 LARGEST_INT = 2**31 - 1
+MOST_PATCHES = 100
 
 _WHOLE = re.compile(r"[+-]?(\d{1,18}|\d{1,3}(_\d{3}){1,5})", re.ASCII)
 _DECIMAL = re.compile(r"\d{1,12}(\.\d{1,12})?", re.ASCII)
 _CONTROL = re.compile("[\x00-\x1f\x7f\ud800-\udfff]")
+_NAME_AT_ID = re.compile(r".+@[0-9a-f]{12}")
 _VARIABLE = re.compile(r"[A-Za-z_]\w*", re.ASCII)
 _HOME_VARIABLE = re.compile(r"^\$(HOME|\{HOME\})(?=/|$)")
 # Git's own rule: a colon before the first slash makes an address, with or without a scheme.
@@ -233,6 +235,29 @@ def _windows(value: Any, _folder: Path) -> tuple[int, ...]:
     return tuple(_whole(window, 0, LARGEST_INT) for window in value)
 
 
+def _patches(value: Any, folder: Path) -> tuple[str, ...]:
+    entries = tuple(map(_line, _words(value, folder)))
+    if len(entries) > MOST_PATCHES:
+        raise BadValue(f"there are more than {MOST_PATCHES} patches, the limit", "remove some")
+    for entry in entries:
+        if not _NAME_AT_ID.fullmatch(entry):
+            raise BadValue(
+                f"{_quote(entry)} is not fixed at its content",
+                "remove it, and add it with `ds4ctl patch add`",
+            )
+    if len({entry.rpartition("@")[0] for entry in entries}) < len(entries):
+        raise BadValue("a patch is listed twice", "remove one of the two")
+    return entries
+
+
+def _program(value: Any, folder: Path) -> str:
+    """A bare name is a program of the build. Anything with a slash is a path."""
+    text = _non_empty(value)
+    return str(absolute_path(text, folder)) if "/" in text else text
+
+
+PATCHES = ValueType(_patches, _words_from_word, list)
+PROGRAM = ValueType(_program, lambda text: _path_from_word(text) if "/" in text else text)
 TEXT = ValueType(lambda value, _folder: _non_empty(value))
 PATH = ValueType(absolute_path, _path_from_word, str, is_path=True)
 REPOSITORY = ValueType(_repository, lambda text: text if _REMOTE.match(text) else _path_from_word(text))

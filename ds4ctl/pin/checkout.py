@@ -3,6 +3,7 @@
 import errno
 import glob
 import os
+import shlex
 import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -97,9 +98,10 @@ def ensure_clone(
     if (path / ".git").exists():
         return Checkout(path, repo, job, environ)
     if path.exists() and (not path.is_dir() or any(path.iterdir())):
+        beside = shlex.quote(f"{path}-ds4")
         raise Refused(
             f"{path} is in the way: it is not a git checkout.",
-            "Move it, or name another folder in source.checkout.",
+            f"Move it, or name another folder: `ds4ctl config set source.checkout {beside}`.",
         )
     prefix = f".{path.name}.{_CLONED_MARK}-"
     for earlier in path.parent.glob(glob.escape(prefix) + "*"):

@@ -21,9 +21,9 @@ def export_commit(git: Git, commit: str, folder: Path) -> None:
         git.text(*whole, "checkout-index", "--all", "--force", index=index)
 
 
-def edits_digest(git: Git) -> str | None:
+def edits_digest(git: Git, untracked: str = "all") -> str | None:
     """Stands for how the files differ from HEAD, or None if they do not."""
-    names = sorted(set(changed_files(git, untracked="all")))
+    names = sorted(set(changed_files(git, untracked)))
     digest = hashlib.sha256()
     for name in names:
         git.job.check()

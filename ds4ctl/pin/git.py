@@ -70,10 +70,16 @@ class Git:
         )
 
     def text(self, *arguments: str, index: Path | None = None) -> str:
-        finished = self.attempt(*arguments, index=index)
+        return os.fsdecode(self._require(self.attempt(*arguments, index=index))).removesuffix("\n")
+
+    def output(self, *arguments: str) -> bytes:
+        """Exactly what a command printed."""
+        return self._require(self.attempt(*arguments))
+
+    def _require(self, finished: Finished) -> bytes:
         if finished.code:
             raise Failed(f"git failed in {self.tree}:\n{error_text(finished)}")
-        return os.fsdecode(finished.output).removesuffix("\n")
+        return finished.output
 
     def fields(self, *arguments: str) -> list[str]:
         """The output of a command that was given `-z`."""
@@ -85,6 +91,13 @@ class Git:
         if finished.code > 1:
             raise Failed(f"git cannot read {self.tree}:\n{error_text(finished)}")
         return None if finished.code else finished.output.decode().strip()
+
+    def is_ancestor(self, commit: str, of: str) -> bool:
+        """False also for a commit that is not here."""
+        return not self.attempt("merge-base", "--is-ancestor", commit, of).code
+
+    def merge_base(self, one: str, other: str) -> str | None:
+        return self.attempt("merge-base", one, other).output.decode().strip() or None
 
     @cached_property
     def folder(self) -> Path:

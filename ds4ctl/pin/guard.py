@@ -1,6 +1,7 @@
 """The guard rails: what of the user's would be lost if HEAD moved."""
 
 import os
+import shlex
 import shutil
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
@@ -26,7 +27,10 @@ _UNDER_WAY = {
     "REVERT_HEAD": "revert",
     "BISECT_LOG": "bisect",
 }
-STAY_PUT = "To run the checkout as it is, set DS4_SUPPORT_PIN= (empty)."
+STAY_PUT = (
+    "To run the checkout as it is, run `DS4_SUPPORT_PIN= ds4ctl restart --daemon`, "
+    "or `DS4_SUPPORT_PIN= ds4ctl up` if no daemon is running."
+)
 
 
 def changed_files(git: Git, untracked: str = "normal") -> list[str]:
@@ -94,15 +98,21 @@ def listing(items: Sequence[str]) -> str:
 def check_move(git: Git, head: str | None, target: str) -> None:
     """Raise `Refused` unless going from `head` to `target` loses nothing."""
     found, remedies = [], []
+    run_git = f"git -C {shlex.quote(str(git.tree))}"
     if doing := next((name for file, name in _UNDER_WAY.items() if (git.folder / file).exists()), None):
         found.append(f"A {doing} is under way.")
-        remedies.append(f"finish or abort the {doing}")
+        ending = "reset" if doing == "bisect" else "--abort"
+        remedies.append(f"finish the {doing} or end it with `{run_git} {doing} {ending}`")
     if changed := changed_files(git):
         found.append(f"It is dirty, with uncommitted changes:\n{listing(changed)}")
-        remedies.append("commit the changes to a branch or remove them")
+        remedies.append(
+            f"commit the changes to a branch or put them by with `{run_git} stash --include-untracked`"
+        )
     if head and (orphans := _orphans(git, head, target)):
         found.append(f"It has local commits that no branch holds:\n{listing(orphans)}")
-        remedies.append("keep the commits with `git branch NAME`")
+        remedies.append(
+            f"keep the commits with `{run_git} branch kept-{short_commit(head)} {short_commit(head)}`"
+        )
     if (ignored := ignored_files(git)) and (
         in_the_way := collisions(ignored, git.fields("ls-tree", "-r", "-z", "--name-only", target))
     ):
@@ -113,7 +123,7 @@ def check_move(git: Git, head: str | None, target: str) -> None:
             "\n".join(
                 [f"The checkout {one_line(str(git.tree))} cannot move to {short_commit(target)}.", *found]
             ),
-            f"In the checkout, {', and '.join(remedies)}. {STAY_PUT}",
+            f"In the checkout, {', and '.join(remedies)}.\n{STAY_PUT}",
         )
 
 

@@ -6,10 +6,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
-from ds4ctl.config.settings import SourceSettings
+from ds4ctl.config.settings import Config, SourceSettings
+from ds4ctl.home import Home
 from ds4ctl.text import one_line
 
-Mode = Literal["pinned", "frozen", "override", "dev"]
+Mode = Literal["pinned", "frozen", "override", "dev", "packaged"]
 PIN_VARIABLE = "DS4_SUPPORT_PIN"
 
 
@@ -25,6 +26,20 @@ class SourceSpec:
     checkout: Path
     variables: tuple[str, ...] = ()
     """The environment variables that chose the mode."""
+    patches: tuple[str, ...] = ()
+    """The entries of `source.patches`, in the modes that apply them."""
+    pinned_by: str | None = None
+    """The branch, tag or pull request that the pin was given by."""
+
+
+def source_of(config: Config, home: Home, environ: Mapping[str, str]) -> SourceSpec:
+    spec = read_source_spec(config.source, home.checkout, environ)
+    if binary := config.server.packaged_binary:
+        reason = one_line(f"server.binary names a packaged server, {binary}, so nothing is built.")
+        spec = SourceSpec("packaged", reason, spec.repo, spec.ref, None, spec.checkout)
+    if config.source.patches and not spec.patches:
+        return replace(spec, reason=f"{spec.reason} The patches are not applied.")
+    return spec
 
 
 def read_source_spec(
@@ -46,10 +61,21 @@ def read_source_spec(
         variables = (PIN_VARIABLE, *replacing)
         if pin := pin.strip():
             reason = one_line(f"DS4_SUPPORT_PIN={pin} stands in for the configured pin.")
-            return replace(base, mode="override", reason=reason, pin=pin, variables=variables)
+            return replace(
+                base,
+                mode="override",
+                reason=reason,
+                pin=pin,
+                variables=variables,
+                patches=source.patches,
+                pinned_by=pin,
+            )
         reason = "DS4_SUPPORT_PIN is set and empty, so the checkout stays where it is."
         return replace(base, mode="frozen", reason=reason, variables=variables)
     if replacing:
         reason = f"With {' and '.join(replacing)} set, the pin is off and the checkout stays where it is."
         return replace(base, mode="frozen", reason=reason, variables=replacing)
-    return replace(base, pin=source.pin or None)
+    # The name carries its commit, so that it lapses when the pin is edited by hand.
+    name, _, commit = (source.pinned_by or "").rpartition("@")
+    pinned_by = name if name and commit and (source.pin or "").startswith(commit) else None
+    return replace(base, pin=source.pin or None, patches=source.patches, pinned_by=pinned_by)

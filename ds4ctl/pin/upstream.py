@@ -5,6 +5,7 @@ Fetches go by URL into refs/ds4ctl/upstream/, so a checkout's own remotes, branc
 
 import os
 import re
+from collections.abc import Sequence
 from typing import NoReturn
 
 from ds4ctl.errors import BadInput, Failed
@@ -27,6 +28,15 @@ class Unreachable(Failed):
 
 def is_full_commit(name: str) -> bool:
     return len(name) == 40 and bool(_HEX.fullmatch(name))
+
+
+def pull_number(name: str) -> int | None:
+    return int(pull[1]) if (pull := _PULL.fullmatch(name)) else None
+
+
+def is_commit_id(name: str, commit: str) -> bool:
+    """Whether the name is the commit's own hash, in full or in part."""
+    return commit.startswith(name.lower())
 
 
 def check_name(name: str) -> None:
@@ -89,6 +99,22 @@ class Upstream:
         if local_names or _HEX.fullmatch(name):
             places.append(name)
         return next(filter(None, map(self._git.commit, places)), None)
+
+    def is_branch(self, name: str) -> bool:
+        """Upstream's as last fetched, or the checkout's own."""
+        folders, branch = (f"{_MIRROR}/heads", "refs/heads"), name.removeprefix("origin/")
+        return not _NOT_A_NAME.search(name) and any(self._git.commit(f"{f}/{branch}") for f in folders)
+
+    def pull_heads(self, names: Sequence[str]) -> dict[str, str]:
+        """The present head of each name that is a pull request. One call asks for all, and fetches none."""
+        refs = {f"refs/pull/{number}/head": name for name in names if (number := pull_number(name))}
+        if not refs:
+            return {}
+        finished = self._git.attempt("ls-remote", "--", self._repo, *refs, silence=SILENCE_SECONDS)
+        if finished.code:
+            raise Unreachable(f"Cannot ask {self._shown}:\n{error_text(finished)}", "Check the network.")
+        rows = (line.split() for line in finished.output.decode(errors="replace").splitlines())
+        return {refs[ref]: commit for commit, ref in rows if ref in refs}
 
     def any_branch(self) -> str | None:
         newest = ("--count=1", "--sort=-committerdate", "--format=%(objectname)")

@@ -33,12 +33,15 @@ def list_builds(home: Home) -> list[BuildEntry]:
                 current=build.id == history.current,
                 previous=build.id == history.previous,
                 verdict=history.verdicts.get(build.id, "untried"),
-                reason=history.bad.get(build.commit or ""),
+                reason=history.bad.get(build.source_key),
                 prefill_speed=own.typical("prefill"),
                 decode_speed=own.typical("decode"),
                 prefill_ratio=ratios["prefill"],
                 decode_ratio=ratios["decode"],
                 slower=any(ratio and ratio < CLEARLY_SLOWER for ratio in ratios.values()),
+                pinned_by=None if build.edits else history.pinned_by.get(build.commit or ""),
+                patches=build.patches,
+                edits=build.edits,
             )
         )
     return rows

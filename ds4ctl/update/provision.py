@@ -2,50 +2,47 @@
 
 import importlib
 import os
-from collections.abc import Iterator, Mapping
+import shlex
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Self
 
-from ds4ctl.api.builds import UpdateCheck
+from ds4ctl.api.builds import PatchInfo, UpdateCheck
 from ds4ctl.build.builder import Builder, Source
-from ds4ctl.build.make import Make, binary_stamp
-from ds4ctl.build.store import Build, BuildStore
-from ds4ctl.config.edit import set_setting
-from ds4ctl.config.settings import Config
+from ds4ctl.build.history import BuildHistory, edit_history
+from ds4ctl.build.make import Make
+from ds4ctl.build.packaged import packaged_build
+from ds4ctl.build.store import Build, BuildStore, source_key
+from ds4ctl.config.edit import set_settings
+from ds4ctl.config.load import check_settings
+from ds4ctl.config.settings import Config, SourceSettings
 from ds4ctl.config.toml_file import decode, parse_toml, read_file
 from ds4ctl.errors import BadInput, Failed, Refused
 from ds4ctl.home import Home
 from ds4ctl.host.awake import Awake, staying_awake
 from ds4ctl.job import Cancelled, Job
 from ds4ctl.pin.checkout import Checkout, ensure_clone, locked
-from ds4ctl.pin.export import edits_digest, export_commit, export_edited
+from ds4ctl.pin.export import edits_digest, export_edited
 from ds4ctl.pin.guard import STAY_PUT, changed_files, check_move, listing
-from ds4ctl.pin.mode import read_source_spec
+from ds4ctl.pin.mode import read_source_spec, source_of
 from ds4ctl.pin.move import repair
-from ds4ctl.pin.upstream import Unreachable, check_name, is_full_commit
+from ds4ctl.pin.patches.applying import apply_in_order
+from ds4ctl.pin.patches.from_file import PatchFile
+from ds4ctl.pin.patches.patch import make_entry
+from ds4ctl.pin.patches.store import PatchStore
+from ds4ctl.pin.patches.tree import PatchedTree
+from ds4ctl.pin.upstream import Unreachable, check_name, is_commit_id, is_full_commit
 from ds4ctl.units import short_commit
+from ds4ctl.update.check import check_update, notes_on_update, refuse_conflicts
+from ds4ctl.update.dev_tree import prepare_dev_tree
+from ds4ctl.update.patch_set import PatchChange, store_patches
+from ds4ctl.update.prepared import PreparedBuild as PreparedBuild
 
-
-@dataclass(frozen=True)
-class PreparedBuild:
-    build: Build
-    mode: str
-    commit: str | None
-    """The pin, or HEAD when frozen or dev. It differs from `build.commit` when an older build stands in."""
-    warning: str | None = None
-    built: bool = False
-    """Whether the compiler ran."""
-    moves: bool = False
-    """Whether `commit_pin` puts the checkout at `commit`."""
-    writes_pin: bool = False
-    """Whether `commit_pin` writes `commit` to the config."""
-
-    @property
-    def changes_pin(self) -> bool:
-        return self.moves or self.writes_pin
+_UNMANAGED = ("dev", "packaged")
+_UNPACKAGE = "build from source with `ds4ctl config unset server.binary`"
 
 
 class Provisioner:
@@ -57,7 +54,9 @@ class Provisioner:
         self._home = home
         self._job = job
         self._environ = {**os.environ, **environ}
-        self._source = read_source_spec(config.source, home.checkout, environ)
+        self._config = config
+        self._source = source_of(config, home, environ)
+        self._patches = PatchStore(home)
         self._store = BuildStore(home.builds)
         make = Make(job, self._environ, config.build.vars, config.server.env, beside_server)
         self._builder = Builder(self._store, config.build.backend, make)
@@ -67,7 +66,7 @@ class Provisioner:
     def __enter__(self) -> Self:
         self._home.refuse_root()
         self._home.create()
-        pin_before = _pin_on_disk(self._home.config)
+        before = _source_on_disk(self._home.config)
         with _explained(), ExitStack() as locks:
             descriptor = os.open(self._home.build_lock, os.O_RDWR | os.O_CREAT, 0o600)
             locks.callback(os.close, descriptor)
@@ -77,8 +76,10 @@ class Provisioner:
                 locks.enter_context(staying_awake(Awake.ALWAYS))
             self._locks = locks.pop_all()
         # The command that we waited for may have moved the pin.
-        if self._source.mode == "pinned" and (pin := _pin_on_disk(self._home.config)) and pin != pin_before:
-            self._source = replace(self._source, pin=pin)
+        after = _source_on_disk(self._home.config)
+        if self._source.mode == "pinned" and after and after.pin and after != before:
+            source = self._config.source.with_pin_of(after)
+            self._source = read_source_spec(source, self._home.checkout, {})
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -92,9 +93,9 @@ class Provisioner:
 
     def for_start(self, last_good: Build | None) -> PreparedBuild:
         """What should run now. If that cannot be had, an earlier build, with a warning."""
-        if self._source.mode == "dev":
+        if self._source.mode in _UNMANAGED:
             with _explained():
-                return self._dev(rebuild=False)
+                return self._unmanaged(rebuild=False)
         if last_good and not last_good.is_runnable:
             last_good = None
         try:
@@ -106,8 +107,8 @@ class Provisioner:
             pin = self._source.pin
             commit = pin.lower() if pin and is_full_commit(pin) else None
             # A refusal comes from the checkout, and means that the pin must not advance.
-            at_pin = self._builder.find(commit) if commit and not isinstance(error, Refused) else None
-            if at_pin:
+            may_advance = commit and not isinstance(error, Refused)
+            if may_advance and (at_pin := self._builder.find(commit or "", None, self._source.patches)):
                 return PreparedBuild(
                     at_pin, self._source.mode, commit, f"The checkout is out of step. {error}"
                 )
@@ -117,41 +118,72 @@ class Provisioner:
 
     def for_build(self) -> PreparedBuild:
         with _explained():
-            if self._source.mode == "dev":
-                return self._dev(rebuild=True)
+            if self._source.mode in _UNMANAGED:
+                return self._unmanaged(rebuild=True)
             return self._frozen() if self._source.mode == "frozen" else self._pinned(None)
 
     def for_pin(self, ref: str) -> PreparedBuild:
         check_name(ref)
         self._require_pinned()
         with _explained():
-            return self._repin(self._checkout.upstream.resolve(ref))
+            return self._repin(self._checkout.upstream.resolve(ref), ref)
 
     def for_update(self, bad: Mapping[str, str] | None = None) -> PreparedBuild:
-        """`bad` gives the reason for each commit that has failed here."""
+        """`bad` gives the reason for each `source_key` that has failed here."""
         self._require_pinned()
         with _explained():
             tip = self._tip()
-            if bad and tip in bad:
+            if bad and (reason := bad.get(source_key(tip, self._source.patches))):
                 raise Refused(
-                    f"The tip, {short_commit(tip)}, is marked bad on this node: {bad[tip]}",
+                    f"The tip, {short_commit(tip)}, is marked bad on this node: {reason}",
                     f"Wait for a newer commit, or try it again with `ds4ctl pin {short_commit(tip)}`.",
                 )
-            return self._repin(tip)
+            pin = self._source.pin and self._checkout.upstream.last_known(self._source.pin)
+            notes = notes_on_update(self._home, self._checkout, pin or None, tip, self._source.patches)
+            return replace(self._repin(tip, self._source.ref), notes=notes)
+
+    def store_patches(self, wanted: Sequence[str | PatchFile]) -> PatchChange:
+        """The first half of `patch add`, which changes nothing that runs."""
+        self._require_pinned()
+        with _explained():
+            source, (pin, _) = self._source, self._resolve_pin()
+            return store_patches(self._patches, self._checkout, pin, source.ref, source.patches, wanted)
+
+    def for_patches(self, change: PatchChange) -> PreparedBuild:
+        """The checkout need not move for this, so its guard rails do not stand in the way."""
+        self._require_pinned()
+        patches = change.applied_to(self._source.patches)
+        with _explained():
+            prepared = self._pinned(None, patches)
+        return replace(prepared, writes_pin=True, patches=patches)
+
+    def patch_states(self) -> Sequence[PatchInfo]:
+        """Against a pin that may not be built."""
+        with _explained():
+            tree = PatchedTree(self._checkout.git, self._resolve_pin()[0])
+            return apply_in_order(tree, self._patches.load(self._source.patches))
 
     def for_rollback(self, build: Build) -> PreparedBuild:
         self._require_pinned()
         prepared = self.for_return_to(build)
-        if self._builder.find(build.commit or "") != build:
+        if build.edits:
+            warning = (
+                "This build has local edits, which the pin does not. The next start goes back to the pin "
+                f"without them, as does `ds4ctl build`. Its source is in {build.dir}."
+            )
+        elif self._builder.find(build.commit or "", None, build.patch_entries) != build:
             warning = "It was built with other [build] settings. Put them back, or the next start rebuilds."
-            return replace(prepared, warning=warning)
-        return prepared
+        else:
+            return prepared
+        return replace(prepared, warning=warning)
 
     def for_return_to(self, build: Build) -> PreparedBuild:
         """Needs no compiler and no network. A checkout that cannot follow is left as it is."""
         prepared = PreparedBuild(build, self._source.mode, build.commit)
         if self._source.mode != "pinned" or not build.commit:
             return prepared
+        name = BuildHistory.read(self._home.build_history).pinned_by.get(build.commit)
+        prepared = replace(prepared, pinned_by=name, patches=build.patch_entries)
         try:
             with _explained():
                 if (head := self._checkout.head()) != build.commit:
@@ -162,25 +194,25 @@ class Provisioner:
             return replace(prepared, warning=f"The checkout was left as it is. {error}", writes_pin=True)
         return replace(prepared, moves=True, writes_pin=True)
 
-    @property
-    def pin(self) -> str | None:
-        return self._source.pin
+    def asks_for_other_than(self, build: Build) -> bool:
+        """Whether the config names another commit, or other patches."""
+        source = self._source
+        return bool(source.pin) and (source.pin, source.patches) != (build.commit, build.patch_entries)
 
     def check_update(self) -> UpdateCheck:
-        if self._source.mode == "dev":
+        if self._source.mode in _UNMANAGED:
             self._require_pinned()
         with _explained():
             tip = self._tip()
             pin = self._checkout.upstream.resolve(self._source.pin) if self._source.pin else None
-            current = pin or self._checkout.head()
-            commits = self._checkout.commits(current, tip) if current else []
-            return UpdateCheck(current if self._source.mode == "frozen" else pin, tip, commits)
+            current = self._checkout.head() if self._source.mode == "frozen" else pin
+            return check_update(self._home, self._checkout, current, tip, self._source.patches)
 
     def commit_pin(self, prepared: PreparedBuild) -> None:
         """Raises `Refused`, having changed nothing, if the tree has become dirty since it was prepared."""
         if not prepared.commit or not prepared.changes_pin:
             return
-        if self._source.mode == "dev":
+        if self._source.mode in _UNMANAGED:
             self._require_pinned()
         with _explained():
             head = self._checkout.head()
@@ -190,7 +222,7 @@ class Provisioner:
             else:
                 self._checkout.keep(prepared.commit)
             if prepared.writes_pin:
-                self._write_pin(prepared.commit, head)
+                self._write_pin(prepared.commit, prepared, head)
 
     def commit_pin_or_warn(self, prepared: PreparedBuild) -> PreparedBuild:
         """For a build that runs whether or not the checkout and the config can follow it."""
@@ -204,15 +236,25 @@ class Provisioner:
             return replace(prepared, warning="\n".join(filter(None, warnings)))
         return prepared
 
-    def _write_pin(self, commit: str, head_before: str | None) -> None:
+    def _write_pin(self, commit: str, prepared: PreparedBuild, head_before: str | None) -> None:
+        name = None if is_commit_id(prepared.pinned_by or "", commit) else prepared.pinned_by
+        values: dict[str, object] = {
+            "source.pin": commit,
+            "source.pinned_by": name and make_entry(name, commit),
+        }
+        patches = self._source.patches if prepared.patches is None else prepared.patches
+        if patches != self._source.patches:
+            values["source.patches"] = patches
         try:
-            set_setting(self._home.config, "source.pin", commit)
+            set_settings(self._home.config, values)
         except (Failed, OSError):
             if head_before:
                 with suppress(Failed, OSError):
                     self._checkout.move_to(head_before)
             raise
-        self._source = replace(self._source, pin=commit)
+        self._source = replace(self._source, pin=commit, patches=patches, pinned_by=name)
+        with edit_history(self._home.build_history) as history:
+            history.note_name(commit, name)
 
     @cached_property
     def _checkout(self) -> Checkout:
@@ -237,13 +279,16 @@ class Provisioner:
         if source.mode == "dev":
             raise Refused(
                 f"{source.reason} ds4ctl neither fetches nor moves it.",
-                f"Use git there and then `ds4ctl build`, or remove the link {source.checkout}.",
+                f"Use git there and then `ds4ctl build`, "
+                f"or remove the link: `rm {shlex.quote(str(source.checkout))}`.",
             )
+        if source.mode == "packaged":
+            raise Refused(f"{source.reason}", f"Upgrade it with its package manager, or {_UNPACKAGE}.")
         if source.mode != "pinned":
             raise Refused(
                 f"{source.reason} That would overrule a new pin.",
-                f"Unset {' and '.join(source.variables)} and try again. "
-                "A running daemon keeps the variables that it started with.",
+                f"Run `unset {' '.join(source.variables)}` and try again. A running daemon keeps the "
+                "variables that it started with, so then run `ds4ctl restart --daemon` too.",
             )
 
     def _tip(self) -> str:
@@ -252,13 +297,14 @@ class Provisioner:
         except BadInput as error:
             raise BadInput(error.message, "Set source.ref to the branch to follow.") from error
 
-    def _repin(self, commit: str) -> PreparedBuild:
+    def _repin(self, commit: str, name: str) -> PreparedBuild:
         if (head := self._checkout.head()) != commit:
             check_move(self._checkout.git, head, commit)
         warning = self._unbuilt_edits() if head == commit else None
-        return replace(self._obtain(commit), warning=warning, moves=True, writes_pin=True)
+        prepared = self._obtain(commit, None, self._source.patches)
+        return replace(prepared, warning=warning, moves=True, writes_pin=True, pinned_by=name)
 
-    def _pinned(self, last_good: Build | None) -> PreparedBuild:
+    def _pinned(self, last_good: Build | None, patches: tuple[str, ...] | None = None) -> PreparedBuild:
         commit, offline = self._resolve_pin()
         head = self._checkout.head()
         moves = True
@@ -271,11 +317,18 @@ class Provisioner:
                 return self._fallback(last_good, commit, refusal)
             moves, warning = False, f"Serving the pin, built apart from the checkout. {refusal}"
         return replace(
-            self._obtain(commit),
+            self._obtain(commit, None, self._source.patches if patches is None else patches),
+            pinned_by=self._name_of_pin(commit),
             warning="\n".join(filter(None, (warning, offline))) or None,
             moves=moves,
             writes_pin=self._source.mode == "pinned" and self._source.pin != commit,
         )
+
+    def _name_of_pin(self, commit: str) -> str | None:
+        source = self._source
+        if source.pin:
+            return source.pinned_by if is_commit_id(source.pin, commit) else source.pin
+        return source.ref if self._checkout.is_our_clone else None
 
     def _resolve_pin(self) -> tuple[str, str | None]:
         """The commit, and a warning if it may be out of date."""
@@ -296,41 +349,31 @@ class Provisioner:
             raise Failed(f"{self._checkout.path} has no commit checked out.", "Check out a commit there.")
         return self._obtain(head, edits_digest(self._checkout.git))
 
-    def _dev(self, rebuild: bool) -> PreparedBuild:
-        link = self._source.checkout
-        tree = Path(os.path.realpath(link))
-        if not os.path.isdir(tree):
-            problem = "is not a folder" if os.path.exists(tree) else "does not exist"
-            raise Failed(
-                f"The checkout {link} is a dangling link: {tree} {problem}.",
-                "Point the link at a ds4 tree, or remove it and ds4ctl will clone.",
-            )
-        with locked(tree, self._job):
-            if built := rebuild or binary_stamp(tree) is None:
-                self._builder.build_in_place(tree)
-        commit, subject = self._dev_head(tree)
-        build = self._builder.describe_in_place(tree, commit, subject)
+    def _unmanaged(self, rebuild: bool) -> PreparedBuild:
+        """A dev tree or a packaged server."""
+        if not (binary := self._config.server.packaged_binary):
+            return prepare_dev_tree(self._source, self._builder, self._job, self._environ, rebuild)
+        build = packaged_build(binary, self._config.build.backend)
         if not build.is_runnable:
-            raise Failed(f"{build.binary} is not executable.", "Rebuild it with `ds4ctl build`.")
-        return PreparedBuild(build, "dev", commit, built=built)
+            raise Failed(
+                f"server.binary names {binary}, which is no program.", f"Correct it, or {_UNPACKAGE}."
+            )
+        return PreparedBuild(build, "packaged", None)
 
-    def _dev_head(self, tree: Path) -> tuple[str | None, str]:
-        """A dev tree need not be a git repository."""
-        try:
-            head = Checkout(tree, self._source.repo, self._job, self._environ).describe("HEAD")
-        except Cancelled:
-            raise
-        except Failed:
-            return None, ""
-        return head.commit, head.subject
-
-    def _obtain(self, commit: str, edits: str | None = None) -> PreparedBuild:
-        if build := self._builder.find(commit, edits):
+    def _obtain(self, commit: str, edits: str | None = None, patches: tuple[str, ...] = ()) -> PreparedBuild:
+        if build := self._builder.find(commit, edits, patches):
             return PreparedBuild(build, self._source.mode, commit)
         git = self._checkout.git
-        export = partial(export_edited, git, edits) if edits else partial(export_commit, git, commit)
-        build = self._builder.build(Source(commit, self._checkout.describe(commit).subject, edits, export))
-        return PreparedBuild(build, self._source.mode, commit, built=True)
+        tree = PatchedTree(git, commit)
+        outcomes = apply_in_order(tree, self._patches.load(patches))
+        refuse_conflicts(outcomes, commit, is_pin=commit == self._source.pin, carried=self._source.patches)
+        for patch in outcomes:
+            self._job.report(
+                f"{patch.name} is {'merged, and skipped' if patch.state == 'merged' else 'applied'}"
+            )
+        export = partial(export_edited, git, edits) if edits else tree.export
+        source = Source(commit, self._checkout.describe(commit).subject, edits, export, tuple(outcomes))
+        return PreparedBuild(self._builder.build(source), self._source.mode, commit, built=True)
 
     def _unbuilt_edits(self) -> str | None:
         if not (changed := changed_files(self._checkout.git)):
@@ -338,7 +381,7 @@ class Provisioner:
         return f"The checkout is dirty, and its changes are not in the build:\n{listing(changed)}\n{STAY_PUT}"
 
     def _fallback(self, build: Build, commit: str | None, error: Failed) -> PreparedBuild:
-        warning = f"Serving the last good build, {short_commit(build.commit or build.id)}. {error}"
+        warning = f"Serving the last good build, {build.name}. {error}"
         return PreparedBuild(build, self._source.mode, commit, warning)
 
 
@@ -365,9 +408,10 @@ def _load_config_writer() -> None:
         ) from error
 
 
-def _pin_on_disk(config: Path) -> str | None:
+def _source_on_disk(config: Path) -> SourceSettings | None:
+    """Whatever is wrong with the rest of the file."""
     try:
-        pin = parse_toml(decode(read_file(config), config).text, config)["source"]["pin"]
-    except (BadInput, KeyError, TypeError):
+        values, _ = check_settings(parse_toml(decode(read_file(config), config).text, config), config)
+    except BadInput:
         return None
-    return pin if isinstance(pin, str) else None
+    return SourceSettings(**values.get(("source",), {}))

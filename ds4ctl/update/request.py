@@ -13,6 +13,7 @@ from ds4ctl.job import Job
 from ds4ctl.server.cache_dirs import check_takeover
 from ds4ctl.server.launch import plan_launch
 from ds4ctl.server.state_file import SavedState
+from ds4ctl.update.patch_set import PatchChange
 from ds4ctl.update.provision import PreparedBuild, Provisioner
 
 
@@ -22,6 +23,7 @@ class UpdateRequest:
     ref: str | None = None
     now: bool = False
     yes: bool = False
+    patches: PatchChange | None = None
 
     def prepare(self, provisioner: Provisioner, home: Home) -> PreparedBuild:
         history = BuildHistory.read(home.build_history)
@@ -29,12 +31,14 @@ class UpdateRequest:
             return provisioner.for_pin(self.ref or "")
         if self.command == "update":
             return provisioner.for_update(history.bad)
+        if self.patches:
+            return provisioner.for_patches(self.patches)
         if self.command == "build":
             return provisioner.for_build()
         store = BuildStore(home.builds)
         current, previous = store.get(history.current or ""), store.get(history.previous or "")
         # A pin that has yet to run is what there is to take back.
-        target = current if current and provisioner.pin not in (None, current.commit) else previous
+        target = current if current and provisioner.asks_for_other_than(current) else previous
         if not target:
             raise Failed("There is no earlier build to go back to.", "`ds4ctl pin REF` builds any commit.")
         return provisioner.for_rollback(target)
@@ -67,5 +71,7 @@ def describe_prepared(prepared: PreparedBuild, serving: bool) -> UpdateResult:
         backend=prepared.build.backend,
         built=prepared.built,
         serving=serving,
-        warning=prepared.warning,
+        warning="\n".join(filter(None, (prepared.warning, *prepared.notes))) or None,
+        patches=prepared.build.patches,
+        edits=prepared.build.edits,
     )

@@ -1,0 +1,126 @@
+"""Makes a patch of a file that `git diff`, `git format-patch` or `diff -u` wrote."""
+
+import hashlib
+import json
+import os
+import re
+import shutil
+import tempfile
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import BinaryIO
+
+from ds4ctl.errors import BadInput, Failed
+from ds4ctl.pin.git import Git, error_text
+from ds4ctl.pin.patches.patch import Patch, check_path, make_entry, read_changes
+from ds4ctl.pin.patches.tree import PatchedTree
+from ds4ctl.text import one_line, without_colour
+from ds4ctl.units import MIB, short_commit
+
+LARGEST_FILE = 16 * MIB
+_HOW_TO_MAKE = "Save the output of `git diff`, `git format-patch` or `diff -u`, as plain text."
+_FILE_HEADER = re.compile(r"^--- ([^\t\n]+).*\n\+\+\+ ([^\t\n]+).*\n@@ ", re.MULTILINE)
+_GIT_HEADER = re.compile(r"^diff --git (\S+) (.+)|^(?:rename|copy) (?:from|to) (.+)", re.MULTILINE)
+_HEADER_END = re.compile(r"(?:^|\r)(?:diff --git |\+\+\+ )[^\r\n]*(\r\n|\r|\n)", re.MULTILINE)
+_SUBJECT = re.compile(r"^Subject: (?:\[[^\]\n]*\] *)?(.*(?:\n .*)*)", re.MULTILINE)
+_REFUSED_FILE = re.compile(
+    r"^error: (.+): (?:patch does not apply|does not exist in|already exists in)", re.M
+)
+
+
+@dataclass(frozen=True)
+class PatchFile:
+    name: str
+    path: str | None
+    text: str
+
+
+def read_patch_file(file: BinaryIO, name: str, path: str | None) -> PatchFile:
+    """Refuses what is no patch, or names a path outside the tree, before anything is fetched or stored."""
+    data = file.read(LARGEST_FILE + 1)
+    if len(data) > LARGEST_FILE:
+        raise BadInput(f"{name} is over {LARGEST_FILE // MIB} MiB, the limit for a patch file.", "Split it.")
+    try:
+        text = data.decode(json.detect_encoding(data), "surrogateescape")
+    except UnicodeDecodeError:
+        text = ""
+    if re.search(r"^\x1b\[[0-9;]*m(?:diff|---) ", text, re.MULTILINE):
+        text = without_colour(text)
+    # git ends a header with LF, so any other ending there was put on every line by whatever saved the file.
+    if ending := _HEADER_END.search(text):
+        text = text.replace(ending[1], "\n")
+    headers = [*_FILE_HEADER.findall(text), *_GIT_HEADER.findall(text)]
+    if not headers:
+        raise BadInput(f"{name} is not a patch: it holds no unified diff.", _HOW_TO_MAKE)
+    if encoded := re.search(r"^Content-Transfer-Encoding: (quoted-printable)", text, re.M | re.I):
+        raise BadInput(f"{name} is a mail in {encoded[1]}, which alters its lines.", _HOW_TO_MAKE)
+    for named in (named.strip('" ') for header in headers for named in header):
+        if named != os.devnull:
+            check_path(re.sub(r"^[ab]/", "", named), name)
+    return PatchFile(name, path, text if text.endswith("\n") else text + "\n")
+
+
+def patch_from_file(file: PatchFile, onto: PatchedTree) -> Patch:
+    """A diff has little context. Applying it once gives the whole files, which later merges need."""
+    with tempfile.TemporaryDirectory() as folder:
+        git = _scratch_repository(onto, Path(folder))
+        before, after = _apply(git, file, short_commit(onto.commit))
+        files = read_changes(git, before, after, file.name)
+    id = hashlib.sha256(repr(sorted(files.items())).encode()).hexdigest()
+    subject = _SUBJECT.search(file.text)
+    title = one_line(subject[1].replace("\n", "")) if subject else ""
+    patch = Patch(make_entry(file.name, id), title[:200], onto.commit, None, file.path, files)
+    return patch if file.path else replace(patch, entry=make_entry(f"{file.name}-{id[:6]}", id))
+
+
+def _scratch_repository(tree: PatchedTree, folder: Path) -> Git:
+    """Its index holds the tree. It borrows the checkout's objects, and ignores the user's git settings."""
+    checkout = tree.git
+    plain = {"GIT_CONFIG_GLOBAL": os.devnull, "GIT_CONFIG_NOSYSTEM": "1", "GIT_CONFIG_COUNT": "0"}
+    git = Git(folder, checkout.job, {**checkout.environ, **plain})
+    git.text("init", "--quiet", "--template=")
+    objects = checkout.tree / checkout.text("rev-parse", "--git-path", "objects")
+    (git.folder / "objects/info/alternates").write_bytes(os.fsencode(objects.resolve()) + b"\n")
+    git.text("read-tree", tree.commit)
+    for name, content in sorted(tree.changed.items(), key=lambda item: item[1] is not None):
+        if content:
+            (git.folder / "content").write_bytes(content.data)
+            blob = git.text("hash-object", "-w", "--no-filters", ".git/content")
+            git.text("update-index", "--add", "--cacheinfo", content.mode, blob, name)
+        else:
+            git.text("update-index", "--force-remove", "--", name)
+    return git
+
+
+def _apply(git: Git, file: PatchFile, commit: str) -> tuple[str, str]:
+    """The trees without the patch and with it."""
+    diff, index = git.folder / "patch", git.folder / "attempt"
+    diff.write_bytes(file.text.encode(errors="surrogateescape"))
+    # `git diff --no-prefix` and `diff -u OLD NEW` put no folder in front of a file's name.
+    headers = [*_FILE_HEADER.findall(file.text), *(found[:2] for found in _GIT_HEADER.findall(file.text))]
+    top = set(git.fields("ls-tree", "-z", "--name-only", start := git.text("write-tree")))
+    names = [new if new != os.devnull else old for old, new in headers if new]
+    has_prefix = all(
+        "/" in name and name.strip('"').partition("/")[0] not in top - {"a", "b"} for name in names
+    )
+    command = ("apply", "--cached", "--whitespace=nowarn", "-p1" if has_prefix else "-p0")
+    if (parsed := git.attempt(*command, "--numstat", str(diff))).code:
+        cause = error_text(parsed).removeprefix("error: ")
+        raise BadInput(f"{file.name} is not a whole patch: {cause}", _HOW_TO_MAKE)
+    refusals = []
+    for manner in ((), ("--reverse",), ("--3way",)):
+        shutil.copy(git.folder / "index", index)
+        finished = git.attempt(*command, *manner, str(diff), index=index)
+        if not finished.code:
+            result = git.text("write-tree", index=index)
+            return (result, start) if manner == ("--reverse",) else (start, result)
+        refusals.append(finished)
+    if re.search("beyond a symbolic link|invalid path", refusals[0].errors):
+        cause = error_text(refusals[0]).removeprefix("error: ")
+        raise BadInput(f"{file.name} touches a path outside the source tree: {cause}", _HOW_TO_MAKE)
+    files = ", ".join(dict.fromkeys(_REFUSED_FILE.findall(refusals[0].errors))) or error_text(refusals[0])
+    raise Failed(
+        f"The patch {file.name} conflicts with {commit} in {one_line(files)}. Nothing has changed.",
+        "Pin the commit that it was made for, or make it again on this one. "
+        "If it was pasted, check that its tabs and spaces have survived.",
+    )
