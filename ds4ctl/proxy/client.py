@@ -2,7 +2,7 @@
 
 import asyncio
 import socket
-from collections.abc import AsyncGenerator, Callable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
 import h11
@@ -13,6 +13,7 @@ from ds4ctl.proxy.own_replies import Refusal
 from ds4ctl.units import KIB, format_size
 
 _PIECE_BYTES = 120 * KIB
+_CHUNKED_PIECE_BYTES = 16 * KIB
 
 
 class ClientGone(Exception):
@@ -34,33 +35,37 @@ class Client:
 
     async def read_head(self) -> h11.Request:
         room, seconds = self._limits.head_bytes, self._limits.head_seconds
-        try:
-            async with asyncio.timeout(seconds):
-                while not isinstance(head := self._next_event(), h11.Request):
-                    if not room:
-                        limit = format_size(self._limits.head_bytes)
-                        raise Refusal(431, ErrorKind.TOO_LARGE, f"The headers are over {limit}. Send fewer.")
-                    room -= await self._receive(room)
-        except TimeoutError:
-            raise _too_slow(f"The headers took over {seconds:g} s to arrive.") from None
+        deadline = self._loop.time() + seconds
+        while not isinstance(head := self._next_event(), h11.Request):
+            if not room:
+                limit = format_size(self._limits.head_bytes)
+                raise Refusal(431, ErrorKind.TOO_LARGE, f"The headers are over {limit}. Send fewer.")
+            try:
+                data = await self._receive(room, deadline)
+            except TimeoutError:
+                raise _too_slow(f"The headers took over {seconds:g} s to arrive.") from None
+            self._parser.receive_data(data)
+            room -= len(data)
         return head
 
-    async def read_body(self) -> AsyncGenerator[bytes]:
+    async def read_body(self, length: int | None, on_piece: Callable[[bytes], None]) -> None:
+        """`length` is None for a chunked body."""
         if self._parser.they_are_waiting_for_100_continue:
             await self.send(b"HTTP/1.1 100 Continue\r\n\r\n")
-        silent, whole = self._limits.silent_seconds, self._limits.body_seconds
-        deadline = self._loop.time() + whole
+        deadline = self._loop.time() + self._limits.body_seconds
+        if length is not None:
+            # These bytes need no parsing, and the parser would copy each of them twice.
+            on_piece(piece := self._parser.trailing_data[0][:length])
+            while length := length - len(piece):
+                on_piece(piece := await self._receive_body(min(length, _PIECE_BYTES), deadline))
+            return
         while not isinstance(event := self._next_event(), h11.EndOfMessage):
             if isinstance(event, h11.Data):
-                yield event.data
-                continue
-            try:
-                async with asyncio.timeout_at(min(deadline, self._loop.time() + silent)):
-                    # A sender that never pauses must not keep the other clients waiting.
-                    await asyncio.sleep(0)
-                    await self._receive(_PIECE_BYTES)
-            except TimeoutError:
-                raise _too_slow(f"The body paused for {silent:g} s, or took over {whole:g} s.") from None
+                on_piece(event.data)
+            else:
+                # Small chunks are slow to parse, and must not keep the other clients waiting.
+                await asyncio.sleep(0)
+                self._parser.receive_data(await self._receive_body(_CHUNKED_PIECE_BYTES, deadline))
 
     def _next_event(self) -> object:
         try:
@@ -70,16 +75,31 @@ class Client:
             message = "This is not a valid HTTP/1.1 request. Use an http:// address, as there is no TLS."
             raise Refusal(400, ErrorKind.BAD_REQUEST, message) from None
 
-    async def _receive(self, most: int) -> int:
+    async def _receive_body(self, most: int, deadline: float) -> bytes:
+        silent, whole = self._limits.silent_seconds, self._limits.body_seconds
         try:
-            data = await self._loop.sock_recv(self._socket, most)
+            return await self._receive(most, min(deadline, self._loop.time() + silent))
+        except TimeoutError:
+            raise _too_slow(f"The body paused for {silent:g} s, or took over {whole:g} s.") from None
+
+    async def _receive(self, most: int, deadline: float) -> bytes:
+        """Raises TimeoutError."""
+        if self._loop.time() > deadline:
+            raise TimeoutError
+        try:
+            try:
+                data = self._socket.recv(most)
+            except BlockingIOError:
+                async with asyncio.timeout_at(deadline):
+                    data = await self._loop.sock_recv(self._socket, most)
+        except TimeoutError:
+            raise
         except OSError:
             raise ClientGone from None
         if not data:
             raise ClientGone
         self.last_heard, self.has_spoken = self._loop.time(), True
-        self._parser.receive_data(data)
-        return len(data)
+        return data
 
     async def send(self, data: bytes) -> None:
         try:

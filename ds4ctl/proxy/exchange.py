@@ -4,6 +4,7 @@ import asyncio
 import socket
 import time
 from contextlib import aclosing, suppress
+from functools import partial
 
 from ds4ctl.proxy.client import Client, ClientGone
 from ds4ctl.proxy.keys import has_key
@@ -54,10 +55,8 @@ class Exchange:
         traffic = self._traffic
         if (key_digest := traffic.orders.key_digest) and not has_key(request.head.headers, key_digest):
             raise Refusal(401, ErrorKind.BAD_KEY, _NEEDS_KEY)
-        traffic.check_room(request, int(request.headers.get(b"content-length", 0)))
-        async with aclosing(self.client.read_body()) as pieces:
-            async for piece in pieces:
-                traffic.add_to_body(request, piece)
+        traffic.check_room(request, request.stated_length or 0)
+        await self.client.read_body(request.stated_length, partial(traffic.add_to_body, request))
         if traffic.orders.inline_late_system_messages and request.is_completion:
             traffic.replace_body(request, inline_late_system_messages(request.path, request.body))
 

@@ -65,7 +65,8 @@ def inline_late_system_messages(path: str, body: bytearray) -> bytearray:
             kept_from = place.end
     except (ValueError, RecursionError):
         return body
-    return edited + body[kept_from:]
+    edited += body[kept_from:]
+    return edited
 
 
 def _skip(text: str, at: int) -> int:

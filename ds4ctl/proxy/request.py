@@ -49,6 +49,13 @@ class Request:
         self.client = named[0].decode() if named else None
 
     @property
+    def stated_length(self) -> int | None:
+        """None for a chunked body."""
+        if b"transfer-encoding" in self.headers:
+            return None
+        return int(self.headers.get(b"content-length", 0))
+
+    @property
     def is_anthropic(self) -> bool:
         return self.path.startswith(MESSAGES_PATH) or (
             not self.is_completion and b"anthropic-version" in self.headers
