@@ -33,6 +33,7 @@ from ds4ctl.ds4.log.reader import last_lines
 from ds4ctl.ds4.model_file import inspect_model
 from ds4ctl.errors import Failed, Refused
 from ds4ctl.home import Home
+from ds4ctl.server.cache_dirs import restore_cache_dir
 from ds4ctl.server.launch import LaunchSpec, plan_launch, target_before_launch
 from ds4ctl.server.logs import prune_logs, run_logs, trim_log
 from ds4ctl.server.preflight import advisories
@@ -231,8 +232,8 @@ class Node:
         launch = self.supervisor.launch
         if launch and launch.flags.cache_dir:
             with suppress(OSError, Failed):
-                await self.on_disk(launch.flags.cache_dir.mkdir, 0o700)
-                self.notice(f"{launch.flags.cache_dir} was gone, and has been made again.")
+                if await self.on_disk(restore_cache_dir, self.home, launch):
+                    self.notice(f"{launch.flags.cache_dir} was gone, and has been made again.")
 
     def _on_transition(self, given: m.Input, before: SupervisorState, after: SupervisorState) -> None:
         self.changes.announce()
