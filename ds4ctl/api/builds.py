@@ -21,6 +21,10 @@ class PatchInfo(Struct, frozen=True):
         """As `source.patches` has it."""
         return f"{self.name}@{self.id}"
 
+    @property
+    def state_with_files(self) -> str:
+        return f"{self.state} in {', '.join(self.files)}" if self.files else self.state
+
 
 class BuildEntry(Struct, frozen=True):
     id: str

@@ -5,6 +5,7 @@ A status may come from an older daemon or peer, so a field that is added needs a
 
 from msgspec import Struct, field
 
+from ds4ctl.api.builds import PatchInfo
 from ds4ctl.api.cache import CacheSummary
 from ds4ctl.api.findings import Finding
 from ds4ctl.api.host import HostReading
@@ -64,6 +65,13 @@ class PinInfo(Struct, frozen=True):
     commit: str | None
     mode: str
     reason: str | None = None
+    pinned_by: str | None = None
+    """The branch, tag or pull request that the commit was pinned by."""
+    patches: tuple[PatchInfo, ...] = ()
+    edits: str | None = None
+    """A digest of local edits. The patches and the edits are those of the server's build."""
+    binary: str | None = None
+    """The program that runs, unless that is the build's ds4-server."""
 
 
 class Totals(Struct):

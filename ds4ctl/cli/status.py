@@ -17,6 +17,7 @@ from ds4ctl.api.status import (
 )
 from ds4ctl.cli.options import current_home, home_option, json_option
 from ds4ctl.cli.output import print_fields, print_json, print_table, say
+from ds4ctl.cli.pin_text import carried_lines
 from ds4ctl.cli.totals import totals_fields
 from ds4ctl.control.client import call
 from ds4ctl.control.messages import (
@@ -112,10 +113,14 @@ def _finding(finding: Finding) -> str:
 
 def _pin(pin: PinInfo, server: ServerInfo) -> str:
     commit = short_commit(pin.commit) if pin.commit else "none yet"
+    if pin.mode == "packaged":
+        commit = pin.binary or commit
+    elif pin.pinned_by:
+        commit += f" from {pin.pinned_by}"
     head = f"{commit} ({', '.join(filter(None, (pin.mode, server.backend)))})"
     if server.commit not in (None, pin.commit):
         head += f", but the server's build is {short_commit(server.commit)}"
-    return _lines(head, pin.reason)
+    return _lines(head, *carried_lines(pin), pin.reason)
 
 
 def _cache(cache: CacheSummary) -> str:

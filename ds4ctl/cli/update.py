@@ -1,27 +1,33 @@
 """Choosing and building the commit that the server runs."""
 
 import os
+import shlex
+import sys
 import time
 
 import click
 
-from ds4ctl.api.builds import BuildEntry
-from ds4ctl.api.status import (
-    PinInfo,
-)
+from ds4ctl.api.builds import BuildEntry, UpdateCheck
+from ds4ctl.build.store import describe_source
 from ds4ctl.cli.options import current_home, home_option, json_option, yes_option
 from ds4ctl.cli.output import note, print_json, print_table, say
+from ds4ctl.cli.pin_text import carried_lines
+from ds4ctl.cli.pin_variables import ignored_variables
 from ds4ctl.config.load import load_config
 from ds4ctl.control.client import call, is_running
 from ds4ctl.control.messages import (
     Change,
+    ChangePatches,
     CheckUpdate,
     GetStatus,
 )
+from ds4ctl.errors import Refused
 from ds4ctl.job import Job
-from ds4ctl.pin.mode import read_source_spec
 from ds4ctl.units import short_commit
 from ds4ctl.update.build_listing import list_builds
+from ds4ctl.update.check import describe_moved
+from ds4ctl.update.dropped import describe_dropped
+from ds4ctl.update.patch_listing import pin_without_daemon
 from ds4ctl.update.provision import Provisioner
 from ds4ctl.update.request import UpdateRequest, describe_prepared
 
@@ -44,24 +50,24 @@ def pin(ref: str | None, now: bool, yes: bool, as_json: bool) -> None:
       ds4ctl pin pr/159
     """
     if ref is not None:
-        _change(UpdateRequest("pin", ref, now, yes), as_json)
+        make_change(UpdateRequest("pin", ref, now, yes), as_json)
         return
     home = current_home()
     if is_running(home):
         current = call(home, GetStatus()).pin
     else:
-        source = read_source_spec(load_config(home.config).source, home.checkout, os.environ)
-        current = PinInfo(source.pin, source.mode, source.reason)
+        current = pin_without_daemon(home, load_config(home.config), Job(note))
     if as_json:
         print_json(current)
     else:
-        say(f"{current.commit or 'No pin'} ({current.mode})")
-        if current.reason:
-            say(current.reason)
+        name = f" from {current.pinned_by}" if current.pinned_by else ""
+        say(f"{current.commit or 'No pin'}{name} ({current.mode})")
+        for line in filter(None, (*carried_lines(current), current.reason)):
+            say(line)
 
 
 @click.command()
-@click.option("--check", is_flag=True, help="Only list the new commits.")
+@click.option("--check", is_flag=True, help="Only list the new commits, and what becomes of the patches.")
 @now_option
 @yes_option
 @json_option
@@ -70,7 +76,8 @@ def update(check: bool, now: bool, yes: bool, as_json: bool) -> None:
     """Build the tip of source.ref and make it the pin.
 
     A running server keeps serving until the build is ready and it is idle. If the new build cannot
-    generate, the old one comes back.
+    generate, the old one comes back. If the pin has commits that the tip lacks, it lists them, and on a
+    terminal it asks first, unless --yes is given.
 
     \b
     Example:
@@ -78,25 +85,58 @@ def update(check: bool, now: bool, yes: bool, as_json: bool) -> None:
       ds4ctl update
     """
     if not check:
-        _change(UpdateRequest("update", None, now, yes), as_json)
-        return
+        if not yes and sys.stdin and sys.stdin.isatty() and sys.stderr.isatty():
+            _confirm_dropping()
+        make_change(UpdateRequest("update", None, now, yes), as_json)
+    elif as_json:
+        print_json(_check())
+    else:
+        _print_check(_check())
+
+
+def _check() -> UpdateCheck:
     home = current_home()
     if is_running(home):
-        found = call(home, CheckUpdate(), note)
-    else:
-        with Provisioner(home, load_config(home.config), os.environ, Job(note)) as provisioner:
-            found = provisioner.check_update()
-    if as_json:
-        print_json(found)
-    elif found.commits:
+        return call(home, CheckUpdate(), note)
+    with Provisioner(home, load_config(home.config), os.environ, Job(note)) as provisioner:
+        return provisioner.check_update()
+
+
+def _confirm_dropping() -> None:
+    if dropped := _check().dropped:
+        note(describe_dropped(dropped))
+        if not click.confirm("Update, and drop them?", err=True):
+            raise Refused("Nothing was changed.")
+
+
+def _print_check(found: UpdateCheck) -> None:
+    if found.commits:
         rows = [
-            (short_commit(c.commit), time.strftime("%F", time.localtime(c.time)), c.subject)
+            (
+                short_commit(c.commit),
+                time.strftime("%F", time.localtime(c.time)),
+                f"{c.subject} (marked bad)" if c.bad else c.subject,
+            )
             for c in found.commits
         ]
         print_table(("COMMIT", "DATE", "SUBJECT"), rows)
-        note("`ds4ctl update` builds the first of these and switches to it.")
     else:
         say(f"No new commits. The tip is {short_commit(found.tip)}.")
+    if found.patches:
+        say()
+        states = [(p.name, "applies" if p.state == "applied" else p.state_with_files) for p in found.patches]
+        print_table(("PATCH", "ON THE TIP"), states)
+    for patch in found.patches:
+        if patch.moved_to:
+            say(describe_moved(patch.name, patch.moved_to))
+    if found.dropped:
+        say(describe_dropped(found.dropped))
+    if conflicts := shlex.join(patch.name for patch in found.patches if patch.state == "conflict"):
+        note(f"`ds4ctl update` would fail. `ds4ctl patch rm {conflicts}` clears the way.")
+    elif found.commits and found.commits[0].bad:
+        note(f"`ds4ctl update` waits for a newer commit, since the tip failed here: {found.commits[0].bad}")
+    elif found.commits:
+        note("`ds4ctl update` builds the newest commit and switches to it.")
 
 
 @click.command()
@@ -111,7 +151,9 @@ def build(now: bool, yes: bool, as_json: bool) -> None:
     Example:
       ds4ctl build
     """
-    _change(UpdateRequest("build", None, now, yes), as_json)
+    if refusal := ignored_variables(current_home()):
+        raise refusal
+    make_change(UpdateRequest("build", None, now, yes), as_json)
 
 
 @click.command()
@@ -126,7 +168,7 @@ def rollback(now: bool, yes: bool, as_json: bool) -> None:
     Example:
       ds4ctl rollback --now
     """
-    _change(UpdateRequest("rollback", None, now, yes), as_json)
+    make_change(UpdateRequest("rollback", None, now, yes), as_json)
 
 
 @click.command()
@@ -155,6 +197,11 @@ def _build_row(build: BuildEntry) -> list[str]:
         notes.append("current")
     if build.previous:
         notes.append("previous")
+    if build.pinned_by:
+        notes.append(f"from {build.pinned_by}")
+    notes += (f"+ {p.name}" if p.state == "applied" else f"+ {p.name} ({p.state})" for p in build.patches)
+    if build.edits:
+        notes.append(f"+ local edits {build.edits[:7]}")
     if build.slower:
         ratio, phase = min((build.prefill_ratio or 1, "prefill"), (build.decode_ratio or 1, "decode"))
         notes.append(f"{phase} {1 - ratio:.0%} slower than the build before")
@@ -171,10 +218,13 @@ def _build_row(build: BuildEntry) -> list[str]:
     ]
 
 
-def _change(change: UpdateRequest, as_json: bool) -> None:
+def make_change(change: UpdateRequest, as_json: bool) -> None:
     home = current_home()
     if is_running(home):
-        result = call(home, Change(change.command, change.ref, change.now, change.yes), note)
+        operation: Change | ChangePatches = Change(change.command, change.ref, change.now, change.yes)
+        if change.patches:
+            operation = ChangePatches(change.patches.add, change.patches.remove, change.now, change.yes)
+        result = call(home, operation, note)
     else:
         result = describe_prepared(
             change.make_offline(home, load_config(home.config), Job(note)), serving=False
@@ -185,5 +235,7 @@ def _change(change: UpdateRequest, as_json: bool) -> None:
         print_json(result)
     else:
         outcome = "is serving" if result.serving else "is built; `ds4ctl up` runs it"
-        name = short_commit(result.commit) if result.commit else "The dev tree"
+        name = "The packaged server" if result.mode == "packaged" else "The dev tree"
+        if result.commit:
+            name = describe_source(result.commit, result.patches, result.edits)
         say(f"{name} ({result.subject}) {outcome}.")

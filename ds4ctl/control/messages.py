@@ -103,6 +103,15 @@ class UsePreset(Operation[DaemonStatus], frozen=True, tag="use"):
     yes: bool = False
 
 
+class ChangePatches(Operation[UpdateResult], frozen=True, tag="change_patches"):
+    """Each item is an entry of `source.patches`, whose content the client has stored."""
+
+    add: tuple[_SystemText, ...] = ()
+    remove: tuple[_SystemText, ...] = ()
+    now: bool = False
+    yes: bool = False
+
+
 class CheckUpdate(Operation[UpdateCheck], frozen=True, tag="check_update"):
     pass
 

@@ -33,6 +33,7 @@ from ds4ctl.daemon.status import build_status
 from ds4ctl.daemon.supervision import state_machine as m
 from ds4ctl.daemon.supervision.state_machine import State
 from ds4ctl.daemon.updates.updater import Updater
+from ds4ctl.update.patch_set import PatchChange
 from ds4ctl.update.provision import Provisioner
 from ds4ctl.update.request import UpdateRequest, describe_prepared
 
@@ -147,6 +148,14 @@ class Operations:
     async def use(self, preset: str, now: bool = False, yes: bool = False) -> DaemonStatus:
         await self._updater.use(preset, now, yes)
         return await self.status()
+
+    async def change_patches(
+        self, add: tuple[str, ...] = (), remove: tuple[str, ...] = (), now: bool = False, yes: bool = False
+    ) -> UpdateResult:
+        prepared = await self._updater.change(
+            UpdateRequest("patch", None, now, yes, PatchChange(add, remove))
+        )
+        return describe_prepared(prepared, self._node.server.state == State.SERVING)
 
     async def check_update(self) -> UpdateCheck:
         return await self._updater.build_worker.run(Provisioner.check_update)

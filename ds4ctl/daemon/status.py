@@ -16,7 +16,7 @@ from ds4ctl.api.status import (
 from ds4ctl.daemon.node import Node
 from ds4ctl.daemon.supervision.state_machine import State
 from ds4ctl.daemon.updates.updater import Updater
-from ds4ctl.pin.mode import read_source_spec
+from ds4ctl.pin.mode import source_of
 from ds4ctl.server.addresses import client_url
 from ds4ctl.server.launch import configured_flags
 from ds4ctl.server.presets import preset_of
@@ -65,10 +65,15 @@ def _server(node: Node, updater: Updater) -> ServerInfo:
 
 def _pin(node: Node, updater: Updater) -> PinInfo:
     prepared = updater.state.committed
-    source = read_source_spec(node.config.source, node.home.checkout, os.environ)
+    source = source_of(node.config, node.home, os.environ)
+    build = node.supervisor.launch.build if node.supervisor.launch else node.build
     reasons = (source.reason, updater.state.refusal or (prepared and prepared.warning))
     return PinInfo(
         commit=prepared.commit if prepared else source.pin,
         mode=source.mode,
         reason="\n".join(reason for reason in reasons if reason) or None,
+        pinned_by=source.pinned_by,
+        patches=build.patches if build else (),
+        edits=build.edits if build else None,
+        binary=node.config.server.binary,
     )

@@ -50,12 +50,12 @@ class ConfigLoader:
                 keep_copy(node.home, node.config)
 
     async def reload_pin(self) -> None:
-        """Takes the pin that was just written, and no other edit."""
+        """Takes the pin and the patches that were just written, and no other edit."""
         async with self._lock:
             config = self._node.config
             with suppress(BadInput):
-                pin = load_config(self._node.home.config).source.pin
-                self._install(replace(config, source=replace(config.source, pin=pin)))
+                written = load_config(self._node.home.config).source
+                self._install(replace(config, source=config.source.with_pin_of(written)))
 
     async def take_preset(self, name: str) -> None:
         """Takes the preset that was just written, and no other edit."""

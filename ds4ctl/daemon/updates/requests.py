@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from enum import StrEnum
 
 from ds4ctl.errors import Failed
+from ds4ctl.update.patch_set import PatchChange
 
 
 class Kind(StrEnum):
@@ -15,6 +16,7 @@ class Kind(StrEnum):
     UPDATE = "update"
     BUILD = "build"
     ROLLBACK = "rollback"
+    PATCH = "patch"
     USE = "use"
     APPLY = "apply"
     """Run the selected build with the current settings. Every other kind ends as this one."""
@@ -22,7 +24,7 @@ class Kind(StrEnum):
     @property
     def is_command(self) -> bool:
         """A command belongs to its client. Other requests belong to the daemon, and can be merged."""
-        return self in (Kind.PIN, Kind.UPDATE, Kind.BUILD, Kind.ROLLBACK, Kind.USE)
+        return self in (Kind.PIN, Kind.UPDATE, Kind.BUILD, Kind.ROLLBACK, Kind.PATCH, Kind.USE)
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,7 @@ class Request:
     waiters: tuple[int, ...] = ()
     """The ids of the requests that this one answers, which include those merged into it."""
     ref: str | None = None
+    patches: PatchChange | None = None
     preset: str | None = None
     """The preset that a `use` switches to."""
     now: bool = False

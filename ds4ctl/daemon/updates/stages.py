@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import shlex
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
@@ -27,6 +28,7 @@ from ds4ctl.server.cache_dirs import check_takeover
 from ds4ctl.server.launch import LaunchSpec
 from ds4ctl.server.presets import require_preset
 from ds4ctl.server.stop_check import WouldNotStart, check_may_stop
+from ds4ctl.units import short_commit
 from ds4ctl.update.current_build import last_good_build
 from ds4ctl.update.provision import PreparedBuild, Provisioner
 from ds4ctl.update.request import UpdateRequest
@@ -47,7 +49,7 @@ class Stages:
             # New arguments may be meant for the new build, and must not stop the old one if that fails.
             await self._args.review(node.build)
         if request.kind.is_command:
-            command = UpdateRequest(request.kind, request.ref)
+            command = UpdateRequest(request.kind, request.ref, patches=request.patches)
             prepared = await self._worker.run(lambda provisioner: command.prepare(provisioner, node.home))
         else:
             keep = None if request.restarts else self._commit_of_same_override()
@@ -87,7 +89,11 @@ class Stages:
         prepared = provisioner.for_start(last_good)
         is_bad = BuildHistory.read(home.build_history).verdicts.get(prepared.build.id) == "bad"
         # A pin can be put back after a failure, but a variable or a setting cannot, and would fail each time.
-        if is_bad and last_good and (prepared.mode != "pinned" or prepared.commit == last_good.commit):
+        if (
+            is_bad
+            and last_good
+            and (prepared.mode != "pinned" or prepared.build.source_key == last_good.source_key)
+        ):
             warning = (
                 "Serving the last good build, since the one asked for failed. `ds4ctl build` tries it again."
             )
@@ -191,8 +197,8 @@ class Stages:
             node.supervisor.dispatch(supervision.Restart(f"to go back to {old.name}"))
         if failure and outcome.blames_build:
             await self._edit_history(lambda history: history.mark_bad(new, old, failure.reason))
-        way_back = None
-        if not request.kind.is_command or node.config.source.pin == new.commit:
+        way_back, source = None, node.config.source
+        if not request.kind.is_command or (source.pin, source.patches) == (new.commit, new.patch_entries):
             way_back = await self._worker.run(partial(Provisioner.for_return_to, build=old))
             way_back = await self._commit_pin(way_back, target.pin_before, is_strict=False)
         return m.WorkFailed(await self._assign_blame(new, old, outcome), way_back)
@@ -219,7 +225,11 @@ class Stages:
                 advice = "Check the GPU and its driver, then try again."
                 return Failed(what, f"That is not the build's fault: {neither}. The pin stays. {advice}")
         node.alert("update-failed", f"{new.name} failed verification ({failure.reason}); back on {old.name}.")
-        again = f"`ds4ctl update` skips that commit; `ds4ctl pin {new.name}` tries it again."
+        again = f"`ds4ctl update` skips that commit; `ds4ctl pin {short_commit(new.commit)}` tries it again."
+        if added := [entry for entry in new.patch_entries if entry not in old.patch_entries]:
+            again = f"`ds4ctl patch add {shlex.join(added)}` tries the new patches again."
+        elif new.commit == old.commit:
+            again = "Repeat the change to try it again."
         return Failed(what, f"The node is back on {old.name}. {again}")
 
     async def record_serving(self, launch: LaunchSpec) -> None:
@@ -228,7 +238,7 @@ class Stages:
 
         def record(history: BuildHistory) -> None:
             history.note_args(build, launch.settings["server.args"])
-            if not build.is_dev and (history.current == build.id or not store.get(history.current or "")):
+            if build.is_kept and (history.current == build.id or not store.get(history.current or "")):
                 history.promote(build, "served")
 
         await self._edit_history(record)
@@ -242,4 +252,4 @@ class Stages:
 
 
 def needs_verification(build: Build, last_good: Build | None) -> bool:
-    return last_good is not None and last_good.id != build.id and not build.is_dev
+    return last_good is not None and last_good.id != build.id and build.is_kept

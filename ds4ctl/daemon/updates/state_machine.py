@@ -285,7 +285,7 @@ def _fail(state: UpdateState, request: Request, error: Failed) -> Step:
         state = replace(state, refusal=str(error))
     elif isinstance(error, Refused) and request.kind != Kind.USE:
         state = replace(state, refusal=f"{request.reason} was refused. {error}")
-    if request.kind in (Kind.PIN, Kind.UPDATE) or (state.target and not request.kind.is_command):
+    if request.kind in (Kind.PIN, Kind.UPDATE, Kind.PATCH) or (state.target and not request.kind.is_command):
         state = replace(state, queue=_without_rollback(state.queue))
     apply = replace(
         request,

@@ -23,6 +23,7 @@ from ds4ctl.ds4.failures import Cause, Failure
 from ds4ctl.errors import Failed
 from ds4ctl.server.stop_check import WouldNotStart
 from ds4ctl.update.current_build import last_good_build
+from ds4ctl.update.patch_set import PatchChange
 from ds4ctl.update.provision import PreparedBuild
 from ds4ctl.update.request import UpdateRequest
 
@@ -86,7 +87,14 @@ class Updater:
         """If the client hangs up, this is called off, unless the server has been stopped for it already."""
         await self._load_config(command.yes, for_new_build=True)
         kind = Kind(command.command)
-        id = self._submit(kind, f"`ds4ctl {kind}`", ref=command.ref, now=command.now, confirmed=command.yes)
+        id = self._submit(
+            kind,
+            f"`ds4ctl {kind}`",
+            ref=command.ref,
+            patches=command.patches,
+            now=command.now,
+            confirmed=command.yes,
+        )
         await self._until_command_ends(id)
         assert self.state.committed
         return self.state.committed
@@ -132,6 +140,7 @@ class Updater:
         reason: str,
         *,
         ref: str | None = None,
+        patches: PatchChange | None = None,
         preset: str | None = None,
         now: bool = False,
         confirmed: bool = False,
@@ -145,12 +154,13 @@ class Updater:
             reason,
             waiters=(id,),
             ref=ref,
+            patches=patches,
             preset=preset,
             now=now,
             restarts=kind == Kind.RESTART,
             wakes=kind in (Kind.START, Kind.RESTART),
             confirmed=confirmed,
-            build_settings=(config.source, config.build, config.server.env),
+            build_settings=(config.source, config.build, config.server.env, config.server.binary),
             pending=pending,
         )
         self._dispatch(m.Submitted(request))
