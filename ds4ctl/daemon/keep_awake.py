@@ -1,22 +1,14 @@
 """Keeps a Mac awake while its server works, and on mains power while other machines may call it."""
 
 import asyncio
-import ipaddress
 from collections.abc import Callable
 from functools import partial
 
 from ds4ctl.daemon.node import Node
 from ds4ctl.daemon.supervision.state_machine import State
-from ds4ctl.ds4.flags import ServerFlags
 from ds4ctl.host.awake import Awake, find_caffeinate, staying_awake
+from ds4ctl.server.addresses import is_loopback
 from ds4ctl.server.launch import configured_flags
-
-
-def is_open_to_others(host: str) -> bool:
-    try:
-        return not ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host != "localhost"
 
 
 class KeepAwake:
@@ -57,7 +49,8 @@ class KeepAwake:
         node = self._node
         if node.server.state == State.STOPPED:
             return False
-        flags: list[ServerFlags] = [configured_flags(node.config, node.home.state)]
+        # Behind the proxy, only the config has the address that clients use.
+        flags = [configured_flags(node.config, node.home.state)]
         if launch := node.supervisor.launch:
             flags.append(launch.flags)
-        return any(each.is_worker or is_open_to_others(each.host) for each in flags)
+        return any(each.is_worker or not is_loopback(each.host) for each in flags)

@@ -42,13 +42,13 @@ def exposure_warning(config: Config) -> str | None:
         return None
     if proxy.api_key_file:
         return f"No key is asked for, because only the proxy checks proxy.api_key_file. To use it, {turn_on}."
-    if _is_loopback(flags.host):
+    if is_loopback(flags.host):
         return None
     remedy = "Set proxy.api_key_file" if proxy.enabled else f"Set proxy.api_key_file, and {turn_on}"
     return f"Anyone who can reach {flags.host} port {flags.port} can use the server without a key. {remedy}."
 
 
-def _is_loopback(host: str) -> bool:
+def is_loopback(host: str) -> bool:
     with suppress(ValueError):
         return ipaddress.ip_address(host).is_loopback
     return host == "localhost"

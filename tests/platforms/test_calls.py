@@ -21,8 +21,10 @@ from ds4ctl.build import memory_guard
 from ds4ctl.cache import growth_watch, watcher
 from ds4ctl.cache.indexer import Indexer
 from ds4ctl.cache.target import CacheTarget
-from ds4ctl.daemon.keep_awake import is_open_to_others
+from ds4ctl.config.settings import Config, ProxySettings, ServerSettings
+from ds4ctl.daemon.keep_awake import KeepAwake
 from ds4ctl.daemon.monitoring import warnings
+from ds4ctl.daemon.supervision.state_machine import State
 from ds4ctl.home import Home
 from ds4ctl.host import privacy, system
 from ds4ctl.routing import report_stream
@@ -208,6 +210,23 @@ def test_a_short_disk_on_a_mac_mentions_purgeable_space(monkeypatch):
     assert "purgeable" in warnings.disk_shortage(GIB, CacheSummary(budget_bytes=8 * GIB), standing=False)
 
 
-def test_which_hosts_serve_other_machines():
-    hosts = ["127.0.0.1", "127.0.0.2", "localhost", "0.0.0.0", "192.168.1.5"]
-    assert [host for host in hosts if is_open_to_others(host)] == hosts[3:]
+@pytest.mark.parametrize(
+    ("state", "settings", "expected"),
+    [
+        (State.SERVING, {"host": "localhost"}, False),
+        (State.SERVING, {"host": "192.168.1.5"}, True),
+        (State.SERVING, {"args": ("--host", "0.0.0.0")}, True),
+        (State.SERVING, {"args": ("--role", "worker")}, True),
+        (State.SLEEPING, {"host": "0.0.0.0"}, True),
+        (State.STOPPED, {"host": "0.0.0.0"}, False),
+    ],
+)
+def test_behind_the_proxy_the_public_address_says_who_is_served(tmp_path, state, settings, expected):
+    private = SimpleNamespace(flags=SimpleNamespace(host="127.0.0.1", is_worker=False))
+    node = SimpleNamespace(
+        config=Config(ServerSettings(tmp_path, **settings), proxy=ProxySettings(enabled=True)),
+        home=Home.find(),
+        server=SimpleNamespace(state=state),
+        supervisor=SimpleNamespace(launch=private),
+    )
+    assert KeepAwake(node)._serves_others() is expected

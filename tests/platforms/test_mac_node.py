@@ -102,14 +102,16 @@ def test_the_cache_and_the_builds_are_left_out_of_backups(node):
 
 def test_a_logout_that_signals_every_process_still_saves_the_conversation(node):
     node.set_timings(second_signal=0.5)
+    node.set("proxy.enabled", True)
     daemon = node.start_daemon()
     server = node.until_state("serving")["pid"]
     node.ask(tokens=2000)
     cache = Path(node.status()["cache"]["dir"])
     before = set(cache.glob("*.kv"))
     node.set_faults("slow-shutdown")
+    pids = [daemon.pid, node.status()["proxy"]["pid"], server]
     for number in (signal.SIGTERM, signal.SIGHUP):
-        for pid in (daemon.pid, server):
+        for pid in pids:
             os.kill(pid, number)
     sizes = set()
 
@@ -122,6 +124,7 @@ def test_a_logout_that_signals_every_process_still_saves_the_conversation(node):
     until(has_saved_for_a_second)
     node.set_faults()
     assert daemon.wait(60) == 0
+    until(lambda: not node.processes(), "every process to end")
     assert set(cache.glob("*.kv")) - before and len(node.logs()) == 1
 
 
