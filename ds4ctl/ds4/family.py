@@ -19,6 +19,8 @@ class Variant(NamedTuple):
     """Tells it from other variants of the same architecture. None matches any count."""
     checkpoint_bytes: Callable[[int], int] | None = None
     """From a number of tokens to the size of their payload. None if that is unknown."""
+    prefill_chunk: int | None = None
+    """Given only where it differs from the family's."""
 
 
 class Markers(NamedTuple):
@@ -50,6 +52,8 @@ class Family:
     markers: Markers
     prefill_chunk: int
     """The most tokens that the server prefills, by default, between two lines of its log."""
+    has_user_token: bool = True
+    """Whether one token opens a user's turn. If so, a cold checkpoint ends before the first question."""
     context_limit: int | None = None
     context_bytes_per_token: int = 0
     """Memory for each token of context. It errs low, so that a warning can be believed. 0 if unknown."""

@@ -1,7 +1,7 @@
 """The server's command line."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,6 +10,12 @@ from ds4ctl.units import GIB, MIB
 DEFAULT_LOCK_FILE = "/tmp/ds4.lock"
 DEFAULT_MIN_TOKENS = 512
 DEFAULT_COLD_MAX = 30_000
+DEFAULT_CONTINUED = 10_000
+DEFAULT_TRIM = 32
+DEFAULT_ALIGN = 2048
+BUDGET_FLAG = "--kv-disk-space-mb"
+COLD_MAX_FLAG = "--kv-cache-cold-max-tokens"
+CONTINUED_FLAG = "--kv-cache-continued-interval-tokens"
 
 
 def flag_value(args: Sequence[str], *flags: str) -> str | None:
@@ -29,7 +35,14 @@ def working_directory(args: Sequence[str], cwd: Path) -> Path:
 
 
 def sets_budget(args: Sequence[str]) -> bool:
-    return flag_value(args, "--kv-disk-space-mb") is not None
+    return flag_value(args, BUDGET_FLAG) is not None
+
+
+def with_flags(args: Sequence[str], values: Mapping[str, int]) -> tuple[str, ...]:
+    """The arguments with these flags at the end, and nowhere else."""
+    dropped = {place for at, arg in enumerate(args) if arg in values for place in (at, at + 1)}
+    others = (arg for at, arg in enumerate(args) if at not in dropped)
+    return (*others, *(word for flag, value in values.items() for word in (flag, str(value))))
 
 
 @dataclass(frozen=True)
@@ -47,6 +60,10 @@ class ServerFlags:
     """The longest first prompt that gets a cold checkpoint, in tokens."""
     continued: int
     """The tokens between two checkpoints of a growing conversation."""
+    trim: int
+    align: int
+    prefill_chunk: int | None
+    """None leaves it to the model."""
     slots: int
     """How many conversations the server keeps in memory."""
     layers: str | None
@@ -69,10 +86,13 @@ class ServerFlags:
             port=_number(args, 8000, "--port") % 65536,
             ctx=_number(args, 32768, "-c", "--ctx"),
             cache_dir=cwd / cache_dir if cache_dir else None,
-            budget=_number(args, 4096, "--kv-disk-space-mb") * MIB,
+            budget=_number(args, 4096, BUDGET_FLAG) * MIB,
             min_tokens=_number(args, DEFAULT_MIN_TOKENS, "--kv-cache-min-tokens"),
-            cold_max=_number(args, DEFAULT_COLD_MAX, "--kv-cache-cold-max-tokens"),
-            continued=_number(args, 10_000, "--kv-cache-continued-interval-tokens"),
+            cold_max=_number(args, DEFAULT_COLD_MAX, COLD_MAX_FLAG),
+            continued=_number(args, DEFAULT_CONTINUED, CONTINUED_FLAG),
+            trim=_number(args, DEFAULT_TRIM, "--kv-cache-boundary-trim-tokens"),
+            align=_number(args, DEFAULT_ALIGN, "--kv-cache-boundary-align-tokens"),
+            prefill_chunk=max(_number(args, 0, "--prefill-chunk"), 0) or None,
             slots=max(_number(args, 1, "--batched-session"), 1),
             layers=flag_value(args, "--layers"),
             streams_from_ssd="--ssd-streaming" in args,

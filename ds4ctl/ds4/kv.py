@@ -18,6 +18,7 @@ CHECKPOINT_NAME = re.compile(r"[0-9a-fA-F]{40}\.kv")
 TEMPORARY_NAME = re.compile(r"[0-9a-fA-F]{40}\.kv\.tmp\.(\d{1,9})")
 
 _HEADER = struct.Struct("<3sBBBBBIIIB3xQQQI")
+_VISIBLE_TEXT_FLAGS = 2 | 4
 _AGENT_TITLE_FLAG = 8
 _QUANT_BITS = (2, 4, 5, 6, 8)
 # Two forks each call their layout version 2. One of them adds 24 bytes before the text's length.
@@ -45,6 +46,11 @@ class Header(NamedTuple):
     @property
     def payload_offset(self) -> int:
         return self.text_offset + self.text_bytes
+
+    @property
+    def has_hidden_tokens(self) -> bool:
+        """Whether its tokens include reasoning that its text leaves out."""
+        return bool(self.flags & _VISIBLE_TEXT_FLAGS)
 
 
 class CacheFile(NamedTuple):

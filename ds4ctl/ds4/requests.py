@@ -41,15 +41,19 @@ class RequestTracker:
                 request.source, request.file, request.load_seconds = "disk", hit.file, hit.seconds
                 self.hits.remove(hit)
                 break
-        if self.misses and request.source != "live":
-            miss = self._claim_miss(line.prompt)
+        if request.source != "live" and (miss := self._claim_miss(line)):
             request.live_tokens, request.common_tokens = miss.live, miss.common
         self.open.append(request)
         return over
 
-    def _claim_miss(self, prompt: int) -> r.LiveMiss:
-        miss = min(self.misses, key=lambda miss: abs((miss.prompt or 0) - prompt))
-        self.misses.remove(miss)
+    def _claim_miss(self, line: r.PromptStart) -> r.LiveMiss | None:
+        misses = self.misses
+        if self.slots > 1 and not line.cached:
+            # A request that takes an empty slot logs no miss. Only a hit can change a prompt's length.
+            misses = [miss for miss in misses if miss.prompt in (line.prompt, None)]
+        miss = min(misses, key=lambda miss: abs((miss.prompt or 0) - line.prompt), default=None)
+        if miss:
+            self.misses.remove(miss)
         return miss
 
     def lacks_start(self, line: r.PromptDone) -> bool:

@@ -1,5 +1,6 @@
 """The governor on real files and a written log. tests/daemon/test_governor.py has it under a daemon."""
 
+import json
 import os
 import time
 from dataclasses import replace
@@ -8,6 +9,8 @@ import pytest
 
 from ds4ctl.api import events as ev
 from ds4ctl.cache.eviction.governor import Governor
+from ds4ctl.cache.eviction.policy import Policy
+from ds4ctl.cache.eviction.prompt_samples import prompt_samples
 from ds4ctl.cache.indexer import Indexer
 from ds4ctl.cache.kept import Kept
 from ds4ctl.cache.target import CacheTarget
@@ -166,3 +169,65 @@ def test_hits_in_memory_keep_the_oldest_file(rig, is_live):
         rig.indexer.add([ev.RequestEvent(time=now, started_at=now, source="live", **counts)])
     rig.govern()
     assert oldest.exists() == is_live
+
+
+def miss(prompt):
+    return f"live kv cache miss live=900 prompt={prompt} common=1 reason=token-mismatch"
+
+
+def start(prompt):
+    return f"chat ctx=0..{prompt}:{prompt} prompt start"
+
+
+def overfill(rig, **fields):
+    return [rig.old(str(number), **fields) for number in range(12)]
+
+
+@pytest.mark.parametrize(
+    ("before", "last"),
+    [
+        ([miss(1500), stored(900)], start(1500)),
+        (["batched mode enabled resident_sessions=2", miss(1500), miss(1800), start(1500)], start(1800)),
+        (["batched mode enabled resident_sessions=2", miss(1500), start(1200)], start(1500)),
+    ],
+    ids=["one slot", "two misses", "an empty slot"],
+)
+def test_nothing_that_a_request_may_load_goes_between_its_miss_and_its_lookup(rig, before, last):
+    paths = overfill(rig)
+    rig.govern(*before)
+    assert all(path.exists() for path in paths)
+    rig.govern(last)
+    assert rig.indexer.counted_bytes < 10 * MIB
+
+
+def test_a_miss_that_is_logged_while_the_victims_are_chosen_stops_their_deletion(rig, monkeypatch):
+    paths, choose = overfill(rig), Policy.victims
+
+    def choose_as_a_request_arrives(*args):
+        rig.log.write_text(stamped(miss(1500)))
+        return choose(*args)
+
+    monkeypatch.setattr(Policy, "victims", choose_as_a_request_arrives)
+    rig.govern()
+    assert all(path.exists() for path in paths)
+
+
+@pytest.mark.parametrize(("flags", "may_go"), [(0, True), (4, False)])
+def test_a_file_longer_than_the_prompt_may_go_meanwhile_unless_it_hides_reasoning(rig, flags, may_go):
+    for path in overfill(rig):
+        patched(path, 6, flags)
+    rig.govern(miss(500))
+    assert bool(rig.reasons("deletion")) == may_go
+
+
+def test_the_file_of_a_queued_request_is_spared_whatever_the_template(rig):
+    question = "Why does this test fail only on Tuesdays?"
+    needed = write_checkpoint(rig.cache, f"[[human]]{question}[[bot]]Time zones.[[end]]", created=1000)
+    overfill(rig)
+    turns = [{"content": text} for text in (question, "Time zones.", "Fix it.")]
+    rig.governor.set_queue({7: prompt_samples(json.dumps({"messages": turns}).encode())})
+    rig.govern()
+    assert needed.exists() and rig.reasons("deletion")
+    rig.governor.set_queue({})
+    rig.govern(budget=8 * MIB)
+    assert not needed.exists()

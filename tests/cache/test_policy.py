@@ -4,7 +4,7 @@ import pytest
 
 from ds4ctl.cache.eviction.lineage import LineageNode
 from ds4ctl.cache.eviction.policy import Limits, Policy
-from ds4ctl.cache.simulation.transcript import Excerpt, Transcripts
+from ds4ctl.cache.simulation.transcript import Excerpt, QueuedTranscript, Transcripts
 from ds4ctl.cache.simulation.workload import WorkloadRequest
 
 NOW = 100_000
@@ -23,15 +23,18 @@ class Cache:
             turn = WorkloadRequest(0, conversation, 0, self._shared + 100, 20_000, 0, self._shared)
             self._texts[conversation] = self._transcripts.after(turn)
         text, name = Excerpt(self._texts[conversation], tokens), f"{conversation}{tokens}"
-        self.policy.add(LineageNode(name, text, tokens, tokens, reason, hits, NOW - age, NOW - age))
+        self.policy.add(LineageNode(name, text, tokens, tokens, reason, hits, *[NOW - age] * 3))
         return name
 
     @property
     def total(self):
         return sum(node.size for node in self.policy.lineage.nodes.values())
 
-    def victims(self, now=NOW, spared=()):
-        return {v.checkpoint.name: v.reason for v in self.policy.victims(self.total, now, spared)}
+    def victims(self, now=NOW, spared=(), total=None):
+        return {v.checkpoint.name: v.reason for v in self.policy.victims(total or self.total, now, spared)}
+
+    def queue(self, *conversations):
+        self.policy.set_queue([QueuedTranscript(self._texts[name], 20_000) for name in conversations])
 
     def live(self):
         ranking = self.policy.ranking(NOW)
@@ -47,11 +50,50 @@ def test_the_longest_idle_goes_first_however_large():
     assert cache.victims() == {"old7000": "idle"}
 
 
-def test_an_ancestor_goes_before_its_tip():
+@pytest.mark.parametrize(("reply", "victims"), [(50, {"a5000": "superseded"}), (900, {"a6000": "idle"})])
+def test_an_ancestor_goes_before_its_tip_unless_the_last_reply_is_likely_to_be_rewritten(reply, victims):
     cache = Cache(10_000)
+    cache.policy.served(0, 6000 - reply, reply, NOW - 100)
+    cache.policy.missed(6000, 100, NOW - 100)
     cache.put("a", 5000, 100, "continued")
-    cache.put("a", 6000, 100)
-    assert cache.victims() == {"a5000": "superseded"}
+    cache.policy.stored(cache.put("a", 6000, 100), 6000, "evict", NOW - 100)
+    assert cache.victims() == victims
+
+
+@pytest.mark.parametrize(("overdraft", "victim"), [(0, "a9000"), (5000, "prompt3000")])
+def test_a_large_fresh_file_yields_to_a_system_prompt_in_use_unless_there_is_an_overdraft(overdraft, victim):
+    cache = Cache(24_000, shared=3000, overdraft=overdraft)
+    cache.put("prompt", 3000, 5, "cold", hits=1)
+    cache.put("a", 9000, 30)
+    cache.put("b", 9000, 5)
+    assert list(cache.victims(total=21_001)) == [victim]
+
+
+def test_a_small_fresh_file_yields_to_nothing():
+    cache = Cache(100_000, shared=3000)
+    cache.put("prompt", 3000, 0, "cold", hits=9)
+    cache.put("prompt", 1000, 50, "cold")
+    assert list(cache.victims(total=97_500)) == ["prompt3000"]
+
+
+def test_queued_requests_keep_their_longest_checkpoint_and_the_last_in_the_queue_loses_first():
+    cache = Cache(13_000)
+    for name, age in (("a", 9000), ("b", 8000), ("c", 100)):
+        cache.put(name, 4000, age)
+    cache.put("a", 2000, 9000, "continued")
+    cache.queue("a", "b")
+    cache.policy.served(0, 4000, 10, NOW)
+    assert list(cache.victims()) == ["a2000", "c4000"]
+    cache.policy.served(4010, 6000, 10, NOW)
+    assert list(cache.victims()) == ["a2000", "c4000", "b4000"]
+
+
+def test_there_is_room_to_save_two_slots_in_a_row():
+    cache = Cache(100_000, slots=3)
+    cache.put("a", 1000, 100)
+    for tokens in (20_000, 9000, 15_000):
+        cache.policy.served(0, tokens, 0, NOW)
+    assert cache.policy.headroom() == (20_000, 35_000)
 
 
 def test_fresh_files_use_the_overdraft_until_the_guard_lapses():
@@ -160,13 +202,14 @@ def test_promises_hold_for_any_cache(seed):
     assert {name for name, reason in victims.items() if reason == "guard-yielded"} == guarded & victims.keys()
     needed, wanted = policy.headroom()
     assert needed <= wanted <= limits.budget // 2
-    must_stay = sum(nodes[name].size for name in guarded | spared)
-    for name in filter(guarded.__contains__, victims):
+    held = {name for name in guarded if limits.overdraft or nodes[name].size < limits.budget / 50}
+    must_stay = sum(nodes[name].size for name in held | spared)
+    for name in filter(held.__contains__, victims):
         assert must_stay + needed > limits.budget + limits.overdraft
         must_stay -= nodes[name].size
     left = nodes.keys() - victims.keys()
     size = sum(nodes[name].size for name in left)
-    assert size <= limits.budget - wanted or left <= guarded | spared or len(left - spared) == 1
+    assert size <= limits.budget - wanted or left <= held | spared or len(left - spared) == 1
     assert size <= limits.budget + limits.overdraft or left <= spared
     assert not victims or size + nodes[list(victims)[-1]].size > limits.budget - wanted
 
@@ -185,4 +228,4 @@ def test_the_save_at_shutdown_is_the_tip_while_the_next_server_loads(slots):
         cache.policy.stored(save, tokens, "shutdown", NOW - 80)
     ranking = cache.policy.ranking(NOW)
     assert {ranking.role(cache.policy.lineage.nodes[name]) for name in saves} == {"tip"}
-    assert next(ranking.cheapest(lambda node: True)).name == "idle9000"
+    assert min(cache.policy.lineage.nodes.values(), key=ranking.worth).name == "idle9000"

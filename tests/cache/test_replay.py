@@ -2,10 +2,11 @@ import pytest
 
 from ds4ctl.cache.eviction.policy import Limits
 from ds4ctl.cache.ledger.event_builder import EventBuilder
-from ds4ctl.cache.simulation.replay import rebuild, recommend
-from ds4ctl.cache.simulation.simulator import simulate
+from ds4ctl.cache.simulation.replay import rebuild
+from ds4ctl.cache.simulation.simulator import ServerModel, simulate
 from ds4ctl.cache.simulation.workload import invent_workload
 from ds4ctl.ds4.log.parser import LogParser
+from ds4ctl.ds4.save_schedule import SaveSchedule
 from ds4ctl.units import GIB
 from tests.support.captures import capture_log, capture_truth
 
@@ -48,9 +49,9 @@ def test_conversations_are_found_in_real_logs(era, scenario, names_stores):
     assert [turn.prompt for turn in replay.turns] == [request["engine_prompt_tokens"] for request in requests]
     share = share_linked_rightly(replay.turns, [request["conversation"] for request in requests])
     rule = {"august": "upstream", "guard": "guard"}.get(era, "original")
-    ratio = (
-        simulate(replay.turns, rule, Limits(truth["budget_bytes"])).prefilled_tokens / replay.prefilled_tokens
-    )
+    model = ServerModel(SaveSchedule(prefill_chunk=4096 if era == "august" else 2048))
+    outcome = simulate(replay.turns, rule, Limits(truth["budget_bytes"]), model=model)
+    ratio = outcome.prefilled_tokens / replay.prefilled_tokens
     print(f"{era}-{scenario} {names_stores}: {share:.0%} linked rightly, {ratio:.2f} of the real prefill")
     assert share >= 0.8
     assert ratio == pytest.approx(1, abs=0.07 if names_stores else 0.15)
@@ -67,8 +68,3 @@ def test_a_round_trip_predicts_other_budgets(recorded_under, shared):
     for budget in (4 * GIB, 16 * GIB):
         ours, true = (simulate(t, "lineage", Limits(budget)).prefilled_tokens for t in (replay.turns, turns))
         assert ours == pytest.approx(true, rel=0.2)
-
-
-def test_the_smallest_budget_near_unlimited_is_recommended():
-    assert recommend({4: 300, 8: 109, 16: 100}, unlimited=100) == 8
-    assert recommend({4: 300, 8: 111}, unlimited=100) is None

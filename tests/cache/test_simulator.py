@@ -3,33 +3,55 @@ import random
 import pytest
 
 from ds4ctl.cache.eviction.policy import Limits
-from ds4ctl.cache.simulation.simulator import POLICIES, file_size, simulate
+from ds4ctl.cache.simulation.simulator import DEFAULT_MODEL, POLICIES, simulate
 from ds4ctl.cache.simulation.transcript import Transcripts
 from ds4ctl.cache.simulation.workload import WorkloadRequest, invent_workload
+from ds4ctl.ds4.save_schedule import SaveSchedule
 from ds4ctl.units import GIB, MIB
 
 
 def test_file_sizes_match_published_logs():
-    assert [round(file_size(tokens) / MIB, 1) for tokens in (533, 20480, 91920)] == [29.9, 291.8, 1229.8]
+    assert [round(DEFAULT_MODEL.file_size(tokens) / MIB, 1) for tokens in (533, 20480, 91920)] == [
+        29.9,
+        291.8,
+        1229.8,
+    ]
 
 
 def test_a_timeline_worked_by_hand():
     turns = [
-        WorkloadRequest(0, "a", 1000, 12_000, 100, 0),  # Saves 1,000 and 10,240.
-        WorkloadRequest(1, "a", 1000, 12_500, 100, 12_100),  # In memory.
-        WorkloadRequest(2, "b", 1000, 2000, 100, 0),  # Saves a's 12,600, and 1,000.
-        WorkloadRequest(3, "a", 1000, 13_000, 100, 12_600),  # Saves b's 2,100, and loads 12,600.
-        WorkloadRequest(4, "a", 1000, 13_000, 100, 12_000),  # Saves 13,100, and falls back on 10,240.
+        WorkloadRequest(0, "a", 1000, 22_000, 100, 0),  # Saves 1,000 and 20,480. No chunk ends at 10,240.
+        WorkloadRequest(1, "a", 1000, 22_500, 100, 22_100),  # In memory.
+        WorkloadRequest(2, "b", 1000, 10_200, 100, 0),  # Saves a's 22,600, 1,000, and 10,240 while decoding.
+        WorkloadRequest(3, "a", 1000, 23_000, 100, 22_600),  # Saves b's 10,300, and loads 22,600.
+        WorkloadRequest(4, "a", 1000, 23_000, 100, 22_000),  # Saves 23,100, and falls back on 20,480.
     ]
     outcome = simulate(turns, "unlimited", Limits(0))
-    assert outcome.prefilled_tokens == 12_000 + 400 + 2000 + 400 + 2760
-    assert outcome.written_bytes == sum(map(file_size, (1000, 10_240, 12_600, 1000, 2100, 13_100)))
+    saves = (1000, 20_480, 22_600, 1000, 10_240, 10_300, 23_100)
+    assert outcome.prefilled_tokens == 22_000 + 400 + 10_200 + 400 + 2520
+    assert outcome.new_tokens == 22_000 + 400 + 10_200 + 400 + 1000
+    assert (outcome.stores, outcome.written_bytes) == (7, sum(map(DEFAULT_MODEL.file_size, saves)))
     assert (outcome.peak_bytes, outcome.disk_hits) == (outcome.written_bytes, 2)
+
+
+@pytest.mark.parametrize(
+    ("flags", "saves"),
+    [
+        ({}, [20_480, 40_960, 61_440]),
+        ({"continued": 30_000}, [61_440]),
+        ({"continued": 12_288, "cold_max": 70_000}, [5000, 12_288, 24_576, 36_864, 49_152, 61_440]),
+        ({"continued": 12_288, "prefill_chunk": 8192}, [24_576, 49_152]),
+        ({"continued": 0, "cold_max": 70_000, "cuts_at_user_turn": False}, [63_488]),
+    ],
+)
+def test_a_prefill_saves_only_where_a_chunk_ends(flags, saves):
+    assert [tokens for tokens, _ in SaveSchedule(**flags).saves(0, 65_000, 10, system=5000)] == saves
 
 
 def test_a_shared_system_prompt_is_prefilled_once():
     turns = [WorkloadRequest(n, str(n), 15_000, 16_000, 10, 0, 15_000) for n in range(3)]
-    assert simulate(turns, "lineage", Limits(8 * GIB)).prefilled_tokens == 18_000
+    outcome = simulate(turns, "lineage", Limits(8 * GIB))
+    assert outcome.prefilled_tokens == outcome.new_tokens == 18_000
 
 
 @pytest.mark.parametrize("seed", range(5))

@@ -2,7 +2,7 @@
 
 import time
 
-from ds4ctl.cache.simulation.simulator import file_size
+from ds4ctl.cache.simulation.simulator import DEFAULT_MODEL
 from ds4ctl.demo.traffic import chat, filler
 from tests.support.checkpoints import MIB, write_checkpoint
 
@@ -17,7 +17,7 @@ def prepare(node, policy, overdraft="0"):
     cache.mkdir()
     for key, value in {"dir": str(cache), "budget": "4GiB", "policy": policy, "overdraft": overdraft}.items():
         node.set(f"cache.{key}", value)
-    size = file_size(_MATURE_TOKENS)
+    size = DEFAULT_MODEL.file_size(_MATURE_TOKENS)
     for number in range(BUDGET // size):
         write_checkpoint(cache, f"mature {number}", _MATURE_TOKENS, size, created=time.time() - 3600)
     return cache

@@ -48,10 +48,9 @@ def _entries(policy_input: PolicyInput, by_worth: bool) -> list[CacheEntry]:
     roles = {file.name: "unusable" for file in policy_input.unusable}
     if by_worth or target.governed:
         order = [name for name in roles if name not in kept]
-        order += (
-            node.name for node in ranking.cheapest(lambda n: n.name not in kept and n.name not in guards)
-        )
-        order += (node.name for node in ranking.cheapest(lambda node: node.name not in kept))
+        for victim in policy.order(ranking, {node for node in nodes.values() if node.name not in kept}, now):
+            ranking.give_up(victim.checkpoint)
+            order.append(victim.checkpoint.name)
     else:
         order = _server_order(index.files.values(), target, now)
     ranks = {name: rank for rank, name in enumerate(order, 1)}

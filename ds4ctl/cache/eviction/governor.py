@@ -3,7 +3,7 @@
 import os
 import time
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -13,10 +13,13 @@ from ds4ctl.api.cache import CacheListing
 from ds4ctl.api.events import Event
 from ds4ctl.cache.eviction.cache_listing import build_listing
 from ds4ctl.cache.eviction.deletion import delete_unchanged
+from ds4ctl.cache.eviction.policy import Victim
 from ds4ctl.cache.eviction.policy_input import REMEMBERED_EVENTS, PolicyInput
+from ds4ctl.cache.eviction.prompt_samples import SampledRequest, Samples
 from ds4ctl.cache.indexer import Indexer
 from ds4ctl.cache.kept import FILE_HISTORY_KINDS, UNEXPLAINED, Kept, ends_file, why_released
 from ds4ctl.ds4.kv import CacheFile
+from ds4ctl.ds4.log.records import LiveMiss
 from ds4ctl.errors import Failed
 
 _READING_SECONDS = 0.1
@@ -24,6 +27,10 @@ _RETRY_SECONDS = 30
 _FILE_HISTORY_EVENTS = 100
 # How long a busy machine may keep the governor waiting.
 _BURST_SECONDS = 0.15
+# A request that was cancelled after its miss logs nothing more, so the wait for its lookup has to end.
+_LONGEST_LOOKUP_SECONDS = 300
+# The server's own sampling can split a text into a few more tokens than its tokenizer does.
+_RETOKENIZED_SHARE = 1.1
 
 
 class Governor:
@@ -34,7 +41,13 @@ class Governor:
         self._stores: deque[Event] = deque(maxlen=64)
         self._decided_on: object = None
         self._decide_again_at = 0.0
+        self._queue: Mapping[int, Samples] = {}
+        self._queued: dict[int, SampledRequest] = {}
         indexer.on_event.append(self._on_event)
+
+    def set_queue(self, queue: Mapping[int, Samples]) -> None:
+        """The requests that wait for the server, by id, oldest first. Any thread may call this."""
+        self._queue = queue
 
     def _on_event(self, event: Event) -> None:
         if self._policy_input:
@@ -48,6 +61,7 @@ class Governor:
         indexer, policy_input = self._indexer, self._policy_input
         if policy_input and policy_input.index is indexer.index and policy_input.retarget(indexer.target):
             return policy_input
+        self._queued = {}
         self._policy_input = PolicyInput(indexer.index, indexer.target, indexer.recent(REMEMBERED_EVENTS))
         return self._policy_input
 
@@ -73,7 +87,14 @@ class Governor:
         # The usual headroom covers two stores.
         sizes = sorted(store.size or 0 for store in self._stores if abs(now - store.time) < _BURST_SECONDS)
         policy_input.policy.set_burst(sum(sizes[:-2]))
+        self._queued = {
+            key: self._queued.get(key) or SampledRequest(samples, indexer.index)
+            for key, samples in self._queue.items()
+        }
+        policy_input.policy.set_queue(list(self._queued.values()))
         facts = (
+            tuple(self._queued),
+            self._lookups(),
             indexer.index.version,
             policy_input.target,
             policy_input.policy.headroom(),
@@ -102,9 +123,8 @@ class Governor:
                 continue
             if self._delete(file, "unusable"):
                 total -= file.size
-        for victim in policy.victims(total, now, spared):
-            if not self._delete(indexer.index.files[victim.checkpoint.name], victim.reason):
-                return  # A file has changed, and that change leads to a new decision.
+        if not self._delete_victims(policy.victims(total, now, spared)):
+            return
         for file, removed_by in missing:
             if kept.restore(file.name):
                 indexer.add_own_change(file, ev.RestoredEvent(time=time.time(), reason=removed_by))
@@ -113,6 +133,26 @@ class Governor:
             policy.guarded_until(n) for n in policy.lineage.nodes.values() if n.created_at > fresh_after
         )
         self._decide_again_at = min([self._decide_again_at, *(lapse for lapse in lapses if lapse > now)])
+
+    def _delete_victims(self, victims: Sequence[Victim]) -> bool:
+        """False if some remain. What held them up, a lookup or a changed file, leads to a new decision."""
+        chosen = [(self._indexer.index.files[victim.checkpoint.name], victim.reason) for victim in victims]
+        are_all_gone = True
+        for file, reason in chosen:
+            # Ranking and deleting take time, in which a request may have arrived.
+            if not self._indexer.read_log() or self._queue.keys() - self._queued.keys():
+                self._decided_on = None
+                return False
+            if any(_may_load(miss, file) for miss in self._lookups()):
+                are_all_gone = False
+            elif not self._delete(file, reason):
+                return False
+        return are_all_gone
+
+    def _lookups(self) -> list[LiveMiss]:
+        """The misses whose requests have not started. The server saves a slot first, and then looks."""
+        since = time.time() - _LONGEST_LOOKUP_SECONDS
+        return [miss for miss in self._indexer.event_builder.requests.misses if miss.time > since]
 
     def _review_kept(self, kept: Kept, settled: bool) -> tuple[set[str], list[tuple[CacheFile, str]]]:
         """The names to spare, and the kept files to put back, each with the kind of event that took it."""
@@ -173,3 +213,10 @@ class Governor:
         return replace(
             build_listing(policy_input, by_worth), budget_bytes=self._indexer.event_builder.usage.budget
         )
+
+
+def _may_load(miss: LiveMiss, file: CacheFile) -> bool:
+    """The log gives only the prompt's length, which rules out the checkpoints that are clearly longer."""
+    if miss.prompt is None or not file.header or file.header.has_hidden_tokens:
+        return True
+    return file.header.tokens <= miss.prompt * _RETOKENIZED_SHARE

@@ -37,6 +37,9 @@ class LineageNode:
     created_at: float
     active_at: float
     """When its conversation was last served, whether from this checkpoint or from memory."""
+    hit_at: float = 0
+    reply_tokens: int = 0
+    """The length of the reply that it ends with. 0 if it ends with none, or the log does not say."""
     parent: "LineageNode | None" = None
     children: dict[str, "LineageNode"] = field(default_factory=dict)
 

@@ -1,11 +1,12 @@
 """The governor's decisions, from files and log events alone. The daemon and the simulator both call this."""
 
 from collections import deque
-from collections.abc import Collection
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from ds4ctl.cache.eviction.lineage import Lineage, LineageNode
+from ds4ctl.cache.eviction.queue import QueuedRequest, place_in_queue
 from ds4ctl.cache.eviction.ranking import Live, Ranking
 from ds4ctl.config.settings import CacheSettings
 
@@ -14,6 +15,10 @@ _RECENT_STORES = 8
 # Ranking this many files takes a while, so each ranking makes room for several stores.
 _MANY_FILES = 2000
 _BATCH_SHARE = 1 / 200
+# Without an overdraft, a fresh file goes before one that is worth this many times as much.
+_GUARD_WEIGHT = 2
+# A fresh file that takes less of the budget than this costs too little to be weighed.
+_SMALL_SHARE = 1 / 50
 # The log's counts and a slot's true length differ by end-of-turn tokens.
 _SAME_SLOT_TOKENS = 16
 _REASONS = {"tip": "idle", "ancestor": "superseded", "anchor": "idle", "live": "no-room"}
@@ -30,6 +35,8 @@ class Limits:
 class Victim(NamedTuple):
     checkpoint: LineageNode
     reason: str
+    is_protected: bool = False
+    """Whether it goes only when the next store would make the server evict."""
 
 
 @dataclass(slots=True, eq=False)
@@ -39,7 +46,12 @@ class _Slot:
     tokens: int
     active_at: float
     file: str | None = None
-    busy: bool = True
+    reply_tokens: int = 0
+    """0 while its prompt is being prefilled."""
+
+    @property
+    def busy(self) -> bool:
+        return not self.reply_tokens
 
 
 class Policy:
@@ -48,8 +60,9 @@ class Policy:
         self.lineage = Lineage()
         self._slot_count = 1
         self._burst_bytes = 0
+        self._queue: Sequence[QueuedRequest] = ()
         self._slots: list[_Slot] = []
-        self._left_at: float | None = None
+        self._displaced: _Slot | None = None
         self._smallest: tuple[int, int] | None = None
         self._largest = (0, 0)
         self._cold_sizes: deque[int] = deque([0], maxlen=_RECENT_STORES)
@@ -60,6 +73,10 @@ class Policy:
     def set_burst(self, size: int) -> None:
         """Keep this many more bytes of headroom, while stores come faster than the governor can act."""
         self._burst_bytes = size
+
+    def set_queue(self, queue: Sequence[QueuedRequest]) -> None:
+        """The requests that wait for the server, in the order in which it will take them."""
+        self._queue = queue
 
     def clear_lineage(self) -> None:
         self.lineage = Lineage()
@@ -82,10 +99,9 @@ class Policy:
 
     def missed(self, live_tokens: int, prompt_tokens: int, time: float) -> None:
         """A conversation leaves the server's memory, and another takes its place."""
-        self._left_at = None
-        if slot := self._slot_near(live_tokens):
+        self._displaced = self._slot_near(live_tokens)
+        if slot := self._displaced:
             self._slots.remove(slot)
-            self._left_at = slot.active_at
             self._touch(slot.file, slot.active_at)
         self._slots.append(_Slot(prompt_tokens, time))
 
@@ -93,9 +109,9 @@ class Policy:
         if reason in ("cold", "continued"):
             slot = self._serving(tokens) or self._slot_near(tokens) or self._occupy(tokens, time)
             self._reach(slot, name, tokens, time)
-        elif reason == "evict" and self._left_at is not None and (node := self.lineage.nodes.get(name)):
+        elif reason == "evict" and self._displaced and (node := self.lineage.nodes.get(name)):
             # The file is new, but its conversation may have sat in memory for hours.
-            node.active_at = self._left_at
+            node.active_at, node.reply_tokens = self._displaced.active_at, self._displaced.reply_tokens
         elif reason == "shutdown" and (saved := self._slot_near(tokens)):
             # If the slot stayed at its earlier checkpoint, the new file would look like a dead branch.
             self._slots.remove(saved)
@@ -124,13 +140,13 @@ class Policy:
         slot = min(self._slots, key=lambda slot: (distance(slot), not slot.busy), default=None)
         if slot is None or distance(slot) > _SAME_SLOT_TOKENS:
             slot = self._occupy(prompt_tokens, time)
-        slot.tokens, slot.active_at, slot.busy = end, time, not output_tokens
+        slot.tokens, slot.active_at, slot.reply_tokens = end, time, output_tokens
 
     def restarted(self, slot_count: int = 1) -> None:
         self._slot_count = slot_count
         for slot in self._slots:
             self._touch(slot.file, slot.active_at)
-        self._slots, self._left_at = [], None
+        self._slots, self._displaced = [], None
 
     def _occupy(self, tokens: int, time: float) -> _Slot:
         if len(self._slots) < self._slot_count:
@@ -158,11 +174,14 @@ class Policy:
     def headroom(self) -> tuple[int, int]:
         """The bytes that the next store needs, and those with room for one more store added."""
         limits = self.limits
-        tokens = max((slot.tokens for slot in self._slots), default=0)
-        needed = self.size_for(tokens) if tokens >= limits.min_tokens else 0
-        if needed > limits.budget + limits.overdraft:
-            needed = 0  # The server will not even try to write it.
-        slack = max(*self._cold_sizes, min(self._largest[1], round(limits.budget * _SLACK_SHARE)))
+        sizes = (self.size_for(slot.tokens) for slot in self._slots if slot.tokens >= limits.min_tokens)
+        # The server does not even try to write a file that cannot fit.
+        saves = sorted((size for size in sizes if size <= limits.budget + limits.overdraft), reverse=True)
+        needed = saves[0] if saves else 0
+        # Two slots can be saved one after the other while the governor waits for their lookups.
+        slack = max(
+            *saves[1:2], *self._cold_sizes, min(self._largest[1], round(limits.budget * _SLACK_SHARE))
+        )
         return min(needed, limits.budget // 2), min(needed + slack + self._burst_bytes, limits.budget // 2)
 
     def guarded_until(self, node: LineageNode) -> float:
@@ -173,7 +192,9 @@ class Policy:
     def ranking(self, now: float) -> Ranking:
         nodes = self.lineage.nodes
         live = [
-            Live(nodes[slot.file], slot.tokens, slot.active_at) for slot in self._slots if slot.file in nodes
+            Live(nodes[slot.file], slot.tokens, slot.reply_tokens, slot.active_at)
+            for slot in self._slots
+            if slot.file in nodes
         ]
         return Ranking(self.lineage, live, now)
 
@@ -186,22 +207,36 @@ class Policy:
         if len(self.lineage.nodes) >= _MANY_FILES:
             target -= round(self.limits.budget * _BATCH_SHARE)
         ranking, victims = self.ranking(now), []
-        nodes = [node for node in self.lineage.nodes.values() if node.name not in spared]
-        guarded = {
-            node for node in nodes if now < self.guarded_until(node) <= now + self.limits.guard_seconds + 1
-        }
-        free = set(nodes) - guarded
+        nodes = {node for node in self.lineage.nodes.values() if node.name not in spared}
+        ceiling = self.limits.budget + self.limits.overdraft - needed
         left = len(nodes)
-        # The guard yields only as far as the server would evict even with every other file gone.
-        forced = total - sum(node.size for node in free) + needed - self.limits.budget - self.limits.overdraft
-        for group, excess in ((guarded, forced), (free, None)):
-            excess = total - target if excess is None else excess
-            cheapest = ranking.cheapest(group.__contains__)
+        for victim in self.order(ranking, nodes, now):
+            if victim.is_protected and total <= ceiling:
+                break
             # The last file is deleted only to meet the budget, never to make headroom.
-            while excess > 0 and (left > 1 or total > self.limits.budget) and (node := next(cheapest, None)):
-                role = ranking.role(node)
-                victims.append(
-                    Victim(node, "guard-yielded" if group is guarded else _REASONS.get(role, role))
-                )
-                excess, total, left = excess - node.size, total - node.size, left - 1
+            if left == 1 and total <= self.limits.budget:
+                break
+            ranking.give_up(victim.checkpoint)
+            victims.append(victim)
+            total, left = total - victim.checkpoint.size, left - 1
+            if total <= target:
+                break
         return victims
+
+    def order(self, ranking: Ranking, nodes: set[LineageNode], now: float) -> Iterator[Victim]:
+        """The files in the order of deletion. Call `ranking.give_up` for each before taking the next."""
+        limits = self.limits
+        fresh = {node for node in nodes if now < self.guarded_until(node) <= now + limits.guard_seconds + 1}
+        held = {node for node in fresh if limits.overdraft or node.size < limits.budget * _SMALL_SHARE}
+        awaited: dict[LineageNode, int] = {}
+        for group in (nodes - held, held):
+            for node in ranking.candidates(group, lambda node: _GUARD_WEIGHT if node in fresh else 1):
+                if (place := place_in_queue(self._queue, node)) is not None:
+                    awaited[node] = place
+                elif node in fresh:
+                    yield Victim(node, "guard-yielded", is_protected=node in held)
+                else:
+                    role = ranking.role(node)
+                    yield Victim(node, _REASONS.get(role, role))
+        for node in sorted(awaited, key=awaited.__getitem__, reverse=True):
+            yield Victim(node, "no-room", is_protected=True)

@@ -11,7 +11,7 @@ from ds4ctl.cache.eviction.policy import Policy
 from ds4ctl.cache.eviction.text_digests import FileText
 from ds4ctl.cache.index import DirectoryIndex
 from ds4ctl.cache.target import CacheTarget
-from ds4ctl.ds4.kv import LONGEST_TEXT, CacheFile
+from ds4ctl.ds4.kv import LONGEST_TEXT, CacheFile, Header
 
 REMEMBERED_EVENTS = 2000
 # Adding a text that is not the longest so far compares it with its siblings. With more such texts than this,
@@ -96,6 +96,7 @@ class PolicyInput:
                     node.active_at = max(node.active_at, min(header.last_used, now))
                 node.size, node.hits, node.created_at = file.size, header.hits, header.created_at
                 node.tokens, node.reason = header.tokens, header.reason
+                node.hit_at = _hit_at(header)
             else:
                 self._unread.append(file)
         if len(self._unread) > _MOST_INSERTIONS:
@@ -126,6 +127,7 @@ class PolicyInput:
                 header.hits,
                 header.created_at,
                 active_at,
+                _hit_at(header),
             )
         )
 
@@ -142,6 +144,10 @@ class PolicyInput:
                 policy.served(event.cached_tokens, event.prompt_tokens, event.output_tokens or 0, event.time)
             case ev.ListeningEvent():
                 policy.restarted(event.slots)
+
+
+def _hit_at(header: Header) -> float:
+    return min(header.last_used, time.time()) if header.hits else 0
 
 
 def _text_bytes(file: CacheFile) -> int:

@@ -9,9 +9,9 @@ from pathlib import Path
 
 from ds4ctl.cache.eviction.lineage import BLOCK
 from ds4ctl.ds4 import kv
+from ds4ctl.ds4.families import assistant_markers
 
-# How the model's turn begins in the prompts of DeepSeek and of GLM.
-_ASSISTANT_MARKERS = ("<｜Assistant｜>".encode(), b"<|assistant|>")
+_ASSISTANT_MARKERS = assistant_markers()
 _OVERLAP = max(map(len, _ASSISTANT_MARKERS))
 
 

@@ -6,7 +6,7 @@ a larger cache would have shown, is guessed from its length. A wrong guess does 
 """
 
 from collections import deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from ds4ctl.api.events import REMOVAL_KINDS, Event, RequestEvent, StoreEvent
@@ -24,7 +24,6 @@ _USUAL_PAUSE_SECONDS = 120
 _NEW_BRANCHES = 0.05
 _REWRITES = 0.15
 _CONTRADICTED = 0.01
-_GOOD_ENOUGH = 1.1
 
 
 @dataclass(frozen=True)
@@ -67,12 +66,6 @@ def rebuild(events: Iterable[Event]) -> Replay:
         elif event.removes_file:
             rebuilder.on_disk.discard(event.file or "")
     return Replay(rebuilder.turns, rebuilder.guessed, rebuilder.prefilled)
-
-
-def recommend(prefilled_by_budget: Mapping[int, int], unlimited: int) -> int | None:
-    """The smallest budget that comes within a tenth of an unlimited cache."""
-    enough = [budget for budget, tokens in prefilled_by_budget.items() if tokens <= unlimited * _GOOD_ENOUGH]
-    return min(enough, default=None)
 
 
 class _Rebuilder:
@@ -153,14 +146,17 @@ class _Rebuilder:
 
         Had it shared more, it would have hit a longer checkpoint, or saved one under the same name as `tip`.
         """
+        # A checkpoint in common proves all the text before it, whatever an earlier wrong guess says.
+        agreed = max(
+            (tokens for tokens, name in clues.files.items() if tip.files.get(tokens) == name), default=0
+        )
         limits = [
             tokens - 1
             for tokens, name in tip.files.items()
-            if clues.files.get(tokens) != name
-            and (tokens in clues.files or (tokens > clues.cached and name in self.on_disk))
+            if tokens > agreed and (tokens in clues.files or (tokens > clues.cached and name in self.on_disk))
         ]
         live, common = self._tips[0].text, clues.common
-        is_past = common is not None and common < min(live.tokens, tip.text.tokens)
+        is_past = common is not None and agreed <= common < min(live.tokens, tip.text.tokens)
         if common is not None and is_past and tip.text.key(common + 1) == live.key(common + 1):
             limits.append(common)
         return min(tip.text.tokens, clues.prompt, *limits)

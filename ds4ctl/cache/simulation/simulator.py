@@ -1,20 +1,51 @@
-"""Replays a workload against a model of ds4-server's cache: one slot, V4 Flash file sizes, no time spent."""
+"""Replays a workload against a model of ds4-server's cache, which has one slot."""
 
+import math
 from bisect import bisect_right, insort
 from collections import Counter
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
 
 from ds4ctl.api.events import Event, EvictionEvent, RequestEvent, StoreEvent
 from ds4ctl.cache.eviction.lineage import LineageNode
 from ds4ctl.cache.eviction.policy import Limits, Policy
+from ds4ctl.cache.eviction.queue import QueuedRequest
 from ds4ctl.cache.simulation.transcript import Excerpt, Transcript, Transcripts
 from ds4ctl.cache.simulation.workload import WorkloadRequest
 from ds4ctl.ds4.eviction import eviction_order, evicts_first
 from ds4ctl.ds4.payload import payload_parts
+from ds4ctl.ds4.save_schedule import SaveSchedule
+
+QueueAt = Callable[[float], Sequence[QueuedRequest]]
 
 POLICIES = ("original", "guard", "upstream", "lru", "lineage", "unlimited")
-_MIN_TOKENS, _COLD_MAX, _CONTINUED_STEP, _TRIM, _ALIGN = 512, 30_000, 10_240, 32, 2048
+
+
+def _flash_payload_bytes(tokens: int) -> int:
+    return sum(payload_parts(tokens).values())
+
+
+@dataclass(frozen=True)
+class ServerModel:
+    """When the server saves, and how large its files are. The default is V4 Flash with no flags."""
+
+    schedule: SaveSchedule = field(default_factory=SaveSchedule)
+    payload_bytes: Callable[[int], int] = _flash_payload_bytes
+    consumes_hits: bool = False
+    """Whether a hit deletes a file that is longer than the cold limit."""
+    prefill_speed: float = math.inf
+    decode_speed: float = math.inf
+
+    def seconds_to_reach(self, tokens: int, cached: int, prompt: int) -> float:
+        return (min(tokens, prompt) - cached) / self.prefill_speed + max(
+            tokens - prompt, 0
+        ) / self.decode_speed
+
+    def file_size(self, tokens: int) -> int:
+        return 52 + 4 * tokens + self.payload_bytes(tokens)
+
+
+DEFAULT_MODEL = ServerModel()
 
 
 @dataclass
@@ -22,6 +53,9 @@ class Outcome:
     requests: int = 0
     prompt_tokens: int = 0
     prefilled_tokens: int = 0
+    new_tokens: int = 0
+    """Prompt tokens that no earlier request held. No cache can prefill fewer."""
+    stores: int = 0
     written_bytes: int = 0
     peak_bytes: int = 0
     disk_hits: int = 0
@@ -42,23 +76,25 @@ class _File:
 
 
 def simulate(
-    turns: Iterable[WorkloadRequest], policy: str, limits: Limits, ledger: list[Event] | None = None
+    turns: Iterable[WorkloadRequest],
+    policy: str,
+    limits: Limits,
+    ledger: list[Event] | None = None,
+    model: ServerModel = DEFAULT_MODEL,
 ) -> Outcome:
     """`ledger` is given the events that a daemon would have recorded."""
-    server, transcripts = _Server(policy, limits, ledger), Transcripts()
+    server, transcripts = ModelledServer(policy, limits, model, ledger), Transcripts()
     for turn in turns:
         server.serve(turn, transcripts.after(turn))
     return server.outcome
 
 
-def file_size(tokens: int) -> int:
-    return 52 + 4 * tokens + sum(payload_parts(tokens).values())
-
-
-class _Server:
-    def __init__(self, policy: str, limits: Limits, ledger: list[Event] | None) -> None:
+class ModelledServer:
+    def __init__(
+        self, policy: str, limits: Limits, model: ServerModel, ledger: list[Event] | None = None
+    ) -> None:
         self.outcome = Outcome()
-        self._ledger = ledger
+        self._model, self._ledger = model, ledger
         self._governor = Policy(limits) if policy == "lineage" else None
         # Under the governor, today's server is the backstop.
         self._rule = "upstream" if self._governor else policy
@@ -69,10 +105,13 @@ class _Server:
         self._files_of_length: Counter[int] = Counter()
         self._total = 0
         self._live: Transcript | None = None
-        self._now = 0.0
+        self.now = 0.0
+        self._queue_at: QueueAt | None = None
+        self._shared_seen = 0
 
-    def serve(self, turn: WorkloadRequest, text: Transcript) -> None:
-        self._now, governor = turn.t, self._governor
+    def serve(self, turn: WorkloadRequest, text: Transcript, queue_at: QueueAt | None = None) -> None:
+        """`queue_at` stands for the proxy, which tells the governor of the requests that wait."""
+        self.now, self._queue_at, governor = turn.t, queue_at, self._governor
         if governor:
             self._govern(governor)  # Guards have lapsed since the last request.
         live = self._live
@@ -81,20 +120,20 @@ class _Server:
         self.outcome.requests += 1
         self.outcome.prompt_tokens += turn.prompt
         self.outcome.prefilled_tokens += turn.prompt - cached
-        # The governor acts between log lines that are seconds apart, so never between a save and a lookup.
+        shared = min(turn.shared, turn.prompt)
+        self.outcome.new_tokens += turn.prompt - max(text.kept, min(shared, self._shared_seen))
+        self._shared_seen = max(self._shared_seen, shared)
+        # The governor waits from the miss to the end of the lookup, so this is its first chance to act.
         if governor:
             governor.served(cached, turn.prompt, 0, turn.t)
             self._govern(governor)
-        first = cached // _CONTINUED_STEP * _CONTINUED_STEP + _CONTINUED_STEP
-        saves = dict.fromkeys(range(first, text.tokens + 1, _CONTINUED_STEP), "continued")
-        if not cached and turn.prompt <= _COLD_MAX:
-            saves[_cold_cut(turn)] = "cold"
-        for tokens, reason in sorted(saves.items()):
-            self._store(text, tokens, reason)
-            if governor:
+        for tokens, reason in self._model.schedule.saves(cached, turn.prompt, turn.output, turn.system):
+            self.now = turn.t + self._model.seconds_to_reach(tokens, cached, turn.prompt)
+            if self._store(text, tokens, reason) and governor:
                 self._govern(governor)
+        self.now = turn.t + self._model.seconds_to_reach(text.tokens, cached, turn.prompt)
         if governor:
-            governor.served(cached, turn.prompt, turn.output, turn.t)
+            governor.served(cached, turn.prompt, turn.output, self.now)
             self._govern(governor)
         if self._ledger is not None:
             source = "disk" if hit else "live" if cached else "cold"
@@ -134,35 +173,41 @@ class _Server:
         return 0, None
 
     def _hit(self, file: _File) -> None:
-        file.hits, file.last_used = file.hits + 1, self._now
+        file.hits, file.last_used = file.hits + 1, self.now
         self.outcome.disk_hits += 1
         if self._governor:
-            self._governor.lineage.nodes[str(file.key)].hits = file.hits
-            self._governor.reached(str(file.key), file.tokens, self._now)
+            node = self._governor.lineage.nodes[str(file.key)]
+            node.hits, node.hit_at = file.hits, self.now
+            self._governor.reached(str(file.key), file.tokens, self.now)
+        if self._model.consumes_hits and 0 < self._model.schedule.cold_max < file.tokens:
+            self._delete(file)
 
-    def _store(self, text: Transcript, tokens: int, reason: str) -> None:
-        key, size = text.key(tokens), file_size(tokens)
+    def _store(self, text: Transcript, tokens: int, reason: str) -> bool:
+        """Whether a file was written."""
+        key, size = text.key(tokens), self._model.file_size(tokens)
         # The two oldest rules write even a file that cannot fit.
         too_large = size * 1.01 > self._ceiling and self._rule not in ("original", "guard")
-        if tokens < _MIN_TOKENS or key in self._files or too_large:
-            return
+        if tokens < self._model.schedule.min_tokens or key in self._files or too_large:
+            return False
         before = self._rule == "lru" or evicts_first(self._rule)
         if before:
             self._evict(self._ceiling - size, text, tokens)
-        self._files[key] = _File(key, tokens, size, reason, self._now)
-        self._record(self._files[key], StoreEvent(time=self._now, reason=reason))
+        self._files[key] = _File(key, tokens, size, reason, self.now)
+        self._record(self._files[key], StoreEvent(time=self.now, reason=reason))
         self._total += size
         self._files_of_length[tokens] += 1
         if self._files_of_length[tokens] == 1:
             insort(self._lengths, tokens)
+        self.outcome.stores += 1
         self.outcome.written_bytes += size
         self.outcome.peak_bytes = max(self.outcome.peak_bytes, self._total)
         if self._governor:
-            name, now = str(key), self._now
+            name, now = str(key), self.now
             self._governor.add(LineageNode(name, Excerpt(text, tokens), tokens, size, reason, 0, now, now))
             self._governor.stored(name, tokens, reason, now)
         if not before:
             self._evict(self._ceiling, text, tokens)
+        return True
 
     def _evict(self, target: float, text: Transcript, tokens: int) -> None:
         if self._total <= target:
@@ -174,18 +219,19 @@ class _Server:
         if self._rule == "lru":
             order = iter(sorted(self._files.values(), key=lambda file: file.last_used))
         else:
-            order = eviction_order(self._rule, self._files.values(), self._now, None, is_superseded)
+            order = eviction_order(self._rule, self._files.values(), self.now, None, is_superseded)
         while self._total > target and (file := next(order, None)):
             self.outcome.evictions += 1
             self._delete(file)
 
     def _govern(self, governor: Policy) -> None:
-        for victim in governor.victims(self._total, self._now):
+        governor.set_queue(self._queue_at(self.now) if self._queue_at else ())
+        for victim in governor.victims(self._total, self.now):
             self.outcome.deletions += 1
             self._delete(self._files[int(victim.checkpoint.name)])
 
     def _delete(self, file: _File) -> None:
-        self._record(file, EvictionEvent(time=self._now))
+        self._record(file, EvictionEvent(time=self.now))
         del self._files[file.key]
         self._total -= file.size
         self._files_of_length[file.tokens] -= 1
@@ -193,10 +239,3 @@ class _Server:
             self._lengths.remove(file.tokens)
         if self._governor:
             self._governor.remove(str(file.key))
-
-
-def _cold_cut(turn: WorkloadRequest) -> int:
-    if _MIN_TOKENS <= turn.system <= turn.prompt:
-        return turn.system
-    aligned = (turn.prompt - _TRIM) // _ALIGN * _ALIGN
-    return aligned if aligned >= _MIN_TOKENS else turn.prompt

@@ -3,7 +3,8 @@
 from bisect import bisect_left
 from collections.abc import Sequence
 
-from ds4ctl.cache.eviction.lineage import BLOCK
+from ds4ctl.cache.eviction.lineage import BLOCK, LineageNode
+from ds4ctl.cache.eviction.queue import Match
 from ds4ctl.cache.simulation.workload import WorkloadRequest
 
 _BYTES_PER_TOKEN = 4
@@ -14,8 +15,12 @@ _POSITIONS = 2**32
 class Transcript:
     """A conversation at one moment. Two agree up to a position if the same stretch covers it in both."""
 
-    def __init__(self, ends: list[int], stretches: list[int], opening: int, blocks: list[int]) -> None:
+    def __init__(
+        self, ends: list[int], stretches: list[int], opening: int, blocks: list[int], kept: int = 0
+    ) -> None:
         self._ends, self._stretches = ends, stretches
+        self.kept = kept
+        """Tokens that it has in common with the transcript that it follows."""
         self.opening = opening
         """Tokens up to the model's first turn."""
         self.tokens = ends[-1]
@@ -50,7 +55,7 @@ class Transcript:
             ends, stretches = [*self._ends[:last], kept], self._stretches[: last + 1]
             blocks = self.blocks[: kept * _BYTES_PER_TOKEN // BLOCK + 1]
         opening = self.opening if 0 < self.opening <= kept else turn.prompt
-        return Transcript([*ends, turn.prompt + turn.output], [*stretches, stretch], opening, blocks)
+        return Transcript([*ends, turn.prompt + turn.output], [*stretches, stretch], opening, blocks, kept)
 
 
 class Transcripts:
@@ -79,3 +84,15 @@ class Excerpt:
 
     def digest(self, length: int) -> int:
         return self._transcript.digest(length)
+
+
+class QueuedTranscript:
+    """A request that waits. The simulator can tell exactly which checkpoints it starts with."""
+
+    def __init__(self, transcript: Transcript, prompt_tokens: int) -> None:
+        self._transcript, self._length = transcript, prompt_tokens * _BYTES_PER_TOKEN
+
+    def match(self, checkpoint: LineageNode) -> Match:
+        text = checkpoint.text
+        is_prefix = text.length <= self._length and self._transcript.digest(text.length) == text.whole
+        return Match.WHOLE if is_prefix else Match.NONE

@@ -39,6 +39,7 @@ class DiskCache:
         self._options, self._era = options, era
         self._dir = options.cache_dir
         self._budget = options.budget_mib * 2**20
+        self._save_speed = float(os.environ.get("DS4_SIM_SAVE_MIB_PER_SECOND") or 0) * 2**20
 
     def open(self) -> None:
         if not self._dir:
@@ -183,6 +184,8 @@ class DiskCache:
                 file.write(header.pack() + text + checkpoint.payload_opening(header, self._era.prefill_chunk))
                 for beat in delay:
                     file.truncate(file.tell() + beat * 4096)
+                if self._save_speed > 0:
+                    time.sleep(header.file_bytes / self._save_speed)
                 file.truncate(header.file_bytes)
             os.rename(temporary, path)
         except OSError as error:

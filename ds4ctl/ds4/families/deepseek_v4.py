@@ -23,6 +23,7 @@ FAMILY = Family(
             api_name="deepseek-v4-pro",
             layers=61,
             checkpoint_bytes=lambda tokens: sum(payload_parts(tokens, 1).values()),
+            prefill_chunk=8192,
         ),
     ),
     markers=Markers(

@@ -28,6 +28,7 @@ FAMILY = Family(
         effort=rb"Reasoning effort is set to .*?(?:\n\n|(?=<\|)|\Z)",
     ),
     prefill_chunk=8192,
+    has_user_token=False,
     context_limit=262_144,
     context_bytes_per_token=30 * KIB,
     tensors_on_disk=("per_layer_token_embd.weight",),
