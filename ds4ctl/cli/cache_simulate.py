@@ -2,44 +2,48 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from io import BufferedReader
 from pathlib import Path
-from typing import cast
+from typing import Any, TypeVar, cast
 
 import click
 
+from ds4ctl.cache.defaults import better_schedule
 from ds4ctl.cache.eviction.policy import Limits
-from ds4ctl.cache.ledger.reader import open_ledger
-from ds4ctl.cache.simulation import replay, simulator
-from ds4ctl.cache.simulation.workload import WorkloadRequest, read_workload
+from ds4ctl.cache.simulation import simulator
+from ds4ctl.cache.simulation.advice import BUDGETS, Setup, Trials
+from ds4ctl.cache.simulation.workload import MOST_TOKENS, WorkloadRequest, read_workload
 from ds4ctl.cli import completers
+from ds4ctl.cli.cache_advice import advise
 from ds4ctl.cli.options import current_home, dir_option, home_option, json_option
 from ds4ctl.cli.output import print_json, print_table, say
 from ds4ctl.config.load import load_config
-from ds4ctl.config.settings import CacheSettings
+from ds4ctl.config.settings import CacheSettings, Config, ServerSettings
+from ds4ctl.doctor.cache_advice import NodeHistory, read_history
+from ds4ctl.ds4.families import all_families
+from ds4ctl.ds4.flags import ServerFlags
 from ds4ctl.ds4.log.reader import read_lines
-from ds4ctl.errors import BadInput, Failed
-from ds4ctl.units import GIB, format_duration, format_size, parse_size
+from ds4ctl.ds4.save_schedule import SaveSchedule
+from ds4ctl.errors import BadInput
+from ds4ctl.units import format_duration, format_size, parse_size
 
-_BUDGETS = [size * GIB for size in (4, 8, 16, 32, 64)]
+Settings = TypeVar("Settings", Limits, SaveSchedule)
+
 _POLICIES = ["upstream", "lineage", "unlimited"]
-_MOST_EVENTS = 40_000
 _BAR_WIDTH = 24
+_TOKENS = click.IntRange(0, MOST_TOKENS)
+_FAMILIES = {family.name: family for family in all_families() if family.variants[0].checkpoint_bytes}
 
 
 @dataclass
 class _Row:
     policy: str
     budget_bytes: int | None
-    estimate: bool
     outcome: simulator.Outcome
-    recommended: bool = False
 
     def to_json(self) -> dict[str, object]:
-        row = {"policy": self.policy, "budget_bytes": self.budget_bytes, "estimate": self.estimate}
-        advice = {"recommended": self.recommended} if self.estimate else {}
-        return {**row, **asdict(self.outcome), **advice}
+        return {"policy": self.policy, "budget_bytes": self.budget_bytes, **asdict(self.outcome)}
 
 
 @click.command()
@@ -59,6 +63,24 @@ class _Row:
     "--guard-seconds", type=click.FloatRange(0), metavar="N", help="Fresh guard of lineage.  [default: 60]"
 )
 @click.option("--overdraft", metavar="SIZE", help="Overdraft of lineage.  [default: 0]")
+@click.option(
+    "--continued-interval",
+    type=_TOKENS,
+    metavar="N",
+    help="The server's checkpoint interval.  [default: 10000]",
+)
+@click.option("--cold-max", type=_TOKENS, metavar="N", help="The server's cold limit.  [default: 30000]")
+@click.option(
+    "--prefill-chunk",
+    type=click.IntRange(1, MOST_TOKENS),
+    metavar="N",
+    help="In tokens.  [default: the model's]",
+)
+@click.option(
+    "--family",
+    type=click.Choice(list(_FAMILIES)),
+    help="Whose file sizes and prefill chunk to use.  [default: deepseek-v4]",
+)
 @dir_option
 @json_option
 @home_option
@@ -68,18 +90,23 @@ def simulate(
     policies: tuple[str, ...],
     guard_seconds: float | None,
     overdraft: str | None,
+    continued_interval: int | None,
+    cold_max: int | None,
+    prefill_chunk: int | None,
+    family: str | None,
     directory: Path | None,
     as_json: bool,
 ) -> None:
     """Compare budgets and eviction policies by the tokens that they leave to prefill.
 
     WORKLOAD has one JSON request a line; it may be gzipped, or - for stdin. Without it, this node's own
-    history is replayed with its own settings, as an estimate, and a budget is recommended.
+    history is replayed with its own settings, as an estimate, and better settings are advised.
 
     \b
     Example:
       ds4ctl cache simulate
       ds4ctl cache simulate week.jsonl --budget 8GiB,16GiB --policy upstream,lineage
+      ds4ctl cache simulate week.jsonl --continued-interval 12288 --cold-max 250000
     """
     sizes = list(dict.fromkeys(_size("--budget", text) for text in _listed(budgets)))
     names = list(dict.fromkeys(map(_policy, _listed(policies)))) or _POLICIES
@@ -87,28 +114,65 @@ def simulate(
         raise BadInput("A budget of 0 holds nothing.", "Give one like --budget 16GiB.")
     if guard_seconds is not None and not math.isfinite(guard_seconds):
         raise BadInput(f"--guard-seconds is {guard_seconds}.", "Give a number of seconds, like 60.")
-    history = _history(directory) if workload is None else None
-    requests = history.turns if history else _read(workload or "")
-    config = current_home().config
-    settings = load_config(config).cache if history and config.exists() else CacheSettings()
-    extra = settings.overdraft if overdraft is None else _size("--overdraft", overdraft)
-    guard = settings.guard_seconds if guard_seconds is None else guard_seconds
-    sizes = sizes or sorted({*_BUDGETS, settings.budget})
+    node = _node(directory) if workload is None else None
+    if node:
+        history, config = node
+        trials, base, sizes = history.trials, history.setup, sizes or history.budgets
+    else:
+        trials, sizes = Trials(_read(workload or "")), sizes or list(BUDGETS)
+        base = Setup("lineage", Limits(CacheSettings.budget), simulator.DEFAULT_MODEL)
+    limits = _changed(
+        base.limits,
+        guard_seconds=guard_seconds,
+        overdraft=None if overdraft is None else _size("--overdraft", overdraft),
+    )
+    setup = Setup(base.policy, limits, _family_model(family) if family else base.model)
+    flags = {"continued": continued_interval, "cold_max": cold_max}
+    setup = setup.with_schedule(_changed(setup.model.schedule, prefill_chunk=prefill_chunk, **flags))
+    if 0 < setup.model.schedule.cold_max < limits.min_tokens:
+        raise BadInput(
+            f"The server refuses a cold limit below {limits.min_tokens} tokens.",
+            "Give a larger --cold-max, or 0 for no cold checkpoints.",
+        )
     rows = [
-        _simulate(requests, name, Limits(size, extra, guard), estimate=bool(history))
+        _Row(
+            name,
+            None if name == "unlimited" else size,
+            trials.outcome(replace(setup, policy=name).with_budget(size)),
+        )
         for name in names
         for size in (sizes[:1] if name == "unlimited" else sizes)
     ]
-    advice = (
-        _advise(history, rows, "upstream" if settings.policy == "server" else "lineage") if history else ""
-    )
+    documents = [row.to_json() | {"estimate": bool(node)} for row in rows]
+    notes = [f"No cache can prefill fewer than the {rows[0].outcome.new_tokens:,} tokens that were new."]
+    if node:
+        judged = replace(setup, policy=setup.policy if setup.policy in names else names[0])
+        enough = None if judged.policy == "unlimited" else trials.enough_budget(judged, sizes)
+        proposed = _changed(better_schedule(base.model.schedule, history.ctx), **flags)
+        advice = advise(history, config, history.advised_budget(base, sizes), proposed)
+        for row, document in zip(rows, documents, strict=True):
+            is_recommended = enough is not None and (row.policy, row.budget_bytes) == (judged.policy, enough)
+            document |= {"recommended": is_recommended, "advice": asdict(advice)}
+        notes += [_basis(history), _recommendation(trials, judged, enough), "", advice.describe()]
     if as_json:
-        print_json(rows[0].to_json() if len(sizes) == len(names) == 1 else [row.to_json() for row in rows])
+        print_json(documents[0] if len(sizes) == len(names) == 1 else documents)
         return
-    say(f"{'Estimate from' if history else 'Simulated'} {_extent(requests)}.\n")
+    say(f"{'Estimate from' if node else 'Simulated'} {_extent(trials.turns)}.\n")
     _print_rows(rows)
-    if advice:
-        say(f"\n{advice}")
+    say("\n" + "\n".join(notes))
+
+
+def _changed(settings: Settings, **options: Any) -> Settings:
+    """The settings, with the options that were given."""
+    return replace(settings, **{name: value for name, value in options.items() if value is not None})
+
+
+def _family_model(name: str) -> simulator.ServerModel:
+    family = _FAMILIES[name]
+    variant = family.variants[0]
+    assert variant.checkpoint_bytes
+    schedule = SaveSchedule.of(ServerFlags.read((), Path()), family, variant)
+    return simulator.ServerModel(schedule, variant.checkpoint_bytes)
 
 
 def _listed(values: Iterable[str]) -> list[str]:
@@ -138,48 +202,31 @@ def _read(path: str) -> list[WorkloadRequest]:
         raise BadInput(f"Cannot read {name}: {cause}.", "docs/simulator.md describes workloads.") from error
 
 
-def _history(directory: Path | None) -> replay.Replay:
+def _node(directory: Path | None) -> tuple[NodeHistory, Config]:
     if directory:
         raise BadInput(
             "A cache directory holds no history of requests.",
             "Name a workload, or leave out --dir to replay this node's history.",
         )
-    with open_ledger(current_home().database) as ledger:
-        history = replay.rebuild(ledger.events(_MOST_EVENTS, replay.KINDS))
-    if not history.turns:
-        raise Failed("This node has served no requests yet.", "Use it for a while, or name a workload.")
-    return history
+    home = current_home()
+    config = load_config(home.config) if home.config.exists() else Config(server=ServerSettings(Path()))
+    return read_history(home, config), config
 
 
-def _simulate(requests: list[WorkloadRequest], policy: str, limits: Limits, estimate: bool) -> _Row:
-    budget = None if policy == "unlimited" else limits.budget
-    outcome = simulator.simulate(requests, policy, limits)
-    return _Row(policy, budget, estimate, outcome)
-
-
-def _advise(history: replay.Replay, rows: list[_Row], in_force: str) -> str:
-    """Marks the recommended row, and says why."""
-    policies = [row.policy for row in rows]
-    policy = in_force if in_force in policies else policies[0]
-    tried = {
-        r.budget_bytes: r.outcome.prefilled_tokens for r in rows if r.policy == policy and r.budget_bytes
-    }
-    unlimited = simulator.simulate(history.turns, "unlimited", Limits(0))
-    budget = replay.recommend(tried, unlimited.prefilled_tokens)
-    for row in rows:
-        row.recommended = budget is not None and (row.policy, row.budget_bytes) == (policy, budget)
-    basis = (
-        f"The server really prefilled {history.prefilled_tokens:,} tokens. The log names no conversation, so "
-        f"{history.guessed:,} requests were tied to one by a guess.\n"
-    )
-    if budget is None:
-        return (
-            f"{basis}No budget tried comes within 10% of an unlimited cache, which would hold "
-            f"{format_size(unlimited.peak_bytes)}. Try a larger --budget."
-        )
+def _basis(history: NodeHistory) -> str:
     return (
-        f"{basis}Recommended budget: {format_size(budget)}, the smallest tried at which {policy} is within "
-        "10% of an unlimited cache."
+        f"The server really prefilled {history.rebuilt.prefilled_tokens:,} tokens. The log names no "
+        f"conversation, so {history.rebuilt.guessed:,} requests were tied to one by a guess."
+    )
+
+
+def _recommendation(trials: Trials, setup: Setup, enough: int | None) -> str:
+    if enough is None:
+        held = format_size(trials.outcome(setup.unlimited()).peak_bytes)
+        return f"No budget tried comes within 10% of an unlimited cache, which would hold {held}."
+    return (
+        f"Recommended budget: {format_size(enough)} or more. That is the smallest tried at which "
+        f"{setup.policy} is within 10% of an unlimited cache."
     )
 
 

@@ -1,0 +1,121 @@
+"""A node's history and cache settings, as the simulator needs them, and the commands that change them."""
+
+import shlex
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from statistics import StatisticsError, linear_regression
+
+from ds4ctl.api.events import Event, RequestEvent, StoreEvent
+from ds4ctl.cache.defaults import schedule_flags
+from ds4ctl.cache.eviction.policy import Limits
+from ds4ctl.cache.ledger.reader import open_ledger
+from ds4ctl.cache.ledger.speeds import LEAST_PREFILLED
+from ds4ctl.cache.simulation import replay
+from ds4ctl.cache.simulation.advice import BUDGETS, Setup, Trials
+from ds4ctl.cache.simulation.simulator import DEFAULT_MODEL, ServerModel
+from ds4ctl.config.settings import Config
+from ds4ctl.config.template import fitted_budget, free_space, held_bytes
+from ds4ctl.config.toml_file import format_key, format_value
+from ds4ctl.config.value_types import exact_size
+from ds4ctl.ds4.flags import BUDGET_FLAG, ServerFlags, sets_budget, with_flags
+from ds4ctl.ds4.model_file import inspect_model
+from ds4ctl.ds4.save_schedule import SaveSchedule
+from ds4ctl.errors import BadInput, Failed
+from ds4ctl.home import Home
+from ds4ctl.server.launch import configured_flags, plan_launch
+from ds4ctl.server.state_file import SavedState
+from ds4ctl.units import MIB
+from ds4ctl.update.current_build import build_that_would_run
+
+_MOST_EVENTS = 40_000
+
+
+@dataclass(frozen=True)
+class NodeHistory:
+    rebuilt: replay.Replay
+    trials: Trials
+    setup: Setup
+    """The node's settings as they are."""
+    ctx: int
+    largest_budget: int
+    """What `init` would give a node on this disk."""
+    prefill_speed: float | None
+
+    @property
+    def budgets(self) -> list[int]:
+        """The budgets that are worth a try."""
+        return sorted({*BUDGETS, self.setup.limits.budget, max(self.largest_budget, BUDGETS[0])})
+
+    def advised_budget(self, setup: Setup, budgets: Sequence[int]) -> int:
+        return self.trials.advised_budget(setup, (size for size in budgets if size <= self.largest_budget))
+
+
+def read_history(home: Home, config: Config) -> NodeHistory:
+    with open_ledger(home.database) as ledger:
+        events = ledger.events(_MOST_EVENTS, replay.KINDS)
+    rebuilt = replay.rebuild(events)
+    if not rebuilt.turns:
+        raise Failed("This node has served no requests yet.", "Use it for a while, or name a workload.")
+    build = build_that_would_run(home, SavedState.load(home.record))
+    flags = plan_launch(home, config, build).flags if build else configured_flags(config, home.state)
+    cache = config.cache
+    budget, overdraft = (
+        (flags.budget, 0) if sets_budget(config.server.args) else (cache.budget, cache.overdraft)
+    )
+    setup = Setup(
+        "lineage" if cache.policy == "lineage" else "upstream",
+        Limits(budget, overdraft, cache.guard_seconds, flags.min_tokens),
+        _server_model(flags, events, consumes_hits=bool(build and build.traits.consumes_hits)),
+    )
+    folder = flags.cache_dir or home.caches
+    largest = fitted_budget(free_space(folder) + held_bytes(folder))
+    return NodeHistory(rebuilt, Trials(rebuilt.turns), setup, flags.ctx, largest, _prefill_speed(events))
+
+
+def _server_model(flags: ServerFlags, events: Sequence[Event], consumes_hits: bool) -> ServerModel:
+    family = variant = None
+    with suppress(BadInput):
+        file = inspect_model(flags.model)
+        family, variant = file.family, file.variant
+    sizes = (variant and variant.checkpoint_bytes) or _fitted_sizes(events)
+    return ServerModel(SaveSchedule.of(flags, family, variant), sizes, consumes_hits)
+
+
+def _fitted_sizes(events: Sequence[Event]) -> Callable[[int], int]:
+    """For a model with no known formula, the node's own stores show how a checkpoint grows."""
+    stores = [(e.tokens, e.size) for e in events if isinstance(e, StoreEvent) and e.tokens and e.size]
+    try:
+        per_token, fixed = linear_regression([tokens for tokens, _ in stores], [size for _, size in stores])
+    except StatisticsError:
+        return DEFAULT_MODEL.payload_bytes
+    return lambda tokens: max(round(fixed + per_token * tokens), 0)
+
+
+def _prefill_speed(events: Sequence[Event]) -> float | None:
+    timed = [
+        (event.uncached_tokens, event.prefill_seconds)
+        for event in events
+        if isinstance(event, RequestEvent)
+        and event.prefill_seconds
+        and event.uncached_tokens >= LEAST_PREFILLED
+    ]
+    return sum(tokens for tokens, _ in timed) / sum(seconds for _, seconds in timed) if timed else None
+
+
+def commands_to_reach(wanted: Setup, current: Setup, config: Config) -> list[str]:
+    """The commands that give the node this budget and these flags."""
+    settings, flags, budget = {}, {}, wanted.limits.budget
+    if wanted.model.schedule != current.model.schedule:
+        flags = schedule_flags(wanted.model.schedule)
+    if budget != current.limits.budget:
+        if sets_budget(config.server.args):
+            flags[BUDGET_FLAG] = budget // MIB
+        else:
+            settings["cache.budget"] = exact_size(budget)
+    if flags:
+        preset = config.server.preset
+        has_own_args = preset is not None and config.presets[preset].args is not None
+        key = format_key(("presets", preset, "args")) if preset and has_own_args else "server.args"
+        settings[key] = format_value(list(with_flags(config.server.args, flags)))
+    return [shlex.join(["ds4ctl", "config", "set", key, value]) for key, value in settings.items()]
