@@ -1,6 +1,6 @@
 """The live daemon against its own simulation, and the guard scenario. docs/cache.md gives the method.
 
-python benchmarks/live_governor.py [WORKLOADS_FOLDER] [--requests N]
+python benchmarks/live_governor.py [WORKLOADS_FOLDER] [--traces CLONE] [--requests N]
 """
 
 import argparse
@@ -13,22 +13,32 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from make_workloads import add_workload_options, load_workloads
 from targets import verdict
 
 ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT))
 
-from ds4ctl.cache.simulation.workload import WorkloadRequest, read_workload  # noqa: E402
+from ds4ctl.cache.defaults import default_args  # noqa: E402
+from ds4ctl.cache.simulation.workload import WorkloadRequest  # noqa: E402
 from ds4ctl.demo.server.transcript import TOKEN_BYTES, render  # noqa: E402
 from ds4ctl.demo.traffic import chat  # noqa: E402
+from ds4ctl.ds4.flags import ServerFlags  # noqa: E402
 from tests.support import guard_scenario  # noqa: E402
 from tests.support.command import ds4ctl_json  # noqa: E402
 from tests.support.node import Node  # noqa: E402
 from tests.support.waiting import until  # noqa: E402
 
-WORKLOAD, BUDGET = "busy", "4GiB"
-TOLERANCE = 0.15
-PREFILL_TPS = 400_000
+WORKLOAD, BUDGET = "team", "8GiB"
+CTX = 250_000
+TOLERANCE = 0.10
+# Each is about a thousand times a real server's speed, but saves are only ten times as fast.
+SPEEDS = {
+    "DS4_SIM_PREFILL_TPS": "400000",
+    "DS4_SIM_DECODE_TPS": "10000",
+    "DS4_SIM_SAVE_MIB_PER_SECOND": "20000",
+}
+COUNTS = ("stores", "evictions", "deletions")
 GUARD_RUNS = (
     ("server", "0", 0.1),
     ("lineage", "0", 0.1),
@@ -70,14 +80,14 @@ class Script:
         messages.append({"role": "user", "content": self._text(turn.prompt - render(messages).tokens - 1)})
 
 
-def replay(turns: list[WorkloadRequest], policy: str) -> tuple[dict[str, int], list[WorkloadRequest]]:
-    """The daemon's totals, and the timeline as it really went."""
+def replay(turns: list[WorkloadRequest], policy: str) -> tuple[dict[str, int], dict[str, int]]:
+    """The daemon's totals, and a simulation of the timeline as it really went."""
     with temporary_node() as node:
-        for key, value in {"cache.budget": BUDGET, "cache.policy": policy, "server.ctx": 250_000}.items():
+        for key, value in {"cache.budget": BUDGET, "cache.policy": policy, "server.ctx": CTX}.items():
             node.set(key, value)
-        # The replay runs hundreds of times faster than the trace, so every file would be fresh.
-        node.set("cache.guard_seconds", 0)
-        node.env["DS4_SIM_PREFILL_TPS"] = str(PREFILL_TPS if policy == "lineage" else 0)
+        args = default_args(node.model, CTX) if policy == "lineage" else ()
+        node.set("server.args", list(args))
+        node.env |= SPEEDS if policy == "lineage" else {}
         node.up()
         scripts: dict[str, Script] = {}
         timeline, start = [], time.monotonic()
@@ -87,29 +97,29 @@ def replay(turns: list[WorkloadRequest], policy: str) -> tuple[dict[str, int], l
             timeline.append(turn._replace(t=time.monotonic() - start))
             reply = chat(node.url, script.messages, max_tokens=turn.output)
             script.messages.append({"role": "assistant", "content": reply.text})
-            time.sleep(0.04 if policy == "lineage" else 0)
         until(lambda: node.status()["totals"]["requests"] == len(turns), "the log to be read")
-        return node.status()["totals"], timeline
+        return node.status()["totals"], simulated(timeline, policy, ServerFlags.read(args, node.folder))
 
 
-def simulated(timeline: list[WorkloadRequest], policy: str) -> dict[str, int]:
+def simulated(timeline: list[WorkloadRequest], policy: str, flags: ServerFlags) -> dict[str, int]:
     lines = "\n".join(json.dumps(turn._asdict()) for turn in timeline)
-    options = ("--budget", BUDGET, "--policy", policy, "--guard-seconds", 0)
+    options = ("--budget", BUDGET, "--policy", "upstream" if policy == "server" else policy)
+    options += ("--continued-interval", flags.continued, "--cold-max", flags.cold_max)
     return dict(ds4ctl_json("cache", "simulate", "-", *options, input=lines))
 
 
-def compare(path: Path, requests: int) -> bool:
-    with path.open() as lines:
-        turns = read_workload(lines, path.name)[:requests]
-    print(f"The first {len(turns)} requests of {path.stem}, {BUDGET}")
-    print(f"{'policy':9}{'prefilled':>12}{'simulated':>12}{'ratio':>7}{'evictions':>11}{'deletions':>11}")
+def compare(turns: list[WorkloadRequest]) -> bool:
+    print(f"The first {len(turns)} requests of {WORKLOAD}, {BUDGET}")
+    print(
+        f"{'policy':9}{'prefilled':>12}{'simulated':>12}{'ratio':>7}"
+        + "".join(f"{key:>11}" for key in COUNTS)
+    )
     agrees = True
-    for policy, model in (("server", "upstream"), ("lineage", "lineage")):
-        totals, timeline = replay(turns, policy)
-        expected = simulated(timeline, model)
+    for policy in ("server", "lineage"):
+        totals, expected = replay(turns, policy)
         prefilled = totals["prompt_tokens"] - totals["cached_tokens"]
         ratio = prefilled / expected["prefilled_tokens"]
-        counts = "".join(f"{f'{totals[key]}/{expected[key]}':>11}" for key in ("evictions", "deletions"))
+        counts = "".join(f"{f'{totals[key]}/{expected[key]}':>11}" for key in COUNTS)
         print(f"{policy:9}{prefilled:12,}{expected['prefilled_tokens']:12,}{ratio:7.2f}{counts}")
         agrees &= verdict(
             f"{policy} within {TOLERANCE:.0%} of its simulation", f"{ratio:.2f}", abs(ratio - 1) <= TOLERANCE
@@ -136,14 +146,12 @@ def guard() -> bool:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", nargs="?", type=Path, default=ROOT.parent / "shared/data/workloads")
-    parser.add_argument("--requests", type=int, default=400, help="0 runs only the guard scenario")
+    add_workload_options(parser)
+    parser.add_argument("--requests", type=int, default=600, help="0 runs only the guard scenario")
     arguments = parser.parse_args()
-    passed, path = guard(), arguments.folder / f"{WORKLOAD}.jsonl"
-    if not path.exists():
-        print(f"Skipped the replay: there is no {path}. docs/simulator.md says where workloads come from.")
-    elif arguments.requests:
-        passed &= compare(path, arguments.requests)
+    passed = guard()
+    if arguments.requests and (workloads := load_workloads(arguments)):
+        passed &= compare(workloads[WORKLOAD][: arguments.requests])
     return not passed
 
 

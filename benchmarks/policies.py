@@ -1,36 +1,39 @@
 """Prefilled tokens under each eviction policy, against the targets. docs/simulator.md gives the method.
 
-python benchmarks/policies.py [WORKLOADS_FOLDER] [--seed N] [--quick]
+python benchmarks/policies.py [WORKLOADS_FOLDER] [--traces CLONE] [--seed N] [--quick]
 """
 
 import argparse
 import random
 import sys
-import time
 from collections.abc import Iterator
-from pathlib import Path
-from statistics import geometric_mean
 
+from make_workloads import add_workload_options, load_workloads
 from targets import report, verdict
 
 from ds4ctl.api.events import Event
+from ds4ctl.cache.defaults import better_schedule
 from ds4ctl.cache.eviction.policy import Limits
 from ds4ctl.cache.simulation.replay import rebuild
-from ds4ctl.cache.simulation.simulator import simulate
-from ds4ctl.cache.simulation.workload import WorkloadRequest, invent_workload, read_workload
+from ds4ctl.cache.simulation.simulator import DEFAULT_MODEL, Outcome, ServerModel, simulate
+from ds4ctl.cache.simulation.workload import WorkloadRequest, invent_workload
 from ds4ctl.units import GIB
 
-BUDGETS = (4, 8, 16, 32, 64)
-POLICIES = ("upstream", "lru", "lineage")
-TARGETS = {8: 0.45, 16: 0.18, 32: 0.13}
-SHARED_TOKENS = 15_000
-# Millions of tokens, from a separate simulation: unlimited, then upstream at 4, 8, 16 and 32 GiB.
-REFERENCE = {
-    "solo": (17.2, 168.2, 159.8, 140.0, 130.5),
-    "busy": (16.5, 284.6, 284.5, 251.5, 229.5),
-    "team": (14.2, 318.1, 304.0, 280.3, 254.1),
+INIT_MODEL = ServerModel(better_schedule(DEFAULT_MODEL.schedule, ctx=250_000))
+GOVERNOR = "governor, init's flags"
+WAYS = {
+    "server alone": ("upstream", DEFAULT_MODEL),
+    "LRU": ("lru", DEFAULT_MODEL),
+    "LRU, init's flags": ("lru", INIT_MODEL),
+    "governor": ("lineage", DEFAULT_MODEL),
+    GOVERNOR: ("lineage", INIT_MODEL),
 }
-Figures = dict[tuple[str, int], int]
+# By budget in GiB: the most prefill as a multiple of the floor, and the TiB that release 0.1.0 wrote.
+TARGETS = {16: (2.0, 16.9), 32: (1.42, 14.6), 128: (1.25, 14.3)}
+MOST_WRITTEN = 1.12
+SHARED_TOKENS = 15_000
+# The first 1,000 requests of a workload on unmodified server code (84cc882): GiB, prefilled tokens, stores.
+REAL_RUNS = {"busy": (16, 35_976_920, 2320), "team": (32, 28_583_295, 2037)}
 
 
 def with_shared_prompt(turns: list[WorkloadRequest]) -> list[WorkloadRequest]:
@@ -69,82 +72,75 @@ def variants(
     yield "invented, short, shared", invent_workload(seed + 2, 200, 6, apart=60, shared=SHARED_TOKENS)
 
 
-def measure(name: str, turns: list[WorkloadRequest]) -> Figures:
-    figures = {("unlimited", 0): simulate(turns, "unlimited", Limits(0)).prefilled_tokens}
-    print(f"{name} ({len(turns)} requests; unlimited {figures['unlimited', 0] / 1e6:.2f})")
-    for policy in POLICIES:
-        began = time.process_time()
-        for budget in BUDGETS:
-            figures[policy, budget] = simulate(turns, policy, Limits(budget * GIB)).prefilled_tokens
-        cells = "".join(f"{figures[policy, budget] / 1e6:9.2f}" for budget in BUDGETS)
-        print(
-            f"  {policy:<10}{cells}   {(time.process_time() - began) / len(BUDGETS):.1f} s each", flush=True
-        )
-    return figures
+def outcome(turns: list[WorkloadRequest], way: str, budget: int) -> Outcome:
+    policy, model = WAYS[way]
+    return simulate(turns, policy, Limits(budget * GIB), model=model)
 
 
-def round_trip(name: str, turns: list[WorkloadRequest], figures: Figures) -> None:
-    """How well history recorded under one budget predicts others."""
-    ledger: list[Event] = []
-    simulate(turns, "upstream", Limits(8 * GIB), ledger)
-    rebuilt = rebuild(ledger).turns
-    ratios = (
-        f"{simulate(rebuilt, 'lineage', Limits(size * GIB)).prefilled_tokens / figures['lineage', size]:.2f}"
-        f" at {size} GiB"
-        for size in (8, 32)
-    )
-    print(f"{name}, rebuilt from its ledger, against the true figure: {', '.join(ratios)}", flush=True)
+def like_real_code(traces: dict[str, list[WorkloadRequest]]) -> Iterator[bool]:
+    for name, (budget, prefilled, stores) in REAL_RUNS.items():
+        ours = outcome(traces[name][:1000], "server alone", budget)
+        for what, ratio, tolerance in (
+            ("prefill", ours.prefilled_tokens / prefilled, 0.03),
+            ("stores", ours.stores / stores, 0.05),
+        ):
+            target = f"{name}: {what} within {tolerance:.0%} of real server code"
+            yield verdict(target, f"{ratio:.3f}", abs(ratio - 1) <= tolerance)
 
 
-def never_worse(name: str, figures: Figures) -> bool:
-    ratio, rival, budget = max(
-        (figures["lineage", budget] / figures[rival, budget], rival, budget)
-        for rival in ("upstream", "lru")
-        for budget in BUDGETS
-    )
+def near_the_floor(traces: dict[str, list[WorkloadRequest]]) -> Iterator[bool]:
+    for budget, (most, written_before) in TARGETS.items():
+        for way in WAYS:
+            outcomes = [outcome(turns, way, budget) for turns in traces.values()]
+            prefilled = sum(each.prefilled_tokens for each in outcomes)
+            floor = sum(each.new_tokens for each in outcomes)
+            written = sum(each.written_bytes for each in outcomes) / 1024 / GIB
+            parts = " + ".join(f"{each.prefilled_tokens / 1e6:.1f}" for each in outcomes)
+            report(
+                f"{way}, {budget} GiB",
+                f"{parts} = {prefilled / 1e6:.1f}M tokens, {prefilled / floor:.2f} times the floor of "
+                f"{floor / 1e6:.1f}M; {written:.1f} TiB written",
+            )
+            if way == GOVERNOR:
+                ratio, growth = prefilled / floor, written / written_before
+                yield verdict(f"{most} times the floor at {budget} GiB", f"{ratio:.3f}", ratio <= most)
+                yield verdict(f"{MOST_WRITTEN} times 0.1.0's writes", f"{growth:.3f}", growth <= MOST_WRITTEN)
+
+
+def never_worse(name: str, turns: list[WorkloadRequest]) -> bool:
+    ratios = []
+    for budget in (4, 16, 64):
+        ours = outcome(turns, GOVERNOR, budget).prefilled_tokens
+        for rival in ("server alone", "LRU, init's flags"):
+            ratios.append((ours / outcome(turns, rival, budget).prefilled_tokens, rival, budget))
+    ratio, rival, budget = max(ratios)
     return verdict(f"never worse on {name}", f"at most {ratio:.3f} of {rival} ({budget} GiB)", ratio <= 1)
 
 
-def near_reference(name: str, figures: Figures) -> bool:
-    ours = [figures["unlimited", 0], *(figures["upstream", budget] for budget in BUDGETS[:4])]
-    off = max(abs(tokens / 1e6 / known - 1) for tokens, known in zip(ours, REFERENCE[name], strict=True))
-    return verdict(f"{name} within 10% of the reference figures", f"{off:.1%}", off <= 0.1)
+def round_trip(name: str, turns: list[WorkloadRequest]) -> None:
+    """How well history recorded under one budget and one set of flags predicts others."""
+    ledger: list[Event] = []
+    simulate(turns, "upstream", Limits(8 * GIB), ledger)
+    rebuilt = rebuild(ledger).turns
+    for budget in (8, 32):
+        estimate, true = (outcome(each, GOVERNOR, budget).prefilled_tokens for each in (rebuilt, turns))
+        report(f"{name} at {budget} GiB, from its ledger, against the true figure", f"{estimate / true:.2f}")
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", nargs="?", type=Path, default=Path("../shared/data/workloads"))
-    parser.add_argument("--seed", type=int, default=1, help="of the held-out traffic")
-    parser.add_argument("--quick", action="store_true", help="the three traces only")
+    add_workload_options(parser)
+    parser.add_argument("--seed", type=int, default=1, help="of the varied traffic")
+    parser.add_argument("--quick", action="store_true", help="the three workloads only")
     options = parser.parse_args()
-    paths = {name: options.folder / f"{name}.jsonl" for name in REFERENCE}
-    if absent := [str(path) for path in paths.values() if not path.is_file()]:
-        print(f"Skipped: there is no {absent[0]}. The traces are not shipped; see docs/simulator.md.")
+    if not (traces := load_workloads(options)):
         return 0
-    traces = {name: read_workload(path.read_text().splitlines(), name) for name, path in paths.items()}
-    print("Millions of tokens prefilled\n" + "GiB".rjust(12) + "".join(f"{size:9}" for size in BUDGETS))
-    workloads = {**traces, **({} if options.quick else dict(variants(traces, options.seed)))}
-    results = {name: measure(name, turns) for name, turns in workloads.items()}
-
-    def mean(budget: int, rival: tuple[str, int], suffix: str = "") -> float:
-        return geometric_mean(
-            results[n + suffix]["lineage", budget] / results[n + suffix][rival] for n in traces
-        )
-
-    print()
-    for name, turns in traces.items():
-        round_trip(name, turns, results[name])
-    print()
-    met = [near_reference(name, results[name]) for name in traces]
-    for suffix in ("",) if options.quick else ("", ", shared"):
-        for budget, target in TARGETS.items():
-            ratio = mean(budget, ("upstream", budget), suffix)
-            met.append(
-                verdict(f"{target} of upstream at {budget} GiB{suffix}", f"{ratio:.3f}", ratio <= target)
-            )
-    met += [never_worse(name, figures) for name, figures in results.items()]
-    report("against an unlimited cache at 16 GiB", f"{mean(16, ('unlimited', 0)):.2f}")
-    return 0 if all(met) else 1
+    met = [*like_real_code(traces), *near_the_floor(traces)]
+    if not options.quick:
+        for name, turns in traces.items():
+            round_trip(name, turns)
+        met += [never_worse(name, turns) for name, turns in variants(traces, options.seed)]
+    return not all(met)
 
 
 if __name__ == "__main__":

@@ -12,6 +12,7 @@ import time
 from pathlib import Path
 
 MET, MISSED, FIGURE = "met     ", "MISSED  ", "figure  "
+HELPERS = ("targets", "make_workloads")
 FOLDER = Path(__file__).resolve().parent
 
 
@@ -69,7 +70,7 @@ def run(script):
 
 
 def main():
-    scripts = {path.stem: path for path in sorted(FOLDER.glob("*.py")) if path.stem != "targets"}
+    scripts = {path.stem: path for path in sorted(FOLDER.glob("*.py")) if path.stem not in HELPERS}
     names = sys.argv[1:] or scripts
     if not set(names) <= set(scripts):
         sys.exit(f"{__doc__}\nThe names are: {' '.join(scripts)}")
