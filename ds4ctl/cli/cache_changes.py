@@ -92,7 +92,9 @@ def prune(
     named = [find_file(found.files, name) for name in names]
     for file in named:
         if file.kept:
-            raise Refused(f"{file.name} is kept.", "Release it first, with `ds4ctl cache keep --release`.")
+            raise Refused(
+                f"{file.name} is kept.", f"Release it first, with `ds4ctl cache keep --release {file.name}`."
+            )
         if not can_prune_by_name(file):
             raise Refused(
                 f"{file.name} ({file.problem}) is no checkpoint, or is still being written.",

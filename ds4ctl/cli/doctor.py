@@ -4,6 +4,7 @@ import platform
 
 import click
 
+from ds4ctl.build.history import BuildHistory
 from ds4ctl.cli.cache_diff import print_miss
 from ds4ctl.cli.daemon_access import refused_to_daemon
 from ds4ctl.cli.findings import markdown_option, print_findings, refuse_together
@@ -12,7 +13,7 @@ from ds4ctl.cli.output import print_fields, print_json, say
 from ds4ctl.cli.totals import totals_fields
 from ds4ctl.config.load import load_config
 from ds4ctl.config.settings import Config
-from ds4ctl.doctor.bug_report import as_markdown, public_flags
+from ds4ctl.doctor.bug_report import as_markdown, code_facts, public_flags
 from ds4ctl.doctor.node_check import WINDOW_DAYS, Checkup, check_node
 from ds4ctl.host.gpu import GpuReader
 from ds4ctl.host.system import total_memory
@@ -90,6 +91,7 @@ def _facts(checkup: Checkup, config: Config) -> list[tuple[str, str | None]]:
     machine = f"{platform.system()} {platform.machine()}, {format_size(total_memory())} of memory"
     return [
         ("Commit", launch.build.commit if launch else None),
+        *(code_facts(launch.build, BuildHistory.read(current_home().build_history)) if launch else ()),
         ("Backend", launch.build.backend if launch else None),
         ("Flags", public_flags(launch.args if launch else config.server.args)),
         ("Cache", f"policy {config.cache.policy}, budget {format_size(config.cache.budget)}"),

@@ -8,8 +8,10 @@ import click
 from ds4ctl.api.status import (
     DaemonStatus,
 )
+from ds4ctl.build.store import describe_source
 from ds4ctl.cli.options import current_home, home_flag, home_option, json_option, yes_option
 from ds4ctl.cli.output import note, print_json, say
+from ds4ctl.cli.pin_variables import ignored_variables
 from ds4ctl.control.client import call
 from ds4ctl.control.messages import (
     Detach,
@@ -26,7 +28,7 @@ from ds4ctl.errors import BadInput, Failed
 from ds4ctl.home import Home
 from ds4ctl.service.install import find_service, replace_daemon, start_service
 from ds4ctl.service.manager import NoManager, Service
-from ds4ctl.units import counted, short_commit
+from ds4ctl.units import counted
 
 _when_idle_option = click.option("--when-idle", is_flag=True, help="Let open requests finish first.")
 
@@ -203,6 +205,8 @@ def restart(daemon_alone: bool, when_idle: bool, yes: bool, as_json: bool) -> No
     home = current_home()
     if daemon_alone and when_idle:
         raise BadInput("--when-idle does not go with --daemon, which cuts no request.", "Leave it out.")
+    if not daemon_alone and (refusal := ignored_variables(home)):
+        raise refusal
     _show(_restart_daemon(home) if daemon_alone else call(home, Restart(yes, when_idle), note), as_json)
 
 
@@ -240,7 +244,7 @@ def daemon(quiet: bool) -> None:
 
 
 def _show(status: DaemonStatus, as_json: bool) -> None:
-    for warning in filter(None, (status.pin.reason, *status.warnings)):
+    for warning in filter(None, (status.pin.reason, ignored_variables(current_home()), *status.warnings)):
         note(f"Warning: {warning}")
     server = status.server
     if server.pending:
@@ -248,7 +252,10 @@ def _show(status: DaemonStatus, as_json: bool) -> None:
     if as_json:
         print_json(status)
     elif server.state == "serving":
-        build = short_commit(server.commit) if server.commit else "a dev tree"
+        pin = status.pin
+        build = pin.binary if pin.mode == "packaged" else "a dev tree"
+        if server.commit:
+            build = describe_source(server.commit, pin.patches, pin.edits)
         say(f"Serving {build} at {server.url} (pid {server.pid}).")
     else:
         say(f"The server is {server.state}: {server.reason}.")

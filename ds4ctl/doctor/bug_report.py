@@ -8,6 +8,8 @@ from contextlib import suppress
 
 from ds4ctl import __version__
 from ds4ctl.api.findings import Finding
+from ds4ctl.build.history import BuildHistory
+from ds4ctl.build.store import BINARY, Build
 from ds4ctl.text import one_line
 from ds4ctl.units import format_duration
 
@@ -66,6 +68,22 @@ def public_flags(args: Sequence[str]) -> str:
         else:
             words.append(_HIDDEN)
     return " ".join(words)
+
+
+def code_facts(build: Build, history: BuildHistory) -> list[tuple[str, str | None]]:
+    """What the code is besides its commit. Upstream cannot judge a report without that."""
+    if build.is_packaged:
+        return [("Program", f"{_without_names(build.program)}, from a package")]
+    patches = (f"{_without_names(patch.name)}@{patch.id} ({patch.state})" for patch in build.patches)
+    edits = f"yes ({build.edits})" if build.edits else "none"
+    facts: list[tuple[str, str | None]] = [
+        ("Pinned by", _without_names(history.pinned_by.get(build.commit or "", ""))),
+        ("Patches", ", ".join(patches) or "none"),
+        ("Local edits", f"{edits}, in a dev tree" if build.is_dev else edits),
+    ]
+    if build.program != BINARY:
+        facts.append(("Program", _without_names(build.program)))
+    return facts
 
 
 def as_markdown(facts: Sequence[tuple[str, str | None]], findings: Sequence[Finding], verdict: str) -> str:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from ds4ctl.api.findings import Finding
 from ds4ctl.api.status import Totals
+from ds4ctl.build.packaged import packaged_build
 from ds4ctl.cache.ledger.reader import open_ledger
 from ds4ctl.config.settings import Config
 from ds4ctl.doctor.analyzer import Analyzer, costliest_first
@@ -36,6 +37,8 @@ def check_node(home: Home, config: Config) -> Checkup:
     saved, cache = SavedState.load(home.record), config.cache
     build = build_that_would_run(home, saved)
     is_running = bool(saved.run and ServerProcess.find(saved.run.identity))
+    if binary := config.server.packaged_binary:
+        build = packaged_build(binary, config.build.backend)
     launch = plan_launch(home, config, build) if build else None
     own_pid = saved.run.identity.pid if saved.run and is_running else None
     checks = run_checks(launch, own_pid) if launch else _checks_before_a_build(config)

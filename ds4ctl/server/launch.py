@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from pathlib import Path
 
+from ds4ctl.build.packaged import as_configured
 from ds4ctl.build.store import Build
 from ds4ctl.cache.target import CacheTarget
 from ds4ctl.config.settings import CacheSettings, Config
@@ -118,8 +119,10 @@ class LaunchSpec:
             names.append("proxy.enabled")
         if self.env != other.env:
             names.append("server.env")
+        if self.build.program != other.build.program:
+            names.append("server.binary")
         if self.build.id != other.build.id:
-            names.append("build")
+            names.append("server.binary" if other.build.is_packaged else "build")
         return list(dict.fromkeys(names))
 
     def _has(self, name: str, args: tuple[str, ...]) -> bool:
@@ -131,6 +134,7 @@ class LaunchSpec:
 
 
 def plan_launch(home: Home, config: Config, build: Build) -> LaunchSpec:
+    build = as_configured(build, config)
     resolved = resolved_server_args(home, config, build.dir)
     arguments = _arguments_by_setting(config, config.cache.dir)
     launch = LaunchSpec(
@@ -141,7 +145,7 @@ def plan_launch(home: Home, config: Config, build: Build) -> LaunchSpec:
         resolved_args=None if resolved == config.server.args else resolved,
     )
     launch = replace(launch, weights=_weights(launch.flags.model))
-    if config.cache.dir or not (contents := launch.cache_contents):
+    if config.cache.dir or not arguments["cache.budget"] or not (contents := launch.cache_contents):
         return launch
     cache_dir = default_directory(home.caches, contents)
     return replace(launch, settings={**launch.settings, "cache.dir": ("--kv-disk-dir", str(cache_dir))})
@@ -186,7 +190,7 @@ def configured_flags(config: Config, cwd: Path) -> ServerFlags:
 def _arguments_by_setting(config: Config, cache_dir: Path | None) -> dict[str, tuple[str, ...]]:
     server, cache = config.server, config.cache
     ceiling = cache.budget + (cache.overdraft if cache.policy == "lineage" else 0)
-    return {
+    arguments = {
         "build.backend": ("--cpu",) if config.build.backend == "cpu" else (),
         "server.model": ("-m", str(server.model)),
         "server.host": ("--host", server.host),
@@ -196,6 +200,10 @@ def _arguments_by_setting(config: Config, cache_dir: Path | None) -> dict[str, t
         "cache.budget": ("--kv-disk-space-mb", str(ceiling // MIB)),
         "server.args": server.args,
     }
+    if server.binary and ServerFlags.read(server.args, Path()).is_worker:
+        # A worker opens no port and keeps no cache, and the program `ds4` refuses the flags for those.
+        arguments |= dict.fromkeys(("server.host", "server.port", "cache.dir", "cache.budget"), ())
+    return arguments
 
 
 def target_before_launch(cache: CacheSettings) -> CacheTarget:

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import psutil
 
+from ds4ctl.build.store import BINARY
 from ds4ctl.ds4.failures import Cause, Failure, explain_refusal
 from ds4ctl.ds4.gguf import TruncatedModel, UnreadableModel, find_model_problem
 from ds4ctl.errors import BadInput, Failed
@@ -129,8 +130,12 @@ def _try_flags(launch: LaunchSpec) -> tuple[bool, Failure | None]:
 
 
 def build_failure(launch: LaunchSpec) -> Failure | None:
-    if launch.build.is_runnable:
+    build = launch.build
+    if build.is_runnable:
         return None
+    if build.is_packaged or build.program != BINARY:
+        hint = "Correct server.binary, or run `ds4ctl config unset server.binary`."
+        return Failure(Cause.BAD_BUILD, f"server.binary names {build.binary}, which is no program", hint)
     return Failure(Cause.BAD_BUILD, f"{launch.build.binary} is gone", "Run `ds4ctl start` to build it again.")
 
 

@@ -44,7 +44,7 @@ def check_may_stop(
         failure = (
             failure or preflight.cache_failure(flags.cache_dir) or unmounted_failure(home, flags.cache_dir)
         )
-    if ask_build and (wanted.build.id, wanted.args) != (running.build.id, running.args):
+    if ask_build and _command(wanted) != _command(running):
         failure = failure or preflight.flag_failure(wanted)
     if not failure and (missing := missing_input(wanted.args, wanted.build.dir)):
         failure = Failure(Cause.MISSING_MODEL, missing, "Put it there, or correct server.args.")
@@ -52,3 +52,7 @@ def check_may_stop(
         message = f"The server keeps running, since the next one would not start: {failure.reason}."
         raise WouldNotStart(failure, message, failure.hint)
     check_takeover(home, wanted, confirmed, is_imminent=True)
+
+
+def _command(launch: LaunchSpec) -> list[str]:
+    return [launch.build.id, launch.build.program, *launch.args]

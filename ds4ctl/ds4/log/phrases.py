@@ -23,8 +23,10 @@ def says_listening(line: str) -> bool:
 
 
 def says_worker_connected(line: str) -> bool:
-    """A distributed worker opens no port, so this line is the only sign that it is ready."""
-    return "ds4: distributed worker: connected to coordinator" in line
+    """A worker of either kind opens no port, so its line is the only sign that it is ready."""
+    return (
+        "ds4: distributed worker: connected to coordinator" in line or "tp worker ready for mirrored" in line
+    )
 
 
 def device_name(engine_text: str) -> str | None:
