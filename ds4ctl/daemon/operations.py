@@ -143,7 +143,7 @@ class Operations:
         self, command: str, ref: str | None = None, now: bool = False, yes: bool = False
     ) -> UpdateResult:
         prepared = await self._updater.change(UpdateRequest(command, ref, now, yes))
-        return describe_prepared(prepared, self._node.server.state == State.SERVING)
+        return describe_prepared(prepared, self._node.server.takes_requests)
 
     async def use(self, preset: str, now: bool = False, yes: bool = False) -> DaemonStatus:
         await self._updater.use(preset, now, yes)
@@ -155,7 +155,7 @@ class Operations:
         prepared = await self._updater.change(
             UpdateRequest("patch", None, now, yes, PatchChange(add, remove))
         )
-        return describe_prepared(prepared, self._node.server.state == State.SERVING)
+        return describe_prepared(prepared, self._node.server.takes_requests)
 
     async def check_update(self) -> UpdateCheck:
         return await self._updater.build_worker.run(Provisioner.check_update)

@@ -42,7 +42,6 @@ def _server(node: Node, updater: Updater) -> ServerInfo:
     server, process, launch = node.server, node.supervisor.process, node.supervisor.launch
     build = launch.build if launch else node.build
     failure = server.failure if server.state in (State.FAILED, State.BACKOFF) else None
-    is_up = server.state == State.SERVING or server.is_asleep
     flags = launch.flags if launch else configured_flags(node.config, node.home.state)
     return ServerInfo(
         state=server.state,
@@ -54,7 +53,7 @@ def _server(node: Node, updater: Updater) -> ServerInfo:
         commit=build.commit if build else None,
         backend=build.backend if build else None,
         restarts=server.restarts,
-        healthy=is_up and not (updater.state.unverified_reason or node.fault),
+        healthy=server.takes_requests and not (updater.state.unverified_reason or node.fault),
         pending=updater.state.pending,
         failure=ServerFailure(failure.cause, failure.hint, failure.log) if failure else None,
         model=ModelInfo(str(flags.model), flags.model.name, node.families.get(flags.model)),

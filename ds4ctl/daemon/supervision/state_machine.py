@@ -38,6 +38,11 @@ class SupervisorState:
     """How many restarts there have been that nobody asked for."""
     failure: Failure | None = None
 
+    @property
+    def takes_requests(self) -> bool:
+        """A server that is asleep does, since a request wakes it."""
+        return self.state == State.SERVING or self.is_asleep
+
 
 @dataclass(frozen=True)
 class Prepare:

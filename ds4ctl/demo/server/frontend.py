@@ -82,6 +82,10 @@ class Frontend:
             return None
         if request.prompt.tokens >= self._ctx:
             tokens = request.prompt.tokens
-            connection.refuse(400, f"Prompt has {tokens} tokens, but the context size is {self._ctx}")
+            message = f"Prompt has {tokens} tokens, but the context size is {self._ctx}"
+            counts = {"n_prompt_tokens": tokens, "n_ctx": self._ctx}
+            connection.respond(
+                400, {"error": {"message": message, "type": "invalid_request_error", **counts}}
+            )
             return None
         return request

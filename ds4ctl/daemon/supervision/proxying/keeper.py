@@ -228,19 +228,23 @@ class ProxyKeeper:
         hold = "it is about to sleep" if self._is_paused else next(iter(self._holds.values()), None)
         return decide_admission(self._supervisor.current, hold)
 
-    def _server_port(self) -> int:
-        """The last launch's port is of no use if the proxy has taken it over since."""
+    def _server_address(self) -> Address:
+        """The last launch's address is of no use if the proxy has taken its port over since."""
         launch = self._saved.launch
-        return launch.flags.port if launch and launch.flags.port != self.port else private_port(self._home)
+        if launch and launch.flags.port != self.port:
+            return launch.flags.local_host, launch.flags.port
+        return "127.0.0.1", private_port(self._home)
 
     def _send_orders(self) -> None:
         if not (proxies := self._processes.connected):
             return
         admission, settings = self._admission(), self._config().proxy
+        host, port = self._server_address()
         orders = Orders(
             serial=self._orders.serial,
             mode=admission.mode,
-            server_port=self._server_port(),
+            server_host=host,
+            server_port=port,
             cause=plain(admission.cause),
             next_step=plain(admission.next_step),
             hold_seconds=settings.hold_seconds,

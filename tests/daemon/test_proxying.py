@@ -1,0 +1,219 @@
+"""The daemon and the proxy together. tests/proxy has the proxy alone."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+
+import pytest
+
+from ds4ctl.demo.repository import add_commit
+from ds4ctl.demo.traffic import ChatFailed
+from ds4ctl.errors import BadInput
+from ds4ctl.server.launch import private_port
+from tests.support.command import DS4CTL
+from tests.support.node import free_port, is_alive
+from tests.support.proxied import (
+    ask_and_be_held,
+    fetch,
+    in_background,
+    reload_with,
+    report_to_routers,
+    until_draining,
+    up_with_proxy,
+)
+from tests.support.waiting import until
+
+
+def proxy_pid(node, other_than=None):
+    def found():
+        proxy = node.status()["proxy"]
+        return proxy and proxy["pid"] != other_than and proxy["pid"]
+
+    return until(found, "a proxy")
+
+
+def test_the_proxy_and_the_server_outlive_each_other_and_the_daemon(node):
+    node.set_timings(proxy_timeout=4)
+    with socket.create_server(("127.0.0.1", private_port(node.home))):
+        server = up_with_proxy(node)
+    first = proxy_pid(node)
+    assert server["url"] == report_to_routers(node).url == node.url
+
+    node.kill(first)
+    # The daemon keeps the port open, so not even a client in the gap is refused.
+    assert node.ask().text
+    second = proxy_pid(node, other_than=first)
+
+    node.kill_daemon()
+    assert node.ask(seed=1).text
+    assert node.up()["pid"] == server["pid"]
+    assert node.status()["proxy"] == {"pid": second, "held": 0}
+    until(lambda: [event["status"] for event in node.events("proxied")] == [200, 200], "both in the ledger")
+
+    os.kill(second, signal.SIGSTOP)
+    assert node.ask(seed=2).text
+    assert not is_alive(second)
+    assert (node.server()["pid"], node.server()["restarts"]) == (server["pid"], 0)
+
+    node.call("stop")
+    with pytest.raises(ChatFailed, match=r"503.*stopped by the operator.*ds4ctl up"):
+        node.ask()
+    node.kill_daemon()
+    node.run("down")
+    assert node.processes() == []
+
+
+def test_an_upgrade_replaces_the_proxy_between_requests_and_a_reused_pid_is_left_alone(node):
+    def edit_record(**changes):
+        record = json.loads(node.home.record.read_text())
+        record["proxy"] |= changes
+        node.home.record.write_text(json.dumps(record))
+
+    server = up_with_proxy(node)
+    old = proxy_pid(node)
+    node.set_faults("hold")
+    reply = node.ask_in_background()
+    node.kill_daemon()
+    edit_record(python="/an/earlier/install", retiring=[{"pid": server["pid"], "started": "long ago"}])
+    node.up()
+    assert proxy_pid(node) == old
+    node.set_faults()
+    assert reply.result().text
+    proxy_pid(node, other_than=old)
+    until(lambda: not is_alive(old), "the old proxy to end")
+    assert node.ask(seed=1).text
+    assert node.server()["pid"] == server["pid"]
+    node.call("down")
+    until(lambda: not node.processes(), "everything to end")
+
+
+def test_an_update_holds_new_requests_and_keeps_them_from_a_build_that_fails(node):
+    metrics = free_port()
+    node.set("metrics.listen", f"127.0.0.1:{metrics}")
+    up_with_proxy(node)
+    add_commit(node.repo, "Cannot generate", fault="error-on-request")
+    node.set_faults("hold")
+    open_reply = node.ask_in_background()
+    update = node.spawn("update")
+    until(lambda: node.server()["pending"] and "draining" in fetch(metrics, "/health")[1], "the drain")
+    held_reply = ask_and_be_held(node)
+    assert "ds4ctl_requests_held 1.0" in fetch(metrics, "/metrics")[1]
+    assert "1 request held" in node.run("status").stdout
+
+    node.set_faults()
+    assert open_reply.result().text and held_reply.result().text
+    assert update.wait() == 1
+    assert node.server()["commit"] == node.first_commit
+    # The new build saw its test completion and nothing else.
+    assert node.logs()[1].count("prompt start") == 1
+    until(lambda: len(node.events("proxied")) == 2)
+    assert [event["held_seconds"] > 0.1 for event in node.events("proxied")] == [False, True]
+
+
+def test_the_proxy_is_turned_on_moved_locked_and_turned_off_with_no_request_lost(node):
+    node.up()
+    assert node.status()["proxy"] is None
+    assert "proxy.enabled true" in {c["name"]: c for c in node.json("doctor")["checks"]}["proxy"]["detail"]
+    assert reload_with(node, proxy__enabled=True) == ["proxy.enabled"]
+    proxy_pid(node)
+    assert node.ask().text
+    pid = node.until_state("serving")["pid"]
+
+    node.set_faults("hold")
+    reply = node.ask_in_background(seed=1)
+    with socket.create_server(("127.0.0.1", 0)) as taken, pytest.raises(BadInput, match="is in use"):
+        reload_with(node, server__port=taken.getsockname()[1])
+    node.port = free_port()
+    node.url = f"http://127.0.0.1:{node.port}"
+    assert reload_with(node, server__port=node.port) == []
+    assert reload_with(node, server__host="127.0.0.2") == reload_with(node, server__host="127.0.0.1") == []
+    assert fetch(node.port, "/v1/models")[0] == 200
+    node.set_faults()
+    assert reply.result().text
+
+    key_file = node.folder / "key"
+    with pytest.raises(BadInput, match="Cannot read the key file"):
+        reload_with(node, proxy__api_key_file=str(key_file))
+    key_file.write_text("sesame\n")
+    node.call("reload")
+    assert fetch(node.port, "/v1/models")[0] == 401
+    assert fetch(node.port, "/v1/models", headers={"x-api-key": "sesame"})[0] == 200
+    reload_with(node, proxy__api_key_file="")
+    assert (node.server()["pid"], node.server()["url"]) == (pid, node.url)
+
+    node.set_faults("hold")
+    reply = node.ask_in_background(seed=2)
+    assert reload_with(node, proxy__enabled=False) == ["proxy.enabled"]
+    until_draining(node)
+    held_reply = ask_and_be_held(node, seed=3)
+    node.set_faults()
+    assert reply.result().text and held_reply.result().text
+    until(lambda: len(node.processes()) == 2, "only the daemon and the server to be left")
+    assert node.status()["proxy"] is None
+    assert node.ask(seed=4).text
+    assert node.events("alert") == [e for e in node.events("alert") if e["alert"] == "config"]
+
+
+def test_clients_learn_why_and_the_ledger_has_what_the_server_never_logs(node):
+    node.set("server.ctx", 500)
+    with socket.create_server(("127.0.0.1", node.port)):
+        node.set("proxy.enabled", True)
+        assert f"port {node.port} is in use" in node.run("up", expect=1).stderr
+    node.until_state("serving")
+    body = json.dumps({"messages": [{"role": "user", "content": "word " * 2000}]})
+    assert fetch(node.port, "/v1/chat/completions", body, {"User-Agent": "pi/1.10.0 (linux)"})[0] == 400
+    (event,) = until(lambda: node.events("proxied"))
+    assert (event["client"], event["status"], event["error"]) == ("pi/1.10.0", 400, "context-full")
+    assert event["prompt_tokens"] > event["context_tokens"] == 500
+
+    node.model.unlink()
+    node.kill(node.server()["pid"])
+    with pytest.raises(ChatFailed, match=r"503.*model\.gguf does not exist.*server\.model"):
+        node.ask(tokens=10)
+
+
+@pytest.mark.parametrize("proxy", [False, True])
+def test_stop_and_restart_when_idle_let_the_open_reply_finish(node, proxy):
+    pid = up_with_proxy(node, enabled=proxy)["pid"]
+    for command in ("restart", "stop"):
+        node.set_faults("hold")
+        reply = node.ask_in_background(seed=command)
+        done = in_background(node.call, command, when_idle=True)
+        until_draining(node)
+        held_reply = ask_and_be_held(node) if proxy else None
+        assert node.server()["pid"] == pid
+        node.set_faults()
+        assert reply.result().text
+        server = done.result()["server"]
+        assert server["state"] == ("serving" if command == "restart" else "stopped")
+        assert server["pid"] != pid
+        pid = server["pid"]
+        if held_reply and command == "restart":
+            assert held_reply.result().text
+        elif held_reply:
+            assert "stopped by the operator" in str(held_reply.exception())
+
+
+def test_a_plain_stop_on_a_terminal_asks_before_it_cuts_a_reply(node):
+    def stop(answer):
+        terminal, side = os.openpty()
+        os.write(terminal, answer)
+        code = subprocess.run(
+            [*DS4CTL, "stop"], stdin=side, stdout=side, stderr=side, env=node.env
+        ).returncode
+        shown = os.read(terminal, 4096).decode()
+        os.close(terminal)
+        os.close(side)
+        return code, shown
+
+    node.set_timings(stop_timeout=0.5)
+    node.up()
+    node.set_faults("hang")
+    reply = node.ask_in_background()
+    code, shown = stop(b"\n")
+    assert (code, node.server()["state"]) == (1, "serving")
+    assert "cuts 1 open request" in shown and "--when-idle" in shown
+    assert (stop(b"y\n")[0], node.server()["state"]) == (0, "stopped")
+    assert reply.exception()
