@@ -47,6 +47,10 @@ class TrialNode:
     def close(self) -> None:
         if not self._daemon:
             return
+        # A daemon that is asked to stop also ends a build that is under way.
+        self._daemon.terminate()
+        with suppress(subprocess.TimeoutExpired):
+            self._daemon.wait(_EXIT_SECONDS)
         self._daemon.kill()
         self._daemon.wait()
         with suppress(Failed, OSError):

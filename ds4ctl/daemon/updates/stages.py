@@ -23,6 +23,7 @@ from ds4ctl.daemon.updates.requests import Kind, Request
 from ds4ctl.daemon.updates.verification import Outcome, Verification
 from ds4ctl.daemon.updates.working_args import WorkingArgs
 from ds4ctl.errors import Failed
+from ds4ctl.host.system import attempt
 from ds4ctl.pin.mode import PIN_VARIABLE
 from ds4ctl.server.cache_dirs import check_takeover
 from ds4ctl.server.launch import LaunchSpec
@@ -75,10 +76,7 @@ class Stages:
         process, running = self._node.supervisor.process, self._node.supervisor.launch
         if not (process and running and (override := os.environ.get(PIN_VARIABLE))):
             return None
-        try:
-            is_same = psutil.Process(process.pid).environ().get(PIN_VARIABLE) == override
-        except (psutil.Error, OSError):
-            return None
+        is_same = attempt(lambda: psutil.Process(process.pid).environ().get(PIN_VARIABLE)) == override
         return running.build.commit if is_same else None
 
     def _prepare_start(self, provisioner: Provisioner, keep: str | None) -> PreparedBuild:
