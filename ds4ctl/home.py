@@ -30,8 +30,8 @@ class Home:
         if folder := named or os.environ.get("DS4CTL_HOME"):
             return cls(Path(os.path.abspath(os.path.expanduser(folder))))
         return cls(
-            _xdg("XDG_STATE_HOME", ".local/state") / "ds4ctl",
-            _xdg("XDG_CONFIG_HOME", ".config") / "ds4ctl" / "config.toml",
+            xdg_folder("XDG_STATE_HOME", ".local/state") / "ds4ctl",
+            xdg_folder("XDG_CONFIG_HOME", ".config") / "ds4ctl" / "config.toml",
         )
 
     @property
@@ -67,7 +67,7 @@ def unusable(error: OSError) -> Failed:
     )
 
 
-def _xdg(variable: str, default: str) -> Path:
+def xdg_folder(variable: str, default: str) -> Path:
     # The XDG specification says to ignore a relative path.
     folder = Path(os.environ.get(variable, ""))
     return folder if folder.is_absolute() else Path.home() / default

@@ -14,7 +14,9 @@ FENCED = re.compile(r"^```.*?^```$", re.MULTILINE | re.DOTALL)
 # A line of the server's log, which only looks like a command.
 SERVER_WORDS = "prompt start"
 # Flags of ds4-server, journalctl and the benchmarks.
-OTHER_PROGRAMS = re.compile(r"--(kv-.*|ssd-.*|batched-session|settings|role|layers|unit|long|requests)")
+OTHER_PROGRAMS = re.compile(
+    r"--(kv-.*|ssd-.*|batched-session|settings|mtp|prefill-chunk|role|layers|unit|long|requests)"
+)
 
 
 def read(page):

@@ -13,6 +13,7 @@ from ds4ctl.cli.options import home_option, node_option
 GROUPS = {
     "Set up": {
         "init": ("init", "Write a commented config for this machine"),
+        "model": ("model", "List and download models"),
         "config": ("config", "Show, check and change the settings"),
         "service": ("service", "Start at boot, under systemd or launchd"),
         "completion": ("completion", "Print the completion script for bash, zsh or fish"),
@@ -78,6 +79,8 @@ _OTHER_WORDS = {
     "install": "service install",
     "uninstall": "service uninstall",
     "nodes": "fleet",
+    "pull": "model pull",
+    "models": "model ls",
     "help": "--help",
     "version": "--version",
 }
@@ -146,7 +149,7 @@ def cli() -> None:
 
     \b
     Example:
-      ds4ctl init --model ~/models/ds4flash.gguf && ds4ctl up
+      ds4ctl init && ds4ctl up && ds4ctl launch claude
       ds4ctl tui
     """
 

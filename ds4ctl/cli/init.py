@@ -2,8 +2,6 @@
 
 import os
 import shlex
-import sys
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +9,18 @@ import click
 
 from ds4ctl.build.backend import detect_backend
 from ds4ctl.cli import completers
-from ds4ctl.cli.init_offer import HOW_TO_GET_A_MODEL, ask_which, no_model, pruning_notice
+from ds4ctl.cli.init_offer import (
+    ask_which,
+    fetch_with_consent,
+    how_to_get_a_model,
+    is_on_terminal,
+    no_model,
+    pruning_notice,
+)
 from ds4ctl.cli.options import current_home, home_flag, home_option
 from ds4ctl.cli.output import note, print_fields, say
 from ds4ctl.config.edit import typed_setting
-from ds4ctl.config.installs import PI_DS4_PORT, find_installs, pi_ds4_folder
+from ds4ctl.config.installs import PI_DS4_PORT, nearby_checkouts, pi_ds4_folder
 from ds4ctl.config.load import parse_config
 from ds4ctl.config.settings import BACKENDS, Config, ServerSettings, SourceSettings
 from ds4ctl.config.template import (
@@ -29,8 +34,12 @@ from ds4ctl.config.template import (
 )
 from ds4ctl.config.value_types import absolute_path, exact_size
 from ds4ctl.ds4.gguf import check_model
+from ds4ctl.ds4.model_file import inspect_model
 from ds4ctl.errors import BadInput
 from ds4ctl.home import Home
+from ds4ctl.models.catalog import MODELS
+from ds4ctl.models.fit import Fit, Machine, fit_model, recommend
+from ds4ctl.models.listing import find_models
 from ds4ctl.units import format_size
 
 _SETTINGS = {
@@ -51,7 +60,7 @@ _SETTINGS = {
     "--model",
     metavar="FILE",
     shell_complete=completers.files,
-    help="The GGUF file to serve (default: offer those found).",
+    help="The GGUF file to serve, or a name from `model ls` (default: offer one).",
 )
 @click.option(
     "--repo",
@@ -73,7 +82,9 @@ _SETTINGS = {
     help=f"One of {', '.join(BACKENDS)} (default: auto).",
 )
 @click.option("--port", metavar="N", help=f"The server's port (default: {ServerSettings.port}).")
-@click.option("--ctx", metavar="N", help=f"Context size in tokens (default: {ServerSettings.ctx}).")
+@click.option(
+    "--ctx", metavar="N", help=f"Context size in tokens (default: {ServerSettings.ctx}, or what fits)."
+)
 @click.option("--budget", metavar="SIZE", help="Disk for the KV cache, such as 32GiB (default: fitted).")
 @click.option(
     "--cache-dir",
@@ -86,7 +97,8 @@ _SETTINGS = {
 def init(force: bool, **options: str | None) -> None:
     """Write a commented config for this machine.
 
-    Without --model, it offers the models of a ds4 checkout or a pi-ds4 install. It moves nothing.
+    Without --model, it offers the models that are here already, or else to download the best that fits.
+    It moves nothing.
 
     \b
     Example:
@@ -98,16 +110,23 @@ def init(force: bool, **options: str | None) -> None:
     chosen = {_SETTINGS[name]: _chosen(name, text) for name, text in options.items() if text}
     if not force:
         refuse_existing(home.config)
-    if not options["model"]:
-        chosen |= _adopt(home, options, force)
+    detected, backend = detect_backend(), chosen.get("build.backend", "auto").strip().lower()
+    machine = Machine.read(detected if backend == "auto" else backend)
+    command = _same_command(home, options, force)
+    if not (named := options["model"]):
+        chosen |= _offer_models(home, options, machine, command)
+    elif named in MODELS and not os.path.isfile(named):
+        chosen["server.model"] = str(fetch_with_consent(home, MODELS[named], machine, command))
     pi_ds4, picks_port = pi_ds4_folder(), not options["port"]
     if pi_ds4 and picks_port:
         chosen["server.port"] = free_port_after(PI_DS4_PORT)
-    model_problem = _check_model(absolute_path(chosen["server.model"], Path()))
+    model = absolute_path(chosen["server.model"], Path())
+    model_problem = _check_model(model, how_to_get_a_model(machine, command))
+    fit = _fit(model, machine, chosen.get("server.ctx"))
+    chosen |= {"server.ctx": fit.ctx, "server.args": list(fit.args), "proxy.enabled": True}
     cache = absolute_path(chosen["cache.dir"], Path()) if "cache.dir" in chosen else None
     free, held = free_space(cache or home.caches), held_bytes(cache) if cache else 0
     chosen.setdefault("cache.budget", exact_size(fitted_budget(free, held)))
-    detected = detect_backend()
     data = template_text(chosen, detected).encode()
     config = parse_config(data, home.config)
 
@@ -122,23 +141,45 @@ def init(force: bool, **options: str | None) -> None:
         note(f"Warning: {watchdog}. Choose another with `ds4ctl{home_flag(home)} config set server.port N`.")
     if model_problem:
         note(f"Warning: {model_problem} If it is still downloading, let that finish first.")
+    for warning in fit.warnings:
+        note(f"Warning: {warning}")
     _say_what_next(home, needs_backend=config.build.backend == "auto" and not detected)
 
 
-def _adopt(home: Home, options: dict[str, str | None], force: bool) -> dict[str, Any]:
+def _same_command(home: Home, options: dict[str, str | None], force: bool) -> list[str]:
+    """This `init` without its model, for suggestions."""
+    given = {name: text for name, text in options.items() if text and name != "model"}
+    command = ["ds4ctl", *shlex.split(home_flag(home)), "init"]
+    command += [word for name, text in given.items() for word in (_flag(name), text)]
+    return [*command, "--force"] if force else command
+
+
+def _offer_models(
+    home: Home, options: dict[str, str | None], machine: Machine, command: list[str]
+) -> dict[str, Any]:
     named = [absolute_path(_chosen("checkout", options["checkout"]), Path())] if options["checkout"] else []
-    with suppress(OSError):  # The current folder may have been deleted.
-        named += [Path.cwd(), Path.cwd() / "ds4"]
-    installs, offer_cache = find_installs(*named), not options["cache_dir"]
-    if not (installs and all(stream and stream.isatty() for stream in (sys.stdin, sys.stdout))):
-        given = [word for name, text in options.items() if text for word in (_flag(name), text)]
-        command = ["ds4ctl", *shlex.split(home_flag(home)), "init", *given]
-        if force:
-            command.append("--force")
-        raise no_model(installs, command, offer_cache=offer_cache)
-    model, cache = ask_which(installs, offer_cache=offer_cache)
+    installs, offer_cache = find_models(*named, *nearby_checkouts()), not options["cache_dir"]
+    if not is_on_terminal():
+        raise no_model(installs, machine, command, offer_cache=offer_cache)
+    model, cache = ask_which(installs, offer_cache=offer_cache) if installs else (None, None)
+    if not model:
+        if not (best := recommend(machine)):
+            raise no_model([], machine, command, offer_cache=offer_cache)
+        say(f"The best model that fits this machine is {best.name}. `ds4ctl model ls` lists the others.")
+        model = fetch_with_consent(home, best, machine, command)
     picked = {"model": model, "cache_dir": cache}
     return {_SETTINGS[name]: _chosen(name, str(path)) for name, path in picked.items() if path}
+
+
+def _fit(model: Path, machine: Machine, ctx: int | None) -> Fit:
+    try:
+        file = inspect_model(model)
+    except BadInput:
+        return fit_model(None, None, machine, ctx)
+    if not file.is_model:
+        warning = f"{model.name} is not a model that can be served ({file.kind}). Name the main GGUF."
+        return Fit(None, ctx or ServerSettings.ctx, warnings=(warning,))
+    return fit_model(file.family, file.resident, machine, ctx)
 
 
 def _flag(option: str) -> str:
@@ -152,11 +193,11 @@ def _chosen(option: str, text: str) -> Any:
         raise BadInput(error.message.replace(_SETTINGS[option], _flag(option), 1), error.hint) from None
 
 
-def _check_model(model: Path) -> str | None:
+def _check_model(model: Path, how_to_get_one: str) -> str | None:
     """A file may still be downloading, so what it holds is only worth a warning."""
     problem = check_model(model)
     if problem and not os.path.isfile(model):
-        hint = "Name the .gguf file itself." if os.path.exists(model) else HOW_TO_GET_A_MODEL
+        hint = "Name the .gguf file itself." if os.path.exists(model) else how_to_get_one
         raise BadInput(problem, hint)
     return problem
 
@@ -169,6 +210,7 @@ def _summarise(config: Config, detected: str | None, free: int, held: int) -> No
             ("Source", f"{config.source.repo}, following {config.source.ref}"),
             ("Backend", f"auto (found {detected or 'none'})" if backend == "auto" else backend),
             ("Server", f"http://{config.server.host}:{config.server.port}, context {config.server.ctx}"),
+            ("Flags", shlex.join(config.server.args) or "none"),
             ("Cache", f"{format_size(config.cache.budget)} budget, {format_size(free)} free on its disk"),
         ]
     )
@@ -190,4 +232,4 @@ def _say_what_next(home: Home, *, needs_backend: bool) -> None:
     if needs_backend:
         say("No Metal, CUDA or ROCm was found. Install one, or choose the CPU, which is very slow:")
         say(f"  ds4ctl{flag} config set build.backend cpu")
-    say(f"Next: `ds4ctl{flag} up` builds and starts the server, and `ds4ctl{flag} tui` watches it.")
+    say(f"Next: `ds4ctl{flag} up` builds and starts the server, and `ds4ctl{flag} launch claude` uses it.")

@@ -1,8 +1,11 @@
-"""Copies of ds4 that the user had before ds4ctl. They are only read."""
+"""Where models lie: in copies of ds4 that the user had before ds4ctl, and in the folder of downloads."""
 
 import os
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+
+from ds4ctl.home import xdg_folder
 
 PI_DS4_PORT = 8000
 """pi-ds4's watchdog adopts, and later stops, any ds4-server that listens here."""
@@ -25,8 +28,21 @@ def pi_ds4_folder() -> Path | None:
     return folder if os.path.isdir(folder) else None
 
 
+def models_folder() -> Path:
+    """ds4's own download script reads the same variable."""
+    if named := os.environ.get("DS4_GGUF_DIR"):
+        return Path(os.path.abspath(os.path.expanduser(named)))
+    return xdg_folder("XDG_DATA_HOME", ".local/share") / "ds4ctl" / "models"
+
+
+def nearby_checkouts() -> list[Path]:
+    with suppress(OSError):  # The current folder may have been deleted.
+        return [Path.cwd(), Path.cwd() / "ds4"]
+    return []
+
+
 def find_installs(*nearby: Path) -> list[Install]:
-    """Each model once: pi-ds4's first, then those of `nearby` checkouts, then those of the usual places."""
+    """Each GGUF once: pi-ds4's, those of `nearby` checkouts, those of the usual places, then downloads."""
     found = []
     if pi := pi_ds4_folder():
         # The original pi-ds4 names its cache after the quant, so only `kv` is known to go with the link.
@@ -39,6 +55,8 @@ def find_installs(*nearby: Path) -> list[Install]:
     for folder in (*nearby, *usual):
         if all(os.path.isfile(folder / name) for name in _CHECKOUT_FILES):
             found += [Install("a ds4 checkout", folder, model) for model in _models(folder)]
+    downloads = models_folder()
+    found += [Install("the downloads", downloads, model) for model in _real_files(_ggufs(downloads))]
     by_model: dict[Path, Install] = {}
     for install in found:
         by_model.setdefault(install.model, install)
@@ -47,18 +65,19 @@ def find_installs(*nearby: Path) -> list[Install]:
 
 def _models(checkout: Path) -> list[Path]:
     """Links are resolved, because the next download would point `ds4flash.gguf` at other weights."""
+    return _real_files([checkout / _DEFAULT_MODEL, *_ggufs(checkout / "gguf")])
+
+
+def _ggufs(folder: Path) -> list[Path]:
     try:
-        downloaded = sorted((checkout / "gguf").glob("*.gguf"))
+        return sorted(folder.glob("*.gguf"))
     except OSError:
-        downloaded = []
-    paths = (Path(os.path.realpath(path)) for path in (checkout / _DEFAULT_MODEL, *downloaded))
-    return [path for path in paths if os.path.isfile(path) and not _is_companion(path)]
+        return []
+
+
+def _real_files(paths: list[Path]) -> list[Path]:
+    return [Path(os.path.realpath(path)) for path in paths if os.path.isfile(path)]
 
 
 def _is_default(model: Path, checkout: Path) -> bool:
     return str(model) == os.path.realpath(checkout / _DEFAULT_MODEL)
-
-
-def _is_companion(path: Path) -> bool:
-    """Draft models for speculation are downloaded to the same folder, and cannot be served."""
-    return "-mtp-" in path.name.lower() or "-dspark-support" in path.name.lower()

@@ -1,22 +1,19 @@
-import os
-import pty
-import select
 import shlex
 import struct
 import subprocess
-from contextlib import suppress
 from pathlib import Path
 
 import pytest
 
 from ds4ctl.build.backend import detect_backend
-from ds4ctl.config.installs import find_installs
 from ds4ctl.config.load import load_config
 from ds4ctl.config.template import fitted_budget
 from ds4ctl.demo.repository import write_model
 from ds4ctl.home import Home
+from ds4ctl.models.listing import find_models
 from ds4ctl.units import GIB, MIB
-from tests.support.command import DS4CTL, ds4ctl
+from tests.support.command import ds4ctl
+from tests.support.terminal import on_a_terminal
 
 
 @pytest.fixture
@@ -30,6 +27,7 @@ def test_a_model_is_enough(model):
     result = ds4ctl("init", "--model", model, stdin=subprocess.DEVNULL)
     home = Home.find()
     assert load_config(home.config).server.model == model
+    assert load_config(home.config).proxy.enabled
     assert "`ds4ctl up`" in result.stdout and result.stderr == ""
     assert ("config set build.backend cpu" in result.stdout) == (detect_backend() is None)
     assert "# Context size in tokens.\nctx = 100000\n" in home.config.read_text()
@@ -50,7 +48,7 @@ def test_every_option_and_paths_from_the_current_folder(model, tmp_path):
 
 
 def test_bad_input_writes_nothing(model, tmp_path):
-    assert "./download_model.sh" in ds4ctl("init", expect=2).stderr
+    assert "ds4ctl model pull" in ds4ctl("init", expect=2).stderr
     assert "does not exist" in ds4ctl("init", "--model", tmp_path / "none", expect=2).stderr
     assert "is a folder" in ds4ctl("init", "--model", tmp_path, expect=2).stderr
     assert "--budget: '32' has no unit" in ds4ctl("init", "--model", model, "--budget", 32, expect=2).stderr
@@ -105,20 +103,6 @@ def state_of(folder):
     return {path: (path.lstat().st_ctime_ns, path.lstat().st_size) for path in (folder, *folder.rglob("*"))}
 
 
-def on_a_terminal(typed, expect=0):
-    ours, theirs = pty.openpty()
-    os.write(ours, typed.encode())
-    with subprocess.Popen([*DS4CTL, "init"], stdin=theirs, stdout=theirs, stderr=theirs) as process:
-        os.close(theirs)
-        shown = b""
-        with suppress(OSError):  # How Linux says that the other side has closed.
-            while select.select([ours], [], [], 60)[0] and (chunk := os.read(ours, 4096)):
-                shown += chunk
-        os.close(ours)
-    assert process.returncode == expect, shown
-    return shown.decode()
-
-
 def test_a_script_gets_commands_that_work_and_no_guess(pi_ds4, tmp_path):
     before, home = state_of(pi_ds4), tmp_path / "other home"
     said = ds4ctl("init", "--ctx", 512, "--home", home, expect=2, stdin=subprocess.DEVNULL).stderr
@@ -135,7 +119,7 @@ def test_a_script_gets_commands_that_work_and_no_guess(pi_ds4, tmp_path):
 @pytest.mark.parametrize(("typed", "takes_cache"), [("\n\n", False), ("7\n1\ny\n", True)])
 def test_a_terminal_is_asked(pi_ds4, typed, takes_cache):
     before = state_of(pi_ds4)
-    shown = on_a_terminal(typed)
+    shown = on_a_terminal(typed, "init")
     assert shown.index("will prune") < shown.index("Use that cache too?")
     config = load_config(Home.find().config)
     assert config.server.model.name == "it's q2.gguf"
@@ -144,7 +128,7 @@ def test_a_terminal_is_asked(pi_ds4, typed, takes_cache):
 
 
 def test_declining_writes_nothing(pi_ds4):
-    assert "./download_model.sh" in on_a_terminal("0\n", expect=2)
+    assert "ds4ctl model pull" in on_a_terminal("0\nn\n", "init", expect=2)
     assert not Home.find().state.exists()
 
 
@@ -153,7 +137,7 @@ def test_each_model_is_found_once_with_the_linked_one_first(tmp_path):
     near = checkout(tmp_path / "near", "gone.gguf")
     (near / "gguf" / "gone.gguf").rename(near / "gguf" / "gone.gguf.part")
     write_model(tmp_path / "gguf" / "in no checkout.gguf")
-    assert [found.model.name for found in find_installs(tmp_path, near, usual)] == ["q4.gguf", "q2.gguf"]
+    assert [found.model.name for found in find_models(tmp_path, near, usual)] == ["q4.gguf", "q2.gguf"]
 
 
 def test_the_port_of_pi_ds4_is_avoided_unless_named(pi_ds4, model):

@@ -23,7 +23,14 @@ ROOT = Path(__file__).parents[2]
 KEY = "dummy-key-for-tests"
 TOUCH = "echo ran >> calls.txt"
 # For each client: its shell tool, that tool's arguments, and the words for a first and for a later turn.
-CODEX_EXEC = ["exec", "--skip-git-repo-check", "--sandbox", "danger-full-access"]
+CODEX_EXEC = [
+    "exec",
+    "--skip-git-repo-check",
+    "--sandbox",
+    "danger-full-access",
+    "-c",
+    "hide_agent_reasoning=true",
+]
 TURNS = {
     "claude": ("Bash", {"command": TOUCH}, ["--allowedTools=Bash", "-p"], ["--continue"]),
     "codex": ("exec_command", {"cmd": TOUCH}, CODEX_EXEC, ["resume", "--last"]),
@@ -60,24 +67,30 @@ class Session:
 
     def start_turn(self):
         tool, arguments, first, later = TURNS[self.name]
-        words = [*first, *(later if self.turns else []), f"CALL {tool} {json.dumps(arguments)}"]
+        words = [*first, *(later if self.turns else []), *(["-"] if self.name == "codex" else [])]
         self.turns += 1
         process = subprocess.Popen(
             [*DS4CTL, "launch", self.name, "--home", self.node.home.state, "--", *words],
             env={"HOME": str(self.home), "PATH": os.environ["PATH"]},
             cwd=self.project,
-            stdin=subprocess.DEVNULL,
+            stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             text=True,
         )
-        return self.node._own(process)
+        process.stdin.write(f"CALL {tool} {json.dumps(arguments)}")
+        process.stdin.close()
+        return process
 
     def turn(self):
         """Returns the turn's two requests: the one that got the call, and the one with its result."""
         before = len(self.node.events("request"))
-        process = self.start_turn()
-        output = process.communicate()[0]
+        with self.start_turn() as process:
+            try:
+                output = process.stdout.read()
+                process.wait()
+            finally:
+                process.kill()
         assert process.returncode == 0, output
         assert KEY not in output
         requests = self.node.events("request")[before:]

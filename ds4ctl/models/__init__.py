@@ -1,0 +1,1 @@
+"""The models that ds4 can serve: which exist, which fit this machine, and downloading one."""

@@ -1,0 +1,143 @@
+"""Asking the Hugging Face hub about files, and reading them from any offset.
+
+huggingface_hub's own download throws a half file away, and a model takes hours. So that library supplies the
+addresses, the token, the checksums and the HTTP client, and the ranges are asked for here.
+"""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import PurePosixPath
+
+import httpx2
+import huggingface_hub as hub
+from huggingface_hub import constants, errors
+from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
+
+from ds4ctl.errors import BadInput, Failed
+from ds4ctl.text import one_line
+from ds4ctl.units import GIB
+
+MOST_PARTS = 99
+_SHARD = re.compile(r"(.*)-\d{5}-of-(000\d\d)\.gguf")
+# The hub does not serve a very large file in one reply.
+_RANGE_BYTES = GIB
+_LISTED_FILES = 50
+_PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
+
+
+class LinkBroken(Failed):
+    """Trying again may help."""
+
+
+@dataclass(frozen=True)
+class Part:
+    """One file on the hub."""
+
+    url: str
+    size: int
+    checksum: str
+    """A SHA-256 for a large file, and git's hash for a small one."""
+
+
+@dataclass(frozen=True)
+class HubFile:
+    """One file on this machine, once its parts are joined."""
+
+    name: str
+    parts: tuple[Part, ...]
+
+    @property
+    def size(self) -> int:
+        return sum(part.size for part in self.parts)
+
+
+def find_files(repo: str, path: str, least_parts: int = 1) -> list[HubFile]:
+    """The file, or all the shards that it is one of. The first comes last, as it stands for them all."""
+    paths = [path]
+    if shard := _SHARD.fullmatch(path):
+        paths = [f"{shard[1]}-{n:05}-of-{shard[2]}.gguf" for n in range(int(shard[2]), 0, -1)] or paths
+    with _explained(repo):
+        return [HubFile(PurePosixPath(each).name, _find_parts(repo, each, least_parts)) for each in paths]
+
+
+def _find_parts(repo: str, path: str, least_parts: int) -> tuple[Part, ...]:
+    if whole := _find_part(repo, path):
+        return (whole,)
+    parts: list[Part] = []
+    while part := _find_part(repo, f"{path}.part{len(parts) + 1}"):
+        parts.append(part)
+        if len(parts) > MOST_PARTS:
+            raise BadInput(f"{path} has over {MOST_PARTS} parts.", "Download it with the `hf` command.")
+    if len(parts) < max(least_parts, 2):
+        missing = f"{path}.part{len(parts) + 1}" if parts else path
+        raise Failed(f"{repo} has no file {missing}.", _what_is_there(repo))
+    return tuple(parts)
+
+
+def _find_part(repo: str, path: str) -> Part | None:
+    try:
+        found = hub.get_hf_file_metadata(hub.hf_hub_url(repo, path))
+    except errors.HfHubHTTPError as error:
+        if error.response.status_code == 404 and not isinstance(error, errors.RepositoryNotFoundError):
+            return None
+        raise
+    if found.size is None:
+        raise Failed(f"The hub gave no size for {path}.", "If HF_ENDPOINT is set, check that it is a hub.")
+    # With the commit in the address, an upload during the download changes nothing.
+    return Part(hub.hf_hub_url(repo, path, revision=found.commit_hash), found.size, found.etag or "")
+
+
+def _what_is_there(repo: str) -> str:
+    try:
+        files = sorted(hub.HfApi().list_repo_files(repo))
+    except (httpx2.HTTPError, OSError, ValueError, LookupError, TypeError):
+        return f"The hub did not list its files. Look at {constants.ENDPOINT}/{repo}."
+    models = [file for file in files if ".gguf" in file] or files
+    lines = [f"  {repo}/{one_line(file)}" for file in models[:_LISTED_FILES]]
+    if len(models) > _LISTED_FILES:
+        lines.append(f"  and {len(models) - _LISTED_FILES} more")
+    return "\n".join(["Give one of these to `ds4ctl model pull`:", *lines]) if lines else "It has no files."
+
+
+def read_range(part: Part, start: int) -> Iterator[bytes]:
+    """Some of the bytes from `start` on, and never more than the file has."""
+    end = min(start + _RANGE_BYTES, part.size)
+    headers = build_hf_headers() | {"Range": f"bytes={start}-{end - 1}", "Accept-Encoding": "identity"}
+    timeout = constants.HF_HUB_DOWNLOAD_TIMEOUT
+    with (
+        _explained(part.url),
+        hub.get_session().stream(
+            "GET", part.url, headers=headers, timeout=timeout, follow_redirects=True
+        ) as reply,
+    ):
+        hub.hf_raise_for_status(reply)
+        # A mirror may ignore the range, and send the whole file.
+        position = start if reply.status_code == 206 else 0
+        for chunk in reply.iter_bytes():
+            yield chunk[max(start - position, 0) : part.size - position]
+            position += len(chunk)
+            if position >= part.size:
+                return
+
+
+@contextmanager
+def _explained(subject: str) -> Iterator[None]:
+    log_in = "If it is private or gated, accept its terms on the hub, and set HF_TOKEN."
+    try:
+        yield
+    except errors.HFValidationError:
+        raise BadInput(f"{subject} is not a repository's name.", "Write it as OWNER/NAME/FILE.") from None
+    except errors.OfflineModeIsEnabled:
+        raise Failed("HF_HUB_OFFLINE is set, so nothing can be downloaded.", "Unset it.") from None
+    except errors.HfHubHTTPError as error:
+        status = error.response.status_code
+        if status in _PASSING_STATUSES:
+            raise LinkBroken(f"The hub answered HTTP {status}.", "Try again later.") from None
+        raise Failed(
+            f"The hub does not offer {subject} (HTTP {status}).", f"Check the name. {log_in}"
+        ) from None
+    except (httpx2.HTTPError, httpx2.InvalidURL) as error:
+        cause = one_line(str(error)).rstrip(".") or type(error).__name__
+        raise LinkBroken(f"The link to {constants.ENDPOINT} failed: {cause}.", "Check the network.") from None

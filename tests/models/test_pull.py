@@ -1,0 +1,146 @@
+"""`ds4ctl model pull`, against a stand-in hub."""
+
+import hashlib
+import random
+import signal
+import subprocess
+
+import pytest
+from huggingface_hub import constants
+
+from ds4ctl.cli.model import pull_model
+from ds4ctl.config.installs import models_folder
+from ds4ctl.demo.repository import write_model
+from ds4ctl.errors import BadInput, Failed, Refused
+from ds4ctl.home import Home
+from ds4ctl.models import download
+from ds4ctl.models.catalog import SOURCES
+from tests.support.command import DS4CTL, ds4ctl
+from tests.support.waiting import until
+
+DATA = random.Random(1).randbytes(300_000)
+NAME = "me/models/m.gguf"
+
+
+@pytest.fixture(autouse=True)
+def stand_in(hub, monkeypatch):
+    monkeypatch.setattr(constants, "ENDPOINT", hub.url)
+    monkeypatch.setattr(
+        constants, "HUGGINGFACE_CO_URL_TEMPLATE", hub.url + "/{repo_id}/resolve/{revision}/{filename}"
+    )
+    monkeypatch.setattr(download, "_RETRY_SECONDS", (0, 0))
+    hub.files[NAME] = DATA
+
+
+def pull(name=NAME, folder=None):
+    return pull_model(Home.find(), name, folder)
+
+
+def names():
+    return sorted(path.name for path in models_folder().glob("*"))
+
+
+@pytest.mark.slow
+def test_ctrl_c_leaves_no_half_model_and_the_next_run_resumes(hub):
+    hub.bytes_per_reply = 200_000
+    hub.may_hang_up.clear()
+    with subprocess.Popen([*DS4CTL, "model", "pull", NAME], stderr=subprocess.DEVNULL) as command:
+        until(lambda: any(file.stat().st_size for file in models_folder().glob("*")), "the first bytes")
+        with pytest.raises(Refused, match="Another ds4ctl"):
+            pull()
+        command.send_signal(signal.SIGINT)
+    assert command.returncode == 130
+    [partial] = models_folder().iterdir()
+    kept = partial.stat().st_size
+    assert partial.suffix == ".partial"
+
+    hub.bytes_per_reply = None
+    hub.may_hang_up.set()
+    assert ds4ctl("model", "pull", NAME).stdout == f"{models_folder() / 'm.gguf'}\n"
+    assert (hub.starts, names()) == ([0, kept], ["m.gguf"])
+    assert (models_folder() / "m.gguf").read_bytes() == DATA
+
+
+def test_a_link_that_keeps_breaking_is_resumed_and_a_dead_one_keeps_what_came(hub):
+    hub.bytes_per_reply, hub.ignores_ranges = 70_000, True
+    with pytest.raises(Failed, match="goes on from there"):
+        pull()
+    hub.ignores_ranges, hub.starts = False, []
+    assert pull().read_bytes() == DATA
+    assert hub.starts == [70_000, 140_000, 210_000, 280_000]
+
+
+def test_a_mirror_that_ignores_ranges_or_new_weights_cannot_spoil_a_resumed_file(hub):
+    hub.bytes_per_reply, hub.ignores_ranges = 70_000, True
+    for data in (DATA[::-1], DATA):
+        hub.files[NAME] = data
+        with pytest.raises(Failed):
+            pull()
+    hub.bytes_per_reply = None
+    assert pull().read_bytes() == DATA
+
+
+def test_both_kinds_of_checksum_are_verified(hub):
+    for wrong in ("0" * 64, "0" * 40):
+        hub.announced = {"X-Linked-Etag": wrong}
+        with pytest.raises(Failed, match="checksum"):
+            pull()
+        assert not any(file.stat().st_size or file.suffix == ".gguf" for file in models_folder().iterdir())
+    hub.announced = {"X-Linked-Etag": hashlib.sha1(b"blob 300000\0" + DATA).hexdigest()}
+    assert pull().read_bytes() == DATA
+
+
+def test_parts_are_joined_but_never_with_one_missing(hub, tmp_path):
+    write_model(tmp_path / "whole")
+    whole, source = (tmp_path / "whole").read_bytes(), SOURCES["ds41f-q4"]
+    hub.files[f"{source}.part1"] = whole[:1000]
+    with pytest.raises(Failed, match=r"no file .*\.part2"):
+        pull("ds41f-q4")
+    hub.files[f"{source}.part2"] = whole[1000:2000]
+    with pytest.raises(Failed, match="lacks a part"):
+        pull(source)
+    hub.files[f"{source}.part3"] = whole[2000:]
+    assert pull("ds41f-q4").read_bytes() == whole
+
+
+def test_all_shards_come_with_the_first(hub):
+    hub.files |= {f"me/models/q4/s-0000{n}-of-00002.gguf": DATA[n:] for n in (1, 2)}
+    assert pull("me/models/q4/s-00002-of-00002.gguf").name == "s-00001-of-00002.gguf"
+    assert names() == ["s-00001-of-00002.gguf", "s-00002-of-00002.gguf"]
+
+
+def test_disk_space_is_checked_before_the_first_byte(hub):
+    hub.announced = {"X-Linked-Size": 2**60}
+    with pytest.raises(Refused, match="disk space"):
+        pull()
+    assert not hub.starts and not names()
+
+
+def test_a_file_that_is_there_is_neither_fetched_nor_replaced(hub):
+    path = pull()
+    assert pull(f"https://huggingface.co/{NAME.replace('/m.', '/blob/main/m.')}") == path
+    path.write_bytes(DATA[::-1])
+    with pytest.raises(Refused, match="never replaces"):
+        pull()
+    assert (path.read_bytes(), hub.starts) == (DATA[::-1], [0])
+
+
+def test_a_name_that_has_gone_lists_what_is_there(hub):
+    with pytest.raises(Failed, match="does not offer antirez/deepseek-v4-gguf"):
+        pull("ds4f-q2")
+    hub.files |= {"antirez/deepseek-v4-gguf/newer.gguf": b"", "antirez/deepseek-v4-gguf/README.md": b""}
+    with pytest.raises(Failed, match=r"pull`:\n  antirez/deepseek-v4-gguf/newer.gguf$"):
+        pull("ds4f-q2")
+
+
+@pytest.mark.parametrize(
+    "name", ["ds4f-q3", "me/models", "me/models/..", "a b/c/d", "a/b/c\0", "a/b/" + "c" * 2000]
+)
+def test_a_bad_name_is_refused(name):
+    with pytest.raises(BadInput):
+        pull(name)
+
+
+def test_no_model_goes_into_the_home():
+    with pytest.raises(BadInput, match="outside the home"):
+        pull(folder=Home.find().checkout / "gguf")
