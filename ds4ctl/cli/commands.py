@@ -44,6 +44,7 @@ GROUPS = {
     },
     "Update ds4": {
         "pin": ("update", "Show the pin, or pin a commit, branch, tag or PR"),
+        "patch": ("patch", "Carry pull requests and other patches on the pin"),
         "update": ("update", "Build the newest commit and switch to it"),
         "rollback": ("update", "Go back to the previous build"),
         "build": ("update", "Build the pin, or rebuild a dev tree"),
@@ -61,7 +62,7 @@ _MODULES["warmth"] = "route"
 _FOR_ANY_NODE = (
     *("up", "down", "start", "stop", "restart", "use"),
     *("status", "tui", "logs", "events", "doctor", "profile", "cache", "config"),
-    *("pin", "update", "rollback", "build", "builds"),
+    *("pin", "patch", "update", "rollback", "build", "builds"),
 )
 # What people bring from other tools, which no measure of spelling would match.
 _OTHER_WORDS = {
