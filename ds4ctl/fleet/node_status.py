@@ -61,7 +61,7 @@ class NodeStatus:
     def pin(self) -> str:
         if not (self.ds4_status and (pin := self.ds4_status.pin)):
             return "vLLM" if self.kind == "vllm" else "n/a"
-        commit = short_commit(pin.commit)
+        commit = short_commit(pin.commit) + (f"+{len(pin.patches)}" if pin.patches else "")
         return commit if pin.mode == "pinned" else f"{commit} {pin.mode}"
 
     @property

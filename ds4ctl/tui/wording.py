@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from textual.content import Content
 
+from ds4ctl.api.builds import PatchInfo
 from ds4ctl.api.cache import CacheListing, CacheSummary
 from ds4ctl.api.status import Status
 from ds4ctl.text import one_line
@@ -119,3 +120,12 @@ def no_events_hint(status: Status, noun: str = "events") -> str:
     if status.totals is None:
         return "Events come from the server's log. Add --log FILE to see them."
     return f"No {noun} yet. Send a request to {status.server.url or 'the server'}."
+
+
+def on_top(patches: Sequence[PatchInfo], edits: str | None) -> str:
+    """What a build has besides its commit, or nothing."""
+    if edits:
+        return "+ local edits"
+    if patches:
+        return f"+ {patches[0].name[:20]}" if len(patches) == 1 else f"+ {len(patches)} patches"
+    return ""

@@ -3,8 +3,10 @@
 from asyncio import to_thread
 
 import pytest
+from msgspec.structs import replace
 
-from ds4ctl.api.builds import BuildEntry, Commit
+from ds4ctl.api.builds import BuildEntry, Commit, PatchInfo
+from ds4ctl.api.status import PinInfo
 from ds4ctl.build.history import edit_history
 from ds4ctl.build.store import Build, BuildStore
 from ds4ctl.cache.indexer import Indexer
@@ -19,6 +21,7 @@ from ds4ctl.tui.feeds.standalone import StandaloneFeed
 from ds4ctl.tui.session import Session
 from ds4ctl.tui.views.builds import wording as builds_wording
 from ds4ctl.tui.views.builds.view import Check
+from ds4ctl.update.build_listing import list_builds
 from tests.support.captures import capture_log
 from tests.support.repos import git
 from tests.support.waiting import until
@@ -100,6 +103,32 @@ def test_scene(feed, checked, size, snap_compare):
             await sees(pilot, "2 commits waiting")
 
     assert snap_compare(Dashboard(Session(feed, clock=lambda: NOW)), terminal_size=size, run_before=arrange)
+
+
+def test_patches_show_their_state_on_the_tip_and_a_bad_tip_is_not_waiting(feed):
+    names = ("pr/489", "[bold]x.patch", "pr/7")
+    carried = tuple(PatchInfo(name, "applied", "a" * 12, "Fix") for name in names)
+    on_tip = [
+        replace(carried[0], state="conflict", files=("ds4.c",)),
+        replace(carried[1], state="merged"),
+        replace(carried[2], moved_to="b" * 40),
+    ]
+    patched = replace(status(), pin=PinInfo(COMMIT, "pinned", None, "v2", carried))
+
+    async def scenario(pilot, view):
+        await sees(pilot, "from v2", "Patches (3)", "[bold]x.patch", "not checked")
+        view.check = Check(NOW, COMMIT, [replace(WAITING[1], bad="it crashed")], on_tip)
+        await sees(pilot, "✖ conflict", "in ds4.c", "○ merged", "new head", "the tip is marked bad")
+        assert "waiting" not in screen(pilot.app)
+
+    patched_feed = CannedFeed(Report(patched, [], is_first=True))
+    patched_feed.home = feed.home
+    on_builds(patched_feed, scenario)
+
+
+def test_a_commit_that_fails_after_the_check_is_shown_as_bad(feed):
+    commits = builds_wording.with_verdicts(WAITING, list_builds(feed.home), ())
+    assert [bool(commit.bad) for commit in commits] == [False, True]
 
 
 def test_a_slower_build_is_marked_in_words():

@@ -15,7 +15,7 @@ from textual.containers import Container
 from textual.reactive import var
 from textual.worker import Worker
 
-from ds4ctl.api.builds import BuildEntry, Commit, UpdateCheck
+from ds4ctl.api.builds import BuildEntry, Commit, Dropped, PatchInfo, UpdateCheck
 from ds4ctl.api.events import RequestEvent
 from ds4ctl.cache.ledger.speeds import Speeds
 from ds4ctl.errors import Failed, Refused
@@ -24,13 +24,15 @@ from ds4ctl.tui.run_cli import as_typed, run_command
 from ds4ctl.tui.session import Session
 from ds4ctl.tui.view import SecondPassed, SessionChanged, View
 from ds4ctl.tui.views.builds import wording as say
+from ds4ctl.tui.views.builds.patches import PATCH_COLUMNS, PatchRow, patch_fields, patch_rows, patch_summary
 from ds4ctl.tui.widgets.command_output import CommandOutput
 from ds4ctl.tui.widgets.dialogs import Details
 from ds4ctl.tui.widgets.panels import Lines, Prose
 from ds4ctl.tui.widgets.table import Column, Table
 from ds4ctl.tui.wording import ACCENT, WARN, fields, words
-from ds4ctl.units import counted, short_commit
+from ds4ctl.units import short_commit
 from ds4ctl.update.build_listing import list_builds
+from ds4ctl.update.dropped import describe_dropped
 
 _SAMPLED_REQUESTS = 500
 _TABLE_FRAME = 3
@@ -49,12 +51,14 @@ _BUILD_COLUMNS: list[Column[BuildEntry]] = [
     Column(
         "Built", 16, lambda build: (say.date(build.built_at, with_time=True), "muted"), min_table_width=140
     ),
-    Column("Subject", None, lambda build: build.subject),
+    Column("Subject", None, say.subject),
 ]
 _COMMIT_COLUMNS: list[Column[Commit]] = [
     Column("Commit", 10, lambda commit: short_commit(commit.commit)),
     Column("Date", 10, lambda commit: (say.date(commit.time), "muted")),
-    Column("Subject", None, lambda commit: commit.subject),
+    Column(
+        "Subject", None, lambda commit: (f"✖ bad · {commit.subject}", "bad") if commit.bad else commit.subject
+    ),
 ]
 
 
@@ -65,6 +69,8 @@ class Check:
     at: float
     pin: str | None
     commits: list[Commit]
+    patches: Sequence[PatchInfo] = ()
+    dropped: Dropped | None = None
 
 
 class BuildsView(View):
@@ -97,6 +103,10 @@ class BuildsView(View):
         self._pin = Prose("Pin", id="builds-pin", classes="panel")
         self.builds: Table[BuildEntry] = Table(_BUILD_COLUMNS, key=lambda build: build.id, id="builds-kept")
         self.waiting: Table[Commit] = Table(_COMMIT_COLUMNS, key=lambda row: row.commit, id="builds-waiting")
+        self.patches: Table[PatchRow] = Table(
+            PATCH_COLUMNS, key=lambda row: row.on_pin.entry, id="builds-patches"
+        )
+        self.patches.display = False
         self._bars = Lines("Median speed, in tokens a second", id="builds-speeds", classes="panel")
         self.output = CommandOutput()
 
@@ -104,6 +114,7 @@ class BuildsView(View):
         yield self._pin
         if self.session.feed.home:
             yield self.builds
+            yield self.patches
             yield self._bars
             yield Container(self.waiting, self.output, id="builds-lower")
         else:
@@ -173,18 +184,34 @@ class BuildsView(View):
             return
         self._pin.show(say.pin_lines(session.status, session.outage), resize=True)
         self._bars.show(say.speed_bars(self.builds.rows, self.size.width - 4), resize=True)
-        if self._waiting_drawn == (facts := (self.check, self._pinned)):
+        carried = session.status.pin.patches if session.status and session.status.pin else ()
+        facts = (self.check, self._pinned, carried, tuple(self.builds.rows), self.size.height)
+        if self._waiting_drawn == facts:
             return
+        self._draw_patches(patch_rows(carried, self.check.patches if self.check else ()))
         self._waiting_drawn, check = facts, self.check
         pin = self._pinned if session.connected or not check else check.pin
         commits = say.still_waiting(check.commits, check.pin, pin) if check else None
         if check and commits is not None:
+            commits = say.with_verdicts(commits, self.builds.rows, carried)
             self.waiting.show(commits, "The pin is up to date. Press c to look again.")
-            self.waiting.border_title = words(f"Upstream: {counted(len(commits), 'commit')} waiting")
+            self.waiting.border_title = words(say.upstream_title(commits))
             self.waiting.border_subtitle = words(f"checked {say.date(check.at, with_time=True)}")
         else:
             self.waiting.show([], "Press c to fetch, and list the commits that the pin lacks.")
             self.waiting.border_title, self.waiting.border_subtitle = "Upstream", "not checked"
+
+    def _draw_patches(self, rows: list[PatchRow]) -> None:
+        table = self.patches
+        table.display = bool(rows)
+        table.show(rows, "")
+        table.border_title, table.border_subtitle = f"Patches ({len(rows)})", patch_summary(rows)
+        table.styles.height = min(len(rows), max(self.size.height // 6, 2)) + _TABLE_FRAME
+
+    @on(Table.Chosen, "#builds-patches")
+    def _open_patch(self) -> None:
+        if row := self.patches.current:
+            self.app.push_screen(Details("Patch", fields(patch_fields(row))))
 
     @on(Table.Moved, "#builds-kept")
     def _draw_build_problem(self) -> None:
@@ -204,6 +231,8 @@ class BuildsView(View):
                 ("Date", say.date(commit.time, with_time=True)),
                 ("Subject", commit.subject),
             ]
+            if commit.bad:
+                facts.append(("Marked bad", commit.bad))
             self.app.push_screen(Details("Upstream commit", fields(facts)))
 
     def watch_is_running_command(self, is_running: bool) -> None:
@@ -256,7 +285,7 @@ class BuildsView(View):
         outcome = await run_command(self.session.feed.home, _CHECK, on_line)
         try:
             found = msgspec.convert(json.loads("\n".join(document)), UpdateCheck)
-            self.check = Check(self.session.clock(), pin, found.commits)
+            self.check = Check(self.session.clock(), pin, found.commits, found.patches, found.dropped)
         except ValueError:
             for line in document:
                 self.output.add(line)
@@ -267,16 +296,17 @@ class BuildsView(View):
         self.remove_class("busy")
 
     def action_update(self) -> None:
-        self._run_after_asking(
-            ["update"], f"Fetch, build the newest upstream commit and switch to it? {_RESTART_NOTE}"
-        )
+        question = f"Fetch, build the newest upstream commit and switch to it? {_RESTART_NOTE}"
+        if self.check and self.check.dropped and self.check.pin == self._pinned:
+            question += f"\n\n{describe_dropped(self.check.dropped)}"
+        self._run_after_asking(["update"], question)
 
     def action_rollback(self) -> None:
         self._run_after_asking(["rollback"], f"Go back to the previous build? {_RESTART_NOTE}")
 
     def action_pin(self) -> None:
         row = self.waiting.current if self.waiting.has_focus else self.builds.current
-        if row and row.commit and not self.output.has_focus:
+        if row and row.commit and not (self.output.has_focus or self.patches.has_focus):
             question = f"Pin {short_commit(row.commit)} ({row.subject[:100]})? {_RESTART_NOTE}"
             self._run_after_asking(["pin", row.commit], question)
         else:

@@ -3,14 +3,15 @@
 import time
 from collections.abc import Sequence
 
+from msgspec.structs import replace
 from textual.content import Content
 
-from ds4ctl.api.builds import BuildEntry, Commit
+from ds4ctl.api.builds import BuildEntry, Commit, PatchInfo
 from ds4ctl.api.status import Status
 from ds4ctl.cache.ledger.speeds import CLEARLY_SLOWER, PHASES, Speeds
 from ds4ctl.tui.feeds.feed import Outage
-from ds4ctl.tui.wording import ACCENT, GOOD, MUTED, WARN, fields, lines, words
-from ds4ctl.units import short_commit
+from ds4ctl.tui.wording import ACCENT, GOOD, MUTED, WARN, facts, fields, lines, on_top, words
+from ds4ctl.units import counted, short_commit
 
 _MOST_REASON_LINES = 4
 _COMMIT_COLUMN = 12
@@ -19,6 +20,7 @@ _MODES = {
     "override": "DS4_SUPPORT_PIN decides, so update and pin are refused",
     "frozen": "the checkout runs as it is, so update and pin are refused",
     "dev": "a dev tree is never moved; `ds4ctl build` rebuilds it",
+    "packaged": "its package manager updates it",
 }
 _VERDICTS = {"verified": ("✓", "good"), "served": ("✓", "plain"), "bad": ("✖", "bad")}
 
@@ -33,11 +35,16 @@ def pin_lines(status: Status | None, outage: Outage | None) -> Content:
         pin, server = status.pin, status.server
         shown.append(
             words(short_commit(pin.commit), "bold")
+            + words(f" from {pin.pinned_by}" if pin.pinned_by else "")
             + words(f"  {pin.mode}", f"bold {GOOD if pin.mode == 'pinned' else WARN}")
             + words(f"  {_MODES.get(pin.mode, '')}", MUTED)
         )
         if server.commit not in (None, pin.commit):
             shown.append(words(f"▲ The server's build is {short_commit(server.commit)}, not the pin.", WARN))
+        if pin.edits:
+            shown.append(words(f"▲ The server's build has local edits ({pin.edits}).", WARN))
+        if pin.binary and pin.mode != "packaged":
+            shown.append(words(f"It runs the program {pin.binary}."))
         reasons = (pin.reason or "").splitlines()
         shown += (words(("  " if at else "▲ ") + line, WARN) for at, line in enumerate(reasons))
         if len(reasons) > _MOST_REASON_LINES + 1:
@@ -57,8 +64,8 @@ def pin_lines(status: Status | None, outage: Outage | None) -> Content:
 def standalone_lines(status: Status | None, speeds: Speeds | None) -> Content:
     """All that can be known of a build that someone else made."""
     typical = [speeds and speeds.typical(phase) for phase in PHASES]
-    facts = [("Backend", (status.server.backend if status else None) or "n/a")]
-    facts += (
+    known = [("Backend", (status.server.backend if status else None) or "n/a")]
+    known += (
         (phase.capitalize(), f"{speed:,.1f} tokens a second (median)" if speed else "n/a")
         for phase, speed in zip(PHASES, typical, strict=True)
     )
@@ -68,7 +75,7 @@ def standalone_lines(status: Status | None, speeds: Speeds | None) -> Content:
     return lines(
         words("ds4ctl does not run this server, so it has no pin and no builds.", "bold"),
         words(""),
-        fields(facts),
+        fields(known),
         words(""),
         *hints,
     )
@@ -78,6 +85,11 @@ def place(build: BuildEntry) -> tuple[str, str]:
     if build.current:
         return "● current", "good"
     return "previous" if build.previous else "", "muted"
+
+
+def subject(build: BuildEntry) -> str:
+    name = build.pinned_by and f"from {build.pinned_by}"
+    return facts(on_top(build.patches, build.edits), name, build.subject)
 
 
 def verdict(build: BuildEntry) -> tuple[str, str]:
@@ -140,6 +152,9 @@ def build_fields(build: BuildEntry) -> list[tuple[str, str]]:
     return [
         ("Commit", build.commit or "none"),
         ("Subject", build.subject),
+        ("Pinned by", build.pinned_by or "its hash"),
+        ("Patches", ", ".join(f"{patch.name} ({patch.state})" for patch in build.patches) or "none"),
+        ("Local edits", build.edits or "none"),
         ("Built", f"{date(build.built_at, with_time=True)}, for {build.backend}"),
         ("Verdict", ": ".join(filter(None, (build.verdict, build.reason)))),
         *(
@@ -156,3 +171,18 @@ def still_waiting(
     """The commits of an earlier check that the pin still lacks, or None if the pin is outside that check."""
     hashes = [*(commit.commit for commit in commits), pin_then]
     return list(commits[: hashes.index(pin_now)]) if pin_now in hashes else None
+
+
+def with_verdicts(
+    commits: Sequence[Commit], builds: Sequence[BuildEntry], carried: Sequence[PatchInfo]
+) -> list[Commit]:
+    """A commit may have been marked bad since the check."""
+    entries = [patch.entry for patch in carried]
+    reasons = {b.commit: b.reason for b in builds if [patch.entry for patch in b.patches] == entries}
+    return [replace(commit, bad=reasons.get(commit.commit) or commit.bad) for commit in commits]
+
+
+def upstream_title(commits: Sequence[Commit]) -> str:
+    if commits and commits[0].bad:
+        return "Upstream: the tip is marked bad, so update skips it"
+    return f"Upstream: {counted(len(commits), 'commit')} waiting"

@@ -4,7 +4,7 @@ from textual.content import Content
 
 from ds4ctl.api.vllm import BlockGroup
 from ds4ctl.fleet.node_status import NodeStatus
-from ds4ctl.tui.wording import ACCENT, MUTED, STATES, facts, lines, words
+from ds4ctl.tui.wording import ACCENT, MUTED, STATES, facts, lines, on_top, words
 from ds4ctl.units import counted, format_share, format_size
 
 _LOOKS = STATES | {"connected": ("●", "good"), "no daemon": ("○", "warn"), "asking": ("…", "muted")}
@@ -70,7 +70,15 @@ def details(node: NodeStatus, route: str) -> list[tuple[str, str]]:
         server, pinned = status.server, status.pin
         pairs += [
             ("Server", facts(server.state, server.reason, server.url)),
-            ("Pin", facts(pinned.commit or "none yet", pinned.mode)),
+            (
+                "Pin",
+                facts(
+                    pinned.commit or "none yet",
+                    pinned.mode,
+                    pinned.pinned_by,
+                    on_top(pinned.patches, pinned.edits),
+                ),
+            ),
         ]
         if server.commit not in (None, pinned.commit):
             pairs.append(("Running", server.commit))

@@ -19,6 +19,7 @@ from ds4ctl.tui.wording import (
     facts,
     lines,
     number,
+    on_top,
     speed,
     state_word,
     words,
@@ -64,6 +65,12 @@ def _pin(status: Status) -> Content:
     text = words(f"{pin.mode} ", MUTED) + words(
         short_commit(pin.commit) if pin.commit else "none yet", "bold"
     )
+    if pin.mode == "packaged":
+        text = words("packaged server", MUTED)
+    if pin.pinned_by:
+        text += words(f" from {pin.pinned_by}", MUTED)
+    if extra := on_top(pin.patches, pin.edits):
+        text += words(f" {extra}", WARN if pin.edits else MUTED)
     if server.commit not in (None, pin.commit):
         text += words(f" ▲ runs {short_commit(server.commit)}", WARN)
     return text + words(f" · {server.backend}" if server.backend else "", MUTED)
