@@ -85,7 +85,8 @@ def test_an_upgrade_replaces_the_proxy_between_requests_and_a_reused_pid_is_left
     until(lambda: not is_alive(old), "the old proxy to end")
     assert node.ask(seed=1).text
     assert node.server()["pid"] == server["pid"]
-    node.call("down")
+    # This is how a service manager stops the node.
+    os.kill(node.call("ping"), signal.SIGTERM)
     until(lambda: not node.processes(), "everything to end")
 
 

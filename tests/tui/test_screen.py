@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from textual.widget import Widget
 
 from ds4ctl.api.cache import CacheSummary, Excursion
-from ds4ctl.api.status import ServerFailure, Totals
+from ds4ctl.api.status import ProxyInfo, ServerFailure, Totals
 from ds4ctl.tui import themes, wording
 from ds4ctl.tui.app import Dashboard
 from ds4ctl.tui.feeds.feed import KEPT_EVENTS, Outage, Report
@@ -303,6 +303,11 @@ def test_a_long_finding_leaves_room_for_all_of_its_remedy():
         await sees(pilot, "The end.")
 
     drive(dashboard(CannedFeed(Report(status(findings=[finding]), []))), scenario)
+
+
+def test_the_header_counts_held_requests():
+    node = status(server={"state": "sleeping"}, proxy=ProxyInfo(pid=7, held=2))
+    drive(dashboard(CannedFeed(Report(node, []))), lambda pilot: sees(pilot, "sleeping", "2 requests held"))
 
 
 def test_a_long_value_wraps_clear_of_the_labels():

@@ -53,6 +53,8 @@ class Sleeper:
     async def _sleep_when_idle(self) -> None:
         node = self._node
         if not self._is_due():
+            if not (node.config.proxy.idle_unload_seconds and node.proxy.is_in_front):
+                node.warn("sleep-blocked", None)
             await node.changes.wait(self._seconds_until_sleep())
             return
         if await self._could_start_again():
