@@ -58,6 +58,9 @@ def up(yes: bool, as_json: bool) -> None:
 def bring_up(home: Home, yes: bool = False) -> DaemonStatus:
     if find_daemon(home):
         return call(home, Start(yes=yes), note)
+    from ds4ctl.cli.checkpoint_warning import warn_of_lost_checkpoints
+
+    warn_of_lost_checkpoints(home)
     _start_daemon(home)
     return call(home, Start(retry=False, yes=yes), note)
 
