@@ -141,13 +141,15 @@ class MissEvent(Event, kw_only=True, tag="miss"):
     live_tokens: int | None = None
     prompt_tokens: int | None = None
     common_tokens: int | None = None
+    images_differ: bool = False
 
     meaning = "The conversation in memory did not fit the prompt, so the server turned to the disk."
     glyph, tone = "○", "muted"
 
     def describe(self) -> str:
         live, common = ("n/a" if n is None else f"{n:,}" for n in (self.live_tokens, self.common_tokens))
-        return f"memory held {live} tokens, and the prompt shares {common}"
+        images = ", but its images differ" if self.images_differ else ""
+        return f"memory held {live} tokens, and the prompt shares {common}{images}"
 
 
 class HitEvent(Event, kw_only=True, tag="hit"):

@@ -85,12 +85,19 @@ class Turn:
         )
 
     @property
+    def lost_cache_to_images(self) -> bool:
+        """With a hit on disk, the images were those of the conversation that this turn displaced."""
+        return self.miss is not None and self.miss.images_differ and not self.cached
+
+    @property
     def lines(self) -> list[Line]:
         """The turn as evidence."""
         lines = []
         if miss := self.miss:
             fields = {"live": miss.live_tokens, "prompt": miss.prompt_tokens, "common": miss.common_tokens}
             text = "".join(f" {name}={number}" for name, number in fields.items() if number is not None)
+            if miss.images_differ:
+                text += " vision=mismatch"
             lines.append(Line(miss.time, f"live kv cache miss{text}"))
         if self.hit_tokens:
             lines.append(Line(self.time, f"kv cache hit tokens={self.hit_tokens}"))

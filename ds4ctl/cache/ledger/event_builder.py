@@ -172,7 +172,11 @@ class EventBuilder:
         self.totals.live_misses += 1
         self.requests.expect(line)
         miss = ev.MissEvent(
-            time=line.time, live_tokens=line.live, prompt_tokens=line.prompt, common_tokens=line.common
+            time=line.time,
+            live_tokens=line.live,
+            prompt_tokens=line.prompt,
+            common_tokens=line.common,
+            images_differ=isinstance(line, r.ImageMiss),
         )
         return [*self.usage.pass_ended(), miss]
 

@@ -6,6 +6,7 @@ from ds4ctl.doctor.detectors.cold_limit import ColdLimit
 from ds4ctl.doctor.detectors.early_eviction import EarlyEviction
 from ds4ctl.doctor.detectors.engine import GpuFault, OutOfMemory, PrefillFailing
 from ds4ctl.doctor.detectors.history_rewritten import HistoryRewritten
+from ds4ctl.doctor.detectors.images import ImagesBypassCache
 from ds4ctl.doctor.detectors.repeated_prompt import RepeatedPrompt
 from ds4ctl.doctor.detectors.slot_stealing import SlotStealing
 from ds4ctl.doctor.detectors.write_volume import WriteVolume
@@ -18,6 +19,7 @@ DETECTORS: tuple[type[Detector], ...] = (
     StoreFailing,
     LoadFailing,
     EarlyEviction,
+    ImagesBypassCache,
     HistoryRewritten,
     SlotStealing,
     ColdLimit,
@@ -28,6 +30,7 @@ DETECTORS: tuple[type[Detector], ...] = (
 
 BLAME_ORDER: tuple[type[Detector], ...] = (
     LoadFailing,
+    ImagesBypassCache,
     HistoryRewritten,
     RepeatedPrompt,
     NoDiskCache,

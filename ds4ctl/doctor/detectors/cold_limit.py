@@ -37,6 +37,10 @@ class ColdLimit(Detector):
         """Counts a first prompt over the limit. Returns the tokens that its checkpoint would have saved."""
         turn, setup, first = classified.turn, self.context.setup, self._first_prompt
         limit = DEFAULT_COLD_MAX if setup.cold_max is None else setup.cold_max
+        if turn.lost_cache_to_images:
+            if first and classified.earlier is first:
+                self._withdraw(first)
+            return 0
         if turn.prompt <= max(limit, TINY_PROMPT) or setup.has_cache is False:
             return 0
         if classified.kind == "rewrite":
@@ -57,6 +61,14 @@ class ColdLimit(Detector):
             return max(classified.known_tokens - turn.cached, 0)
         # The first request after a start logs no miss, so only their like lengths connect the two prompts.
         return 0 if turn.cached else min(first.prompt, turn.prompt)
+
+    def _withdraw(self, first: Turn) -> None:
+        """No limit would have helped this first prompt, since its conversation has images."""
+        self._first_prompt = None
+        if (counts := self.context.counts.latest(self.id)) and counts.forms["first"]:
+            counts.count -= 1
+            counts.forms["first"] -= 1
+            counts.examples = [example for example in counts.examples if example.lines != first.lines]
 
     def passes_threshold(self, counts: FindingCounts, period: Period) -> bool:
         first_prompts = counts.forms["first"]

@@ -36,6 +36,8 @@ _UNTAGGED_ENGINE_FAILURE = re.compile(
     r"|(?:CUDA|ROCm|Metal) [^:]*failed[^:]*: "
     r"|(?:\[ *[\d.]+\] )?(?:NVRM: Xid .*name=ds4|Out of memory: Killed process \d+ \(ds4)"
 )
+# The server writes these about its slots, without its tag.
+_UNTAGGED_NOTE = re.compile(r"slot \d+: request reuses nothing|sched t=")
 _LONGEST_BODY = 4096 + 512  # The longest path, and the fields around it.
 
 
@@ -48,7 +50,8 @@ def parse_body(time: float, body: str) -> r.Record | None:
         return _cache_line(time, body)
     if body.startswith("live kv cache miss"):
         fields = _fields(body)
-        return r.LiveMiss(time, body, _int(fields, "live"), _int(fields, "prompt"), _int(fields, "common"))
+        kind = r.ImageMiss if fields.get("vision") == "mismatch" else r.LiveMiss
+        return kind(time, body, _int(fields, "live"), _int(fields, "prompt"), _int(fields, "common"))
     return _lifecycle_line(time, body)
 
 
@@ -105,7 +108,9 @@ def _cache_line(time: float, body: str) -> r.Record:
     if body.startswith(("kv cache store failed", "kv cache failed to create")):
         return r.StoreFailed(time, body, skipped=False)
     if verb == "skipped":
-        return r.StoreFailed(time, body, skipped="staging failed" not in body)
+        # V4.1 cannot save its state in the middle of a prefill, and says so when a continued save falls due.
+        is_mid_prefill = fields.get("reason") == "continued" and "no valid checkpoint to stage" in body
+        return r.StoreFailed(time, body, skipped=is_mid_prefill or "staging failed" not in body)
     return r.OtherLine(time, body)
 
 
@@ -136,7 +141,7 @@ def _lifecycle_line(time: float, body: str) -> r.Record | None:
         return r.StoreFailed(time, body, skipped=False)
     if _UNTAGGED_ENGINE_FAILURE.match(body):
         return r.Engine(time, body)
-    return None
+    return r.OtherLine(time, body) if _UNTAGGED_NOTE.match(body) else None
 
 
 def _fields(text: str) -> dict[str, str]:

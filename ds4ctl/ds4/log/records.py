@@ -111,6 +111,11 @@ class LiveMiss(Record):
 
 
 @dataclass(slots=True)
+class ImageMiss(LiveMiss):
+    """The prompt's images differ from those in memory, however much text the two share."""
+
+
+@dataclass(slots=True)
 class RequestLine(Record):
     """A line about a request. The log has no request ids, so the span `cached..prompt` identifies it."""
 
