@@ -11,6 +11,7 @@ from importlib import resources
 from pathlib import Path
 
 from ds4ctl.demo.server.eras import ERAS, Era
+from ds4ctl.demo.server.families import CLOSING, PREAMBLE
 from ds4ctl.demo.server.faults import WORDS
 
 _MAKEFILE = """\
@@ -72,7 +73,7 @@ def add_commit(
     return _commit(path, subject, files)
 
 
-def write_model(path: Path, seed: int = 0) -> None:
+def write_model(path: Path, seed: int = 0, architecture: str = "deepseek4") -> None:
     """Write a whole GGUF of a few kilobytes. Seeds differ only in the weights."""
 
     def string(text: str) -> bytes:
@@ -80,9 +81,9 @@ def write_model(path: Path, seed: int = 0) -> None:
 
     uint32, text, float32, rows, columns = 4, 8, 0, 32, 32
     metadata = [
-        string("general.architecture") + struct.pack("<I", text) + string("deepseek4"),
+        string("general.architecture") + struct.pack("<I", text) + string(architecture),
         string("general.name") + struct.pack("<I", text) + string("Simulated model"),
-        string("deepseek4.block_count") + struct.pack("<II", uint32, 43),
+        string(f"{architecture}.block_count") + struct.pack("<II", uint32, 43),
     ]
     head = struct.pack("<4sIQQ", b"GGUF", 3, 1, len(metadata)) + b"".join(metadata)
     head += string("token_embd.weight") + struct.pack("<IQQIQ", 2, columns, rows, float32, 0)
@@ -100,11 +101,23 @@ def _variant(era: str, fault: str, broken_build: bool) -> dict[str, str]:
         raise ValueError(f"unknown fault {fault!r}; choose from {', '.join(sorted(WORDS))}")
     python = shlex.quote(sys.executable).replace("$", "$$")
     link = _BROKEN_LINK if broken_build else f"{python} -I -S sim/link.py $(BACKEND)"
-    return {
+    files = {
         "Makefile": _MAKEFILE.format(link=link),
         "simulation.json": json.dumps({"era": era, "fault": fault}) + "\n",
         "ds4_kvstore.c": _cache_source(ERAS[era]),
     }
+    return files | {"ds4_server.c": _late_server_source()} if ERAS[era].is_late else files
+
+
+def _late_server_source() -> str:
+    preamble, closing = (json.dumps(text, ensure_ascii=False) for text in (PREAMBLE, CLOSING))
+    return (
+        "/* Not compiled. Like ds4's, it has one preamble for V4.1, with macros, and one for V4. */\n"
+        "static void append_tools_prompt_text(buf *b, const char *schemas, bool v41) {\n"
+        '    if (v41) buf_puts(b, "## Tools\\n\\n" V41_EXAMPLE "### Available Tool Schemas\\n\\n");\n'
+        f"    else buf_puts(b, {preamble});\n"
+        f"    buf_puts(b, schemas);\n    buf_puts(b, {closing});\n}}\n"
+    )
 
 
 def _cache_source(era: Era) -> str:

@@ -4,10 +4,10 @@ import json
 import time
 from typing import Any, NamedTuple
 
+from . import families
 from .connection import Connection
 from .transcript import ordered_call, render
 
-MODELS = ("deepseek-v4-flash", "deepseek-v4-pro")
 Document = dict[str, Any]
 # Coding agents send tools and a limit of many thousand tokens, which is no wish for a reply that long.
 _LONGEST_EXACT_REPLY_WITH_TOOLS = 1024
@@ -34,7 +34,7 @@ class Chat:
     def __init__(self, connection: Connection, body: Document) -> None:
         self.connection, self._body = connection, body
         self._id = f"sim-{time.time_ns():x}"
-        self._model = str(body.get("model", MODELS[0]))
+        self._model = str(body.get("model", families.loaded.api_names[0]))
         self._wants_usage = bool((body.get("stream_options") or {}).get("include_usage"))
         self.prompt = render(self._messages(), body.get("tools"))
         self.flags = self.protocol_flag + (" TOOLS" if body.get("tools") else "")

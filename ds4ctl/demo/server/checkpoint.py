@@ -5,9 +5,10 @@ import re
 import struct
 from typing import NamedTuple
 
+from . import families
+
 REASONS = {"cold": 1, "continued": 2, "evict": 3, "shutdown": 4}
 QUANT = 2
-FLASH = 0
 PAYLOAD_MAGIC = b"DSV4"
 
 _NAME = re.compile(r"[0-9a-fA-F]{40}\.kv")
@@ -51,6 +52,8 @@ class Entry(NamedTuple):
 
 
 def payload_bytes(tokens: int) -> int:
+    if sizes := families.loaded.payload:
+        return sizes[0] + sizes[1] * tokens
     words = 13 + tokens + _VOCABULARY + 2 * _LAYERS
     words += _LAYERS * min(tokens, _WINDOW) * _HEAD_DIM
     words += _RATIO_4_LAYERS * (tokens // 4 + 32) * (_HEAD_DIM + _INDEXER_DIM)

@@ -16,6 +16,7 @@ class Connection:
     def __init__(self, client: socket.socket, stopping: threading.Event) -> None:
         client.settimeout(_IDLE_SECONDS)
         self._socket, self._stopping = client, stopping
+        self._is_streaming = False
 
     def read_request(self) -> tuple[str, str, bytes]:
         """The method, path and body. Raises ValueError or OSError if there is no whole request."""
@@ -50,7 +51,14 @@ class Connection:
     def refuse(self, status: int, message: str) -> None:
         self.respond(status, {"error": {"message": message, "type": "invalid_request_error"}})
 
+    def keep_alive(self) -> None:
+        if self.start_stream():
+            self.send(": prefill\n\n")
+
     def start_stream(self) -> bool:
+        if self._is_streaming:
+            return True
+        self._is_streaming = True
         return self.send("HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\nConnection: close\r\n\r\n")
 
     def hung_up(self) -> bool:

@@ -6,8 +6,8 @@ import time
 from collections.abc import Collection, Iterable
 from contextlib import suppress
 
-from . import checkpoint, log
-from .checkpoint import FLASH, QUANT, REASONS, TEXT_OFFSET, Entry, Header
+from . import checkpoint, families, log
+from .checkpoint import QUANT, REASONS, TEXT_OFFSET, Entry, Header
 from .eras import Era
 from .eviction import HALF_LIFE_SECONDS, victims
 from .options import Options
@@ -73,7 +73,7 @@ class DiskCache:
 
     def _compatible(self, header: Header) -> bool:
         quant_fits = header.quant == QUANT or not self._options.reject_other_quant
-        return quant_fits and header.model == FLASH and header.ctx <= self._options.ctx
+        return quant_fits and header.model == families.loaded.model_id and header.ctx <= self._options.ctx
 
     def _evict(
         self, entries: list[Entry], room: int, just_stored: str = "", superseded: Collection[Entry] = ()
@@ -142,7 +142,20 @@ class DiskCache:
                 log.server(f"kv cache replaced incompatible file {path}")
         now, abi, payload = int(time.time()), self._era.payload_abi, checkpoint.payload_bytes(tokens)
         ctx = self._options.ctx
-        header = Header(QUANT, REASONS[reason], 0, FLASH, tokens, 0, ctx, abi, now, now, payload, len(text))
+        header = Header(
+            QUANT,
+            REASONS[reason],
+            0,
+            families.loaded.model_id,
+            tokens,
+            0,
+            ctx,
+            abi,
+            now,
+            now,
+            payload,
+            len(text),
+        )
         size = header.file_bytes
         with_safety = size + -(-size // 100)
         if self._era.protects_new and with_safety > self._budget:
@@ -169,7 +182,7 @@ class DiskCache:
             entry
             for entry in entries
             if entry.header.reason == REASONS["continued"]
-            and entry.header.model == FLASH
+            and entry.header.model == families.loaded.model_id
             and entry.header.ctx >= self._options.ctx
             and (entry.header.quant == QUANT or not self._options.reject_other_quant)
         ]

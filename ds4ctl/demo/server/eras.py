@@ -17,6 +17,8 @@ class Era(NamedTuple):
     reports_cached_tokens: bool = False
     has_slots: bool = False
     """Plans its memory at start-up, and names the slot that it saves at shutdown."""
+    is_late: bool = False
+    """Runs four families of models, and sends keep-alives during a prefill."""
 
 
 _DECAY = Era(decays_hits=True, protects_new=True, anchors_cold_stores=True, reports_cached_tokens=True)
@@ -28,3 +30,4 @@ ERAS = {
         evicts_first=True, consumes_hits=False, payload_abi=2, prefill_chunk=4096, has_slots=True
     ),
 }
+ERAS["late"] = ERAS["upstream"]._replace(is_late=True)

@@ -6,7 +6,8 @@ import select
 import socket
 import threading
 
-from .api import MODELS, Chat, Completion, Messages, describe_model
+from . import families
+from .api import Chat, Completion, Messages, describe_model
 from .connection import Connection
 from .responses import Responses
 from .slot import Slot
@@ -65,7 +66,7 @@ class Frontend:
             return None
         if method == "POST" and path in ROUTES:
             return self._parse(connection, ROUTES[path], body)
-        models = {f"/v1/models/{name}": describe_model(name, self._ctx) for name in MODELS}
+        models = {f"/v1/models/{name}": describe_model(name, self._ctx) for name in families.loaded.api_names}
         if method == "GET" and path == "/v1/models":
             connection.respond(200, {"object": "list", "data": list(models.values())})
         elif method == "GET" and path in models:

@@ -9,7 +9,7 @@ import threading
 import time
 from typing import NoReturn
 
-from . import log
+from . import families, log
 from .checkpoint import payload_bytes
 from .disk import DiskCache
 from .eras import ERAS, Era
@@ -22,7 +22,7 @@ from .slot import Slot
 
 def main(era: str = "upstream", backend: str = "cpu", fault: str = "") -> None:
     """The arguments are what a build fixes."""
-    options, faults = parse(sys.argv[1:]), Faults(fault)
+    options, faults = parse(sys.argv[1:], ERAS[era].is_late), Faults(fault)
     threading.excepthook = _die_with_thread
     stopping, stop_pipe = _watch_signals(faults)
     try:
@@ -30,7 +30,7 @@ def main(era: str = "upstream", backend: str = "cpu", fault: str = "") -> None:
     except OSError as error:
         _give_up(f"failed to chdir to {options.chdir}: {error.strerror}")
     _take_instance_lock()
-    _load_model(options, backend, faults)
+    _load_model(options, ERAS[era], backend, faults)
     if options.role == "worker":
         log.engine(f"distributed worker: connected to coordinator {options.coordinator}")
         # A worker never looks at the first signal.
@@ -102,8 +102,10 @@ def _take_instance_lock() -> None:
     os.write(lock, b"%d\n" % os.getpid())
 
 
-def _load_model(options: Options, backend: str, faults: Faults) -> None:
-    check_model(options.model)
+def _load_model(options: Options, era: Era, backend: str, faults: Faults) -> None:
+    architecture = check_model(options.model)
+    if era.is_late:
+        families.load(architecture, options, options.backend or backend)
     if options.backend not in ("", "cpu", backend):
         lack = "has no graph backend support" if backend == "cpu" else f"is linked with {backend}"
         log.fatal(1, f"{options.backend} backend requested but this build {lack}; aborting startup")

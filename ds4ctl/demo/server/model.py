@@ -27,6 +27,10 @@ class _Reader:
         self._expect(width)
         return int.from_bytes(self.file.read(width), "little")
 
+    def string(self) -> str:
+        self._expect(length := self.number(8))
+        return self.file.read(length).decode(errors="replace")
+
     def skip(self, kind: int, count: int = 1) -> None:
         if kind in _VALUE_BYTES:
             self._expect(_VALUE_BYTES[kind] * count)
@@ -38,15 +42,16 @@ class _Reader:
             log.fatal(1, "unknown GGUF metadata type")
 
 
-def check_model(path: str) -> None:
+def check_model(path: str) -> str:
+    """Returns the model's architecture."""
     try:
         with open(path, "rb") as file:
-            _check(_Reader(file))
+            return _check(_Reader(file))
     except OSError as error:
         log.fatal(1, f"cannot open model '{path}': {error.strerror}")
 
 
-def _check(reader: _Reader) -> None:
+def _check(reader: _Reader) -> str:
     if reader.size < 32:
         log.fatal(1, "model file is too small to be GGUF")
     magic, version, tensors, pairs = struct.unpack("<4sIQQ", reader.file.read(24))
@@ -54,9 +59,13 @@ def _check(reader: _Reader) -> None:
         log.fatal(1, "model is not a GGUF file")
     if version != 3:
         log.fatal(1, "only GGUF v3 is supported")
+    architecture = ""
     for _ in range(pairs):
-        reader.skip(_STRING)
-        reader.skip(reader.number(4))
+        key, kind = reader.string(), reader.number(4)
+        if (key, kind) == ("general.architecture", _STRING):
+            architecture = reader.string()
+        else:
+            reader.skip(kind)
     data_bytes = 0
     for _ in range(tensors):
         reader.skip(_STRING)
@@ -66,3 +75,4 @@ def _check(reader: _Reader) -> None:
     data_start = -(-reader.file.tell() // _ALIGNMENT) * _ALIGNMENT
     if tensors and data_start + data_bytes > reader.size:
         log.fatal(1, "tensor points outside GGUF file")
+    return architecture

@@ -58,6 +58,8 @@ _CHOICES = {"--backend": ("metal", "cuda", "rocm", "cpu"), "--role": ("coordinat
 _IGNORED_NUMBERS = {"-t", "--threads", "--batched-session", "--mtp-draft", "--power", "--prefill-chunk"}
 _IGNORED_TEXTS = {"--layers", "--mtp", "--mtp-margin", "--gpu-vram", "--gpu-devices"}
 _IGNORED_SWITCHES = {"--cors", "--debug", "--quality", "--ssd-streaming", "--warm-weights"}
+_LATE_TEXTS = {"--mtp-model", "--vision"}
+_LATE_SWITCHES = {"--mtp", "--dspark", "--mtp-timing", "--mtp-exact-sampling"}
 
 
 class Options:
@@ -80,6 +82,8 @@ class Options:
     trim = 32
     align = 2048
     reject_other_quant = False
+    given: tuple[str, ...] = ()
+    """The flags on the command line."""
 
 
 def usage(topic: str = "all") -> str:
@@ -107,10 +111,13 @@ def _number(flag: str, rest: list[str], least: int = 1) -> int:
     return int(text)
 
 
-def parse(arguments: list[str]) -> Options:
+def parse(arguments: list[str], is_late: bool = False) -> Options:
     options, rest = Options(), list(arguments)
     while rest:
         flag = rest.pop(0)
+        options.given += (flag,)
+        if is_late and flag in _LATE_SWITCHES:
+            continue
         if flag in ("-h", "--help"):
             sys.stdout.write(usage(*rest[:1]))
             raise SystemExit(0)
@@ -133,7 +140,7 @@ def parse(arguments: list[str]) -> Options:
             options.reject_other_quant = True
         elif flag in _IGNORED_NUMBERS:
             _number(flag, rest)
-        elif flag in _IGNORED_TEXTS:
+        elif flag in _IGNORED_TEXTS or (is_late and flag in _LATE_TEXTS):
             _value(flag, rest)
         elif flag not in _IGNORED_SWITCHES:
             _refuse(f"unknown option: {flag}", usage())

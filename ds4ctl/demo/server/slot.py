@@ -3,8 +3,9 @@
 import os
 import threading
 import time
+from collections.abc import Callable
 
-from . import log
+from . import families, log
 from .api import Chat, Usage
 from .checkpoint import Entry
 from .disk import DiskCache
@@ -16,12 +17,14 @@ from .transcript import TOKEN_BYTES, Transcript, compose_reply, natural_length
 _DECODE_REPORT_TOKENS = 50
 _STREAM_TOKENS = 10
 _SLOW_DECODE_TPS = 20
+_KEEP_ALIVE_SECONDS = 5
 
 
 class _Pace:
     """Takes as long over some tokens as an engine of this speed would (0: no time), and words the speed."""
 
-    def __init__(self, tokens_per_second: float) -> None:
+    def __init__(self, tokens_per_second: float, keep_alive: Callable[[], None] | None = None) -> None:
+        self._keep_alive = keep_alive
         self._speed = tokens_per_second
         self._start = self._reported_at = time.monotonic()
         self._reported = 0
@@ -31,8 +34,14 @@ class _Pace:
         return f"{time.monotonic() - self._start:.3f}s"
 
     def spend(self, tokens: int) -> None:
-        if self._speed > 0:
-            time.sleep(tokens / self._speed)
+        if self._speed <= 0:
+            return
+        end = time.monotonic() + tokens / self._speed
+        interval = float(os.environ.get("DS4_SIM_KEEP_ALIVE_SECONDS") or _KEEP_ALIVE_SECONDS)
+        while self._keep_alive and end - time.monotonic() > interval:
+            time.sleep(interval)
+            self._keep_alive()
+        time.sleep(max(end - time.monotonic(), 0))
 
     def report(self, done: int) -> str:
         now = time.monotonic()
@@ -73,7 +82,8 @@ class Slot:
         cached = self._length
         span = f"{request.kind} ctx={cached}..{prompt.tokens}:{prompt.tokens - cached}"
         label = span + request.flags
-        pace = _Pace(self._prefill_tps)
+        keeps_alive = self._era.is_late and request.streams
+        pace = _Pace(self._prefill_tps, request.connection.keep_alive if keeps_alive else None)
         log.server(f"{label} prompt start")
         if not self._survives_faults(request, label, pace):
             return
@@ -127,7 +137,7 @@ class Slot:
             common = prompt.shared_tokens(live)
             log.server(
                 f"live kv cache miss live={self._length} prompt={prompt.tokens} common={common} "
-                "reason=token-mismatch"
+                f"{'vision=match ' if self._era.is_late else ''}reason=token-mismatch"
             )
             self._store("evict")
             self._length = 0
@@ -167,7 +177,8 @@ class Slot:
         return ""
 
     def _prefill(self, label: str, pace: _Pace) -> None:
-        cached, end, chunk = self._length, self._transcript.tokens, self._era.prefill_chunk
+        cached, end = self._length, self._transcript.tokens
+        chunk = families.loaded.prefill_chunk or self._era.prefill_chunk
         cold = 0 if cached else _cold_length(self._transcript, self._options, self._era)
         if cached < end:
             self._report_prefill(label, pace, 0, end - cached)

@@ -9,15 +9,12 @@ import json
 import re
 from bisect import bisect_right
 from collections.abc import Mapping, Sequence
+from functools import cache
 from typing import Any, NamedTuple
 
+from . import families
+
 TOKEN_BYTES = 4
-BEGIN = "<｜begin▁of▁sentence｜>"
-END = "<｜end▁of▁sentence｜>"
-USER = "<｜User｜>"
-ASSISTANT = "<｜Assistant｜>"
-_NO_THINKING = "</think>"
-_MARKER = re.compile("|".join([BEGIN, END, USER, ASSISTANT, _NO_THINKING]).encode())
 _WORDS = (
     b"add and api bug can fix for get key let log map new now old one out put run see set the try two".split()
 )
@@ -41,6 +38,19 @@ class ToolCall(NamedTuple):
         return f"<call>{self.name} {self.arguments}</call>"
 
 
+@cache
+def _markers(family: families.Family) -> re.Pattern[bytes]:
+    markers = {
+        family.start,
+        family.system,
+        family.user,
+        family.assistant,
+        family.no_thinking,
+        family.reply_end,
+    }
+    return re.compile("|".join(map(re.escape, sorted(markers - {""}))).encode())
+
+
 class Transcript:
     def __init__(self, text: bytes = b"") -> None:
         self.text = text
@@ -49,7 +59,7 @@ class Transcript:
         self._offsets: list[int] = []
         self._positions: list[int] = []
         offset = 0
-        for marker in _MARKER.finditer(text):
+        for marker in _markers(families.loaded).finditer(text):
             self._add(offset, -(-(marker.start() - offset) // TOKEN_BYTES))
             self._add(marker.start(), 1)
             offset = marker.end()
@@ -78,7 +88,10 @@ class Transcript:
 
     def anchor(self) -> int:
         """The tokens before the user's first question: what other conversations are likely to share."""
-        offset = self.text.rfind(USER.encode(), 0, max(self.text.find(ASSISTANT.encode()), 0))
+        family = families.loaded
+        if not family.has_user_token:
+            return 0
+        offset = self.text.rfind(family.user.encode(), 0, max(self.text.find(family.assistant.encode()), 0))
         return self._positions[bisect_right(self._offsets, offset) - 1] if offset > 0 else 0
 
 
@@ -88,7 +101,7 @@ def _flatten(content: Any) -> str:
     if isinstance(content, list):
         return "".join(map(_flatten, content))
     if content.get("type") == "tool_result":
-        return f"<tool_result>{_flatten(content.get('content'))}</tool_result>"
+        return _result(_flatten(content.get("content")))
     if content.get("type") == "tool_use":
         return ToolCall.of(content["name"], content["input"]).text
     if function := content.get("function"):
@@ -96,27 +109,42 @@ def _flatten(content: Any) -> str:
     return _flatten(content["text"]) if "text" in content else json.dumps(content)
 
 
+def _result(text: str) -> str:
+    return f"<{families.loaded.result_tag}>{text}</{families.loaded.result_tag}>"
+
+
+def _tools_text(tools: Any) -> str:
+    if not families.loaded.has_preamble:
+        return json.dumps(tools)
+    schemas = (
+        json.dumps(tool.get("function", tool), separators=(",", ":"), ensure_ascii=False) for tool in tools
+    )
+    return families.PREAMBLE + "\n".join(schemas) + families.CLOSING
+
+
 def render(messages: Sequence[Mapping[str, Any]], tools: Any = None) -> Transcript:
-    system = [json.dumps(tools)] if tools else []
+    family, system = families.loaded, [_tools_text(tools)] if tools else []
+    reply_start = family.assistant + family.no_thinking
     turns, previous = [], ""
     for message in messages:
         role, content = message["role"], _flatten(message.get("content"))
         if role in ("system", "developer"):
             system.append(content)
         elif role == "assistant":
-            turns.append(ASSISTANT + _NO_THINKING + content + _flatten(message.get("tool_calls")) + END)
-        elif role == "tool":
-            turns.append(f"{'' if previous == role else USER}<tool_result>{content}</tool_result>")
+            turns.append(reply_start + content + _flatten(message.get("tool_calls")) + family.reply_end)
+        elif role == previous == "tool":
+            turns[-1] = turns[-1].removesuffix(family.turn_end) + _result(content) + family.turn_end
         else:
-            turns.append(USER + content)
+            turns.append(family.user + (_result(content) if role == "tool" else content) + family.turn_end)
         previous = role
-    text = "".join([BEGIN, "\n\n".join(system), *turns, ASSISTANT, _NO_THINKING])
-    return Transcript(text.encode(errors="replace"))
+    opening = family.system + "\n\n".join(system) + family.turn_end if system else ""
+    return Transcript("".join([family.start, opening, *turns, reply_start]).encode(errors="replace"))
 
 
 def ordered_call(prompt: Transcript) -> ToolCall | None:
     """The call that the text since the last reply asks for, with a line `CALL NAME {JSON}`."""
-    latest = prompt.text.rpartition(END.encode())[2].partition(USER.encode())[2]
+    assistant, user = families.loaded.assistant.encode(), families.loaded.user.encode()
+    latest = prompt.text.rpartition(assistant)[0].rpartition(assistant)[2].partition(user)[2]
     order = _CALL_ORDER.search(latest.decode())
     return ToolCall.of(order[1], order[2]) if order else None
 
