@@ -16,7 +16,7 @@ class TokenCount(Struct, frozen=True):
     tokens: int
     estimate: bool
     margin: int | None
-    """By how many tokens the figure can be off. None if it comes from a sample."""
+    """By how many tokens the figure can be off. None if that is unknown, as for a sample."""
     api: str | None
     """None for plain text."""
     size: int = field(name="bytes")

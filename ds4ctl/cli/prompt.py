@@ -11,16 +11,21 @@ from ds4ctl.api.prompts import NearestCheckpoint, PromptCheck, TokenCount
 from ds4ctl.cli.options import current_home, dir_option, home_option, json_option
 from ds4ctl.cli.output import note, print_fields, print_json, print_table, say
 from ds4ctl.prompt import source
-from ds4ctl.prompt.report import check_report, count_report
-from ds4ctl.prompt.request import ANTHROPIC, OPENAI
+from ds4ctl.prompt.report import check_report, count_report, family_doubts
+from ds4ctl.prompt.request import ANTHROPIC, OPENAI, RESPONSES
 from ds4ctl.prompt.trim import trim as trimmed
 from ds4ctl.text import one_line
 from ds4ctl.units import counted, format_duration
 
 if TYPE_CHECKING:
+    from ds4ctl.prompt.tokenizer import Tokenizer
     from ds4ctl.queries.prompt_context import PromptContext
 
-_API_NAMES = {OPENAI: "an OpenAI chat request", ANTHROPIC: "an Anthropic messages request"}
+_API_NAMES = {
+    OPENAI: "an OpenAI chat request",
+    ANTHROPIC: "an Anthropic messages request",
+    RESPONSES: "an OpenAI Responses request",
+}
 
 _file_argument = click.argument("file", type=click.Path(readable=False))
 _model_option = click.option(
@@ -69,7 +74,7 @@ def count(file: str, model: Path | None, sampled: bool, as_json: bool) -> None:
         added = sum(part.tokens for part in report.parts if part.kind == "template")
         print_table(("PART", "TOKENS"), [*rows, ("added by the server", f"{added:,}")], right=("TOKENS",))
         say()
-    say(_tokens_in_words(report) + (f", as {_API_NAMES[report.api]}" if report.api else ""))
+    say(_tokens_in_words(report, sampled) + (f", as {_API_NAMES[report.api]}" if report.api else ""))
     _print_notes(report.notes)
 
 
@@ -90,7 +95,7 @@ def check(
 ) -> None:
     """Say whether a chat request fits, what it would find cached, and what remains to prefill.
 
-    REQUEST is an OpenAI chat or Anthropic messages body, or - for stdin. Nothing is sent to the server.
+    REQUEST is a chat, messages or Responses body, or - for stdin. Nothing is sent to the server.
 
     \b
     Example:
@@ -123,8 +128,14 @@ def trim(file: str, limit: int, model: Path | None, as_json: bool) -> None:
     Example:
       make 2>&1 | ds4ctl prompt trim - --max-tokens 2000
     """
+
+    def tokenizer() -> "Tokenizer":
+        found = _context(model).tokenizer
+        _print_notes(family_doubts(found))
+        return found
+
     with source.opened(file) as text:
-        result = trimmed(text, limit, lambda: _context(model).tokenizer)
+        result = trimmed(text, limit, tokenizer)
     if as_json:
         print_json({**result._asdict(), "text": result.text.decode(errors="surrogateescape")})
     elif sys.stdout.isatty():
@@ -140,10 +151,12 @@ def _context(model: Path | None, directory: Path | None = None, ctx: int | None 
     return PromptContext(current_home(), model, directory, ctx)
 
 
-def _tokens_in_words(report: TokenCount) -> str:
+def _tokens_in_words(report: TokenCount, sampled: bool = False) -> str:
     words = counted(report.tokens, "token")
     if not report.estimate:
         return words
+    if report.margin is None and not sampled:
+        return f"about {words} (an estimate)"
     why = "from a sample" if report.margin is None else f"within {report.margin:,}"
     return f"about {words} (an estimate, {why})"
 
@@ -162,6 +175,8 @@ def _check_fields(report: PromptCheck) -> list[tuple[str, str]]:
         )
     if report.checkpoint:
         cached = f"at least {report.cached_tokens:,} tokens, from {report.checkpoint}"
+    elif report.dir and report.cached_tokens is None:
+        cached = "n/a: this model's prompts cannot be matched with checkpoints"
     elif report.dir:
         cached = "no checkpoint matches; the server's memory may still hold some"
     else:

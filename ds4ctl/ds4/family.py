@@ -33,15 +33,18 @@ class Markers(NamedTuple):
     """Opens a reply. A conversation's opening ends with the first of these."""
     result_start: bytes
     result_end: bytes
-    tools_heading: bytes
+    tools_end: bytes
+    """A regular expression that ends where the server's words after the tools' schemas end."""
     effort: bytes
     """A regular expression for the words on reasoning effort that may open the system text."""
     turn_end: bytes = b""
     """Closes every turn, whoever speaks."""
     result_turn: bytes = b""
     """Opens a turn of tool results. Without it, the results stand in a user's turn."""
-    empty_reasoning: bytes = b""
-    """What stands between the think tags of a reply that has no reasoning."""
+    pads_reasoning: bool = False
+    """Whether a reply's think tags stand on lines of their own."""
+    moves_system_messages: bool = True
+    """Whether the server moves every system message ahead of the conversation."""
 
 
 @dataclass(frozen=True)
@@ -67,8 +70,12 @@ class Family:
     """Model names in a request that turn thinking on or off."""
     is_rendered: bool = False
     """Whether `prompt/render.py` writes this family's prompts byte for byte."""
-    has_exact_tokenizer: bool = False
-    """Whether `prompt/tokenizer.py` splits text as the server does for this family."""
+    has_checked_counts: bool = False
+    """Whether token counts have been compared with a real server's. Others are labelled as estimates."""
+    splitter: str | None = None
+    """A regular expression for the pieces that are tokenized one by one. None means DeepSeek's way."""
+    special_tokens: tuple[str, ...] = ()
+    """The strings that are one token wherever they stand."""
 
     @property
     def model_ids(self) -> tuple[int, ...]:
@@ -94,3 +101,7 @@ def thinking_names(*stems: str) -> dict[str, bool]:
     """The names that the server derives from a model's own, and whether each turns thinking on."""
     endings = {"-chat": False, "-no-think": False, "-nothink": False, "-reasoner": True}
     return {stem + ending: thinks for stem in stems for ending, thinks in endings.items()}
+
+
+def tag_pairs(*names: str) -> list[str]:
+    return [tag for name in names for tag in (f"<{name}>", f"</{name}>")]

@@ -6,9 +6,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ds4ctl.prompt.checkpoint_texts import read_text, shared_bytes
-from ds4ctl.prompt.divergence.compare import Divergence, compare
+from ds4ctl.prompt.divergence.causes import EDITED_SYSTEM, LATE_SYSTEM
+from ds4ctl.prompt.divergence.compare import Divergence, compare, with_cause
 from ds4ctl.prompt.matching import Checkpoint, Rules, best_hit
 from ds4ctl.prompt.render import Part, known_text
+from ds4ctl.prompt.request import SYSTEM_ROLES, Request
 
 
 class Nearest(NamedTuple):
@@ -28,7 +30,7 @@ class Forecast(NamedTuple):
 
 
 def forecast(
-    parts: list[Part], directory: Path, newest_first: Sequence[Checkpoint], rules: Rules
+    request: Request, parts: list[Part], directory: Path, newest_first: Sequence[Checkpoint], rules: Rules
 ) -> Forecast:
     text = known_text(parts)
     hit = best_hit(text, newest_first, rules)
@@ -40,7 +42,20 @@ def forecast(
     is_blind = most == len(text) and any(part.text is None for part in parts)
     if not closest or is_blind or not (stored := read_text(directory, closest.name)):
         return Forecast(hit, None)
-    divergence = compare(stored, text)
-    ends = zip(parts, accumulate(len(part.text or b"") for part in parts), strict=True)
-    where = None if divergence.offset is None else next(p.label for p, end in ends if end > divergence.offset)
+    divergence, where = compare(stored, text), None
+    if (offset := divergence.offset) is not None:
+        starts = zip(parts, accumulate((len(part.text or b"") for part in parts), initial=0), strict=False)
+        part, start = next((part, start) for part, start in starts if start + len(part.text or b"") > offset)
+        divergence, where = _judged_by_request(divergence, request, part, offset - start), part.label
     return Forecast(hit, Nearest(closest, divergence, where, rules.unusable_reason(closest)))
+
+
+def _judged_by_request(divergence: Divergence, request: Request, part: Part, offset: int) -> Divergence:
+    """Texts do not show where one system message ends and the next begins. The request does."""
+    if divergence.cause not in (LATE_SYSTEM.cause, EDITED_SYSTEM.cause) or part.name not in SYSTEM_ROLES:
+        return divergence
+    turns = (message.number for message in request.messages if message.role not in SYSTEM_ROLES)
+    first_turn = next(turns, None)
+    if part.number is not None and first_turn is not None and part.number > first_turn:
+        return with_cause(divergence, LATE_SYSTEM)
+    return with_cause(divergence, EDITED_SYSTEM) if offset > len(b"\n\n") else divergence

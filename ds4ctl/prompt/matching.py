@@ -1,26 +1,17 @@
 """Which checkpoint a rendered prompt would load. It needs only names and lengths, and opens no file."""
 
 import hashlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Annotated, NamedTuple
 
 from msgspec import Meta
 
 from ds4ctl.api.cache import CacheEntry
+from ds4ctl.ds4.families.deepseek_v4 import FAMILY as V4
 
 Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 
 DEFAULT_MIN_TOKENS = 512
-LAYERS_KEY = "deepseek4.block_count"
-# Header byte 7 of DeepSeek V4 Flash and Pro.
-_MODEL_ID_BY_LAYERS = {43: 0, 61: 1}
-V4_MODEL_IDS = tuple(_MODEL_ID_BY_LAYERS.values())
-
-
-def model_id_of(metadata: Mapping[str, object]) -> int | None:
-    """What the checkpoints of the model with this GGUF metadata have in their headers, if that is known."""
-    layers = metadata.get(LAYERS_KEY)
-    return _MODEL_ID_BY_LAYERS.get(layers) if isinstance(layers, int) else None
 
 
 class Checkpoint(NamedTuple):
@@ -44,7 +35,7 @@ class Rules(NamedTuple):
 
     ctx: int | None = None
     min_tokens: int = DEFAULT_MIN_TOKENS
-    model_ids: tuple[int, ...] = V4_MODEL_IDS
+    model_ids: tuple[int, ...] = V4.model_ids
 
     def unusable_reason(self, checkpoint: Checkpoint) -> str | None:
         if not checkpoint.in_format:

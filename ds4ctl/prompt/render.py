@@ -1,17 +1,20 @@
 """A request as the bytes that the server tokenizes, and that name its checkpoints."""
 
 import re
+import string
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
-from ds4ctl.prompt.request import SYSTEM_ROLES, Call, Message, Request
+from ds4ctl.prompt.message import Call, Message
+from ds4ctl.prompt.request import SYSTEM_ROLES, Request
 from ds4ctl.prompt.template import ASSISTANT, BEGIN, DSML, END, MAX_EFFORT_CTX, THINK, THOUGHT, USER, Template
 
-_TOOL_ROLES = ("tool", "function")
+TOOL_ROLES = ("tool", "function")
 _RESULT_END = "</tool_result>"
 _PARAMETER_END = f"</{DSML}parameter>"
 _CALLS_START, _CALLS_END, _CALL_END = f"\n\n<{DSML}tool_calls>", f"</{DSML}tool_calls>", f"</{DSML}invoke>"
+_TAG_START = re.compile(r"(?:<|&[a-z;]*+)[/a-z_]{0,12}\Z")
 _LONE_HIGH_SURROGATE = re.compile("[\ud800-\udbff]")
 _INVALID_BYTES = re.compile("([\udc80-\udcff]+)")
 
@@ -44,6 +47,9 @@ def render(request: Request, template: Template, ctx: int | None = None) -> list
 
 
 def pieces(request: Request, template: Template, ctx: int | None = None) -> list[Piece]:
+    if not template.has_late_rules:
+        earlier = request.earlier_thinking
+        request = request._replace(thinking=earlier.is_on, wants_max_effort=earlier.is_max)
     try:
         return list(_pieces(request, template, ctx, str.encode))
     except UnicodeEncodeError:
@@ -90,10 +96,10 @@ def _pieces(request: Request, template: Template, ctx: int | None, encode: _Enco
 def _turns(request: Request, template: Template, encode: _Encode) -> list[Piece]:
     turns = [message for message in request.messages if message.role not in SYSTEM_ROLES]
     uses_tools = bool(request.tools) or any(
-        turn.role in _TOOL_ROLES or (turn.calls and turn.role == "assistant") for turn in turns
+        turn.role in TOOL_ROLES or (turn.calls and turn.role == "assistant") for turn in turns
     )
     last_question = next(
-        (at for at in reversed(range(len(turns))) if turns[at].role in ("user", *_TOOL_ROLES)), -1
+        (at for at in reversed(range(len(turns))) if turns[at].role in ("user", *TOOL_ROLES)), -1
     )
     goes_on = request.cut_in == "messages"
     reply_due = after_result = False
@@ -104,16 +110,18 @@ def _turns(request: Request, template: Template, encode: _Encode) -> list[Piece]
             text, reply_due, after_result = _USER + encode(content), True, False
         elif role == "assistant":
             keeps_reasoning = request.thinking and (uses_tools or (at > last_question and not goes_on))
-            opening = _ASSISTANT + _THINK + encode(turn.reasoning) if keeps_reasoning else _ASSISTANT
+            is_blank = template.has_late_rules and not turn.reasoning.strip(string.whitespace)
+            reasoning = "" if is_blank else turn.reasoning
+            opening = _ASSISTANT + _THINK + encode(reasoning) if keeps_reasoning else _ASSISTANT
             text = encode(content)
             if turn.is_whole:
-                calls = encode(_calls(turn.calls)) if turn.calls else b""
+                calls = encode(_calls(turn.calls, template)) if turn.calls else b""
                 text = b"".join((opening + _THOUGHT if reply_due else b"", text, calls, _END))
             elif reply_due:
                 # The reasoning of a message that is cut off may be still to come.
                 text = opening if keeps_reasoning else opening + _THOUGHT + text
             reply_due = after_result = False
-        elif role in _TOOL_ROLES:
+        elif role in TOOL_ROLES:
             text = (b"" if after_result else _USER) + encode(_result(content, template, turn.is_whole))
             reply_due = after_result = True
         else:
@@ -137,22 +145,22 @@ def _content(message: Message, template: Template) -> str:
 
 
 def _result(text: str, template: Template, is_whole: bool) -> str:
-    if not is_whole and (tag := text.rfind("<", -len(_RESULT_END))) >= 0:
+    if not is_whole and (tag := _TAG_START.search(text, max(len(text) - 4 * len(_RESULT_END), 0))):
         # The text may stop inside a closing tag, which would have been escaped.
-        text = text[:tag]
-    text = _entities(text) if template.escapes_results else text.replace(_RESULT_END, "&lt;/tool_result>")
+        text = text[: tag.start()]
+    text = _entities(text) if template.escapes_results else _escaped(text, _RESULT_END, template)
     return f"<tool_result>{text}{_RESULT_END if is_whole else ''}"
 
 
-def _calls(calls: Sequence[Call]) -> str:
+def _calls(calls: Sequence[Call], template: Template) -> str:
     lines = [_CALLS_START]
     for tool, arguments in calls:
         lines.append(f'<{DSML}invoke name="{_attribute(tool)}">')
         for name, value, is_string in arguments:
-            if _PARAMETER_END in value:
-                value = value.replace(
-                    _PARAMETER_END, ("&lt;" if is_string else "\\u003c") + _PARAMETER_END[1:]
-                )
+            if is_string:
+                value = _escaped(value, _PARAMETER_END, template)
+            else:
+                value = value.replace(_PARAMETER_END, "\\u003c" + _PARAMETER_END[1:])
             flag = "true" if is_string else "false"
             lines.append(
                 f'<{DSML}parameter name="{_attribute(name)}" string="{flag}">{value}{_PARAMETER_END}'
@@ -160,6 +168,16 @@ def _calls(calls: Sequence[Call]) -> str:
         lines.append(_CALL_END)
     lines.append(_CALLS_END)
     return "\n".join(lines)
+
+
+def _escaped(text: str, closing_tag: str, template: Template) -> str:
+    """Keeps a text from closing the tag that it stands in."""
+    rest = closing_tag[1:]
+    if rest not in text:
+        return text
+    if template.has_late_rules:
+        text = re.sub(f"&(?=(?:amp;)*+lt;{rest})", "&amp;", text)
+    return text.replace(closing_tag, "&lt;" + rest)
 
 
 def _entities(text: str) -> str:

@@ -1,18 +1,22 @@
 """What `prompt count` and `prompt check` find."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
+
+from msgspec.structs import asdict
 
 from ds4ctl.api.prompts import DivergingText, NearestCheckpoint, PartCount, PromptCheck, TokenCount
 from ds4ctl.prompt import source
 from ds4ctl.prompt.breakdown import TokenBreakdown, count_by_part, guess_unknown, hazards
 from ds4ctl.prompt.counter import TokenCounter
 from ds4ctl.prompt.estimate import SAMPLE_BYTES, estimate
+from ds4ctl.prompt.outline import outline
 from ds4ctl.prompt.rawjson import NotARequest
 from ds4ctl.prompt.render import Part, render
 from ds4ctl.prompt.request import Request, read_request
 from ds4ctl.prompt.template import MAX_EFFORT_CTX, Template
-from ds4ctl.units import MIB
+from ds4ctl.units import MIB, counted
 
 if TYPE_CHECKING:
     from ds4ctl.prompt.forecast import Nearest
@@ -21,6 +25,8 @@ if TYPE_CHECKING:
 
 # A longer file is sampled as plain text, since parsing it would not take constant time.
 _LARGEST_ESTIMATED_REQUEST = 4 * MIB
+# A count with no known margin cannot say whether a prompt fits, if it is within this share of the context.
+_DOUBTFUL_SHARE = 0.1
 
 
 class Server(Protocol):
@@ -51,10 +57,11 @@ def count_report(text: source.Text, target: Server, sampled: bool) -> TokenCount
         request = _request_if_any(text, notes)
     if request:
         return _count_request(request, target, sampled, notes)
+    doubts = family_doubts(target.tokenizer)
     if sampled:
-        return _count(estimate(text, target.tokenizer), None, None, len(text), notes)
-    notes += hazards(text[:])
-    return _count(target.tokenizer.count(text[:]), 0, None, len(text), notes)
+        return _count(estimate(text, target.tokenizer), None, None, len(text), notes + doubts)
+    notes += doubts + hazards(text[:])
+    return _count(len(target.tokenizer.encode(text[:])), None if doubts else 0, None, len(text), notes)
 
 
 def check_report(saved: bytes, target: Server, show_text: bool) -> PromptCheck:
@@ -63,34 +70,38 @@ def check_report(saved: bytes, target: Server, show_text: bool) -> PromptCheck:
     notes = list[str]()
     request = _request(saved, notes)
     parts, counter = _render(request, target, notes), TokenCounter(target.tokenizer)
-    counted, rendered = count_by_part(parts, counter), b"".join(part.text or b"" for part in parts)
-    notes += _uncertainty_notes(parts, counted) + hazards(rendered)
-    hit, nearest = forecast(parts, *target.cache, target.rules) if target.cache else Forecast(None, None)
-    remaining = counted.tokens
+    count = _count_parts(request, parts, target, counter, notes)
+    hit, nearest = Forecast(None, None)
+    can_match = target.cache is not None and target.tokenizer.family.is_rendered
+    if target.cache and can_match and not request.images:
+        hit, nearest = forecast(request, parts, *target.cache, target.rules)
+    remaining = count.tokens
     if hit:
         # The server keeps the checkpoint's tokens, and tokenizes only the text after it.
-        remaining = (
-            counter.count(rendered[hit.text_bytes :]) + guess_unknown(parts, counter.tokenizer.merges).tokens
-        )
+        rest = b"".join(part.text or b"" for part in parts)[hit.text_bytes :]
+        remaining = counter.count(rest) + guess_unknown(parts, counter.tokenizer.merges).tokens
     speed = target.prefill_speed
     return PromptCheck(
-        tokens=counted.tokens,
-        estimate=counted.margin != 0,
-        margin=counted.margin,
-        api=request.api,
-        size=len(rendered),
-        parts=_part_counts(parts, counted),
+        **asdict(count),
         ctx=target.ctx,
-        fits=_fits(counted, target.ctx),
+        fits=_fits(count, target.ctx),
         dir=str(target.cache[0]) if target.cache else None,
         checkpoint=hit.name if hit else None,
-        cached_tokens=hit.tokens if hit else 0 if target.cache else None,
+        cached_tokens=hit.tokens if hit else 0 if can_match else None,
         prefill_tokens=remaining,
         prefill_speed=speed,
         prefill_seconds=round(remaining / speed, 1) if speed else None,
         nearest=_describe_nearest(nearest, show_text) if nearest else None,
-        notes=notes,
     )
+
+
+def family_doubts(tokenizer: "Tokenizer") -> list[str]:
+    if tokenizer.family.has_checked_counts:
+        return []
+    return [
+        f"Counts for {tokenizer.family.title} use the model's vocabulary, but have not been compared with "
+        "a server's. usage.prompt_tokens in a reply is exact."
+    ]
 
 
 def _request(saved: bytes, notes: list[str]) -> Request:
@@ -111,6 +122,8 @@ def _request_if_any(saved: bytes, notes: list[str]) -> Request | None:
 
 
 def _render(request: Request, target: Server, notes: list[str]) -> list[Part]:
+    if not (family := target.tokenizer.family).is_rendered:
+        return outline(request, family.markers)
     if request.wants_max_effort and target.ctx is None:
         notes.append(
             f"From a context of {MAX_EFFORT_CTX:,} up, the server adds about 80 tokens for maximum effort. "
@@ -124,16 +137,47 @@ def _render(request: Request, target: Server, notes: list[str]) -> list[Part]:
 
 
 def _count_request(request: Request, target: Server, sampled: bool, notes: list[str]) -> TokenCount:
-    parts = _render(request, target, notes)
+    parts, tokenizer = _render(request, target, notes), target.tokenizer
+    if not sampled:
+        return _count_parts(request, parts, target, TokenCounter(tokenizer), notes)
     rendered = b"".join(part.text or b"" for part in parts)
-    if sampled:
-        tokens = estimate(rendered, target.tokenizer) + guess_unknown(parts, target.tokenizer.merges).tokens
-        return _count(tokens, None, request.api, len(rendered), notes)
-    counted = count_by_part(parts, TokenCounter(target.tokenizer))
-    notes += _uncertainty_notes(parts, counted) + hazards(rendered)
+    tokens = estimate(rendered, tokenizer) + guess_unknown(parts, tokenizer.merges).tokens
+    return _count(tokens, None, request.api, len(rendered), notes + _doubts(request, tokenizer))
+
+
+def _count_parts(
+    request: Request, parts: list[Part], target: Server, counter: TokenCounter, notes: list[str]
+) -> TokenCount:
+    breakdown, rendered = count_by_part(parts, counter), b"".join(part.text or b"" for part in parts)
+    doubts, margin = _doubts(request, counter.tokenizer), breakdown.margin
+    if counter.tokenizer.family.is_rendered:
+        notes += _uncertainty_notes(parts, breakdown)
+        earlier = render(request, replace(target.template, has_late_rules=False), target.ctx)
+        if earlier != parts:
+            tokens = count_by_part(earlier, counter).tokens
+            margin += max(abs(tokens - breakdown.tokens), 1)
+            notes.append(
+                "This is how ds4 renders the request from September 2026 on, going by its source. "
+                f"An earlier build makes {counted(tokens, 'token')} of it."
+            )
+    notes += doubts + hazards(rendered)
+    part_counts = _part_counts(parts, breakdown)
     return _count(
-        counted.tokens, counted.margin, request.api, len(rendered), notes, _part_counts(parts, counted)
+        breakdown.tokens, None if doubts else margin, request.api, len(rendered), notes, part_counts
     )
+
+
+def _doubts(request: Request, tokenizer: "Tokenizer") -> list[str]:
+    """Why a request's count can be off by an amount that is not known."""
+    doubts = family_doubts(tokenizer)
+    if not tokenizer.family.is_rendered:
+        doubts.append("The text that the server adds is only approximated, so no checkpoint can be matched.")
+    if request.images:
+        doubts.append(
+            f"The tokens of {counted(request.images, 'image')} are not counted. "
+            "A request with an image never uses the disk cache."
+        )
+    return doubts
 
 
 def _count(
@@ -147,29 +191,30 @@ def _count(
     return TokenCount(tokens, margin != 0, margin, api, size, parts, notes)
 
 
-def _part_counts(parts: list[Part], counted: TokenBreakdown) -> list[PartCount]:
+def _part_counts(parts: list[Part], breakdown: TokenBreakdown) -> list[PartCount]:
     return [
         PartCount(part.kind, part.number, part.name, part.label, tokens)
-        for part, tokens in zip(parts, counted.counts, strict=True)
+        for part, tokens in zip(parts, breakdown.counts, strict=True)
     ]
 
 
-def _uncertainty_notes(parts: list[Part], counted: TokenBreakdown) -> list[str]:
+def _uncertainty_notes(parts: list[Part], breakdown: TokenBreakdown) -> list[str]:
     unknown = {"maximum effort" if part.name == "effort" else "tools" for part in parts if part.text is None}
     if not unknown:
         return []
     return [
         f"The server adds fixed text for {' and '.join(sorted(unknown))}. No build or checkpoint here "
-        f"shows it, so the figure may be off by {counted.margin:,} tokens. For an exact one, run this on "
+        f"shows it, so the figure may be off by {breakdown.margin:,} tokens. For an exact one, run this on "
         "the node after `ds4ctl build`, or give `prompt check --dir` the server's cache."
     ]
 
 
-def _fits(counted: TokenBreakdown, ctx: int | None) -> bool | None:
+def _fits(count: TokenCount, ctx: int | None) -> bool | None:
     """The server refuses a prompt that is as long as the context."""
-    if ctx is None or counted.tokens - counted.margin < ctx <= counted.tokens + counted.margin:
+    margin = count.tokens * _DOUBTFUL_SHARE if count.margin is None else count.margin
+    if ctx is None or count.tokens - margin < ctx <= count.tokens + margin:
         return None
-    return counted.tokens < ctx
+    return count.tokens < ctx
 
 
 def _describe_nearest(nearest: "Nearest", show_text: bool) -> NearestCheckpoint:

@@ -1,56 +1,45 @@
-"""An OpenAI chat or Anthropic messages body, reduced to what the server puts in the prompt."""
+"""An OpenAI chat, Anthropic messages or Responses body, reduced to what the server puts in the prompt."""
 
 import codecs
 import re
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from ds4ctl.errors import BadInput
-from ds4ctl.prompt.rawjson import Entry, NotARequest, Reader, check_size, minified, pairs
+from ds4ctl.ds4.families import all_families
+from ds4ctl.prompt.message import (
+    Argument,
+    Call,
+    Message,
+    c_string,
+    flat_arguments,
+    invalid,
+    object_arguments,
+    read_arguments,
+    spelled_arguments,
+)
+from ds4ctl.prompt.rawjson import Entry, NotARequest, Reader, check_size
+from ds4ctl.prompt.responses import Input
+from ds4ctl.prompt.tools import Tool, read_tools
 
-OPENAI, ANTHROPIC = "openai", "anthropic"
+OPENAI, ANTHROPIC, RESPONSES = "openai", "anthropic", "responses"
 SYSTEM_ROLES = ("system", "developer")
 _EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+_NUMERIC_EFFORT = re.compile(r"0*(?:[0-9]{1,2}|100)")
+_IMAGE_PARTS = ("image_url", "input_image", "image")
+_RESPONSES_FIELDS = frozenset(("model", "instructions", "tools", "stream", "reasoning", "max_output_tokens"))
 _OPENAI_FIELDS = frozenset(("tool_calls", "tool_call_id", "reasoning_content"))
 _ANTHROPIC_FIELDS = frozenset(("system", "output_config", "stop_sequences"))
 _ANTHROPIC_BLOCKS = ("tool_use", "tool_result", "thinking")
-# These belong to the Responses API, and the server rewrites them instead of copying them.
-_REWRITTEN_TOOLS = ("namespace", "tool_search")
 # Clients put billing data in the system prompt under this name, and the server leaves it out.
 _PRIVATE_SYSTEM_TEXT = "x-anthropic-"
 _INPUT_OBJECT = re.compile(r'"input"\s*:\s*(?=\{)')
 _FUNCTION_START = re.compile(r'\{ ?"type": ?"function", ?"function": ?')
-_GIVE_A_BODY = "Give the body of a POST to /v1/chat/completions or /v1/messages."
-_LITERALS = {True: "true", False: "false", None: "null"}
-
-# A request has thousands of these, and a plain tuple is much quicker to make than a named one.
-Argument = tuple[str, str, bool]
-"""Its name, its value, and whether that is a string."""
-Call = tuple[str, list[Argument]]
-"""The tool's name, and its arguments."""
-Passage = tuple[str, bool]
-"""A text, and whether it is a tool's result."""
+_GIVE_A_BODY = "Give the body of a POST to /v1/chat/completions, /v1/messages or /v1/responses."
 
 
-@dataclass(slots=True)
-class Message:
-    number: int | None
-    """Its place in `messages`, from 0. None for Anthropic's `system`."""
-    role: str
-    text: str
-    is_whole: bool = True
-    reasoning: str = ""
-    calls: Sequence[Call] = ()
-    passages: Sequence[Passage] = ()
-    """The parts of `text`, if any of them is a tool's result."""
-
-
-class Tool(NamedTuple):
-    name: str
-    schema: str
-    """The schema's JSON, as the client spelled it."""
+class Thinking(NamedTuple):
+    is_on: bool
+    is_max: bool
 
 
 class Request(NamedTuple):
@@ -59,10 +48,13 @@ class Request(NamedTuple):
     tools: list[Tool]
     thinking: bool
     wants_max_effort: bool
+    earlier_thinking: Thinking
+    """As builds before September 2026 read it. They know fewer model names, and no `chat_template_kwargs`."""
+    images: int
     is_utf8: bool
     """If the body is not UTF-8, its strings hold the invalid bytes as surrogates."""
     cut_in: str | None
-    """The field in which a cut-off body stops."""
+    """The field in which a cut-off body stops. `input` counts as `messages`."""
 
 
 class _Listed:
@@ -81,9 +73,9 @@ class _Listed:
     def spelled_input(self, number: int, index: int) -> list[Argument]:
         reader = self._reader
         if start := self._inputs.get((number, index)):
-            return _members(reader, start)
+            return object_arguments(reader, start)
         block = self._inside(number, "content")[index]
-        return _spelled_arguments(reader.source(reader.member(block.start, "input")))
+        return spelled_arguments(reader.source(reader.member(block.start, "input")))
 
     def _inside(self, number: int, key: str) -> list[Entry]:
         if (number, key) not in self._opened:
@@ -119,30 +111,89 @@ def read_request(body: bytes, api: str | None = None, cut_off: bool = False) -> 
     reader = Reader(text, cut_off)
     entries = _top_level(reader)
     fields = {entry.key: entry.value for entry in entries}
-    listed = fields.get("messages")
-    if cut_off and listed is None:
-        listed = _Listed(Reader("[]"), 0)
-    if not isinstance(listed, _Listed):
-        raise _no_messages()
     offered = [] if fields.get("tools") is None else fields["tools"]
+    if api == RESPONSES or (api is None and _is_responses(fields, cut_off)):
+        api, (messages, loaded_tools) = RESPONSES, _responses_input(reader, fields, cut_off)
+        items = [item.value for item in fields["input"]] if isinstance(fields.get("input"), list) else []
+    else:
+        listed = fields.get("messages")
+        if cut_off and listed is None:
+            listed = _Listed(Reader("[]"), 0)
+        if not isinstance(listed, _Listed):
+            raise _no_messages()
+        api = api or _guess_api(fields, listed.values, offered if isinstance(offered, list) else [])
+        messages, loaded_tools, items = _messages(listed, api), [], listed.values
     if not isinstance(offered, list):
-        raise _invalid("`tools` is not a list")
-    api = api or _guess_api(fields, listed.values, offered)
-    messages = _messages(listed, api)
+        raise invalid("`tools` is not a list")
     if api == ANTHROPIC and (system := _system(fields.get("system"))):
         messages.append(Message(None, "system", system))
     choice = fields.get("tool_choice")
     if api == ANTHROPIC:
         choice = choice.get("type") if isinstance(choice, dict) else None
-    tools = [] if choice == "none" else [_tool(reader, tool) for tool in offered if reader.is_whole(tool)]
-    thinking, effort = _thinking([entry for entry in entries if reader.is_whole(entry)], api)
+    tools = [] if choice == "none" else read_tools(reader, offered) + loaded_tools
+    whole = [entry for entry in entries if reader.is_whole(entry)]
+    thinking, earlier = _thinking(whole, api, is_late=True), _thinking(whole, api, is_late=False)
     cut_in = entries[-1].key if entries and not reader.is_whole(entries[-1]) else None
-    return Request(api, messages, tools, thinking, thinking and effort == "max", is_utf8, cut_in)
+    return Request(
+        api,
+        messages,
+        tools,
+        thinking.is_on,
+        thinking.is_max,
+        earlier,
+        _count_images(items),
+        is_utf8,
+        "messages" if cut_in == "input" else cut_in,
+    )
+
+
+def _is_responses(fields: dict[str, Any], cut_off: bool) -> bool:
+    """Many JSON files have a member called `input`, so that name alone is no proof."""
+    given = fields.get("input")
+    if "messages" in fields or not isinstance(given, str | list):
+        return False
+    if isinstance(given, list) and given and not cut_off:
+        return all(isinstance(item.value, dict) for item in given) and (
+            not _RESPONSES_FIELDS.isdisjoint(fields) or not {"role", "type"}.isdisjoint(given[0].value)
+        )
+    return len(fields) == 1 or not _RESPONSES_FIELDS.isdisjoint(fields)
+
+
+def _responses_input(
+    reader: Reader, fields: dict[str, Any], cut_off: bool
+) -> tuple[list[Message], list[Tool]]:
+    for key in ("previous_response_id", "conversation"):
+        if fields.get(key) is not None:
+            raise invalid(f"it keeps no conversations, and so does not take `{key}`")
+    if not cut_off and fields.get("tool_choice") not in (None, "auto", "none"):
+        raise invalid("its `tool_choice` is neither auto nor none")
+    instructions = c_string(fields.get("instructions"))
+    messages = [Message(None, "system", instructions)] if instructions else []
+    given = fields.get("input")
+    if isinstance(given, str):
+        return [*messages, Message(None, "user", c_string(given), is_whole=not cut_off)], []
+    if not (isinstance(given, list) or cut_off):
+        raise invalid("`input` is neither a string nor a list")
+    read = Input(reader, given if isinstance(given, list) else [], cut_off)
+    return messages + read.messages, read.loaded_tools
+
+
+def _count_images(items: list[Any]) -> int:
+    """An image is a part of a message's content, or of a tool result's."""
+    count = 0
+    while items:
+        fields = [item for item in items if type(item) is dict]
+        count += sum(item.get("type") in _IMAGE_PARTS for item in fields)
+        inner = (item.get("content") or item.get("output") for item in fields)
+        items = [part for parts in inner if type(parts) is list for part in parts]
+    return count
 
 
 def _top_level(reader: Reader) -> list[Entry]:
     def read(key: str, at: int) -> tuple[Any, int]:
         is_list = reader.text.startswith("[", at)
+        if is_list and key == "input":
+            return reader.entries(at)
         if is_list and key == "messages":
             return (listed := _Listed(reader, at)), listed.end
         return reader.entries(at, read_tool) if is_list and key == "tools" else reader.value(at)
@@ -189,40 +240,36 @@ def _guess_api(fields: dict[str, Any], listed: list[Any], tools: list[Entry]) ->
     return ANTHROPIC if is_anthropic else OPENAI
 
 
-def _thinking(entries: list[Entry], api: str) -> tuple[bool, str]:
+def _thinking(entries: list[Entry], api: str, is_late: bool) -> Thinking:
     """The last field that sets thinking wins, and the model's name counts only if there is none."""
-    enabled, stated, effort, model = True, False, "high", None
+    enabled, stated, effort, model = True, False, "high", ""
     for entry in entries:
         key, value = entry.key, entry.value
-        if key == "thinking" or (key == "think" and api == OPENAI):
-            stated = True
-            switch = value.get("type") if isinstance(value, dict) else None
+        members = value if isinstance(value, dict) else {}
+        if key == "model":
+            model = c_string(value)
+        elif api == RESPONSES:
+            if key == "reasoning" and members.get("effort") is not None:
+                stated, effort = True, members["effort"]
+        elif key == "thinking" or (key == "think" and api == OPENAI):
+            stated, switch = True, members.get("type")
             if isinstance(value, bool) or switch in ("enabled", "disabled"):
                 enabled = value is True or switch == "enabled"
-        elif key == "model":
-            model = value
         elif key == "reasoning_effort" and value is not None:
             effort = value
-        elif key == "output_config" and api == ANTHROPIC and isinstance(value, dict):
-            effort = value.get("effort") or effort
-        if effort not in _EFFORTS:
-            raise _invalid(f"its reasoning effort is not one of {', '.join(_EFFORTS)}")
-    return enabled and effort != "none" and (stated or model != "deepseek-chat"), effort
-
-
-def _tool(reader: Reader, entry: Entry) -> Tool:
-    if isinstance(entry.value, dict):
-        if isinstance(entry.value.get("function"), Entry):
-            entry = entry.value["function"]
-        elif "function" in entry.value:
-            entry = reader.member(entry.start, "function")
-        elif (kind := entry.value.get("type")) in _REWRITTEN_TOOLS:
-            raise BadInput(
-                f"Cannot count a tool of type {kind}, which belongs to the Responses API.",
-                "List it as plain function tools.",
-            )
-    name = entry.value.get("name") if isinstance(entry.value, dict) else None
-    return Tool(name if isinstance(name, str) else "", reader.source(entry))
+        elif key == "output_config" and api == ANTHROPIC:
+            effort = members.get("effort") or effort
+        elif key == "chat_template_kwargs" and api == OPENAI and is_late:
+            if isinstance(members.get("enable_thinking"), bool):
+                stated, enabled = True, members["enable_thinking"]
+            effort = members.get("reasoning_effort") or effort
+        if effort not in _EFFORTS and not _NUMERIC_EFFORT.fullmatch(c_string(effort)):
+            raise invalid(f'its reasoning effort is not one of {", ".join(_EFFORTS)}, or "0" to "100"')
+    if not stated:
+        families = all_families() if is_late else all_families()[:1]
+        enabled = all(family.thinking_by_name.get(model, True) for family in families)
+    is_on = enabled and effort.strip("0") not in ("none", "")
+    return Thinking(is_on, is_on and effort == "max")
 
 
 def _messages(listed: _Listed, api: str) -> list[Message]:
@@ -232,7 +279,7 @@ def _messages(listed: _Listed, api: str) -> list[Message]:
         role = fields.get("role", "user" if is_whole else "") if type(fields) is dict else None
         if type(role) is not str:
             if is_whole:
-                raise _invalid(f"messages[{number}] is not an object whose role is a string")
+                raise invalid(f"messages[{number}] is not an object whose role is a string")
             message = Message(number, "", "", is_whole)
         elif api == OPENAI:
             message = Message(number, role, _text(fields.get("content")), is_whole)
@@ -243,7 +290,7 @@ def _messages(listed: _Listed, api: str) -> list[Message]:
         elif type(content := fields.get("content")) is list:
             message = _from_blocks(listed, number, role, content)
         else:
-            message = Message(number, role, _string(content), is_whole)
+            message = Message(number, role, c_string(content), is_whole)
         messages.append(message)
     return messages
 
@@ -254,16 +301,16 @@ def _from_blocks(listed: _Listed, number: int, role: str, blocks: list[Any]) -> 
     for index, block in enumerate(blocks):
         is_result = False
         if type(block) is not dict:
-            text = _string(block)
+            text = c_string(block)
         elif (kind := block.get("type")) == "tool_result":
             text, is_result, has_result = _text(block.get("content")), True, True
         elif kind == "tool_use":
             if is_whole:
                 given = block.get("input", {})
-                arguments = _flat_arguments(given.items()) if type(given) is dict else None
+                arguments = flat_arguments(given.items()) if type(given) is dict else None
                 if arguments is None:
                     arguments = listed.spelled_input(number, index)
-                calls.append((_string(block.get("name")), arguments))
+                calls.append((c_string(block.get("name")), arguments))
             continue
         else:
             if "thinking" in block:
@@ -282,50 +329,13 @@ def _openai_calls(listed: _Listed, number: int, given: Any) -> list[Call]:
     calls = []
     for index, call in enumerate(given if type(given) is list else [None]):
         if type(call) is not dict:
-            raise _invalid(f"messages[{number}].tool_calls is not a list of objects")
+            raise invalid(f"messages[{number}].tool_calls is not a list of objects")
         function = call.get("function")
         if type(function) is dict and "name" in function and "arguments" in function:
             source = function["arguments"]
-            source = _string(source if type(source) is str else listed.arguments_source(number, index))
-            members = pairs(source)
-            arguments = _flat_arguments(members) if members else None
-            calls.append((_string(function["name"]), arguments or _spelled_arguments(source)))
+            source = c_string(source if type(source) is str else listed.arguments_source(number, index))
+            calls.append((c_string(function["name"]), read_arguments(source)))
     return calls
-
-
-def _flat_arguments(members: Iterable[tuple[str, Any]]) -> list[Argument] | None:
-    """The usual case, which needs no second reading for its spelling. None if one is a list or an object."""
-    arguments = []
-    for key, value in members:
-        if type(value) is str:
-            arguments.append((key, _string(value), True))
-        elif type(value) is bytes:
-            arguments.append((key, value.decode(), False))
-        elif type(value) is bool or value is None:
-            arguments.append((key, _LITERALS[value], False))
-        else:
-            return None
-    return arguments
-
-
-def _spelled_arguments(source: str) -> list[Argument]:
-    """What is not a JSON object becomes one string argument."""
-    reader = Reader(source)
-    try:
-        if source.startswith("{", start := reader.after_space(0)):
-            return _members(reader, start)
-    except BadInput:
-        pass
-    return [("arguments", source, True)]
-
-
-def _members(reader: Reader, start: int) -> list[Argument]:
-    return [
-        (entry.key, _string(entry.value), True)
-        if type(entry.value) is str
-        else (entry.key, minified(reader.source(entry)), False)
-        for entry in reader.entries(start)[0]
-    ]
 
 
 def _system(value: Any) -> str:
@@ -339,28 +349,17 @@ def _system(value: Any) -> str:
 def _text(content: Any) -> str:
     if type(content) is str and "\0" not in content:
         return content
-    return "".join(_texts(content)) if type(content) is list else _string(content)
+    return "".join(_texts(content)) if type(content) is list else c_string(content)
 
 
 def _texts(content: Any) -> list[str]:
     if not isinstance(content, list):
-        return [_string(content)]
-    return [_string(part.get("text") if isinstance(part, dict) else part) for part in content]
-
-
-def _string(value: Any) -> str:
-    """The server keeps C strings, which end at a NUL."""
-    if type(value) is not str:
-        return ""
-    return value[: value.index("\0")] if "\0" in value else value
+        return [c_string(content)]
+    return [c_string(part.get("text") if isinstance(part, dict) else part) for part in content]
 
 
 def _no_messages() -> NotARequest:
     return NotARequest(
-        "This is not a chat request, which is a JSON object with a `messages` list.",
+        "This is not a chat request, which is a JSON object with a `messages` list or an `input`.",
         _GIVE_A_BODY,
     )
-
-
-def _invalid(why: str) -> BadInput:
-    return BadInput(f"The server would refuse this request: {why}.", "Correct that field.")

@@ -16,7 +16,7 @@ from ds4ctl.units import KIB, MIB
 
 # A pasted request may have a code fence or comments before it.
 _OBJECT = re.compile(rb"\s*+(?:(?:```|//|#)[^\n]*+\s*+){0,10}\{")
-_MESSAGES = re.compile(rb'"messages"\s*:\s*\[')
+_MESSAGES = re.compile(rb'"messages"\s*:\s*\[|"input"\s*:\s*[\["]')
 
 
 class Text(Protocol):

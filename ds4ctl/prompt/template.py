@@ -19,7 +19,6 @@ ASSISTANT = "<｜Assistant｜>"
 THINK = "<think>"
 THOUGHT = "</think>"
 DSML = "｜DSML｜"
-MARKERS = (BEGIN, END, USER, ASSISTANT, THINK, THOUGHT, DSML)
 MAX_EFFORT_CTX = 393_216
 
 # Builds that also serve GLM take its spellings for these markers, whatever the model.
@@ -27,6 +26,8 @@ _ALIASES = (("[gMASK]", BEGIN), ("<|user|>", USER), ("<|assistant|>", ASSISTANT)
 _TOOLS_HEADING = "## Tools\n\n"
 _SCHEMAS_HEADING = "### Available Tool Schemas\n\n"
 _EFFORT_HEADING = "Reasoning Effort:"
+_V41_START = f"{BEGIN}<｜System｜>".encode()
+_LATE_NAMES = ("chat_template_kwargs", "ds4_tool_text_needs_escape")
 _LITERAL = r'"((?:[^"\\\n]|\\.)*)"'
 _LITERALS = re.compile(rf"(?:{_LITERAL}\s*)+")
 _C_ESCAPES = {"n": "\n", "t": "\t", "r": "\r"}
@@ -49,6 +50,8 @@ class Template:
     """Early builds wrote each &, < and > of a tool result as an entity."""
     mends_surrogates: bool = True
     """Whether the first half of a surrogate pair, alone, becomes U+FFFD."""
+    has_late_rules: bool = True
+    """Builds from September 2026 read `chat_template_kwargs`, drop blank reasoning, and escape an escape."""
     aliases: tuple[tuple[str, str], ...] = ()
     """Further spellings of markers."""
 
@@ -66,7 +69,12 @@ def from_source(tree: Path) -> Template:
     """An empty template if the folder has no ds4 source that can be understood."""
     server, engine = _source(tree / "ds4_server.c"), _source(tree / "ds4.c")
     texts = [_unquoted(run[0]) for run in _LITERALS.finditer(_function(server, "append_tools_prompt_text"))]
-    if len(texts) != 2 or not texts[0].startswith(_TOOLS_HEADING):
+    # V4.1's preamble is in the same function. Macros break it up, so no piece of it has both headings.
+    preambles = [text for text in texts[:-1] if text.startswith(_TOOLS_HEADING)]
+    is_late = len(preambles) > 1 or any(name in server for name in _LATE_NAMES)
+    if len(texts) != 2:
+        preambles = [text for text in preambles if text.endswith(_SCHEMAS_HEADING)]
+    if not preambles:
         return Template()
     effort = re.search(rf"DS4_REASONING_EFFORT_MAX_PREFIX\[\]\s*=\s*({_LITERALS.pattern});", engine)
     renderer = _function(server, "render_deepseek_chat_prompt_text") or _function(
@@ -74,12 +82,13 @@ def from_source(tree: Path) -> Template:
     )
     specials = _function(engine, "special_token_at")
     return Template(
-        preamble=texts[0],
-        closing=texts[1],
+        preamble=preambles[-1],
+        closing=texts[-1],
         effort=_unquoted(effort[1]) if effort else None,
         tools_first=renderer.find("append_tools_prompt_text") <= renderer.find("role_is_system"),
         escapes_results="append_dsml_text_escaped" in renderer,
         mends_surrogates="0xfffd" in _function(server, "json_string"),
+        has_late_rules=is_late,
         aliases=tuple(alias for alias in _ALIASES if f'"{alias[0]}"' in specials),
     )
 
@@ -90,7 +99,8 @@ def from_prompts(prompts: Iterable[tuple[bytes, int]]) -> Template:
     tools_first: bool | None = None
     for stored, ctx in prompts:
         before, marker, _ = stored.partition(USER.encode())
-        if not before.startswith(BEGIN.encode()):
+        # V4.1 starts with the same marker, and has a preamble of its own.
+        if not before.startswith(BEGIN.encode()) or before.startswith(_V41_START):
             continue
         text = (before + marker).decode(errors="replace").removeprefix(BEGIN)
         if ctx >= MAX_EFFORT_CTX and text.startswith(_EFFORT_HEADING) and "\n\n" in text:
@@ -107,7 +117,7 @@ def from_prompts(prompts: Iterable[tuple[bytes, int]]) -> Template:
         if closing and tools_first is not None and (effort or ctx < MAX_EFFORT_CTX):
             break
     is_early = tools_first is False
-    return Template(preamble, closing, effort, not is_early, is_early, not is_early)
+    return Template(preamble, closing, effort, not is_early, is_early, not is_early, not is_early)
 
 
 def _end_of_schemas(text: str) -> int:

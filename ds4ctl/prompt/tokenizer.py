@@ -8,6 +8,7 @@ import tiktoken
 from ds4ctl.prompt.batches import encode_in_batches
 from ds4ctl.prompt.vocabulary import Vocabulary
 
+_NOTHING = b"(?!)"
 _PUNCTUATION = r"!-/:-@\[-`{-~"
 _SPACE = r"[ \t\n\r\x0B\x0C]"
 
@@ -55,11 +56,15 @@ _BYTE_SPLITTER = re.compile(
 
 class Tokenizer:
     def __init__(self, vocabulary: Vocabulary, aliases: Iterable[tuple[str, str]] = ()) -> None:
-        ids = vocabulary.markers | {alias: vocabulary.markers[marker] for alias, marker in aliases}
+        self.family, ids = vocabulary.family, vocabulary.markers
+        ids = ids | {alias: ids[marker] for alias, marker in aliases if marker in ids}
         self._marker_ids = {marker.encode(): number for marker, number in ids.items()}
-        self._marker = re.compile(b"(" + b"|".join(map(re.escape, self._marker_ids)) + b")")
+        self._marker = re.compile(b"(" + (b"|".join(map(re.escape, self._marker_ids)) or _NOTHING) + b")")
         self._encoding = tiktoken.Encoding(
-            "ds4", pat_str=_TEXT_SPLITTER, mergeable_ranks=vocabulary.ranks, special_tokens={}
+            "ds4",
+            pat_str=self.family.splitter or _TEXT_SPLITTER,
+            mergeable_ranks=vocabulary.ranks,
+            special_tokens={},
         )
         self.longest_token = max(map(len, [*vocabulary.ranks, *self._marker_ids]))
         self.merges = len(vocabulary.ranks) - 256

@@ -78,11 +78,9 @@ class PromptContext:
         if self._from_source.preamble and self._from_source.effort and not self._directory:
             return self._from_source
         stored = read_template(*self.cache) if self.cache else Template()
-        return (
-            stored.filled_from(self._from_source)
-            if self._directory
-            else self._from_source.filled_from(stored)
-        )
+        if self._directory and stored.preamble != self._from_source.preamble:
+            return stored.filled_from(self._from_source)
+        return self._from_source.filled_from(stored)
 
     @property
     def prefill_speed(self) -> float | None:

@@ -16,7 +16,15 @@ from ds4ctl.text import one_line
 HEARTBEAT_SECONDS = 2
 _LONGEST_TEXT = 500
 # On the wire a template is an array of these fields.
-_TEMPLATE_FIELDS = ("preamble", "closing", "effort", "tools_first", "escapes_results", "mends_surrogates")
+_TEMPLATE_FIELDS = (
+    "preamble",
+    "closing",
+    "effort",
+    "tools_first",
+    "escapes_results",
+    "mends_surrogates",
+    "has_late_rules",
+)
 
 
 @dataclass(frozen=True)
@@ -40,6 +48,8 @@ class NodeReport:
     """The checkpoints that the server would load."""
     template: Template = field(default_factory=Template)
     """The fixed text in the source of its build."""
+    is_rendered: bool = True
+    """Whether ds4ctl can render prompts for its model, and so match them with its checkpoints."""
 
 
 _FIELDS = tuple(item.name for item in fields(NodeReport))
@@ -77,7 +87,9 @@ def apply_delta(before: NodeReport | None, line: bytes) -> NodeReport | None:
     try:
         changed = msgspec.convert(json.loads(line), _Message).changed
         if "template" in changed:
-            changed["template"] = dict(zip(_TEMPLATE_FIELDS, changed["template"], strict=False))
+            # Release 0.1.0 leaves out the last field, and can read the source of no late build.
+            given = zip(_TEMPLATE_FIELDS, changed["template"], strict=False)
+            changed["template"] = {"has_late_rules": False, **dict(given)}
         checked = msgspec.convert(changed, NodeReport)
     except (msgspec.ValidationError, ValueError, TypeError, RecursionError):
         return None

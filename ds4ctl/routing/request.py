@@ -11,12 +11,12 @@ from ds4ctl.errors import BadInput
 from ds4ctl.prompt.matching import Checkpoint, prefixes
 from ds4ctl.prompt.rawjson import Reader, check_size
 from ds4ctl.prompt.render import known_text, pieces
-from ds4ctl.prompt.request import ANTHROPIC, OPENAI, SYSTEM_ROLES, Request, read_request
+from ds4ctl.prompt.request import ANTHROPIC, OPENAI, RESPONSES, SYSTEM_ROLES, Request, read_request
 from ds4ctl.prompt.template import MAX_EFFORT_CTX, Template
 from ds4ctl.routing.node_report import NodeReport, call_digest
 from ds4ctl.units import KIB
 
-_PATHS = {OPENAI: "/v1/chat/completions", ANTHROPIC: "/v1/messages"}
+_PATHS = {OPENAI: "/v1/chat/completions", ANTHROPIC: "/v1/messages", RESPONSES: "/v1/responses"}
 _APIS = {path: api for api, path in _PATHS.items()}
 _RESULT_ID = re.compile(rb'"(?:tool_use_id|tool_call_id|call_id)"\s*:\s*"([^"\\]{1,200})"')
 # A turn that is cut off ends at another byte each time, so only its start identifies the conversation.
@@ -64,7 +64,9 @@ class RoutedRequest:
                 self._request = read_request(self._body, _APIS.get(self._path or ""), cut_off)
                 return _chat_turns(self._request)
             except BadInput:
-                if self._path or not {"input", "prompt"} & self.fields.keys():
+                # vLLM takes Responses bodies that ds4 refuses, so those are still followed by their items.
+                may_be_served = not self._path and {"input", "prompt"} & self.fields.keys()
+                if not may_be_served and self._path != _PATHS[RESPONSES]:
                     raise
         return list(_responses_turns(self.fields.get("input"), cut_off))
 
@@ -105,14 +107,29 @@ class RoutedRequest:
                 return call_digest(found[1]), self._body.count(b'"%s"' % found[1]) == 1
         return None, False
 
+    def why_unmatched(self, node: NodeReport) -> str | None:
+        """Why this node may hold the request's checkpoint even though `matches` finds none."""
+        if not node.is_rendered:
+            return "ds4ctl cannot render prompts for its model"
+        if not node.checkpoints:
+            return None
+        if not (request := self._request):
+            return "ds4ctl cannot render this request"
+        if request.tools and not node.template.preamble:
+            return "its build's text for tools is unknown"
+        return "only the request's start was seen" if self._missing else None
+
     def matches(self, nodes: Mapping[str, NodeReport]) -> dict[str, CheckpointMatch]:
         """Each node's longest match. Nodes whose builds render alike share one pass over the text."""
         request, groups = self._request, dict[tuple[Template, int], list[str]]()
         self.is_exact = bool(request and not self._missing and not any(m.calls for m in request.messages))
-        if not request:
+        # The server never loads a checkpoint for a request with an image.
+        if not request or request.images:
             return {}
         fallback = next((node.template for node in nodes.values() if node.template.preamble), Template())
         for name, node in nodes.items():
+            if not node.is_rendered:
+                continue
             ctx = min(node.ctx or 0, MAX_EFFORT_CTX) if request.wants_max_effort else 0
             groups.setdefault((node.template.filled_from(fallback), ctx), []).append(name)
         found = {}

@@ -42,6 +42,8 @@ class Rank:
     """Whether only this node can serve the request, since it made the tool call that is answered."""
     is_shared: bool = False
     """Whether the reusable tokens may be only an opening that other conversations have too."""
+    may_be_warm: bool = False
+    """Whether one of the node's checkpoints may be this conversation's, though none could be matched."""
     reasons: list[str] = field(default_factory=list)
 
     def to_api(self) -> RankedNode:
@@ -110,6 +112,7 @@ class Router:
             not rank.is_caller,
             -rank.score,
             not rank.has_conversation,
+            not rank.may_be_warm,
             rank.load,
             rank.conversations,
             self.affinity.last_routed(rank.name),
@@ -153,6 +156,10 @@ def _rate_cache(
     density: float,
 ) -> None:
     reason = "" if state.report.unknown else "nothing cached"
+    doubt = request.why_unmatched(state.report)
+    if doubt and not match:
+        reason, rank.estimate = f"its checkpoints cannot be matched, since {doubt}", True
+        rank.may_be_warm = bool(state.report.checkpoints) and not request.is_new
     if match:
         rank.reusable_tokens, rank.is_shared = match.checkpoint.tokens, match.is_opening
         reason = f"checkpoint {match.checkpoint.name[:8]}"
@@ -173,7 +180,9 @@ def _rate_cache(
             belief = "the conversation was last here, and has been edited or repeated"
     elif past and (saved := state.saved_tokens(past.placement)):
         rank.has_conversation, belief = True, "the conversation was saved here"
-        guess = 0 if request.is_exact else min(saved, int(past.size * density))
+        guess = 0 if request.is_exact and not doubt else min(saved, int(past.size * density))
+    elif past and rank.may_be_warm:
+        rank.has_conversation, belief = True, "the conversation was last here"
     elif past and (not match or match.is_opening):
         belief = "it has lost the conversation"
     if guess > rank.reusable_tokens:

@@ -71,8 +71,8 @@ def test_bad_input_names_the_next_step(saved, tmp_path):
     file = saved(b"some text")
     assert "--model GGUF" in ds4ctl("prompt", "count", file, expect=2).stderr
     assert "Cannot read" in ds4ctl("prompt", "count", tmp_path / "absent", expect=2).stderr
-    other = write_gguf(tmp_path / "glm.gguf", [], [], family="glm-dsa")
-    assert "Only DeepSeek V4" in ds4ctl("prompt", "count", file, "--model", other, expect=2).stderr
+    other = write_gguf(tmp_path / "llama.gguf", [], [], family="llama")
+    assert "usage.prompt_tokens" in ds4ctl("prompt", "count", file, "--model", other, expect=2).stderr
 
 
 def test_a_prompt_as_long_as_the_context_does_not_fit(model, saved):

@@ -3,12 +3,13 @@ import pytest
 from ds4ctl.ds4 import families
 from ds4ctl.ds4.families import all_families, family_of_architecture, variant_of_id
 from ds4ctl.ds4.model_file import inspect_model
+from ds4ctl.prompt.divergence.compare import compare
 from ds4ctl.units import GIB, MIB
 from tests.support.sparse_models import QWEN_TABLE, write_sparse_model
 
 FIFTH = """
 from ds4ctl.ds4.family import Family, Markers, Variant
-markers = Markers(b"<s>", b"[SYS]", b"[ASK]", b"[SAY]", b"[OUT]", b"[/OUT]", b"Tools:", b"Effort: [0-9]+")
+markers = Markers(b"<s>", b"[SYS]", b"[ASK]", b"[SAY]", b"[OUT]", b"[/OUT]", b"DONE", b"Effort: [0-9]+")
 FAMILY = Family("fifth", "Fifth", (Variant(9, "Fifth", "fifth", "fifth-1"),), markers, 512,
     tensors_on_disk=("table",))
 """
@@ -26,6 +27,7 @@ def fifth_family(tmp_path, monkeypatch):
 def test_a_fifth_family_is_one_file(fifth_family, tmp_path):
     model = inspect_model(write_sparse_model(tmp_path / "m.gguf", "fifth", ("a", GIB), ("table", GIB)))
     assert (model.model_ids, model.resident // GIB) == ((9,), 1)
+    assert compare(b"<s>[ASK]Hi[SAY]Yes", b"<s>[ASK]Hi[SAY]No").cause == "edited-reply"
 
 
 def test_ids_and_architectures_name_one_family():

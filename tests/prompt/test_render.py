@@ -37,13 +37,17 @@ def text_of(body, template=TEMPLATE, ctx=None, **options):
 
 def test_counts_equal_the_servers(tmp_path, tokenizer):
     cache = restore_cache("may-mixed", tmp_path)
-    template = replace(read_template(cache, checkpoints_in(cache)), mends_surrogates=False)
+    template = replace(
+        read_template(cache, checkpoints_in(cache)), mends_surrogates=False, has_late_rules=False
+    )
     for case in CASES:
         request = read_request(case["body"].encode())
         assert (
             count_by_part(render(request, template), TokenCounter(tokenizer)).tokens == case["prompt_tokens"]
         ), case
-        guessed = count_by_part(render(request, Template(mends_surrogates=False)), TokenCounter(tokenizer))
+        guessed = count_by_part(
+            render(request, Template(mends_surrogates=False, has_late_rules=False)), TokenCounter(tokenizer)
+        )
         assert abs(guessed.tokens - case["prompt_tokens"]) <= guessed.margin
         assert bool(guessed.margin) == bool(request.tools)
 
@@ -146,7 +150,7 @@ def test_damaged_bodies_are_read_or_refused():
         (lambda: b'{"messages": [\n{"role": oops}]}', "line 2, column 10"),
         (lambda: b'{"messages": [3]}', r"messages\[0\]"),
         (lambda: b'{"messages": [], "reasoning_effort": "huge"}', "reasoning effort"),
-        (lambda: b'{"input": "x"}', "`messages` list"),
+        (lambda: b'{"input": "main.js", "output": "out.js"}', "`messages` list"),
         (lambda: b" \n", "is empty"),
         (lambda: b'```json\n{"messages": []}\n```', "code fence"),
         (lambda: b'// saved on Monday\n{"messages": []}', "a comment"),
@@ -165,7 +169,11 @@ def test_brackets_in_strings_are_not_structure():
 @pytest.mark.parametrize("is_early", [False, True])
 def test_a_template_is_learned_from_a_prompt(is_early):
     template = replace(
-        TEMPLATE, tools_first=not is_early, escapes_results=is_early, mends_surrogates=not is_early
+        TEMPLATE,
+        tools_first=not is_early,
+        escapes_results=is_early,
+        mends_surrogates=not is_early,
+        has_late_rules=not is_early,
     )
     messages = [{"role": "system", "content": "## Tools\n\nare fine."}, {"content": "x"}]
     body = json.dumps(

@@ -4,11 +4,12 @@ import tracemalloc
 
 import pytest
 
+from ds4ctl.ds4.families.deepseek_v4 import FAMILY as V4
 from ds4ctl.errors import BadInput
 from ds4ctl.prompt.breakdown import hazards
 from ds4ctl.prompt.counter import TokenCounter
 from ds4ctl.prompt.estimate import SAMPLE_BYTES, estimate
-from ds4ctl.prompt.template import MARKERS, USER
+from ds4ctl.prompt.template import USER
 from ds4ctl.prompt.tokenizer import Tokenizer
 from ds4ctl.prompt.trim import trim
 from ds4ctl.prompt.vocabulary import read_vocabulary
@@ -30,7 +31,7 @@ BITS = [
     "𓀀",
     "\ufeff",
     "\x01",
-    *MARKERS,
+    *V4.special_tokens,
 ]
 PROSE = b"The cache filled up at 14:05, so the next turn took far longer than the one before it.\n"
 
@@ -71,9 +72,9 @@ def test_an_alias_is_its_marker(vocabulary, tokenizer):
 def test_other_families_are_refused(tmp_path):
     tokens, merges = v4_arrays()
     for options, why in [
-        ({"family": "glm-dsa"}, "family is 'glm-dsa'"),
+        ({"family": "llama"}, "family is 'llama'"),
         ({"tokens": [token for token in tokens if "DSML" not in token]}, "lacks ｜DSML｜"),
-        ({"tokens": list(MARKERS)}, "not a byte-level BPE"),
+        ({"tokens": list(V4.special_tokens)}, "not a byte-level BPE"),
         ({"merges": merges[1::-1]}, "do not rise"),
     ]:
         with pytest.raises(BadInput, match=why):

@@ -133,7 +133,7 @@ def test_an_odd_exit_is_no_refusal(plan, script):
 
 
 def test_pi_ds4_matters_only_on_its_port(plan):
-    assert advisories(plan(port=8000)) == {"memory": None, "family": None, "pi-ds4": None}
+    assert not any(advisories(plan(port=8000)).values())
     (Path.home() / ".pi" / "ds4").mkdir(parents=True)
     assert "server.port 8001" in advisories(plan(port=8000))["pi-ds4"]
     assert advisories(plan(port=8001))["pi-ds4"] is None

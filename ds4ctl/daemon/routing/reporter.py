@@ -75,6 +75,7 @@ class _ReportCache:
             calls=calls,
             checkpoints=checkpoints,
             template=facts.template,
+            is_rendered=facts.is_rendered,
         )
 
 

@@ -16,7 +16,7 @@ FAMILY = Family(
             checkpoint_bytes=lambda tokens: 11_002_932 + 6_404 * tokens,
         ),
     ),
-    markers=V4.markers._replace(system="<｜System｜>".encode()),
+    markers=V4.markers._replace(system="<｜System｜>".encode(), moves_system_messages=False),
     # The server prefills this family in sweeps, and logs nothing until a sweep ends.
     prefill_chunk=32_768,
     context_limit=1_048_576,
@@ -24,5 +24,5 @@ FAMILY = Family(
     tensors_on_disk=("blk.1.engram_embd.weight", "blk.14.engram_embd.weight"),
     refused_backends=("cpu",),
     refused_flags=("--mtp", "--power", "--dir-steering-file"),
-    has_exact_tokenizer=True,
+    special_tokens=(*V4.special_tokens, "<｜System｜>"),
 )

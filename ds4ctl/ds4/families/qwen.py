@@ -1,6 +1,6 @@
 """Qwen3.8 Flash Next. These facts were read from ds4's source, and not seen on a running server."""
 
-from ds4ctl.ds4.family import Family, Markers, Variant, thinking_names
+from ds4ctl.ds4.family import Family, Markers, Variant, tag_pairs, thinking_names
 from ds4ctl.units import KIB
 
 FAMILY = Family(
@@ -23,8 +23,8 @@ FAMILY = Family(
         turn_end=b"<|im_end|>\n",
         result_start=b"<tool_response>",
         result_end=b"</tool_response>",
-        empty_reasoning=b"\n\n",
-        tools_heading=b"# Tools\n",
+        pads_reasoning=True,
+        tools_end=rb"</IMPORTANT>",
         effort=rb"Reasoning effort is set to .*?(?:\n\n|(?=<\|)|\Z)",
     ),
     prefill_chunk=8192,
@@ -35,5 +35,15 @@ FAMILY = Family(
     streams_from_ssd=False,
     refused_backends=("cpu", "rocm"),
     refused_flags=("--dspark", "--mtp-model", "--power", "--ple", "--role"),
+    splitter=(
+        r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*"
+        r"|\s*[\r\n]+|\s+(?!\S)|\s+"
+    ),
+    special_tokens=(
+        "<|im_start|>",
+        "<|im_end|>",
+        "<|endoftext|>",
+        *tag_pairs("think", "tool_call", "tool_response"),
+    ),
     thinking_by_name=thinking_names("qwen3.8-flash-next", "qwen/qwen3.8-flash-next"),
 )

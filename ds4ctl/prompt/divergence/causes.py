@@ -25,6 +25,12 @@ class Verdict(NamedTuple):
     explanation: str
 
 
+LATE_SYSTEM = Verdict(
+    "late-system-message",
+    "system",
+    "One has an extra system message, which the server moves ahead of the whole conversation.",
+)
+EDITED_SYSTEM = Verdict("edited-system", "system", "The system prompt was edited.")
 _UNKNOWN = "The texts differ in a way that fits no known cause."
 _UNRELATED = "These look like two separate conversations."
 _PLACES = {
@@ -38,11 +44,11 @@ _PLACES = {
 def judge(a: Chat, b: Chat, offset: int, volatile: str | None) -> Verdict:
     """`volatile` is the kind of value that both texts have at `offset`, if any."""
     parts = (a.part_at(offset), b.part_at(offset))
-    if not (a.family and b.family):
+    if not (a.markers and b.markers):
         if volatile and _alike(a.system, b.system):
             return _volatile(volatile, "unknown")
         return Verdict("unknown", "unknown", _UNKNOWN)
-    if a.family != b.family:
+    if a.markers.user != b.markers.user:
         return Verdict("another-conversation", "system", "The texts were made for different model families.")
     if all(chat.turns and chat.turns[0].start <= offset for chat in (a, b)) and (
         a.turns[0].start == b.turns[0].start
@@ -67,7 +73,7 @@ def _in_head(a: Chat, b: Chat, offset: int, part: str, volatile: str | None) -> 
             is_same_client = bool(set(a.tools.schemas) & set(b.tools.schemas))
         if not is_same_client:
             return Verdict("another-conversation", part, _UNRELATED)
-    if a.effort != b.effort and not volatile:
+    if a.effort != b.effort and (not volatile or a.system == b.system):
         return Verdict("changed-thinking", "system", "The requests ask for different reasoning effort.")
     if a.tools and b.tools and a.system and a.system == b.system and a.tools.start != b.tools.start:
         return Verdict("changed-template", "tools", "The server put the tools in another place.")
@@ -83,22 +89,34 @@ def _in_head(a: Chat, b: Chat, offset: int, part: str, volatile: str | None) -> 
     if same_chat is False:
         return Verdict("another-conversation", "system", _UNRELATED)
     if _adds_message(a, b) or _adds_message(b, a):
-        return Verdict(
-            "late-system-message",
-            "system",
-            "One has an extra system message, which the server moves ahead of the whole conversation.",
-        )
+        return LATE_SYSTEM
     if a.system != b.system and (same_chat or same_system):
-        return Verdict("edited-system", "system", "The system prompt was edited.")
+        return EDITED_SYSTEM
     return None
 
 
 def _adds_message(shorter: Chat, longer: Chat) -> bool:
+    if not (longer.markers and longer.markers.moves_system_messages):
+        return False
+    if _uses_messages_api(longer) and _inserts_paragraph(shorter.system, longer.system):
+        return True
     if not shorter.turns:
         return False
     if not shorter.system:
         return bool(longer.system and longer.turns)
     return longer.system.startswith(shorter.system + _PARAGRAPH)
+
+
+def _uses_messages_api(chat: Chat) -> bool:
+    """In that API the server puts a late system message before the main system text, not after it."""
+    return chat.tools is not None and any(b'"input_schema"' in schema for schema in chat.tools.schemas)
+
+
+def _inserts_paragraph(shorter: bytes, longer: bytes) -> bool:
+    first, second = shorter.split(_PARAGRAPH), longer.split(_PARAGRAPH)
+    at = next((at for at, (x, y) in enumerate(zip(first, second, strict=False)) if x != y), len(first))
+    rest = _PARAGRAPH.join(first[at:])
+    return bool(rest) and _PARAGRAPH + rest in _PARAGRAPH.join(second[at:])
 
 
 def _in_tools(a: Tools, b: Tools, offset: int, volatile: str | None) -> Verdict | None:
@@ -148,26 +166,22 @@ def _in_turns(a: list[Turn], b: list[Turn], volatile: str | None) -> Verdict | N
             return Verdict(
                 "changed-tool-result", "tool-result", "One lacks a tool result that the other has."
             )
-        if all(b"</tool_result>" in turn.body for turn in (first, second)) and _results(first) == _results(
-            second
-        ):
+        if first.results and first.results == second.results:
             return None
         how = " in a timestamp or date" if volatile == "timestamp" else ""
         return Verdict(
             "changed-tool-result", "tool-result", f"The result of the same tool call differs{how}."
         )
-    if index == 0 and not _same_opening(a, b):
+    # Some clients open every conversation with the same user message, and ask their question in the next.
+    is_opening = all(turn.kind == "user" for turn in a[:index])
+    if is_opening and not _same_opening(a[index:], b[index:]):
         return Verdict("another-conversation", "user", _UNRELATED)
     if volatile:
         return _volatile(volatile, "user")
-    if index == 0 and not _same_reply(a, b) and not _extends(first.body, second.body):
+    if is_opening and not _same_reply(a[index:], b[index:]) and not _extends(first.body, second.body):
         # Many conversations open with the same long boilerplate.
         return Verdict("another-conversation", "user", "The first user messages differ, as in two chats.")
     return Verdict("edited-message", "user", "A user message was edited, or the conversation branched there.")
-
-
-def _results(turn: Turn) -> bytes:
-    return turn.body.rpartition(b"</tool_result>")[0]
 
 
 def _extends(a: bytes, b: bytes) -> bool:

@@ -1,10 +1,10 @@
 """Where two rendered prompts part, and the likely reason. See docs/divergence.md."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from ds4ctl.clients.table import Purpose, settings_for
-from ds4ctl.prompt.divergence.causes import judge
+from ds4ctl.prompt.divergence.causes import Verdict, judge
 from ds4ctl.prompt.divergence.layout import read_chat
 from ds4ctl.prompt.divergence.volatile import volatile_at
 from ds4ctl.text import plain
@@ -72,6 +72,11 @@ def compare(a: bytes, b: bytes) -> Divergence:
     else:
         relation, why = "b-is-prefix", "B is a prefix of A, so A can resume from it."
     return Divergence(relation, common, None, None, None, why, None, *context)
+
+
+def with_cause(divergence: Divergence, verdict: Verdict) -> Divergence:
+    cause, part, why = verdict
+    return replace(divergence, cause=cause, part=part, explanation=why, remedy=REMEDIES[cause])
 
 
 def _common_length(a: bytes, b: bytes) -> int:

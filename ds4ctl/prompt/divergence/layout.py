@@ -4,13 +4,10 @@ import json
 import re
 from typing import NamedTuple
 
-_DEEPSEEK_START = "<｜begin▁of▁sentence｜>".encode()
-_GLM_START = b"[gMASK]<sop>"
-_DEEPSEEK_TURN = re.compile("<｜(User|Assistant)｜>".encode())
-_GLM_TURN = re.compile(rb"<\|(user|assistant|observation)\|>")
-_SYSTEM_MARKER = re.compile(r"<\|system\|>|<｜System｜>".encode())
-_EFFORT = re.compile(rb"(?:<\|system\|>)?Reasoning Effort:.*?(?:\n\n|(?=<\|system\|>)|\Z)", re.DOTALL)
-_TOOLS_HEADING = b"## Tools\n"
+from ds4ctl.ds4.families import all_families
+from ds4ctl.ds4.family import Markers
+
+_TOOLS_HEADING = re.compile(rb"#{1,3} Tools\n")
 _SCHEMAS_START = re.compile(rb"(?:### Available Tool Schemas|<tools>)\n+(?=\s*(?:\{|\Z))")
 _SPACE = re.compile(r"\s*", re.ASCII)
 
@@ -30,10 +27,13 @@ class Turn(NamedTuple):
     start: int
     body: bytes
     whole: bool
+    results: bytes = b""
+    """The body as far as the end of its last tool result."""
 
 
 class Chat(NamedTuple):
-    family: str | None
+    markers: Markers | None
+    """None if the text is of no known family."""
     effort: bytes
     tools: Tools | None
     system: bytes
@@ -46,44 +46,61 @@ class Chat(NamedTuple):
                 return turn.kind
         if self.tools and self.tools.start <= offset < self.tools.end:
             return "tools"
-        return "system" if self.family else "unknown"
+        return "system" if self.markers else "unknown"
 
 
 def read_chat(text: bytes) -> Chat:
-    family = (
-        "glm" if text.startswith(_GLM_START) else "deepseek" if text.startswith(_DEEPSEEK_START) else None
-    )
-    is_glm = family == "glm" or (not family and not _DEEPSEEK_TURN.search(text))
-    markers = list((_GLM_TURN if is_glm else _DEEPSEEK_TURN).finditer(text))
-    start = len(_GLM_START if is_glm else _DEEPSEEK_START) if family else 0
-    if markers:
-        family = "glm" if is_glm else "deepseek"
-    bounds = [*(marker.start() for marker in markers), len(text)]
-    turns = []
-    for marker, end in zip(markers, bounds[1:], strict=True):
-        body = text[marker.end() : end]
-        turns.append(Turn(_kind(marker[1], body), marker.start(), body, end < len(text)))
-    head = text[: bounds[0]]
-    effort = found[0] if (found := _EFFORT.match(head, start)) else b""
+    if not (markers := _markers_of(text)):
+        return Chat(None, b"", None, text.strip(b"\n"), [])
+    openers = filter(None, (markers.user, markers.assistant, markers.result_turn))
+    found = list(re.finditer(b"|".join(map(re.escape, openers)), text))
+    bounds = [*(opener.start() for opener in found), len(text)]
+    turns = [_turn(markers, opener, end) for opener, end in zip(found, bounds[1:], strict=True)]
+    head = text[: bounds[0]].removesuffix(markers.turn_end)
+    start = len(head) - len(head.removeprefix(markers.start).removeprefix(markers.system))
+    effort = words[0] if (words := re.compile(markers.effort, re.DOTALL).match(head, start)) else b""
     start += len(effort)
-    tools = _tools(head, start, is_glm)
-    pieces = (head[start : tools.start], head[tools.end :]) if tools else (head[start:],)
-    messages = [message.strip(b"\n") for piece in pieces for message in _SYSTEM_MARKER.split(piece)]
-    return Chat(family, effort, tools, b"\n\n".join(filter(None, messages)), turns)
+    tools = _tools(head, start, markers)
+    messages = [head[start : tools.start], head[tools.end :]] if tools else [head[start:]]
+    if markers.system:
+        messages = [message for piece in messages for message in piece.split(markers.system)]
+    system = b"\n\n".join(filter(None, (message.strip(b"\n") for message in messages)))
+    return Chat(markers, effort.strip(), tools, system, turns)
 
 
-def _kind(role: bytes, body: bytes) -> str:
-    if role.lower() == b"assistant":
-        return "reply"
-    return "tool-result" if role == b"observation" or body.startswith(b"<tool_result>") else "user"
+def _markers_of(text: bytes) -> Markers | None:
+    """Those of the family whose opening fits best. Failing that, of one whose turns occur in the text."""
+    known = [family.markers for family in all_families()]
+    openings = [
+        (len(opening), markers)
+        for markers in known
+        for opening in (markers.start, markers.start + markers.system, markers.start + markers.user)
+        if opening and text.startswith(opening)
+    ]
+    if openings:
+        return max(openings, key=lambda fit: fit[0])[1]
+    return next((markers for markers in known if markers.user in text or markers.assistant in text), None)
 
 
-def _tools(head: bytes, after: int, is_glm: bool) -> Tools | None:
+def _turn(markers: Markers, opener: re.Match[bytes], end: int) -> Turn:
+    text = opener.string
+    body = text[opener.end() : end].removesuffix(markers.turn_end)
+    is_whole = end < len(text) or opener.end() + len(body) < end
+    if opener[0] == markers.assistant:
+        if markers.pads_reasoning and body.startswith(b"<think>\n"):
+            body = body.replace(b"<think>\n", b"<think>", 1).replace(b"\n</think>\n\n", b"</think>", 1)
+        return Turn("reply", opener.start(), body, is_whole)
+    if opener[0] == markers.result_turn or body.startswith(markers.result_start):
+        return Turn("tool-result", opener.start(), body, is_whole, body.rpartition(markers.result_end)[0])
+    return Turn("user", opener.start(), body, is_whole)
+
+
+def _tools(head: bytes, after: int, markers: Markers) -> Tools | None:
     # A system prompt may have a heading of the same name, so the schemas are found first.
     if not (anchor := _SCHEMAS_START.search(head, after)):
         return None
-    start = head.rfind(_TOOLS_HEADING, after, anchor.start())
-    start = anchor.start() if start < 0 else start
+    headings = _TOOLS_HEADING.finditer(head, after, anchor.start())
+    start = max((heading.start() for heading in headings), default=anchor.start())
     # In Latin-1 a character is a byte, so the decoder's positions are offsets.
     text, decoder = head.decode("latin-1"), json.JSONDecoder(strict=False)
     schemas: list[bytes] = []
@@ -98,8 +115,8 @@ def _tools(head: bytes, after: int, is_glm: bool) -> Tools | None:
             return Tools(start, len(head), anchor.end(), schemas, whole=False)
         schemas.append(head[at:end])
         at = end
-    end = head.find(b"<|system|>" if is_glm else b"\n\n", at)
-    return Tools(start, len(head) if end < 0 else end, anchor.end(), schemas, whole=at < len(head))
+    closing = re.compile(markers.tools_end).search(head, at)
+    return Tools(start, closing.end() if closing else len(head), anchor.end(), schemas, whole=at < len(head))
 
 
 def split_reply(body: bytes) -> tuple[bytes | None, bytes]:
