@@ -10,7 +10,7 @@ from typing import BinaryIO
 
 from ds4ctl.ds4.gguf import TruncatedModel, find_model_problem
 from ds4ctl.errors import Failed, Refused
-from ds4ctl.files import take_lock
+from ds4ctl.files import flush_to_disk, take_lock
 from ds4ctl.models.hub import HubFile, LinkBroken, Part, read_range
 from ds4ctl.units import MIB, format_size
 
@@ -70,7 +70,7 @@ def download(file: HubFile, folder: Path, progress: Progress) -> None:
                         "The damaged part has been dropped. Run the same command again.",
                     )
             stream.truncate(file.size)
-            os.fsync(stream.fileno())
+            flush_to_disk(stream.fileno())
         except OSError as error:
             raise Failed(f"Cannot write {partial}: {error.strerror}.", _RESUME) from None
         if len(file.parts) > 1 and isinstance(find_model_problem(partial), TruncatedModel):

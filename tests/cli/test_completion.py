@@ -49,7 +49,7 @@ def offered(capsys):
         ("status --node=s", ["spark"]),
         ("status --node = s", ["spark"]),
         ("fleet update --skip s", ["spark"]),
-        ("config get server.p", ["server.port"]),
+        ("config get server.p", ["server.port", "server.preset"]),
         ("config set nodes.spark.u", ["nodes.spark.url"]),
         ("config set cache.policy ", ["lineage", "server"]),
         ("config set server.model ", "files"),

@@ -6,12 +6,13 @@ from pathlib import Path
 import psutil
 
 from ds4ctl.ds4 import kv
+from ds4ctl.host.system import attempt
 
 
 def is_debris(name: str, problem: str | None) -> bool:
     """Whether a file that the server ignores is one that a server wrote and has abandoned."""
     if temporary := kv.TEMPORARY_NAME.fullmatch(name):
-        return problem == "temporary" and not psutil.pid_exists(int(temporary[1]))
+        return problem == "temporary" and attempt(lambda: psutil.pid_exists(int(temporary[1]))) is False
     return bool(kv.CHECKPOINT_NAME.fullmatch(name)) and problem in ("truncated", "bad-header", "other-format")
 
 
