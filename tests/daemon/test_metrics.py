@@ -8,7 +8,7 @@ import pytest
 
 from ds4ctl.api.cache import CacheSummary
 from ds4ctl.api.host import Disk, Gpu, HostReading, Usage
-from ds4ctl.api.status import DaemonInfo, DaemonStatus, PinInfo, ServerInfo, Totals
+from ds4ctl.api.status import DaemonInfo, DaemonStatus, PinInfo, ProxyInfo, ServerInfo, Totals
 from ds4ctl.daemon.monitoring import metrics
 
 ROOT = Path(__file__).parents[2]
@@ -22,6 +22,7 @@ def render(reading):
     status = DaemonStatus(
         daemon=DaemonInfo(1, "1.0", 1.5),
         server=ServerInfo("serving", "", backend="cuda", restarts=0, started_at=2),
+        proxy=ProxyInfo(3, held=0),
         pin=PinInfo(None, "floating"),
         cache=CacheSummary(entries=1, bytes=2, budget_bytes=2**40, excursions=0),
         totals=Totals(),

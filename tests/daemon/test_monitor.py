@@ -19,7 +19,7 @@ from ds4ctl.daemon.monitoring import monitor
 from ds4ctl.daemon.monitoring.health import HealthCheck
 from ds4ctl.daemon.monitoring.warnings import ServerWarnings, disk_shortage
 from ds4ctl.daemon.node import Node
-from ds4ctl.daemon.supervision.state_machine import State
+from ds4ctl.daemon.supervision.state_machine import State, SupervisorState
 from ds4ctl.server.state_file import SavedState
 from ds4ctl.units import GIB
 from tests.support.node import free_port
@@ -134,7 +134,7 @@ def test_status_lists_past_readings_on_request(node):
 
 def test_history_is_bounded_and_a_hang_fails_the_health_check(node, monkeypatch):
     monkeypatch.setattr(monitor, "KEPT_READINGS", 3)
-    monkeypatch.setattr(Node, "server", type("Server", (), {"state": State.SERVING}))
+    monkeypatch.setattr(Node, "server", SupervisorState(State.SERVING, "it answers", 0))
     port = free_port()
     node.set("metrics.listen", f"127.0.0.1:{port}")
     node.home.create()
