@@ -8,6 +8,7 @@ from typing import Any
 import click
 
 from ds4ctl.build.backend import detect_backend
+from ds4ctl.cache.defaults import default_args
 from ds4ctl.cli import completers
 from ds4ctl.cli.init_offer import (
     ask_which,
@@ -123,7 +124,8 @@ def init(force: bool, **options: str | None) -> None:
     model = absolute_path(chosen["server.model"], Path())
     model_problem = _check_model(model, how_to_get_a_model(machine, command))
     fit = _fit(model, machine, chosen.get("server.ctx"))
-    chosen |= {"server.ctx": fit.ctx, "server.args": list(fit.args), "proxy.enabled": True}
+    args = default_args(model, fit.ctx, tuple(fit.args))
+    chosen |= {"server.ctx": fit.ctx, "server.args": list(args), "proxy.enabled": True}
     cache = absolute_path(chosen["cache.dir"], Path()) if "cache.dir" in chosen else None
     free, held = free_space(cache or home.caches), held_bytes(cache) if cache else 0
     chosen.setdefault("cache.budget", exact_size(fitted_budget(free, held)))

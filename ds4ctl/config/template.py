@@ -11,11 +11,14 @@ from typing import Any
 
 from ds4ctl.config.edit import editing
 from ds4ctl.config.schema import SECTIONS, effective
-from ds4ctl.config.settings import CacheSettings, Config, ServerSettings
+from ds4ctl.config.settings import Config, ServerSettings
 from ds4ctl.config.toml_file import format_key, format_value
 from ds4ctl.errors import BadInput
 from ds4ctl.files import write_atomically
 from ds4ctl.units import GIB, MIB
+
+# On coding agents' traffic, this comes within a few percent of an unlimited cache.
+_LARGEST_BUDGET = 128 * GIB
 
 
 def free_space(folder: Path) -> int:
@@ -41,11 +44,11 @@ def free_port_after(port: int) -> int:
 
 
 def fitted_budget(free: int, held: int = 0) -> int:
-    """The default, or a quarter of the free space if that is less: the server can overshoot its budget.
+    """128 GiB, or a quarter of the free space if that is less: the server can overshoot its budget.
 
     It is never below what an adopted cache holds, or the first start would purge the difference.
     """
-    share = min(CacheSettings.budget, free // 4)
+    share = min(_LARGEST_BUDGET, free // 4)
     unit = GIB if share >= GIB else MIB
     return max(share // unit * unit, -(-held // unit) * unit, MIB)
 

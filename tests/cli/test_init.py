@@ -28,6 +28,8 @@ def test_a_model_is_enough(model):
     home = Home.find()
     assert load_config(home.config).server.model == model
     assert load_config(home.config).proxy.enabled
+    flags = "--kv-cache-continued-interval-tokens 12288 --kv-cache-cold-max-tokens 100000"
+    assert load_config(home.config).server.args == tuple(flags.split())
     assert "`ds4ctl up`" in result.stdout and result.stderr == ""
     assert ("config set build.backend cpu" in result.stdout) == (detect_backend() is None)
     assert "# Context size in tokens.\nctx = 100000\n" in home.config.read_text()
@@ -74,7 +76,7 @@ def test_no_config_is_ever_lost(model):
 
 
 @pytest.mark.parametrize(
-    ("free", "budget"), [(900 * GIB, 32 * GIB), (43 * GIB, 10 * GIB), (GIB, 256 * MIB), (0, MIB)]
+    ("free", "budget"), [(900 * GIB, 128 * GIB), (43 * GIB, 10 * GIB), (GIB, 256 * MIB), (0, MIB)]
 )
 def test_the_budget_fits_the_disk(free, budget):
     assert fitted_budget(free) == budget
