@@ -27,6 +27,7 @@ from ds4ctl.daemon.monitoring.monitor import Monitor
 from ds4ctl.daemon.monitoring.storage import StorageWatch
 from ds4ctl.daemon.node import Node
 from ds4ctl.daemon.operations import Operations
+from ds4ctl.daemon.queue_watch import QueueWatch
 from ds4ctl.daemon.routing.loader import ScorerLoader
 from ds4ctl.daemon.sd_notify import SystemdNotifier
 from ds4ctl.daemon.status import build_status
@@ -118,6 +119,7 @@ def _assemble(node: Node) -> Operations:
     StorageWatch(node).start()
     BackupExclusion(node).start()
     KeepAwake(node).start()
+    QueueWatch(node).start()
     node.hangs.start(node.tasks)
     Sleeper(node, lambda: bool(updater.state.requests)).start()
     return Operations(node, updater, monitor, routing)

@@ -12,6 +12,7 @@ from ds4ctl.tui.feeds.standalone import StandaloneFeed
 from tests.support import guard_scenario
 from tests.support.checkpoints import MIB, write_checkpoint
 from tests.support.node import Node
+from tests.support.proxied import in_background
 from tests.support.waiting import until
 
 
@@ -100,6 +101,30 @@ def test_a_shared_system_prompt_outlasts_its_conversations_and_does_not_merge_th
     roles = sorted(file["role"] for file in listed.values())
     assert set(roles) == {"live", "tip"} and roles.count("tip") >= 3
     assert events(node, "deletion") and not events(node, "eviction")
+
+
+def test_the_file_of_a_request_that_queues_behind_the_proxy_outlasts_newer_ones(node):
+    node.set("proxy.enabled", True)
+    cache = start(node)
+    talk = Conversation(node.url)
+    talk.say(filler(1000), max_tokens=5)
+    node.ask(10)
+    (needed,) = (name for name, file in files(node).items() if file["tokens"] == 1009)
+    node.set_faults("hold")
+    ahead = in_background(node.ask, 10, seed=2)
+    until(lambda: node.status()["requests"], "the first request to start")
+    queued = in_background(talk.say, "Go on")
+
+    def is_spared():
+        return files(node)[needed]["victim_rank"] == len(files(node))
+
+    write_checkpoint(cache, "newer<｜Assistant｜>", 30_000, 40 * MIB, hits=1)
+    until(is_spared, "the governor to learn of the queue")
+    for number in range(10):
+        write_checkpoint(cache, f"{number}<｜Assistant｜>", 30_000, 40 * MIB, hits=1)
+    until(lambda: events(node, "deletion"), "the other files to go")
+    node.set_faults()
+    assert ahead.result() and queued.result().cached_tokens == 1009
 
 
 def test_a_small_cache_is_not_emptied(node):
