@@ -7,6 +7,7 @@ import argparse
 import random
 import sys
 from collections.abc import Iterator
+from pathlib import Path
 
 from make_workloads import add_workload_options, load_workloads
 from targets import report, verdict
@@ -16,7 +17,7 @@ from ds4ctl.cache.defaults import better_schedule
 from ds4ctl.cache.eviction.policy import Limits
 from ds4ctl.cache.simulation.replay import rebuild
 from ds4ctl.cache.simulation.simulator import DEFAULT_MODEL, Outcome, ServerModel, simulate
-from ds4ctl.cache.simulation.workload import WorkloadRequest, invent_workload
+from ds4ctl.cache.simulation.workload import WorkloadRequest, invent_workload, read_workload
 from ds4ctl.units import GIB
 
 INIT_MODEL = ServerModel(better_schedule(DEFAULT_MODEL.schedule, ctx=250_000))
@@ -32,8 +33,8 @@ WAYS = {
 TARGETS = {16: (2.0, 16.9), 32: (1.42, 14.6), 128: (1.25, 14.3)}
 MOST_WRITTEN = 1.12
 SHARED_TOKENS = 15_000
-# The first 1,000 requests of a workload on unmodified server code (84cc882): GiB, prefilled tokens, stores.
-REAL_RUNS = {"busy": (16, 35_976_920, 2320), "team": (32, 28_583_295, 2037)}
+# Recordings of 1,000 requests on unmodified server code (84cc882): GiB, prefilled tokens and stores.
+REAL_RUNS = {"real-busy-16GiB": (16, 35_976_920, 2320), "real-team-32GiB": (32, 28_583_295, 2037)}
 
 
 def with_shared_prompt(turns: list[WorkloadRequest]) -> list[WorkloadRequest]:
@@ -77,9 +78,12 @@ def outcome(turns: list[WorkloadRequest], way: str, budget: int) -> Outcome:
     return simulate(turns, policy, Limits(budget * GIB), model=model)
 
 
-def like_real_code(traces: dict[str, list[WorkloadRequest]]) -> Iterator[bool]:
+def like_real_code(folder: Path) -> Iterator[bool]:
     for name, (budget, prefilled, stores) in REAL_RUNS.items():
-        ours = outcome(traces[name][:1000], "server alone", budget)
+        if not (path := folder / f"{name}.jsonl").is_file():
+            print(f"Skipped the comparison with real server code: there is no recording {path}.")
+            continue
+        ours = outcome(read_workload(path.read_text().splitlines(), name), "server alone", budget)
         for what, ratio, tolerance in (
             ("prefill", ours.prefilled_tokens / prefilled, 0.03),
             ("stores", ours.stores / stores, 0.05),
@@ -135,7 +139,7 @@ def main() -> int:
     options = parser.parse_args()
     if not (traces := load_workloads(options)):
         return 0
-    met = [*like_real_code(traces), *near_the_floor(traces)]
+    met = [*like_real_code(options.folder), *near_the_floor(traces)]
     if not options.quick:
         for name, turns in traces.items():
             round_trip(name, turns)

@@ -30,7 +30,7 @@ class Advice:
             saved = f"{self.minutes_saved_a_day:,.1f} minutes ({saved})"
         return (
             f"These settings would save about {saved} of prefill a day, and write {written} in place of "
-            f"{self.written_bytes_a_day_now / GIB:,.1f}. Each change restarts the server when it is idle.\n"
+            f"{self.written_bytes_a_day_now / GIB:,.1f}. They need a restart of the server.\n"
             + "\n".join(f"  {command}" for command in self.commands)
         )
 

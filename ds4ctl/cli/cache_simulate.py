@@ -149,11 +149,14 @@ def simulate(
         judged = replace(setup, policy=setup.policy if setup.policy in names else names[0])
         enough = None if judged.policy == "unlimited" else trials.enough_budget(judged, sizes)
         proposed = _changed(better_schedule(base.model.schedule, history.ctx), **flags)
-        advice = advise(history, config, history.advised_budget(base, sizes), proposed)
+        advice = advise(history, config, history.advised_budget(sizes), proposed)
         for row, document in zip(rows, documents, strict=True):
             is_recommended = enough is not None and (row.policy, row.budget_bytes) == (judged.policy, enough)
             document |= {"recommended": is_recommended, "advice": asdict(advice)}
-        notes += [_basis(history), _recommendation(trials, judged, enough), "", advice.describe()]
+        tried = (
+            f"An interval of {proposed.continued:,} and a cold limit of {proposed.cold_max:,} were tried too."
+        )
+        notes += [_basis(history), _recommendation(trials, judged, enough), "", tried, advice.describe()]
     if as_json:
         print_json(documents[0] if len(sizes) == len(names) == 1 else documents)
         return

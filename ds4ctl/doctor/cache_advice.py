@@ -3,7 +3,7 @@
 import shlex
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import StatisticsError, linear_regression
 
 from ds4ctl.api.events import Event, RequestEvent, StoreEvent
@@ -18,6 +18,7 @@ from ds4ctl.config.settings import Config
 from ds4ctl.config.template import fitted_budget, free_space, held_bytes
 from ds4ctl.config.toml_file import format_key, format_value
 from ds4ctl.config.value_types import exact_size
+from ds4ctl.doctor.server_setup import ServerSetup
 from ds4ctl.ds4.flags import BUDGET_FLAG, ServerFlags, sets_budget, with_flags
 from ds4ctl.ds4.model_file import inspect_model
 from ds4ctl.ds4.save_schedule import SaveSchedule
@@ -47,8 +48,10 @@ class NodeHistory:
         """The budgets that are worth a try."""
         return sorted({*BUDGETS, self.setup.limits.budget, max(self.largest_budget, BUDGETS[0])})
 
-    def advised_budget(self, setup: Setup, budgets: Sequence[int]) -> int:
-        return self.trials.advised_budget(setup, (size for size in budgets if size <= self.largest_budget))
+    def advised_budget(self, budgets: Sequence[int]) -> int:
+        return self.trials.advised_budget(
+            self.setup, (size for size in budgets if size <= self.largest_budget)
+        )
 
 
 def read_history(home: Home, config: Config) -> NodeHistory:
@@ -71,6 +74,18 @@ def read_history(home: Home, config: Config) -> NodeHistory:
     folder = flags.cache_dir or home.caches
     largest = fitted_budget(free_space(folder) + held_bytes(folder))
     return NodeHistory(rebuilt, Trials(rebuilt.turns), setup, flags.ctx, largest, _prefill_speed(events))
+
+
+def with_simulated_advice(setup: ServerSetup, home: Home, config: Config) -> ServerSetup:
+    """The setup with the budget that `cache simulate` would advise, and the model's prefill chunk."""
+    with suppress(Failed, OSError):
+        history = read_history(home, config)
+        return replace(
+            setup,
+            advised_budget=history.advised_budget(history.budgets),
+            prefill_chunk=history.setup.model.schedule.prefill_chunk,
+        )
+    return setup
 
 
 def _server_model(flags: ServerFlags, events: Sequence[Event], consumes_hits: bool) -> ServerModel:

@@ -9,6 +9,7 @@ from ds4ctl.build.packaged import packaged_build
 from ds4ctl.cache.ledger.reader import open_ledger
 from ds4ctl.config.settings import Config
 from ds4ctl.doctor.analyzer import Analyzer, costliest_first
+from ds4ctl.doctor.cache_advice import with_simulated_advice
 from ds4ctl.doctor.disk_findings import disk_findings
 from ds4ctl.doctor.proxy_checks import proxy_checks
 from ds4ctl.ds4.gguf import check_model
@@ -21,6 +22,7 @@ from ds4ctl.server.state_file import SavedState
 from ds4ctl.update.current_build import build_that_would_run
 
 WINDOW_DAYS = 7
+_NEED_SIMULATION = ("early-eviction", "write-volume")
 _MOST_EVENTS = 250_000
 
 
@@ -55,7 +57,10 @@ def check_node(home: Home, config: Config) -> Checkup:
                 analyzer.analyze_all(history.stream(time.time() - WINDOW_DAYS * 86400, _MOST_EVENTS))
         except Failed as error:
             checks.append(Check("history", False, error.message, error.hint))
-    findings = analyzer.findings(setup=analyzer.setup.on_node(launch, target))
+    setup = analyzer.setup.on_node(launch, target)
+    findings = analyzer.findings(setup=setup)
+    if any(finding.id in _NEED_SIMULATION for finding in findings):
+        findings = analyzer.findings(setup=with_simulated_advice(setup, home, config))
     return Checkup(totals, costliest_first([*findings, *disk_findings(home, target)]), checks, launch)
 
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 from ds4ctl.api.events import ListeningEvent
 from ds4ctl.cache.target import CacheTarget
+from ds4ctl.ds4.save_schedule import SaveSchedule
 from ds4ctl.server.launch import LaunchSpec
 from ds4ctl.units import GIB, MIB, format_size
 
@@ -24,6 +25,9 @@ class ServerSetup:
     budget: int | None = None
     cold_max: int | None = None
     continued: int | None = None
+    prefill_chunk: int = SaveSchedule.prefill_chunk
+    advised_budget: int | None = None
+    """What a simulation of the node's history advises. Only `doctor` takes the time to run one."""
 
     @classmethod
     def from_banner(cls, banner: ListeningEvent) -> "ServerSetup":
@@ -55,6 +59,7 @@ class ServerSetup:
             slots=launch.flags.slots,
             cold_max=launch.flags.cold_max,
             continued=launch.flags.continued,
+            prefill_chunk=launch.flags.prefill_chunk or self.prefill_chunk,
         )
 
     @property

@@ -1,13 +1,19 @@
 import gzip
 import json
+import re
+import shlex
+import time
 
 import pytest
 
 from ds4ctl.cache.eviction.policy import Limits
 from ds4ctl.cache.ledger.saved_state import IndexerState
 from ds4ctl.cache.ledger.writer import LedgerWriter
-from ds4ctl.cache.simulation.simulator import simulate
+from ds4ctl.cache.simulation.simulator import ServerModel, simulate
 from ds4ctl.cache.simulation.workload import invent_workload
+from ds4ctl.config.load import load_config
+from ds4ctl.demo.repository import write_model
+from ds4ctl.ds4.save_schedule import SaveSchedule
 from ds4ctl.home import Home
 from ds4ctl.units import GIB
 from tests.support.command import ds4ctl, ds4ctl_json
@@ -31,6 +37,14 @@ def test_one_budget_and_policy_give_one_object_however_the_file_comes(workload, 
     assert row["estimate"] is False
     workload.write_bytes(gzip.compress(TEXT.replace("\n", "\r\n").encode("utf-8-sig")))
     assert ds4ctl_json("cache", "simulate", workload, *ONE) == row
+
+
+def test_the_servers_flags_are_options(workload):
+    flags = ("--continued-interval", 4096, "--cold-max", 0, "--prefill-chunk", 8192)
+    row = ds4ctl_json("cache", "simulate", workload, *ONE, *flags)
+    expected = simulate(TURNS, "lineage", Limits(GIB), model=ServerModel(SaveSchedule(4096, 0, 8192)))
+    assert (row["stores"], row["new_tokens"]) == (expected.stores, expected.new_tokens)
+    assert row["stores"] != simulate(TURNS, "lineage", Limits(GIB)).stores
 
 
 def test_several_give_a_list_or_a_chart(workload):
@@ -64,9 +78,10 @@ def test_several_give_a_list_or_a_chart(workload):
         (["-", "--budget", "16"], TEXT, "has no unit"),
         (["-", "--policy", "best"], TEXT, "Choose from original"),
         (["-", "--guard-seconds", "nan"], TEXT, "--guard-seconds"),
+        (["-", "--cold-max", "100"], TEXT, "refuses a cold limit"),
         (["--dir", "."], "", "no history of requests"),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_bad_input_is_named(args, text, complaint):
     assert complaint in ds4ctl("cache", "simulate", *args, input=text, expect=2).stderr
@@ -87,3 +102,33 @@ def test_the_nodes_own_history_gives_an_estimate_and_a_budget():
     rows = ds4ctl_json("cache", "simulate")
     assert all(row["estimate"] for row in rows)
     assert [(r["policy"], r["budget_bytes"]) for r in rows if r["recommended"]] == [("lineage", 4 * GIB)]
+
+
+def test_the_advised_commands_work_and_doctor_advises_the_same_budget(tmp_path):
+    home, ledger, model = Home.find(), [], tmp_path / "model.gguf"
+    long_prompts = invent_workload(1, 6, turns=10, apart=60, rewrites=0.5, shared=32_000)
+    turns = [turn._replace(t=time.time() - 7200 + turn.t / 10) for turn in long_prompts]
+    simulate(turns, "upstream", Limits(GIB), ledger)
+    for event in ledger:
+        if event.kind == "request":
+            event.prefill_seconds = event.uncached_tokens / 400
+    home.create()
+    write_model(model)
+    home.config.write_text(f'[server]\nmodel = "{model}"\nargs = ["--quality"]\n[cache]\nbudget = "1 GiB"\n')
+    database = LedgerWriter(home.database)
+    database.save(IndexerState(), ledger, {}, None)
+    database.close()
+    advice = ds4ctl_json("cache", "simulate")[0]["advice"]
+    assert advice["minutes_saved_a_day"] == pytest.approx(advice["tokens_saved_a_day"] / 400 / 60, abs=0.1)
+    assert advice["minutes_saved_a_day"] > 1
+    remedies = {finding["id"]: finding["remedy"] for finding in ds4ctl_json("doctor")["findings"]}
+    assert shlex.split(re.findall("`(.*)`", remedies["early-eviction"])[0]) == shlex.split(
+        advice["commands"][0]
+    )
+    for command in advice["commands"]:
+        ds4ctl(*shlex.split(command)[1:])
+    config = load_config(home.config)
+    assert (
+        config.cache.budget > GIB and config.server.args[0] == "--quality" and "12288" in config.server.args
+    )
+    assert "No change of settings is advised" in ds4ctl("cache", "simulate").stdout

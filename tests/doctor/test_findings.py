@@ -2,11 +2,12 @@ import gc
 import json
 import random
 import time
+from dataclasses import replace
 
 import pytest
 
 from ds4ctl.api.builds import BuildEntry
-from ds4ctl.api.events import DeletionEvent, Event, PolicyEvent, StoreEvent
+from ds4ctl.api.events import DeletionEvent, Event, ListeningEvent, PolicyEvent, StoreEvent
 from ds4ctl.cache.ledger.event_builder import EventBuilder
 from ds4ctl.doctor.analyzer import Analyzer
 from ds4ctl.doctor.disk_findings import NodeFiles, slow_build
@@ -217,7 +218,8 @@ def test_remedies_fit_the_setup():
     assert "Update ds4" in found(capture_log("original-pr159").decode())["early-eviction"].remedy
     assert "cache.policy" in found(log, setup=ServerSetup(managed=True))["early-eviction"].remedy
     governed = ServerSetup(managed=True, governed=True, budget=64 * GIB)
-    assert '"128 GiB"' in found(log, setup=governed)["early-eviction"].remedy
+    for advised, words in ((None, "cache simulate"), (128 * GIB, '"128 GiB"'), (64 * GIB, "Keep the budget")):
+        assert words in found(log, setup=replace(governed, advised_budget=advised))["early-eviction"].remedy
     long_start = Log().turn(45000).text
     assert "--kv-cache-cold-max-tokens 100000" in found(long_start)["cold-limit"].remedy
     assert "None is needed" in found(long_start, setup=ServerSetup(cold_max=60000))["cold-limit"].remedy
@@ -237,7 +239,7 @@ def test_write_volume():
     for _ in range(120):
         log.now += 600
         log.say(store(81920, "continued"))
-    assert "--kv-cache-continued-interval-tokens" in found(log.text)["write-volume"].remedy
+    assert "--kv-cache-continued-interval-tokens 24576" in found(log.text)["write-volume"].remedy
 
 
 @pytest.mark.parametrize(
@@ -435,6 +437,13 @@ def test_turning_the_governor_on_closes_early_eviction():
     assert [finding.id for finding in analyzer.findings()] == ["early-eviction"]
     analyzer.analyze_all([PolicyEvent(time=time.time(), policy="lineage")])
     assert analyzer.findings() == []
+
+
+@pytest.mark.parametrize(("budget", "ids"), [(4 * GIB, ["early-eviction"]), (32 * GIB, [])])
+def test_a_start_with_a_larger_budget_closes_early_eviction(budget, ids):
+    analyzer, _ = analyze(capture_log("august-pr159").decode())
+    analyzer.analyze_all([ListeningEvent(time=time.time(), budget_bytes=budget)])
+    assert [finding.id for finding in analyzer.findings()] == ids
 
 
 def test_stores_that_are_never_evicted_are_not_all_remembered():

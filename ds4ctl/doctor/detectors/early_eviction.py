@@ -1,19 +1,26 @@
 """The finding about checkpoints that were evicted while they were still needed."""
 
 from ds4ctl.api import events as ev
+from ds4ctl.config.value_types import exact_size
 from ds4ctl.doctor.checkpoints import LostCheckpoint
 from ds4ctl.doctor.context import Diagnosis
 from ds4ctl.doctor.counts import FindingCounts, Period
 from ds4ctl.doctor.detector import Detector
 from ds4ctl.doctor.server_setup import ServerSetup
-from ds4ctl.units import MIB, counted
+from ds4ctl.units import MIB, counted, format_size
 
 
 class EarlyEviction(Detector):
     id = "early-eviction"
     _server_has_stopped = False
+    _budget: int | None = None
 
     def on_event(self, event: ev.Event) -> None:
+        if isinstance(event, ev.ListeningEvent):
+            if self._budget and (event.budget_bytes or 0) > self._budget:
+                # Evictions under a smaller budget say nothing about this one.
+                self.context.counts.forget(self.id)
+            self._budget = event.budget_bytes
         if isinstance(event, ev.StoreEvent):
             self._server_has_stopped = event.reason == "shutdown"
         elif isinstance(event, (ev.ListeningEvent, ev.MissEvent, ev.RequestEvent)):
@@ -50,7 +57,7 @@ class EarlyEviction(Detector):
         if setup.managed and not setup.governed:
             return "Let ds4ctl choose what to evict: `ds4ctl config set cache.policy lineage`."
         if setup.managed:
-            return setup.how_to_raise_budget()
+            return _budget_advice(setup)
         size = f" {setup.larger_budget // MIB}" if setup.larger_budget else ""
         remedy = (
             "Run the server under ds4ctl (`ds4ctl init`, then `ds4ctl up`), whose governor spares fresh "
@@ -60,3 +67,16 @@ class EarlyEviction(Detector):
         if setup.eviction in ("original", "token-keyed"):
             remedy += " Update ds4 as well: builds before 15 May 2026 can evict the file just stored."
         return remedy
+
+
+def _budget_advice(setup: ServerSetup) -> str:
+    if not (setup.advised_budget and setup.budget):
+        return "Run `ds4ctl cache simulate`, which finds the budget that this node's history needs."
+    budget = format_size(setup.budget)
+    if setup.advised_budget <= setup.budget:
+        return (
+            f"Keep the budget of {budget}: on this node's history, no larger one that fits the disk saves "
+            "much. `ds4ctl cache simulate` has the figures."
+        )
+    command = f'ds4ctl config set cache.budget "{exact_size(setup.advised_budget)}"'
+    return f"Raise the budget from {budget}: `{command}`."

@@ -3,12 +3,13 @@
 from ds4ctl.doctor.counts import FindingCounts, Period, StampStyle
 from ds4ctl.doctor.detector import Detector
 from ds4ctl.doctor.server_setup import ServerSetup
+from ds4ctl.ds4.flags import CONTINUED_FLAG, DEFAULT_CONTINUED
+from ds4ctl.ds4.save_schedule import SaveSchedule
 from ds4ctl.units import GIB, format_size
 
 _DAY = 86400
 _LEAST_WRITTEN = 100 * GIB
 _LEAST_WRITTEN_A_DAY = 25 * GIB
-_WIDER_INTERVAL = 30_000
 
 
 class WriteVolume(Detector):
@@ -28,13 +29,24 @@ class WriteVolume(Detector):
 
     def remedy(self, counts: FindingCounts, period: Period, setup: ServerSetup) -> str:
         if period.written["continued"] >= period.written["evict"] and setup.continued != 0:
-            wider = max(_WIDER_INTERVAL, 2 * (setup.continued or 0))
-            add = setup.how_to_add_flag(f"--kv-cache-continued-interval-tokens {wider}")
-            return f"{add}. Each miss then costs more."
+            wider = _wider_interval(setup)
+            add = setup.how_to_add_flag(f"{CONTINUED_FLAG} {wider}")
+            check = (
+                f" `ds4ctl cache simulate --continued-interval {wider}` shows how much."
+                if setup.managed
+                else ""
+            )
+            return f"{add}. Each miss then costs more.{check}"
         return (
             "Most of it is conversations leaving memory. Stop the misses behind that: keep the history "
             "append-only, and give each conversation a slot. The budget does not limit writes."
         )
+
+
+def _wider_interval(setup: ServerSetup) -> int:
+    """About twice the interval. It ends with a prefill chunk, or a prefill would skip most of its saves."""
+    schedule = SaveSchedule(setup.continued or DEFAULT_CONTINUED, prefill_chunk=setup.prefill_chunk)
+    return schedule.interval_near(max(2 * schedule.step, schedule.prefill_step + 1))
 
 
 def _written_a_day(period: Period) -> float:
