@@ -29,6 +29,12 @@ def test_an_endless_line_is_refused_without_reading_on():
 
 
 @pytest.mark.slow
+def test_a_workload_line_of_70_kb():
+    turn = {"t": 0, "conversation": "a", "system": 0, "prompt": 900, "kept": 0, "output": 5}
+    ds4ctl("cache", "simulate", "-", input=json.dumps(turn | {"note": "x" * 70_000}))
+
+
+@pytest.mark.slow
 def test_a_count_with_a_named_model_needs_no_valid_config(tmp_path):
     (tmp_path / "config.toml").write_text("[server\n")
     request = json.dumps({"messages": [{"role": "user", "content": "hello"}]})

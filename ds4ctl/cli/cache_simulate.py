@@ -13,7 +13,7 @@ from ds4ctl.cache.defaults import better_schedule
 from ds4ctl.cache.eviction.policy import Limits
 from ds4ctl.cache.simulation import simulator
 from ds4ctl.cache.simulation.advice import BUDGETS, Setup, Trials
-from ds4ctl.cache.simulation.workload import MOST_TOKENS, WorkloadRequest, read_workload
+from ds4ctl.cache.simulation.workload import LONGEST_REQUEST_LINE, MOST_TOKENS, WorkloadRequest, read_workload
 from ds4ctl.cli import completers
 from ds4ctl.cli.cache_advice import advise
 from ds4ctl.cli.options import current_home, dir_option, home_option, json_option
@@ -199,7 +199,7 @@ def _read(path: str) -> list[WorkloadRequest]:
     name = "standard input" if path == "-" else path
     try:
         with click.open_file(path, "rb") as source:
-            return read_workload(read_lines(cast(BufferedReader, source)), name)
+            return read_workload(read_lines(cast(BufferedReader, source), LONGEST_REQUEST_LINE), name)
     except (OSError, ValueError) as error:
         cause = getattr(error, "strerror", None) or error
         raise BadInput(f"Cannot read {name}: {cause}.", "docs/simulator.md describes workloads.") from error
