@@ -80,4 +80,7 @@ class OtherCache(Struct, frozen=True):
     dir: str
     size: int
     used: bool
-    """Whether a kept build would use the directory with the configured model."""
+    """Whether a kept build would use the directory with the configured model, or with a preset."""
+    model: str | None = None
+    """The name of the file whose weights made the checkpoints."""
+    presets: tuple[str, ...] = ()

@@ -19,6 +19,7 @@ KEPT_BUILDS = 4
 _FORMAT = 1
 _REMEMBERED_BAD = 100
 _REMEMBERED_ARGS = 20
+_REMEMBERED_MODELS = 100
 _REMEMBERED_NAMES = 20
 
 log = logging.getLogger(__name__)
@@ -47,6 +48,8 @@ class BuildHistory:
     """By commit: the branch, tag or pull request that it was last pinned by."""
     moved: dict[str, str] = field(default_factory=dict)
     """By entry of `source.patches`: the other head that its pull request had at the last look."""
+    models: dict[str, str] = field(default_factory=dict)
+    """By the weights that a cache directory is named after: the name of their file."""
 
     @classmethod
     def read(cls, path: Path) -> "BuildHistory":
@@ -75,6 +78,10 @@ class BuildHistory:
         # Each rebuild of a dev tree has a new id, so only the latest entries are kept.
         others = [entry for entry in self.args.items() if entry[0] != build.id]
         self.args = dict([*others, (build.id, args)][-_REMEMBERED_ARGS:])
+
+    def note_model(self, weights: str, file_name: str) -> None:
+        others = [entry for entry in self.models.items() if entry[0] != weights]
+        self.models = dict([*others, (weights, file_name)][-_REMEMBERED_MODELS:])
 
     def note_name(self, commit: str, name: str | None) -> None:
         others = [entry for entry in self.pinned_by.items() if entry[0] != commit]

@@ -9,6 +9,7 @@ import click
 from msgspec import Struct
 
 from ds4ctl.api.cache import CacheListing, OtherCache
+from ds4ctl.api.status import model_label
 from ds4ctl.cache.ledger.reader import open_ledger
 from ds4ctl.cli.options import current_home, dir_option, home_option, json_option
 from ds4ctl.cli.output import print_fields, print_json
@@ -34,6 +35,8 @@ class _Stats(Struct, frozen=True):
     written_bytes_per_day: int | None
     never_read_share: float | None
     other_dirs: list[OtherCache]
+    model: str | None
+    preset: str | None
 
 
 @click.command()
@@ -56,6 +59,7 @@ def stats(directory: Path | None, as_json: bool) -> None:
     print_fields(
         [
             ("Directory", result.dir),
+            ("Model", model_label(result.model, result.preset) if result.model else "n/a"),
             ("Checkpoints", f"{result.entries}, holding {result.tokens:,} tokens"),
             ("Size", f"{format_size(total)}; budget {format_size(result.budget_bytes)}"),
             *(
@@ -80,6 +84,7 @@ def _add_up(listing: CacheListing, is_ours: bool) -> _Stats:
     for file in checkpoints:
         by_reason[file.reason or "unknown"] += file.size
     written_per_day, never_read_share = _recent_writes() if is_ours else (None, None)
+    model, preset = _model_and_preset() if is_ours else (None, None)
     return _Stats(
         dir=listing.dir,
         entries=listing.entries,
@@ -93,6 +98,8 @@ def _add_up(listing: CacheListing, is_ours: bool) -> _Stats:
         written_bytes_per_day=written_per_day,
         never_read_share=never_read_share,
         other_dirs=_other_caches() if is_ours else [],
+        model=model,
+        preset=preset,
     )
 
 
@@ -106,6 +113,18 @@ def _recent_writes() -> tuple[int | None, float | None]:
     return per_day, round(unread / written, 4) if written else None
 
 
+def _model_and_preset() -> tuple[str | None, str | None]:
+    """The cache that is shown is that of the last launch."""
+    from ds4ctl.server.presets import preset_of
+    from ds4ctl.server.state_file import SavedState
+
+    home = current_home()
+    with suppress(Failed):
+        if launch := SavedState.load(home.record).launch:
+            return launch.flags.model.name, preset_of(launch, load_config(home.config))
+    return None, None
+
+
 def _other_caches() -> list[OtherCache]:
     from ds4ctl.server.old_caches import other_caches
 
@@ -117,4 +136,7 @@ def _other_caches() -> list[OtherCache]:
 
 def _other_cache_line(other: OtherCache) -> str:
     use = "a kept build uses it" if other.used else "`ds4ctl cache prune --old-dirs` removes it"
-    return f"{format_size(other.size)} in {other.dir}; {use}"
+    if other.presets:
+        use = f"kept for `ds4ctl use {' or '.join(other.presets)}`"
+    model = other.model or "a model that the config does not name"
+    return f"{format_size(other.size)} of {model} in {other.dir}; {use}"

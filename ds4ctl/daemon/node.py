@@ -251,9 +251,16 @@ class Node:
         if (before.state, before.reason) != (after.state, after.reason):
             self.report(f"{after.state}: {after.reason}")
             state, previous = after.state.value, before.state.value
-            event = ev.ServerEvent(time=time.time(), state=state, previous=previous, reason=after.reason)
-            if launch:
-                event.model, event.preset = launch.flags.model.name, preset_of(launch, self.config)
+            model = launch.flags.model.name if launch else None
+            preset = preset_of(launch, self.config) if launch else None
+            event = ev.ServerEvent(
+                time=time.time(),
+                state=state,
+                previous=previous,
+                reason=after.reason,
+                model=model,
+                preset=preset,
+            )
             self._add_event(event)
         _notify(self.on_input, given, before)
 

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from ds4ctl.api.cache import OtherCache
+from ds4ctl.build.history import BuildHistory
 from ds4ctl.build.store import BuildStore
 from ds4ctl.cache.eviction.deletion import delete_unchanged, is_debris
 from ds4ctl.cache.index import DirectoryIndex
@@ -21,14 +22,19 @@ def other_caches(home: Home, config: Config) -> list[OtherCache]:
     launch = SavedState.load(home.record).launch
     in_use = launch.flags.cache_dir if launch else None
     builds = [*BuildStore(home.builds).all(), *([launch.build] if launch else [])]
-    configs = [config, *(config.with_preset(name) for name in (None, *config.presets))]
-    wanted = [plan_launch(home, each, build).cache_contents for each in configs for build in builds]
+    presets = (None, *config.presets)
+    planned = [(name, plan_launch(home, config.with_preset(name), b)) for name in presets for b in builds]
+    wanted = [(name, each.cache_contents) for name, each in planned]
+    models = BuildHistory.read(home.build_history).models
+    models |= {c.weights: each.flags.model.name for _, each in planned if (c := each.cache_contents)}
     rows = []
     for folder, record in CacheOwnership(home).folders():
         if not (in_use and is_same_folder(folder, in_use)):
             # With a model out of reach its weights are unknown, so any of these may be its.
-            used = not wanted or any(not each or not record.contents.difference(each) for each in wanted)
-            rows.append(OtherCache(dir=str(folder), size=sum(f.size for f in _files(folder)), used=used))
+            users = [name for name, each in wanted if each and not record.contents.difference(each)]
+            used = bool(users) or not wanted or not all(each for _, each in wanted)
+            size, model = sum(file.size for file in _files(folder)), models.get(record.contents.weights)
+            rows.append(OtherCache(str(folder), size, used, model, tuple(filter(None, dict.fromkeys(users)))))
     return rows
 
 

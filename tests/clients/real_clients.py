@@ -43,7 +43,7 @@ USERS_FILES = {
         '{"env": {"ANTHROPIC_BASE_URL": "http://127.0.0.1:9", "ANTHROPIC_AUTH_TOKEN": "other"}}',
     ),
     "codex": (".codex/config.toml", 'model = "other"\nmodel_provider = "openai"\n'),
-    "opencode": (".config/opencode/opencode.json", '{"$schema": "", "model": "other/other"}'),
+    "opencode": (".config/opencode/opencode.json", '{"$schema": "any", "model": "other/other"}'),
     "pi": (".pi/agent/settings.json", '{"defaultProvider": "other", "defaultModel": "other"}'),
 }
 _SET_FLAGS, _UP = 0x8914, 1
@@ -121,7 +121,7 @@ def test_a_client_calls_a_tool_hits_the_cache_and_survives_a_restart(name, node)
     third = session.turn()
     assert third[0]["source"] == "disk"
     assert third[0]["cached_tokens"] >= second[1]["prompt_tokens"]
-    assert (session.home / path).read_text().startswith(text)
+    assert (session.home / path).read_text() == text
 
 
 def main(pytest_args):

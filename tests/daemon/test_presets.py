@@ -19,6 +19,7 @@ def add_presets(node):
 
 def test_a_switch_is_verified_falls_back_and_finds_the_cache_warm(node):
     add_presets(node)
+    node.set("proxy.enabled", True)
     node.set("presets.gone.model", node.folder / "gone.gguf")
     node.set("presets.same.ctx", 50_000)
     (node.folder / "crashes").write_text("crash-on-request")
@@ -41,6 +42,11 @@ def test_a_switch_is_verified_falls_back_and_finds_the_cache_warm(node):
 
     assert "back on the preset second (other.gguf)" in node.run("use", "broken", expect=1).stderr
     assert (node.server()["state"], named_preset(node)) == ("serving", "second")
+
+    stats = node.json("cache", "stats")
+    [other] = stats["other_dirs"]
+    assert (stats["model"], stats["preset"]) == ("other.gguf", "second")
+    assert (other["model"], other["used"], other["presets"][0]) == ("model.gguf", True, "first")
 
     node.call("use", preset="first")
     node.ask(tokens=2000)

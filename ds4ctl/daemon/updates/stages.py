@@ -236,6 +236,8 @@ class Stages:
 
         def record(history: BuildHistory) -> None:
             history.note_args(build, launch.settings["server.args"])
+            if contents := launch.cache_contents:
+                history.note_model(contents.weights, launch.flags.model.name)
             if build.is_kept and (history.current == build.id or not store.get(history.current or "")):
                 history.promote(build, "served")
 
