@@ -1,10 +1,11 @@
 import json
 import random
+from types import SimpleNamespace
 
 import pytest
 
 from ds4ctl.cache.eviction.prompt_samples import match_text, prompt_samples
-from ds4ctl.cache.eviction.queue import Match
+from ds4ctl.cache.eviction.queue import Match, place_in_queue
 
 TEMPLATES = ("<｜User｜>{}<｜end▁of▁sentence｜>", "<|im_start|>user\n{}<|im_end|>\n", "### Turn\n{}\n")
 BOILERPLATE = " Whenever you read a file, consider whether it is safe to run."
@@ -47,3 +48,17 @@ def test_a_prompt_matches_its_own_checkpoints_only(api, seed):
 )
 def test_a_body_that_is_no_request_matches_nothing(body):
     assert match_text(prompt_samples(body), b"text", False) is Match.NONE
+
+
+def test_of_checkpoints_that_all_end_with_a_tool_call_the_last_two_are_awaited():
+    chain = [SimpleNamespace(children={})]
+    for _ in range(3):
+        chain.insert(0, SimpleNamespace(children={"next": chain[0]}))
+    request = SimpleNamespace(match=lambda _: Match.ALL_BUT_THE_END)
+    assert [place_in_queue([request], node) for node in chain] == [None, None, 0, 0]
+
+
+def test_short_messages_after_a_checkpoints_end_do_not_spoil_its_match():
+    system, *later = texts_of(random.Random(0), 9)
+    samples = prompt_samples(body_of("chat", system, [turn for text in later for turn in (text, "ok")]))
+    assert match_text(samples, f"{system} <call>look, look, look</call>".encode(), True) is Match.WHOLE

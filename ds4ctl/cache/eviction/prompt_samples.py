@@ -18,6 +18,7 @@ Samples = tuple[bytes, ...]
 # The fields of the four APIs that hold a prompt's text, in the order in which it is rendered.
 _TEXT_FIELDS = ("system", "instructions", "prompt", "messages", "input", "content", "text", "output")
 _SAMPLE_BYTES = 48
+_DISTINCTIVE_BYTES = 24
 _SAMPLE_SPACING = 512
 _MOST_SAMPLES = 4096
 _LONGEST_TEXT = 16 * 2**20
@@ -59,7 +60,9 @@ def match_text(samples: Sequence[bytes], text: bytes, ends_with_reply: bool) -> 
     """How much of a checkpoint's text the sampled prompt starts with."""
     reached = found = missing = skipped = 0
     for sample in samples:
-        at = text.find(sample, reached, reached + _MOST_UNSAMPLED_BYTES if found else None)
+        if missing and len(sample) < _DISTINCTIVE_BYTES:
+            continue  # It could turn up by chance, and would then pass for a return to the prompt.
+        at = text.find(sample, reached)
         if at >= 0:
             reached, found = at + len(sample), found + 1
             skipped, missing = skipped + missing, 0

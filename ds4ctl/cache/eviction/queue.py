@@ -28,12 +28,13 @@ def place_in_queue(queue: Sequence[QueuedRequest], checkpoint: LineageNode) -> i
 
 
 def _has_longer_match(request: QueuedRequest, checkpoint: LineageNode) -> bool:
-    longer = list(checkpoint.children.values())
-    while longer:
-        node = longer.pop()
-        match = request.match(node)
+    for child in checkpoint.children.values():
+        match = request.match(child)
         if match is Match.WHOLE:
             return True
-        if match is Match.ALL_BUT_THE_END:
-            longer += node.children.values()
+        # A match further on proves the end of the child.
+        if match is Match.ALL_BUT_THE_END and any(
+            request.match(later) is not Match.NONE for later in child.children.values()
+        ):
+            return True
     return False
