@@ -89,6 +89,16 @@ def test_check_tells_each_fate_and_a_conflict_changes_nothing(node):
     assert code(node.add("pr/1")).startswith("moved\n") and node.states()[0] == ("pr/1", "applied")
 
 
+@pytest.mark.parametrize("manner", ["--no-ff", "--squash"])
+def test_a_patch_that_upstream_took_and_then_replaced_is_not_applied_again(node, manner):
+    open_pull(node.origin, 1, {"ds4.c": source(l5="line 5\nthe first fix")})
+    node.add("pr/1")
+    git(node.origin, "merge", "-q", "--no-commit", manner, "refs/pull/1/head")
+    commit(node.origin, "take it", {})
+    commit(node.origin, "do it elsewhere", {"ds4.c": source(l20="a better fix")})
+    assert node.check().patches[0].state == "merged"
+
+
 def test_a_patch_follows_a_rename_and_may_not_write_through_a_link(node, tmp_path):
     origin = node.origin
     open_pull(origin, 1, {"ds4.c": source(l1="fix")})

@@ -1,11 +1,11 @@
 """Decides for each patch whether it applies, conflicts or has been merged."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from ds4ctl.api.builds import PatchInfo
 from ds4ctl.pin.git import Git
-from ds4ctl.pin.patches.patch import Patch, changed_lines, id_of, lines_of
+from ds4ctl.pin.patches.patch import Patch, changed_lines, id_of
 from ds4ctl.pin.patches.tree import Merge, PatchedTree
 
 _COMMITS_READ = 1000
@@ -32,37 +32,44 @@ def apply_in_order(tree: PatchedTree, patches: Iterable[Patch]) -> list[PatchInf
 
 
 def is_merged(tree: PatchedTree, patch: Patch, merge: Merge) -> bool:
-    if not merge.conflicts:
-        if not merge.changes:
-            return True
-        # This comes before any look at the history, so that a patch which upstream reverted applies again.
-        if _is_absent(patch, merge):
-            return False
-    # Upstream may have taken the patch, and changed the same lines afterwards.
-    git = tree.git
-    if patch.head and git.is_ancestor(patch.head, tree.commit):
+    if not merge.conflicts and not merge.changes:
         return True
-    return _was_copied(git, patch, tree.commit)
+    # Upstream may have taken the patch, and then changed or replaced its lines.
+    git = tree.git
+    is_ancestor = patch.head and git.is_ancestor(patch.head, tree.commit)
+    if not is_ancestor and not _was_copied(git, patch, tree.commit):
+        return False
+    return bool(merge.conflicts) or not _was_reverted(git, patch, tree.commit, merge)
 
 
-def _is_absent(patch: Patch, merge: Merge) -> bool:
-    """Whether the whole patch has yet to be made, and its new lines are not elsewhere in the same files."""
+def _was_reverted(git: Git, patch: Patch, commit: str, merge: Merge) -> bool:
+    """The whole patch is absent, and a commit that removed some of it calls itself a revert."""
     wanted = changed_lines(patch.files.values())
     if changed_lines(merge.changes.values()) != wanted:
         return False
-    new = wanted.keys() - {line for change in patch.files.values() for line in lines_of(change.before)}
-    present = {line for change in merge.changes.values() for line in lines_of(change.before)}
-    return not new or not new <= present
+    reverts = _changes_by_commit(git, patch, commit, "--grep=revert", "--regexp-ignore-case").values()
+    undone = {line for lines in reverts for line, count in lines.items() if count * wanted.get(line, 0) < 0}
+    return _is_most_of(undone, wanted)
+
+
+def _is_most_of(lines: Iterable[bytes], wanted: Collection[bytes]) -> bool:
+    return _length(line for line in lines if line in wanted) * 2 > _length(wanted)
+
+
+def _length(lines: Iterable[bytes]) -> int:
+    """Counting characters keeps braces and blank lines from deciding anything."""
+    return sum(len(line.strip()) for line in lines)
 
 
 def _was_copied(git: Git, patch: Patch, commit: str) -> bool:
     """Whether an earlier commit had the patch, as after a squash, a rebase or a cherry-pick."""
     wanted = changed_lines(patch.files.values())
-    shared = Counter[str]()
-    for candidate, lines in _changes_by_commit(git, patch, commit).items():
-        if wanted and lines == wanted:
-            return True
-        shared[candidate] = sum(len(line.strip()) for line in lines.keys() & wanted.keys())
+    changes = _changes_by_commit(git, patch, commit)
+    if wanted and wanted in changes.values():
+        return True
+    if not _is_most_of({line for lines in changes.values() for line in lines}, wanted):
+        return False
+    shared = Counter({id: _length(lines.keys() & wanted.keys()) for id, lines in changes.items()})
     for candidate, _ in (+shared).most_common(_COMMITS_TRIED):
         merge = PatchedTree(git, candidate).merge(patch)
         if not merge.changes and not merge.conflicts:
@@ -70,13 +77,13 @@ def _was_copied(git: Git, patch: Patch, commit: str) -> bool:
     return False
 
 
-def _changes_by_commit(git: Git, patch: Patch, commit: str) -> dict[str, dict[bytes, int]]:
+def _changes_by_commit(git: Git, patch: Patch, commit: str, *filters: str) -> dict[str, dict[bytes, int]]:
     """What each commit since the patch's base did to the patch's files, in the form of `changed_lines`."""
     log = git.output(
         *("log", f"--max-count={_COMMITS_READ}", "--format=%x00%H", "--patch", "--unified=0"),
         *("--no-color", "--no-ext-diff", "--no-textconv", "--no-renames", "--ignore-missing"),
         *("--output-indicator-new=>", "--output-indicator-old=<"),
-        *(commit, f"^{patch.base}", "--", *patch.files),
+        *(*filters, commit, f"^{patch.base}", "--", *patch.files),
     )
     changes = {}
     for text in (b"\n" + log).split(b"\n\0")[1:]:
