@@ -6,12 +6,13 @@ from pathlib import Path
 from ds4ctl import files
 from ds4ctl.cache.ledger import store
 from ds4ctl.cache.simulation import workload
-from ds4ctl.config import toml_file
+from ds4ctl.config import toml_file, value_types
 from ds4ctl.daemon import control_server, http, operations
 from ds4ctl.daemon.supervision import probe
 from ds4ctl.ds4 import gguf, kv
 from ds4ctl.ds4.log import reader
 from ds4ctl.pin import git, upstream
+from ds4ctl.pin.patches import from_file, patch
 from ds4ctl.prompt import rawjson
 from ds4ctl.routing import envelope
 from ds4ctl.routing.vllm import index, tokens, wire
@@ -57,5 +58,11 @@ def test_the_table_matches_the_constants():
         "HTTP clients": [http.MOST_CLIENTS, http.CLIENT_SECONDS],
         "`node.json`, `builds.json`, a build's metadata": [files.LARGEST_JSON_FILE],
         "Events that wait for a locked or full database": [store.MOST_UNSAVED],
+        "Patch": [
+            from_file.LARGEST_FILE,
+            patch.MOST_FILES,
+            patch.MOST_CONTENT_BYTES,
+            value_types.MOST_PATCHES,
+        ],
         "git": [upstream.SILENCE_SECONDS, git._TIMEOUT_SECONDS],
     }
