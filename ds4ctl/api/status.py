@@ -61,6 +61,12 @@ class ProxyInfo(Struct, frozen=True):
     """How many completions wait for the server."""
 
 
+class ContextFill(Struct, frozen=True):
+    tokens: int | None = None
+    """The length of the conversation that the server last worked on, with the reply so far."""
+    limit: int | None = None
+
+
 class PinInfo(Struct, frozen=True):
     commit: str | None
     mode: str
@@ -120,6 +126,7 @@ class Status(Struct, frozen=True, kw_only=True):
 
     daemon: DaemonInfo | None = None
     server: ServerInfo
+    context: ContextFill = ContextFill()
     proxy: ProxyInfo | None = None
     pin: PinInfo | None = None
     cache: CacheSummary

@@ -263,6 +263,7 @@ class Indexer:
             verdict=builder.health.verdict,
             longest_gap=builder.gaps.longest,
             banner=copy(builder.banner),
+            context_tokens=builder.requests.context_tokens,
         )
 
     def close(self) -> None:

@@ -27,3 +27,4 @@ class IndexSnapshot:
     longest_gap: float
     """The longest recent silence, in seconds, within a request that went on afterwards."""
     banner: ServerBanner
+    context_tokens: int | None = None

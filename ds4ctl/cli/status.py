@@ -9,6 +9,7 @@ from ds4ctl.api.cache import CacheSummary
 from ds4ctl.api.findings import Finding
 from ds4ctl.api.host import Gpu, HostReading
 from ds4ctl.api.status import (
+    ContextFill,
     PinInfo,
     ProxyInfo,
     Request,
@@ -47,6 +48,7 @@ def status(history: bool, as_json: bool) -> None:
     fields = [
         ("Server", _server(node.server)),
         ("Model", _model(node.server)),
+        *_context(node.context),
         *_proxy(node.proxy),
         *(("Request", _request(request)) for request in node.requests),
         ("Pin", _pin(node.pin, node.server)),
@@ -91,6 +93,13 @@ def _model(server: ServerInfo) -> str:
         return "n/a"
     family = f" ({server.model.family})" if server.model.family else ""
     return f"{model_label(server.model.name + family, server.preset)}, context {server.ctx or 0:,}"
+
+
+def _context(context: ContextFill) -> list[tuple[str, str]]:
+    tokens, limit = context.tokens, context.limit
+    if tokens is None or not limit:
+        return []
+    return [("Context", f"{tokens:,} of {limit:,} tokens ({format_share(tokens, limit)})")]
 
 
 def _proxy(proxy: ProxyInfo | None) -> list[tuple[str, str]]:

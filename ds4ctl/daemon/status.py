@@ -5,6 +5,7 @@ import os
 from ds4ctl import __version__
 from ds4ctl.api.host import HostReading
 from ds4ctl.api.status import (
+    ContextFill,
     DaemonInfo,
     DaemonStatus,
     ModelInfo,
@@ -24,9 +25,11 @@ from ds4ctl.server.presets import preset_of
 
 def build_status(node: Node, updater: Updater, host: HostReading) -> DaemonStatus:
     problems = (*node.warnings.values(), node.saved.problem, node.index.problem)
+    server = _server(node, updater)
     return DaemonStatus(
         daemon=DaemonInfo(os.getpid(), __version__, node.started_at, updater.build_worker.activity),
-        server=_server(node, updater),
+        server=server,
+        context=ContextFill(node.index.context_tokens if server.pid else 0, server.ctx),
         proxy=ProxyInfo(node.proxy.pid, node.proxy.held) if node.proxy.pid else None,
         pin=_pin(node, updater),
         cache=node.index.cache,

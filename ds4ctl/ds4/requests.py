@@ -18,6 +18,8 @@ class RequestTracker:
     misses: list[r.LiveMiss] = field(default_factory=list)
     last_gap: float = 0
     """The time between the latest line of a request and its line before."""
+    context_tokens: int | None = None
+    """The prompt and the reply so far of the request that logged last."""
 
     def expect(self, lookup: r.Hit | r.LiveMiss) -> None:
         """Note a cache lookup, whose request has yet to log its start."""
@@ -44,6 +46,7 @@ class RequestTracker:
         if request.source != "live" and (miss := self._claim_miss(line)):
             request.live_tokens, request.common_tokens = miss.live, miss.common
         self.open.append(request)
+        self.context_tokens = line.prompt
         return over
 
     def _claim_miss(self, line: r.PromptStart) -> r.LiveMiss | None:
@@ -69,6 +72,8 @@ class RequestTracker:
         if not (request := self._request_of(line)):
             return None
         self.last_gap, request.updated_at = line.time - request.updated_at, line.time
+        generated = line.generated if isinstance(line, (r.Decoding, r.Finished)) else None
+        self.context_tokens = request.prompt_tokens + (generated or request.output_tokens or 0)
         new_tokens = request.prompt_tokens - request.cached_tokens
         if type(line) is r.PrefillProgress:
             request.prefilled_tokens = max(new_tokens - line.remaining, 0)

@@ -120,7 +120,7 @@ class EventBuilder:
             case r.Batching():
                 self.banner.slots = self.requests.slots = line.slots
             case r.Listening():
-                self.banner.url = line.url
+                self.banner.url, self.requests.context_tokens = line.url, 0
                 return [ev.ListeningEvent(time=line.time, **asdict(self.banner))]
         return []
 

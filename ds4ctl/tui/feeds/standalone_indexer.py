@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from ds4ctl.api.events import Event
 from ds4ctl.api.findings import Finding
-from ds4ctl.api.status import Request, ServerInfo, Status
+from ds4ctl.api.status import ContextFill, Request, ServerInfo, Status
 from ds4ctl.cache.indexer import Indexer
 from ds4ctl.cache.snapshot import IndexSnapshot
 from ds4ctl.cache.target import CacheTarget
@@ -62,6 +62,7 @@ class StandaloneIndexer(Indexer):
         reason = "its log does not say" if state == "unknown" else "as its log last said"
         return Status(
             server=ServerInfo(state, reason, url=banner.url, backend=banner.backend),
+            context=ContextFill(0 if state == "stopped" else snapshot.context_tokens, banner.ctx),
             cache=cache,
             totals=snapshot.totals,
             requests=[] if state == "stopped" else snapshot.requests,
