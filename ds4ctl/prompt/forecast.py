@@ -46,7 +46,10 @@ def forecast(
     if (offset := divergence.offset) is not None:
         starts = zip(parts, accumulate((len(part.text or b"") for part in parts), initial=0), strict=False)
         part, start = next((part, start) for part, start in starts if start + len(part.text or b"") > offset)
-        divergence, where = _judged_by_request(divergence, request, part, offset - start), part.label
+        divergence, where = (
+            _judged_by_request(divergence, request, part, offset - start),
+            part.label(request.api),
+        )
     return Forecast(hit, Nearest(closest, divergence, where, rules.unusable_reason(closest)))
 
 

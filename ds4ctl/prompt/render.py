@@ -7,7 +7,7 @@ from functools import partial
 from typing import NamedTuple
 
 from ds4ctl.prompt.message import Call, Message
-from ds4ctl.prompt.request import SYSTEM_ROLES, Request
+from ds4ctl.prompt.request import RESPONSES, SYSTEM_ROLES, Request
 from ds4ctl.prompt.template import ASSISTANT, BEGIN, DSML, END, MAX_EFFORT_CTX, THINK, THOUGHT, USER, Template
 
 TOOL_ROLES = ("tool", "function")
@@ -36,9 +36,9 @@ class Part(NamedTuple):
     text: bytes | None
     """None for a piece of the template that is unknown."""
 
-    @property
-    def label(self) -> str:
-        return self.name if self.number is None else f"{self.kind}s[{self.number}] {self.name}".rstrip()
+    def label(self, api: str) -> str:
+        field = "input" if (api, self.kind) == (RESPONSES, "message") else f"{self.kind}s"
+        return self.name if self.number is None else f"{field}[{self.number}] {self.name}".rstrip()
 
 
 def render(request: Request, template: Template, ctx: int | None = None) -> list[Part]:

@@ -161,7 +161,7 @@ def _count_parts(
                 f"An earlier build makes {counted(tokens, 'token')} of it."
             )
     notes += doubts + hazards(rendered)
-    part_counts = _part_counts(parts, breakdown)
+    part_counts = _part_counts(parts, breakdown, request.api)
     return _count(
         breakdown.tokens, None if doubts else margin, request.api, len(rendered), notes, part_counts
     )
@@ -191,9 +191,9 @@ def _count(
     return TokenCount(tokens, margin != 0, margin, api, size, parts, notes)
 
 
-def _part_counts(parts: list[Part], breakdown: TokenBreakdown) -> list[PartCount]:
+def _part_counts(parts: list[Part], breakdown: TokenBreakdown, api: str) -> list[PartCount]:
     return [
-        PartCount(part.kind, part.number, part.name, part.label, tokens)
+        PartCount(part.kind, part.number, part.name, part.label(api), tokens)
         for part, tokens in zip(parts, breakdown.counts, strict=True)
     ]
 

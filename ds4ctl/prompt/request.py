@@ -141,7 +141,7 @@ def read_request(body: bytes, api: str | None = None, cut_off: bool = False) -> 
         thinking.is_on,
         thinking.is_max,
         earlier,
-        _count_images(items),
+        _count_images(items) if b"image" in body else 0,
         is_utf8,
         "messages" if cut_in == "input" else cut_in,
     )

@@ -5,6 +5,8 @@ from ds4ctl.ds4.families import all_families, family_of_architecture, variant_of
 from ds4ctl.ds4.model_file import inspect_model
 from ds4ctl.prompt.divergence.compare import compare
 from ds4ctl.units import GIB, MIB
+from tests.support.checkpoints import NOW, write_checkpoint
+from tests.support.command import ds4ctl
 from tests.support.sparse_models import QWEN_TABLE, write_sparse_model
 
 FIFTH = """
@@ -75,3 +77,17 @@ def test_tables_that_stay_on_disk_are_not_resident(tmp_path, architecture, table
 )
 def test_what_a_gguf_is(tmp_path, name, architecture, kind):
     assert inspect_model(write_sparse_model(tmp_path / name, architecture)).kind == kind
+
+
+@pytest.mark.slow
+def test_a_dead_branch_is_found_in_every_familys_markers(tmp_path):
+    document = " ".join(f"line {number}" for number in range(4000))
+    for family in all_families():
+        start, user, assistant = (
+            getattr(family.markers, name).decode() for name in ("start", "user", "assistant")
+        )
+        for created, ending in ((NOW, "Try A."), (NOW + 300, "Try B.")):
+            text = f"{start}{family.name}{user}{document}{assistant}Done.{user}{ending}{assistant}Yes."
+            write_checkpoint(tmp_path, text, created=created)
+    result = ds4ctl("cache", "prune", "--dead", "--dry-run", "--dir", tmp_path)
+    assert f"Would delete {len(all_families())} files" in result.stdout
