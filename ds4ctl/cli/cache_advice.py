@@ -29,8 +29,9 @@ class Advice:
         if self.minutes_saved_a_day is not None:
             saved = f"{self.minutes_saved_a_day:,.1f} minutes ({saved})"
         return (
-            f"These settings would save about {saved} of prefill a day, and write {written} in place of "
-            f"{self.written_bytes_a_day_now / GIB:,.1f}. They need a restart of the server.\n"
+            f"These settings would save about {saved} of prefill a day.\n"
+            f"They would write {written} in place of {self.written_bytes_a_day_now / GIB:,.1f}. "
+            "A change restarts the server once it is idle.\n"
             + "\n".join(f"  {command}" for command in self.commands)
         )
 

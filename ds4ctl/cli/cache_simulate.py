@@ -156,7 +156,12 @@ def simulate(
         tried = (
             f"An interval of {proposed.continued:,} and a cold limit of {proposed.cold_max:,} were tried too."
         )
-        notes += [_basis(history), _recommendation(trials, judged, enough), "", tried, advice.describe()]
+        notes += [_basis(history), _recommendation(trials, judged, enough)]
+        if enough is None or enough > max(history.largest_budget, base.limits.budget):
+            notes.append(
+                f"The advice stops at {format_size(history.largest_budget)}, as `init` would on this disk."
+            )
+        notes += ["", tried, advice.describe()]
     if as_json:
         print_json(documents[0] if len(sizes) == len(names) == 1 else documents)
         return
