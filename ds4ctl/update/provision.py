@@ -279,16 +279,17 @@ class Provisioner:
         if source.mode == "dev":
             raise Refused(
                 f"{source.reason} ds4ctl neither fetches nor moves it.",
-                f"Use git there and then `ds4ctl build`, "
+                "Use git there and then `ds4ctl build`, "
                 f"or remove the link: `rm {shlex.quote(str(source.checkout))}`.",
             )
         if source.mode == "packaged":
-            raise Refused(f"{source.reason}", f"Upgrade it with its package manager, or {_UNPACKAGE}.")
+            raise Refused(str(source.reason), f"Upgrade it with its package manager, or {_UNPACKAGE}.")
         if source.mode != "pinned":
             raise Refused(
                 f"{source.reason} That would overrule a new pin.",
                 f"Run `unset {' '.join(source.variables)}` and try again. A running daemon keeps the "
-                "variables that it started with, so then run `ds4ctl restart --daemon` too.",
+                "variables that it started with, so then run `ds4ctl restart --daemon` too, "
+                "or `ds4ctl service install` if it is a service.",
             )
 
     def _tip(self) -> str:

@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from ds4ctl.build import builder
+from ds4ctl.build import builder, make
 from ds4ctl.build.builder import Builder, Source
 from ds4ctl.build.make import BuildFailed, Make
 from ds4ctl.build.store import BuildStore
@@ -89,3 +89,13 @@ def test_store_survives_a_move_and_removes_only_builds(store, tmp_path):
     assert moved.get(build.id).dir == tmp_path / "moved" / build.id
     moved.remove(build.id)
     assert list((tmp_path / "moved").iterdir()) == []
+
+
+@pytest.mark.parametrize("beside_server", [True, False])
+def test_a_quiet_build_says_when_it_is_giving_way(store, monkeypatch, beside_server):
+    monkeypatch.setattr(make, "_QUIET_SECONDS", 0)
+    said = []
+    maker = Make(Job(said.append), os.environ, {}, beside_server=beside_server, available_memory=lambda: None)
+    Builder(store, "cpu", maker).build(source())
+    quiet = [line for line in said if line.startswith("Still compiling")]
+    assert {"gives way" in line for line in quiet} == {beside_server}

@@ -12,6 +12,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from ds4ctl.build.history import edit_history
 from ds4ctl.demo.repository import add_commit
 from tests.support.command import DS4CTL
 from tests.support.patches import open_pull
@@ -90,7 +91,7 @@ def test_edits_run_by_the_printed_remedy_and_are_never_shown_as_the_pin(node):
     assert node.run("builds").stdout.count("local edits") == 1
 
 
-@pytest.mark.parametrize("obstacle", ["merge", "commits", "folder", "link", "package"])
+@pytest.mark.parametrize("obstacle", ["merge", "commits", "folder", "link", "bad", "package"])
 def test_a_refusal_goes_away_when_its_remedy_is_run(node, obstacle):
     checkout, origin = node.home.checkout, make_repo(node.folder / "small")
     node.set("source.repo", str(origin))
@@ -107,6 +108,11 @@ def test_a_refusal_goes_away_when_its_remedy_is_run(node, obstacle):
         (checkout / "notes").mkdir(parents=True)
     elif obstacle == "link":
         checkout.symlink_to(origin)
+    elif obstacle == "bad":
+        node.run("build")
+        with edit_history(node.home.build_history) as history:
+            history.bad[commit(origin, "third")] = "it crashed"
+        assert "third (marked bad)" in node.run("update", "--check").stdout
     else:
         node.set("server.binary", "/opt/ds4/ds4-server")
     words = {
@@ -114,10 +120,12 @@ def test_a_refusal_goes_away_when_its_remedy_is_run(node, obstacle):
         "commits": "branch",
         "folder": "config set",
         "link": "rm ",
+        "bad": "pin",
         "package": "unset",
     }
     follow(node, node.run("update", expect=4).stderr, words[obstacle])
-    node.run("update")
+    if obstacle != "bad":
+        node.run("update")
     assert node.pin == head(origin)
 
 

@@ -161,6 +161,8 @@ def test_a_commit_is_bad_only_with_the_patches_that_it_failed_with(node):
         node.do("update")
     assert node.do("patch", patches=PatchChange(remove=patched.patch_entries)).build == node.first
     assert node.do("update").build.subject == "second"
+    shutil.rmtree(node.origin)
+    assert node.add(*patched.patch_entries).id == failed.id
 
 
 def test_lost_content_is_named_and_adding_it_again_mends_it(node):

@@ -36,6 +36,7 @@ from ds4ctl.update.dropped import describe_dropped
 
 _SAMPLED_REQUESTS = 500
 _TABLE_FRAME = 3
+_LOW_SCREEN = 30
 _CHECK = ("update", "--check", "--json")
 _RESTART_NOTE = "The server restarts once it is idle, and loading takes minutes."
 
@@ -185,7 +186,7 @@ class BuildsView(View):
         self._pin.show(say.pin_lines(session.status, session.outage), resize=True)
         self._bars.show(say.speed_bars(self.builds.rows, self.size.width - 4), resize=True)
         carried = session.status.pin.patches if session.status and session.status.pin else ()
-        facts = (self.check, self._pinned, carried, tuple(self.builds.rows), self.size.height)
+        facts = (self.check, self._pinned, carried, tuple(self.builds.rows), self.size.height, self.classes)
         if self._waiting_drawn == facts:
             return
         self._draw_patches(patch_rows(carried, self.check.patches if self.check else ()))
@@ -203,7 +204,8 @@ class BuildsView(View):
 
     def _draw_patches(self, rows: list[PatchRow]) -> None:
         table = self.patches
-        table.display = bool(rows)
+        # On a low screen, a command's output needs the room.
+        table.display = bool(rows) and not (self.has_class("busy") and self.size.height < _LOW_SCREEN)
         table.show(rows, "")
         table.border_title, table.border_subtitle = f"Patches ({len(rows)})", patch_summary(rows)
         table.styles.height = min(len(rows), max(self.size.height // 6, 2)) + _TABLE_FRAME
