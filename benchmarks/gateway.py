@@ -18,6 +18,7 @@ from pathlib import Path
 from statistics import median, quantiles
 from typing import Any
 
+from make_workloads import FOLDER
 from targets import report, verdict
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -220,7 +221,7 @@ def latency(folder: Path) -> None:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", nargs="?", type=Path, default=ROOT.parent / "shared/data/workloads")
+    parser.add_argument("folder", nargs="?", type=Path, default=FOLDER)
     parser.add_argument("--requests", type=int, help="only the first N; 0 measures only the latency")
     parser.add_argument("--budget", default="32GiB", help="of each node's cache; the files are sparse")
     arguments = parser.parse_args()
