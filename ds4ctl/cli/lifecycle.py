@@ -259,6 +259,7 @@ def _show(status: DaemonStatus, as_json: bool) -> None:
         build = pin.binary if pin.mode == "packaged" else "a dev tree"
         if server.commit:
             build = describe_source(server.commit, pin.patches, pin.edits)
-        say(f"Serving {build} at {server.url} (pid {server.pid}).")
+        where = f"at {server.url}" if server.url else "as a worker"
+        say(f"Serving {build} {where} (pid {server.pid}).")
     else:
         say(f"The server is {server.state}: {server.reason}.")
