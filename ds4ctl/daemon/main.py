@@ -30,9 +30,9 @@ from ds4ctl.daemon.operations import Operations
 from ds4ctl.daemon.queue_watch import QueueWatch
 from ds4ctl.daemon.routing.loader import ScorerLoader
 from ds4ctl.daemon.sd_notify import SystemdNotifier
+from ds4ctl.daemon.sleeper import Sleeper
 from ds4ctl.daemon.status import build_status
 from ds4ctl.daemon.tasks import DaemonThreads, start_task
-from ds4ctl.daemon.updates.sleeper import Sleeper
 from ds4ctl.daemon.updates.updater import Updater
 from ds4ctl.errors import BadInput, Failed
 from ds4ctl.files import try_lock

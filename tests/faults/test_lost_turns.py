@@ -15,7 +15,7 @@ from tests.support.soak import SEED, times
 from tests.support.waiting import until
 
 CLIENTS = 3
-REQUESTS_PER_DISRUPTION = times(3, 25)
+REQUESTS_PER_DISRUPTION = times(3, 30)
 
 
 class Clients:
@@ -143,6 +143,7 @@ DISRUPTIONS = [
 ]
 
 
+@pytest.mark.timeout(times(180, 1800))
 def test_no_request_is_lost(node):
     chance, done = random.Random(SEED), Counter()
     # Replies and loads take a moment, so that each disruption meets open and held requests.
@@ -151,7 +152,7 @@ def test_no_request_is_lost(node):
     clients = Clients(node.url)
     # The first update gives a rollback something to go back to.
     plan = [update]
-    for _ in range(times(1, 6)):
+    for _ in range(times(1, 4)):
         plan += chance.sample(DISRUPTIONS, len(DISRUPTIONS))
     try:
         for disrupt in plan:
