@@ -55,7 +55,7 @@ class PresetStages:
     async def _verify(self, request: Request, target: m.Built, on_end: Callable[[Outcome], None]) -> Outcome:
         name = self._label(request.preset)
         verification = Verification(self._node, target.prepared.build, name, on_end)
-        return await verification.run(f"to switch to {name}", needs_new_process=True)
+        return await verification.run(f"to switch to the preset {request.preset}", needs_new_process=True)
 
     async def _commit(self, request: Request, target: m.Built) -> m.Committed:
         node = self._node
@@ -70,7 +70,7 @@ class PresetStages:
         node, failure = self._node, outcome.failure
         new, old = self._label(request.preset), self._label(node.config.server.preset)
         if node.saved.wanted and (failure or request.error):
-            node.supervisor.dispatch(supervision.Restart(f"to go back to {old}"))
+            node.supervisor.dispatch(supervision.Restart(f"to go back from the preset {request.preset}"))
         await node.changes.until(
             lambda: node.server.state not in (State.STARTING, State.STOPPING), node.timings.verify_timeout
         )
