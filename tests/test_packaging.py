@@ -26,7 +26,9 @@ def wheel(tmp_path_factory):
 
 
 def test_the_wheel_holds_every_source_file_and_the_licence(wheel):
-    sources = [path for pattern in ("*.py", "*.tcss", "*.lua") for path in (ROOT / "ds4ctl").rglob(pattern)]
+    sources = [
+        path for pattern in ("*.py", "*.tcss", "*.lua", "*.js") for path in (ROOT / "ds4ctl").rglob(pattern)
+    ]
     names = wheel.namelist()
     assert {name for name in names if ".dist-info/" not in name} == {
         str(path.relative_to(ROOT)) for path in sources

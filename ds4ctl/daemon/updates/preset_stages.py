@@ -82,7 +82,9 @@ class PresetStages:
             result = f"The config still names {old}, and the server is {node.server.state}."
         node.alert("update-failed", f"The switch to {new} failed ({failure.reason}). {result}")
         message = f"The server did not work with {new}: {failure.reason}{evidence(failure)}"
-        return m.WorkFailed(Failed(message, f"{result} {failure.hint}".strip()))
+        # The failure's own hint is about [server], unless the cause lies outside the config.
+        advice = failure.hint if failure.is_transient else f"Check [presets.{request.preset}], and try again."
+        return m.WorkFailed(Failed(message, f"{result} {advice}"))
 
     def _label(self, preset: str | None) -> str:
         config = self._node.config
