@@ -23,7 +23,8 @@ from ds4ctl.server.launch import LaunchSpec
 from ds4ctl.server.process import Identity, ServerProcess
 from ds4ctl.server.proxy_record import ProxyRecord
 
-_FORMAT = 1
+# Format 2 adds the proxy, sleep and the home's identity. Each has a default, so format 1 reads as it is.
+_FORMAT = 2
 
 
 @dataclass(frozen=True)
@@ -160,7 +161,7 @@ class SavedState:
 
 
 def _origin(stored: _Stored, here: Path) -> HomeIdentity:
-    """0.1.0 did not say where its home was, but its builds lay in the home."""
+    """Format 1 does not say where its home is, but its builds lie in the home."""
     if stored.home:
         return stored.home
     build = stored.launch.build if stored.launch else None
