@@ -4,16 +4,23 @@ import re
 from pathlib import Path
 
 from ds4ctl import files
+from ds4ctl.cache.eviction import prompt_samples
 from ds4ctl.cache.ledger import store
 from ds4ctl.cache.simulation import workload
+from ds4ctl.cli import model
 from ds4ctl.config import toml_file, value_types
-from ds4ctl.daemon import control_server, http, operations
+from ds4ctl.daemon import control_server, http, operations, queue_watch
 from ds4ctl.daemon.supervision import probe
+from ds4ctl.daemon.supervision.proxying import request_events
+from ds4ctl.daemon.timings import Timings
 from ds4ctl.ds4 import gguf, kv
 from ds4ctl.ds4.log import reader
+from ds4ctl.models import download, hub
 from ds4ctl.pin import git, upstream
 from ds4ctl.pin.patches import from_file, patch
 from ds4ctl.prompt import rawjson
+from ds4ctl.proxy import keys, late_system_messages
+from ds4ctl.proxy.limits import Limits
 from ds4ctl.routing import envelope
 from ds4ctl.routing.vllm import index, tokens, wire
 from ds4ctl.units import KIB, MIB
@@ -34,6 +41,7 @@ def stated():
 
 
 def test_the_table_matches_the_constants():
+    proxy = Limits()
     assert stated() == {
         "Config": [toml_file.MAX_BYTES, toml_file.MAX_DOTS_IN_LINE],
         "Log line": [reader.LONGEST_LINE],
@@ -42,7 +50,7 @@ def test_the_table_matches_the_constants():
         "Model metadata": [gguf.MAX_ITEMS, gguf.MAX_NESTING],
         "Request body, exactly counted text, or pipe": [rawjson.MAX_BYTES],
         "Request JSON": [rawjson.MAX_VALUES, rawjson.MAX_NESTING, rawjson.MAX_ENTRIES],
-        "Workload": [reader.LONGEST_LINE, workload.MOST_TOKENS],
+        "Workload": [workload.LONGEST_REQUEST_LINE, workload.MOST_TOKENS],
         "vLLM frame": [wire.MAX_FRAME],
         "vLLM batch": [wire.MAX_ITEMS, wire.MAX_TOKENS],
         "vLLM node": [wire.MAX_GROUPS, index.MAX_TIERS, index.MAX_ADAPTERS],
@@ -56,7 +64,7 @@ def test_the_table_matches_the_constants():
         "HTTP body for `/health` and `/metrics`": [],
         "HTTP body from the gateway": [envelope.LONGEST_ENVELOPE],
         "HTTP clients": [http.MOST_CLIENTS, http.CLIENT_SECONDS],
-        "`node.json`, `builds.json`, a build's metadata": [files.LARGEST_JSON_FILE],
+        "`node.json`, `builds.json`, a build's metadata, a cache's record": [files.LARGEST_JSON_FILE],
         "Events that wait for a locked or full database": [store.MOST_UNSAVED],
         "Patch": [
             from_file.LARGEST_FILE,
@@ -64,5 +72,21 @@ def test_the_table_matches_the_constants():
             patch.MOST_CONTENT_BYTES,
             value_types.MOST_PATCHES,
         ],
+        "A name for `model pull`": [model._LONGEST_SOURCE, hub.MOST_PARTS],
+        "A download that makes no progress": [len(download._RETRY_SECONDS) + 1],
+        "Queued requests whose checkpoints are spared": [
+            queue_watch._MOST_REQUESTS,
+            prompt_samples._LONGEST_TEXT,
+            prompt_samples._MOST_SAMPLES,
+        ],
+        "[Proxy](proxy.md): a request": [proxy.head_bytes, proxy.body_bytes],
+        "Proxy: held and open requests": [proxy.requests, proxy.kept_bytes],
+        "Proxy: a slow sender": [proxy.head_seconds, proxy.body_seconds, proxy.silent_seconds],
+        "Proxy: clients with no whole request": [proxy.arriving],
+        "Proxy: a client that stops reading": [proxy.silent_seconds],
+        "Proxy: a body to rewrite": [late_system_messages.MOST_PUNCTUATION],
+        "Proxy: events for bad keys and requests past a limit": [request_events._REPEAT_SECONDS],
+        "Key file": [keys.LARGEST_KEY_FILE],
+        "A new build, from its launch to its first token": [Timings().verify_timeout / 60],
         "git": [upstream.SILENCE_SECONDS, git._TIMEOUT_SECONDS],
     }
