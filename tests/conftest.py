@@ -21,11 +21,13 @@ if 0 <= _soft < 4096:
 
 # A test that uses one of these starts a daemon or draws a screen, so `make quick` leaves it out.
 SLOW_FIXTURES = {"node", "snap_compare"}
+# Nearly every test in these folders runs a command, a server or the dashboard.
+SLOW_FOLDERS = {"cli", "demo", "faults", "fleet", "platforms", "service", "tui", "update"}
 
 
 def pytest_collection_modifyitems(items):
     for item in items:
-        if SLOW_FIXTURES.intersection(item.fixturenames):
+        if SLOW_FIXTURES.intersection(item.fixturenames) or item.path.parent.name in SLOW_FOLDERS:
             item.add_marker("slow")
     # Otherwise each full garbage collection walks all the collected tests and their modules.
     gc.freeze()
