@@ -65,9 +65,8 @@ def test_wherever_notices_land_each_request_extends_the_last_and_results_follow_
     for turn in range(6):
         body = rewritten(path, body_of(path, sent))
         assert body == body_of(path, expected) == rewritten(path, body)
-        if path != RESPONSES:
-            before, prompt = prompt, rendered(body)
-            assert prompt.startswith(before)
+        before, prompt = prompt, rendered(body)
+        assert prompt.startswith(before)
         calls, results = calls_and_results(path, [f"{turn}.{n}" for n in range(chance.randint(1, 3))])
         items = calls + results
         if chance.random() < 0.3:
