@@ -267,6 +267,38 @@ class EngineErrorEvent(_WithMessage, tag="engine-error"):
     glyph, tone, group, short_kind = "✖", "bad", "Restarts and alerts", "error"
 
 
+class StallEvent(Event, kw_only=True, tag="stall"):
+    seconds: float
+    asleep: bool = False
+    """Whether the server's own clock stood still too."""
+
+    meaning = "A request stood still for a long time, and then went on."
+    glyph, tone, group = "▲", "warn", "Restarts and alerts"
+
+    def describe(self) -> str:
+        why = " while the machine slept" if self.asleep else ""
+        return f"a reply stood still for {format_duration(self.seconds)}{why}"
+
+
+class ToolCallEvent(_WithMessage, kw_only=True, tag="tool-call"):
+    problem: str
+    """`repaired`, `lost` or `runaway`."""
+    prompt_tokens: int
+    seconds: float | None = None
+
+    meaning = "The server repaired or dropped a reply's tool call, or the call did not end."
+    glyph, tone, group = "▲", "warn", "Restarts and alerts"
+
+
+class ExitEvent(_WithMessage, kw_only=True, tag="exit"):
+    cause: str
+    stated: bool = True
+    """False if only a missing shutdown line shows it."""
+
+    meaning = "A server that ds4ctl does not run failed to start, or died."
+    glyph, tone, group = "✖", "bad", "Restarts and alerts"
+
+
 class ListeningEvent(Event, kw_only=True, tag="listening"):
     ctx: int | None = None
     backend: str | None = None
@@ -293,6 +325,8 @@ class ServerEvent(Event, kw_only=True, tag="server"):
     reason: str | None = None
     model: str | None = None
     preset: str | None = None
+    failure: str | None = None
+    """The cause, if the server has just failed."""
 
     meaning = "The server's state changed."
     from_log = False

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Protocol
 
 from ds4ctl.api.cache import CacheSummary
-from ds4ctl.api.events import DeletionEvent, Event, NoticeEvent, RequestEvent, RestoredEvent
+from ds4ctl.api.events import DeletionEvent, Event, NoticeEvent, ProxiedEvent, RequestEvent, RestoredEvent
 from ds4ctl.cache.index import DirectoryIndex
 from ds4ctl.cache.ledger.event_builder import EventBuilder
 from ds4ctl.cache.ledger.reader import LedgerReader
@@ -133,6 +133,8 @@ class Indexer:
             event.build = self.target.build
         elif isinstance(event, DeletionEvent):
             self.event_builder.count_deletion()
+        elif isinstance(event, ProxiedEvent):
+            self.event_builder.health.answered(event.status)
         if self._analysis:
             event = self._analysis.analyze(event)
         self.store.unsaved.append(event)

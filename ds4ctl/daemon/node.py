@@ -253,6 +253,8 @@ class Node:
             state, previous = after.state.value, before.state.value
             model = launch.flags.model.name if launch else None
             preset = preset_of(launch, self.config) if launch else None
+            # A hung server's exit is no second failure.
+            has_failed = isinstance(given, (m.Exited, m.Hung, m.Blocked)) and before.state != State.STOPPING
             event = ev.ServerEvent(
                 time=time.time(),
                 state=state,
@@ -260,6 +262,7 @@ class Node:
                 reason=after.reason,
                 model=model,
                 preset=preset,
+                failure=after.failure.cause.value if has_failed and after.failure else None,
             )
             self._add_event(event)
         _notify(self.on_input, given, before)

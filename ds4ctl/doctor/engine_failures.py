@@ -5,9 +5,19 @@ import re
 from ds4ctl.api import events as ev
 from ds4ctl.doctor.conversations import TINY_PROMPT, span_of
 from ds4ctl.doctor.counts import Line, WindowedCounts
-from ds4ctl.doctor.detectors.engine import AT_FIRST_TOKEN, BACKENDS, GpuFault, OutOfMemory, PrefillFailing
-from ds4ctl.ds4.failures import OUT_OF_MEMORY
-from ds4ctl.ds4.health import GPU_FAULT, NOT_THE_ENGINES_FAULT, PREFILL_ERROR
+from ds4ctl.doctor.detectors.engine import (
+    AT_FIRST_TOKEN,
+    BACKENDS,
+    FATAL,
+    GpuFault,
+    OutOfMemory,
+    PeerLost,
+    PrefillFailing,
+    fatal_finding_for,
+)
+from ds4ctl.doctor.detectors.replies import SPECULATIVE, RepliesFailing
+from ds4ctl.ds4.failures import OUT_OF_MEMORY, WORKED_AROUND
+from ds4ctl.ds4.health import GPU_FAULT, NOT_THE_ENGINES_FAULT, PAIR_BROKEN, PREFILL_ERROR, is_engines_error
 
 # Failures further apart than this are separate outages, and the time between them is not lost.
 _OUTAGE_GAP_SECONDS = 600
@@ -16,11 +26,7 @@ _AT_ONCE_SECONDS = 2
 _SILENT_STARTS = 4
 # No client times out `_SILENT_STARTS` times in this long.
 _RAPID_RETRY_SECONDS = 20
-_DRIVER_FAULT = re.compile(
-    r"\bXid\b|BOUND-VIOL|Memory access fault|GPU Hang|CommandBufferCallbackError|HW Exception"
-)
-_KILLED_FOR_MEMORY = re.compile(r"oom-kill|OOM killer")
-_WORKED_AROUND = re.compile(r"; (?:using|continuing|retrying)|fall(?:ing|s)? ?back|skipp|disabl")
+_SPECULATION = re.compile(r"speculative|\bmtp\b|dspark|draft", re.IGNORECASE)
 
 
 class EngineFailures:
@@ -33,6 +39,8 @@ class EngineFailures:
         self._discarded_at: float | None = None
         self._silent_starts: list[ev.RequestEvent] = []
         """The last requests in a row that logged their start and nothing more."""
+        self._server_error: ev.ProxiedEvent | None = None
+        self._logged_failure_at = 0.0
         self._has_ever_succeeded = False
         self._succeeded_since_silent_start = False
 
@@ -44,12 +52,23 @@ class EngineFailures:
             case ev.DiscardedEvent(reason="prefill-failed"):
                 # This alone proves no failure, because the server does the same after a cancellation.
                 self._discarded_at = event.time
-            case ev.EngineErrorEvent() if not _WORKED_AROUND.search(event.message):
+            case ev.EngineErrorEvent() if not WORKED_AROUND.search(event.message):
                 self._error = event
                 if finding_id := _finding_for(event.message):
                     self._count(finding_id, _line_of(event))
             case ev.ServerEvent(reason=str(reason)) if OUT_OF_MEMORY.search(reason):
                 self._count(OutOfMemory.id, Line(event.time, reason))
+            case ev.ProxiedEvent(status=500):
+                self._on_server_error(event)
+
+    def _on_server_error(self, event: ev.ProxiedEvent) -> None:
+        """A prefill that fails before a stream has begun may log nothing, so only the proxy sees it."""
+        # The log may not have been read this far, so each error is judged when the next one comes.
+        earlier, self._server_error = self._server_error, event
+        if earlier and (not self._logged_failure_at or self._logged_failure_at < earlier.started_at - 1):
+            counts = self._counts.at(event.time).findings[RepliesFailing.id]
+            counts.count += 1
+            counts.add_example([Line(earlier.time, earlier.describe())])
 
     def on_request(self, request: ev.RequestEvent) -> str | None:
         """Returns the id of the finding that made the request fail, if there is one."""
@@ -58,6 +77,9 @@ class EngineFailures:
             if error and error.time >= request.started_at and not _finding_for(error.message):
                 self._count(finding_id, _line_of(error))
             return self._count(finding_id, Line(request.time, f"{span_of(request)} {request.error}"))
+        if request.outcome == "error" and request.error and is_engines_error(request.error):
+            text = f'{span_of(request)} finish=error error="{request.error}"'
+            return self._count(RepliesFailing.id, Line(request.time, text))
         if request.outcome in ev.GOOD_OUTCOMES:
             self._outage = None
             self._has_ever_succeeded = self._succeeded_since_silent_start = True
@@ -100,9 +122,11 @@ class EngineFailures:
         return finding_id
 
     def _count(self, finding_id: str, line: Line) -> str:
-        """Returns the id that was counted. A failed prefill in an outage counts as the outage's cause."""
-        outage = self._outage
-        if outage and finding_id == PrefillFailing.id:
+        """Returns the id that was counted. A failed request in an outage counts as the outage's cause."""
+        outage, self._logged_failure_at = self._outage, line.time
+        # A GPU that waits for a lost peer times out, which is no fault of its own.
+        follows_peer = outage and outage[0] == PeerLost.id and finding_id == GpuFault.id
+        if outage and (follows_peer or finding_id in (PrefillFailing.id, RepliesFailing.id)):
             finding_id = outage[0]
         counts = self._counts.at(line.time).findings[finding_id]
         # Each layer of the server logs the same failure again, in the same second.
@@ -112,6 +136,10 @@ class EngineFailures:
             counts.add_example([line])
         if line.text.endswith("at token 0"):
             counts.forms[AT_FIRST_TOKEN] += 1
+        if (PAIR_BROKEN if finding_id == PeerLost.id else GPU_FAULT).search(line.text):
+            counts.forms[FATAL] += 1
+        if _SPECULATION.search(line.text):
+            counts.forms[SPECULATIVE] += 1
         counts.forms.update(backend for backend in BACKENDS if backend in line.text.lower())
         if outage and 0 < line.time - outage[1] < _OUTAGE_GAP_SECONDS:
             counts.seconds += line.time - outage[1]
@@ -126,10 +154,8 @@ def _line_of(error: ev.EngineErrorEvent) -> Line:
 def _finding_for(message: str) -> str | None:
     # After this prefix comes the engine's own error, which could not be sent because the client had left.
     message = message.removeprefix("prefill SSE error failed: ")
-    if OUT_OF_MEMORY.search(message) or _KILLED_FOR_MEMORY.search(message):
-        return OutOfMemory.id
-    if GPU_FAULT.search(message) or _DRIVER_FAULT.search(message):
-        return GpuFault.id
+    if finding_id := fatal_finding_for(message):
+        return finding_id
     if PREFILL_ERROR.search(message) and not NOT_THE_ENGINES_FAULT.search(message):
         return PrefillFailing.id
     return None

@@ -81,6 +81,15 @@ _START_FAILURES = (
         "Check build.backend and server.args, then run `ds4ctl start`.",
     ),
 )
+# The engine has hundreds of refusals. A log has no exit code, so there they are known by their wording.
+_REFUSAL = re.compile(
+    r"\brequires\b|(?:not|currently) (?:supported|compatible)|supported only|guard refused|families differ"
+    r"|aborting startup|needs .* safe budget|shader compilation failed|failed to (?:mmap|stat) model"
+)
+_UNLIKE_MODEL = re.compile(r"tensor .*, expected |expected [\w.]+=|unsupported \w+ (?:shape|architecture)")
+WORKED_AROUND = re.compile(
+    r"; (?:using|continuing|retrying)|\(continuing|fall(?:ing|s)? ?back|skipp|disabl|ignoring"
+)
 _OWN_LINE = re.compile(r"(?:\d{4} [\d:]{8} )?(?:\S*/)?ds4(?:-server)?: (.*)")
 _NUMBER = re.compile(r"\b\d\w*")
 # The server prints these during a good start too, so they are no reason for an exit that follows them.
@@ -113,6 +122,20 @@ def explain_exit(code: int | None, lines: Sequence[str], had_served: bool) -> Fa
     if code and 0 < code < _FIRST_SIGNAL_CODE and not had_served and (reason := _stated_reason(lines)):
         return Failure(Cause.REFUSED, reason, "Correct what that line names, then run `ds4ctl start`.", tail)
     return Failure(Cause.CRASH, describe_exit(code), "`ds4ctl logs` shows its last words.", tail)
+
+
+def start_failure_cause(message: str, is_starting: bool) -> Cause | None:
+    """The cause, if this line of the server says why it will not start."""
+    if WORKED_AROUND.search(message) or message.startswith(("chat ", "tool ", "kv cache")):
+        return None
+    for cause, pattern, _ in _START_FAILURES:
+        if re.search(pattern, message):
+            return cause
+    if not is_starting or "rewind" in message:
+        return None
+    if _UNLIKE_MODEL.match(message):
+        return Cause.BAD_MODEL
+    return Cause.REFUSED if _REFUSAL.search(message) else None
 
 
 def _stated_reason(lines: Sequence[str]) -> str | None:

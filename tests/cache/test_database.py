@@ -46,7 +46,9 @@ def test_a_released_state_is_read_whole_and_saved_under_the_same_keys():
         state.builder = EventBuilder.from_state(state.builder).state()
         table.delete_where()
         writer.save(state, [], {}, None)
-        assert {row["key"]: json.loads(row["value"]) for row in table.rows} == RELEASED["state"]
+        saved = {row["key"]: json.loads(row["value"]) for row in table.rows}
+    del saved["chronicle"]["replies"]  # This part was added after that release.
+    assert saved == RELEASED["state"]
 
 
 @pytest.mark.parametrize("package", ["numpy", "pandas"])

@@ -11,6 +11,7 @@ from ds4ctl.cache.target import CacheTarget
 from ds4ctl.doctor.analyzer import Analyzer
 from ds4ctl.doctor.detector import Detector
 from ds4ctl.doctor.detectors import BLAME_ORDER, DETECTORS
+from ds4ctl.doctor.detectors.lost_conversation import LostConversation
 from ds4ctl.doctor.pipeline import LogAnalysis, analyze_log
 from tests.support.captures import REPORTS, capture_log
 
@@ -59,7 +60,8 @@ def test_analysis_leaves_the_event_that_it_is_given_unchanged():
 
 
 def test_every_detector_is_listed_where_it_has_to_be():
-    assert set(DETECTORS) == set(Detector.__subclasses__())
+    kinds = {*Detector.__subclasses__(), *LostConversation.__subclasses__()} - {LostConversation}
+    assert set(DETECTORS) == kinds
     assert set(BLAME_ORDER) == {kind for kind in DETECTORS if "take_blame" in vars(kind)}
     assert len({kind.id for kind in DETECTORS}) == len(DETECTORS)
 

@@ -131,8 +131,9 @@ def test_quoted_model_output_is_neither_counted_nor_kept(snippet, age):
     )
     event_builder, events = fold(log)
     assert event_builder.totals.stores == 0
-    assert [(event.kind, event.outcome) for event in events] == [("request", "stop")]
-    assert "SECRET" not in repr(list(LogParser(NOW).parse(log.splitlines())))
+    lost_call, request = events
+    assert (lost_call.problem, request.outcome) == ("lost", "stop")
+    assert "SECRET" not in repr([*events, *LogParser(NOW).parse(log.splitlines())])
 
 
 @pytest.mark.parametrize("seed", range(5))

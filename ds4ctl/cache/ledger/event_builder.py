@@ -11,7 +11,10 @@ from ds4ctl.api.events import Event
 from ds4ctl.api.status import Request, Totals
 from ds4ctl.cache.index import DirectoryIndex
 from ds4ctl.cache.ledger.excursions import BudgetWatch
-from ds4ctl.ds4.health import ENGINE_ERROR, EngineHealth, LongestGaps
+from ds4ctl.cache.ledger.reply_watch import ReplyWatch
+from ds4ctl.cache.ledger.run_watch import RunWatch
+from ds4ctl.ds4.failures import Cause
+from ds4ctl.ds4.health import ENGINE_ERROR, EngineHealth, LongestGaps, is_peer_failure
 from ds4ctl.ds4.log import records as r
 from ds4ctl.ds4.log.phrases import failure_reported_by_others
 from ds4ctl.ds4.requests import RequestTracker
@@ -45,6 +48,7 @@ class BuilderState(msgspec.Struct, kw_only=True):
     banner: ServerBanner = msgspec.field(name="run")
     health: EngineHealth = msgspec.field(default_factory=EngineHealth)
     gaps: LongestGaps = msgspec.field(default_factory=LongestGaps, name="pace")
+    replies: ReplyWatch = msgspec.field(default_factory=ReplyWatch)
     sizes: list[tuple[int | None, int]]
     last_error: str
 
@@ -57,6 +61,7 @@ class EventBuilder:
     banner: ServerBanner = field(default_factory=ServerBanner)
     health: EngineHealth = field(default_factory=EngineHealth)
     gaps: LongestGaps = field(default_factory=LongestGaps)
+    replies: ReplyWatch = field(default_factory=ReplyWatch)
     index: DirectoryIndex = field(default_factory=DirectoryIndex)
     """Finds the file that a line is about, if the line names none. With no directory, it finds nothing."""
     supervised: bool = False
@@ -65,6 +70,7 @@ class EventBuilder:
     """Whether this may be a paste, in which a request can lack its `prompt start`. Totals leave those out."""
     _sizes: dict[int | None, int] = field(default_factory=dict)
     """Size by token count, for a hit on a file that no scan saw."""
+    _runs: RunWatch = field(default_factory=RunWatch)
     _last_error: str = ""
     _woke_at: float = -math.inf
 
@@ -86,13 +92,21 @@ class EventBuilder:
         self.totals.deletions += 1
 
     def fold(self, records: Iterable[r.Record]) -> list[Event]:
-        return [event for record in records for event in self._events_of(record)]
+        events: list[Event] = []
+        for record in records:
+            exits = [] if self.supervised else self._runs.advance(record)
+            if any(isinstance(each, ev.ExitEvent) and each.cause == Cause.CRASH for each in exits):
+                events += self.end_run()
+            events += exits + self._events_of(record)
+        return events
 
     def _events_of(self, line: r.Record) -> list[Event]:
         match line:
             case r.RequestLine():
-                return [*self.usage.pass_ended(), *self._request_line(line)]
+                troubles = self.replies.advance(line, self.requests.slots, self.banner.ctx)
+                return [*self.usage.pass_ended(), *troubles, *self._request_line(line)]
             case r.Stored():
+                self.replies.note_store(line)
                 return self._stored(line)
             case r.Evicted():
                 return [self._evicted(line)]
@@ -106,6 +120,10 @@ class EventBuilder:
                 return self._engine_message(line.time, line.text)
             case r.NonServerLine() if message := failure_reported_by_others(line.text):
                 return [ev.EngineErrorEvent(time=line.time, message=message[:_LONGEST_MESSAGE])]
+            case r.OtherLine():
+                self.replies.note(line)
+            case r.StoreFailed() | r.LoadFailed() if is_peer_failure(line.text):
+                return self._engine_message(line.time, line.text)
             case r.StoreFailed():
                 kind = ev.StoreSkippedEvent if line.skipped else ev.StoreFailedEvent
                 return [kind(time=line.time, message=line.text[:_LONGEST_MESSAGE])]
@@ -146,9 +164,10 @@ class EventBuilder:
 
     def end_run(self) -> list[Event]:
         """The server is gone, and its open requests with it."""
-        ended = self.requests.abandon_all()
+        ended, troubles = self.requests.abandon_all(), self.replies.abandon_all()
+        self.replies = ReplyWatch()
         self.requests, self.banner, self.health = RequestTracker(), ServerBanner(), EngineHealth()
-        return [*map(_request_event, ended), *self.usage.pass_ended()]
+        return [*troubles, *map(_request_event, ended), *self.usage.pass_ended()]
 
     def _start_was_left_out(self, line: r.PromptDone) -> bool:
         misses = self.requests.misses
@@ -236,7 +255,7 @@ class EventBuilder:
     def _engine_message(self, time: float, text: str) -> list[Event]:
         message = text[:_LONGEST_MESSAGE]
         self.health.engine_line(message)
-        if message == self._last_error or not ENGINE_ERROR.search(message):
+        if message == self._last_error or not (ENGINE_ERROR.search(message) or is_peer_failure(message)):
             return []
         self._last_error = message
         return [ev.EngineErrorEvent(time=time, message=message)]
@@ -257,6 +276,7 @@ class EventBuilder:
             banner=self.banner,
             health=self.health,
             gaps=self.gaps,
+            replies=self.replies,
             sizes=list(self._sizes.items()),
             last_error=self._last_error,
         )
@@ -270,6 +290,7 @@ class EventBuilder:
             banner=saved.banner,
             health=saved.health,
             gaps=saved.gaps,
+            replies=saved.replies,
             _sizes=dict(saved.sizes),
             _last_error=saved.last_error,
         )

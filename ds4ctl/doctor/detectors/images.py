@@ -23,7 +23,7 @@ class ImagesBypassCache(Detector):
         )
 
     def remedy(self, counts: FindingCounts, period: Period, setup: ServerSetup) -> str:
-        return (
-            "Have the client keep earlier images as they were, or ask about images in a separate short "
-            "conversation."
-        )
+        advice = "Have the client keep earlier images as they were"
+        if counts.commonest("reply", "early", "late", "side", "rival") in ("side", "rival"):
+            advice = "Keep other requests away while a conversation has images"
+        return f"{advice}, or ask about images in a separate short conversation."

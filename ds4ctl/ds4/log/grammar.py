@@ -32,12 +32,12 @@ _BANNER = re.compile(r"KV disk cache (.*?)(?: (\(budget=.*))?$")
 _LOAD_ERROR = re.compile(r"\.kv: (.*?)(?: load=\S* ms)?$")
 # Engine failures that come without a `ds4:` tag: the server or the kernel reports them, or a paste lost it.
 _UNTAGGED_ENGINE_FAILURE = re.compile(
-    r"failed to create \w+ session|(?:cuda|rocm|metal) prefill [a-z ]*failed"
+    r"ds4-tp: |failed to create \w+ session|(?:cuda|rocm|metal) prefill [a-z ]*failed"
     r"|(?:CUDA|ROCm|Metal) [^:]*failed[^:]*: "
     r"|(?:\[ *[\d.]+\] )?(?:NVRM: Xid .*name=ds4|Out of memory: Killed process \d+ \(ds4)"
 )
 # The server writes these about its slots, without its tag.
-_UNTAGGED_NOTE = re.compile(r"slot \d+: request reuses nothing|sched t=")
+_UNTAGGED_NOTE = re.compile(r"slot \d+: request reuses nothing|sched t=|thinking not closed, ignoring")
 _LONGEST_BODY = 4096 + 512  # The longest path, and the fields around it.
 
 
@@ -64,8 +64,9 @@ def _request_line(time: float, body: str, request: re.Match[str]) -> r.Record:
             time, body, cached, prompt, remaining, _captured_number(_AVERAGE_SPEED.match(rest))
         )
     if rest.startswith("decoding"):
+        speed, clock = _AVERAGE_SPEED.match(rest), _TOTAL_SECONDS.search(rest)
         return r.Decoding(
-            time, body, cached, prompt, generated or 0, _captured_number(_AVERAGE_SPEED.match(rest))
+            time, body, cached, prompt, generated or 0, _captured_number(speed), _captured_number(clock)
         )
     if rest.startswith("prompt start"):
         return r.PromptStart(time, body, cached, prompt)

@@ -145,6 +145,8 @@ class Decoding(RequestLine):
 
     generated: int
     speed: float | None
+    seconds: float | None = None
+    """Since the reply began, by the server's own clock."""
 
 
 @dataclass(slots=True)

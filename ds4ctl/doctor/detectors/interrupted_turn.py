@@ -1,0 +1,138 @@
+"""The finding about a stopped reply or a cancelled prefill that cost the conversation."""
+
+import re
+from collections import deque
+
+from ds4ctl.api import events as ev
+from ds4ctl.doctor.context import Context, Diagnosis
+from ds4ctl.doctor.conversations import LEAST_LOSS, Turn, span_of
+from ds4ctl.doctor.counts import FindingCounts, Line, Period
+from ds4ctl.doctor.detectors.engine import ENGINE_FINDINGS
+from ds4ctl.doctor.detectors.lost_conversation import SLACK, Loss, LostConversation, may_continue, reached
+from ds4ctl.doctor.server_setup import ServerSetup
+from ds4ctl.units import counted
+
+_CLIENT_LEFT = re.compile(
+    r"client|cancel|interrupt|stream closed during|sse headers|(?:start|chunk|event) failed"
+)
+_CANCELLED = re.compile(r"prefill-failed|cancel")
+_TOKENS_PER_LINE = 50
+_REMEMBERED = 256
+
+
+class InterruptedTurn(LostConversation):
+    id = "interrupted-turn"
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._requests: deque[ev.RequestEvent] = deque(maxlen=_REMEMBERED)
+        self._discard: ev.DiscardedEvent | None = None
+
+    def on_event(self, event: ev.Event) -> None:
+        if isinstance(event, ev.RequestEvent):
+            self._requests.append(event)
+        elif isinstance(event, ev.DiscardedEvent) and _CANCELLED.search(event.reason):
+            self._discard = event
+        elif isinstance(event, ev.ListeningEvent):
+            self._requests.clear()
+
+    def loss_of(self, diagnosis: Diagnosis) -> Loss | None:
+        turn, requests = diagnosis.classification.turn, self._requests
+        for at in range(len(requests) - 1, max(len(requests) - 1 - self.context.setup.slots, -1), -1):
+            stopped = requests[at]
+            if (
+                stopped.started_at <= turn.time
+                and self._was_stopped(at, turn)
+                and may_continue(
+                    turn.prompt, stopped.prompt_tokens, max(reached(stopped), stopped.prompt_tokens)
+                )
+            ):
+                return self._loss_after(at, diagnosis)
+        return None
+
+    def _was_stopped(self, at: int, turn: Turn) -> bool:
+        request = self._requests[at]
+        if request.outcome in ev.GOOD_OUTCOMES or request.cause in ENGINE_FINDINGS:
+            return False
+        if request.outcome != "unfinished":
+            return bool(_CLIENT_LEFT.search(request.error or ""))
+        # A cancelled request logs no end, but a paste may have left the end out.
+        if self._discard_of(request) or (at > 0 and self._requests[at - 1].outcome != "unfinished"):
+            return True
+        # A reply that ends logs its exact length, and one that is stopped runs a little past its last line.
+        if request.output_tokens and turn.live:
+            return (
+                request.output_tokens % _TOKENS_PER_LINE == 0
+                and turn.live - reached(request) < _TOKENS_PER_LINE
+            )
+        return False
+
+    def _discard_of(self, request: ev.RequestEvent) -> ev.DiscardedEvent | None:
+        discard = self._discard
+        is_its_own = discard and discard.time >= request.started_at and request.file in (discard.file, None)
+        return discard if is_its_own and request.cached_tokens and not request.prefill_seconds else None
+
+    def _loss_after(self, at: int, diagnosis: Diagnosis) -> Loss | None:
+        turn, stopped = diagnosis.classification.turn, self._requests[at]
+        in_prefill = stopped.prefill_seconds is None and not stopped.output_tokens
+        ending = stopped.error or ("prefill, and no end" if in_prefill else "reply, and no finish line")
+        lines = [Line(stopped.time, f"{span_of(stopped)} {ending}")]
+        # The same prompt again is a retry, which has its own finding.
+        is_retry = turn.prompt == stopped.prompt_tokens or (
+            diagnosis.classification.kind == "repeat" and not stopped.output_tokens
+        )
+        if discard := self._discard_of(stopped):
+            lines.append(Line(discard.time, f"kv cache discarded reason={discard.reason}"))
+            return Loss(stopped.cached_tokens if is_retry else reached(stopped), "discarded", lines)
+        if is_retry:
+            return None
+        if turn.live is None or turn.common is None:
+            # Without a miss line, the cancellation emptied the memory, or the server logs no misses.
+            known = stopped.cached_tokens + stopped.prefilled_tokens
+            return Loss(known, "prefill" if in_prefill else "reply", lines)
+        is_in_memory = stopped.cached_tokens <= turn.live <= stopped.prompt_tokens
+        if not in_prefill:
+            is_in_memory = (
+                -SLACK <= turn.live - reached(stopped) <= max(LEAST_LOSS, stopped.output_tokens or 0)
+            )
+        if (
+            not is_in_memory
+            or turn.cached > turn.common + SLACK
+            or not self._parts_at_a_reply(at, turn.common)
+        ):
+            return None
+        return Loss(min(turn.live, stopped.prompt_tokens), "prefill" if in_prefill else "reply", lines)
+
+    def _parts_at_a_reply(self, at: int, common: int) -> bool:
+        """Whether the prompt parts from memory in what the server wrote, and not in what the client did.
+
+        After a stop the server compares tokens. They part at the first reply that it had held in another form
+        than the client does, as with hidden reasoning.
+        """
+        request = self._requests[at]
+        if common >= min(request.prompt_tokens, reached(request)) - SLACK:
+            return True
+        while request.source == "live" and at > 0:
+            at -= 1
+            request = self._requests[at]
+            if request.prompt_tokens - SLACK <= common <= reached(request) + SLACK:
+                return True
+        # The turns before this one are unknown. An earlier miss at the same place shows a client's change.
+        is_stuck = abs((request.common_tokens or 0) - common) <= SLACK
+        return LEAST_LOSS <= common <= request.cached_tokens + SLACK and not is_stuck
+
+    def summary(self, counts: FindingCounts, period: Period) -> str:
+        what = "A stopped reply" if counts.commonest(*_FORMS) == "reply" else "A cancelled prefill"
+        return f"{what} cost the server its conversation ({counted(counts.count, 'time')})"
+
+    def remedy(self, counts: FindingCounts, period: Period, setup: ServerSetup) -> str:
+        advice = _FORMS[counts.commonest(*_FORMS) or "reply"]
+        return f"{advice} The client's history is not at fault."
+
+
+_LET_PREFILL_FINISH = "Let a long prefill finish. If you did not cancel it, raise the client's timeout."
+_FORMS = {
+    "reply": "In a long conversation, let a reply finish and then correct it, since a stop costs a prefill.",
+    "prefill": _LET_PREFILL_FINISH,
+    "discarded": f"A cancelled prefill deletes the checkpoint that it began from. {_LET_PREFILL_FINISH}",
+}
