@@ -18,6 +18,7 @@ class Home:
         self.daemon_log = self.logs / "daemon.log"
         self.database = state / "index.db"
         self.record = state / "node.json"
+        self.dismissals = state / "dismissed.json"
         self.socket = state / "daemon.sock"
         self.proxy_socket = state / "proxy.sock"
         self.proxy_log = self.logs / "proxy.log"

@@ -84,6 +84,8 @@ class RequestEvent(Event, kw_only=True, tag="request"):
     build: str | None = None
     cause: str | None = None
     seconds_lost: float | None = None
+    is_verification: bool = False
+    """Whether ds4ctl sent it, to see that a build can generate."""
 
     glyph, tone = "›", "plain"
 
@@ -93,6 +95,8 @@ class RequestEvent(Event, kw_only=True, tag="request"):
 
     def describe(self) -> str:
         parts = [f"{self.prompt_tokens:,} tokens"]
+        if self.is_verification:
+            parts.insert(0, "verification by ds4ctl")
         if self.cached_tokens:
             place = "disk" if self.source == "disk" else "memory"
             parts.append(f"{format_share(self.cached_tokens, self.prompt_tokens)} from {place}")

@@ -20,3 +20,12 @@ class Finding(Struct, frozen=True):
     """None unless the remedy is one of this node's settings."""
     last_seen: float | None = None
     """When it last happened. None if it is a state and not an event, or if the log gives no time."""
+    is_minor: bool = False
+    """Whether it has cost too little to need attention."""
+
+
+class ClosedFinding(Struct, frozen=True):
+    id: str
+    time: float
+    reason: str
+    """A sentence."""

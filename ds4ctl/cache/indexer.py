@@ -17,6 +17,7 @@ from ds4ctl.cache.ledger.event_builder import EventBuilder
 from ds4ctl.cache.ledger.reader import LedgerReader
 from ds4ctl.cache.ledger.saved_state import IndexerState
 from ds4ctl.cache.ledger.store import LedgerStore, SavedIndex
+from ds4ctl.cache.ledger.verifications import Verifications
 from ds4ctl.cache.listing import RunningCounts
 from ds4ctl.cache.log_follower import LogFollower
 from ds4ctl.cache.snapshot import IndexSnapshot
@@ -39,6 +40,9 @@ class Analysis(Protocol):
     def analyze(self, event: Event) -> Event:
         """The event as it is to be saved: the same one, or a copy with what the analysis adds."""
 
+    def take_revised(self) -> Sequence[tuple[Event, float]]:
+        """Earlier requests whose cause has since been found, each with the change in its lost seconds."""
+
 
 class Indexer:
     target: CacheTarget
@@ -59,6 +63,7 @@ class Indexer:
         self._logs, self._analysis = logs, analysis
         self.store = LedgerStore(database)
         self.request_seen_at = time.monotonic()
+        self.verifications = Verifications()
         self.on_event: list[Callable[[Event], None]] = []
         self.on_saved: list[Callable[[Tail], None]] = []
         """Called once all that has been read from this log is in the database."""
@@ -126,11 +131,15 @@ class Indexer:
     def add(self, events: Iterable[Event]) -> None:
         added = [self._add_one(event) for event in events]
         self.store.buckets.add(added, self.event_builder.usage if self.index.directory else None)
+        first_id = added[0].id or 0 if added else 0
+        for event, seconds in self._analysis.take_revised() if self._analysis else ():
+            if (event.id or 0) < first_id:
+                self.store.revise(event, seconds)
 
     def _add_one(self, event: Event) -> Event:
         event.id, event.time = self.store.next_id(), round(event.time, 3)
         if isinstance(event, RequestEvent):
-            event.build = self.target.build
+            event.build, event.is_verification = self.target.build, self.verifications.take(event)
         elif isinstance(event, DeletionEvent):
             self.event_builder.count_deletion()
         elif isinstance(event, ProxiedEvent):

@@ -7,14 +7,18 @@ import click
 from ds4ctl.build.history import BuildHistory
 from ds4ctl.cli.cache_diff import print_miss
 from ds4ctl.cli.daemon_access import refused_to_daemon
-from ds4ctl.cli.findings import markdown_option, print_findings, refuse_together
+from ds4ctl.cli.findings import markdown_option, print_closed, print_findings, refuse_together
 from ds4ctl.cli.options import current_home, home_option, json_option
 from ds4ctl.cli.output import print_fields, print_json, say
 from ds4ctl.cli.totals import totals_fields
 from ds4ctl.config.load import load_config
 from ds4ctl.config.settings import Config
 from ds4ctl.doctor.bug_report import as_markdown, code_facts, public_flags
+from ds4ctl.doctor.detectors import DETECTORS
+from ds4ctl.doctor.dismissals import dismiss
 from ds4ctl.doctor.node_check import WINDOW_DAYS, Checkup, check_node
+from ds4ctl.errors import BadInput
+from ds4ctl.home import Home
 from ds4ctl.host.gpu import GpuReader
 from ds4ctl.host.system import total_memory
 from ds4ctl.server.preflight import Check
@@ -30,10 +34,11 @@ _HEALTHY = f"No findings in the last {WINDOW_DAYS} days."
 @click.option(
     "--self-test", is_flag=True, help="Try each call to the system in a temporary home, for a bug report."
 )
+@click.option("--dismiss", "dismissed_id", metavar="ID", help="Hide a finding, and say when it comes back.")
 @markdown_option
 @json_option
 @home_option
-def doctor(show_text: bool, self_test: bool, markdown: bool, as_json: bool) -> None:
+def doctor(show_text: bool, self_test: bool, dismissed_id: str | None, markdown: bool, as_json: bool) -> None:
     """Check this node, and say why its turns were slow. It needs no daemon.
 
     \b
@@ -41,10 +46,13 @@ def doctor(show_text: bool, self_test: bool, markdown: bool, as_json: bool) -> N
       ds4ctl doctor
       ds4ctl doctor --markdown > bug.md
       ds4ctl doctor --self-test
+      ds4ctl doctor --dismiss slot-stealing
     """
     refuse_together(markdown=markdown, json=as_json)
     refuse_together(markdown=markdown, show_text=show_text)
     refuse_together(self_test=self_test, show_text=show_text)
+    for name, is_chosen in {"markdown": markdown, "show_text": show_text, "self_test": self_test}.items():
+        refuse_together(dismiss=dismissed_id is not None, **{name: is_chosen})
     if self_test:
         from ds4ctl.cli.self_test import print_self_test
 
@@ -53,6 +61,9 @@ def doctor(show_text: bool, self_test: bool, markdown: bool, as_json: bool) -> N
     home = current_home()
     config = load_config(home.config)
     checkup = check_node(home, config)
+    if dismissed_id is not None:
+        _dismiss(home, checkup, dismissed_id, as_json)
+        return
     if refusal := refused_to_daemon(home):
         checkup.checks.append(Check("daemon", False, f"for the daemon, {refusal.reason}", refusal.hint))
     if markdown:
@@ -66,6 +77,7 @@ def doctor(show_text: bool, self_test: bool, markdown: bool, as_json: bool) -> N
         misses = explain_recent_misses(home)
     if as_json:
         document = {"totals": checkup.totals, "findings": checkup.findings, "checks": checkup.checks}
+        document["closed"] = checkup.closed
         if show_text:
             document["misses"] = [miss.to_json() for miss in misses]
         print_json(document)
@@ -73,12 +85,27 @@ def doctor(show_text: bool, self_test: bool, markdown: bool, as_json: bool) -> N
     print_fields([(check.name, _outcome(check)) for check in checkup.checks])
     say()
     print_fields(totals_fields(checkup.totals))
-    print_findings(checkup.findings, _HEALTHY)
+    print_findings(checkup.findings, "No finding is open." if checkup.closed else _HEALTHY)
+    print_closed(checkup.closed)
     for miss in misses:
         say()
         print_miss(miss)
     if show_text and not misses:
         say("\nNo recent miss left two checkpoints to compare.")
+
+
+def _dismiss(home: Home, checkup: Checkup, finding_id: str, as_json: bool) -> None:
+    open_ids = [finding.id for finding in checkup.findings]
+    # The daemon looks at a shorter time, so it may show a finding that is not open here.
+    known = {*open_ids, *(each.id for each in checkup.closed), *(each.id for each in DETECTORS)}
+    if finding_id not in known:
+        hint = f"The open ones are: {', '.join(open_ids)}." if open_ids else "No finding is open."
+        raise BadInput(f"There is no finding {finding_id!r} to dismiss.", hint)
+    when = dismiss(home, finding_id)
+    if as_json:
+        print_json({"dismissed": finding_id, "comes_back": when})
+    else:
+        say(f"Dismissed {finding_id}. {when}")
 
 
 def _outcome(check: Check) -> str:

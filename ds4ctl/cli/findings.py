@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import click
 
-from ds4ctl.api.findings import Finding
+from ds4ctl.api.findings import ClosedFinding, Finding
 from ds4ctl.cli.output import say
 from ds4ctl.errors import BadInput
 from ds4ctl.text import one_line
@@ -30,11 +30,18 @@ def print_findings(findings: Sequence[Finding], verdict: str) -> None:
         say(f"\n{verdict}")
     for finding in findings:
         cost = finding.seconds_lost
-        say(f"\n{finding.id}: " + ("cost unknown" if cost is None else f"about {format_duration(cost)} lost"))
+        lost = "cost unknown" if cost is None else f"about {format_duration(cost)} lost"
+        say(f"\n{finding.id}: {lost}" + (", which needs no attention" if finding.is_minor else ""))
         _paragraph(finding.summary)
         for line in finding.evidence:
             say(f"  | {one_line(line)}")
         _paragraph(f"Remedy: {finding.remedy}")
+
+
+def print_closed(closed: Sequence[ClosedFinding]) -> None:
+    for finding in closed:
+        say(f"\n{finding.id}: closed")
+        _paragraph(finding.reason)
 
 
 def _paragraph(text: str) -> None:

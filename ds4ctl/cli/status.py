@@ -117,7 +117,8 @@ def _request(request: Request) -> str:
 
 def _finding(finding: Finding) -> str:
     lost = f" About {format_duration(finding.seconds_lost)} lost." if finding.seconds_lost else ""
-    return _lines(f"{finding.id}: {finding.summary}{lost}", finding.remedy)
+    advice = "That is too little to need attention." if finding.is_minor else finding.remedy
+    return _lines(f"{finding.id}: {finding.summary}{lost}", advice)
 
 
 def _pin(pin: PinInfo, server: ServerInfo) -> str:

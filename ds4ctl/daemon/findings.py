@@ -10,9 +10,11 @@ from contextlib import suppress
 from ds4ctl.api.events import AlertEvent, Event
 from ds4ctl.api.findings import Finding
 from ds4ctl.cache.indexer import Indexer
+from ds4ctl.config.settings import Config
 from ds4ctl.daemon.tasks import start_task
 from ds4ctl.doctor.analyzer import costliest_first
 from ds4ctl.doctor.disk_findings import disk_findings
+from ds4ctl.doctor.dismissals import read_dismissals, without_dismissed
 from ds4ctl.doctor.pipeline import LogAnalysis
 from ds4ctl.home import Home
 from ds4ctl.server.launch import LaunchSpec
@@ -31,11 +33,12 @@ class LiveFindings:
         indexer: Indexer,
         analysis: LogAnalysis,
         launch: Callable[[], LaunchSpec | None],
+        config: Callable[[], Config],
         alert: Callable[[str, str], None],
     ) -> None:
         """This reads the ledger, so it must be made before the indexer's thread starts."""
         self._home, self._indexer, self._analysis = home, indexer, analysis
-        self._launch, self._alert = launch, alert
+        self._launch, self._config, self._alert = launch, config, alert
         self._on_disk: list[Finding] = []
         self._disk_task: asyncio.Task[None] | None = None
         self._disk_state: object = None
@@ -54,8 +57,9 @@ class LiveFindings:
         return []
 
     def view(self) -> list[Finding]:
-        setup = self._analysis.setup.on_node(self._launch(), self._indexer.target)
-        return costliest_first([*self._analysis.findings(setup), *self._on_disk])
+        setup = self._analysis.setup.on_node(self._launch(), self._indexer.target, self._config())
+        findings = costliest_first([*self._analysis.findings(setup), *self._on_disk])
+        return without_dismissed(findings, read_dismissals(self._home), time.time())[0] if findings else []
 
     def review(self, events: list[Event], ignored_files: int | None) -> None:
         """Called with each snapshot from the indexer."""

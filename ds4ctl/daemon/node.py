@@ -103,7 +103,10 @@ class Node:
         indexer.on_saved.append(trim_log)
         saved.note_log(indexer.log.name if indexer.log else "")
         self.index = indexer.snapshot()
-        self.findings = LiveFindings(home, indexer, analysis, lambda: saved.launch, self.alert)
+        self.findings = LiveFindings(
+            home, indexer, analysis, lambda: saved.launch, lambda: self.config, self.alert
+        )
+        self.verifications = indexer.verifications
         loop = asyncio.get_running_loop()
 
         def publish(snapshot: IndexSnapshot) -> None:

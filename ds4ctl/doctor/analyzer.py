@@ -1,19 +1,23 @@
 """Turns ledger events into turns, and passes both to the detectors. It holds no finding of its own."""
 
+from collections import deque
 from collections.abc import Iterable
 from dataclasses import replace
 
 import msgspec
 
 from ds4ctl.api import events as ev
-from ds4ctl.api.findings import Finding
+from ds4ctl.api.findings import ClosedFinding, Finding
 from ds4ctl.doctor.checkpoints import Checkpoints, Removal
+from ds4ctl.doctor.client_advice import client_name
 from ds4ctl.doctor.context import Context, Diagnosis, PendingMiss
-from ds4ctl.doctor.conversations import LEAST_LOSS, Classification, Turn
-from ds4ctl.doctor.counts import Charge, StampStyle, WindowedCounts
+from ds4ctl.doctor.conversations import LEAST_LOSS, Classification, Conversations, Turn
+from ds4ctl.doctor.counts import Charge, Period, StampStyle, WindowedCounts
+from ds4ctl.doctor.cures import CureWatch
 from ds4ctl.doctor.detectors import BLAME_ORDER, DETECTORS
 from ds4ctl.doctor.engine_failures import EngineFailures
 from ds4ctl.doctor.server_setup import ServerSetup
+from ds4ctl.units import counted
 
 _EXCERPT_TURNS = 4
 _SLOW_PREFILL_SECONDS = 10
@@ -22,13 +26,22 @@ _LONG_PROMPT_TOKENS = 8192
 
 
 class Analyzer:
-    def __init__(self, window: float | None = None) -> None:
-        """With a window, in seconds, older events cease to count."""
+    def __init__(self, window: float | None = None, closes: bool = False) -> None:
+        """With a window, in seconds, older events cease to count.
+
+        With `closes`, a finding that is cured is left out. The report of a log tells all that happened in it.
+        """
+        self._closes = closes
+        self._cures = {kind: CureWatch() for kind in DETECTORS if closes and kind.closes_when_quiet}
         self._context = Context(WindowedCounts(window))
         self._detectors = {kind: kind(self._context) for kind in DETECTORS}
         self._checkpoints = Checkpoints()
         self._engine_failures = EngineFailures(self._context.counts)
+        self._context.conversations = Conversations(self._is_on_disk)
+        self._cache_dir: str | None = None
         self._turns = 0
+        self.revised: deque[tuple[ev.RequestEvent, float]] = deque(maxlen=64)
+        """Requests whose `cause` has been changed in place, each with the change in its `seconds_lost`."""
 
     @property
     def setup(self) -> ServerSetup:
@@ -49,7 +62,23 @@ class Analyzer:
             self._update_context(event)
         for detector in self._detectors.values():
             detector.on_event(event)
+        if isinstance(event, (ev.RequestEvent, ev.StoreEvent)):
+            self._close_cured(event)
         return event
+
+    def _close_cured(self, event: ev.Event) -> None:
+        for kind, watch in self._cures.items():
+            detector, sighting = self._detectors[kind], self._context.counts.last_sighting(kind.id)
+            is_request = isinstance(event, ev.RequestEvent)
+            if sighting > watch.last_sighting:
+                if is_request:
+                    watch.on_sighting(sighting)
+            elif detector.shows_cure(event):
+                was_cured = watch.is_cured
+                watch.quiet += 1
+                if watch.is_cured and not was_cured:
+                    chances = counted(watch.quiet, event.kind)
+                    detector.close(event.time, f"It did not come back in the next {chances}.")
 
     def analyze_all(self, events: Iterable[ev.Event]) -> None:
         """For callers that want only the findings."""
@@ -78,7 +107,25 @@ class Analyzer:
             detector.finding(totals[detector], period, setup or self.setup, stamps or StampStyle())
             for detector in sorted(totals, key=lambda each: (not each.is_breakage, -totals[each].tokens))
         )
-        return costliest_first(finding for finding in found if finding)
+        remedied = self._remedied(period, setup or self.setup)
+        return costliest_first(finding for finding in found if finding and finding.id not in remedied)
+
+    def _remedied(self, period: Period, setup: ServerSetup) -> dict[str, ClosedFinding]:
+        closed = {}
+        for detector in self._detectors.values() if self._closes else ():
+            counts = period.findings[detector.id]
+            if counts.count and (reason := detector.remedy_in_place(counts, setup)):
+                closed[detector.id] = ClosedFinding(detector.id, counts.last_seen or period.last, reason)
+        return closed
+
+    def closed(self, setup: ServerSetup) -> list[ClosedFinding]:
+        """The findings that were open, and are not."""
+        period, still_open = (
+            self._context.counts.total(None),
+            {each.id for each in self.findings(setup=setup)},
+        )
+        closed = self._context.closed | (self._remedied(period, setup) if period else {})
+        return [each for each in closed.values() if each.id not in still_open]
 
     def _update_context(self, event: ev.Event) -> None:
         context, misses = self._context, self._context.misses
@@ -100,12 +147,27 @@ class Analyzer:
             case ev.EvictionEvent() | ev.ConsumedEvent() | ev.DeletionEvent():
                 self._on_removal(event)
             case ev.ListeningEvent():
+                self._on_cache_change(event)
                 context.setup = ServerSetup.from_banner(event)
                 misses.clear()
                 context.conversations.on_restart()
                 context.counts.at(event.time)
+            case ev.ProxiedEvent():
+                context.counts.at(event.time).clients.add(client_name(event.client))
             case ev.PolicyEvent(policy="lineage"):
-                self._checkpoints = Checkpoints()
+                self._checkpoints.forget_losses()
+
+    def _on_cache_change(self, banner: ev.ListeningEvent) -> None:
+        if self._cache_dir and banner.cache_dir and banner.cache_dir != self._cache_dir:
+            # Another model has another cache, and the old one's files could not have served its requests.
+            self._checkpoints = Checkpoints()
+            self._context.conversations = Conversations(self._is_on_disk)
+        elif self.setup.budget and (banner.budget_bytes or 0) > self.setup.budget:
+            self._checkpoints.forget_losses()
+        self._cache_dir = banner.cache_dir or self._cache_dir
+
+    def _is_on_disk(self, tokens: int) -> bool | None:
+        return False if self.setup.has_cache is False else self._checkpoints.is_on_disk(tokens)
 
     def _note_disk_cache(self) -> None:
         if not self.setup.has_cache:
@@ -148,20 +210,30 @@ class Analyzer:
         return None
 
     def _on_request(self, request: ev.RequestEvent) -> ev.RequestEvent:
+        request = msgspec.structs.replace(request)
         miss = self._take_miss_of(request)
         failure = self._engine_failures.on_request(request)
+        if request.is_verification:
+            return request
         if miss:
             miss.swap_seconds += request.load_seconds or 0
         turn = Turn.from_request(request, miss.event if miss else None, has_failed=failure is not None)
         charges = self._on_turn(turn, miss)
         self._context.speed.add(request.uncached_tokens, request.prefill_speed)
+        self._name_cause(request, charges, failure)
+        return request
+
+    def _name_cause(self, request: ev.RequestEvent, charges: dict[str, Charge], failure: str | None) -> None:
         costliest = max(charges, key=lambda finding_id: charges[finding_id].tokens, default=None)
         seconds = [charge.seconds for charge in charges.values() if charge.seconds is not None]
-        return msgspec.structs.replace(
-            request,
-            cause=failure or costliest or self._ordinary_cause(request),
-            seconds_lost=round(sum(seconds), 2) if seconds else None,
-        )
+        request.cause = failure or costliest or self._ordinary_cause(request)
+        request.seconds_lost = round(sum(seconds), 2) if seconds else None
+
+    def _revise(self, turn: Turn) -> None:
+        if turn.request and not turn.has_failed:
+            before = turn.request.seconds_lost or 0
+            self._name_cause(turn.request, turn.charges, None)
+            self.revised.append((turn.request, (turn.request.seconds_lost or 0) - before))
 
     def _ordinary_cause(self, request: ev.RequestEvent) -> str | None:
         """Why a request was slow when no finding explains it."""
@@ -183,7 +255,8 @@ class Analyzer:
         self._turns += 1
         classifications = self._context.conversations.classify(turn)
         for confirmed in classifications[:-1]:
-            self._diagnose(confirmed, None)
+            if self._diagnose(confirmed, None):
+                self._revise(confirmed.turn)
         if not miss and turn.prompt - turn.cached < LEAST_LOSS:
             return {}
         classification = classifications[-1] if classifications else Classification(turn, "new", 0)
@@ -195,9 +268,10 @@ class Analyzer:
     def _diagnose(self, classification: Classification, miss: PendingMiss | None) -> dict[str, Charge]:
         """Divide the turn's repeated prefill among the findings, so that no token is charged twice."""
         turn, detectors = classification.turn, self._detectors.values()
-        if classification.mistaken_rewrite:
+        if mistaken := classification.mistaken_rewrite:
             for detector in detectors:
-                detector.on_mistaken_rewrite(classification.mistaken_rewrite)
+                detector.on_mistaken_rewrite(mistaken)
+            self._revise(mistaken)
         if turn.has_failed:
             return {}
         lost = self._checkpoints.needed_by(classification, miss.event.time if miss else turn.time)
@@ -208,6 +282,9 @@ class Analyzer:
             self._blame(diagnosis)
         for detector in detectors:
             detector.after_blame(diagnosis)
+        for finding_id, charge in diagnosis.charges.items():
+            earlier = turn.charges.get(finding_id)
+            turn.charges[finding_id] = charge.plus(earlier) if earlier else charge
         return diagnosis.charges
 
     def _blame(self, diagnosis: Diagnosis) -> None:
@@ -221,5 +298,5 @@ class Analyzer:
 
 
 def costliest_first(findings: Iterable[Finding]) -> list[Finding]:
-    """Findings of unknown cost come last, in the order given."""
-    return sorted(findings, key=lambda each: 1 if each.seconds_lost is None else -each.seconds_lost)
+    """Findings of unknown cost follow, in the order given, and minor ones come last."""
+    return sorted(findings, key=lambda each: (each.is_minor, -(each.seconds_lost or -1)))

@@ -16,9 +16,9 @@ from ds4ctl.cache.simulation.advice import BUDGETS, Setup, Trials
 from ds4ctl.cache.simulation.simulator import DEFAULT_MODEL, ServerModel
 from ds4ctl.config.settings import Config
 from ds4ctl.config.template import fitted_budget, free_space, held_bytes
-from ds4ctl.config.toml_file import format_key, format_value
+from ds4ctl.config.toml_file import format_value
 from ds4ctl.config.value_types import exact_size
-from ds4ctl.doctor.server_setup import ServerSetup
+from ds4ctl.doctor.server_setup import ServerSetup, args_key
 from ds4ctl.ds4.flags import BUDGET_FLAG, ServerFlags, sets_budget, with_flags
 from ds4ctl.ds4.model_file import inspect_model
 from ds4ctl.ds4.save_schedule import SaveSchedule
@@ -129,8 +129,5 @@ def commands_to_reach(wanted: Setup, current: Setup, config: Config) -> list[str
         else:
             settings["cache.budget"] = exact_size(budget)
     if flags:
-        preset = config.server.preset
-        has_own_args = preset is not None and config.presets[preset].args is not None
-        key = format_key(("presets", preset, "args")) if preset and has_own_args else "server.args"
-        settings[key] = format_value(list(with_flags(config.server.args, flags)))
+        settings[args_key(config)] = format_value(list(with_flags(config.server.args, flags)))
     return [shlex.join(["ds4ctl", "config", "set", key, value]) for key, value in settings.items()]

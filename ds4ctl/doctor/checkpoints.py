@@ -11,7 +11,7 @@ from ds4ctl.units import MIB
 # Some servers spare a new file for 60 s. This is a little less, because stamps are whole seconds.
 _SOON_SECONDS = 58
 _SOON_STORES = 24
-_NEEDED_WITHIN_SECONDS = 1800
+_NEEDED_WITHIN_SECONDS = 3600
 _MOST_STORES = 2048
 _MOST_OF_ONE_LENGTH = 256
 _MOST_LOSSES = 64
@@ -75,6 +75,16 @@ class Checkpoints:
         self._rebuilt: deque[tuple[ev.StoreEvent, LostCheckpoint]] = deque(maxlen=8)
         """Cold stores that wrote a lost checkpoint again, which shows that it was needed."""
         self._stores = 0
+
+    def is_on_disk(self, tokens: int) -> bool | None:
+        """Whether a checkpoint of this length exists. None if the log does not say."""
+        if tokens in self._on_disk:
+            return True
+        return False if any(loss.tokens == tokens for loss in self._losses) else None
+
+    def forget_losses(self) -> None:
+        self._losses.clear()
+        self._rebuilt.clear()
 
     def on_conversation_change(self) -> None:
         self._conversation += 1

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from statistics import median
 
 from ds4ctl.api.events import MissEvent
+from ds4ctl.api.findings import ClosedFinding
 from ds4ctl.doctor.checkpoints import LostCheckpoint
 from ds4ctl.doctor.conversations import Classification, Conversations
 from ds4ctl.doctor.counts import Charge, WindowedCounts
@@ -56,6 +57,8 @@ class Context:
     conversations: Conversations = field(default_factory=Conversations)
     misses: list[PendingMiss] = field(default_factory=list)
     """The misses whose requests have not ended yet, oldest first."""
+    closed: dict[str, ClosedFinding] = field(default_factory=dict)
+    """The last closing of each finding, by its id."""
 
 
 @dataclass(slots=True)

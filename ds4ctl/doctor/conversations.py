@@ -1,17 +1,15 @@
 """Finds the earlier conversation that a prompt belongs to. The log has no ids, so this uses token counts."""
 
 from collections import deque
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import replace
 from itertools import takewhile
-from typing import Literal
 
-from ds4ctl.api.events import MissEvent, RequestEvent
-from ds4ctl.doctor.counts import Line
-
-TINY_PROMPT = 3072
-"""A shorter prompt is too cheap to classify."""
-LEAST_LOSS = 1024
-"""Fewer repeated tokens than this are not charged to any finding."""
+from ds4ctl.doctor.turns import LEAST_LOSS as LEAST_LOSS
+from ds4ctl.doctor.turns import TINY_PROMPT as TINY_PROMPT
+from ds4ctl.doctor.turns import Classification as Classification
+from ds4ctl.doctor.turns import Turn as Turn
+from ds4ctl.doctor.turns import span_of as span_of
 
 _REMEMBERED = 32
 # Tokenizing again moves a boundary by a few tokens.
@@ -20,117 +18,16 @@ _SLACK = 16
 _TEMPLATE_TOKENS = 4
 _SHARED_OPENING = 256
 _ALIGNMENT = 2048
+# Few tool results are longer.
+_LONGEST_STEP = 12_000
 _RETRY_SECONDS = 3600
 _IMMEDIATE_RETRY_SECONDS = 5
 
 
-@dataclass(slots=True, eq=False)
-class Turn:
-    """A request, or a miss whose request the log does not show. Lengths are in tokens."""
-
-    time: float
-    prompt: int
-    cached: int
-    live: int | None
-    """On a miss in memory, the length of the conversation that was there."""
-    common: int | None
-    """On a miss in memory, how far that conversation and this prompt agree."""
-    reached: int
-    """The length of the conversation in memory when this turn ended."""
-    speed: float | None = None
-    cached_is_known: bool = True
-    ended_early: bool = False
-    client_left: bool = False
-    has_failed: bool = False
-    shrank: bool = False
-    """Whether the prompt is shorter than the prompt that it displaced."""
-    miss: MissEvent | None = None
-    request: RequestEvent | None = None
-    hit_tokens: int | None = None
-    """For a miss with no request, the length of the checkpoint that the server then loaded."""
-
-    @classmethod
-    def from_request(cls, request: RequestEvent, miss: MissEvent | None, has_failed: bool) -> "Turn":
-        prefilled = request.prompt_tokens
-        if request.prefill_seconds is None and request.output_tokens is None and request.prefilled_tokens:
-            prefilled = request.cached_tokens + request.prefilled_tokens
-        return cls(
-            time=request.started_at,
-            prompt=request.prompt_tokens,
-            cached=request.cached_tokens,
-            live=request.live_tokens,
-            common=request.common_tokens,
-            reached=prefilled + (request.output_tokens or 0),
-            speed=request.prefill_speed,
-            ended_early=request.outcome in ("aborted", "unfinished", "error"),
-            client_left=request.outcome == "aborted" and not has_failed,
-            has_failed=has_failed,
-            miss=miss,
-            # A request that was served from memory is no evidence of anything.
-            request=request if miss or request.uncached_tokens >= LEAST_LOSS else None,
-        )
-
-    @classmethod
-    def from_miss(cls, miss: MissEvent, hit_tokens: int | None) -> "Turn":
-        return cls(
-            time=miss.time,
-            prompt=miss.prompt_tokens or 0,
-            cached=hit_tokens or 0,
-            live=miss.live_tokens,
-            common=miss.common_tokens,
-            reached=miss.prompt_tokens or 0,
-            cached_is_known=hit_tokens is not None,
-            miss=miss,
-            hit_tokens=hit_tokens,
-        )
-
-    @property
-    def lost_cache_to_images(self) -> bool:
-        """With a hit on disk, the images were those of the conversation that this turn displaced."""
-        return self.miss is not None and self.miss.images_differ and not self.cached
-
-    @property
-    def lines(self) -> list[Line]:
-        """The turn as evidence."""
-        lines = []
-        if miss := self.miss:
-            fields = {"live": miss.live_tokens, "prompt": miss.prompt_tokens, "common": miss.common_tokens}
-            text = "".join(f" {name}={number}" for name, number in fields.items() if number is not None)
-            if miss.images_differ:
-                text += " vision=mismatch"
-            lines.append(Line(miss.time, f"live kv cache miss{text}"))
-        if self.hit_tokens:
-            lines.append(Line(self.time, f"kv cache hit tokens={self.hit_tokens}"))
-        if self.request:
-            took = self.request.prefill_seconds
-            ending = "prompt start" if took is None else f"prompt start, done in {took:.3f}s"
-            lines.append(Line(self.time, f"{span_of(self.request)} {ending}"))
-        return lines
-
-
-@dataclass(slots=True)
-class Classification:
-    turn: Turn
-    kind: Literal["repeat", "rewrite", "return", "new"]
-    """The same prompt again, the conversation in memory with a change, a displaced conversation, or none."""
-    known_tokens: int
-    """How much of the prompt the server had computed before."""
-    form: str = ""
-    """For a rewrite, where the text changed. For a return, `side` or `rival`: what had displaced it."""
-    earlier: Turn | None = None
-    """The turn that was repeated or rewritten. For a return, the turn that had displaced the conversation."""
-    resembles: int | None = None
-    """For a new prompt, the length of a displaced conversation to which it may yet prove to belong."""
-    mistaken_rewrite: Turn | None = None
-    """A turn that was classified as a rewrite, and that this turn shows to be another conversation."""
-
-    @property
-    def repeated_tokens(self) -> int:
-        return max(min(self.known_tokens, self.turn.prompt) - self.turn.cached, 0)
-
-
 class Conversations:
-    def __init__(self) -> None:
+    def __init__(self, is_on_disk: Callable[[int], bool | None] = lambda tokens: None) -> None:
+        """`is_on_disk` tells whether a checkpoint of that length exists, or None if the log does not say."""
+        self._is_on_disk = is_on_disk
         self._turns: deque[Turn] = deque(maxlen=_REMEMBERED)
         self._displacers: deque[Turn] = deque(maxlen=_REMEMBERED)
         """Turns that pushed a conversation of length `live` out of memory."""
@@ -152,8 +49,17 @@ class Conversations:
         """The classifications of earlier turns that this turn confirms, and then its own if it needs one."""
         last = self._turns[-1] if self._turns else None
         continues = turn.live is None and turn.cached and last and turn.cached >= last.prompt
+        turn.first_prompt = turn.prompt
+        if turn.live and (before := self._turn_that_left(turn.live)):
+            # A chain of displaced turns would keep the whole log in memory.
+            turn.displaced = replace(before, displaced=None)
         classifications = [] if continues or turn.prompt < TINY_PROMPT else self._classify(turn, last)
-        if turn.live and not (classifications and classifications[-1].kind in ("repeat", "rewrite")):
+        if continues:
+            turn.follow(last)
+        for each in classifications:
+            _link(each)
+        is_repeat = classifications and classifications[-1].kind == "repeat"
+        if turn.live and not is_repeat and (not turn.is_rewrite or _displaces(turn)):
             self._displacers.append(turn)
         self._turns.append(turn)
         return classifications
@@ -182,12 +88,13 @@ class Conversations:
         rival = self._last_rewrite
         if rival and _comes_back_after(rival, turn, rival is last):
             self._last_rewrite, self._opening = None, turn.common
+            rival.is_rewrite = False
             self._displacers.append(rival)
         else:
             rival = None
         classifications = self._classify_miss(turn, turn.live, turn.common)
         classifications[-1].mistaken_rewrite = rival
-        if classifications[-1].kind == "rewrite":
+        if classifications[-1].kind == "rewrite" and classifications[-1].known_tokens == turn.live:
             self._last_rewrite = turn
         return classifications
 
@@ -196,7 +103,8 @@ class Conversations:
         if turn.cached > common + _SLACK:
             # The disk knew more of this prompt than memory did, so memory held another conversation.
             self._suspects.clear()
-            return [self._return(turn) or Classification(turn, "return", turn.cached)]
+            back = self._return(turn)
+            return [self._by_the_disk(back) if back else Classification(turn, "return", turn.cached)]
         before = self._turn_that_left(live)
         growth = (prompt - live) / max(live, 1)
         grew = prompt >= before.prompt if before else growth > -0.1
@@ -206,32 +114,84 @@ class Conversations:
             turn.cached % _ALIGNMENT != 0 and abs(turn.cached - common) <= _SLACK < live - common
         )
         rewrite = Classification(turn, "rewrite", live, self._rewrite_form(turn, before), before)
-        if not only_opening and (
-            (common >= live / 2 and (grew or common >= live * 0.8))
-            or (common >= max(live / 4, TINY_PROMPT) and -0.4 < growth < 0.25)
-        ):
+        # Every conversation of one client shares much of its first prompt, so only more than that is proof.
+        is_past_opening = before is None or common >= before.first_prompt - _SLACK
+        is_as_long = before is not None and abs(prompt - before.prompt) <= _SLACK
+        takes_a_step = is_as_long or 0 <= prompt - live <= _LONGEST_STEP
+        parts_at_same_place = before and before.is_rewrite and abs(common - (before.common or 0)) <= _SLACK
+        if parts_at_same_place and takes_a_step and (growth < 0.35 or common > _SLACK):
+            return self._confirm(rewrite, 0)
+        if before and before.is_follow_up and common > before.first_prompt + _SLACK and not only_opening:
+            return self._confirm(rewrite, 0)
+        shares_much = (common >= live / 2 and (grew or common >= live * 0.8)) or (
+            common >= max(live / 4, TINY_PROMPT) and -0.4 < growth < 0.25
+        )
+        is_second_turn = before and not before.is_follow_up and (prompt >= live or is_as_long)
+        if shares_much and not only_opening and (is_past_opening or is_second_turn):
             return self._confirm(rewrite, 0)
         back = self._return(turn)
-        if back and not (grew and back.known_tokens <= live):
-            # After a short side request, a matching length almost surely means a return. Between
-            # conversations of similar length, it may be chance.
-            since = takewhile(lambda each: each is not back.earlier, reversed(self._turns))
-            if live < back.known_tokens / 3 and all(each.prompt < back.known_tokens / 3 for each in since):
-                return self._confirm(back, 0 if prompt < back.known_tokens * 1.1 else 1)
-            return self._confirm(back, 1 if common >= _SHARED_OPENING else 2)
+        if back and (classifications := self._judge_return(back, grew and back.known_tokens <= live)):
+            return classifications
+        if before and before.is_follow_up and takes_a_step and growth < 0.35 and common > _TEMPLATE_TOKENS:
+            # A new conversation would be about as long as this one was at first.
+            is_well_along = live >= before.first_prompt + TINY_PROMPT
+            return self._confirm(rewrite, 0 if is_well_along or not only_opening else 1)
         if grew and growth < 0.35 and live >= TINY_PROMPT:
             if common <= _TEMPLATE_TOKENS or only_opening:
                 return self._confirm(rewrite, 2)
             return self._confirm(rewrite, 0 if growth < 0.05 and live >= 4 * TINY_PROMPT else 1)
         self._drop_suspects()
-        return [Classification(turn, "new", common)]
+        is_in_doubt = bool(before and before.is_follow_up and -0.4 < growth < 0.35)
+        return [Classification(turn, "new", common, is_in_doubt=is_in_doubt)]
+
+    def _judge_return(self, back: Classification, fits_memory_better: bool) -> list[Classification]:
+        """Returns nothing if the prompt is better explained in another way."""
+        turn, displacer, length = back.turn, back.earlier, back.known_tokens
+        live, common, is_on_disk = turn.live or 0, turn.common or 0, self._is_on_disk(length)
+        was_under_way = displacer and displacer.displaced and displacer.displaced.is_follow_up
+        if is_on_disk is False and was_under_way and not (fits_memory_better and self._rewrites_lately()):
+            return self._confirm(back, 0)
+        if fits_memory_better:
+            return []
+        if is_on_disk:
+            self._drop_suspects()
+            return [self._by_the_disk(back)]
+        # After a short side request, a matching length almost surely means a return. Between
+        # conversations of similar length, it may be chance.
+        since = takewhile(lambda each: each is not displacer, reversed(self._turns))
+        if live < length / 3 and all(each.prompt < length / 3 for each in since):
+            return self._confirm(back, 0 if turn.prompt < length * 1.1 else 1)
+        return self._confirm(back, 1 if common >= _SHARED_OPENING else 2)
+
+    def _by_the_disk(self, back: Classification) -> Classification:
+        """A conversation that came back unchanged would have loaded its checkpoint, if that is on disk."""
+        turn, displacer, length = back.turn, back.earlier, back.known_tokens
+        if turn.cached >= length - _SLACK or not turn.cached_is_known or not self._is_on_disk(length):
+            return back
+        earlier, rewrite = displacer and displacer.displaced, self._rewrites_lately()
+        if earlier and rewrite and (earlier.is_rewrite or length >= earlier.first_prompt + TINY_PROMPT):
+            return Classification(
+                turn, "rewrite", length, self._rewrite_form(rewrite, rewrite.displaced), earlier
+            )
+        if displacer:
+            self._displacers.append(displacer)
+        return Classification(turn, "new", turn.common or 0, is_in_doubt=True)
+
+    def _rewrites_lately(self) -> Turn | None:
+        """The last of the recent turns that changed the conversation in memory."""
+        recent = list(self._turns)[-12:]
+        return next((each for each in reversed(recent) if each.is_rewrite and not _displaces(each)), None)
 
     def _repeat(self, turn: Turn) -> Classification | None:
         earlier, prompt = None, turn.prompt
         for each in self._turns:
             if each.prompt == prompt:
                 earlier = each
-        if turn.common is not None and turn.common >= turn.prompt - _SLACK:
+        # A reply that comes back trimmed also agrees nearly to the end, but it makes the prompt longer.
+        is_longer = (
+            not earlier and turn.displaced and turn.prompt > max(turn.displaced.prompt, turn.common or 0)
+        )
+        if turn.common is not None and turn.common >= turn.prompt - _SLACK and not is_longer:
             return Classification(turn, "repeat", turn.prompt, earlier=earlier)
         last = self._turns[-1] if self._turns else None
         agrees = turn.common is None or turn.common >= 0.98 * min(turn.prompt, turn.live or 0)
@@ -264,16 +224,19 @@ class Conversations:
 
     def _return(self, turn: Turn) -> Classification | None:
         has_hit = turn.cached > (turn.common or 0) + _SLACK
-        candidates = list(self._displacers)[-(_REMEMBERED if has_hit else 4) :]
-        reach = turn.prompt * (0.25 if has_hit else 0.15)
-        least, most = max(turn.cached, turn.prompt - reach, 1), turn.prompt + _SLACK
+        candidates = list(self._displacers)
+        least, most = max(turn.cached, 1), turn.prompt + _SLACK
         longest = exact = None
-        for each in candidates:
-            live = each.live or 0
+        for age, each in enumerate(reversed(candidates)):
+            live, reach = each.live or 0, turn.prompt * (0.25 if has_hit else 0.15)
+            was_under_way = each.displaced and each.displaced.is_follow_up
+            if was_under_way:
+                reach = max(reach, min(turn.prompt * 0.35, _LONGEST_STEP))
             if live == turn.cached:
-                exact = each
-            if least <= live <= most:
-                longest, least = each, live
+                exact = exact or each
+            is_recent = has_hit or age < (12 if was_under_way else 4)
+            if is_recent and max(least, turn.prompt - reach) <= live <= most:
+                longest, least = each, live + 1
         displacer = exact if not longest or exact in candidates[-3:] else longest
         if not displacer or not displacer.live:
             return None
@@ -296,7 +259,8 @@ class Conversations:
         if len(chain) <= needed:
             was_just_displaced = classified.kind == "return" and classified.earlier is recent[-1]
             resembles = classified.known_tokens if was_just_displaced else None
-            return [Classification(classified.turn, "new", classified.turn.common or 0, resembles=resembles)]
+            turn = classified.turn
+            return [Classification(turn, "new", turn.common or 0, resembles=resembles, is_in_doubt=True)]
         confirmed = chain[:] if len(chain) == needed + 1 else [classified]
         del chain[: -needed - 2]
         for earlier in confirmed[:-1]:
@@ -345,8 +309,21 @@ class Conversations:
         return "early" if common < live / 2 else "late"
 
 
-def span_of(request: RequestEvent) -> str:
-    return f"ctx={request.cached_tokens}..{request.prompt_tokens}:{request.uncached_tokens}"
+def _link(classified: Classification) -> None:
+    """Joins the turn to the conversation that it was found to belong to."""
+    turn, earlier = classified.turn, classified.earlier
+    if classified.kind == "return" and earlier:
+        turn.follow(earlier.displaced, is_return=True)
+    elif classified.kind == "rewrite":
+        turn.follow(earlier)
+        turn.is_rewrite, turn.rewritten_length = True, classified.known_tokens
+    elif classified.kind == "repeat" and earlier:
+        turn.first_prompt, turn.is_follow_up = earlier.first_prompt, earlier.is_follow_up
+
+
+def _displaces(rewrite: Turn) -> bool:
+    """Whether the conversation that it changed was on disk, and another was in memory."""
+    return rewrite.live is not None and rewrite.rewritten_length != rewrite.live
 
 
 def _comes_back_after(rival: Turn, turn: Turn, is_next: bool) -> bool:

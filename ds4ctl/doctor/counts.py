@@ -2,11 +2,13 @@
 
 from collections import Counter, defaultdict, deque
 from dataclasses import dataclass, field
+from itertools import count, islice
 from time import localtime, strftime
 from typing import NamedTuple
 
 _MOST_EXAMPLES = 3
 _PERIODS_IN_A_WINDOW = 24
+_sightings = count(1)
 
 
 class Line(NamedTuple):
@@ -31,6 +33,10 @@ class Charge(NamedTuple):
     """None if the prefill speed is unknown, or if `tokens` is only an upper bound."""
     is_upper_bound: bool
 
+    def plus(self, other: "Charge") -> "Charge":
+        seconds = None if self.seconds is None or other.seconds is None else self.seconds + other.seconds
+        return Charge(self.tokens + other.tokens, seconds, self.is_upper_bound or other.is_upper_bound)
+
 
 @dataclass(slots=True)
 class FindingCounts:
@@ -49,6 +55,9 @@ class FindingCounts:
     """The longest prompt or conversation involved, in tokens."""
     examples: list[Example] = field(default_factory=list)
     """In the order in which they happened."""
+    last_seen: float | None = None
+    last_sighting: int = 0
+    """A number that rises with each example. It orders what happens within one second."""
 
     def merge(self, other: "FindingCounts") -> None:
         self.count += other.count
@@ -59,8 +68,9 @@ class FindingCounts:
         self.untimed_tokens += other.untimed_tokens
         self.seconds += other.seconds
         self.largest = max(self.largest, other.largest)
-        for weight, lines in other.examples:
-            self.add_example(lines, weight)
+        self.last_seen = max(filter(None, (self.last_seen, other.last_seen)), default=None)
+        for example in other.examples:
+            self._keep(example)
 
     def add_charge(self, charge: Charge) -> None:
         self._apply(charge, 1)
@@ -79,9 +89,14 @@ class FindingCounts:
             self.seconds += sign * charge.seconds
 
     def add_example(self, lines: list[Line], weight: int = 0) -> None:
+        self.last_seen = max((line.time for line in lines), default=self.last_seen)
+        self.last_sighting = next(_sightings)
+        self._keep(Example(weight, lines))
+
+    def _keep(self, example: Example) -> None:
         """Only the heaviest examples are kept. Among equal weights, the earliest are kept."""
         examples = self.examples
-        examples.append(Example(weight, lines))
+        examples.append(example)
         if len(examples) > _MOST_EXAMPLES:
             del examples[min(reversed(range(len(examples))), key=lambda at: examples[at].weight)]
 
@@ -120,6 +135,8 @@ class Period:
     stores: int = 0
     written: Counter[str] = field(default_factory=Counter)
     """Bytes, by the store's reason."""
+    clients: set[str] = field(default_factory=set)
+    """As the proxy names them."""
     findings: defaultdict[str, FindingCounts] = field(default_factory=lambda: defaultdict(FindingCounts))
 
     def merge(self, other: "Period") -> None:
@@ -128,6 +145,7 @@ class Period:
         self.prefilled += other.prefilled
         self.stores += other.stores
         self.written.update(other.written)
+        self.clients |= other.clients
         for finding_id, counts in other.findings.items():
             self.findings[finding_id].merge(counts)
 
@@ -156,6 +174,15 @@ class WindowedCounts:
         """The finding's counts in the last period in which it occurred."""
         newest_first = (period.findings[finding_id] for period in reversed(self._periods))
         return next((counts for counts in newest_first if counts.count), None)
+
+    def last_sighting(self, finding_id: str) -> int:
+        """It looks only at the periods that the latest event can have added to."""
+        recent = (period.findings.get(finding_id) for period in islice(reversed(self._periods), 2))
+        return max((counts.last_sighting for counts in recent if counts), default=0)
+
+    def forget_writes(self) -> None:
+        for period in self._periods:
+            period.written.clear()
 
     def forget(self, finding_id: str) -> None:
         for period in self._periods:

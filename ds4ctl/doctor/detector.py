@@ -3,8 +3,8 @@
 from abc import ABC, abstractmethod
 from typing import ClassVar
 
-from ds4ctl.api.events import Event
-from ds4ctl.api.findings import Finding
+from ds4ctl.api.events import GOOD_OUTCOMES, Event, RequestEvent
+from ds4ctl.api.findings import ClosedFinding, Finding, SettingChange
 from ds4ctl.doctor.checkpoints import LostCheckpoint
 from ds4ctl.doctor.context import Context, Diagnosis
 from ds4ctl.doctor.conversations import Turn
@@ -13,6 +13,9 @@ from ds4ctl.doctor.server_setup import ServerSetup
 
 _LEAST_REPORTED_TOKENS = 4096
 _ALWAYS_REPORTED_TOKENS = 200_000
+_MINOR_SECONDS = 10
+# No machine prefills more in that time, so a wrong speed cannot hide a larger loss.
+_MINOR_TOKENS = 20_000
 
 
 class Detector(ABC):
@@ -25,6 +28,8 @@ class Detector(ABC):
     id: ClassVar[str]
     is_breakage: ClassVar[bool] = False
     """Whether something is broken, and not merely slow. Among findings of equal cost, these come first."""
+    closes_when_quiet: ClassVar[bool] = True
+    """False for a state that lasts while nothing happens."""
 
     def __init__(self, context: Context) -> None:
         self.context = context
@@ -43,6 +48,28 @@ class Detector(ABC):
     @abstractmethod
     def remedy(self, counts: FindingCounts, period: Period, setup: ServerSetup) -> str:
         """The one thing to change on this server."""
+
+    def change(self, counts: FindingCounts, period: Period, setup: ServerSetup) -> SettingChange | None:
+        """The remedy as data, if it is a setting. Each needs a test that applies it and sees the loss end."""
+        return None
+
+    def remedy_in_place(self, counts: FindingCounts, setup: ServerSetup) -> str | None:
+        """If this setup already has the remedy, a sentence that says so."""
+        return None
+
+    def shows_cure(self, event: Event) -> bool:
+        """Whether the finding could have happened in this event. Enough of these without it close it."""
+        if not isinstance(event, RequestEvent) or event.outcome not in GOOD_OUTCOMES or event.is_verification:
+            return False
+        return self.is_breakage or event.cached_tokens > 0
+
+    def close(self, time: float, reason: str) -> None:
+        """Forget what has been counted, so that only later events can raise the finding again."""
+        context = self.context
+        period = context.counts.total(time)
+        if period and self._is_reported(self.total_counts(period), period):
+            context.closed[self.id] = ClosedFinding(self.id, time, reason)
+        context.counts.forget(self.id)
 
     def evidence(self, counts: FindingCounts, period: Period, stamps: StampStyle) -> list[str]:
         return stamps.render([line for example in counts.examples for line in example.lines])
@@ -101,20 +128,33 @@ class Detector(ABC):
         counts.add_charge(charge)
         counts.largest = max(counts.largest, turn.prompt)
 
+    def _is_reported(self, counts: FindingCounts, period: Period) -> bool:
+        # The bar rises with the traffic, because one odd turn in a long log is not a finding.
+        costly = min(max(_LEAST_REPORTED_TOKENS, period.prefilled / 50), _ALWAYS_REPORTED_TOKENS)
+        return counts.tokens >= costly or self.passes_threshold(counts, period)
+
     def finding(
         self, counts: FindingCounts, period: Period, setup: ServerSetup, stamps: StampStyle
     ) -> Finding | None:
-        # The bar rises with the traffic, because one odd turn in a long log is not a finding.
-        costly = min(max(_LEAST_REPORTED_TOKENS, period.prefilled / 50), _ALWAYS_REPORTED_TOKENS)
-        if counts.tokens < costly and not self.passes_threshold(counts, period):
+        if not self._is_reported(counts, period):
             return None
+        seconds = _seconds_lost(counts, self.context.speed.usual)
+        is_cheap = seconds is not None and seconds < _MINOR_SECONDS and counts.tokens < _MINOR_TOKENS
+        in_place = self.remedy_in_place(counts, setup)
         return Finding(
             id=self.id,
             summary=f"{self.summary(counts, period)}{_cost_in_tokens(counts, period)}.",
             evidence=tuple(self.evidence(counts, period, stamps)),
-            seconds_lost=_seconds_lost(counts, self.context.speed.usual),
-            remedy=self.remedy(counts, period, setup),
+            seconds_lost=seconds,
+            remedy=f"None is needed. {in_place}" if in_place else self.remedy(counts, period, setup),
+            change=self.change(counts, period, setup) if setup.managed and not in_place else None,
+            last_seen=None if counts.last_seen == stamps.undated else counts.last_seen,
+            is_minor=is_cheap and not self.is_breakage,
         )
+
+
+def is_disk_hit(event: Event) -> bool:
+    return isinstance(event, RequestEvent) and event.source == "disk"
 
 
 def fails_repeatedly(counts: FindingCounts, period: Period) -> bool:

@@ -3,7 +3,7 @@
 import time
 from dataclasses import dataclass
 
-from ds4ctl.api.findings import Finding
+from ds4ctl.api.findings import ClosedFinding, Finding
 from ds4ctl.api.status import Totals
 from ds4ctl.build.packaged import packaged_build
 from ds4ctl.cache.ledger.reader import open_ledger
@@ -11,6 +11,7 @@ from ds4ctl.config.settings import Config
 from ds4ctl.doctor.analyzer import Analyzer, costliest_first
 from ds4ctl.doctor.cache_advice import with_simulated_advice
 from ds4ctl.doctor.disk_findings import disk_findings
+from ds4ctl.doctor.dismissals import read_dismissals, without_dismissed
 from ds4ctl.doctor.proxy_checks import proxy_checks
 from ds4ctl.ds4.gguf import check_model
 from ds4ctl.errors import Failed
@@ -33,6 +34,8 @@ class Checkup:
     checks: list[Check]
     launch: LaunchSpec | None
     """What a start would run now. None before the first build."""
+    closed: list[ClosedFinding]
+    """Those that were cured or dismissed."""
 
 
 def check_node(home: Home, config: Config) -> Checkup:
@@ -49,7 +52,7 @@ def check_node(home: Home, config: Config) -> Checkup:
         checks = [check for check in checks if check.name != "port"]
     checks += proxy_checks(config, saved)
     target = launch.cache_target(cache) if launch else target_before_launch(cache)
-    analyzer, totals = Analyzer(), Totals()
+    analyzer, totals = Analyzer(closes=True), Totals()
     if home.database.exists():
         try:
             with open_ledger(home.database) as history:
@@ -57,11 +60,13 @@ def check_node(home: Home, config: Config) -> Checkup:
                 analyzer.analyze_all(history.stream(time.time() - WINDOW_DAYS * 86400, _MOST_EVENTS))
         except Failed as error:
             checks.append(Check("history", False, error.message, error.hint))
-    setup = analyzer.setup.on_node(launch, target)
+    setup = analyzer.setup.on_node(launch, target, config)
     findings = analyzer.findings(setup=setup)
     if any(finding.id in _NEED_SIMULATION for finding in findings):
         findings = analyzer.findings(setup=with_simulated_advice(setup, home, config))
-    return Checkup(totals, costliest_first([*findings, *disk_findings(home, target)]), checks, launch)
+    findings = costliest_first([*findings, *disk_findings(home, target)])
+    findings, dismissed = without_dismissed(findings, read_dismissals(home), time.time())
+    return Checkup(totals, findings, checks, launch, [*analyzer.closed(setup), *dismissed])
 
 
 def _checks_before_a_build(config: Config) -> list[Check]:

@@ -8,7 +8,7 @@ import logging
 import sqlite3
 import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass
@@ -35,9 +35,9 @@ class LogAnalysis:
     """The indexer's thread feeds it events, and any thread may ask for its findings."""
 
     def __init__(self, window: float | None = None) -> None:
-        """With a window, in seconds, older events cease to count."""
+        """With a window, in seconds, older events cease to count, and findings that are cured close."""
         self._window = window
-        self._analyzer, self._lock = Analyzer(window), threading.Lock()
+        self._analyzer, self._lock = Analyzer(window, closes=bool(window)), threading.Lock()
 
     def analyze(self, event: Event) -> Event:
         try:
@@ -51,10 +51,16 @@ class LogAnalysis:
     def resume(self, history: LedgerReader) -> None:
         """Start again from the events that the ledger holds."""
         with self._lock:
-            self._analyzer = Analyzer(self._window)
+            self._analyzer = Analyzer(self._window, closes=bool(self._window))
         with suppress(sqlite3.Error, ValueError):
             for event in self.replayed_events(history):
                 self.analyze(event)
+        self.take_revised()
+
+    def take_revised(self) -> Sequence[tuple[Event, float]]:
+        revised = [*self._analyzer.revised]
+        self._analyzer.revised.clear()
+        return revised
 
     def replayed_events(self, history: LedgerReader) -> Iterable[Event]:
         return history.stream(time.time() - self._window if self._window else 0, _MOST_REPLAYED_EVENTS)

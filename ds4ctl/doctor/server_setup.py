@@ -3,7 +3,12 @@
 from dataclasses import dataclass, replace
 
 from ds4ctl.api.events import ListeningEvent
+from ds4ctl.api.findings import SettingChange
 from ds4ctl.cache.target import CacheTarget
+from ds4ctl.config.settings import Config
+from ds4ctl.config.toml_file import format_key, format_value
+from ds4ctl.config.value_types import exact_size
+from ds4ctl.ds4.flags import BUDGET_FLAG, sets_budget, with_flags
 from ds4ctl.ds4.save_schedule import SaveSchedule
 from ds4ctl.server.launch import LaunchSpec
 from ds4ctl.units import GIB, MIB, format_size
@@ -28,6 +33,10 @@ class ServerSetup:
     prefill_chunk: int = SaveSchedule.prefill_chunk
     advised_budget: int | None = None
     """What a simulation of the node's history advises. Only `doctor` takes the time to run one."""
+    fills_empty_slots: bool = False
+    args: tuple[str, ...] | None = None
+    """The operator's own flags, as the config has them."""
+    args_key: str = "server.args"
 
     @classmethod
     def from_banner(cls, banner: ListeningEvent) -> "ServerSetup":
@@ -46,13 +55,15 @@ class ServerSetup:
             continued=banner.continued,
         )
 
-    def on_node(self, launch: LaunchSpec | None, target: CacheTarget) -> "ServerSetup":
+    def on_node(self, launch: LaunchSpec | None, target: CacheTarget, config: Config) -> "ServerSetup":
         """This setup from the log, corrected by the current settings of the node that runs the server."""
         setup = replace(self, managed=True, governed=target.governed, budget=target.budget)
+        setup = replace(setup, args=tuple(config.server.args), args_key=args_key(config))
         if not launch:
             return setup
         return replace(
             setup,
+            fills_empty_slots=launch.build.traits.fills_empty_slots,
             eviction=launch.build.traits.eviction,
             backend=launch.build.backend.partition("-")[0],
             ctx=launch.flags.ctx,
@@ -69,13 +80,32 @@ class ServerSetup:
 
     def how_to_add_flag(self, flag: str) -> str:
         """The start of a sentence, with no full stop."""
-        return f"Add `{flag}` to server.args" if self.managed else f"Start the server with `{flag}`"
+        return f"Add `{flag}` to {self.args_key}" if self.managed else f"Start the server with `{flag}`"
 
-    def how_to_raise_budget(self) -> str:
-        if not (self.budget and self.larger_budget):
-            return "Double the budget, which is --kv-disk-space-mb."
-        if self.managed:
-            change = f'ds4ctl config set cache.budget "{self.larger_budget // GIB} GiB"'
-        else:
-            change = f"--kv-disk-space-mb {self.larger_budget // MIB}"
-        return f"Raise the budget from {format_size(self.budget)}: `{change}`."
+    def flag_change(self, flag: str, value: int) -> SettingChange | None:
+        if self.args is None:
+            return None
+        return SettingChange(self.args_key, format_value(list(with_flags(self.args, {flag: value}))))
+
+    def budget_change(self, budget: int) -> SettingChange | None:
+        if sets_budget(self.args or ()):
+            return self.flag_change(BUDGET_FLAG, budget // MIB)
+        return SettingChange("cache.budget", exact_size(budget))
+
+    def how_to_raise_budget(self, budget: int | None) -> str:
+        if not (self.budget and budget):
+            return f"Double the budget, which is {BUDGET_FLAG}."
+        change = f"`{BUDGET_FLAG} {budget // MIB}`"
+        if sets_budget(self.args or ()):
+            change += f" in {self.args_key}"
+        elif self.managed:
+            change = f'`ds4ctl config set cache.budget "{exact_size(budget)}"`'
+        return f"Raise the budget from {format_size(self.budget)}: {change}."
+
+
+def args_key(config: Config) -> str:
+    """The setting that holds the flags in use. A preset's own flags take the place of `server.args`."""
+    preset = config.server.preset
+    if preset is not None and config.presets[preset].args is not None:
+        return format_key(("presets", preset, "args"))
+    return "server.args"

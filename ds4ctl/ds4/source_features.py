@@ -29,6 +29,8 @@ class Traits:
     consumes_hits: bool = False
     """Whether a hit deletes a file that is longer than the cold limit."""
     file_version: int | None = None
+    fills_empty_slots: bool = False
+    """Whether `--batched-session` gives each conversation a slot, even if their requests never overlap."""
 
     def counts(self, file: CacheFile) -> bool:
         """Whether this server counts the file against its budget. It never cleans up the others."""
@@ -54,4 +56,5 @@ def read_traits(tree: Path) -> Traits:
         payload_abi=int(abi[1]) if abi else 0,
         consumes_hits=b"consumed file=" in source,
         file_version=int(version[1]) if version else None,
+        fills_empty_slots=b"request reuses nothing" in source,
     )

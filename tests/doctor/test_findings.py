@@ -405,7 +405,16 @@ def test_the_bug_report_names_nobody():
         assert wanted in report
     assert not [word for word in ("ada", "lovelace", "diary", "Users") if word in report]
     first = ds4ctl_json("report", "-", input=journal)["findings"][0]
-    assert [*first] == ["id", "summary", "evidence", "seconds_lost", "remedy", "change", "last_seen"]
+    assert [*first] == [
+        "id",
+        "summary",
+        "evidence",
+        "seconds_lost",
+        "remedy",
+        "change",
+        "last_seen",
+        "is_minor",
+    ]
 
 
 @pytest.mark.parametrize(

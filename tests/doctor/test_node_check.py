@@ -95,3 +95,27 @@ def test_show_text_prefers_the_rewrite_to_later_changes_of_conversation(node):
 
 def test_a_bug_report_never_shows_text(node):
     assert "do not go together" in node.run("doctor", "--markdown", "--show-text", expect=2).stderr
+
+
+def test_a_remedy_applied_or_dismissed_closes_its_finding_and_verification_is_labelled(node):
+    node.set("server.args", ["--kv-cache-cold-max-tokens", "4000"])
+    node.set("server.ctx", 32768)
+    node.up()
+    for minute in range(4):
+        Conversation(node.url).say(f"Now: 10:0{minute} {filler(3100 + 200 * minute)}", max_tokens=2)
+    until(lambda: [event["cause"] for event in node.events("request")][1:] == ["history-rewritten"] * 3)
+    assert "history-rewritten" in node.run("doctor", "--dismiss", "typo", expect=2).stderr
+    assert "It comes back on" in node.run("doctor", "--dismiss", "history-rewritten").stdout
+    assert open_findings(node) == {}
+
+    node.ask(9000, seed=5)
+    change = until(lambda: open_findings(node).get("cold-limit"))["change"]
+    node.run("config", "set", change["key"], change["value"])
+    until(lambda: not open_findings(node))
+    assert {each["id"] for each in node.json("doctor")["closed"]} == {"cold-limit", "history-rewritten"}
+
+    add_commit(node.repo, "Another")
+    node.run("update")
+    node.ask(2, max_tokens=1)
+    until(lambda: len(node.events("request")) == 7)
+    assert [event["is_verification"] for event in node.events("request")] == [False] * 5 + [True, False]

@@ -28,6 +28,8 @@ class Speeds:
                 self.add(event)
 
     def add(self, request: RequestEvent) -> None:
+        if request.is_verification:
+            return
         depth = int(math.log2(max(request.prompt_tokens / _SHALLOW_TOKENS, 1)))
         if request.prefill_speed:
             tokens, least = request.uncached_tokens, LEAST_PREFILLED

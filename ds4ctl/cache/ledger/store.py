@@ -105,6 +105,12 @@ class LedgerStore:
         self._last_id += 1
         return self._last_id
 
+    def revise(self, event: Event, added_loss: float) -> None:
+        """Save an event again, because its cause and its lost seconds have changed."""
+        self.buckets.add_loss(event.time, added_loss)
+        if not any(each is event for each in self.unsaved):
+            self.unsaved.append(event)
+
     def forget_files(self) -> None:
         """Make the next save write the whole `files` table, and not only the files that changed."""
         self._has_all_files = False
@@ -171,4 +177,5 @@ class LedgerStore:
         except sqlite3.Error:
             saved = []
         unsaved = (e for e in self.unsaved if (not kinds or e.kind in kinds) and file in (None, e.file))
-        return [*saved, *unsaved][-limit:]
+        by_id = {event.id or 0: event for event in (*saved, *unsaved)}
+        return [by_id[number] for number in sorted(by_id)][-limit:]

@@ -87,7 +87,7 @@ class UnsavedBuckets:
         """`usage` is as the last of the events left it, or None if no directory is watched."""
         for event in events:
             match event:
-                case ev.RequestEvent():
+                case ev.RequestEvent(is_verification=False):
                     _count_request(self._at(event.time), event)
                 case ev.EvictionEvent():
                     self._at(event.time).evictions += 1
@@ -98,6 +98,10 @@ class UnsavedBuckets:
                     self._at(event.time).absorb(Bucket(excursions=1, peak=peak))
         if usage:
             self._add_levels(events, usage)
+
+    def add_loss(self, time: float, seconds: float) -> None:
+        """For a request whose loss became known after it was counted."""
+        self._at(time).seconds_lost += seconds
 
     def _add_levels(self, events: Sequence[Event], usage: BudgetWatch) -> None:
         """The level after each event, worked back from the level after the last."""

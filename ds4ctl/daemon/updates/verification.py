@@ -121,7 +121,7 @@ class Verification:
         node.report(f"Verifying {self._name} with a one-token completion")
         self._was_asked = True
         try:
-            with node.supervisor.own_request():
+            with node.supervisor.own_request(), node.verifications.asking():
                 reply = await request(launch.flags, "/v1/chat/completions", json.dumps(_QUESTION).encode())
             problem = _problem_with(*reply)
         except OSError as error:

@@ -1,11 +1,13 @@
 """Findings about a disk cache that is missing, or that cannot write or read its files."""
 
+import math
 import re
 
 from ds4ctl.api import events as ev
+from ds4ctl.api.findings import SettingChange
 from ds4ctl.doctor.context import Diagnosis
 from ds4ctl.doctor.counts import Example, FindingCounts, Line, Period
-from ds4ctl.doctor.detector import Detector, fails_repeatedly
+from ds4ctl.doctor.detector import Detector, fails_repeatedly, is_disk_hit
 from ds4ctl.doctor.server_setup import ServerSetup
 from ds4ctl.units import counted
 
@@ -16,6 +18,7 @@ _STORE_FAILURE_FORMS = ("budget", "staging", "space")
 class NoDiskCache(Detector):
     id = "no-disk-cache"
     is_breakage = True
+    closes_when_quiet = False
     _listening_at = 0.0
 
     def on_event(self, event: ev.Event) -> None:
@@ -42,9 +45,10 @@ class NoDiskCache(Detector):
     def summary(self, counts: FindingCounts, period: Period) -> str:
         return "The server ran with no disk cache"
 
+    def remedy_in_place(self, counts: FindingCounts, setup: ServerSetup) -> str | None:
+        return "The server has a disk cache." if setup.has_cache else None
+
     def remedy(self, counts: FindingCounts, period: Period, setup: ServerSetup) -> str:
-        if setup.has_cache:
-            return "None is needed: the server has a disk cache now."
         if setup.managed or counts.forms["directory"]:
             return "Make the cache directory writable, or name another, and restart the server."
         return "Start the server with `--kv-disk-dir DIR --kv-disk-space-mb 32768`."
@@ -54,8 +58,14 @@ class StoreFailing(Detector):
     id = "store-failing"
     is_breakage = True
     _last_store_failed = False
+    _budget: int | None = None
 
     def on_event(self, event: ev.Event) -> None:
+        if isinstance(event, ev.ListeningEvent):
+            counts = self.context.counts.latest(self.id)
+            if counts and counts.forms["budget"] and (event.budget_bytes or 0) > (self._budget or math.inf):
+                self.close(event.time, "The budget was raised.")
+            self._budget = event.budget_bytes
         if isinstance(event, (ev.ListeningEvent, ev.StoreEvent)):
             self._last_store_failed = False
         elif isinstance(event, (ev.StoreFailedEvent, ev.StoreSkippedEvent)):
@@ -68,6 +78,13 @@ class StoreFailing(Detector):
     def take_blame(self, diagnosis: Diagnosis) -> bool:
         return self._last_store_failed
 
+    def shows_cure(self, event: ev.Event) -> bool:
+        return isinstance(event, ev.StoreEvent)
+
+    def change(self, counts: FindingCounts, period: Period, setup: ServerSetup) -> SettingChange | None:
+        is_too_small = counts.commonest(*_STORE_FAILURE_FORMS) == "budget"
+        return setup.budget_change(setup.larger_budget) if is_too_small and setup.larger_budget else None
+
     def passes_threshold(self, counts: FindingCounts, period: Period) -> bool:
         return fails_repeatedly(counts, period)
 
@@ -77,7 +94,8 @@ class StoreFailing(Detector):
     def remedy(self, counts: FindingCounts, period: Period, setup: ServerSetup) -> str:
         match counts.commonest(*_STORE_FAILURE_FORMS):
             case "budget":
-                return f"One checkpoint is larger than the whole budget. {setup.how_to_raise_budget()}"
+                advice = setup.how_to_raise_budget(setup.larger_budget)
+                return f"One checkpoint is larger than the whole budget. {advice}"
             case "staging":
                 return "Free space in /tmp, where each checkpoint is staged whatever TMPDIR says."
             case "space":
@@ -101,6 +119,9 @@ class LoadFailing(Detector):
 
     def take_blame(self, diagnosis: Diagnosis) -> bool:
         return diagnosis.miss is not None and diagnosis.miss.load_failed
+
+    def shows_cure(self, event: ev.Event) -> bool:
+        return is_disk_hit(event)
 
     def passes_threshold(self, counts: FindingCounts, period: Period) -> bool:
         return fails_repeatedly(counts, period)

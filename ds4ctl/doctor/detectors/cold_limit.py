@@ -3,12 +3,15 @@
 import math
 
 from ds4ctl.api import events as ev
+from ds4ctl.api.findings import SettingChange
 from ds4ctl.doctor.context import Diagnosis
 from ds4ctl.doctor.conversations import TINY_PROMPT, Classification, Turn
 from ds4ctl.doctor.counts import FindingCounts, Period
 from ds4ctl.doctor.detector import Detector
 from ds4ctl.doctor.server_setup import ServerSetup
-from ds4ctl.ds4.flags import DEFAULT_COLD_MAX
+from ds4ctl.ds4.flags import COLD_MAX_FLAG, DEFAULT_COLD_MAX
+
+_ALIGNMENT = 2048
 
 
 class ColdLimit(Detector):
@@ -51,10 +54,15 @@ class ColdLimit(Detector):
         if self._cold_stored_at >= turn.time or (classified.kind == "return" and turn.cached):
             return 0
         is_like_first = first is not None and abs(turn.prompt - first.prompt) <= first.prompt / 10
+        if classified.is_in_doubt or (classified.kind == "repeat" and turn.is_follow_up):
+            return 0
         if classified.kind == "new" and not turn.cached and turn.cached_is_known:
             self._first_prompt = turn
             if setup.cold_max is not None or is_like_first:
                 self.count_turn(turn, "first", turn.prompt)
+        if classified.kind == "new" and is_like_first and turn.cached % _ALIGNMENT == 0:
+            # A second conversation on the same opening is what a cold checkpoint is for.
+            self.counts_at(turn.time).forms["again"] += 1
         if not (first and is_like_first) or classified.kind == "return":
             return 0
         if turn.common is not None:
@@ -72,16 +80,30 @@ class ColdLimit(Detector):
 
     def passes_threshold(self, counts: FindingCounts, period: Period) -> bool:
         first_prompts = counts.forms["first"]
-        return first_prompts >= 3 or (first_prompts > 0 and first_prompts * 20 >= period.turns)
+        return first_prompts > 0 and (first_prompts * 20 >= period.turns or counts.forms["again"] >= 2)
 
     def summary(self, counts: FindingCounts, period: Period) -> str:
         if counts.forms["consumed"]:
             return "A checkpoint over the cold limit was deleted when it was loaded"
         return f"A first prompt was too long for a cold checkpoint (up to {counts.largest:,} tokens)"
 
+    def shows_cure(self, event: ev.Event) -> bool:
+        return isinstance(event, ev.StoreEvent) and event.reason == "cold"
+
+    def remedy_in_place(self, counts: FindingCounts, setup: ServerSetup) -> str | None:
+        is_enough = (setup.cold_max or 0) >= counts.largest
+        return f"The cold limit is {setup.cold_max:,} tokens." if is_enough else None
+
     def remedy(self, counts: FindingCounts, period: Period, setup: ServerSetup) -> str:
-        if (setup.cold_max or 0) >= counts.largest:
-            return f"None is needed: the limit is now {setup.cold_max:,} tokens."
-        with_room_to_grow = math.ceil(counts.largest * 1.5 / 10_000) * 10_000
-        limit = max(setup.ctx or with_room_to_grow, counts.largest)
-        return f"{setup.how_to_add_flag(f'--kv-cache-cold-max-tokens {limit}')}."
+        return (
+            f"{setup.how_to_add_flag(f'{COLD_MAX_FLAG} {_limit(counts, setup)}')}. An opening is then stored "
+            "when it next finds nothing in the cache."
+        )
+
+    def change(self, counts: FindingCounts, period: Period, setup: ServerSetup) -> SettingChange | None:
+        return setup.flag_change(COLD_MAX_FLAG, _limit(counts, setup))
+
+
+def _limit(counts: FindingCounts, setup: ServerSetup) -> int:
+    with_room_to_grow = math.ceil(counts.largest * 1.5 / 10_000) * 10_000
+    return max(setup.ctx or with_room_to_grow, counts.largest)

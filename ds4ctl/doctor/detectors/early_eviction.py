@@ -1,11 +1,11 @@
 """The finding about checkpoints that were evicted while they were still needed."""
 
 from ds4ctl.api import events as ev
-from ds4ctl.config.value_types import exact_size
+from ds4ctl.api.findings import SettingChange
 from ds4ctl.doctor.checkpoints import LostCheckpoint
 from ds4ctl.doctor.context import Diagnosis
 from ds4ctl.doctor.counts import FindingCounts, Period
-from ds4ctl.doctor.detector import Detector
+from ds4ctl.doctor.detector import Detector, is_disk_hit
 from ds4ctl.doctor.server_setup import ServerSetup
 from ds4ctl.units import MIB, counted, format_size
 
@@ -19,15 +19,23 @@ class EarlyEviction(Detector):
         if isinstance(event, ev.ListeningEvent):
             if self._budget and (event.budget_bytes or 0) > self._budget:
                 # Evictions under a smaller budget say nothing about this one.
-                self.context.counts.forget(self.id)
+                self.close(event.time, "The budget was raised.")
             self._budget = event.budget_bytes
         if isinstance(event, ev.StoreEvent):
             self._server_has_stopped = event.reason == "shutdown"
         elif isinstance(event, (ev.ListeningEvent, ev.MissEvent, ev.RequestEvent)):
             self._server_has_stopped = False
         elif isinstance(event, ev.PolicyEvent) and event.policy == "lineage":
-            # The remedy has been applied, so only later evictions can raise the finding again.
-            self.context.counts.forget(self.id)
+            self.close(event.time, "The governor was turned on.")
+
+    def shows_cure(self, event: ev.Event) -> bool:
+        return is_disk_hit(event)
+
+    def change(self, counts: FindingCounts, period: Period, setup: ServerSetup) -> SettingChange | None:
+        if not setup.governed:
+            return SettingChange("cache.policy", "lineage")
+        is_short = setup.advised_budget and setup.budget and setup.advised_budget > setup.budget
+        return setup.budget_change(setup.advised_budget) if is_short and setup.advised_budget else None
 
     def on_checkpoint_lost(self, lost: LostCheckpoint) -> None:
         # Evictions between two runs come from a lowered budget, and no request is waiting for those files.
@@ -78,5 +86,4 @@ def _budget_advice(setup: ServerSetup) -> str:
             f"Keep the budget of {budget}: on this node's history, no larger one that fits the disk saves "
             "much. `ds4ctl cache simulate` has the figures."
         )
-    command = f'ds4ctl config set cache.budget "{exact_size(setup.advised_budget)}"'
-    return f"Raise the budget from {budget}: `{command}`."
+    return setup.how_to_raise_budget(setup.advised_budget)

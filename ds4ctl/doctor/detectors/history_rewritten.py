@@ -1,5 +1,7 @@
 """The finding about a client that changes text which it has already sent."""
 
+from ds4ctl.clients.table import Purpose
+from ds4ctl.doctor.client_advice import advice_for, settings_advice
 from ds4ctl.doctor.context import Diagnosis
 from ds4ctl.doctor.conversations import Turn
 from ds4ctl.doctor.counts import Charge, FindingCounts, Period
@@ -11,6 +13,13 @@ _WHAT_THE_CLIENT_DID = {
     "reply": "did not send back the reply as the server wrote it",
     "early": "changed text early in the prompt",
     "late": "changed text that it had sent before",
+}
+_FOR_REPLIES = {"pi": "the model needs `reasoning: true`"}
+_FOR_HISTORY = {
+    "claude": f"{settings_advice(Purpose.NO_LATE_SYSTEM)['claude']}, or use `ds4ctl launch claude`",
+    "codex": "choose plan mode and the sandbox mode before a conversation, since a change starts it over",
+    "opencode": "a new date or a switch to plan mode changes the system prompt, and no setting stops that",
+    "pi": "a change to AGENTS.md changes the system prompt, so start a new session after one",
 }
 
 
@@ -28,6 +37,7 @@ class HistoryRewritten(Detector):
     def on_mistaken_rewrite(self, turn: Turn) -> None:
         counts = self.context.counts.latest(self.id)
         if counts and self._last_charged and self._last_charged[0] is turn:
+            turn.charges.pop(self.id, None)
             counts.count -= 1
             counts.remove_charge(self._last_charged[1])
             counts.examples = [example for example in counts.examples if example.lines != turn.lines]
@@ -41,16 +51,17 @@ class HistoryRewritten(Detector):
         return f"In {counted(counts.count, 'request')} the client {_WHAT_THE_CLIENT_DID[form]}"
 
     def remedy(self, counts: FindingCounts, period: Period, setup: ServerSetup) -> str:
-        if counts.commonest(*_WHAT_THE_CLIENT_DID) == "reply":
-            remedy = (
-                "Have the client send back each reply unchanged, with its reasoning "
-                "(in pi: requiresReasoningContentOnAssistantMessages)."
-            )
-        else:
-            remedy = (
-                "Keep the history append-only: no timestamp or changing tools in the system prompt, "
-                "and no proxy that compresses or injects text."
-            )
+        match counts.commonest(*_WHAT_THE_CLIENT_DID):
+            case "reply":
+                remedy = "Have the client send back each reply unchanged, with its reasoning."
+                remedy += advice_for(period.clients, _FOR_REPLIES)
+            case _ if period.clients and period.clients <= _FOR_HISTORY.keys():
+                remedy = f"Keep the history append-only.{advice_for(period.clients, _FOR_HISTORY)}"
+            case _:
+                remedy = (
+                    "Keep the history append-only: no timestamp or changing tools in the system prompt, "
+                    "no late system message, and no proxy that compresses or injects text."
+                )
         if setup.has_cache is False:
             return remedy
         command = "ds4ctl doctor --show-text" if setup.managed else "ds4ctl cache diff"

@@ -1,5 +1,7 @@
 """The finding about a prompt that is sent again, as after a client's timeout, and prefilled again."""
 
+from ds4ctl.clients.table import Purpose
+from ds4ctl.doctor.client_advice import advice_for, settings_advice
 from ds4ctl.doctor.context import Diagnosis
 from ds4ctl.doctor.counts import FindingCounts, Period
 from ds4ctl.doctor.detector import Detector
@@ -30,7 +32,11 @@ class RepeatedPrompt(Detector):
         return f"A prompt was sent again and not reused ({counted(counts.count, 'time')})"
 
     def remedy(self, counts: FindingCounts, period: Period, setup: ServerSetup) -> str:
+        remedy = (
+            "Set the client's timeout above the longest prefill, as `ds4ctl launch` does, and let a long "
+            "prefill finish before sending it again."
+        )
+        # The four clients' timeouts are too many to list when it is not known which one it was.
         return (
-            "Set the client's timeout above the longest prefill (in Claude Code: "
-            "CLAUDE_STREAM_IDLE_TIMEOUT_MS), and let a long prefill finish before sending it again."
+            remedy + advice_for(period.clients, settings_advice(Purpose.WAIT)) if period.clients else remedy
         )

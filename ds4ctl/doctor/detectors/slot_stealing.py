@@ -1,6 +1,7 @@
 """The finding about conversations that push each other out of the server's memory."""
 
-from ds4ctl.clients.table import Purpose, settings_for
+from ds4ctl.clients.table import Purpose
+from ds4ctl.doctor.client_advice import advice_for, settings_advice
 from ds4ctl.doctor.context import Diagnosis
 from ds4ctl.doctor.conversations import Classification
 from ds4ctl.doctor.counts import FindingCounts, Period
@@ -10,7 +11,9 @@ from ds4ctl.units import counted
 
 # A conversation that comes back after a longer time was not competing for the slot.
 _COMPETING_SECONDS = 3600
+_RECURRING_RETURNS = 3
 _LONG_CONVERSATION = 32_768
+_FOR_SIDE_REQUESTS = {**settings_advice(Purpose.NO_SIDE_REQUESTS), "codex": "no setting stops the title"}
 
 
 class SlotStealing(Detector):
@@ -25,13 +28,16 @@ class SlotStealing(Detector):
             # Nothing was prefilled twice, but each swap writes and reads a whole conversation.
             counts = self.count_turn(classified.turn, classified.form, 0, classified.earlier)
             counts.largest = max(counts.largest, classified.known_tokens)
+            # One title or sub-agent in a conversation is how clients work.
+            counts.forms["recurring"] += sum(classified.turn.returns) >= _RECURRING_RETURNS
             if diagnosis.miss:
                 counts.seconds += diagnosis.miss.swap_seconds
 
     def passes_threshold(self, counts: FindingCounts, period: Period) -> bool:
         count = counts.count
         is_heavy = count > 0 and counts.largest >= _LONG_CONVERSATION and count * 3 >= period.turns
-        return is_heavy or (count >= 3 and count * 10 >= period.turns)
+        recurs = counts.forms["recurring"] * 20 >= period.turns or counts.charged_turns >= 3
+        return is_heavy or (recurs and count >= 3 and count * 10 >= period.turns)
 
     def summary(self, counts: FindingCounts, period: Period) -> str:
         displacer = "a side request" if _is_by_side_requests(counts) else "another one"
@@ -39,16 +45,15 @@ class SlotStealing(Detector):
 
     def remedy(self, counts: FindingCounts, period: Period, setup: ServerSetup) -> str:
         if _is_by_side_requests(counts):
-            return (
-                "Turn off the client's side requests, such as titles, as `ds4ctl launch` does "
-                f"({settings_for(Purpose.NO_SIDE_REQUESTS)}), or send them to another model."
-            )
-        add = setup.how_to_add_flag(f"--batched-session {setup.slots + 1}")
-        if setup.slots > 1:
-            return f"{add}. On some builds a slot fills only once two requests overlap, so overlap two once."
-        if setup.eviction not in (None, "upstream"):
-            return f"Update ds4, since this build has only one slot. Then: {add[0].lower()}{add[1:]}."
-        return f"{add} (builds since 18 July 2026), so that each keeps a slot. It costs memory."
+            switches = advice_for(period.clients, _FOR_SIDE_REQUESTS)
+            return f"Turn off side requests, such as titles, or send them to another server.{switches}"
+        if setup.fills_empty_slots:
+            add = setup.how_to_add_flag(f"--batched-session {setup.slots + 1}")
+            return f"{add}, so that each keeps a slot. It costs the memory of another context."
+        return (
+            "Let one conversation finish before the next goes on, or give one of them another server. "
+            "More slots help only on builds since about October 2026."
+        )
 
 
 def _competes_for_slot(classified: Classification) -> bool:

@@ -1,5 +1,7 @@
 """The finding about checkpoints that write enough to wear a disk."""
 
+from ds4ctl.api.events import Event, ListeningEvent
+from ds4ctl.api.findings import SettingChange
 from ds4ctl.doctor.counts import FindingCounts, Period, StampStyle
 from ds4ctl.doctor.detector import Detector
 from ds4ctl.doctor.server_setup import ServerSetup
@@ -14,6 +16,19 @@ _LEAST_WRITTEN_A_DAY = 25 * GIB
 
 class WriteVolume(Detector):
     id = "write-volume"
+    closes_when_quiet = False
+    _interval: int | None = None
+
+    def on_event(self, event: Event) -> None:
+        if isinstance(event, ListeningEvent) and event.continued is not None:
+            if self._interval and not 0 < event.continued <= self._interval:
+                self.close(event.time, "The interval between checkpoints was widened.")
+                self.context.counts.forget_writes()
+            self._interval = event.continued
+
+    def change(self, counts: FindingCounts, period: Period, setup: ServerSetup) -> SettingChange | None:
+        is_by_interval = _is_by_interval(period, setup)
+        return setup.flag_change(CONTINUED_FLAG, _wider_interval(setup)) if is_by_interval else None
 
     def passes_threshold(self, counts: FindingCounts, period: Period) -> bool:
         return period.written.total() >= _LEAST_WRITTEN and _written_a_day(period) >= _LEAST_WRITTEN_A_DAY
@@ -28,7 +43,7 @@ class WriteVolume(Detector):
         return [f"reason={reason}: {format_size(size)}" for reason, size in period.written.most_common()]
 
     def remedy(self, counts: FindingCounts, period: Period, setup: ServerSetup) -> str:
-        if period.written["continued"] >= period.written["evict"] and setup.continued != 0:
+        if _is_by_interval(period, setup):
             wider = _wider_interval(setup)
             add = setup.how_to_add_flag(f"{CONTINUED_FLAG} {wider}")
             check = (
@@ -39,8 +54,12 @@ class WriteVolume(Detector):
             return f"{add}. Each miss then costs more.{check}"
         return (
             "Most of it is conversations leaving memory. Stop the misses behind that: keep the history "
-            "append-only, and give each conversation a slot. The budget does not limit writes."
+            "append-only, and run one conversation at a time. The budget does not limit writes."
         )
+
+
+def _is_by_interval(period: Period, setup: ServerSetup) -> bool:
+    return period.written["continued"] >= period.written["evict"] and setup.continued != 0
 
 
 def _wider_interval(setup: ServerSetup) -> int:

@@ -1,0 +1,141 @@
+"""A request as the analysis sees it, and what it was found to be."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from ds4ctl.api.events import MissEvent, RequestEvent
+from ds4ctl.doctor.counts import Charge, Line
+
+TINY_PROMPT = 3072
+"""A shorter prompt is too cheap to classify."""
+LEAST_LOSS = 1024
+"""Fewer repeated tokens than this are not charged to any finding."""
+
+
+@dataclass(slots=True, eq=False)
+class Turn:
+    """A request, or a miss whose request the log does not show. Lengths are in tokens."""
+
+    time: float
+    prompt: int
+    cached: int
+    live: int | None
+    """On a miss in memory, the length of the conversation that was there."""
+    common: int | None
+    """On a miss in memory, how far that conversation and this prompt agree."""
+    reached: int
+    """The length of the conversation in memory when this turn ended."""
+    speed: float | None = None
+    cached_is_known: bool = True
+    ended_early: bool = False
+    client_left: bool = False
+    has_failed: bool = False
+    shrank: bool = False
+    """Whether the prompt is shorter than the prompt that it displaced."""
+    miss: MissEvent | None = None
+    request: RequestEvent | None = None
+    hit_tokens: int | None = None
+    """For a miss with no request, the length of the checkpoint that the server then loaded."""
+    first_prompt: int = 0
+    """The length of the first prompt that the log shows of this turn's conversation."""
+    is_follow_up: bool = False
+    """Whether the turn is known to go on from an earlier one."""
+    is_rewrite: bool = False
+    rewritten_length: int = 0
+    displaced: "Turn | None" = None
+    """On a miss in memory, the last turn of the conversation that was there."""
+    returns: tuple[bool, ...] = ()
+    """For the conversation's last few turns, whether each came back from being displaced."""
+    charges: dict[str, Charge] = field(default_factory=dict)
+    """What the turn has lost, by the finding's id."""
+
+    @classmethod
+    def from_request(cls, request: RequestEvent, miss: MissEvent | None, has_failed: bool) -> "Turn":
+        prefilled = request.prompt_tokens
+        if request.prefill_seconds is None and request.output_tokens is None and request.prefilled_tokens:
+            prefilled = request.cached_tokens + request.prefilled_tokens
+        return cls(
+            time=request.started_at,
+            prompt=request.prompt_tokens,
+            cached=request.cached_tokens,
+            live=request.live_tokens,
+            common=request.common_tokens,
+            reached=prefilled + (request.output_tokens or 0),
+            speed=request.prefill_speed,
+            ended_early=request.outcome in ("aborted", "unfinished", "error"),
+            client_left=request.outcome == "aborted" and not has_failed,
+            has_failed=has_failed,
+            miss=miss,
+            # A request that was served from memory is no evidence of anything.
+            request=request if miss or request.uncached_tokens >= LEAST_LOSS else None,
+        )
+
+    @classmethod
+    def from_miss(cls, miss: MissEvent, hit_tokens: int | None) -> "Turn":
+        return cls(
+            time=miss.time,
+            prompt=miss.prompt_tokens or 0,
+            cached=hit_tokens or 0,
+            live=miss.live_tokens,
+            common=miss.common_tokens,
+            reached=miss.prompt_tokens or 0,
+            cached_is_known=hit_tokens is not None,
+            miss=miss,
+            hit_tokens=hit_tokens,
+        )
+
+    def follow(self, earlier: "Turn | None", is_return: bool = False) -> None:
+        self.is_follow_up = True
+        if earlier:
+            self.first_prompt = earlier.first_prompt
+            self.returns = (*earlier.returns[-5:], is_return)
+
+    @property
+    def lost_cache_to_images(self) -> bool:
+        """With a hit on disk, the images were those of the conversation that this turn displaced."""
+        return self.miss is not None and self.miss.images_differ and not self.cached
+
+    @property
+    def lines(self) -> list[Line]:
+        """The turn as evidence."""
+        lines = []
+        if miss := self.miss:
+            fields = {"live": miss.live_tokens, "prompt": miss.prompt_tokens, "common": miss.common_tokens}
+            text = "".join(f" {name}={number}" for name, number in fields.items() if number is not None)
+            if miss.images_differ:
+                text += " vision=mismatch"
+            lines.append(Line(miss.time, f"live kv cache miss{text}"))
+        if self.hit_tokens:
+            lines.append(Line(self.time, f"kv cache hit tokens={self.hit_tokens}"))
+        if self.request:
+            took = self.request.prefill_seconds
+            ending = "prompt start" if took is None else f"prompt start, done in {took:.3f}s"
+            lines.append(Line(self.time, f"{span_of(self.request)} {ending}"))
+        return lines
+
+
+@dataclass(slots=True)
+class Classification:
+    turn: Turn
+    kind: Literal["repeat", "rewrite", "return", "new"]
+    """The same prompt again, the conversation in memory with a change, a displaced conversation, or none."""
+    known_tokens: int
+    """How much of the prompt the server had computed before."""
+    form: str = ""
+    """For a rewrite, where the text changed. For a return, `side` or `rival`: what had displaced it."""
+    earlier: Turn | None = None
+    """The turn that was repeated or rewritten. For a return, the turn that had displaced the conversation."""
+    resembles: int | None = None
+    """For a new prompt, the length of a displaced conversation to which it may yet prove to belong."""
+    is_in_doubt: bool = False
+    """For a new prompt, whether its length also fits an earlier conversation."""
+    mistaken_rewrite: Turn | None = None
+    """A turn that was classified as a rewrite, and that this turn shows to be another conversation."""
+
+    @property
+    def repeated_tokens(self) -> int:
+        return max(min(self.known_tokens, self.turn.prompt) - self.turn.cached, 0)
+
+
+def span_of(request: RequestEvent) -> str:
+    return f"ctx={request.cached_tokens}..{request.prompt_tokens}:{request.uncached_tokens}"
