@@ -3,6 +3,7 @@
 import inspect
 import re
 import shlex
+from collections import Counter
 from pathlib import Path
 
 import click
@@ -15,19 +16,27 @@ ROOT = Path(__file__).parent.parent.parent
 PAGE = ROOT / "docs/commands.md"
 ARCHITECTURE = ROOT / "docs/architecture.md"
 CLIENTS = ROOT / "docs/clients.md"
-_SHARED = ("as_json", "node", "home")
+# Options whose flags and help are the same in this many commands are explained once.
+_SHARED_FROM = 3
+_EVERYWHERE = ("as_json", "node", "home")
 _OPENING = """\
 # Commands
 
 <!-- Written by `make docs` from the commands' help. Edit that, not this page. -->
 
-`ds4ctl COMMAND --help` prints the same text, and `ds4ctl --version` the version.
+`ds4ctl COMMAND --help` adds examples, and `ds4ctl --version` prints the version.
 
-| Shared option | Meaning |
-|---|---|
-| `--home DIR` | The folder for the config and all state; see [Settings](settings.md#where-things-are) |
-| `--node NAME` | Run the command on [another node](fleet.md#running-a-command-on-one-node) |
-| `--json` | Print JSON. Sizes are bytes, times are Unix seconds, and what is unknown is null. |
+## Shared options
+
+- `--home DIR`: The [folder](settings.md#where-things-are) for the config and all state.
+- `--node NAME`: Run the command on [another node](fleet.md#running-a-command-on-one-node).
+  It is not for {no_node}.
+- `--json`: Print JSON. Sizes are bytes, times are Unix seconds, and what is unknown is null.
+  It is not for {no_json}.
+
+These options go with the commands that name them below.
+
+{shared}
 
 Results go to stdout, and progress and errors to stderr. Only the dashboard uses colour, and `NO_COLOR` turns
 that off.
@@ -83,36 +92,58 @@ def parse(words):
     return context.command_path
 
 
-def _section(context):
-    command = context.command
-    description, example = description_and_example(command)
-    options = [p for p in command.get_params(context) if isinstance(p, click.Option) and not p.hidden]
-    records = {
-        option.name: option.get_help_record(context) for option in options if "--help" not in option.opts
-    }
-    own = [record for name, record in records.items() if name not in _SHARED]
+def _options(context):
+    """The flags and the help of each option, other than those that nearly every command has."""
+    return [
+        option.get_help_record(context)
+        for option in context.command.params
+        if isinstance(option, click.Option) and not option.hidden and option.name not in _EVERYWHERE
+    ]
+
+
+def _name(context):
+    return context.command_path.removeprefix("ds4ctl ")
+
+
+def _item(flags, text):
+    return f"- `{flags.replace('INTEGER RANGE', 'N')}`: {' '.join(text.split())}"
+
+
+def _entry(context, shared):
+    command, options = context.command, _options(context)
     arguments = [p.make_metavar(context) for p in command.params if isinstance(p, click.Argument)]
-    shared = [f"[{records[name][0]}]" for name in _SHARED if name in records]
-    usage = " ".join([context.command_path, *arguments, *["[OPTIONS]"] * bool(own), *shared])
-    yield f"### `{context.command_path.removeprefix('ds4ctl ')}`"
-    if not isinstance(command, click.Group) or command.invoke_without_command:
-        yield f"`{usage}`"
-    yield description
-    if own:
-        rows = [(f"`{flags}`", " ".join(text.split())) for flags, text in own]
-        lines = ("| " + " | ".join(cell.replace("|", r"\|") for cell in row) + " |" for row in rows)
-        yield "\n".join(["| Option | Meaning |", "|---|---|", *lines])
-    yield "\n".join(["```sh", *example, "```"])
+    named = [f"[{flags.split(', ')[-1]}]" for flags, text in options if (flags, text) in shared]
+    yield _item(" ".join([_name(context), *arguments, *named]), description_and_example(command)[0])
+    yield from (f"  {_item(*option)}" for option in options if option not in shared)
+
+
+def _runs_alone(context):
+    return not isinstance(context.command, click.Group) or context.command.invoke_without_command
+
+
+def _commands_without(option):
+    """A group is named in place of its commands if none of them has the option."""
+
+    def names(context):
+        inside = [inner for inner in walk(context) if _runs_alone(inner)]
+        lacking = [inner for inner in inside if all(p.name != option for p in inner.command.params)]
+        return [context] if lacking == inside else lacking
+
+    return ", ".join(f"`{_name(found)}`" for name in SUMMARIES for found in names(child(root(), name)))
 
 
 def render():
-    index = (f"| [`{name}`](#{name}) | {summary} |" for name, summary in SUMMARIES.items())
-    blocks = [_OPENING.strip(), "## All commands", "\n".join(["| Command | Does |", "|---|---|", *index])]
+    uses = Counter(option for context in walk(root()) for option in _options(context))
+    shared = [option for option, count in uses.items() if count >= _SHARED_FROM]
+    opening = _OPENING.format(
+        shared="\n".join(_item(*option) for option in shared),
+        no_node=_commands_without("node"),
+        no_json=_commands_without("as_json"),
+    )
+    blocks = [opening.strip()]
     for heading, group in GROUPS.items():
-        blocks.append(f"## {heading}")
-        blocks += [
-            block for name in group for inner in walk(child(root(), name)) for block in _section(inner)
-        ]
+        contexts = filter(_runs_alone, (inner for name in group for inner in walk(child(root(), name))))
+        blocks += [f"## {heading}", "\n".join(line for inner in contexts for line in _entry(inner, shared))]
     return "\n\n".join(blocks) + "\n"
 
 
