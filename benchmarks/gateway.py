@@ -1,6 +1,13 @@
-"""The gateway against round-robin and hashing, and what scoring costs. docs/routing.md gives the method.
+"""The gateway against round-robin and hashing, and what scoring costs.
 
 python benchmarks/gateway.py [WORKLOADS_FOLDER] [--requests N] [--budget SIZE]
+
+The replay sends the `team` workload, one request at a time and without its pauses, through real HAProxy to
+three simulated nodes with 32 GiB each under the governor. The same bytes go to two more such fleets, behind
+`balance roundrobin` and a hash of the conversation's id.
+
+The cost is the time of a 400 KB request through the printed config, less the median without the hook.
+`--requests 0` measures only that.
 """
 
 import argparse

@@ -1,6 +1,13 @@
-"""The live daemon against its own simulation, and the guard scenario. docs/cache.md gives the method.
+"""The live daemon against its own simulation, and the guard scenario.
 
 python benchmarks/live_governor.py [WORKLOADS_FOLDER] [--traces CLONE] [--requests N]
+
+In the guard scenario a 4 GiB cache is full of hour-old files, and five new conversations of 2,500 tokens take
+turns, each with four follow-ups. Requests come 0.1 s apart or back to back, with and without an overdraft.
+
+The replay sends the first 600 requests of `team` over HTTP at 8 GiB, without the trace's pauses. Under
+`lineage` the server has the flags that `init` writes, and saves take time. `cache simulate` then gets the
+timeline as it really went.
 """
 
 import argparse

@@ -3,6 +3,9 @@
 python benchmarks/make_workloads.py CLONE [FOLDER]    # the benchmarks look in benchmarks/workloads
 
 Half of the conversations are left out, so that a policy can be checked on some that it was not tuned on.
+
+Only token counts and times are kept. Sub-agent calls are dropped, as are conversations with fewer than 5
+turns, a first prompt over 60,000 tokens or a length over 200,000, and the 29 traces that are listed below.
 """
 
 import argparse

@@ -1,6 +1,20 @@
-"""What ds4ctl costs, beside supervisord running the same server. docs/performance.md gives the method.
+"""What ds4ctl costs, beside supervisord running the same server.
 
 python benchmarks/overhead.py [PART ...]    # about 3 minutes
+
+supervisord runs with `autorestart = true`. The measures are:
+
+- `status`: the command's wall time, as the median of 21.
+- A restart: from SIGKILL at a random moment to the new server's exec, as the median of 7.
+- RSS: with default settings, on a home that has its pin, after one request. A daemon that has written a pin
+  holds about 2 MiB more, for the TOML editor. Heavy imports are looked for in what `profile` lists.
+- Idle CPU: over 30 s.
+- The log: the CPU time of `report` on a million lines of real servers' logs. Scaling includes start-up.
+- The index: the CPU time to scan and save, against a stat and a header read of each file, as the best of 9.
+  Scaling compares 1,000 files with 10,000, and saving 20,000 events with 200,000.
+- Queries: the `status` call on the socket, and a week's chart with three pages of the ledger. Median of 41.
+- A full cache: each request stores two files, and the governor makes room. Most of that CPU goes to listing
+  the directory after each store, since the server does not name the file that it wrote.
 """
 
 import os

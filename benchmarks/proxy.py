@@ -1,4 +1,9 @@
-"""The time that the proxy adds beside HAProxy's, and its memory. docs/proxy.md gives the method."""
+"""The time that the proxy adds beside HAProxy's, and its memory.
+
+A 400 KB request is timed to the first event of its reply. It goes in turns to a stand-in server directly,
+through HAProxy and through the proxy with a key, 1,000 times each. For memory, 100,000 requests follow with
+the rewrite on, and every twentieth has 400 KB.
+"""
 
 import argparse
 import asyncio

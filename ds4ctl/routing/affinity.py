@@ -1,4 +1,8 @@
-"""Where conversations went, and whether each node still has them. It holds digests and sizes only."""
+"""Where conversations went, and whether each node still has them. It holds digests and sizes only.
+
+A conversation is known by its turns alone, so it is followed even when its checkpoints cannot be matched.
+When such a conversation leaves a node's memory, the checkpoint that is written then is taken to be its own.
+"""
 
 from collections import OrderedDict, deque
 from dataclasses import dataclass, field

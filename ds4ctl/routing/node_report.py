@@ -1,4 +1,8 @@
-"""What a ds4 node tells the router about itself, and its form on the wire. It holds no prompt text."""
+"""What a ds4 node tells the router about itself, and its form on the wire. It holds no prompt text.
+
+A report has the node's health, load and context size, the name and length of each usable checkpoint, digests
+of pending tool-call ids, and the fixed tool text in its build's source.
+"""
 
 import hashlib
 import json

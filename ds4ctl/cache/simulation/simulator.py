@@ -1,4 +1,9 @@
-"""Replays a workload against a model of ds4-server's cache, which has one slot."""
+"""Replays a workload against a model of ds4-server's cache, which has one slot.
+
+A cold checkpoint is cut when nothing is cached and the prompt is within the cold limit. A continued one falls
+at each multiple of the interval, rounded up to 2,048, but in a prefill only where a chunk ends too. The
+conversation in memory is saved before the disk is searched. The governor acts after all other stores.
+"""
 
 import math
 from bisect import bisect_right, insort

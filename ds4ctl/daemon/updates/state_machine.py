@@ -2,6 +2,12 @@
 
 One request is active, and the others wait in one queue. The pin is written last. So after a crash in any
 state, the next daemon goes back to the old build, or verifies the new one again if the pin names it.
+
+Every request ends with a check, even one that failed, so that settings which were loaded with it are applied.
+A start or a reload belongs to the daemon, and goes on when its client hangs up. A second one joins the first,
+or replaces it if the build's settings have changed. While it waits for an idle server, it makes way for any
+other request. A `pin`, `update`, `build`, `rollback` or `use` belongs to its client. Until it is verifying or
+committing, hanging up cancels it, and a `start` or `restart` goes ahead of it while its compiler runs on.
 """
 
 from dataclasses import dataclass, replace

@@ -1,4 +1,4 @@
-"""Ways to misbehave on purpose; docs/simulated-server.md describes each."""
+"""Ways to misbehave on purpose."""
 
 import os
 import resource
@@ -11,18 +11,31 @@ from . import log
 
 WORDS = frozenset(
     {
-        "crash-on-request",
+        # Aborts (SIGABRT) while loading the model.
         "crash-on-start",
-        "error-on-request",
-        "gpu-fault",
-        "hang",
+        # Stops for good while loading the model, and uses no CPU.
         "hang-on-start",
-        "hold",
+        # Does not listen until the word is removed.
         "hold-load",
-        "ignore-sigterm",
+        # Aborts after `prompt start`.
+        "crash-on-request",
+        # Logs `finish=error` and answers 500.
+        "error-on-request",
+        # Logs an engine error and no end, answers 500, and (`upstream`) discards the file it loaded.
         "prefill-fails",
+        # Fails a prefill with CUDA's illegal memory access, for every request until a restart.
+        "gpu-fault",
+        # A request stops for good after `prompt start`. `/v1/models` answers; a clean stop never ends.
+        "hang",
+        # Prefill logs progress until the word is removed.
+        "hold",
+        # A request is dropped with no end in the log. With `hold`, that waits for the client to hang up.
         "silent-cancel",
+        # Decodes at a quarter of the set speed, and at most 20 tokens per second.
         "slow-decode",
+        # SIGTERM and SIGINT do nothing.
+        "ignore-sigterm",
+        # The temporary file of the shutdown save, if there is one, grows until the word is removed.
         "slow-shutdown",
     }
 )

@@ -2,6 +2,10 @@
 
 A marker is one token. The text between two markers is cut every four bytes, so a transcript's tokens stay
 the same when it grows.
+
+Markers add four tokens to each question. A reply depends only on the prompt. It is exactly `max_tokens` long
+if that is set and fits the context, and otherwise 20 to 59 tokens. With tools, a limit above 1,024 counts as
+none.
 """
 
 import hashlib

@@ -1,4 +1,9 @@
-"""One engine's event stream, kept in order across late joins, gaps and restarts."""
+"""One engine's event stream, kept in order across late joins, gaps and restarts.
+
+If replay cannot fill a gap, removals were lost, so the index is dropped and marked partial. A restart drops
+the index too, and without replay it shows only at the next event. A malformed message or event is counted and
+skipped, and within a numbered batch it marks the index partial.
+"""
 
 import asyncio
 import logging

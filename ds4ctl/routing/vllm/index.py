@@ -1,4 +1,12 @@
-"""The blocks that one engine holds, by tier and attention group. It keeps digests, never tokens."""
+"""The blocks that one engine holds, by tier and attention group. It keeps digests, never tokens.
+
+A removal that names groups takes only those. If the block keeps another group on that tier, that counts as a
+partial eviction, even if the other group goes next. A removal that names no group takes the block from its
+tier, or from every tier if it names none. A store whose parent is unknown is counted and skipped.
+
+`cache_salt`, a LoRA adapter and lookahead tokens are part of a block's identity. An adapter counts as the
+base model until the node stores a block for it.
+"""
 
 import os
 from array import array
