@@ -14,8 +14,10 @@ from ds4ctl.doctor.context import Context, Diagnosis, PendingMiss
 from ds4ctl.doctor.conversations import LEAST_LOSS, Classification, Conversations, Turn
 from ds4ctl.doctor.counts import Charge, Period, StampStyle, WindowedCounts
 from ds4ctl.doctor.cures import CureWatch
+from ds4ctl.doctor.detector import Detector
 from ds4ctl.doctor.detectors import BLAME_ORDER, DETECTORS
 from ds4ctl.doctor.engine_failures import EngineFailures
+from ds4ctl.doctor.reply_troubles import ReplyTroubles
 from ds4ctl.doctor.server_setup import ServerSetup
 from ds4ctl.units import counted
 
@@ -35,10 +37,21 @@ class Analyzer:
         self._cures = {kind: CureWatch() for kind in DETECTORS if closes and kind.closes_when_quiet}
         self._context = Context(WindowedCounts(window))
         self._detectors = {kind: kind(self._context) for kind in DETECTORS}
+        # A long log calls these hooks so often that calling the empty ones would slow it.
+        self._hooked = {
+            hook: [
+                each
+                for kind, each in self._detectors.items()
+                if getattr(kind, hook) is not getattr(Detector, hook)
+            ]
+            for hook in ("on_event", "on_checkpoint_lost", "before_blame", "after_blame")
+        }
+        self._watchers: dict[type[ev.Event], list[Detector]] = {}
         self._checkpoints = Checkpoints()
         self._engine_failures = EngineFailures(self._context.counts)
         self._context.conversations = Conversations(self._is_on_disk)
         self._cache_dir: str | None = None
+        self._reply_troubles = ReplyTroubles()
         self._turns = 0
         self.revised: deque[tuple[ev.RequestEvent, float]] = deque(maxlen=64)
         """Requests whose `cause` has been changed in place, each with the change in its `seconds_lost`."""
@@ -60,11 +73,18 @@ class Analyzer:
         else:
             self._engine_failures.on_event(event)
             self._update_context(event)
-        for detector in self._detectors.values():
+        for detector in self._watchers_of(type(event)):
             detector.on_event(event)
         if isinstance(event, (ev.RequestEvent, ev.StoreEvent)):
             self._close_cured(event)
         return event
+
+    def _watchers_of(self, kind: type[ev.Event]) -> list[Detector]:
+        if kind not in self._watchers:
+            self._watchers[kind] = [
+                each for each in self._hooked["on_event"] if issubclass(kind, each.watched)
+            ]
+        return self._watchers[kind]
 
     def _close_cured(self, event: ev.Event) -> None:
         for kind, watch in self._cures.items():
@@ -152,6 +172,8 @@ class Analyzer:
                 misses.clear()
                 context.conversations.on_restart()
                 context.counts.at(event.time)
+            case ev.StallEvent() | ev.ToolCallEvent():
+                self._reply_troubles.add(event)
             case ev.ProxiedEvent():
                 context.counts.at(event.time).clients.add(client_name(event.client))
             case ev.PolicyEvent(policy="lineage"):
@@ -185,7 +207,7 @@ class Analyzer:
     def _on_removal(self, removal: Removal) -> None:
         evicts_first = self.setup.budget is not None and self.setup.eviction is None
         if lost := self._checkpoints.on_removal(removal, evicts_first):
-            for detector in self._detectors.values():
+            for detector in self._hooked["on_checkpoint_lost"]:
                 detector.on_checkpoint_lost(lost)
 
     def _on_miss_without_request(self, miss: PendingMiss) -> None:
@@ -227,6 +249,11 @@ class Analyzer:
         costliest = max(charges, key=lambda finding_id: charges[finding_id].tokens, default=None)
         seconds = [charge.seconds for charge in charges.values() if charge.seconds is not None]
         request.cause = failure or costliest or self._ordinary_cause(request)
+        if trouble := self._reply_troubles.of(request):
+            if not failure and (not costliest or trouble.seconds > sum(seconds)):
+                request.cause = trouble.finding_id
+            if trouble.seconds:
+                seconds.append(trouble.seconds)
         request.seconds_lost = round(sum(seconds), 2) if seconds else None
 
     def _revise(self, turn: Turn) -> None:
@@ -276,11 +303,11 @@ class Analyzer:
             return {}
         lost = self._checkpoints.needed_by(classification, miss.event.time if miss else turn.time)
         diagnosis = Diagnosis(classification, miss, lost, classification.repeated_tokens)
-        for detector in detectors:
+        for detector in self._hooked["before_blame"]:
             detector.before_blame(diagnosis)
         if diagnosis.unexplained_tokens >= LEAST_LOSS:
             self._blame(diagnosis)
-        for detector in detectors:
+        for detector in self._hooked["after_blame"]:
             detector.after_blame(diagnosis)
         for finding_id, charge in diagnosis.charges.items():
             earlier = turn.charges.get(finding_id)

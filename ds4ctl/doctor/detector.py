@@ -1,7 +1,7 @@
 """The base class of findings that come from the server's log."""
 
 from abc import ABC, abstractmethod
-from typing import ClassVar
+from typing import ClassVar, Protocol
 
 from ds4ctl.api.events import GOOD_OUTCOMES, Event, RequestEvent
 from ds4ctl.api.findings import ClosedFinding, Finding, SettingChange
@@ -18,6 +18,11 @@ _MINOR_SECONDS = 10
 _MINOR_TOKENS = 20_000
 
 
+class Evidence(Protocol):
+    @property
+    def lines(self) -> list[Line]: ...
+
+
 class Detector(ABC):
     """One finding: its id, how it is detected, its threshold, its summary and its remedy.
 
@@ -30,6 +35,8 @@ class Detector(ABC):
     """Whether something is broken, and not merely slow. Among findings of equal cost, these come first."""
     closes_when_quiet: ClassVar[bool] = True
     """False for a state that lasts while nothing happens."""
+    watched: ClassVar[tuple[type[Event], ...]] = (Event,)
+    """The kinds of event that `on_event` is called for. Naming them speeds up the reading of a long log."""
 
     def __init__(self, context: Context) -> None:
         self.context = context
@@ -79,7 +86,7 @@ class Detector(ABC):
         return period.findings[self.id]
 
     def on_event(self, event: Event) -> None:
-        """Called for every event, after the context has taken it in."""
+        """Called for each `watched` event, after the context has taken it in."""
 
     def on_checkpoint_lost(self, lost: LostCheckpoint) -> None:
         """Called when the server or the governor removes a checkpoint."""
@@ -109,15 +116,11 @@ class Detector(ABC):
         counts.add_example(evidence, weight)
         return counts
 
-    def count_turn(
-        self, turn: Turn, form: str, weight: int, cause: Turn | LostCheckpoint | None = None
-    ) -> FindingCounts:
+    def count_turn(self, turn: Turn, form: str, weight: int, cause: Evidence | None = None) -> FindingCounts:
         """Record an occurrence in a turn. The lines of `cause` precede the turn's own in the evidence."""
         return self.count(turn.time, form, cause.lines + turn.lines if cause else turn.lines, weight)
 
-    def charge(
-        self, diagnosis: Diagnosis, tokens: int, form: str, cause: Turn | LostCheckpoint | None
-    ) -> None:
+    def charge(self, diagnosis: Diagnosis, tokens: int, form: str, cause: Evidence | None) -> None:
         """Record an occurrence that made the turn prefill these tokens again."""
         turn, speeds = diagnosis.classification.turn, self.context.speed
         speed = turn.speed if turn.speed and not speeds.is_outlier(turn.speed) else speeds.usual

@@ -78,6 +78,8 @@ class EngineFailures:
                 self._count(finding_id, _line_of(error))
             return self._count(finding_id, Line(request.time, f"{span_of(request)} {request.error}"))
         if request.outcome == "error" and request.error and is_engines_error(request.error):
+            if request.is_verification:
+                return None  # The update reports this failure itself, and goes back to the old build.
             text = f'{span_of(request)} finish=error error="{request.error}"'
             return self._count(RepliesFailing.id, Line(request.time, text))
         if request.outcome in ev.GOOD_OUTCOMES:

@@ -270,3 +270,18 @@ def test_a_full_context():
     )
     assert "CLAUDE_CODE_MAX_CONTEXT_TOKENS=100000" in live(refusal)["context-full"].remedy
     assert live(refusal, ev.ListeningEvent(time=2, ctx=200_000, cache_dir="/kv")) == {}
+
+
+@pytest.mark.parametrize(
+    ("name", "cause", "seconds"),
+    [
+        ("decode-stall-a", "decode-stall", 617),
+        ("runaway-reply", "runaway-reply", 896),
+        ("dropped-tool-call", "replies-failing", 0),
+    ],
+)
+def test_a_troubled_request_has_that_cause(name, cause, seconds):
+    events = map(Analyzer().analyze, folded(case(name))[1])
+    first, *troubled = (event for event in events if event.kind == "request")
+    assert (first.cause, {each.cause for each in troubled}) == ("long-prompt", {cause})
+    assert sum(each.seconds_lost or 0 for each in troubled) == pytest.approx(seconds, abs=1)

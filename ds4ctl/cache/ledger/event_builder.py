@@ -94,10 +94,11 @@ class EventBuilder:
     def fold(self, records: Iterable[r.Record]) -> list[Event]:
         events: list[Event] = []
         for record in records:
-            exits = [] if self.supervised else self._runs.advance(record)
-            if any(isinstance(each, ev.ExitEvent) and each.cause == Cause.CRASH for each in exits):
-                events += self.end_run()
-            events += exits + self._events_of(record)
+            if not self.supervised and (ending := self._runs.advance(record)):
+                if ending.cause == Cause.CRASH:
+                    events += self.end_run()
+                events.append(ending)
+            events += self._events_of(record)
         return events
 
     def _events_of(self, line: r.Record) -> list[Event]:

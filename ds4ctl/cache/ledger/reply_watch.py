@@ -76,6 +76,9 @@ class ReplyWatch:
     def advance(self, line: r.RequestLine, slots: int, ctx: int | None) -> list[Event]:
         events: list[Event] = []
         prompt = line.prompt
+        if type(line) is r.PrefillProgress:
+            self.worked_at = line.time
+            return events
         if type(line) is r.PromptStart:
             if slots == 1:
                 events = self.abandon_all()
@@ -167,6 +170,8 @@ def _is_in_call(line: r.RequestLine) -> bool:
 
 def _ended_call(reply: Progress, line: r.Finished, ctx: int | None) -> list[Event]:
     """What went wrong with the tool call of a reply that has ended."""
+    if not (reply.repair or reply.loss or line.error or line.outcome == "length"):
+        return []
     generated, error = line.generated or 0, line.error or ""
     is_cut_off = "unterminated" in f"{error} {reply.repair}" or (
         line.outcome == "length" and _is_in_call(line)

@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from ds4ctl.api.events import Event, ExitEvent
+from ds4ctl.api.events import ExitEvent
 from ds4ctl.ds4.failures import Cause, start_failure_cause
 from ds4ctl.ds4.log import records as r
 
@@ -24,12 +24,12 @@ class RunWatch:
     is_stopping: bool = False
     logged_at: float = 0
 
-    def advance(self, line: r.Record) -> list[Event]:
-        events: list[Event] = []
+    def advance(self, line: r.Record) -> ExitEvent | None:
+        ending = None
         if isinstance(line, r.RequestLine):
             self.is_serving, self.logged_at = True, line.time
         elif isinstance(line, _START_LINES):
-            events = self._died(self.logged_at, "no shutdown line before the next start")
+            ending = self._died(self.logged_at, "no shutdown line before the next start")
             self.is_serving, self.is_stopping = isinstance(line, r.Listening), False
             self.logged_at = line.time
         elif isinstance(line, r.ShuttingDown) or (isinstance(line, r.Stored) and line.reason == "shutdown"):
@@ -37,13 +37,13 @@ class RunWatch:
         elif isinstance(line, (r.Engine, r.OtherLine)):
             is_starting = self.is_stopping or not self.is_serving
             if cause := start_failure_cause(line.text, is_starting):
-                events = [ExitEvent(time=line.time, cause=cause, message=line.text[:_LONGEST_MESSAGE])]
+                ending = ExitEvent(time=line.time, cause=cause, message=line.text[:_LONGEST_MESSAGE])
         elif isinstance(line, r.NonServerLine) and (death := _DEATH.match(line.text[:_LONGEST_MESSAGE])):
-            events = self._died(line.time, death[1], is_stated=True)
-        return events
+            ending = self._died(line.time, death[1], is_stated=True)
+        return ending
 
-    def _died(self, time: float, message: str, is_stated: bool = False) -> list[Event]:
+    def _died(self, time: float, message: str, is_stated: bool = False) -> ExitEvent | None:
         was_serving, self.is_serving = self.is_serving and not self.is_stopping, False
         if not was_serving:
-            return []
-        return [ExitEvent(time=time, cause=Cause.CRASH, message=message, stated=is_stated)]
+            return None
+        return ExitEvent(time=time, cause=Cause.CRASH, message=message, stated=is_stated)

@@ -1,9 +1,8 @@
 """The finding about a conversation that has nearly filled the context, or that was refused for its length."""
 
-import re
-
 from ds4ctl.api import events as ev
 from ds4ctl.clients.table import CLIENTS, Purpose
+from ds4ctl.doctor.client_advice import client_name
 from ds4ctl.doctor.conversations import span_of
 from ds4ctl.doctor.counts import FindingCounts, Line, Period
 from ds4ctl.doctor.detector import Detector
@@ -12,19 +11,18 @@ from ds4ctl.ds4.health import CONTEXT_FULL
 from ds4ctl.units import counted
 
 _NEARLY_FULL = 0.9
-_FIRST_WORD = re.compile(r"[a-z]*")
 
 
 class ContextFull(Detector):
     id = "context-full"
+    watched = (ev.RequestEvent, ev.ProxiedEvent, ev.ListeningEvent)
     _client = ""
     _limit = 0
 
     def on_event(self, event: ev.Event) -> None:
         ctx = self.context.setup.ctx
         if isinstance(event, ev.ProxiedEvent):
-            word = _FIRST_WORD.match((event.client or "").lower())
-            self._client = word[0] if word else ""
+            self._client = client_name(event.client)
             if event.error == "context-full":
                 self._count(event, "refused", event.describe(), event.prompt_tokens, event.context_tokens)
         elif isinstance(event, ev.RequestEvent):

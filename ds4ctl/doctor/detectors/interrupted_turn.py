@@ -4,6 +4,8 @@ import re
 from collections import deque
 
 from ds4ctl.api import events as ev
+from ds4ctl.clients.table import Purpose
+from ds4ctl.doctor.client_advice import advice_for, settings_advice
 from ds4ctl.doctor.context import Context, Diagnosis
 from ds4ctl.doctor.conversations import LEAST_LOSS, Turn, span_of
 from ds4ctl.doctor.counts import FindingCounts, Line, Period
@@ -22,6 +24,7 @@ _REMEMBERED = 256
 
 class InterruptedTurn(LostConversation):
     id = "interrupted-turn"
+    watched = (ev.RequestEvent, ev.DiscardedEvent, ev.ListeningEvent)
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
@@ -126,7 +129,10 @@ class InterruptedTurn(LostConversation):
         return f"{what} cost the server its conversation ({counted(counts.count, 'time')})"
 
     def remedy(self, counts: FindingCounts, period: Period, setup: ServerSetup) -> str:
-        advice = _FORMS[counts.commonest(*_FORMS) or "reply"]
+        form = counts.commonest(*_FORMS) or "reply"
+        advice = _FORMS[form]
+        if form != "reply" and period.clients:
+            advice += advice_for(period.clients, settings_advice(Purpose.WAIT))
         return f"{advice} The client's history is not at fault."
 
 

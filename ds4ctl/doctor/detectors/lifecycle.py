@@ -27,6 +27,7 @@ _SHORT_RUN_SECONDS = 3600
 
 class StartFailed(Detector):
     id = "start-failed"
+    watched = (ev.RequestEvent, ev.ExitEvent, ev.ServerEvent, ev.EngineErrorEvent, ev.ListeningEvent)
     is_breakage = True
     _failed_at: float | None = None
     _lacks_memory = False
@@ -71,6 +72,7 @@ class StartFailed(Detector):
 
 class Crashing(LostConversation):
     id = "crashing"
+    watched = (ev.RequestEvent, ev.ExitEvent, ev.ServerEvent, ev.EngineErrorEvent, ev.ListeningEvent)
     is_breakage = True
     _last: ev.RequestEvent | None = None
     _lost: ev.RequestEvent | None = None

@@ -1,5 +1,6 @@
 """The base of the findings in which something that happened to one request cost the next its conversation."""
 
+from abc import abstractmethod
 from collections import deque
 from dataclasses import dataclass
 
@@ -29,10 +30,10 @@ class LostConversation(Detector):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._explained: deque[Turn] = deque(maxlen=8)
-        self._cause_lines: list[Line] = []
 
+    @abstractmethod
     def loss_of(self, diagnosis: Diagnosis) -> Loss | None:
-        raise NotImplementedError
+        """What the turn lost to this finding, if the evidence shows that it is the cause."""
 
     def before_blame(self, diagnosis: Diagnosis) -> None:
         turn = diagnosis.classification.turn
@@ -46,13 +47,9 @@ class LostConversation(Detector):
         tokens = min(loss.known_tokens, turn.prompt) - turn.cached - charged
         if tokens >= LEAST_LOSS:
             self._explained.append(turn)
-            self._cause_lines = loss.lines
-            self.charge(diagnosis, tokens, loss.form, None)
+            self.charge(diagnosis, tokens, loss.form, loss)
             if diagnosis.classification.kind != "repeat":
                 diagnosis.unexplained_tokens = 0
-
-    def count_turn(self, turn: Turn, form: str, weight: int, cause: object = None) -> FindingCounts:
-        return self.count(turn.time, form, self._cause_lines + turn.lines, weight)
 
     def passes_threshold(self, counts: FindingCounts, period: Period) -> bool:
         """It matters only through the tokens that it costs."""

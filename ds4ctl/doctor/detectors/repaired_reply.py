@@ -16,6 +16,7 @@ _SECOND_TRY = "model-visible"
 
 class ServerRepairedReply(LostConversation):
     id = "server-repaired-reply"
+    watched = (ev.RequestEvent, ev.ToolCallEvent, ev.ListeningEvent)
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)

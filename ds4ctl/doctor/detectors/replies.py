@@ -17,6 +17,7 @@ class RepliesFailing(Detector):
     """`EngineFailures` counts the errors, and this class counts the lost tool calls."""
 
     id = "replies-failing"
+    watched = (ev.ToolCallEvent,)
     is_breakage = True
 
     def on_event(self, event: ev.Event) -> None:
@@ -59,6 +60,7 @@ def _lost_calls(counts: FindingCounts) -> int:
 
 class DecodeStall(Detector):
     id = "decode-stall"
+    watched = (ev.StallEvent, ev.ServerEvent)
 
     def on_event(self, event: ev.Event) -> None:
         if isinstance(event, ev.StallEvent):
@@ -96,6 +98,7 @@ class DecodeStall(Detector):
 
 class RunawayReply(Detector):
     id = "runaway-reply"
+    watched = (ev.ToolCallEvent,)
 
     def on_event(self, event: ev.Event) -> None:
         if isinstance(event, ev.ToolCallEvent) and event.problem == "runaway":

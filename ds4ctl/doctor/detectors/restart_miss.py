@@ -27,6 +27,8 @@ class RestartMiss(LostConversation):
         self._cold_stored_at = 0.0
 
     def on_event(self, event: ev.Event) -> None:
+        if not self._saved and isinstance(event, (ev.MissEvent, ev.HitEvent, ev.EvictionEvent)):
+            return
         match event:
             case ev.StoreEvent(reason="shutdown", tokens=int(tokens)):
                 last = self._last
