@@ -95,6 +95,8 @@ def as_markdown(facts: Sequence[tuple[str, str | None]], findings: Sequence[Find
     for finding in findings:
         cost = f" ({format_duration(finding.seconds_lost)} lost)" if finding.seconds_lost else ""
         evidence = [scrub(line).replace("`", "'") for line in finding.evidence]
-        lines += ["", f"### {finding.id}{cost}", "", finding.summary, "", "```text", *evidence, "```"]
+        # A summary may quote the server's message.
+        summary = scrub(finding.summary)
+        lines += ["", f"### {finding.id}{cost}", "", summary, "", "```text", *evidence, "```"]
         lines += ["", f"Remedy: {finding.remedy}"]
     return "\n".join(lines if findings else [*lines, "", verdict])

@@ -1,6 +1,7 @@
 import pytest
 
 from ds4ctl.doctor.bug_report import public_flags, scrub
+from tests.support.command import ds4ctl
 
 
 @pytest.mark.parametrize(
@@ -40,3 +41,10 @@ def test_secrets_are_hidden():
     assert scrub("https://bo:pw@h/x failed, token=abc, tokens=5 at 3 t/s") == (
         "[hidden] failed, token=[hidden] tokens=5 at 3 t/s"
     )
+
+
+def test_a_summary_that_quotes_the_server_is_scrubbed():
+    log = "ds4: cannot open model '/Users/ada/secret/m.gguf': No such file or directory"
+    report = ds4ctl("report", "--markdown", "-", input=log).stdout
+    assert "The server did not start: cannot open model [path]" in report
+    assert "secret" not in report

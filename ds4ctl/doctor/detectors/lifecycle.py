@@ -38,7 +38,7 @@ class StartFailed(Detector):
             case ev.ExitEvent() if event.cause != Cause.CRASH:
                 self._on_failure(event.cause, Line(event.time, event.message, has_stamp=False))
             case ev.ServerEvent(failure=str(cause), reason=str(reason)) if event.previous != "serving":
-                self._on_failure(cause, Line(event.time, reason))
+                self._on_failure(cause, Line(event.time, reason.partition("; next try in")[0]))
             case ev.EngineErrorEvent() if OUT_OF_MEMORY.search(event.message):
                 self._lacks_memory = True
             case ev.ListeningEvent() | ev.ServerEvent(state="serving"):
