@@ -10,7 +10,7 @@ from ds4ctl.proxy.client import Client, ClientGone
 from ds4ctl.proxy.keys import has_key
 from ds4ctl.proxy.late_system_messages import inline_late_system_messages
 from ds4ctl.proxy.messages import ErrorKind, Finished
-from ds4ctl.proxy.own_replies import OwnReply, Refusal
+from ds4ctl.proxy.own_replies import OwnReply, Refusal, health_reply
 from ds4ctl.proxy.request import Request
 from ds4ctl.proxy.server_reply import ServerReply
 from ds4ctl.proxy.traffic import Traffic
@@ -23,6 +23,7 @@ _DIED_TWICE = (
     "The server died twice before it answered this request, so the request is not sent again. "
     "Run `ds4ctl doctor` on the server's machine to see why."
 )
+_NOT_FOUND = (b"HTTP/1.1 404", b"HTTP/1.0 404")
 
 
 class Exchange:
@@ -74,6 +75,8 @@ class Exchange:
         while not isinstance(server := await self._traffic.wait_for_server(request), OwnReply):
             with server:
                 await self._relay(request, server)
+            if self.has_own_reply:
+                return
             if self._reply.has_begun:
                 self._error = ErrorKind.SERVER_DIED
                 return
@@ -92,10 +95,15 @@ class Exchange:
         await reply.ask(server, head, request.body)
         async with aclosing(reply.pieces(server)) as pieces:
             async for piece in pieces:
+                if request.is_health_check and not request.is_answered and piece.startswith(_NOT_FOUND):
+                    # ds4 has no such route, and a node must not look worse while it serves than asleep.
+                    await self._send_own(health_reply("serving"))
+                    return
                 await self.client.send(piece)
                 if not request.is_answered:
                     traffic.note_answer(request)
-                if reply.read(piece) and request.is_completion:
+                reply.read(piece)
+                if request.is_completion:
                     traffic.note_progress()
 
     async def _send_own(self, reply: OwnReply) -> None:

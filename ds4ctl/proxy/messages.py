@@ -81,7 +81,7 @@ class Report(Struct, frozen=True, kw_only=True, tag=True):
     last_use: float | None
     """When a completion last arrived or ended."""
     last_byte: float | None
-    """When a client was last sent a part of a completion. Keep-alive comments do not count."""
+    """When a client was last sent a part of a completion, which may be a prefill's keep-alive."""
 
     @property
     def held(self) -> int:

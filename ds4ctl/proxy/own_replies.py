@@ -11,7 +11,6 @@ from ds4ctl.proxy.messages import ErrorKind, Mode
 from ds4ctl.proxy.request import Request
 
 MODELS_PATH = "/v1/models"
-_HEALTH_PATHS = ("/health", "/healthz", "/v1/health")
 _ANTHROPIC_TYPES = {401: "authentication_error", 404: "not_found_error", 413: "request_too_large"}
 
 Headers = Sequence[tuple[bytes, bytes]]
@@ -61,15 +60,19 @@ def reply_without_server(request: Request, mode: Mode, model_list: bytes | None)
         return None
     if request.method == "OPTIONS":
         return OwnReply(204, b"")
-    if request.method in ("GET", "HEAD"):
-        if request.path in _HEALTH_PATHS:
-            return _json_reply(200, {"status": "sleeping" if mode is Mode.SLEEPING else "holding"})
-        if request.path == MODELS_PATH or request.path.startswith(f"{MODELS_PATH}/"):
-            return _models_reply(request, mode, model_list)
+    if request.is_health_check:
+        return health_reply("sleeping" if mode is Mode.SLEEPING else "holding")
+    is_about_models = request.path == MODELS_PATH or request.path.startswith(f"{MODELS_PATH}/")
+    if request.method in ("GET", "HEAD") and is_about_models:
+        return _models_reply(request, mode, model_list)
     if mode is Mode.SLEEPING or request.method == "HEAD":
         message = "The server is away, and this route does not wait for it. Send a completion first."
         return Refusal(404, ErrorKind.REFUSED, message).reply(request)
     return None
+
+
+def health_reply(status: str) -> OwnReply:
+    return _json_reply(200, {"status": status})
 
 
 def _models_reply(request: Request, mode: Mode, model_list: bytes | None) -> OwnReply | None:

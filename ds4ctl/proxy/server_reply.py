@@ -20,7 +20,6 @@ _PIECE_BYTES = 64 * KIB
 _LONGEST_ERROR = 16 * KIB
 _LONGEST_MODEL_LIST = MIB
 _MODEL_LIST_SECONDS = 10
-_ONLY_COMMENTS = re.compile(rb"(?::[^\n]*+\n|\r?\n)*+")
 _LAST_EVENT = re.compile(
     rb"\n(?:data: ?\[DONE\]|event: ?(?:message_stop|error)"
     rb'|(?:event: ?|data: ?\{"type": ?")response\.(?:completed|incomplete|failed))'
@@ -89,22 +88,18 @@ class ServerReply:
             # A server that never pauses must not keep the other clients waiting.
             await asyncio.sleep(0)
 
-    def read(self, piece: bytes) -> bool:
-        """Whether the piece is progress. Keep-alive comments are not, as a stuck server may send them."""
+    def read(self, piece: bytes) -> None:
         if self._parser.their_state is h11.ERROR:
-            return True
+            return
         self._parser.receive_data(piece)
-        is_progress = False
         with suppress(h11.RemoteProtocolError):
             while isinstance(event := self._parser.next_event(), h11.Event) and not self._has_ended:
                 if isinstance(event, h11.Response):
                     self._read_head(event)
-                    is_progress = True
                 elif isinstance(event, h11.Data):
-                    is_progress |= self._read_data(bytes(event.data))
+                    self._read_data(bytes(event.data))
                 elif not isinstance(event, h11.InformationalResponse):
                     self._has_ended = True
-        return is_progress
 
     def _read_head(self, head: h11.Response) -> None:
         self.status, self.headers = head.status_code, head.headers.raw_items()
@@ -112,14 +107,13 @@ class ServerReply:
         if self.status >= 400:
             self._keep_bytes = _LONGEST_ERROR
 
-    def _read_data(self, data: bytes) -> bool:
+    def _read_data(self, data: bytes) -> None:
         self.body += data[: max(self._keep_bytes - len(self.body), 0)]
         if not self._is_event_stream:
-            return True
+            return
         recent = self._tail + data
         self._has_last_event = self._has_last_event or bool(_LAST_EVENT.search(recent))
         self._tail = recent[-_OVERLAP_BYTES:]
-        return not _ONLY_COMMENTS.fullmatch(data)
 
     @property
     def is_complete(self) -> bool:

@@ -36,7 +36,7 @@ async def test_each_piece_of_a_stream_arrives_before_the_next_is_made(rig):
 
 
 @with_rig
-async def test_keep_alive_comments_are_passed_on_but_are_not_progress(rig):
+async def test_keep_alive_comments_are_passed_on_and_count_as_progress(rig):
     await rig.start()
     rig.server.is_scripted = True
     client, last_bytes = await rig.send(), []
@@ -45,7 +45,20 @@ async def test_keep_alive_comments_are_passed_on_but_are_not_progress(rig):
         asked.send(piece)
         assert await client.reader.readexactly(len(piece)) == piece
         last_bytes.append((await rig.order(Mode.FORWARD)).last_byte)
-    assert last_bytes[0] == last_bytes[1] < last_bytes[2]
+    assert last_bytes[0] < last_bytes[1] < last_bytes[2]
+
+
+@with_rig
+@pytest.mark.parametrize(
+    ("status", "wanted"), [(404, (200, b'{"status":"serving"}\n')), (503, (503, b"own"))]
+)
+async def test_a_health_check_passes_on_a_server_without_that_route(rig, status, wanted):
+    await rig.start()
+    rig.server.is_scripted = True
+    for number, (path, reply) in enumerate([("/health", wanted), ("/other", (status, b"own"))]):
+        client = await rig.send(path=path, method="GET")
+        (await rig.server.request(number)).send(plain_reply(b"own", status))
+        assert await client.reply() == reply
 
 
 @with_rig
