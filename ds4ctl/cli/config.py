@@ -1,16 +1,18 @@
 """`ds4ctl config`: show, check and change the settings."""
 
+import shlex
+from contextlib import suppress
 from typing import Any
 
 import click
 
 from ds4ctl.cli import completers
-from ds4ctl.cli.options import current_home, home_option, json_option
+from ds4ctl.cli.options import current_home, home_flag, home_option, json_option
 from ds4ctl.cli.output import note, print_json, say
 from ds4ctl.config.edit import config_after, set_setting, typed_setting, unset_setting
 from ds4ctl.config.load import load_config
 from ds4ctl.config.schema import effective, is_variable, known_key, split_key
-from ds4ctl.config.settings import Config
+from ds4ctl.config.settings import Config, dropped_cache_flags
 from ds4ctl.config.toml_file import format_key, format_value
 from ds4ctl.config.value_types import ValueType
 from ds4ctl.control.client import call
@@ -81,7 +83,8 @@ def check(as_json: bool) -> None:
     """
     file = current_home().config
     settings = load_config(file)
-    problems = [*filter(None, (check_model(settings.server.model), _missing_input(current_home(), settings)))]
+    found = check_model(settings.server.model), _missing_input(current_home(), settings), _bad_key(settings)
+    problems = [*filter(None, found)]
     if as_json:
         print_json({"path": str(file), "warnings": problems})
         return
@@ -208,6 +211,17 @@ def _missing_input(home: Home, settings: Config) -> str | None:
     return missing and f"{missing[0].upper()}{missing[1:]}."
 
 
+def _bad_key(settings: Config) -> str | None:
+    from ds4ctl.proxy.keys import read_key
+
+    try:
+        if file := settings.proxy.api_key_file:
+            read_key(file)
+    except BadInput as error:
+        return f"{error.message} {error.hint}"
+    return None
+
+
 def _before_edit(home: Home, key: str, value: object, yes: bool) -> None:
     if split_key(key)[0] not in ("server", "presets", "cache"):
         return
@@ -215,6 +229,19 @@ def _before_edit(home: Home, key: str, value: object, yes: bool) -> None:
 
     if edited := config_after(home.config, key, value):
         warn_of_lost_checkpoints(home, edited, ask=not yes)
+        if key == "server.args" and value is not None:
+            _warn_of_dropped_cache_flags(home, edited)
+
+
+def _warn_of_dropped_cache_flags(home: Home, edited: Config) -> None:
+    with suppress(BadInput):
+        old, new = ((each.written_server or each.server).args for each in (load_config(home.config), edited))
+        if dropped := dropped_cache_flags(old, new):
+            value = shlex.quote(shlex.join([*new, *dropped]))
+            note(
+                "Warning: this drops flags that make the cache save more prefill. To keep them, run:\n"
+                f"  ds4ctl{home_flag(home)} config set server.args {value}"
+            )
 
 
 def _after_edit(home: Home, key: str) -> None:
@@ -235,7 +262,9 @@ def _after_edit(home: Home, key: str) -> None:
     try:
         _say_reloaded(call(home, Reload()).pending)
     except NotRunning:
-        return
+        # A running daemon would have checked the key file itself.
+        if section == "proxy" and (problem := _bad_key(settings)):
+            note(f"Warning: {problem}")
     except Failed as error:
         message = f"The change is saved, but the daemon has not taken it: {error.message}"
         raise type(error)(message, error.hint) from None

@@ -3,8 +3,9 @@
 The classes hold values that have been checked: paths are absolute, and sizes are bytes.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import pairwise
 from pathlib import Path
 from typing import Annotated
 
@@ -31,6 +32,8 @@ from ds4ctl.config.value_types import (
 from ds4ctl.units import GIB, MIB
 
 BACKENDS = ("auto", "metal", "cuda", "cuda-spark", "rocm", "cpu")
+CACHE_FLAGS = ("--kv-cache-continued-interval-tokens", "--kv-cache-cold-max-tokens")
+"""`init` writes these into server.args, so a user who sets other flags may not know that they are there."""
 _ENDPOINT = r"tcp://[^\s/]+:[0-9]{1,5}|ipc://\S+"
 
 
@@ -299,12 +302,19 @@ class Config:
         written = replace(self.written_server or self.server, preset=name)
         if name is None:
             return replace(self, server=written, written_server=None)
-        preset = self.presets[name]
+        preset, args = self.presets[name], written.args
+        if preset.args is not None:
+            args = (*dropped_cache_flags(written.args, preset.args), *preset.args)
         server = replace(
             written,
             model=preset.model or written.model,
             ctx=preset.ctx or written.ctx,
-            args=written.args if preset.args is None else preset.args,
+            args=args,
             env={**written.env, **preset.env},
         )
         return replace(self, server=server, written_server=written)
+
+
+def dropped_cache_flags(old: Sequence[str], new: Sequence[str]) -> list[str]:
+    """The cache flags that only the old arguments have, with their values."""
+    return [word for pair in pairwise(old) if pair[0] in CACHE_FLAGS and pair[0] not in new for word in pair]

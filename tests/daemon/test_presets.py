@@ -27,7 +27,8 @@ def test_a_switch_is_verified_falls_back_and_finds_the_cache_warm(node):
     pid = node.up()["pid"]
     node.ask(tokens=2000)
 
-    assert "would not start" in node.run("use", "gone", expect=1).stderr
+    refusal = node.run("use", "gone", expect=1).stderr
+    assert "would not start" in refusal and "config set presets.gone.model FILE" in refusal
     assert node.call("use", preset="same")["server"]["pid"] == pid
     assert named_preset(node) == "same"
 

@@ -32,7 +32,10 @@ class PresetStages:
             raise Failed("There is no build to try the preset on.", "Run `ds4ctl start` first.")
         wanted = await node.plan_launch(require_preset(node.config, request.preset))
         if failure := await node.on_disk(model_failure, wanted):
-            raise Failed(f"The preset {request.preset} would not start: {failure.reason}.", failure.hint)
+            hint = failure.hint
+            if node.config.presets[request.preset].model:
+                hint = hint.replace("server.model", f"presets.{request.preset}.model")
+            raise Failed(f"The preset {request.preset} would not start: {failure.reason}.", hint)
         await node.on_disk(check_takeover, node.home, wanted, request.confirmed)
         return m.Built(PreparedBuild(build, "pinned", build.commit), fallback=build)
 
