@@ -25,7 +25,7 @@ from ds4ctl.server.last_good_config import config_for_start
 from ds4ctl.server.launch import configured_flags
 
 
-@click.command()
+@click.command(context_settings={"ignore_unknown_options": True})
 @click.argument("name", metavar="CLIENT", type=click.Choice(list(CLIENTS)))
 @click.argument("args", metavar="[-- ARGS]", nargs=-1, type=click.UNPROCESSED)
 @click.option(
@@ -35,8 +35,8 @@ from ds4ctl.server.launch import configured_flags
 def launch(name: str, args: tuple[str, ...], only_print: bool) -> None:
     """Run claude, codex, opencode or pi against this node.
 
-    It starts the node if need be, and edits none of the client's files. What follows -- goes to the client,
-    and the exit code is the client's.
+    It starts the node if need be, and edits none of the client's files. Other arguments go to the client, as
+    does all that follows --. The exit code is the client's.
 
     \b
     Example:
@@ -49,7 +49,8 @@ def launch(name: str, args: tuple[str, ...], only_print: bool) -> None:
     server = call(home, GetStatus()).server if is_running(home) else None
     if only_print:
         endpoint = _endpoint(client, config, server, home.state)
-        say(plan_invocation(client, endpoint, args, {}).as_shell())
+        web_proxies = {name: value for name, value in os.environ.items() if name.upper().endswith("_PROXY")}
+        say(plan_invocation(client, endpoint, args, web_proxies).as_shell())
         return
     if not (program := shutil.which(client.name)):
         raise Failed(

@@ -47,12 +47,16 @@ def up(yes: bool, as_json: bool) -> None:
     Example:
       ds4ctl up
     """
+    from ds4ctl.server.last_good_config import config_for_start
+
     home = current_home()
     status = bring_up(home, yes)
     _show(status, as_json)
     if status.server.url and not as_json:
         say(f"To connect: `ds4ctl{home_flag(home)} launch claude`, or codex, opencode or pi.")
         say(f"Other clients use {status.server.url}/v1, without /v1 for Anthropic's API.")
+        if status.proxy and (key_file := config_for_start(home)[0].proxy.api_key_file):
+            say(f"They need the key in {key_file}.")
 
 
 def bring_up(home: Home, yes: bool = False) -> DaemonStatus:
@@ -210,7 +214,12 @@ def restart(daemon_alone: bool, when_idle: bool, yes: bool, as_json: bool) -> No
         raise BadInput("--when-idle does not go with --daemon, which cuts no request.", "Leave it out.")
     if not daemon_alone and (refusal := ignored_variables(home)):
         raise refusal
-    _show(_restart_daemon(home) if daemon_alone else call(home, Restart(yes, when_idle), note), as_json)
+    try:
+        _show(_restart_daemon(home) if daemon_alone else call(home, Restart(yes, when_idle), note), as_json)
+    except KeyboardInterrupt:
+        if when_idle:
+            note("The server still restarts once it is idle. `ds4ctl restart` does not wait.")
+        raise
 
 
 def _restart_daemon(home: Home) -> DaemonStatus:

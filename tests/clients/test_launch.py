@@ -104,3 +104,10 @@ def test_launch_starts_the_node_and_hands_over_to_the_client(node):
             "20000",
         )
     assert "ds4ctl launch claude" in node.run("up").stdout
+
+
+def test_the_clients_own_flags_need_no_separator_and_a_web_proxy_is_avoided_by_hand_too(node):
+    node.env |= {"https_proxy": "elsewhere", "no_proxy": "intranet"}
+    lines = node.run("launch", "claude", "-p", "hi there", "--print", "--model=x", "--", "--print").stdout
+    assert lines.endswith("\nclaude -p 'hi there' --model=x --print\n")
+    assert "export NO_PROXY=intranet,127.0.0.1\n" in lines

@@ -218,3 +218,20 @@ def test_a_plain_stop_on_a_terminal_asks_before_it_cuts_a_reply(node):
     assert "cuts 1 open request" in shown and "--when-idle" in shown
     assert (stop(b"y\n")[0], node.server()["state"]) == (0, "stopped")
     assert reply.exception()
+
+
+def test_up_names_the_key_file_and_an_interrupted_restart_says_that_it_goes_on(node):
+    (key_file := node.folder / "key").write_text("s3cret")
+    up_with_proxy(node, api_key_file=key_file)
+    assert node.run("up").stdout.endswith(f"They need the key in {key_file}.\n")
+    assert fetch(node.port, "/health", headers={"x-api-key": "s3cret"}) == (200, '{"status":"serving"}\n')
+    node.run("config", "unset", "proxy.api_key_file")
+    node.set_faults("hold")
+    reply, pid = node.ask_in_background(), node.server()["pid"]
+    restart = node.spawn("restart", "--when-idle")
+    until_draining(node)
+    restart.send_signal(signal.SIGINT)
+    assert "still restarts" in restart.communicate()[1]
+    node.set_faults()
+    assert reply.result().text
+    node.until_state("serving", other_than=pid)
