@@ -11,7 +11,7 @@ from ds4ctl.daemon.supervision.supervisor import Supervisor
 from ds4ctl.daemon.tasks import TaskKeeper
 from ds4ctl.daemon.timings import Timings
 from ds4ctl.ds4.failures import Cause, Failure
-from ds4ctl.server.process import Identity, ServerProcess
+from ds4ctl.server.process import Identity, ServerProcess, _start_mark
 from ds4ctl.server.state_file import SavedState
 from tests.daemon.test_monitor import warning
 from tests.support.waiting import until
@@ -96,7 +96,7 @@ def test_a_process_that_the_system_will_not_describe_is_neither_dead_nor_idle(mo
     def refuse(*_args, **_options):
         raise OSError(errno.EMFILE, "Too many open files")
 
-    process = ServerProcess(Identity(os.getpid(), ""))
+    process = ServerProcess(Identity(os.getpid(), _start_mark(os.getpid())))
     for reading in ("is_running", "status", "children", "cmdline", "open_files"):
         monkeypatch.setattr(psutil.Process, reading, refuse)
     assert process.is_alive() and not process.is_suspended()

@@ -150,7 +150,7 @@ def test_a_killed_daemon_is_an_error_and_its_server_is_stopped(scratch):
 def test_a_missing_tool_is_named(tmp_path, monkeypatch, present, missing):
     (tmp_path / present).symlink_to(shutil.which(present))
     monkeypatch.setenv("PATH", str(tmp_path))
-    assert f"needs {missing} on the PATH" in ds4ctl("demo", expect=1).stderr
+    assert f"{missing} is not installed, or not on the PATH" in ds4ctl("demo", expect=1).stderr
 
 
 @pytest.mark.parametrize("tool", ["git", "make"])

@@ -2,7 +2,6 @@ import fcntl
 import os
 import socket
 from pathlib import Path
-from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -160,7 +159,7 @@ def test_every_shard_counts(plan, tmp_path):
 @pytest.mark.parametrize(("resident", "fits"), [(4, True), (41.73, True), (69.74, False)])
 def test_qwen_needs_only_what_is_resident(plan, tmp_path, monkeypatch, resident, fits):
     model = write_sparse_model(tmp_path / "q.gguf", "qwen4exp", ("weights", int(resident * GIB)), QWEN_TABLE)
-    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(total=64 * GIB))
+    monkeypatch.setattr("ds4ctl.host.model_memory.total_memory", lambda: 64 * GIB)
     assert resident < memory_needed(plan(model=model)) / GIB < resident + 4
     advice = advisories(plan("--power", "50", model=model))
     assert (advice["memory"] is None) == fits and "--ssd-streaming" not in str(advice["memory"])

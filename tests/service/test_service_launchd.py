@@ -3,6 +3,7 @@
 One test uses the real launchd, and runs only on a hosted runner of the GitHub Actions workflow.
 """
 
+import json
 import os
 import plistlib
 import subprocess
@@ -10,7 +11,6 @@ import sys
 
 import pytest
 
-from ds4ctl.server.state_file import SavedState
 from ds4ctl.service.install import choose_service
 from ds4ctl.service.launchd import parse_job_status
 from tests.support.node import is_alive
@@ -109,8 +109,8 @@ def test_the_life_of_a_job(node, calls):
     node.run("down")
     assert calls()[-1] == f"bootout {service.name}" and not is_alive(server)
     # launchd gives a stop a minute at most, so the server has saved before launchd is asked.
-    at_bootout = SavedState.load(node.folder / "tools/node-at-bootout.json")
-    assert at_bootout.launch and not at_bootout.run and at_bootout.wanted
+    at_bootout = json.loads((node.folder / "tools/node-at-bootout.json").read_text())
+    assert at_bootout["launch"] and not at_bootout["run"] and at_bootout["wanted"]
     server = node.json("up")["server"]["pid"]
     assert calls()[-1] == bootstrap
     node.run("service", "uninstall")
