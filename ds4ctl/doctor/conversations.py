@@ -102,9 +102,8 @@ class Conversations:
         prompt = turn.prompt
         if turn.cached > common + _SLACK:
             # The disk knew more of this prompt than memory did, so memory held another conversation.
-            self._suspects.clear()
-            back = self._return(turn)
-            return [self._by_the_disk(back) if back else Classification(turn, "return", turn.cached)]
+            back = self._return(turn) or Classification(turn, "return", turn.cached)
+            return self._by_the_disk(back)
         before = self._turn_that_left(live)
         growth = (prompt - live) / max(live, 1)
         grew = prompt >= before.prompt if before else growth > -0.1
@@ -120,6 +119,13 @@ class Conversations:
         takes_a_step = is_as_long or 0 <= prompt - live <= _LONGEST_STEP
         parts_at_same_place = before and before.is_rewrite and abs(common - (before.common or 0)) <= _SLACK
         if parts_at_same_place and takes_a_step and (growth < 0.35 or common > _SLACK):
+            return self._confirm(rewrite, 0)
+        if (
+            parts_at_same_place
+            and before
+            and prompt > before.first_prompt + _LONGEST_STEP / 2
+            and -0.3 < growth < 0
+        ):
             return self._confirm(rewrite, 0)
         if before and before.is_follow_up and common > before.first_prompt + _SLACK and not only_opening:
             return self._confirm(rewrite, 0)
@@ -141,7 +147,8 @@ class Conversations:
                 return self._confirm(rewrite, 2)
             return self._confirm(rewrite, 0 if growth < 0.05 and live >= 4 * TINY_PROMPT else 1)
         self._drop_suspects()
-        is_in_doubt = bool(before and before.is_follow_up and -0.4 < growth < 0.35)
+        is_like_first = before and abs(prompt - before.first_prompt) <= before.first_prompt / 10
+        is_in_doubt = bool(before and before.is_follow_up and -0.4 < growth < 0.35 and not is_like_first)
         return [Classification(turn, "new", common, is_in_doubt=is_in_doubt)]
 
     def _judge_return(self, back: Classification, fits_memory_better: bool) -> list[Classification]:
@@ -154,8 +161,7 @@ class Conversations:
         if fits_memory_better:
             return []
         if is_on_disk:
-            self._drop_suspects()
-            return [self._by_the_disk(back)]
+            return self._by_the_disk(back)
         # After a short side request, a matching length almost surely means a return. Between
         # conversations of similar length, it may be chance.
         since = takewhile(lambda each: each is not displacer, reversed(self._turns))
@@ -163,19 +169,28 @@ class Conversations:
             return self._confirm(back, 0 if turn.prompt < length * 1.1 else 1)
         return self._confirm(back, 1 if common >= _SHARED_OPENING else 2)
 
-    def _by_the_disk(self, back: Classification) -> Classification:
+    def _by_the_disk(self, back: Classification) -> list[Classification]:
         """A conversation that came back unchanged would have loaded its checkpoint, if that is on disk."""
         turn, displacer, length = back.turn, back.earlier, back.known_tokens
         if turn.cached >= length - _SLACK or not turn.cached_is_known or not self._is_on_disk(length):
-            return back
-        earlier, rewrite = displacer and displacer.displaced, self._rewrites_lately()
-        if earlier and rewrite and (earlier.is_rewrite or length >= earlier.first_prompt + TINY_PROMPT):
-            return Classification(
-                turn, "rewrite", length, self._rewrite_form(rewrite, rewrite.displaced), earlier
-            )
-        if displacer:
+            return self._confirm(back, 0)
+        earlier, last = displacer and displacer.displaced, self._rewrites_lately()
+        form = (
+            self._rewrite_form(last, last.displaced)
+            if last
+            else "early"
+            if turn.cached < length / 2
+            else "late"
+        )
+        is_likely = earlier and (
+            earlier.is_rewrite or (last and length >= earlier.first_prompt + TINY_PROMPT)
+        )
+        classifications = self._confirm(
+            Classification(turn, "rewrite", length, form, earlier), 0 if is_likely else 2
+        )
+        if displacer and classifications[-1].kind == "new":
             self._displacers.append(displacer)
-        return Classification(turn, "new", turn.common or 0, is_in_doubt=True)
+        return classifications
 
     def _rewrites_lately(self) -> Turn | None:
         """The last of the recent turns that changed the conversation in memory."""
@@ -281,6 +296,9 @@ class Conversations:
             return any(turn is suspect.turn for turn in recent[-2 if classified.form == "side" else -1 :])
         if classified.turn.common is None:
             return suspect.turn is recent[-1]
+        if any(each.known_tokens != each.turn.live for each in (suspect, classified)):
+            # Another request came between them, so `common` says nothing of where the text changed.
+            return classified.earlier is not None and classified.earlier.prompt == suspect.turn.prompt
         stuck = abs((suspect.turn.common or 0) - classified.turn.common) <= _SLACK
         return stuck and classified.turn.prompt > suspect.turn.prompt
 

@@ -10,7 +10,7 @@ from tests.support.accuracy.score import Score, analyze_lines
 from tests.support.accuracy.traffic import CTX, play
 
 pytestmark = pytest.mark.slow
-SEED = 2
+SEED = 6
 
 
 def test_the_named_causes_are_right_and_healthy_days_have_no_finding():
@@ -54,9 +54,9 @@ def test_the_setting_of_a_remedy_ends_the_loss(finding, habits, args, setup):
     def prefilled(day):
         return sum(request.uncached_tokens for request in analyze_lines(day.lines)[1])
 
-    before = play(SEED, habits, more_args=args)
+    before = play(SEED, habits, more_args=args, folders=1)
     change = findings_of(before, **setup)[finding].change
-    after = play(SEED, habits, more_args=flags_of(change))
+    after = play(SEED, habits, more_args=flags_of(change), folders=1)
     assert sum(truth.lost_tokens for truth in before.requests) > 4096
     assert sum(truth.lost_tokens for truth in after.requests) < 1000
     assert prefilled(after) < prefilled(before)

@@ -1,5 +1,6 @@
 from ds4ctl.demo.repository import add_commit
 from ds4ctl.demo.traffic import Conversation, filler
+from tests.support import guard_scenario
 from tests.support.checkpoints import write_checkpoint
 from tests.support.waiting import until
 
@@ -119,3 +120,18 @@ def test_a_remedy_applied_or_dismissed_closes_its_finding_and_verification_is_la
     node.ask(2, max_tokens=1)
     until(lambda: len(node.events("request")) == 7)
     assert [event["is_verification"] for event in node.events("request")] == [False] * 5 + [True, False]
+
+
+def test_the_remedy_of_early_eviction_ends_it_and_is_not_followed_by_another(node):
+    guard_scenario.prepare(node, "server", overdraft="2GiB")
+    node.up()
+    assert guard_scenario.follow_up_hits(node.url) == 0
+    change = until(lambda: open_findings(node).get("early-eviction"))["change"]
+    pid = node.status()["server"]["pid"]
+    node.run("config", "set", change["key"], change["value"])
+    node.until_state("serving", other_than=pid)
+    until(lambda: "early-eviction" not in open_findings(node))
+    assert guard_scenario.follow_up_hits(node.url) == guard_scenario.FOLLOW_UPS
+    until(lambda: len(node.events("request")) == 50)
+    assert "early-eviction" not in open_findings(node)
+    assert [each["id"] for each in node.json("doctor")["closed"]] == ["early-eviction"]

@@ -54,6 +54,9 @@ class ColdLimit(Detector):
         if self._cold_stored_at >= turn.time or (classified.kind == "return" and turn.cached):
             return 0
         is_like_first = first is not None and abs(turn.prompt - first.prompt) <= first.prompt / 10
+        if classified.kind == "new" and (turn.common or 0) > max(limit, turn.prompt - TINY_PROMPT):
+            # Two conversations share more than the limit, so their opening is certainly too long.
+            return classified.repeated_tokens
         if classified.is_in_doubt or (classified.kind == "repeat" and turn.is_follow_up):
             return 0
         if classified.kind == "new" and not turn.cached and turn.cached_is_known:
@@ -95,9 +98,10 @@ class ColdLimit(Detector):
         return f"The cold limit is {setup.cold_max:,} tokens." if is_enough else None
 
     def remedy(self, counts: FindingCounts, period: Period, setup: ServerSetup) -> str:
+        add = setup.how_to_add_flag(f"{COLD_MAX_FLAG} {_limit(counts, setup)}")
         return (
-            f"{setup.how_to_add_flag(f'{COLD_MAX_FLAG} {_limit(counts, setup)}')}. An opening is then stored "
-            "when it next finds nothing in the cache."
+            f"{add}. The server stores an opening only if it finds none of it cached, so also delete that "
+            "opening's `continued` checkpoints, once."
         )
 
     def change(self, counts: FindingCounts, period: Period, setup: ServerSetup) -> SettingChange | None:

@@ -165,7 +165,7 @@ class Operator:
         """One agent's sessions. It yields after each request, so that another agent may take a turn."""
         dice, (opening, title) = self.dice, CLIENTS[client]
         opening += dice.randint(22_000, 32_000) if "long-opening" in self.habits else self.size(600, 1, 6000)
-        shared, folders = self.words(opening * 0.8), [self.words(opening * 0.2) for _ in range(2)]
+        shared, folders = self.words(opening * 0.8), [self.words(opening * 0.2) for _ in range(self.folders)]
         earlier = []
         while steps > 0:
             is_resumed = earlier and dice.random() < 0.2
@@ -192,8 +192,8 @@ class Operator:
                     self._in_memory = talk
                     self._note_files()
 
-    def work(self, steps):
-        dice = self.dice
+    def work(self, steps, folders):
+        dice, self.folders = self.dice, folders
         self.timestamp_at, self.patience = dice.choice((0, 50, 97)), dice.choice((3000, 6000, 10_000))
         self.title_prompt, self.sub_agent_prompt = self.words(120), self.words(dice.randint(3000, 9000))
         self.server.start(self.args, self.has_cache)
@@ -211,11 +211,11 @@ def habits_of(seed):
     return tuple(dice.sample(HABITS, (0, 1, dice.choice((2, 3)))[seed % 3]))
 
 
-def play(seed, habits=None, steps=50, more_args=()):
+def play(seed, habits=None, steps=50, more_args=(), folders=2):
     dice, habits = random.Random(seed), habits_of(seed) if habits is None else habits
     budget, speed = dice.choice((1024, 2048)), dice.choice((120, 250, 450))
     args = ["--ctx", CTX, "--kv-disk-space-mb", budget if "small-budget" in habits else 131_072, *more_args]
     with simulated_server(dice.choice(("upstream", "late")), speed) as server:
         operator = Operator(dice, server, habits, [str(arg) for arg in args], "no-cache" not in habits)
-        operator.work(steps)
+        operator.work(steps, folders)
     return Day(habits, speed, server.lines, operator.truths)
