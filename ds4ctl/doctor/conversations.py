@@ -102,8 +102,7 @@ class Conversations:
         prompt = turn.prompt
         if turn.cached > common + _SLACK:
             # The disk knew more of this prompt than memory did, so memory held another conversation.
-            back = self._return(turn) or Classification(turn, "return", turn.cached)
-            return self._by_the_disk(back)
+            return self._by_the_disk(self._return(turn) or Classification(turn, "return", turn.cached))
         before = self._turn_that_left(live)
         growth = (prompt - live) / max(live, 1)
         grew = prompt >= before.prompt if before else growth > -0.1

@@ -137,6 +137,9 @@ def test_analysis_comes_before_listeners_and_the_database(node):
         def analyze(self, event):
             return replace(event, cause="long-prompt") if isinstance(event, ev.RequestEvent) else event
 
+        def take_revised(self):
+            return []
+
     node.open()
     node.read(stored())
     node.indexer.close()
