@@ -10,6 +10,8 @@ import pytest
 
 from tests.support.command import ds4ctl_json
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parent.parent
 
 

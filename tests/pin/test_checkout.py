@@ -16,6 +16,8 @@ from ds4ctl.pin.guard import changed_files, collisions
 from ds4ctl.pin.move import repair
 from tests.support.repos import commit, git, head, make_repo, pull_request
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def origin(tmp_path):

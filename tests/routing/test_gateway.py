@@ -22,6 +22,8 @@ from tests.support.gateway import HAPROXY, NO_HAPROXY, Cluster, haproxy, post
 from tests.support.node import free_port
 from tests.support.waiting import until
 
+pytestmark = pytest.mark.slow
+
 needs_haproxy = pytest.mark.skipif(not HAPROXY, reason=NO_HAPROXY)
 EXAMPLE = Path(__file__).parents[2] / "packaging/haproxy.cfg"
 

@@ -13,6 +13,8 @@ from tests.support.sshd import running_sshd
 from tests.support.vllm import StandInVllm
 from tests.support.waiting import until
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def cluster(tmp_path):
