@@ -58,7 +58,7 @@ OUT_OF_MEMORY = re.compile(
     r"|failed to create \w+ session",
     re.IGNORECASE,
 )
-_CORRECT_FLAGS = "Correct the [server] settings, then run `ds4ctl start`."
+_CORRECT_FLAGS = "Correct the [server] settings or the preset in use, then run `ds4ctl start`."
 _START_FAILURES = (
     (Cause.LOCK_HELD, r"another ds4 process is already running|failed to (open lock file|lock )", ""),
     (Cause.PORT_TAKEN, r"failed to listen on .*: (Address already in use|Can(no|')t assign)", ""),
@@ -147,10 +147,14 @@ def _stated_reason(lines: Sequence[str]) -> str | None:
     return None
 
 
+def has_server_message(lines: Sequence[str]) -> bool:
+    """A shell or a loader starts its error messages with the program's path, which the server never does."""
+    return any(_OWN_LINE.match(line) and "/" not in line.partition(": ")[0] for line in lines)
+
+
 def explain_refusal(code: int, lines: Sequence[str]) -> Failure | None:
     """A bad-flag failure, only if the server itself says so. A shell or a held lock also exits with 2."""
-    # A shell starts its error messages with the script's path, which the server never does.
-    if code != 2 or not any(_OWN_LINE.match(line) and "/" not in line.partition(": ")[0] for line in lines):
+    if code != 2 or not has_server_message(lines):
         return None
     failure = explain_exit(code, lines, had_served=False)
     return failure if failure.cause == Cause.BAD_FLAG else None

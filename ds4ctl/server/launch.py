@@ -3,7 +3,7 @@
 import os
 import zlib
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 from pathlib import Path
 
@@ -11,6 +11,7 @@ from ds4ctl.build.packaged import as_configured
 from ds4ctl.build.store import Build
 from ds4ctl.cache.target import CacheTarget
 from ds4ctl.config.settings import CacheSettings, Config
+from ds4ctl.config.toml_file import format_key
 from ds4ctl.ds4.flags import DEFAULT_LOCK_FILE, ServerFlags, sets_budget
 from ds4ctl.ds4.gguf import weights_digest
 from ds4ctl.ds4.model_state import state_settings
@@ -34,6 +35,8 @@ class LaunchSpec:
     """None if the model cannot be read."""
     resolved_args: tuple[str, ...] | None = None
     """`server.args` with full paths, if any has to be changed for the server to find its file."""
+    model_setting: str = field(default="server.model", compare=False)
+    """The key that a remedy has to name, since a preset's model overrides `server.model`."""
 
     @property
     def args(self) -> list[str]:
@@ -143,12 +146,18 @@ def plan_launch(home: Home, config: Config, build: Build) -> LaunchSpec:
         config.server.env,
         weights=None,
         resolved_args=None if resolved == config.server.args else resolved,
+        model_setting=_model_setting(config),
     )
     launch = replace(launch, weights=_weights(launch.flags.model))
     if config.cache.dir or not arguments["cache.budget"] or not (contents := launch.cache_contents):
         return launch
     cache_dir = default_directory(home.caches, contents)
     return replace(launch, settings={**launch.settings, "cache.dir": ("--kv-disk-dir", str(cache_dir))})
+
+
+def _model_setting(config: Config) -> str:
+    name = config.server.preset
+    return format_key(("presets", name, "model")) if name and config.presets[name].model else "server.model"
 
 
 def uses_proxy(config: Config) -> bool:

@@ -35,15 +35,21 @@ def memory_advice(launch: LaunchSpec) -> LaunchWarning | None:
     return judge_memory(needed, memory, model.family.streams_from_ssd and not launch.flags.streams_from_ssd)
 
 
+def not_a_model(launch: LaunchSpec) -> LaunchWarning | None:
+    if (model := _readable_model(launch)) and not model.is_model:
+        return LaunchWarning(
+            f"{launch.flags.model.name} is not a model that can be served ({model.kind})",
+            f"Set {launch.model_setting} to the main GGUF.",
+        )
+    return None
+
+
 def family_advice(launch: LaunchSpec) -> LaunchWarning | None:
     """Only a warning, because a later build may accept what the known builds refuse."""
     if not (model := _readable_model(launch)):
         return None
     if not model.is_model:
-        return LaunchWarning(
-            f"{launch.flags.model.name} is not a model that can be served ({model.kind})",
-            "Set server.model to the main GGUF.",
-        )
+        return not_a_model(launch)
     if model.family and (found := model.family.refusals(launch.args, launch.build.backend, launch.flags.ctx)):
         return LaunchWarning("; ".join(found), "If the server refuses to start, change that setting.")
     return None

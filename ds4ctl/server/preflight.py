@@ -2,6 +2,7 @@
 
 import errno
 import os
+import shlex
 import socket
 import sys
 import time
@@ -12,14 +13,14 @@ from pathlib import Path
 
 import psutil
 
-from ds4ctl.build.store import BINARY
-from ds4ctl.ds4.failures import Cause, Failure, explain_refusal
+from ds4ctl.build.store import BINARY, Build
+from ds4ctl.ds4.failures import Cause, Failure, describe_exit, explain_refusal, has_server_message
 from ds4ctl.ds4.gguf import TruncatedModel, UnreadableModel, find_model_problem
 from ds4ctl.errors import BadInput, Failed
 from ds4ctl.files import take_lock
 from ds4ctl.host.privacy import privacy_hint
 from ds4ctl.host.system import attempt
-from ds4ctl.job import Job
+from ds4ctl.job import Finished, Job
 from ds4ctl.server.launch import LaunchSpec
 from ds4ctl.server.launch_warnings import (
     LaunchWarning,
@@ -31,6 +32,7 @@ from ds4ctl.server.launch_warnings import (
 from ds4ctl.units import format_size
 
 _STARTS_BY_ITSELF = "The server starts as soon as that clears."
+_CORRECT_BINARY = "Correct server.binary, or run `ds4ctl config unset server.binary`."
 _HELP_SECONDS = 20
 # A last flag that lacks its value swallows `--help`. The server then stops at this, in place of starting.
 _END_OF_FLAGS = "--end-of-flags"
@@ -62,6 +64,23 @@ def flag_failure(launch: LaunchSpec) -> Failure | None:
     return _try_flags(launch)[1]
 
 
+def program_failure(launch: LaunchSpec) -> Failure | None:
+    """Whether the program refuses these flags, cannot run here, or is not ds4's at all. It blocks."""
+    if not (finished := _ask_for_help(launch)):
+        return None
+    errors = finished.errors.splitlines()
+    if finished.code == 0 and "ds4" in f"{finished.output.decode(errors='replace')}{finished.errors}".lower():
+        return None
+    if has_server_message(errors):
+        return _flag_refusal(launch, finished)
+    build = launch.build
+    evidence = "it prints no help of ds4's" if finished.code == 0 else describe_exit(finished.code)
+    if errors:
+        evidence += f"; {errors[-1][:300]}"
+    hint = _CORRECT_BINARY if _is_named_by_setting(build) else "Check its libraries and server.env."
+    return Failure(Cause.BAD_BUILD, f"{build.binary} does not answer --help ({evidence})", hint)
+
+
 def advisories(launch: LaunchSpec) -> dict[str, str | None]:
     """Warnings by subject, with None for a subject that is fine. It blocks."""
     found = {
@@ -71,14 +90,14 @@ def advisories(launch: LaunchSpec) -> dict[str, str | None]:
         "access": None,
     }
     # An adopted server has its files open already, so a refusal would otherwise show only at its next start.
-    if refusal := access_refusal(launch.flags.model, launch.flags.cache_dir):
+    if refusal := access_refusal(launch.flags.model, launch.flags.cache_dir, launch.model_setting):
         found["access"] = LaunchWarning(f"the server could not start again: {refusal.reason}", refusal.hint)
     return {subject: str(advice) if advice else None for subject, advice in found.items()}
 
 
-def access_refusal(model: Path, cache: Path | None) -> Failure | None:
+def access_refusal(model: Path, cache: Path | None, setting: str = "server.model") -> Failure | None:
     """It blocks, for as long as macOS waits for consent."""
-    return model_refusal(model) or (cache_refusal(cache) if cache else None)
+    return model_refusal(model, setting) or (cache_refusal(cache) if cache else None)
 
 
 def run_checks(launch: LaunchSpec, own_pid: int | None) -> list[Check]:
@@ -114,54 +133,73 @@ def _check(name: str, failure: Failure | None, fine: str) -> Check:
 
 def _try_flags(launch: LaunchSpec) -> tuple[bool, Failure | None]:
     """Whether the build gave a clear answer, and its refusal if that was the answer."""
+    if not (finished := _ask_for_help(launch)):
+        return False, None
+    refusal = _flag_refusal(launch, finished)
+    return bool(refusal) or finished.code == 0, refusal
+
+
+def _ask_for_help(launch: LaunchSpec) -> Finished | None:
+    """None if no answer came in time."""
     # With a lock that cannot be opened, not even a fork that ignores --help can load the model.
     env = launch.environment | {"DS4_LOCK_FILE": f"{os.devnull}/ds4.lock"}
     command = [str(launch.build.binary), *launch.args, "--help", _END_OF_FLAGS]
     try:
-        finished = Job().run(command, cwd=launch.build.dir, env=env, timeout=_HELP_SECONDS)
+        return Job().run(command, cwd=launch.build.dir, env=env, timeout=_HELP_SECONDS)
     except Failed:
-        return False, None
+        return None
+
+
+def _flag_refusal(launch: LaunchSpec, finished: Finished) -> Failure | None:
     refusal = explain_refusal(finished.code, finished.errors.splitlines())
     # The reason is in the server's own words, which quote the argument that it could not take.
     if refusal and (_END_OF_FLAGS in refusal.reason or "--help" in refusal.reason):
         last_flag = next(arg for arg in reversed(launch.args) if arg.startswith("-"))
         refusal = replace(refusal, reason=f"missing value for {last_flag}", log=())
-    return bool(refusal) or finished.code == 0, refusal
+    return refusal
+
+
+def _is_named_by_setting(build: Build) -> bool:
+    return build.is_packaged or build.program != BINARY
 
 
 def build_failure(launch: LaunchSpec) -> Failure | None:
     build = launch.build
     if build.is_runnable:
         return None
-    if build.is_packaged or build.program != BINARY:
-        hint = "Correct server.binary, or run `ds4ctl config unset server.binary`."
-        return Failure(Cause.BAD_BUILD, f"server.binary names {build.binary}, which is no program", hint)
+    if _is_named_by_setting(build):
+        reason = f"server.binary names {build.binary}, which is no program"
+        return Failure(Cause.BAD_BUILD, reason, _CORRECT_BINARY)
     return Failure(Cause.BAD_BUILD, f"{launch.build.binary} is gone", "Run `ds4ctl start` to build it again.")
 
 
 def model_failure(launch: LaunchSpec, in_detail: bool = True) -> Failure | None:
     """The detail changes with each second of a download, so a start that is tried again leaves it out."""
-    model = launch.flags.model
+    model, setting = launch.flags.model, launch.model_setting
     with suppress(OSError):
         status = model.stat()
         if launch.weights:
             problem = _model_problem(model, status.st_ino, status.st_size, status.st_ctime_ns)
             if not problem:
                 return None
-            hint = "Let its download finish, download it again, or run `ds4ctl config set server.model FILE`."
+            hint = f"Let its download finish, download it again, or {_name_another_model(setting)}."
             reason = problem.message.removesuffix(".")
             if isinstance(problem, TruncatedModel) and not in_detail:
                 reason = f"{model} is truncated"
             return Failure(Cause.BAD_MODEL, f"the model {reason}", hint, may_clear=True)
     absence = "cannot be read" if os.path.exists(model) else "does not exist"
-    hint = "Put it there, or run `ds4ctl config set server.model FILE`."
-    return model_refusal(model) or Failure(Cause.MISSING_MODEL, f"the model {model} {absence}", hint)
+    hint = f"Put it there, or {_name_another_model(setting)}."
+    return model_refusal(model, setting) or Failure(Cause.MISSING_MODEL, f"the model {model} {absence}", hint)
 
 
-def model_refusal(model: Path) -> Failure | None:
+def _name_another_model(setting: str) -> str:
+    return f"run `ds4ctl config set {shlex.quote(setting)} FILE`"
+
+
+def model_refusal(model: Path, setting: str = "server.model") -> Failure | None:
     """Whether the system refuses this process the model. A service may be refused what a terminal is not."""
     if error := _refusal(model):
-        hint = privacy_hint(error) or "Correct its permissions, or run `ds4ctl config set server.model FILE`."
+        hint = privacy_hint(error) or f"Correct its permissions, or {_name_another_model(setting)}."
         return Failure(Cause.MISSING_MODEL, f"the model {model} cannot be read: {error.strerror}", hint)
     return None
 
@@ -224,7 +262,11 @@ def lock_failure(path: Path, own_pid: int | None = None) -> Failure | None:
     try:
         descriptor = os.open(path, os.O_RDWR | os.O_NONBLOCK)
     except FileNotFoundError:
-        return None
+        if os.access(path.parent, os.W_OK | os.X_OK):
+            return None
+        hint = "Create that folder, or correct DS4_LOCK_FILE."
+        reason = f"the lock file {path} cannot be created, since its folder is missing or not writable"
+        return Failure(Cause.LOCK_HELD, reason, hint)
     except OSError as error:
         hint = "If another user left it, have them remove it."
         return Failure(Cause.LOCK_HELD, f"the lock file {path} cannot be opened: {error.strerror}", hint)

@@ -1,5 +1,7 @@
 """The one decision whether a running server may be stopped, so that another can start in its place."""
 
+import os
+
 from ds4ctl.ds4.failures import Cause, Failure
 from ds4ctl.errors import Failed
 from ds4ctl.home import Home
@@ -8,6 +10,7 @@ from ds4ctl.server.argument_paths import missing_input
 from ds4ctl.server.cache_dirs import check_takeover
 from ds4ctl.server.cache_mounts import unmounted_failure
 from ds4ctl.server.launch import LaunchSpec
+from ds4ctl.server.launch_warnings import not_a_model
 
 
 class WouldNotStart(Failed):
@@ -31,8 +34,10 @@ def check_may_stop(
     `ask_build` is false when the flags may be meant for a build that has yet to be compiled.
     """
     failure = preflight.build_failure(wanted) or preflight.model_failure(wanted)
+    if not failure and wanted.weights != running.weights and (wrong_file := not_a_model(wanted)):
+        failure = Failure(Cause.BAD_MODEL, wrong_file.problem, wrong_file.hint)
     # The running server holds its own lock and port, and releases them as it exits.
-    if wanted.lock_file != running.lock_file:
+    if wanted.lock_file != running.lock_file or not os.path.exists(wanted.lock_file):
         failure = failure or preflight.lock_failure(wanted.lock_file)
     flags = wanted.flags
     if not (flags.is_worker or wanted.is_proxied):
@@ -44,15 +49,12 @@ def check_may_stop(
         failure = (
             failure or preflight.cache_failure(flags.cache_dir) or unmounted_failure(home, flags.cache_dir)
         )
-    if ask_build and _command(wanted) != _command(running):
-        failure = failure or preflight.flag_failure(wanted)
+    # Even the running program may not start again, since a system upgrade can remove its libraries.
+    if ask_build:
+        failure = failure or preflight.program_failure(wanted)
     if not failure and (missing := missing_input(wanted.args, wanted.build.dir)):
         failure = Failure(Cause.MISSING_MODEL, missing, "Put it there, or correct server.args.")
     if failure:
         message = f"The server keeps running, since the next one would not start: {failure.reason}."
         raise WouldNotStart(failure, message, failure.hint)
     check_takeover(home, wanted, confirmed, is_imminent=True)
-
-
-def _command(launch: LaunchSpec) -> list[str]:
-    return [launch.build.id, launch.build.program, *launch.args]
