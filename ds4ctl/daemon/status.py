@@ -19,12 +19,19 @@ from ds4ctl.daemon.supervision.state_machine import State
 from ds4ctl.daemon.updates.updater import Updater
 from ds4ctl.pin.mode import source_of
 from ds4ctl.server.addresses import client_url
+from ds4ctl.server.home_identity import moved_away
 from ds4ctl.server.launch import configured_flags
 from ds4ctl.server.presets import preset_of
 
 
 def build_status(node: Node, updater: Updater, host: HostReading) -> DaemonStatus:
-    problems = (*node.warnings.values(), node.saved.problem, node.index.problem)
+    moved = moved_away(node.home)
+    problems = (
+        str(moved) if moved else None,
+        *node.warnings.values(),
+        node.saved.problem,
+        node.index.problem,
+    )
     server = _server(node, updater)
     return DaemonStatus(
         daemon=DaemonInfo(os.getpid(), __version__, node.started_at, updater.build_worker.activity),

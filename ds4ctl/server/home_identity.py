@@ -6,6 +6,7 @@ from pathlib import Path
 import msgspec
 import psutil
 
+from ds4ctl.errors import Failed
 from ds4ctl.files import read_json
 from ds4ctl.home import Home
 from ds4ctl.host.system import attempt
@@ -43,6 +44,16 @@ def is_still_at(identity: HomeIdentity) -> bool:
     except (OSError, ValueError):
         return True
     return identity.id is None or (there is not None and there.id == identity.id)
+
+
+def moved_away(home: Home) -> Failed | None:
+    """For a daemon, which keeps the path that it was started with, though its socket follows a move."""
+    if os.path.exists(home.state):
+        return None
+    return Failed(
+        f"The home has been moved or deleted, and this daemon still looks for it at {home.state}.",
+        "Run `ds4ctl restart --daemon` with the home's new path.",
+    )
 
 
 def folder_of_open_log(pid: int, name: str) -> Path | None:

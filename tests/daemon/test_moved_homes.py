@@ -67,3 +67,13 @@ def test_a_lower_context_is_announced_first_and_only_a_terminal_is_asked(node):
     node.ask(3000, seed=1)
     node.set("server.ctx", 8000)
     assert "context above 8,000" in node.run("restart").stderr
+
+
+def test_a_daemon_whose_home_has_moved_says_what_to_do(node):
+    node.up()
+    moved = at(node, node.home.state.rename(node.folder / "moved"))
+    assert "`ds4ctl restart --daemon`" in moved.status()["warnings"][0]
+    assert "`ds4ctl restart --daemon`" in moved.run("restart", expect=1).stderr
+    moved.run("restart", "--daemon")
+    assert moved.status()["warnings"] == []
+    assert not node.home.state.exists()

@@ -21,6 +21,7 @@ from ds4ctl.daemon.updates.verification import Outcome
 from ds4ctl.daemon.updates.working_args import WorkingArgs
 from ds4ctl.ds4.failures import Cause, Failure
 from ds4ctl.errors import Failed
+from ds4ctl.server.home_identity import moved_away
 from ds4ctl.server.stop_check import WouldNotStart
 from ds4ctl.update.current_build import last_good_build
 from ds4ctl.update.patch_set import PatchChange
@@ -130,6 +131,8 @@ class Updater:
 
     async def _load_config(self, confirmed: bool = False, for_new_build: bool = False) -> tuple[str, ...]:
         self.require_open()
+        if error := moved_away(self._node.home):
+            raise error
         pending = await self._config.reload(confirmed, for_new_build)
         self.require_open()
         return pending
