@@ -8,12 +8,18 @@ from pathlib import Path
 import click
 
 from ds4ctl.api.builds import PatchInfo
+from ds4ctl.api.status import PinInfo
 from ds4ctl.cli.options import current_home, home_option, json_option, yes_option
 from ds4ctl.cli.output import note, print_json, print_table, say
 from ds4ctl.cli.update import make_change, now_option
 from ds4ctl.config.load import load_config
-from ds4ctl.errors import BadInput
+from ds4ctl.config.settings import Config
+from ds4ctl.control.client import call
+from ds4ctl.control.messages import GetStatus
+from ds4ctl.errors import BadInput, NotRunning
+from ds4ctl.home import Home
 from ds4ctl.job import Job
+from ds4ctl.pin.mode import SourceSpec, source_of
 from ds4ctl.pin.patches.from_commits import WHAT_TO_NAME
 from ds4ctl.pin.patches.from_file import PatchFile, read_patch_file
 from ds4ctl.pin.patches.store import PatchStore
@@ -129,7 +135,11 @@ def ls(as_json: bool) -> None:
       ds4ctl patch ls --json
     """
     home = current_home()
-    patches = list_patches(home, load_config(home.config), Job(note))
+    config = load_config(home.config)
+    patches = list_patches(home, config, Job(note))
+    # The states are those on the pin, which is not what runs in every mode.
+    if patches and (reason := _why_not_applied(home, config)):
+        note(f"Warning: {reason}")
     if as_json:
         print_json(patches)
     elif patches:
@@ -139,6 +149,16 @@ def ls(as_json: bool) -> None:
                 note(describe_moved(each.name, each.moved_to))
     else:
         say("No patches. `ds4ctl patch add` takes a pull request, a commit, a range or a patch file.")
+
+
+def _why_not_applied(home: Home, config: Config) -> str | None:
+    """A running daemon's environment chooses the mode, and this command's does not."""
+    pin: PinInfo | SourceSpec
+    try:
+        pin = call(home, GetStatus()).pin
+    except NotRunning:
+        pin = source_of(config, home, os.environ)
+    return None if pin.mode in ("pinned", "override") else pin.reason
 
 
 def _row(patch: PatchInfo) -> tuple[str, ...]:

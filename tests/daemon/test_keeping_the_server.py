@@ -9,7 +9,7 @@ import pytest
 
 import ds4ctl
 from ds4ctl.control import client, messages
-from ds4ctl.demo.repository import add_commit
+from ds4ctl.demo.repository import add_commit, write_model
 from ds4ctl.errors import Failed
 from tests.support.node import is_alive
 from tests.support.repos import git
@@ -220,3 +220,14 @@ def is_leaving(node):
     except Failed:
         return True
     return False
+
+
+def test_a_refused_preset_is_named_and_a_lost_cache_is_announced_once(node):
+    write_model(node.folder / "other.gguf", seed=1)
+    node.set("presets.other.model", node.folder / "other.gguf")
+    node.set("presets.typo.args", ["--nope"])
+    pid = node.up()["pid"]
+    node.ask(2000)
+    assert "Correct [presets.typo]" in node.run("use", "typo", expect=1).stderr
+    assert node.server()["pid"] == pid
+    assert node.run("use", "other").stderr.count("unusable") == 1

@@ -14,7 +14,7 @@ class CacheNotices:
     def __init__(self, node: Node) -> None:
         self._node = node
         self._has_recorded = False
-        self._last_said: tuple[Request, str] | None = None
+        self._last_said: tuple[int, str] | None = None
 
     async def record_once(self) -> None:
         """This comes before the first launch is planned, since a plan reads the records."""
@@ -33,7 +33,7 @@ class CacheNotices:
         node, last = self._node, self._node.saved.launch
         loss = await node.on_disk(find_loss, last, wanted) if last else None
         # A request that waits for an idle server is checked twice.
-        if loss and (request, loss.message) != self._last_said:
-            self._last_said = request, loss.message
+        if loss and (request.id, loss.message) != self._last_said:
+            self._last_said = request.id, loss.message
             node.report(loss.message)
             node.notice(loss.message)

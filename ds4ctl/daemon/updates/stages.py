@@ -22,6 +22,7 @@ from ds4ctl.daemon.updates.config_loader import ConfigLoader
 from ds4ctl.daemon.updates.requests import Kind, Request
 from ds4ctl.daemon.updates.verification import Outcome, Verification
 from ds4ctl.daemon.updates.working_args import WorkingArgs
+from ds4ctl.ds4.failures import Cause
 from ds4ctl.errors import Failed
 from ds4ctl.host.system import attempt
 from ds4ctl.pin.mode import PIN_VARIABLE
@@ -143,7 +144,15 @@ class Stages:
             wanted = await node.plan_launch(build=target.prepared.build if target else None)
         pending = await node.on_disk(running.differences, wanted)
         if pending or request.restarts:
-            await node.on_disk(check_may_stop, node.home, running, wanted, request.confirmed, node.proxy.port)
+            try:
+                await node.on_disk(
+                    check_may_stop, node.home, running, wanted, request.confirmed, node.proxy.port
+                )
+            except WouldNotStart as error:
+                if not (target and request.preset and error.failure.cause == Cause.BAD_FLAG):
+                    raise
+                hint = f"Correct [presets.{request.preset}], and try again."
+                raise WouldNotStart(error.failure, error.message, hint) from error
             await self._cache.announce_loss(request, wanted)
         if (pending or request.restarts) and not request.now:
             await node.catch_up()
