@@ -85,7 +85,7 @@ class LedgerWriter:
     def state(self) -> IndexerState:
         try:
             values = {row["key"]: json.loads(row["value"]) for row in self.db.table("state").rows}
-            return msgspec.convert(values, IndexerState)
+            return msgspec.convert(values, IndexerState, str_keys=True)
         except (ValueError, TypeError, msgspec.ValidationError) as error:
             raise DamagedState("its saved state cannot be read") from error
 
