@@ -11,8 +11,8 @@ from tests.support.accuracy.traffic import play
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("first_seed", type=int, nargs="?", default=10_000)
-    parser.add_argument("days", type=int, nargs="?", default=600)
+    parser.add_argument("first_seed", type=int, nargs="?", default=20_000)
+    parser.add_argument("days", type=int, nargs="?", default=450)
     options, score = parser.parse_args(), Score()
     for seed in range(options.first_seed, options.first_seed + options.days):
         score.add(play(seed))

@@ -74,6 +74,8 @@ class Checkpoints:
         self._losses: deque[LostCheckpoint] = deque(maxlen=_MOST_LOSSES)
         self._rebuilt: deque[tuple[ev.StoreEvent, LostCheckpoint]] = deque(maxlen=8)
         """Cold stores that wrote a lost checkpoint again, which shows that it was needed."""
+        self._dead_ends: deque[int] = deque(maxlen=_MOST_LOSSES)
+        """The lengths of conversations that were rewritten. Their checkpoints can never match again."""
         self._stores = 0
 
     def is_on_disk(self, tokens: int) -> bool | None:
@@ -141,6 +143,10 @@ class Checkpoints:
     def needed_by(self, classified: Classification, missed_at: float) -> LostCheckpoint | None:
         """The longest checkpoint that would have served this turn, had it not just been removed."""
         turn = classified.turn
+        if classified.kind == "rewrite":
+            self._dead_ends.append(classified.known_tokens)
+        elif classified.kind == "repeat" and turn.live:
+            self._dead_ends.append(turn.live)
         rebuilt = [
             loss for event, loss in self._rebuilt if event.time >= turn.time and classified.kind != "rewrite"
         ]
@@ -155,6 +161,8 @@ class Checkpoints:
         best = None
         for loss, is_needed in candidates:
             event, stored = loss.event, loss.stored
+            if loss.tokens in self._dead_ends and (not stored or stored.event.reason == "evict"):
+                continue
             if not is_needed and loss.tokens <= common:
                 is_ours = stored.conversation == self._conversation if stored else event.time >= missed_at
                 is_needed = is_ours or isinstance(event, ev.ConsumedEvent)

@@ -183,3 +183,11 @@ def test_a_verification_counts_in_no_speed():
     request.is_verification = True
     assert Speeds([request]).typical("prefill") is None
     assert request.describe().startswith("verification by ds4ctl")
+
+
+def test_the_eviction_of_a_checkpoint_that_could_not_match_is_no_cause():
+    log = Log().turn(9000)
+    for _ in range(4):
+        earlier = log.live
+        log.turn(earlier + 2000, common=earlier - 100, before=[store(earlier), eviction(earlier)])
+    assert [each.cause for each in analyze(log.text)[1][1:]] == ["history-rewritten"] * 4
