@@ -57,6 +57,10 @@ def test_a_running_node_is_taken_over_from_a_release(node, release):
     assert old_status["totals"]["stores"] and len(before["builds"]) == 2
     # The package is upgraded first, so its commands meet the old daemon.
     assert node.json("status")["totals"] == old_status["totals"]
+    refusal = node.run("config", "set", "proxy.enabled", "false", expect=2).stderr
+    assert "`ds4ctl restart --daemon`" in refusal
+    node.home.config.write_text(node.home.config.read_text().partition("[proxy]")[0])
+    node.run("config", "reload")
 
     node.run("restart", "--daemon")
 
