@@ -199,6 +199,9 @@ class Provisioner:
         source = self._source
         return bool(source.pin) and (source.pin, source.patches) != (build.commit, build.patch_entries)
 
+    def patches_missing_from(self, build: Build) -> list[str]:
+        return [entry for entry in self._source.patches if entry not in build.patch_entries]
+
     def check_update(self) -> UpdateCheck:
         if self._source.mode in _UNMANAGED:
             self._require_pinned()

@@ -1,7 +1,8 @@
 """What `pin`, `update`, `rollback` and `build` ask for and report, the same with a daemon and without."""
 
 import os
-from dataclasses import dataclass
+import shlex
+from dataclasses import dataclass, replace
 
 from ds4ctl.api.builds import UpdateResult
 from ds4ctl.build.history import BuildHistory, edit_history, remove_old_builds
@@ -41,7 +42,12 @@ class UpdateRequest:
         target = current if current and provisioner.asks_for_other_than(current) else previous
         if not target:
             raise Failed("There is no earlier build to go back to.", "`ds4ctl pin REF` builds any commit.")
-        return provisioner.for_rollback(target)
+        prepared = provisioner.for_rollback(target)
+        # A second rollback cannot return to a set that never ran, so its patches would go without a word.
+        if target is current and (dropped := provisioner.patches_missing_from(target)):
+            note = f"This drops patches. `ds4ctl patch add {shlex.join(dropped)}` brings them back."
+            return replace(prepared, notes=(*prepared.notes, note))
+        return prepared
 
     def make_offline(self, home: Home, config: Config, job: Job) -> PreparedBuild:
         """The next start verifies the result."""

@@ -150,3 +150,15 @@ def test_a_packaged_server_needs_no_source_and_a_worker_is_another_program(node)
     node.call("reload")
     command = psutil.Process(node.until_state("serving", other_than=pid)["pid"]).cmdline()
     assert "ds4" in map(os.path.basename, command) and not {"--port", "--kv-disk-dir"} & set(command)
+
+
+def test_patches_that_do_not_run_or_are_dropped_unrun_are_pointed_out(node):
+    open_pull(node.repo, 1, {"README.md": "patched\n"})
+    node.up()
+    node.call("stop")
+    node.run("patch", "add", "pr/1")
+    follow(node, node.run("rollback").stderr, "patch add")
+    listing = node.run("patch", "ls")
+    assert "pr/1" in listing.stdout and not listing.stderr
+    node.run("config", "set", "server.binary", str(node.folder / "packaged"))
+    assert "not applied" in node.run("patch", "ls").stderr
