@@ -17,7 +17,7 @@ from ds4ctl.doctor.bug_report import as_markdown, code_facts, public_flags
 from ds4ctl.doctor.detectors import DETECTORS
 from ds4ctl.doctor.dismissals import dismiss
 from ds4ctl.doctor.node_check import WINDOW_DAYS, Checkup, check_node
-from ds4ctl.errors import BadInput
+from ds4ctl.errors import BadInput, Failed
 from ds4ctl.home import Home
 from ds4ctl.host.gpu import GpuReader
 from ds4ctl.host.system import total_memory
@@ -35,10 +35,18 @@ _HEALTHY = f"No findings in the last {WINDOW_DAYS} days."
     "--self-test", is_flag=True, help="Try each call to the system in a temporary home, for a bug report."
 )
 @click.option("--dismiss", "dismissed_id", metavar="ID", help="Hide a finding, and say when it comes back.")
+@click.option("--test-alert", is_flag=True, help="Run alerts.command once, and say whether it worked.")
 @markdown_option
 @json_option
 @home_option
-def doctor(show_text: bool, self_test: bool, dismissed_id: str | None, markdown: bool, as_json: bool) -> None:
+def doctor(
+    show_text: bool,
+    self_test: bool,
+    dismissed_id: str | None,
+    test_alert: bool,
+    markdown: bool,
+    as_json: bool,
+) -> None:
     """Check this node, and say why its turns were slow. It needs no daemon.
 
     \b
@@ -53,6 +61,8 @@ def doctor(show_text: bool, self_test: bool, dismissed_id: str | None, markdown:
     refuse_together(self_test=self_test, show_text=show_text)
     for name, is_chosen in {"markdown": markdown, "show_text": show_text, "self_test": self_test}.items():
         refuse_together(dismiss=dismissed_id is not None, **{name: is_chosen})
+        refuse_together(test_alert=test_alert, **{name: is_chosen})
+    refuse_together(test_alert=test_alert, dismiss=dismissed_id is not None)
     if self_test:
         from ds4ctl.cli.self_test import print_self_test
 
@@ -60,6 +70,9 @@ def doctor(show_text: bool, self_test: bool, dismissed_id: str | None, markdown:
         return
     home = current_home()
     config = load_config(home.config)
+    if test_alert:
+        _test_alert(home, config, as_json)
+        return
     checkup = check_node(home, config)
     if dismissed_id is not None:
         _dismiss(home, checkup, dismissed_id, as_json)
@@ -92,6 +105,22 @@ def doctor(show_text: bool, self_test: bool, dismissed_id: str | None, markdown:
         print_miss(miss)
     if show_text and not misses:
         say("\nNo recent miss left two checkpoints to compare.")
+
+
+def _test_alert(home: Home, config: Config, as_json: bool) -> None:
+    import asyncio
+
+    from ds4ctl.daemon.monitoring.alerts import make_alert, run_alert_command
+
+    if not config.alerts.command:
+        raise Failed("No alert command is set.", "Set alerts.command; docs/monitoring.md has recipes.")
+    alert = make_alert("test", "This is a test of ds4ctl's alerts.")
+    if failure := asyncio.run(run_alert_command(config.alerts.command, home.config.parent, alert)):
+        raise Failed(f"alerts.command failed: {failure}", "Correct it in the config, and try again.")
+    if as_json:
+        print_json(alert)
+    else:
+        say("alerts.command took a test alert, and ended with exit code 0.")
 
 
 def _dismiss(home: Home, checkup: Checkup, finding_id: str, as_json: bool) -> None:

@@ -1,5 +1,9 @@
 import asyncio
 import json
+import os
+import signal
+import subprocess
+import sys
 
 import pytest
 
@@ -93,3 +97,23 @@ def test_closing_ends_a_hung_command_with_its_children(tmp_path):
 
     asyncio.run(trial())
     until(lambda: not is_alive(int(pid.read_text())))
+
+
+@pytest.mark.slow
+def test_the_command_can_be_tried_and_hears_of_a_recovery(node):
+    def try_command():
+        command = [sys.executable, "-m", "ds4ctl", "--home", str(node.home.state), "doctor", "--test-alert"]
+        return subprocess.run(command, capture_output=True, text=True, check=False)
+
+    def subjects():
+        return [alert["alert"] for alert in received(node.home.config.parent)]
+
+    node.set("alerts.command", ["sh", "-c", "echo broken >&2; exit 3"])
+    failed = try_command()
+    assert failed.returncode == 1 and "exit code 3: broken" in failed.stderr
+    node.set("alerts.command", APPEND)
+    assert try_command().returncode == 0
+    node.up()
+    os.kill(node.call("status")["server"]["pid"], signal.SIGKILL)
+    until(lambda: "recovered" in subjects())
+    assert subjects()[0] == "test" and subjects().index("recovered") > 1

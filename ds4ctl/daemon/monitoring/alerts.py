@@ -19,6 +19,7 @@ import msgspec
 from ds4ctl.daemon.tasks import ChangeSignal, TaskKeeper, start_task
 from ds4ctl.text import one_line, plain
 
+_RUN_SECONDS = 30
 _CLOSING_SECONDS = 2
 _KEPT_STDERR = 300
 _LONGEST_MESSAGE = 4000
@@ -36,13 +37,19 @@ class Alert(msgspec.Struct):
     count: int
 
 
+def make_alert(subject: str, message: str, count: int = 1) -> Alert:
+    return Alert(
+        round(time.time(), 3), socket.gethostname(), subject, plain(message)[:_LONGEST_MESSAGE], count
+    )
+
+
 class AlertSender:
     def __init__(
         self,
         command: Callable[[], Sequence[str]],
         folder: Path,
         tasks: TaskKeeper,
-        limit: float = 30,
+        limit: float = _RUN_SECONDS,
         quiet: float = 300,
     ) -> None:
         """A run is killed after `limit` seconds. A subject is sent at most once in `quiet` seconds."""
@@ -59,11 +66,14 @@ class AlertSender:
         if not self._command():
             return
         count = earlier.count + 1 if (earlier := self._waiting.get(subject)) else 1
-        text = plain(message)[:_LONGEST_MESSAGE]
-        self._waiting[subject] = Alert(round(time.time(), 3), socket.gethostname(), subject, text, count)
+        self._waiting[subject] = make_alert(subject, message, count)
         if self._task is None or self._task.done():
             self._task = start_task(self._tasks.retry("sending of alerts", self._deliver))
         self._arrivals.announce()
+
+    def withdraw(self, subject: str) -> None:
+        """Drops an alert that still waits its turn, because it has stopped being true."""
+        self._waiting.pop(subject, None)
 
     async def close(self) -> None:
         """The alerts that still wait get a moment to go out."""
@@ -87,42 +97,43 @@ class AlertSender:
             alert = self._waiting.pop(subject)
             if command := self._command():
                 self._sent_at[subject] = time.monotonic()
-                if failure := await self._run(
-                    command, json.dumps(msgspec.to_builtins(alert)).encode() + b"\n"
-                ):
+                if failure := await run_alert_command(command, self._folder, alert, self._limit):
                     log.warning("alerts.command failed for the alert %s: %s", subject, one_line(failure))
 
-    async def _run(self, command: Sequence[str], alert: bytes) -> str | None:
-        """Returns what went wrong."""
-        try:
-            transport, run = await asyncio.get_running_loop().subprocess_exec(
-                _Run,
-                os.path.expanduser(command[0]),
-                *command[1:],
-                stdout=subprocess.DEVNULL,
-                cwd=self._folder,
-                start_new_session=True,
-            )
-        except (OSError, ValueError) as error:
-            return str(error)
-        try:
-            stdin: Any = transport.get_pipe_transport(0)
-            stdin.write(alert)
-            stdin.close()
-            async with asyncio.timeout(self._limit):
-                await run.exited.wait()
-            if transport.get_returncode():
-                await _briefly(run.finished)
-        except TimeoutError:
-            return f"it was killed after {self._limit:g} s"
-        finally:
-            if not run.exited.is_set():
-                with suppress(OSError):
-                    os.killpg(transport.get_pid(), signal.SIGKILL)
-                await _briefly(run.exited)
-            transport.close()
-        code, stderr = transport.get_returncode(), run.stderr.decode(errors="replace").strip()
-        return f"exit code {code}{f': {stderr}' if stderr else ''}" if code else None
+
+async def run_alert_command(
+    command: Sequence[str], folder: Path, alert: Alert, limit: float = _RUN_SECONDS
+) -> str | None:
+    """Returns what went wrong."""
+    try:
+        transport, run = await asyncio.get_running_loop().subprocess_exec(
+            _Run,
+            os.path.expanduser(command[0]),
+            *command[1:],
+            stdout=subprocess.DEVNULL,
+            cwd=folder,
+            start_new_session=True,
+        )
+    except (OSError, ValueError) as error:
+        return str(error)
+    try:
+        stdin: Any = transport.get_pipe_transport(0)
+        stdin.write(json.dumps(msgspec.to_builtins(alert)).encode() + b"\n")
+        stdin.close()
+        async with asyncio.timeout(limit):
+            await run.exited.wait()
+        if transport.get_returncode():
+            await _briefly(run.finished)
+    except TimeoutError:
+        return f"it was killed after {limit:g} s"
+    finally:
+        if not run.exited.is_set():
+            with suppress(OSError):
+                os.killpg(transport.get_pid(), signal.SIGKILL)
+            await _briefly(run.exited)
+        transport.close()
+    code, stderr = transport.get_returncode(), run.stderr.decode(errors="replace").strip()
+    return f"exit code {code}{f': {stderr}' if stderr else ''}" if code else None
 
 
 async def _briefly(event: asyncio.Event) -> None:

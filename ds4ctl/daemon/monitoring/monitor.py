@@ -17,15 +17,18 @@ from ds4ctl.daemon.monitoring.health import HealthCheck
 from ds4ctl.daemon.monitoring.warnings import ServerWarnings, disk_shortage
 from ds4ctl.daemon.node import Node
 from ds4ctl.daemon.supervision.state_machine import State
-from ds4ctl.daemon.tasks import BlockingCalls
+from ds4ctl.daemon.tasks import BlockingCalls, start_task
 from ds4ctl.host.gpu import GpuReader
 from ds4ctl.host.system import MachineReader, UsageReader, read_disk, why_unwritable
+from ds4ctl.units import format_duration
 
 T = TypeVar("T")
 
 PERIOD_SECONDS = 15
 KEPT_READINGS = 240
 _READING_SECONDS = 3
+# While one of these warnings stands, clients get no answer, whatever the state of the server.
+_OUTAGE_WARNINGS = ("frozen", "cache-disk", "proxy")
 
 
 def _read_storage(directory: Path) -> tuple[Disk, str | None]:
@@ -45,6 +48,7 @@ class Monitor:
         self._kept_at: float | None = None
         self._server = ServerWarnings()
         self._task: asyncio.Task[None] | None = None
+        self._recovery: asyncio.Task[None] | None = None
 
     def start(self) -> None:
         self._node.on_alert.add(self._on_alert)
@@ -52,9 +56,9 @@ class Monitor:
         self._task = self._node.tasks.repeat("reading of the machine", self._read_and_wait)
 
     async def close(self) -> None:
-        if self._task:
-            self._task.cancel()
-            await asyncio.wait([self._task])
+        for task in filter(None, (self._task, self._recovery)):
+            task.cancel()
+            await asyncio.wait([task])
         self._node.on_events.discard(self._on_events)
         self._node.on_alert.discard(self._on_alert)
         await self._sender.close()
@@ -69,6 +73,19 @@ class Monitor:
     def _on_alert(self, subject: str, message: str) -> None:
         self.alert_counts[subject] += 1
         self._sender.send(subject, message)
+        failure = self._node.server.failure
+        if subject in ("failed", *_OUTAGE_WARNINGS) or (failure and subject == failure.cause):
+            self._sender.withdraw("recovered")
+            if self._recovery is None or self._recovery.done():
+                self._recovery = start_task(self._alert_recovery(subject))
+
+    async def _alert_recovery(self, subject: str) -> None:
+        node, began = self._node, time.monotonic()
+        await node.changes.until(
+            lambda: node.server.state == State.SERVING and node.warnings.keys().isdisjoint(_OUTAGE_WARNINGS)
+        )
+        away = format_duration(time.monotonic() - began)
+        node.alert("recovered", f"The server is serving again, {away} after the alert {subject}.")
 
     def _on_events(self, events: list[Event]) -> None:
         server, run = self._current_server(), self._node.saved.run
