@@ -142,12 +142,15 @@ class Demo:
             self._daemon.wait(_STOP_SECONDS)
         self._daemon.kill()
         self._daemon.wait()
-        # A server outlives a daemon that was killed.
-        run = SavedState.load(self.home.record).run
-        if server := run and ServerProcess.find(run.identity):
-            server.kill()
+        # The proxy and the server outlive a daemon that was killed.
+        saved = SavedState.load(self.home.record)
+        identities = list(saved.proxy.identities)
+        if saved.run:
+            identities.append(saved.run.identity)
+        for process in filter(None, map(ServerProcess.find, identities)):
+            process.kill()
             deadline = time.monotonic() + _STOP_SECONDS
-            while server.is_alive() and time.monotonic() < deadline:
+            while process.is_alive() and time.monotonic() < deadline:
                 time.sleep(_POLL_SECONDS)
         self._player.join(_STOP_SECONDS)
 
@@ -172,6 +175,7 @@ def furnish(folder: Path) -> Home:
             "ctx": traffic.DEMO_CTX,
             "env": traffic.DEMO_ENV | {"DS4_LOCK_FILE": str(folder / "ds4.lock")},
         },
+        "proxy": {"enabled": True},
         "cache": {
             "budget": f"{traffic.DEMO_BUDGET_MIB} MiB",
             "policy": "server",

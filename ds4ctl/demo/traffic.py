@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
+from itertools import count
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -52,6 +53,7 @@ def chat(
     max_tokens: int | None = None,
     stream: bool = False,
     timeout: float = 60,
+    client: str | None = None,
 ) -> Reply:
     """One chat completion from the server at `url`, such as http://127.0.0.1:8000. Fails with OSError."""
     body: dict[str, Any] = {"model": "deepseek-chat", "messages": messages}
@@ -62,6 +64,8 @@ def chat(
     try:
         with closing(http.client.HTTPConnection(urlsplit(url).netloc, timeout=timeout)) as connection:
             headers = {"Content-Type": "application/json"}
+            if client:
+                headers["User-Agent"] = client
             connection.request("POST", "/v1/chat/completions", json.dumps(body).encode(), headers)
             with connection.getresponse() as response:
                 status, answer = response.status, response.read()
@@ -89,8 +93,8 @@ def _assemble(documents: Iterable[dict[str, Any]]) -> Reply:
 class Conversation:
     """Sends the whole history with each turn, replies included, as a real client does."""
 
-    def __init__(self, url: str, system: str = "") -> None:
-        self.url = url
+    def __init__(self, url: str, system: str = "", client: str | None = None) -> None:
+        self.url, self.client = url, client
         self.messages = [{"role": "system", "content": system}] if system else []
 
     def say(
@@ -98,7 +102,7 @@ class Conversation:
     ) -> Reply:
         """A turn that fails leaves the history as it was."""
         turn = {"role": role, "content": text}
-        reply = chat(self.url, [*self.messages, turn], max_tokens, stream)
+        reply = chat(self.url, [*self.messages, turn], max_tokens, stream, client=self.client)
         self.messages += [turn, {"role": "assistant", "content": reply.text}]
         return reply
 
@@ -122,16 +126,18 @@ def run_traffic(url: str, stop: threading.Event, seed: int = 0) -> None:
                 stop.wait(0.2)
 
     # A hit comes first, while there is room for it, so that a slow machine still shows one in time.
-    first = Conversation(url, system)
+    names = (f"agent-{number}" for number in count(1))
+    first = Conversation(url, system, next(names))
     say(first, _TASK_TOKENS)
-    say(Conversation(url), _LONG_JOB_TOKENS)
+    say(Conversation(url, client="long-job"), _LONG_JOB_TOKENS)
     say(first, 100)
     for _ in range(_LONG_JOBS - 1):
-        say(Conversation(url), _LONG_JOB_TOKENS)
+        say(Conversation(url, client="long-job"), _LONG_JOB_TOKENS)
     waiting = deque([(first, chance.randint(*_VISITS))])
     while not stop.is_set():
         if len(waiting) < _AGENTS:
-            agent, visits, tokens = Conversation(url, system), chance.randint(*_VISITS), _TASK_TOKENS
+            agent = Conversation(url, system, next(names))
+            visits, tokens = chance.randint(*_VISITS), _TASK_TOKENS
         else:
             (agent, visits), tokens = waiting.popleft(), chance.randint(20, 80)
         say(agent, tokens)

@@ -6,8 +6,9 @@ from dataclasses import dataclass, field
 from itertools import product
 from pathlib import Path
 
+from ds4ctl.api.cache import CacheListing
 from ds4ctl.api.events import Event, HitEvent, ListeningEvent, MissEvent, RequestEvent, StoreEvent
-from ds4ctl.cache.ledger.reader import open_ledger
+from ds4ctl.cache.ledger.reader import LedgerReader, open_ledger
 from ds4ctl.doctor.detectors.history_rewritten import HistoryRewritten
 from ds4ctl.ds4 import kv
 from ds4ctl.errors import BadInput
@@ -16,6 +17,7 @@ from ds4ctl.prompt.divergence.compare import Divergence, compare
 from ds4ctl.queries.cache import list_cache
 
 _RECENT_EVENTS = 5000
+_KINDS = ("listening", "miss", "request", "store", "hit")
 _MISSES_SHOWN = 3
 # By default the server stores nothing shorter, so there would be nothing to compare.
 _COSTLY_TOKENS = 512
@@ -110,7 +112,7 @@ def explain_recent_misses(home: Home) -> list[RecentMiss]:
     if not home.database.exists():
         return []
     with open_ledger(home.database) as history:
-        events = history.events(_RECENT_EVENTS, kinds=("listening", "miss", "request", "store", "hit"))
+        events = history.events(_RECENT_EVENTS, kinds=_KINDS)
     misses = [
         (each.request, each.displaced.checkpoints, each.checkpoints)
         for each in _residencies(events)
@@ -121,12 +123,33 @@ def explain_recent_misses(home: Home) -> list[RecentMiss]:
     # Ordinary changes of conversation must not crowd out the misses that a finding sent the operator to see.
     ranked = sorted(range(len(misses)), key=lambda at: misses[at][0].cause == HistoryRewritten.id)
     chosen = [misses[at] for at in sorted(ranked[-_MISSES_SHOWN:], reverse=True)]
-    listing = list_cache(home, None)
-    paths = {file.name: Path(listing.dir, file.name) for file in listing.files if file.valid}
+    paths = _paths(list_cache(home, None))
     return [
         RecentMiss(request, _first_divergence(request, displaced[::-1], own, paths))
         for request, displaced, own in chosen
     ]
+
+
+def _paths(listing: CacheListing) -> dict[str, Path]:
+    return {file.name: Path(listing.dir, file.name) for file in listing.files if file.valid}
+
+
+def events_around(ledger: LedgerReader, request: RequestEvent) -> list[Event]:
+    """What `explain_miss` needs, oldest first."""
+    past, most = request.id or 0, _RECENT_EVENTS // 2
+    return [
+        *ledger.page(_KINDS, past + 1, most, older=True)[::-1],
+        *ledger.page(_KINDS, past, most, older=False),
+    ]
+
+
+def explain_miss(request: RequestEvent, events: list[Event], listing: CacheListing) -> CheckpointDiff | str:
+    """Where this request's prompt parted from the conversation in memory, or why that cannot be shown."""
+    for each in _residencies(events):
+        if each.displaced and each.request and each.request.id == request.id:
+            displaced = each.displaced.checkpoints[::-1]
+            return _first_divergence(request, displaced, each.checkpoints, _paths(listing))
+    return "This prompt parted from nothing: it continued the conversation in memory, or memory held none."
 
 
 def _first_divergence(

@@ -19,6 +19,7 @@ from ds4ctl.text import plain
 from ds4ctl.tui import themes
 from ds4ctl.tui.run_cli import as_typed, run_command
 from ds4ctl.tui.session import Session
+from ds4ctl.tui.terms import split_terms
 from ds4ctl.tui.view import SecondPassed, SessionChanged, View
 from ds4ctl.tui.views.builds.view import BuildsView
 from ds4ctl.tui.views.cache.view import CacheView
@@ -31,7 +32,7 @@ from ds4ctl.tui.widgets.dialogs import Confirm, Details
 from ds4ctl.tui.widgets.filter_box import FilterBox
 from ds4ctl.tui.widgets.footer import KeyFooter
 from ds4ctl.tui.widgets.header import Header
-from ds4ctl.tui.wording import RESTART_COST, fields
+from ds4ctl.tui.wording import ACCENT, RESTART_COST, fields, lines, words
 
 _NODE_VIEWS: tuple[type[View], ...] = (OverviewView, RequestsView, CacheView, EventsView, BuildsView, LogView)
 # The Fleet view is offered only when the config has other nodes.
@@ -75,7 +76,7 @@ class Dashboard(App[None]):
         ),
         Binding("t", "switch_theme", "Light or dark theme", show=False, id="theme"),
         Binding("colon,ctrl+p", "command_palette", "Command palette", show=False, id="palette"),
-        Binding("question_mark", "help", "Keys", id="help"),
+        Binding("question_mark", "help", "Help", id="help"),
         Binding("q", "quit", "Quit", tooltip="The server keeps running", id="quit"),
         Binding("ctrl+c,ctrl+q", "quit", show=False, priority=True, id="quit.anywhere"),
     ]
@@ -229,7 +230,23 @@ class Dashboard(App[None]):
             (keys, ": ".join(filter(None, (binding.description, binding.tooltip))))
             for _, binding, keys in self._offered_bindings()
         ]
-        self.push_screen(Details(self.session.titled(f"Keys in {self._header.tabs.active}"), fields(rows)))
+        shown, others = split_terms(self._text_on_screen())
+        sections = {"Terms on this screen": shown, "Keys": rows, "Other terms": others}
+        body = [
+            lines(words(title, f"bold {ACCENT}"), fields(pairs), words(""))
+            for title, pairs in sections.items()
+        ]
+        title = self.session.titled(f"Terms and keys in {self._header.tabs.active}")
+        self.push_screen(Details(title, lines(*body)))
+
+    def _text_on_screen(self) -> str:
+        widgets = (
+            each for each in self.screen_stack[0].query("*") if each.is_on_screen and not each.children
+        )
+        texts = [strip.text for each in widgets for strip in each.render_lines(each.outer_size.region)]
+        return "\n".join(
+            [*texts, *(str(each.border_title) for each in self.query(".panel") if each.is_on_screen)]
+        )
 
     def action_switch_theme(self) -> None:
         self.theme = (themes.LIGHT if self.current_theme.dark else themes.DARK).name

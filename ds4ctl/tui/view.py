@@ -1,14 +1,18 @@
 """The base class of the views, and the messages that the dashboard sends them."""
 
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from typing import TYPE_CHECKING, ClassVar, cast
 
-from textual import events, on
+from textual import events, on, work
 from textual.containers import Vertical
+from textual.content import Content
 from textual.message import Message
 from textual.reactive import var
 
+from ds4ctl.errors import Failed
+from ds4ctl.text import plain
 from ds4ctl.tui.session import Session
+from ds4ctl.tui.widgets.dialogs import Details
 
 if TYPE_CHECKING:
     from ds4ctl.tui.app import Dashboard
@@ -57,6 +61,20 @@ class View(Vertical):
     @property
     def dashboard(self) -> "Dashboard":
         return cast("Dashboard", self.app)
+
+    def warn(self, message: str) -> None:
+        self.notify(plain(message), severity="warning", markup=False)
+
+    @work(group="text", exclusive=True)
+    async def show_text(self, title: str, read: Callable[[], Awaitable[Content]]) -> None:
+        try:
+            body = await read()
+        except Failed as error:
+            self.warn(str(error))
+            return
+        # Prompt text must not open over another view or dialog that the operator has turned to meanwhile.
+        if self.is_current and len(self.app.screen_stack) == 1:
+            self.app.push_screen(Details(title, body))
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool | None:
         return self.session.may_change or action not in self.CHANGING_ACTIONS

@@ -7,6 +7,7 @@ from textual.content import Content
 
 from ds4ctl.api.builds import PatchInfo
 from ds4ctl.api.cache import CacheListing, CacheSummary
+from ds4ctl.api.findings import Finding
 from ds4ctl.api.status import Status
 from ds4ctl.text import one_line
 from ds4ctl.units import format_share, format_size
@@ -35,6 +36,8 @@ _LABEL = f"not italic {MUTED}"
 class Figure:
     value: str
     remark: str
+    tone: str = "plain"
+    """A figure has a colour only when something is wrong."""
 
 
 def words(text: str, style: str = "") -> Content:
@@ -114,6 +117,10 @@ def gauge(cache: CacheSummary | CacheListing, width: int) -> Content:
         return words("█" * within, WARN) + words("┃") + words("▒" * (room - 1 - within), BAD) + label
     filled = max(round(room * used / budget), 1) if used else 0
     return words("█" * filled, ACCENT) + words("─" * (room - filled), MUTED) + label
+
+
+def needing_attention(status: Status) -> list[Finding]:
+    return [finding for finding in status.findings if not finding.is_minor]
 
 
 def no_events_hint(status: Status, noun: str = "events") -> str:

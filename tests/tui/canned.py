@@ -8,8 +8,8 @@ from msgspec.structs import replace
 from ds4ctl.api import events as ev
 from ds4ctl.api.cache import CacheSummary
 from ds4ctl.api.findings import Finding
-from ds4ctl.api.host import Disk, Gpu, HostReading
-from ds4ctl.api.status import DaemonInfo, DaemonStatus, PinInfo, Request, ServerInfo, Totals
+from ds4ctl.api.host import Disk, Gpu, HostReading, Usage
+from ds4ctl.api.status import DaemonInfo, DaemonStatus, ModelInfo, PinInfo, Request, ServerInfo, Totals
 from ds4ctl.errors import Failed
 from ds4ctl.home import Home
 from ds4ctl.units import GIB, MIB
@@ -61,10 +61,14 @@ PREFILL = Request(
     prefilled_tokens=4096,
     prefill_speed=312.4,
 )
+MODEL = ModelInfo("/m.gguf", "DeepSeek-V4-Flash-IQ2XXS-w2Q2K-AProjQ8-SExpQ8-OutQ8-chat-v2.gguf")
 HOST = HostReading(
     time=NOW,
     memory_total_bytes=128 * GIB,
     memory_available_bytes=21 * GIB,
+    swap_total_bytes=4 * GIB,
+    swap_used_bytes=0,
+    server=Usage(resident_bytes=92 * GIB),
     disk=Disk(total_bytes=1858 * GIB, free_bytes=612 * GIB),
     gpus=[Gpu("apple", busy_percent=87, memory_used_bytes=92 * GIB, temperature_celsius=71)],
 )
@@ -143,6 +147,9 @@ class CannedFeed:
 
     async def cache(self):
         raise Failed("This node has no cache yet.", "Run `ds4ctl up`.")
+
+    async def readings(self):
+        return []
 
     def logs(self):
         return []

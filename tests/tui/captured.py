@@ -62,6 +62,9 @@ class CapturedFeed:
     async def cache(self):
         return self.listing
 
+    async def readings(self):
+        return []
+
     def logs(self):
         return [self.log]
 

@@ -69,9 +69,9 @@ class Listed(CannedFeed):
         return listing(self.files)
 
 
-def on_cache(feed, scenario, size=(80, 24), clock=lambda: NOW, **options):
+def on_cache(feed, scenario, size=(80, 24), clock=lambda: NOW, keys="v", **options):
     async def opened(pilot):
-        await pilot.press("3")
+        await pilot.press("3", *keys)
         await scenario(pilot, pilot.app.view)
 
     drive(Dashboard(Session(feed, clock=clock, **options)), opened, size)
@@ -88,13 +88,13 @@ async def select(pilot, name):
 
 
 @pytest.mark.parametrize("size", [(80, 24), (200, 60)], ids=["small", "large"])
-@pytest.mark.parametrize("keys", ["", "vt"], ids=["table", "light-tree"])
+@pytest.mark.parametrize("keys", ["", "vvt"], ids=["table", "light-tree"])
 def test_scene(keys, size, snap_compare):
     feed, now = captured_feed("august-mixed")
 
     async def arrange(pilot):
         await pilot.press("3")
-        await sees(pilot, " checkpoints", "compressed")
+        await sees(pilot, " checkpoints", "shared start")
         await pilot.press(*keys)
         await pilot.pause()
         pilot.app.view.tick()
@@ -245,7 +245,7 @@ def test_loading_empty_failed_and_disconnected_each_say_what_next():
 
     async def scenario(pilot, view):
         await sees(pilot, "Reading the cache")
-        await pilot.press(*"vsrKDmdp", "enter")
+        await pilot.press(*"wvvvvsrKDmdp", "enter")
         feed.may_answer.set()
         await sees(pilot, "No checkpoints yet")
         feed.files = Failed("Cannot list [b]/kv.", "Mount it.")

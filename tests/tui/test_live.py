@@ -44,7 +44,7 @@ def test_it_waits_for_a_daemon_and_outlasts_one_without_repeating_events(node):
         await to_thread(talk.say, "While nobody watches")
         await to_thread(node.run, "up")
         await to_thread(talk.say, "And after")
-        await sees(pilot, "● serving", "2 memory, 0 disk", "last 1h: 2 hits")
+        await sees(pilot, "● serving", "of 3 sent", "last 1h: 2 hits")
         await eventually(pilot, lambda: requests() >= 3, "all the requests")
         ids = [event.id for event in listed.events]
         assert requests() == 3
@@ -95,7 +95,7 @@ def test_it_follows_the_files_of_another_server_and_changes_nothing(tmp_path):
     before = {}
 
     async def scenario(pilot):
-        await sees(pilot, "read-only", "● serving", "not run by ds4ctl", "of 0 stores", "checkpoints")
+        await sees(pilot, "read-only", "● serving", "not run by ds4ctl", "of 0 sent", "checkpoints")
         with log.open("ab") as file:
             file.write(whole[cut:])
         before.update(files_under(tmp_path))
@@ -188,7 +188,7 @@ def test_quitting_during_a_build_ends_it_quietly_and_keeps_the_pin(node, has_dae
     (node.repo / "Makefile").write_text(f"cpu:\n\ttouch {building}\n\tsleep 600\n")
     git(node.repo, "commit", "-am", "Build for ever")
     with on_terminal("tui") as terminal:
-        terminal.shows("Server")
+        terminal.shows("context")
         terminal.type("5")
         terminal.shows("current" if has_daemon else "No daemon")
         terminal.type("u")

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from textual.widget import Widget
 
 from ds4ctl.api.cache import CacheSummary, Excursion
-from ds4ctl.api.status import ProxyInfo, ServerFailure, Totals
+from ds4ctl.api.status import ContextFill, ProxyInfo, ServerFailure, Totals
 from ds4ctl.tui import themes, wording
 from ds4ctl.tui.app import Dashboard
 from ds4ctl.tui.feeds.feed import KEPT_EVENTS, Outage, Report
@@ -20,6 +20,7 @@ from tests.tui.canned import (
     EVENTS,
     FINDING,
     HOST,
+    MODEL,
     NOW,
     PREFILL,
     CannedFeed,
@@ -69,7 +70,12 @@ def dashboard(feed, now=NOW, **options):
 def busy(name="may-mixed", **options):
     feed, now = captured_feed(name)
     feed.status = replace(
-        feed.status, host=HOST, findings=[FINDING], requests=[replace(PREFILL, updated_at=now - 3)]
+        feed.status,
+        server=replace(feed.status.server, model=MODEL, preset="flash"),
+        context=ContextFill(42_000, 100_000),
+        host=replace(HOST, time=now),
+        findings=[FINDING],
+        requests=[replace(PREFILL, updated_at=now - 3)],
     )
     return dashboard(feed, now, **options)
 
@@ -85,14 +91,14 @@ def test_scene(name, snap_compare):
     [
         pytest.param("may-mixed", (80, 24), "", ["65 excursions in the last 5m"], id="small"),
         pytest.param("may-mixed", (200, 60), "", ["Speed, mean of each 5s", "21.0 GiB free"], id="large"),
-        pytest.param("guard-mixed", (130, 36), "t", ["OVER BUDGET", "tokens per 10s"], id="light"),
+        pytest.param("guard-mixed", (130, 36), "t", ["OVER BUDGET", "Memory: 107.0 GiB"], id="light"),
     ],
 )
 def test_overview(capture, size, keys, texts, snap_compare):
     async def arrange(pilot):
         await sees(pilot, "last 1h")
         await pilot.press(*keys, "+", "+")
-        await sees(pilot, "saved, 5m", *texts)
+        await sees(pilot, "last 5m", *texts)
 
     assert snap_compare(busy(capture), terminal_size=size, run_before=arrange)
 
@@ -101,10 +107,17 @@ def test_the_smallest_screen_has_the_essentials_at_first_sight():
     essentials = [
         "● serving",
         COMMIT[:10],
-        "72 memory, 34 disk",
+        "106",
         "101",
         "4,096 of 11,280",
-        "ETA 20s",
+        "ETA 20s · 312 t/s",
+        "DeepSeek-V4-Flash-IQ2XXS",
+        "preset flash",
+        "http://127.0.0.1:8000",
+        "42,000 of 100,000",
+        "server 92.0 GiB · 21.0 GiB free · swap 0.0 MiB",
+        "Deletions",
+        "Excursions",
         "3 GiB ┤",
     ]
     drive(busy(), lambda pilot: sees(pilot, *essentials, "GPU 87%", FINDING.summary[:30], FINDING.remedy))
@@ -113,9 +126,15 @@ def test_the_smallest_screen_has_the_essentials_at_first_sight():
 def test_keys_reach_every_range_and_chart():
     async def scenario(pilot):
         for span in ("1h", "6h", "1d", "7d", "5m", "15m"):
-            await sees(pilot, f"65 excursions in the last {span}", f"saved, {span}")
+            await sees(pilot, f"65 excursions in the last {span}", f" {span} ─╯╰")
             await pilot.press("r")
-        for title in ("660k from memory", "106 hits · 101 evictions", "Speed, mean", "Disk cache"):
+        for title in (
+            "Memory: 107.0 GiB of 128.0 GiB",
+            "660k from memory",
+            "106 hits · 101 evictions",
+            "Speed, mean",
+            "Disk cache",
+        ):
             await pilot.press("c")
             await sees(pilot, title)
 
@@ -151,12 +170,12 @@ def test_help_lists_our_keys_and_readonly_leaves_out_the_actions():
     async def scenario(pilot):
         await sees(pilot, "last 1h")
         await pilot.press("?")
-        await sees(pilot, "Keys in Overview", "Range", "Command palette")
+        await sees(pilot, "keys in Overview", "over its budget", "Range", "Command palette")
         assert ("Stop the server" in screen(pilot.app)) == (not pilot.app.session.readonly)
         assert not any(noise in screen(pilot.app) for noise in ("Page Left", "Scroll Home", "Focus Next"))
 
     for readonly in (False, True):
-        drive(busy(readonly=readonly), scenario, (120, 40))
+        drive(busy(readonly=readonly), scenario, (120, 70))
 
 
 def test_a_simulation_says_so_on_every_screen():
@@ -266,7 +285,7 @@ def test_the_footer_follows_the_size_and_the_keys_outlast_a_hidden_panel():
         assert "c Chart" not in screen(pilot.app)
         await pilot.resize_terminal(80, 24)
         await sees(pilot, "c Chart")
-        await pilot.press("c")
+        await pilot.press("c", "c")
         await sees(pilot, "Prompt tokens per")
         await pilot.resize_terminal(200, 60)
         await eventually(pilot, lambda: "c Chart" not in screen(pilot.app), "the key to go")
@@ -277,7 +296,7 @@ def test_the_footer_follows_the_size_and_the_keys_outlast_a_hidden_panel():
 def test_a_click_between_panels_or_a_tab_leaves_the_keys_with_the_list():
     async def scenario(pilot):
         await pilot.press("3")
-        await sees(pilot, "Checkpoints")
+        await sees(pilot, "Conversations")
         await pilot.click(offset=(5, 2))
         assert pilot.app.focused is pilot.app.view.table
         await pilot.press("tab")
@@ -294,13 +313,13 @@ def test_a_chart_with_no_readings_claims_no_totals():
     drive(dashboard(CannedFeed(GONE)), scenario, (200, 60))
 
 
-def test_a_long_finding_leaves_room_for_all_of_its_remedy():
-    finding = replace(FINDING, summary="Much was lost. " * 20 + "The end.", remedy="Do this. " * 11 + "Done.")
+def test_a_long_finding_shows_its_cause_before_its_remedy():
+    finding = replace(FINDING, summary="Much was lost. " * 12 + "The end.", remedy="Do this. " * 11 + "Done.")
 
     async def scenario(pilot):
-        await sees(pilot, "Much was lost.", "…", "Done.", "f shows all")
+        await sees(pilot, "The end.", "→ Do this.", "…", "f shows all")
         await pilot.press("f")
-        await sees(pilot, "The end.")
+        await sees(pilot, "Done.")
 
     drive(dashboard(CannedFeed(Report(status(findings=[finding]), []))), scenario)
 
@@ -322,7 +341,7 @@ def test_closed_dialogs_and_replaced_footer_keys_are_freed():
         for _ in range(4):
             for key in ("?", ":", "ctrl+p"):
                 await pilot.press(key)
-                await sees(pilot, "Show this view")
+                await eventually(pilot, lambda: len(pilot.app.screen_stack) == 2, "the dialog")
                 await pilot.press("escape")
             await pilot.press("6", "2")
             await sees(pilot, "Next list")
@@ -347,7 +366,7 @@ def test_a_key_can_be_remapped_by_its_id():
 def test_a_click_on_a_tab_shows_its_view_and_leaves_the_keys_with_it():
     async def scenario(pilot):
         await pilot.click("Tab#Cache")
-        await sees(pilot, "Checkpoints")
+        await sees(pilot, "Conversations")
         assert pilot.app.focused is pilot.app.view.table
 
     drive(busy(), scenario)

@@ -7,8 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ds4ctl.api.cache import CacheListing
+from ds4ctl.api.host import HostReading
 from ds4ctl.cache.ledger.reader import LedgerReader, open_ledger
-from ds4ctl.control.async_client import watch
+from ds4ctl.control.async_client import call, watch
+from ds4ctl.control.messages import GetReadings
 from ds4ctl.errors import Failed, NotRunning
 from ds4ctl.home import Home
 from ds4ctl.queries.cache import list_cache
@@ -33,6 +35,12 @@ class DaemonFeed:
 
     async def cache(self) -> CacheListing:
         return await asyncio.to_thread(list_cache, self.home, None)
+
+    async def readings(self) -> list[HostReading]:
+        try:
+            return await call(self.home, GetReadings())
+        except (Failed, OSError):
+            return []  # `follow` reports the outage.
 
     def logs(self) -> list[Path]:
         return run_logs(self.home.logs)

@@ -7,6 +7,7 @@ from typing import Protocol, TypeVar
 
 from ds4ctl.api.cache import CacheListing
 from ds4ctl.api.events import Event
+from ds4ctl.api.host import HostReading
 from ds4ctl.api.status import Status
 from ds4ctl.cache.ledger.reader import LedgerReader
 from ds4ctl.home import Home
@@ -47,6 +48,9 @@ class Feed(Protocol):
 
     async def cache(self) -> CacheListing:
         """Every file of the cache directory. Raises `Failed`."""
+
+    async def readings(self) -> list[HostReading]:
+        """The recent readings of the machine, oldest first."""
 
     def logs(self) -> list[Path]:
         """The server's logs, oldest first."""

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from ds4ctl.api.cache import CacheListing
 from ds4ctl.api.events import Event
+from ds4ctl.api.host import HostReading
 from ds4ctl.api.status import Status
 from ds4ctl.cache.indexer import Indexer
 from ds4ctl.cache.indexer_thread import IndexerThread
@@ -51,6 +52,9 @@ class StandaloneFeed:
         if not (thread := self._thread):
             raise Failed("The files have not been read yet.")
         return await asyncio.wrap_future(thread.submit(partial(job, thread)))
+
+    async def readings(self) -> list[HostReading]:
+        return []
 
     def logs(self) -> list[Path]:
         return [self.log] if self.log else []

@@ -1,5 +1,6 @@
 """The boxes that open over a view."""
 
+from collections.abc import Sequence
 from typing import ClassVar
 
 from textual import on
@@ -8,7 +9,7 @@ from textual.binding import Binding, BindingType
 from textual.containers import Horizontal, Vertical
 from textual.content import Content
 from textual.screen import ModalScreen
-from textual.widgets import Button, Static
+from textual.widgets import Button, OptionList, Static
 
 from ds4ctl.tui.widgets.panels import Prose, Scroller
 from ds4ctl.tui.wording import ACCENT, MUTED, lines, words
@@ -39,6 +40,27 @@ class Confirm(ModalScreen[bool]):
         self.dismiss(event.button.id == "yes")
 
 
+class Choice(ModalScreen[int | None]):
+    """Gives the index of the chosen option, or None."""
+
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("escape,q", "dismiss(None)", "Close", id="dialog.cancel")
+    ]
+    AUTO_FOCUS = "OptionList"
+
+    def __init__(self, title: str, options: Sequence[str]) -> None:
+        super().__init__(classes="dialog")
+        self._box = Vertical(OptionList(*map(words, options)), classes="panel")
+        self._box.border_title, self._box.border_subtitle = words(title), "enter chooses · esc closes"
+
+    def compose(self) -> ComposeResult:
+        yield self._box
+
+    @on(OptionList.OptionSelected)
+    def _answer(self, event: OptionList.OptionSelected) -> None:
+        self.dismiss(event.option_index)
+
+
 class Details(ModalScreen[None]):
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("escape,q,enter,question_mark", "dismiss", "Close", id="dialog.dismiss")
@@ -48,7 +70,7 @@ class Details(ModalScreen[None]):
     def __init__(self, title: str, body: Content) -> None:
         super().__init__(classes="dialog details")
         self._box = Scroller(prose := Prose(), classes="panel")
-        self._box.border_title, self._box.border_subtitle = words(title), "esc closes"
+        self._box.border_title, self._box.border_subtitle = words(title), "↑ ↓ scroll · esc closes"
         prose.show(body)
 
     def compose(self) -> ComposeResult:

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 
-from ds4ctl.api.events import Event
+from ds4ctl.api.events import AlertEvent, Event
 from ds4ctl.tui.widgets.table import Column
 
 _DAY = 86400
@@ -14,6 +14,12 @@ def time_cell(event: Event, now: float) -> tuple[str, str]:
     return time.strftime(form, time.localtime(event.time)), "muted"
 
 
+def _kind_cell(event: Event) -> tuple[str, str]:
+    if isinstance(event, AlertEvent) and event.alert == "recovered":
+        return "● recovered", "good"
+    return f"{event.glyph} {event.label}", event.tone
+
+
 def _description_cell(event: Event) -> tuple[str, str]:
     return event.describe(), "muted" if event.tone == "muted" else "plain"
 
@@ -21,6 +27,6 @@ def _description_cell(event: Event) -> tuple[str, str]:
 def event_columns(clock: Callable[[], float]) -> list[Column[Event]]:
     return [
         Column("Time", 8, lambda event: time_cell(event, clock())),
-        Column("Event", 11, lambda event: (f"{event.glyph} {event.label}", event.tone)),
+        Column("Event", 11, _kind_cell),
         Column("What happened", None, _description_cell),
     ]

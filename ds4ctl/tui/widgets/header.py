@@ -10,7 +10,7 @@ from textual.widgets import Tab, Tabs
 
 from ds4ctl.tui.session import Session
 from ds4ctl.tui.widgets.panels import Lines
-from ds4ctl.tui.wording import ACCENT, MUTED, WARN, state_word, words
+from ds4ctl.tui.wording import ACCENT, MUTED, WARN, needing_attention, state_word, words
 from ds4ctl.units import counted
 
 _TAB_PADDING = 2
@@ -54,7 +54,7 @@ class Header(VerticalGroup):
             parts.append(state_word(status.server.state))
             if status.proxy and status.proxy.held:
                 parts.append(words(f"{counted(status.proxy.held, 'request')} held", WARN))
-            if findings := status.findings:
+            if findings := needing_attention(status):
                 parts.append(words(f"▲ {counted(len(findings), 'finding')}", WARN))
         if session.readonly:
             parts.append(words("read-only", MUTED))

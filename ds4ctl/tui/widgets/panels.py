@@ -26,6 +26,10 @@ class Lines(Widget):
             self._lines = lines
             self.refresh(layout=resize)
 
+    def set_title(self, title: Content) -> None:
+        if title.markup != self.border_title:
+            self.border_title = title
+
     def set_footnote(self, text: str) -> None:
         if text != self._footnote:
             self._footnote, self.border_subtitle = text, wording.words(text)
@@ -66,11 +70,11 @@ class Tile(Vertical):
     def compose(self) -> ComposeResult:
         yield from (self._digits, self._value, self._remark)
 
-    def set_title(self, title: str) -> None:
-        if title != self.border_title:
-            self.border_title = title
-
-    def show(self, figure: wording.Figure) -> None:
+    def show(self, figure: wording.Figure, period: str) -> None:
+        if period != self.border_subtitle:
+            self.border_subtitle = period
+        for tone in ("warn", "bad"):
+            self.set_class(figure.tone == tone, tone)
         self.set_class(not figure.value[0].isdigit(), "not-digits")
         if self._digits.value != (digits := figure.value.replace(",", "")):
             self._digits.update(digits)

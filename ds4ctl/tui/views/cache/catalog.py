@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ds4ctl.api.cache import CacheEntry, CacheListing
+from ds4ctl.tui.views.cache.conversations import group_files, used_at
 
 NEXT_VICTIMS = 5
 _WIDEST_BRANCH = 11
@@ -12,10 +13,6 @@ _WIDEST_BRANCH = 11
 
 def role_of(file: CacheEntry) -> str:
     return "ignored" if file.problem else file.role or "unknown"
-
-
-def used_at(file: CacheEntry) -> float:
-    return file.last_used or file.created_at or 0
 
 
 def _eviction_order(file: CacheEntry) -> float:
@@ -74,6 +71,7 @@ class Catalog:
             self._chains[head].append(name)
             self._places[name] = head, len(self._chains[head])
             downwards.extend(self.children.get(name, ()))
+        self.conversations = group_files([self.files[name] for name in downwards])
         self._subtree_sizes = dict.fromkeys(downwards, 1)
         for name in reversed(downwards):
             if parent := self.parent(name):
@@ -97,6 +95,15 @@ class Catalog:
         for word in filter.lower().split():
             names = [name for name in names if word in self._texts[name]]
         return names[::-1] if reverse else names
+
+    def conversation_ends(self, order: str, reverse: bool, names: Sequence[str]) -> list[str]:
+        """The last checkpoint of each conversation that has one of these files."""
+        found = {self.conversations[name].end.name: self.conversations[name] for name in names}
+        if order == "Size":
+            return sorted(found, key=lambda name: found[name].size, reverse=not reverse)
+        if order == "Used":
+            return sorted(found, key=lambda name: found[name].last_used, reverse=not reverse)
+        return [name for name in self.names(order, reverse, "") if name in found]
 
     def tree(self, names: Sequence[str]) -> tuple[list[str], dict[str, str]]:
         """These files and their ancestors, each below its parent, and the lines to draw before each name.

@@ -1,6 +1,7 @@
 """Prompt text, read from the files only when the operator asks for it. These functions block."""
 
 import os
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -8,14 +9,19 @@ from pathlib import Path
 from textual.content import Content
 
 from ds4ctl.ds4 import kv
+from ds4ctl.ds4.families import all_families
 from ds4ctl.errors import Failed
-from ds4ctl.queries.recent_misses import checkpoint_text, diff_checkpoints
+from ds4ctl.queries.recent_misses import CheckpointDiff, checkpoint_text, diff_checkpoints
 from ds4ctl.text import plain
 from ds4ctl.tui.wording import ACCENT, BAD, GOOD, SHORT_NAME, fields, lines, words
 
 _SHOWN_START_BYTES, _SHOWN_END_BYTES = 2000, 4000
 _MOST_NEIGHBOURS = 200
 _BLOCK = 2**14
+_SEARCHED_BYTES, _FIRST_LINE_BYTES = 2**19, 200
+# Clients put notes of their own, in tags, before what the user typed.
+_CLIENT_NOTE = re.compile(rb"\s*(?:# AGENTS\.md [^\n]*\s*)?<([\w -]+)>.*?</\1>", re.DOTALL)
+_MARKER = re.compile(r"<[|｜].*?[|｜]>")
 
 
 @contextmanager
@@ -46,6 +52,28 @@ def excerpt(path: Path) -> Content:
     return lines(_as_text(start), words(""), words(gap, f"bold {ACCENT}"), words(""), _as_text(end))
 
 
+def first_line(text: bytes) -> str:
+    """What the user first typed, or else how the prompt starts."""
+    markers = {family.markers.user for family in all_families()}
+    start, *turns = re.split(b"|".join(map(re.escape, markers)), text)
+    for turn in turns:
+        at = 0
+        while note := _CLIENT_NOTE.match(turn, at):
+            at = note.end()
+        typed = _MARKER.split(turn[at:].lstrip()[:_FIRST_LINE_BYTES].decode(errors="replace"))[0]
+        if typed:
+            return typed.splitlines()[0]
+    return " ".join(_MARKER.sub(" ", start[:_FIRST_LINE_BYTES].decode(errors="replace")).split())
+
+
+def first_lines(folder: Path, names: Sequence[str]) -> dict[str, str]:
+    found = dict.fromkeys(names, "n/a")
+    for name in names:
+        with suppress(Failed, ValueError), _opened(folder / name) as (descriptor, header):
+            found[name] = first_line(next(iter(kv.text_blocks(descriptor, header, _SEARCHED_BYTES)), b""))
+    return found
+
+
 def nearest(path: Path, candidates: Sequence[str]) -> str:
     """The candidate whose text has the longest start in common with this file's."""
     text = checkpoint_text(path)
@@ -70,8 +98,12 @@ def _common_length(a: bytes, b: bytes) -> int:
 
 
 def difference(a: Path, b: Path) -> Content:
-    found = diff_checkpoints(a, b).divergence
-    rows = [("A", words(a.name)), ("B", words(b.name))]
+    return describe_diff(diff_checkpoints(a, b))
+
+
+def describe_diff(diff: CheckpointDiff) -> Content:
+    found = diff.divergence
+    rows = [("A", words(diff.a)), ("B", words(diff.b))]
     if found.offset is None:
         rows += [
             ("Shared", words(f"{found.common_bytes:,} bytes")),
@@ -86,7 +118,7 @@ def difference(a: Path, b: Path) -> Content:
             ("Likely cause", words(f"{found.cause}: ", "bold") + words(found.explanation)),
             ("Remedy", words(found.remedy or "n/a")),
         ]
-    rows.append(("Command", words(f"ds4ctl cache diff {a.name[:SHORT_NAME]} {b.name[:SHORT_NAME]}", ACCENT)))
+    rows.append(("Command", words(f"ds4ctl cache diff {diff.a[:SHORT_NAME]} {diff.b[:SHORT_NAME]}", ACCENT)))
     return fields(rows)
 
 

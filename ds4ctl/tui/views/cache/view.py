@@ -1,10 +1,12 @@
-"""The checkpoints, as a table or as a tree of conversations."""
+"""The checkpoints, as conversations, as a table of files or as a tree."""
 
 import asyncio
 import math
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import ClassVar, NamedTuple
 
@@ -19,19 +21,21 @@ from ds4ctl.api.cache import CacheEntry, CacheSummary
 from ds4ctl.cache.eviction.pruning import can_prune_by_name
 from ds4ctl.cache.kept import Kept
 from ds4ctl.errors import Failed
-from ds4ctl.text import plain
 from ds4ctl.tui.refetch import LONGEST_PAUSE_SECONDS, Refetch
 from ds4ctl.tui.session import Session
 from ds4ctl.tui.view import SecondPassed, SessionChanged, View
 from ds4ctl.tui.views.cache import wording as say
-from ds4ctl.tui.views.cache.catalog import ORDERS, Catalog, role_of, used_at
-from ds4ctl.tui.views.cache.texts import difference, excerpt, nearest
+from ds4ctl.tui.views.cache.catalog import ORDERS, Catalog, role_of
+from ds4ctl.tui.views.cache.conversations import Conversation, read_clients, used_at
+from ds4ctl.tui.views.cache.texts import difference, excerpt, first_lines, nearest
 from ds4ctl.tui.widgets.dialogs import Details
 from ds4ctl.tui.widgets.panels import Lines
 from ds4ctl.tui.widgets.table import Column, Table
 from ds4ctl.tui.wording import BAD, MUTED, SHORT_NAME, WARN, facts, gauge, lines, number, words
 from ds4ctl.units import format_size
 
+_TIMED_COLUMNS = ("Fate", "Used", "Stored")
+_SHAPES = ("Conversations", "Checkpoints", "Tree")
 _POPUP_BAR, _SIZE_BAR, _NAME_WIDTH = 60, 16, 24
 # If a small cache was slow to read, the machine was busy, so the pause is also limited by the file count.
 _MOST_PAUSE_PER_FILE = 0.01
@@ -49,12 +53,20 @@ class CacheView(View):
         Binding(
             "v",
             "switch_shape",
-            "Tree",
-            tooltip="Switch between the table and the conversations",
+            "View",
+            tooltip="Conversations, checkpoints or their tree",
             id="cache.switch_shape",
         ),
         Binding(
-            "s", "next_order", "Sort", tooltip="By the next column; or click a heading", id="cache.next_order"
+            "s",
+            "next_order",
+            "Sort",
+            show=False,
+            tooltip="By the next column; or click a heading",
+            id="cache.next_order",
+        ),
+        Binding(
+            "w", "first_lines", "Line", tooltip="The first line of each conversation", id="cache.first_lines"
         ),
         Binding("r", "reverse", "Reverse the order", show=False, id="cache.reverse"),
         Binding("K", "keep", "Keep", tooltip="Or release; ds4ctl cache keep", id="cache.keep"),
@@ -78,7 +90,7 @@ class CacheView(View):
     CHANGING_ACTIONS = frozenset({"keep", "delete"})
 
     sort = var(Sort("Used"), init=False, always_update=True)
-    as_tree = var(False, init=False)
+    shape = var(_SHAPES[0], init=False)
     marked: var[str | None] = var(None, init=False)
     """The name of the file that `d` compares the selected file with."""
 
@@ -88,6 +100,9 @@ class CacheView(View):
         self._problem: Failed | None = None
         self._refetch, self._reloads = Refetch(self, self._load), 0
         self._branches: dict[str, str] = {}
+        self.shows_first_lines = False
+        self._clients: dict[str, str] = {}
+        self._first_lines: dict[str, str] = {}
         self._times_drawn: object = None
         self.table: Table[CacheEntry] = Table((), key=lambda file: file.name)
         self._summary = Lines(id="cache-summary")
@@ -109,6 +124,35 @@ class CacheView(View):
         self.call_after_refresh(self._draw)
 
     def _columns(self) -> list[Column[CacheEntry]]:
+        return [
+            replace(column, title=column.title + self._arrow) if column.title == self.sort.heading else column
+            for column in (
+                self._conversation_columns() if self.shape == "Conversations" else self._file_columns()
+            )
+        ]
+
+    def _conversation(self, file: CacheEntry) -> Conversation:
+        assert self._catalog
+        return self._catalog.conversations[file.name]
+
+    def _conversation_columns(self) -> list[Column[CacheEntry]]:
+        now, whole = self.session.clock, self._conversation
+        # The first lines take the room of the columns that tell conversations apart the least.
+        wide = 120 if self.shows_first_lines else 0
+        columns: list[Column[CacheEntry]] = [
+            Column("Client", 12, lambda file: whole(file).client(self._clients) or ("n/a", "muted")),
+            Column("What", 12, lambda file: say.kind_of(whole(file)), min_table_width=wide),
+            Column("Tokens", 7, lambda file: number(file.tokens), right=True),
+            Column("Files", 5, lambda file: number(len(whole(file).files)), right=True, min_table_width=wide),
+            Column("Size", 10, lambda file: format_size(whole(file).size), right=True),
+            Column("Used", 5, lambda file: say.age(whole(file).last_used, now()), right=True),
+            Column("Fate", 11, lambda file: say.fate(file, now()), min_table_width=wide),
+        ]
+        if self.shows_first_lines:
+            return [*columns, Column("First line", None, lambda file: self._first_lines.get(file.name, "…"))]
+        return [*columns, Column("Name", None, self._name_cell, min_table_width=100)]
+
+    def _file_columns(self) -> list[Column[CacheEntry]]:
         now, has_bars = self.session.clock, self.app.size.width >= 196
         columns: list[Column[CacheEntry]] = [
             Column("Name", _NAME_WIDTH if has_bars else None, self._name_cell),
@@ -121,20 +165,17 @@ class CacheView(View):
                 5,
                 lambda file: number(file.hits),
                 right=True,
-                min_table_width=90 if self.as_tree else 0,
+                min_table_width=90 if self.shape == "Tree" else 0,
             ),
             Column("Used", 5, lambda file: say.age(used_at(file), now()), right=True),
             Column(
                 "Stored", 7, lambda file: say.age(file.created_at, now()), right=True, min_table_width=110
             ),
-            Column("Reason", 9, lambda file: (file.reason or "n/a", "muted"), min_table_width=100),
+            Column("Reason", 12, lambda file: (say.reason(file), "muted"), min_table_width=100),
         ]
         if has_bars:
             columns.insert(5, Column("", None, self._size_bar))
-        return [
-            replace(column, title=column.title + self._arrow) if column.title == self.sort.heading else column
-            for column in columns
-        ]
+        return columns
 
     @property
     def _arrow(self) -> str:
@@ -169,10 +210,14 @@ class CacheView(View):
     @on(SecondPassed)
     def tick(self) -> None:
         self.show_session()
-        now, top = self.session.clock(), self.table.scroll_offset.y
+        top = self.table.scroll_offset.y
         visible = self.table.rows[top : top + self.table.size.height]
         times = [
-            (say.fate(file, now), say.age(used_at(file), now), say.age(file.created_at, now))
+            [
+                column.cell(file)
+                for column in self.table.columns
+                if column.title.rstrip("↑↓") in _TIMED_COLUMNS
+            ]
             for file in visible
         ]
         if times != self._times_drawn:
@@ -183,7 +228,12 @@ class CacheView(View):
     async def _load(self) -> None:
         try:
             listing = await self.session.feed.cache()
+            with suppress(Failed):
+                self._clients |= await self.session.feed.read(read_clients)
             self._catalog, self._problem = await asyncio.to_thread(Catalog, listing), None
+            for known in (self._clients, self._first_lines):
+                for name in known.keys() - self._catalog.files.keys():
+                    del known[name]
         except Failed as error:
             self._catalog, self._problem = None, error
         files = len(self._catalog.files) if self._catalog else 0
@@ -200,11 +250,13 @@ class CacheView(View):
         catalog, table = self._catalog, self.table
         names = catalog.names(self.sort.heading, self.sort.is_reversed, self.filter) if catalog else []
         matched, self._branches = len(names), {}
-        if catalog and self.as_tree:
+        if catalog and self.shape == "Tree":
             names, self._branches = catalog.tree(names)
+        elif catalog and self.shape == "Conversations":
+            names = catalog.conversation_ends(*self.sort, names)
         table.columns = self._columns()
         table.show([catalog.files[name] for name in names] if catalog else [], self._when_empty())
-        table.border_title = words("Conversations" if self.as_tree else "Checkpoints")
+        table.border_title = words(self.shape)
         notes = (
             catalog and self.filter and f"{matched:,} of {len(catalog.files):,} match",
             self.marked and f"✓ {self.marked[:SHORT_NAME]} is marked; d compares",
@@ -261,21 +313,36 @@ class CacheView(View):
             pane.border_title = title
         if not (file and self._catalog):
             pane.show(words("No file is selected.", MUTED))
-        elif self.has_class("roomy"):
-            pane.show(say.details(file, self._catalog, self.session.clock(), pane.size.width))
-        else:
-            pane.show(say.brief(file, pane.size.width))
+            return
+        describe = say.details if self.has_class("roomy") else say.brief
+        pane.show(describe(file, self._catalog, self.session.clock()))
+        if self.shows_first_lines:
+            self._read_first_lines(Path(self._catalog.listing.dir))
+
+    @work(group="first lines", exclusive=True)
+    async def _read_first_lines(self, folder: Path) -> None:
+        """Only the rows in sight are read."""
+        top = self.table.scroll_offset.y
+        visible = self.table.rows[top : top + self.table.size.height]
+        if names := [file.name for file in visible if file.name not in self._first_lines]:
+            self._first_lines |= await asyncio.to_thread(first_lines, folder, names)
+            self.table.refresh()
+
+    def action_first_lines(self) -> None:
+        self.shape, self.shows_first_lines = "Conversations", not self.shows_first_lines
+        self._draw_table()
 
     @on(Table.Chosen)
     def _open_details(self) -> None:
         if (file := self.table.current) and self._catalog:
-            body = say.details(file, self._catalog, self.session.clock(), _POPUP_BAR)
-            self.app.push_screen(Details(file.name, body))
+            body = say.details(file, self._catalog, self.session.clock())
+            self.app.push_screen(Details(file.name, lines(body, say.bytes_by_kind(file, _POPUP_BAR))))
 
     @on(Table.HeadingClicked)
     def _sort_by_heading(self, event: Table.HeadingClicked) -> None:
         heading = event.column.title.rstrip("↑↓") or "Size"
-        self.sort = Sort(heading, heading == self.sort.heading and not self.sort.is_reversed)
+        if heading in ORDERS:
+            self.sort = Sort(heading, heading == self.sort.heading and not self.sort.is_reversed)
 
     def action_next_order(self) -> None:
         orders = list(ORDERS)
@@ -289,9 +356,10 @@ class CacheView(View):
         self.table.action_jump(0)
 
     def action_switch_shape(self) -> None:
-        self.as_tree = not self.as_tree
+        self.shows_first_lines = False
+        self.shape = _SHAPES[(_SHAPES.index(self.shape) + 1) % len(_SHAPES)]
 
-    def watch_as_tree(self) -> None:
+    def watch_shape(self) -> None:
         self._draw_table()
         if self.table.cursor < self.table.size.height - 1:
             self.table.scroll_home(animate=False, immediate=True)
@@ -300,14 +368,11 @@ class CacheView(View):
         self._reloads += 1
         self.show_session()
 
-    def _warn(self, message: str) -> None:
-        self.notify(plain(message), severity="warning", markup=False)
-
     def action_keep(self) -> None:
         if not (file := self.table.current):
             return
         if not (file.counted or file.kept):
-            self._warn("The server ignores this file, so it is not worth keeping.")
+            self.warn("The server ignores this file, so it is not worth keeping.")
             return
         arguments = ["cache", "keep", "--release", file.name] if file.kept else ["cache", "keep", file.name]
         self.dashboard.run_cli(arguments, on_end=lambda _: self.action_reload())
@@ -316,9 +381,9 @@ class CacheView(View):
         if not (file := self.table.current):
             return
         if file.kept:
-            self._warn("This checkpoint is kept. Release it first, with K.")
+            self.warn("This checkpoint is kept. Release it first, with K.")
         elif not can_prune_by_name(file):
-            self._warn("This is no checkpoint, or is still being written, so ds4ctl leaves it alone.")
+            self.warn("This is no checkpoint, or is still being written, so ds4ctl leaves it alone.")
         else:
             loss = f"Up to {number(file.tokens)} tokens may have to be prefilled again."
             if file.role == "agent":
@@ -334,10 +399,10 @@ class CacheView(View):
         if not ((file := self.table.current) and self._catalog):
             return None
         if not file.valid:
-            self._warn("This is not a whole checkpoint, so it has no text.")
+            self.warn("This is not a whole checkpoint, so it has no text.")
             return None
         if not os.path.lexists(path := Path(self._catalog.listing.dir, file.name)):
-            self._warn("This checkpoint has just left the cache.")
+            self.warn("This checkpoint has just left the cache.")
             self.action_reload()
             return None
         return path
@@ -351,28 +416,20 @@ class CacheView(View):
 
     def action_prompt(self) -> None:
         if path := self._selected_checkpoint():
-            self._pop_up(f"Prompt of {path.name}", lambda: excerpt(path))
+            self._open_text(f"Prompt of {path.name}", lambda: excerpt(path))
 
     def action_diff(self) -> None:
         if not ((path := self._selected_checkpoint()) and self._catalog):
             return
         if (marked := self.marked) and marked != path.name:
-            self._pop_up("Where they part", lambda: difference(path.with_name(marked), path))
+            self._open_text("Where they part", lambda: difference(path.with_name(marked), path))
         elif others := [file.name for file in self._catalog.neighbours(path.name)]:
-            self._pop_up(
+            self._open_text(
                 "Where it parts from its nearest neighbour",
                 lambda: difference(path, path.with_name(nearest(path, others))),
             )
         else:
-            self._warn("There is no other checkpoint to compare it with.")
+            self.warn("There is no other checkpoint to compare it with.")
 
-    @work(group="text", exclusive=True)
-    async def _pop_up(self, title: str, read: Callable[[], Content]) -> None:
-        try:
-            body = await asyncio.to_thread(read)
-        except Failed as error:
-            self._warn(str(error))
-            return
-        # Prompt text must not open over another view or dialog that the operator has turned to meanwhile.
-        if self.is_current and len(self.app.screen_stack) == 1:
-            self.app.push_screen(Details(title, body))
+    def _open_text(self, title: str, read: Callable[[], Content]) -> None:
+        self.show_text(title, partial(asyncio.to_thread, read))

@@ -8,7 +8,8 @@ from textual.content import Content
 from ds4ctl.api.cache import CacheEntry
 from ds4ctl.ds4 import kv
 from ds4ctl.ds4.payload import byte_split
-from ds4ctl.tui.views.cache.catalog import NEXT_VICTIMS, Catalog, role_of, used_at
+from ds4ctl.tui.views.cache.catalog import NEXT_VICTIMS, Catalog, role_of
+from ds4ctl.tui.views.cache.conversations import Conversation, used_at
 from ds4ctl.tui.wording import ACCENT, COLOURS, GOOD, MUTED, SHORT_NAME, WARN, facts, fields, lines, words
 from ds4ctl.units import KIB, MIB, counted, format_share, format_size
 
@@ -23,6 +24,12 @@ ROLES = {
     "agent": ("plain", "saved by ds4-agent"),
     "ignored": ("warn", "the server never counts or removes it"),
     "unknown": ("muted", "its text could not be read"),
+}
+_REASONS = {
+    "cold": "at its start",
+    "continued": "on the way",
+    "evict": "left memory",
+    "shutdown": "at shutdown",
 }
 _PATTERNS = (("█", ACCENT), ("▓", GOOD), ("▒", WARN), ("░", MUTED))
 
@@ -95,18 +102,34 @@ def _role(file: CacheEntry) -> Content:
     return words(role_of(file), f"bold {COLOURS[tone]}".strip()) + words(f"  {meaning}", MUTED)
 
 
-def brief(file: CacheEntry, width: int) -> Content:
+def reason(file: CacheEntry) -> str:
+    """The server's own word `evict` would read as a fate."""
+    return _REASONS.get(file.reason or "", file.reason or "n/a")
+
+
+def kind_of(conversation: Conversation) -> tuple[str, str]:
+    role = role_of(conversation.end)
+    if conversation.is_shared:
+        return "shared start", "accent"
+    return {"live": ("in memory", "good"), "tip": ("on disk", "plain")}.get(role, (role, "muted"))
+
+
+def brief(file: CacheEntry, catalog: Catalog, now: float) -> Content:
     """Three lines, for a small screen."""
-    if not (parts := split(file)):
+    if not file.valid:
         return lines(_role(file), words(f"{file.problem}, {_size(file.size)}"))
-    legend = (
-        words(f"{pattern} ", colour) + words(f"{name} {format_share(size, file.size)}")
-        for (name, size), (pattern, colour) in zip(parts.items(), _PATTERNS, strict=False)
+    whole = catalog.conversations[file.name]
+    stored = f"stored {age(file.created_at, now)} ago ({reason(file)})"
+    return lines(
+        _role(file),
+        words(facts(_size(file.size), stored, counted(file.hits or 0, "hit"))),
+        words(
+            f"its conversation has {counted(len(whole.files), 'checkpoint')}, of {_size(whole.size)}", MUTED
+        ),
     )
-    return lines(_role(file), _split_bar(parts, width), words(" ").join(legend))
 
 
-def details(file: CacheEntry, catalog: Catalog, now: float, width: int) -> Content:
+def details(file: CacheEntry, catalog: Catalog, now: float) -> Content:
     text, tone = fate(file, now)
     if file.victim_rank and not (file.problem or file.kept or _guard_left(file, now)):
         text = f"number {file.victim_rank:,} of {len(catalog.victims):,} to go"
@@ -119,13 +142,17 @@ def details(file: CacheEntry, catalog: Catalog, now: float, width: int) -> Conte
             ("Tokens", f"{file.tokens:,} ({_size(file.text_bytes or 0)} of text)"),
             ("Extends", extends or "nothing"),
             ("Leads to", counted(len(children), "checkpoint") if children else "nothing"),
-            ("Stored", f"{age(file.created_at, now)} ago, reason {file.reason}"),
+            ("Stored", f"{age(file.created_at, now)} ago ({reason(file)})"),
             ("Hits", f"{file.hits:,}, last used {age(used_at(file), now)} ago"),
             ("Writer", f"{file.quant_bits}-bit, ctx {file.ctx_size:,}, ABI {file.payload_abi}"),
         )
         rows += [(label, words(value)) for label, value in pairs]
     rows.append(("Size", words(_size(file.size))))
-    shown = [_role(file), words(""), fields(rows)]
+    return lines(_role(file), words(""), fields(rows))
+
+
+def bytes_by_kind(file: CacheEntry, width: int) -> Content:
+    shown = []
     if parts := split(file):
         shown += [words(""), _split_bar(parts, width)]
         shown += (

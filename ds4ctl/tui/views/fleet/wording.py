@@ -4,7 +4,7 @@ from textual.content import Content
 
 from ds4ctl.api.vllm import BlockGroup
 from ds4ctl.fleet.node_status import NodeStatus
-from ds4ctl.tui.wording import ACCENT, MUTED, STATES, facts, lines, on_top, words
+from ds4ctl.tui.wording import ACCENT, MUTED, STATES, facts, lines, needing_attention, on_top, words
 from ds4ctl.units import counted, format_share, format_size
 
 _LOOKS = STATES | {"connected": ("●", "good"), "no daemon": ("○", "warn"), "asking": ("…", "muted")}
@@ -31,7 +31,7 @@ def cache(node: NodeStatus) -> tuple[str, str]:
 
 
 def findings(node: NodeStatus) -> tuple[str, str]:
-    if node.ds4_status and (found := node.ds4_status.findings):
+    if node.ds4_status and (found := needing_attention(node.ds4_status)):
         return f"▲ {len(found)} {node.findings}", "warn"
     return (node.error.message if node.error else node.findings), "muted"
 

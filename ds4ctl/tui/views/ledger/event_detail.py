@@ -50,7 +50,7 @@ def _label(field: str) -> str:
 def explain(event: Event, findings: list[Finding]) -> Content:
     if isinstance(event, RequestEvent):
         return lines(
-            *_token_summary(event), *_cause_lines(event, findings), _GAP, fields(_request_facts(event))
+            *token_summary(event), *_cause_lines(event, findings), _GAP, fields(_request_facts(event))
         )
     facts = [
         (_label(name), _formatted(name, value))
@@ -61,7 +61,7 @@ def explain(event: Event, findings: list[Finding]) -> Content:
     return lines(*meaning, words(event.describe(), "bold"), _GAP, fields(facts))
 
 
-def _token_summary(request: RequestEvent) -> list[Content]:
+def token_summary(request: RequestEvent) -> list[Content]:
     prompt, cached = request.prompt_tokens, request.cached_tokens
     if cached:
         where = "were still in memory" if request.source == "live" else "came from a checkpoint on disk"
@@ -96,6 +96,8 @@ def _cause_lines(request: RequestEvent, findings: list[Finding]) -> list[Content
             shown.append(words("No finding is open for this. Try `ds4ctl doctor`.", MUTED))
     elif is_slow(request):
         shown += [_GAP, words("◆ A long prefill, with no cause on record.")]
+    if is_slow(request) and request.live_tokens:
+        shown.append(words("In the Requests list, d shows where this prompt parted.", MUTED))
     return shown
 
 

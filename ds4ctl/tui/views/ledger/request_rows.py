@@ -79,6 +79,8 @@ def remark(request: RequestEvent) -> tuple[str, str]:
     if has_failed(request):
         parts = (request.error or request.outcome, cause)
         return f"✖ {', '.join(filter(None, parts))}", "bad"
+    if request.is_verification:
+        return "ds4ctl's verification", "muted"
     if cause in ORDINARY_CAUSES:
         return f"◆ {cause}", "plain"
     if cause:

@@ -1,7 +1,17 @@
 """Each request: where its tokens came from, how long it took, and why."""
 
+import asyncio
+from functools import partial
+from typing import ClassVar
+
+from textual.binding import Binding, BindingType
+from textual.content import Content
+
 from ds4ctl.api.events import RequestEvent
+from ds4ctl.queries.recent_misses import events_around, explain_miss
 from ds4ctl.tui.session import Session
+from ds4ctl.tui.views.cache.texts import describe_diff
+from ds4ctl.tui.views.ledger.event_detail import token_summary
 from ds4ctl.tui.views.ledger.request_rows import (
     OpenRequest,
     has_failed,
@@ -12,6 +22,7 @@ from ds4ctl.tui.views.ledger.request_rows import (
 )
 from ds4ctl.tui.views.ledger.view import LedgerView
 from ds4ctl.tui.views.ledger.window import Preset
+from ds4ctl.tui.wording import MUTED, lines, words
 
 _KINDS = ("request",)
 _PRESETS = (
@@ -24,6 +35,9 @@ _PRESETS = (
 class RequestsView(LedgerView[RequestEvent]):
     NAME = "Requests"
     FILTER_HINT = "source, cause, tokens, outcome, checkpoint or build"
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("d", "diff", "Where it parted", tooltip="This shows prompt text", id="requests.diff")
+    ]
 
     def __init__(self, session: Session) -> None:
         super().__init__(session, request_columns(session.clock), _PRESETS, _searched_text)
@@ -32,6 +46,21 @@ class RequestsView(LedgerView[RequestEvent]):
         requests = self.session.status.requests if self.session.status and self.session.connected else []
         rows: list[RequestEvent] = [OpenRequest.of(request, n) for n, request in enumerate(requests, 1)]
         return rows[::-1]
+
+    def action_diff(self) -> None:
+        if isinstance(request := self.table.current, OpenRequest):
+            self.warn("This request has not ended yet.")
+        elif request:
+            self.show_text("Where the prompt parted", partial(self._read_diff, request))
+
+    async def _read_diff(self, request: RequestEvent) -> Content:
+        feed = self.session.feed
+        events = await feed.read(partial(events_around, request=request))
+        diff = await asyncio.to_thread(explain_miss, request, events, await feed.cache())
+        if isinstance(diff, str):
+            return lines(*token_summary(request), words(""), words(diff))
+        sides = words("A is the conversation that was in memory, and B is this prompt.", MUTED)
+        return lines(*token_summary(request), words(""), sides, describe_diff(diff))
 
 
 def _searched_text(request: RequestEvent) -> str:

@@ -17,6 +17,19 @@ from ds4ctl.tui.views.log.reader import Line
 from ds4ctl.tui.widgets.row_panel import RowPanel
 
 _SIDEWAYS = 20
+_PROGRESS = re.compile(
+    r"(?P<stamp>.*?ds4-server: ).*?(?P<made>gen=\d+ )?(?:[A-Z_]+ )*"
+    r"(?P<work>prefill chunk .*?|decoding )chunk=\S+ t/s (?P<speed>avg=.*)"
+)
+
+
+def shortened(text: str) -> str:
+    """A progress line has its speed at its end, so its middle is what gives way."""
+    found = _PROGRESS.fullmatch(text)
+    if not found:
+        return text
+    short = found.expand(r"\g<stamp>…\g<made>\g<work>\g<speed>")
+    return re.sub(r" [\d.]+s$", "", short.replace("prefill chunk", "prefill"))
 
 
 class LogPane(RowPanel, ScrollView, can_focus=True):
@@ -112,7 +125,10 @@ class LogPane(RowPanel, ScrollView, can_focus=True):
         if top + y >= len(self.lines):
             return []
         line = self.lines[top + y]
-        segments = self._segments(line, x + width)
+        tone = line.tone
+        if line.is_progress and len(line.text) >= width and not (x or self.search):
+            line = line._replace(text=shortened(line.text))
+        segments = self._segments(line, tone, x + width)
         mark = Segment("▌" if line.number == self.current else " ", self.tone_style("accent"))
         row = [mark, *(Strip(segments).crop(x) if x else segments)]
         if Segment.get_line_length(row) > width:
@@ -122,11 +138,11 @@ class LogPane(RowPanel, ScrollView, can_focus=True):
             ]
         return row
 
-    def _segments(self, line: Line, last_column: int) -> list[Segment]:
+    def _segments(self, line: Line, tone: str, last_column: int) -> list[Segment]:
         # Twice as many characters as columns leaves room for combining marks, which take no column.
         text = line.text[: 2 * last_column]
         stamp = prefix_length(text)
-        tone, lit = line.tone, "current" if line.number == self.current else "match"
+        lit = "current" if line.number == self.current else "match"
         spans, at = [], 0
         for start, end in [*(hit.span() for hit in self._hits(text)), (len(text), len(text))]:
             split = min(max(stamp, at), start)

@@ -1,5 +1,6 @@
 """The Overview's charts. Each is worked out again only for new data, and drawn only where it differs."""
 
+from bisect import bisect_right
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import ClassVar
@@ -9,14 +10,18 @@ from textual.content import Content
 from textual.geometry import Region
 
 from ds4ctl.api.cache import CacheSummary
+from ds4ctl.api.host import HostReading
 from ds4ctl.cache.ledger.timeline import Bucket, Timeline
 from ds4ctl.text import one_line
 from ds4ctl.tui.views.overview import plot
+from ds4ctl.tui.views.overview.wording import server_memory
 from ds4ctl.tui.widgets.row_panel import RowPanel
 from ds4ctl.tui.wording import BAD, WARN, abbreviated, facts, speed, words
-from ds4ctl.units import counted, format_share, format_size
+from ds4ctl.units import GIB, MIB, counted, format_share, format_size
 
 _LEAST_COLUMNS = 10
+# A reading is taken every 15 seconds, and stands for the time until the next.
+_READING_HOLDS_SECONDS = 30
 
 
 @lru_cache(maxsize=2)
@@ -34,6 +39,8 @@ class Chart(RowPanel):
     def __init__(self) -> None:
         super().__init__(classes="panel")
         self.cache: CacheSummary | None = None
+        self.readings: Sequence[HostReading] = ()
+        self._bin_ends = range(0)
         self._rows: Sequence[plot.Row] = ()
         self._last_shown: tuple[Timeline, float, int, str] | None = None
         self._drawn_from: object = None
@@ -47,9 +54,10 @@ class Chart(RowPanel):
             return
         width = plot.round_seconds(span, max(columns, 1), timeline.step)
         end = (int(now) // width + 1) * width
-        if (source := (timeline, end, span, placeholder, self.size, self.cache)) == self._drawn_from:
+        source = (timeline, end, span, placeholder, self.size, self.cache, self.readings)
+        if source == self._drawn_from:
             return
-        self._drawn_from = source
+        self._drawn_from, self._bin_ends = source, range(end - span + width, end + 1, width)
         bins, total = _binned(timeline, end, width, span // width)
         title, legend = self.captions(total, plot.short_duration(span), plot.short_duration(width))
         # With no readings, zeros in the legend would pass for measurements.
@@ -97,7 +105,10 @@ def _axis_top(*series: Sequence[float | None]) -> float:
 
 class CacheChart(Chart):
     def captions(self, total: Bucket, span: str, width: str) -> tuple[Content, Content]:
-        excursions = words(f"▲ {counted(total.excursions, 'excursion')}", BAD if total.excursions else "")
+        is_over = self.cache and self.cache.excursion
+        # The ledger has an excursion only once it has ended.
+        count = total.excursions + 1 if is_over else total.excursions
+        excursions = words(f"▲ {counted(count, 'excursion')}", BAD if is_over else "")
         legend = words("__ budget", WARN) + words("  ") + excursions + words(f" in the last {span}")
         return words("Disk cache") + (_usage_label(self.cache) if self.cache else words("")), legend
 
@@ -118,6 +129,44 @@ def _usage_label(cache: CacheSummary) -> Content:
     if used > budget:
         head += words(" OVER BUDGET", BAD)
     return head + contents
+
+
+def _memory_in_use(host: HostReading) -> int | None:
+    total, free = host.memory_total_bytes, host.memory_available_bytes
+    return total - free if total and free is not None else None
+
+
+class MemoryChart(Chart):
+    def captions(self, total: Bucket, span: str, width: str) -> tuple[Content, Content]:
+        host = self.readings[-1] if self.readings else HostReading()
+        title = (
+            f"Memory: {format_size(_memory_in_use(host))} of {format_size(host.memory_total_bytes)} in use"
+        )
+        now = facts(f"server {format_size(server_memory(host))}", f"swap {format_size(host.swap_used_bytes)}")
+        return words(title if self.readings else "Memory"), words(f"{now} · history goes back 1h")
+
+    def _readings_by_bin(self) -> list[Sequence[HostReading]]:
+        times, ends = [reading.time or 0 for reading in self.readings], self._bin_ends
+        bins = []
+        for end in ends:
+            first, last = bisect_right(times, end - ends.step), bisect_right(times, end)
+            if first == last and first and end - times[first - 1] <= _READING_HOLDS_SECONDS:
+                first -= 1
+            bins.append(self.readings[first:last])
+        return bins
+
+    def draw(self, bins: Sequence[Bucket], columns: int, height: int) -> list[plot.Row]:
+        readings = self._readings_by_bin()
+        server = [max((server_memory(host) or 0 for host in each), default=0) for each in readings]
+        in_use = [max((_memory_in_use(host) or 0 for host in each), default=0) for each in readings]
+        swap = [max((host.swap_used_bytes or 0 for host in each), default=0) for each in readings]
+        total = max(MIB, *server, *(host.memory_total_bytes or 0 for host in self.readings))
+        lanes = [
+            plot.Lane("server", server, "accent", total),
+            plot.Lane("in use", in_use, "muted", total),
+            plot.Lane("swap", swap, "warn", plot.round_up(max(swap) / GIB) * GIB),
+        ]
+        return plot.lanes(lanes, columns, height, plot.size_label)
 
 
 class TokenChart(Chart):

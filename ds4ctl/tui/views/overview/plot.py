@@ -106,7 +106,7 @@ def lanes(series: Sequence[Lane], columns: int, height: int, label: Callable[[fl
     return rows
 
 
-def _size_label(size: float) -> str:
+def size_label(size: float) -> str:
     unit, name = (GIB, "GiB") if size >= GIB else (MIB, "MiB")
     places = 2 if size < 10 * unit else 1 if size < 1000 * unit else 0
     return f"{round(size / unit, places):g} {name}" if size else "0"
@@ -151,7 +151,7 @@ def use_against_budget(
     rows = []
     for row in reversed(range(height)):
         is_tick, is_budget = row % every == 0, bool(budget and math.isclose(row * per_row, budget))
-        label = _size_label(row * per_row) if is_tick else ""
+        label = size_label(row * per_row) if is_tick else ""
         cells = [shape[row] for shape in shown]
         rows.append(_row(label, "warn" if is_budget else "muted", "┤" if is_tick else "│", cells))
     return rows

@@ -10,32 +10,36 @@ from textual.content import Content
 from textual.geometry import Size
 from textual.reactive import var
 
+from ds4ctl.api.findings import Finding
+from ds4ctl.api.host import HostReading
 from ds4ctl.api.status import Status
 from ds4ctl.cache.ledger.timeline import Timeline
 from ds4ctl.errors import Failed
 from ds4ctl.tui.session import Session
 from ds4ctl.tui.view import SecondPassed, SessionChanged, View
+from ds4ctl.tui.views.overview import actions
 from ds4ctl.tui.views.overview import wording as say
-from ds4ctl.tui.views.overview.charts import CacheChart, HitChart, SpeedChart, TokenChart
+from ds4ctl.tui.views.overview.charts import CacheChart, HitChart, MemoryChart, SpeedChart, TokenChart
 from ds4ctl.tui.views.overview.event_list import EventList
 from ds4ctl.tui.views.overview.plot import short_duration
 from ds4ctl.tui.widgets.dialogs import Details
 from ds4ctl.tui.widgets.panels import Lines, Prose, Scroller, Tile
-from ds4ctl.tui.wording import GOOD, no_events_hint, state_word, words
+from ds4ctl.tui.wording import (
+    GOOD,
+    Figure,
+    facts,
+    lines,
+    needing_attention,
+    no_events_hint,
+    state_word,
+    words,
+)
 
 _SPANS = (300, 900, 3600, 6 * 3600, 86400, 7 * 86400)
 _FIRST_SPAN = 3600
 # The demo's whole story takes about a minute.
 _DEMO_SPAN = 120
-_TILES = {
-    "hit-rate": "Hit rate",
-    "hits": "Hits",
-    "evictions": "Evictions",
-    "excursions": "Excursions",
-    "saved": "Time saved",
-    "speed": "Prefill t/s",
-}
-_NOTICE_ROWS, _FRAME_AND_SCROLLBAR = 3, 5
+_NOTICE_ROWS, _FRAME_AND_SCROLLBAR = 4, 5
 
 
 class OverviewView(View):
@@ -49,7 +53,7 @@ class OverviewView(View):
             "c",
             "next_chart",
             "Chart",
-            tooltip="Cache, tokens, hits and evictions, speeds",
+            tooltip="Cache, memory, tokens, hits and evictions, speeds",
             id="overview.next_chart",
         ),
         Binding(
@@ -59,7 +63,13 @@ class OverviewView(View):
             tooltip="All that needs attention; ds4ctl doctor",
             id="overview.findings",
         ),
+        Binding("a", "apply", "Apply", tooltip="A remedy; ds4ctl config set", id="overview.apply"),
+        Binding(
+            "x", "dismiss", "Dismiss", tooltip="A finding; ds4ctl doctor --dismiss", id="overview.dismiss"
+        ),
+        Binding("p", "preset", "Preset", tooltip="Switch the model; ds4ctl use", id="overview.preset"),
     ]
+    CHANGING_ACTIONS = frozenset({"apply", "dismiss", "preset"})
 
     span = var(_FIRST_SPAN, init=False)
     """The seconds that the charts cover."""
@@ -71,6 +81,8 @@ class OverviewView(View):
         if session.simulated:
             self.set_reactive(OverviewView.span, _DEMO_SPAN)
         self._timeline = Timeline(1)
+        self._readings: list[HostReading] = []
+        self._readings_are_for: object = None
         self._why_no_history = "Waiting for the daemon."
         self._loaded_for: object = None
         self._loading = self._skips_next_tick = False
@@ -78,8 +90,8 @@ class OverviewView(View):
         self._events_drawn_from: object = None
         self._server = Lines("Server", id="server", classes="panel")
         self._machine = Lines("Machine", id="machine", classes="panel")
-        self._tiles = {name: Tile(title, name) for name, title in _TILES.items()}
-        self._charts = (CacheChart(), TokenChart(), HitChart(), SpeedChart())
+        self._tiles = {name: Tile(title, name) for name, title in say.TILES.items()}
+        self._charts = (CacheChart(), MemoryChart(), TokenChart(), HitChart(), SpeedChart())
         self._notices = Prose()
         self._attention = Scroller(self._notices, id="attention", classes="panel")
         self._events = EventList(session.clock)
@@ -104,17 +116,39 @@ class OverviewView(View):
 
     @property
     def _room_for_charts(self) -> int:
-        across = 2 if self.has_class("two-across") else 1
-        down = 2 if self.has_class("two-down") else 1
-        return across * down
+        if self.has_class("two-across", "two-down"):
+            return len(self._charts)
+        return 2 if self.has_class("two-across") or self.has_class("two-down") else 1
 
     def _choose_charts(self) -> None:
-        room = self._room_for_charts
         for at, chart in enumerate(self._charts):
-            chart.display = at // room == self.first_chart // room
+            chart.display = (at - self.first_chart) % len(self._charts) < self._room_for_charts
+
+    @property
+    def _findings(self) -> list[Finding]:
+        status = self.session.status
+        return needing_attention(status) if status and self.session.connected else []
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool | None:
-        return action != "next_chart" or self._room_for_charts < len(self._charts)
+        is_possible = {
+            "next_chart": self._room_for_charts < len(self._charts),
+            "apply": any(finding.change for finding in self._findings),
+            "dismiss": bool(self._findings),
+        }
+        return is_possible.get(action, True) and super().check_action(action, parameters)
+
+    @work
+    async def action_apply(self) -> None:
+        await actions.apply_remedy(self.dashboard, self._findings)
+
+    @work
+    async def action_dismiss(self) -> None:
+        await actions.dismiss_finding(self.dashboard, self._findings)
+
+    @work
+    async def action_preset(self) -> None:
+        if home := self.session.feed.home:
+            await actions.switch_preset(self.dashboard, home)
 
     def action_next_chart(self) -> None:
         self.first_chart = (self.first_chart + self._room_for_charts) % len(self._charts)
@@ -133,7 +167,8 @@ class OverviewView(View):
         self._load_if_stale()
 
     def action_findings(self) -> None:
-        self.app.push_screen(Details("Needs attention", self._notices_text() or self._all_clear()))
+        minor = say.minor_findings(self.session.status) if self.session.status else Content()
+        self.app.push_screen(Details("Findings", lines(self._notices_text() or self._all_clear(), minor)))
 
     @on(SessionChanged)
     def show_session(self) -> None:
@@ -155,6 +190,10 @@ class OverviewView(View):
     @on(SecondPassed)
     def tick(self) -> None:
         self._show_server()
+        status = self.session.status
+        if status and status.host and status.host.time != self._readings_are_for:
+            self._readings_are_for = status.host.time
+            self._load_readings(status.host)
         if self._skips_next_tick and self._tiles_drawn_from:
             self._skips_next_tick = False
         elif self._load_if_stale():
@@ -194,21 +233,34 @@ class OverviewView(View):
         else:
             self._load_if_stale()
 
+    @work(group="readings", exclusive=True)
+    async def _load_readings(self, latest: HostReading) -> None:
+        earlier = [
+            each for each in await self.session.feed.readings() if (each.time or 0) < (latest.time or 0)
+        ]
+        self._readings = [*earlier, latest]
+        self._show_history()
+
     def _show_history(self) -> None:
         status, now = self.session.status, self.session.clock()
         for chart in self._charts:
             if isinstance(chart, CacheChart):
                 chart.cache = status.cache if status else None
             placeholder = _why_no_readings(status, isinstance(chart, CacheChart)) if status else ""
-            chart.show(self._timeline, now, self.span, placeholder or self._why_no_history)
+            placeholder = placeholder or self._why_no_history
+            if isinstance(chart, MemoryChart) and status:
+                chart.readings = self._readings
+                placeholder = "" if self._readings else "Only the daemon reads the machine's memory."
+            chart.show(self._timeline, now, self.span, placeholder)
         # On an idle screen, the tiles are worked out again only as often as a chart would move.
-        source = status and (self._timeline, self.span, now // (self.span / 60), status.totals)
+        moment = now // (self.span / 60)
+        source = status and (self._timeline, self.span, moment, status.cache.excursion, status.findings)
         if status and source != self._tiles_drawn_from:
             self._tiles_drawn_from = source
             for name, figure in say.figures(status, self._timeline, now - self.span).items():
-                self._tiles[name].show(figure)
-            self._tiles["saved"].set_title(f"Est. saved, {short_duration(self.span)}")
-            self._tiles["speed"].set_title(f"Prefill t/s, {short_duration(self.span)}")
+                # Without a history, zeros would pass for measurements.
+                is_known = not self._why_no_history or status.totals is None
+                self._tiles[name].show(figure if is_known else Figure("n/a", ""), short_duration(self.span))
 
     def _show_server(self) -> None:
         status, now = self.session.status, self.session.clock()
@@ -217,7 +269,8 @@ class OverviewView(View):
             self._server.show(say.disconnected_lines(status))
         elif status:
             width, usual = self._server.size.width, self._timeline.prefill_speed
-            self._server.show(say.server_lines(status, now, width, usual))
+            self._server.show(say.server_lines(status, now, width, usual, self.session.events))
+            self._server.set_title(say.server_title(status, width))
         else:
             self._server.show(state_word("connecting"))
         if self.has_class("two-across"):
@@ -251,9 +304,14 @@ class OverviewView(View):
         self.set_class(bool(status and status.server.failure), "failing")
         if self._attention.border_title != (title := "Needs attention" if notices else "Findings"):
             self._attention.border_title = title
-        has_more = not is_roomy and status and status.findings and not self.session.outage
-        if self._attention.border_subtitle != (hint := "f shows all" if has_more else None):
-            self._attention.border_subtitle = hint
+        hint = facts(
+            self.check_action("apply", ()) and "a applies",
+            self.check_action("dismiss", ()) and "x dismisses",
+            not is_roomy and self._findings and "f shows all",
+        )
+        if (self._attention.border_subtitle or "") != hint:
+            self._attention.border_subtitle = hint or None
+            self.refresh_bindings()
 
 
 def _why_no_readings(status: Status, of_cache: bool) -> str:

@@ -1,15 +1,20 @@
 """The Overview's words: the server, its request, the machine, the figures, and what to act on."""
 
+from collections.abc import Sequence
+
 from textual.content import Content
 from textual.geometry import Size
 
+from ds4ctl.api.events import Event, RequestEvent
 from ds4ctl.api.findings import Finding
 from ds4ctl.api.host import Gpu, HostReading
 from ds4ctl.api.status import Request, Status, model_label
+from ds4ctl.cache.ledger.speeds import LEAST_PREFILLED
 from ds4ctl.cache.ledger.timeline import Timeline
 from ds4ctl.tui.feeds.feed import Outage
 from ds4ctl.tui.wording import (
     ACCENT,
+    BAD,
     COLOURS,
     MUTED,
     STATES,
@@ -18,7 +23,7 @@ from ds4ctl.tui.wording import (
     abbreviated,
     facts,
     lines,
-    number,
+    needing_attention,
     on_top,
     speed,
     state_word,
@@ -27,8 +32,19 @@ from ds4ctl.tui.wording import (
 )
 from ds4ctl.units import counted, format_duration, format_share, format_size, short_commit
 
+TILES = {
+    "hit-rate": "Hit rate",
+    "hits": "Hits",
+    "evictions": "Evictions",
+    "deletions": "Deletions",
+    "excursions": "Excursions",
+    "saved": "Est. saved",
+    "speed": "Prefill t/s",
+}
 _SOURCES = {"live": "from memory", "disk": "from disk"}
 _NEARLY_FULL = 0.95
+_CONTEXT_NEARLY_FULL, _CONTEXT_FULL = 0.9, 0.99
+_TITLE_MARGIN = 4
 
 
 def _age(seconds: float) -> str:
@@ -43,19 +59,64 @@ def _bar(share: float, width: int, colour: str) -> Content:
     return words("■" * filled, colour) + words("·" * (width - filled), MUTED)
 
 
-def server_lines(status: Status, now: float, width: int, usual_speed: float | None) -> Content:
+def server_title(status: Status, width: int) -> Content:
+    """A long file name is cut, so that the preset after it stays in sight."""
+    server = status.server
+    if not server.model:
+        return words("Server")
+    room = max(width - _TITLE_MARGIN - len(model_label("", server.preset)), 10)
+    name = words(server.model.name.removesuffix(".gguf")).truncate(room, ellipsis=True)
+    return words(model_label(name.plain, server.preset))
+
+
+def server_lines(
+    status: Status, now: float, width: int, usual_speed: float | None, events: Sequence[Event] = ()
+) -> Content:
     server = status.server
     head = state_word(server.state)
     if server.since is not None:
         head += words(f" for {_age(now - server.since)}")
     restarts = server.restarts and counted(server.restarts, "restart")
-    model = server.model and model_label(server.model.name, server.preset)
-    where = facts(server.url, server.pid and f"pid {server.pid}", model, server.reason)
     return lines(
-        head + words("   ") + _pin(status) + words(f" · {restarts}" if restarts else "", WARN),
-        _activity_line(status, now, width, usual_speed),
-        words(where, MUTED),
+        words("  ").join(filter(None, (head, words(server.url or ""), _pin(status)))),
+        _context_line(status) + words(f" · {restarts}" if restarts else "", MUTED),
+        _activity_line(status, now, width, usual_speed) or _idle_line(status, events),
+        words(facts(server.backend, server.pid and f"pid {server.pid}", server.reason), MUTED),
     )
+
+
+def _context_line(status: Status) -> Content:
+    tokens, limit = status.context.tokens or 0, status.context.limit or status.server.ctx
+    label = words("context ", MUTED)
+    if not limit:
+        return label + words(f"{tokens:,} tokens" if tokens else "n/a")
+    share = tokens / limit
+    colour = BAD if share >= _CONTEXT_FULL else WARN if share >= _CONTEXT_NEARLY_FULL else ""
+    remark = " ▲ nearly full" if colour else ""
+    return (
+        label
+        + _bar(share, 12, colour or ACCENT)
+        + words(f" {format_share(tokens, limit)}{remark}", f"bold {colour}".strip())
+        + words(f"  {tokens:,} of {limit:,} tokens")
+    )
+
+
+def _idle_line(status: Status, events: Sequence[Event]) -> Content:
+    if status.server.state == "sleeping":
+        return words("the model is unloaded, and the next request wakes it", MUTED)
+    if not status.totals:
+        return Content()
+    requests = (e for e in reversed(events) if isinstance(e, RequestEvent) and not e.is_verification)
+    if not (last := next(requests, None)):
+        return words("no request in flight", MUTED)
+    # The speed of a short prefill is mostly overhead.
+    prefill = last.uncached_tokens >= LEAST_PREFILLED and last.prefill_speed
+    speeds = facts(
+        f"{format_share(last.cached_tokens, last.prompt_tokens)} cached",
+        prefill and f"prefill {speed(prefill)}",
+        last.decode_speed and f"decode {speed(last.decode_speed)}",
+    )
+    return words("idle; last request: ", MUTED) + words(speeds)
 
 
 def _pin(status: Status) -> Content:
@@ -73,19 +134,21 @@ def _pin(status: Status) -> Content:
         text += words(f" {extra}", WARN if pin.edits else MUTED)
     if server.commit not in (None, pin.commit):
         text += words(f" ▲ runs {short_commit(server.commit)}", WARN)
-    return text + words(f" · {server.backend}" if server.backend else "", MUTED)
+    return text
 
 
 def _activity_line(status: Status, now: float, width: int, usual_speed: float | None) -> Content:
     requests, activity = status.requests, status.daemon and status.daemon.activity
+    held = status.proxy.held if status.proxy else 0
+    if held and not requests:
+        why = activity or status.server.reason
+        return words(f"‖ {counted(held, 'request')} waiting", WARN) + words(f" · {why}", MUTED)
     if not requests:
-        if activity:
-            return words(f"▸ {activity}", ACCENT)
-        return words("no request in flight" if status.totals else "", MUTED)
+        return words(f"▸ {activity}", ACCENT) if activity else Content()
     request = requests[0]
     cached, prompt = request.cached_tokens, request.prompt_tokens
     source = f"{format_share(cached, prompt)} {_SOURCES[request.source]}" if cached else "cold"
-    rest = (len(requests) > 1 and f"{len(requests) - 1} more", source)
+    rest = (held and f"{held} waiting", len(requests) > 1 and f"{len(requests) - 1} more", source)
     if request.phase != "prefill":
         made = request.output_tokens and f" {counted(request.output_tokens, 'token')}"
         rate = request.decode_speed and speed(request.decode_speed)
@@ -94,10 +157,10 @@ def _activity_line(status: Status, now: float, width: int, usual_speed: float | 
     rate = request.prefill_speed and speed(request.prefill_speed)
     return (
         words("▸ prefill ", ACCENT)
-        + _bar(done / new if new else 1, max(min(width - 64, 40), 10), ACCENT)
+        + _bar(done / new if new else 1, max(min(width - 70, 40), 8), ACCENT)
         + words(f" {done:,} of {new:,} · ")
         + words(_eta(request, now, usual_speed), "bold")
-        + words(f" · {facts(*rest, rate, activity)}", MUTED)
+        + words(f" · {facts(rate, *rest, activity)}", MUTED)
     )
 
 
@@ -133,26 +196,39 @@ def _busiest(host: HostReading) -> Gpu | None:
     return max(host.gpus or [], key=lambda gpu: gpu.busy_percent or 0, default=None)
 
 
+def server_memory(host: HostReading) -> int | None:
+    """Where the GPU uses the machine's memory, the resident size can leave out what the driver holds."""
+    on_gpus = sum(gpu.server_bytes or 0 for gpu in host.gpus or () if gpu.unified)
+    return max(host.server.resident_bytes or 0, on_gpus) or None
+
+
+def _server_share(host: HostReading) -> str:
+    return f"server {format_size(size)}" if (size := server_memory(host)) else ""
+
+
 def machine_lines(host: HostReading | None, width: int) -> Content:
     def meter(name: str, share: float | None, remark: str, warns: bool = True) -> Content:
         label = words(f"{name:<7}", MUTED)
         if share is None:
             return label + words("n/a") + words(f"  {remark}", MUTED)
-        bar = _bar(share, max(min(width - 46, 24), 8), WARN if warns and share > _NEARLY_FULL else ACCENT)
-        return label + bar + words(f" {share:>4.0%}  ", "bold") + words(remark, MUTED)
+        bar = _bar(share, max(min(width - 48, 24), 4), WARN if warns and share > _NEARLY_FULL else ACCENT)
+        return label + bar + words(f" {share:>4.0%} ", "bold") + words(remark, MUTED)
 
-    def room(name: str, free: int | None, total: int | None) -> Content:
+    def room(name: str, free: int | None, total: int | None, remark: str = "") -> Content:
         if free is None or not total:
             return meter(name, None, "")
-        return meter(name, 1 - free / total, f"{format_size(free)} free")
+        return meter(name, 1 - free / total, facts(remark, f"{format_size(free)} free"))
 
     if not host:
-        return lines(*(meter(name, None, "") for name in ("GPU", "Memory", "Disk")))
+        return lines(*(meter(name, None, "") for name in ("GPU", "Memory", "Swap", "Disk")))
     gpu, disk = _busiest(host), host.disk
     busy = gpu.busy_percent if gpu else None
+    swap = host.swap_used_bytes
+    swap_share = None if swap is None else swap / (host.swap_total_bytes or 1)
     return lines(
         meter("GPU", None if busy is None else busy / 100, _gpu_facts(gpu) if gpu else "", warns=False),
-        room("Memory", host.memory_available_bytes, host.memory_total_bytes),
+        room("Memory", host.memory_available_bytes, host.memory_total_bytes, _server_share(host)),
+        meter("Swap", swap_share, "" if swap is None else f"{format_size(swap)} used", warns=False),
         room("Disk", disk.free_bytes, disk.total_bytes),
     )
 
@@ -161,31 +237,37 @@ def machine_in_brief(host: HostReading | None) -> str:
     if not host:
         return ""
     busy = gpu.busy_percent if (gpu := _busiest(host)) else None
-    free = format_size(host.memory_available_bytes)
-    return f"GPU {'n/a' if busy is None else f'{busy:.0f}%'} · free memory {free}"
+    swap = host.swap_used_bytes
+    return facts(
+        busy is not None and f"GPU {busy:.0f}%",
+        "memory: " + facts(_server_share(host), f"{format_size(host.memory_available_bytes)} free"),
+        swap is not None and f"swap {format_size(swap)}",
+    )
 
 
 def figures(status: Status, timeline: Timeline, since: float) -> dict[str, Figure]:
-    totals, cache = status.totals, status.cache
-    if totals is None:
-        names = ("hit-rate", "hits", "evictions", "excursions", "saved", "speed")
-        return dict.fromkeys(names, Figure("n/a", "needs --log"))
-    live, disk, recent = totals.live_hits, totals.disk_hits, timeline.total(since)
-    stores = totals.stores
+    """Every figure covers the same time."""
+    if status.totals is None:
+        return dict.fromkeys(TILES, Figure("n/a", "needs --log"))
+    recent, is_over = timeline.total(since), bool(status.cache.excursion)
+    cached = recent.memory_tokens + recent.disk_tokens
+    prompt = cached + recent.prefilled_tokens
     saved, prefill = timeline.seconds_saved(recent), recent.prefill_speed
+    # A full cache evicts all the time, which is wrong only when it takes what is needed.
+    evicts_early = any(finding.id == "early-eviction" for finding in needing_attention(status))
     return {
-        "hit-rate": Figure(
-            format_share(totals.cached_tokens, totals.prompt_tokens),
-            f"of {abbreviated(totals.prompt_tokens)} tokens",
-        ),
-        "hits": Figure(f"{live + disk:,}", f"{abbreviated(live)} memory, {abbreviated(disk)} disk"),
-        "evictions": Figure(
-            f"{totals.evictions:,}", "of 1 store" if stores == 1 else f"of {abbreviated(stores)} stores"
-        ),
-        "excursions": Figure(number(cache.excursions), "▲ over now" if cache.excursion else "times over"),
-        "saved": Figure("n/a", "no speed known yet")
+        "hit-rate": Figure(format_share(cached, prompt), f"of {abbreviated(prompt)} tokens"),
+        "hits": Figure(f"{recent.hits:,}", f"of {abbreviated(recent.requests)} sent"),
+        "evictions": Figure(f"{recent.evictions:,}", "▲ too early", "warn")
+        if evicts_early and recent.evictions
+        else Figure(f"{recent.evictions:,}", "by the server"),
+        "deletions": Figure(f"{recent.deletions:,}", "by ds4ctl"),
+        "excursions": Figure(f"{recent.excursions + 1:,}", "▲ over now", "bad")
+        if is_over
+        else Figure(f"{recent.excursions:,}", "over budget"),
+        "saved": Figure("n/a", "no speed yet")
         if saved is None
-        else Figure(format_duration(saved), f"and {format_duration(recent.seconds_lost)} lost"),
+        else Figure(format_duration(saved), f"{format_duration(recent.seconds_lost)} lost"),
         "speed": Figure(f"{prefill:,.0f}" if prefill else "n/a", f"decode {speed(recent.decode_speed)}"),
     }
 
@@ -211,16 +293,26 @@ def _finding(finding: Finding, room: Size | None) -> list[Content]:
     remedy = words(f"→ {finding.remedy}", ACCENT)
     if not room:
         return [text, remedy]
-    rows, most = wrapped(text, room.width), max(room.height - len(wrapped(remedy, room.width)), 1)
-    if len(rows) > most:
-        rows[most - 1 :] = [rows[most - 1].rstrip().truncate(room.width - 1) + "…"]
-    return [*rows, remedy]
+    cause = _cut(text, room.width, room.height - 1)
+    return [*cause, *_cut(remedy, room.width, room.height - len(cause))]
+
+
+def _cut(text: Content, width: int, height: int) -> list[Content]:
+    rows = wrapped(text, width)
+    if len(rows) > height:
+        rows[height - 1 :] = [rows[height - 1].rstrip().truncate(width - 1) + "…"]
+    return rows
+
+
+def minor_findings(status: Status) -> Content:
+    minor = [words(f"· {each.summary} → {each.remedy}", MUTED) for each in status.findings if each.is_minor]
+    return lines(words(""), words("Too small to act on", "bold"), *minor) if minor else Content()
 
 
 def notices(status: Status, room: Size | None = None) -> Content:
     """Whatever the operator should act on, each with its next step. Empty if all is well.
 
-    A finding's summary is cut so that it and its remedy fit in `room`.
+    A finding is cut to fit in `room`, where its cause comes before its remedy.
     """
     server, found = status.server, []
     state, failure = server.state, server.failure
@@ -236,6 +328,6 @@ def notices(status: Status, room: Size | None = None) -> Content:
         found += _notice("▲", "warn", warning)
     # The log comes after the hints and is cut short, so that it cannot push them off the screen.
     found += [words(f"│ {line}", MUTED) for line in (failure.log[-3:] if failure else ())]
-    for finding in status.findings:
+    for finding in needing_attention(status):
         found += _finding(finding, room)
     return lines(*found)

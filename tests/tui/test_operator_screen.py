@@ -1,0 +1,167 @@
+"""What the dashboard says about the operator's work, and the keys that act on it."""
+
+import pytest
+from msgspec.structs import replace
+
+from ds4ctl.api import events as ev
+from ds4ctl.api.findings import SettingChange
+from ds4ctl.api.status import ContextFill, ProxyInfo
+from ds4ctl.cache.ledger.timeline import Bucket, Timeline
+from ds4ctl.config.load import load_config
+from ds4ctl.demo.repository import write_model
+from ds4ctl.home import Home
+from ds4ctl.queries.recent_misses import explain_miss
+from ds4ctl.tui.app import Dashboard
+from ds4ctl.tui.feeds.feed import Report
+from ds4ctl.tui.session import Session
+from ds4ctl.tui.terms import split_terms
+from ds4ctl.tui.views.cache.catalog import Catalog
+from ds4ctl.tui.views.cache.conversations import clients_by_file
+from ds4ctl.tui.views.cache.texts import describe_diff, first_line
+from ds4ctl.tui.views.log.pane import shortened
+from ds4ctl.tui.views.overview import wording as say
+from tests.tui.canned import FINDING, NOW, CannedFeed, event, request, status
+from tests.tui.driving import drive, eventually, sees
+from tests.tui.test_cache_view import entry, listing, write_checkpoint
+
+
+def server_text(node, events=()):
+    return say.server_lines(node, NOW, 76, None, events).plain
+
+
+def test_the_server_panel_tells_of_a_full_context_sleep_and_waiting():
+    assert "nearly full  99,982 of 100,000" in server_text(status(context=ContextFill(99_982, 100_000)))
+    assert "nearly full" not in server_text(status(context=ContextFill(89_000, 100_000)))
+    assert "next request wakes it" in server_text(status(server={"state": "sleeping"}))
+    waking = status(server={"state": "starting", "reason": "loading"}, proxy=ProxyInfo(7, 2))
+    assert "2 requests waiting · loading" in server_text(waking)
+
+
+def test_an_idle_server_shows_the_last_speed_but_not_that_of_a_verification():
+    events = [request(1, decode_speed=31.5), request(2, decode_speed=900, is_verification=True)]
+    assert "decode 31.5 t/s" in server_text(status(), events)
+
+
+def test_tiles_cover_one_period_and_have_a_colour_only_when_something_is_wrong():
+    timeline = Timeline(1, [(NOW - 999, Bucket(evictions=50)), (NOW - 9, Bucket(evictions=3, deletions=26))])
+    calm = say.figures(status(), timeline, NOW - 60)
+    assert (calm["evictions"].value, calm["deletions"].value) == ("3", "26")
+    assert {figure.tone for figure in calm.values()} == {"plain"}
+    early = status(findings=[replace(FINDING, id="early-eviction")])
+    assert say.figures(early, timeline, NOW - 60)["evictions"].tone == "warn"
+
+
+def test_a_small_loss_needs_no_attention():
+    node = status(findings=[replace(FINDING, is_minor=True)])
+    assert not say.notices(node)
+    assert FINDING.summary in say.minor_findings(node).plain
+
+
+def test_conversations_that_share_a_start_are_apart_and_keep_their_dead_branches():
+    roles = ["ancestor", "ancestor", "tip", "dead-branch", "live"]
+    files = [entry(n, parent, role=roles[n]) for n, parent in enumerate([None, 0, 1, 1, 0])]
+    catalog = Catalog(listing(files))
+    ends = catalog.conversation_ends("Size", False, list(catalog.files))
+    assert ends == [files[n].name for n in (2, 4, 0)]
+    found = [catalog.conversations[name] for name in ends]
+    assert [(len(each.files), each.is_shared) for each in found] == [(3, False), (1, False), (1, True)]
+
+
+def test_a_file_belongs_to_the_client_whose_conversation_it_holds():
+    def answer(number, client):
+        return event(number, ev.ProxiedEvent, started_at=0, path="/", client=client, status=200)
+
+    events = [
+        event(1, ev.StoreEvent, file="a", reason="cold"),
+        answer(2, "claude-cli/2.1"),
+        request(2),
+        event(3, ev.StoreEvent, file="b", reason="evict"),
+        event(3, ev.HitEvent, file="c"),
+        request(3),
+        answer(3, "codex/1"),
+        event(20, ev.StoreEvent, file="direct", reason="cold"),
+        request(21),
+    ]
+    assert clients_by_file(events) == {"a": "claude-cli", "b": "claude-cli", "c": "codex"}
+
+
+@pytest.mark.parametrize(
+    ("text", "line"),
+    [
+        ("Rules<｜User｜><system-reminder>\nx</system-reminder>\nFix it\nnow<｜Assistant｜>", "Fix it"),
+        ("<|user|><environment_context>x</environment_context><|user|>Hello<|assistant|>Hi", "Hello"),
+        ("<|im_start|>user\nWhy?<|im_end|>\n", "Why?"),
+        ("<｜begin▁of▁sentence｜>You are\nan agent", "You are an agent"),
+    ],
+)
+def test_the_first_line_is_what_the_user_typed(text, line):
+    assert first_line(text.encode()) == line
+
+
+def test_a_request_shows_where_its_prompt_parted(tmp_path):
+    old, new = (write_checkpoint(tmp_path, f"The time is {at}. Go on.").name for at in ("10:41", "10:52"))
+    events = [
+        request(1),
+        event(2, ev.MissEvent),
+        event(3, ev.StoreEvent, file=old, tokens=900, reason="evict"),
+        event(4, ev.StoreEvent, file=new, tokens=900, reason="cold"),
+        request(5, common_tokens=4),
+    ]
+    files = replace(listing([entry(0, name=old), entry(1, name=new)]), dir=str(tmp_path))
+    shown = describe_diff(explain_miss(events[-1], events, files)).plain
+    assert "41. Go on." in shown and "52. Go on." in shown
+    assert "parted from nothing" in explain_miss(events[0], events, files)
+
+
+@pytest.mark.parametrize(
+    "rest",
+    [
+        "TOOLS prefill chunk 18192/60005 (30.3%) chunk=236.58 t/s avg=1236.58 t/s 34.626s",
+        "gen=1500 TOOLS THINKING decoding chunk=30.00 t/s avg=1236.58 t/s 5.000s",
+    ],
+)
+def test_a_progress_line_keeps_its_speed_at_80_columns(rest):
+    short = shortened(f"0720 21:18:50 ds4-server: chat ctx=24576..84581:60005 {rest}")
+    assert short.endswith("avg=1236.58 t/s") and len(short) < 75
+
+
+def test_help_puts_the_terms_on_screen_first():
+    shown, others = map(dict, split_terms("Excursions · the governor evicts · anchor, tip · keeping"))
+    assert set(shown) == {"excursion", "governor", "anchor", "tip"}
+    assert {"lineage", "overdraft"} <= set(others)
+
+
+def test_keys_apply_a_remedy_dismiss_a_finding_and_switch_the_preset(tmp_path):
+    home = Home(tmp_path / "home")
+    home.create()
+    write_model(model := tmp_path / "m.gguf")
+    home.config.write_text(f'[server]\nmodel = "{model}"\n[presets.small]\nctx = 4096\n')
+    change = SettingChange("server.args", "--kv-cache-cold-max-tokens 60000")
+    findings = [replace(FINDING, id="early-eviction"), replace(FINDING, id="slot-stealing", change=change)]
+    feed = CannedFeed(Report(status(findings=findings), []))
+    feed.home = home
+
+    async def scenario(pilot):
+        await sees(pilot, "a applies")
+        await pilot.press("a")
+        await sees(pilot, "config set")
+        assert not load_config(home.config).server.args
+        await pilot.press("y")
+        await eventually(pilot, lambda: "60000" in load_config(home.config).server.args, "the setting")
+        await pilot.press("x")
+        await sees(pilot, "enter chooses")
+        await pilot.press("down", "enter")
+        await sees(pilot, "doctor --dismiss slot-stealing")
+        await pilot.press("y")
+        notes = pilot.app._notifications
+        await eventually(
+            pilot, lambda: any("Dismissed slot-stealing" in n.message for n in notes), "dismissal"
+        )
+        await pilot.press("p")
+        await sees(pilot, "small: m.gguf, context 4,096")
+        await pilot.press("enter")
+        await sees(pilot, "ds4ctl use small")
+        await pilot.press("y")
+        await eventually(pilot, lambda: load_config(home.config).server.preset == "small", "the preset")
+
+    drive(Dashboard(Session(feed, clock=lambda: NOW)), scenario)
