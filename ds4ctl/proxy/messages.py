@@ -12,7 +12,7 @@ class Mode(StrEnum):
     FORWARD = "forward"
     """Requests go to the server, and wait while its port refuses connections."""
     HOLD = "hold"
-    """New requests wait, and open ones finish. This turns into FORWARD when the daemon goes away."""
+    """New requests wait, and open ones finish. With no daemon, this turns into FORWARD to a verified server."""
     SLEEPING = "sleeping"
     """No server runs. Completions wait, and the proxy answers everything else itself."""
     REFUSE = "refuse"
@@ -39,6 +39,8 @@ class Orders(Struct, frozen=True, kw_only=True, tag=True):
     """An earlier `ModelList.body`, for a proxy that has not seen the server yet."""
     daemon_command: tuple[str, ...] = ()
     """Run when a completion waits for a server that is not there, and no daemon is connected."""
+    is_server_unverified: bool = False
+    """A hold then outlasts the daemon, since the server may be unable to answer."""
 
 
 class Retire(Struct, frozen=True, tag=True):

@@ -181,13 +181,14 @@ class Proxy:
         return Body(request_id, None)
 
     def _go_on_without_daemon(self) -> None:
-        """Nobody is left to end a hold, so requests go to the server if it is there."""
-        if self._traffic and self._traffic.orders.mode in (Mode.HOLD, Mode.FORWARD):
-            cause = "The server does not take connections, and ds4ctl's daemon is not running."
+        """Nobody is left to end a hold, so requests go to the server if it is there and is verified."""
+        if self._traffic and (orders := self._traffic.orders).mode in (Mode.HOLD, Mode.FORWARD):
+            mode, problem = Mode.FORWARD, "does not take connections"
+            if orders.is_server_unverified:
+                mode, problem = Mode.HOLD, "has not been verified"
+            cause = f"The server {problem}, and ds4ctl's daemon is not running."
             next_step = "Run `ds4ctl up` on the server's machine."
-            self._traffic.obey(
-                replace(self._traffic.orders, mode=Mode.FORWARD, cause=cause, next_step=next_step)
-            )
+            self._traffic.obey(replace(orders, mode=mode, cause=cause, next_step=next_step))
         self._on_change()
 
     def _on_change(self) -> None:

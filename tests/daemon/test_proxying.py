@@ -113,6 +113,25 @@ def test_an_update_holds_new_requests_and_keeps_them_from_a_build_that_fails(nod
     assert [event["held_seconds"] > 0.1 for event in node.events("proxied")] == [False, True]
 
 
+@pytest.mark.parametrize("change", ["build", "preset"])
+def test_a_daemon_that_dies_in_a_verification_lets_no_request_reach_what_was_on_trial(node, change):
+    (faults := node.folder / "faults-on-trial").write_text("hang")
+    node.set("presets.new.env.DS4_SIM_FAULTS", str(faults))
+    node.set_timings(stop_timeout=0.5)
+    old = up_with_proxy(node)["pid"]
+    add_commit(node.repo, "Never answers", fault="hang")
+    node.spawn(*(["update"] if change == "build" else ["use", "new"]))
+    trial = node.until_state("serving", other_than=old)["pid"]
+    until(lambda: node.status()["requests"], "the test completion")
+    held_reply = ask_and_be_held(node)
+    node.kill_daemon()
+    # The proxy starts the next daemon.
+    assert held_reply.result(timeout=30).text
+    assert not is_alive(trial)
+    (event,) = until(lambda: node.events("proxied"))
+    assert not event["resent"]
+
+
 def test_the_proxy_is_turned_on_moved_locked_and_turned_off_with_no_request_lost(node):
     node.up()
     assert node.status()["proxy"] is None

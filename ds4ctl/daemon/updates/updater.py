@@ -22,6 +22,7 @@ from ds4ctl.daemon.updates.working_args import WorkingArgs
 from ds4ctl.ds4.failures import Cause, Failure
 from ds4ctl.errors import Failed
 from ds4ctl.server.home_identity import moved_away
+from ds4ctl.server.presets import preset_of
 from ds4ctl.server.stop_check import WouldNotStart
 from ds4ctl.update.current_build import last_good_build
 from ds4ctl.update.patch_set import PatchChange
@@ -47,16 +48,23 @@ class Updater:
         self._recording: asyncio.Task[None] | None = None
         self._runs_unverified = False
         """Whether the server was adopted or launched on a build that has yet to be verified."""
+        self._adopted_other_preset = False
+        """Whether the adopted server may be the trial of a `use` whose daemon died."""
         node.on_input.add(self._on_transition)
 
     def why_unavailable(self) -> str | None:
         """Why a server that is running should be sent no new request."""
         if self.state.is_draining:
             return "draining: it restarts once it is idle"
+        return self._why_unverified()
+
+    def _why_unverified(self) -> str | None:
+        if reason := self.state.unverified_reason:
+            return reason
         is_switching = self.state.stage == Stage.COMMITTING and self.state.outcome
         if self._runs_unverified or is_switching:
-            return self.state.unverified_reason or "the new build is being verified"
-        return self.state.unverified_reason
+            return "the new build is being verified"
+        return "the config names another preset" if self._adopted_other_preset else None
 
     def begin(self, reason: str) -> None:
         self._submit(Kind.DAEMON_START, reason)
@@ -204,6 +212,8 @@ class Updater:
                 self._submit(Kind.RELOAD, "the pin has changed")
         elif isinstance(given, supervision.Adopted) and (launch := self._node.supervisor.launch):
             self._runs_unverified = needs_verification(launch.build, last_good_build(self._node.home))
+            config = self._node.config
+            self._adopted_other_preset = preset_of(launch, config) != config.server.preset
 
     def _dispatch(self, given: m.Input) -> None:
         self.state, actions = step(self.state, given)
@@ -216,7 +226,8 @@ class Updater:
         for action in actions:
             self._carry_out(action)
         if isinstance(given, m.Passed) or self.state.stage == Stage.IDLE:
-            self._runs_unverified = False
+            self._runs_unverified = self._adopted_other_preset = False
+        self._node.proxy.note_unverified(self._why_unverified() is not None)
         self._node.hold(self, self.why_unavailable())
         self._node.changes.announce()
 

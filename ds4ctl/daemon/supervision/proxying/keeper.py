@@ -57,7 +57,7 @@ class ProxyKeeper:
         self._orders = Orders(serial=0, mode=Mode.HOLD, server_port=0)
         self._lock = asyncio.Lock()
         self._loops: list[asyncio.Task[None]] = []
-        self._is_paused = self._is_closed = False
+        self._is_paused = self._is_closed = self._is_server_unverified = False
         self.outage: str | None = None
         """Why clients cannot reach the server, though it may be running."""
         self.used_at = 0.0
@@ -111,6 +111,10 @@ class ProxyKeeper:
         finally:
             self._is_paused = False
             self._changes.announce()
+
+    def note_unverified(self, is_unverified: bool) -> None:
+        """While this is so, the proxy keeps holding requests even if the daemon dies."""
+        self._is_server_unverified = is_unverified
 
     def start(self, tasks: TaskKeeper) -> None:
         self._loops = [
@@ -252,6 +256,7 @@ class ProxyKeeper:
             inline_late_system_messages=settings.inline_late_system_messages,
             model_list=self._processes.record.model_list,
             daemon_command=(*own_command(self._home), "up"),
+            is_server_unverified=self._is_server_unverified,
         )
         if orders != self._orders:
             self._orders = replace(orders, serial=orders.serial + 1)
