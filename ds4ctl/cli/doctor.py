@@ -138,6 +138,8 @@ def _dismiss(home: Home, checkup: Checkup, finding_id: str, as_json: bool) -> No
 
 
 def _outcome(check: Check) -> str:
+    if check.warning:
+        return f"warning: {check.detail}"
     return f"ok: {check.detail}" if check.ok else f"FAILED: {check.detail}\n{check.hint}".strip()
 
 

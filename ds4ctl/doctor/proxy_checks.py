@@ -24,7 +24,7 @@ def proxy_checks(config: Config, saved: SavedState) -> list[Check]:
     if config.proxy.enabled:
         checks = [_port_check(config, saved), Check("proxy", True, "on, so requests wait for the server")]
     if warning := exposure_warning(config):
-        return [*checks, Check("key", False, warning)]
+        return [*checks, Check("key", True, warning, warning=True)]
     if path := config.proxy.api_key_file:
         try:
             read_key(path)

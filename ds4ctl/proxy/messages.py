@@ -12,7 +12,7 @@ class Mode(StrEnum):
     FORWARD = "forward"
     """Requests go to the server, and wait while its port refuses connections."""
     HOLD = "hold"
-    """New requests wait, and open ones finish. With no daemon, this turns into FORWARD to a verified server."""
+    """New requests wait, and open ones finish. With no daemon, a verified server gets them after all."""
     SLEEPING = "sleeping"
     """No server runs. Completions wait, and the proxy answers everything else itself."""
     REFUSE = "refuse"

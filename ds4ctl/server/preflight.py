@@ -44,6 +44,8 @@ class Check:
     ok: bool
     detail: str
     hint: str = ""
+    warning: bool = False
+    """The node works, but perhaps not as the operator meant it to."""
 
 
 def find_failure(launch: LaunchSpec, after_crash: bool = False) -> Failure | None:

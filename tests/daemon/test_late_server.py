@@ -48,6 +48,22 @@ def test_a_refusal_fails_and_a_silent_sweep_does_not(node, tmp_path):
     assert rank["estimate"] and "cannot render" in rank["explanation"]
 
 
+@pytest.mark.parametrize("proxy", [True, False])
+def test_bytes_through_the_proxy_are_progress_where_the_kernel_counts_none(node, proxy):
+    node.env |= {"PYTHONPATH": str(DATA.parent / "support/mac"), "DS4CTL_TEST_QUIRKS": "no-socket-counters"}
+    write_model(node.model, architecture="deepseek41")
+    node.set("build.backend", "cuda")
+    node.set("proxy.enabled", proxy)
+    node.set("server.stall_seconds", 2)
+    node.set("server.env", {"DS4_SIM_PREFILL_TPS": "200", "DS4_SIM_KEEP_ALIVE_SECONDS": "0.1"})
+    server = node.up()
+    body = {"stream": True, "max_tokens": 1, "messages": [{"role": "user", "content": "x" * 4000}]}
+    is_whole = post(server["url"], json.dumps(body).encode()).endswith(b"[DONE]\n\n")
+    # Without the proxy nothing tells this sweep from a hang, which shows that the log was silent.
+    has_stalled = any("stalled" in event["reason"] for event in node.events("server"))
+    assert (is_whole, has_stalled) == (proxy, not proxy)
+
+
 def test_routing_reads_the_late_preamble(node):
     node.set("server.args", ["--kv-cache-min-tokens", "16"])
     post(node.up()["url"], TOOLS.read_bytes())

@@ -135,3 +135,10 @@ def test_the_remedy_of_early_eviction_ends_it_and_is_not_followed_by_another(nod
     until(lambda: len(node.events("request")) == 50)
     assert "early-eviction" not in open_findings(node)
     assert [each["id"] for each in node.json("doctor")["closed"]] == ["early-eviction"]
+
+
+def test_an_open_host_is_a_warning_and_no_failed_check(node):
+    node.set("server.host", "0.0.0.0")
+    [check] = [check for check in node.json("doctor")["checks"] if check["name"] == "key"]
+    assert (check["ok"], check["warning"]) == (True, True)
+    assert "warning: Anyone who can reach 0.0.0.0" in node.run("doctor").stdout

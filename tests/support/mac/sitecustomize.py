@@ -24,6 +24,11 @@ if "psutil-fails" in QUIRKS:
         setattr(psutil, name, fail)
     psutil.Process.__init__ = fail
 
+if "no-socket-counters" in QUIRKS:
+    from ds4ctl.host import sent_bytes
+
+    sent_bytes.sent_bytes = lambda port: {}
+
 # Only a launchd job is refused, and its stand-in passes no HOME on.
 if "privacy" in QUIRKS and "HOME" not in os.environ:
     from ds4ctl.host import privacy
