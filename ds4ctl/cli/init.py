@@ -2,6 +2,7 @@
 
 import os
 import shlex
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ from ds4ctl.cli.init_offer import (
     no_model,
     pruning_notice,
 )
+from ds4ctl.cli.model import known_name
 from ds4ctl.cli.options import current_home, home_flag, home_option
 from ds4ctl.cli.output import note, print_fields, say
 from ds4ctl.config.edit import typed_setting
@@ -116,13 +118,14 @@ def init(force: bool, **options: str | None) -> None:
     command = _same_command(home, options, force)
     if not (named := options["model"]):
         chosen |= _offer_models(home, options, machine, command)
-    elif named in MODELS and not os.path.isfile(named):
-        chosen["server.model"] = str(fetch_with_consent(home, MODELS[named], machine, command))
+    elif (known := MODELS.get(known_name(named) or "")) and not os.path.isfile(named):
+        chosen["server.model"] = str(fetch_with_consent(home, known, machine, command))
     pi_ds4, picks_port = pi_ds4_folder(), not options["port"]
     if pi_ds4 and picks_port:
         chosen["server.port"] = free_port_after(PI_DS4_PORT)
     model = absolute_path(chosen["server.model"], Path())
-    model_problem = _check_model(model, how_to_get_a_model(machine, command))
+    close = "".join(f"Did you mean {name}? " for name in get_close_matches(model.name, MODELS, 1, 0.8))
+    model_problem = _check_model(model, close + how_to_get_a_model(machine, command))
     fit = _fit(model, machine, chosen.get("server.ctx"))
     args = default_args(model, fit.ctx, tuple(fit.args))
     chosen |= {"server.ctx": fit.ctx, "server.args": list(args), "proxy.enabled": True}

@@ -8,6 +8,7 @@ import sys
 from contextlib import suppress
 from difflib import get_close_matches
 from pathlib import Path
+from urllib.parse import unquote
 
 import click
 
@@ -27,7 +28,8 @@ from ds4ctl.text import one_line
 from ds4ctl.units import format_size
 
 # People paste the address of a file's page, too.
-_SOURCE = re.compile(r"https://[^/]+/([^/]+/[^/]+)/(?:blob|resolve)/main/([^?]+)(?:\?.*)?|([^/]+/[^/]+)/(.+)")
+_ADDRESS = re.compile(r"(?:https?://)?(?:[^/]+/)?([^/]+/[^/]+)/(?:blob|resolve)/main/([^?#]+).*")
+_SOURCE = re.compile(r"(?:hf://)?([^/]+/[^/]+)/(.+)")
 _LONGEST_SOURCE = 1024
 
 _folder_option = click.option(
@@ -110,13 +112,14 @@ def pull(name: str, folder: Path | None, as_json: bool) -> None:
         print_json({"path": str(path)})
         return
     say(str(path))
-    if path.suffix == ".gguf" and name not in COMPANIONS:
+    if path.suffix == ".gguf" and known_name(name) not in COMPANIONS:
         step = "config set server.model" if home.config.exists() else "init --model"
         note(f"To serve it: ds4ctl{home_flag(home)} {step} {shlex.quote(str(path))}")
 
 
 def pull_model(home: Home, name: str, folder: Path | None = None) -> Path:
-    repo, file_path = _source(name.strip())
+    name = known_name(name) or name.strip()
+    repo, file_path = _source(name)
     folder = Path(os.path.abspath((folder or models_folder()).expanduser()))
     _refuse_own_folder(home, folder)
     # huggingface_hub is slow to import, and only a download needs it.
@@ -142,12 +145,20 @@ def pull_model(home: Home, name: str, folder: Path | None = None) -> Path:
     return folder / files[-1].name
 
 
+def known_name(typed: str) -> str | None:
+    name = typed.strip().lower()
+    return name if name in SOURCES else None
+
+
 def _source(name: str) -> tuple[str, str]:
     """The repository, and the file's path in it."""
     if len(name) > _LONGEST_SOURCE:
         raise BadInput(f"The model's name is over {_LONGEST_SOURCE:,} characters.", "Check what was pasted.")
-    found = _SOURCE.fullmatch(SOURCES.get(name.lower(), name))
-    repo, path = filter(None, found.groups()) if found else ("", "")
+    repo = path = ""
+    if found := _ADDRESS.fullmatch(name):
+        repo, path = found[1], unquote(found[2])
+    elif found := _SOURCE.fullmatch(SOURCES.get(name, name)):
+        repo, path = found.groups()
     if {"", ".", ".."} & set(path.split("/")) or not path.isprintable():
         close = "".join(f"Did you mean {match}? " for match in get_close_matches(name, SOURCES, n=1))
         hint = f"{close}`ds4ctl model ls` lists the names. Any other file is OWNER/REPOSITORY/FILE."

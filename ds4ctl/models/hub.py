@@ -55,11 +55,28 @@ class HubFile:
 
 def find_files(repo: str, path: str, least_parts: int = 1) -> list[HubFile]:
     """The file, or all the shards that it is one of. The first comes last, as it stands for them all."""
+    _check_environment()
     paths = [path]
     if shard := _SHARD.fullmatch(path):
         paths = [f"{shard[1]}-{n:05}-of-{shard[2]}.gguf" for n in range(int(shard[2]), 0, -1)] or paths
     with _explained(repo):
         return [HubFile(PurePosixPath(each).name, _find_parts(repo, each, least_parts)) for each in paths]
+
+
+def _check_environment() -> None:
+    if not (hub.get_token() or "").isascii():
+        raise BadInput(
+            "The hub's token holds a character that is not ASCII, such as a curly quote.",
+            "Correct HF_TOKEN, or log in again.",
+        )
+    try:
+        hub.get_session()
+    except (ImportError, ValueError, httpx2.InvalidURL):
+        # The library's message can quote the proxy's address, which may hold a password.
+        raise BadInput(
+            "The web proxy in ALL_PROXY, HTTPS_PROXY or HTTP_PROXY cannot be used.",
+            "Give an http:// address. For socks5://, install the package socksio beside ds4ctl.",
+        ) from None
 
 
 def _find_parts(repo: str, path: str, least_parts: int) -> tuple[Part, ...]:
@@ -83,8 +100,12 @@ def _find_part(repo: str, path: str) -> Part | None:
         if error.response.status_code == 404 and not isinstance(error, errors.RepositoryNotFoundError):
             return None
         raise
-    if found.size is None:
-        raise Failed(f"The hub gave no size for {path}.", "If HF_ENDPOINT is set, check that it is a hub.")
+    # A network's login page answers every address, and must not be saved as the model.
+    if found.size is None or not found.commit_hash:
+        raise Failed(
+            f"What answers at {constants.ENDPOINT} is not a hub: it gave no size or commit for {path}.",
+            "Check HF_ENDPOINT, and whether the network wants you to log in.",
+        )
     # With the commit in the address, an upload during the download changes nothing.
     return Part(hub.hf_hub_url(repo, path, revision=found.commit_hash), found.size, found.etag or "")
 

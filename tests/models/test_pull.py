@@ -144,3 +144,44 @@ def test_a_bad_name_is_refused(name):
 def test_no_model_goes_into_the_home():
     with pytest.raises(BadInput, match="outside the home"):
         pull(folder=Home.find().checkout / "gguf")
+
+
+@pytest.mark.parametrize(
+    "pasted",
+    [
+        "https://huggingface.co/me/models/resolve/main/Q4/a%20b%2B.gguf?download=true",
+        "huggingface.co/me/models/blob/main/Q4/a%20b+.gguf#top",
+        "me/models/blob/main/Q4/a b+.gguf",
+        "hf://me/models/Q4/a b+.gguf",
+    ],
+)
+def test_an_address_is_read_as_people_paste_it(hub, pasted):
+    hub.files["me/models/Q4/a b+.gguf"] = DATA
+    assert pull(pasted) == models_folder() / "a b+.gguf"
+
+
+@pytest.mark.slow
+def test_a_known_name_is_the_same_in_capitals_and_a_near_miss_is_named(hub):
+    hub.files[SOURCES["ds4f-dspark"]] = DATA
+    assert "To serve it" not in ds4ctl("model", "pull", "DS4F-DSPARK").stderr
+    assert "ds4f-q2 has not been downloaded" in ds4ctl("init", "--model", "DS4F-Q2", expect=2).stderr
+    assert "Did you mean qwen38-q2?" in ds4ctl("init", "--model", "qwen3.8-q2", expect=2).stderr
+
+
+def test_a_login_page_is_not_saved_as_the_model(hub):
+    hub.announced = {"X-Repo-Commit": "", "X-Linked-Etag": ""}
+    with pytest.raises(Failed, match="is not a hub"):
+        pull()
+    assert names() == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "value"), [("HF_TOKEN", "“s3cret”"), ("ALL_PROXY", "socks://me:s3cret@127.0.0.1")]
+)
+def test_a_token_or_web_proxy_that_cannot_be_used_is_named_and_not_quoted(monkeypatch, name, value):
+    for bypass in ("no_proxy", "NO_PROXY", "all_proxy"):
+        monkeypatch.delenv(bypass, raising=False)
+    monkeypatch.setenv(name, value)
+    error = ds4ctl("model", "pull", NAME, expect=2).stderr
+    assert name in error and "s3cret" not in error
