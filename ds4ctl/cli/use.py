@@ -1,5 +1,7 @@
 """`ds4ctl use`: list the presets, or switch to one."""
 
+from pathlib import Path
+
 import click
 from msgspec import Struct
 
@@ -13,6 +15,7 @@ from ds4ctl.control.client import call, is_running
 from ds4ctl.control.messages import UsePreset
 from ds4ctl.ds4.gguf import check_model
 from ds4ctl.errors import Failed
+from ds4ctl.server.launch import configured_flags
 from ds4ctl.server.presets import require_preset
 
 
@@ -63,8 +66,10 @@ def use(preset: str | None, now: bool, yes: bool, as_json: bool) -> None:
 
 
 def _describe(config: Config, name: str) -> _Preset:
-    server = config.with_preset(name).server
-    return _Preset(name, str(server.model), server.ctx, server.args, in_use=name == config.server.preset)
+    chosen = config.with_preset(name)
+    # A --ctx among the arguments overrides the setting.
+    server, ctx = chosen.server, configured_flags(chosen, Path()).ctx
+    return _Preset(name, str(server.model), ctx, server.args, in_use=name == config.server.preset)
 
 
 def _list(config: Config, as_json: bool) -> None:

@@ -63,7 +63,9 @@ def check_settings(raw: dict[str, Any], path: Path) -> tuple[dict[Key, dict[str,
         values[prefix] = {}
         for name, value in table.items():
             if name not in known:
-                problems.append(Problem((*prefix, name), " is not a setting"))
+                problems.append(
+                    Problem((*prefix, name), " is not a setting", _quoting_fix(prefix, name, value))
+                )
                 continue
             try:
                 values[prefix][name] = known[name].value_type.check(value, folder)
@@ -83,6 +85,13 @@ def check_settings(raw: dict[str, Any], path: Path) -> tuple[dict[Key, dict[str,
             fix = "Name the model's GGUF file: `ds4ctl config set server.model FILE`."
             problems.append(Problem(("server", "model"), " is missing", fix))
     return values, problems
+
+
+def _quoting_fix(table: Key, name: str, value: object) -> str | None:
+    """TOML reads [presets.v4.1] as a table `1` inside the preset `v4`."""
+    if len(table) == 2 and isinstance(value, dict) and value.keys() & SECTIONS[table[0]].settings:
+        return f"A name with a dot needs quotes: [{format_key((table[0], f'{table[1]}.{name}'))[:120]}]."
+    return None
 
 
 def list_presets(names: Collection[str]) -> str:

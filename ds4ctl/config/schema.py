@@ -90,10 +90,15 @@ def suggestion(key: Key, *, is_section: bool = False) -> str:
         return f"The sections are {', '.join(SECTIONS)}."
     siblings = SECTIONS[section].settings if section in SECTIONS else {}
     elsewhere = {name.rpartition(".")[2]: name for name in SETTINGS} | _OTHER_WORDS
+    if section == "presets" and (meant := _OTHER_WORDS.get(word, "").removeprefix("server.")) in siblings:
+        word = meant
     # The right word in the wrong section is likelier than a misspelling.
     close = get_close_matches(word, siblings, n=1) if word in siblings or word not in elsewhere else []
     if close and value_type_of(sibling := (*key[:-1], close[0])):
         return f"Did you mean {format_key(sibling)}?"
+    # A setting of [server] would apply to every preset, which is not what was meant.
+    if section == "presets" and len(key) == 3:
+        return f"A preset has only {', '.join(siblings)}. The rest comes from the other sections."
     if word not in SECTIONS and (close := get_close_matches(word, elsewhere, n=1, cutoff=0.7)):
         table, _, name = elsewhere[close[0]].rpartition(".")
         return f"Did you mean {table}.{name}? In the file, that is `{name}` under [{table}]."

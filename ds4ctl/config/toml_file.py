@@ -46,7 +46,7 @@ def read_file(path: Path) -> bytes:
         descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
         try:
             if not stat.S_ISREG(os.fstat(descriptor).st_mode):
-                raise BadInput(f"{path} is not a file.", "Move it away, then run `ds4ctl init --model FILE`.")
+                raise BadInput(f"{path} is not a file.", "Move it away, then run `ds4ctl init`.")
             with open(descriptor, "rb", closefd=False) as file:
                 return file.read(MAX_BYTES + 1)
         finally:

@@ -81,3 +81,9 @@ def test_an_edit_warns_of_dropped_cache_flags_and_of_a_missing_key_file(node):
     missing = f"Cannot read the key file {node.folder / 'key'}"
     assert missing in node.run("config", "set", "proxy.api_key_file", node.folder / "key").stderr
     assert missing in node.run("config", "check").stderr
+
+
+def test_use_lists_the_context_that_the_server_would_get(node):
+    node.set("presets.a.args", ["--ctx", "9000"])
+    node.set("presets.b.ctx", 8000)
+    assert [preset["ctx"] for preset in node.json("use")] == [9000, 8000]
