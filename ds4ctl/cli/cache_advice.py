@@ -37,11 +37,11 @@ class Advice:
 
 
 def advise(history: NodeHistory, config: Config, budget: int, proposed: SaveSchedule) -> Advice:
-    """The proposed schedule is advised unless the node does better with its own."""
+    """The proposed schedule is advised only if it gains something, since a change costs a restart."""
     trials, current = history.trials, history.setup
     resized = current.with_budget(budget)
-    choices = (resized.with_schedule(proposed), resized)
-    best = min(choices, key=lambda setup: trials.outcome(setup).prefilled_tokens)
+    outcomes = {setup: trials.outcome(setup) for setup in (resized, resized.with_schedule(proposed))}
+    best = min(outcomes, key=lambda setup: (outcomes[setup].prefilled_tokens, outcomes[setup].written_bytes))
     before, after = trials.outcome(current), trials.outcome(best)
     days = max((trials.turns[-1].t - trials.turns[0].t) / _DAY, 1)
     saved = (before.prefilled_tokens - after.prefilled_tokens) / days

@@ -148,7 +148,9 @@ def simulate(
     if node:
         judged = replace(setup, policy=setup.policy if setup.policy in names else names[0])
         enough = None if judged.policy == "unlimited" else trials.enough_budget(judged, sizes)
-        proposed = _changed(better_schedule(base.model.schedule, history.ctx), **flags)
+        # A higher cold limit does no harm here, and a preset with a larger context may need it.
+        ctx = max(history.ctx, base.model.schedule.cold_max)
+        proposed = _changed(better_schedule(base.model.schedule, ctx), **flags)
         advice = advise(history, config, history.advised_budget(sizes), proposed)
         for row, document in zip(rows, documents, strict=True):
             is_recommended = enough is not None and (row.policy, row.budget_bytes) == (judged.policy, enough)
@@ -156,11 +158,12 @@ def simulate(
         tried = (
             f"An interval of {proposed.continued:,} and a cold limit of {proposed.cold_max:,} were tried too."
         )
-        notes += [_basis(history), _recommendation(trials, judged, enough)]
-        if enough is None or enough > max(history.largest_budget, base.limits.budget):
-            notes.append(
-                f"The advice stops at {format_size(history.largest_budget)}, as `init` would on this disk."
-            )
+        notes.append(_basis(history))
+        if judged.policy != "unlimited":
+            notes.append(_recommendation(trials, judged, enough))
+            if enough is None or enough > max(history.largest_budget, base.limits.budget):
+                largest = format_size(history.largest_budget)
+                notes.append(f"The advice stops at {largest}, as `init` would on this disk.")
         notes += ["", tried, advice.describe()]
     if as_json:
         print_json(documents[0] if len(sizes) == len(names) == 1 else documents)

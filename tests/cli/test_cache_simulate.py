@@ -10,7 +10,7 @@ from ds4ctl.cache.eviction.policy import Limits
 from ds4ctl.cache.ledger.saved_state import IndexerState
 from ds4ctl.cache.ledger.writer import LedgerWriter
 from ds4ctl.cache.simulation.simulator import ServerModel, simulate
-from ds4ctl.cache.simulation.workload import invent_workload
+from ds4ctl.cache.simulation.workload import WorkloadRequest, invent_workload
 from ds4ctl.config.load import load_config
 from ds4ctl.demo.repository import write_model
 from ds4ctl.ds4.save_schedule import SaveSchedule
@@ -132,3 +132,18 @@ def test_the_advised_commands_work_and_doctor_advises_the_same_budget(tmp_path):
         config.cache.budget > GIB and config.server.args[0] == "--quality" and "12288" in config.server.args
     )
     assert "No change of settings is advised" in ds4ctl("cache", "simulate").stdout
+    # A preset with a small context must not lower the cold limit that the others share.
+    ds4ctl("config", "set", "presets.small.ctx", "20000")
+    ds4ctl("use", "small")
+    assert "No change of settings is advised" in ds4ctl("cache", "simulate").stdout
+
+
+def test_flags_that_gain_nothing_are_not_advised_and_no_budget_is_judged_untried():
+    home, ledger = Home.find(), []
+    simulate([WorkloadRequest(0, "a", 1000, 2000, 10, 0)], "upstream", Limits(GIB), ledger)
+    home.create()
+    database = LedgerWriter(home.database)
+    database.save(IndexerState(), ledger, {}, None)
+    database.close()
+    text = ds4ctl("cache", "simulate", "--policy", "unlimited").stdout
+    assert "No change of settings is advised" in text and "No budget tried" not in text
