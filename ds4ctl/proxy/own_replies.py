@@ -8,7 +8,7 @@ from typing import NamedTuple
 from urllib.parse import unquote
 
 from ds4ctl.proxy.messages import ErrorKind, Mode
-from ds4ctl.proxy.request import Request
+from ds4ctl.proxy.request import COMPLETION_PATHS, Request
 
 MODELS_PATH = "/v1/models"
 _ANTHROPIC_TYPES = {401: "authentication_error", 404: "not_found_error", 413: "request_too_large"}
@@ -66,7 +66,8 @@ def reply_without_server(request: Request, mode: Mode, model_list: bytes | None)
     if request.method in ("GET", "HEAD") and is_about_models:
         return _models_reply(request, mode, model_list)
     if mode is Mode.SLEEPING or request.method == "HEAD":
-        message = "The server is away, and this route does not wait for it. Send a completion first."
+        routes = ", ".join(COMPLETION_PATHS)
+        message = f"The server is away, and only a POST to {routes} waits for it. Check the base URL."
         return Refusal(404, ErrorKind.REFUSED, message).reply(request)
     return None
 

@@ -10,7 +10,7 @@ from ds4ctl.proxy.keys import KEY_HEADERS
 from ds4ctl.proxy.messages import Pending
 
 CHAT_PATH, MESSAGES_PATH, RESPONSES_PATH = "/v1/chat/completions", "/v1/messages", "/v1/responses"
-_COMPLETION_PATHS = (CHAT_PATH, MESSAGES_PATH, RESPONSES_PATH, "/v1/completions")
+COMPLETION_PATHS = (CHAT_PATH, MESSAGES_PATH, RESPONSES_PATH, "/v1/completions")
 _HEALTH_PATHS = ("/health", "/healthz", "/v1/health")
 _CLIENT = re.compile(rb"[\w.+/@-]{1,64}")
 # These describe the client's connection, and not the request.
@@ -45,7 +45,7 @@ class Request:
         self.headers = dict(self.head.headers)
         self.method = self.head.method.decode()
         self.path = self.head.target.partition(b"?")[0].decode("latin-1")
-        self.is_completion = self.method == "POST" and self.path in _COMPLETION_PATHS
+        self.is_completion = self.method == "POST" and self.path in COMPLETION_PATHS
         self.is_health_check = self.method in ("GET", "HEAD") and self.path in _HEALTH_PATHS
         named = _CLIENT.match(self.headers.get(b"user-agent", b""))
         self.client = named[0].decode() if named else None

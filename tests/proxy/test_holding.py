@@ -119,6 +119,8 @@ async def test_a_sleeping_server_keeps_its_models_and_only_a_completion_counts_a
     assert (await rig.get("/v1/models/other"))[0] == 404
     assert await rig.get("/health") == (200, b'{"status":"sleeping"}\n')
     assert await rig.ask(path=CHAT, method="OPTIONS") == (204, b"")
+    status, message = await (await rig.send(path="/chat/completions")).error()
+    assert status == 404 and CHAT in message
     assert await rig.ask(path="/api/hello", method="HEAD") == (404, b"")
     assert (await rig.ask(path="/v1/messages/count_tokens"))[0] == 404
     report = await rig.order(Mode.SLEEPING)
