@@ -2,6 +2,7 @@
 
 import os
 import random
+from email.message import EmailMessage
 
 import pytest
 
@@ -19,6 +20,16 @@ DIFF = f"diff --git a/ds4.c b/ds4.c\n--- a/ds4.c\n+++ b/ds4.c\n{HUNK}"
 NEW_FILE = "--- /dev/null\n+++ {}\n@@ -0,0 +1 @@\n+x\n"
 NO_NEWLINE = "\\ No newline at end of file\n"
 LINK = "diff --git a/l b/l\nnew file mode 120000\n" + NEW_FILE.format("b/l").replace("+x", "+{}") + NO_NEWLINE
+
+
+def mail(encoding, attached=False):
+    message = EmailMessage()
+    message["Subject"] = "[PATCH v2] Serve a café"
+    message.set_content("Here it is.\n" if attached else f"---\n{DIFF}-- \nMe\n", cte=encoding)
+    if attached:
+        message.add_alternative(f"<pre>\n{DIFF}</pre>", subtype="html")
+        message.add_attachment(DIFF.encode(), "application", "octet-stream", filename="fix.patch")
+    return bytes(message).replace(b"\n", b"\r\n")
 
 
 @pytest.fixture(scope="module")
@@ -49,6 +60,12 @@ def test_a_file_as_people_save_it_is_the_same_patch(repo, data):
     assert change.after.data.decode() == source(l5="café")
 
 
+@pytest.mark.parametrize("form", [("8bit",), ("quoted-printable",), ("base64",), ("7bit", True)])
+def test_a_saved_mail_is_decoded(repo, form):
+    patch = patch_from_file(patch_file(b"From me Mon Sep 17 00:00:00 2001\r\n" + mail(*form)), tree_of(repo))
+    assert (patch.subject, patch.files["ds4.c"].after.data.decode()) == ("Serve a café", source(l5="café"))
+
+
 @pytest.mark.parametrize(
     ("data", "cause"),
     [
@@ -65,8 +82,11 @@ def test_a_file_as_people_save_it_is_the_same_patch(repo, data):
         (LINK.format("/etc"), "outside the source tree"),
         (LINK.format("metal") + NEW_FILE.format("b/l/x"), "outside the source tree"),
         (DIFF.ljust(LARGEST_FILE + 1), "16 MiB"),
+        (f"<!DOCTYPE html>\n<pre>\n{DIFF.replace('café', 'a &lt; b')}</pre>", "web page"),
+        (NEW_FILE.format("b/x") + "+added by hand\n", "line 5 is past the count"),
+        ("--- a/ds4.c\n+++ b/ds4.c\n@@ -5,0 +6 @@\n+after the fifth\n", "no context"),
     ],
-    ids=range(13),
+    ids=range(16),
 )
 def test_refusals_name_their_cause(repo, data, cause):
     with pytest.raises(BadInput, match=cause):

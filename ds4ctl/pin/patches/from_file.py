@@ -1,7 +1,6 @@
 """Makes a patch of a file that `git diff`, `git format-patch` or `diff -u` wrote."""
 
 import hashlib
-import json
 import os
 import re
 import shutil
@@ -13,16 +12,16 @@ from typing import BinaryIO
 from ds4ctl.errors import BadInput, Failed
 from ds4ctl.pin.git import Git, error_text
 from ds4ctl.pin.patches.patch import Patch, check_path, make_entry, read_changes
+from ds4ctl.pin.patches.saved_text import restore_text, subject_of
 from ds4ctl.pin.patches.tree import PatchedTree
-from ds4ctl.text import one_line, without_colour
+from ds4ctl.text import one_line
 from ds4ctl.units import MIB, short_commit
 
 LARGEST_FILE = 16 * MIB
 _HOW_TO_MAKE = "Save the output of `git diff`, `git format-patch` or `diff -u`, as plain text."
 _FILE_HEADER = re.compile(r"^--- ([^\t\n]+).*\n\+\+\+ ([^\t\n]+).*\n@@ ", re.MULTILINE)
 _GIT_HEADER = re.compile(r"^diff --git (\S+) (.+)|^(?:rename|copy) (?:from|to) (.+)", re.MULTILINE)
-_HEADER_END = re.compile(r"(?:^|\r)(?:diff --git |\+\+\+ )[^\r\n]*(\r\n|\r|\n)", re.MULTILINE)
-_SUBJECT = re.compile(r"^Subject: (?:\[[^\]\n]*\] *)?(.*(?:\n .*)*)", re.MULTILINE)
+_HUNK = re.compile(r"@@ -([0-9]{1,9})(?:,([0-9]{1,9}))? \+[0-9]+(?:,([0-9]{1,9}))? @@")
 _REFUSED_FILE = re.compile(
     r"^error: (.+): (?:patch does not apply|does not exist in|already exists in)", re.M
 )
@@ -40,24 +39,42 @@ def read_patch_file(file: BinaryIO, name: str, path: str | None) -> PatchFile:
     data = file.read(LARGEST_FILE + 1)
     if len(data) > LARGEST_FILE:
         raise BadInput(f"{name} is over {LARGEST_FILE // MIB} MiB, the limit for a patch file.", "Split it.")
-    try:
-        text = data.decode(json.detect_encoding(data), "surrogateescape")
-    except UnicodeDecodeError:
-        text = ""
-    if re.search(r"^\x1b\[[0-9;]*m(?:diff|---) ", text, re.MULTILINE):
-        text = without_colour(text)
-    # git ends a header with LF, so any other ending there was put on every line by whatever saved the file.
-    if ending := _HEADER_END.search(text):
-        text = text.replace(ending[1], "\n")
+    text = restore_text(data)
+    if re.match(r"\s*<(?:!doctype|html|!--|\?xml)", text, re.IGNORECASE):
+        raise BadInput(
+            f"{name} is not a patch, but a web page, which alters the lines that it shows.",
+            "Download the raw file, or name the pull request, such as pr/489.",
+        )
     headers = [*_FILE_HEADER.findall(text), *_GIT_HEADER.findall(text)]
     if not headers:
         raise BadInput(f"{name} is not a patch: it holds no unified diff.", _HOW_TO_MAKE)
-    if encoded := re.search(r"^Content-Transfer-Encoding: (quoted-printable)", text, re.M | re.I):
-        raise BadInput(f"{name} is a mail in {encoded[1]}, which alters its lines.", _HOW_TO_MAKE)
     for named in (named.strip('" ') for header in headers for named in header):
         if named != os.devnull:
             check_path(re.sub(r"^[ab]/", "", named), name)
+    _check_hunks(text, name)
     return PatchFile(name, path, text if text.endswith("\n") else text + "\n")
+
+
+def _check_hunks(text: str, name: str) -> None:
+    """git silently drops added lines past a hunk's count, and puts those with no context at the end."""
+    new_lines_left, is_after_hunk = 0, False
+    for number, line in enumerate(text.split("\n"), 1):
+        if hunk := _HUNK.match(line):
+            if hunk[2] == "0" and hunk[1] != "0":
+                raise BadInput(
+                    f"{name} has no context around the change at its line {number}.",
+                    "Make it again without -U0.",
+                )
+            new_lines_left, is_after_hunk = int(hunk[3] or 1), True
+        elif new_lines_left:
+            new_lines_left -= not line.startswith(("-", "\\"))
+        elif is_after_hunk and line.startswith("+"):
+            raise BadInput(
+                f"{name} is not a whole patch: line {number} is past the count in its hunk's @@ line.",
+                "If it was edited by hand, make it again with `git diff`.",
+            )
+        else:
+            is_after_hunk = False
 
 
 def patch_from_file(file: PatchFile, onto: PatchedTree) -> Patch:
@@ -67,9 +84,7 @@ def patch_from_file(file: PatchFile, onto: PatchedTree) -> Patch:
         before, after = _apply(git, file, short_commit(onto.commit))
         files = read_changes(git, before, after, file.name)
     id = hashlib.sha256(repr(sorted(files.items())).encode()).hexdigest()
-    subject = _SUBJECT.search(file.text)
-    title = one_line(subject[1].replace("\n", "")) if subject else ""
-    patch = Patch(make_entry(file.name, id), title[:200], onto.commit, None, file.path, files)
+    patch = Patch(make_entry(file.name, id), subject_of(file.text)[:200], onto.commit, None, file.path, files)
     return patch if file.path else replace(patch, entry=make_entry(f"{file.name}-{id[:6]}", id))
 
 
@@ -118,7 +133,9 @@ def _apply(git: Git, file: PatchFile, commit: str) -> tuple[str, str]:
     if re.search("beyond a symbolic link|invalid path", refusals[0].errors):
         cause = error_text(refusals[0]).removeprefix("error: ")
         raise BadInput(f"{file.name} touches a path outside the source tree: {cause}", _HOW_TO_MAKE)
-    files = ", ".join(dict.fromkeys(_REFUSED_FILE.findall(refusals[0].errors))) or error_text(refusals[0])
+    if not (files := ", ".join(dict.fromkeys(_REFUSED_FILE.findall(refusals[0].errors)))):
+        cause = error_text(refusals[0]).removeprefix("error: ")
+        raise BadInput(f"{file.name} is not a whole patch: {cause}", _HOW_TO_MAKE)
     raise Failed(
         f"The patch {file.name} conflicts with {commit} in {one_line(files)}. Nothing has changed.",
         "Pin the commit that it was made for, or make it again on this one. "
