@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import re
 from contextlib import suppress
 from pathlib import Path
 
@@ -13,6 +14,8 @@ from ds4ctl.host.backups import exclude_from_time_machine, find_tmutil, tag_as_c
 
 # A folder that was deleted and made again has lost its mark.
 _RECHECK_SECONDS = 60
+# The names of a build, its log and a cache directory.
+_MADE_IN_HOME = re.compile(r"([0-9a-f]{12}|dev)-[0-9a-z-]+(\.log)?|[0-9a-f]{16}-abi[0-9a-z-]+")
 
 
 class BackupExclusion:
@@ -40,7 +43,8 @@ class BackupExclusion:
                 with suppress(OSError):
                     self._mark(folder, folder in own)
             except Failed as error:
-                warning = f"Time Machine may copy {folder}: {error.message}. {error.hint}".strip()
+                if find_tmutil():
+                    warning = f"Time Machine may copy {folder}: {error.message}. {error.hint}".strip()
         return warning
 
     def _mark(self, folder: Path, is_own: bool) -> None:
@@ -48,8 +52,10 @@ class BackupExclusion:
         if identity in self._marked:
             return
         # Leaving out a folder that also holds the user's files would leave those with no backup.
-        if not is_own and (other := next(filter(_is_users, os.listdir(folder)), None)):
+        names = [name for name in os.listdir(folder) if not (is_own and _MADE_IN_HOME.fullmatch(name))]
+        if other := next(filter(_is_users, names), None):
             hint = "Give the cache a folder of its own, since checkpoints hold prompts in clear."
+            hint = "Move that out of it." if is_own else hint
             raise Failed(f"it is not excluded, because it also holds {other!r}", hint)
         exclude_from_time_machine(folder)
         if is_own:

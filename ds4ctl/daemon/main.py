@@ -49,6 +49,7 @@ log = logging.getLogger(__name__)
 def run_daemon(home: Home, log_to_stderr: bool, only_stop: bool = False) -> None:
     """With `only_stop`, it adopts a server that was left running, stops it properly, and ends."""
     home.refuse_root()
+    home.refuse_foreign_files()
     try:
         _run(home, log_to_stderr, only_stop)
     except (Failed, OSError) as error:

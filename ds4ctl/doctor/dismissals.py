@@ -26,6 +26,7 @@ def read_dismissals(home: Home) -> dict[str, float]:
 def dismiss(home: Home, finding_id: str) -> str:
     """Returns a sentence that says when the finding comes back."""
     now = time.time()
+    home.create()
     try:
         with exclusive_lock(home.state):
             write_atomically(home.dismissals, msgspec.json.encode(read_dismissals(home) | {finding_id: now}))

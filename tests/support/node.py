@@ -63,7 +63,7 @@ class Node:
             "DS4_SIM_FAULTS": str(self._faults),
         }
         self.set_timings()
-        self.home.config.parent.mkdir(parents=True, exist_ok=True)
+        self.home.create()
         self.home.config.write_text(
             f'[source]\nrepo = "{self.repo}"\n[build]\nbackend = "cpu"\n'
             f'[server]\nmodel = "{self.model}"\nport = {self.port}\n'
