@@ -1,5 +1,6 @@
 """The `cache` commands that change a directory."""
 
+import shlex
 import sys
 import time
 from collections.abc import Callable
@@ -92,8 +93,9 @@ def prune(
     named = [find_file(found.files, name) for name in names]
     for file in named:
         if file.kept:
+            release = shlex.join([file.name, *(["--dir", found.dir] if directory else [])])
             raise Refused(
-                f"{file.name} is kept.", f"Release it first, with `ds4ctl cache keep --release {file.name}`."
+                f"{file.name} is kept.", f"Release it first, with `ds4ctl cache keep --release {release}`."
             )
         if not can_prune_by_name(file):
             raise Refused(
@@ -131,8 +133,8 @@ def _prune_old_dirs(home: Home, dry_run: bool, yes: bool, as_json: bool) -> None
         if (files := removable_files(folder)) or is_empty(folder):
             rows.append(_Deletion(str(folder), sum(file.size for file in files), "old-dir"))
         if kept := Kept(folder).files():
-            release = f"`ds4ctl cache keep --release NAME --dir {folder}` releases one."
-            note(f"{folder} stays, for {counted(len(kept), 'kept checkpoint')}. {release}")
+            release = f"`ds4ctl cache keep --release {shlex.join([*kept, '--dir', str(folder)])}`"
+            note(f"{folder} stays, for {counted(len(kept), 'kept checkpoint')}. To let it go, run {release}.")
     if _show_and_confirm(rows, "old cache", dry_run, yes, as_json):
         for row in rows:
             remove_cache(Path(row.name))

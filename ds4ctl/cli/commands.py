@@ -8,6 +8,8 @@ from click.shell_completion import CompletionItem
 
 from ds4ctl import __version__
 from ds4ctl.cli.options import home_option, node_option
+from ds4ctl.cli.output import for_this_home
+from ds4ctl.errors import Failed, from_exit_code
 
 # Each command's module and its line in --help, under their headings.
 GROUPS = {
@@ -175,7 +177,12 @@ def dispatch(arguments: list[str]) -> int:
     # Not cli.main(), which would turn `| head` into exit code 1.
     try:
         with cli.make_context("ds4ctl", arguments) as context:
-            code: int | None = cli.invoke(context)
+            try:
+                code: int | None = cli.invoke(context)
+            except Failed as error:
+                # The error is printed after the context has closed, and only the context knows the home.
+                message, hint = for_this_home(error.message), for_this_home(error.hint)
+                raise from_exit_code(error.exit_code, message, hint) from error
     except click.exceptions.Exit as done:
         return done.exit_code
     return code or 0

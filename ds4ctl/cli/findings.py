@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import click
 
 from ds4ctl.api.findings import ClosedFinding, Finding
-from ds4ctl.cli.output import say
+from ds4ctl.cli.output import for_this_home, say
 from ds4ctl.errors import BadInput
 from ds4ctl.text import one_line
 from ds4ctl.units import format_duration
@@ -35,7 +35,7 @@ def print_findings(findings: Sequence[Finding], verdict: str) -> None:
         _paragraph(finding.summary)
         for line in finding.evidence:
             say(f"  | {one_line(line)}")
-        _paragraph(f"Remedy: {finding.remedy}")
+        _paragraph(f"Remedy: {for_this_home(finding.remedy)}")
 
 
 def print_closed(closed: Sequence[ClosedFinding]) -> None:

@@ -10,7 +10,7 @@ import click
 from ds4ctl.api.builds import PatchInfo
 from ds4ctl.api.status import PinInfo
 from ds4ctl.cli.options import current_home, home_option, json_option, yes_option
-from ds4ctl.cli.output import note, print_json, print_table, say
+from ds4ctl.cli.output import advise, note, print_json, print_table
 from ds4ctl.cli.update import make_change, now_option
 from ds4ctl.config.load import load_config
 from ds4ctl.config.settings import Config
@@ -86,7 +86,7 @@ def _read(word: str, repo: str) -> str | PatchFile:
         try:
             with path.open("rb") as file:
                 if path.is_file():
-                    return read_patch_file(file, path.name, str(path.resolve()))
+                    return read_patch_file(file, path.name.lstrip("-"), str(path.resolve()))
                 return read_patch_file(file, "pipe", None)
         except OSError as error:
             raise BadInput(f"Cannot read {word}: {error.strerror}.", WHAT_TO_NAME) from error
@@ -148,7 +148,7 @@ def ls(as_json: bool) -> None:
             if each.moved_to:
                 note(describe_moved(each.name, each.moved_to))
     else:
-        say("No patches. `ds4ctl patch add` takes a pull request, a commit, a range or a patch file.")
+        advise("No patches. `ds4ctl patch add` takes a pull request, a commit, a range or a patch file.")
 
 
 def _why_not_applied(home: Home, config: Config) -> str | None:

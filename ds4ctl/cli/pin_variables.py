@@ -15,7 +15,7 @@ def ignored_variables(home: Home) -> Refused | None:
         return None
     from ds4ctl.config.settings import SourceSettings
     from ds4ctl.pin.mode import read_source_spec
-    from ds4ctl.service.install import find_service
+    from ds4ctl.service.install import find_service, install_options
 
     own, pin = read_source_spec(SourceSettings(), home.state, os.environ), call(home, GetStatus()).pin
     if not own.variables or pin.mode in ("dev", "packaged") or (own.reason or "") in (pin.reason or ""):
@@ -23,7 +23,8 @@ def ignored_variables(home: Home) -> Refused | None:
     values = " ".join(
         f"{name}={os.environ[name] and shlex.quote(os.environ[name])}" for name in own.variables
     )
-    command = "service install" if find_service(home) else "restart --daemon"
+    service = find_service(home)
+    command = f"service install {install_options(service)}" if service else "restart --daemon"
     return Refused(
         f"The daemon was not started with {values}, and would ignore it.",
         f"To put it in force, run `{values} ds4ctl {command}`. "

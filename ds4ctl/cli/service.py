@@ -7,7 +7,7 @@ import click
 from ds4ctl.cli.daemon_access import refused_to_daemon
 from ds4ctl.cli.lifecycle import stop_both, stop_orphan
 from ds4ctl.cli.options import current_home, home_option
-from ds4ctl.cli.output import note, say
+from ds4ctl.cli.output import advise, note, say
 from ds4ctl.control.spawn import find_daemon
 from ds4ctl.errors import Failed
 from ds4ctl.service.install import KINDS, choose_service, find_service, install_service, service_text
@@ -49,7 +49,7 @@ def install(kind: str | None, system: bool) -> None:
     chosen = choose_service(current_home(), kind, system)
     changed = install_service(chosen)
     say(f"Installed {chosen.file}." if changed else f"{chosen.file} is up to date.")
-    say(f"The daemon runs as {chosen.name}. `ds4ctl up` waits until the server answers.")
+    advise(f"The daemon runs as {chosen.name}. `ds4ctl up` waits until the server answers.")
     if advice := chosen.advice():
         note(advice)
     if refusal := refused_to_daemon(chosen.home):
@@ -76,7 +76,7 @@ def uninstall(kind: str | None, system: bool) -> None:
         return
     stop_both(home, found)
     found.unregister()
-    say(f"Removed {found.file}. Nothing is running; `ds4ctl up` starts the node without a service.")
+    advise(f"Removed {found.file}. Nothing is running; `ds4ctl up` starts the node without a service.")
 
 
 @service.command("print")

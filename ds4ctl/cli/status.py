@@ -17,7 +17,7 @@ from ds4ctl.api.status import (
     model_label,
 )
 from ds4ctl.cli.options import current_home, home_option, json_option
-from ds4ctl.cli.output import print_fields, print_json, print_table, say
+from ds4ctl.cli.output import for_this_home, print_fields, print_json, print_table, say
 from ds4ctl.cli.pin_text import carried_lines
 from ds4ctl.cli.totals import totals_fields
 from ds4ctl.control.client import call
@@ -59,7 +59,7 @@ def status(history: bool, as_json: bool) -> None:
         *(("Warning", warning) for warning in node.warnings),
         *(("Finding", _finding(finding)) for finding in node.findings),
     ]
-    print_fields(fields)
+    print_fields([(label, for_this_home(text)) for label, text in fields])
     if history:
         say("")
         headings = ("TIME", "CPU", "AVAILABLE", "SWAP", "SERVER", "DISK FREE", "GPU")

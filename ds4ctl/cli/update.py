@@ -10,7 +10,7 @@ import click
 from ds4ctl.api.builds import BuildEntry, UpdateCheck
 from ds4ctl.build.store import describe_source
 from ds4ctl.cli.options import current_home, home_option, json_option, yes_option
-from ds4ctl.cli.output import note, print_json, print_table, say
+from ds4ctl.cli.output import advise, note, print_json, print_table, say
 from ds4ctl.cli.pin_text import carried_lines
 from ds4ctl.cli.pin_variables import ignored_variables
 from ds4ctl.config.load import load_config
@@ -63,7 +63,7 @@ def pin(ref: str | None, now: bool, yes: bool, as_json: bool) -> None:
         name = f" from {current.pinned_by}" if current.pinned_by else ""
         say(f"{current.commit or 'No pin'}{name} ({current.mode})")
         for line in filter(None, (*carried_lines(current), current.reason)):
-            say(line)
+            advise(line)
 
 
 @click.command()
@@ -128,9 +128,9 @@ def _print_check(found: UpdateCheck) -> None:
         print_table(("PATCH", "ON THE TIP"), states)
     for patch in found.patches:
         if patch.moved_to:
-            say(describe_moved(patch.name, patch.moved_to))
+            advise(describe_moved(patch.name, patch.moved_to))
     if found.dropped:
-        say(describe_dropped(found.dropped))
+        advise(describe_dropped(found.dropped))
     if conflicts := shlex.join(patch.name for patch in found.patches if patch.state == "conflict"):
         note(f"`ds4ctl update` would fail. `ds4ctl patch rm {conflicts}` clears the way.")
     elif found.commits and found.commits[0].bad:
@@ -188,7 +188,7 @@ def builds(as_json: bool) -> None:
         headings = ("COMMIT", "BACKEND", "VERDICT", "PREFILL", "DECODE", "NOTE", "SUBJECT")
         print_table(headings, map(_build_row, rows), right=("PREFILL", "DECODE"))
     else:
-        say("Nothing is built yet. `ds4ctl up` builds the pin.")
+        advise("Nothing is built yet. `ds4ctl up` builds the pin.")
 
 
 def _build_row(build: BuildEntry) -> list[str]:
@@ -238,4 +238,4 @@ def make_change(change: UpdateRequest, as_json: bool) -> None:
         name = "The packaged server" if result.mode == "packaged" else "The dev tree"
         if result.commit:
             name = describe_source(result.commit, result.patches, result.edits)
-        say(f"{name} ({result.subject}) {outcome}.")
+        advise(f"{name} ({result.subject}) {outcome}.")

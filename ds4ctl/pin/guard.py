@@ -1,5 +1,6 @@
 """The guard rails: what of the user's would be lost if HEAD moved."""
 
+import itertools
 import os
 import shlex
 import shutil
@@ -22,6 +23,7 @@ _SUBMODULE_LEFT_BEHIND = "1 .M SC.. "
 _UNDER_WAY = {
     "MERGE_HEAD": "merge",
     "rebase-merge": "rebase",
+    "rebase-apply/applying": "am",
     "rebase-apply": "rebase",
     "CHERRY_PICK_HEAD": "cherry-pick",
     "REVERT_HEAD": "revert",
@@ -29,33 +31,44 @@ _UNDER_WAY = {
 }
 STAY_PUT = (
     "To run the checkout as it is, run `DS4_SUPPORT_PIN= ds4ctl restart --daemon`, "
-    "or `DS4_SUPPORT_PIN= ds4ctl up` if no daemon is running."
+    "or `DS4_SUPPORT_PIN= ds4ctl up` if no daemon is running. "
+    "For a service, run `DS4_SUPPORT_PIN= ds4ctl service install`."
 )
 
 
 def changed_files(git: Git, untracked: str = "normal") -> list[str]:
     """What differs from HEAD, even where the index tells git not to look."""
+    return [name for _, name in _changes(git, untracked)]
+
+
+def _changes(git: Git, untracked: str) -> list[tuple[str, str]]:
+    """Each change as git's entry for it, and its name."""
     options = ("--porcelain=v2", "-z", "--no-renames", f"--untracked-files={untracked}")
     with _index_that_hides_nothing(git) as index:
         entries = git.text("status", *options, index=index).split("\0")
     return [
-        entry.split(" ", _FIELDS_BEFORE_NAME[entry[0]])[-1]
+        (entry, entry.split(" ", _FIELDS_BEFORE_NAME[entry[0]])[-1])
         for entry in entries
         if entry[:1] in _FIELDS_BEFORE_NAME and not entry.startswith(_SUBMODULE_LEFT_BEHIND)
     ]
 
 
-@contextmanager
-def _index_that_hides_nothing(git: Git) -> Iterator[Path | None]:
-    """A copy of the index without skip-worktree and assume-unchanged marks, or None if it has none."""
+def _hidden_files(git: Git) -> dict[str, list[str]]:
+    """The files that git is told not to look at, by the option of `update-index` that undoes it."""
     marked = [(entry[0], entry[2:]) for entry in git.fields("ls-files", "-v", "-z")]
-    hidden = {
+    return {
         "--no-assume-unchanged": [name for tag, name in marked if tag in "hs"],
         # A sparse checkout marks the files that it leaves out, and those are no edits.
         "--no-skip-worktree": [
             name for tag, name in marked if tag in "Ss" and os.path.lexists(git.tree / name)
         ],
     }
+
+
+@contextmanager
+def _index_that_hides_nothing(git: Git) -> Iterator[Path | None]:
+    """A copy of the index without skip-worktree and assume-unchanged marks, or None if it has none."""
+    hidden = _hidden_files(git)
     if not any(hidden.values()):
         yield None
         return
@@ -100,14 +113,17 @@ def check_move(git: Git, head: str | None, target: str) -> None:
     found, remedies = [], []
     run_git = f"git -C {shlex.quote(str(git.tree))}"
     if doing := next((name for file, name in _UNDER_WAY.items() if (git.folder / file).exists()), None):
-        found.append(f"A {doing} is under way.")
+        what = "series of patches" if doing == "am" else doing
+        found.append(f"A {what} is under way.")
         ending = "reset" if doing == "bisect" else "--abort"
-        remedies.append(f"finish the {doing} or end it with `{run_git} {doing} {ending}`")
+        remedies.append(f"finish the {what} or end it with `{run_git} {doing} {ending}`")
     if changed := changed_files(git):
         found.append(f"It is dirty, with uncommitted changes:\n{listing(changed)}")
-        remedies.append(
-            f"commit the changes to a branch or put them by with `{run_git} stash --include-untracked`"
-        )
+        stash = " && ".join(f"{run_git} {step}" for step in _steps_to_stash(git, is_midway=bool(doing)))
+        remedies.append(f"commit the changes to a branch or put them by with `{stash}`")
+        # git lists a repository inside the checkout as a folder, and cannot stash it.
+        if nested := [name.removesuffix("/") for name in changed_files(git, "all") if name.endswith("/")]:
+            remedies.append(f"move the repositories in it with `{_move_out(git, nested, 'repos')}`")
     if head and (orphans := _orphans(git, head, target)):
         found.append(f"It has local commits that no branch holds:\n{listing(orphans)}")
         remedies.append(
@@ -117,7 +133,7 @@ def check_move(git: Git, head: str | None, target: str) -> None:
         in_the_way := collisions(ignored, git.fields("ls-tree", "-r", "-z", "--name-only", target))
     ):
         found.append(f"That commit would overwrite ignored files:\n{listing(in_the_way)}")
-        remedies.append("move the ignored files elsewhere")
+        remedies.append(f"move the ignored files with `{_move_out(git, in_the_way, 'ignored')}`")
     if found:
         raise Refused(
             "\n".join(
@@ -125,6 +141,32 @@ def check_move(git: Git, head: str | None, target: str) -> None:
             ),
             f"In the checkout, {', and '.join(remedies)}.\n{STAY_PUT}",
         )
+
+
+def _steps_to_stash(git: Git, is_midway: bool) -> list[str]:
+    """`git stash` passes over hidden edits and submodules, and fails on a conflict or after `git add -N`."""
+    changes, steps = _changes(git, "normal"), []
+    changed = {name for _, name in changes}
+    for option, hidden in _hidden_files(git).items():
+        if names := [name for name in hidden if name in changed]:
+            steps.append(f"update-index {option} -- {shlex.join(names[:_PATHS_PER_CALL])}")
+    # Ending a merge or the like clears its own conflicts.
+    unstashable = ("1 .A ",) if is_midway else ("1 .A ", "u ")
+    if names := [name for entry, name in changes if entry.startswith(unstashable)]:
+        steps.append(f"--literal-pathspecs add -- {shlex.join(names[:_PATHS_PER_CALL])}")
+    if any(entry.startswith("1 .M S") for entry, _ in changes):
+        steps.append("submodule foreach --recursive git stash --include-untracked")
+    return [*steps, "stash --include-untracked"]
+
+
+def _move_out(git: Git, names: list[str], label: str) -> str:
+    """A command that moves them to a new folder beside the checkout. The next refusal names any others."""
+    folders = (Path(f"{git.tree}-{label}-{number}") for number in itertools.count(1))
+    folder = next(folder for folder in folders if not os.path.lexists(folder))
+    names = names[:_LISTED]
+    commands = [["mkdir", "-p", *sorted({str((folder / name).parent) for name in names})]]
+    commands += [["mv", "-n", str(git.tree / name), str(folder / name)] for name in names]
+    return " && ".join(map(shlex.join, commands))
 
 
 def _orphans(git: Git, head: str, target: str) -> list[str]:

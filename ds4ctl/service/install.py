@@ -35,6 +35,11 @@ def service_text(service: Service) -> str:
     return service.render(define(service.home, service.kind, service.system, os.environ))
 
 
+def install_options(service: Service) -> str:
+    """What `service install` needs to install the same service again."""
+    return f"--kind {service.kind}{' --system' if service.system else ''}"
+
+
 def install_service(service: Service) -> bool:
     """Ends with the service's daemon in charge of any running server. Returns whether the file changed."""
     from ds4ctl.config.load import load_config
@@ -47,7 +52,11 @@ def install_service(service: Service) -> bool:
         )
     load_config(home.config)
     if (other := find_service(home)) and other.file != service.file:
-        raise Refused(f"This home already has a service: {other.file}.", "Run `ds4ctl service uninstall`.")
+        raise Refused(
+            f"This home already has a service: {other.file}.",
+            f"To renew it, repeat the command with `{install_options(other)}`. "
+            "To have another kind, first run `ds4ctl service uninstall`.",
+        )
     text = service_text(service)
     service.status()
     home.create()

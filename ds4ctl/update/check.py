@@ -85,6 +85,14 @@ def refuse_conflicts(
             f"To go on without it, run `ds4ctl patch rm {names}` and repeat the command. "
             "Once it has been rebased, add it again."
         )
+    elif renewed := [patch for patch in conflicts if patch.name in map(name_of, carried)]:
+        # The version that is carried would stop the update that the new one needs.
+        names, entries = shlex.join(p.name for p in renewed), shlex.join(p.entry for p in renewed)
+        hint = (
+            "If it has been rebased on newer source, run "
+            f"`ds4ctl patch rm {names} && ds4ctl update && ds4ctl patch add {entries}`. "
+            "The server runs without the patch in between."
+        )
     else:
         hint = (
             "If it was made for newer source, run `ds4ctl update` and add it again. "

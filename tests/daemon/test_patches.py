@@ -4,7 +4,6 @@ import json
 import os
 import pty
 import re
-import shlex
 import shutil
 import subprocess
 from pathlib import Path
@@ -14,18 +13,9 @@ import pytest
 
 from ds4ctl.build.history import edit_history
 from ds4ctl.demo.repository import add_commit
-from tests.support.command import DS4CTL
+from tests.support.command import DS4CTL, follow
 from tests.support.patches import open_pull
 from tests.support.repos import commit, git, head, make_repo
-
-
-def follow(node, output, containing):
-    """Runs the command in backticks that has this text, exactly as it was printed."""
-    command = next(each for each in re.findall("`([^`]+)`", output) if containing in each)
-    script = f'ds4ctl() {{ {shlex.join(DS4CTL)} "$@"; }}\n{command}'
-    done = subprocess.run(["bash", "-c", script], env=node.env, capture_output=True, text=True, timeout=120)
-    assert done.returncode == 0, f"{command}\n{done.stderr}"
-    return done
 
 
 def update_on_a_terminal(node, answer):
@@ -52,7 +42,7 @@ def test_patches_go_through_verification_fall_back_and_rollback(node):
     refusal = node.run("update", expect=1).stderr
     assert "pr/1 conflicts" in refusal and node.server()["pid"] == pid
 
-    follow(node, refusal, "patch rm")
+    follow(node.env, refusal, "patch rm")
     assert node.status()["pin"]["patches"] == []
     node.call("change", command="rollback", now=True)
     assert [(each["name"], each["state"]) for each in node.json("patch", "ls")] == [("pr/1", "applied")]
@@ -67,7 +57,7 @@ def test_a_commit_of_the_pin_is_dropped_only_after_a_word(node):
     assert (update_on_a_terminal(node, b"n\n"), node.pin) == (4, mine)
     warning = node.run("update", "--now").stderr
     assert "My fix" in warning and node.pin == tip
-    assert "with 1 patch" in follow(node, warning, "patch add").stdout
+    assert "with 1 patch" in follow(node.env, warning, "patch add").stdout
 
 
 def test_edits_run_by_the_printed_remedy_and_are_never_shown_as_the_pin(node):
@@ -80,10 +70,10 @@ def test_edits_run_by_the_printed_remedy_and_are_never_shown_as_the_pin(node):
             [*DS4CTL, command], env=node.env | {"DS4_SUPPORT_PIN": ""}, capture_output=True, text=True
         )
         assert ignored.returncode == 4 and "`DS4_SUPPORT_PIN= ds4ctl restart --daemon`" in ignored.stderr
-    assert "with local edits" in follow(node, refusal, "restart --daemon").stdout
+    assert "with local edits" in follow(node.env, refusal, "restart --daemon").stdout
 
-    follow(node, refusal, "stash")
-    follow(node, node.run("update", expect=4).stderr, "restart --daemon")
+    follow(node.env, refusal, "stash")
+    follow(node.env, node.run("update", expect=4).stderr, "restart --daemon")
     assert node.status()["pin"]["edits"] is None
     warning = node.call("change", command="rollback", now=True)["warning"]
     assert "local edits" in warning and "[build]" not in warning
@@ -123,7 +113,7 @@ def test_a_refusal_goes_away_when_its_remedy_is_run(node, obstacle):
         "bad": "pin",
         "package": "unset",
     }
-    follow(node, node.run("update", expect=4).stderr, words[obstacle])
+    follow(node.env, node.run("update", expect=4).stderr, words[obstacle])
     if obstacle != "bad":
         node.run("update")
     assert node.pin == head(origin)
@@ -157,7 +147,7 @@ def test_patches_that_do_not_run_or_are_dropped_unrun_are_pointed_out(node):
     node.up()
     node.call("stop")
     node.run("patch", "add", "pr/1")
-    follow(node, node.run("rollback").stderr, "patch add")
+    follow(node.env, node.run("rollback").stderr, "patch add")
     listing = node.run("patch", "ls")
     assert "pr/1" in listing.stdout and not listing.stderr
     node.run("config", "set", "server.binary", str(node.folder / "packaged"))

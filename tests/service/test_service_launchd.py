@@ -13,6 +13,7 @@ import pytest
 
 from ds4ctl.service.install import choose_service
 from ds4ctl.service.launchd import parse_job_status
+from tests.support.command import follow
 from tests.support.node import is_alive
 from tests.support.platforms import add_quirks, add_tool
 from tests.support.waiting import until
@@ -94,10 +95,13 @@ def test_the_life_of_a_job(node, calls):
     daemon = node.call("ping")
     node.run(*install)
     assert node.call("ping") == daemon
-    assert "already has a service" in node.run("service", "install", "--kind", "systemd", expect=4).stderr
+    other_kind = node.run("service", "install", "--kind", "systemd", expect=4).stderr
+    assert "already has a service" in other_kind and "`--kind launchd`" in other_kind
 
     node.env["DS4_SUPPORT_PIN"] = ""
-    node.run(*install)
+    refusal = node.run("restart", expect=4).stderr
+    del node.env["DS4_SUPPORT_PIN"]
+    follow(node.env, refusal, "service install")
     assert calls()[-3:] == [f"bootout {service.name}", bootstrap, bootstrap]
     assert (node.status()["pin"]["mode"], node.until_state("serving")["pid"]) == ("frozen", server)
 
@@ -113,7 +117,7 @@ def test_the_life_of_a_job(node, calls):
     assert at_bootout["launch"] and not at_bootout["run"] and at_bootout["wanted"]
     server = node.json("up")["server"]["pid"]
     assert calls()[-1] == bootstrap
-    node.run("service", "uninstall")
+    follow(node.env, other_kind, "service uninstall")
     assert not service.file.exists() and not is_alive(server)
 
 

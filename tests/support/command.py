@@ -1,4 +1,6 @@
 import json
+import re
+import shlex
 import subprocess
 import sys
 
@@ -17,3 +19,12 @@ def ds4ctl(*args, expect=0, **options):
 
 def ds4ctl_json(*args, **options):
     return json.loads(ds4ctl(*args, "--json", **options).stdout)
+
+
+def follow(env, output, containing):
+    """Runs the command in backticks that has this text, exactly as it was printed."""
+    command = next(each for each in re.findall("`([^`]+)`", output) if containing in each)
+    script = f'ds4ctl() {{ {shlex.join(DS4CTL)} "$@"; }}\n{command}'
+    done = subprocess.run(["bash", "-c", script], env=env, capture_output=True, text=True, timeout=120)
+    assert done.returncode == 0, f"{command}\n{done.stderr}"
+    return done

@@ -53,7 +53,8 @@ class Patch:
 
 
 def make_entry(name: str, id: str) -> str:
-    return f"{one_line(name).strip()[:200]}@{id[:_ID_DIGITS]}"
+    # A name is printed in commands, where a leading dash would make it an option.
+    return f"{one_line(name).strip().lstrip('-')[:200] or 'patch'}@{id[:_ID_DIGITS]}"
 
 
 def name_of(entry: str) -> str:

@@ -1,4 +1,4 @@
-"""The patches that were added, one archive each. They are kept after `patch rm`, for a rollback."""
+"""The patches that were added, one archive each. None is deleted, since it may be the only copy."""
 
 import hashlib
 import io
@@ -14,6 +14,7 @@ from ds4ctl.errors import Failed
 from ds4ctl.files import write_atomically
 from ds4ctl.home import Home
 from ds4ctl.pin.patches.patch import Content, FileChange, Patch, check_path, name_of
+from ds4ctl.pin.upstream import pull_number
 
 _FORMAT = 1
 _INDEX = "patch.json"
@@ -74,9 +75,11 @@ class PatchStore:
         patches = {entry: self.get(entry) for entry in entries}
         if missing := [name_of(entry) for entry, patch in patches.items() if not patch]:
             names = shlex.join(missing)
+            # Only the lost archive knew where a patch file was.
+            sources = names if all(map(pull_number, missing)) else "FILE_OR_COMMIT"
             raise Failed(
                 f"source.patches lists {', '.join(missing)}, whose content is not in {self._folder}.",
-                f"Take the content again with `ds4ctl patch add {names}`, "
+                f"Take the content again with `ds4ctl patch add {sources}`, "
                 f"or go without it: `ds4ctl patch rm {names}`.",
             )
         return [patch for patch in patches.values() if patch]
