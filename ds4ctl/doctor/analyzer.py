@@ -240,6 +240,7 @@ class Analyzer:
         if miss:
             miss.swap_seconds += request.load_seconds or 0
         turn = Turn.from_request(request, miss.event if miss else None, has_failed=failure is not None)
+        turn.speed = self._reply_troubles.prefill_speed_of(request)
         charges = self._on_turn(turn, miss)
         self._context.speed.add(request.uncached_tokens, request.prefill_speed)
         self._name_cause(request, charges, failure)

@@ -17,7 +17,14 @@ from ds4ctl.doctor.detectors.engine import (
 )
 from ds4ctl.doctor.detectors.replies import SPECULATIVE, RepliesFailing
 from ds4ctl.ds4.failures import OUT_OF_MEMORY, WORKED_AROUND
-from ds4ctl.ds4.health import GPU_FAULT, NOT_THE_ENGINES_FAULT, PAIR_BROKEN, PREFILL_ERROR, is_engines_error
+from ds4ctl.ds4.health import (
+    CONTEXT_FULL,
+    GPU_FAULT,
+    NOT_THE_ENGINES_FAULT,
+    PAIR_BROKEN,
+    PREFILL_ERROR,
+    is_engines_error,
+)
 
 # Failures further apart than this are separate outages, and the time between them is not lost.
 _OUTAGE_GAP_SECONDS = 600
@@ -52,6 +59,8 @@ class EngineFailures:
             case ev.DiscardedEvent(reason="prefill-failed"):
                 # This alone proves no failure, because the server does the same after a cancellation.
                 self._discarded_at = event.time
+            case ev.EngineErrorEvent() if CONTEXT_FULL.search(event.message):
+                pass  # The prompt is at fault, and that has its own finding.
             case ev.EngineErrorEvent() if not WORKED_AROUND.search(event.message):
                 self._error = event
                 if finding_id := _finding_for(event.message):
@@ -158,6 +167,6 @@ def _finding_for(message: str) -> str | None:
     message = message.removeprefix("prefill SSE error failed: ")
     if finding_id := fatal_finding_for(message):
         return finding_id
-    if PREFILL_ERROR.search(message) and not NOT_THE_ENGINES_FAULT.search(message):
+    if PREFILL_ERROR.search(message) and is_engines_error(message):
         return PrefillFailing.id
     return None

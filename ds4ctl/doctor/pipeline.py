@@ -114,5 +114,5 @@ def analyze_log(lines: Iterable[str], written_at: float) -> LogReport:
 
 
 def _end_log(event_builder: EventBuilder, analyzer: Analyzer) -> None:
-    analyzer.analyze_all(event_builder.end_run())
+    analyzer.analyze_all(event_builder.end_log())
     analyzer.finish()

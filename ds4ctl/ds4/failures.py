@@ -26,6 +26,8 @@ class Cause(StrEnum):
     CRASH = "crash"
 
 
+DIED_LOADING = "died-loading"
+"""The cause of an exit that only a log shows. For its own server, the supervisor calls this a crash."""
 _TRANSIENT = (Cause.MISSING_MODEL, Cause.LOCK_HELD, Cause.PORT_TAKEN, Cause.CACHE_UNUSABLE)
 
 
@@ -97,6 +99,23 @@ _PROGRESS = re.compile(
     r"memory(?: detail)?: |context buffers |KV disk cache |batched mode enabled|listening on http"
     r"|\w+ backend initialized|Metal device "
 )
+# A start prints one of these first, and only once.
+_OPENING = re.compile(r"Metal device (?!not )|Linux \w+ backend set oom_score_adj|warming mapped|memory: ")
+_LOAD_PROGRESS = re.compile(r"warmed tensor pages|\w+ (?:registered|preparing|startup model preparation) ")
+_FATAL_WORDS = re.compile(
+    r"\b(?:failed|cannot|could not|unable|invalid|unsupported|unknown|unexpected|missing|mismatch|truncated"
+    r"|lacks|needs|must|exceeds|overflow|refus\w+|not available|does not|do not|has no|reports no|too \w+"
+    r"|different quant)\b(?!=)"
+)
+_NOT_A_REFUSAL = re.compile(
+    r"^warning|^optional |; treating|oom_score_adj|model copy|lookup failed"
+    r"|\b(?:prefill|decode|kv cache|chat) ",
+    re.IGNORECASE,
+)
+_ABOUT_LOADING = re.compile(
+    r"GGUF|tokenizer|metadata|placement|(?:^| )--[a-z]|Metal (?:source|device)|quant types"
+    r"|^tp (?:hello|listen)|^required |^model |model (?:span|load|cache)|support model|tensor parallelism"
+)
 # From here up, the code is a wrapper's way to report a signal.
 _FIRST_SIGNAL_CODE = 128
 _LONGEST_REASON = 500
@@ -136,6 +155,27 @@ def start_failure_cause(message: str, is_starting: bool) -> Cause | None:
     if _UNLIKE_MODEL.match(message):
         return Cause.BAD_MODEL
     return Cause.REFUSED if _REFUSAL.search(message) else None
+
+
+def is_opening_line(message: str) -> bool:
+    return bool(_OPENING.match(message))
+
+
+def is_start_progress(message: str) -> bool:
+    is_known = _PROGRESS.match(message) or _OPENING.match(message) or _LOAD_PROGRESS.match(message)
+    return bool(is_known) and not sounds_fatal(message)
+
+
+def sounds_fatal(message: str) -> bool:
+    """A good start can print such a line too, so it counts only if the start gets no further."""
+    return bool(_FATAL_WORDS.search(message)) and not (
+        _NOT_A_REFUSAL.search(message) or WORKED_AROUND.search(message)
+    )
+
+
+def is_about_loading(message: str) -> bool:
+    """Whether only a server that is starting could have printed this."""
+    return bool(_ABOUT_LOADING.search(message))
 
 
 def _stated_reason(lines: Sequence[str]) -> str | None:

@@ -26,6 +26,8 @@ WORKER_LOST = re.compile(
     r"(?:distributed|next) worker closed|route incomplete: missing|forgot failed route worker"
     r"|worker \S+ (?:poll failed|protocol error)|distributed prefill sender failed"
     r"|failed to (?:send|forward|read) distributed (?:work|result|payload)"
+    r"|distributed route has no (?:live|remote)|distributed worker returned an error"
+    r"|^failed to read frame header|^unable to connect to \S+:\d"
 )
 """A pipeline's coordinator goes on by itself once the worker is back."""
 CONTEXT_FULL = re.compile(r"exceeds context|configured context size")

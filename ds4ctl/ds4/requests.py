@@ -85,12 +85,17 @@ class RequestTracker:
             request.prefill_seconds = seconds = line.seconds
             request.prefill_speed = round(new_tokens / seconds, 2) if new_tokens and seconds else None
         elif type(line) is r.Finished:
-            request.output_tokens, request.seconds, request.error = line.generated, line.seconds, line.error
+            request.output_tokens, request.seconds = line.generated, line.seconds
+            request.error = line.error or request.error
             return self._close(request, line.outcome)
         elif type(line) is r.Aborted:
             request.error = line.error
             return self._close(request, "aborted")
         return None
+
+    def note_undelivered(self, line: r.Undelivered) -> None:
+        if request := self._request_of(r.RequestLine(line.time, "", line.cached, line.prompt)):
+            request.error = "the client left before the reply's end"
 
     def abandon_all(self) -> list[Request]:
         return [self._close(request, "unfinished") for request in self.open[:]]
@@ -103,6 +108,15 @@ class RequestTracker:
             if type(line) is r.Decoding and request.prompt_tokens == line.prompt - line.generated:
                 return request
         return None
+
+    @staticmethod
+    def from_last_line(line: r.Finished) -> Request:
+        """A request of which a paste shows only the end."""
+        began = line.time - (line.seconds or 0)
+        request = Request(began, line.time, line.prompt, line.cached, "live" if line.cached else "cold")
+        request.output_tokens, request.seconds = line.generated, line.seconds
+        request.outcome, request.error = line.outcome, line.error
+        return request
 
     def _close(self, request: Request, outcome: str) -> Request:
         self.open = [other for other in self.open if other is not request]

@@ -192,7 +192,7 @@ def test_one_odd_turn_is_not_the_story_of_a_long_log():
                 log.turn(log.live + 2000)
         return found(log.text)
 
-    assert month({100}) == {}
+    assert [*month({100})] == ["decode-stall"]
     assert month({100, 400, 700, 1000})["history-rewritten"].seconds_lost < 4 * 45000 / SPEED
 
 

@@ -13,6 +13,7 @@ from ds4ctl.doctor.pipeline import analyze_log
 from ds4ctl.doctor.server_setup import ServerSetup
 from ds4ctl.ds4.log.parser import LogParser
 from tests.support.captures import DATA, REPORTS
+from tests.support.checkpoints import stamped
 
 MANAGED = ServerSetup(managed=True, ctx=100_000)
 SPECULATION = "distributed speculative decode failed"
@@ -70,6 +71,28 @@ def test_a_report_has_no_false_alarm_and_the_right_cost(log):
             ["history-rewritten"],
         ),
         (("78231", "78120", "common=21444", "common=78120"), ["repeated-prompt"]),
+        # Until August 2026, a client that had left did not change the `finish=` line.
+        (
+            (
+                "(.*)live prefix rewind.*",
+                r"\1chat ctx=77079..78120:1041 TOOLS final stream failed\n"
+                r"\1chat ctx=77079..78120:1041 gen=163 finish=stop 8s",
+            ),
+            ["interrupted-turn"],
+        ),
+        # The user pasted a file after the stop, or took back the message that was stopped.
+        (("78231", "99000", "common=21444", "common=78120"), ["interrupted-turn"]),
+        (("78231", "77200", "common=21444", "common=77081"), ["interrupted-turn"]),
+        (
+            (
+                "(.*)live prefix rewind.*",
+                r"\1live kv cache miss live=78283 prompt=700 common=2\n\1chat ctx=0..700:700 prompt start\n"
+                r"\1chat ctx=0..700:700 gen=9 finish=stop 2s",
+                "live=78283 prompt=78231 common=21444",
+                "live=709 prompt=78231 common=2",
+            ),
+            ["interrupted-turn"],
+        ),
         (("78231", "9000", "common=21444", "common=3"), []),
     ],
 )
@@ -99,6 +122,15 @@ def test_each_repair_takes_the_blame_from_the_client(repair, remedy):
     assert remedy in findings["server-repaired-reply"].remedy
 
 
+def test_a_rebuild_after_a_tool_call_is_the_servers_own_doing():
+    rebuild = (
+        "tool checkpoint rebuild done ctx=0..44431:44431 request_ctx=44144..44390:246 replay=44431 88.000s"
+    )
+    log = case("server-repaired-reply", rf"chat \S+ TOOLS {FORCED}", rebuild).partition("0904 14:21:57")[0]
+    assert found(log)["server-repaired-reply"].seconds_lost == 88
+    assert found(log.replace("replay=44431", "replay=300")) == {}
+
+
 def test_a_repair_explains_no_change_before_the_reply():
     assert [*found(case("server-repaired-reply", "common=44394", "common=30000"))] == ["history-rewritten"]
 
@@ -109,6 +141,8 @@ def test_a_repair_explains_no_change_before_the_reply():
         ((), "reasoning"),
         ((r"(09:03:29.*ctx=)200000", r"\g<1>100000"), "Lower the context"),
         (("finish=stop 9.579s", 'finish=error error="shutdown requested" 9.579s'), "between turns"),
+        (("71050", "69300"), "reasoning"),
+        (("71050", "66200"), None),
         (("71050", "20000"), None),
         ((r"(09:03:29.*)/srv/kv", r"\1/srv/other"), None),
         ((r"(.*09:03:29 ds4-server: )KV", r"\1kv cache evicted tokens=70244 hits=0\n\1KV"), None),
@@ -128,12 +162,20 @@ def test_a_restart_miss_needs_the_same_conversation_and_its_file(changes, remedy
         ("shutdown requested", [], False),
         ("tp: gate transport failed", ["peer-lost"], True),
         ("distributed worker closed connection", ["peer-lost"], False),
+        ("distributed route has no live first-hop connection", ["peer-lost"], False),
+        ("unable to connect to 10.0.0.2:9000: Connection refused", ["peer-lost"], False),
     ],
 )
 def test_only_the_engines_errors_restart_the_server(error, expected, restarts):
     log = case("replies-failing-a", SPECULATION, error)
     assert [*found(log)] == expected
     assert bool(folded(log)[0].health.verdict) == restarts
+
+
+@pytest.mark.parametrize("name", ["replies-failing-a", "dropped-tool-call"])
+def test_failures_are_found_in_what_grep_left_of_a_log(name):
+    lines = [line for line in case(name).splitlines() if re.search("finish=|thinking not closed", line)]
+    assert [*found("\n".join(lines))] == ["replies-failing"]
 
 
 def test_a_good_reply_between_failures_prevents_a_restart():
@@ -174,8 +216,8 @@ def reply(*steps, slots=1):
     lines = [(0, f"batched mode enabled resident_sessions={slots}")] * (slots > 1)
     lines += [(0, "chat ctx=0..100:100 prompt start"), (0, "chat ctx=0..100:100 prompt done 0.1s")]
     wall = clock = generated = 0
-    for stamped, own in steps:
-        wall, clock, generated = wall + stamped, clock + own, generated + 50
+    for by_stamps, own in steps:
+        wall, clock, generated = wall + by_stamps, clock + own, generated + 50
         if slots > 1:
             lines.append((wall - 1, "chat ctx=0..9000:9000 prefill chunk 1/9000 (0%) avg=9.00 t/s 1.0s"))
         span = f"{generated + 50}..{generated + 100}:50"
@@ -196,9 +238,40 @@ def test_stalls_and_what_only_looks_like_one():
     assert "decode-stall" not in found(reply((2, 2), (200, 200), slots=2))
 
 
+def prefill(*steps):
+    """A second prompt of the first one's conversation. Each step is its tokens and its seconds."""
+    total = sum(tokens for tokens, _ in steps)
+    span, done, clock = f"chat ctx=0..{total}:{total}", 0, 0
+    lines = [(0, f"live kv cache miss live={total - 500} prompt={total} common={total - 900}")]
+    lines.append((0, f"{span} prompt start"))
+    for tokens, seconds in steps:
+        done, clock = done + tokens, clock + seconds
+        lines.append((clock, f"{span} prefill chunk {done}/{total} (9%) avg=9.00 t/s {clock}.000s"))
+    lines += [(clock, f"{span} prompt done {clock}.000s"), (clock, f"{span} gen=1 finish=stop {clock}.100s")]
+    return "".join(stamped(text, at=time.time() - 86400 + at) for at, text in lines)
+
+
+def test_a_prefill_that_stands_still_while_the_clock_runs():
+    usual = [(4000, 10)] * 5
+    findings = found(prefill(*usual, (4000, 110), *usual))
+    assert findings["decode-stall"].seconds_lost == pytest.approx(100)
+    assert findings["history-rewritten"].seconds_lost == pytest.approx(109, abs=1)
+    # A cold start, a short last step of a model that streams from the disk, and a long sweep.
+    for steps in ([(4000, 200), *usual], [*usual, (300, 70)], [*usual, (32000, 120)]):
+        assert "decode-stall" not in found(prefill(*steps))
+
+
 @pytest.mark.parametrize(
     ("changes", "expected"),
     [
+        (
+            (
+                r"(.*ctx=9144..9800:656 )gen=28000.*",
+                r"\1TOOLS unterminated tool call; continuing with model-visible tool error\n"
+                r"\1gen=80 TOOLS DSML_START DSML_END finish=tool_calls 900.000s",
+            ),
+            ["runaway-reply"],
+        ),
         (("finish=length", 'finish=error error="unterminated tool call"'), ["runaway-reply"]),
         (
             (
@@ -232,6 +305,57 @@ def test_a_failed_start_is_a_finding_until_the_server_listens(line):
     assert found(f"{line}\nds4-server: {LISTENING}") == {}
 
 
+DEVICE = "ds4: Metal device Apple M3 Ultra, 256.00 GiB RAM\n"
+WARMING = "ds4: warming mapped tensor pages: 61.20 GiB\n"
+UNFAMILIAR = "ds4: these weights are from another month\n"
+EXITED = "ds4.service: Main process exited, code=exited, status=1/FAILURE"
+
+
+@pytest.mark.parametrize(
+    ("log", "quoted"),
+    [
+        ("ds4: GGUF tokenizer token table is missing or invalid", "token table"),
+        (f"{DEVICE}ds4: the expert map cannot be read\nds4:   see the manual", "expert map"),
+        ((DEVICE + UNFAMILIAR) * 3, "another month"),
+        (DEVICE + UNFAMILIAR + EXITED, "another month"),
+        (f"{DEVICE}{WARMING}zsh: killed     ./ds4-server", "(killed) after `warming"),
+        ("dyld[41]: Symbol not found: _OBJC_CLASS_$_MTLResidencySetDescriptor", "Symbol not found"),
+        (DEVICE + UNFAMILIAR, None),
+        ((DEVICE + WARMING) * 2, None),
+        (f"{DEVICE}ds4: the expert map cannot be read\n{WARMING}", None),
+        (f"{DEVICE}ds4: warning: tensor a has unsupported GGUF type 39", None),
+        (f"{DEVICE}ds4: gpu layer-major prefill layer 3 encode failed", None),
+        (f"{DEVICE}ds4: CUDA end commands failed: an illegal memory access was encountered", None),
+        ("ds4: Metal command batch failed", None),
+    ],
+)
+def test_an_unfamiliar_refusal_is_known_by_the_start_that_it_ends(log, quoted):
+    failure = found(log).get("start-failed")
+    assert quoted in failure.summary if quoted else failure is None
+
+
+@pytest.mark.parametrize(
+    ("line", "is_death"),
+    [
+        ("Killed", True),
+        ("zsh: abort      ./ds4-server", True),
+        ("run.sh: line 4:  4411 Killed                  ./ds4-server --ctx 9", True),
+        ("fish: Job 1, './ds4-server' terminated by signal SIGSEGV (Address boundary error)", True),
+        ("ds4-server: ds4.c:123: eval: Assertion `n > 0' failed.", True),
+        ("Oct 03 09:00:00 spark kernel: ds4-server[4411]: segfault at 0 ip 55 sp 7 error 4", True),
+        ("ds4-1 exited with code 139", True),
+        (EXITED, True),
+        ("ds4.service: Main process exited, code=exited, status=0/SUCCESS", False),
+        ("cups.service: Main process exited, code=dumped, status=11/SEGV", False),
+        ("zsh: segmentation fault  python bench.py", False),
+        ("Killed the other one and tried again", False),
+    ],
+)
+def test_the_ways_in_which_a_death_is_reported(line, is_death):
+    log = "\n".join([*case("crash-loop").splitlines()[:6], line])
+    assert [*found(log)] == ["crashing"] * is_death
+
+
 def test_a_server_that_is_stopped_or_dies_once_is_not_crashing():
     shutdown = r"\1shutdown requested, draining requests\n\1context"
     assert "crashing" not in found(case("crash-loop", r"(.*ds4-server: )context", shutdown))
@@ -258,6 +382,11 @@ def test_a_full_context():
         "41,778 tokens of 46,000"
         in found(case("dropped-tool-call", "200000", "46000"))["context-full"].summary
     )
+    pasted = "API Error: 400 Prompt has 101000 tokens, but the configured context size is 100000 tokens"
+    assert "101,000 tokens of 100,000" in found(pasted)["context-full"].summary
+    span = "ds4-server: chat ctx=0..9000:9000"
+    late = f"{span} prompt start\n{span} prefill failed after stream closed: prompt exceeds context"
+    assert [*found(late)] == ["context-full"]
     refusal = ev.ProxiedEvent(
         time=1,
         started_at=1,

@@ -16,7 +16,7 @@ from ds4ctl.cache.ledger.run_watch import RunWatch
 from ds4ctl.ds4.failures import Cause
 from ds4ctl.ds4.health import ENGINE_ERROR, EngineHealth, LongestGaps, is_peer_failure
 from ds4ctl.ds4.log import records as r
-from ds4ctl.ds4.log.phrases import failure_reported_by_others
+from ds4ctl.ds4.log.phrases import failure_reported_by_others, refused_prompt
 from ds4ctl.ds4.requests import RequestTracker
 
 _LONGEST_MESSAGE = 300
@@ -121,8 +121,12 @@ class EventBuilder:
                 return self._engine_message(line.time, line.text)
             case r.NonServerLine() if message := failure_reported_by_others(line.text):
                 return [ev.EngineErrorEvent(time=line.time, message=message[:_LONGEST_MESSAGE])]
+            case r.NonServerLine() if refusal := refused_prompt(line.text):
+                return [ev.EngineErrorEvent(time=line.time, message=refusal[0])]
             case r.OtherLine():
-                self.replies.note(line)
+                return self.replies.note(line)
+            case r.Undelivered():
+                self.requests.note_undelivered(line)
             case r.StoreFailed() | r.LoadFailed() if is_peer_failure(line.text):
                 return self._engine_message(line.time, line.text)
             case r.StoreFailed():
@@ -154,6 +158,8 @@ class EventBuilder:
             events = [*map(_request_event, ended)]
         elif request := requests.advance(line):
             events = [_request_event(request)]
+        elif isinstance(line, r.Finished) and line.error and self.may_have_gaps:
+            events = [_request_event(requests.from_last_line(line))]
         elif isinstance(line, (r.Aborted, r.Finished)) and line.error:
             events = self._engine_message(line.time, line.error)
         self.health.request_line(line)
@@ -169,6 +175,11 @@ class EventBuilder:
         self.replies = ReplyWatch()
         self.requests, self.banner, self.health = RequestTracker(), ServerBanner(), EngineHealth()
         return [*troubles, *map(_request_event, ended), *self.usage.pass_ended()]
+
+    def end_log(self) -> list[Event]:
+        """No more lines will come."""
+        ending = self._runs.end_log()
+        return [*self.end_run(), *([ending] if ending else [])]
 
     def _start_was_left_out(self, line: r.PromptDone) -> bool:
         misses = self.requests.misses

@@ -22,6 +22,11 @@ _REPAIR = re.compile(
     r"|\w{1,12} tool call; continuing with model-visible tool error"
 )
 _INVALID_CALL = re.compile(r"invalid tool call(?:$| returned as assistant text)")
+_REBUILD = re.compile(r"tool checkpoint rebuild done .*request_ctx=\d+\.\.(\d{1,12}).* replay=(\d{1,12}) ")
+_LAST_SECONDS = re.compile(r" (\d{1,9}\.\d+)s$")
+# In a shorter step, fixed costs hide the speed.
+_LEAST_TIMED_TOKENS = 1024
+_UNKNOWN_PROMPT = 0
 _AT_LIMIT = re.compile(r"(?:output|context) limit")
 
 
@@ -45,6 +50,38 @@ class Progress:
 
 
 @dataclass
+class PrefillPace:
+    """The steps of recent prefills, to tell one that stood still. Its fields are stored in the ledger."""
+
+    steps: list[tuple[int, float]] = field(default_factory=list)
+    """The tokens and the seconds of each."""
+    last: tuple[int, int, float] | None = None
+    """The prompt, its remaining tokens and the clock, if the last line of any request was of a prefill."""
+
+    def lateness(self, line: r.RequestLine, saving_seconds: float) -> list[float]:
+        last, self.last = self.last, None
+        if type(line) is r.PromptStart:
+            self.last = line.prompt, line.prompt - line.cached, 0
+        if not isinstance(line, (r.PrefillProgress, r.PromptDone)) or line.seconds is None:
+            return []
+        remaining = line.remaining if isinstance(line, r.PrefillProgress) else 0
+        self.last = line.prompt, remaining, line.seconds
+        if not last or last[0] != line.prompt:
+            return []
+        tokens, seconds, steps = last[1] - remaining, line.seconds - last[2] - saving_seconds, self.steps
+        late = []
+        if seconds >= _LEAST_STALL_SECONDS and len(steps) >= 2:
+            # A model that streams from the disk needs as long for a short step as for a full one.
+            usual_tokens = median(count for count, _ in steps)
+            usual_speed = median(count / took for count, took in steps)
+            late = _lateness(seconds, max(tokens, round(usual_tokens)), usual_speed)
+        if tokens >= _LEAST_TIMED_TOKENS and seconds > 0:
+            steps.append((tokens, seconds))
+            del steps[:-_SPEED_SAMPLES]
+        return late
+
+
+@dataclass
 class ReplyWatch:
     """The replies of one run of the server. Its fields are stored in the ledger."""
 
@@ -54,39 +91,58 @@ class ReplyWatch:
     worked_at: float = 0
     """When any request last logged. With batching, one request's work holds up the others."""
     saving_seconds: float = 0
+    prefills: PrefillPace = field(default_factory=PrefillPace)
 
     def note_store(self, line: r.Stored) -> None:
         self.saving_seconds += line.seconds or 0
 
-    def note(self, line: r.OtherLine) -> None:
+    def note(self, line: r.OtherLine) -> list[Event]:
         """Some notes name no request. They are about the reply that logged last."""
         text, span = line.text, _SPAN.match(line.text)
         reply = self.replies.get(int(span[1])) if span else next(reversed(self.replies.values()), None)
+        if rebuild := _REBUILD.match(text):
+            return [_rebuilt(line, int(rebuild[1]), int(rebuild[2]))]
+        if reply is None and text.startswith("thinking not closed"):
+            # A paste may show nothing else of this reply before its `finish=` line.
+            reply = self.replies[_UNKNOWN_PROMPT] = Progress(line.time)
         if reply is None:
-            return
+            return []
         if span and (repair := _REPAIR.search(text)):
             reply.repair = repair[0]
+            if "unterminated tool call; continuing" in text and _call_tokens(reply) >= _LONG_CALL_TOKENS:
+                # The server counts the second try from nothing, so its end will not show this one.
+                runaway = _runaway(reply, int(span[1]), reply.generated, f"gen={reply.generated}, and again")
+                reply.call_from, reply.generated, reply.is_at_limit = None, 0, False
+                return [runaway]
         elif span and _INVALID_CALL.search(text):
             reply.loss = "invalid tool call returned as assistant text"
         elif text.startswith("thinking not closed"):
             reply.loss = text[:80]
         elif text.startswith("incomplete ") and _AT_LIMIT.search(text):
             reply.is_at_limit = True
+        return []
 
     def advance(self, line: r.RequestLine, slots: int, ctx: int | None) -> list[Event]:
-        events: list[Event] = []
         prompt = line.prompt
+        events: list[Event] = [
+            StallEvent(time=line.time, tokens=prompt, seconds=round(seconds, 2))
+            for seconds in self.prefills.lateness(line, self.saving_seconds)
+            # With batching, replies hold up a prefill between their lines.
+            if slots == 1 or len(self.replies) == 1
+        ]
         if type(line) is r.PrefillProgress:
-            self.worked_at = line.time
+            self.worked_at, self.saving_seconds = line.time, 0
             return events
         if type(line) is r.PromptStart:
             if slots == 1:
-                events = self.abandon_all()
+                events += self.abandon_all()
             reply = Progress(line.time)
         else:
             if type(line) is r.Decoding and prompt not in self.replies:
                 prompt -= line.generated
             reply = self.replies.pop(prompt) if prompt in self.replies else Progress(line.time)
+            if noted := self.replies.pop(_UNKNOWN_PROMPT, None):
+                reply.loss = noted.loss
             if type(line) is r.PromptDone and reply.clock:
                 reply = Progress(line.time)  # This is a retry whose start a paste left out.
             events += self._stalls(reply, line, prompt, is_batched=slots > 1)
@@ -104,7 +160,7 @@ class ReplyWatch:
         return [
             _runaway(reply, prompt, reply.generated, f"gen={reply.generated} DSML_START decoding, and no end")
             for prompt, reply in replies.items()
-            if reply.call_from is not None and reply.generated - reply.call_from >= _ENDLESS_CALL_TOKENS
+            if _call_tokens(reply) >= _ENDLESS_CALL_TOKENS
         ]
 
     def _stalls(self, reply: Progress, line: r.RequestLine, prompt: int, is_batched: bool) -> list[Event]:
@@ -164,6 +220,23 @@ def _clock_of(line: r.RequestLine, reply: Progress) -> float | None:
     return line.seconds if isinstance(line, (r.PromptDone, r.Finished)) else None
 
 
+def _call_tokens(reply: Progress) -> int:
+    return 0 if reply.call_from is None else reply.generated - reply.call_from
+
+
+def _rebuilt(line: r.OtherLine, prompt: int, tokens: int) -> ToolCallEvent:
+    """The server rewrote a tool call to the form that a client sends back, and prefilled up to it again."""
+    took = _LAST_SECONDS.search(line.text)
+    return ToolCallEvent(
+        time=line.time,
+        tokens=tokens,
+        prompt_tokens=prompt,
+        problem="repaired",
+        message=f"tool checkpoint rebuild done replay={tokens}",
+        seconds=float(took[1]) if took else None,
+    )
+
+
 def _is_in_call(line: r.RequestLine) -> bool:
     return "DSML_START" in line.text and "DSML_END" not in line.text
 
@@ -174,7 +247,7 @@ def _ended_call(reply: Progress, line: r.Finished, ctx: int | None) -> list[Even
         return []
     generated, error = line.generated or 0, line.error or ""
     is_cut_off = "unterminated" in f"{error} {reply.repair}" or (
-        line.outcome == "length" and _is_in_call(line)
+        line.outcome == "length" and (reply.is_at_limit or _is_in_call(line))
     )
     is_long = generated - (reply.call_from or 0) >= _LONG_CALL_TOKENS
     is_at_limit = line.outcome == "length" or reply.is_at_limit or _AT_LIMIT.search(error) or is_long

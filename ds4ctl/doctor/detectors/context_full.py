@@ -8,6 +8,7 @@ from ds4ctl.doctor.counts import FindingCounts, Line, Period
 from ds4ctl.doctor.detector import Detector
 from ds4ctl.doctor.server_setup import ServerSetup
 from ds4ctl.ds4.health import CONTEXT_FULL
+from ds4ctl.ds4.log.phrases import refused_prompt
 from ds4ctl.units import counted
 
 _NEARLY_FULL = 0.9
@@ -15,7 +16,7 @@ _NEARLY_FULL = 0.9
 
 class ContextFull(Detector):
     id = "context-full"
-    watched = (ev.RequestEvent, ev.ProxiedEvent, ev.ListeningEvent)
+    watched = (ev.RequestEvent, ev.ProxiedEvent, ev.ListeningEvent, ev.EngineErrorEvent)
     _client = ""
     _limit = 0
 
@@ -31,6 +32,8 @@ class ContextFull(Detector):
                 self._count(event, "refused", f"{span_of(event)} {event.error}", tokens, ctx)
             elif ctx and tokens > ctx * _NEARLY_FULL:
                 self._count(event, "near", f"{span_of(event)} gen={event.output_tokens or 0}", tokens, ctx)
+        elif isinstance(event, ev.EngineErrorEvent) and (refusal := refused_prompt(event.message)):
+            self._count(event, "refused", event.message, int(refusal[1]), int(refusal[2]))
         elif isinstance(event, ev.ListeningEvent) and (event.ctx or 0) > self._limit:
             # A larger context is the remedy.
             self.context.counts.forget(self.id)

@@ -7,7 +7,7 @@ from ds4ctl.api import events as ev
 from ds4ctl.clients.table import Purpose
 from ds4ctl.doctor.client_advice import advice_for, settings_advice
 from ds4ctl.doctor.context import Context, Diagnosis
-from ds4ctl.doctor.conversations import LEAST_LOSS, Turn, span_of
+from ds4ctl.doctor.conversations import LEAST_LOSS, TINY_PROMPT, Turn, span_of
 from ds4ctl.doctor.counts import FindingCounts, Line, Period
 from ds4ctl.doctor.detectors.engine import ENGINE_FINDINGS
 from ds4ctl.doctor.detectors.lost_conversation import SLACK, Loss, LostConversation, may_continue, reached
@@ -43,22 +43,34 @@ class InterruptedTurn(LostConversation):
         turn, requests = diagnosis.classification.turn, self._requests
         for at in range(len(requests) - 1, max(len(requests) - 1 - self.context.setup.slots, -1), -1):
             stopped = requests[at]
-            if (
-                stopped.started_at <= turn.time
-                and self._was_stopped(at, turn)
-                and may_continue(
-                    turn.prompt, stopped.prompt_tokens, max(reached(stopped), stopped.prompt_tokens)
-                )
-            ):
+            is_its_sequel = _has_length_of_next_turn(turn, stopped) or _shares_history(turn, stopped)
+            if stopped.started_at <= turn.time and is_its_sequel and self._was_stopped(at, turn):
                 return self._loss_after(at, diagnosis)
+        return self._loss_behind_side_request(turn)
+
+    def _loss_behind_side_request(self, turn: Turn) -> Loss | None:
+        """A side request saves the stopped reply to disk, where it matches no later prompt."""
+        if len(self._requests) < 2 or self.context.setup.slots > 1:
+            return None
+        stopped, side = self._requests[-2], self._requests[-1]
+        if (
+            side.prompt_tokens < TINY_PROMPT
+            and side.outcome in ev.GOOD_OUTCOMES
+            and stopped.output_tokens
+            and stopped.source == "live"
+            and stopped.prompt_tokens < turn.prompt
+            and _has_length_of_next_turn(turn, stopped)
+            and self._was_stopped(len(self._requests) - 2, turn)
+        ):
+            return Loss(stopped.prompt_tokens, "reply", [_ending_of(stopped)])
         return None
 
     def _was_stopped(self, at: int, turn: Turn) -> bool:
         request = self._requests[at]
-        if request.outcome in ev.GOOD_OUTCOMES or request.cause in ENGINE_FINDINGS:
+        if request.cause in ENGINE_FINDINGS:
             return False
         if request.outcome != "unfinished":
-            return bool(_CLIENT_LEFT.search(request.error or ""))
+            return bool(_CLIENT_LEFT.search(f"{request.outcome} {request.error}"))
         # A cancelled request logs no end, but a paste may have left the end out.
         if self._discard_of(request) or (at > 0 and self._requests[at - 1].outcome != "unfinished"):
             return True
@@ -78,8 +90,7 @@ class InterruptedTurn(LostConversation):
     def _loss_after(self, at: int, diagnosis: Diagnosis) -> Loss | None:
         turn, stopped = diagnosis.classification.turn, self._requests[at]
         in_prefill = stopped.prefill_seconds is None and not stopped.output_tokens
-        ending = stopped.error or ("prefill, and no end" if in_prefill else "reply, and no finish line")
-        lines = [Line(stopped.time, f"{span_of(stopped)} {ending}")]
+        lines = [_ending_of(stopped)]
         # The same prompt again is a retry, which has its own finding.
         is_retry = turn.prompt == stopped.prompt_tokens or (
             diagnosis.classification.kind == "repeat" and not stopped.output_tokens
@@ -104,7 +115,10 @@ class InterruptedTurn(LostConversation):
             or not self._parts_at_a_reply(at, turn.common)
         ):
             return None
-        return Loss(min(turn.live, stopped.prompt_tokens), "prefill" if in_prefill else "reply", lines)
+        known = min(turn.live, stopped.prompt_tokens)
+        if _shares_history(turn, stopped):
+            known = min(known, turn.common)  # What follows was changed, and would have been prefilled anyway.
+        return Loss(known, "prefill" if in_prefill else "reply", lines)
 
     def _parts_at_a_reply(self, at: int, common: int) -> bool:
         """Whether the prompt parts from memory in what the server wrote, and not in what the client did.
@@ -115,6 +129,8 @@ class InterruptedTurn(LostConversation):
         request = self._requests[at]
         if common >= min(request.prompt_tokens, reached(request)) - SLACK:
             return True
+        if request.source == "live" and common >= request.cached_tokens - SLACK:
+            return True  # The user took back the message that was stopped.
         while request.source == "live" and at > 0:
             at -= 1
             request = self._requests[at]
@@ -134,6 +150,24 @@ class InterruptedTurn(LostConversation):
         if form != "reply" and period.clients:
             advice += advice_for(period.clients, settings_advice(Purpose.WAIT))
         return f"{advice} The client's history is not at fault."
+
+
+def _has_length_of_next_turn(turn: Turn, stopped: ev.RequestEvent) -> bool:
+    return may_continue(turn.prompt, stopped.prompt_tokens, max(reached(stopped), stopped.prompt_tokens))
+
+
+def _shares_history(turn: Turn, stopped: ev.RequestEvent) -> bool:
+    """Whether the prompt has all that came before the stopped request's newest message."""
+    history = stopped.cached_tokens if stopped.source == "live" else stopped.prompt_tokens
+    return turn.common is not None and turn.common >= max(history - SLACK, TINY_PROMPT)
+
+
+def _ending_of(stopped: ev.RequestEvent) -> Line:
+    ending = stopped.error or f"finish={stopped.outcome}"
+    if stopped.outcome == "unfinished":
+        in_prefill = stopped.prefill_seconds is None and not stopped.output_tokens
+        ending = "prefill, and no end" if in_prefill else "reply, and no finish line"
+    return Line(stopped.time, f"{span_of(stopped)} {ending}")
 
 
 _LET_PREFILL_FINISH = "Let a long prefill finish. If you did not cancel it, raise the client's timeout."

@@ -9,7 +9,7 @@ from ds4ctl.doctor.detectors.engine import fatal_finding_for
 from ds4ctl.doctor.detectors.lost_conversation import Loss, LostConversation, may_continue, reached
 from ds4ctl.doctor.detectors.wording import earlier_build, newer_build
 from ds4ctl.doctor.server_setup import ServerSetup
-from ds4ctl.ds4.failures import OUT_OF_MEMORY, Cause
+from ds4ctl.ds4.failures import DIED_LOADING, Cause
 from ds4ctl.units import counted
 
 _START_REMEDIES: dict[str, str] = {
@@ -20,7 +20,9 @@ _START_REMEDIES: dict[str, str] = {
     Cause.BAD_MODEL: "Use a whole GGUF that was made for this build. A newer model needs a newer ds4.",
     Cause.BAD_BUILD: "Build for this machine's backend, and run the server from its source folder.",
     Cause.REFUSED: "Change what the message names, since starting again will not help.",
+    DIED_LOADING: "If that gives no reason, look in the system's log for a crash or a kill for memory.",
 }
+_VAGUE_CAUSES = (Cause.REFUSED, DIED_LOADING)
 # A run that lasted longer, and ended between requests, may have ended with the machine.
 _SHORT_RUN_SECONDS = 3600
 
@@ -30,30 +32,31 @@ class StartFailed(Detector):
     watched = (ev.RequestEvent, ev.ExitEvent, ev.ServerEvent, ev.EngineErrorEvent, ev.ListeningEvent)
     is_breakage = True
     _failed_at: float | None = None
-    _lacks_memory = False
+    _has_other_cause = False
     _cause = _message = ""
 
     def on_event(self, event: ev.Event) -> None:
         match event:
             case ev.ExitEvent() if event.cause != Cause.CRASH:
-                self._on_failure(event.cause, Line(event.time, event.message, has_stamp=False))
+                self._on_failure(event.cause, Line(event.time, event.message, has_stamp=False), event.stated)
             case ev.ServerEvent(failure=str(cause), reason=str(reason)) if event.previous != "serving":
                 self._on_failure(cause, Line(event.time, reason.partition("; next try in")[0]))
-            case ev.EngineErrorEvent() if OUT_OF_MEMORY.search(event.message):
-                self._lacks_memory = True
+            case ev.EngineErrorEvent() if fatal_finding_for(event.message):
+                self._has_other_cause = True
             case ev.ListeningEvent() | ev.ServerEvent(state="serving"):
                 self._on_success()
-            case ev.RequestEvent() if self._failed_at is not None and event.time > self._failed_at:
-                self._on_success()
+            case ev.RequestEvent() if self._failed_at is not None:
+                if event.time > self._failed_at or event.outcome in ev.GOOD_OUTCOMES:
+                    self._on_success()
 
-    def _on_failure(self, cause: str, line: Line) -> None:
-        # Too little memory has its own finding.
-        if cause != Cause.OUT_OF_MEMORY and not (self._lacks_memory and cause == Cause.REFUSED):
+    def _on_failure(self, cause: str, line: Line, is_stated: bool = True) -> None:
+        # Too little memory, a GPU fault and a lost peer have their own findings.
+        if cause != Cause.OUT_OF_MEMORY and not (self._has_other_cause and cause in _VAGUE_CAUSES):
             self._failed_at, self._cause, self._message = line.time, cause, line.text
-            self.count(line.time, cause, [line])
+            self.count(line.time, cause if is_stated else Cause.CRASH, [line])
 
     def _on_success(self) -> None:
-        self._failed_at, self._lacks_memory = None, False
+        self._failed_at, self._has_other_cause = None, False
         self.context.counts.forget(self.id)
 
     def passes_threshold(self, counts: FindingCounts, period: Period) -> bool:

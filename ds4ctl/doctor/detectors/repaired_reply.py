@@ -4,7 +4,8 @@ from collections import deque
 
 from ds4ctl.api import events as ev
 from ds4ctl.doctor.context import Context, Diagnosis
-from ds4ctl.doctor.counts import FindingCounts, Line, Period
+from ds4ctl.doctor.conversations import LEAST_LOSS
+from ds4ctl.doctor.counts import Charge, FindingCounts, Line, Period
 from ds4ctl.doctor.detectors.lost_conversation import SLACK, Loss, LostConversation
 from ds4ctl.doctor.detectors.wording import newer_build
 from ds4ctl.doctor.server_setup import ServerSetup
@@ -12,6 +13,7 @@ from ds4ctl.units import counted
 
 _FORCED = "forced </think>"
 _SECOND_TRY = "model-visible"
+_REBUILT = "rebuild"
 
 
 class ServerRepairedReply(LostConversation):
@@ -26,7 +28,9 @@ class ServerRepairedReply(LostConversation):
         """Whether the last reply that needed no repair came back changed too."""
 
     def on_event(self, event: ev.Event) -> None:
-        if isinstance(event, ev.ToolCallEvent):
+        if isinstance(event, ev.ToolCallEvent) and _REBUILT in event.message:
+            self._on_rebuild(event, event.tokens or 0)
+        elif isinstance(event, ev.ToolCallEvent):
             self._note = event
         elif isinstance(event, ev.RequestEvent):
             last, last_note = self._ended[-1] if self._ended else (None, None)
@@ -36,6 +40,13 @@ class ServerRepairedReply(LostConversation):
             self._ended.append((event, note if note and note.prompt_tokens == event.prompt_tokens else None))
         elif isinstance(event, ev.ListeningEvent):
             self._ended.clear()
+
+    def _on_rebuild(self, event: ev.ToolCallEvent, tokens: int) -> None:
+        """This prefill is part of no prompt, so no turn is charged with it."""
+        self.context.counts.at(event.time).prefilled += tokens
+        if tokens >= LEAST_LOSS:
+            counts = self.count(event.time, _REBUILT, [Line(event.time, event.message)], tokens)
+            counts.add_charge(Charge(tokens, event.seconds, is_upper_bound=False))
 
     def loss_of(self, diagnosis: Diagnosis) -> Loss | None:
         turn = diagnosis.classification.turn
@@ -48,11 +59,15 @@ class ServerRepairedReply(LostConversation):
 
     def summary(self, counts: FindingCounts, period: Period) -> str:
         times = counted(counts.count, "time")
+        if counts.forms[_REBUILT] * 2 > counts.count:
+            return f"The server rewrote a tool call in its memory, and had to rebuild the rest ({times})"
         return f"The server repaired a tool call, and its memory then differed from the client's ({times})"
 
     def remedy(self, counts: FindingCounts, period: Period, setup: ServerSetup) -> str:
         advice = f"Try {newer_build(setup)}."
-        match counts.commonest(_FORCED, _SECOND_TRY, ""):
+        match counts.commonest(_FORCED, _SECOND_TRY, _REBUILT, ""):
+            case form if form == _REBUILT:
+                advice = f"Remove --disable-exact-dsml-tool-replay if it is set, or try {newer_build(setup)}."
             case form if form == _FORCED:
                 advice = f"Try {newer_build(setup)}: upstream since 4 August 2026 forces no `</think>`."
             case form if form == _SECOND_TRY:

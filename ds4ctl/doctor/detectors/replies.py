@@ -77,7 +77,7 @@ class DecodeStall(Detector):
     def summary(self, counts: FindingCounts, period: Period) -> str:
         longest = f", for up to {format_duration(counts.largest)}" if counts.largest else ""
         asleep = " while the machine slept" if counts.forms["asleep"] == counts.count else ""
-        return f"A reply stood still{asleep} ({counted(counts.count, 'time')}{longest})"
+        return f"A request stood still{asleep} ({counted(counts.count, 'time')}{longest})"
 
     def remedy(self, counts: FindingCounts, period: Period, setup: ServerSetup) -> str:
         if setup.managed:

@@ -10,6 +10,7 @@ from ds4ctl.doctor.server_setup import ServerSetup
 from ds4ctl.units import counted
 
 _MOST_SAVED = 64
+_LEAST_VISIBLE_SHARE = 0.8
 # After a longer pause, a prompt of a like length is as likely to be a new conversation.
 _RESUMED_WITHIN_SECONDS = 86400
 
@@ -25,6 +26,8 @@ class RestartMiss(LostConversation):
         """Each save of the last shutdown that no request has followed yet, with the request that it ended."""
         self._has_smaller_context = False
         self._cold_stored_at = 0.0
+        self._first_prompt: int | None = None
+        """The length of the last prompt that did not go on from memory."""
 
     def on_event(self, event: ev.Event) -> None:
         if not self._saved and isinstance(event, (ev.MissEvent, ev.HitEvent, ev.EvictionEvent)):
@@ -40,6 +43,8 @@ class RestartMiss(LostConversation):
                 self._cold_stored_at = event.time
             case ev.RequestEvent() if event.prompt_tokens >= TINY_PROMPT:
                 self._last = event
+                if event.source != "live":
+                    self._first_prompt = event.prompt_tokens
                 # The requests that a shutdown cut off are closed only after its saves.
                 self._saved = [each for each in self._saved if each[0].time >= event.started_at]
             case ev.ListeningEvent():
@@ -67,6 +72,9 @@ class RestartMiss(LostConversation):
                 continue  # Its opening was not found either, so this is another conversation.
             was_cut_off = last is not None and last.outcome not in ev.GOOD_OUTCOMES
             least = last.prompt_tokens if last else round(tokens * 0.9)
+            if self._first_prompt:
+                # Memory also holds reasoning that the client does not send, so its prompt may be shorter.
+                least = min(least, max(round(least * _LEAST_VISIBLE_SHARE), self._first_prompt + TINY_PROMPT))
             if 0 <= turn.time - store.time < _RESUMED_WITHIN_SECONDS and may_continue(
                 turn.prompt, least, tokens
             ):

@@ -12,6 +12,7 @@ _FLAGS = r"[][ A-Z_.…()]*(?<= )"
 _REQUEST = re.compile(rf"(?:chat|completion) ctx={_N}\.\.{_N}(?::[0-9]++)?(?: gen={_N})? {_FLAGS}", re.ASCII)
 _PREFILL_CHUNK = re.compile(rf"prefill chunk {_N}/{_N}", re.ASCII)
 _AVERAGE_SPEED = re.compile(rf".* avg={_F}", re.ASCII)
+_CHUNK_TIMING = re.compile(rf".* avg={_F}(?: t/s {_F}s)?", re.ASCII)
 _PROMPT_DONE = re.compile(rf"prompt done(?: {_F}s)?", re.ASCII)
 _FINISH = re.compile(r'finish=(\w*)(?: error="(.*)")?', re.ASCII)
 _TOTAL_SECONDS = re.compile(rf" (?:total=)?{_F}s\b", re.ASCII)
@@ -60,9 +61,9 @@ def _request_line(time: float, body: str, request: re.Match[str]) -> r.Record:
     generated = int(request[3]) if request[3] else None
     if chunk := _PREFILL_CHUNK.match(rest):
         remaining = int(chunk[2]) - int(chunk[1])
-        return r.PrefillProgress(
-            time, body, cached, prompt, remaining, _captured_number(_AVERAGE_SPEED.match(rest))
-        )
+        timing = _CHUNK_TIMING.match(rest)
+        seconds = float(timing[2]) if timing and timing[2] else None
+        return r.PrefillProgress(time, body, cached, prompt, remaining, _captured_number(timing), seconds)
     if rest.startswith("decoding"):
         speed, clock = _AVERAGE_SPEED.match(rest), _TOTAL_SECONDS.search(rest)
         return r.Decoding(
@@ -77,6 +78,8 @@ def _request_line(time: float, body: str, request: re.Match[str]) -> r.Record:
         return r.Finished(time, body, cached, prompt, generated, finish[1], finish[2], seconds)
     if rest.startswith(_EARLY_ENDS):
         return r.Aborted(time, body, cached, prompt, rest)
+    if rest.startswith("final stream failed"):
+        return r.Undelivered(time, body, cached, prompt)
     return r.OtherLine(time, body)
 
 

@@ -16,6 +16,26 @@ _OUTSIDE_FAILURE = re.compile(
     r"|(?:Memory cgroup o|O)ut of memory: Killed process \d+ \(ds4.*"
     r"|ds4[\w@-]*\.service: .*(?:oom-kill|OOM killer).*)"
 )
+# What a shell, systemd, Docker or the kernel says of a process that died. Only the fixed words are kept.
+_SIGNAL_NAMES = (
+    r"[Ss]egmentation fault|[Bb]us error|Abort trap|Aborted|[Ii]llegal (?:hardware )?instruction"
+    r"|Trace/BPT trap|Killed: 9|Killed$"
+)
+_DEATHS = tuple(
+    re.compile(pattern)
+    for pattern in (
+        rf"({_SIGNAL_NAMES}|Assertion failed|double free or corruption|\*\*\* stack smashing)(?:$|[ :])",
+        r".*\bds4[\w@.-]*(?:\[\d+\])?: Main process exited, "
+        r"(code=(?:dumped|killed), status=\d+/(?!TERM|INT|HUP)\w+|code=exited, status=(?!0/|130|143)\d+)",
+        rf"(?=.*ds4-server\b)(?:\S*sh: |\[\d+\]).*?({_SIGNAL_NAMES}|\b(?:[Kk]illed|abort|trace trap)(?=  )"
+        r"|terminated by signal SIG(?!TERM|INT|HUP)\w+)",
+        r"ds4-server(?:\[\d+\]: (?=segfault)|\([\w,]+\) )(segfault|malloc: \*\*\* error)",
+        r"\S*ds4\S* (exited with code 13[2-9])",
+    )
+)
+_ASSERTION = re.compile(r"\S+:\d+: .*Assertion `.*' failed")
+_LOADER_FAILURE = re.compile(r"dyld(?:\[\d+\])?: ((?:Symbol not found|Library not loaded): \S+)")
+_REFUSED_PROMPT = re.compile(r"Prompt has (\d{1,12}) tokens, but the configured context size is (\d{1,12})")
 
 
 def says_listening(line: str) -> bool:
@@ -39,6 +59,24 @@ def failure_reported_by_others(line: str) -> str | None:
     """The message of a line in which the GPU's runtime, the kernel or systemd says that the server failed."""
     match = _OUTSIDE_FAILURE.match(line)
     return match[1] if match else None
+
+
+def death_notice(text: str, is_own_line: bool) -> str | None:
+    """The words that say that the server died. The C library reports an assertion under the server's tag."""
+    if is_own_line:
+        return "Assertion failed" if "Assertion" in text and _ASSERTION.match(text) else None
+    return next((match[1] for pattern in _DEATHS if (match := pattern.match(text))), None)
+
+
+def loader_failure(line: str) -> str | None:
+    """Why macOS could not load the program."""
+    match = _LOADER_FAILURE.match(line)
+    return match[1] if match else None
+
+
+def refused_prompt(line: str) -> re.Match[str] | None:
+    """The prompt's and the context's sizes, from a client's error. The server logs no refusal."""
+    return _REFUSED_PROMPT.search(line)
 
 
 def prefix_length(line: str) -> int:

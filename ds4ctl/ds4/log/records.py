@@ -132,6 +132,8 @@ class PromptStart(RequestLine):
 class PrefillProgress(RequestLine):
     remaining: int
     speed: float | None
+    seconds: float | None = None
+    """Since the request began, by the server's own clock."""
 
 
 @dataclass(slots=True)
@@ -147,6 +149,14 @@ class Decoding(RequestLine):
     speed: float | None
     seconds: float | None = None
     """Since the reply began, by the server's own clock."""
+
+
+@dataclass(slots=True)
+class Undelivered(Record):
+    """The client had left when the reply ended. The `finish=` line that follows may not say so."""
+
+    cached: int
+    prompt: int
 
 
 @dataclass(slots=True)
