@@ -1,5 +1,6 @@
 """From the config to a build that can run: prepare beside what is running, then commit the pin."""
 
+import filecmp
 import importlib
 import os
 import shlex
@@ -304,24 +305,26 @@ class Provisioner:
     def _repin(self, commit: str, name: str) -> PreparedBuild:
         if (head := self._checkout.head()) != commit:
             check_move(self._checkout.git, head, commit)
-        warning = self._unbuilt_edits() if head == commit else None
         prepared = self._obtain(commit, None, self._source.patches)
+        warning = self._unbuilt_edits(prepared.build) if head == commit else None
         return replace(prepared, warning=warning, moves=True, writes_pin=True, pinned_by=name)
 
     def _pinned(self, last_good: Build | None, patches: tuple[str, ...] | None = None) -> PreparedBuild:
         commit, offline = self._resolve_pin()
         head = self._checkout.head()
-        moves = True
+        moves, warning = True, None
         try:
             if head != commit:
                 check_move(self._checkout.git, head, commit)
-            warning = self._unbuilt_edits() if head == commit else None
         except Refused as refusal:
             if last_good and last_good.commit != commit:
                 return self._fallback(last_good, commit, refusal)
             moves, warning = False, f"Serving the pin, built apart from the checkout. {refusal}"
+        prepared = self._obtain(commit, None, self._source.patches if patches is None else patches)
+        if head == commit:
+            warning = self._unbuilt_edits(prepared.build)
         return replace(
-            self._obtain(commit, None, self._source.patches if patches is None else patches),
+            prepared,
             pinned_by=self._name_of_pin(commit),
             warning="\n".join(filter(None, (warning, offline))) or None,
             moves=moves,
@@ -379,8 +382,12 @@ class Provisioner:
         source = Source(commit, self._checkout.describe(commit).subject, edits, export, tuple(outcomes))
         return PreparedBuild(self._builder.build(source), self._source.mode, commit, built=True)
 
-    def _unbuilt_edits(self) -> str | None:
-        if not (changed := changed_files(self._checkout.git)):
+    def _unbuilt_edits(self, build: Build) -> str | None:
+        changed = changed_files(self._checkout.git)
+        if build.patches:
+            # Edits that were added as a patch stay in the checkout, and are in the build too.
+            changed = [name for name in changed if not _is_same(self._checkout.path / name, build.dir / name)]
+        if not changed:
             return None
         return f"The checkout is dirty, and its changes are not in the build:\n{listing(changed)}\n{STAY_PUT}"
 
@@ -399,6 +406,13 @@ def _explained() -> Iterator[None]:
             f"Cannot prepare the server: {error.strerror or error}{where}.",
             "Check the free space and permissions there.",
         ) from error
+
+
+def _is_same(one: Path, other: Path) -> bool:
+    try:
+        return filecmp.cmp(one, other, shallow=False)
+    except OSError:
+        return not (os.path.lexists(one) or os.path.lexists(other))
 
 
 def _load_config_writer() -> None:

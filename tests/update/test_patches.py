@@ -184,3 +184,12 @@ def test_the_config_holds_the_most_patches_and_refuses_others(node):
         PatchChange(add=(f"x@{'f' * 12}",)).applied_to(entries)
     with pytest.raises(BadInput, match="ds4ctl patch add"):
         set_setting(node.home.config, "source.patches", ["pr/489"])
+
+
+def test_edits_that_a_patch_carries_are_not_said_to_be_missing_from_the_build(node):
+    checkout = node.home.checkout
+    (checkout / "ds4.c").write_text(source(l5="mine"))
+    node.add(patch_file(git(checkout, "diff", "HEAD") + "\n"))
+    assert node.do("build").warning is None
+    (checkout / "ds4.c").write_text(source(l5="mine", l20="more"))
+    assert "not in the build:\n  ds4.c" in node.do("build").warning
