@@ -1,5 +1,6 @@
 """What ds4ctl needs from a service manager, and the parts that systemd and launchd share."""
 
+import hashlib
 import os
 import shutil
 import subprocess
@@ -76,6 +77,7 @@ class Service(ABC):
         """Whether that changed the file."""
         if self.file.exists() and self.file.read_bytes() == text.encode():
             return False
+        self._keep_copy(self.file)
         if self._needs_sudo:
             draft = self.home.state / "service.draft"
             write_atomically(draft, text.encode())
@@ -89,7 +91,15 @@ class Service(ABC):
             self.file.chmod(0o644)
         return True
 
+    def _keep_copy(self, path: Path) -> None:
+        """The operator may have written or edited the file, and nothing shows whether they have."""
+        if path == self.file and path.is_file() and os.access(path, os.R_OK):
+            data, folder = path.read_bytes(), self.home.state / "old-services"
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            write_atomically(folder / f"{hashlib.sha256(data).hexdigest()[:8]}-{path.name}", data)
+
     def remove(self, path: Path) -> None:
+        self._keep_copy(path)
         if self._needs_sudo:
             self.change("rm", "-f", str(path))
         else:

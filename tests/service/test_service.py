@@ -70,6 +70,17 @@ def test_the_environment_leads_back_to_the_same_home(tmp_path):
     assert str(tmp_path / "<state> & co/ds4ctl") in ds4ctl("status", env=carried, expect=3).stderr
 
 
+def test_a_file_that_the_operator_wrote_outlives_an_install_and_an_uninstall(tmp_path):
+    service = choose_service(Home(tmp_path / "node"), "launchd", system=False)
+    service.file.parent.mkdir(parents=True)
+    service.file.write_text("written by hand")
+    service.write("ours")
+    service.file.write_text("edited by hand")
+    service.remove(service.file)
+    kept = {file.read_text() for file in (tmp_path / "node/old-services").iterdir()}
+    assert kept == {"written by hand", "edited by hand"}
+
+
 def test_a_line_break_cannot_add_a_setting(monkeypatch):
     monkeypatch.setenv("DS4_SUPPORT_PIN", "main\nUser=root")
     assert "control character" in ds4ctl("service", "print", expect=2).stderr
