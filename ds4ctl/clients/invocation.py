@@ -70,7 +70,8 @@ def plan_invocation(
     flags = [endpoint.fill(arg) for arg in client.args]
     variables: dict[str, str] = {}
     if client.channel == Channel.VARIABLES:
-        variables, flags = _as_variables(client, endpoint, inherited)
+        variables = _as_variables(client, endpoint, inherited)
+        args = _with_overrides(client, endpoint, args, inherited)
     elif client.channel == Channel.FLAGS:
         for setting in client.settings:
             flags += ["-c", endpoint.fill(f"{setting.name}={setting.value}")]
@@ -81,36 +82,77 @@ def plan_invocation(
     )
 
 
-def _as_variables(
-    client: Client, endpoint: Endpoint, inherited: Mapping[str, str]
-) -> tuple[dict[str, str], list[str]]:
-    """The variables, and the flags that keep the user's files from sending the client to another server."""
-    variables = {
+def _as_variables(client: Client, endpoint: Endpoint, inherited: Mapping[str, str]) -> dict[str, str]:
+    return {
         setting.name: endpoint.fill(setting.value)
         for setting in client.settings
         if setting.is_required or setting.name not in inherited
     }
-    required = {setting.name: variables[setting.name] for setting in client.settings if setting.is_required}
-    required |= dict.fromkeys((*client.unset, client.key_variable), "")
-    in_files = _variables_in_files(client, inherited)
-    overrides: dict[str, object] = {"env": {name: required[name] for name in required if name in in_files}}
-    if client.key_variable in in_files:
+
+
+def _with_overrides(
+    client: Client, endpoint: Endpoint, args: Sequence[str], inherited: Mapping[str, str]
+) -> list[str]:
+    """The arguments, with the `--settings` that keeps the user's files from naming another server."""
+    required = {each.name: endpoint.fill(each.value) for each in client.settings if each.is_required}
+    required |= dict.fromkeys(client.unset, "")
+    own, others = _split_settings(args)
+    files = _settings_files(client, inherited)
+    if not own.lstrip().startswith("{"):
+        # The client reads only one --settings, and a file's secrets must not get onto the command line.
+        for file in (Path(own), *files):
+            if names := sorted(_variables_in(file) & {*required, client.key_variable}):
+                raise BadInput(
+                    f"{file} sets {names[0]}, which cannot be overruled when --settings names a file.",
+                    "Remove that variable, or give --settings its JSON directly.",
+                )
+        return list(args)
+    try:
+        settings = json.loads(own)
+        settings["env"] = settings.get("env", {}) | required
+    except (ValueError, TypeError, RecursionError):
+        raise BadInput(
+            "--settings is not plain JSON that the node's settings can be added to.", "Correct it."
+        ) from None
+    if client.key_variable in set(settings["env"]).union(*map(_variables_in, files)):
         # The key must not be on the command line, so the client is told how to read it.
         key_file = endpoint.key_file
-        overrides["apiKeyHelper"] = _key_command(key_file) if key_file else f"echo {PLACEHOLDER_KEY}"
-    return variables, ["--settings", json.dumps(overrides)] if overrides["env"] else []
+        settings["env"][client.key_variable] = ""
+        settings["apiKeyHelper"] = _key_command(key_file) if key_file else f"echo {PLACEHOLDER_KEY}"
+    return ["--settings", json.dumps(settings), *others]
 
 
-def _variables_in_files(client: Client, inherited: Mapping[str, str]) -> set[str]:
-    names: set[str] = set()
-    for file in client.settings_files:
-        path = Template(file).substitute({"CLAUDE_CONFIG_DIR": Path.home() / ".claude", **inherited})
-        try:
-            document: Any = read_json(Path(path))
-            names |= document["env"].keys()
-        except (OSError, ValueError, LookupError, TypeError, AttributeError):
-            continue  # The client reports a file that it cannot read.
-    return names
+def _split_settings(args: Sequence[str]) -> tuple[str, list[str]]:
+    """The value of the user's last `--settings`, and the other arguments."""
+    value, others, words = "{}", [], iter(args)
+    for word in words:
+        if word == "--":
+            others += [word, *words]
+        elif word == "--settings":
+            value = next(words, "")
+        elif word.startswith("--settings="):
+            value = word.removeprefix("--settings=")
+        else:
+            others.append(word)
+    return value, others
+
+
+def _settings_files(client: Client, inherited: Mapping[str, str]) -> list[Path]:
+    """A project's files are also read from a folder above the current one."""
+    own_folder = inherited.get("CLAUDE_CONFIG_DIR")
+    places = {"folder": own_folder or Path.home() / ".claude", "home": own_folder or Path.home()}
+    paths = [Path(Template(file).substitute(places)) for file in client.settings_files]
+    return list(
+        dict.fromkeys(folder / path for path in paths for folder in (Path.cwd(), *Path.cwd().parents))
+    )
+
+
+def _variables_in(file: Path) -> set[str]:
+    try:
+        document: Any = read_json(file)
+        return set(document["env"].keys())
+    except (OSError, ValueError, LookupError, TypeError, AttributeError):
+        return set()  # The client reports a file that it cannot read.
 
 
 def _as_json(client: Client, endpoint: Endpoint, inherited: Mapping[str, str]) -> str:

@@ -77,7 +77,8 @@ CLAUDE = Client(
         "CLAUDE_CODE_USE_VERTEX",
     ),
     settings_files=(
-        "$CLAUDE_CONFIG_DIR/settings.json",
+        "$folder/settings.json",
+        "$home/.claude.json",
         ".claude/settings.json",
         ".claude/settings.local.json",
     ),
@@ -129,6 +130,12 @@ OPENCODE = Client(
     settings=(
         ClientSetting("model", '"ds4ctl/$model"'),
         ClientSetting("small_model", '"ds4ctl/$model"'),
+        # An agent's own model wins over `model`, and would send its prompts to another provider.
+        ClientSetting("enabled_providers", '["ds4ctl"]'),
+        *(
+            ClientSetting(f"agent.{agent}.model", '"ds4ctl/$model"')
+            for agent in ("build", "plan", "general", "explore", "compaction")
+        ),
         ClientSetting("provider.ds4ctl.npm", '"@ai-sdk/openai-compatible"'),
         ClientSetting("provider.ds4ctl.options.baseURL", '"$url/v1"'),
         ClientSetting("provider.ds4ctl.options.apiKey", f'"{{env:{KEY_VARIABLE}}}"'),

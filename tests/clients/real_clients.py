@@ -43,7 +43,11 @@ USERS_FILES = {
         '{"env": {"ANTHROPIC_BASE_URL": "http://127.0.0.1:9", "ANTHROPIC_AUTH_TOKEN": "other"}}',
     ),
     "codex": (".codex/config.toml", 'model = "other"\nmodel_provider = "openai"\n'),
-    "opencode": (".config/opencode/opencode.json", '{"$schema": "any", "model": "other/other"}'),
+    "opencode": (
+        ".config/opencode/opencode.json",
+        '{"$schema": "any", "model": "other/other", "enabled_providers": ["other"], '
+        '"agent": {"build": {"model": "other/other"}}}',
+    ),
     "pi": (".pi/agent/settings.json", '{"defaultProvider": "other", "defaultModel": "other"}'),
 }
 _SET_FLAGS, _UP = 0x8914, 1

@@ -52,15 +52,43 @@ def test_the_users_tuning_stays_but_not_their_other_server_or_its_key():
     assert "ANTHROPIC_API_KEY" not in env
 
 
-def test_a_settings_file_of_claude_is_overruled_only_where_it_names_another_server(tmp_path):
-    (tmp_path / ".claude").mkdir()
-    file = tmp_path / ".claude/settings.json"
+def settings_for_claude(*args):
+    _, flag, settings, *others = plan_invocation(CLAUDE, ENDPOINT, args, {}).command
+    assert flag == "--settings"
+    return json.loads(settings), others
+
+
+@pytest.mark.parametrize("name", [".claude/settings.json", ".claude.json", "p/.claude/settings.local.json"])
+def test_the_files_of_claude_cannot_name_another_server_or_key(tmp_path, monkeypatch, name):
+    (file := tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+    (tmp_path / "p/src").mkdir(parents=True)
+    monkeypatch.chdir(tmp_path / "p/src")
     for harmless in ('{"env": {"API_TIMEOUT_MS": "5"}}', "[]", "{"):
         file.write_text(harmless)
-        assert plan_invocation(CLAUDE, ENDPOINT, [], {}).command == ["claude"]
-    file.write_text('{"env": {"ANTHROPIC_BASE_URL": "elsewhere", "A": "b"}}')
-    _, flag, settings = plan_invocation(CLAUDE, ENDPOINT, [], {}).command
-    assert (flag, json.loads(settings)) == ("--settings", {"env": {"ANTHROPIC_BASE_URL": ENDPOINT.url}})
+        settings, _ = settings_for_claude()
+        assert settings["env"]["ANTHROPIC_BASE_URL"] == ENDPOINT.url
+        assert not {"API_TIMEOUT_MS", CLAUDE.key_variable, "apiKeyHelper"} & {*settings, *settings["env"]}
+    file.write_text('{"env": {"ANTHROPIC_AUTH_TOKEN": "other"}}')
+    settings, _ = settings_for_claude()
+    assert (settings["env"][CLAUDE.key_variable], settings["apiKeyHelper"]) == ("", "echo ds4ctl")
+
+
+def test_the_users_own_settings_flag_is_added_to_and_a_file_is_never_put_on_the_command_line(tmp_path):
+    own = '{"theme": "x", "env": {"A": "b", "ANTHROPIC_BASE_URL": "elsewhere"}}'
+    for flag in (["--settings", own], [f"--settings={own}"]):
+        settings, others = settings_for_claude("-p", *flag, "--", "--settings")
+        assert (settings["theme"], settings["env"]["A"], others) == ("x", "b", ["-p", "--", "--settings"])
+        assert settings["env"]["ANTHROPIC_BASE_URL"] == ENDPOINT.url
+    for broken in ("{", '{"env": 3}'):
+        with pytest.raises(BadInput, match="not plain JSON"):
+            settings_for_claude("--settings", broken)
+
+    args = ["--settings", "mine.json"]
+    (tmp_path / "mine.json").write_text('{"env": {"A": "secret"}}')
+    assert plan_invocation(CLAUDE, ENDPOINT, args, {}).command == ["claude", *args]
+    (tmp_path / ".claude.json").write_text(own)
+    with pytest.raises(BadInput, match=r"\.claude\.json sets ANTHROPIC_BASE_URL"):
+        plan_invocation(CLAUDE, ENDPOINT, args, {})
 
 
 def test_the_users_inline_config_of_opencode_is_added_to():
@@ -69,6 +97,7 @@ def test_the_users_inline_config_of_opencode_is_added_to():
     merged = json.loads(plan_invocation(OPENCODE, ENDPOINT, [], own).variables[variable])
     assert (merged["model"], merged["theme"], merged["provider"]["a"]) == ("ds4ctl/glm-5.3-flash", "x", {})
     assert merged["provider"]["ds4ctl"]["models"]["glm-5.3-flash"]["limit"]["context"] == 40_000
+    assert (merged["enabled_providers"], merged["agent"]["build"]["model"]) == (["ds4ctl"], merged["model"])
     for broken in ("{", "[]", '{"provider": 3}'):
         with pytest.raises(BadInput, match=variable):
             plan_invocation(OPENCODE, ENDPOINT, [], {variable: broken})
@@ -95,7 +124,7 @@ def test_launch_starts_the_node_and_hands_over_to_the_client(node):
     assert node.server()["state"] == "serving"
 
     seen = json.loads(launched.stdout)
-    assert seen["args"] == ["--node", "-h", "a b"]
+    assert seen["args"][2:] == ["--node", "-h", "a b"]
     by_hand = json.loads(subprocess.run(["sh", "-c", script], env=node.env, capture_output=True).stdout)
     for env in (seen["env"], by_hand["env"]):
         assert (env["ANTHROPIC_AUTH_TOKEN"], env["ANTHROPIC_BASE_URL"]) == (KEY, node.url)
@@ -109,5 +138,5 @@ def test_launch_starts_the_node_and_hands_over_to_the_client(node):
 def test_the_clients_own_flags_need_no_separator_and_a_web_proxy_is_avoided_by_hand_too(node):
     node.env |= {"https_proxy": "elsewhere", "no_proxy": "intranet"}
     lines = node.run("launch", "claude", "-p", "hi there", "--print", "--model=x", "--", "--print").stdout
-    assert lines.endswith("\nclaude -p 'hi there' --model=x --print\n")
+    assert lines.endswith("}' -p 'hi there' --model=x --print\n")
     assert "export NO_PROXY=intranet,127.0.0.1\n" in lines
