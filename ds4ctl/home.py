@@ -75,7 +75,8 @@ class Home:
         if os.path.exists(self.state / _MARK) or not os.path.isdir(self.state) or self._is_unmarked_home():
             return
         hint = "Name a folder of its own for the home, with --home or DS4CTL_HOME"
-        if self.state.stat().st_mode & stat.S_ISVTX:
+        # A new tmpfs has the mode of /tmp too, but nobody else uses it.
+        if self.state.stat().st_mode & stat.S_ISVTX and set(os.listdir(self.state)) - {self.config.name}:
             raise Refused(f"{self.state} is shared by all users, and a home is made private.", f"{hint}.")
         if taken := [name for name in _OWN_FILES if os.path.lexists(self.state / name)]:
             raise Refused(

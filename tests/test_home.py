@@ -35,6 +35,7 @@ def test_a_home_from_before_the_mark_is_known_by_its_files(tmp_path):
 def test_a_shared_folder_is_not_made_private(tmp_path):
     (shared := tmp_path / "shared").mkdir()
     shared.chmod(0o1777)
+    (shared / "theirs").touch()
     with pytest.raises(Refused, match="shared by all users"):
         Home(shared).create()
     assert shared.stat().st_mode & 0o777 == 0o777
