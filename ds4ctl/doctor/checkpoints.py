@@ -15,6 +15,7 @@ _NEEDED_WITHIN_SECONDS = 3600
 _MOST_STORES = 2048
 _MOST_OF_ONE_LENGTH = 256
 _MOST_LOSSES = 64
+_MANY_OPENINGS = 3
 _LOGGED_SIZE_ERROR = 0.006 * MIB
 
 Removal = ev.EvictionEvent | ev.ConsumedEvent | ev.DeletionEvent
@@ -91,12 +92,17 @@ class Checkpoints:
     def on_conversation_change(self) -> None:
         self._conversation += 1
 
+    def _keeps_changing(self, tokens: int) -> bool:
+        """Whether no two lost files of this length were the same, as when an opening holds the time."""
+        names = [loss.event.file for loss in self._losses if loss.tokens == tokens and loss.event.file]
+        return len(set(names)) == len(names) >= _MANY_OPENINGS
+
     def on_store(self, event: ev.StoreEvent) -> None:
         self._stores += 1
         if (tokens := event.tokens or 0) < LEAST_LOSS:
             return
         same_length = self._on_disk.pop(tokens, None) or []
-        if event.reason == "cold" and (event.file or not same_length):
+        if event.reason == "cold" and (event.file or not (same_length or self._keeps_changing(tokens))):
             for loss in [loss for loss in self._losses if loss.tokens == tokens]:
                 # The server rounds lengths to its alignment, so unrelated prompts share round lengths.
                 is_distinctive = loss.is_young or tokens % 512 or (event.file and loss.event.file)

@@ -20,6 +20,8 @@ _SHARED_OPENING = 256
 _ALIGNMENT = 2048
 # Few tool results are longer.
 _LONGEST_STEP = 12_000
+_HABIT_TURNS = 2
+_LEAST_STEP_SHARE = 0.55
 _RETRY_SECONDS = 3600
 _IMMEDIATE_RETRY_SECONDS = 5
 
@@ -119,6 +121,8 @@ class Conversations:
         parts_at_same_place = before and before.is_rewrite and abs(common - (before.common or 0)) <= _SLACK
         if parts_at_same_place and takes_a_step and (growth < 0.35 or common > _SLACK):
             return self._confirm(rewrite, 0)
+        if before and self._fits_habit(turn, before):
+            return self._confirm(rewrite, 0)
         if (
             parts_at_same_place
             and before
@@ -149,6 +153,25 @@ class Conversations:
         is_like_first = before and abs(prompt - before.first_prompt) <= before.first_prompt / 10
         is_in_doubt = bool(before and before.is_follow_up and -0.4 < growth < 0.35 and not is_like_first)
         return [Classification(turn, "new", common, is_in_doubt=is_in_doubt)]
+
+    def _fits_habit(self, turn: Turn, before: Turn) -> bool:
+        """Whether the prompt parts just where this client keeps changing its text, and is no first prompt."""
+        here = [each for each in self._turns if each.common == turn.common]
+        alike = [each for each in here if each.is_rewrite and not _displaces(each)]
+        # Unrelated prompts share an opening too, but few are just a little longer than the one before.
+        steps = sum(_is_small_step(each) for each in here)
+        if steps < _LEAST_STEP_SHARE * len(here):
+            return False
+        if len(alike) < _HABIT_TURNS or before.prompt < TINY_PROMPT or not self.misses_every_turn():
+            return False
+        shortest = min(each.first_prompt for each in alike)
+        return turn.prompt > min(before.prompt, shortest + TINY_PROMPT)
+
+    def misses_every_turn(self) -> bool:
+        """Whether most recent turns that went on from an earlier one had changed it."""
+        recent = [each for each in list(self._turns)[-16:] if each.prompt >= TINY_PROMPT]
+        reused = sum(each.is_follow_up and not each.is_rewrite and not each.is_repeat for each in recent)
+        return sum(each.is_rewrite for each in recent) >= reused + _HABIT_TURNS
 
     def _judge_return(self, back: Classification, fits_memory_better: bool) -> list[Classification]:
         """Returns nothing if the prompt is better explained in another way."""
@@ -184,8 +207,17 @@ class Conversations:
             if turn.cached < length / 2
             else "late"
         )
+        # Straight after a side request, a prompt of a long conversation's length is that conversation, unless
+        # it loaded the opening, as a new one would.
+        follows_side = (
+            earlier
+            and displacer is self._turns[-1]
+            and displacer.prompt < TINY_PROMPT <= earlier.first_prompt - turn.cached
+        )
         is_likely = earlier and (
-            earlier.is_rewrite or (last and length >= earlier.first_prompt + TINY_PROMPT)
+            earlier.is_rewrite
+            or self.misses_every_turn()
+            or ((last or follows_side) and length >= earlier.first_prompt + TINY_PROMPT)
         )
         classifications = self._confirm(
             Classification(turn, "rewrite", length, form, earlier), 0 if is_likely else 2
@@ -198,7 +230,7 @@ class Conversations:
         """If so, the conversation's checkpoint would not have matched even if it had been kept."""
         earlier = back.earlier and back.earlier.displaced
         rewrites = sum(each.is_rewrite for each in list(self._turns)[-12:])
-        return bool(earlier and earlier.is_rewrite and rewrites >= 4)
+        return bool(earlier and earlier.is_rewrite and rewrites >= 4) or self.misses_every_turn()
 
     def _rewrites_lately(self) -> Turn | None:
         """The last of the recent turns that changed the conversation in memory."""
@@ -250,10 +282,14 @@ class Conversations:
         candidates = list(self._displacers)
         least, most = max(turn.cached, 1), turn.prompt + _SLACK
         longest = exact = None
+        is_unsteady = self.misses_every_turn()
         for age, each in enumerate(reversed(candidates)):
             live, reach = each.live or 0, turn.prompt * (0.25 if has_hit else 0.15)
             was_under_way = each.displaced and each.displaced.is_follow_up
-            if was_under_way:
+            if is_unsteady and each.displaced:
+                # The client may send back less of a reply than the server wrote.
+                live = min(live, max(each.displaced.prompt + 1, turn.prompt))
+            if was_under_way or is_unsteady:
                 reach = max(reach, min(turn.prompt * 0.35, _LONGEST_STEP))
             if live == turn.cached:
                 exact = exact or each
@@ -344,7 +380,12 @@ def _link(classified: Classification) -> None:
         turn.follow(earlier)
         turn.is_rewrite, turn.rewritten_length = True, classified.known_tokens
     elif classified.kind == "repeat" and earlier:
+        turn.is_repeat = True
         turn.first_prompt, turn.is_follow_up = earlier.first_prompt, earlier.is_follow_up
+
+
+def _is_small_step(turn: Turn) -> bool:
+    return turn.displaced is not None and turn.displaced.prompt < turn.prompt < turn.displaced.prompt * 1.25
 
 
 def _displaces(rewrite: Turn) -> bool:

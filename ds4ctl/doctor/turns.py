@@ -41,6 +41,7 @@ class Turn:
     is_follow_up: bool = False
     """Whether the turn is known to go on from an earlier one."""
     is_rewrite: bool = False
+    is_repeat: bool = False
     rewritten_length: int = 0
     displaced: "Turn | None" = None
     """On a miss in memory, the last turn of the conversation that was there."""

@@ -191,3 +191,30 @@ def test_the_eviction_of_a_checkpoint_that_could_not_match_is_no_cause():
         earlier = log.live
         log.turn(earlier + 2000, common=earlier - 100, before=[store(earlier), eviction(earlier)])
     assert [each.cause for each in analyze(log.text)[1][1:]] == ["history-rewritten"] * 4
+
+
+def test_a_client_that_misses_every_turn_is_followed_through_long_steps_and_pruning():
+    log = with_timestamps(4)
+    for change in (9000, -2000, 400):
+        log.turn(log.live + change, common=3)
+    log.turn(8020, common=3)
+    causes = [each.cause for each in analyze(log.text)[1]]
+    assert causes[1:] == ["history-rewritten"] * 7 + ["long-prompt"]
+
+
+def test_openings_that_hold_the_time_are_not_one_checkpoint_that_keeps_being_evicted():
+    log = Log().turn(8000)
+    for turn in range(40):
+        span = f"chat ctx=0..{9000 + turn * 500}:{9000 + turn * 500}"
+        log.say(f"live kv cache miss live={log.live} prompt={9000 + turn * 500} common=3")
+        log.say(f"{span} prompt start", store(7990, "cold"), f"{eviction(7990)} file=/kv/{turn:040}.kv")
+        log.say(f"{span} prompt done 40.0s", f"{span} gen=100 finish=stop 45.0s")
+        log.now, log.live = log.now + 50, 9100 + turn * 500
+    assert {each.cause for each in analyze(log.text)[1][4:]} == {"history-rewritten"}
+
+
+def test_a_change_behind_a_side_request_is_seen_by_the_checkpoint_that_it_missed():
+    log = append(Log().turn(9000), 8)
+    own = log.live
+    log.turn(400, common=2, before=[store(own)]).turn(own + 500, common=2)
+    assert [*found(log.text)] == ["history-rewritten"]

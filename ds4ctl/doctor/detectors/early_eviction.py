@@ -39,7 +39,8 @@ class EarlyEviction(Detector):
 
     def on_checkpoint_lost(self, lost: LostCheckpoint) -> None:
         # Evictions between two runs come from a lowered budget, and no request is waiting for those files.
-        if lost.is_young and not self._server_has_stopped:
+        # Nor could the checkpoints of a client that changes its history at every turn have been used.
+        if lost.is_young and not (self._server_has_stopped or self.context.conversations.misses_every_turn()):
             counts = self.counts_at(lost.event.time)
             counts.forms["young"] += 1
             counts.add_example(lost.lines)

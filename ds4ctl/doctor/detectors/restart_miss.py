@@ -63,7 +63,11 @@ class RestartMiss(LostConversation):
 
     def loss_of(self, diagnosis: Diagnosis) -> Loss | None:
         turn = diagnosis.classification.turn
-        if (turn.live or 0) >= TINY_PROMPT or self.context.setup.has_cache is False:
+        if (
+            (turn.live or 0) >= TINY_PROMPT
+            or turn.prompt < TINY_PROMPT
+            or self.context.setup.has_cache is False
+        ):
             return None
         for store, last in self._saved:
             tokens = store.tokens or 0
