@@ -3,12 +3,12 @@
 from ds4ctl.api.status import (
     Totals,
 )
-from ds4ctl.units import format_share, format_size
+from ds4ctl.units import counted, format_share, format_size
 
 
 def totals_fields(totals: Totals) -> list[tuple[str, str]]:
     prompt, cached = totals.prompt_tokens, totals.cached_tokens
-    deleted = f", {totals.deletions:,} deletions by ds4ctl" if totals.deletions else ""
+    deleted = f", {counted(totals.deletions, 'deletion')} by ds4ctl" if totals.deletions else ""
     hits = f"{totals.live_hits:,} in memory, {totals.disk_hits:,} on disk"
     misses = "miss" if totals.live_misses == 1 else "misses"
     return [

@@ -85,7 +85,7 @@ class Monitor:
             lambda: node.server.state == State.SERVING and node.warnings.keys().isdisjoint(_OUTAGE_WARNINGS)
         )
         away = format_duration(time.monotonic() - began)
-        node.alert("recovered", f"The server is serving again, {away} after the alert {subject}.")
+        node.alert("recovered", f"The server is serving again, {away} after the `{subject}` alert.")
 
     def _on_events(self, events: list[Event]) -> None:
         server, run = self._current_server(), self._node.saved.run
