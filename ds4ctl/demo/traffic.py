@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
-from itertools import count
+from itertools import count, cycle
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -27,6 +27,14 @@ _TOOL_CALL_SHARE = 0.4
 _LONG_JOBS = 3
 _LONG_JOB_TOKENS = 10_000
 _WORDS = ("build", "cache", "class", "error", "index", "parse", "patch", "query", "return", "test", "value")
+# A conversation opens with one of these, so that the dashboard has a first line to show.
+_TASKS = (
+    "Fix the failing parser test.",
+    "Add paging to the search results.",
+    "Why is the index built twice?",
+    "Review the patch for the cache.",
+    "Move the queries into one module.",
+)
 
 
 class ChatFailed(OSError):
@@ -115,12 +123,13 @@ def filler(tokens: int, seed: int | str = 0) -> str:
 def run_traffic(url: str, stop: threading.Event, seed: int = 0) -> None:
     """Long one-off jobs fill the cache. Then coding agents take turns at the server, until `stop`."""
     chance = random.Random(seed)
-    system = filler(_SYSTEM_TOKENS, f"system {seed}")
+    system, tasks = filler(_SYSTEM_TOKENS, f"system {seed}"), cycle(_TASKS)
 
     def say(talk: Conversation, tokens: int, role: str = "user") -> None:
+        task = f"{next(tasks)}\n" if len(talk.messages) <= 1 else ""
         while not stop.is_set():
             try:
-                talk.say(filler(tokens, chance.getrandbits(64)), stream=True, role=role)
+                talk.say(task + filler(tokens, chance.getrandbits(64))[len(task) :], stream=True, role=role)
                 return
             except OSError:
                 stop.wait(0.2)
