@@ -59,6 +59,8 @@ class ProxyInfo(Struct, frozen=True):
     pid: int
     held: int
     """How many completions wait for the server."""
+    open: int = 0
+    """How many completions the server has been sent and has not finished, with those in its own queue."""
 
 
 class ContextFill(Struct, frozen=True):

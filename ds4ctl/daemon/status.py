@@ -37,7 +37,7 @@ def build_status(node: Node, updater: Updater, host: HostReading) -> DaemonStatu
         daemon=DaemonInfo(os.getpid(), __version__, node.started_at, updater.build_worker.activity),
         server=server,
         context=ContextFill(node.index.context_tokens if server.pid else 0, server.ctx),
-        proxy=ProxyInfo(node.proxy.pid, node.proxy.held) if node.proxy.pid else None,
+        proxy=_proxy(node),
         pin=_pin(node, updater),
         cache=node.index.cache,
         totals=node.index.totals,
@@ -70,6 +70,11 @@ def _server(node: Node, updater: Updater) -> ServerInfo:
         ctx=flags.ctx,
         preset=preset_of(launch, node.config) if launch else node.config.server.preset,
     )
+
+
+def _proxy(node: Node) -> ProxyInfo | None:
+    proxy = node.proxy
+    return ProxyInfo(proxy.pid, proxy.held, len(proxy.pending) - proxy.held) if proxy.pid else None
 
 
 def _pin(node: Node, updater: Updater) -> PinInfo:

@@ -1,5 +1,6 @@
 """The words on screen. Text enters only through `words`, which never reads it as markup."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -121,6 +122,11 @@ def gauge(cache: CacheSummary | CacheListing, width: int) -> Content:
 
 def needing_attention(status: Status) -> list[Finding]:
     return [finding for finding in status.findings if not finding.is_minor]
+
+
+def remedy_on_screen(finding: Finding) -> str:
+    """A key does here what the command does in a shell."""
+    return re.sub(r"`ds4ctl (doctor --show-text|cache diff)`", "In Requests, `d`", finding.remedy)
 
 
 def no_events_hint(status: Status, noun: str = "events") -> str:

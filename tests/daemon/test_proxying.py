@@ -49,7 +49,7 @@ def test_the_proxy_and_the_server_outlive_each_other_and_the_daemon(node):
     node.kill_daemon()
     assert node.ask(seed=1).text
     assert node.up()["pid"] == server["pid"]
-    assert node.status()["proxy"] == {"pid": second, "held": 0}
+    until(lambda: node.status()["proxy"] == {"pid": second, "held": 0, "open": 0}, "an idle proxy")
     until(lambda: [event["status"] for event in node.events("proxied")] == [200, 200], "both in the ledger")
 
     os.kill(second, signal.SIGSTOP)

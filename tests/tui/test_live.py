@@ -1,5 +1,6 @@
 """The dashboard on real daemons, logs and terminals."""
 
+import asyncio
 import gzip
 import json
 import os
@@ -10,7 +11,7 @@ import pytest
 from msgspec import to_builtins
 
 from ds4ctl.control.client import daemon_pid
-from ds4ctl.demo.traffic import Conversation, filler
+from ds4ctl.demo.traffic import ChatFailed, Conversation, filler
 from ds4ctl.home import Home
 from ds4ctl.tui.app import Dashboard
 from ds4ctl.tui.feeds.daemon import DaemonFeed
@@ -81,6 +82,27 @@ def test_the_server_is_started_restarted_and_stopped_by_key_after_asking(node, m
     drive(Dashboard(Session(DaemonFeed(node.home, "test"))), scenario)
 
 
+@pytest.mark.slow
+def test_a_request_in_the_servers_queue_and_a_refused_one_are_shown(node):
+    node.set("proxy.enabled", "true")
+    node.set("server.ctx", "4096")
+    node.up()
+
+    async def scenario(pilot):
+        node.set_faults("hold")
+        replies = asyncio.gather(*(to_thread(node.ask, 600, seed) for seed in range(2)))
+        try:
+            await sees(pilot, "▸ prefill", "1 waiting")
+        finally:
+            node.set_faults()
+            await replies
+        with pytest.raises(ChatFailed):
+            await to_thread(node.ask, 5000)
+        await sees(pilot, "last request: refused", "tokens do not fit the context")
+
+    drive(Dashboard(Session(DaemonFeed(node.home, "test"))), scenario)
+
+
 def files_under(folder):
     return {path: (path.stat().st_size, path.stat().st_mtime_ns) for path in folder.rglob("*")}
 
@@ -99,7 +121,7 @@ def test_it_follows_the_files_of_another_server_and_changes_nothing(tmp_path):
         with log.open("ab") as file:
             file.write(whole[cut:])
         before.update(files_under(tmp_path))
-        await sees(pilot, "○ stopped", f"of {totals['stores']} stores", f" {totals['evictions']} ")
+        await sees(pilot, "○ stopped", f"of {totals['requests']} sent", f" {totals['evictions']} ")
 
     drive(Dashboard(Session(StandaloneFeed.checked(directory, log))), scenario)
     assert files_under(tmp_path) == before
@@ -188,7 +210,7 @@ def test_quitting_during_a_build_ends_it_quietly_and_keeps_the_pin(node, has_dae
     (node.repo / "Makefile").write_text(f"cpu:\n\ttouch {building}\n\tsleep 600\n")
     git(node.repo, "commit", "-am", "Build for ever")
     with on_terminal("tui") as terminal:
-        terminal.shows("context")
+        terminal.shows("context" if has_daemon else "disconnected")
         terminal.type("5")
         terminal.shows("current" if has_daemon else "No daemon")
         terminal.type("u")

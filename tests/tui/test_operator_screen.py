@@ -1,28 +1,32 @@
 """What the dashboard says about the operator's work, and the keys that act on it."""
 
+from types import SimpleNamespace
+
 import pytest
 from msgspec.structs import replace
 
 from ds4ctl.api import events as ev
+from ds4ctl.api.builds import PatchInfo
 from ds4ctl.api.findings import SettingChange
-from ds4ctl.api.status import ContextFill, ProxyInfo
+from ds4ctl.api.status import ContextFill, ProxyInfo, ServerFailure
 from ds4ctl.cache.ledger.timeline import Bucket, Timeline
 from ds4ctl.config.load import load_config
 from ds4ctl.demo.repository import write_model
+from ds4ctl.doctor.detectors import DETECTORS
 from ds4ctl.home import Home
 from ds4ctl.queries.recent_misses import explain_miss
 from ds4ctl.tui.app import Dashboard
 from ds4ctl.tui.feeds.feed import Report
 from ds4ctl.tui.session import Session
-from ds4ctl.tui.terms import split_terms
+from ds4ctl.tui.terms import FINDINGS, split_terms
 from ds4ctl.tui.views.cache.catalog import Catalog
 from ds4ctl.tui.views.cache.conversations import clients_by_file
 from ds4ctl.tui.views.cache.texts import describe_diff, first_line
 from ds4ctl.tui.views.log.pane import shortened
 from ds4ctl.tui.views.overview import wording as say
 from tests.tui.canned import FINDING, NOW, CannedFeed, event, request, status
-from tests.tui.driving import drive, eventually, sees
-from tests.tui.test_cache_view import entry, listing, write_checkpoint
+from tests.tui.driving import drive, eventually, screen, sees
+from tests.tui.test_cache_view import Listed, entry, listing, on_cache, select, write_checkpoint
 
 
 def server_text(node, events=()):
@@ -42,13 +46,57 @@ def test_an_idle_server_shows_the_last_speed_but_not_that_of_a_verification():
     assert "decode 31.5 t/s" in server_text(status(), events)
 
 
+def test_a_server_that_does_not_serve_is_not_called_idle():
+    text = server_text(status(server={"state": "starting", "reason": "loading the model"}), [request(1)])
+    assert "loading the model" in text and "idle" not in text
+
+
+def test_a_request_that_failed_or_was_refused_shows_until_the_next():
+    refusal = event(2, ev.ProxiedEvent, started_at=0, path="/", client="pi", status=401, error="bad-key")
+    assert "✖ last request: pi, HTTP 401, bad key" in server_text(status(), [request(1), refusal])
+    assert "✖ error" in server_text(status(), [request(1, outcome="error")])
+    assert "✖" not in server_text(status(), [refusal, request(3)])
+
+
+def test_a_patch_stays_in_sight_beside_long_names():
+    patch = PatchInfo(name="fix/a-long-name-for-a-branch", state="applied")
+    node = status(pin={"pinned_by": "main", "patches": (patch,)})
+    first = server_text(node).splitlines()[0]
+    assert first.endswith("+ 1 patch") and len(first) <= 76
+    assert "from main + fix/a-long" in say.server_lines(node, NOW, 64, None, (), True).plain.splitlines()[3]
+
+
 def test_tiles_cover_one_period_and_have_a_colour_only_when_something_is_wrong():
     timeline = Timeline(1, [(NOW - 999, Bucket(evictions=50)), (NOW - 9, Bucket(evictions=3, deletions=26))])
-    calm = say.figures(status(), timeline, NOW - 60)
+    calm = say.figures(status(), timeline, timeline.total(NOW - 60))
     assert (calm["evictions"].value, calm["deletions"].value) == ("3", "26")
     assert {figure.tone for figure in calm.values()} == {"plain"}
     early = status(findings=[replace(FINDING, id="early-eviction")])
-    assert say.figures(early, timeline, NOW - 60)["evictions"].tone == "warn"
+    assert say.figures(early, timeline, timeline.total(NOW - 60))["evictions"].tone == "warn"
+
+
+@pytest.mark.slow
+def test_a_legend_agrees_with_its_tile_at_the_edge_of_the_range():
+    feed = CannedFeed(Report(status(), []))
+
+    async def read(_query):
+        return Timeline(1, [(NOW - 3599, Bucket(excursions=77))])
+
+    feed.read = read
+    app = Dashboard(Session(feed, clock=lambda: NOW))
+    drive(app, lambda pilot: sees(pilot, "  77  ", "77 excursions in the last 1h"))
+
+
+@pytest.mark.slow
+def test_a_failure_on_a_low_screen_takes_the_room_of_the_chart():
+    failure = ServerFailure("crash", "Try again.", ("one", "two", "the last line"))
+    node = status(server={"state": "failed", "failure": failure}, findings=[FINDING])
+
+    async def scenario(pilot):
+        await sees(pilot, "the last line", FINDING.remedy)
+        assert "Disk cache" not in screen(pilot.app)
+
+    drive(Dashboard(Session(CannedFeed(Report(node, [])), clock=lambda: NOW)), scenario)
 
 
 def test_a_small_loss_needs_no_attention():
@@ -83,6 +131,55 @@ def test_a_file_belongs_to_the_client_whose_conversation_it_holds():
         request(21),
     ]
     assert clients_by_file(events) == {"a": "claude-cli", "b": "claude-cli", "c": "codex"}
+
+
+def test_conversations_are_found_and_sorted_by_client():
+    files = [entry(0), entry(1), entry(2)]
+    catalog = Catalog(listing(files), {files[1].name: "pi", files[2].name: "codex"})
+    everything = catalog.names("Client", False, "")
+    assert catalog.conversation_ends("Client", False, everything) == [file.name for file in files[::-1]]
+    assert catalog.names("Client", False, "codex") == [files[2].name]
+
+
+@pytest.mark.slow
+def test_the_cursor_stays_on_a_conversation_that_grows_and_sorting_keeps_to_its_columns():
+    feed = Listed([entry(1), entry(2), entry(3)])
+
+    async def scenario(pilot, view):
+        await select(pilot, entry(3).name)
+        feed.files = [entry(0, 3, tokens=9000), entry(1), entry(2), entry(3, role="ancestor")]
+        await pilot.press("ctrl+r")
+        await sees(pilot, "9,000")
+        assert view.table.current.name == entry(0).name
+        for heading in ("Fate↑", "Size↓", "Tokens↓", "Client↑"):
+            await pilot.press("s")
+            await sees(pilot, heading)
+        await pilot.press("v")
+        await sees(pilot, "Checkpoints", "Used↓")
+
+    on_cache(feed, scenario, keys="")
+
+
+@pytest.mark.slow
+def test_a_slow_requests_details_lead_to_its_diff_and_not_to_a_shell():
+    remedy = "Keep the history. `ds4ctl doctor --show-text` shows the first difference."
+    node = status(findings=[replace(FINDING, id="history-rewritten", remedy=remedy)])
+    slow = request(1, cause="history-rewritten", live_tokens=900, common_tokens=4)
+    feed = Listed([], Report(node, [slow], is_first=True))
+
+    async def read(query):
+        return query(SimpleNamespace(page=lambda *_, **__: []))
+
+    async def scenario(pilot):
+        await pilot.press("2")
+        await sees(pilot, "▲ history-rewritten")
+        await pilot.press("enter")
+        await sees(pilot, "In Requests, `d` shows", "d shows where it parted")
+        feed.read = read
+        await pilot.press("d")
+        await sees(pilot, "Where the prompt parted")
+
+    drive(Dashboard(Session(feed, clock=lambda: NOW)), scenario)
 
 
 @pytest.mark.parametrize(
@@ -131,6 +228,12 @@ def test_help_puts_the_terms_on_screen_first():
     assert {"lineage", "overdraft"} <= set(others)
 
 
+def test_help_explains_the_findings_and_kinds_of_event_on_screen():
+    shown, _ = map(dict, split_terms("▲ slot-stealing +4s  ◆ long-prompt  ‹ proxied  the server"))
+    assert {"slot-stealing", "long-prompt", "proxied"} <= set(shown) and "server" not in shown
+    assert set(FINDINGS) >= {detector.id for detector in DETECTORS}
+
+
 def test_keys_apply_a_remedy_dismiss_a_finding_and_switch_the_preset(tmp_path):
     home = Home(tmp_path / "home")
     home.create()
@@ -158,10 +261,17 @@ def test_keys_apply_a_remedy_dismiss_a_finding_and_switch_the_preset(tmp_path):
             pilot, lambda: any("Dismissed slot-stealing" in n.message for n in notes), "dismissal"
         )
         await pilot.press("p")
-        await sees(pilot, "small: m.gguf, context 4,096")
+        await sees(pilot, "small: context 4,096, m.gguf")
         await pilot.press("enter")
         await sees(pilot, "ds4ctl use small")
         await pilot.press("y")
         await eventually(pilot, lambda: load_config(home.config).server.preset == "small", "the preset")
+        await pilot.press("p")
+        await sees(pilot, "● small", "○ no preset")
+        await pilot.press("down", "enter")
+        await sees(pilot, "config unset server.preset")
+        await pilot.press("y")
+        await eventually(pilot, lambda: load_config(home.config).server.preset is None, "no preset")
+        await eventually(pilot, lambda: all(w.group != "commands" for w in pilot.app.workers), "its end")
 
     drive(Dashboard(Session(feed, clock=lambda: NOW)), scenario)

@@ -57,7 +57,7 @@ EMPTY = status(
 )
 SCENES = {
     "empty": ([Report(EMPTY, [])], ["0.0 MiB of 512.0 MiB", "no history yet", "Send a request to"]),
-    "failed": ([Report(FAILED, EVENTS)], ["✖ failed", "Remove it from", "unknown option", "no history"]),
+    "failed": ([Report(FAILED, EVENTS)], ["✖ failed", "Remove it from", "unknown option", "n/a"]),
     "disconnected": ([SERVING, GONE], ["✖ disconnected", "ds4ctl up", "are old", "no history"]),
     "connecting": ([], ["connecting", "Waiting for the daemon"]),
 }
@@ -130,7 +130,7 @@ def test_keys_reach_every_range_and_chart():
             await pilot.press("r")
         for title in (
             "Memory: 107.0 GiB of 128.0 GiB",
-            "660k from memory",
+            "660k memory",
             "106 hits · 101 evictions",
             "Speed, mean",
             "Disk cache",
@@ -146,7 +146,7 @@ def test_the_eta_counts_down_between_reports_and_admits_when_it_was_wrong():
     said = [overview_wording.server_lines(node, NOW + late, 80, None).plain for late in (0, 15, 60)]
     assert ["ETA 20s" in said[0], "ETA 5s" in said[1], "ETA passed" in said[2]] == [True] * 3
     node = status(requests=[replace(PREFILL, prefill_speed=None, prefilled_tokens=0)])
-    assert "ETA n/a" in overview_wording.server_lines(node, NOW, 80, None).plain
+    assert "16s so far" in overview_wording.server_lines(node, NOW, 80, None).plain
     assert "ETA 1m 50s" in overview_wording.server_lines(node, NOW, 80, 100).plain
 
 
@@ -213,7 +213,7 @@ def test_outside_text_is_neither_markup_nor_escapes():
     feed.title = text
 
     async def scenario(pilot):
-        await eventually(pilot, lambda: screen(pilot.app).count(shown) == 12, "the text in every place")
+        await eventually(pilot, lambda: screen(pilot.app).count(shown) == 11, "the text in every place")
         assert "\x1b" not in screen(pilot.app)
 
     drive(dashboard(feed), scenario, size=(250, 70))

@@ -1,6 +1,6 @@
 """The boxes that open over a view."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import ClassVar
 
 from textual import on
@@ -12,7 +12,7 @@ from textual.screen import ModalScreen
 from textual.widgets import Button, OptionList, Static
 
 from ds4ctl.tui.widgets.panels import Prose, Scroller
-from ds4ctl.tui.wording import ACCENT, MUTED, lines, words
+from ds4ctl.tui.wording import ACCENT, MUTED, facts, lines, words
 
 
 class Confirm(ModalScreen[bool]):
@@ -24,9 +24,9 @@ class Confirm(ModalScreen[bool]):
 
     def __init__(self, question: str, command: str) -> None:
         super().__init__(classes="dialog")
-        self._text = lines(
-            words(question, "bold"), words(""), words("Runs: ", MUTED) + words(command, ACCENT)
-        )
+        asked, mark, rest = question.partition("? ")
+        text = words(asked + mark, "bold") + words(rest)
+        self._text = lines(text, words(""), words("Runs: ", MUTED) + words(command, ACCENT))
 
     def compose(self) -> ComposeResult:
         with Vertical(classes="panel"):
@@ -63,15 +63,23 @@ class Choice(ModalScreen[int | None]):
 
 class Details(ModalScreen[None]):
     BINDINGS: ClassVar[list[BindingType]] = [
-        Binding("escape,q,enter,question_mark", "dismiss", "Close", id="dialog.dismiss")
+        Binding("escape,q,enter,question_mark", "dismiss", "Close", id="dialog.dismiss"),
+        Binding("d", "diff", show=False, id="dialog.diff"),
     ]
     AUTO_FOCUS = "Scroller"
 
-    def __init__(self, title: str, body: Content) -> None:
+    def __init__(self, title: str, body: Content, on_diff: Callable[[], None] | None = None) -> None:
+        """With `on_diff`, the key `d` closes the box and calls it."""
         super().__init__(classes="dialog details")
-        self._box = Scroller(prose := Prose(), classes="panel")
-        self._box.border_title, self._box.border_subtitle = words(title), "↑ ↓ scroll · esc closes"
+        self._box, self._on_diff = Scroller(prose := Prose(), classes="panel"), on_diff
+        keys = facts(on_diff and "d shows where it parted", "↑ ↓ scroll", "esc closes")
+        self._box.border_title, self._box.border_subtitle = words(title), keys
         prose.show(body)
 
     def compose(self) -> ComposeResult:
         yield self._box
+
+    def action_diff(self) -> None:
+        if self._on_diff:
+            self.dismiss()
+            self._on_diff()

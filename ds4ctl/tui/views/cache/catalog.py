@@ -1,7 +1,7 @@
 """One listing of the cache, prepared so that sorting, filtering and the tree are quick."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from ds4ctl.api.cache import CacheEntry, CacheListing
@@ -32,12 +32,17 @@ ORDERS: dict[str, tuple[Callable[[CacheEntry], Any], bool]] = {
     "Reason": (lambda file: file.reason or "", False),
     "Stored": (lambda file: file.created_at or 0, True),
 }
+CONVERSATION_ORDERS = ("Used", "Fate", "Size", "Tokens", "Client")
 
 
-def _searched_text(file: CacheEntry) -> str:
+def is_descending(order: str) -> bool:
+    return order in ORDERS and ORDERS[order][1]
+
+
+def _searched_text(file: CacheEntry, client: str | None) -> str:
     is_next = (file.victim_rank or NEXT_VICTIMS + 1) <= NEXT_VICTIMS
     marks = (file.kept and "kept", file.guarded_until and "guarded", is_next and "next")
-    terms = (file.name, role_of(file), file.reason, file.problem, *marks)
+    terms = (file.name, client, role_of(file), file.reason, file.problem, *marks)
     return " ".join(str(term) for term in terms if term).lower()
 
 
@@ -46,11 +51,12 @@ def _narrowed(branch: str) -> str:
 
 
 class Catalog:
-    def __init__(self, listing: CacheListing) -> None:
-        self.listing = listing
+    def __init__(self, listing: CacheListing, clients: Mapping[str, str] | None = None) -> None:
+        """`clients` has the client of each file for which that is known."""
+        self.listing, self._clients = listing, clients or {}
         files = sorted(listing.files, key=lambda file: file.name)
         self.files: dict[str, CacheEntry] = {file.name: file for file in files}
-        self._texts = {name: _searched_text(file) for name, file in self.files.items()}
+        self._texts = {file.name: _searched_text(file, self._clients.get(file.name)) for file in files}
         self._sorted = {
             order: [file.name for file in sorted(files, key=key, reverse=descending)]
             for order, (key, descending) in ORDERS.items()
@@ -89,9 +95,13 @@ class Catalog:
     def parent(self, name: str) -> str | None:
         return self._parents[name]
 
+    def client(self, name: str) -> str | None:
+        """The client of this file's conversation."""
+        return self.conversations[name].client(self._clients)
+
     def names(self, order: str, reverse: bool, filter: str) -> Sequence[str]:
         """The names of the files that match every word of the filter."""
-        names = self._sorted[order]
+        names = self._sorted.get(order, self._sorted["Used"])
         for word in filter.lower().split():
             names = [name for name in names if word in self._texts[name]]
         return names[::-1] if reverse else names
@@ -99,10 +109,13 @@ class Catalog:
     def conversation_ends(self, order: str, reverse: bool, names: Sequence[str]) -> list[str]:
         """The last checkpoint of each conversation that has one of these files."""
         found = {self.conversations[name].end.name: self.conversations[name] for name in names}
-        if order == "Size":
-            return sorted(found, key=lambda name: found[name].size, reverse=not reverse)
-        if order == "Used":
-            return sorted(found, key=lambda name: found[name].last_used, reverse=not reverse)
+        if order in ("Client", "Size", "Used"):
+            keys: dict[str, Callable[[str], Any]] = {
+                "Client": lambda name: self.client(name) or "~",
+                "Size": lambda name: found[name].size,
+                "Used": lambda name: found[name].last_used,
+            }
+            return sorted(found, key=keys[order], reverse=is_descending(order) != reverse)
         return [name for name in self.names(order, reverse, "") if name in found]
 
     def tree(self, names: Sequence[str]) -> tuple[list[str], dict[str, str]]:

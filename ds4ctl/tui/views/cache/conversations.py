@@ -24,8 +24,7 @@ class Conversation:
     """Whether this is only a start that conversations can share, such as a system prompt."""
 
     def client(self, clients: Mapping[str, str]) -> str | None:
-        if self.is_shared:
-            return "any"
+        """A shared start has the client that last stored or loaded it."""
         named = (clients.get(file.name) for file in (self.end, *reversed(self.files)))
         return next(filter(None, named), None)
 

@@ -3,7 +3,7 @@
 import asyncio
 import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -25,7 +25,7 @@ from ds4ctl.tui.refetch import LONGEST_PAUSE_SECONDS, Refetch
 from ds4ctl.tui.session import Session
 from ds4ctl.tui.view import SecondPassed, SessionChanged, View
 from ds4ctl.tui.views.cache import wording as say
-from ds4ctl.tui.views.cache.catalog import ORDERS, Catalog, role_of
+from ds4ctl.tui.views.cache.catalog import CONVERSATION_ORDERS, ORDERS, Catalog, is_descending, role_of
 from ds4ctl.tui.views.cache.conversations import Conversation, read_clients, used_at
 from ds4ctl.tui.views.cache.texts import difference, excerpt, first_lines, nearest
 from ds4ctl.tui.widgets.dialogs import Details
@@ -66,7 +66,11 @@ class CacheView(View):
             id="cache.next_order",
         ),
         Binding(
-            "w", "first_lines", "Line", tooltip="The first line of each conversation", id="cache.first_lines"
+            "w",
+            "first_lines",
+            "1st line",
+            tooltip="The first line of each conversation",
+            id="cache.first_lines",
         ),
         Binding("r", "reverse", "Reverse the order", show=False, id="cache.reverse"),
         Binding("K", "keep", "Keep", tooltip="Or release; ds4ctl cache keep", id="cache.keep"),
@@ -86,7 +90,7 @@ class CacheView(View):
             "ctrl+r", "reload", "Read the cache now", show=False, tooltip="ds4ctl cache ls", id="cache.reload"
         ),
     ]
-    FILTER_HINT = "name, role, reason, kept, guarded, next or ignored"
+    FILTER_HINT = "client, name, role, reason, kept, guarded, next or ignored"
     CHANGING_ACTIONS = frozenset({"keep", "delete"})
 
     sort = var(Sort("Used"), init=False, always_update=True)
@@ -104,7 +108,7 @@ class CacheView(View):
         self._clients: dict[str, str] = {}
         self._first_lines: dict[str, str] = {}
         self._times_drawn: object = None
-        self.table: Table[CacheEntry] = Table((), key=lambda file: file.name)
+        self.table: Table[CacheEntry] = Table((), key=self._row_key)
         self._summary = Lines(id="cache-summary")
         self._file = Lines(id="cache-file", classes="panel")
         self._roles = Lines("Space by role", id="cache-roles", classes="panel")
@@ -135,12 +139,18 @@ class CacheView(View):
         assert self._catalog
         return self._catalog.conversations[file.name]
 
+    def _row_key(self, file: CacheEntry) -> str:
+        """The cursor stays on a conversation when that gains a checkpoint, or when files are grouped."""
+        if self._catalog and self.shape == "Conversations" and file.name in self._catalog.conversations:
+            return self._conversation(file).end.name
+        return file.name
+
     def _conversation_columns(self) -> list[Column[CacheEntry]]:
         now, whole = self.session.clock, self._conversation
         # The first lines take the room of the columns that tell conversations apart the least.
         wide = 120 if self.shows_first_lines else 0
         columns: list[Column[CacheEntry]] = [
-            Column("Client", 12, lambda file: whole(file).client(self._clients) or ("n/a", "muted")),
+            Column("Client", 12, self._client_cell),
             Column("What", 12, lambda file: say.kind_of(whole(file)), min_table_width=wide),
             Column("Tokens", 7, lambda file: number(file.tokens), right=True),
             Column("Files", 5, lambda file: number(len(whole(file).files)), right=True, min_table_width=wide),
@@ -149,8 +159,15 @@ class CacheView(View):
             Column("Fate", 11, lambda file: say.fate(file, now()), min_table_width=wide),
         ]
         if self.shows_first_lines:
-            return [*columns, Column("First line", None, lambda file: self._first_lines.get(file.name, "…"))]
+            return [*columns, Column("First line", None, self._first_line_cell)]
         return [*columns, Column("Name", None, self._name_cell, min_table_width=100)]
+
+    def _client_cell(self, file: CacheEntry) -> str | tuple[str, str]:
+        return (self._catalog and self._catalog.client(file.name)) or ("n/a", "muted")
+
+    def _first_line_cell(self, file: CacheEntry) -> str | tuple[str, str]:
+        line = self._first_lines.get(file.name, "…")
+        return (f"shared start: {line}", "muted") if self._conversation(file).is_shared else line
 
     def _file_columns(self) -> list[Column[CacheEntry]]:
         now, has_bars = self.session.clock, self.app.size.width >= 196
@@ -179,7 +196,7 @@ class CacheView(View):
 
     @property
     def _arrow(self) -> str:
-        return "↓" if ORDERS[self.sort.heading][1] != self.sort.is_reversed else "↑"
+        return "↓" if is_descending(self.sort.heading) != self.sort.is_reversed else "↑"
 
     def _size_bar(self, file: CacheEntry) -> tuple[str, str]:
         share = file.size / max(self._catalog.largest if self._catalog else 0, 1)
@@ -230,7 +247,10 @@ class CacheView(View):
             listing = await self.session.feed.cache()
             with suppress(Failed):
                 self._clients |= await self.session.feed.read(read_clients)
-            self._catalog, self._problem = await asyncio.to_thread(Catalog, listing), None
+            self._catalog, self._problem = (
+                await asyncio.to_thread(Catalog, listing, dict(self._clients)),
+                None,
+            )
             for known in (self._clients, self._first_lines):
                 for name in known.keys() - self._catalog.files.keys():
                     del known[name]
@@ -341,11 +361,15 @@ class CacheView(View):
     @on(Table.HeadingClicked)
     def _sort_by_heading(self, event: Table.HeadingClicked) -> None:
         heading = event.column.title.rstrip("↑↓") or "Size"
-        if heading in ORDERS:
+        if heading in self._orders:
             self.sort = Sort(heading, heading == self.sort.heading and not self.sort.is_reversed)
 
+    @property
+    def _orders(self) -> Sequence[str]:
+        return CONVERSATION_ORDERS if self.shape == "Conversations" else list(ORDERS)
+
     def action_next_order(self) -> None:
-        orders = list(ORDERS)
+        orders = self._orders
         self.sort = Sort(orders[(orders.index(self.sort.heading) + 1) % len(orders)])
 
     def action_reverse(self) -> None:
@@ -360,6 +384,8 @@ class CacheView(View):
         self.shape = _SHAPES[(_SHAPES.index(self.shape) + 1) % len(_SHAPES)]
 
     def watch_shape(self) -> None:
+        if self.sort.heading not in self._orders:
+            self.set_reactive(CacheView.sort, Sort("Used"))
         self._draw_table()
         if self.table.cursor < self.table.size.height - 1:
             self.table.scroll_home(animate=False, immediate=True)

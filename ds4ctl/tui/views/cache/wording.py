@@ -144,7 +144,7 @@ def details(file: CacheEntry, catalog: Catalog, now: float) -> Content:
             ("Leads to", counted(len(children), "checkpoint") if children else "nothing"),
             ("Stored", f"{age(file.created_at, now)} ago ({reason(file)})"),
             ("Hits", f"{file.hits:,}, last used {age(used_at(file), now)} ago"),
-            ("Writer", f"{file.quant_bits}-bit, ctx {file.ctx_size:,}, ABI {file.payload_abi}"),
+            ("Made by", f"{file.quant_bits}-bit, context {file.ctx_size:,}, format {file.payload_abi}"),
         )
         rows += [(label, words(value)) for label, value in pairs]
     rows.append(("Size", words(_size(file.size))))
@@ -154,7 +154,7 @@ def details(file: CacheEntry, catalog: Catalog, now: float) -> Content:
 def bytes_by_kind(file: CacheEntry, width: int) -> Content:
     shown = []
     if parts := split(file):
-        shown += [words(""), _split_bar(parts, width)]
+        shown += [words(""), words("Its bytes, by kind of model state", MUTED), _split_bar(parts, width)]
         shown += (
             words(f"{pattern} ", colour)
             + words(f"{name:<15}{_size(size):>10}{format_share(size, file.size):>6}")
@@ -176,7 +176,7 @@ def space_by_role(catalog: Catalog, width: int) -> Content:
 
 def next_to_go(catalog: Catalog, now: float, most: int) -> Content:
     def guard_or_age(file: CacheEntry) -> str:
-        return fate(file, now)[0] if _guard_left(file, now) else f"used {age(used_at(file), now)} ago"
+        return fate(file, now)[0] if _guard_left(file, now) else f"{age(used_at(file), now)} ago"
 
     rows = (
         words(f"{file.victim_rank:>2} ", MUTED)

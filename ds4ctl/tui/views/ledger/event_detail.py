@@ -9,7 +9,7 @@ from textual.content import Content
 from ds4ctl.api.events import Event, RequestEvent
 from ds4ctl.api.findings import Finding
 from ds4ctl.tui.views.ledger.request_rows import ORDINARY_CAUSES, OpenRequest, has_failed, is_slow, remark
-from ds4ctl.tui.wording import ACCENT, BAD, MUTED, WARN, fields, lines, number, words
+from ds4ctl.tui.wording import ACCENT, BAD, MUTED, WARN, fields, lines, number, remedy_on_screen, words
 from ds4ctl.units import counted, format_duration, format_share, format_size
 
 _OUTCOMES = {
@@ -91,13 +91,11 @@ def _cause_lines(request: RequestEvent, findings: list[Finding]) -> list[Content
         cost = f": about {format_duration(lost)} lost" if lost else ""
         shown += [_GAP, words(f"▲ {cause}{cost}", f"bold {WARN}")]
         if finding := next((finding for finding in findings if finding.id == cause), None):
-            shown += [words(finding.summary), _GAP, words("→ ", ACCENT) + words(finding.remedy)]
+            shown += [words(finding.summary), _GAP, words("→ ", ACCENT) + words(remedy_on_screen(finding))]
         else:
             shown.append(words("No finding is open for this. Try `ds4ctl doctor`.", MUTED))
     elif is_slow(request):
         shown += [_GAP, words("◆ A long prefill, with no cause on record.")]
-    if is_slow(request) and request.live_tokens:
-        shown.append(words("In the Requests list, d shows where this prompt parted.", MUTED))
     return shown
 
 

@@ -1,6 +1,7 @@
 """Each request: where its tokens came from, how long it took, and why."""
 
 import asyncio
+from collections.abc import Callable
 from functools import partial
 from typing import ClassVar
 
@@ -47,10 +48,18 @@ class RequestsView(LedgerView[RequestEvent]):
         rows: list[RequestEvent] = [OpenRequest.of(request, n) for n, request in enumerate(requests, 1)]
         return rows[::-1]
 
+    def diff_of(self, row: RequestEvent) -> Callable[[], None] | None:
+        # The list goes on moving under the details, so the key keeps to the row that they show.
+        return partial(self._show_diff, row) if row.live_tokens else None
+
     def action_diff(self) -> None:
-        if isinstance(request := self.table.current, OpenRequest):
+        if request := self.table.current:
+            self._show_diff(request)
+
+    def _show_diff(self, request: RequestEvent) -> None:
+        if isinstance(request, OpenRequest):
             self.warn("This request has not ended yet.")
-        elif request:
+        else:
             self.show_text("Where the prompt parted", partial(self._read_diff, request))
 
     async def _read_diff(self, request: RequestEvent) -> Content:

@@ -85,6 +85,10 @@ class LedgerView(View, Generic[Row]):
         """Rows that are not in the ledger yet, newest first."""
         return []
 
+    def diff_of(self, row: Row) -> Callable[[], None] | None:
+        """What `d` does in the details of this row, if anything."""
+        return None
+
     def compose(self) -> ComposeResult:
         yield self.table
         yield self._detail
@@ -287,4 +291,4 @@ class LedgerView(View, Generic[Row]):
     def _open_details(self) -> None:
         if row := self.table.current:
             title = self.session.titled(row.kind.capitalize())
-            self.app.push_screen(Details(title, self._explain(row)))
+            self.app.push_screen(Details(title, self._explain(row), self.diff_of(row)))

@@ -10,9 +10,12 @@ from ds4ctl.errors import Failed
 from ds4ctl.home import Home
 from ds4ctl.text import plain
 from ds4ctl.tui.widgets.dialogs import Choice
+from ds4ctl.tui.wording import words
 
 if TYPE_CHECKING:
     from ds4ctl.tui.app import Dashboard
+
+_OPTION_WIDTH = 70
 
 
 async def _choose(app: "Dashboard", title: str, findings: Sequence[Finding]) -> Finding | None:
@@ -25,7 +28,7 @@ async def _choose(app: "Dashboard", title: str, findings: Sequence[Finding]) -> 
 async def apply_remedy(app: "Dashboard", findings: Sequence[Finding]) -> None:
     finding = await _choose(app, "Apply the remedy of", [each for each in findings if each.change])
     if finding and (change := finding.change):
-        question = f"Apply this remedy for {finding.id}? {finding.remedy}"
+        question = f"Apply the remedy for {finding.id}? {finding.summary} {finding.remedy}"
         if change.key.startswith(("server.", "presets.", "cache.budget")):
             question += " The server may restart once it is idle, and loading takes minutes."
         app.run_cli(["config", "set", "--", change.key, change.value], question)
@@ -42,13 +45,19 @@ async def switch_preset(app: "Dashboard", home: Home) -> None:
     except Failed as error:
         app.notify(plain(str(error)), severity="error", markup=False)
         return
-    if not (names := list(config.presets)):
+    if not config.presets:
         app.notify(list_presets(config.presets), markup=False, timeout=10)
         return
-    options = []
+    names, options = [*config.presets, None], []
     for name in names:
         server, mark = config.with_preset(name).server, "●" if name == config.server.preset else "○"
-        options.append(f"{mark} {name}: {server.model.name}, context {server.ctx:,}")
+        option = f"{mark} {name or 'no preset'}: context {server.ctx:,}, {server.model.name}"
+        options.append(words(option).truncate(_OPTION_WIDTH, ellipsis=True).plain)
     if (at := await app.push_screen_wait(Choice("Presets", options))) is not None:
-        question = f"Switch to {names[at]}? The server restarts once it is idle, and loading takes minutes."
-        app.run_cli(["use", names[at]], question)
+        name, cost = names[at], "The server restarts once it is idle, and loading takes minutes."
+        if name == config.server.preset:
+            app.notify("The config has that choice already.")
+        elif name is None:
+            app.run_cli(["config", "unset", "server.preset"], f"Go back to the model with no preset? {cost}")
+        else:
+            app.run_cli(["use", name], f"Switch to {name}? {cost}")

@@ -25,12 +25,9 @@ _READING_HOLDS_SECONDS = 30
 
 
 @lru_cache(maxsize=2)
-def _binned(timeline: Timeline, end: int, width: int, bin_count: int) -> tuple[list[Bucket], Bucket]:
+def _binned(timeline: Timeline, end: int, width: int, bin_count: int) -> list[Bucket]:
     """Cached, because charts of the same width need the same bins."""
-    bins, total = timeline.bins(end, width, bin_count), Bucket()
-    for bucket in bins:
-        total.absorb(bucket)
-    return bins, total
+    return timeline.bins(end, width, bin_count)
 
 
 class Chart(RowPanel):
@@ -40,6 +37,8 @@ class Chart(RowPanel):
         super().__init__(classes="panel")
         self.cache: CacheSummary | None = None
         self.readings: Sequence[HostReading] = ()
+        self.total = Bucket()
+        """What the legend counts. It is what the tiles count, since the bins cover a little less time."""
         self._bin_ends = range(0)
         self._rows: Sequence[plot.Row] = ()
         self._last_shown: tuple[Timeline, float, int, str] | None = None
@@ -54,12 +53,12 @@ class Chart(RowPanel):
             return
         width = plot.round_seconds(span, max(columns, 1), timeline.step)
         end = (int(now) // width + 1) * width
-        source = (timeline, end, span, placeholder, self.size, self.cache, self.readings)
+        source = (timeline, end, span, placeholder, self.size, self.cache, self.readings, self.total)
         if source == self._drawn_from:
             return
         self._drawn_from, self._bin_ends = source, range(end - span + width, end + 1, width)
-        bins, total = _binned(timeline, end, width, span // width)
-        title, legend = self.captions(total, plot.short_duration(span), plot.short_duration(width))
+        bins = _binned(timeline, end, width, span // width)
+        title, legend = self.captions(self.total, plot.short_duration(span), plot.short_duration(width))
         # With no readings, zeros in the legend would pass for measurements.
         self._set_captions(title, Content() if placeholder else legend)
         if placeholder or columns < _LEAST_COLUMNS or height < 1:
@@ -143,7 +142,7 @@ class MemoryChart(Chart):
             f"Memory: {format_size(_memory_in_use(host))} of {format_size(host.memory_total_bytes)} in use"
         )
         now = facts(f"server {format_size(server_memory(host))}", f"swap {format_size(host.swap_used_bytes)}")
-        return words(title if self.readings else "Memory"), words(f"{now} · history goes back 1h")
+        return words(title if self.readings else "Memory"), words(f"{now} · keeps the last 1h")
 
     def _readings_by_bin(self) -> list[Sequence[HostReading]]:
         times, ends = [reading.time or 0 for reading in self.readings], self._bin_ends
@@ -172,8 +171,8 @@ class MemoryChart(Chart):
 class TokenChart(Chart):
     def captions(self, total: Bucket, span: str, width: str) -> tuple[Content, Content]:
         legend = facts(
-            f"last {span}: {abbreviated(total.memory_tokens)} from memory",
-            f"{abbreviated(total.disk_tokens)} from disk",
+            f"last {span}: {abbreviated(total.memory_tokens)} memory",
+            f"{abbreviated(total.disk_tokens)} disk",
             f"{abbreviated(total.prefilled_tokens)} prefilled",
         )
         return words(f"Prompt tokens per {width}"), words(legend)
@@ -194,7 +193,7 @@ class HitChart(Chart):
         legend = facts(
             f"last {span}: {counted(total.hits, 'hit')}",
             counted(total.evictions, "eviction"),
-            f"{total.deletions:,} deleted by ds4ctl",
+            counted(total.deletions, "deletion"),
         )
         return words(f"Hits and evictions per {width}"), words(legend)
 

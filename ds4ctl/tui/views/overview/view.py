@@ -243,6 +243,7 @@ class OverviewView(View):
 
     def _show_history(self) -> None:
         status, now = self.session.status, self.session.clock()
+        self._show_tiles(now)
         for chart in self._charts:
             if isinstance(chart, CacheChart):
                 chart.cache = status.cache if status else None
@@ -252,12 +253,18 @@ class OverviewView(View):
                 chart.readings = self._readings
                 placeholder = "" if self._readings else "Only the daemon reads the machine's memory."
             chart.show(self._timeline, now, self.span, placeholder)
+
+    def _show_tiles(self, now: float) -> None:
+        status = self.session.status
         # On an idle screen, the tiles are worked out again only as often as a chart would move.
         moment = now // (self.span / 60)
         source = status and (self._timeline, self.span, moment, status.cache.excursion, status.findings)
         if status and source != self._tiles_drawn_from:
             self._tiles_drawn_from = source
-            for name, figure in say.figures(status, self._timeline, now - self.span).items():
+            recent = self._timeline.total(now - self.span)
+            for chart in self._charts:
+                chart.total = recent
+            for name, figure in say.figures(status, self._timeline, recent).items():
                 # Without a history, zeros would pass for measurements.
                 is_known = not self._why_no_history or status.totals is None
                 self._tiles[name].show(figure if is_known else Figure("n/a", ""), short_duration(self.span))
@@ -269,7 +276,8 @@ class OverviewView(View):
             self._server.show(say.disconnected_lines(status))
         elif status:
             width, usual = self._server.size.width, self._timeline.prefill_speed
-            self._server.show(say.server_lines(status, now, width, usual, self.session.events))
+            is_tall = self.has_class("events") or self.has_class("two-across")
+            self._server.show(say.server_lines(status, now, width, usual, self.session.events, is_tall))
             self._server.set_title(say.server_title(status, width))
         else:
             self._server.show(state_word("connecting"))
@@ -290,6 +298,8 @@ class OverviewView(View):
             return words("Waiting for the daemon.")
         if not status.totals:
             return words("Findings come from the server's log. Add --log FILE to see them.")
+        if not status.totals.requests and status.server.state == "starting":
+            return words("Nothing yet. The server is starting.")
         if not status.totals.requests:
             return words(f"Nothing yet. Send a request to {status.server.url or 'the server'}.")
         return words("✔ Nothing needs attention.", GOOD)
@@ -304,10 +314,11 @@ class OverviewView(View):
         self.set_class(bool(status and status.server.failure), "failing")
         if self._attention.border_title != (title := "Needs attention" if notices else "Findings"):
             self._attention.border_title = title
+        count = len(self._findings)
         hint = facts(
             self.check_action("apply", ()) and "a applies",
             self.check_action("dismiss", ()) and "x dismisses",
-            not is_roomy and self._findings and "f shows all",
+            not is_roomy and self._findings and f"f shows all{f' {count}' if count > 1 else ''}",
         )
         if (self._attention.border_subtitle or "") != hint:
             self._attention.border_subtitle = hint or None

@@ -1,16 +1,18 @@
 """The Overview's words: the server, its request, the machine, the figures, and what to act on."""
 
 from collections.abc import Sequence
+from http import HTTPStatus
+from typing import TypeGuard
 
 from textual.content import Content
 from textual.geometry import Size
 
-from ds4ctl.api.events import Event, RequestEvent
+from ds4ctl.api.events import GOOD_OUTCOMES, Event, ProxiedEvent, RequestEvent
 from ds4ctl.api.findings import Finding
 from ds4ctl.api.host import Gpu, HostReading
 from ds4ctl.api.status import Request, Status, model_label
 from ds4ctl.cache.ledger.speeds import LEAST_PREFILLED
-from ds4ctl.cache.ledger.timeline import Timeline
+from ds4ctl.cache.ledger.timeline import Bucket, Timeline
 from ds4ctl.tui.feeds.feed import Outage
 from ds4ctl.tui.wording import (
     ACCENT,
@@ -25,6 +27,7 @@ from ds4ctl.tui.wording import (
     lines,
     needing_attention,
     on_top,
+    remedy_on_screen,
     speed,
     state_word,
     words,
@@ -64,25 +67,34 @@ def server_title(status: Status, width: int) -> Content:
     server = status.server
     if not server.model:
         return words("Server")
-    room = max(width - _TITLE_MARGIN - len(model_label("", server.preset)), 10)
+    room = max(width - _TITLE_MARGIN - len(model_label("Model: ", server.preset)), 10)
     name = words(server.model.name.removesuffix(".gguf")).truncate(room, ellipsis=True)
-    return words(model_label(name.plain, server.preset))
+    return words(model_label(f"Model: {name.plain}", server.preset))
 
 
 def server_lines(
-    status: Status, now: float, width: int, usual_speed: float | None, events: Sequence[Event] = ()
+    status: Status,
+    now: float,
+    width: int,
+    usual_speed: float | None,
+    events: Sequence[Event] = (),
+    has_fourth_line: bool = False,
 ) -> Content:
     server = status.server
     head = state_word(server.state)
     if server.since is not None:
         head += words(f" for {_age(now - server.since)}")
     restarts = server.restarts and counted(server.restarts, "restart")
-    return lines(
-        words("  ").join(filter(None, (head, words(server.url or ""), _pin(status)))),
+    head += words(f"  {server.url}" if server.url else "")
+    shown = [
+        head if has_fourth_line else head + words("  ") + _pin(status, width - head.cell_length - 2),
         _context_line(status) + words(f" · {restarts}" if restarts else "", MUTED),
         _activity_line(status, now, width, usual_speed) or _idle_line(status, events),
-        words(facts(server.backend, server.pid and f"pid {server.pid}", server.reason), MUTED),
-    )
+    ]
+    if has_fourth_line:
+        process = words(facts(server.backend, server.pid and f"pid {server.pid}"), MUTED)
+        shown.append(words(" · ", MUTED).join(filter(None, (_pin(status, width), process))))
+    return lines(*shown)
 
 
 def _context_line(status: Status) -> Content:
@@ -101,14 +113,32 @@ def _context_line(status: Status) -> Content:
     )
 
 
+def _ends_a_request(event: Event) -> TypeGuard[RequestEvent | ProxiedEvent]:
+    """Only the proxy knows of a request that was refused, since the server logs nothing then."""
+    if isinstance(event, ProxiedEvent):
+        return (event.status or 0) >= HTTPStatus.BAD_REQUEST
+    return isinstance(event, RequestEvent) and not event.is_verification
+
+
+def _refusal(event: ProxiedEvent) -> str:
+    if event.prompt_tokens and event.context_tokens:
+        return f"refused, as its {event.prompt_tokens:,} tokens do not fit the context"
+    return event.describe()
+
+
 def _idle_line(status: Status, events: Sequence[Event]) -> Content:
     if status.server.state == "sleeping":
         return words("the model is unloaded, and the next request wakes it", MUTED)
+    if status.server.state != "serving":
+        return words(status.server.reason, MUTED)
     if not status.totals:
         return Content()
-    requests = (e for e in reversed(events) if isinstance(e, RequestEvent) and not e.is_verification)
-    if not (last := next(requests, None)):
+    if not (last := next(filter(_ends_a_request, reversed(events)), None)):
         return words("no request in flight", MUTED)
+    if not isinstance(last, RequestEvent):
+        return words(f"✖ last request: {_refusal(last)}", BAD)
+    if last.outcome not in GOOD_OUTCOMES:
+        return words("idle; last request: ", MUTED) + words(f"✖ {last.error or last.outcome}", WARN)
     # The speed of a short prefill is mostly overhead.
     prefill = last.uncached_tokens >= LEAST_PREFILLED and last.prefill_speed
     speeds = facts(
@@ -119,55 +149,65 @@ def _idle_line(status: Status, events: Sequence[Event]) -> Content:
     return words("idle; last request: ", MUTED) + words(speeds)
 
 
-def _pin(status: Status) -> Content:
+def _pin(status: Status, width: int) -> Content:
+    """Names give way first, so that a patch, an edit or another commit stays in sight."""
     pin, server = status.pin, status.server
     if pin is None:
-        return words(facts("not run by ds4ctl", server.reason), MUTED)
+        # In any other state, the line of the request has the reason.
+        return words(facts("not run by ds4ctl", server.state == "serving" and server.reason), MUTED)
     text = words(f"{pin.mode} ", MUTED) + words(
         short_commit(pin.commit) if pin.commit else "none yet", "bold"
     )
     if pin.mode == "packaged":
         text = words("packaged server", MUTED)
-    if pin.pinned_by:
-        text += words(f" from {pin.pinned_by}", MUTED)
-    if extra := on_top(pin.patches, pin.edits):
-        text += words(f" {extra}", WARN if pin.edits else MUTED)
-    if server.commit not in (None, pin.commit):
-        text += words(f" ▲ runs {short_commit(server.commit)}", WARN)
-    return text
+    named = on_top(pin.patches, pin.edits)
+    brief = "+ 1 patch" if len(pin.patches) == 1 and not pin.edits else named
+    runs = "" if server.commit in (None, pin.commit) else f" ▲ runs {short_commit(server.commit)}"
+    for origin, extra in ((pin.pinned_by, named), (None, named), (None, brief)):
+        shown = text + words(f" from {origin}" if origin else "", MUTED)
+        shown += words(f" {extra}" if extra else "", WARN if pin.edits else MUTED) + words(runs, WARN)
+        if shown.cell_length <= width:
+            break
+    return shown
 
 
 def _activity_line(status: Status, now: float, width: int, usual_speed: float | None) -> Content:
     requests, activity = status.requests, status.daemon and status.daemon.activity
-    held = status.proxy.held if status.proxy else 0
+    held, sent = (status.proxy.held, status.proxy.open) if status.proxy else (0, 0)
     if held and not requests:
         why = activity or status.server.reason
         return words(f"‖ {counted(held, 'request')} waiting", WARN) + words(f" · {why}", MUTED)
     if not requests:
-        return words(f"▸ {activity}", ACCENT) if activity else Content()
+        # The server logs a request only after it has saved one checkpoint and loaded another.
+        doing = facts(sent and f"{counted(sent, 'request')} at the server", activity)
+        return words(f"▸ {doing}" if doing else "", ACCENT)
     request = requests[0]
     cached, prompt = request.cached_tokens, request.prompt_tokens
     source = f"{format_share(cached, prompt)} {_SOURCES[request.source]}" if cached else "cold"
-    rest = (held and f"{held} waiting", len(requests) > 1 and f"{len(requests) - 1} more", source)
+    # The server logs nothing about the requests in its own queue.
+    waiting = held + max(sent - len(requests), 0)
+    rest = (waiting and f"{waiting} waiting", len(requests) > 1 and f"{len(requests) - 1} more", source)
+    age = f"{_age(now - request.started_at)} so far"
     if request.phase != "prefill":
         made = request.output_tokens and f" {counted(request.output_tokens, 'token')}"
         rate = request.decode_speed and speed(request.decode_speed)
-        return words(f"▸ generating{made or ''}", ACCENT) + words(f" · {facts(rate, *rest, activity)}", MUTED)
+        head = words(f"▸ generating{made or ''}", ACCENT)
+        return head + words(f" · {facts(rate, *rest, age, activity)}", MUTED)
     new, done = prompt - cached, request.prefilled_tokens
     rate = request.prefill_speed and speed(request.prefill_speed)
     return (
         words("▸ prefill ", ACCENT)
         + _bar(done / new if new else 1, max(min(width - 70, 40), 8), ACCENT)
         + words(f" {done:,} of {new:,} · ")
-        + words(_eta(request, now, usual_speed), "bold")
+        + words(_eta(request, now, usual_speed) or age, "bold")
         + words(f" · {facts(rate, *rest, activity)}", MUTED)
     )
 
 
-def _eta(request: Request, now: float, usual_speed: float | None) -> str:
+def _eta(request: Request, now: float, usual_speed: float | None) -> str | None:
     """The server reports once a chunk, so the time since its last report is taken off."""
     if not (rate := request.prefill_speed or usual_speed):
-        return "ETA n/a"
+        return None
     left = request.prompt_tokens - request.cached_tokens - request.prefilled_tokens
     seconds = left / rate - max(now - request.updated_at, 0)
     if seconds < -max(left / rate, 5):
@@ -245,11 +285,11 @@ def machine_in_brief(host: HostReading | None) -> str:
     )
 
 
-def figures(status: Status, timeline: Timeline, since: float) -> dict[str, Figure]:
+def figures(status: Status, timeline: Timeline, recent: Bucket) -> dict[str, Figure]:
     """Every figure covers the same time."""
     if status.totals is None:
         return dict.fromkeys(TILES, Figure("n/a", "needs --log"))
-    recent, is_over = timeline.total(since), bool(status.cache.excursion)
+    is_over = bool(status.cache.excursion)
     cached = recent.memory_tokens + recent.disk_tokens
     prompt = cached + recent.prefilled_tokens
     saved, prefill = timeline.seconds_saved(recent), recent.prefill_speed
@@ -290,9 +330,9 @@ def _finding(finding: Finding, room: Size | None) -> list[Content]:
     lost = finding.seconds_lost
     head = words(f"▲ About {format_duration(lost)} lost. " if lost else "▲ ", f"bold {WARN}")
     text = head + words(finding.summary)
-    remedy = words(f"→ {finding.remedy}", ACCENT)
+    remedy = words(f"→ {remedy_on_screen(finding)}", ACCENT)
     if not room:
-        return [text, remedy]
+        return [text + words(f" ({finding.id})", MUTED), remedy]
     cause = _cut(text, room.width, room.height - 1)
     return [*cause, *_cut(remedy, room.width, room.height - len(cause))]
 
@@ -305,7 +345,7 @@ def _cut(text: Content, width: int, height: int) -> list[Content]:
 
 
 def minor_findings(status: Status) -> Content:
-    minor = [words(f"· {each.summary} → {each.remedy}", MUTED) for each in status.findings if each.is_minor]
+    minor = [words(f"· {f.summary} → {remedy_on_screen(f)}", MUTED) for f in status.findings if f.is_minor]
     return lines(words(""), words("Too small to act on", "bold"), *minor) if minor else Content()
 
 
@@ -329,5 +369,6 @@ def notices(status: Status, room: Size | None = None) -> Content:
     # The log comes after the hints and is cut short, so that it cannot push them off the screen.
     found += [words(f"│ {line}", MUTED) for line in (failure.log[-3:] if failure else ())]
     for finding in needing_attention(status):
+        found += [words("")] if found and not room else []
         found += _finding(finding, room)
     return lines(*found)
