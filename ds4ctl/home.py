@@ -76,7 +76,8 @@ class Home:
             return
         hint = "Name a folder of its own for the home, with --home or DS4CTL_HOME"
         # A new tmpfs has the mode of /tmp too, but nobody else uses it.
-        if self.state.stat().st_mode & stat.S_ISVTX and set(os.listdir(self.state)) - {self.config.name}:
+        prepared = {self.config, self.logs, self.caches, self.builds, self.checkout}
+        if self.state.stat().st_mode & stat.S_ISVTX and set(self.state.iterdir()) - prepared:
             raise Refused(f"{self.state} is shared by all users, and a home is made private.", f"{hint}.")
         if taken := [name for name in _OWN_FILES if os.path.lexists(self.state / name)]:
             raise Refused(
