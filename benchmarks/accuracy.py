@@ -1,6 +1,6 @@
 """How often the cause named for a slow turn is right. docs/troubleshooting.md gives the method.
 
-python benchmarks/accuracy.py                    # about 3 minutes
+python benchmarks/accuracy.py                    # about 2 minutes of CPU
 python benchmarks/accuracy.py --first-seed 0     # other days, for work on a rule
 
 Tuning a rule on the default seeds would spoil them as a measure.
