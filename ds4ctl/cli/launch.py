@@ -25,7 +25,8 @@ from ds4ctl.server.last_good_config import config_for_start
 from ds4ctl.server.launch import configured_flags
 
 
-@click.command(context_settings={"ignore_unknown_options": True})
+# With -h as a flag, a client's own -ph would be read as a request for this help.
+@click.command(context_settings={"ignore_unknown_options": True, "help_option_names": ["--help"]})
 @click.argument("name", metavar="CLIENT", type=click.Choice(list(CLIENTS)))
 @click.argument("args", metavar="[-- ARGS]", nargs=-1, type=click.UNPROCESSED)
 @click.option(

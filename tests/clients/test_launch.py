@@ -118,13 +118,13 @@ def test_launch_starts_the_node_and_hands_over_to_the_client(node):
 
     script = node.run("launch", "claude", "--print").stdout
     assert not node.processes()
-    launched = node.run("launch", "claude", "--", "--node", "-h", "a b", expect=7)
+    launched = node.run("launch", "claude", "-ph", "--", "--node", "-h", "a b", expect=7)
     assert "opens with about 12,850 tokens, and the context is 20,000" in launched.stderr
     assert KEY not in script + launched.stderr
     assert node.server()["state"] == "serving"
 
     seen = json.loads(launched.stdout)
-    assert seen["args"][2:] == ["--node", "-h", "a b"]
+    assert seen["args"][2:] == ["-ph", "--node", "-h", "a b"]
     by_hand = json.loads(subprocess.run(["sh", "-c", script], env=node.env, capture_output=True).stdout)
     for env in (seen["env"], by_hand["env"]):
         assert (env["ANTHROPIC_AUTH_TOKEN"], env["ANTHROPIC_BASE_URL"]) == (KEY, node.url)
