@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from ds4ctl.cli.options import current_home, home_flag
 from ds4ctl.config.settings import Config
 from ds4ctl.doctor.cache_advice import NodeHistory, commands_to_reach
 from ds4ctl.ds4.save_schedule import SaveSchedule
@@ -45,9 +46,11 @@ def advise(history: NodeHistory, config: Config, budget: int, proposed: SaveSche
     before, after = trials.outcome(current), trials.outcome(best)
     days = max((trials.turns[-1].t - trials.turns[0].t) / _DAY, 1)
     saved = (before.prefilled_tokens - after.prefilled_tokens) / days
-    speed = history.prefill_speed
+    speed, program = history.prefill_speed, f"ds4ctl{home_flag(current_home())}"
     return Advice(
-        commands=commands_to_reach(best, current, config),
+        commands=[
+            command.replace("ds4ctl", program, 1) for command in commands_to_reach(best, current, config)
+        ],
         tokens_saved_a_day=round(saved),
         minutes_saved_a_day=round(saved / speed / 60, 1) if speed else None,
         written_bytes_a_day=round(after.written_bytes / days),

@@ -12,7 +12,7 @@ from ds4ctl.api.cache import CacheListing, OtherCache
 from ds4ctl.api.status import model_label
 from ds4ctl.cache.ledger.reader import open_ledger
 from ds4ctl.cli.options import current_home, dir_option, home_option, json_option
-from ds4ctl.cli.output import print_fields, print_json
+from ds4ctl.cli.output import for_this_home, print_fields, print_json
 from ds4ctl.config.load import load_config
 from ds4ctl.errors import Failed
 from ds4ctl.queries.cache import list_cache
@@ -139,4 +139,4 @@ def _other_cache_line(other: OtherCache) -> str:
     if other.presets:
         use = f"kept for `ds4ctl use {' or '.join(other.presets)}`"
     model = other.model or "a model that the config does not name"
-    return f"{format_size(other.size)} of {model} in {other.dir}; {use}"
+    return f"{format_size(other.size)} of {model} in {other.dir}; {for_this_home(use)}"

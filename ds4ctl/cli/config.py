@@ -9,7 +9,7 @@ import click
 from ds4ctl import __version__
 from ds4ctl.cli import completers
 from ds4ctl.cli.options import current_home, home_flag, home_option, json_option
-from ds4ctl.cli.output import note, print_json, say
+from ds4ctl.cli.output import advise, note, print_json, say
 from ds4ctl.config.edit import config_after, set_setting, typed_setting, unset_setting
 from ds4ctl.config.load import load_config
 from ds4ctl.config.schema import effective, is_variable, known_key, split_key
@@ -286,4 +286,4 @@ def _reload(home: Home) -> list[str]:
 def _say_reloaded(pending: list[str]) -> None:
     say("The daemon has reloaded its config.")
     if pending:
-        say(f"Waiting for the server to be idle: {', '.join(pending)}. `ds4ctl restart` does not wait.")
+        advise(f"Waiting for the server to be idle: {', '.join(pending)}. `ds4ctl restart` does not wait.")

@@ -9,7 +9,7 @@ from ds4ctl.cli.cache_diff import print_miss
 from ds4ctl.cli.daemon_access import refused_to_daemon
 from ds4ctl.cli.findings import markdown_option, print_closed, print_findings, refuse_together
 from ds4ctl.cli.options import current_home, home_option, json_option
-from ds4ctl.cli.output import print_fields, print_json, say
+from ds4ctl.cli.output import for_this_home, print_fields, print_json, say
 from ds4ctl.cli.totals import totals_fields
 from ds4ctl.config.load import load_config
 from ds4ctl.config.settings import Config
@@ -95,7 +95,7 @@ def doctor(
             document["misses"] = [miss.to_json() for miss in misses]
         print_json(document)
         return
-    print_fields([(check.name, _outcome(check)) for check in checkup.checks])
+    print_fields([(check.name, for_this_home(_outcome(check))) for check in checkup.checks])
     say()
     print_fields(totals_fields(checkup.totals))
     print_findings(checkup.findings, "No finding is open." if checkup.closed else _HEALTHY)

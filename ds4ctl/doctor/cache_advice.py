@@ -4,9 +4,10 @@ import shlex
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from pathlib import PurePath
 from statistics import StatisticsError, linear_regression
 
-from ds4ctl.api.events import Event, RequestEvent, StoreEvent
+from ds4ctl.api.events import Event, ListeningEvent, RequestEvent, StoreEvent
 from ds4ctl.cache.defaults import schedule_flags
 from ds4ctl.cache.eviction.policy import Limits
 from ds4ctl.cache.ledger.reader import open_ledger
@@ -56,10 +57,12 @@ class NodeHistory:
 
 def read_history(home: Home, config: Config) -> NodeHistory:
     with open_ledger(home.database) as ledger:
-        events = ledger.events(_MOST_EVENTS, replay.KINDS)
+        events = _of_the_last_cache(ledger.events(_MOST_EVENTS, (*replay.KINDS, "listening")))
     rebuilt = replay.rebuild(events)
     if not rebuilt.turns:
-        raise Failed("This node has served no requests yet.", "Use it for a while, or name a workload.")
+        raise Failed(
+            "This node has served no requests with this model yet.", "Use it for a while, or name a workload."
+        )
     build = build_that_would_run(home, SavedState.load(home.record))
     flags = plan_launch(home, config, build).flags if build else configured_flags(config, home.state)
     cache = config.cache
@@ -74,6 +77,17 @@ def read_history(home: Home, config: Config) -> NodeHistory:
     folder = flags.cache_dir or home.caches
     largest = fitted_budget(free_space(folder) + held_bytes(folder))
     return NodeHistory(rebuilt, Trials(rebuilt.turns), setup, flags.ctx, largest, _prefill_speed(events))
+
+
+def _of_the_last_cache(events: Sequence[Event]) -> list[Event]:
+    """Each model has a cache of its own, so the requests to the others took no room in this one."""
+    by_cache: list[tuple[str | None, Event]] = []
+    cache = None
+    for event in events:
+        if isinstance(event, ListeningEvent) and event.cache_dir:
+            cache = PurePath(event.cache_dir).name  # The rest of the path changes when a home is moved.
+        by_cache.append((cache, event))
+    return [event for its_cache, event in by_cache if its_cache in (cache, None)]
 
 
 def with_simulated_advice(setup: ServerSetup, home: Home, config: Config) -> ServerSetup:

@@ -1,11 +1,13 @@
 import gzip
 import json
+import os
 import re
 import shlex
 import time
 
 import pytest
 
+from ds4ctl.api.events import ListeningEvent
 from ds4ctl.cache.eviction.policy import Limits
 from ds4ctl.cache.ledger.saved_state import IndexerState
 from ds4ctl.cache.ledger.writer import LedgerWriter
@@ -104,6 +106,20 @@ def test_the_nodes_own_history_gives_an_estimate_and_a_budget():
     assert [(r["policy"], r["budget_bytes"]) for r in rows if r["recommended"]] == [("lineage", 4 * GIB)]
 
 
+def test_the_requests_to_another_model_are_left_out():
+    home, ledger = Home.find(), []
+    for cache, turns in (("/old/a", TURNS[:3]), ("/new/b", TURNS[3:10]), ("/new/a", TURNS[10:15])):
+        ledger.append(ListeningEvent(time=turns[0].t, cache_dir=cache))
+        simulate(turns, "upstream", Limits(GIB), ledger)
+    for number, event in enumerate(ledger, 1):
+        event.id = number
+    home.create()
+    database = LedgerWriter(home.database)
+    database.save(IndexerState(), ledger, {}, None)
+    database.close()
+    assert ds4ctl("cache", "simulate").stdout.startswith("Estimate from 8 requests")
+
+
 def test_the_advised_commands_work_and_doctor_advises_the_same_budget(tmp_path):
     home, ledger, model = Home.find(), [], tmp_path / "model.gguf"
     long_prompts = invent_workload(1, 6, turns=10, apart=60, rewrites=0.5, shared=32_000)
@@ -125,8 +141,10 @@ def test_the_advised_commands_work_and_doctor_advises_the_same_budget(tmp_path):
     assert shlex.split(re.findall("`(.*)`", remedies["early-eviction"])[0]) == shlex.split(
         advice["commands"][0]
     )
-    for command in advice["commands"]:
-        ds4ctl(*shlex.split(command)[1:])
+    elsewhere = os.environ | {"DS4CTL_HOME": str(tmp_path / "another")}
+    rows = ds4ctl_json("--home", home.state, "cache", "simulate", env=elsewhere)
+    for command in rows[0]["advice"]["commands"]:
+        ds4ctl(*shlex.split(command)[1:], env=elsewhere)
     config = load_config(home.config)
     assert (
         config.cache.budget > GIB and config.server.args[0] == "--quality" and "12288" in config.server.args
