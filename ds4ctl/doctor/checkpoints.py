@@ -137,14 +137,16 @@ class Checkpoints:
     def _take(self, tokens: int, removal: Removal) -> StoredCheckpoint | None:
         """Forget and return the store of the removed file. Among like files, the server evicts the oldest."""
         same_length = self._on_disk.get(tokens, [])
-        for at, stored in enumerate(same_length):
-            if _may_be_same(stored.event, removal):
-                self._remembered -= 1
-                del same_length[at]
-                if not same_length:
-                    del self._on_disk[tokens]
-                return stored
-        return None
+        alike = [stored for stored in same_length if _may_be_same(stored.event, removal)]
+        if not alike:
+            return None
+        # A store whose file is unknown must not stand in for the one that names this file.
+        stored = next((each for each in alike if each.event.file == removal.file), alike[0])
+        self._remembered -= 1
+        same_length.remove(stored)
+        if not same_length:
+            del self._on_disk[tokens]
+        return stored
 
     def needed_by(self, classified: Classification, missed_at: float) -> LostCheckpoint | None:
         """The longest checkpoint that would have served this turn, had it not just been removed."""
