@@ -135,7 +135,9 @@ def _other_caches() -> list[OtherCache]:
 
 
 def _other_cache_line(other: OtherCache) -> str:
-    use = "a kept build uses it" if other.used else "`ds4ctl cache prune --old-dirs` removes it"
+    use = "a kept build uses it"
+    if not other.used:
+        use = "it stays warm in case you go back, until `ds4ctl cache prune --old-dirs`"
     if other.presets:
         use = f"kept for `ds4ctl use {' or '.join(other.presets)}`"
     model = other.model or "a model that the config does not name"
