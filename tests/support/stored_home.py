@@ -22,6 +22,7 @@ HOMES = Path(__file__).parent.parent / "data/homes"
 _FOLDER = "@FOLDER@"
 _TEXTS = (
     "config.toml",
+    ".ds4ctl-home",
     "*.json",
     "builds/*/.ds4ctl-build.json",
     "cache/*/.ds4ctl-cache.json",
@@ -66,6 +67,7 @@ def save(name):
         open_pull(node.repo, 1, {"README.md": "patched\n"})
         node.run("patch", "add", "pr/1")
         node.run("use", "short")
+        node.run("doctor", "--dismiss", "context-full")
         node.call("stop")
         saved, state = {"shown": shown(node)}, node.home.state
         node.call("down")
