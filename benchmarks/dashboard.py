@@ -16,12 +16,12 @@ import termios
 import threading
 import time
 from contextlib import ExitStack, closing, contextmanager, suppress
-from dataclasses import replace
 from itertools import count, islice
 from pathlib import Path
 from statistics import median, quantiles
 
 import psutil
+from msgspec.structs import replace
 from targets import run_parts
 
 sys.path.insert(0, str(Path(__file__).parent.parent))

@@ -24,13 +24,13 @@ import sys
 import tempfile
 import time
 from contextlib import closing, contextmanager, suppress
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from shlex import join
 from statistics import median
 
 import psutil
+from msgspec.structs import replace
 from targets import run_parts
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
