@@ -9,7 +9,6 @@ from pathlib import Path
 from ds4ctl.api.cache import CacheListing
 from ds4ctl.api.events import Event, HitEvent, ListeningEvent, MissEvent, RequestEvent, StoreEvent
 from ds4ctl.cache.ledger.reader import LedgerReader, open_ledger
-from ds4ctl.doctor.detectors.history_rewritten import HistoryRewritten
 from ds4ctl.ds4 import kv
 from ds4ctl.errors import BadInput
 from ds4ctl.home import Home
@@ -109,6 +108,9 @@ def _residencies(events: Iterable[Event]) -> list[_Residency]:
 
 def explain_recent_misses(home: Home) -> list[RecentMiss]:
     """Newest first. The result holds prompt text."""
+    # The dashboard imports this module, and loading every detector would delay its first paint.
+    from ds4ctl.doctor.detectors.history_rewritten import HistoryRewritten
+
     if not home.database.exists():
         return []
     with open_ledger(home.database) as history:
