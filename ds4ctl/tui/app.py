@@ -4,6 +4,7 @@ import asyncio
 import os
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import aclosing
+from dataclasses import replace
 from functools import partial
 from typing import Any, ClassVar
 
@@ -216,7 +217,8 @@ class Dashboard(App[None]):
         for node, binding, enabled, _ in self.screen_stack[0].active_bindings.values():
             if enabled and binding.id and binding.description:
                 _, _, keys = offered.setdefault(binding.description, (node, binding, []))
-                keys.append(self.get_key_display(binding))
+                # The footer's own display can name several keys at once.
+                keys.append(self.get_key_display(replace(binding, key_display=None)))
         return [(node, binding, " ".join(keys)) for node, binding, keys in offered.values()]
 
     def get_system_commands(self, screen: Screen[Any]) -> Iterable[SystemCommand]:

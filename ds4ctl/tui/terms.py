@@ -61,6 +61,7 @@ _TERMS = {
     "t/s": "Tokens a second.",
     "tip": "The last checkpoint of a conversation. In Builds, the newest upstream commit.",
     "token": "A piece of text as the model reads it, about four letters.",
+    "unusable": "A checkpoint that counts against the budget, but that the server cannot load.",
     "upstream": "The repository that the pin comes from.",
     "verdict": "Whether a build has passed verification, has served, or is marked bad.",
     "verification": "A short request with which ds4ctl tries a new build.",
@@ -101,8 +102,9 @@ def split_terms(screen: str) -> tuple[list[tuple[str, str]], list[tuple[str, str
     found = {name: meaning for name, meaning in (FINDINGS | ORDINARY_CAUSES).items() if name in screen}
     for name, kind in KINDS.items():
         # Many labels are ordinary words, so one counts only after its glyph.
-        if kind.meaning and f"{kind.glyph} {(label := kind.short_kind or name)}" in screen:
-            found[label] = kind.meaning
+        label = kind.short_kind or name
+        if kind.meaning and f"{kind.glyph} {label}" in screen:
+            found["server event" if label == "server" else label] = kind.meaning
     found |= {term: _TERMS[term] for term in shown}
     return (
         sorted(found.items(), key=lambda pair: pair[0].lower()),

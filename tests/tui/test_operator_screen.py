@@ -133,6 +133,12 @@ def test_a_file_belongs_to_the_client_whose_conversation_it_holds():
     assert clients_by_file(events) == {"a": "claude-cli", "b": "claude-cli", "c": "codex"}
 
 
+@pytest.mark.slow
+def test_a_missing_cache_is_no_error_during_the_first_start():
+    feed = CannedFeed(Report(status(server={"state": "starting"}, cache={"dir": None}), []))
+    on_cache(feed, lambda pilot, _view: sees(pilot, "appears once the server has started"), keys="")
+
+
 def test_conversations_are_found_and_sorted_by_client():
     files = [entry(0), entry(1), entry(2)]
     catalog = Catalog(listing(files), {files[1].name: "pi", files[2].name: "codex"})

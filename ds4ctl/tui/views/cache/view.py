@@ -18,6 +18,7 @@ from textual.content import Content
 from textual.reactive import var
 
 from ds4ctl.api.cache import CacheEntry, CacheSummary
+from ds4ctl.api.status import Status
 from ds4ctl.cache.eviction.pruning import can_prune_by_name
 from ds4ctl.cache.kept import Kept
 from ds4ctl.errors import Failed
@@ -44,6 +45,10 @@ _MOST_PAUSE_PER_FILE = 0.01
 class Sort(NamedTuple):
     heading: str
     is_reversed: bool = False
+
+
+def _is_first_start(status: Status) -> bool:
+    return bool(status.daemon) and status.server.state == "starting" and not status.cache.dir
 
 
 class CacheView(View):
@@ -304,7 +309,9 @@ class CacheView(View):
                 gauge(use, self._summary.size.width),
                 say.contents(catalog, session.clock()) + words(behind, MUTED),
             ]
-        if self._problem:
+        if self._problem and session.connected and session.status and _is_first_start(session.status):
+            shown.append(words("The cache appears once the server has started.", MUTED))
+        elif self._problem:
             hint = self._problem.hint or "ctrl+r tries again."
             shown += [words(f"✖ {self._problem.message}", f"bold {BAD}"), words(f"→ {hint}")]
         elif session.outage:

@@ -129,7 +129,7 @@ def _refusal(event: ProxiedEvent) -> str:
 def _idle_line(status: Status, events: Sequence[Event]) -> Content:
     if status.server.state == "sleeping":
         return words("the model is unloaded, and the next request wakes it", MUTED)
-    if status.server.state != "serving":
+    if status.server.state != "serving" and status.daemon:
         return words(status.server.reason, MUTED)
     if not status.totals:
         return Content()
@@ -153,8 +153,7 @@ def _pin(status: Status, width: int) -> Content:
     """Names give way first, so that a patch, an edit or another commit stays in sight."""
     pin, server = status.pin, status.server
     if pin is None:
-        # In any other state, the line of the request has the reason.
-        return words(facts("not run by ds4ctl", server.state == "serving" and server.reason), MUTED)
+        return words(facts("not run by ds4ctl", server.reason), MUTED)
     text = words(f"{pin.mode} ", MUTED) + words(
         short_commit(pin.commit) if pin.commit else "none yet", "bold"
     )
