@@ -163,7 +163,9 @@ def simulate(
             notes.append(_recommendation(trials, judged, enough))
             if enough is None or enough > max(history.largest_budget, base.limits.budget):
                 largest = format_size(history.largest_budget)
-                notes.append(f"The advice stops at {largest}, as `init` would on this disk.")
+                notes.append(
+                    f"The advice below is held to {largest}: a quarter of the free disk, 128 GiB at most."
+                )
         notes += ["", tried, advice.describe()]
     if as_json:
         print_json(documents[0] if len(sizes) == len(names) == 1 else documents)
