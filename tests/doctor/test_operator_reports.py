@@ -397,7 +397,8 @@ def test_a_full_context():
         prompt_tokens=101_000,
         context_tokens=100_000,
     )
-    assert "CLAUDE_CODE_MAX_CONTEXT_TOKENS=100000" in live(refusal)["context-full"].remedy
+    another = ev.ProxiedEvent(time=2, started_at=2, path="/v1/responses", client="codex/1", status=200)
+    assert "CLAUDE_CODE_MAX_CONTEXT_TOKENS=100000" in live(refusal, another)["context-full"].remedy
     assert live(refusal, ev.ListeningEvent(time=2, ctx=200_000, cache_dir="/kv")) == {}
 
 

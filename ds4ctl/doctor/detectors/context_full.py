@@ -17,14 +17,14 @@ _NEARLY_FULL = 0.9
 class ContextFull(Detector):
     id = "context-full"
     watched = (ev.RequestEvent, ev.ProxiedEvent, ev.ListeningEvent, ev.EngineErrorEvent)
-    _client = ""
+    _refused_client = ""
     _limit = 0
 
     def on_event(self, event: ev.Event) -> None:
         ctx = self.context.setup.ctx
         if isinstance(event, ev.ProxiedEvent):
-            self._client = client_name(event.client)
             if event.error == "context-full":
+                self._refused_client = client_name(event.client)
                 self._count(event, "refused", event.describe(), event.prompt_tokens, event.context_tokens)
         elif isinstance(event, ev.RequestEvent):
             tokens = event.prompt_tokens + (event.output_tokens or 0)
@@ -54,7 +54,9 @@ class ContextFull(Detector):
 
     def remedy(self, counts: FindingCounts, period: Period, setup: ServerSetup) -> str:
         advice = "Compact the conversation, or start a new one."
-        client = CLIENTS.get(self._client)
+        # Only a refusal names its client. A long conversation may be that of any client that was seen.
+        only_client = next(iter(period.clients)) if len(period.clients) == 1 else ""
+        client = CLIENTS.get((counts.forms["refused"] and self._refused_client) or only_client)
         if client and setup.ctx:
             name = next(
                 each.name
