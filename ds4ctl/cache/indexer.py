@@ -167,7 +167,6 @@ class Indexer:
         if event.removes_file:
             self.event_builder.usage.removed(event.time, file.size if self.target.traits.counts(file) else 0)
         self.add([event])
-        self.save()
 
     def read_log(self) -> bool:
         """Read a bounded piece of the logs. True once they are all read."""
@@ -183,6 +182,10 @@ class Indexer:
             return False
         follower.mark_caught_up()
         return True
+
+    def peek_log(self) -> list[r.Record] | None:
+        """The unread records, which stay unread. None if there are many."""
+        return self._follower.peek()
 
     def end_run(self, log: Path | None) -> None:
         """The server that wrote this log has exited."""

@@ -163,8 +163,14 @@ class IndexerThread:
             self._save_and_publish()
             if time.monotonic() - now > _LONGEST_CATCH_UP_SECONDS:
                 return 0  # A flood of lines must not keep jobs waiting.
-        measured = indexer.measure()
-        decided = self.governor.step(settled=measured)
+        deletions = indexer.event_builder.totals.deletions
+        while True:
+            measured = indexer.measure()
+            decided = self.governor.step(settled=measured)
+            # A store that needed room may begin a burst. Saving and publishing would fall behind it.
+            has_made_room = decided and indexer.event_builder.totals.deletions > deletions
+            if not (has_made_room and self._wait_for_file(now + _GATHER_SECONDS) and indexer.read_log()):
+                break
         measured = measured and indexer.measure()
         self._save_and_publish()
         if not decided:
@@ -172,6 +178,14 @@ class IndexerThread:
         self._growth_watch.follow(indexer.log)
         hinted = self._log_watch.active and (sys.platform != "darwin" or self._growth_watch.active)
         return _POLL_SECONDS if measured and (hinted or not self._log_folder) else _QUICK_POLL_SECONDS
+
+    def _wait_for_file(self, deadline: float) -> bool:
+        """Whether a checkpoint comes or goes before that monotonic time."""
+        left = deadline - time.monotonic()
+        if left <= 0 or not self._hurry.wait(left):
+            return False
+        self._hurry.clear()
+        return True
 
     def _save_and_publish(self) -> None:
         indexer = self._indexer

@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Sequence
+from copy import copy
 from pathlib import Path
 
 from ds4ctl.cache.ledger.saved_state import LogPlace
@@ -57,6 +58,17 @@ class LogFollower:
         if not self.at_end:
             self._caught_up_at = -math.inf
         return records
+
+    def peek(self) -> list[Record] | None:
+        """The records that `read` would give next. None if more than those are unread."""
+        if not (tail := self.tail):
+            return []
+        place = tail.position, tail.at_end
+        lines, is_all = tail.read(), tail.at_end
+        tail.position, tail.at_end = place
+        if not is_all or self.next_log():
+            return None
+        return list(LogParser(time.time(), copy(self._parser.quote)).parse(lines))
 
     def _notice_sleep(self) -> None:
         """The monotonic clock stops while the machine sleeps, and the wall clock goes on."""

@@ -212,6 +212,21 @@ def test_a_miss_that_is_logged_while_the_victims_are_chosen_stops_their_deletion
     assert all(path.exists() for path in paths)
 
 
+def test_other_lines_that_come_meanwhile_wait_for_the_deletions_and_are_not_lost(rig, monkeypatch):
+    overfill(rig)
+    choose = Policy.victims
+
+    def choose_as_a_short_request_arrives(*args):
+        rig.log.write_text(stamped(miss(500)))
+        return choose(*args)
+
+    monkeypatch.setattr(Policy, "victims", choose_as_a_short_request_arrives)
+    rig.govern()
+    assert rig.reasons("deletion") and not rig.indexer.event_builder.requests.misses
+    until(rig.indexer.read_log)
+    assert [each.prompt for each in rig.indexer.event_builder.requests.misses] == [500]
+
+
 @pytest.mark.parametrize(("flags", "may_go"), [(0, True), (4, False)])
 def test_a_file_longer_than_the_prompt_may_go_meanwhile_unless_it_hides_reasoning(rig, flags, may_go):
     for path in overfill(rig):

@@ -140,7 +140,7 @@ class Governor:
         are_all_gone = True
         for file, reason in chosen:
             # Ranking and deleting take time, in which a request may have arrived.
-            if not self._indexer.read_log() or self._queue.keys() - self._queued.keys():
+            if not self._read_misses_for(file) or self._queue.keys() - self._queued.keys():
                 self._decided_on = None
                 return False
             if any(_may_load(miss, file) for miss in self._lookups()):
@@ -148,6 +148,16 @@ class Governor:
             elif not self._delete(file, reason):
                 return False
         return are_all_gone
+
+    def _read_misses_for(self, file: CacheFile) -> bool:
+        """Reads the log if it has a new miss that may load the file. False if some of it is still unread.
+
+        Reading it before every deletion would be slower than a burst of stores.
+        """
+        unread = self._indexer.peek_log()
+        if unread is None or any(isinstance(each, LiveMiss) and _may_load(each, file) for each in unread):
+            return self._indexer.read_log()
+        return True
 
     def _lookups(self) -> list[LiveMiss]:
         """The misses whose requests have not started. The server saves a slot first, and then looks."""
