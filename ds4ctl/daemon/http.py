@@ -59,6 +59,12 @@ async def serving(
             clients.append(transport)
             self._drop_timer = loop.call_later(client_seconds, transport.abort)
 
+        def send_400_response(self, msg: str) -> None:
+            # When a body turns out to be malformed, the app's own answer would fail, and log a traceback.
+            if self.cycle:
+                self.cycle.disconnected = True
+            super().send_400_response(msg)
+
         def connection_lost(self, exc: Exception | None) -> None:
             self._drop_timer.cancel()
             if self.transport in clients:

@@ -81,3 +81,9 @@ def test_idle_clients_make_room():
             writer.close()
 
     with_listener(trial, client_seconds=600)
+
+
+def test_a_body_that_turns_out_malformed_logs_nothing(caplog):
+    sent = b"GET /health HTTP/1.1\r\nHost: x\r\nTransfer-Encoding: chunked\r\n\r\nnonsense\r\n"
+    assert with_listener(lambda address: exchange(address, sent)).startswith(b"HTTP/1.1 400 ")
+    assert not caplog.records
