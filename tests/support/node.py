@@ -177,7 +177,9 @@ class Node:
         pids = []
         for process in self.processes():
             with suppress(psutil.Error, SystemError):
-                pids += [process.pid] * ("--kv-disk-space-mb" in process.cmdline())
+                command = process.cmdline()
+                # With --help, a build is only being asked about its flags.
+                pids += [process.pid] * ("--kv-disk-space-mb" in command and "--help" not in command)
         return pids
 
     def close(self):
