@@ -61,12 +61,10 @@ class LogFollower:
 
     def peek(self) -> list[Record] | None:
         """The records that `read` would give next. None if more than those are unread."""
-        if not (tail := self.tail):
+        if not self.tail:
             return []
-        place = tail.position, tail.at_end
-        lines, is_all = tail.read(), tail.at_end
-        tail.position, tail.at_end = place
-        if not is_all or self.next_log():
+        lines = self.tail.peek()
+        if lines is None or self.next_log():
             return None
         return list(LogParser(time.time(), copy(self._parser.quote)).parse(lines))
 

@@ -129,6 +129,13 @@ class Tail:
         self.position = Position(offset, self._checksum_before(descriptor, offset), cut_short, head)
         return _split(text)
 
+    def peek(self) -> list[str] | None:
+        """The lines that `read` would give next. None if more than those are unread."""
+        place = self.position, self.at_end
+        lines, is_all = self.read(), self.at_end
+        self.position, self.at_end = place
+        return lines if is_all else None
+
     def _after_cut(self, descriptor: int) -> Position:
         """Where to go on in a truncated log. If its beginning is unchanged, what remains was read before."""
         head = self.position.head
