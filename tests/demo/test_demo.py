@@ -76,7 +76,7 @@ def test_the_dashboard_shows_the_act_and_its_excursions():
     with on_terminal("demo") as terminal:
         terminal.shows("simulated", "serving", "Act 1 of 2", "▲▲")
         terminal.type("c")
-        terminal.shows("Prompt tokens")
+        terminal.shows("Memory:")
         terminal.type("q")
         assert terminal.exit_code() == 0
 

@@ -44,6 +44,14 @@ def test_lanes_fit_and_have_a_name_and_a_scale_without_colour():
         assert "".join(rows).count("400") == "".join(rows).count("▁" * 10) == 3
 
 
+@pytest.mark.parametrize("height", [1, 2])
+def test_with_fewer_rows_than_lanes_the_first_are_drawn(height):
+    series = [plot.Lane(name, [400], "good", 400) for name in ("one", "two", "three")]
+    rows = text(plot.lanes(series, 40, height, "{:.0f}".format))
+    assert [row.split()[0] for row in rows] == ["one", "two"][:height]
+    assert all(row.endswith("█") for row in rows)
+
+
 @pytest.mark.parametrize(("value", "top"), [(0, 1), (1, 1), (7, 8), (101, 200), (34_527, 40_000)])
 def test_scales_are_round(value, top):
     assert plot.round_up(value) == top

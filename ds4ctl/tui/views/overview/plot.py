@@ -80,13 +80,14 @@ def time_axis(span: int, columns: int) -> Row:
 
 
 def lanes(series: Sequence[Lane], columns: int, height: int, label: Callable[[float], str]) -> list[Row]:
-    """One strip of bars for each series, with its name and its scale beside it."""
+    """One strip of bars for each series, with its name and its scale. With too few rows, the first stay."""
+    series = series[:height]
     gaps = len(series) - 1
     has_gaps = height - gaps >= 3 * len(series) or height % len(series) == gaps
     lane_height, spare = divmod(height - gaps if has_gaps else height, len(series))
     blank = _row("", "muted", "│", [(" " * columns, "muted")])
     rows = [blank] * spare
-    for lane in series if lane_height else ():
+    for lane in series:
         if has_gaps and lane is not series[0]:
             rows.append(blank)
         heights = [
