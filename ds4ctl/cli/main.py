@@ -95,6 +95,7 @@ def _repeat_lost_interrupt(lost: "sys.UnraisableHookArgs") -> None:
 
 
 def _exit(code: int, message: str = "") -> None:
+    import gc
     import signal
 
     # There is nothing left to tidy, so Ctrl-C may now end the process outright.
@@ -108,4 +109,6 @@ def _exit(code: int, message: str = "") -> None:
         except OSError:
             # Spare Python's own last flush the same error, which would replace the exit code.
             os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+    # Python's last garbage collection would take a seventh of the time of `status`.
+    gc.freeze()
     sys.exit(code)
