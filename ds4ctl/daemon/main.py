@@ -1,6 +1,7 @@
 """The daemon's life: lock, config, wiring, signals, shutdown."""
 
 import asyncio
+import ctypes
 import encodings.idna  # noqa: F401  `brew upgrade` deletes this Python's library, and host names need it.
 import logging
 import os
@@ -42,6 +43,7 @@ from ds4ctl.server.state_file import SavedState
 from ds4ctl.units import MIB
 
 _LOCK_SECONDS = 1
+_GLIBC_MMAP_THRESHOLD = -3
 
 log = logging.getLogger(__name__)
 
@@ -71,6 +73,7 @@ def _run(home: Home, log_to_stderr: bool, only_stop: bool) -> None:
             os.ftruncate(lock, 0)
             os.write(lock, b"%d\n" % os.getpid())
         _start_logging(home, log_to_stderr)
+        _return_large_blocks_when_freed()
         asyncio.run(_live(home, config, warning, only_stop, ended))
     finally:
         ended.set()
@@ -104,6 +107,12 @@ def _start_logging(home: Home, to_stderr: bool) -> None:
         )
     logging.raiseExceptions = False
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s", handlers=handlers)
+
+
+def _return_large_blocks_when_freed() -> None:
+    """Python often rebuilds its 2 MiB table of interned names, and glibc would keep the old copies."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_GLIBC_MMAP_THRESHOLD, MIB)
 
 
 def _assemble(node: Node) -> Operations:

@@ -99,8 +99,6 @@ def open_ledger(path: Path) -> Iterator[LedgerReader]:
         raise Failed(f"There is no history in {path.parent} yet.", "It begins with the first `ds4ctl up`.")
     try:
         with closing(sqlite3.connect(f"{path.as_uri()}?mode=ro", uri=True, timeout=5)) as connection:
-            # The default of 2 MiB would stay in the daemon's memory, once for each thread that has read.
-            connection.execute("PRAGMA cache_size = -256")
             yield LedgerReader(connection)
     except (sqlite3.Error, msgspec.DecodeError) as error:
         raise Failed(
