@@ -1,7 +1,7 @@
 """Leak probes on a real daemon. docs/performance.md gives the method.
 
-python benchmarks/leaks.py [PART ...]            # about 5 minutes
-python benchmarks/leaks.py --long                # thousands of each; about 40 minutes
+python benchmarks/leaks.py [PART ...]            # about 6 minutes
+python benchmarks/leaks.py --long                # thousands of each; about 50 minutes
 python benchmarks/leaks.py connections --leak    # with a planted leak, so it has to fail
 """
 

@@ -1,7 +1,6 @@
 """The daemon's life: lock, config, wiring, signals, shutdown."""
 
 import asyncio
-import ctypes
 import encodings.idna  # noqa: F401  `brew upgrade` deletes this Python's library, and host names need it.
 import logging
 import os
@@ -21,6 +20,7 @@ from ds4ctl.config.settings import Config, ServerSettings
 from ds4ctl.control.spawn import is_keeping_server, start_error_file
 from ds4ctl.daemon.backups import BackupExclusion
 from ds4ctl.daemon.control_server import ControlServer
+from ds4ctl.daemon.heap_trim import start_heap_trim
 from ds4ctl.daemon.keep_awake import KeepAwake
 from ds4ctl.daemon.listener import listen_until_changed
 from ds4ctl.daemon.monitoring.health import HealthCheck
@@ -43,7 +43,6 @@ from ds4ctl.server.state_file import SavedState
 from ds4ctl.units import MIB
 
 _LOCK_SECONDS = 1
-_GLIBC_MMAP_THRESHOLD = -3
 
 log = logging.getLogger(__name__)
 
@@ -73,7 +72,6 @@ def _run(home: Home, log_to_stderr: bool, only_stop: bool) -> None:
             os.ftruncate(lock, 0)
             os.write(lock, b"%d\n" % os.getpid())
         _start_logging(home, log_to_stderr)
-        _return_large_blocks_when_freed()
         asyncio.run(_live(home, config, warning, only_stop, ended))
     finally:
         ended.set()
@@ -109,12 +107,6 @@ def _start_logging(home: Home, to_stderr: bool) -> None:
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s", handlers=handlers)
 
 
-def _return_large_blocks_when_freed() -> None:
-    """Python often rebuilds its 2 MiB table of interned names, and glibc would keep the old copies."""
-    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
-        mallopt(_GLIBC_MMAP_THRESHOLD, MIB)
-
-
 def _assemble(node: Node) -> Operations:
     """Joins the parts that work on a node."""
     updater = Updater(node)
@@ -130,6 +122,7 @@ def _assemble(node: Node) -> Operations:
     BackupExclusion(node).start()
     KeepAwake(node).start()
     QueueWatch(node).start()
+    start_heap_trim(node.tasks)
     node.hangs.start(node.tasks)
     Sleeper(node, lambda: bool(updater.state.requests)).start()
     return Operations(node, updater, monitor, routing)
