@@ -45,6 +45,8 @@ def test_the_proxy_and_the_server_outlive_each_other_and_the_daemon(node):
     # The daemon keeps the port open, so not even a client in the gap is refused.
     assert node.ask().text
     second = proxy_pid(node, other_than=first)
+    # The proxy sends each record once, so one that the daemon has not saved would die with it.
+    until(lambda: node.events("proxied"), "the first in the ledger")
 
     node.kill_daemon()
     assert node.ask(seed=1).text
