@@ -11,6 +11,7 @@ import pytest
 from ds4ctl.demo.repository import add_commit
 from ds4ctl.demo.traffic import ChatFailed
 from ds4ctl.errors import BadInput
+from ds4ctl.files import try_lock
 from ds4ctl.server.launch import private_port
 from tests.support.command import DS4CTL
 from tests.support.node import free_port, is_alive
@@ -49,6 +50,8 @@ def test_the_proxy_and_the_server_outlive_each_other_and_the_daemon(node):
     until(lambda: node.events("proxied"), "the first in the ledger")
 
     node.kill_daemon()
+    # Its sockets and its lock stay open until its last thread has gone.
+    os.close(until(lambda: try_lock(node.home.daemon_lock), "the daemon's files to close"))
     assert node.ask(seed=1).text
     assert node.up()["pid"] == server["pid"]
     until(lambda: node.status()["proxy"] == {"pid": second, "held": 0, "open": 0}, "an idle proxy")
