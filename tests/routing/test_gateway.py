@@ -208,7 +208,9 @@ def test_with_no_fit_node_a_request_waits_unless_its_client_leaves(rig):
         with closing(http.client.HTTPConnection(url.removeprefix("http://"))) as leaving:
             leaving.request("POST", "/v1/messages", b"left")
             until(lambda: scorer.bodies)
-        waiting = pool.submit(post, url, b"stayed")
+            # To leave while the scorer is being asked would send the request to the fallback node.
+            waiting = pool.submit(post, url, b"stayed")
+            until(lambda: any(body.endswith(b"stayed") for body in scorer.bodies))
         until(lambda: sum(body.endswith(b"stayed") for body in scorer.bodies) > 1)
         scorer.status = 200
         assert waiting.result() == (200, b"b")
