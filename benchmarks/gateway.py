@@ -34,7 +34,7 @@ sys.path.insert(0, str(ROOT))
 from benchmarks.live_governor import Script  # noqa: E402
 from ds4ctl.cache.simulation.workload import WorkloadRequest, read_workload  # noqa: E402
 from tests.support.gateway import HAPROXY, NO_HAPROXY, Cluster, haproxy, post  # noqa: E402
-from tests.support.node import free_port  # noqa: E402
+from tests.support.ports import free_port  # noqa: E402
 from tests.support.waiting import until  # noqa: E402
 
 WORKLOAD = "team"

@@ -45,7 +45,8 @@ from ds4ctl.server.state_file import SavedState
 from ds4ctl.units import MIB
 from tests.support.captures import CAPTURES, capture_log
 from tests.support.checkpoints import fold, write_checkpoint
-from tests.support.node import Node, free_port
+from tests.support.node import Node
+from tests.support.ports import free_port
 from tests.support.waiting import until
 
 BIN = Path(sys.executable).parent

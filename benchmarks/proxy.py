@@ -26,7 +26,7 @@ from ds4ctl.proxy.keys import digest
 from ds4ctl.proxy.messages import Mode
 from ds4ctl.units import MIB
 from tests.support.gateway import HAPROXY, NO_HAPROXY, haproxy
-from tests.support.node import free_port
+from tests.support.ports import free_port
 from tests.support.proxy import STREAM_HEAD, Rig, request_bytes
 
 BODY_BYTES, ROUNDS, WARM_UP = 400_000, 1000, 50

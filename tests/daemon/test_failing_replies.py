@@ -2,7 +2,7 @@ from contextlib import suppress
 
 import pytest
 
-from tests.support.node import free_port
+from tests.support.ports import free_port
 from tests.support.proxied import fetch
 from tests.support.waiting import until
 

@@ -24,7 +24,7 @@ from ds4ctl.server.stall import LoadStall, ProcessActivity, Sample, Stall, stall
 from tests.daemon.test_monitor import get, warning
 from tests.support.captures import CAPTURES, DATA, capture_log
 from tests.support.checkpoints import NOW, stamped
-from tests.support.node import free_port
+from tests.support.ports import free_port
 from tests.support.waiting import until
 
 STALL = 1

@@ -6,7 +6,7 @@ import pytest
 from ds4ctl.daemon.http import MOST_CLIENTS, serving
 from ds4ctl.daemon.http_routes import build_app
 from ds4ctl.routing.envelope import LONGEST_ENVELOPE
-from tests.support.node import free_port
+from tests.support.ports import free_port
 
 HEALTHY = b'{"healthy": true, "state": "serving", "reason": null}\n'
 

@@ -10,7 +10,8 @@ import pytest
 from ds4ctl.control import client, messages
 from ds4ctl.demo.repository import add_commit, write_model
 from tests.daemon.test_monitor import get, warning
-from tests.support.node import free_port, is_alive
+from tests.support.node import is_alive
+from tests.support.ports import free_port
 from tests.support.waiting import until
 
 

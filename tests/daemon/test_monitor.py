@@ -22,7 +22,7 @@ from ds4ctl.daemon.node import Node
 from ds4ctl.daemon.supervision.state_machine import State, SupervisorState
 from ds4ctl.server.state_file import SavedState
 from ds4ctl.units import GIB
-from tests.support.node import free_port
+from tests.support.ports import free_port
 from tests.support.waiting import until
 
 

@@ -9,7 +9,7 @@ from copy import copy
 from ds4ctl.home import Home
 from ds4ctl.server.state_file import SavedState
 from tests.support.command import DS4CTL
-from tests.support.node import free_port
+from tests.support.ports import free_port
 
 
 def at(node, folder):

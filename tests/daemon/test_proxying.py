@@ -14,7 +14,8 @@ from ds4ctl.errors import BadInput
 from ds4ctl.files import try_lock
 from ds4ctl.server.launch import private_port
 from tests.support.command import DS4CTL
-from tests.support.node import free_port, is_alive
+from tests.support.node import is_alive
+from tests.support.ports import free_port
 from tests.support.proxied import (
     ask_and_be_held,
     fetch,

@@ -2,7 +2,7 @@ import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
-from tests.support.node import free_port
+from tests.support.ports import free_port
 from tests.support.waiting import until
 
 

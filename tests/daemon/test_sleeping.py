@@ -10,7 +10,7 @@ from ds4ctl.demo.repository import add_commit
 from ds4ctl.demo.traffic import Conversation, filler
 from ds4ctl.errors import BadInput
 from ds4ctl.files import try_lock
-from tests.support.node import free_port
+from tests.support.ports import free_port
 from tests.support.proxied import (
     ask_and_be_held,
     fetch,

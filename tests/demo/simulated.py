@@ -3,20 +3,14 @@
 import http.client
 import json
 import os
-import socket
 import subprocess
 from contextlib import closing
 
 import pytest
 
 from ds4ctl.demo.repository import create_repository, write_model
+from tests.support.ports import free_port
 from tests.support.waiting import until
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
 
 
 def make(tree, *targets):

@@ -13,7 +13,7 @@ from ds4ctl.daemon.control_server import LONGEST_REQUEST, MOST_SILENT_CLIENTS
 from ds4ctl.daemon.http import MOST_CLIENTS
 from ds4ctl.units import MIB
 from tests.support.listeners import control_socket, exchange
-from tests.support.node import free_port
+from tests.support.ports import free_port
 from tests.support.waiting import until
 
 

@@ -11,7 +11,7 @@ import pytest
 from ds4ctl.units import MIB
 from tests.support.listeners import control_socket, exchange
 from tests.support.mutation import mutate
-from tests.support.node import free_port
+from tests.support.ports import free_port
 from tests.support.soak import SEED, times
 
 # None of these changes anything, so whatever changes is a fault.

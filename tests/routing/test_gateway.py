@@ -19,7 +19,7 @@ from ds4ctl.errors import BadInput
 from ds4ctl.routing.envelope import BUFFER_BYTES, read_envelope
 from ds4ctl.routing.gateway import Server, describe_server, hook, render_config
 from tests.support.gateway import HAPROXY, NO_HAPROXY, Cluster, haproxy, post
-from tests.support.node import free_port
+from tests.support.ports import free_port
 from tests.support.waiting import until
 
 pytestmark = pytest.mark.slow

@@ -18,7 +18,7 @@ from ds4ctl.server.launch import plan_launch
 from ds4ctl.server.launch_warnings import memory_needed
 from ds4ctl.server.preflight import advisories, find_failure, flag_failure, run_checks
 from ds4ctl.units import GIB
-from tests.support.node import free_port
+from tests.support.ports import free_port
 from tests.support.sparse_models import QWEN_TABLE, write_sparse_model
 
 

@@ -9,7 +9,8 @@ import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
 
-from tests.support.node import Node, free_port
+from tests.support.node import Node
+from tests.support.ports import free_port
 from tests.support.waiting import until
 
 

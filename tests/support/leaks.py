@@ -16,7 +16,7 @@ from ds4ctl.demo.traffic import Conversation, filler
 from ds4ctl.server.logs import KEPT_BYTES, KEPT_LOGS, KEPT_RUN_BYTES, bytes_on_disk, run_logs
 from ds4ctl.units import MIB
 from tests.support.captures import capture_log
-from tests.support.node import free_port
+from tests.support.ports import free_port
 from tests.support.repos import git
 from tests.support.waiting import until
 

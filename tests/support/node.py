@@ -3,7 +3,6 @@
 import json
 import os
 import signal
-import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -23,17 +22,12 @@ from ds4ctl.errors import NotRunning
 from ds4ctl.home import Home
 from ds4ctl.server.logs import run_logs
 from tests.support.command import DS4CTL, ds4ctl
+from tests.support.ports import free_port
 from tests.support.waiting import until
 
 TIMINGS = {"stop_timeout": 20, "hung_timeout": 0.5, "idle": 0.2, "second_signal": 0.05}
 # Every process that the node starts inherits this, which is how teardown knows them.
 _MARK = "DS4CTL_TEST_NODE"
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
 
 
 def is_alive(pid):

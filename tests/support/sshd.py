@@ -12,7 +12,7 @@ from contextlib import contextmanager, suppress
 import psutil
 import pytest
 
-from tests.support.node import free_port
+from tests.support.ports import free_port
 from tests.support.waiting import until
 
 
