@@ -12,7 +12,7 @@ _MARK = ".ds4ctl-home"
 # ds4ctl replaces or removes these without looking at what they hold.
 _OWN_FILES = (
     *("builds.json", "node.json", "dismissed.json", "last-good-config.toml", "gateway.lua", "service.draft"),
-    *("index.db", "daemon.lock", "daemon.sock", "proxy.sock"),
+    *("index.db", "daemon.lock", "daemon.sock", "proxy.sock", "requests.jsonl", "requests.jsonl.1"),
     *("logs/daemon.log", "logs/daemon.log.1", "logs/proxy.log", "logs/start-error.txt"),
 )
 # A home of 0.1.0 has no mark, and is known by the beginning of any one of these files.
@@ -37,6 +37,7 @@ class Home:
         self.logs = state / "logs"
         self.daemon_log = self.logs / "daemon.log"
         self.database = state / "index.db"
+        self.journal = state / "requests.jsonl"
         self.record = state / "node.json"
         self.dismissals = state / "dismissed.json"
         self.socket = state / "daemon.sock"

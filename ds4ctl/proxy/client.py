@@ -7,8 +7,8 @@ from contextlib import contextmanager, suppress
 
 import h11
 
+from ds4ctl.proxy.journal import ErrorKind
 from ds4ctl.proxy.limits import Limits
-from ds4ctl.proxy.messages import ErrorKind
 from ds4ctl.proxy.own_replies import Refusal
 from ds4ctl.units import KIB, format_size
 

@@ -7,9 +7,10 @@ from contextlib import aclosing, suppress
 from functools import partial
 
 from ds4ctl.proxy.client import Client, ClientGone
+from ds4ctl.proxy.journal import ErrorKind
 from ds4ctl.proxy.keys import has_key
 from ds4ctl.proxy.late_system_messages import inline_late_system_messages
-from ds4ctl.proxy.messages import ErrorKind, Finished
+from ds4ctl.proxy.messages import Finished
 from ds4ctl.proxy.own_replies import OwnReply, Refusal, health_reply
 from ds4ctl.proxy.request import Request
 from ds4ctl.proxy.server_reply import ServerReply

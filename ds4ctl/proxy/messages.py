@@ -7,6 +7,8 @@ from enum import StrEnum
 
 from msgspec import Struct
 
+from ds4ctl.proxy.journal import ErrorKind
+
 
 class Mode(StrEnum):
     FORWARD = "forward"
@@ -93,21 +95,6 @@ class Report(Struct, frozen=True, kw_only=True, tag=True):
     @property
     def open(self) -> int:
         return len(self.pending) - self.held
-
-
-class ErrorKind(StrEnum):
-    CONTEXT_FULL = "context-full"
-    REJECTED = "rejected"
-    """The server answered with any other status from 400 up."""
-    SERVER_DIED = "server-died"
-    CLIENT_LEFT = "client-left"
-    CLIENT_STALLED = "client-stalled"
-    REFUSED = "refused"
-    WAIT_RAN_OUT = "wait-ran-out"
-    BAD_KEY = "bad-key"
-    BAD_REQUEST = "bad-request"
-    TOO_LARGE = "too-large"
-    OVERLOADED = "overloaded"
 
 
 class Finished(Struct, frozen=True, kw_only=True, tag=True):

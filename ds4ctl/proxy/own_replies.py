@@ -7,7 +7,8 @@ from http import HTTPStatus
 from typing import NamedTuple
 from urllib.parse import unquote
 
-from ds4ctl.proxy.messages import ErrorKind, Mode
+from ds4ctl.proxy.journal import ErrorKind
+from ds4ctl.proxy.messages import Mode
 from ds4ctl.proxy.request import COMPLETION_PATHS, Request
 
 MODELS_PATH = "/v1/models"

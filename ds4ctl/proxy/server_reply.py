@@ -9,7 +9,7 @@ from contextlib import suppress
 import h11
 import msgspec
 
-from ds4ctl.proxy.messages import ErrorKind
+from ds4ctl.proxy.journal import ErrorKind
 from ds4ctl.proxy.own_replies import MODELS_PATH, Headers
 from ds4ctl.units import KIB, MIB
 

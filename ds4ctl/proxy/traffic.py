@@ -6,8 +6,9 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
+from ds4ctl.proxy.journal import ErrorKind
 from ds4ctl.proxy.limits import Limits
-from ds4ctl.proxy.messages import ErrorKind, Mode, Orders
+from ds4ctl.proxy.messages import Mode, Orders
 from ds4ctl.proxy.own_replies import Headers, OwnReply, Refusal, reply_without_server
 from ds4ctl.proxy.request import Request
 from ds4ctl.proxy.server_reply import Address, connect, fetch_model_list

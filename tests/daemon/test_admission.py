@@ -10,7 +10,8 @@ from ds4ctl.daemon.supervision.proxying.admission import decide_admission
 from ds4ctl.daemon.supervision.proxying.request_events import RequestEvents
 from ds4ctl.ds4.failures import Cause, Failure
 from ds4ctl.home import Home
-from ds4ctl.proxy.messages import ErrorKind, Finished
+from ds4ctl.proxy.journal import ErrorKind
+from ds4ctl.proxy.messages import Finished
 from ds4ctl.server.addresses import client_url, exposure_warning
 from ds4ctl.server.launch import plan_launch, private_port
 from tests.daemon.test_supervisor_states import BAD_FLAG, EXIT, RESTART, SERVE, SLEEP, START, STOP, after

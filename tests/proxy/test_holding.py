@@ -7,7 +7,8 @@ import sys
 import pytest
 
 from ds4ctl.proxy import process
-from ds4ctl.proxy.messages import ErrorKind, Finished, Mode, ModelList, Retire
+from ds4ctl.proxy.journal import ErrorKind
+from ds4ctl.proxy.messages import Finished, Mode, ModelList, Retire
 from tests.support.proxy import CHAT, MODELS, STREAM_HEAD, plain_reply, until, with_rig
 
 

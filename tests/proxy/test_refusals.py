@@ -5,9 +5,10 @@ import random
 import pytest
 
 from ds4ctl.errors import BadInput
+from ds4ctl.proxy.journal import ErrorKind
 from ds4ctl.proxy.keys import digest, read_key
 from ds4ctl.proxy.limits import Limits
-from ds4ctl.proxy.messages import ErrorKind, Mode
+from ds4ctl.proxy.messages import Mode
 from tests.support.proxy import CHAT, STREAM_HEAD, request_bytes, with_rig
 
 

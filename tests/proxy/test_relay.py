@@ -3,7 +3,8 @@ import random
 
 import pytest
 
-from ds4ctl.proxy.messages import Body, BodyWanted, ErrorKind, Mode
+from ds4ctl.proxy.journal import ErrorKind
+from ds4ctl.proxy.messages import Body, BodyWanted, Mode
 from tests.support.proxy import CHAT, STREAM_HEAD, plain_reply, request_bytes, until, with_rig
 
 

@@ -1,7 +1,8 @@
 """What the proxy tells of each completion, as events for the ledger."""
 
 from ds4ctl.api.events import ProxiedEvent
-from ds4ctl.proxy.messages import ErrorKind, Finished
+from ds4ctl.proxy.journal import ErrorKind
+from ds4ctl.proxy.messages import Finished
 
 # These cost their sender nothing, so a flood of them could push the history out of the ledger.
 _CHEAP_ERRORS = (ErrorKind.BAD_KEY, ErrorKind.BAD_REQUEST, ErrorKind.TOO_LARGE, ErrorKind.OVERLOADED)
