@@ -15,7 +15,7 @@ FENCED = re.compile(r"^```.*?^```$", re.MULTILINE | re.DOTALL)
 SERVER_WORDS = "prompt start"
 # Flags of ds4-server, journalctl and the benchmarks.
 OTHER_PROGRAMS = re.compile(
-    r"--(kv-.*|dir-steering-.*|quality|ssd-.*|batched-session|settings|trace|mtp-model|vision|mtp"
+    r"--(cors|kv-.*|dir-steering-.*|quality|ssd-.*|batched-session|settings|trace|mtp-model|vision|mtp"
     r"|prefill-chunk|role|layers|unit|long|requests)"
 )
 

@@ -12,6 +12,8 @@ from typing import Annotated
 from ds4ctl.config.value_types import (
     ADDRESS,
     HOST,
+    HOST_NAMES,
+    ORIGINS,
     PATCHES,
     PATH,
     PROGRAM,
@@ -187,6 +189,13 @@ class ProxySettings:
             example="~/.ds4-key",
         ),
     ] = None
+    allowed_hosts: Annotated[
+        tuple[str, ...],
+        Setting(HOST_NAMES, "Names that a loopback node with no key answers to, besides its own."),
+    ] = ()
+    allowed_origins: Annotated[
+        tuple[str, ...], Setting(ORIGINS, "Web pages that may use the node, besides local ones.")
+    ] = ()
     inline_late_system_messages: Annotated[
         bool, Setting(SWITCH, "Turn system messages after the first reply into user text, to keep the cache.")
     ] = False

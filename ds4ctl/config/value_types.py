@@ -217,6 +217,17 @@ def _words_from_word(text: str) -> Any:
         raise BadValue(str(error), "quote the words as a shell would") from None
 
 
+def _list_matching(pattern: str, example: str) -> ValueType:
+    """Case and a closing slash or dot mean nothing in an address, and people paste them."""
+
+    def check(value: Any, folder: Path) -> tuple[str, ...]:
+        words = _words([value] if isinstance(value, str) else value, folder)
+        items = (part.lower().rstrip("/.") for word in words for part in word.replace(",", " ").split())
+        return tuple(matching(pattern, example).check(item, folder) for item in items)
+
+    return ValueType(check, _words_from_word, list)
+
+
 def _variables(value: Any, _folder: Path) -> dict[str, str]:
     if not isinstance(value, dict):
         raise BadValue(f"{_quote(value)} is not a table", 'write it like { NAME = "value" }')
@@ -265,5 +276,7 @@ SWITCH = ValueType(_switch, _switch_from_word, choices=("true", "false"))
 HOST = ValueType(_host)
 ADDRESS = ValueType(_address, to_toml=_address_text)
 WORDS = ValueType(_words, _words_from_word, list)
+HOST_NAMES = _list_matching(r"[a-z0-9_*][a-z0-9_.*-]*", "box.example.com")
+ORIGINS = _list_matching(r"\*|null|[a-z][a-z0-9+.-]*://[a-z0-9_.*:\[\]-]+", "https://chat.example.com")
 VARIABLES = ValueType(_variables, parse_value, dict)
 WINDOWS = ValueType(_windows, parse_value, list)

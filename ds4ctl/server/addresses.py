@@ -1,11 +1,10 @@
 """Where clients connect and where the server listens, which differ when the proxy stands between them."""
 
-import ipaddress
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 from ds4ctl.config.settings import Config
+from ds4ctl.proxy.web_guard import is_loopback
 from ds4ctl.server.launch import PRIVATE_PORTS, LaunchSpec, configured_flags, private_arguments
 from ds4ctl.server.preflight import port_failure
 
@@ -46,9 +45,3 @@ def exposure_warning(config: Config) -> str | None:
         return None
     remedy = "Set proxy.api_key_file" if proxy.enabled else f"Set proxy.api_key_file, and {turn_on}"
     return f"Anyone who can reach {flags.host} port {flags.port} can use the server without a key. {remedy}."
-
-
-def is_loopback(host: str) -> bool:
-    with suppress(ValueError):
-        return ipaddress.ip_address(host).is_loopback
-    return host == "localhost"
