@@ -1,5 +1,6 @@
 """What `doctor` says of the proxy and the key."""
 
+import shlex
 from pathlib import Path
 
 from ds4ctl.config.settings import Config
@@ -28,10 +29,18 @@ def proxy_checks(config: Config, saved: SavedState) -> list[Check]:
     if path := config.proxy.api_key_file:
         try:
             read_key(path)
-            checks.append(Check("key", True, f"requests need the key in {path}"))
+            checks.append(_shared_key_check(path) or Check("key", True, f"requests need the key in {path}"))
         except BadInput as error:
             checks.append(Check("key", False, error.message, error.hint))
     return checks
+
+
+def _shared_key_check(path: Path) -> Check | None:
+    """The key file is the operator's own, so ds4ctl does not change its mode."""
+    if not path.stat().st_mode & 0o066:
+        return None
+    remedy = f"Run `chmod 600 {shlex.quote(str(path))}`."
+    return Check("key", True, f"other users can read or change the key in {path}. {remedy}", warning=True)
 
 
 def _own_ports(saved: SavedState) -> set[int]:
