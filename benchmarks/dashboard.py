@@ -26,12 +26,11 @@ from targets import run_parts
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
-from ds4ctl.cache.ledger.event_builder import EventBuilder
-from ds4ctl.cache.ledger.saved_state import IndexerState
-from ds4ctl.cache.ledger.timeline import UnsavedBuckets
-from ds4ctl.cache.ledger.writer import LedgerWriter
+from ds4ctl.cache.event_builder import EventBuilder
 from ds4ctl.demo import traffic
 from ds4ctl.ds4.log.parser import LogParser
+from ds4ctl.ledger.timeline import UnsavedBuckets
+from ds4ctl.ledger.writer import LedgerWriter
 from ds4ctl.server.logs import run_logs
 from ds4ctl.tui.app import VIEWS
 from ds4ctl.units import MIB
@@ -219,7 +218,7 @@ def fill(node):
             ]
             buckets = UnsavedBuckets()
             buckets.add(events, event_builder.usage)
-            database.save(IndexerState(), events, {}, (), buckets)
+            database.save({}, events, {}, (), buckets)
 
 
 def keys(_options):

@@ -36,11 +36,10 @@ from targets import run_parts
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
 from ds4ctl.cache.indexer import Indexer
-from ds4ctl.cache.ledger.reader import open_ledger
-from ds4ctl.cache.ledger.saved_state import IndexerState
-from ds4ctl.cache.ledger.timeline import UnsavedBuckets
-from ds4ctl.cache.ledger.writer import LedgerWriter
 from ds4ctl.cache.target import CacheTarget
+from ds4ctl.ledger.reader import open_ledger
+from ds4ctl.ledger.timeline import UnsavedBuckets
+from ds4ctl.ledger.writer import LedgerWriter
 from ds4ctl.server.state_file import SavedState
 from ds4ctl.units import MIB
 from tests.support.captures import CAPTURES, capture_log
@@ -268,7 +267,7 @@ def write_ledger(path, count):
             ]
             buckets, began = UnsavedBuckets(), time.process_time()
             buckets.add(events, event_builder.usage)
-            database.save(IndexerState(), events, {}, (), buckets)
+            database.save({}, events, {}, (), buckets)
             yield time.process_time() - began
 
 

@@ -5,7 +5,6 @@ from pathlib import Path
 
 from ds4ctl import files
 from ds4ctl.cache.eviction import prompt_samples
-from ds4ctl.cache.ledger import store
 from ds4ctl.cache.simulation import workload
 from ds4ctl.cli import model
 from ds4ctl.config import toml_file, value_types
@@ -15,6 +14,7 @@ from ds4ctl.daemon.supervision.proxying import request_events
 from ds4ctl.daemon.timings import Timings
 from ds4ctl.ds4 import gguf, kv
 from ds4ctl.ds4.log import reader
+from ds4ctl.ledger import store
 from ds4ctl.models import download, hub
 from ds4ctl.pin import git, upstream
 from ds4ctl.pin.patches import from_file, patch

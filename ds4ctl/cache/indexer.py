@@ -4,27 +4,31 @@ Log lines become records, records become events, and each event is analyzed and 
 log is saved in one transaction with all that was read from it. So after a crash, each line counts once.
 """
 
+import json
 import time
 from collections.abc import Callable, Iterable, Sequence
 from copy import copy
 from pathlib import Path
-from typing import Protocol
+from typing import Protocol, TypeVar
+
+import msgspec
 
 from ds4ctl.api.cache import CacheSummary
 from ds4ctl.api.events import DeletionEvent, Event, NoticeEvent, ProxiedEvent, RequestEvent, RestoredEvent
+from ds4ctl.cache.event_builder import BuilderState, EventBuilder
 from ds4ctl.cache.index import DirectoryIndex
-from ds4ctl.cache.ledger.event_builder import EventBuilder
-from ds4ctl.cache.ledger.reader import LedgerReader
-from ds4ctl.cache.ledger.saved_state import IndexerState
-from ds4ctl.cache.ledger.store import LedgerStore, SavedIndex
-from ds4ctl.cache.ledger.verifications import Verifications
 from ds4ctl.cache.listing import RunningCounts
-from ds4ctl.cache.log_follower import LogFollower
+from ds4ctl.cache.log_follower import LogFollower, LogPlace
 from ds4ctl.cache.snapshot import IndexSnapshot
 from ds4ctl.cache.target import CacheTarget
 from ds4ctl.ds4.kv import CacheFile
 from ds4ctl.ds4.log import records as r
 from ds4ctl.ds4.log.reader import Tail
+from ds4ctl.ledger.reader import LedgerReader
+from ds4ctl.ledger.store import LedgerStore, SavedIndex
+from ds4ctl.ledger.verifications import Verifications
+
+T = TypeVar("T")
 
 _LINES_NAMING_A_FILE = (r.Hit, r.Evicted, r.Dropped)
 _LINES_ABOUT_A_FILE = (r.Stored, *_LINES_NAMING_A_FILE)
@@ -73,10 +77,12 @@ class Indexer:
 
     def _resume(self, saved: SavedIndex, target: CacheTarget, scan: bool = True) -> None:
         """Go on from where the last daemon left off."""
-        state = saved.state
-        self._follower = LogFollower(self._logs, state.log)
-        self.event_builder = EventBuilder.from_state(state.builder) if state.builder else EventBuilder()
-        if state.directory == str(target.directory):
+        self._follower = LogFollower(self._logs, self._saved_row(saved, "log", LogPlace))
+        if "log" in saved.state and not self.log:
+            self._follower.skip_to_end()  # Reading the logs again would double their events.
+        builder = self._saved_row(saved, "chronicle", BuilderState)
+        self.event_builder = EventBuilder.from_state(builder) if builder else EventBuilder()
+        if self._saved_row(saved, "directory", str) == str(target.directory):
             self.event_builder.use_index(DirectoryIndex(target.directory, saved.files))
         else:
             self.store.forget_files()
@@ -86,6 +92,16 @@ class Indexer:
         if self._analysis:
             self._analysis.resume(self.history)
         self._add_notices()
+
+    def _saved_row(self, saved: SavedIndex, key: str, kind: type[T]) -> T | None:
+        """A row of working state that cannot be read starts afresh. The history does not depend on it."""
+        if key not in saved.state:
+            return None
+        try:
+            return msgspec.convert(json.loads(saved.state[key]), kind, str_keys=True)
+        except (ValueError, TypeError, msgspec.ValidationError):
+            self.store.notices.append(f"The database's saved state ({key}) was unreadable and is reset.")
+            return None
 
     def _open_late(self) -> None:
         """Try the database again. If it opens, the logs are read again from the place that it holds."""
@@ -231,7 +247,12 @@ class Indexer:
         """A failure shows in `problem`. What is unsaved then stays in memory, and goes with the next try."""
         if not (self._needs_save or self.index.changed):
             return
-        state = IndexerState(self.event_builder.state(), str(self.index.directory), self._follower.place)
+        rows = {
+            "chronicle": self.event_builder.state(),
+            "directory": str(self.index.directory),
+            "log": self._follower.place,
+        }
+        state = {key: json.dumps(msgspec.to_builtins(row)) for key, row in rows.items() if row is not None}
         if self.store.save(state, self.index.files, self.index.changed):
             self.index.changed.clear()
             self._needs_save = False

@@ -6,15 +6,24 @@ from collections.abc import Callable, Sequence
 from copy import copy
 from pathlib import Path
 
-from ds4ctl.cache.ledger.saved_state import LogPlace
-from ds4ctl.ds4.log.parser import LogParser
-from ds4ctl.ds4.log.reader import Tail
+from msgspec import Struct
+
+from ds4ctl.ds4.log.parser import LogParser, Quote
+from ds4ctl.ds4.log.reader import Position, Tail
 from ds4ctl.ds4.log.records import Record
 
 # Lines read this soon after the logs were last read to their end are new. They get the current time,
 # because their own stamps are whole seconds.
 _FOLLOWING_SECONDS = 3
 _SHORTEST_SLEEP_SECONDS = 2
+
+
+class LogPlace(Struct):
+    """The names of its fields are stored."""
+
+    path: str
+    position: Position
+    quote: Quote | None = None
 
 
 class LogFollower:
@@ -79,6 +88,13 @@ class LogFollower:
     def next_log(self) -> Path | None:
         """The log of the run after the current one."""
         return next((path for path in self._logs() if not self.path or path.name > self.path.name), None)
+
+    def skip_to_end(self) -> None:
+        if logs := self._logs():
+            self.switch_to(logs[-1])
+            self.read()
+            while not self.at_end:
+                self.read()
 
     def mark_caught_up(self) -> None:
         self._caught_up_at = time.monotonic()

@@ -6,7 +6,7 @@ from pathlib import Path
 from ds4ctl.api.cache import CacheSummary
 from ds4ctl.api.events import Event
 from ds4ctl.api.status import Request, Totals
-from ds4ctl.cache.ledger.event_builder import ServerBanner
+from ds4ctl.cache.event_builder import ServerBanner
 
 
 @dataclass(frozen=True)

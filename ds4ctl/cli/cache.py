@@ -11,7 +11,6 @@ from msgspec.structs import asdict
 
 from ds4ctl.api.cache import CacheEntry, CacheListing
 from ds4ctl.api.events import Event
-from ds4ctl.cache.ledger.reader import open_ledger
 from ds4ctl.cli import completers
 from ds4ctl.cli.cache_changes import keep, prune
 from ds4ctl.cli.cache_diff import diff
@@ -24,6 +23,7 @@ from ds4ctl.ds4 import kv
 from ds4ctl.ds4.payload import byte_split
 from ds4ctl.ds4.payload import verify as find_damage
 from ds4ctl.errors import Failed
+from ds4ctl.ledger.reader import open_ledger
 from ds4ctl.queries.cache import find_file, list_cache
 from ds4ctl.units import counted, format_duration, format_size
 

@@ -10,11 +10,11 @@ from msgspec import Struct
 
 from ds4ctl.api.cache import CacheListing, OtherCache
 from ds4ctl.api.status import model_label
-from ds4ctl.cache.ledger.reader import open_ledger
 from ds4ctl.cli.options import current_home, dir_option, home_option, json_option
 from ds4ctl.cli.output import for_this_home, print_fields, print_json
 from ds4ctl.config.load import load_config
 from ds4ctl.errors import Failed
+from ds4ctl.ledger.reader import open_ledger
 from ds4ctl.queries.cache import list_cache
 from ds4ctl.units import counted, format_share, format_size
 

@@ -6,9 +6,9 @@ import time
 import click
 
 from ds4ctl.api.events import KINDS, Event
-from ds4ctl.cache.ledger.reader import open_ledger
 from ds4ctl.cli.options import current_home, follow_option, home_option, json_option
 from ds4ctl.cli.output import print_json, say
+from ds4ctl.ledger.reader import open_ledger
 from ds4ctl.text import one_line
 
 _POLL_SECONDS = 0.1

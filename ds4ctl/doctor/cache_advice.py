@@ -10,8 +10,6 @@ from statistics import StatisticsError, linear_regression
 from ds4ctl.api.events import Event, ListeningEvent, RequestEvent, StoreEvent
 from ds4ctl.cache.defaults import schedule_flags
 from ds4ctl.cache.eviction.policy import Limits
-from ds4ctl.cache.ledger.reader import open_ledger
-from ds4ctl.cache.ledger.speeds import LEAST_PREFILLED
 from ds4ctl.cache.simulation import replay
 from ds4ctl.cache.simulation.advice import BUDGETS, Setup, Trials
 from ds4ctl.cache.simulation.simulator import DEFAULT_MODEL, ServerModel
@@ -25,6 +23,8 @@ from ds4ctl.ds4.model_file import inspect_model
 from ds4ctl.ds4.save_schedule import SaveSchedule
 from ds4ctl.errors import BadInput, Failed
 from ds4ctl.home import Home
+from ds4ctl.ledger.reader import open_ledger
+from ds4ctl.ledger.speeds import LEAST_PREFILLED
 from ds4ctl.server.launch import configured_flags, plan_launch
 from ds4ctl.server.state_file import SavedState
 from ds4ctl.units import MIB

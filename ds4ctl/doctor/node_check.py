@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from ds4ctl.api.findings import ClosedFinding, Finding
 from ds4ctl.api.status import Totals
 from ds4ctl.build.packaged import packaged_build
-from ds4ctl.cache.ledger.reader import open_ledger
 from ds4ctl.config.settings import Config
 from ds4ctl.doctor.analyzer import Analyzer, costliest_first
 from ds4ctl.doctor.cache_advice import with_simulated_advice
@@ -16,6 +15,7 @@ from ds4ctl.doctor.proxy_checks import proxy_checks
 from ds4ctl.ds4.gguf import check_model
 from ds4ctl.errors import Failed
 from ds4ctl.home import Home
+from ds4ctl.ledger.reader import open_ledger
 from ds4ctl.server.launch import LaunchSpec, plan_launch, target_before_launch, uses_proxy
 from ds4ctl.server.preflight import Check, cache_failure, run_checks
 from ds4ctl.server.process import ServerProcess

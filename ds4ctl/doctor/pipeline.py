@@ -16,15 +16,15 @@ from dataclasses import dataclass
 from ds4ctl.api.events import Event
 from ds4ctl.api.findings import Finding
 from ds4ctl.api.status import Totals
-from ds4ctl.cache.ledger.event_builder import EventBuilder
-from ds4ctl.cache.ledger.reader import LedgerReader
+from ds4ctl.cache.event_builder import EventBuilder
 from ds4ctl.doctor.analyzer import Analyzer
 from ds4ctl.doctor.counts import StampStyle
 from ds4ctl.doctor.server_setup import ServerSetup
 from ds4ctl.ds4.log.parser import LogParser
 from ds4ctl.ds4.log.phrases import device_name
 from ds4ctl.ds4.log.records import Engine, NonServerLine
-from ds4ctl.ds4.requests import RequestTracker
+from ds4ctl.ledger.reader import LedgerReader
+from ds4ctl.requests.tracker import RequestTracker
 
 _MOST_REPLAYED_EVENTS = 20_000
 

@@ -10,7 +10,6 @@ from ds4ctl.cache.eviction.cache_listing import build_listing
 from ds4ctl.cache.eviction.deletion import delete_unchanged
 from ds4ctl.cache.eviction.policy_input import REMEMBERED_EVENTS, PolicyInput
 from ds4ctl.cache.index import DirectoryIndex
-from ds4ctl.cache.ledger.reader import open_ledger
 from ds4ctl.cache.target import CacheTarget
 from ds4ctl.config.load import load_config
 from ds4ctl.control.client import call
@@ -20,6 +19,7 @@ from ds4ctl.control.messages import (
 )
 from ds4ctl.errors import BadInput, Failed, NotRunning
 from ds4ctl.home import Home
+from ds4ctl.ledger.reader import open_ledger
 
 
 def list_cache(

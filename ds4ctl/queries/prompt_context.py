@@ -6,12 +6,12 @@ from pathlib import Path
 
 from ds4ctl.build.history import BuildHistory
 from ds4ctl.build.store import Build
-from ds4ctl.cache.ledger.reader import open_ledger
-from ds4ctl.cache.ledger.speeds import Speeds
 from ds4ctl.config.load import load_config
 from ds4ctl.ds4.flags import DEFAULT_MIN_TOKENS, ServerFlags
 from ds4ctl.errors import BadInput, Failed
 from ds4ctl.home import Home
+from ds4ctl.ledger.reader import open_ledger
+from ds4ctl.ledger.speeds import Speeds
 from ds4ctl.prompt.checkpoint_texts import read_template
 from ds4ctl.prompt.matching import Checkpoint, Rules
 from ds4ctl.prompt.template import Template, from_source

@@ -8,10 +8,10 @@ from pathlib import Path
 
 from ds4ctl.api.cache import CacheListing
 from ds4ctl.api.events import Event, HitEvent, ListeningEvent, MissEvent, RequestEvent, StoreEvent
-from ds4ctl.cache.ledger.reader import LedgerReader, open_ledger
 from ds4ctl.ds4 import kv
 from ds4ctl.errors import BadInput
 from ds4ctl.home import Home
+from ds4ctl.ledger.reader import LedgerReader, open_ledger
 from ds4ctl.prompt.divergence.compare import Divergence, compare
 from ds4ctl.queries.cache import list_cache
 

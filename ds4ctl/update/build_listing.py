@@ -5,10 +5,10 @@ from contextlib import suppress
 from ds4ctl.api.builds import BuildEntry
 from ds4ctl.build.history import BuildHistory
 from ds4ctl.build.store import BuildStore
-from ds4ctl.cache.ledger.reader import open_ledger
-from ds4ctl.cache.ledger.speeds import CLEARLY_SLOWER, PHASES, Speeds
 from ds4ctl.errors import Failed
 from ds4ctl.home import Home
+from ds4ctl.ledger.reader import open_ledger
+from ds4ctl.ledger.speeds import CLEARLY_SLOWER, PHASES, Speeds
 
 _SAMPLED_REQUESTS = 500
 

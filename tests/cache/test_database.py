@@ -8,10 +8,12 @@ import sys
 from contextlib import closing
 from pathlib import Path
 
+import msgspec
 import pytest
 
-from ds4ctl.cache.ledger.event_builder import EventBuilder
-from ds4ctl.cache.ledger.writer import LedgerWriter
+from ds4ctl.cache.event_builder import BuilderState, EventBuilder
+from ds4ctl.cache.log_follower import LogPlace
+from ds4ctl.ledger.writer import LedgerWriter
 
 RELEASED = json.loads((Path(__file__).parent / "database-0.1.0.json").read_text())
 
@@ -39,22 +41,18 @@ def test_the_migrations_create_the_released_tables():
 
 
 def test_a_released_state_is_read_whole_and_saved_under_the_same_keys():
-    with closing(LedgerWriter(None)) as writer:
-        table = writer.db.table("state")
-        table.insert_all({"key": key, "value": json.dumps(value)} for key, value in RELEASED["state"].items())
-        state = writer.state()
-        state.builder = EventBuilder.from_state(state.builder).state()
-        table.delete_where()
-        writer.save(state, [], {}, None)
-        saved = {row["key"]: json.loads(row["value"]) for row in table.rows}
-    del saved["chronicle"]["replies"]  # This part was added after that release.
-    assert saved == RELEASED["state"]
+    released = RELEASED["state"]
+    builder = EventBuilder.from_state(msgspec.convert(released["chronicle"], BuilderState, str_keys=True))
+    saved = json.loads(json.dumps(msgspec.to_builtins(builder.state())))
+    del saved["replies"]  # This part was added after that release.
+    assert saved == released["chronicle"]
+    assert json.loads(msgspec.json.encode(msgspec.convert(released["log"], LogPlace))) == released["log"]
 
 
 @pytest.mark.parametrize("package", ["numpy", "pandas"])
 def test_sqlite_utils_loads_no_data_science_package(tmp_path, package):
     (tmp_path / f"{package}.py").write_text("print('loaded')")
-    script = f"import ds4ctl.cache.indexer, ds4ctl.cache.ledger.reader; print('ready'); import {package}"
+    script = f"import ds4ctl.cache.indexer, ds4ctl.ledger.reader; print('ready'); import {package}"
     environment = {**os.environ, "PYTHONPATH": str(tmp_path)}
     output = subprocess.check_output([sys.executable, "-c", script], env=environment, text=True)
     assert output.split() == ["ready", "loaded"]

@@ -7,7 +7,7 @@ import pytest
 
 from ds4ctl.api.event_base import COMMON_FIELDS, UnreadableEvent
 from ds4ctl.api.events import KINDS, decode_event
-from ds4ctl.cache.ledger.rows import event_from_row, event_row
+from ds4ctl.ledger.rows import event_from_row, event_row
 from tests.support.captures import CAPTURES, capture_log
 from tests.support.checkpoints import fold
 

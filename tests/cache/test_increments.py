@@ -9,9 +9,9 @@ import pytest
 from ds4ctl.cache.eviction.policy_input import PolicyInput
 from ds4ctl.cache.index import DirectoryIndex
 from ds4ctl.cache.indexer import Indexer
-from ds4ctl.cache.ledger.writer import KEPT_ASIDE, set_aside
 from ds4ctl.cache.listing import count_files
 from ds4ctl.cache.target import CacheTarget
+from ds4ctl.ledger.writer import KEPT_ASIDE, set_aside
 from tests.support.checkpoints import write_checkpoint
 
 

@@ -8,9 +8,9 @@ from msgspec.structs import replace
 
 from ds4ctl.api import events as ev
 from ds4ctl.cache.indexer import Indexer
-from ds4ctl.cache.ledger import writer
 from ds4ctl.cache.target import CacheTarget
 from ds4ctl.ds4.source_features import Traits
+from ds4ctl.ledger import writer
 from tests.support.captures import CAPTURES, capture_log, capture_truth, restore_cache
 from tests.support.checkpoints import MIB, evicted, stamped, stored, write_checkpoint
 from tests.support.waiting import until
@@ -208,16 +208,25 @@ def test_the_next_log_ends_the_last_run(node):
     assert [event.kind for event in node.events()] == ["request", "store"]
 
 
-@pytest.mark.parametrize("damage", ["bytes", "{", "{}"])
-def test_a_damaged_database_is_set_aside_and_rebuilt_from_the_log(node, damage):
+@pytest.mark.parametrize("key", ["chronicle", "log", "directory"])
+@pytest.mark.parametrize("damage", ["{", "{}"])
+def test_an_unreadable_row_of_state_costs_no_history_and_doubles_none(node, key, damage):
     node.open()
     node.read(stored())
     node.indexer.close()
-    if damage == "bytes":
-        node.database.write_bytes(b"noise" * 1000)
-    else:
-        with closing(sqlite3.connect(node.database)) as connection, connection:
-            connection.execute("UPDATE state SET value = ?", [damage])
+    with closing(sqlite3.connect(node.database)) as connection, connection:
+        connection.execute("UPDATE state SET value = ? WHERE key = ?", [damage, key])
+    assert node.open().problem is None
+    node.read(stored())
+    assert [event.kind for event in node.events()] == ["store", "notice", "store"]
+    assert not list(node.database.parent.glob("*.damaged-*"))
+
+
+def test_a_damaged_database_is_set_aside_and_rebuilt_from_the_log(node):
+    node.open()
+    node.read(stored())
+    node.indexer.close()
+    node.database.write_bytes(b"noise" * 1000)
     assert node.open().problem is None
     node.read()
     assert [event.kind for event in node.events()] == ["notice", "store"]

@@ -1,7 +1,7 @@
 import pytest
 
+from ds4ctl.cache.event_builder import EventBuilder
 from ds4ctl.cache.eviction.policy import Limits
-from ds4ctl.cache.ledger.event_builder import EventBuilder
 from ds4ctl.cache.simulation.replay import rebuild
 from ds4ctl.cache.simulation.simulator import ServerModel, simulate
 from ds4ctl.cache.simulation.workload import invent_workload

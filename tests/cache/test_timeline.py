@@ -7,11 +7,10 @@ import pytest
 
 from ds4ctl.api import events as ev
 from ds4ctl.cache.indexer import Indexer
-from ds4ctl.cache.ledger.reader import LedgerReader
-from ds4ctl.cache.ledger.saved_state import IndexerState
-from ds4ctl.cache.ledger.timeline import KEPT_SECONDS, Bucket, Timeline, UnsavedBuckets
-from ds4ctl.cache.ledger.writer import LedgerWriter
 from ds4ctl.cache.target import CacheTarget
+from ds4ctl.ledger.reader import LedgerReader
+from ds4ctl.ledger.timeline import KEPT_SECONDS, Bucket, Timeline, UnsavedBuckets
+from ds4ctl.ledger.writer import LedgerWriter
 from tests.support.captures import capture_log, restore_cache
 from tests.support.waiting import until
 
@@ -78,7 +77,7 @@ def test_rows_are_bounded_and_an_old_level_still_holds():
         buckets.add_level(NOW - 30 * 86400, 700, 1000)
         for day in range(-20, 0):
             buckets.add([ev.EvictionEvent(time=NOW + day * 86400 + s) for s in range(0, 86400, 100)], None)
-            database.save(IndexerState(), (), {}, (), buckets)
+            database.save({}, (), {}, (), buckets)
             buckets.seconds.clear()
         for step, kept in KEPT_SECONDS.items():
             assert database.db["timeline"].count_where("step = ?", [step]) <= kept // step + 3

@@ -9,14 +9,13 @@ import pytest
 
 from ds4ctl.api.events import ListeningEvent
 from ds4ctl.cache.eviction.policy import Limits
-from ds4ctl.cache.ledger.saved_state import IndexerState
-from ds4ctl.cache.ledger.writer import LedgerWriter
 from ds4ctl.cache.simulation.simulator import ServerModel, simulate
 from ds4ctl.cache.simulation.workload import WorkloadRequest, invent_workload
 from ds4ctl.config.load import load_config
 from ds4ctl.demo.repository import write_model
 from ds4ctl.ds4.save_schedule import SaveSchedule
 from ds4ctl.home import Home
+from ds4ctl.ledger.writer import LedgerWriter
 from ds4ctl.units import GIB
 from tests.support.command import ds4ctl, ds4ctl_json
 
@@ -95,7 +94,7 @@ def test_the_nodes_own_history_gives_an_estimate_and_a_budget():
     real = simulate(TURNS, "upstream", Limits(GIB), ledger)
     home.create()
     database = LedgerWriter(home.database)
-    database.save(IndexerState(), ledger, {}, None)
+    database.save({}, ledger, {}, None)
     database.close()
     text = ds4ctl("cache", "simulate").stdout
     assert text.startswith(f"Estimate from {len(TURNS)} requests")
@@ -115,7 +114,7 @@ def test_the_requests_to_another_model_are_left_out():
         event.id = number
     home.create()
     database = LedgerWriter(home.database)
-    database.save(IndexerState(), ledger, {}, None)
+    database.save({}, ledger, {}, None)
     database.close()
     assert ds4ctl("cache", "simulate").stdout.startswith("Estimate from 8 requests")
 
@@ -132,7 +131,7 @@ def test_the_advised_commands_work_and_doctor_advises_the_same_budget(tmp_path):
     write_model(model)
     home.config.write_text(f'[server]\nmodel = "{model}"\nargs = ["--quality"]\n[cache]\nbudget = "1 GiB"\n')
     database = LedgerWriter(home.database)
-    database.save(IndexerState(), ledger, {}, None)
+    database.save({}, ledger, {}, None)
     database.close()
     advice = ds4ctl_json("cache", "simulate")[0]["advice"]
     assert advice["minutes_saved_a_day"] == pytest.approx(advice["tokens_saved_a_day"] / 400 / 60, abs=0.1)
@@ -161,7 +160,7 @@ def test_flags_that_gain_nothing_are_not_advised_and_no_budget_is_judged_untried
     simulate([WorkloadRequest(0, "a", 1000, 2000, 10, 0)], "upstream", Limits(GIB), ledger)
     home.create()
     database = LedgerWriter(home.database)
-    database.save(IndexerState(), ledger, {}, None)
+    database.save({}, ledger, {}, None)
     database.close()
     text = ds4ctl("cache", "simulate", "--policy", "unlimited").stdout
     assert "No change of settings is advised" in text and "No budget tried" not in text

@@ -28,7 +28,7 @@ def record(home, number, data):
 
 
 def test_events_and_logs_need_no_daemon(home, monkeypatch):
-    monkeypatch.setattr("ds4ctl.cache.ledger.writer.KEPT_SECONDS", 10**9)
+    monkeypatch.setattr("ds4ctl.ledger.writer.KEPT_SECONDS", 10**9)
     record(home, 1, capture_log("may-mixed") + b"one\n")
     record(home, 2, b"two\x1b[2J\n")
     evictions = ds4ctl_json("events", "-k", "eviction", "-n", 10**30)

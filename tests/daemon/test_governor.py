@@ -5,8 +5,8 @@ from contextlib import aclosing
 
 import pytest
 
-from ds4ctl.cache.ledger.reader import open_ledger
 from ds4ctl.demo.traffic import Conversation, filler
+from ds4ctl.ledger.reader import open_ledger
 from ds4ctl.server.logs import run_logs
 from ds4ctl.tui.feeds.standalone import StandaloneFeed
 from tests.support import guard_scenario

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pytest
 
-from ds4ctl.cache.ledger.event_builder import EventBuilder
+from ds4ctl.cache.event_builder import EventBuilder
 from ds4ctl.control.client import daemon_pid
 from ds4ctl.daemon.supervision.hang_detector import ignores_requests
 from ds4ctl.ds4.flags import ServerFlags

@@ -12,7 +12,7 @@ import psutil
 from ds4ctl.api import events as ev
 from ds4ctl.api.cache import CacheSummary
 from ds4ctl.api.status import Request
-from ds4ctl.cache.ledger.event_builder import ServerBanner
+from ds4ctl.cache.event_builder import ServerBanner
 from ds4ctl.config.load import load_config
 from ds4ctl.daemon.listener import listen_until_changed
 from ds4ctl.daemon.monitoring import monitor

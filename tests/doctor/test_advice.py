@@ -6,10 +6,10 @@ import pytest
 
 from ds4ctl.api.events import ListeningEvent, ProxiedEvent
 from ds4ctl.api.findings import Finding, SettingChange
-from ds4ctl.cache.ledger.speeds import Speeds
 from ds4ctl.doctor.analyzer import Analyzer
 from ds4ctl.doctor.dismissals import without_dismissed
 from ds4ctl.doctor.server_setup import ServerSetup
+from ds4ctl.ledger.speeds import Speeds
 from ds4ctl.units import GIB
 from tests.doctor.test_findings import START, Log, analyze, events_of, eviction, found, store
 

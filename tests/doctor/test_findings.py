@@ -8,7 +8,7 @@ import pytest
 
 from ds4ctl.api.builds import BuildEntry
 from ds4ctl.api.events import DeletionEvent, Event, ListeningEvent, PolicyEvent, StoreEvent
-from ds4ctl.cache.ledger.event_builder import EventBuilder
+from ds4ctl.cache.event_builder import EventBuilder
 from ds4ctl.doctor.analyzer import Analyzer
 from ds4ctl.doctor.disk_findings import NodeFiles, slow_build
 from ds4ctl.doctor.server_setup import ServerSetup

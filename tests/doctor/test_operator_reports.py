@@ -7,7 +7,7 @@ import time
 import pytest
 
 from ds4ctl.api import events as ev
-from ds4ctl.cache.ledger.event_builder import EventBuilder
+from ds4ctl.cache.event_builder import EventBuilder
 from ds4ctl.doctor.analyzer import Analyzer
 from ds4ctl.doctor.pipeline import analyze_log
 from ds4ctl.doctor.server_setup import ServerSetup

@@ -7,7 +7,7 @@ import time
 import msgspec
 import pytest
 
-from ds4ctl.cache.ledger.event_builder import BuilderState, EventBuilder
+from ds4ctl.cache.event_builder import BuilderState, EventBuilder
 from ds4ctl.ds4.log import records as r
 from ds4ctl.ds4.log.parser import LogParser
 from ds4ctl.ds4.log.reader import read_lines

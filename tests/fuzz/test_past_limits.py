@@ -133,7 +133,7 @@ def test_a_control_request_that_is_never_finished(tmp_path, monkeypatch):
 
 
 def test_events_that_wait_for_a_locked_database(tmp_path, monkeypatch):
-    monkeypatch.setattr("ds4ctl.cache.ledger.store.MOST_UNSAVED", 3)
+    monkeypatch.setattr("ds4ctl.ledger.store.MOST_UNSAVED", 3)
     database, log = tmp_path / "index.db", tmp_path / "server.log"
     log.touch()
     indexer = Indexer(database, lambda: [log], CacheTarget(tmp_path / "kv"))

@@ -4,7 +4,7 @@ import hashlib
 import struct
 import time
 
-from ds4ctl.cache.ledger.event_builder import EventBuilder
+from ds4ctl.cache.event_builder import EventBuilder
 from ds4ctl.ds4.log.parser import LogParser
 
 MIB = 2**20

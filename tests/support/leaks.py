@@ -8,11 +8,11 @@ from itertools import count as counting
 from itertools import cycle
 
 from ds4ctl.build.history import KEPT_BUILDS
-from ds4ctl.cache.ledger.store import PRUNE_EVENTS
-from ds4ctl.cache.ledger.writer import KEPT_EVENTS
 from ds4ctl.control import client
 from ds4ctl.demo.repository import add_commit
 from ds4ctl.demo.traffic import Conversation, filler
+from ds4ctl.ledger.store import PRUNE_EVENTS
+from ds4ctl.ledger.writer import KEPT_EVENTS
 from ds4ctl.server.logs import KEPT_BYTES, KEPT_LOGS, KEPT_RUN_BYTES, bytes_on_disk, run_logs
 from ds4ctl.units import MIB
 from tests.support.captures import capture_log

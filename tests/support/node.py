@@ -11,7 +11,6 @@ from pathlib import Path
 
 import psutil
 
-from ds4ctl.cache.ledger.reader import open_ledger
 from ds4ctl.config.edit import set_setting
 from ds4ctl.config.load import load_config
 from ds4ctl.control import client
@@ -20,6 +19,7 @@ from ds4ctl.demo.repository import create_repository, write_model
 from ds4ctl.demo.traffic import Conversation, filler
 from ds4ctl.errors import NotRunning
 from ds4ctl.home import Home
+from ds4ctl.ledger.reader import open_ledger
 from ds4ctl.server.logs import run_logs
 from tests.support.command import DS4CTL, ds4ctl
 from tests.support.ports import free_port

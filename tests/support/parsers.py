@@ -12,13 +12,11 @@ import msgspec
 
 from ds4ctl.build.history import BuildHistory
 from ds4ctl.build.store import Build, BuildStore
+from ds4ctl.cache.event_builder import EventBuilder
 from ds4ctl.cache.eviction.policy import Limits
 from ds4ctl.cache.eviction.text_digests import FileText
 from ds4ctl.cache.index import DirectoryIndex
 from ds4ctl.cache.indexer import Indexer
-from ds4ctl.cache.ledger.event_builder import EventBuilder
-from ds4ctl.cache.ledger.saved_state import IndexerState
-from ds4ctl.cache.ledger.writer import LedgerWriter
 from ds4ctl.cache.simulation.simulator import POLICIES, simulate
 from ds4ctl.cache.simulation.workload import invent_workload, read_workload
 from ds4ctl.cache.target import CacheTarget
@@ -34,6 +32,7 @@ from ds4ctl.ds4.log.reader import read_lines
 from ds4ctl.ds4.source_features import Traits
 from ds4ctl.errors import BadInput, Failed
 from ds4ctl.home import Home
+from ds4ctl.ledger.writer import LedgerWriter
 from ds4ctl.prompt.render import render
 from ds4ctl.prompt.request import read_request
 from ds4ctl.prompt.template import Template
@@ -149,7 +148,7 @@ def checkpoint(folder):
         path.write_bytes(data)
         index = DirectoryIndex(cache)
         index.rescan()
-        database.save(IndexerState(), [], index.files, None)
+        database.save({}, [], index.files, None)
         file = index.files[path.name]
         payload.verify(cache, file)
         if file.valid and file.header.text_bytes <= kv.LONGEST_TEXT:

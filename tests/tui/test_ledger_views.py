@@ -11,8 +11,8 @@ from sqlite_utils import Database
 
 from ds4ctl.api import events as ev
 from ds4ctl.api.findings import Finding
-from ds4ctl.cache.ledger.reader import LedgerReader
-from ds4ctl.cache.ledger.schema import migrations
+from ds4ctl.ledger.reader import LedgerReader
+from ds4ctl.ledger.schema import migrations
 from ds4ctl.tui.app import Dashboard
 from ds4ctl.tui.feeds.daemon import DaemonFeed
 from ds4ctl.tui.feeds.feed import KEPT_EVENTS, Outage, Report

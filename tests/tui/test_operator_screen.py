@@ -9,11 +9,11 @@ from ds4ctl.api import events as ev
 from ds4ctl.api.builds import PatchInfo
 from ds4ctl.api.findings import SettingChange
 from ds4ctl.api.status import ContextFill, ProxyInfo, ServerFailure
-from ds4ctl.cache.ledger.timeline import Bucket, Timeline
 from ds4ctl.config.load import load_config
 from ds4ctl.demo.repository import write_model
 from ds4ctl.doctor.detectors import DETECTORS
 from ds4ctl.home import Home
+from ds4ctl.ledger.timeline import Bucket, Timeline
 from ds4ctl.queries.recent_misses import explain_miss
 from ds4ctl.tui.app import Dashboard
 from ds4ctl.tui.feeds.feed import Report

@@ -11,7 +11,7 @@ from msgspec.structs import asdict
 
 from ds4ctl.api.events import Event
 from ds4ctl.api.host import Disk, Gpu, HostReading, Machine, Usage
-from ds4ctl.cache.ledger.event_builder import ServerBanner
+from ds4ctl.cache.event_builder import ServerBanner
 from ds4ctl.daemon.monitoring.alerts import AlertSender
 from ds4ctl.daemon.monitoring.health import HealthCheck
 from ds4ctl.daemon.monitoring.warnings import ServerWarnings, disk_shortage

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from ds4ctl.api import events as ev
 from ds4ctl.api.cache import CacheSummary
 from ds4ctl.api.status import Request
-from ds4ctl.cache.ledger.event_builder import ServerBanner
+from ds4ctl.cache.event_builder import ServerBanner
 from ds4ctl.host.growth import GrowthWatch
 from ds4ctl.units import GIB, KIB, format_duration, format_size
 

@@ -8,11 +8,11 @@ from pathlib import Path
 
 from ds4ctl.api.cache import CacheListing
 from ds4ctl.api.host import HostReading
-from ds4ctl.cache.ledger.reader import LedgerReader, open_ledger
 from ds4ctl.control.async_client import call, watch
 from ds4ctl.control.messages import GetReadings
 from ds4ctl.errors import Failed, NotRunning
 from ds4ctl.home import Home
+from ds4ctl.ledger.reader import LedgerReader, open_ledger
 from ds4ctl.queries.cache import list_cache
 from ds4ctl.server.logs import run_logs
 from ds4ctl.tui.feeds.feed import Outage, Report, T

@@ -9,8 +9,8 @@ from ds4ctl.api.cache import CacheListing
 from ds4ctl.api.events import Event
 from ds4ctl.api.host import HostReading
 from ds4ctl.api.status import Status
-from ds4ctl.cache.ledger.reader import LedgerReader
 from ds4ctl.home import Home
+from ds4ctl.ledger.reader import LedgerReader
 
 KEPT_EVENTS = 500
 

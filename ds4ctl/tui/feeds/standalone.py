@@ -14,9 +14,9 @@ from ds4ctl.api.host import HostReading
 from ds4ctl.api.status import Status
 from ds4ctl.cache.indexer import Indexer
 from ds4ctl.cache.indexer_thread import IndexerThread
-from ds4ctl.cache.ledger.reader import LedgerReader
 from ds4ctl.cache.snapshot import IndexSnapshot
 from ds4ctl.errors import BadInput, Failed
+from ds4ctl.ledger.reader import LedgerReader
 from ds4ctl.tui.feeds.feed import KEPT_EVENTS, Outage, Report, T
 from ds4ctl.tui.feeds.standalone_indexer import StandaloneIndexer, StatusSnapshot
 

@@ -3,7 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
-from ds4ctl.cache.ledger.event_builder import EventBuilder
+from ds4ctl.cache.event_builder import EventBuilder
 from ds4ctl.doctor.analyzer import Analyzer
 from ds4ctl.doctor.detectors import DETECTORS
 from ds4ctl.ds4.log.parser import LogParser

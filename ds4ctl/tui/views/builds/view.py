@@ -17,8 +17,8 @@ from textual.worker import Worker
 
 from ds4ctl.api.builds import BuildEntry, Commit, Dropped, PatchInfo, UpdateCheck
 from ds4ctl.api.events import RequestEvent
-from ds4ctl.cache.ledger.speeds import Speeds
 from ds4ctl.errors import Failed, Refused
+from ds4ctl.ledger.speeds import Speeds
 from ds4ctl.tui.refetch import Refetch
 from ds4ctl.tui.run_cli import as_typed, run_command
 from ds4ctl.tui.session import Session

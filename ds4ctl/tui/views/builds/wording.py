@@ -8,7 +8,7 @@ from textual.content import Content
 
 from ds4ctl.api.builds import BuildEntry, Commit, PatchInfo
 from ds4ctl.api.status import Status
-from ds4ctl.cache.ledger.speeds import CLEARLY_SLOWER, PHASES, Speeds
+from ds4ctl.ledger.speeds import CLEARLY_SLOWER, PHASES, Speeds
 from ds4ctl.tui.feeds.feed import Outage
 from ds4ctl.tui.wording import ACCENT, GOOD, MUTED, WARN, facts, fields, lines, on_top, words
 from ds4ctl.units import counted, short_commit

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from ds4ctl.api.cache import CacheEntry
 from ds4ctl.api.events import Event, HitEvent, ProxiedEvent, RequestEvent, StoreEvent
-from ds4ctl.cache.ledger.reader import LedgerReader
+from ds4ctl.ledger.reader import LedgerReader
 
 _RECENT_EVENTS = 5000
 # The log's stamps are whole seconds, and the proxy sees a reply end a moment before or after the log does.

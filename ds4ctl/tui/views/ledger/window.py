@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
 from ds4ctl.api.events import Event
-from ds4ctl.cache.ledger.reader import LedgerReader
+from ds4ctl.ledger.reader import LedgerReader
 
 MOST_ROWS = 2000
 PAGE = 500

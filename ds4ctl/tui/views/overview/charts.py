@@ -11,7 +11,7 @@ from textual.geometry import Region
 
 from ds4ctl.api.cache import CacheSummary
 from ds4ctl.api.host import HostReading
-from ds4ctl.cache.ledger.timeline import Bucket, Timeline
+from ds4ctl.ledger.timeline import Bucket, Timeline
 from ds4ctl.text import one_line
 from ds4ctl.tui.views.overview import plot
 from ds4ctl.tui.views.overview.wording import server_memory

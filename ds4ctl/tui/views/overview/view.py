@@ -13,8 +13,8 @@ from textual.reactive import var
 from ds4ctl.api.findings import Finding
 from ds4ctl.api.host import HostReading
 from ds4ctl.api.status import Status
-from ds4ctl.cache.ledger.timeline import Timeline
 from ds4ctl.errors import Failed
+from ds4ctl.ledger.timeline import Timeline
 from ds4ctl.tui.session import Session
 from ds4ctl.tui.view import SecondPassed, SessionChanged, View
 from ds4ctl.tui.views.overview import actions

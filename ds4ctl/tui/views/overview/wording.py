@@ -11,8 +11,8 @@ from ds4ctl.api.events import GOOD_OUTCOMES, Event, ProxiedEvent, RequestEvent
 from ds4ctl.api.findings import Finding
 from ds4ctl.api.host import Gpu, HostReading
 from ds4ctl.api.status import Request, Status, model_label
-from ds4ctl.cache.ledger.speeds import LEAST_PREFILLED
-from ds4ctl.cache.ledger.timeline import Bucket, Timeline
+from ds4ctl.ledger.speeds import LEAST_PREFILLED
+from ds4ctl.ledger.timeline import Bucket, Timeline
 from ds4ctl.tui.feeds.feed import Outage
 from ds4ctl.tui.wording import (
     ACCENT,

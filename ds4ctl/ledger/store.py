@@ -9,11 +9,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ds4ctl.api.events import Event
-from ds4ctl.cache.ledger.reader import LedgerReader
-from ds4ctl.cache.ledger.saved_state import IndexerState
-from ds4ctl.cache.ledger.timeline import UnsavedBuckets
-from ds4ctl.cache.ledger.writer import LedgerWriter, NewerDatabase, is_damage, set_aside
 from ds4ctl.ds4.kv import CacheFile
+from ds4ctl.ledger.reader import LedgerReader
+from ds4ctl.ledger.timeline import UnsavedBuckets
+from ds4ctl.ledger.writer import LedgerWriter, NewerDatabase, is_damage, set_aside
 
 PRUNE_EVENTS = 10_000
 MOST_UNSAVED = 50_000
@@ -27,7 +26,7 @@ _DAMAGED = "The database was damaged ({}). It is now {}, and a new one is built.
 class SavedIndex:
     """What a database held when it was opened."""
 
-    state: IndexerState
+    state: dict[str, str]
     files: list[CacheFile]
     recent_stores: list[Event]
 
@@ -115,7 +114,9 @@ class LedgerStore:
         """Make the next save write the whole `files` table, and not only the files that changed."""
         self._has_all_files = False
 
-    def save(self, state: IndexerState, files: Mapping[str, CacheFile], changed: Collection[str]) -> bool:
+    def save(
+        self, state: Mapping[str, str], files: Mapping[str, CacheFile], changed: Collection[str]
+    ) -> bool:
         """False if it failed. What is unsaved then stays in memory, and goes with the next try."""
         if self.writer.path and not self.writer.path.exists():
             self._start_new_database(self.writer.path, None)

@@ -7,16 +7,13 @@ from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 
-import msgspec
-
 from ds4ctl.api.events import REMOVAL_KINDS, Event, EvictionEvent, HitEvent
-from ds4ctl.cache.ledger import sqlite
-from ds4ctl.cache.ledger.reader import LedgerReader
-from ds4ctl.cache.ledger.rows import event_row, file_from_row, file_row, storable_name
-from ds4ctl.cache.ledger.saved_state import IndexerState
-from ds4ctl.cache.ledger.schema import migrations
-from ds4ctl.cache.ledger.timeline import UnsavedBuckets
 from ds4ctl.ds4.kv import CacheFile
+from ds4ctl.ledger import sqlite
+from ds4ctl.ledger.reader import LedgerReader
+from ds4ctl.ledger.rows import event_row, file_from_row, file_row, storable_name
+from ds4ctl.ledger.schema import migrations
+from ds4ctl.ledger.timeline import UnsavedBuckets
 
 KEPT_EVENTS = 1_000_000
 KEPT_SECONDS = 90 * 86400
@@ -50,12 +47,8 @@ class NewerDatabase(Exception):
     pass
 
 
-class DamagedState(sqlite3.DatabaseError):
-    """SQLite finds nothing wrong, but what it holds is not what ds4ctl wrote."""
-
-
 def is_damage(error: sqlite3.Error) -> bool:
-    return isinstance(error, DamagedState) or getattr(error, "sqlite_errorcode", 0) & 0xFF in _DAMAGE
+    return getattr(error, "sqlite_errorcode", 0) & 0xFF in _DAMAGE
 
 
 class LedgerWriter:
@@ -82,30 +75,25 @@ class LedgerWriter:
         self.db.execute(f"PRAGMA journal_size_limit = {8 * 2**20}")
         migrations.apply(self.db)
 
-    def state(self) -> IndexerState:
-        try:
-            values = {row["key"]: json.loads(row["value"]) for row in self.db.table("state").rows}
-            return msgspec.convert(values, IndexerState, str_keys=True)
-        except (ValueError, TypeError, msgspec.ValidationError) as error:
-            raise DamagedState("its saved state cannot be read") from error
+    def state(self) -> dict[str, str]:
+        """Where the indexer left off, as it saved that."""
+        return {row["key"]: row["value"] for row in self.db.table("state").rows}
 
     def files(self) -> list[CacheFile]:
         return [file_from_row(row) for row in self.db.table("files").rows]
 
     def save(
         self,
-        state: IndexerState,
+        state: Mapping[str, str],
         events: Collection[Event],
         files: Mapping[str, CacheFile],
         changed: Collection[str] | None,
         buckets: UnsavedBuckets | None = None,
     ) -> None:
         """`changed` names the files to write or delete. None replaces them all."""
-        values = msgspec.to_builtins(state).items()
         with self.db.atomic():
             self.db.table("state").insert_all(
-                ({"key": key, "value": json.dumps(value)} for key, value in values if value is not None),
-                replace=True,
+                ({"key": key, "value": value} for key, value in state.items()), replace=True
             )
             self._save_files(files, changed)
             self.db.table("events").insert_all(map(event_row, events), replace=True)

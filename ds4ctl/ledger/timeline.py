@@ -9,9 +9,9 @@ from msgspec import to_builtins
 
 from ds4ctl.api import events as ev
 from ds4ctl.api.events import Event
-from ds4ctl.cache.ledger.excursions import BudgetWatch
-from ds4ctl.cache.ledger.speeds import LEAST_DECODED, LEAST_PREFILLED
-from ds4ctl.cache.ledger.sqlite import Database
+from ds4ctl.ledger.excursions import BudgetWatch
+from ds4ctl.ledger.speeds import LEAST_DECODED, LEAST_PREFILLED
+from ds4ctl.ledger.sqlite import Database
 
 KEPT_SECONDS = {1: 15 * 60, 15: 6 * 3600, 300: 7 * 86400}
 """How long each resolution, in seconds, is kept."""

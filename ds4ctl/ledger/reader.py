@@ -9,10 +9,10 @@ import msgspec
 
 from ds4ctl.api.events import Event, RequestEvent
 from ds4ctl.api.status import Totals
-from ds4ctl.cache.ledger.rows import event_from_row
-from ds4ctl.cache.ledger.sqlite import Database
-from ds4ctl.cache.ledger.timeline import Timeline, read_timeline
 from ds4ctl.errors import Failed
+from ds4ctl.ledger.rows import event_from_row
+from ds4ctl.ledger.sqlite import Database
+from ds4ctl.ledger.timeline import Timeline, read_timeline
 
 _LARGEST_LIMIT = 2**62
 

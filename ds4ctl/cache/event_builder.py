@@ -10,14 +10,14 @@ from ds4ctl.api import events as ev
 from ds4ctl.api.events import Event
 from ds4ctl.api.status import Request, Totals
 from ds4ctl.cache.index import DirectoryIndex
-from ds4ctl.cache.ledger.excursions import BudgetWatch
-from ds4ctl.cache.ledger.reply_watch import ReplyWatch
-from ds4ctl.cache.ledger.run_watch import RunWatch
 from ds4ctl.ds4.failures import Cause
 from ds4ctl.ds4.health import ENGINE_ERROR, EngineHealth, LongestGaps, is_peer_failure
 from ds4ctl.ds4.log import records as r
 from ds4ctl.ds4.log.phrases import failure_reported_by_others, refused_prompt
-from ds4ctl.ds4.requests import RequestTracker
+from ds4ctl.ledger.excursions import BudgetWatch
+from ds4ctl.requests.reply_watch import ReplyWatch
+from ds4ctl.requests.run_watch import RunWatch
+from ds4ctl.requests.tracker import RequestTracker
 
 _LONGEST_MESSAGE = 300
 _REMEMBERED_SIZES = 512
