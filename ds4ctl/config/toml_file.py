@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from ds4ctl.errors import BadInput, BadValue
+from ds4ctl.text import encoding_of
 from ds4ctl.units import KIB
 
 MAX_BYTES = 256 * KIB
@@ -70,7 +71,7 @@ def decode(data: bytes, path: Path) -> Document:
             f"{path} is larger than {MAX_BYTES // KIB} KiB, the limit for a config.",
             "Check that it is the right file.",
         )
-    encoding = json.detect_encoding(data)
+    encoding = encoding_of(data)
     try:
         text = data.decode(encoding)
     except UnicodeDecodeError as error:

@@ -1,7 +1,6 @@
 """The file or pipe that a `prompt` command is given."""
 
 import codecs
-import json
 import os
 import re
 import stat
@@ -12,6 +11,7 @@ from typing import Protocol
 
 from ds4ctl.errors import BadInput
 from ds4ctl.prompt.rawjson import MAX_BYTES
+from ds4ctl.text import encoding_of
 from ds4ctl.units import KIB, MIB
 
 # A pasted request may have a code fence or comments before it.
@@ -74,7 +74,7 @@ def whole(text: Text) -> bytes:
 
 def as_sent(saved: bytes) -> bytes:
     """A request without the byte order mark or UTF-16 that an editor or shell saved it in."""
-    encoding = json.detect_encoding(saved)
+    encoding = encoding_of(saved)
     if encoding.startswith("utf-8"):
         # Invalid bytes stay as they are, since the server tokenizes them.
         return saved.removeprefix(codecs.BOM_UTF8)
