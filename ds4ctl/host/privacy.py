@@ -21,7 +21,7 @@ def disk_access_hint() -> str:
 
 
 def local_network_hint(error_text: str) -> str:
-    """A clause to end an error with, or nothing. It takes text, since ssh and httpx give no errno."""
+    """A clause to end an error with, or nothing. It takes text, since ssh and httpx2 give no errno."""
     if sys.platform == "darwin" and os.strerror(errno.EHOSTUNREACH) in error_text:
         return " (macOS's Local Network privacy blocks a user's service: install it with --system)"
     return ""

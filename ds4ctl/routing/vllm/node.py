@@ -5,7 +5,6 @@ import logging
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from importlib import import_module
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
@@ -88,7 +87,6 @@ class VllmNode:
         try:
             from ds4ctl.routing.vllm.event_stream import EventStream
 
-            import_module("httpx")
             self._streams = [EventStream(self.name, rank) for rank in endpoints(self.settings)]
         except ImportError as error:
             self._error = (

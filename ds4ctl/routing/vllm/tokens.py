@@ -17,8 +17,8 @@ from ds4ctl.units import MIB
 MAX_REPLY = 16 * MIB
 _Tokens = list[Annotated[int, msgspec.Meta(ge=0, lt=2**32)]]
 
-# httpx would write a line in the daemon's log for each request.
-logging.getLogger("httpx").setLevel(logging.WARNING)
+# httpx2 would write a line in the daemon's log for each request.
+logging.getLogger("httpx2").setLevel(logging.WARNING)
 
 _CHAT_FIELDS = (
     "model",
@@ -85,14 +85,14 @@ def _tls() -> ssl.SSLContext:
 
 
 async def _post(url: str, body: bytes) -> bytes:
-    import httpx  # It comes with the `vllm` extra.
+    import httpx2
 
     address = f"{url.rstrip('/').removesuffix('/v1')}/tokenize"
     headers = {"Content-Type": "application/json", "Accept-Encoding": "identity"}
     reply = bytearray()
     try:
         async with (
-            httpx.AsyncClient(verify=_tls(), trust_env=False, timeout=None) as client,
+            httpx2.AsyncClient(verify=_tls(), trust_env=False, timeout=None) as client,
             client.stream("POST", address, content=body, headers=headers) as response,
         ):
             if response.status_code != 200:
@@ -101,16 +101,16 @@ async def _post(url: str, body: bytes) -> bytes:
                 reply += piece
                 if len(reply) > MAX_REPLY:
                     raise NoTokens("the reply from /tokenize is too large")
-    except httpx.ProtocolError:
+    except httpx2.ProtocolError:
         raise NoTokens("/tokenize gave no list of tokens") from None
-    except (httpx.HTTPError, httpx.InvalidURL) as error:
+    except (httpx2.HTTPError, httpx2.InvalidURL) as error:
         hint = local_network_hint(_first_cause(error))
         raise NoTokens(f"cannot reach /tokenize: {str(error) or type(error).__name__}{hint}") from None
     return bytes(reply)
 
 
 def _first_cause(error: BaseException) -> str:
-    """httpx says only that all attempts failed. The system's own error is at the end of the chain."""
+    """httpx2 says only that all attempts failed. The system's own error is at the end of the chain."""
     while cause := error.__cause__ or error.__context__:
         error = cause
     return os.strerror(error.errno) if isinstance(error, OSError) and error.errno else str(error)
