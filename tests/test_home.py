@@ -26,7 +26,7 @@ def test_a_file_under_one_of_our_names_is_in_the_way(tmp_path, name):
 
 def test_a_home_from_before_the_mark_is_known_by_its_files(tmp_path):
     home = Home(tmp_path)
-    SavedState(home.record).save()
+    SavedState(home.record).save().result()
     home.build_history.write_text("damaged")
     home.create()
     assert home.logs.is_dir()

@@ -29,7 +29,6 @@ from ds4ctl.daemon.tasks import ChangeSignal, TaskKeeper, start_task
 from ds4ctl.daemon.timings import Timings
 from ds4ctl.doctor.pipeline import LogAnalysis
 from ds4ctl.ds4.failures import Cause, Failure
-from ds4ctl.ds4.log.reader import last_lines
 from ds4ctl.ds4.model_file import inspect_model
 from ds4ctl.errors import Failed, Refused
 from ds4ctl.home import Home
@@ -292,7 +291,7 @@ class Node:
             await self.changes.wait(_REMINDER_SECONDS)
             if server.has_process and time.monotonic() - reminded >= _REMINDER_SECONDS:
                 reminded = time.monotonic()
-                latest = "".join(f": {line}" for line in last_lines(self.supervisor.log, 1))
+                latest = "".join(f": {line}" for line in await self.supervisor.last_lines(1))
                 self.report(f"still {server.state} after {format_duration(reminded - began)}{latest}")
         if server.state not in (State.SERVING, State.SLEEPING):
             raise not_serving(server)

@@ -8,6 +8,7 @@ import struct
 import subprocess
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -73,7 +74,7 @@ class ServerProcess:
         cwd: Path,
         env: Mapping[str, str],
         output: int,
-        save: Callable[[Identity], None],
+        save: Callable[[Identity], Future[None]],
         pass_fds: Sequence[int] = (),
     ) -> "ServerProcess":
         """Its own session keeps a terminal's Ctrl-C from reaching it as a second signal."""
@@ -88,12 +89,19 @@ class ServerProcess:
             bufsize=0,
             pass_fds=pass_fds,
         )
-        assert child.stdin
-        with child.stdin:
+        gate = child.stdin
+        assert gate
+
+        def open_gate(_stored: Future[None]) -> None:
+            with gate, suppress(BrokenPipeError):
+                gate.write(b"\n")
+
+        try:
             process = cls(Identity(child.pid, _start_mark(child.pid)), child)
-            save(process.identity)
-            with suppress(BrokenPipeError):
-                child.stdin.write(b"\n")
+            save(process.identity).add_done_callback(open_gate)
+        except BaseException:
+            gate.close()
+            raise
         return process
 
     @classmethod

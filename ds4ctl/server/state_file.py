@@ -3,6 +3,7 @@
 import errno
 import json
 import os
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -54,6 +55,12 @@ class _Stored(_Format):
     home: HomeIdentity | None = None
 
 
+def _nothing_to_store() -> Future[None]:
+    done: Future[None] = Future()
+    done.set_result(None)
+    return done
+
+
 @dataclass
 class SavedState:
     path: Path
@@ -72,6 +79,11 @@ class SavedState:
     home_id: str = field(default_factory=new_home_id)
     copied_from: str | None = None
     """The home that wrote this file, if this home is a copy of it. Nothing of its processes is loaded."""
+    stored: Future[None] = field(default_factory=_nothing_to_store, compare=False)
+    """Done once the latest change has been written, or has failed to be."""
+    _writer: ThreadPoolExecutor = field(
+        default_factory=lambda: ThreadPoolExecutor(1, "node.json"), compare=False
+    )
 
     @classmethod
     def load(cls, path: Path) -> "SavedState":
@@ -144,15 +156,21 @@ class SavedState:
         self.run = None
         self.save()
 
-    def save(self) -> None:
-        """A full disk must not stop the server, so a failure is only noted."""
+    def save(self) -> Future[None]:
+        """One thread writes the changes in order, so that a hung disk holds up only those who wait for it."""
         stored = _Stored(
             _FORMAT, self.wanted, self.restarts, self.run, self.launch, self.last_log, self.asleep, self.proxy
         )
         stored.home = HomeIdentity(self.home_id, str(self.path.parent))
+        # Unlike msgspec's encoder, this one takes a path that is not UTF-8.
+        data = json.dumps(msgspec.to_builtins(stored, enc_hook=os.fspath), indent=1).encode()
+        self.stored = self._writer.submit(self._store, data)
+        return self.stored
+
+    def _store(self, data: bytes) -> None:
+        """A full disk must not stop the server, so a failure is only noted."""
         try:
-            # Unlike msgspec's encoder, this one takes a path that is not UTF-8.
-            _write(self.path, json.dumps(msgspec.to_builtins(stored, enc_hook=os.fspath), indent=1).encode())
+            _write(self.path, data)
             self.problem = None
         except OSError as error:
             self.problem = (

@@ -89,6 +89,7 @@ def test_killed_just_before_it_signalled_a_loading_server(node):
     record = SavedState.load(node.home.record)
     record.set_wanted(False)
     record.mark_stopping()
+    record.stored.result()
     node.start_daemon()
     since = node.until_state("stopping")["since"]
     until(lambda: time.time() > since + 1.2, "the daemon to look at the server a few times")

@@ -35,7 +35,7 @@ YARN = {"DS4_QWEN4_YARN_FACTOR": "4"}
 def make_home(tmp_path):
     def make(name):
         (home := Home(tmp_path / name)).create()
-        SavedState(home.record).save()
+        SavedState(home.record).save().result()
         return home
 
     return make
@@ -64,7 +64,7 @@ def start(home, *args, yes=False, **options):
     assert claim_cache_dir(home, launch) is None
     saved = SavedState.load(home.record)
     saved.launch = launch
-    saved.save()
+    saved.save().result()
     return launch.flags.cache_dir
 
 

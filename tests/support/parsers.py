@@ -215,7 +215,7 @@ def node_record(folder):
     launch = plan_launch(Home(folder), parse_config(CONFIG, folder / "config.toml"), _build(folder))
     SavedState(
         path, run=RunningServer(Identity(1, "boot:1", ["a"]), "server-00000001.log", NOW), launch=launch
-    ).save()
+    ).save().result()
 
     def read(data):
         path.write_bytes(data)

@@ -54,7 +54,7 @@ class StorageWatch:
         saved = self._node.saved
         await self._node.changes.until(lambda: saved.problem and saved.run)
         await asyncio.sleep(self._node.timings.retry)
-        saved.save()
+        await asyncio.wrap_future(saved.save())
 
 
 def _touch_disk(directory: Path) -> None:

@@ -15,7 +15,6 @@ from ds4ctl.daemon.tasks import BlockingCalls, ChangeSignal, TaskKeeper
 from ds4ctl.daemon.timings import Timings
 from ds4ctl.ds4.failures import Cause, Failure
 from ds4ctl.ds4.flags import ServerFlags
-from ds4ctl.ds4.log.reader import last_lines
 from ds4ctl.ds4.model_file import inspect_model
 from ds4ctl.errors import BadInput
 from ds4ctl.host.sent_bytes import sent_bytes
@@ -103,10 +102,12 @@ class HangDetector:
     def _is_loading(self) -> bool:
         return self._supervisor.current.state == State.STARTING and self._supervisor.current.has_process
 
-    def _report_hang(self, reason: str) -> None:
-        log = tuple(last_lines(self._supervisor.log, _SHOWN_LINES))
+    async def _report_hang(self, reason: str) -> None:
+        process = self._supervisor.process
+        log = tuple(await self._supervisor.last_lines(_SHOWN_LINES))
         hint = "`ds4ctl logs` shows its last words."
-        self._supervisor.dispatch(m.Hung(Failure(Cause.HUNG, reason, hint, log)))
+        if self._supervisor.process is process:
+            self._supervisor.dispatch(m.Hung(Failure(Cause.HUNG, reason, hint, log)))
 
     async def _check_loading(self) -> None:
         supervisor, limit = self._supervisor, self._timings.load_timeout
@@ -116,15 +117,18 @@ class HangDetector:
         # One part of a distributed server may wait any time for the others.
         if not (process and launch and self._is_loading()) or "--role" in launch.args:
             return
-        self._load_stall = self._load_stall.after(process.activity(supervisor.log), elapsed, limit)
+        activity = None
+        with suppress(TimeoutError):
+            activity = await self._calls.run(_LONGEST_READ_SECONDS, process.activity, supervisor.log)
+        self._load_stall = self._load_stall.after(activity, elapsed, limit)
         if self._load_stall.seconds >= limit and process.listens(launch.flags.port) is False:
             silence = format_duration(self._load_stall.seconds)
-            self._report_hang(f"stalled while loading: no log line, CPU time or reading for {silence}")
+            await self._report_hang(f"stalled while loading: no log line, CPU time or reading for {silence}")
 
     async def _check_engine(self) -> None:
         index = self._index()
         if index.verdict and self._is_serving() and index.log == self._supervisor.log:
-            self._report_hang(index.verdict)
+            await self._report_hang(index.verdict)
         await self._changes.wait()
 
     async def _check_requests(self) -> None:
@@ -136,7 +140,9 @@ class HangDetector:
             return await self._changes.until(self._is_serving)
         supervisor.oom.look(time.monotonic())
         in_doubt = self._stall.seconds > 0 or self.log_problem is not None
-        size, self.log_problem = check_log(supervisor.log, supervisor.run.log_inode, try_writing=in_doubt)
+        size, log = None, (supervisor.log, supervisor.run.log_inode)
+        with suppress(TimeoutError):
+            size, self.log_problem = await self._calls.run(_LONGEST_READ_SECONDS, check_log, *log, in_doubt)
         unseen = self.log_problem and f"{self.log_problem}, so hangs and cache events go unseen."
         self._warn("log-silenced", unseen)
         is_open = bool(self._index().requests) or supervisor.has_own_request
@@ -144,7 +150,7 @@ class HangDetector:
         self._stall = self._stall.after(Sample(is_open, clients, size, self._sent_at), elapsed, limit)
         if self._stall.seconds >= limit:
             waited = format_duration(self._stall.seconds)
-            self._report_hang(f"stalled: a client has waited {waited} with no progress")
+            await self._report_hang(f"stalled: a client has waited {waited} with no progress")
         return None
 
     async def _check_frozen(self) -> None:
@@ -167,7 +173,9 @@ class HangDetector:
             in_doubt = self._frozen_seconds > 0 and seconds >= limit * DOUBT_SHARE
             self._note_frozen(seconds, "answers no request" if in_doubt else None)
         if self._frozen_seconds >= limit:
-            self._report_hang(f"frozen: it has answered nothing for {format_duration(self._frozen_seconds)}")
+            await self._report_hang(
+                f"frozen: it has answered nothing for {format_duration(self._frozen_seconds)}"
+            )
             self._note_frozen(0, None)
         return None
 

@@ -6,6 +6,7 @@ import os
 import signal
 import time
 from collections.abc import Awaitable, Callable, Coroutine, Iterator
+from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -98,7 +99,10 @@ class Supervisor:
             case Action.PROBE:
                 self._act(self._tasks.retry("start-up probe", self._probe, essential=True))
             case Action.TERMINATE:
-                self._terminate()
+                assert self.run
+                signalled_before = self.run.stopping
+                self._saved.mark_stopping()
+                self._act(self._terminate(signalled_before))
             case Action.WAIT:
                 self._act(self._wait(m.delay(self.current)))
         if self.current != before:
@@ -129,11 +133,23 @@ class Supervisor:
         """None if the system will not say."""
         return self.process.clients(self.launch.flags.port) if self.process and self.launch else frozenset()
 
+    async def until_stored(self) -> None:
+        """Waits for node.json to hold every change so far, unless its disk hangs."""
+        if not self._saved.stored.done():
+            await asyncio.wait([asyncio.wrap_future(self._saved.stored)], timeout=self._timings.disk_timeout)
+
+    async def last_lines(self, count: int) -> list[str]:
+        """The end of the server's log, or nothing if its disk hangs."""
+        with suppress(TimeoutError):
+            return await self._calls.run(self._timings.disk_timeout, last_lines, self.log, count)
+        return []
+
     def _act(self, work: Coroutine[Any, Any, None]) -> None:
         self._action = start_task(work)
 
     async def _launch(self) -> None:
         try:
+            await self.until_stored()  # The checks read the file.
             launch = await self._prepare(self.current.crashes > 0)
             outcome = m.Blocked(launch) if isinstance(launch, Failure) else m.Launched(self._spawn(launch))
         except Exception as error:
@@ -144,9 +160,10 @@ class Supervisor:
     def _spawn(self, launch: LaunchSpec) -> int:
         self._log_name, output = create_log(self._logs, max(self._log_name, self._saved.last_log))
 
-        def save(identity: Identity) -> None:
+        def save(identity: Identity) -> Future[None]:
             run = RunningServer(identity, self._log_name, time.time(), log_inode=os.fstat(output).st_ino)
             self._saved.begin_run(run, launch)
+            return self._saved.stored
 
         try:
             command = [str(launch.build.binary), *launch.args]
@@ -162,7 +179,8 @@ class Supervisor:
 
     async def _await_exit(self, process: ServerProcess) -> None:
         code = await process.wait()
-        failure = explain_exit(code, last_lines(self.log, _EXIT_LINES), bool(self.run and self.run.answered))
+        lines = await self.last_lines(_EXIT_LINES)
+        failure = explain_exit(code, lines, bool(self.run and self.run.answered))
         if code in (None, -signal.SIGKILL) and self.oom.struck_lately(time.monotonic()):
             failure = out_of_memory("out of memory: the kernel killed the server", failure.log)
         self.process = None
@@ -187,40 +205,31 @@ class Supervisor:
         assert self.launch and self.process and self.run
         flags = self.launch.flags
         if flags.is_worker:
-            return self.run.answered or self._has_logged(says_worker_connected)
+            return self.run.answered or await self._has_logged(says_worker_connected)
         listens = self.process.listens(flags.port)
         if listens is None:
-            listens = self._has_logged(says_listening)
+            listens = await self._has_logged(says_listening)
         return listens and await lists_models(flags)
 
-    def _has_logged(self, says_so: Callable[[str], bool]) -> bool:
-        return any(says_so(line) for line in last_lines(self.log, _EXIT_LINES))
+    async def _has_logged(self, says_so: Callable[[str], bool]) -> bool:
+        return any(says_so(line) for line in await self.last_lines(_EXIT_LINES))
 
-    def _terminate(self) -> None:
-        assert self.process and self.run
-        signalled_before, hung = self.run.stopping, self.current.failure is not None
-        self._saved.mark_stopping()
-        kill = partial(self._kill_when_overdue, self.process, hung, signalled_before)
-        stop_timer = partial(self._tasks.retry, "stop timer", kill, essential=True)
-        is_worker = self.launch and self.launch.flags.is_worker
-        if not signalled_before and self._expects_signal and self.run.answered and not is_worker:
-            self._act(self._terminate_unless_signalled(self.process, stop_timer))
+    async def _terminate(self, signalled_before: bool) -> None:
+        process, launch, run = self.process, self.launch, self.run
+        if not (process and launch and run):
             return
-        if not signalled_before:
-            self.process.terminate()
-        self._act(stop_timer())
-
-    async def _terminate_unless_signalled(
-        self, process: ServerProcess, then: Callable[[], Awaitable[None]]
-    ) -> None:
-        """A server that got a SIGTERM stops listening at once."""
-        assert self.launch
-        flags = self.launch.flags
-        await asyncio.sleep(self._timings.second_signal)
-        listens = process.listens(flags.port)
-        if listens or (listens is None and await lists_models(flags)):
+        kill = partial(self._kill_when_overdue, process, self.current.failure is not None, signalled_before)
+        # The next daemon must know of this signal, since a second one would lose the conversation.
+        await self.until_stored()
+        if not signalled_before and self._expects_signal and run.answered and not launch.flags.is_worker:
+            await asyncio.sleep(self._timings.second_signal)
+            # A server that got a SIGTERM stops listening at once.
+            listens = process.listens(launch.flags.port)
+            if listens or (listens is None and await lists_models(launch.flags)):
+                process.terminate()
+        elif not signalled_before:
             process.terminate()
-        await then()
+        await self._tasks.retry("stop timer", kill, essential=True)
 
     async def _kill_when_overdue(self, process: ServerProcess, hung: bool, maybe_signalled: bool) -> None:
         timeout = self._timings.hung_timeout if hung else self._timings.stop_timeout
@@ -247,11 +256,11 @@ class Supervisor:
         """Changes while the server is finishing a prefill or saving its conversation."""
         cache = self.launch.flags.cache_dir if self.launch else None
         log_size = checkpoint_sizes = None
+        timeout = min(self._timings.disk_timeout, self._timings.stop_timeout)
+        # OSError covers the TimeoutError from a disk that does not answer.
         with suppress(OSError):
-            log_size = self.log.stat().st_size
-        # This covers the TimeoutError from a disk that does not answer.
+            log_size = await self._calls.run(timeout, os.path.getsize, self.log)
         with suppress(OSError):
-            timeout = min(self._timings.disk_timeout, self._timings.stop_timeout)
             checkpoint_sizes = await self._calls.run(timeout, _unsaved_sizes, process, cache)
         return log_size, checkpoint_sizes
 

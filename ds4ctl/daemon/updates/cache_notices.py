@@ -25,6 +25,7 @@ class CacheNotices:
             node.notice(f"This home is a copy of {node.saved.copied_from}, and starts as a new node.")
         if not node.saved.problem:
             node.saved.save()
+            await node.supervisor.until_stored()
         if last := node.saved.launch:
             with suppress(Failed):
                 await node.on_disk(record_known_caches, node.home, last)

@@ -4,6 +4,7 @@ import logging
 import socket
 import sys
 from collections.abc import Callable
+from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import replace
 
@@ -144,8 +145,9 @@ class ProxyProcesses:
         assert self._public
         process = None
 
-        def save(identity: Identity) -> None:
+        def save(identity: Identity) -> Future[None]:
             self._save(replace(self.record, current=identity, python=sys.executable))
+            return self._saved.stored
 
         try:
             process = spawn_proxy(self._home, self._public, save)

@@ -4,6 +4,7 @@ import asyncio
 import os
 import socket
 from collections.abc import Callable
+from concurrent.futures import Future
 from pathlib import Path
 
 from ds4ctl.control.client import short_address
@@ -84,7 +85,7 @@ class RunningProxy:
                 self._bodies.popitem()[1].set_result(None)
 
 
-def spawn_proxy(home: Home, public: socket.socket, save: Callable[[Identity], None]) -> ServerProcess:
+def spawn_proxy(home: Home, public: socket.socket, save: Callable[[Identity], Future[None]]) -> ServerProcess:
     """The proxy gets a control socket of its own, at the path that an earlier proxy may have had."""
     home.proxy_socket.unlink(missing_ok=True)
     is_long = home.proxy_log.exists() and home.proxy_log.stat().st_size > MIB
