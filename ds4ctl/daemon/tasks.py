@@ -20,6 +20,7 @@ _FAILURES_BEFORE_WARNING = 3
 _LONGEST_RETRY_PAUSE = 10
 # A round that waits for something rare may not end for days, so running this long counts as recovery too.
 _RECOVERED_SECONDS = 30
+_RECHECK_SECONDS = 5
 
 log = logging.getLogger(__name__)
 # The loop holds tasks only weakly.
@@ -155,23 +156,36 @@ async def in_thread(job: Job | None, work: Callable[[], T]) -> T:
 
 
 class ChangeSignal:
-    """Lets any number of tasks sleep until the node's state next changes."""
+    """Lets any number of tasks sleep until the node's state next changes.
+
+    It also wakes them every few seconds, so that a change which nobody announced is late and never lost.
+    """
 
     def __init__(self) -> None:
-        self._changed = asyncio.Event()
+        self._changed: asyncio.Event | None = None
 
     def announce(self) -> None:
-        self._changed.set()
-        self._changed = asyncio.Event()
+        if self._changed:
+            self._changed.set()
+            self._recheck.cancel()
+            self._changed = None
+
+    def next(self) -> asyncio.Event:
+        """The event that the next change sets."""
+        if not self._changed:
+            self._changed = asyncio.Event()
+            self._recheck = asyncio.get_running_loop().call_later(_RECHECK_SECONDS, self.announce)
+        return self._changed
 
     async def wait(self, timeout: float | None = None) -> None:
+        """May return with nothing changed."""
         with suppress(TimeoutError):
             async with asyncio.timeout(timeout):
-                await self._changed.wait()
+                await self.next().wait()
 
     async def until(self, condition: Callable[[], object], timeout: float | None = None) -> None:
         """Returns once the condition holds, or the time is up."""
         with suppress(TimeoutError):
             async with asyncio.timeout(timeout):
                 while not condition():
-                    await self._changed.wait()
+                    await self.next().wait()
