@@ -8,7 +8,7 @@ from ds4ctl.cache.eviction import prompt_samples
 from ds4ctl.cache.simulation import workload
 from ds4ctl.cli import model
 from ds4ctl.config import toml_file, value_types
-from ds4ctl.daemon import control_server, http, operations, queue_watch
+from ds4ctl.daemon import control_server, listener, operations, queue_watch
 from ds4ctl.daemon.supervision import probe
 from ds4ctl.daemon.supervision.proxying import request_events
 from ds4ctl.daemon.timings import Timings
@@ -60,10 +60,10 @@ def test_the_table_matches_the_constants():
         "Control request": [control_server.LONGEST_REQUEST, control_server._REQUEST_SECONDS],
         "Control clients that have sent no request": [control_server.MOST_SILENT_CLIENTS],
         "Control client that stops reading": [control_server._MOST_BUFFERED, operations._FEED_EVENTS],
-        "HTTP headers that have not ended": [http.LONGEST_HEAD],
+        "HTTP headers that have not ended": [listener.LONGEST_HEAD],
         "HTTP body for `/health` and `/metrics`": [],
         "HTTP body from the gateway": [envelope.LONGEST_ENVELOPE],
-        "HTTP clients": [http.MOST_CLIENTS, http.CLIENT_SECONDS],
+        "HTTP clients": [listener.MOST_CLIENTS, listener.CLIENT_SECONDS],
         "`node.json`, `builds.json`, a build's metadata, a cache's record": [files.LARGEST_JSON_FILE],
         "Events that wait for a locked or full database": [store.MOST_UNSAVED],
         "Patch": [

@@ -12,7 +12,7 @@ from tests.support.command import ds4ctl
 from tests.support.stored_home import as_far_as
 
 ROOT = Path(__file__).parent.parent
-RELEASES = {"0.1.0": "df180a2"}
+RELEASES = {"0.1.0": "df180a2", "0.2.0": "021861a"}
 DOCUMENTS = (["status"], ["builds"], ["pin"], ["events"], ["cache", "ls"], ["cache", "stats"], ["doctor"])
 
 
@@ -56,11 +56,7 @@ def test_a_running_node_is_taken_over_from_a_release(node, release):
     assert psutil.Process(old_status["daemon"]["pid"]).environ()["PYTHONPATH"] == str(release)
     assert old_status["totals"]["stores"] and len(before["builds"]) == 2
     # The package is upgraded first, so its commands meet the old daemon.
-    assert node.json("status")["totals"] == old_status["totals"]
-    refusal = node.run("config", "set", "proxy.enabled", "false", expect=2).stderr
-    assert "`ds4ctl restart --daemon`" in refusal
-    node.home.config.write_text(node.home.config.read_text().partition("[proxy]")[0])
-    node.run("config", "reload")
+    assert "`ds4ctl restart --daemon`" in node.run("status", expect=1).stderr
 
     node.run("restart", "--daemon")
 

@@ -23,6 +23,7 @@ from ds4ctl.control.messages import (
     Start,
     Stop,
 )
+from ds4ctl.control.protocol import UPGRADE_HINT
 from ds4ctl.control.spawn import await_exit, find_daemon, start_daemon
 from ds4ctl.errors import BadInput, Failed
 from ds4ctl.home import Home
@@ -116,7 +117,15 @@ def stop_both(home: Home, service: Service | None) -> bool:
     """Whether anything was running. A daemon started by hand may be there beside an installed service."""
     stopped = service is not None and _stop_service(service)
     if pid := find_daemon(home):
-        call(home, Down(), note)
+        try:
+            call(home, Down(), note)
+        except Failed as error:
+            if error.hint != UPGRADE_HINT:
+                raise
+            # A daemon of another version leaves its server to this one.
+            call(home, Detach())
+            await_exit(home, pid)
+            stop_orphan(home)
         await_exit(home, pid)
         return True
     return stop_orphan(home) or stopped
@@ -224,11 +233,13 @@ def restart(daemon_alone: bool, when_idle: bool, yes: bool, as_json: bool) -> No
 
 def _restart_daemon(home: Home) -> DaemonStatus:
     from ds4ctl.config.load import load_config
+    from ds4ctl.server.state_file import SavedState
 
     pid = call(home, Ping())
     # A config that the next daemon would refuse must not end the daemon that runs.
     load_config(home.config)
-    was_serving = call(home, GetStatus()).server.state == "serving"
+    run = SavedState.load(home.record).run
+    was_serving = run and run.answered and not run.stopping
     if service := _reachable_service(home):
         replace_daemon(service, pid)
     else:

@@ -4,10 +4,10 @@ import os
 
 import click
 
-from ds4ctl.cli.daemon_access import refused_to_daemon
 from ds4ctl.cli.lifecycle import stop_both, stop_orphan
 from ds4ctl.cli.options import current_home, home_option
 from ds4ctl.cli.output import advise, note, say
+from ds4ctl.control.client import refused_to_daemon
 from ds4ctl.control.spawn import find_daemon
 from ds4ctl.errors import Failed
 from ds4ctl.service.install import KINDS, choose_service, find_service, install_service, service_text

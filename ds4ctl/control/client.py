@@ -7,8 +7,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TypeVar
 
-from ds4ctl.control.messages import Operation, Ping
-from ds4ctl.control.protocol import decode_reply, decode_result, encode_line
+from ds4ctl.control.messages import CheckAccess, Operation, Ping, Refusal
+from ds4ctl.control.protocol import decode_reply, decode_result, encode_request
 from ds4ctl.errors import Failed, NotRunning
 from ds4ctl.home import Home
 
@@ -38,7 +38,7 @@ def connect(home: Home, request: object) -> socket.socket:
     try:
         with short_address(home.socket) as address:
             connection.connect(address)
-        connection.sendall(encode_line(request))
+        connection.sendall(encode_request(request))
     except (FileNotFoundError, NotADirectoryError, ConnectionError) as error:
         connection.close()
         raise _not_running(home) from error
@@ -73,6 +73,14 @@ def daemon_pid(home: Home) -> int | None:
     try:
         return call(home, Ping())
     except NotRunning:
+        return None
+
+
+def refused_to_daemon(home: Home) -> Refusal | None:
+    """A service lacks the terminal's grants to the model and the cache. None as well if no daemon answers."""
+    try:
+        return call(home, CheckAccess())
+    except Failed:
         return None
 
 

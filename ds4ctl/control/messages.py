@@ -1,4 +1,7 @@
-"""What a client can ask of the daemon: one struct for each operation, with the type of its result."""
+"""What a client can ask of the daemon: one struct for each operation, with the type of its result.
+
+The tag names the method of `daemon.operations.Operations` that serves it, and the fields are its arguments.
+"""
 
 from typing import Annotated, ClassVar, Generic, TypeVar
 
@@ -18,10 +21,11 @@ R = TypeVar("R")
 _SystemText = Annotated[str, Meta(pattern=r"^[^\x00\ud800-\udc7f\udd00-\udfff]*$")]
 
 
-# A daemon that ignored an argument of a newer client could do what was not asked, so it refuses the request.
 class Operation(Struct, Generic[R], frozen=True, tag_field="operation", forbid_unknown_fields=True):
     outlives_client: ClassVar[bool] = False
     """Whether the operation goes on when its client hangs up."""
+    streams: ClassVar[bool] = False
+    """Whether the method sends values of its own. The other operations get the node's progress lines."""
 
 
 class Ping(Operation[int], frozen=True, tag="ping"):
@@ -38,17 +42,16 @@ class GetReadings(Operation[list[HostReading]], frozen=True, tag="readings"):
 
 class Start(Operation[DaemonStatus], frozen=True, tag="start"):
     retry: bool = True
-    """Without this, the start that a new daemon makes by itself counts, even if that start has failed."""
+    """If false, report the daemon's automatic start and do not retry it."""
     yes: bool = False
 
 
-# Defaults are left out, so that the daemon of a release without `when_idle` takes the plain request.
-class Restart(Operation[DaemonStatus], frozen=True, tag="restart", omit_defaults=True):
+class Restart(Operation[DaemonStatus], frozen=True, tag="restart"):
     yes: bool = False
     when_idle: bool = False
 
 
-class Stop(Operation[DaemonStatus], frozen=True, tag="stop", omit_defaults=True):
+class Stop(Operation[DaemonStatus], frozen=True, tag="stop"):
     when_idle: bool = False
 
 
@@ -147,6 +150,7 @@ class Profile(Operation[DaemonProfile], frozen=True, tag="profile"):
 class Warmth(Operation[object], frozen=True, tag="warmth"):
     """Stream this node's report to a router, as `routing.node_report` encodes it."""
 
+    streams = True
     once: bool = False
     """Whether to return one whole report in place of the stream."""
 
@@ -160,3 +164,5 @@ class WatchUpdate(Struct, frozen=True):
 
 class Watch(Operation[None], frozen=True, tag="watch"):
     """Stream a `WatchUpdate` whenever the status changes or events come, starting with recent history."""
+
+    streams = True

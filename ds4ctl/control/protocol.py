@@ -1,8 +1,10 @@
 """The wire form of the control socket.
 
 A connection carries one request, as a line of JSON. The reply is any number of `{"progress": ...}` lines,
-then one `{"result": ...}` or `{"error": ...}`. Scripts use the commands' --json, not this protocol. Its form
-still has to stay, because `restart --daemon` speaks to the daemon of the release before.
+then one `{"result": ...}` or `{"error": ...}`. Scripts use the commands' --json, not this protocol.
+
+A request carries its sender's version, and a daemon of another version refuses it. Only `ping` and `detach`
+carry none and never change, so that any release can take over from any other.
 """
 
 import json
@@ -11,6 +13,7 @@ from typing import TypeVar, get_args
 import msgspec
 from msgspec import UNSET, Struct, UnsetType
 
+from ds4ctl import __version__
 from ds4ctl.control.messages import Operation
 from ds4ctl.errors import Failed, NotRunning, from_exit_code
 from ds4ctl.home import Home
@@ -41,6 +44,12 @@ class Reply(Struct, frozen=True):
 def encode_line(message: object) -> bytes:
     # msgspec's own JSON refuses the surrogates that stand for the bytes of a path that is not UTF-8.
     return json.dumps(msgspec.to_builtins(message)).encode() + b"\n"
+
+
+def encode_request(request: object) -> bytes:
+    fields = msgspec.to_builtins(request)
+    is_frozen = fields["operation"] in ("ping", "detach")
+    return encode_line(fields if is_frozen else {"version": __version__, **fields})
 
 
 def decode_reply(home: Home, line: bytes) -> Reply:

@@ -8,12 +8,15 @@ import socket
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import msgspec
+from msgspec.structs import asdict
 
+from ds4ctl import __version__
 from ds4ctl.control.client import short_address
+from ds4ctl.control.messages import Operation
 from ds4ctl.control.protocol import UPGRADE_HINT, ErrorReply, Reply, encode_line
-from ds4ctl.daemon.dispatch import HANDLERS, Request
 from ds4ctl.daemon.operations import Operations
 from ds4ctl.errors import BadInput, Failed
 
@@ -23,7 +26,7 @@ _REQUEST_SECONDS = 10
 # A client that stops reading loses progress lines past this much, rather than costing us memory.
 _MOST_BUFFERED = 2**20
 _LAST_REPLY_SECONDS = 2
-_BY_NAME = {kind.__struct_config__.tag: kind for kind in HANDLERS}
+_BY_NAME = {kind.__struct_config__.tag: kind for kind in Operation.__subclasses__()}
 
 log = logging.getLogger(__name__)
 
@@ -83,7 +86,9 @@ class ControlServer:
             failure = Failed(f"The daemon failed: {error!r}.", "The daemon's log has the details.")
         return encode_line(Reply(error=ErrorReply(failure.exit_code, failure.message, failure.hint)))
 
-    async def _await_request(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> Request:
+    async def _await_request(
+        self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
+    ) -> Operation[Any]:
         # The oldest silent client is dropped, so that a launch always has descriptors left.
         if len(self._silent) >= MOST_SILENT_CLIENTS:
             self._silent.pop(0).transport.abort()
@@ -95,7 +100,7 @@ class ControlServer:
                 self._silent.remove(writer)
 
     async def _run(
-        self, request: Request, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
+        self, request: Operation[Any], reader: asyncio.StreamReader, writer: asyncio.StreamWriter
     ) -> object:
         async def send(value: object) -> None:
             writer.write(encode_line(Reply(progress=value)))
@@ -105,10 +110,10 @@ class ControlServer:
             if not writer.is_closing() and writer.transport.get_write_buffer_size() < _MOST_BUFFERED:
                 writer.write(encode_line(Reply(progress=line)))
 
-        handler = HANDLERS[type(request)]
-        work = asyncio.create_task(handler.run(self._operations, request, send))
+        method = getattr(self._operations, str(request.__struct_config__.tag))
+        work = asyncio.create_task(method(*([send] if request.streams else []), **asdict(request)))
         hang_up = asyncio.create_task(reader.read(1))
-        if not handler.streams and (client := asyncio.current_task()):
+        if not request.streams and (client := asyncio.current_task()):
             self._owed_reply.add(client)
             self._on_progress.add(report)
         try:
@@ -123,7 +128,7 @@ class ControlServer:
         return work.result()
 
 
-async def _read_request(reader: asyncio.StreamReader) -> Request:
+async def _read_request(reader: asyncio.StreamReader) -> Operation[Any]:
     try:
         async with asyncio.timeout(_REQUEST_SECONDS):
             request = json.loads(await reader.readline())
@@ -131,6 +136,10 @@ async def _read_request(reader: asyncio.StreamReader) -> Request:
         request = None
     if not (isinstance(request, dict) and isinstance(name := request.get("operation"), str)):
         raise BadInput(f"A request is one JSON object on a line of at most {LONGEST_REQUEST} bytes.")
+    if (version := request.pop("version", __version__)) != __version__:
+        raise Failed(
+            f"The daemon is ds4ctl {__version__}, and this command is {version!s:.20}.", UPGRADE_HINT
+        )
     if name not in _BY_NAME:
         raise Failed(f"The daemon does not know the operation {name[:80]!r}.", UPGRADE_HINT)
     try:

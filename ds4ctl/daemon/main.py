@@ -1,7 +1,6 @@
 """The daemon's life: lock, config, wiring, signals, shutdown."""
 
 import asyncio
-import encodings.idna  # noqa: F401  `brew upgrade` deletes this Python's library, and host names need it.
 import logging
 import os
 import signal
@@ -9,30 +8,28 @@ import sys
 import threading
 import time
 from contextlib import suppress
-from functools import partial
-from logging.handlers import RotatingFileHandler
+from logging.handlers import QueueHandler, QueueListener, RotatingFileHandler
 from pathlib import Path
+from queue import SimpleQueue
 from typing import Any
 
-from ds4ctl.api.status import DaemonStatus
 from ds4ctl.config.load import load_config
 from ds4ctl.config.settings import Config, ServerSettings
 from ds4ctl.control.spawn import is_keeping_server, start_error_file
 from ds4ctl.daemon.backups import BackupExclusion
 from ds4ctl.daemon.control_server import ControlServer
-from ds4ctl.daemon.heap_trim import start_heap_trim
 from ds4ctl.daemon.keep_awake import KeepAwake
-from ds4ctl.daemon.listener import listen_until_changed
+from ds4ctl.daemon.listener import Listener
 from ds4ctl.daemon.monitoring.health import HealthCheck
 from ds4ctl.daemon.monitoring.monitor import Monitor
 from ds4ctl.daemon.monitoring.storage import StorageWatch
 from ds4ctl.daemon.node import Node
 from ds4ctl.daemon.operations import Operations
 from ds4ctl.daemon.queue_watch import QueueWatch
-from ds4ctl.daemon.routing.loader import ScorerLoader
+from ds4ctl.daemon.routing.scorer import Scorer
 from ds4ctl.daemon.sd_notify import SystemdNotifier
 from ds4ctl.daemon.sleeper import Sleeper
-from ds4ctl.daemon.status import build_status
+from ds4ctl.daemon.status import StatusReader
 from ds4ctl.daemon.tasks import DaemonThreads, start_task
 from ds4ctl.daemon.updates.updater import Updater
 from ds4ctl.errors import BadInput, Failed
@@ -71,8 +68,11 @@ def _run(home: Home, log_to_stderr: bool, only_stop: bool) -> None:
         with suppress(OSError):
             os.ftruncate(lock, 0)
             os.write(lock, b"%d\n" % os.getpid())
-        _start_logging(home, log_to_stderr)
-        asyncio.run(_live(home, config, warning, only_stop, ended))
+        writer = _start_logging(home, log_to_stderr)
+        try:
+            asyncio.run(_live(home, config, warning, only_stop, ended))
+        finally:
+            writer.stop()
     finally:
         ended.set()
         os.close(lock)
@@ -97,35 +97,36 @@ def _config_for_stopping(home: Home) -> Config:
         return Config(ServerSettings(model=Path()))
 
 
-def _start_logging(home: Home, to_stderr: bool) -> None:
+def _start_logging(home: Home, to_stderr: bool) -> QueueListener:
+    """A thread writes the lines, so that a hung disk does not stop the loop."""
     handlers: list[logging.Handler] = [logging.StreamHandler(sys.stderr)] if to_stderr else []
     with suppress(OSError):
         handlers.append(
             RotatingFileHandler(home.daemon_log, maxBytes=4 * MIB, backupCount=1, errors="replace")
         )
     logging.raiseExceptions = False
-    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s", handlers=handlers)
+    lines: SimpleQueue[logging.LogRecord] = SimpleQueue()
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s", handlers=[QueueHandler(lines)])
+    writer = QueueListener(lines, *handlers)
+    writer.start()
+    return writer
 
 
 def _assemble(node: Node) -> Operations:
     """Joins the parts that work on a node."""
     updater = Updater(node)
     health = HealthCheck(node, updater.why_unavailable)
-    monitor, routing = Monitor(node, health), ScorerLoader(node, health)
-
-    def status() -> DaemonStatus:
-        return build_status(node, updater, monitor.view())
-
+    monitor, scorer = Monitor(node, health), Scorer(node, health)
+    status = StatusReader(node, updater, monitor.view)
     monitor.start()
-    node.tasks.repeat("HTTP listener", partial(listen_until_changed, node, monitor, routing, status))
+    node.tasks.repeat("HTTP listener", Listener(node, monitor, scorer, status.read).listen_until_changed)
     StorageWatch(node).start()
     BackupExclusion(node).start()
     KeepAwake(node).start()
     QueueWatch(node).start()
-    start_heap_trim(node.tasks)
     node.hangs.start(node.tasks)
     Sleeper(node, lambda: bool(updater.state.requests)).start()
-    return Operations(node, updater, monitor, routing)
+    return Operations(node, updater, monitor, scorer, status)
 
 
 def _exit_within(seconds: float, code: int, ended: threading.Event) -> None:

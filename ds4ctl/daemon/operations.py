@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import sys
 import time
 from collections import deque
 from collections.abc import Awaitable, Callable
@@ -14,25 +15,25 @@ from ds4ctl.api.events import Event
 from ds4ctl.api.host import HostReading
 from ds4ctl.api.profile import DaemonProfile
 from ds4ctl.api.routing import RankedNode
-from ds4ctl.api.status import (
-    DaemonStatus,
-)
+from ds4ctl.api.status import DaemonStatus
 from ds4ctl.api.vllm import VllmStatus
 from ds4ctl.cache.indexer import Indexer
-from ds4ctl.control.messages import (
-    Refusal,
-    Reloaded,
-    WatchUpdate,
-)
-from ds4ctl.daemon.access import find_refusal
+from ds4ctl.control.messages import Refusal, Reloaded, WatchUpdate
 from ds4ctl.daemon.monitoring import profiler
 from ds4ctl.daemon.monitoring.monitor import Monitor
 from ds4ctl.daemon.node import Node
-from ds4ctl.daemon.routing.loader import ScorerLoader
-from ds4ctl.daemon.status import build_status
+from ds4ctl.daemon.routing.reporter import reports
+from ds4ctl.daemon.routing.scorer import Scorer
+from ds4ctl.daemon.status import StatusReader
 from ds4ctl.daemon.supervision import state_machine as m
 from ds4ctl.daemon.supervision.state_machine import State
+from ds4ctl.daemon.tasks import BlockingCalls
 from ds4ctl.daemon.updates.updater import Updater
+from ds4ctl.host.privacy import disk_access_hint
+from ds4ctl.routing.node_report import encode_delta
+from ds4ctl.server.launch import configured_flags
+from ds4ctl.server.preflight import access_refusal
+from ds4ctl.units import format_duration
 from ds4ctl.update.patch_set import PatchChange
 from ds4ctl.update.provision import Provisioner
 from ds4ctl.update.request import UpdateRequest, describe_prepared
@@ -42,8 +43,11 @@ _FEED_PAUSE_SECONDS = 0.03
 
 
 class Operations:
-    def __init__(self, node: Node, updater: Updater, monitor: Monitor, routing: ScorerLoader) -> None:
-        self._node, self._updater, self._monitor, self._routing = node, updater, monitor, routing
+    def __init__(
+        self, node: Node, updater: Updater, monitor: Monitor, scorer: Scorer, status: StatusReader
+    ) -> None:
+        self._node, self._updater, self._monitor, self._scorer = node, updater, monitor, scorer
+        self._describe, self._calls = status.read, BlockingCalls()
         self.finished = asyncio.Event()
 
     def begin(self, start: bool) -> None:
@@ -62,9 +66,6 @@ class Operations:
         elif start:
             self._updater.begin(reason)
 
-    def _describe(self) -> DaemonStatus:
-        return build_status(self._node, self._updater, self._monitor.view())
-
     async def ping(self) -> int:
         return os.getpid()
 
@@ -73,13 +74,13 @@ class Operations:
         with suppress(TimeoutError):
             async with asyncio.timeout(2):
                 await self._node.with_indexer(lambda _: None)
-        return self._describe()
+                await self._node.supervisor.until_stored()
+        return await self._describe()
 
     async def readings(self) -> list[HostReading]:
         return self._monitor.history()
 
     async def start(self, retry: bool = True, yes: bool = False) -> DaemonStatus:
-        """Without `retry`, the start that a new daemon makes by itself counts, even if it has failed."""
         if retry or yes or not self._node.saved.wanted:
             await self._updater.start(restart=False, confirmed=yes)
         else:
@@ -110,7 +111,18 @@ class Operations:
         await self._stop_server("ds4ctl down")
 
     async def check_access(self) -> Refusal | None:
-        return await find_refusal(self._node)
+        node, timeout = self._node, self._node.timings.disk_timeout
+        flags = configured_flags(node.config, node.home.state)
+        try:
+            failure = await self._calls.run(
+                timeout, access_refusal, flags.model, flags.cache_dir or node.home.caches
+            )
+        except TimeoutError:
+            hint = "Check that their disks are mounted and reachable."
+            if sys.platform == "darwin":
+                hint += f" macOS may be waiting for your consent on its screen. {disk_access_hint()}"
+            return Refusal(f"opening the model or the cache has taken over {format_duration(timeout)}", hint)
+        return Refusal(failure.reason, failure.hint) if failure else None
 
     async def detach(self) -> None:
         """End the daemon and leave the server for the next one."""
@@ -125,7 +137,8 @@ class Operations:
                 self._node.supervisor.forget_restarts()
             await self._node.proxy.close(end_proxy=bool(stop_reason))
             await self._monitor.close()
-            await self._routing.close()
+            await self._scorer.close()
+            await self._node.supervisor.until_stored()
         finally:
             self.finished.set()
 
@@ -173,18 +186,13 @@ class Operations:
         return await self._node.with_indexer(lambda _: governor.delete_for_operator(Path(directory), reasons))
 
     async def vllm(self) -> dict[str, VllmStatus]:
-        scorer = await self._routing.current()
-        return scorer.vllm_statuses() if scorer else {}
+        return self._scorer.vllm_statuses() if await self._scorer.has_nodes() else {}
 
     async def route(self, file: str) -> list[RankedNode] | None:
-        scorer = await self._routing.current()
-        return await scorer.explain(Path(file)) if scorer else None
+        return await self._scorer.explain(Path(file)) if await self._scorer.has_nodes() else None
 
     async def warmth(self, send: Callable[[object], Awaitable[None]], once: bool = False) -> object:
         """Push what a router needs to know of this node, as it changes."""
-        from ds4ctl.daemon.routing.reporter import reports
-        from ds4ctl.routing.node_report import encode_delta
-
         last_sent = None
         async for report in reports(self._node, self._monitor.health):
             if once:
@@ -205,15 +213,16 @@ class Operations:
             events = await node.with_indexer(lambda indexer: indexer.recent(_FEED_EVENTS))
             shown, last_id = None, 0
             while True:
+                changed = node.changes.next()
+                status = await self._describe()
                 events = [event for event in (*events, *unsent) if (event.id or 0) > last_id]
                 events = list({event.id: event for event in events}.values())
                 unsent.clear()
-                status = self._describe()
                 if events or status != shown:
                     shown, last_id = status, max([last_id, *(event.id or 0 for event in events)])
                     await send(WatchUpdate(time.time(), status, [event.to_json() for event in events]))
                     await asyncio.sleep(_FEED_PAUSE_SECONDS)
                 else:
-                    await node.changes.wait()
+                    await changed.wait()
         finally:
             node.on_events.discard(unsent.extend)

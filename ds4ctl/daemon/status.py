@@ -1,6 +1,8 @@
 """The `status` document."""
 
 import os
+from collections.abc import Callable
+from typing import NamedTuple
 
 from ds4ctl import __version__
 from ds4ctl.api.host import HostReading
@@ -14,20 +16,51 @@ from ds4ctl.api.status import (
     ServerFailure,
     ServerInfo,
 )
+from ds4ctl.config.settings import Config
 from ds4ctl.daemon.node import Node
 from ds4ctl.daemon.supervision.state_machine import State
+from ds4ctl.daemon.tasks import BlockingCalls
 from ds4ctl.daemon.updates.updater import Updater
-from ds4ctl.pin.mode import source_of
+from ds4ctl.home import Home
+from ds4ctl.pin.mode import SourceSpec, source_of
 from ds4ctl.server.addresses import client_url
 from ds4ctl.server.home_identity import moved_away
 from ds4ctl.server.launch import configured_flags
 from ds4ctl.server.presets import preset_of
 
+_HOME_SECONDS = 1
 
-def build_status(node: Node, updater: Updater, host: HostReading) -> DaemonStatus:
-    moved = moved_away(node.home)
+
+class _HomeFacts(NamedTuple):
+    problem: str | None
+    source: SourceSpec
+
+
+def _read_home(home: Home, config: Config) -> _HomeFacts:
+    moved = moved_away(home)
+    return _HomeFacts(str(moved) if moved else None, source_of(config, home, os.environ))
+
+
+class StatusReader:
+    """What has to come from the home's files is read in a thread, so that `status` outlasts a hung disk."""
+
+    def __init__(self, node: Node, updater: Updater, host: Callable[[], HostReading]) -> None:
+        self._node, self._updater, self._host = node, updater, host
+        self._calls, self._facts = BlockingCalls(), _read_home(node.home, node.config)
+
+    async def read(self) -> DaemonStatus:
+        node = self._node
+        try:
+            self._facts = await self._calls.run(_HOME_SECONDS, _read_home, node.home, node.config)
+        except TimeoutError:
+            problem = f"The disk of the home {node.home.state} does not answer. Check that it is reachable."
+            self._facts = self._facts._replace(problem=problem)
+        return _build_status(node, self._updater, self._host(), self._facts)
+
+
+def _build_status(node: Node, updater: Updater, host: HostReading, home: _HomeFacts) -> DaemonStatus:
     problems = (
-        str(moved) if moved else None,
+        home.problem,
         *node.warnings.values(),
         node.saved.problem,
         node.index.problem,
@@ -38,7 +71,7 @@ def build_status(node: Node, updater: Updater, host: HostReading) -> DaemonStatu
         server=server,
         context=ContextFill(node.index.context_tokens if server.pid else 0, server.ctx),
         proxy=_proxy(node),
-        pin=_pin(node, updater),
+        pin=_pin(node, updater, home.source),
         cache=node.index.cache,
         totals=node.index.totals,
         requests=node.index.requests,
@@ -77,9 +110,8 @@ def _proxy(node: Node) -> ProxyInfo | None:
     return ProxyInfo(proxy.pid, proxy.held, len(proxy.pending) - proxy.held) if proxy.pid else None
 
 
-def _pin(node: Node, updater: Updater) -> PinInfo:
+def _pin(node: Node, updater: Updater, source: SourceSpec) -> PinInfo:
     prepared = updater.state.committed
-    source = source_of(node.config, node.home, os.environ)
     build = node.supervisor.launch.build if node.supervisor.launch else node.build
     reasons = (source.reason, updater.state.refusal or (prepared and prepared.warning))
     return PinInfo(

@@ -1,19 +1,21 @@
 """The control socket's messages, and its two clients."""
 
 import asyncio
+import inspect
 import json
 import socket
 import threading
 from pathlib import Path
+from types import SimpleNamespace
 
 import msgspec
 import pytest
 
 from ds4ctl.control import async_client, client
 from ds4ctl.control import messages as m
-from ds4ctl.control.protocol import decode_result, encode_line
+from ds4ctl.control.protocol import decode_result, encode_line, encode_request
 from ds4ctl.daemon.control_server import ControlServer
-from ds4ctl.daemon.dispatch import HANDLERS, Handler
+from ds4ctl.daemon.operations import Operations
 from ds4ctl.errors import Failed, NotRunning, Refused, error_line, read_error
 from ds4ctl.home import Home
 
@@ -58,8 +60,27 @@ def test_results_of_the_first_release_and_of_a_later_one_are_read(name):
     assert decode_result(operation, with_unknown_fields(recorded)) == result
 
 
-def test_every_operation_has_a_handler():
-    assert set(HANDLERS) == set(m.Operation.__subclasses__())
+@pytest.mark.parametrize("kind", m.Operation.__subclasses__())
+def test_every_operation_has_a_method_that_takes_its_fields(kind):
+    _self, *arguments = inspect.signature(getattr(Operations, kind.__struct_config__.tag)).parameters
+    assert sorted(arguments) == sorted([*kind.__struct_fields__, *(["send"] if kind.streams else [])])
+
+
+def test_a_daemon_of_another_version_serves_only_ping_and_detach(tmp_path, monkeypatch):
+    home = Home(tmp_path)
+    monkeypatch.setattr("ds4ctl.daemon.control_server.__version__", "9.0.0")
+    assert encode_request(m.Ping()) == b'{"operation": "ping"}\n'
+    assert encode_request(m.Detach()) == b'{"operation": "detach"}\n'
+
+    async def scenario():
+        server = ControlServer(home.socket, SimpleNamespace(ping=lambda: asyncio.sleep(0, 7)), set())
+        await server.open()
+        assert await async_client.call(home, m.Ping()) == 7
+        with pytest.raises(Failed, match=r"(?s)is ds4ctl 9\.0\.0.*restart --daemon"):
+            await async_client.call(home, m.Stop())
+        await server.close()
+
+    asyncio.run(scenario())
 
 
 def call_async(home, operation):
@@ -114,13 +135,13 @@ def test_a_reply_without_a_usable_result_is_an_error(call_with_reply, reply, err
     ("operation", "outcome"),
     [(m.Down(), "finished"), (m.Detach(), "finished"), (m.Change("pin"), "cancelled")],
 )
-def test_hanging_up_cancels_an_operation_unless_it_ends_the_daemon(tmp_path, monkeypatch, operation, outcome):
+def test_hanging_up_cancels_an_operation_unless_it_ends_the_daemon(tmp_path, operation, outcome):
     home = Home(tmp_path)
 
     async def scenario():
         began, may_finish, ended = asyncio.Event(), asyncio.Event(), asyncio.Future()
 
-        async def slow(_operations, **_arguments):
+        async def slow(**_arguments):
             began.set()
             try:
                 await may_finish.wait()
@@ -129,9 +150,8 @@ def test_hanging_up_cancels_an_operation_unless_it_ends_the_daemon(tmp_path, mon
                 ended.set_result("cancelled")
                 raise
 
-        monkeypatch.setitem(HANDLERS, type(operation), Handler(slow, streams=False))
-        monkeypatch.setitem(HANDLERS, m.Ping, Handler(lambda _: asyncio.sleep(0, 1), streams=False))
-        server = ControlServer(home.socket, None, set())
+        operations = SimpleNamespace(down=slow, detach=slow, change=slow, ping=lambda: asyncio.sleep(0, 1))
+        server = ControlServer(home.socket, operations, set())
         await server.open()
         with client.connect(home, operation):
             await began.wait()

@@ -14,7 +14,7 @@ from ds4ctl.api.cache import CacheSummary
 from ds4ctl.api.status import Request
 from ds4ctl.cache.event_builder import ServerBanner
 from ds4ctl.config.load import load_config
-from ds4ctl.daemon.listener import listen_until_changed
+from ds4ctl.daemon.listener import Listener
 from ds4ctl.daemon.monitoring import monitor
 from ds4ctl.daemon.monitoring.health import HealthCheck
 from ds4ctl.daemon.monitoring.warnings import ServerWarnings, disk_shortage
@@ -145,7 +145,7 @@ def test_history_is_bounded_and_a_hang_fails_the_health_check(node, monkeypatch)
         watcher = monitor.Monitor(live, HealthCheck(live, lambda: reasons[-1]), period=0.01)
         assert watcher.view().memory_total_bytes is None
         watcher.start()
-        listening = asyncio.create_task(listen_until_changed(live, watcher, None, None))
+        listening = asyncio.create_task(Listener(live, watcher, None, None).listen_until_changed())
         try:
             first = (await asyncio.to_thread(until, watcher.history))[0]
             await asyncio.to_thread(until, lambda: watcher.history()[0] != first)

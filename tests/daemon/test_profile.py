@@ -6,5 +6,5 @@ def test_profile_shows_what_a_running_daemon_holds(node):
     assert found["seconds"] >= 1
     assert found["resident_bytes"] > 2**20 and found["descriptors"] > 3
     assert "click" in found["packages"] and not {"numpy", "textual", "tiktoken"} & set(found["packages"])
-    assert not {"uvicorn", "starlette", "prometheus_client"} & set(found["packages"])
+    assert not {"httpx2", "prometheus_client"} & set(found["packages"])
     assert "Descriptors" in node.run("profile", "--seconds", 0).stdout

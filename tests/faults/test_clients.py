@@ -10,7 +10,7 @@ import psutil
 from ds4ctl.control import client
 from ds4ctl.control.messages import Watch
 from ds4ctl.daemon.control_server import LONGEST_REQUEST, MOST_SILENT_CLIENTS
-from ds4ctl.daemon.http import MOST_CLIENTS
+from ds4ctl.daemon.listener import MOST_CLIENTS
 from ds4ctl.units import MIB
 from tests.support.listeners import control_socket, exchange
 from tests.support.ports import free_port

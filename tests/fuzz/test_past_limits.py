@@ -14,7 +14,6 @@ from ds4ctl.cache.target import CacheTarget
 from ds4ctl.control import client
 from ds4ctl.control.messages import Ping
 from ds4ctl.daemon import control_server
-from ds4ctl.daemon.dispatch import HANDLERS, Handler
 from ds4ctl.errors import BadInput
 from ds4ctl.home import Home
 from ds4ctl.routing.vllm import index, tokens, wire
@@ -94,7 +93,7 @@ class Talkative:
     def __init__(self):
         self.listeners, self.finished = set(), threading.Event()
 
-    async def talk(self):
+    async def ping(self):
         for report in [*self.listeners] * 20_000:
             report("x" * KIB)
         self.finished.set()
@@ -120,7 +119,6 @@ def test_a_control_client_that_falls_behind_misses_progress_and_gets_its_result(
         operations.finished.wait()
         heard.append(line)
 
-    monkeypatch.setitem(HANDLERS, Ping, Handler(Talkative.talk, streams=False))
     assert beside_control_server(home, operations, lambda: client.call(home, Ping(), hear)) == 7
     assert 0.9 * MIB < len(heard) * KIB < 3 * MIB
 

@@ -1,4 +1,4 @@
-"""The scorer: follows every node, and names the one that should get a request. Runs only with `[nodes]`."""
+"""The scorer: follows every node, and names the one that should get a request. It needs `[nodes]`."""
 
 import asyncio
 import time
@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ds4ctl.api.routing import RankedNode
 from ds4ctl.api.vllm import VllmStatus
-from ds4ctl.config.settings import NodeSettings
+from ds4ctl.config.settings import Config, NodeSettings
 from ds4ctl.daemon.monitoring.health import HealthCheck
 from ds4ctl.daemon.node import Node
 from ds4ctl.daemon.routing.reporter import reports
@@ -35,12 +35,27 @@ class Scorer:
         self._settings: dict[str, NodeSettings] = {}
         self._followers: dict[str, asyncio.Task[None]] = {}
         self._vllm: dict[str, VllmNode] = {}
-        self._router.add_node(LOCAL)
-        self._followers[LOCAL] = node.tasks.repeat("report for routing", partial(self._follow_local, health))
+        self._health, self._lock = health, asyncio.Lock()
+        self._applied: Config | None = None
+        self._task = node.tasks.repeat("routing", self._follow_config)
 
-    async def configure(self) -> None:
+    async def has_nodes(self) -> bool:
+        """Brings the followed nodes into line with the loaded config first."""
+        async with self._lock:
+            if (config := self._node.config) is not self._applied and not self._task.done():
+                await (self._configure(config) if config.nodes else self._drop_all())
+                self._applied = config
+        return bool(self._router.nodes)
+
+    async def _follow_config(self) -> None:
+        await self.has_nodes()
+        await self._node.changes.until(lambda: self._node.config is not self._applied)
+
+    async def _configure(self, config: Config) -> None:
         """A node whose settings are the same keeps its stream and its index."""
-        config = self._node.config
+        if LOCAL not in self._followers:
+            self._router.add_node(LOCAL)
+            self._followers[LOCAL] = self._node.tasks.repeat("report for routing", self._follow_local)
         for name in [name for name, old in self._settings.items() if config.nodes.get(name) != old]:
             await self._drop(name)
         for name, settings in config.nodes.items():
@@ -59,6 +74,12 @@ class Scorer:
             vllm.configure(config.models, config.routing.strategy)
 
     async def close(self) -> None:
+        async with self._lock:
+            self._task.cancel()
+            await asyncio.wait([self._task])
+            await self._drop_all()
+
+    async def _drop_all(self) -> None:
         await asyncio.gather(*map(self._drop, list(self._router.nodes)))
 
     async def _drop(self, name: str) -> None:
@@ -73,9 +94,9 @@ class Scorer:
     def vllm_statuses(self) -> dict[str, VllmStatus]:
         return {name: vllm.status() for name, vllm in self._vllm.items()}
 
-    async def _follow_local(self, health: HealthCheck) -> None:
+    async def _follow_local(self) -> None:
         try:
-            async for report in reports(self._node, health):
+            async for report in reports(self._node, self._health):
                 self._on_report(LOCAL, report)
         finally:
             self._on_report(
