@@ -6,6 +6,8 @@ import sys
 
 import pytest
 
+from tests.support import warm
+
 # Snapshots are stored in colour.
 os.environ.pop("NO_COLOR", None)
 # The tests start thousands of Python processes, and each would compile the package again.
@@ -13,6 +15,9 @@ os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 sys.dont_write_bytecode = False
 # In a shell's background SIGINT is ignored, and the commands that tests interrupt would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+if not os.environ.get("FRESH"):
+    warm.enable()
 
 # A Mac allows 256 descriptors unless asked for more, and some tests open that many sockets.
 _soft, _hard = resource.getrlimit(resource.RLIMIT_NOFILE)

@@ -20,9 +20,11 @@ from ds4ctl.demo.traffic import Conversation, filler
 from ds4ctl.errors import NotRunning
 from ds4ctl.home import Home
 from ds4ctl.ledger.reader import open_ledger
+from ds4ctl.server.launch import private_port
 from ds4ctl.server.logs import run_logs
+from tests.support import warm
 from tests.support.command import DS4CTL, ds4ctl
-from tests.support.ports import free_port
+from tests.support.ports import free_port, reserve
 from tests.support.waiting import until
 
 TIMINGS = {"stop_timeout": 20, "hung_timeout": 0.5, "idle": 0.2, "second_signal": 0.05}
@@ -46,6 +48,7 @@ class Node:
         self.repo, self.model = folder / "origin", folder / "model.gguf"
         self.lock_file, self._faults = folder / "ds4.lock", folder / "faults"
         self.port = free_port()
+        self._private_port = reserve(private_port(self.home))
         self.url = f"http://127.0.0.1:{self.port}"
         self.first_commit = create_repository(self.repo, era)
         write_model(self.model)
@@ -91,6 +94,17 @@ class Node:
         return self._own(subprocess.Popen([*daemon_command(self.home), "--quiet"], env=self.env))
 
     def start_daemon(self):
+        """Returns once it answers."""
+        if warm.can_fork(self.env):
+            arguments = [*daemon_command(self.home)[len(DS4CTL) :], "--quiet"]
+            with open(os.devnull, "r+b") as null:
+                fork = self._own(warm.Fork(arguments, self.env, [null.fileno()] * 3, "/", new_session=True))
+            until(lambda: fork.poll() is not None or client.daemon_pid(self.home), "the daemon to answer", 60)
+            if client.daemon_pid(self.home) == fork.pid:
+                return fork
+            # It failed or lost a race, and the product's own start knows what to say to that.
+            fork.kill()
+            fork.wait()
         return self._own(start_daemon(self.home, self.env))
 
     def up(self):
@@ -152,10 +166,14 @@ class Node:
 
     def processes(self):
         found = []
+        # The system shows the environment that a fork inherited, which lacks the mark.
+        forks = {
+            child.pid for child in self._children if isinstance(child, warm.Fork) and child.poll() is None
+        }
         for process in psutil.process_iter():
             # On macOS psutil also raises SystemError and RuntimeError for a process that is ending.
             with suppress(Exception):
-                if self._started(process):
+                if is_alive(process.pid) if process.pid in forks else self._started(process):
                     found.append(process)
         return found
 
@@ -190,6 +208,7 @@ class Node:
         for child in self._children:
             with child:
                 pass
+        self._private_port.close()
 
     def _own(self, child):
         self._children.append(child)

@@ -1,6 +1,7 @@
 """Ports that stay free between the moment a test chooses one and the moment its server listens."""
 
 import socket
+import time
 from contextlib import suppress
 from functools import cache
 from itertools import cycle, islice
@@ -20,6 +21,23 @@ def free_port():
         if not port_failure("127.0.0.1", port):
             return port
     raise OSError(f"All {_BLOCK_SIZE} ports of this test process are in use.")
+
+
+def reserve(port):
+    """Waits until no other test has reserved this port, and keeps it until the returned socket is closed.
+
+    Two homes can hash to one private port, and one's server could take it while the other's loads.
+    """
+    claim = socket.socket(type=socket.SOCK_DGRAM)
+    # The holder may be another node of the same test, or a program that is no test.
+    deadline = time.monotonic() + 30
+    while time.monotonic() < deadline:
+        try:
+            claim.bind(("127.0.0.1", port))
+            break
+        except OSError:
+            time.sleep(0.05)
+    return claim
 
 
 @cache
