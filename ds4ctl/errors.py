@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+from ds4ctl.text import without_passwords
+
 _PREFIX = "Error: "
 
 
@@ -11,9 +13,8 @@ class Failed(Exception):
     exit_code = 1
 
     def __init__(self, message: str, hint: str = "") -> None:
-        super().__init__(message)
-        self.message = message
-        self.hint = hint
+        self.message, self.hint = without_passwords(message), without_passwords(hint)
+        super().__init__(self.message)
 
     def __str__(self) -> str:
         return f"{self.message}\n{self.hint}" if self.hint else self.message

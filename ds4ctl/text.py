@@ -1,4 +1,4 @@
-"""Text from outside (logs, paths, commit subjects): decoding it, and keeping it from driving the terminal."""
+"""Text from outside, such as logs and paths: decoding it, and making it safe to print."""
 
 import codecs
 import re
@@ -6,6 +6,24 @@ import re
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 # Control characters other than tab and newline, bidirectional overrides, and undecodable bytes of a path.
 _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+# People leave a password's @, / and spaces unescaped. A quote that ends a string of JSON ends the search.
+_IN_A_WORD = r"""(?:[^\s"]|"(?![\s,:}\]]))"""
+_PASSWORD = re.compile(
+    rf"""(?xi)
+    (?<=://) (?: [^\s/:"\[]{{0,256}} : (?!\d{{1,5}}/) {_IN_A_WORD}{{0,4096}} (?=@)  # A user and a password.
+               | [^\s/:"\[]{{1,256}} : [^\s\d/] [^\n/"@]{{1,64}} (?=@) )           # The same, with spaces.
+    | (?: (?<=http://) | (?<=https://) ) [^\s/"]{{1,4096}} (?=@)                # A token in the user's place.
+    | (?<![^\s"'`=(]) [\w.%-]{{1,64}} : [^\s/"]{{1,256}} (?=@[\w\[])              # An address with no scheme.
+    """
+)
+_IN_A_QUERY = re.compile(r"""(?i)([?&](?:\w{0,16}_)?(?:password|token|key)=)[^\s&"'\\]+""")
+
+
+def without_passwords(text: str) -> str:
+    """Hides the credentials in each URL. JSON and TOML stay valid."""
+    if "@" in text:
+        text = _PASSWORD.sub("***", text)
+    return _IN_A_QUERY.sub(r"\1***", text) if "?" in text else text
 
 
 def encoding_of(data: bytes) -> str:
@@ -22,8 +40,8 @@ def without_colour(text: str) -> str:
 
 
 def plain(text: str) -> str:
-    """Safe to print: colour codes are dropped and other control characters replaced."""
-    return _UNSAFE.sub("\ufffd", without_colour(text))
+    """Safe to print: colour codes are dropped, other control characters replaced, and passwords hidden."""
+    return without_passwords(_UNSAFE.sub("\ufffd", without_colour(text)))
 
 
 def one_line(text: str) -> str:

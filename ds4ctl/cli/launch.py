@@ -20,6 +20,7 @@ from ds4ctl.control.messages import GetStatus
 from ds4ctl.ds4.families import all_families
 from ds4ctl.ds4.model_file import inspect_model
 from ds4ctl.errors import BadInput, Failed
+from ds4ctl.privacy import write_as_before
 from ds4ctl.proxy.keys import read_key
 from ds4ctl.server.last_good_config import config_for_start
 from ds4ctl.server.launch import configured_flags
@@ -65,6 +66,7 @@ def launch(name: str, args: tuple[str, ...], only_print: bool) -> None:
     # Python ignores these signals, and the client and its tools would inherit that.
     for ignored in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(ignored, signal.SIG_DFL)
+    write_as_before()
     try:
         os.execve(program, invocation.command, invocation.environment(os.environ, key))
     except OSError as error:

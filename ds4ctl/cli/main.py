@@ -28,7 +28,10 @@ def _run() -> int:
     from ds4ctl.cli.commands import dispatch
     from ds4ctl.cli.output import note
     from ds4ctl.errors import Failed, error_line
+    from ds4ctl.privacy import write_privately
 
+    write_privately()
+    sys.excepthook = _print_traceback
     try:
         code = dispatch(sys.argv[1:])
         sys.stdout.flush()
@@ -49,6 +52,14 @@ def _run() -> int:
         where = f"{error.filename}: " if error.filename else ""
         note(error_line(Failed(f"{where}{error.strerror or error}.")))
         return Failed.exit_code
+
+
+def _print_traceback(_kind: object, error: BaseException, _frames: object) -> None:
+    import traceback
+
+    from ds4ctl.text import plain
+
+    sys.stderr.write(plain("".join(traceback.format_exception(error))))
 
 
 def _leave_ascii_locale() -> None:

@@ -123,7 +123,14 @@ def pull_model(home: Home, name: str, folder: Path | None = None) -> Path:
     folder = Path(os.path.abspath((folder or models_folder()).expanduser()))
     _refuse_own_folder(home, folder)
     # huggingface_hub is slow to import, and only a download needs it.
-    from ds4ctl.models import download, hub
+    try:
+        from ds4ctl.models import download, hub
+    except ValueError:
+        # It reads its variables as it loads, and its message can quote a part of a password.
+        raise BadInput(
+            "HF_ENDPOINT is not a valid URL, or another HF_ variable is not a number.",
+            "Correct it. In a password, write / as %2F, ? as %3F and # as %23.",
+        ) from None
 
     files = hub.find_files(repo, file_path, MODELS[name].parts if name in MODELS else 1)
     folder.mkdir(parents=True, exist_ok=True)

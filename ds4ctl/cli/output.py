@@ -1,4 +1,4 @@
-"""Printing. Results go to stdout and progress to stderr, both stripped of terminal escapes."""
+"""Printing. Results go to stdout and progress to stderr, both stripped of terminal escapes and passwords."""
 
 import json
 import re
@@ -9,7 +9,7 @@ import click
 import msgspec
 
 from ds4ctl.cli.options import current_home, home_flag
-from ds4ctl.text import one_line, plain
+from ds4ctl.text import one_line, plain, without_passwords
 
 _QUOTED = re.compile(r"`[^`]*`")
 _PROGRAM = re.compile(r"(?:`|&& )(?:DS4_\w+=\S* )*ds4ctl(?= (?!--home ))")
@@ -39,7 +39,7 @@ def note(text: str) -> None:
 
 
 def print_json(value: object) -> None:
-    click.echo(json.dumps(msgspec.to_builtins(value), indent=2))
+    click.echo(without_passwords(json.dumps(msgspec.to_builtins(value), indent=2)))
 
 
 def print_fields(fields: Sequence[tuple[str, str]]) -> None:

@@ -12,6 +12,8 @@ from ds4ctl.config.settings import Config
 from ds4ctl.config.toml_file import Document, Key, decode, format_key, format_value, parse_toml, read_file
 from ds4ctl.errors import BadInput, BadValue, Failed
 from ds4ctl.files import exclusive_lock, write_atomically
+from ds4ctl.privacy import make_private
+from ds4ctl.text import without_passwords
 
 _LONGEST_LIST_ON_A_LINE = 200
 
@@ -80,6 +82,8 @@ def _edit(path: Path, values: Mapping[Key, Any]) -> bool:
         for key, value in values.items():
             text = _edited(document, text, key, value, path)
         if text != document.text:
+            if without_passwords(text) != text:
+                make_private(path.resolve())
             write_atomically(path, document.encode(text))
         return text != document.text
 

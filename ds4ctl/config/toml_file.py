@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from ds4ctl.errors import BadInput, BadValue
-from ds4ctl.text import encoding_of
+from ds4ctl.text import encoding_of, without_passwords
 from ds4ctl.units import KIB
 
 MAX_BYTES = 256 * KIB
@@ -102,7 +102,7 @@ def parse_toml(text: str, path: Path) -> dict[str, Any]:
         number = min(int(position[1]), len(lines)) if position and position[1] else len(lines)
         reason, line_text = _POSITION.sub("", str(error)), lines[number - 1].strip()
         raise BadInput(
-            f"{path}, line {number}: not valid TOML ({reason[:120]}): {line_text[:120]}",
+            f"{path}, line {number}: not valid TOML ({reason[:120]}): {without_passwords(line_text)[:120]}",
             _syntax_hint(reason, line_text),
         ) from None
 
@@ -125,7 +125,7 @@ def parse_value(text: str) -> Any:
         return parse_toml(f"value = {text}", Path())["value"]
     except BadInput:
         raise BadValue(
-            f"{text[:60]!r} is not TOML",
+            f"{without_passwords(text)[:60]!r} is not TOML",
             'write a list like ["a", "b"] and a table like { NAME = "value" }',
         ) from None
 

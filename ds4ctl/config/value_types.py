@@ -12,6 +12,7 @@ from typing import Any
 
 from ds4ctl.config.toml_file import parse_value
 from ds4ctl.errors import BadValue
+from ds4ctl.text import without_passwords
 from ds4ctl.units import GIB, KIB, MIB, TIB, parse_duration, parse_size
 
 # The server reads its numeric flags into a C int.
@@ -45,7 +46,7 @@ class ValueType:
 
 
 def _quote(value: Any) -> str:
-    text = json.dumps(value, ensure_ascii=False, default=str)
+    text = without_passwords(json.dumps(value, ensure_ascii=False, default=str))
     return text if len(text) <= 60 else text[:57] + "..."
 
 

@@ -37,6 +37,7 @@ from ds4ctl.files import try_lock
 from ds4ctl.home import Home, unusable
 from ds4ctl.server.last_good_config import config_for_start
 from ds4ctl.server.state_file import SavedState
+from ds4ctl.text import without_passwords
 from ds4ctl.units import MIB
 
 _LOCK_SECONDS = 1
@@ -104,12 +105,19 @@ def _start_logging(home: Home, to_stderr: bool) -> QueueListener:
         handlers.append(
             RotatingFileHandler(home.daemon_log, maxBytes=4 * MIB, backupCount=1, errors="replace")
         )
+    for handler in handlers:
+        handler.setFormatter(_LogFormat())
     logging.raiseExceptions = False
     lines: SimpleQueue[logging.LogRecord] = SimpleQueue()
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s", handlers=[QueueHandler(lines)])
     writer = QueueListener(lines, *handlers)
     writer.start()
     return writer
+
+
+class _LogFormat(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return without_passwords(super().format(record))
 
 
 def _assemble(node: Node) -> Operations:

@@ -13,7 +13,7 @@ from ds4ctl.api.builds import Commit
 from ds4ctl.errors import BadInput, Failed, Refused
 from ds4ctl.files import take_lock
 from ds4ctl.job import Job
-from ds4ctl.pin.git import Git, without_credentials
+from ds4ctl.pin.git import Git
 from ds4ctl.pin.guard import check_move
 from ds4ctl.pin.move import move
 from ds4ctl.pin.upstream import Upstream, locate
@@ -146,6 +146,6 @@ def _fill(draft: Checkout, repo: str, ref: str, need_ref: bool) -> None:
             raise
         commit = draft.upstream.any_branch()
     if not commit:
-        raise Failed(f"{one_line(without_credentials(repo))} has no branches.", "Check source.repo.")
+        raise Failed(f"{one_line(repo)} has no branches.", "Check source.repo.")
     draft.keep(commit)
     draft.git.text("checkout", "--quiet", "--detach", commit, "--")

@@ -32,17 +32,12 @@ _VARIABLES = {
     "GIT_LITERAL_PATHSPECS": "1",
 }
 _PROGRESS = re.compile(r"(remote: )?(\w+ (objects|deltas|files):|Total \d)")
-_CREDENTIALS = re.compile(r"(?<=://)[^/@\s]+@")
-
-
-def without_credentials(text: str) -> str:
-    return _CREDENTIALS.sub("", text)
 
 
 def error_text(finished: Finished) -> str:
     """The last lines of git's error output, without its progress meters."""
     lines = [line for line in finished.errors.splitlines() if line.strip() and not _PROGRESS.match(line)]
-    return plain(without_credentials("\n".join(lines[-8:]))) or f"git exited with code {finished.code}"
+    return plain("\n".join(lines[-8:])) or f"git exited with code {finished.code}"
 
 
 class Git:

@@ -10,7 +10,7 @@ from typing import NoReturn
 
 from ds4ctl.errors import BadInput, Failed
 from ds4ctl.job import TimedOut
-from ds4ctl.pin.git import Git, error_text, without_credentials
+from ds4ctl.pin.git import Git, error_text
 from ds4ctl.text import one_line
 
 SILENCE_SECONDS = 60.0
@@ -54,7 +54,7 @@ class Upstream:
     def __init__(self, git: Git, repo: str, *, fetched: bool = False) -> None:
         self._git = git
         self._repo = locate(repo)
-        self._shown = one_line(without_credentials(repo))
+        self._shown = one_line(repo)
         self._fetched = fetched
 
     def fetch(self) -> None:

@@ -5,6 +5,7 @@ change. The old files then move to a subfolder, where the server does not look, 
 """
 
 import os
+import stat
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -18,9 +19,12 @@ from ds4ctl.build.history import BuildHistory, edit_history
 from ds4ctl.cache.index import RECORD_FILE, DirectoryIndex
 from ds4ctl.cache.kept import KEPT_FOLDER, Kept
 from ds4ctl.ds4.failures import Cause, Failure
+from ds4ctl.ds4.flags import flag_value, working_directory
+from ds4ctl.ds4.kv import CHECKPOINT_NAME, TEMPORARY_NAME
 from ds4ctl.errors import Refused
 from ds4ctl.home import Home
 from ds4ctl.host.system import attempt
+from ds4ctl.privacy import make_private
 from ds4ctl.server.cache_mounts import remember_mount, unmounted_failure
 from ds4ctl.server.cache_record import CacheRecord, Contents, read_record, write_record
 from ds4ctl.server.home_identity import HomeIdentity, is_same_folder, is_still_at
@@ -28,7 +32,8 @@ from ds4ctl.server.launch import LaunchSpec
 from ds4ctl.server.state_file import SavedState
 from ds4ctl.units import counted
 
-_ASIDE = ".ds4ctl-aside-"
+_OWN_PREFIX = ".ds4ctl-"
+_ASIDE = f"{_OWN_PREFIX}aside-"
 _FROM_HOME = " from "
 _HOW_TO_CONFIRM = (
     "Repeat the command with --yes (after a config edit: `ds4ctl restart --yes`), and its checkpoints are "
@@ -88,9 +93,13 @@ class CacheOwnership:
             return record.home
         return None
 
+    def named_directories(self) -> set[Path]:
+        """Each `cache.dir` that this home has used."""
+        return {Path(os.path.realpath(path)) for path in self._history.cache_owners}
+
     def folders(self) -> list[tuple[Path, CacheRecord]]:
         """This home's default folders, and its checkpoints that are set aside in named directories."""
-        named = {Path(os.path.realpath(path)) for path in self._history.cache_owners}
+        named = self.named_directories()
         found = [*self._home.caches.glob("*-abi*"), *(aside for path in named for aside in _asides(path))]
         records = [(path, self.record_of(path)) for path in sorted(found) if _is_folder(path)]
         return [(path, record) for path, record in records if record and self.is_own(path, record)]
@@ -158,6 +167,7 @@ def check_takeover(home: Home, launch: LaunchSpec, confirmed: bool, is_imminent:
 def claim_cache_dir(home: Home, launch: LaunchSpec) -> Failure | None:
     """Just before a launch, with no server running. Each step can be repeated after a crash."""
     directory, wanted, ownership = launch.flags.cache_dir, launch.cache_contents, CacheOwnership(home)
+    _hide_trace(launch)
     if not (directory and wanted) or launch.flags.is_worker:
         return None
     if failure := unmounted_failure(home, directory):
@@ -178,9 +188,30 @@ def claim_cache_dir(home: Home, launch: LaunchSpec) -> Failure | None:
             if record and not record.contents.difference(wanted) and _is_same_home(record, new):
                 _move_checkpoints(aside, directory)
                 remove_if_empty(aside)
+        _hide_checkpoints(directory)
     except OSError as error:
         return Failure(Cause.CACHE_IN_USE, f"cannot move files in {directory}: {error.strerror}")
     return None
+
+
+def _hide_checkpoints(directory: Path) -> None:
+    """A server that was started by hand, or by an older ds4ctl, wrote files that anyone could read."""
+    with suppress(OSError):
+        names = {name for name in os.listdir(directory) if not name.startswith(_OWN_PREFIX)}
+        written = {n for n in names if CHECKPOINT_NAME.fullmatch(n) or TEMPORARY_NAME.fullmatch(n)}
+        for name in written:
+            make_private(directory / name)
+        # A folder with other things in it is the user's, as is one for all users, such as /tmp.
+        if names == written and not directory.stat().st_mode & stat.S_ISVTX:
+            make_private(directory.resolve())
+
+
+def _hide_trace(launch: LaunchSpec) -> None:
+    """The server keeps the mode of a trace file that is there already."""
+    if name := flag_value(launch.args, "--trace"):
+        trace = os.path.realpath(working_directory(launch.args, launch.build.dir) / name)
+        if os.path.isfile(trace):
+            make_private(Path(trace))
 
 
 def _is_same_home(one: CacheRecord, other: CacheRecord) -> bool:
@@ -208,12 +239,15 @@ def _note_claim(home: Home, directory: Path, contents: Contents) -> None:
 
 
 def record_known_caches(home: Home, last: LaunchSpec) -> None:
-    """Writes the records that 0.1.0 did not, and the new place of a moved home. No checkpoint is touched.
+    """Writes the records that 0.1.0 did not, and the new place of a moved home. Checkpoints become private.
 
     0.1.0 kept one cache for all settings, so each is taken to be for those of the last launch.
     """
     ownership, directory = CacheOwnership(home), last.flags.cache_dir
     folders = ownership.folders()
+    _hide_trace(last)
+    for folder in ownership.named_directories() | ({directory} if directory else set()):
+        _hide_checkpoints(folder)
     if directory and (record := ownership.record_of(directory)) and ownership.is_own(directory, record):
         folders.append((directory, record))
         if os.path.isdir(directory):

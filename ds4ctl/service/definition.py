@@ -11,7 +11,7 @@ from pathlib import Path
 from ds4ctl.control.spawn import own_command
 from ds4ctl.errors import BadInput
 from ds4ctl.home import Home
-from ds4ctl.text import one_line
+from ds4ctl.text import one_line, without_passwords
 
 # These folders are listed even if they do not exist yet, so that a toolkit installed later is found.
 _TOOL_FOLDERS = {
@@ -56,6 +56,11 @@ def define(home: Home, kind: str, system: bool, environ: Mapping[str, str]) -> D
         environment["XDG_CONFIG_HOME"] = str(home.config.parent.parent)
     program = tuple(own_command(home))
     for text in (*program, *(f"{name}={value}" for name, value in environment.items())):
+        if without_passwords(text) != text:
+            raise BadInput(
+                f"A service file cannot hold {text}: other users could read the password.",
+                "Unset that variable, and give its value to source.repo or server.env in the config.",
+            )
         if one_line(text) != text:
             raise BadInput(
                 f"A service file cannot hold {text!a}: it has a control character or is not UTF-8.",

@@ -88,7 +88,7 @@ class Service(ABC):
         else:
             self.file.parent.mkdir(parents=True, exist_ok=True)
             write_atomically(self.file, text.encode())
-            self.file.chmod(0o644)
+            self.file.chmod(0o644 if self.system else 0o600)
         return True
 
     def _keep_copy(self, path: Path) -> None:

@@ -236,3 +236,14 @@ def test_paths_in_the_arguments_mean_what_they_would_in_a_shell(home):
     assert replace(launch, resolved_args=None).differences(launch) == []
     launch = plan(home, args=("--vision", "gguf/typo.gguf"))
     assert str(home.state / "gguf/typo.gguf") in missing_input(launch.args, launch.build.dir)
+
+
+def test_a_new_daemon_makes_the_checkpoints_of_an_old_server_private(home, tmp_path):
+    folders = [start(home, tmp_path / name) for name in ("earlier", "in-use")]
+    paths = [*folders, *(write_checkpoint(folder, "a") for folder in folders)]
+    (elsewhere := tmp_path / "elsewhere").touch()
+    (folders[0] / f"{'b' * 40}.kv").symlink_to(elsewhere)
+    for path in (*paths, elsewhere):
+        path.chmod(0o755)
+    record_known_caches(home, plan(home, folders[1]))
+    assert [path.stat().st_mode & 0o777 for path in (*paths, elsewhere)] == [0o700] * 4 + [0o755]

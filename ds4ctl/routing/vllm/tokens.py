@@ -103,7 +103,10 @@ async def _post(url: str, body: bytes) -> bytes:
                     raise NoTokens("the reply from /tokenize is too large")
     except httpx2.ProtocolError:
         raise NoTokens("/tokenize gave no list of tokens") from None
-    except (httpx2.HTTPError, httpx2.InvalidURL) as error:
+    except httpx2.InvalidURL:
+        # The library's message can quote a part of a password.
+        raise NoTokens("cannot reach /tokenize: the node's url is not valid") from None
+    except httpx2.HTTPError as error:
         hint = local_network_hint(_first_cause(error))
         raise NoTokens(f"cannot reach /tokenize: {str(error) or type(error).__name__}{hint}") from None
     return bytes(reply)
