@@ -22,7 +22,6 @@ from targets import load, run_parts
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
-from ds4ctl.proxy.keys import digest
 from ds4ctl.proxy.messages import Mode
 from ds4ctl.units import MIB
 from tests.support.gateway import HAPROXY, NO_HAPROXY, haproxy
@@ -88,7 +87,7 @@ def run_daemon(folder, server_port, orders, answers):
         rig = Rig(folder)
         rig.server.port = server_port
         try:
-            process = await rig.spawn(Mode.FORWARD, key_digest=digest(KEY), **orders)
+            process = await rig.spawn(Mode.FORWARD, key_file=rig.key_file(KEY), **orders)
             answers.send((rig.address, process.pid))
             while not answers.poll():
                 rig.messages.clear()

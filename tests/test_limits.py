@@ -10,7 +10,6 @@ from ds4ctl.cli import model
 from ds4ctl.config import toml_file, value_types
 from ds4ctl.daemon import control_server, listener, operations, queue_watch
 from ds4ctl.daemon.supervision import probe
-from ds4ctl.daemon.supervision.proxying import request_events
 from ds4ctl.daemon.timings import Timings
 from ds4ctl.ds4 import gguf, kv
 from ds4ctl.ds4.log import reader
@@ -19,7 +18,7 @@ from ds4ctl.models import download, hub
 from ds4ctl.pin import git, upstream
 from ds4ctl.pin.patches import from_file, patch
 from ds4ctl.prompt import rawjson
-from ds4ctl.proxy import keys, late_system_messages
+from ds4ctl.proxy import conversations, digests, journal, keys, message_kinds, recorder
 from ds4ctl.proxy.limits import Limits
 from ds4ctl.routing import envelope
 from ds4ctl.routing.vllm import index, tokens, wire
@@ -84,8 +83,10 @@ def test_the_table_matches_the_constants():
         "Proxy: a slow sender": [proxy.head_seconds, proxy.body_seconds, proxy.silent_seconds],
         "Proxy: clients with no whole request": [proxy.arriving],
         "Proxy: a client that stops reading": [proxy.silent_seconds],
-        "Proxy: a body to rewrite": [late_system_messages.MOST_PUNCTUATION],
-        "Proxy: events for bad keys and requests past a limit": [request_events._REPEAT_SECONDS],
+        "Proxy: a body to rewrite": [message_kinds.MOST_PUNCTUATION],
+        "Proxy: events for bad keys and requests past a limit": [recorder._REPEAT_SECONDS],
+        "Proxy: telling conversations apart": [digests.MOST_MESSAGES, conversations.MOST_CONVERSATIONS],
+        "Proxy: the journal": [journal.FILE_BYTES],
         "Key file": [keys.LARGEST_KEY_FILE],
         "A new build, from its launch to its first token": [Timings().verify_timeout / 60],
         "git": [upstream.SILENCE_SECONDS, git._TIMEOUT_SECONDS],

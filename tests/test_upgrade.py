@@ -37,7 +37,8 @@ def field_paths(value, path=()):
     return {path}
 
 
-def test_a_running_node_is_taken_over_from_a_release(node, release):
+def test_a_running_node_is_taken_over_from_a_release(node, release, request):
+    has_proxy = "0.1.0" not in request.node.name
     old_env = {name: value for name, value in node.env.items() if name != "DS4CTL_TIMINGS"}
     old_env["PYTHONPATH"] = str(release)
 
@@ -46,6 +47,8 @@ def test_a_running_node_is_taken_over_from_a_release(node, release):
 
     node.set("cache.budget", "128MiB")
     node.set("cache.guard_seconds", 0)
+    if has_proxy:
+        node.set("proxy.enabled", True)
     run_old("up")
     add_commit(node.repo, "A second build")
     run_old("update", "--now")
@@ -78,3 +81,5 @@ def test_a_running_node_is_taken_over_from_a_release(node, release):
     assert node.status()["totals"]["requests"] == old_status["totals"]["requests"] + 1
     node.run("rollback", "--now")
     assert node.until_state("serving")["commit"] == node.first_commit
+    # A node that had no proxy gets one at its server's next start.
+    assert bool(status["proxy"]) == has_proxy and node.status()["proxy"]

@@ -60,7 +60,16 @@ class ProxyInfo(Struct, frozen=True):
     held: int
     """How many completions wait for the server."""
     open: int = 0
-    """How many completions the server has been sent and has not finished, with those in its own queue."""
+    """How many completions run, or wait only for others to end."""
+    key_file: str | None = None
+    """The file of the key that is asked for now."""
+
+
+class WaitingRequest(Struct, frozen=True):
+    request_id: str
+    client: str | None
+    arrived_at: float
+    reason: str
 
 
 class ContextFill(Struct, frozen=True):
@@ -135,6 +144,8 @@ class Status(Struct, frozen=True, kw_only=True):
     totals: Totals | None = None
     requests: list[Request] = field(default_factory=list)
     """The requests that have no end in the log yet."""
+    waiting: list[WaitingRequest] = field(default_factory=list)
+    """The requests in the proxy that the server has not begun, in order of arrival."""
     host: HostReading | None = None
     findings: list[Finding] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)

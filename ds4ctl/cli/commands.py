@@ -28,6 +28,7 @@ GROUPS = {
         "start": ("lifecycle", "Start the server alone"),
         "stop": ("lifecycle", "Stop the server alone"),
         "restart": ("lifecycle", "Restart the server, or the daemon alone"),
+        "cancel": ("cancel", "End a request that waits or runs"),
         "use": ("use", "List the presets, or switch to one"),
         "daemon": ("lifecycle", "Run the daemon in the foreground"),
     },

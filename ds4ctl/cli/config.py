@@ -1,5 +1,6 @@
 """`ds4ctl config`: show, check and change the settings."""
 
+import os
 import shlex
 from contextlib import suppress
 from typing import Any
@@ -20,10 +21,12 @@ from ds4ctl.control.client import call
 from ds4ctl.control.messages import GetStatus, Reload
 from ds4ctl.control.protocol import UPGRADE_HINT
 from ds4ctl.ds4.gguf import check_model
-from ds4ctl.errors import BadInput, Failed, NotRunning
+from ds4ctl.errors import BadInput, Failed, NotRunning, Refused
 from ds4ctl.home import Home
 
-_yes_option = click.option("--yes", is_flag=True, help="Do not ask before making checkpoints unusable.")
+_yes_option = click.option(
+    "--yes", is_flag=True, help="Do not ask before making checkpoints unusable or opening the node."
+)
 
 
 @click.group(invoke_without_command=True)
@@ -225,14 +228,28 @@ def _bad_key(settings: Config) -> str | None:
 
 
 def _before_edit(home: Home, key: str, value: object, yes: bool) -> None:
-    if split_key(key)[0] not in ("server", "presets", "cache"):
+    if split_key(key)[0] not in ("server", "presets", "cache", "proxy"):
         return
     from ds4ctl.cli.checkpoint_warning import warn_of_lost_checkpoints
 
     if edited := config_after(home.config, key, value):
+        _ask_before_opening(home, edited, yes)
         warn_of_lost_checkpoints(home, edited, ask=not yes)
         if key == "server.args" and value is not None:
             _warn_of_dropped_cache_flags(home, edited)
+
+
+def _ask_before_opening(home: Home, edited: Config, yes: bool) -> None:
+    from ds4ctl.server.addresses import exposure_warning, open_address
+
+    warning = exposure_warning(open_address(edited))
+    with suppress(BadInput):
+        if warning == exposure_warning(open_address(load_config(home.config))):
+            return
+    if warning:
+        note(f"Warning: {warning}")
+        if not yes and os.isatty(0) and os.isatty(2) and not click.confirm("Go on?", err=True):
+            raise Refused("Nothing was changed.")
 
 
 def _warn_of_dropped_cache_flags(home: Home, edited: Config) -> None:

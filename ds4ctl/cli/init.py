@@ -128,7 +128,7 @@ def init(force: bool, **options: str | None) -> None:
     model_problem = _check_model(model, close + how_to_get_a_model(machine, command))
     fit = _fit(model, machine, chosen.get("server.ctx"))
     args = default_args(model, fit.ctx, tuple(fit.args))
-    chosen |= {"server.ctx": fit.ctx, "server.args": list(args), "proxy.enabled": True}
+    chosen |= {"server.ctx": fit.ctx, "server.args": list(args)}
     cache = absolute_path(chosen["cache.dir"], Path()) if "cache.dir" in chosen else None
     free, held = free_space(cache or home.caches), held_bytes(cache) if cache else 0
     chosen.setdefault("cache.budget", exact_size(fitted_budget(free, held)))

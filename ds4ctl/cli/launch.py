@@ -59,7 +59,7 @@ def launch(name: str, args: tuple[str, ...], only_print: bool) -> None:
             f"{client.title} is not installed: there is no `{client.name}` on PATH.",
             f"Install it with `npm install -g {client.package}`.",
         )
-    key = read_key(file) if (file := _key_file(config)) else PLACEHOLDER_KEY
+    key = read_key(file) if (file := config.proxy.api_key_file) else PLACEHOLDER_KEY
     if not server or server.state not in ("serving", "sleeping"):
         server = bring_up(home).server
     invocation = plan_invocation(client, _endpoint(client, config, server, home.state), args, os.environ)
@@ -72,10 +72,6 @@ def launch(name: str, args: tuple[str, ...], only_print: bool) -> None:
     except OSError as error:
         hint = f"Install it again with `npm install -g {client.package}`."
         raise Failed(f"Cannot run {program}: {error.strerror}.", hint) from None
-
-
-def _key_file(config: Config) -> Path | None:
-    return config.proxy.api_key_file if config.proxy.enabled else None
 
 
 def _endpoint(client: Client, config: Config, server: ServerInfo | None, folder: Path) -> Endpoint:
@@ -95,7 +91,7 @@ def _endpoint(client: Client, config: Config, server: ServerInfo | None, folder:
             f"Warning: {client.title} opens with about {client.first_prompt_tokens:,} tokens, and the "
             f"context is {ctx:,}. Raise {setting}, or use a client with a shorter prompt."
         )
-    return Endpoint(url, _api_name(model), ctx, config.proxy.hold_seconds, _key_file(config))
+    return Endpoint(url, _api_name(model), ctx, config.proxy.hold_seconds, config.proxy.api_key_file)
 
 
 def _api_name(model: Path) -> str:

@@ -48,16 +48,14 @@ def up(yes: bool, as_json: bool) -> None:
     Example:
       ds4ctl up
     """
-    from ds4ctl.server.last_good_config import config_for_start
-
     home = current_home()
     status = bring_up(home, yes)
     _show(status, as_json)
     if status.server.url and not as_json:
         say(f"To connect: `ds4ctl{home_flag(home)} launch claude`, or codex, opencode or pi.")
         say(f"Other clients use {status.server.url}/v1, without /v1 for Anthropic's API.")
-        if status.proxy and (key_file := config_for_start(home)[0].proxy.api_key_file):
-            say(f"They need the key in {key_file}.")
+        if status.proxy and status.proxy.key_file:
+            say(f"They need the key in {status.proxy.key_file}.")
 
 
 def bring_up(home: Home, yes: bool = False) -> DaemonStatus:

@@ -14,6 +14,7 @@ from ds4ctl.api.status import (
     ProxyInfo,
     Request,
     ServerInfo,
+    WaitingRequest,
     model_label,
 )
 from ds4ctl.cli.options import current_home, home_option, json_option
@@ -51,6 +52,7 @@ def status(history: bool, as_json: bool) -> None:
         *_context(node.context),
         *_proxy(node.proxy),
         *(("Request", _request(request)) for request in node.requests),
+        *(("Waiting", _waiting(request)) for request in node.waiting),
         ("Pin", _pin(node.pin, node.server)),
         ("Cache", _cache(node.cache)),
         *totals_fields(node.totals),
@@ -103,7 +105,15 @@ def _context(context: ContextFill) -> list[tuple[str, str]]:
 
 
 def _proxy(proxy: ProxyInfo | None) -> list[tuple[str, str]]:
-    return [("Proxy", f"pid {proxy.pid}, {counted(proxy.held, 'request')} held")] if proxy else []
+    if not proxy:
+        return []
+    key = f"needs the key in {proxy.key_file}" if proxy.key_file else "asks for no key"
+    return [("Proxy", f"pid {proxy.pid}, {counted(proxy.held, 'request')} held, {key}")]
+
+
+def _waiting(request: WaitingRequest) -> str:
+    sender = f" from {request.client}" if request.client else ""
+    return f"{request.request_id}{sender}, for {_since(request.arrived_at)}, {request.reason}"
 
 
 def _request(request: Request) -> str:

@@ -48,7 +48,7 @@ def parse_config(data: bytes, path: Path) -> Config:
             sections[section][name[0]] = entry
         else:
             sections[section] = entry
-    config = Config(**sections)
+    config = Config(**sections, has_proxy_settings=bool(values.get(("proxy",))))
     return config.with_preset(config.server.preset)
 
 

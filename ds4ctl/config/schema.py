@@ -29,7 +29,7 @@ def _section(annotation: Any) -> Section:
 SECTIONS = {
     name: _section(annotation)
     for name, annotation in Config.__annotations__.items()
-    if name != "written_server"
+    if name not in ("written_server", "has_proxy_settings")
 }
 NAMED_SECTIONS = tuple(name for name, section in SECTIONS.items() if section.is_named)
 SETTINGS = {

@@ -167,8 +167,9 @@ class PresetSettings:
 @dataclass(frozen=True)
 class ProxySettings:
     enabled: Annotated[
-        bool, Setting(SWITCH, "Hold requests while the server restarts or loads.", in_template=True)
-    ] = False
+        bool,
+        Setting(SWITCH, "Queue and hold requests, and keep web pages out. A key turns it on too."),
+    ] = True
     hold_seconds: Annotated[
         float, Setting(seconds(may_be_zero=True), "How long a request may wait for the server.")
     ] = 900
@@ -305,6 +306,8 @@ class Config:
     presets: Mapping[str, PresetSettings] = field(default_factory=dict)
     written_server: ServerSettings | None = None
     """[server] as the file has it, while a preset is in use. This is no section."""
+    has_proxy_settings: bool = False
+    """Whether the file sets anything under [proxy]. This is no section."""
 
     def with_preset(self, name: str | None) -> "Config":
         """The config as it would be if `server.preset` had this value."""

@@ -55,6 +55,12 @@ class Stop(Operation[DaemonStatus], frozen=True, tag="stop"):
     when_idle: bool = False
 
 
+class CancelRequest(Operation[str | None], frozen=True, tag="cancel"):
+    """The result is the request's client."""
+
+    request_id: _SystemText
+
+
 class Down(Operation[None], frozen=True, tag="down"):
     """Stop the server and then the daemon."""
 

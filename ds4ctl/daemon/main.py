@@ -19,6 +19,7 @@ from ds4ctl.control.spawn import is_keeping_server, start_error_file
 from ds4ctl.daemon.backups import BackupExclusion
 from ds4ctl.daemon.control_server import ControlServer
 from ds4ctl.daemon.keep_awake import KeepAwake
+from ds4ctl.daemon.key_guard import KeyGuard
 from ds4ctl.daemon.listener import Listener
 from ds4ctl.daemon.monitoring.health import HealthCheck
 from ds4ctl.daemon.monitoring.monitor import Monitor
@@ -132,6 +133,7 @@ def _assemble(node: Node) -> Operations:
     BackupExclusion(node).start()
     KeepAwake(node).start()
     QueueWatch(node).start()
+    KeyGuard(node).start()
     node.hangs.start(node.tasks)
     Sleeper(node, lambda: bool(updater.state.requests)).start()
     return Operations(node, updater, monitor, scorer, status)

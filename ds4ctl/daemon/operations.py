@@ -102,6 +102,9 @@ class Operations:
         await self._stop_server("stopped by the operator")
         return await self.status()
 
+    async def cancel(self, request_id: str) -> str | None:
+        return (await self._node.proxy.cancel(request_id)).client
+
     async def down(self, reason: str = "ds4ctl down") -> None:
         """Stop both. The next daemon starts the server again, unless the operator had stopped it."""
         await self._leave(reason)

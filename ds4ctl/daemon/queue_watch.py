@@ -20,15 +20,14 @@ class QueueWatch:
         self._node.tasks.repeat("watch on the queue", self._follow)
 
     def _waiting(self) -> dict[int, Pending]:
-        """Oldest first. Each proxy numbers its own requests, so the key includes the time of arrival."""
+        """Oldest first."""
         if self._node.config.cache.policy != "lineage":
             return {}
-        pending = self._node.proxy.pending
         waiting = {}
-        for request in pending:
-            key = hash((request.arrived, request.request_id))
+        for request in self._node.proxy.pending:
+            key = hash(request.request_id)
             # A request that finds the server free has done its lookup before its body could be read.
-            has_to_wait = request.is_held or len(pending) > 1 or key in self._samples
+            has_to_wait = not request.is_sent or key in self._samples
             if has_to_wait and not request.is_answered and request.body_bytes <= _LARGEST_BODY:
                 waiting[key] = request
             if len(waiting) == _MOST_REQUESTS:

@@ -15,7 +15,11 @@ from ds4ctl.units import format_duration
 class Sleeper:
     def __init__(self, node: Node, is_updating: Callable[[], bool]) -> None:
         self._node, self._is_updating = node, is_updating
-        self._tried_at = 0.0
+        self._quiet_from = 0.0
+        node.on_input.add(lambda _given, _before: self._restart_timer())
+
+    def _restart_timer(self) -> None:
+        self._quiet_from = time.monotonic()
 
     def start(self) -> None:
         self._node.tasks.repeat("idle timer", self._sleep_when_idle)
@@ -43,8 +47,8 @@ class Sleeper:
             return None
         if node.proxy.pending or node.holds or self._is_updating():
             return None
-        quiet = time.monotonic() - max(self._tried_at, node.proxy.used_at, node.index.request_seen_at)
-        return limit - min(quiet, time.time() - node.server.since)
+        used_at = max(self._quiet_from, node.proxy.used_at, node.index.request_seen_at)
+        return limit - (time.monotonic() - used_at)
 
     def _is_due(self) -> bool:
         seconds = self._seconds_until_sleep()
@@ -65,7 +69,7 @@ class Sleeper:
                 if self._is_due() and not node.busy_with():
                     idle = format_duration(node.config.proxy.idle_unload_seconds)
                     node.supervisor.dispatch(m.Sleep(f"idle for {idle}, and the next completion wakes it"))
-        self._tried_at = time.monotonic()
+        self._restart_timer()
 
     async def _could_start_again(self) -> bool:
         node, running = self._node, self._node.supervisor.launch

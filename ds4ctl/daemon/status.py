@@ -15,6 +15,7 @@ from ds4ctl.api.status import (
     ProxyInfo,
     ServerFailure,
     ServerInfo,
+    WaitingRequest,
 )
 from ds4ctl.config.settings import Config
 from ds4ctl.daemon.node import Node
@@ -75,6 +76,7 @@ def _build_status(node: Node, updater: Updater, host: HostReading, home: _HomeFa
         cache=node.index.cache,
         totals=node.index.totals,
         requests=node.index.requests,
+        waiting=_waiting(node),
         host=host,
         findings=node.findings.view(),
         warnings=list(dict.fromkeys(filter(None, problems))),
@@ -107,7 +109,22 @@ def _server(node: Node, updater: Updater) -> ServerInfo:
 
 def _proxy(node: Node) -> ProxyInfo | None:
     proxy = node.proxy
-    return ProxyInfo(proxy.pid, proxy.held, len(proxy.pending) - proxy.held) if proxy.pid else None
+    key_file = proxy.key.file if proxy.key else None
+    return ProxyInfo(proxy.pid, proxy.held, len(proxy.pending) - proxy.held, key_file) if proxy.pid else None
+
+
+def _waiting(node: Node) -> list[WaitingRequest]:
+    pending = node.proxy.pending
+    running = dict.fromkeys(request.client or "another client" for request in pending if request.is_sent)
+    queued = f"queued behind {', '.join(running)}" if running else "queued"
+    held = f"held: {node.proxy.why_held}"
+    return [
+        WaitingRequest(
+            str(request.request_id), request.client, request.arrived, held if request.is_held else queued
+        )
+        for request in pending
+        if not request.is_sent
+    ]
 
 
 def _pin(node: Node, updater: Updater, source: SourceSpec) -> PinInfo:

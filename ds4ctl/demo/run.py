@@ -175,7 +175,6 @@ def furnish(folder: Path) -> Home:
             "ctx": traffic.DEMO_CTX,
             "env": traffic.DEMO_ENV | {"DS4_LOCK_FILE": str(folder / "ds4.lock")},
         },
-        "proxy": {"enabled": True},
         "cache": {
             "budget": f"{traffic.DEMO_BUDGET_MIB} MiB",
             "policy": "server",

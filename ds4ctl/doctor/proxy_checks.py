@@ -7,31 +7,39 @@ from ds4ctl.config.settings import Config
 from ds4ctl.errors import BadInput
 from ds4ctl.proxy.keys import read_key
 from ds4ctl.server.addresses import exposure_warning, public_address
-from ds4ctl.server.launch import configured_flags
+from ds4ctl.server.launch import configured_flags, uses_proxy
 from ds4ctl.server.preflight import Check, port_failure
 from ds4ctl.server.process import ServerProcess
 from ds4ctl.server.state_file import SavedState
 
-_OFFER = (
-    "off, so clients lose their turn during a restart or an update. "
-    "`ds4ctl config set proxy.enabled true` makes them wait instead."
+_OFF = (
+    "off, so web pages can use the node, and clients lose their turn during a restart or an update. "
+    "`ds4ctl config unset proxy.enabled` turns it on."
 )
+_NOT_YET = "not in front of the running server, so web pages can use it. `ds4ctl restart` puts it there."
+_KEY_UNCHECKED = "the running server has no proxy in front of it, so it answers without the key"
 
 
 def proxy_checks(config: Config, saved: SavedState) -> list[Check]:
+    """They tell of what runs, and of the config only where nothing does."""
     if configured_flags(config, Path()).is_worker:
         return []
-    checks = [Check("proxy", True, _OFFER)]
-    if config.proxy.enabled:
-        checks = [_port_check(config, saved), Check("proxy", True, "on, so requests wait for the server")]
-    if warning := exposure_warning(config):
-        return [*checks, Check("key", True, warning, warning=True)]
+    running = saved.launch if saved.run and ServerProcess.find(saved.run.identity) else None
+    bare = running.flags if running and not running.is_proxied else None
+    checks = [Check("proxy", True, _OFF)]
+    if uses_proxy(config):
+        state = _NOT_YET if bare else "on, so requests wait for the server"
+        checks = [_port_check(config, saved), Check("proxy", True, state, warning=bool(bare))]
     if path := config.proxy.api_key_file:
+        if bare:
+            return [*checks, Check("key", False, _KEY_UNCHECKED, "Run `ds4ctl up`, which restarts it.")]
         try:
             read_key(path)
             checks.append(_shared_key_check(path) or Check("key", True, f"requests need the key in {path}"))
         except BadInput as error:
             checks.append(Check("key", False, error.message, error.hint))
+    elif warning := exposure_warning((bare.host, bare.port) if bare else public_address(config)):
+        checks.append(Check("key", True, warning, warning=True))
     return checks
 
 

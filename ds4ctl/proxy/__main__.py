@@ -8,7 +8,6 @@ import sys
 
 from ds4ctl.proxy.limits import Limits
 from ds4ctl.proxy.process import Proxy
-from ds4ctl.units import MIB
 
 # The limits allow about 800 sockets, and macOS starts a process with room for 256.
 _DESCRIPTORS = 1024
@@ -28,9 +27,6 @@ def main() -> None:
     if 0 <= soft < _DESCRIPTORS:
         wanted = _DESCRIPTORS if hard == resource.RLIM_INFINITY else min(_DESCRIPTORS, hard)
         resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
-    # glibc keeps free memory up to twice the largest block that it has seen freed. Without this block, it
-    # returns each body's pages to the system, and faults them in again for the next request.
-    bytes(2 * MIB)
     public, control = (socket.socket(fileno=int(word)) for word in sys.argv[1:3])
     asyncio.run(_run(public, control))
 

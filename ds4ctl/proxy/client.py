@@ -10,7 +10,8 @@ import h11
 from ds4ctl.proxy.journal import ErrorKind
 from ds4ctl.proxy.limits import Limits
 from ds4ctl.proxy.own_replies import Refusal
-from ds4ctl.units import KIB, format_size
+from ds4ctl.proxy.server_reply import reset_on_close
+from ds4ctl.units import KIB
 
 _PIECE_BYTES = 120 * KIB
 _CHUNKED_PIECE_BYTES = 16 * KIB
@@ -38,7 +39,7 @@ class Client:
         deadline = self._loop.time() + seconds
         while not isinstance(head := self._next_event(), h11.Request):
             if not room:
-                limit = format_size(self._limits.head_bytes)
+                limit = f"{self._limits.head_bytes // KIB} KiB"
                 raise Refusal(431, ErrorKind.TOO_LARGE, f"The headers are over {limit}. Send fewer.")
             try:
                 data = await self._receive(room, deadline)
@@ -120,11 +121,13 @@ class Client:
             return True
 
     @contextmanager
-    def on_leaving(self, callback: Callable[[], object]) -> Iterator[None]:
+    def on_leaving(self, callback: Callable[[], object], after_seconds: float = 0) -> Iterator[None]:
+        timers: list[asyncio.TimerHandle] = []
+
         def check() -> None:
             if self.has_left():
                 self._loop.remove_reader(descriptor)
-                callback()
+                timers.append(self._loop.call_later(after_seconds, callback))
 
         descriptor = self._socket.fileno()
         self._loop.add_reader(descriptor, check)
@@ -132,6 +135,12 @@ class Client:
             yield
         finally:
             self._loop.remove_reader(descriptor)
+            for timer in timers:
+                timer.cancel()
+
+    def reset_on_close(self) -> None:
+        """A reply that breaks off must not look whole."""
+        reset_on_close(self._socket)
 
     async def discard_the_rest(self) -> None:
         """Closing with bytes unread would reset the connection, and the client could lose its refusal."""

@@ -3,135 +3,222 @@
 import asyncio
 import socket
 import time
-from contextlib import aclosing, suppress
+from contextlib import ExitStack, suppress
 from functools import partial
 
-from ds4ctl.proxy.client import Client, ClientGone
-from ds4ctl.proxy.journal import ErrorKind
-from ds4ctl.proxy.keys import has_key
-from ds4ctl.proxy.late_system_messages import inline_late_system_messages
-from ds4ctl.proxy.messages import Finished
-from ds4ctl.proxy.own_replies import OwnReply, Refusal, health_reply
-from ds4ctl.proxy.request import Request
-from ds4ctl.proxy.server_reply import ServerReply
-from ds4ctl.proxy.traffic import Traffic
+import h11
 
-_NEEDS_KEY = (
-    "The API key is missing or wrong. Send the key from proxy.api_key_file, "
-    "as a bearer token or in the x-api-key header."
-)
-_DIED_TWICE = (
-    "The server died twice before it answered this request, so the request is not sent again. "
-    "Run `ds4ctl doctor` on the server's machine to see why."
-)
-_NOT_FOUND = (b"HTTP/1.1 404", b"HTTP/1.0 404")
+from ds4ctl.proxy.answer import Answer
+from ds4ctl.proxy.client import Client, ClientGone
+from ds4ctl.proxy.gate import Gate, cors_headers
+from ds4ctl.proxy.journal import ErrorKind
+from ds4ctl.proxy.late_system_messages import inline_late_system_messages
+from ds4ctl.proxy.own_replies import OwnReply, Refusal, encode_head, health_reply
+from ds4ctl.proxy.queue import AFTER_DEATH_SECONDS, AFTER_FAILURE_SECONDS
+from ds4ctl.proxy.recorder import Recorder
+from ds4ctl.proxy.request import CONNECTION_HEADERS, ClientRequest
+from ds4ctl.proxy.server_reply import ServerGone, ServerReply, reset_on_close
+from ds4ctl.proxy.traffic import Traffic
+from ds4ctl.units import MIB
+
+_SEE_DOCTOR = "Run `ds4ctl doctor` on the server's machine to see why."
+_DIED_TWICE = f"The server died twice before it answered this request, so it is not sent again. {_SEE_DOCTOR}"
+_DIED_MIDWAY = "The server stopped before the end of this reply. Send the request again."
+_REFUSED_RESEND = f"The server died, and refused this request when it was sent again. {_SEE_DOCTOR}"
+_KEEP_ALIVE_SECONDS = 5
+_CLOSE_SECONDS = 2
+_WHOLE_REPLY_BYTES = MIB
 
 
 class Exchange:
-    """Cancelling `run` ends the request, and closes its connection to the server."""
+    """Cancelling `run` ends the request, and resets its connection to the server."""
 
-    def __init__(self, request_id: int, client: Client, traffic: Traffic) -> None:
-        self._request_id, self.client, self._traffic = request_id, client, traffic
-        self._request: Request | None = None
-        self._reply = ServerReply()
-        self._own_status: int | None = None
-        self._error: ErrorKind | None = ErrorKind.CLIENT_LEFT
-        self.is_admitted = False
+    def __init__(self, client: Client, traffic: Traffic, gate: Gate, recorder: Recorder) -> None:
+        self.client, self._traffic, self._gate, self._recorder = client, traffic, gate, recorder
+        self.request: ClientRequest | None = None
+        self._answer = Answer()
+        self._status: int | None = None
+        """Set once the client has been sent a head."""
+        self._is_stream = self._was_admitted = False
+        self._admission = ExitStack()
+        self._task: asyncio.Task[None] | None = None
+        """Set while the request is admitted."""
+        self._ending: Refusal | None = None
+        self.has_own_reply = False
+
+    @property
+    def is_admitted(self) -> bool:
+        return self._task is not None
+
+    def end_with(self, refusal: Refusal) -> None:
+        if self._task and not self._task.cancelling():
+            self._ending = refusal
+            self._task.cancel()
 
     async def run(self) -> None:
+        error = ErrorKind.CLIENT_LEFT
         try:
-            self._request = request = Request(self._request_id, await self.client.read_head())
-            try:
-                await self._read(request)
-                await self._serve(request)
-            finally:
-                self._traffic.replace_body(request, bytearray())
+            self.request = request = ClientRequest(await self.client.read_head())
+            if reply := await self._gate.check(request, self._traffic.orders):
+                await self._send_own(reply)
+                return
+            await self._read(request)
+            await self._serve(request)
         except ClientGone as gone:
-            self._error = gone.kind
+            error = gone.kind
         except Refusal as refusal:
-            self._error = refusal.kind
+            error = refusal.kind
             with suppress(ClientGone):
-                await self._send_own(refusal.reply(self._request))
+                await self._refuse(refusal)
+        finally:
+            self._finish(error)
 
-    async def _read(self, request: Request) -> None:
+    async def _read(self, request: ClientRequest) -> None:
         traffic = self._traffic
-        if (key_digest := traffic.orders.key_digest) and not has_key(request.head.headers, key_digest):
-            raise Refusal(401, ErrorKind.BAD_KEY, _NEEDS_KEY)
         traffic.check_room(request, request.stated_length or 0)
         await self.client.read_body(request.stated_length, partial(traffic.add_to_body, request))
         if traffic.orders.inline_late_system_messages and request.is_completion:
             traffic.replace_body(request, inline_late_system_messages(request.path, request.body))
 
-    async def _serve(self, request: Request) -> None:
+    async def _serve(self, request: ClientRequest) -> None:
         task = asyncio.current_task()
         assert task
-        with self._traffic.admitted(request), self.client.on_leaving(task.cancel):
-            self.is_admitted = True
+        # A script may close its sending side and still read, so a short answer gets a moment to arrive.
+        patience = 0 if request.is_completion else _CLOSE_SECONDS
+        with self._admission:
+            self._admission.enter_context(self._traffic.admitted(request))
+            self._admission.enter_context(self.client.on_leaving(task.cancel, patience))
+            self._admission.callback(setattr, self, "_task", None)
+            self._task, self._was_admitted = task, True
+            if request.is_completion:
+                self._recorder.note_arrival(request.entry, request.body)
             try:
                 await self._forward(request)
-            finally:
-                self.is_admitted = False
+            except asyncio.CancelledError:
+                if self._ending and not task.uncancel():
+                    raise self._ending from None
+                raise
 
-    async def _forward(self, request: Request) -> None:
-        while not isinstance(server := await self._traffic.wait_for_server(request), OwnReply):
-            with server:
+    async def _forward(self, request: ClientRequest) -> None:
+        while not isinstance(server := await self._wait_for_server(request), OwnReply):
+            try:
                 await self._relay(request, server)
-            if self.has_own_reply:
                 return
-            if self._reply.has_begun:
-                self._error = ErrorKind.SERVER_DIED
-                return
-            if request.was_resent:
-                raise Refusal(502, ErrorKind.SERVER_DIED, _DIED_TWICE)
-            self._reply = ServerReply()
-            self._traffic.hold_again(request)
+            except ServerGone:
+                with self._traffic.changing() as queue:
+                    queue.note_death(request.turn)
+            except BaseException:
+                reset_on_close(server)
+                raise
+            finally:
+                server.close()
+            if self._answer.has_begun:
+                raise Refusal(502, ErrorKind.SERVER_DIED, _DIED_MIDWAY)
+            if request.turn.deaths > 1:
+                raise Refusal(502, ErrorKind.SERVER_DIED, _DIED_TWICE, is_final=True)
+            self._answer = Answer()
+            if not request.is_completion:
+                await asyncio.sleep(AFTER_DEATH_SECONDS)
         await self._send_own(server)
 
-    async def _relay(self, request: Request, server: socket.socket) -> None:
-        traffic, reply = self._traffic, self._reply
-        # The event loop may not have seen it yet.
-        if self.client.has_left():
-            raise ClientGone
-        head = request.head_for_server(without_keys=traffic.orders.key_digest is not None)
-        await reply.ask(server, head, request.body)
-        async with aclosing(reply.pieces(server)) as pieces:
-            async for piece in pieces:
-                if request.is_health_check and not request.is_answered and piece.startswith(_NOT_FOUND):
-                    # ds4 has no such route, and a node must not look worse while it serves than asleep.
-                    await self._send_own(health_reply("serving"))
-                    return
-                await self.client.send(piece)
-                if not request.is_answered:
-                    traffic.note_answer(request)
-                reply.read(piece)
-                if request.is_completion:
-                    traffic.note_progress()
+    async def _wait_for_server(self, request: ClientRequest) -> socket.socket | OwnReply:
+        """A client that has the head of a stream expects to hear from it now and then."""
+        while True:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_KEEP_ALIVE_SECONDS if self._is_stream else None):
+                    return await self._traffic.wait_for_server(request)
+            await self.client.send(b": waiting\n\n")
+
+    async def _relay(self, request: ClientRequest, server: socket.socket) -> None:
+        if request.is_completion:
+            # The event loop may not have seen it yet.
+            if self.client.has_left():
+                raise ClientGone
+            await self._recorder.note_sending(request.entry_so_far())
+        reply = ServerReply(server)
+        head = await reply.ask(request.head_for_server(without_keys=bool(self._gate.state)), request.body)
+        if request.is_health_check and head.status_code == 404:
+            # ds4 has no such route, and a node must not look worse while it serves than asleep.
+            await self._send_own(health_reply("serving"))
+        elif dict(head.headers).get(b"content-type", b"").startswith(b"text/event-stream"):
+            await self._relay_stream(request, head, reply)
+        else:
+            await self._relay_whole(request, head, reply)
+
+    async def _relay_stream(self, request: ClientRequest, head: h11.Response, reply: ServerReply) -> None:
+        answer = self._answer
+        if not self._is_stream:
+            self._is_stream = True
+            await self.client.send(self._head_for_client(head, None))
+        while not answer.is_complete:
+            if not (data := await reply.read()):
+                raise ServerGone
+            await self._pass_on(request, answer.read_stream(data))
+        self._finish(answer.error, is_servers_fault=answer.error is not None)
+        # The slot is free, and the server gets a moment to close its side in good order.
+        with suppress(TimeoutError, ServerGone, ClientGone):
+            async with asyncio.timeout(_CLOSE_SECONDS):
+                while data := await reply.read():
+                    await self.client.send(answer.read_stream(data))
+
+    async def _relay_whole(self, request: ClientRequest, head: h11.Response, reply: ServerReply) -> None:
+        """The client gets nothing until the reply is whole, so that one that breaks can be asked again."""
+        body = await reply.read(_WHOLE_REPLY_BYTES)
+        if self._is_stream:
+            raise Refusal(502, ErrorKind.REJECTED, _REFUSED_RESEND)
+        self._answer.read_whole(head.status_code, body)
+        length = b"%d" % len(body) if reply.has_ended else dict(head.headers).get(b"content-length")
+        is_head_only = request.method == "HEAD"
+        await self._pass_on(request, self._head_for_client(head, length) + (b"" if is_head_only else body))
+        while not is_head_only and (body := await reply.read()):
+            await self._pass_on(request, body)
+        self._finish(self._answer.error, is_servers_fault=head.status_code >= 500)
+
+    async def _pass_on(self, request: ClientRequest, data: bytes) -> None:
+        if request.is_completion:
+            self._traffic.note_progress()
+            if self._answer.has_begun and not request.entry.answered:
+                self._traffic.note_answer(request)
+        await self.client.send(data)
+
+    def _head_for_client(self, head: h11.Response, length: bytes | None) -> bytes:
+        self._status = head.status_code
+        headers = [
+            (name, value)
+            for name, value in head.headers.raw_items()
+            if name.lower() not in CONNECTION_HEADERS and not name.lower().startswith(b"access-control-")
+        ]
+        headers += [(b"Content-Length", length)] if length else []
+        headers += cors_headers(self.request, self._traffic.orders)
+        return encode_head(head.status_code, head.reason, headers)
+
+    async def _refuse(self, refusal: Refusal) -> None:
+        if self._is_stream and self.request:
+            await self.client.send(refusal.event(self.request))
+        elif self._status:
+            self.client.reset_on_close()
+        else:
+            await self._send_own(refusal.reply(self.request))
 
     async def _send_own(self, reply: OwnReply) -> None:
-        self._own_status = reply.status
-        await self.client.send(reply.encode(self._request, self._traffic.cors_headers))
+        self._status, self.has_own_reply = reply.status, True
+        await self.client.send(reply.encode(self.request, cors_headers(self.request, self._traffic.orders)))
 
-    @property
-    def has_own_reply(self) -> bool:
-        return self._own_status is not None
-
-    def finished(self) -> Finished | None:
-        """The record of a completion that has ended."""
-        if not (request := self._request) or not request.is_completion:
-            return None
-        error, prompt_tokens, context_tokens = self._reply.error()
-        return Finished(
-            request_id=request.request_id,
-            path=request.path,
-            client=request.client,
-            arrived=request.arrived,
-            held_seconds=request.held_seconds,
-            forwarded=request.forwarded,
-            ended=time.time(),
-            status=self._own_status or self._reply.status,
-            # Clients hang up as soon as they have read a stream's last event, and that is no error.
-            error=error if self._reply.is_complete else self._error,
-            prompt_tokens=prompt_tokens,
-            context_tokens=context_tokens,
-            was_resent=request.was_resent,
-        )
+    def _finish(self, error: ErrorKind | None, is_servers_fault: bool = False) -> None:
+        """Frees the slot and records the end. Only the first call counts."""
+        if not (request := self.request) or request.entry.ended:
+            return
+        if is_servers_fault and request.is_completion:
+            with self._traffic.changing() as queue:
+                queue.pause(AFTER_FAILURE_SECONDS)
+        self._admission.close()
+        self._traffic.replace_body(request, bytearray())
+        entry, answer = request.entry_so_far(), self._answer
+        entry.ended, entry.status, entry.error = time.time(), self._status, error
+        entry.prompt_tokens, entry.context_tokens = answer.prompt_tokens, answer.context_tokens
+        if error in (ErrorKind.CLIENT_LEFT, ErrorKind.CLIENT_STALLED, ErrorKind.CANCELLED):
+            entry.left = entry.ended
+        if request.is_completion and self._was_admitted:
+            self._recorder.note_end(entry, answer.digest)
+        elif request.is_completion:
+            self._recorder.note_refusal(entry)

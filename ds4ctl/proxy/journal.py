@@ -25,7 +25,7 @@ OWN_CLIENT = "ds4ctl"
 class ErrorKind(StrEnum):
     CONTEXT_FULL = "context-full"
     REJECTED = "rejected"
-    """The server answered with any other status from 400 up."""
+    """The server answered with any other status from 400 up, or with an error event."""
     SERVER_DIED = "server-died"
     CLIENT_LEFT = "client-left"
     CLIENT_STALLED = "client-stalled"

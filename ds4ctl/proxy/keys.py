@@ -1,14 +1,13 @@
-"""The API key: reading its file, and checking a request against its digest."""
+"""The API key: reading its file, and checking a request against it."""
 
-import hashlib
 import hmac
-import json
 import os
 import re
 from collections.abc import Iterable
 from pathlib import Path
 
 from ds4ctl.errors import BadInput
+from ds4ctl.text import encoding_of
 from ds4ctl.units import KIB
 
 KEY_HEADERS = (b"authorization", b"x-api-key")
@@ -29,7 +28,7 @@ def read_key(path: Path) -> str:
         ) from None
     if len(data) > LARGEST_KEY_FILE:
         raise BadInput(f"The key file {path} is over {LARGEST_KEY_FILE // KIB} KiB.", _MAKE_A_KEY)
-    key = data.decode(json.detect_encoding(data), errors="replace").strip()
+    key = data.decode(encoding_of(data), errors="replace").strip()
     if not key:
         raise BadInput(f"The key file {path} is empty.", _MAKE_A_KEY)
     if not re.fullmatch("[!-~]+", key):
@@ -37,18 +36,13 @@ def read_key(path: Path) -> str:
     return key
 
 
-def digest(key: str) -> bytes:
-    """The proxy is given only this, so the key is in none of its messages."""
-    return hashlib.sha256(key.encode()).digest()
-
-
-def has_key(headers: Iterable[tuple[bytes, bytes]], key_digest: bytes) -> bool:
+def has_key(headers: Iterable[tuple[bytes, bytes]], key: str) -> bool:
     """One right key is enough, because a client may fill the other header with a placeholder."""
     for name, value in headers:
         if name == b"authorization":
             scheme, _, value = value.partition(b" ")
             if scheme.lower() != b"bearer":
                 continue
-        if name in KEY_HEADERS and hmac.compare_digest(hashlib.sha256(value.strip()).digest(), key_digest):
+        if name in KEY_HEADERS and hmac.compare_digest(value.strip(), key.encode()):
             return True
     return False

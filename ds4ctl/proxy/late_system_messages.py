@@ -7,26 +7,12 @@ edited as text, because ds4 copies tool schemas and arguments into the prompt as
 import json
 import re
 from collections.abc import Iterator
-from enum import Enum, auto
 from typing import NamedTuple
 
-from ds4ctl.proxy.request import CHAT_PATH, MESSAGES_PATH, RESPONSES_PATH
+from ds4ctl.proxy.message_kinds import LIST_NAMES, Kind, is_too_intricate, kind_of
 
-MOST_PUNCTUATION = 2_000_000
-"""This many commas and opening brackets bound the memory that parsing takes."""
-_LIST_NAMES = {CHAT_PATH: "messages", MESSAGES_PATH: "messages", RESPONSES_PATH: "input"}
-_CALL_TYPES = ("function_call", "custom_tool_call", "local_shell_call", "tool_search_call")
 _DECODER = json.JSONDecoder(strict=False)
 _SEPARATOR = re.compile(r"[ \t\r\n]*[,:]?[ \t\r\n]*")
-
-
-class _Kind(Enum):
-    SYSTEM = auto()
-    REPLY = auto()
-    CALL = auto()
-    """A tool call that is an item of its own, as in the Responses API."""
-    RESULT = auto()
-    OTHER = auto()
 
 
 class _Value(NamedTuple):
@@ -40,17 +26,15 @@ def inline_late_system_messages(path: str, body: bytearray) -> bytearray:
 
     A body that cannot be read is returned as it is, and the server says what is wrong with it.
     """
-    if path not in _LIST_NAMES:
-        return body
-    if len(body) > MOST_PUNCTUATION and sum(map(body.count, b",[{")) > MOST_PUNCTUATION:
+    if path not in LIST_NAMES or is_too_intricate(body):
         return body
     # In Latin-1 each byte is one character, so the text that is kept comes back byte for byte.
     text = body.decode("latin-1")
     try:
-        listed = _member(text, _skip(text, 0), _LIST_NAMES[path])
+        listed = _member(text, _skip(text, 0), LIST_NAMES[path])
         if not listed or not isinstance(listed.value, list):
             return body
-        kinds = [_kind(item) for item in listed.value]
+        kinds = [kind_of(item) for item in listed.value]
         if not (late := _late(kinds)):
             return body
         items = list(_values(text, listed.start))
@@ -94,39 +78,20 @@ def _member(text: str, start: int, name: str) -> _Value | None:
     return found
 
 
-def _kind(item: object) -> _Kind:
-    if not isinstance(item, dict):
-        return _Kind.OTHER
-    role, item_type, content = item.get("role"), str(item.get("type")), item.get("content")
-    if item_type in _CALL_TYPES:
-        return _Kind.CALL
-    if role == "assistant" or item_type == "reasoning" or item_type.endswith("_call"):
-        return _Kind.REPLY
-    if role in ("tool", "function") or item_type.endswith("_output"):
-        return _Kind.RESULT
-    if role in ("system", "developer"):
-        return _Kind.SYSTEM
-    if isinstance(content, list) and any(
-        isinstance(block, dict) and block.get("type") == "tool_result" for block in content
-    ):
-        return _Kind.RESULT
-    return _Kind.OTHER
-
-
-def _late(kinds: list[_Kind]) -> set[int]:
-    replies = (number for number, kind in enumerate(kinds) if kind in (_Kind.REPLY, _Kind.CALL))
+def _late(kinds: list[Kind]) -> set[int]:
+    replies = (number for number, kind in enumerate(kinds) if kind in (Kind.REPLY, Kind.CALL))
     first_reply = next(replies, len(kinds))
-    return {number for number in range(first_reply, len(kinds)) if kinds[number] is _Kind.SYSTEM}
+    return {number for number in range(first_reply, len(kinds)) if kinds[number] is Kind.SYSTEM}
 
 
-def _order(kinds: list[_Kind], late: set[int]) -> list[int]:
+def _order(kinds: list[Kind], late: set[int]) -> list[int]:
     """A late message that stands among a turn's calls and results goes after the last of those results."""
-    order, put_off, previous = list[int](), list[int](), _Kind.OTHER
+    order, put_off, previous = list[int](), list[int](), Kind.OTHER
     for number, kind in enumerate(kinds):
         if number in late:
             put_off.append(number)
             continue
-        if kind is not _Kind.RESULT and not (kind is _Kind.CALL and previous is _Kind.CALL):
+        if kind is not Kind.RESULT and not (kind is Kind.CALL and previous is Kind.CALL):
             order += put_off
             put_off = []
         order.append(number)

@@ -3,11 +3,10 @@
 A proxy outlives an upgrade, so a new field needs a default. Times are seconds since the epoch.
 """
 
+import os
 from enum import StrEnum
 
 from msgspec import Struct
-
-from ds4ctl.proxy.journal import ErrorKind
 
 
 class Mode(StrEnum):
@@ -34,15 +33,33 @@ class Orders(Struct, frozen=True, kw_only=True, tag=True):
     """A full sentence for the client that is refused or waits in vain, such as "The server is stopped."."""
     next_step: str = ""
     hold_seconds: float = 900
+    slots: int = 1
+    is_draining: bool = False
+    """Whether the hold only waits for a serving server to be free, so that requests can still pass it."""
+    journal: str = os.devnull
+    config_file: str | None = None
+    key_file: str | None = None
+    """That of the daemon's config. One that `config_file` names comes first."""
     key_digest: bytes | None = None
-    """From `keys.digest`. None lets everyone in."""
+    """No key has this digest. It keeps a retiring proxy of 0.2.0, which knows no `key_file`, shut."""
+    listens_on: str = "127.0.0.1"
+    allowed_hosts: tuple[str, ...] = ()
+    allowed_origins: tuple[str, ...] = ()
     inline_late_system_messages: bool = False
     model_list: bytes | None = None
     """An earlier `ModelList.body`, for a proxy that has not seen the server yet."""
     daemon_command: tuple[str, ...] = ()
     """Run when a completion waits for a server that is not there, and no daemon is connected."""
+    daemon_environment: dict[bytes, bytes] | None = None
+    daemon_pid: int | None = None
+    stall_seconds: float = 0
+    """A server that is silent for this long needs a daemon too. 0 is never."""
     is_server_unverified: bool = False
     """A hold then outlasts the daemon, since the server may be unable to answer."""
+
+    @property
+    def address(self) -> tuple[str, int]:
+        return self.server_host, self.server_port
 
 
 class Retire(Struct, frozen=True, tag=True):
@@ -50,20 +67,35 @@ class Retire(Struct, frozen=True, tag=True):
 
 
 class BodyWanted(Struct, frozen=True, tag=True):
-    request_id: int
+    request_id: str | int
+
+
+class Cancel(Struct, frozen=True, tag=True):
+    request_id: str | int
+
+
+class KeyState(Struct, frozen=True):
+    file: str
+    is_known: bool
+    """If no key has been read, nobody is let in."""
+    problem: str = ""
+    """Why the file cannot be read now."""
+    hint: str = ""
 
 
 class Pending(Struct, frozen=True):
     """A completion that is held or open."""
 
-    request_id: int
+    request_id: str | int
+    """A retiring proxy of 0.2.0 numbers its requests."""
     path: str
     client: str | None
     arrived: float
     body_bytes: int
     is_held: bool
+    """Whether it waits for the server. An open request runs, or waits only for other requests."""
     is_answered: bool
-    """Whether the server has sent a byte. It sends none while the request is in its own queue."""
+    is_sent: bool = True
 
 
 class Report(Struct, frozen=True, kw_only=True, tag=True):
@@ -86,6 +118,8 @@ class Report(Struct, frozen=True, kw_only=True, tag=True):
     """When a completion last arrived or ended."""
     last_byte: float | None
     """When a client was last sent a part of a completion, which may be a prefill's keep-alive."""
+    key: KeyState | None = None
+    """None if no key is asked for."""
 
     @property
     def held(self) -> int:
@@ -97,28 +131,6 @@ class Report(Struct, frozen=True, kw_only=True, tag=True):
         return len(self.pending) - self.held
 
 
-class Finished(Struct, frozen=True, kw_only=True, tag=True):
-    """One for each completion, however it ended. The last 1,000 are kept while no daemon is connected."""
-
-    request_id: int
-    path: str
-    client: str | None
-    """The first word of User-Agent, such as claude-cli/2.1.358."""
-    arrived: float
-    held_seconds: float
-    forwarded: float | None
-    """When it last went to the server."""
-    ended: float
-    status: int | None
-    """None if the client got no answer."""
-    error: ErrorKind | None = None
-    """The server's own message is left out, because it can quote the prompt."""
-    prompt_tokens: int | None = None
-    context_tokens: int | None = None
-    """This and `prompt_tokens` are known when the context is full."""
-    was_resent: bool = False
-
-
 class ModelList(Struct, frozen=True, tag=True):
     """The server's answer to GET /v1/models. Sent on connecting, and when it changes."""
 
@@ -128,10 +140,10 @@ class ModelList(Struct, frozen=True, tag=True):
 class Body(Struct, frozen=True, tag=True):
     """The answer to `BodyWanted`. It holds prompt text, so it must stay in memory."""
 
-    request_id: int
+    request_id: str | int
     body: bytes | None
     """As the server gets it. None once the server has begun to answer, or the request has ended."""
 
 
-ToProxy = Orders | Retire | BodyWanted
-FromProxy = Report | Finished | ModelList | Body
+ToProxy = Orders | Retire | BodyWanted | Cancel
+FromProxy = Report | ModelList | Body

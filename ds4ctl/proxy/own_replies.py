@@ -4,61 +4,80 @@ import json
 from collections.abc import Sequence
 from contextlib import suppress
 from http import HTTPStatus
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from urllib.parse import unquote
 
 from ds4ctl.proxy.journal import ErrorKind
+from ds4ctl.proxy.message_kinds import RESPONSES_PATH
 from ds4ctl.proxy.messages import Mode
-from ds4ctl.proxy.request import COMPLETION_PATHS, Request
+from ds4ctl.proxy.request import COMPLETION_PATHS, ClientRequest
 
 MODELS_PATH = "/v1/models"
-_ANTHROPIC_TYPES = {401: "authentication_error", 404: "not_found_error", 413: "request_too_large"}
+_ANTHROPIC_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+}
 
 Headers = Sequence[tuple[bytes, bytes]]
+
+
+def encode_head(status: int, reason: bytes, headers: Headers) -> bytes:
+    lines = [b"HTTP/1.1 %d %s" % (status, reason), *(b"%s: %s" % header for header in headers)]
+    return b"\r\n".join([*lines, b"Connection: close", b"", b""])
 
 
 class OwnReply(NamedTuple):
     status: int
     body: bytes
+    headers: Headers = ()
 
-    def encode(self, request: Request | None, cors_headers: Headers) -> bytes:
-        lines = [f"HTTP/1.1 {self.status} {HTTPStatus(self.status).phrase}".encode()]
+    def encode(self, request: ClientRequest | None, cors_headers: Headers) -> bytes:
+        headers = [*self.headers, *cors_headers]
         if self.body:
-            lines += [b"Content-Length: %d" % len(self.body), b"Content-Type: application/json"]
-        if self.status == HTTPStatus.UNAUTHORIZED:
-            lines.append(b"WWW-Authenticate: Bearer")
-        lines += [b"%s: %s" % header for header in cors_headers]
-        lines += [b"Connection: close", b"", b"" if request and request.method == "HEAD" else self.body]
-        return b"\r\n".join(lines)
+            headers += [(b"Content-Length", b"%d" % len(self.body)), (b"Content-Type", b"application/json")]
+        head = encode_head(self.status, HTTPStatus(self.status).phrase.encode(), headers)
+        return head if request and request.method == "HEAD" else head + self.body
 
 
 class Refusal(Exception):
     """Ends a request with an error. The message names the cause and the next step, and quotes nothing."""
 
-    def __init__(self, status: int, kind: ErrorKind, message: str) -> None:
+    def __init__(self, status: int, kind: ErrorKind, message: str, *, is_final: bool = False) -> None:
+        """`is_final` tells the OpenAI and Anthropic SDKs not to send the request again."""
         super().__init__(message)
-        self.status, self.kind, self.message = status, kind, message
+        self.status, self.kind, self.message, self._is_final = status, kind, message, is_final
 
-    def reply(self, request: Request | None) -> OwnReply:
+    def reply(self, request: ClientRequest | None) -> OwnReply:
+        headers = [(b"x-should-retry", b"false")] if self._is_final else []
+        if self.status == HTTPStatus.UNAUTHORIZED:
+            headers.append((b"WWW-Authenticate", b"Bearer"))
+        return _json_reply(self.status, self._document(request), headers)
+
+    def event(self, request: ClientRequest) -> bytes:
+        """Ends a stream so that its client raises an error."""
+        document = self._document(request)
+        if request.path == RESPONSES_PATH:
+            # This API has the details beside the type, and its SDK raises only if they are in `error` too.
+            document = {**document["error"], **document, "type": "error"}
+        return b"event: error\ndata: %s\n" % _json_reply(self.status, document).body
+
+    def _document(self, request: ClientRequest | None) -> dict[str, Any]:
         """In the shape of the request's API. Chat completions and Responses share theirs."""
         message = f"ds4ctl: {self.message}"
         is_clients_fault = self.status < 500
-        document: object
         if request and request.is_anthropic:
             general = "invalid_request_error" if is_clients_fault else "api_error"
             name = _ANTHROPIC_TYPES.get(self.status, general)
-            document = {"type": "error", "error": {"type": name, "message": message}}
-        else:
-            name = "invalid_request_error" if is_clients_fault else "server_error"
-            code = "invalid_api_key" if self.kind is ErrorKind.BAD_KEY else self.kind.replace("-", "_")
-            document = {"error": {"message": message, "type": name, "param": None, "code": code}}
-        return _json_reply(self.status, document)
+            return {"type": "error", "error": {"type": name, "message": message}}
+        name = "invalid_request_error" if is_clients_fault else "server_error"
+        code = "invalid_api_key" if self.kind is ErrorKind.BAD_KEY else self.kind.replace("-", "_")
+        return {"error": {"message": message, "type": name, "param": None, "code": code}}
 
 
-def reply_without_server(request: Request, mode: Mode, model_list: bytes | None) -> OwnReply | None:
-    """None if the request has to wait for the server. Only a completion waits for one that sleeps."""
-    if request.is_completion:
-        return None
+def reply_without_server(request: ClientRequest, mode: Mode, model_list: bytes | None) -> OwnReply | None:
+    """For anything but a completion. None if it has to wait, which it never does for a sleeping server."""
     if request.method == "OPTIONS":
         return OwnReply(204, b"")
     if request.is_health_check:
@@ -77,7 +96,7 @@ def health_reply(status: str) -> OwnReply:
     return _json_reply(200, {"status": status})
 
 
-def _models_reply(request: Request, mode: Mode, model_list: bytes | None) -> OwnReply | None:
+def _models_reply(request: ClientRequest, mode: Mode, model_list: bytes | None) -> OwnReply | None:
     if model_list is None:
         if mode is not Mode.SLEEPING:
             return None
@@ -95,5 +114,5 @@ def _models_reply(request: Request, mode: Mode, model_list: bytes | None) -> Own
     )
 
 
-def _json_reply(status: int, document: object) -> OwnReply:
-    return OwnReply(status, json.dumps(document, separators=(",", ":")).encode() + b"\n")
+def _json_reply(status: int, document: object, headers: Headers = ()) -> OwnReply:
+    return OwnReply(status, json.dumps(document, separators=(",", ":")).encode() + b"\n", headers)

@@ -3,38 +3,35 @@
 import asyncio
 import os
 import socket
-import subprocess
-import sys
-import threading
-import time
 import traceback
-from collections import deque
 from collections.abc import Callable
-from contextlib import suppress
-from itertools import count
+from functools import partial
+from pathlib import Path
 
 from msgspec.structs import replace
 
 from ds4ctl import __version__
 from ds4ctl.proxy.client import Client
+from ds4ctl.proxy.daemon_watch import DaemonWatch, log
 from ds4ctl.proxy.exchange import Exchange
+from ds4ctl.proxy.gate import Gate
+from ds4ctl.proxy.journal import ErrorKind
 from ds4ctl.proxy.limits import Limits
 from ds4ctl.proxy.link import LinkToDaemon, link_to_daemon
-from ds4ctl.proxy.messages import Body, BodyWanted, Finished, Mode, ModelList, Orders, Report
+from ds4ctl.proxy.messages import Body, BodyWanted, Cancel, Mode, ModelList, Orders, Report
+from ds4ctl.proxy.own_replies import Refusal
+from ds4ctl.proxy.recorder import Recorder
 from ds4ctl.proxy.traffic import Traffic
 from ds4ctl.units import MIB
 
 _FIRST_ORDERS_SECONDS = 60
 # Changes that come together make one report, and a request that goes straight through is not seen as held.
 _REPORT_SECONDS = 0.005
-_KEPT_RECORDS = 1000
 _MOST_UNSENT_BYTES = MIB
 _SLOW_DAEMON_SECONDS = 0.5
 _ACCEPT_RETRY_SECONDS = 0.1
 _SILENT_AT_RETIREMENT_SECONDS = 2
-# A daemon that is being replaced, or that a service manager restarts, comes back by itself.
-_DAEMON_RETURN_SECONDS = 3
-_DAEMON_RETRY_SECONDS = 30
+_CANCELLED = "The operator ended this request with `ds4ctl cancel`."
 
 
 class Proxy:
@@ -43,14 +40,13 @@ class Proxy:
         self._loop = asyncio.get_running_loop()
         self._traffic: Traffic | None = None
         self._exchanges = dict[Exchange, asyncio.Task[None]]()
-        self._request_ids = count(1)
+        self._gate, self._daemon_watch = Gate(), DaemonWatch()
         self._link: LinkToDaemon | None = None
         self._link_tasks = set[asyncio.Task[None]]()
         self._serial: int | None = None
-        self._records = deque[Finished](maxlen=_KEPT_RECORDS)
+        self._last_report: Report | None = None
         self._reported_model_list: bytes | None = None
         self._report_timer: asyncio.TimerHandle | None = None
-        self._daemon_starter: asyncio.Task[None] | None = None
         self._is_retiring = False
         self._done = asyncio.Event()
 
@@ -103,11 +99,10 @@ class Proxy:
             listener.setblocking(False)
             self._loop.add_reader(listener, accept)
 
-    def _on_client(self, connection: socket.socket) -> None:
-        assert self._traffic
+    def _on_client(self, traffic: Traffic, recorder: Recorder, connection: socket.socket) -> None:
         if len(self._exchanges) >= self._limits.arriving:
             self._drop_quietest_client()
-        exchange = Exchange(next(self._request_ids), Client(connection, self._limits), self._traffic)
+        exchange = Exchange(Client(connection, self._limits), traffic, self._gate, recorder)
 
         # A task that is cancelled before it starts runs no `finally`, so this is a callback.
         def clean_up(task: asyncio.Task[None]) -> None:
@@ -116,7 +111,7 @@ class Proxy:
             if not task.cancelled() and (error := task.exception()):
                 # The error's own message is left out, because it could quote a prompt or a key.
                 trace = "".join(traceback.format_tb(error.__traceback__))
-                _log(f"A request failed with {type(error).__name__}:\n{trace}")
+                log(f"A request failed with {type(error).__name__}:\n{trace}")
             self._end_if_retired()
 
         self._exchanges[exchange] = asyncio.create_task(self._serve(exchange))
@@ -128,12 +123,7 @@ class Proxy:
             self._exchanges[min(arriving, key=lambda exchange: exchange.client.last_heard)].cancel()
 
     async def _serve(self, exchange: Exchange) -> None:
-        try:
-            await exchange.run()
-        finally:
-            if record := exchange.finished():
-                self._records.append(record)
-                self._on_change()
+        await exchange.run()
         if exchange.has_own_reply:
             await exchange.client.discard_the_rest()
 
@@ -155,7 +145,10 @@ class Proxy:
         self._report()
         while (message := await link.receive()) is not None and link is self._link:
             if isinstance(message, Orders):
+                await self._gate.read_key(message)
                 self._obey(message)
+            elif isinstance(message, Cancel):
+                self._cancel(message.request_id)
             elif isinstance(message, BodyWanted):
                 link.send(self._body(message.request_id))
             else:
@@ -170,13 +163,19 @@ class Proxy:
             self._traffic.obey(orders)
         else:
             self._traffic = Traffic(orders, self._limits, self._on_change)
-            self._listen(self._public, self._on_client)
+            recorder = Recorder(Path(orders.journal))
+            self._listen(self._public, partial(self._on_client, self._traffic, recorder))
         self._serial = orders.serial
         self._report()
 
-    def _body(self, request_id: int) -> Body:
+    def _cancel(self, request_id: str | int) -> None:
+        for exchange in self._exchanges:
+            if exchange.request and exchange.request.entry.request_id == request_id:
+                exchange.end_with(Refusal(400, ErrorKind.CANCELLED, _CANCELLED, is_final=True))
+
+    def _body(self, request_id: str | int) -> Body:
         for request in self._traffic.completions if self._traffic else ():
-            if request.request_id == request_id and not request.is_answered:
+            if request.entry.request_id == request_id and not request.entry.answered:
                 return Body(request_id, bytes(request.body))
         return Body(request_id, None)
 
@@ -188,40 +187,20 @@ class Proxy:
                 mode, problem = Mode.HOLD, "has not been verified"
             cause = f"The server {problem}, and ds4ctl's daemon is not running."
             next_step = "Run `ds4ctl up` on the server's machine."
-            self._traffic.obey(replace(orders, mode=mode, cause=cause, next_step=next_step))
+            self._traffic.obey(
+                replace(orders, mode=mode, is_draining=False, cause=cause, next_step=next_step)
+            )
         self._on_change()
 
     def _on_change(self) -> None:
-        if self._link:
-            self._report_timer = self._report_timer or self._loop.call_later(_REPORT_SECONDS, self._report)
-        elif self._wanted_daemon_command() and (not self._daemon_starter or self._daemon_starter.done()):
-            self._daemon_starter = asyncio.create_task(self._start_daemon())
+        if self._link and not self._report_timer:
+            self._report_timer = self._loop.call_later(_REPORT_SECONDS, self._report, True)
+        if self._traffic:
+            self._daemon_watch.follow(
+                self._traffic, lambda: self._link is not None, lambda: self._is_retiring
+            )
 
-    def _wanted_daemon_command(self) -> tuple[str, ...]:
-        """Empty unless a completion waits for a server that only a daemon can start."""
-        traffic = self._traffic
-        if self._link or self._is_retiring or not traffic or not traffic.is_server_away:
-            return ()
-        if all(request.is_open for request in traffic.completions):
-            return ()
-        return traffic.orders.daemon_command
-
-    async def _start_daemon(self) -> None:
-        await asyncio.sleep(_DAEMON_RETURN_SECONDS)
-        while command := self._wanted_daemon_command():
-            _log("A request waits for the server and no daemon runs, so one is started.")
-            try:
-                daemon = subprocess.Popen(
-                    command, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL, start_new_session=True
-                )
-                threading.Thread(target=daemon.wait, daemon=True).start()
-            except OSError as error:
-                _log(f"Cannot run {command[0]}: {error.strerror}.")
-            retry_at = time.monotonic() + _DAEMON_RETRY_SECONDS
-            while self._wanted_daemon_command() and time.monotonic() < retry_at:
-                await asyncio.sleep(_SLOW_DAEMON_SECONDS)
-
-    def _report(self) -> None:
+    def _report(self, only_if_changed: bool = False) -> None:
         if self._report_timer:
             self._report_timer.cancel()
         self._report_timer = None
@@ -234,23 +213,18 @@ class Proxy:
         if traffic and traffic.model_list and traffic.model_list != self._reported_model_list:
             self._reported_model_list = traffic.model_list
             link.send(ModelList(traffic.model_list))
-        while self._records:
-            link.send(self._records.popleft())
-        link.send(
-            Report(
-                pid=os.getpid(),
-                version=__version__,
-                serial=self._serial,
-                mode=traffic.orders.mode if traffic else None,
-                server_port=traffic.orders.server_port if traffic else None,
-                is_retiring=self._is_retiring,
-                pending=tuple(request.as_pending() for request in traffic.completions) if traffic else (),
-                last_use=traffic.last_use if traffic else None,
-                last_byte=traffic.last_byte if traffic else None,
-            )
+        report = Report(
+            pid=os.getpid(),
+            version=__version__,
+            serial=self._serial,
+            mode=traffic.orders.mode if traffic else None,
+            server_port=traffic.orders.server_port if traffic else None,
+            is_retiring=self._is_retiring,
+            pending=traffic.pending if traffic else (),
+            last_use=traffic.last_use if traffic else None,
+            last_byte=traffic.last_byte if traffic else None,
+            key=self._gate.state,
         )
-
-
-def _log(message: str) -> None:
-    with suppress(OSError):
-        print(time.strftime("%Y-%m-%d %H:%M:%S"), "proxy:", message, file=sys.stderr, flush=True)
+        if report != self._last_report or not only_if_changed:
+            self._last_report = report
+            link.send(report)

@@ -6,15 +6,17 @@ from dataclasses import dataclass, field
 
 import h11
 
+from ds4ctl.proxy.journal import Entry, new_request_id
 from ds4ctl.proxy.keys import KEY_HEADERS
+from ds4ctl.proxy.message_kinds import LIST_NAMES, MESSAGES_PATH
 from ds4ctl.proxy.messages import Pending
+from ds4ctl.proxy.queue import Turn
 
-CHAT_PATH, MESSAGES_PATH, RESPONSES_PATH = "/v1/chat/completions", "/v1/messages", "/v1/responses"
-COMPLETION_PATHS = (CHAT_PATH, MESSAGES_PATH, RESPONSES_PATH, "/v1/completions")
+COMPLETION_PATHS = (*LIST_NAMES, "/v1/completions")
 _HEALTH_PATHS = ("/health", "/healthz", "/v1/health")
 _CLIENT = re.compile(rb"[\w.+/@-]{1,64}")
-# These describe the client's connection, and not the request.
-_CONNECTION_HEADERS = (
+# These describe one connection, and not the request or the reply.
+CONNECTION_HEADERS = (
     b"connection",
     b"content-length",
     b"expect",
@@ -29,17 +31,10 @@ _CONNECTION_HEADERS = (
 
 
 @dataclass(eq=False)
-class Request:
-    request_id: int
+class ClientRequest:
     head: h11.Request = field(repr=False)
     body: bytearray = field(default_factory=bytearray, repr=False)
     body_bytes: int = 0
-    arrived: float = field(default_factory=time.time)
-    held_seconds: float = 0
-    forwarded: float | None = None
-    is_open: bool = False
-    is_answered: bool = False
-    was_resent: bool = False
 
     def __post_init__(self) -> None:
         self.headers = dict(self.head.headers)
@@ -48,7 +43,12 @@ class Request:
         self.is_completion = self.method == "POST" and self.path in COMPLETION_PATHS
         self.is_health_check = self.method in ("GET", "HEAD") and self.path in _HEALTH_PATHS
         named = _CLIENT.match(self.headers.get(b"user-agent", b""))
-        self.client = named[0].decode() if named else None
+        client = named[0].decode() if named else None
+        self.turn = Turn(client)
+        self.entry = Entry(request_id=new_request_id(), path=self.path, arrived=time.time(), client=client)
+
+    def header(self, name: bytes) -> str | None:
+        return self.headers[name].decode("latin-1") if name in self.headers else None
 
     @property
     def stated_length(self) -> int | None:
@@ -65,22 +65,33 @@ class Request:
 
     def head_for_server(self, *, without_keys: bool) -> h11.Request:
         """It states the body's length, because ds4 reads no chunks."""
-        dropped = _CONNECTION_HEADERS + KEY_HEADERS if without_keys else _CONNECTION_HEADERS
+        dropped = CONNECTION_HEADERS + KEY_HEADERS if without_keys else CONNECTION_HEADERS
         headers = [header for header in self.head.headers.raw_items() if header[0].lower() not in dropped]
         if b"host" not in self.headers:
             headers.append((b"Host", b"127.0.0.1"))
         if self.body or b"content-length" in self.headers:
             headers.append((b"Content-Length", b"%d" % len(self.body)))
         headers.append((b"Connection", b"close"))
-        return h11.Request(method=self.head.method, target=self.head.target, headers=headers)
+        # ds4 knows no HEAD.
+        return h11.Request(
+            method="GET" if self.method == "HEAD" else self.method, target=self.head.target, headers=headers
+        )
 
-    def as_pending(self) -> Pending:
+    def entry_so_far(self) -> Entry:
+        entry, turn = self.entry, self.turn
+        entry.queued_seconds, entry.held_seconds = round(turn.queued_seconds, 3), round(turn.held_seconds, 3)
+        entry.behind = tuple(client for client, _ in (+turn.behind).most_common(3))
+        return entry
+
+    def as_pending(self, is_held: bool) -> Pending:
+        entry = self.entry
         return Pending(
-            self.request_id,
+            entry.request_id,
             self.path,
-            self.client,
-            self.arrived,
+            entry.client,
+            entry.arrived,
             self.body_bytes,
-            is_held=not self.is_open,
-            is_answered=self.is_answered,
+            is_held=is_held,
+            is_answered=entry.answered is not None,
+            is_sent=self.turn.is_sent,
         )

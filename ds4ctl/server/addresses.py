@@ -33,15 +33,18 @@ def on_free_private_port(launch: LaunchSpec) -> LaunchSpec:
     return replace(launch, settings={**launch.settings, "proxy.enabled": private_arguments(port)})
 
 
-def exposure_warning(config: Config) -> str | None:
+def open_address(config: Config) -> Address | None:
+    """Where this config would take requests without a key."""
+    if config.proxy.api_key_file or configured_flags(config, Path()).is_worker:
+        return None
+    return public_address(config)
+
+
+def exposure_warning(open_at: Address | None) -> str | None:
     """Who can use the server without a key, if that is more people than the operator may think."""
-    flags, proxy = configured_flags(config, Path()), config.proxy
-    turn_on = "run `ds4ctl config set proxy.enabled true`"
-    if flags.is_worker or (proxy.enabled and proxy.api_key_file):
+    if not open_at or is_loopback(open_at[0]):
         return None
-    if proxy.api_key_file:
-        return f"No key is asked for, because only the proxy checks proxy.api_key_file. To use it, {turn_on}."
-    if is_loopback(flags.host):
-        return None
-    remedy = "Set proxy.api_key_file" if proxy.enabled else f"Set proxy.api_key_file, and {turn_on}"
-    return f"Anyone who can reach {flags.host} port {flags.port} can use the server without a key. {remedy}."
+    host, port = open_at
+    return (
+        f"Anyone who can reach {host} port {port} can use the server without a key. Set proxy.api_key_file."
+    )

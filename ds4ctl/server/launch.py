@@ -37,6 +37,8 @@ class LaunchSpec:
     """`server.args` with full paths, if any has to be changed for the server to find its file."""
     model_setting: str = field(default="server.model", compare=False)
     """The key that a remedy has to name, since a preset's model overrides `server.model`."""
+    same_without_proxy_at: tuple[str, int] | None = field(default=None, compare=False)
+    """A proxy that is only the default is no reason to restart a server that listens at this address."""
 
     @property
     def args(self) -> list[str]:
@@ -118,7 +120,8 @@ class LaunchSpec:
         if self.is_proxied or other.is_proxied:
             # The proxy can change its address without the server, and any private port will do.
             names = [name for name in names if name not in ("server.host", "server.port", "proxy.enabled")]
-        if self.is_proxied != other.is_proxied:
+        will_do = not self.is_proxied and other.same_without_proxy_at == (self.flags.host, self.flags.port)
+        if self.is_proxied != other.is_proxied and not will_do:
             names.append("proxy.enabled")
         if self.env != other.env:
             names.append("server.env")
@@ -140,6 +143,8 @@ def plan_launch(home: Home, config: Config, build: Build) -> LaunchSpec:
     build = as_configured(build, config)
     resolved = resolved_server_args(home, config, build.dir)
     arguments = _arguments_by_setting(config, config.cache.dir)
+    public = configured_flags(config, build.dir)
+    is_proxy_needed = config.has_proxy_settings or config.proxy.api_key_file
     launch = LaunchSpec(
         build,
         _behind_proxy(arguments, private_port(home)) if uses_proxy(config) else arguments,
@@ -147,6 +152,7 @@ def plan_launch(home: Home, config: Config, build: Build) -> LaunchSpec:
         weights=None,
         resolved_args=None if resolved == config.server.args else resolved,
         model_setting=_model_setting(config),
+        same_without_proxy_at=None if is_proxy_needed else (public.host, public.port),
     )
     launch = replace(launch, weights=_weights(launch.flags.model))
     if config.cache.dir or not arguments["cache.budget"] or not (contents := launch.cache_contents):
@@ -161,8 +167,9 @@ def _model_setting(config: Config) -> str:
 
 
 def uses_proxy(config: Config) -> bool:
-    """A distributed worker takes no requests, so it gets no proxy."""
-    return config.proxy.enabled and not configured_flags(config, Path()).is_worker
+    """A distributed worker takes no requests, so it gets no proxy. Only the proxy checks a key."""
+    is_wanted = config.proxy.enabled or config.proxy.api_key_file is not None
+    return is_wanted and not configured_flags(config, Path()).is_worker
 
 
 def private_port(home: Home) -> int:

@@ -7,11 +7,8 @@ import pytest
 from ds4ctl.config.settings import Config, ProxySettings, ServerSettings
 from ds4ctl.daemon.supervision import state_machine as m
 from ds4ctl.daemon.supervision.proxying.admission import decide_admission
-from ds4ctl.daemon.supervision.proxying.request_events import RequestEvents
 from ds4ctl.ds4.failures import Cause, Failure
 from ds4ctl.home import Home
-from ds4ctl.proxy.journal import ErrorKind
-from ds4ctl.proxy.messages import Finished
 from ds4ctl.server.addresses import client_url, exposure_warning
 from ds4ctl.server.launch import plan_launch, private_port
 from tests.daemon.test_supervisor_states import BAD_FLAG, EXIT, RESTART, SERVE, SLEEP, START, STOP, after
@@ -81,13 +78,3 @@ def test_a_worker_gets_no_proxy():
 )
 def test_an_open_host_is_a_warning(config, warning):
     assert warning in exposure_warning(config) if warning else exposure_warning(config) is None
-
-
-def test_a_flood_of_bad_keys_does_not_fill_the_ledger():
-    def finished(second, error):
-        times = {"arrived": second, "held_seconds": 0, "forwarded": None, "ended": second}
-        return Finished(request_id=1, path="/v1/messages", client=None, status=401, error=error, **times)
-
-    for error, kept in ((ErrorKind.BAD_KEY, 6), (ErrorKind.CONTEXT_FULL, 60)):
-        events = RequestEvents()
-        assert sum(bool(events.event_for(finished(1000 + n, error))) for n in range(60)) == kept

@@ -5,6 +5,7 @@ import os
 import signal
 import socket
 import subprocess
+from contextlib import suppress
 
 import pytest
 
@@ -47,15 +48,14 @@ def test_the_proxy_and_the_server_outlive_each_other_and_the_daemon(node):
     # The daemon keeps the port open, so not even a client in the gap is refused.
     assert node.ask().text
     second = proxy_pid(node, other_than=first)
-    # The proxy sends each record once, so one that the daemon has not saved would die with it.
-    until(lambda: node.events("proxied"), "the first in the ledger")
 
     node.kill_daemon()
     # Its sockets and its lock stay open until its last thread has gone.
     os.close(until(lambda: try_lock(node.home.daemon_lock), "the daemon's files to close"))
     assert node.ask(seed=1).text
     assert node.up()["pid"] == server["pid"]
-    until(lambda: node.status()["proxy"] == {"pid": second, "held": 0, "open": 0}, "an idle proxy")
+    idle = {"pid": second, "held": 0, "open": 0, "key_file": None}
+    until(lambda: node.status()["proxy"] == idle, "an idle proxy")
     until(lambda: [event["status"] for event in node.events("proxied")] == [200, 200], "both in the ledger")
 
     os.kill(second, signal.SIGSTOP)
@@ -71,7 +71,7 @@ def test_the_proxy_and_the_server_outlive_each_other_and_the_daemon(node):
     assert node.processes() == []
 
 
-def test_an_upgrade_replaces_the_proxy_between_requests_and_a_reused_pid_is_left_alone(node):
+def test_an_upgrade_replaces_the_proxy_which_finishes_its_reply_and_a_reused_pid_is_left_alone(node):
     def edit_record(**changes):
         record = json.loads(node.home.record.read_text())
         record["proxy"] |= changes
@@ -84,10 +84,9 @@ def test_an_upgrade_replaces_the_proxy_between_requests_and_a_reused_pid_is_left
     node.kill_daemon()
     edit_record(python="/an/earlier/install", retiring=[{"pid": server["pid"], "started": "long ago"}])
     node.up()
-    assert proxy_pid(node) == old
+    proxy_pid(node, other_than=old)
     node.set_faults()
     assert reply.result().text
-    proxy_pid(node, other_than=old)
     until(lambda: not is_alive(old), "the old proxy to end")
     assert node.ask(seed=1).text
     assert node.server()["pid"] == server["pid"]
@@ -139,9 +138,9 @@ def test_a_daemon_that_dies_in_a_verification_lets_no_request_reach_what_was_on_
 
 
 def test_the_proxy_is_turned_on_moved_locked_and_turned_off_with_no_request_lost(node):
-    node.up()
+    up_with_proxy(node, enabled=False)
     assert node.status()["proxy"] is None
-    assert "proxy.enabled true" in {c["name"]: c for c in node.json("doctor")["checks"]}["proxy"]["detail"]
+    assert "unset proxy.enabled" in {c["name"]: c for c in node.json("doctor")["checks"]}["proxy"]["detail"]
     assert reload_with(node, proxy__enabled=True) == ["proxy.enabled"]
     proxy_pid(node)
     assert node.ask().text
@@ -180,6 +179,61 @@ def test_the_proxy_is_turned_on_moved_locked_and_turned_off_with_no_request_lost
     assert node.status()["proxy"] is None
     assert node.ask(seed=4).text
     assert node.events("alert") == [e for e in node.events("alert") if e["alert"] == "config"]
+
+
+def test_a_key_that_the_config_names_shuts_a_server_that_runs_without_the_proxy(node):
+    def status(**headers):
+        with suppress(OSError):
+            return fetch(node.port, "/v1/models", headers=headers)[0]
+
+    node.set_timings(stop_timeout=0.5)
+    up_with_proxy(node, enabled=False)
+    node.set_faults("hold")
+    node.ask_in_background()
+    # The file is not there yet, the config is not reloaded, and the server is never idle.
+    node.set("proxy.api_key_file", str(key_file := node.folder / "key"))
+    until(lambda: status() == 503, "the node to shut")
+    node.set_faults()
+    key_file.write_text("sesame")
+    node.until_state("serving")
+    assert (status(), status(authorization="Bearer sesame")) == (401, 200)
+    assert f"needs the key in {key_file}" in node.run("status").stdout
+
+
+def test_a_rejected_config_does_not_fall_back_to_one_without_its_key(node):
+    node.up()
+    node.run("down")
+    node.set("proxy.api_key_file", str(node.folder / "missing"))
+    assert "cannot read the key file" in node.run("up", expect=1).stderr
+    assert fetch(node.port, "/v1/models")[0] == 503
+
+
+def test_status_lists_who_waits_and_cancel_ends_a_request(node):
+    node.up()
+    node.set_faults("hold")
+    first = node.ask_in_background()
+    body = json.dumps({"messages": [{"role": "user", "content": "Hi"}]})
+    second = in_background(fetch, node.port, "/v1/messages", body, {"User-Agent": "pi/1.10.0"})
+    (waiting,) = until(lambda: node.status()["waiting"], "the second request")
+    assert waiting["client"] == "pi/1.10.0" and waiting["reason"].startswith("queued behind")
+    assert f"{waiting['request_id']} from pi/1.10.0" in node.run("status").stdout
+    assert "pi/1.10.0" in node.run("cancel", waiting["request_id"]).stdout
+    assert (second.result()[0], json.loads(second.result()[1])["type"]) == (400, "error")
+    assert "ds4ctl status" in node.run("cancel", waiting["request_id"], expect=2).stderr
+    node.set_faults()
+    assert first.result().text
+
+
+def test_a_request_resumes_a_daemon_that_was_stopped(node):
+    up_with_proxy(node, idle_unload_seconds=0.2)
+    node.until_state("sleeping")
+    os.kill(node.call("ping"), signal.SIGSTOP)
+    assert node.ask().text
+
+
+def test_opening_the_address_without_a_key_is_said_in_a_script(node):
+    assert "without a key" in node.run("config", "set", "server.host", "0.0.0.0").stderr
+    assert "without a key" not in node.run("config", "set", "server.ctx", "4096").stderr
 
 
 def test_clients_learn_why_and_the_ledger_has_what_the_server_never_logs(node):

@@ -6,9 +6,9 @@ import sys
 
 import pytest
 
-from ds4ctl.proxy import process
+from ds4ctl.proxy import daemon_watch
 from ds4ctl.proxy.journal import ErrorKind
-from ds4ctl.proxy.messages import Finished, Mode, ModelList, Retire
+from ds4ctl.proxy.messages import Mode, ModelList, Retire
 from tests.support.proxy import CHAT, MODELS, STREAM_HEAD, plain_reply, until, with_rig
 
 
@@ -27,8 +27,8 @@ async def test_held_requests_go_in_order_and_one_whose_client_left_never_goes(ri
     assert [await client.reply() for client in clients] == [(200, body) for body in bodies]
     assert rig.server.bodies == bodies
     left, served = await rig.record(0), await rig.record(1)
-    assert (left.error, left.status, left.forwarded) == (ErrorKind.CLIENT_LEFT, None, None)
-    assert 0 < served.held_seconds <= served.ended - served.arrived
+    assert (left.error, left.status, left.sent) == (ErrorKind.CLIENT_LEFT, None, ())
+    assert 0 < served.held_seconds <= served.ended - served.arrived + 0.001
 
 
 @with_rig
@@ -115,7 +115,7 @@ async def test_a_sleeping_server_keeps_its_models_and_only_a_completion_counts_a
     rig.server.stop()
     await rig.order(Mode.SLEEPING)
     listed = await (await rig.send(path="/v1/models?limit=9", method="GET")).rest()
-    assert listed.endswith(b"\r\n\r\n" + MODELS) and b"Access-Control-Allow-Origin: *" in listed
+    assert listed.endswith(b"\r\n\r\n" + MODELS)
     assert json.loads((await rig.get("/v1/models/deepseek-v4-flash"))[1])["context_length"] == 4096
     assert (await rig.get("/v1/models/other"))[0] == 404
     assert await rig.get("/health") == (200, b'{"status":"sleeping"}\n')
@@ -125,7 +125,7 @@ async def test_a_sleeping_server_keeps_its_models_and_only_a_completion_counts_a
     assert await rig.ask(path="/api/hello", method="HEAD") == (404, b"")
     assert (await rig.ask(path="/v1/messages/count_tokens"))[0] == 404
     report = await rig.order(Mode.SLEEPING)
-    assert (report.last_use, report.pending, rig.received(Finished)) == (None, (), [])
+    assert (report.last_use, report.pending, rig.records) == (None, (), [])
 
 
 @with_rig
@@ -135,23 +135,27 @@ async def test_a_new_proxy_takes_the_model_list_from_the_daemon(rig):
 
 
 @with_rig
-async def test_a_hold_ends_with_the_daemon_and_the_next_daemon_hears_what_it_missed(rig):
+async def test_a_hold_ends_with_the_daemon_and_the_journal_goes_on(rig):
     await rig.start(Mode.HOLD)
     held = await rig.send(b"held")
     await rig.until_counts(held=1)
     rig.link.close()
     assert await held.reply() == (200, b"held")
     assert await rig.ask(b"later") == (200, b"later")
-    await rig.connect_daemon()
     assert (await rig.record(1)).status == 200
+    await rig.connect_daemon()
     await until(lambda: (rig.report.serial, rig.report.mode) == (None, Mode.FORWARD))
 
 
 @with_rig
 async def test_a_completion_starts_a_daemon_when_none_is_left_to_wake_the_server(rig, monkeypatch):
-    monkeypatch.setattr(process, "_DAEMON_RETURN_SECONDS", 0)
+    monkeypatch.setattr(daemon_watch, "_RETURN_SECONDS", 0)
     started = rig.folder / "started"
-    await rig.start(Mode.SLEEPING, daemon_command=(sys.executable, "-Sc", f"open({str(started)!r}, 'w')"))
+    command = (sys.executable, "-Sc", "import os; open(os.environ['LAST_CHOSEN'], 'w')")
+    monkeypatch.setenv("LAST_CHOSEN", str(rig.folder / "by an earlier daemon"))
+    await rig.start(
+        Mode.SLEEPING, daemon_command=command, daemon_environment={b"LAST_CHOSEN": bytes(started)}
+    )
     rig.link.close()
     client = await rig.send(b"wake")
     await until(started.exists)

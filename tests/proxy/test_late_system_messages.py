@@ -7,7 +7,8 @@ import pytest
 from ds4ctl.prompt.render import render
 from ds4ctl.prompt.request import read_request
 from ds4ctl.prompt.template import Template
-from ds4ctl.proxy.late_system_messages import MOST_PUNCTUATION, inline_late_system_messages
+from ds4ctl.proxy.late_system_messages import inline_late_system_messages
+from ds4ctl.proxy.message_kinds import MOST_PUNCTUATION
 from ds4ctl.proxy.messages import Mode
 from tests.support.proxy import CHAT, with_rig
 

@@ -1,19 +1,20 @@
 import json
 import os
 import random
+import re
 
 import pytest
 
 from ds4ctl.errors import BadInput
 from ds4ctl.proxy.journal import ErrorKind
-from ds4ctl.proxy.keys import digest, read_key
+from ds4ctl.proxy.keys import read_key
 from ds4ctl.proxy.limits import Limits
 from ds4ctl.proxy.messages import Mode
 from tests.support.proxy import CHAT, STREAM_HEAD, request_bytes, with_rig
 
 
 def head_only(length, headers=""):
-    return f"POST {CHAT} HTTP/1.1\r\nHost: h\r\n{headers}Content-Length: {length}\r\n\r\n".encode()
+    return f"POST {CHAT} HTTP/1.1\r\nHost: [::1]\r\n{headers}Content-Length: {length}\r\n\r\n".encode()
 
 
 @pytest.mark.parametrize(
@@ -45,7 +46,7 @@ def test_a_key_file_that_is_no_file_is_refused_at_once(tmp_path):
 
 @with_rig
 async def test_either_header_may_carry_the_key_and_the_server_sees_neither(rig):
-    await rig.start(key_digest=digest("s3cret"))
+    await rig.start(key_file=rig.key_file("s3cret"))
     for headers in (
         "Authorization: Bearer s3cret\r\n",
         "authorization: bearer  s3cret\r\n",
@@ -57,7 +58,7 @@ async def test_either_header_may_carry_the_key_and_the_server_sees_neither(rig):
 
 @with_rig
 async def test_without_the_key_nothing_is_read_held_or_woken(rig):
-    await rig.start(Mode.SLEEPING, key_digest=digest("s3cret"), model_list=b"{}")
+    await rig.start(Mode.SLEEPING, key_file=rig.key_file("s3cret"), model_list=b"{}")
     for headers in ("", "x-api-key: s3cre\r\n", "x-api-key:\r\n", "Authorization: Basic s3cret\r\n"):
         client = await rig.send_raw(head_only(1000, f"Expect: 100-continue\r\n{headers}"))
         status, message = await client.error()
@@ -79,7 +80,7 @@ async def test_headers_and_bodies_are_taken_up_to_their_limits(rig):
         client = await rig.send_raw(head_only(100, f"X: {'x' * (padding + extra)}\r\n") + b"b" * 100)
         assert (await client.reply())[0] == status
     assert (await (await rig.send_raw(head_only(101))).reply())[0] == 413
-    chunked = f"POST {CHAT} HTTP/1.1\r\nHost: h\r\nTransfer-Encoding: chunked\r\n\r\n65\r\n{'b' * 101}"
+    chunked = f"POST {CHAT} HTTP/1.1\r\nHost: [::1]\r\nTransfer-Encoding: chunked\r\n\r\n65\r\n{'b' * 101}"
     assert (await (await rig.send_raw(chunked.encode())).reply())[0] == 413
     assert len(rig.server.requests) == 1
 
@@ -125,7 +126,7 @@ async def test_a_client_that_stops_reading_is_dropped_so_that_the_server_can_dra
     await rig.start(limits=Limits(silent_seconds=0.5))
     rig.server.is_scripted = True
     await rig.send()
-    (await rig.server.request(0)).send(STREAM_HEAD + b"data: x" * 6_000_000)
+    (await rig.server.request(0)).send(STREAM_HEAD + b"data: %s\n\n" % (b"x" * 4000) * 10_000)
     assert (await rig.record()).error is ErrorKind.CLIENT_STALLED
     await rig.until_counts(open=0)
 
@@ -147,3 +148,58 @@ async def test_a_damaged_request_gets_a_status_or_a_close_and_harms_no_other(rig
         client.close()
     assert await rig.ask(b"fine") == (200, b"fine")
     assert capfd.readouterr().err == ""
+
+
+@with_rig
+async def test_a_key_applies_as_soon_as_the_config_names_it_with_no_daemon(rig):
+    config = rig.folder / "config.toml"
+    await rig.start(config_file=str(config))
+    rig.link.close()
+
+    async def status_with(key):
+        return (await rig.ask(headers=f"x-api-key: {key}\r\n"))[0]
+
+    assert await status_with("any") == 200
+    config.write_text('[server\n[proxy]\napi_key_file = "key"\n')
+    assert await status_with("any") == 503
+    rig.key_file("old")
+    assert [await status_with("any"), await status_with("old")] == [401, 200]
+    rig.key_file("new")
+    assert [await status_with("old"), await status_with("new")] == [401, 200]
+    for gone in (rig.folder / "key", config):
+        gone.unlink()
+        assert [await status_with("any"), await status_with("new")] == [401, 200]
+
+
+@with_rig
+async def test_a_foreign_page_or_name_wakes_nothing(rig):
+    await rig.start(Mode.SLEEPING)
+    rebound = await rig.send_raw(request_bytes().replace(b"[::1]", b"page.example"))
+    foreign = await rig.send(headers="Origin: https://page.example\r\n")
+    for client, setting in ((rebound, "proxy.allowed_hosts"), (foreign, "proxy.allowed_origins")):
+        status, message = await client.error()
+        assert status == 403 and setting in message
+    assert (await rig.order(Mode.SLEEPING)).last_use is None
+
+
+@with_rig
+async def test_only_an_allowed_page_gets_its_preflight_answered_and_may_read_replies(rig):
+    await rig.start(key_file=rig.key_file("s3cret"), allowed_origins=("https://ours.example",))
+    for page, is_allowed in (("https://ours.example", True), ("https://other.example", False)):
+        asks = f"Origin: {page}\r\nAccess-Control-Request-Headers: authorization\r\n"
+        preflight = await (await rig.send(method="OPTIONS", headers=asks)).rest()
+        headers = f"Origin: {page}\r\nx-api-key: s3cret\r\n"
+        reply = await (await rig.send(path="/v1/models", method="GET", headers=headers)).rest()
+        assert preflight.startswith(b"HTTP/1.1 204" if is_allowed else b"HTTP/1.1 403")
+        assert (b"Allow-Headers: authorization" in preflight) == is_allowed
+        origins = re.findall(rb"Allow-Origin: (\S+)", preflight + reply)
+        assert origins == [page.encode()] * 2 * is_allowed
+
+
+@with_rig
+async def test_a_flood_of_refusals_leaves_one_entry_and_every_served_request_its_own(rig):
+    await rig.start(key_file=rig.key_file("s3cret"))
+    for key in ("wrong", "wrong", "s3cret", "wrong", "s3cret"):
+        await rig.ask(headers=f"x-api-key: {key}\r\n")
+    await rig.record(2)
+    assert [entry.status for entry in rig.records] == [401, 200, 200]

@@ -4,7 +4,7 @@ import random
 import pytest
 
 from ds4ctl.proxy.journal import ErrorKind
-from ds4ctl.proxy.messages import Body, BodyWanted, Mode
+from ds4ctl.proxy.messages import Body, BodyWanted, Cancel, Mode
 from tests.support.proxy import CHAT, STREAM_HEAD, plain_reply, request_bytes, until, with_rig
 
 
@@ -17,19 +17,23 @@ async def test_bodies_and_replies_pass_byte_for_byte(rig, path, size):
     body = random.Random(size).randbytes(size)
     client = await rig.send(body, path, headers="X-Session-ID: 7\r\nConnection: keep-alive\r\n")
     assert await client.rest() == plain_reply(body)
-    head = f"POST {path} HTTP/1.1\r\nHost: here\r\nX-Session-ID: 7\r\nContent-Length: {size}\r\n"
+    head = f"POST {path} HTTP/1.1\r\nHost: [::1]\r\nX-Session-ID: 7\r\nContent-Length: {size}\r\n"
     assert rig.server.requests[0].head == f"{head}Connection: close\r\n\r\n".encode()
 
 
 @with_rig
-async def test_each_piece_of_a_stream_arrives_before_the_next_is_made(rig):
+async def test_each_event_of_a_stream_arrives_before_the_next_is_made(rig):
     await rig.start()
     rig.server.is_scripted = True
     client = await rig.send(headers="User-Agent: claude-cli/2.1.358 (external, cli)\r\n")
     asked = await rig.server.request(0)
-    for piece in (STREAM_HEAD[:7], STREAM_HEAD[7:], b"data: \xe2", b"\x82\xac\n\ndata: [DO", b"NE]\n\n"):
+    for piece, passed_on in [
+        (STREAM_HEAD + b"data: \xe2", STREAM_HEAD),
+        (b"\x82\xac\n\ndata: [DO", "data: €\n\n".encode()),
+        (b"NE]\n\n", b"data: [DONE]\n\n"),
+    ]:
         asked.send(piece)
-        assert await client.reader.readexactly(len(piece)) == piece
+        assert await client.reader.readexactly(len(passed_on)) == passed_on
     # Clients hang up on the last event, without waiting for the server to close.
     client.close()
     record = await rig.record()
@@ -42,7 +46,7 @@ async def test_keep_alive_comments_are_passed_on_and_count_as_progress(rig):
     rig.server.is_scripted = True
     client, last_bytes = await rig.send(), []
     asked = await rig.server.request(0)
-    for piece in (STREAM_HEAD, b": prefill\n\n", b"data: {}\n\n"):
+    for piece in (STREAM_HEAD + b": prefill\n\n", b": prefill\n\n", b"data: {}\n\n"):
         asked.send(piece)
         assert await client.reader.readexactly(len(piece)) == piece
         last_bytes.append((await rig.order(Mode.FORWARD)).last_byte)
@@ -65,7 +69,9 @@ async def test_a_health_check_passes_on_a_server_without_that_route(rig, status,
 @with_rig
 async def test_a_chunked_body_reaches_the_server_with_its_length(rig):
     await rig.start()
-    head = f"POST {CHAT} HTTP/1.1\r\nHost: h\r\nTransfer-Encoding: chunked\r\nExpect: 100-continue\r\n\r\n"
+    head = (
+        f"POST {CHAT} HTTP/1.1\r\nHost: [::1]\r\nTransfer-Encoding: chunked\r\nExpect: 100-continue\r\n\r\n"
+    )
     client = await rig.send_raw(head.encode())
     assert await client.reader.readuntil(b"\r\n\r\n") == b"HTTP/1.1 100 Continue\r\n\r\n"
     client.send(b"3\r\none\r\n4\r\n two\r\n0\r\n\r\n")
@@ -83,13 +89,13 @@ async def test_a_connection_carries_one_request_even_if_the_server_keeps_its_own
     )
     reply = b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n2\r\nok\r\n0\r\n\r\n"
     (await rig.server.request(0)).send(reply)
-    assert await client.rest() == reply
+    assert await client.reply() == (200, b"ok")
     assert rig.server.bodies == [b"1"]
 
 
 @pytest.mark.parametrize("sent", [b"", STREAM_HEAD])
 @with_rig
-async def test_a_client_that_leaves_cancels_its_request(rig, sent):
+async def test_a_client_that_leaves_resets_the_connection_to_the_server(rig, sent):
     await rig.start()
     rig.server.is_scripted = True
     client = await rig.send()
@@ -97,7 +103,8 @@ async def test_a_client_that_leaves_cancels_its_request(rig, sent):
     asked.send(sent)
     await client.reader.readexactly(len(sent))
     client.close()
-    assert await asked.rest() == b""
+    with pytest.raises(ConnectionResetError):
+        await asked.reader.read()
     assert (await rig.record()).error is ErrorKind.CLIENT_LEFT
 
 
@@ -109,39 +116,97 @@ async def test_a_request_is_sent_once_more_and_keeps_its_place(rig):
     asked = await rig.server.request(0)
     rig.server.stop()
     second = await rig.send(b"second")
-    await rig.until_counts(held=1, open=1)
+    await rig.until_counts(open=2)
     asked.close()
     await rig.until_counts(held=2)
     rig.server.is_scripted = False
     await rig.server.start()
     assert [await first.reply(), await second.reply()] == [(200, b"first"), (200, b"second")]
     assert rig.server.bodies == [b"first", b"first", b"second"]
-    assert (await rig.record()).was_resent
+    assert len((await rig.record()).sent) == 2
 
 
+@pytest.mark.parametrize("slots", [1, 4])
 @with_rig
-async def test_a_request_that_kills_the_server_twice_is_not_sent_a_third_time(rig):
+async def test_a_request_that_kills_the_server_twice_costs_nobody_else_a_turn(rig, slots):
+    await rig.start(Mode.HOLD, slots=slots)
+    rig.server.is_scripted = True
+    clients = []
+    for body in (b"fatal", b"1", b"2"):
+        clients.append(await rig.send(body))
+        await rig.until_counts(held=len(clients))
+    await rig.order(Mode.FORWARD)
+    together = min(slots, 3)
+    await rig.server.request(together - 1)
+    for asked in rig.server.requests:
+        asked.close()
+    again = await rig.server.request(together)
+    rig.server.is_scripted = False
+    again.close()
+    refusal = await clients[0].rest()
+    assert refusal.startswith(b"HTTP/1.1 502") and b"x-should-retry: false" in refusal
+    assert b"died twice" in refusal and b"ds4ctl doctor" in refusal
+    assert [await client.reply() for client in clients[1:]] == [(200, b"1"), (200, b"2")]
+    assert rig.server.bodies[together:] == [b"fatal", b"1", b"2"]
+
+
+@pytest.mark.parametrize(
+    ("sent", "seen"),
+    [
+        (b"H", STREAM_HEAD),
+        (plain_reply(b"{}")[:-1], STREAM_HEAD),
+        (STREAM_HEAD + b": prefill\n\ndata: {", STREAM_HEAD + b": prefill\n\n"),
+    ],
+)
+@with_rig
+async def test_until_the_first_event_a_death_is_not_seen_by_the_client(rig, sent, seen):
     await rig.start()
     rig.server.is_scripted = True
-    client = await rig.send()
-    for number in range(2):
-        (await rig.server.request(number)).close()
-    status, message = await client.error()
-    assert (status, len(rig.server.requests)) == (502, 2)
-    assert "died twice" in message and "ds4ctl doctor" in message
+    client, events = await rig.send(b"turn"), b"data: {}\n\ndata: [DONE]\n\n"
+    for number, reply in enumerate((sent, STREAM_HEAD + events)):
+        (asked := await rig.server.request(number)).send(reply)
+        asked.close()
+    assert await client.rest() == seen + events
+    assert (rig.server.bodies, (await rig.record()).error) == ([b"turn", b"turn"], None)
 
 
-@pytest.mark.parametrize("sent", [b"H", STREAM_HEAD + b"data: {}\n\n", plain_reply(b"{}")[:-1]])
+@pytest.mark.parametrize("path", [CHAT, "/v1/messages", "/v1/responses"])
 @with_rig
-async def test_a_reply_that_has_begun_is_neither_repeated_nor_added_to(rig, sent):
+async def test_a_stream_that_breaks_after_its_first_event_ends_with_an_error_event(rig, path):
     await rig.start()
     rig.server.is_scripted = True
-    client = await rig.send()
-    asked = await rig.server.request(0)
-    asked.send(sent)
+    client = await rig.send(path=path)
+    (asked := await rig.server.request(0)).send(STREAM_HEAD + b'data: {}\n\ndata: {"half')
     asked.close()
-    assert await client.rest() == sent
+    whole, error, after = (await client.reply())[1].split(b"\n\n")
+    document = json.loads(error.removeprefix(b"event: error\ndata: "))
+    assert (whole, after) == (b"data: {}", b"") and "before the end" in document["error"]["message"]
+    assert document.get("type") == (None if path == CHAT else "error")
     assert ((await rig.record()).error, len(rig.server.requests)) == (ErrorKind.SERVER_DIED, 1)
+
+
+@with_rig
+async def test_a_cancelled_request_gets_an_error_and_the_next_one_runs(rig):
+    await rig.start()
+    rig.server.is_scripted = True
+    clients = []
+    for name in ("runs", "waits", "next"):
+        clients.append(await rig.send(name.encode(), headers=f"User-Agent: {name}/1\r\n"))
+        await rig.until_counts(open=len(clients))
+    (await rig.server.request(0)).send(STREAM_HEAD)
+    await clients[0].reader.readexactly(len(STREAM_HEAD))
+    runs, waits, _ = rig.report.pending
+    assert [request.is_sent for request in rig.report.pending] == [True, False, False]
+    rig.server.is_scripted = False
+    rig.link.send(Cancel(waits.request_id))
+    status, message = await clients[1].error()
+    assert status == 400 and "ds4ctl cancel" in message
+    rig.link.send(Cancel(runs.request_id))
+    assert (await clients[0].rest()).startswith(b"event: error\n")
+    assert await clients[2].reply() == (200, b"next")
+    last = await rig.record(2)
+    assert [entry.error for entry in rig.records] == [ErrorKind.CANCELLED, ErrorKind.CANCELLED, None]
+    assert (last.behind, rig.server.bodies) == (("runs/1",), [b"runs", b"next"])
 
 
 @pytest.mark.parametrize(
@@ -160,7 +225,7 @@ async def test_errors_that_the_server_never_logs_are_recorded_without_their_text
     assert await client.rest() == reply
     record = await rig.record()
     assert (record.status, record.error, record.prompt_tokens, record.context_tokens) == expected
-    assert "secret" not in repr(rig.messages)
+    assert "secret" not in repr(rig.messages) + (rig.folder / "journal").read_text()
 
 
 @with_rig
@@ -172,7 +237,7 @@ async def test_the_daemon_can_see_a_body_until_the_server_answers_it(rig):
     (pending,) = rig.report.pending
     rig.link.send(BodyWanted(pending.request_id))
     await until(lambda: rig.received(Body))
-    (await rig.server.request(0)).send(STREAM_HEAD)
+    (await rig.server.request(0)).send(STREAM_HEAD + b"data: {}\n\n")
     await until(lambda: rig.report.pending[0].is_answered)
     rig.link.send(BodyWanted(pending.request_id))
     await until(lambda: len(rig.received(Body)) == 2)

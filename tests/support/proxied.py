@@ -10,7 +10,7 @@ from tests.support.waiting import until
 
 
 def up_with_proxy(node, **proxy_settings):
-    for name, value in {"enabled": True, **proxy_settings}.items():
+    for name, value in proxy_settings.items():
         node.set(f"proxy.{name}", value)
     return node.up()
 

@@ -10,9 +10,10 @@ import time
 from contextlib import suppress
 
 from ds4ctl.control.client import short_address
+from ds4ctl.proxy import journal
 from ds4ctl.proxy.limits import Limits
 from ds4ctl.proxy.link import link_to_proxy, proxy_command
-from ds4ctl.proxy.messages import Finished, Mode, Orders, Report
+from ds4ctl.proxy.messages import Mode, Orders, Report
 from ds4ctl.proxy.process import Proxy
 
 CHAT = "/v1/chat/completions"
@@ -35,7 +36,7 @@ def plain_reply(body, status=200, headers=b""):
 
 def request_bytes(body=b"{}", path=CHAT, method="POST", headers=""):
     length = f"Content-Length: {len(body)}\r\n" if method == "POST" else ""
-    head = f"{method} {path} HTTP/1.1\r\nHost: here\r\n{headers}{length}\r\n"
+    head = f"{method} {path} HTTP/1.1\r\nHost: [::1]\r\n{headers}{length}\r\n"
     return head.encode() + (body if length else b"")
 
 
@@ -117,7 +118,12 @@ class Rig:
         self.server = Server(self._connections)
         self.public = socket.create_server(("127.0.0.1", 0), backlog=512)
         self.address = self.public.getsockname()
-        self.messages, self.link, self._serial, self._orders = [], None, 0, {}
+        self.messages, self.link, self._serial, self._orders = (
+            [],
+            None,
+            0,
+            {"journal": str(folder / "journal")},
+        )
 
     def _control_socket(self):
         control = socket.socket(socket.AF_UNIX)
@@ -181,8 +187,18 @@ class Rig:
         await until(lambda: (self.report.held, self.report.open) == (held, open))
 
     async def record(self, number=0):
-        await until(lambda: len(self.received(Finished)) > number)
-        return self.received(Finished)[number]
+        await until(lambda: len(self.records) > number)
+        return self.records[number]
+
+    @property
+    def records(self):
+        """The journal's entries of requests that have ended."""
+        path = self.folder / "journal"
+        return [entry for entry in journal.parse(path.read_bytes() if path.exists() else b"") if entry.ended]
+
+    def key_file(self, key):
+        (self.folder / "key").write_text(f"{key}\n")
+        return str(self.folder / "key")
 
     async def send_raw(self, data):
         self._connections.append(client := Connection(*await asyncio.open_connection(*self.address)))

@@ -1,6 +1,7 @@
 """Keeps a proxy at the address that clients use, and keeps its orders in step with the server's state."""
 
 import asyncio
+import os
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -11,20 +12,20 @@ from ds4ctl.api.events import Event, NoticeEvent
 from ds4ctl.config.settings import Config
 from ds4ctl.control.spawn import own_command
 from ds4ctl.daemon.supervision.proxying.admission import Admission, decide_admission
-from ds4ctl.daemon.supervision.proxying.key_watch import KeyWatch
 from ds4ctl.daemon.supervision.proxying.processes import ProxyProcesses
-from ds4ctl.daemon.supervision.proxying.request_events import RequestEvents
 from ds4ctl.daemon.supervision.state_machine import State
 from ds4ctl.daemon.supervision.supervisor import Supervisor
-from ds4ctl.daemon.tasks import ChangeSignal, TaskKeeper, start_task
+from ds4ctl.daemon.tasks import BlockingCalls, ChangeSignal, TaskKeeper, start_task
 from ds4ctl.daemon.timings import Timings
-from ds4ctl.ds4.failures import Failure
-from ds4ctl.errors import BadInput
+from ds4ctl.ds4.failures import Cause, Failure
+from ds4ctl.errors import BadInput, Failed
 from ds4ctl.home import Home
-from ds4ctl.proxy.messages import Finished, FromProxy, Mode, Orders, Pending, Report
-from ds4ctl.server.addresses import Address, exposure_warning, public_address
+from ds4ctl.proxy.keys import read_key
+from ds4ctl.proxy.messages import FromProxy, KeyState, Mode, Orders, Pending, Report
+from ds4ctl.server.addresses import Address, exposure_warning, open_address, public_address
 from ds4ctl.server.launch import private_port, uses_proxy
 from ds4ctl.server.preflight import port_failure
+from ds4ctl.server.stall import stall_limit
 from ds4ctl.server.state_file import SavedState
 from ds4ctl.text import plain
 
@@ -53,7 +54,7 @@ class ProxyKeeper:
         self._processes = ProxyProcesses(
             home, saved, timings.proxy_timeout, changes, self._on_message, self._notice
         )
-        self._key, self._events = KeyWatch(timings.disk_timeout), RequestEvents()
+        self._calls = BlockingCalls()
         self._orders = Orders(serial=0, mode=Mode.HOLD, server_port=0)
         self._lock = asyncio.Lock()
         self._loops: list[asyncio.Task[None]] = []
@@ -84,6 +85,17 @@ class ProxyKeeper:
         return sum(request.is_held for request in self.pending)
 
     @property
+    def why_held(self) -> str:
+        cause = self._orders.cause.removesuffix(".")
+        return cause[:1].lower() + cause[1:]
+
+    @property
+    def key(self) -> KeyState | None:
+        """The key that is asked for now."""
+        current = self._processes.current
+        return current.report.key if current and current.report else None
+
+    @property
     def is_in_front(self) -> bool:
         """Whether the running server gets its requests from a proxy that this daemon directs."""
         launch = self._supervisor.launch
@@ -100,6 +112,26 @@ class ProxyKeeper:
         """None once the server has begun to answer. The body is prompt text, so it must stay in memory."""
         proxy = next((proxy for proxy in self._processes.connected if request in proxy.pending), None)
         return await proxy.body_of(request) if proxy else None
+
+    async def cancel(self, request_id: str) -> Pending:
+        for proxy in self._processes.connected:
+            if request := next((r for r in proxy.pending if r.request_id == request_id), None):
+                proxy.cancel(request)
+                break
+        else:
+            cause = "It may have ended." if self.pid else "Only requests that pass the proxy have an ID."
+            raise BadInput(
+                f"No request with the ID {request_id[:40]!r} waits or runs.",
+                f"{cause} `ds4ctl status` lists the requests.",
+            )
+
+        def has_ended() -> bool:
+            return all(other.request_id != request_id for other in self.pending)
+
+        await self._changes.until(has_ended, self._timings.proxy_timeout)
+        if not has_ended():
+            raise Failed("The proxy has not ended the request.", f"See {self._home.proxy_log}.")
+        return request
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -132,7 +164,12 @@ class ProxyKeeper:
         """Raises if the proxy could not run with this config."""
         if not uses_proxy(config):
             return
-        await self._key.check(config.proxy.api_key_file)
+        if file := config.proxy.api_key_file:
+            try:
+                await self._calls.run(self._timings.disk_timeout, read_key, file)
+            except TimeoutError:
+                problem = f"The disk of the key file {file} does not answer."
+                raise BadInput(problem, "Check that it is mounted.") from None
         host, port = public_address(config)
         launch = self._supervisor.launch
         is_ours = port == self.port or bool(launch and not launch.is_proxied and port == launch.flags.port)
@@ -172,23 +209,28 @@ class ProxyKeeper:
         async with self._lock:
             if self._is_closed:
                 return None
-            config = self._config()
-            self._warn("no-key", exposure_warning(config))
-            await self._key.read(config.proxy.api_key_file)
             await self._processes.adopt()
             failure = None
             if address := self._wanted_address():
-                failure = await self._processes.serve_at(address) or self._key.failure
+                failure = await self._processes.serve_at(address)
             else:
                 await self._processes.release_port()
-            self._send_orders()
+            self._send_orders(again=bool(_key_failure(self.key)))
             await self._changes.until(self._have_all_obeyed, self._timings.proxy_timeout)
-            self.outage = None
+            failure, self.outage = failure or _key_failure(self.key), None
             if failure and not self._is_waiting_for_port():
                 self.outage = f"Clients cannot reach the server: {failure.reason}. {failure.hint}".strip()
             self._warn("proxy", self.outage)
-            self._warn("key-file", self._key.warning if address else None)
+            self._warn("key-file", _key_warning(self.key))
+            self._warn("no-key", None if self.key else exposure_warning(self._open_address()))
             return failure
+
+    def _open_address(self) -> Address | None:
+        """Where requests are taken now, or will be at the next start."""
+        launch, config = self._supervisor.launch, self._config()
+        if launch and not launch.is_proxied:
+            return None if launch.flags.is_worker else (launch.flags.host, launch.flags.port)
+        return self._processes.record.address or open_address(config)
 
     def _have_all_obeyed(self) -> bool:
         return all(proxy.has_obeyed for proxy in self._processes.connected)
@@ -196,7 +238,7 @@ class ProxyKeeper:
     def _situation(self) -> object:
         """Everything whose change may call for another proxy."""
         current = self._processes.current
-        proxy = current and (current, current.is_accepting, self._processes.is_due_for_upgrade)
+        proxy = current and (current, current.is_accepting, self._processes.is_due_for_upgrade, self.key)
         return self._config(), self._supervisor.launch, self._supervisor.current.state, proxy
 
     async def _keep_running(self) -> None:
@@ -207,9 +249,7 @@ class ProxyKeeper:
                 _HANDOVER_POLL_SECONDS if self._is_waiting_for_port() else self._timings.retry
             )
         else:
-            # The timeout is for the key file, which may be edited without a reload.
-            timeout = self._timings.proxy_timeout / _CHECKS_BEFORE_KILL if self.pid else None
-            await self._changes.until(lambda: self._situation() != before, timeout)
+            await self._changes.until(lambda: self._situation() != before)
 
     async def _keep_ordering(self) -> None:
         self._send_orders()
@@ -226,9 +266,6 @@ class ProxyKeeper:
             proxy.check_alive()
 
     def _admission(self) -> Admission:
-        if self._key.failure:
-            # The client has shown no key, so it is not told where the file is.
-            return Admission(Mode.REFUSE, "The proxy cannot read its key file.")
         hold = "it is about to sleep" if self._is_paused else next(iter(self._holds.values()), None)
         return decide_admission(self._supervisor.current, hold)
 
@@ -239,10 +276,13 @@ class ProxyKeeper:
             return launch.flags.local_host, launch.flags.port
         return "127.0.0.1", private_port(self._home)
 
-    def _send_orders(self) -> None:
+    def _send_orders(self, again: bool = False) -> None:
+        """The proxy reads the key file before it obeys, so `again` makes it do that now."""
         if not (proxies := self._processes.connected):
             return
-        admission, settings = self._admission(), self._config().proxy
+        admission, config, launch = self._admission(), self._config(), self._saved.launch
+        settings, public = config.proxy, self._processes.record.address
+        is_serving = self._supervisor.current.state == State.SERVING and not self._is_server_unverified
         host, port = self._server_address()
         orders = Orders(
             serial=self._orders.serial,
@@ -252,21 +292,30 @@ class ProxyKeeper:
             cause=plain(admission.cause),
             next_step=plain(admission.next_step),
             hold_seconds=settings.hold_seconds,
-            key_digest=self._key.digest,
+            slots=launch.flags.slots if launch else 1,
+            is_draining=admission.mode == Mode.HOLD and is_serving,
+            journal=str(self._home.journal),
+            config_file=str(self._home.config),
+            key_file=str(settings.api_key_file) if settings.api_key_file else None,
+            key_digest=b"none" if settings.api_key_file else None,
+            listens_on=public[0] if public else "127.0.0.1",
+            allowed_hosts=settings.allowed_hosts,
+            allowed_origins=("*",) if "--cors" in config.server.args else settings.allowed_origins,
             inline_late_system_messages=settings.inline_late_system_messages,
             model_list=self._processes.record.model_list,
             daemon_command=(*own_command(self._home), "up"),
+            daemon_environment=dict(os.environb),
+            daemon_pid=os.getpid(),
+            stall_seconds=stall_limit(config.server.stall_seconds, 0),
             is_server_unverified=self._is_server_unverified,
         )
-        if orders != self._orders:
+        if again or orders != self._orders:
             self._orders = replace(orders, serial=orders.serial + 1)
         for proxy in proxies:
             proxy.order(self._orders)
 
     def _on_message(self, message: FromProxy, before: Report | None) -> None:
-        if isinstance(message, Finished) and (event := self._events.event_for(message)):
-            self._add_event(event)
-        elif isinstance(message, Report) and before:
+        if isinstance(message, Report) and before:
             if message.last_use != before.last_use:
                 self.used_at = time.monotonic()
             if message.last_byte != before.last_byte:
@@ -274,3 +323,17 @@ class ProxyKeeper:
 
     def _notice(self, message: str) -> None:
         self._add_event(NoticeEvent(time=time.time(), message=message))
+
+
+def _key_failure(key: KeyState | None) -> Failure | None:
+    """Set if a key is asked for and none is known. Nobody is let in then."""
+    if not key or key.is_known:
+        return None
+    problem = key.problem.removesuffix(".") or f"the key file {key.file} has not been read"
+    return Failure(Cause.PROXY_FAILED, problem[0].lower() + problem[1:], key.hint, may_clear=True)
+
+
+def _key_warning(key: KeyState | None) -> str | None:
+    if not (key and key.is_known and key.problem):
+        return None
+    return f"{key.problem} The key that was last read still applies. {key.hint}"

@@ -59,11 +59,9 @@ class ProxyProcesses:
 
     @property
     def is_due_for_upgrade(self) -> bool:
-        """Whether the current proxy is of another install of ds4ctl, and is between requests."""
+        """Whether the current proxy is of another install of ds4ctl. It then finishes its requests."""
         report = self.current.report if self.current else None
-        if not report or report.pending:
-            return False
-        return (report.version, self.record.python) != (__version__, sys.executable)
+        return report is not None and (report.version, self.record.python) != (__version__, sys.executable)
 
     async def adopt(self) -> None:
         """Takes over the proxies that an earlier daemon left. Only the first call does anything."""

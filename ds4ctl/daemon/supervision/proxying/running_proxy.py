@@ -7,10 +7,11 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from pathlib import Path
 
+from ds4ctl import __version__
 from ds4ctl.control.client import short_address
 from ds4ctl.home import Home
 from ds4ctl.proxy.link import LinkToProxy, link_to_proxy, proxy_command
-from ds4ctl.proxy.messages import Body, BodyWanted, FromProxy, Mode, Orders, Pending, Report, Retire
+from ds4ctl.proxy.messages import Body, BodyWanted, Cancel, FromProxy, Mode, Orders, Pending, Report, Retire
 from ds4ctl.server.process import Identity, ServerProcess
 from ds4ctl.units import MIB
 
@@ -22,7 +23,7 @@ class RunningProxy:
         self.is_connected = True
         self.unanswered_checks = 0
         self._orders: Orders | None = None
-        self._bodies: dict[int, asyncio.Future[bytes | None]] = {}
+        self._bodies: dict[str | int, asyncio.Future[bytes | None]] = {}
 
     @property
     def pending(self) -> tuple[Pending, ...]:
@@ -43,7 +44,9 @@ class RunningProxy:
         return bool(self.has_obeyed and report and report.mode != Mode.FORWARD and not report.open)
 
     def order(self, orders: Orders) -> None:
-        if orders != self._orders:
+        """A proxy of another version may take them differently, so it gets none while it accepts clients."""
+        report = self.report
+        if orders != self._orders and report and (report.version == __version__ or report.is_retiring):
             self._orders = orders
             self._link.send(orders)
 
@@ -52,6 +55,9 @@ class RunningProxy:
         if self._orders:
             self.unanswered_checks += 1
             self._link.send(self._orders)
+
+    def cancel(self, request: Pending) -> None:
+        self._link.send(Cancel(request.request_id))
 
     def retire(self) -> None:
         if self.is_connected:

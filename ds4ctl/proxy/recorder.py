@@ -1,0 +1,106 @@
+"""Writes the proxy's completions to the journal. One thread does the work, so no reply waits for a disk."""
+
+import asyncio
+import copy
+import os
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+
+import msgspec
+
+from ds4ctl.proxy import journal
+from ds4ctl.proxy.conversations import Conversations, Seen
+from ds4ctl.proxy.digests import ReplyDigest, digest_request
+from ds4ctl.proxy.journal import Entry, ErrorKind
+from ds4ctl.units import MIB
+
+# The request goes to the server first, and its body is read while the server works.
+_IDENTIFY_AFTER_SECONDS = 0.02
+_DISK_SECONDS = 0.25
+_MOST_UNREAD_BYTES = 128 * MIB
+_MOST_JOBS = 2048
+_RELOADED_BYTES = MIB
+# A refusal at the door costs its sender nothing, so a flood of them could push the history out of the ledger.
+_REPEAT_SECONDS = 10
+
+
+class Recorder:
+    def __init__(self, path: Path) -> None:
+        self._path, self._thread = path, ThreadPoolExecutor(1)
+        self._jobs: dict[Future[None], int] = {}
+        """Each with the size of the body that it keeps in memory."""
+        self._unidentified: dict[str, tuple[Entry, bytearray]] = {}
+        self._seen: dict[str, Seen] = {}
+        self._refused_at: dict[ErrorKind | None, float] = {}
+
+    def note_arrival(self, entry: Entry, body: bytearray) -> None:
+        self._unidentified[entry.request_id] = entry, body
+        asyncio.get_running_loop().call_later(_IDENTIFY_AFTER_SECONDS, self._identify_up_to, entry.request_id)
+
+    async def note_sending(self, entry: Entry) -> None:
+        """The entry is in the journal before the server can log a line about the request."""
+        entry.sent += (time.time(),)
+        if job := self._submit(self._write, entry):
+            await asyncio.wait([asyncio.wrap_future(job)], timeout=_DISK_SECONDS)
+
+    def note_end(self, entry: Entry, reply: ReplyDigest) -> None:
+        self._identify_up_to(entry.request_id)
+        self._submit(lambda entry: self._end(entry, reply), entry)
+
+    def note_refusal(self, entry: Entry) -> None:
+        """For a request that was not admitted."""
+        now = time.monotonic()
+        if now >= self._refused_at.get(entry.error, now - _REPEAT_SECONDS) + _REPEAT_SECONDS:
+            self._refused_at[entry.error] = now
+            self._submit(self._write, entry)
+
+    def _identify_up_to(self, request_id: str) -> None:
+        """Requests are identified in order of arrival."""
+        while request_id in self._unidentified:
+            self._submit_body(*self._unidentified.pop(next(iter(self._unidentified))))
+
+    def _submit_body(self, entry: Entry, body: bytearray) -> None:
+        self._submit(lambda entry: self._identify(entry, body), entry, len(body))
+
+    def _submit(self, work: Callable[[Entry], None], entry: Entry, size: int = 0) -> Future[None] | None:
+        """Work is dropped if a disk that does not answer has let too much pile up."""
+        self._jobs = {job: size for job, size in self._jobs.items() if not job.done()}
+        if len(self._jobs) >= _MOST_JOBS or (size and sum(self._jobs.values()) > _MOST_UNREAD_BYTES):
+            return None
+        job = self._thread.submit(work, copy.copy(entry))
+        self._jobs[job] = size
+        return job
+
+    @cached_property
+    def _conversations(self) -> Conversations:
+        """A new proxy goes on with the conversations that the journal ends with."""
+        lines = b""
+        for path in (self._path, journal.older_file(self._path)):
+            with suppress(OSError), open(path, "rb") as file:
+                file.seek(max(file.seek(0, os.SEEK_END) + len(lines) - _RELOADED_BYTES, 0))
+                lines = file.read() + lines
+        return Conversations(journal.parse(lines))
+
+    def _identify(self, entry: Entry, body: bytearray) -> None:
+        if digest := digest_request(entry.path, body):
+            self._seen[entry.request_id] = self._conversations.identify(
+                entry.request_id, entry.client, digest
+            )
+            if entry.sent and not entry.ended:
+                self._write(entry)
+
+    def _end(self, entry: Entry, reply: ReplyDigest) -> None:
+        if seen := self._seen.get(entry.request_id):
+            seen.is_open, seen.has_failed, seen.reply = False, entry.error is not None, reply
+        self._write(entry)
+        self._seen.pop(entry.request_id, None)
+
+    def _write(self, entry: Entry) -> None:
+        if seen := self._seen.get(entry.request_id):
+            entry.conversation, entry.follows, entry.change = seen.conversation, seen.follows, seen.change
+            entry.digests = msgspec.json.encode(seen).decode()
+        journal.append(self._path, entry)
