@@ -18,7 +18,7 @@ bench: $(VENV)/.bench
 	$(BIN)/python benchmarks/targets.py $(ARGS)
 
 soak: $(VENV)/.dev
-	SOAK=1 $(BIN)/pytest -n auto tests/faults tests/fuzz $(ARGS)
+	SOAK=1 $(BIN)/pytest -n auto --dist worksteal -k "soak or faults or fuzz" $(ARGS)
 	$(BIN)/python benchmarks/leaks.py --long
 
 clients: $(VENV)/.dev

@@ -30,7 +30,10 @@ SLOW_FIXTURES = {"node", "snap_compare"}
 SLOW_FOLDERS = {"cli", "demo", "faults", "fleet", "platforms", "service", "tui", "update"}
 
 
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
+    if not os.environ.get("SOAK"):
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("soak")])
+        items[:] = [item for item in items if not item.get_closest_marker("soak")]
     for item in items:
         if SLOW_FIXTURES.intersection(item.fixturenames) or item.path.parent.name in SLOW_FOLDERS:
             item.add_marker("slow")
