@@ -1,5 +1,6 @@
 """The daemon's decisions about the proxy that need no process."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -9,7 +10,7 @@ from ds4ctl.daemon.supervision import state_machine as m
 from ds4ctl.daemon.supervision.proxying.admission import decide_admission
 from ds4ctl.ds4.failures import Cause, Failure
 from ds4ctl.home import Home
-from ds4ctl.server.addresses import client_url, exposure_warning
+from ds4ctl.server.addresses import client_url, exposure_warning, open_address
 from ds4ctl.server.launch import plan_launch, private_port
 from tests.daemon.test_supervisor_states import BAD_FLAG, EXIT, RESTART, SERVE, SLEEP, START, STOP, after
 from tests.support.update_walk import OLD
@@ -55,7 +56,15 @@ def test_the_server_behind_the_proxy_is_private_however_the_address_is_set(serve
 
 def test_only_turning_the_proxy_on_or_off_needs_a_new_server():
     plain, proxied = (plan_launch(HOME, configured(enabled), OLD) for enabled in (False, True))
-    assert plain.differences(proxied) == proxied.differences(plain) == ["proxy.enabled"]
+    assert proxied.differences(plain) == ["proxy.enabled"]
+    # The default waits for the server's next start, and anything that the operator asks for does not.
+    assert plain.differences(proxied) == []
+    for asked in (
+        replace(configured(), has_proxy_settings=True),
+        configured(port=9),
+        configured(key=Path("k")),
+    ):
+        assert plain.differences(plan_launch(HOME, asked, OLD)) == ["proxy.enabled"]
     moved = plan_launch(Home(Path("/elsewhere")), configured(host="0.0.0.0", port=9), OLD)
     assert proxied.differences(moved) == []
 
@@ -70,11 +79,12 @@ def test_a_worker_gets_no_proxy():
         (configured(), None),
         (configured(host="localhost"), None),
         (configured(host="0.0.0.0"), "without a key"),
-        (configured(enabled=False, args=("--host", "192.0.2.1")), "proxy.enabled true"),
+        (configured(enabled=False, args=("--host", "192.0.2.1")), "without a key"),
         (configured(host="0.0.0.0", key=Path("key")), None),
-        (configured(enabled=False, key=Path("key")), "No key is asked for"),
+        (configured(enabled=False, host="0.0.0.0", key=Path("key")), None),
         (configured(host="0.0.0.0", args=("--role", "worker")), None),
     ],
 )
 def test_an_open_host_is_a_warning(config, warning):
-    assert warning in exposure_warning(config) if warning else exposure_warning(config) is None
+    said = exposure_warning(open_address(config))
+    assert warning in said if warning else said is None
