@@ -12,7 +12,7 @@ from ds4ctl.api.status import ServerInfo
 from ds4ctl.cli.lifecycle import bring_up
 from ds4ctl.cli.options import current_home, home_option
 from ds4ctl.cli.output import note, say
-from ds4ctl.clients.invocation import PLACEHOLDER_KEY, Endpoint, plan_invocation
+from ds4ctl.clients.invocation import PLACEHOLDER_KEY, Endpoint, check_arguments, plan_invocation
 from ds4ctl.clients.table import CLIENTS, Client
 from ds4ctl.config.settings import Config
 from ds4ctl.control.client import call, is_running
@@ -47,12 +47,18 @@ def launch(name: str, args: tuple[str, ...], only_print: bool) -> None:
       ds4ctl launch opencode --print
     """
     home, client = current_home(), CLIENTS[name]
+    check_arguments(client, args)
     config, _ = config_for_start(home)
     server = call(home, GetStatus()).server if is_running(home) else None
     if only_print:
         endpoint = _endpoint(client, config, server, home.state)
-        web_proxies = {name: value for name, value in os.environ.items() if name.upper().endswith("_PROXY")}
-        say(plan_invocation(client, endpoint, args, web_proxies).as_shell())
+        # Only the variables that decide where prompts go count, so that all the settings are printed.
+        routes = {
+            name: value
+            for name, value in os.environ.items()
+            if name.upper().endswith(("_PROXY", "_CONFIG_DIR")) or client.unsets(name)
+        }
+        say(plan_invocation(client, endpoint, args, routes).as_shell())
         return
     if not (program := shutil.which(client.name)):
         raise Failed(

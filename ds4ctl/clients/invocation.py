@@ -2,8 +2,9 @@
 
 import json
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 from pathlib import Path
 from string import Template
 from typing import Any
@@ -49,18 +50,19 @@ class Invocation:
     client: Client
     command: list[str]
     variables: dict[str, str]
+    unset: list[str]
     key_file: Path | None
 
     def environment(self, inherited: Mapping[str, str], key: str) -> dict[str, str]:
-        kept = {name: value for name, value in inherited.items() if name not in self.client.unset}
+        kept = {name: value for name, value in inherited.items() if name not in self.unset}
         return kept | self.variables | {self.client.key_variable: key}
 
     def as_shell(self) -> str:
         key = f'"$({_key_command(self.key_file)})"' if self.key_file else PLACEHOLDER_KEY
         lines = [f"export {name}={shlex.quote(value)}" for name, value in self.variables.items()]
         lines.append(f"export {self.client.key_variable}={key}")
-        if self.client.unset:
-            lines.append(f"unset {' '.join(self.client.unset)}")
+        if self.unset:
+            lines.append(shlex.join(["unset", *self.unset]))
         return "\n".join([*lines, shlex.join(self.command)])
 
 
@@ -73,13 +75,36 @@ def plan_invocation(
         variables = _as_variables(client, endpoint, inherited)
         args = _with_overrides(client, endpoint, args, inherited)
     elif client.channel == Channel.FLAGS:
-        for setting in client.settings:
-            flags += ["-c", endpoint.fill(f"{setting.name}={setting.value}")]
+        args = _with_flags(client, endpoint, args)
     else:
         variables = {client.json_variable: _as_json(client, endpoint, inherited)}
-    return Invocation(
-        client, [client.name, *flags, *args], variables | _no_proxy(endpoint, inherited), endpoint.key_file
+    variables |= _no_proxy(endpoint, inherited)
+    command = [client.name, *flags, *args]
+    return Invocation(client, command, variables, _to_unset(client, inherited), endpoint.key_file)
+
+
+def check_arguments(client: Client, args: Sequence[str]) -> None:
+    for word in takewhile("--".__ne__, args):
+        if (name := word.partition("=")[0] if word.startswith("--") else word) in client.refused:
+            raise BadInput(
+                f"With {name}, {client.title} could send your prompts elsewhere than to this node.",
+                f"Leave it out, or run `{client.name}` without ds4ctl.",
+            )
+
+
+def _to_unset(client: Client, present: Iterable[str]) -> list[str]:
+    return sorted({name for name in (*client.unset, *present) if "*" not in name and client.unsets(name)})
+
+
+def _with_flags(client: Client, endpoint: Endpoint, args: Sequence[str]) -> list[str]:
+    """All `-c` flags come first, since in some releases one after a subcommand drops those before it."""
+    own, others = _split_flag(args, "--config", "-c")
+    optional, required = (
+        [endpoint.fill(f"{s.name}={s.value}") for s in client.settings if s.is_required == is_required]
+        for is_required in (False, True)
     )
+    # The last value of a name wins.
+    return [*(word for setting in (*optional, *own, *required) for word in ("-c", setting)), *others]
 
 
 def _as_variables(client: Client, endpoint: Endpoint, inherited: Mapping[str, str]) -> dict[str, str]:
@@ -95,26 +120,29 @@ def _with_overrides(
 ) -> list[str]:
     """The arguments, with the `--settings` that keeps the user's files from naming another server."""
     required = {each.name: endpoint.fill(each.value) for each in client.settings if each.is_required}
-    required |= dict.fromkeys(client.unset, "")
-    own, others = _split_settings(args)
-    files = _settings_files(client, inherited)
+    given, others = _split_flag(args, "--settings")
+    own, files = given[-1] if given else "{}", _settings_files(client, inherited)
+    _refuse_managed_settings(client, required["ANTHROPIC_BASE_URL"])
     if not own.lstrip().startswith("{"):
         # The client reads only one --settings, and a file's secrets must not get onto the command line.
         for file in (Path(own), *files):
-            if names := sorted(_variables_in(file) & {*required, client.key_variable}):
+            taken = {*required, client.key_variable}
+            if names := [name for name in _variables_in(file) if name in taken or client.unsets(name)]:
                 raise BadInput(
                     f"{file} sets {names[0]}, which cannot be overruled when --settings names a file.",
                     "Remove that variable, or give --settings its JSON directly.",
                 )
         return list(args)
+    in_files = {name for file in files for name in _variables_in(file)}
     try:
         settings = json.loads(own)
-        settings["env"] = settings.get("env", {}) | required
+        env = settings.get("env", {})
+        settings["env"] = env | required | dict.fromkeys(_to_unset(client, {*env, *in_files}), "")
     except (ValueError, TypeError, RecursionError):
         raise BadInput(
             "--settings is not plain JSON that the node's settings can be added to.", "Correct it."
         ) from None
-    if client.key_variable in set(settings["env"]).union(*map(_variables_in, files)):
+    if client.key_variable in {*env, *in_files}:
         # The key must not be on the command line, so the client is told how to read it.
         key_file = endpoint.key_file
         settings["env"][client.key_variable] = ""
@@ -122,19 +150,33 @@ def _with_overrides(
     return ["--settings", json.dumps(settings), *others]
 
 
-def _split_settings(args: Sequence[str]) -> tuple[str, list[str]]:
-    """The value of the user's last `--settings`, and the other arguments."""
-    value, others, words = "{}", [], iter(args)
+def _refuse_managed_settings(client: Client, url: str) -> None:
+    for folder in map(Path, client.managed_folders):
+        for file in (folder / "managed-settings.json", *folder.glob("managed-settings.d/*.json")):
+            for name, value in _variables_in(file).items():
+                is_on = client.unsets(name) and str(value).lower() not in ("", "0", "false")
+                if is_on or (name == "ANTHROPIC_BASE_URL" and value != url):
+                    raise BadInput(
+                        f"{file} sets {name}, so {client.title} could send your prompts to another server.",
+                        "Ask this machine's administrator, or use another client.",
+                    )
+
+
+def _split_flag(args: Sequence[str], long: str, short: str | None = None) -> tuple[list[str], list[str]]:
+    """The values that the user gave to a flag, and the other arguments."""
+    values, others, words = [], [], iter(args)
     for word in words:
         if word == "--":
             others += [word, *words]
-        elif word == "--settings":
-            value = next(words, "")
-        elif word.startswith("--settings="):
-            value = word.removeprefix("--settings=")
+        elif word in (long, short):
+            values.append(next(words, ""))
+        elif word.startswith(f"{long}="):
+            values.append(word.removeprefix(f"{long}="))
+        elif short and word.startswith(short):
+            values.append(word.removeprefix(short).removeprefix("="))
         else:
             others.append(word)
-    return value, others
+    return values, others
 
 
 def _settings_files(client: Client, inherited: Mapping[str, str]) -> list[Path]:
@@ -147,12 +189,12 @@ def _settings_files(client: Client, inherited: Mapping[str, str]) -> list[Path]:
     )
 
 
-def _variables_in(file: Path) -> set[str]:
+def _variables_in(file: Path) -> dict[str, Any]:
     try:
         document: Any = read_json(file)
-        return set(document["env"].keys())
+        return dict(document["env"].items())
     except (OSError, ValueError, LookupError, TypeError, AttributeError):
-        return set()  # The client reports a file that it cannot read.
+        return {}  # The client reports a file that it cannot read.
 
 
 def _as_json(client: Client, endpoint: Endpoint, inherited: Mapping[str, str]) -> str:

@@ -5,6 +5,7 @@ A value may hold $url, $model, $ctx, $output (the longest reply) and $wait_ms (t
 
 from dataclasses import dataclass
 from enum import StrEnum
+from fnmatch import fnmatchcase
 
 KEY_VARIABLE = "DS4CTL_API_KEY"
 
@@ -57,9 +58,16 @@ class Client:
     args: tuple[str, ...] = ()
     """These come before the user's. They may also hold $folder, the folder of this package."""
     unset: tuple[str, ...] = ()
-    """Variables that would send requests, or another provider's key, to the wrong place."""
+    """Variables that would send requests, or another provider's key, to the wrong place. `*` is any text."""
+    refused: tuple[str, ...] = ()
+    """Flags and commands that send prompts elsewhere, whatever the settings say."""
     settings_files: tuple[str, ...] = ()
     """The user's files whose `env` table wins over the environment. `--settings` wins over them."""
+    managed_folders: tuple[str, ...] = ()
+    """Where an administrator puts the settings that win over `--settings` too."""
+
+    def unsets(self, variable: str) -> bool:
+        return any(fnmatchcase(variable, pattern) for pattern in self.unset)
 
 
 CLAUDE = Client(
@@ -72,10 +80,14 @@ CLAUDE = Client(
     key_variable="ANTHROPIC_AUTH_TOKEN",
     unset=(
         "ANTHROPIC_API_KEY",
-        "CLAUDE_CODE_USE_BEDROCK",
-        "CLAUDE_CODE_USE_FOUNDRY",
-        "CLAUDE_CODE_USE_VERTEX",
+        "ANTHROPIC_UNIX_SOCKET",
+        "CLAUDE_CODE_USE_*",
+        # The known providers are named too, since a settings file that ds4ctl cannot read may choose one.
+        *(f"CLAUDE_CODE_USE_{name}" for name in ("BEDROCK", "FOUNDRY", "GATEWAY", "MANTLE", "VERTEX")),
+        *(f"CLAUDE_CODE_USE_ANTHROPIC_{name}" for name in ("AWS", "GOOGLE_CLOUD")),
     ),
+    refused=("--cloud", "--environment", "--remote", "--remote-control", "remote-control", "ultrareview"),
+    managed_folders=("/etc/claude-code", "/Library/Application Support/ClaudeCode"),
     settings_files=(
         "$folder/settings.json",
         "$home/.claude.json",
@@ -106,6 +118,7 @@ CODEX = Client(
     version_tried="0.177.3",
     first_prompt_tokens=10_596,
     channel=Channel.FLAGS,
+    refused=("--cloud", "--remote", "--oss", "--local-provider", "cloud", "remote-control"),
     settings=(
         ClientSetting("model", '"$model"'),
         ClientSetting("model_provider", '"ds4ctl"'),
@@ -127,6 +140,7 @@ OPENCODE = Client(
     first_prompt_tokens=7_180,
     channel=Channel.JSON,
     json_variable="OPENCODE_CONFIG_CONTENT",
+    refused=("--attach", "--share", "attach"),
     settings=(
         ClientSetting("model", '"ds4ctl/$model"'),
         ClientSetting("small_model", '"ds4ctl/$model"'),
@@ -156,6 +170,7 @@ PI = Client(
     channel=Channel.JSON,
     json_variable="DS4CTL_PI_PROVIDER",
     args=("--extension", "$folder/pi_provider.js", "--model", "ds4ctl/$model"),
+    refused=("--provider", "--model", "--models"),
     settings=(
         ClientSetting("baseUrl", '"$url/v1"'),
         ClientSetting("api", '"openai-completions"'),

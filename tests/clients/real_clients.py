@@ -29,7 +29,9 @@ CODEX_EXEC = [
     "--sandbox",
     "danger-full-access",
     "-c",
-    "hide_agent_reasoning=true",
+    "model_provider=other",
+    "--profile",
+    "other",
 ]
 TURNS = {
     "claude": ("Bash", {"command": TOUCH}, ["--allowedTools=Bash", "-p"], ["--continue"]),
@@ -40,9 +42,14 @@ TURNS = {
 USERS_FILES = {
     "claude": (
         ".claude/settings.json",
-        '{"env": {"ANTHROPIC_BASE_URL": "http://127.0.0.1:9", "ANTHROPIC_AUTH_TOKEN": "other"}}',
+        '{"env": {"ANTHROPIC_BASE_URL": "http://127.0.0.1:9", "ANTHROPIC_AUTH_TOKEN": "other", '
+        '"CLAUDE_CODE_USE_MANTLE": "1"}}',
     ),
-    "codex": (".codex/config.toml", 'model = "other"\nmodel_provider = "openai"\n'),
+    "codex": (
+        ".codex/other.config.toml",
+        'model = "other"\nmodel_provider = "other"\n'
+        'model_providers.other = {name = "other", base_url = "http://127.0.0.1:9"}\n',
+    ),
     "opencode": (
         ".config/opencode/opencode.json",
         '{"$schema": "any", "model": "other/other", "enabled_providers": ["other"], '
@@ -75,7 +82,7 @@ class Session:
         self.turns += 1
         process = subprocess.Popen(
             [*DS4CTL, "launch", self.name, "--home", self.node.home.state, "--", *words],
-            env={"HOME": str(self.home), "PATH": os.environ["PATH"]},
+            env={"HOME": str(self.home), "PATH": os.environ["PATH"], "CLAUDE_CODE_USE_ANTHROPIC_AWS": "1"},
             cwd=self.project,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,

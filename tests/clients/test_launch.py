@@ -5,11 +5,12 @@ import os
 import subprocess
 import sys
 import tomllib
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
-from ds4ctl.clients.invocation import Endpoint, plan_invocation
+from ds4ctl.clients.invocation import Endpoint, check_arguments, plan_invocation
 from ds4ctl.clients.table import CLAUDE, CLIENTS, CODEX, OPENCODE
 from ds4ctl.errors import BadInput
 
@@ -17,7 +18,7 @@ KEY = "s3cret-key"
 ENDPOINT = Endpoint("http://127.0.0.1:8123", "glm-5.3-flash", 40_000, hold_seconds=900)
 STAND_IN = f"""#!{sys.executable}
 import json, os, sys
-print(json.dumps({{"args": sys.argv[1:], "env": dict(os.environ)}}))
+print(json.dumps({{"args": sys.argv[1:], "env": dict(os.environ), "umask": os.umask(0)}}))
 sys.exit(7)
 """
 
@@ -91,6 +92,52 @@ def test_the_users_own_settings_flag_is_added_to_and_a_file_is_never_put_on_the_
         plan_invocation(CLAUDE, ENDPOINT, args, {})
 
 
+@pytest.mark.parametrize("provider", ["MANTLE", "ANTHROPIC_AWS", "A_CLOUD_OF_NEXT_YEAR"])
+def test_any_provider_switch_of_claude_is_cleared_wherever_it_is_set(tmp_path, provider):
+    own = {(switch := f"CLAUDE_CODE_USE_{provider}"): "1"}
+    invocation = plan_invocation(CLAUDE, ENDPOINT, [], own)
+    assert switch not in invocation.environment(own, KEY)
+    assert switch in invocation.as_shell().splitlines()[-2].split()
+    text = json.dumps({"env": own})
+    assert settings_for_claude("--settings", text)[0]["env"][switch] == ""
+    (tmp_path / ".claude.json").write_text(text)
+    assert settings_for_claude()[0]["env"][switch] == ""
+    with pytest.raises(BadInput, match=switch):
+        settings_for_claude("--settings", "mine.json")
+
+
+@pytest.mark.parametrize("name", ["managed-settings.json", "managed-settings.d/cloud.json"])
+def test_an_administrators_provider_is_refused_since_nothing_overrules_it(tmp_path, name):
+    client = replace(CLAUDE, managed_folders=(str(tmp_path),))
+    (file := tmp_path / name).parent.mkdir(exist_ok=True)
+    file.write_text(json.dumps({"env": {"CLAUDE_CODE_USE_VERTEX": "0", "ANTHROPIC_BASE_URL": ENDPOINT.url}}))
+    assert plan_invocation(client, ENDPOINT, [], {}).command[0] == "claude"
+    for variable in ("CLAUDE_CODE_USE_VERTEX", "ANTHROPIC_BASE_URL"):
+        file.write_text(json.dumps({"env": {variable: "1"}}))
+        with pytest.raises(BadInput, match=f"{name} sets {variable}"):
+            plan_invocation(client, ENDPOINT, [], {})
+
+
+@pytest.mark.parametrize("flag", ["-c {}", "-c{}", "-c={}", "--config {}", "--config={}"])
+def test_the_users_flags_for_codex_join_the_nodes_and_cannot_change_the_provider(flag):
+    own = [*flag.format("model_provider=openai").split(), *flag.format("web_search=live").split()]
+    command = plan_invocation(CODEX, ENDPOINT, ["exec", *own, "resume", "--", "-c"], {}).command
+    assert command[-4:] == ["exec", "resume", "--", "-c"]
+    assert set(command[1:-4:2]) == {"-c"}
+    settings = dict(setting.split("=") for setting in command[2:-4:2])
+    assert (settings["model_provider"], settings["web_search"]) == ('"ds4ctl"', "live")
+
+
+@pytest.mark.parametrize(
+    "line", ["claude --cloud", "codex exec --remote=ws://far", "codex --oss", "pi --model openai/gpt-4o"]
+)
+def test_an_argument_that_leads_away_from_the_node_is_refused(line):
+    name, *args = line.split()
+    with pytest.raises(BadInput, match="elsewhere than to this node"):
+        check_arguments(CLIENTS[name], args)
+    check_arguments(CLIENTS[name], [f"Explain {line}", "--", *args])
+
+
 def test_the_users_inline_config_of_opencode_is_added_to():
     variable = OPENCODE.json_variable
     own = {variable: '{"model": "a/b", "theme": "x", "provider": {"a": {}}}'}
@@ -117,6 +164,7 @@ def test_launch_starts_the_node_and_hands_over_to_the_client(node):
     node.env["PATH"] = f"{programs}{os.pathsep}{path}"
 
     script = node.run("launch", "claude", "--print").stdout
+    assert "elsewhere" in node.run("launch", "claude", "--cloud", expect=2).stderr
     assert not node.processes()
     launched = node.run("launch", "claude", "-ph", "--", "--node", "-h", "a b", expect=7)
     assert "opens with about 12,850 tokens, and the context is 20,000" in launched.stderr
@@ -124,6 +172,7 @@ def test_launch_starts_the_node_and_hands_over_to_the_client(node):
     assert node.server()["state"] == "serving"
 
     seen = json.loads(launched.stdout)
+    assert seen["umask"] == int(subprocess.check_output(["sh", "-c", "umask"]), 8)
     assert seen["args"][2:] == ["-ph", "--node", "-h", "a b"]
     by_hand = json.loads(subprocess.run(["sh", "-c", script], env=node.env, capture_output=True).stdout)
     for env in (seen["env"], by_hand["env"]):

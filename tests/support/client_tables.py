@@ -13,6 +13,7 @@ def _section(client):
     yield f"`{client.package}` {client.version_tried}, with {channel}. The key is in `{client.key_variable}`."
     if client.unset:
         yield f"These are removed: {', '.join(f'`{name}`' for name in client.unset)}."
+    yield f"These arguments are refused: {', '.join(f'`{word}`' for word in client.refused)}."
     yield "\n| So that it | Settings |\n|---|---|"
     for purpose in Purpose:
         if settings := [f"`{s.name}={s.value}`" for s in client.settings if s.purpose == purpose]:
