@@ -10,7 +10,7 @@ from ds4ctl.prompt.divergence.causes import EDITED_SYSTEM, LATE_SYSTEM
 from ds4ctl.prompt.divergence.compare import Divergence, compare, with_cause
 from ds4ctl.prompt.matching import Checkpoint, Rules, best_hit
 from ds4ctl.prompt.render import Part, known_text
-from ds4ctl.prompt.request import SYSTEM_ROLES, Request
+from ds4ctl.prompt.request import SYSTEM_ROLES, ChatRequest
 
 
 class Nearest(NamedTuple):
@@ -30,7 +30,7 @@ class Forecast(NamedTuple):
 
 
 def forecast(
-    request: Request, parts: list[Part], directory: Path, newest_first: Sequence[Checkpoint], rules: Rules
+    request: ChatRequest, parts: list[Part], directory: Path, newest_first: Sequence[Checkpoint], rules: Rules
 ) -> Forecast:
     text = known_text(parts)
     hit = best_hit(text, newest_first, rules)
@@ -53,7 +53,7 @@ def forecast(
     return Forecast(hit, Nearest(closest, divergence, where, rules.unusable_reason(closest)))
 
 
-def _judged_by_request(divergence: Divergence, request: Request, part: Part, offset: int) -> Divergence:
+def _judged_by_request(divergence: Divergence, request: ChatRequest, part: Part, offset: int) -> Divergence:
     """Texts do not show where one system message ends and the next begins. The request does."""
     if divergence.cause not in (LATE_SYSTEM.cause, EDITED_SYSTEM.cause) or part.name not in SYSTEM_ROLES:
         return divergence

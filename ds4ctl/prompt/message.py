@@ -1,15 +1,13 @@
 """A message of a request, whichever API it came by."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
 from typing import Any
 
 from ds4ctl.errors import BadInput
-from ds4ctl.prompt.rawjson import Reader, minified, pairs
+from ds4ctl.prompt.rawjson import Reader, minified
 
-_LITERALS = {True: "true", False: "false", None: "null"}
-
-# A request has thousands of these, and a plain tuple is much quicker to make than a named one.
 Argument = tuple[str, str, bool]
 """Its name, its value, and whether that is a string."""
 Call = tuple[str, list[Argument]]
@@ -26,49 +24,23 @@ class Message:
     text: str
     is_whole: bool = True
     reasoning: str = ""
-    calls: Sequence[Call] = ()
+    calls: list[Call] = field(default_factory=list)
     passages: Sequence[Passage] = ()
     """The parts of `text`, if any of them is a tool's result."""
 
 
 def read_arguments(source: str) -> list[Argument]:
-    members = pairs(source)
-    return (flat_arguments(members) if members else None) or spelled_arguments(source)
-
-
-def flat_arguments(members: Iterable[tuple[str, Any]]) -> list[Argument] | None:
-    """The usual case, which needs no second reading for its spelling. None if one is a list or an object."""
-    arguments = []
-    for key, value in members:
-        if type(value) is str:
-            arguments.append((key, c_string(value), True))
-        elif type(value) is bytes:
-            arguments.append((key, value.decode(), False))
-        elif type(value) is bool or value is None:
-            arguments.append((key, _LITERALS[value], False))
-        else:
-            return None
-    return arguments
-
-
-def spelled_arguments(source: str) -> list[Argument]:
     """What is not a JSON object becomes one string argument."""
     reader = Reader(source)
-    try:
+    with suppress(BadInput):
         if source.startswith("{", start := reader.after_space(0)):
-            return object_arguments(reader, start)
-    except BadInput:
-        pass
+            return [
+                (entry.key, c_string(entry.value), True)
+                if type(entry.value) is str
+                else (entry.key, minified(reader.source(entry)), False)
+                for entry in reader.entries(start)[0]
+            ]
     return [("arguments", source, True)]
-
-
-def object_arguments(reader: Reader, start: int) -> list[Argument]:
-    return [
-        (entry.key, c_string(entry.value), True)
-        if type(entry.value) is str
-        else (entry.key, minified(reader.source(entry)), False)
-        for entry in reader.entries(start)[0]
-    ]
 
 
 def c_string(value: Any) -> str:

@@ -3,10 +3,10 @@
 from ds4ctl.ds4.family import Markers
 from ds4ctl.prompt.message import Message
 from ds4ctl.prompt.render import TOOL_ROLES, Part
-from ds4ctl.prompt.request import SYSTEM_ROLES, Request
+from ds4ctl.prompt.request import SYSTEM_ROLES, ChatRequest
 
 
-def outline(request: Request, markers: Markers) -> list[Part]:
+def outline(request: ChatRequest, markers: Markers) -> list[Part]:
     """The server's sentences on effort and its spelling of tool calls are left out."""
     parts = [Part("template", "begin", None, markers.start)]
     if request.tools:

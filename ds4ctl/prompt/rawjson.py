@@ -20,7 +20,6 @@ MAX_ENTRIES = 100_000
 _SALVAGE_DEPTH = 6
 _SPACE = re.compile(r"[ \t-\r]*")
 _COLON = re.compile(r"[ \t-\r]*:[ \t-\r]*")
-_PLAIN_KEY = re.compile(r'"([^"\\]*+)"[ \t-\r]*:[ \t-\r]*')
 _COMMA = re.compile(r"[ \t-\r]*,?[ \t-\r]*")
 _NOT_SPACE = re.compile(r'"(?:[^"\\]++|\\.)*+"|[^" \t-\r]++', re.DOTALL)
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'",[{'))
@@ -40,9 +39,7 @@ class Entry:
 
 
 # A number is read as the bytes that spell it.
-_AS_SPELLED: dict[str, Any] = {"strict": False, "parse_int": str.encode, "parse_float": str.encode}
-_decode = json.JSONDecoder(**_AS_SPELLED).raw_decode
-_decode_pairs = json.JSONDecoder(**_AS_SPELLED, object_pairs_hook=tuple).raw_decode
+_decode = json.JSONDecoder(strict=False, parse_int=str.encode, parse_float=str.encode).raw_decode
 
 
 def check_size(body: bytes) -> None:
@@ -56,15 +53,6 @@ def check_size(body: bytes) -> None:
 
 def minified(source: str) -> str:
     return "".join(_NOT_SPACE.findall(source))
-
-
-def pairs(source: str) -> tuple[tuple[str, Any], ...] | None:
-    """The members of a well-formed object, repeated keys included."""
-    try:
-        found = _decode_pairs(source)[0]
-    except (ValueError, RecursionError):
-        return None
-    return found if type(found) is tuple and len(found) <= MAX_ENTRIES else None
 
 
 class Reader:
@@ -95,19 +83,8 @@ class Reader:
                 raise self._malformed(error.pos) from None
             return self._salvage(at), len(self.text) + 1
         if end - at > 2 * MAX_NESTING:
-            _check_nesting([value])
+            _check_nesting(value)
         return value, end
-
-    def items(self, at: int) -> tuple[list[Any], int, int]:
-        """An array's values, how many of them are whole, and its end. Far quicker than `entries`."""
-        if not self._cut_off:
-            with suppress(ValueError, RecursionError):
-                values, end = _decode(self.text, at)
-                if len(values) <= MAX_ENTRIES:
-                    _check_nesting(values)
-                    return values, len(values), end
-        entries, end = self.entries(at)
-        return [entry.value for entry in entries], sum(map(self.is_whole, entries)), end
 
     def entries(
         self, at: int, read: Callable[[str, int], tuple[Any, int]] | None = None
@@ -121,9 +98,7 @@ class Reader:
         at = self.after_space(at + 1)
         while at < len(text) and text[at] != closer:
             key = ""
-            if closer == "}" and (plain := _PLAIN_KEY.match(text, at)):
-                key, at = plain[1], plain.end()
-            elif closer == "}":
+            if closer == "}":
                 if text[at] != '"':
                     break
                 key, at = self.value(at)
@@ -145,6 +120,10 @@ class Reader:
     def member(self, at: int, key: str) -> Entry:
         """The last member with this key. The object must have one."""
         return [entry for entry in self.entries(at)[0] if entry.key == key][-1]
+
+    def inside(self, entry: Entry, key: str) -> list[Entry]:
+        """What that member of an object holds. The member must be an array or an object."""
+        return self.entries(self.member(entry.start, key).start)[0]
 
     def _salvage(self, at: int) -> Any:
         opener = self.text[at : at + 1]
@@ -170,7 +149,8 @@ class Reader:
         )
 
 
-def _check_nesting(level: list[Any]) -> None:
+def _check_nesting(outermost: Any) -> None:
+    level = [outermost]
     for _ in range(MAX_NESTING + 1):
         containers = [value for value in level if isinstance(value, dict | list)]
         if not containers:

@@ -4,10 +4,11 @@ import re
 import string
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
+from itertools import takewhile
 from typing import NamedTuple
 
 from ds4ctl.prompt.message import Call, Message
-from ds4ctl.prompt.request import RESPONSES, SYSTEM_ROLES, Request
+from ds4ctl.prompt.request import RESPONSES, SYSTEM_ROLES, ChatRequest
 from ds4ctl.prompt.template import ASSISTANT, BEGIN, DSML, END, MAX_EFFORT_CTX, THINK, THOUGHT, USER, Template
 
 TOOL_ROLES = ("tool", "function")
@@ -21,8 +22,6 @@ _INVALID_BYTES = re.compile("([\udc80-\udcff]+)")
 # Joined as bytes, since one marker in a string would widen all of it, which then encodes slowly.
 _USER, _ASSISTANT, _THINK, _THOUGHT, _END = map(str.encode, (USER, ASSISTANT, THINK, THOUGHT, END))
 
-Piece = tuple[str, str, int | None, bytes | None]
-"""A `Part` without its names, which is quicker to make."""
 _Encode = Callable[[str], bytes]
 
 
@@ -41,34 +40,25 @@ class Part(NamedTuple):
         return self.name if self.number is None else f"{field}[{self.number}] {self.name}".rstrip()
 
 
-def render(request: Request, template: Template, ctx: int | None = None) -> list[Part]:
+def render(request: ChatRequest, template: Template, ctx: int | None = None) -> list[Part]:
     """For a cut-off request, the start of the prompt, provided that no field after the cut changes it."""
-    return list(map(Part._make, pieces(request, template, ctx)))
-
-
-def pieces(request: Request, template: Template, ctx: int | None = None) -> list[Piece]:
     if not template.has_late_rules:
         earlier = request.earlier_thinking
         request = request._replace(thinking=earlier.is_on, wants_max_effort=earlier.is_max)
     try:
-        return list(_pieces(request, template, ctx, str.encode))
+        return list(_parts(request, template, ctx, str.encode))
     except UnicodeEncodeError:
-        return list(_pieces(request, template, ctx, partial(_with_surrogates, request, template)))
+        return list(_parts(request, template, ctx, partial(_with_surrogates, request, template)))
 
 
-def known_text(parts: Iterable[Piece]) -> bytes:
+def known_text(parts: Iterable[Part]) -> bytes:
     """The prompt, as far as the first unknown piece."""
-    known = []
-    for _, _, _, text in parts:
-        if text is None:
-            break
-        known.append(text)
-    return b"".join(known)
+    return b"".join(part.text or b"" for part in takewhile(lambda part: part.text is not None, parts))
 
 
-def _pieces(request: Request, template: Template, ctx: int | None, encode: _Encode) -> Iterator[Piece]:
-    def fixed(name: str, text: str | None) -> Piece:
-        return "template", name, None, None if text is None else encode(text)
+def _parts(request: ChatRequest, template: Template, ctx: int | None, encode: _Encode) -> Iterator[Part]:
+    def fixed(name: str, text: str | None) -> Part:
+        return Part("template", name, None, None if text is None else encode(text))
 
     yield fixed("begin", BEGIN)
     if request.wants_max_effort and (ctx or 0) >= MAX_EFFORT_CTX:
@@ -79,12 +69,12 @@ def _pieces(request: Request, template: Template, ctx: int | None, encode: _Enco
             for message in request.messages:
                 if message.role in SYSTEM_ROLES:
                     text = gap + _content(message, template)
-                    yield "message", message.role, message.number, encode(text)
+                    yield Part("message", message.role, message.number, encode(text))
                     gap = "\n\n" if text else ""
         elif request.tools:
             yield fixed("preamble", template.preamble and gap + template.preamble)
             for number, tool in enumerate(request.tools):
-                yield "tool", tool.name, number, encode("\n" + tool.schema if number else tool.schema)
+                yield Part("tool", tool.name, number, encode("\n" + tool.schema if number else tool.schema))
             if request.cut_in != "tools":
                 yield fixed("closing", template.closing)
             gap = "\n\n"
@@ -93,7 +83,7 @@ def _pieces(request: Request, template: Template, ctx: int | None, encode: _Enco
     yield from _turns(request, template, encode)
 
 
-def _turns(request: Request, template: Template, encode: _Encode) -> list[Piece]:
+def _turns(request: ChatRequest, template: Template, encode: _Encode) -> list[Part]:
     turns = [message for message in request.messages if message.role not in SYSTEM_ROLES]
     uses_tools = bool(request.tools) or any(
         turn.role in TOOL_ROLES or (turn.calls and turn.role == "assistant") for turn in turns
@@ -103,9 +93,9 @@ def _turns(request: Request, template: Template, encode: _Encode) -> list[Piece]
     )
     goes_on = request.cut_in == "messages"
     reply_due = after_result = False
-    found = list[Piece]()
+    found = list[Part]()
     for at, turn in enumerate(turns):
-        role, content = turn.role, _content(turn, template) if turn.passages else turn.text
+        role, content = turn.role, _content(turn, template)
         if role == "user":
             text, reply_due, after_result = _USER + encode(content), True, False
         elif role == "assistant":
@@ -126,9 +116,9 @@ def _turns(request: Request, template: Template, encode: _Encode) -> list[Piece]
             reply_due = after_result = True
         else:
             text = b""
-        found.append(("message", role, turn.number, text))
+        found.append(Part("message", role, turn.number, text))
     if reply_due and not goes_on:
-        found.append(("template", "reply", None, _ASSISTANT + (_THINK if request.thinking else _THOUGHT)))
+        found.append(Part("template", "reply", None, _ASSISTANT + (_THINK if request.thinking else _THOUGHT)))
     return found
 
 
@@ -173,8 +163,6 @@ def _calls(calls: Sequence[Call], template: Template) -> str:
 def _escaped(text: str, closing_tag: str, template: Template) -> str:
     """Keeps a text from closing the tag that it stands in."""
     rest = closing_tag[1:]
-    if rest not in text:
-        return text
     if template.has_late_rules:
         text = re.sub(f"&(?=(?:amp;)*+lt;{rest})", "&amp;", text)
     return text.replace(closing_tag, "&lt;" + rest)
@@ -185,10 +173,10 @@ def _entities(text: str) -> str:
 
 
 def _attribute(text: str) -> str:
-    return text if text.isidentifier() else _entities(text).replace('"', "&quot;")
+    return _entities(text).replace('"', "&quot;")
 
 
-def _with_surrogates(request: Request, template: Template, text: str) -> bytes:
+def _with_surrogates(request: ChatRequest, template: Template, text: str) -> bytes:
     try:
         return text.encode()
     except UnicodeEncodeError:

@@ -14,7 +14,7 @@ from ds4ctl.prompt.estimate import SAMPLE_BYTES, estimate
 from ds4ctl.prompt.outline import outline
 from ds4ctl.prompt.rawjson import NotARequest
 from ds4ctl.prompt.render import Part, render
-from ds4ctl.prompt.request import Request, read_request
+from ds4ctl.prompt.request import ChatRequest, read_request
 from ds4ctl.prompt.template import MAX_EFFORT_CTX, Template
 from ds4ctl.units import MIB, counted
 
@@ -104,14 +104,14 @@ def family_doubts(tokenizer: "Tokenizer") -> list[str]:
     ]
 
 
-def _request(saved: bytes, notes: list[str]) -> Request:
+def _request(saved: bytes, notes: list[str]) -> ChatRequest:
     request = read_request(body := source.as_sent(saved))
     if body != saved:
         notes.append("The server refuses a byte order mark and UTF-16. Send this request as plain UTF-8.")
     return request
 
 
-def _request_if_any(saved: bytes, notes: list[str]) -> Request | None:
+def _request_if_any(saved: bytes, notes: list[str]) -> ChatRequest | None:
     if not source.resembles_request(source.as_sent(saved)):
         return None
     try:
@@ -121,7 +121,7 @@ def _request_if_any(saved: bytes, notes: list[str]) -> Request | None:
         return None
 
 
-def _render(request: Request, target: Server, notes: list[str]) -> list[Part]:
+def _render(request: ChatRequest, target: Server, notes: list[str]) -> list[Part]:
     if not (family := target.tokenizer.family).is_rendered:
         return outline(request, family.markers)
     if request.wants_max_effort and target.ctx is None:
@@ -136,7 +136,7 @@ def _render(request: Request, target: Server, notes: list[str]) -> list[Part]:
     return render(request, target.template, target.ctx)
 
 
-def _count_request(request: Request, target: Server, sampled: bool, notes: list[str]) -> TokenCount:
+def _count_request(request: ChatRequest, target: Server, sampled: bool, notes: list[str]) -> TokenCount:
     parts, tokenizer = _render(request, target, notes), target.tokenizer
     if not sampled:
         return _count_parts(request, parts, target, TokenCounter(tokenizer), notes)
@@ -146,7 +146,7 @@ def _count_request(request: Request, target: Server, sampled: bool, notes: list[
 
 
 def _count_parts(
-    request: Request, parts: list[Part], target: Server, counter: TokenCounter, notes: list[str]
+    request: ChatRequest, parts: list[Part], target: Server, counter: TokenCounter, notes: list[str]
 ) -> TokenCount:
     breakdown, rendered = count_by_part(parts, counter), b"".join(part.text or b"" for part in parts)
     doubts, margin = _doubts(request, counter.tokenizer), breakdown.margin
@@ -167,7 +167,7 @@ def _count_parts(
     )
 
 
-def _doubts(request: Request, tokenizer: "Tokenizer") -> list[str]:
+def _doubts(request: ChatRequest, tokenizer: "Tokenizer") -> list[str]:
     """Why a request's count can be off by an amount that is not known."""
     doubts = family_doubts(tokenizer)
     if not tokenizer.family.is_rendered:

@@ -2,20 +2,15 @@
 
 import codecs
 import re
-from functools import cached_property
 from typing import Any, NamedTuple
 
 from ds4ctl.ds4.families import all_families
 from ds4ctl.prompt.message import (
-    Argument,
     Call,
     Message,
     c_string,
-    flat_arguments,
     invalid,
-    object_arguments,
     read_arguments,
-    spelled_arguments,
 )
 from ds4ctl.prompt.rawjson import Entry, NotARequest, Reader, check_size
 from ds4ctl.prompt.responses import Input
@@ -32,8 +27,6 @@ _ANTHROPIC_FIELDS = frozenset(("system", "output_config", "stop_sequences"))
 _ANTHROPIC_BLOCKS = ("tool_use", "tool_result", "thinking")
 # Clients put billing data in the system prompt under this name, and the server leaves it out.
 _PRIVATE_SYSTEM_TEXT = "x-anthropic-"
-_INPUT_OBJECT = re.compile(r'"input"\s*:\s*(?=\{)')
-_FUNCTION_START = re.compile(r'\{ ?"type": ?"function", ?"function": ?')
 _GIVE_A_BODY = "Give the body of a POST to /v1/chat/completions, /v1/messages or /v1/responses."
 
 
@@ -42,7 +35,7 @@ class Thinking(NamedTuple):
     is_max: bool
 
 
-class Request(NamedTuple):
+class ChatRequest(NamedTuple):
     api: str
     messages: list[Message]
     tools: list[Tool]
@@ -57,51 +50,7 @@ class Request(NamedTuple):
     """The field in which a cut-off body stops. `input` counts as `messages`."""
 
 
-class _Listed:
-    """The values in `messages`. Where each stood is found only if a call's spelling is needed."""
-
-    def __init__(self, reader: Reader, start: int) -> None:
-        self._reader, self._start = reader, start
-        self.values, self.whole, self.end = reader.items(start)
-        self._opened: dict[tuple[int, str], list[Entry]] = {}
-
-    def arguments_source(self, number: int, index: int) -> str:
-        call = self._inside(number, "tool_calls")[index]
-        function = self._reader.member(call.start, "function")
-        return self._reader.source(self._reader.member(function.start, "arguments"))
-
-    def spelled_input(self, number: int, index: int) -> list[Argument]:
-        reader = self._reader
-        if start := self._inputs.get((number, index)):
-            return object_arguments(reader, start)
-        block = self._inside(number, "content")[index]
-        return spelled_arguments(reader.source(reader.member(block.start, "input")))
-
-    def _inside(self, number: int, key: str) -> list[Entry]:
-        if (number, key) not in self._opened:
-            member = self._reader.member(self._entries[number].start, key)
-            self._opened = {(number, key): self._reader.entries(member.start)[0]}
-        return self._opened[number, key]
-
-    @cached_property
-    def _entries(self) -> list[Entry]:
-        return self._reader.entries(self._start)[0]
-
-    @cached_property
-    def _inputs(self) -> dict[tuple[int, int], int]:
-        """Where each block's `input` object starts, provided that nothing else has that name."""
-        blocks = [
-            (number, index)
-            for number, message in enumerate(self.values)
-            if type(message) is dict and type(message.get("content")) is list
-            for index, block in enumerate(message["content"])
-            if type(block) is dict and type(block.get("input")) is dict
-        ]
-        starts = [found.end() for found in _INPUT_OBJECT.finditer(self._reader.text, self._start, self.end)]
-        return dict(zip(blocks, starts, strict=True)) if len(blocks) == len(starts) else {}
-
-
-def read_request(body: bytes, api: str | None = None, cut_off: bool = False) -> Request:
+def read_request(body: bytes, api: str | None = None, cut_off: bool = False) -> ChatRequest:
     """Without `api`, the body's fields decide. With `cut_off`, as much is read as has arrived."""
     check_size(body)
     try:
@@ -116,13 +65,13 @@ def read_request(body: bytes, api: str | None = None, cut_off: bool = False) -> 
         api, (messages, loaded_tools) = RESPONSES, _responses_input(reader, fields, cut_off)
         items = [item.value for item in fields["input"]] if isinstance(fields.get("input"), list) else []
     else:
-        listed = fields.get("messages")
-        if cut_off and listed is None:
-            listed = _Listed(Reader("[]"), 0)
-        if not isinstance(listed, _Listed):
+        listed = [] if cut_off and fields.get("messages") is None else fields.get("messages")
+        if not isinstance(listed, list):
             raise _no_messages()
-        api = api or _guess_api(fields, listed.values, offered if isinstance(offered, list) else [])
-        messages, loaded_tools, items = _messages(listed, api), [], listed.values
+        items = [entry.value for entry in listed]
+        api = api or _guess_api(fields, items, offered if isinstance(offered, list) else [])
+        messages = [_message(reader, number, entry, api) for number, entry in enumerate(listed)]
+        loaded_tools = []
     if not isinstance(offered, list):
         raise invalid("`tools` is not a list")
     if api == ANTHROPIC and (system := _system(fields.get("system"))):
@@ -134,14 +83,14 @@ def read_request(body: bytes, api: str | None = None, cut_off: bool = False) -> 
     whole = [entry for entry in entries if reader.is_whole(entry)]
     thinking, earlier = _thinking(whole, api, is_late=True), _thinking(whole, api, is_late=False)
     cut_in = entries[-1].key if entries and not reader.is_whole(entries[-1]) else None
-    return Request(
+    return ChatRequest(
         api,
         messages,
         tools,
         thinking.is_on,
         thinking.is_max,
         earlier,
-        _count_images(items) if b"image" in body else 0,
+        _count_images(items),
         is_utf8,
         "messages" if cut_in == "input" else cut_in,
     )
@@ -191,20 +140,8 @@ def _count_images(items: list[Any]) -> int:
 
 def _top_level(reader: Reader) -> list[Entry]:
     def read(key: str, at: int) -> tuple[Any, int]:
-        is_list = reader.text.startswith("[", at)
-        if is_list and key == "input":
-            return reader.entries(at)
-        if is_list and key == "messages":
-            return (listed := _Listed(reader, at)), listed.end
-        return reader.entries(at, read_tool) if is_list and key == "tools" else reader.value(at)
-
-    def read_tool(_: str, at: int) -> tuple[Any, int]:
-        """In the usual form, the function's place is noted now, which spares reading it twice."""
-        if opening := _FUNCTION_START.match(reader.text, at):
-            function, end = reader.value(opening.end())
-            if reader.text.startswith("}", end):
-                return {"function": Entry("function", function, opening.end(), end)}, end + 1
-        return reader.value(at)
+        is_listed = key in ("input", "messages", "tools") and reader.text.startswith("[", at)
+        return reader.entries(at) if is_listed else reader.value(at)
 
     start = reader.after_space(0)
     if start == len(reader.text):
@@ -272,69 +209,59 @@ def _thinking(entries: list[Entry], api: str, is_late: bool) -> Thinking:
     return Thinking(is_on, is_on and effort == "max")
 
 
-def _messages(listed: _Listed, api: str) -> list[Message]:
-    messages, whole = [], listed.whole
-    for number, fields in enumerate(listed.values):
-        is_whole = number < whole
-        role = fields.get("role", "user" if is_whole else "") if type(fields) is dict else None
-        if type(role) is not str:
-            if is_whole:
-                raise invalid(f"messages[{number}] is not an object whose role is a string")
-            message = Message(number, "", "", is_whole)
-        elif api == OPENAI:
-            message = Message(number, role, _text(fields.get("content")), is_whole)
-            if "reasoning_content" in fields:
-                message.reasoning = _text(fields["reasoning_content"])
-            if "tool_calls" in fields and fields["tool_calls"] and is_whole:
-                message.calls = _openai_calls(listed, number, fields["tool_calls"])
-        elif type(content := fields.get("content")) is list:
-            message = _from_blocks(listed, number, role, content)
-        else:
-            message = Message(number, role, c_string(content), is_whole)
-        messages.append(message)
-    return messages
-
-
-def _from_blocks(listed: _Listed, number: int, role: str, blocks: list[Any]) -> Message:
-    is_whole, has_result = number < listed.whole, False
-    texts, passages, reasoning, calls = [], [], [], []
-    for index, block in enumerate(blocks):
-        is_result = False
+def _message(reader: Reader, number: int, entry: Entry, api: str) -> Message:
+    fields, is_whole = entry.value, reader.is_whole(entry)
+    role = fields.get("role", "user" if is_whole else "") if type(fields) is dict else None
+    if type(role) is not str:
+        if is_whole:
+            raise invalid(f"messages[{number}] is not an object whose role is a string")
+        return Message(number, "", "", is_whole)
+    content = fields.get("content")
+    if api == OPENAI:
+        calls = _openai_calls(reader, number, entry) if is_whole and fields.get("tool_calls") else []
+        return Message(number, role, _text(content), is_whole, _text(fields.get("reasoning_content")), calls)
+    if type(content) is not list:
+        return Message(number, role, c_string(content), is_whole)
+    passages, reasoning = [], []
+    for block in content:
         if type(block) is not dict:
-            text = c_string(block)
-        elif (kind := block.get("type")) == "tool_result":
-            text, is_result, has_result = _text(block.get("content")), True, True
-        elif kind == "tool_use":
-            if is_whole:
-                given = block.get("input", {})
-                arguments = flat_arguments(given.items()) if type(given) is dict else None
-                if arguments is None:
-                    arguments = listed.spelled_input(number, index)
-                calls.append((c_string(block.get("name")), arguments))
-            continue
-        else:
-            if "thinking" in block:
-                reasoning.append(_text(block["thinking"]))
-            if "text" not in block:
-                continue
-            text = _text(block["text"])
-        texts.append(text)
-        passages.append((text, is_result))
-    return Message(
-        number, role, "".join(texts), is_whole, "".join(reasoning), calls, passages if has_result else ()
-    )
+            passages.append((c_string(block), False))
+        elif block.get("type") == "tool_result":
+            passages.append((_text(block.get("content")), True))
+        elif not _is_call(block):
+            reasoning.append(_text(block.get("thinking")))
+            if "text" in block:
+                passages.append((_text(block["text"]), False))
+    calls = _anthropic_calls(reader, entry) if is_whole and any(map(_is_call, content)) else []
+    text, has_result = "".join(text for text, _ in passages), any(is_result for _, is_result in passages)
+    return Message(number, role, text, is_whole, "".join(reasoning), calls, passages if has_result else ())
 
 
-def _openai_calls(listed: _Listed, number: int, given: Any) -> list[Call]:
+def _is_call(block: Any) -> bool:
+    return type(block) is dict and block.get("type") == "tool_use"
+
+
+def _anthropic_calls(reader: Reader, message: Entry) -> list[Call]:
     calls = []
-    for index, call in enumerate(given if type(given) is list else [None]):
-        if type(call) is not dict:
-            raise invalid(f"messages[{number}].tool_calls is not a list of objects")
-        function = call.get("function")
+    for block in reader.inside(message, "content"):
+        if _is_call(block.value):
+            source = reader.source(reader.member(block.start, "input")) if "input" in block.value else "{}"
+            calls.append((c_string(block.value.get("name")), read_arguments(source)))
+    return calls
+
+
+def _openai_calls(reader: Reader, number: int, message: Entry) -> list[Call]:
+    given, calls = message.value["tool_calls"], []
+    if type(given) is not list or any(type(call) is not dict for call in given):
+        raise invalid(f"messages[{number}].tool_calls is not a list of objects")
+    for call in reader.inside(message, "tool_calls"):
+        function = call.value.get("function")
         if type(function) is dict and "name" in function and "arguments" in function:
-            source = function["arguments"]
-            source = c_string(source if type(source) is str else listed.arguments_source(number, index))
-            calls.append((c_string(function["name"]), read_arguments(source)))
+            if type(source := function["arguments"]) is not str:
+                source = reader.source(
+                    reader.member(reader.member(call.start, "function").start, "arguments")
+                )
+            calls.append((c_string(function["name"]), read_arguments(c_string(source))))
     return calls
 
 
@@ -347,9 +274,7 @@ def _system(value: Any) -> str:
 
 
 def _text(content: Any) -> str:
-    if type(content) is str and "\0" not in content:
-        return content
-    return "".join(_texts(content)) if type(content) is list else c_string(content)
+    return "".join(_texts(content))
 
 
 def _texts(content: Any) -> list[str]:

@@ -61,8 +61,7 @@ class Input:
             self._reasoning = "\n".join(filter(None, texts))
         elif kind in _OWN_OUTPUTS or kind in _HOSTED_OUTPUTS:
             if kind == "tool_search_output" and isinstance(fields.get("tools"), list):
-                found = self._reader.entries(self._reader.member(item.start, "tools").start)[0]
-                self.loaded_tools += read_tools(self._reader, found)
+                self.loaded_tools += read_tools(self._reader, self._reader.inside(item, "tools"))
             if isinstance(fields.get("output"), list):
                 text = _text(number, fields["output"])
             else:
@@ -108,10 +107,7 @@ class Input:
         reply = self.messages[-1]
         if not reply.reasoning:
             reply.reasoning, self._reasoning = self._reasoning, ""
-        if isinstance(reply.calls, list):
-            reply.calls.append(call)
-        else:
-            reply.calls = [call]
+        reply.calls.append(call)
 
     def _end_reasoning(self, number: int) -> None:
         """Reasoning that no reply follows becomes a reply with no text."""

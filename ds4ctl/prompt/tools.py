@@ -26,9 +26,7 @@ def read_tools(reader: Reader, offered: list[Entry]) -> list[Tool]:
 
 def _tools_of(reader: Reader, entry: Entry) -> list[Tool]:
     if isinstance(fields := entry.value, dict):
-        if isinstance(fields.get("function"), Entry):
-            entry = fields["function"]
-        elif "function" in fields:
+        if "function" in fields:
             entry = reader.member(entry.start, "function")
         elif fields.get("type") == "tool_search":
             return [_rebuilt(reader, entry, "tool_search", _SEARCH_DESCRIPTION)]
@@ -44,7 +42,7 @@ def _in_namespace(reader: Reader, entry: Entry) -> list[Tool]:
         return []
     return [
         _rebuilt(reader, member, c_string(prefix) + name, "")
-        for member in reader.entries(reader.member(entry.start, "tools").start)[0]
+        for member in reader.inside(entry, "tools")
         if isinstance(member.value, dict)
         and member.value.get("type", "function") == "function"
         and (name := c_string(member.value.get("name")))

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 from ds4ctl.errors import BadInput
 from ds4ctl.prompt.matching import Checkpoint, prefixes
 from ds4ctl.prompt.rawjson import Reader, check_size
-from ds4ctl.prompt.render import known_text, pieces
-from ds4ctl.prompt.request import ANTHROPIC, OPENAI, RESPONSES, SYSTEM_ROLES, Request, read_request
+from ds4ctl.prompt.render import known_text, render
+from ds4ctl.prompt.request import ANTHROPIC, OPENAI, RESPONSES, SYSTEM_ROLES, ChatRequest, read_request
 from ds4ctl.prompt.template import MAX_EFFORT_CTX, Template
 from ds4ctl.routing.node_report import NodeReport, call_digest
 from ds4ctl.units import KIB
@@ -41,7 +41,7 @@ class RoutedRequest:
         self._body, self._path = body, path
         self._missing = max((length or 0) - len(body), 0)
         self.problem: BadInput | None = None
-        self._request: Request | None = None
+        self._request: ChatRequest | None = None
         turns = list[_Turn]()
         try:
             turns = self._read()
@@ -95,7 +95,7 @@ class RoutedRequest:
     def _rendered_size(self, turns: list[_Turn]) -> int:
         assert self._request
         return (
-            sum([len(text if text.isascii() else text.encode(errors="replace")) for _, text, _ in turns])
+            sum([len(text.encode(errors="replace")) for _, text, _ in turns])
             + sum([len(message.text) for message in self._request.messages if message.role in SYSTEM_ROLES])
             + sum(len(tool.schema) for tool in self._request.tools)
         )
@@ -134,8 +134,8 @@ class RoutedRequest:
             groups.setdefault((node.template.filled_from(fallback), ctx), []).append(name)
         found = {}
         for (template, ctx), names in groups.items():
-            parts = pieces(request, template, ctx)
-            self.is_exact = self.is_exact and all(text is not None for _, _, _, text in parts)
+            parts = render(request, template, ctx)
+            self.is_exact = self.is_exact and all(part.text is not None for part in parts)
             text, opening = known_text(parts), 0
             for kind, role, _, piece in parts:
                 if role == "assistant" and kind == "message":
@@ -151,16 +151,17 @@ class RoutedRequest:
         return found
 
 
-def _chat_turns(request: Request) -> list[_Turn]:
+def _chat_turns(request: ChatRequest) -> list[_Turn]:
     """The turns lack the system text, tools and reasoning, which a cut or a client may leave out."""
-    turns = []
-    for message in request.messages:
-        if message.role not in SYSTEM_ROLES:
-            text = message.text
-            if message.calls:
-                text += "".join([value for _, arguments in message.calls for _, value, _ in arguments])
-            turns.append((message.role == "assistant", text, message.is_whole))
-    return turns
+    return [
+        (
+            message.role == "assistant",
+            message.text + "".join(value for _, arguments in message.calls for _, value, _ in arguments),
+            message.is_whole,
+        )
+        for message in request.messages
+        if message.role not in SYSTEM_ROLES
+    ]
 
 
 def _responses_turns(items: Any, cut_off: bool) -> Iterator[_Turn]:
