@@ -68,14 +68,7 @@ class Catalog:
         for name in self.files:
             self.children[self.parent(name)].append(name)
         downwards = list(self.children[None])
-        # A chain runs from one fork to the next, and is known by its first file.
-        self._chains: dict[str, list[str]] = defaultdict(list)
-        self._places: dict[str, tuple[str, int]] = {}
         for name in downwards:
-            parent = self.parent(name)
-            head = self._places[parent][0] if parent and len(self.children[parent]) == 1 else name
-            self._chains[head].append(name)
-            self._places[name] = head, len(self._chains[head])
             downwards.extend(self.children.get(name, ()))
         self.conversations = group_files([self.files[name] for name in downwards])
         self._subtree_sizes = dict.fromkeys(downwards, 1)
@@ -124,32 +117,22 @@ class Catalog:
         As in a graph of commits, a chain stays in its column and only a side branch steps to the right.
         Conversations and branches come in the order of their first file.
         """
-        # This runs on a key press, so it works on whole chains and not on each of their files.
         below: dict[str | None, list[str]] = defaultdict(list)
-        # Maps the first file of each chain to the number of its files that are shown.
-        lengths: dict[str, int] = {}
-        for name in names:
-            head, length = self._places[name]
-            while head not in lengths:
-                lengths[head] = length
-                parent = self._parents[head]
-                below[parent].append(head)
-                if parent:
-                    head, length = self._places[parent]
-            if length > lengths[head]:
-                lengths[head] = length
-        rows: list[str] = []
+        shown: set[str] = set()
+        at: str | None
+        for at in names:
+            while at and at not in shown:
+                shown.add(at)
+                below[self.parent(at)].append(at)
+                at = self.parent(at)
         branches: dict[str, str] = {}
-        stack = [(head, "◆", "") for head in reversed(below[None])]
+        stack = [(root, "◆", "") for root in reversed(below[None])]
         while stack:
-            head, branch, indent = stack.pop()
-            chain = self._chains[head][: lengths[head]]
-            rows += chain
-            branches |= dict.fromkeys(chain, _narrowed(f"{indent}●"))
-            branches[head] = _narrowed(branch)
-            if not (children := below.get(chain[-1])):
+            name, branch, indent = stack.pop()
+            branches[name] = _narrowed(branch)
+            if not (children := below.get(name)):
                 continue
-            if len(children) > 1 and self.files[chain[-1]].role == "anchor":
+            if len(children) > 1 and self.files[name].role == "anchor":
                 # The conversations that share a system prompt are equals.
                 last = children[-1]
                 stack.append((last, f"{indent}╰─●", f"{indent}  "))
@@ -157,7 +140,7 @@ class Catalog:
                 last = max(children, key=self._subtree_sizes.__getitem__)
                 stack.append((last, f"{indent}●", indent))
             stack += [(side, f"{indent}├─●", f"{indent}│ ") for side in reversed(children) if side != last]
-        return rows, branches
+        return list(branches), branches
 
     def neighbours(self, name: str) -> list[CacheEntry]:
         """The files to compare this one with: its siblings, or else those of its nearest ancestor.

@@ -11,13 +11,13 @@ from textual.content import Content
 from ds4ctl.ds4 import kv
 from ds4ctl.ds4.families import all_families
 from ds4ctl.errors import Failed
+from ds4ctl.prompt.checkpoint_texts import shared_bytes
 from ds4ctl.queries.recent_misses import CheckpointDiff, checkpoint_text, diff_checkpoints
 from ds4ctl.text import plain
 from ds4ctl.tui.wording import ACCENT, BAD, GOOD, SHORT_NAME, fields, lines, words
 
 _SHOWN_START_BYTES, _SHOWN_END_BYTES = 2000, 4000
 _MOST_NEIGHBOURS = 200
-_BLOCK = 2**14
 _SEARCHED_BYTES, _FIRST_LINE_BYTES = 2**19, 200
 # Clients put notes of their own, in tags, before what the user typed.
 _CLIENT_NOTE = re.compile(rb"\s*(?:# AGENTS\.md [^\n]*\s*)?<([\w -]+)>.*?</\1>", re.DOTALL)
@@ -77,24 +77,7 @@ def first_lines(folder: Path, names: Sequence[str]) -> dict[str, str]:
 def nearest(path: Path, candidates: Sequence[str]) -> str:
     """The candidate whose text has the longest start in common with this file's."""
     text = checkpoint_text(path)
-
-    def shared(name: str) -> int:
-        length = 0
-        with suppress(Failed, ValueError), _opened(path.with_name(name)) as (descriptor, header):
-            for block in kv.text_blocks(descriptor, header, _BLOCK):
-                ours = text[length : length + _BLOCK]
-                if block != ours:
-                    return length + _common_length(block, ours)
-                length += len(block)
-        return length
-
-    return max(candidates[:_MOST_NEIGHBOURS], key=shared)
-
-
-def _common_length(a: bytes, b: bytes) -> int:
-    length = min(len(a), len(b))
-    differing_bits = (int.from_bytes(a[:length]) ^ int.from_bytes(b[:length])).bit_length()
-    return length - (differing_bits + 7) // 8
+    return max(candidates[:_MOST_NEIGHBOURS], key=lambda name: shared_bytes(path.parent, name, text))
 
 
 def difference(a: Path, b: Path) -> Content:

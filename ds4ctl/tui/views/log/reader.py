@@ -4,7 +4,6 @@ import re
 from collections import deque
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -39,15 +38,9 @@ class Line(NamedTuple):
 
     @property
     def tone(self) -> str:
-        return "divider" if self.is_divider else _tone(self.text)
-
-
-@lru_cache(maxsize=256)
-def _tone(text: str) -> str:
-    """Cached, because every scroll draws each visible line again."""
-    if _PROGRESS.search(text):
-        return "muted"
-    return next((tone for pattern, tone in _TONES if pattern.search(text)), "plain")
+        if self.is_divider or self.is_progress:
+            return "divider" if self.is_divider else "muted"
+        return next((tone for pattern, tone in _TONES if pattern.search(self.text)), "plain")
 
 
 class Scrollback:

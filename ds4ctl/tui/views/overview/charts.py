@@ -1,13 +1,11 @@
-"""The Overview's charts. Each is worked out again only for new data, and drawn only where it differs."""
+"""The Overview's charts. Each is worked out again only for new data."""
 
 from bisect import bisect_right
 from collections.abc import Sequence
-from functools import lru_cache
 from typing import ClassVar
 
 from rich.segment import Segment
 from textual.content import Content
-from textual.geometry import Region
 
 from ds4ctl.api.cache import CacheSummary
 from ds4ctl.api.host import HostReading
@@ -22,12 +20,6 @@ from ds4ctl.units import GIB, MIB, counted, format_share, format_size
 _LEAST_COLUMNS = 10
 # A reading is taken every 15 seconds, and stands for the time until the next.
 _READING_HOLDS_SECONDS = 30
-
-
-@lru_cache(maxsize=2)
-def _binned(timeline: Timeline, end: int, width: int, bin_count: int) -> list[Bucket]:
-    """Cached, because charts of the same width need the same bins."""
-    return timeline.bins(end, width, bin_count)
 
 
 class Chart(RowPanel):
@@ -57,7 +49,7 @@ class Chart(RowPanel):
         if source == self._drawn_from:
             return
         self._drawn_from, self._bin_ends = source, range(end - span + width, end + 1, width)
-        bins = _binned(timeline, end, width, span // width)
+        bins = timeline.bins(end, width, span // width)
         title, legend = self.captions(self.total, plot.short_duration(span), plot.short_duration(width))
         # With no readings, zeros in the legend would pass for measurements.
         self._set_captions(title, Content() if placeholder else legend)
@@ -66,11 +58,9 @@ class Chart(RowPanel):
             rows.append(((one_line(placeholder).center(self.size.width), "muted"),))
         else:
             rows = [*self.draw(bins, columns, height), plot.time_axis(span, columns)]
-        before, self._rows = self._rows, rows
-        if len(before) != len(rows):
+        if rows != self._rows:
+            self._rows = rows
             self.refresh()
-        elif changed := [y for y, row in enumerate(rows) if row != before[y]]:
-            self.refresh(*(Region(0, y, self.size.width, 1) for y in changed))
 
     def _set_captions(self, title: Content, legend: Content) -> None:
         if not title.is_same(self._captions[0]):

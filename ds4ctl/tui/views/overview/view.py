@@ -85,7 +85,7 @@ class OverviewView(View):
         self._readings_are_for: object = None
         self._why_no_history = "Waiting for the daemon."
         self._loaded_for: object = None
-        self._loading = self._skips_next_tick = False
+        self._loading = False
         self._tiles_drawn_from: object = None
         self._events_drawn_from: object = None
         self._server = Lines("Server", id="server", classes="panel")
@@ -194,12 +194,7 @@ class OverviewView(View):
         if status and status.host and status.host.time != self._readings_are_for:
             self._readings_are_for = status.host.time
             self._load_readings(status.host)
-        if self._skips_next_tick and self._tiles_drawn_from:
-            self._skips_next_tick = False
-        elif self._load_if_stale():
-            # Under steady traffic, a chart whose columns are longer than a second skips every other tick.
-            self._skips_next_tick = self.span > _DEMO_SPAN
-        else:
+        if not self._load_if_stale():
             self._show_history()
 
     def watch_is_current(self) -> None:
