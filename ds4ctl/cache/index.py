@@ -2,9 +2,7 @@
 
 import os
 import time
-from collections import defaultdict, deque
 from collections.abc import Iterable
-from itertools import islice
 from pathlib import Path
 
 from ds4ctl.cache.kept import KEPT_FOLDER
@@ -17,16 +15,12 @@ RECORD_FILE = ".ds4ctl-cache.json"
 """Says whose the directory is."""
 _OWN_NAMES = frozenset((KEPT_FOLDER, RECORD_FILE))
 _REMEMBERED_DEPARTURES = 256
-_REMEMBERED_CHANGES = 256
 # A log line rounds a size to 0.01 MiB.
 _SIZE_SLACK = MIB // 200 + 2
 _STAMP_SLACK_SECONDS = 4
 _SLOWEST_WRITE = 50 * MIB
 # How long after a rename or an unlink the server's line about it may still be on its way.
 _LINE_DELAY_SECONDS = 0.5
-
-Change = tuple[CacheFile | None, CacheFile | None]
-"""One name's file before and after."""
 
 
 class DirectoryIndex:
@@ -44,15 +38,9 @@ class DirectoryIndex:
         self._unlogged: set[CacheFile] = set()
         self._claimed: dict[str, int] = {}
         """The creation time of each checkpoint whose `stored` line is known."""
-        self._changes: deque[Change] = deque(maxlen=_REMEMBERED_CHANGES)
-        self._by_tokens: dict[int, set[str]] | None = None
-        self._indexed_at = 0
 
-    def rescan(self, names_only: bool = False) -> None:
-        """Bring every entry up to date, reading only the headers of files that changed.
-
-        `names_only` finds what came, went or was replaced, and spares a stat for each checkpoint that stayed.
-        """
+    def rescan(self) -> None:
+        """Bring every entry up to date, reading only the headers of files that changed."""
         if self.directory is None:
             return
         directory, files, present = str(self.directory), self.files, set()
@@ -60,9 +48,6 @@ class DirectoryIndex:
             with os.scandir(directory) as entries:
                 for entry in entries:
                     old = files.get(name := entry.name)
-                    if names_only and old and not old.problem and old.inode == entry.inode():
-                        present.add(name)
-                        continue
                     try:
                         status = entry.stat(follow_symlinks=False)
                     except FileNotFoundError:
@@ -94,12 +79,6 @@ class DirectoryIndex:
             return
         self.changed.add(name)
         self.version += 1
-        self._changes.append((old, new))
-        if self._by_tokens is not None and new and new.header:
-            self._by_tokens[new.header.tokens].add(name)
-        # Names that have gone stay in the lookup, so now and then the lookup is rebuilt.
-        if self.version - self._indexed_at > len(self.files) + _REMEMBERED_DEPARTURES:
-            self._by_tokens = None
         self._unlogged.discard(old)
         if new:
             self.files[name] = new
@@ -115,11 +94,6 @@ class DirectoryIndex:
                 forgotten = next(iter(self._departed))
                 del self._departed[forgotten]
                 self._claimed.pop(forgotten, None)
-
-    def changes_since(self, version: int) -> list[Change] | None:
-        """The changes after a version, oldest first. None if they are no longer all remembered."""
-        skipped = len(self._changes) - (self.version - version)
-        return list(islice(self._changes, skipped, None)) if version >= 0 and skipped >= 0 else None
 
     def awaits_log(self) -> bool:
         """Whether a checkpoint came or went so recently that the log may not have told of it yet."""
@@ -195,13 +169,8 @@ class DirectoryIndex:
         return self._departed.pop(name)
 
     def _with_tokens(self, tokens: int | None) -> list[CacheFile]:
-        if self._by_tokens is None:
-            self._by_tokens, self._indexed_at = defaultdict(set), self.version
-            for file in (*self.files.values(), *self._departed.values()):
-                if file.header:
-                    self._by_tokens[file.header.tokens].add(file.name)
-        files = map(self.find, self._by_tokens.get(tokens or 0, ()))
-        return [f for f in files if f and f.header and not f.problem and f.header.tokens == tokens]
+        files = (self._departed | self.files).values()
+        return [f for f in files if f.header and not f.problem and f.header.tokens == tokens]
 
 
 def _has_changed(file: CacheFile, status: os.stat_result) -> bool:

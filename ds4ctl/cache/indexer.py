@@ -17,7 +17,7 @@ from ds4ctl.api.cache import CacheSummary
 from ds4ctl.api.events import DeletionEvent, Event, NoticeEvent, ProxiedEvent, RequestEvent, RestoredEvent
 from ds4ctl.cache.event_builder import BuilderState, EventBuilder
 from ds4ctl.cache.index import DirectoryIndex
-from ds4ctl.cache.listing import RunningCounts
+from ds4ctl.cache.listing import FileCounts, count_files
 from ds4ctl.cache.log_follower import LogFollower, LogPlace
 from ds4ctl.cache.snapshot import IndexSnapshot
 from ds4ctl.cache.target import CacheTarget
@@ -50,6 +50,7 @@ class Analysis(Protocol):
 
 class Indexer:
     target: CacheTarget
+    _counted_at: int | None
 
     def __init__(
         self,
@@ -132,7 +133,13 @@ class Indexer:
 
     @property
     def counted_bytes(self) -> int:
-        return self._counts.current().bytes
+        return self._count_files().bytes
+
+    def _count_files(self) -> FileCounts:
+        if self._counted_at != self.index.version:
+            self._counts = count_files(self.index.files.values(), self.target.traits)
+            self._counted_at = self.index.version
+        return self._counts
 
     def set_target(self, target: CacheTarget, scan: bool = True) -> None:
         self.target, self._needs_save = target, True
@@ -141,7 +148,7 @@ class Indexer:
             self.store.forget_files()
         if scan:
             self.index.rescan()
-        self._counts = RunningCounts(self.index, target.traits)
+        self._counted_at = None
         self.event_builder.configure(target.budget, target.traits.eviction, target.overdraft)
 
     def add(self, events: Iterable[Event]) -> None:
@@ -214,7 +221,7 @@ class Indexer:
         if not records:
             return
         if any(isinstance(record, _LINES_ABOUT_A_FILE) for record in records):
-            self.index.rescan(names_only=True)
+            self.index.rescan()
             # A hit rewrites a header in place, and a file that is stored again can get its old inode.
             self.index.refresh(
                 {
@@ -270,7 +277,7 @@ class Indexer:
         return events
 
     def cache_summary(self) -> CacheSummary:
-        usage, counts = self.event_builder.usage, self._counts.current()
+        usage, counts = self.event_builder.usage, self._count_files()
         return CacheSummary(
             dir=str(self.index.directory) if self.index.directory else None,
             entries=counts.entries,

@@ -79,6 +79,6 @@ _DETECTORS = (orphaned_files, slow_build)
 def disk_findings(home: Home, target: CacheTarget, known: Iterable[CacheFile] = ()) -> list[Finding]:
     """This reads the disk, and may block. The headers of the `known` files are not read again."""
     index = DirectoryIndex(target.directory, known)
-    index.rescan(names_only=True)
+    index.rescan()
     node = NodeFiles(list(index.files.values()), target.traits, list_builds(home))
     return [finding for detect in _DETECTORS if (finding := detect(node))]

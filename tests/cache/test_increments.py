@@ -45,20 +45,6 @@ def test_totals_and_lineage_follow_any_changes(tmp_path, seed):
         assert lineage_of(policy_input) == lineage_of(PolicyInput(fresh, target))
 
 
-def test_a_look_at_names_finds_what_came_went_or_was_replaced(tmp_path):
-    cache = tmp_path / "kv"
-    cache.mkdir()
-    _, gone, replaced = (write_checkpoint(cache, text) for text in "abc")
-    index, fresh = DirectoryIndex(cache), DirectoryIndex(cache)
-    index.rescan()
-    write_checkpoint(tmp_path, "c", tokens=7).rename(replaced)
-    write_checkpoint(cache, "d")
-    gone.unlink()
-    index.rescan(names_only=True)
-    fresh.rescan()
-    assert index.files == fresh.files
-
-
 def test_only_the_newest_and_the_largest_damaged_databases_stay(tmp_path):
     for day, size in enumerate((9000, 10, 20, 5000, 30), 1):
         (tmp_path / f"index.db.damaged-2026010{day}-000000").write_bytes(bytes(size))

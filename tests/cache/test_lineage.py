@@ -51,35 +51,6 @@ def test_parents_are_the_longest_true_prefixes_in_any_order(seed):
         assert len(lineage.roots) + sum(len(n.children) for n in lineage.nodes.values()) == len(lineage.nodes)
 
 
-@pytest.mark.parametrize("shared_blocks", [0, 3])
-def test_ten_thousand_files_in_any_order_are_not_compared_in_pairs(shared_blocks):
-    looks = 0
-
-    class Counted:
-        opening = None
-
-        def __init__(self, conversation, blocks):
-            self._conversation, self.length = conversation, blocks * BLOCK
-            self._blocks = [self.digest(k * BLOCK) for k in range(blocks + 1)]
-            self.whole = self._blocks[-1]
-
-        def digest(self, length):
-            return (self._conversation << 32) * (length > shared_blocks * BLOCK) + length
-
-        def __getattribute__(self, name):
-            nonlocal looks
-            looks += name in ("blocks", "length")
-            return object.__getattribute__(self, "_blocks" if name == "blocks" else name)
-
-    nodes = [
-        LineageNode(f"{c}-{n}", Counted(c, n), n, 1, "evict", 0, 0, 0) for c in range(5000) for n in (5, 8)
-    ]
-    random.Random(1).shuffle(nodes)
-    lineage = lineage_of(*nodes)
-    assert looks < 100 * len(nodes)
-    assert all(lineage.nodes[f"{c}-8"].parent.name == f"{c}-5" for c in range(5000))
-
-
 SYSTEM = b"s" * 15 * BLOCK
 
 

@@ -2,7 +2,6 @@ import random
 
 import pytest
 
-from ds4ctl.cache.eviction import text_digests
 from ds4ctl.cache.eviction.lineage import BLOCK
 from ds4ctl.cache.eviction.policy_input import PolicyInput
 from ds4ctl.cache.index import DirectoryIndex
@@ -83,22 +82,3 @@ def test_an_opening_is_found_across_blocks(folder, before):
     anchor, first, later, other = (nodes[name].text.opening for name in names)
     assert anchor is None and None not in (first, other)
     assert first == later != other
-
-
-@pytest.mark.slow
-def test_ten_thousand_small_checkpoints_are_not_compared_in_pairs(folder, monkeypatch):
-    """They share a system prompt and end within one block, and half of them arrive later."""
-    digests, extend, chance = [0], text_digests._extend, random.Random(0)
-
-    def counted(digest, data):
-        digests[0] += 1
-        return extend(digest, data)
-
-    monkeypatch.setattr(text_digests, "_extend", counted)
-    anchor, policy_input = write_checkpoint(folder, "s" * 200), None
-    for half in range(2):
-        for number in range(5000):
-            write_checkpoint(folder, f"{'s' * 200}{half} {number}.{'q' * chance.randrange(3500)}")
-        policy_input = caught_up(folder, policy_input)
-    assert len(policy_input.policy.lineage.nodes[anchor.name].children) == 10_000
-    assert digests[0] < 200 * 10_000

@@ -1,13 +1,11 @@
 """Which checkpoint is a prefix of which, from digests of their texts."""
 
-from bisect import bisect_left, insort
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
 BLOCK = 4096
-_STEP = 64
 # A branch is dead when a newer one agrees with this much of it: the client rewrote its end and went on.
 _REWRITTEN_SHARE = 0.8
 
@@ -48,15 +46,10 @@ class Lineage:
     def __init__(self) -> None:
         self.nodes: dict[str, LineageNode] = {}
         self.roots: dict[str, LineageNode] = {}
-        # By the digest of the last whole block: the steps in the next one at which texts end. Thousands can
-        # end in one block, and this spares a digest for each of their lengths.
-        self._steps: dict[int, Counter[int]] = {}
-        self._step_digests: dict[str, int] = {}
-        # By the digest up to the last whole step, then by length, then by the digest of the whole text.
+        # The lengths of the texts that end in each block, by the digest of the blocks before it.
+        self._lengths: dict[int, Counter[int]] = {}
         # Two files can hold one text, under names that differ in case. The first is then the parent.
-        self._endings: dict[int, dict[int, dict[int, list[LineageNode]]]] = {}
-        # Texts that start with the same blocks are neighbours here.
-        self._sorted: list[LineageNode] = []
+        self._by_digest: dict[int | None, list[LineageNode]] = {}
         self._longest = 0
 
     def add(self, node: LineageNode) -> None:
@@ -67,58 +60,35 @@ class Lineage:
         node.parent, node.children = self._longest_prefix(text), {}
         siblings = node.parent.children if node.parent else self.roots
         if text.length < self._longest:
-            for other in self._starting_like(text, siblings):
-                if other.parent is node.parent and _extends(other.text, text):
-                    node.children[other.name] = siblings.pop(other.name)
-                    other.parent = node
+            for other in [other for other in siblings.values() if _extends(other.text, text)]:
+                node.children[other.name] = siblings.pop(other.name)
+                other.parent = node
         siblings[node.name] = self.nodes[node.name] = node
-        insort(self._sorted, node, key=_order)
         self._longest = max(self._longest, text.length)
-        step = text.length - text.length % _STEP
-        self._steps.setdefault(text.blocks[-1], Counter())[step] += 1
-        key = self._step_digests[node.name] = text.digest(step) or text.blocks[-1]
-        by_length = self._endings.setdefault(key, {})
-        by_length.setdefault(text.length, {}).setdefault(text.whole, []).append(node)
+        self._lengths.setdefault(text.blocks[-1], Counter())[text.length] += 1
+        self._by_digest.setdefault(text.whole, []).append(node)
 
     def remove(self, name: str) -> None:
         node = self.nodes.pop(name)
         text = node.text
-        del self._sorted[bisect_left(self._sorted, _order(node), key=_order)]
         del (node.parent.children if node.parent else self.roots)[name]
-        self._steps[text.blocks[-1]] -= Counter([text.length - text.length % _STEP])
-        if not self._steps[text.blocks[-1]]:
-            del self._steps[text.blocks[-1]]
-        key = self._step_digests.pop(name)
-        by_length = self._endings[key]
-        same_text = by_length[text.length][text.whole]
+        self._lengths[text.blocks[-1]] -= Counter([text.length])
+        if not self._lengths[text.blocks[-1]]:
+            del self._lengths[text.blocks[-1]]
+        same_text = self._by_digest[text.whole]
         same_text.remove(node)
+        if not same_text:
+            del self._by_digest[text.whole]
         new_parent = same_text[0] if same_text else node.parent
         (new_parent.children if new_parent else self.roots).update(node.children)
         for child in node.children.values():
             child.parent = new_parent
-        if not same_text:
-            del by_length[text.length][text.whole]
-            if not by_length[text.length]:
-                del by_length[text.length]
-            if not by_length:
-                del self._endings[key]
-
-    def _starting_like(self, text: TextDigests, siblings: dict[str, LineageNode]) -> Iterable[LineageNode]:
-        """The shorter of two lists that each hold every sibling that extends the text."""
-        blocks = tuple(text.blocks)
-        first = bisect_left(self._sorted, (blocks, ""), key=_order)
-        last = bisect_left(self._sorted, ((*blocks[:-1], blocks[-1] + 1), ""), first, key=_order)
-        return self._sorted[first:last] if last - first < len(siblings) else list(siblings.values())
 
     def _longest_prefix(self, text: TextDigests) -> LineageNode | None:
         for block in reversed(text.blocks):
-            for step in sorted(self._steps.get(block, ()), reverse=True):
-                key = text.digest(step) if step < text.length else None
-                by_length = {} if key is None else self._endings.get(key, {})
-                for length in sorted(by_length, reverse=True):
-                    digest = text.digest(length) if length < text.length else None
-                    if digest is not None and (found := by_length[length].get(digest)):
-                        return found[0]
+            for length in sorted(self._lengths.get(block, ()), reverse=True):
+                if length < text.length and (found := self._by_digest.get(text.digest(length))):
+                    return found[0]
         return None
 
     def dead_branches(self, live: Sequence[LineageNode] = ()) -> set[LineageNode]:
@@ -143,10 +113,6 @@ class Lineage:
                 else:
                     travelled.update(blocks)
         return dead
-
-
-def _order(node: LineageNode) -> tuple[tuple[int, ...], str]:
-    return tuple(node.text.blocks), node.name
 
 
 def _extends(longer: TextDigests, text: TextDigests) -> bool:

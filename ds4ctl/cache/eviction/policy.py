@@ -12,9 +12,6 @@ from ds4ctl.config.settings import CacheSettings
 
 _SLACK_SHARE = 1 / 32
 _RECENT_STORES = 8
-# Ranking this many files takes a while, so each ranking makes room for several stores.
-_MANY_FILES = 2000
-_BATCH_SHARE = 1 / 200
 # Without an overdraft, a fresh file goes before one that is worth this many times as much.
 _GUARD_WEIGHT = 2
 # A fresh file that takes less of the budget than this costs too little to be weighed.
@@ -77,9 +74,6 @@ class Policy:
     def set_queue(self, queue: Sequence[QueuedRequest]) -> None:
         """The requests that wait for the server, in the order in which it will take them."""
         self._queue = queue
-
-    def clear_lineage(self) -> None:
-        self.lineage = Lineage()
 
     def add(self, node: LineageNode) -> None:
         self.lineage.add(node)
@@ -204,8 +198,6 @@ class Policy:
         target = self.limits.budget - wanted
         if total <= target:
             return []
-        if len(self.lineage.nodes) >= _MANY_FILES:
-            target -= round(self.limits.budget * _BATCH_SHARE)
         ranking, victims = self.ranking(now), []
         nodes = {node for node in self.lineage.nodes.values() if node.name not in spared}
         ceiling = self.limits.budget + self.limits.overdraft - needed

@@ -14,9 +14,6 @@ from ds4ctl.cache.target import CacheTarget
 from ds4ctl.ds4.kv import LONGEST_TEXT, CacheFile, Header
 
 REMEMBERED_EVENTS = 2000
-# Adding a text that is not the longest so far compares it with its siblings. With more such texts than this,
-# building the lineage again is quicker.
-_MOST_INSERTIONS = 50
 
 
 class PolicyInput:
@@ -31,7 +28,6 @@ class PolicyInput:
         self._unreadable: set[CacheFile] = set()
         self._parents_of_removed: dict[str, str] = {}
         self._version = -1
-        self._compared_target = target
 
     def retarget(self, target: CacheTarget) -> bool:
         """False if the new target changes which files count, so that a new `PolicyInput` is needed."""
@@ -71,20 +67,10 @@ class PolicyInput:
     def _compare(self) -> list[str]:
         """Queue the new files, and return the names of those that are gone."""
         nodes, target, files = self.policy.lineage.nodes, self.target, self.index.files
-        changes = (
-            None
-            if self._unread or target != self._compared_target
-            else self.index.changes_since(self._version)
-        )
-        self._version, self._compared_target = self.index.version, target
-        if changes is None:
-            names = dict.fromkeys([*files, *nodes, *(file.name for file in self.unusable)])
-        else:
-            names = dict.fromkeys(file.name for change in changes for file in change if file)
-        self.unusable = [file for file in self.unusable if file.name not in names]
-        self._unread, present, now = [], set(), time.time()
+        self._version = self.index.version
+        self.unusable, self._unread, present, now = [], [], set(), time.time()
         self._unreadable = {file for file in self._unreadable if files.get(file.name) == file}
-        for file in filter(None, map(files.get, names)):
+        for file in files.values():
             header = file.header
             if not header or not target.traits.counts(file) or file.is_agents or file in self._unreadable:
                 continue
@@ -99,14 +85,8 @@ class PolicyInput:
                 node.hit_at = _hit_at(header)
             else:
                 self._unread.append(file)
-        if len(self._unread) > _MOST_INSERTIONS:
-            longest = max((node.text.length for node in nodes.values()), default=0)
-            if sum(_text_bytes(file) < longest for file in self._unread) > _MOST_INSERTIONS:
-                self._unread += (files[name] for name in nodes if name in present or name not in names)
-                self.policy.clear_lineage()
-                nodes = {}
         self._unread.sort(key=_text_bytes, reverse=True)
-        return [name for name in names if name in nodes and name not in present]
+        return [name for name in nodes if name not in present]
 
     def _read(self, file: CacheFile) -> None:
         header = file.header
