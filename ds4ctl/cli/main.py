@@ -12,7 +12,6 @@ _INTERRUPTED = 130
 
 def main() -> None:
     try:
-        sys.unraisablehook = _repeat_lost_interrupt
         _leave_ascii_locale()
         _prepare_streams()
         _exit(_run())
@@ -94,19 +93,7 @@ def _is_interrupt(error: BaseException | None) -> bool:
     return isinstance(error, KeyboardInterrupt)
 
 
-def _repeat_lost_interrupt(lost: "sys.UnraisableHookArgs") -> None:
-    """Python cannot raise out of a finalizer. It would print a traceback, and carry on."""
-    if not isinstance(lost.exc_value, KeyboardInterrupt):
-        sys.__unraisablehook__(lost)
-        return
-    import signal
-    import threading
-
-    threading.Timer(0.01, os.kill, (os.getpid(), signal.SIGINT)).start()
-
-
 def _exit(code: int, message: str = "") -> None:
-    import gc
     import signal
 
     # There is nothing left to tidy, so Ctrl-C may now end the process outright.
@@ -120,6 +107,4 @@ def _exit(code: int, message: str = "") -> None:
         except OSError:
             # Spare Python's own last flush the same error, which would replace the exit code.
             os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
-    # Python's last garbage collection would take a seventh of the time of `status`.
-    gc.freeze()
     sys.exit(code)

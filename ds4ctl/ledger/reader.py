@@ -6,12 +6,12 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 
 import msgspec
+from sqlite_utils import Database
 
 from ds4ctl.api.events import Event, RequestEvent
 from ds4ctl.api.status import Totals
 from ds4ctl.errors import Failed
 from ds4ctl.ledger.rows import event_from_row
-from ds4ctl.ledger.sqlite import Database
 from ds4ctl.ledger.timeline import Timeline, read_timeline
 
 _LARGEST_LIMIT = 2**62

@@ -3,7 +3,7 @@
 The table API of sqlite-utils has no `WITHOUT ROWID`, and no partial or expression index, so those are SQL.
 """
 
-from ds4ctl.ledger.sqlite import Database, Migrations
+from sqlite_utils import Database, Migrations
 
 migrations = Migrations("ds4ctl")
 

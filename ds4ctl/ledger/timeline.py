@@ -6,12 +6,12 @@ from operator import attrgetter
 from typing import Any
 
 from msgspec import to_builtins
+from sqlite_utils import Database
 
 from ds4ctl.api import events as ev
 from ds4ctl.api.events import Event
 from ds4ctl.ledger.excursions import BudgetWatch
 from ds4ctl.ledger.speeds import LEAST_DECODED, LEAST_PREFILLED
-from ds4ctl.ledger.sqlite import Database
 
 KEPT_SECONDS = {1: 15 * 60, 15: 6 * 3600, 300: 7 * 86400}
 """How long each resolution, in seconds, is kept."""

@@ -7,9 +7,10 @@ from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 
+import sqlite_utils
+
 from ds4ctl.api.events import REMOVAL_KINDS, Event, EvictionEvent, HitEvent
 from ds4ctl.ds4.kv import CacheFile
-from ds4ctl.ledger import sqlite
 from ds4ctl.ledger.reader import LedgerReader
 from ds4ctl.ledger.rows import event_row, file_from_row, file_row, storable_name
 from ds4ctl.ledger.schema import migrations
@@ -56,7 +57,7 @@ class LedgerWriter:
         """Opens and migrates. With no path, the database is in memory."""
         self.path = path
         connection = sqlite3.connect(path or ":memory:", timeout=1, check_same_thread=False)
-        self.db = sqlite.Database(connection, execute_plugins=False)
+        self.db = sqlite_utils.Database(connection, execute_plugins=False)
         try:
             self._migrate()
             self.reader = LedgerReader(connection)
@@ -65,7 +66,7 @@ class LedgerWriter:
             raise
 
     def _migrate(self) -> None:
-        known = {migration.name for migration in migrations.pending(sqlite.Database(memory=True))}
+        known = {migration.name for migration in migrations.pending(sqlite_utils.Database(memory=True))}
         if any(migration.name not in known for migration in migrations.applied(self.db)):
             raise NewerDatabase
         if self.path:

@@ -1,15 +1,11 @@
 """index.db keeps the form that 0.1.0 gave it. The JSON file has the tables and a state of that release."""
 
 import json
-import os
 import sqlite3
-import subprocess
-import sys
 from contextlib import closing
 from pathlib import Path
 
 import msgspec
-import pytest
 
 from ds4ctl.cache.event_builder import BuilderState, EventBuilder
 from ds4ctl.cache.log_follower import LogPlace
@@ -47,12 +43,3 @@ def test_a_released_state_is_read_whole_and_saved_under_the_same_keys():
     del saved["replies"]  # This part was added after that release.
     assert saved == released["chronicle"]
     assert json.loads(msgspec.json.encode(msgspec.convert(released["log"], LogPlace))) == released["log"]
-
-
-@pytest.mark.parametrize("package", ["numpy", "pandas"])
-def test_sqlite_utils_loads_no_data_science_package(tmp_path, package):
-    (tmp_path / f"{package}.py").write_text("print('loaded')")
-    script = f"import ds4ctl.cache.indexer, ds4ctl.ledger.reader; print('ready'); import {package}"
-    environment = {**os.environ, "PYTHONPATH": str(tmp_path)}
-    output = subprocess.check_output([sys.executable, "-c", script], env=environment, text=True)
-    assert output.split() == ["ready", "loaded"]

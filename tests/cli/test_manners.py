@@ -12,9 +12,9 @@ from tests.support.captures import REPORTS
 from tests.support.command import DS4CTL, ds4ctl
 
 LOG = str(REPORTS[0])
-# Runs the command with a real Ctrl-C during the import of one module, in one of three places.
+# Runs the command with a real Ctrl-C during the import of one module, in one of two places.
 INTERRUPTING = """
-import signal, sys, time
+import signal, sys
 module, place = sys.argv.pop(1), sys.argv.pop(1)
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
@@ -22,16 +22,10 @@ class Interrupter:
     def now(self, *_):
         signal.raise_signal(signal.SIGINT)
 
-class Finalizer:
-    __del__ = Interrupter.now
-
 class Finder:
     def find_spec(self, name, *_):
         if name != module:
             return
-        if place == "finalizer":
-            Finalizer()
-            time.sleep(60)
         try:
             Interrupter().now()
         except KeyboardInterrupt as error:
@@ -94,7 +88,7 @@ def test_a_terminal_that_is_not_utf8_gets_what_it_can_show(locale, tmp_path):
     assert json.loads(ds4ctl("config", "--json", **options).stdout)["server"]["args"] == ["模型"]
 
 
-@pytest.mark.parametrize("place", ["plain", "extension", "finalizer"])
+@pytest.mark.parametrize("place", ["plain", "extension"])
 @pytest.mark.parametrize("module", ["click", "ds4ctl.errors", "ds4ctl.cli.report"])
 def test_ctrl_c_during_an_import_is_clean(module, place):
     argv = [sys.executable, "-c", INTERRUPTING, module, place, "report", LOG]
