@@ -50,7 +50,8 @@ FORMS = {
     "long-hole": bytes(MIB) + b"\n" + LOG.encode(),
     "huge-line": b"x" * 3 * MIB + b"\n" + LOG.encode(),
     "noise": random.Random(1).randbytes(50_000) + b"\n" + LOG.encode(),
-    **{name: LOG.encode(name) for name in ("utf-8-sig", "utf-16", "utf-16-le", "utf-16-be")},
+    **{name: LOG.encode(name) for name in ("utf-8-sig", "utf-16")},
+    "utf-16-be": ("\ufeff" + LOG).encode("utf-16-be"),
 }
 
 

@@ -3,9 +3,7 @@
 import codecs
 import gzip
 import io
-import json
 import os
-import re
 import stat
 import zlib
 from collections.abc import Iterator
@@ -13,14 +11,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
+from ds4ctl.text import encoding_of
+
 LONGEST_LINE = 64 * 1024
 """Only this much of a longer line is read."""
 _CHUNK = 256 * 1024
 _CHECKSUM_BYTES = 128
 # ds4ctl frees the disk blocks in the middle of a long log. That leaves a hole, which reads as zeros.
 _HOLE = bytes(LONGEST_LINE)
-# A log that logrotate truncated under a running server begins with a hole, which is no part of its text.
-_LEADING_HOLE = re.compile(rb"\A\0{2,}")
 
 
 def _split(text: str, longest: int = LONGEST_LINE) -> list[str]:
@@ -39,8 +37,7 @@ def read_lines(source: io.BufferedReader, refuse_past: int | None = None) -> Ite
     )
     try:
         chunk = stream.read(_CHUNK)
-        encoding = json.detect_encoding(_LEADING_HOLE.sub(b"", chunk))
-        decoder = codecs.getincrementaldecoder(encoding)("replace")
+        decoder = codecs.getincrementaldecoder(encoding_of(chunk))("replace")
         unfinished = ""
         while chunk:
             text = unfinished + decoder.decode(chunk)

@@ -2,11 +2,10 @@
 
 import email
 import email.policy
-import json
 import re
 from contextlib import suppress
 
-from ds4ctl.text import one_line, without_colour
+from ds4ctl.text import encoding_of, one_line, without_colour
 
 _HEADER_END = re.compile(r"(?:^|\r)(?:diff --git |\+\+\+ )[^\r\n]*(\r\n|\r|\n)", re.MULTILINE)
 _ENCODED_MAIL = re.compile(
@@ -20,7 +19,7 @@ _LONGEST_SUBJECT = 2000
 def restore_text(data: bytes) -> str:
     """The patch as git wrote it. Empty for what is not text."""
     try:
-        text = data.decode(json.detect_encoding(data), "surrogateescape")
+        text = data.decode(encoding_of(data), "surrogateescape")
         if _ENCODED_MAIL.search(text):
             text = "".join(map(_decode_mail, _NEXT_MAIL.split(text)))
     except (UnicodeError, RecursionError):
