@@ -19,16 +19,6 @@ from ds4ctl.text import one_line
 
 HEARTBEAT_SECONDS = 2
 _LONGEST_TEXT = 500
-# On the wire a template is an array of these fields.
-_TEMPLATE_FIELDS = (
-    "preamble",
-    "closing",
-    "effort",
-    "tools_first",
-    "escapes_results",
-    "mends_surrogates",
-    "has_late_rules",
-)
 
 
 @dataclass(frozen=True)
@@ -81,8 +71,6 @@ def encode_delta(before: NodeReport | None, now: NodeReport) -> object:
     }
     if "checkpoints" in changed:
         changed["checkpoints"] = [(entry.name, entry.text_bytes, entry.tokens) for entry in now.checkpoints]
-    if "template" in changed:
-        changed["template"] = [getattr(now.template, name) for name in _TEMPLATE_FIELDS]
     return msgspec.to_builtins(_Message(changed))
 
 
@@ -90,10 +78,6 @@ def apply_delta(before: NodeReport | None, line: bytes) -> NodeReport | None:
     """None for a line that is no message, such as a login shell's greeting. Unknown fields are ignored."""
     try:
         changed = msgspec.convert(json.loads(line), _Message).changed
-        if "template" in changed:
-            # Release 0.1.0 leaves out the last field, and can read the source of no late build.
-            given = zip(_TEMPLATE_FIELDS, changed["template"], strict=False)
-            changed["template"] = {"has_late_rules": False, **dict(given)}
         checked = msgspec.convert(changed, NodeReport)
     except (msgspec.ValidationError, ValueError, TypeError, RecursionError):
         return None

@@ -1,7 +1,6 @@
 """From the config to a build that can run: prepare beside what is running, then commit the pin."""
 
 import filecmp
-import importlib
 import os
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
@@ -279,7 +278,6 @@ class Provisioner:
 
     def _require_pinned(self) -> None:
         source = self._source
-        _load_config_writer()
         if source.mode == "dev":
             raise Refused(
                 f"{source.reason} ds4ctl neither fetches nor moves it.",
@@ -413,17 +411,6 @@ def _is_same(one: Path, other: Path) -> bool:
         return filecmp.cmp(one, other, shallow=False)
     except OSError:
         return not (os.path.lexists(one) or os.path.lexists(other))
-
-
-def _load_config_writer() -> None:
-    """The pin is written after the switch, when it is too late to find that this library has gone."""
-    try:
-        importlib.import_module("tomlkit")
-    except ImportError as error:
-        raise Failed(
-            f"ds4ctl has been moved or reinstalled since this process started: {error}.",
-            "Run `ds4ctl restart --daemon`, which keeps the server running, and try again.",
-        ) from error
 
 
 def _source_on_disk(config: Path) -> SourceSettings | None:

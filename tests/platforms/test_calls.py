@@ -6,8 +6,6 @@ import fcntl
 import os
 import queue
 import socket
-import subprocess
-import sys
 import time
 from collections import namedtuple
 from types import SimpleNamespace
@@ -190,11 +188,6 @@ def test_vllm_gets_the_fields_that_its_templates_use():
 
 
 @pytest.mark.slow
-def test_a_host_name_works_after_pythons_library_has_been_deleted():
-    code = "import sys, ds4ctl.daemon.main; sys.meta_path.clear(); 'spark'.encode('idna')"
-    subprocess.run([sys.executable, "-c", code], check=True)
-
-
 @pytest.mark.parametrize(
     ("shown", "warns"), [("5s", True), ("2min", False), ("infinity", False), ("", False)]
 )

@@ -42,17 +42,6 @@ def test_other_lines_are_no_message(line):
     assert apply_delta(NodeReport(), line) is None
 
 
-def test_a_report_of_the_first_release_is_read_and_written_alike():
-    line = (
-        '{"warmth": {"unknown": null, "unfit": "stopped", "url": "http://127.0.0.1:8000", '
-        '"listen": ["127.0.0.1", 9184], "pid": 7, "ctx": 100000, "slots": 1, "open": 0, "started": 3, '
-        '"calls": ["ab"], "checkpoints": [["ab.kv", 9, 3]], "template": ["a", "b", null, true, false, true]}}'
-    )
-    # That release passes over what is added at the end.
-    added = line.removesuffix("]}}") + ', false], "is_rendered": true}}'
-    assert json.dumps(encode_delta(None, apply_delta(None, line.encode()))) == added
-
-
 def test_a_nodes_words_cannot_drive_the_terminal():
     report = apply_delta(None, json.dumps({"warmth": {"unfit": "\x1b]0;" + "x" * 900}}).encode())
     assert report.unfit.isprintable() and len(report.unfit) == 500
