@@ -17,8 +17,9 @@ from ds4ctl.cache.defaults import better_schedule
 from ds4ctl.cache.eviction.policy import Limits
 from ds4ctl.cache.simulation.replay import rebuild
 from ds4ctl.cache.simulation.simulator import DEFAULT_MODEL, Outcome, ServerModel, simulate
-from ds4ctl.cache.simulation.workload import WorkloadRequest, invent_workload, read_workload
+from ds4ctl.cache.simulation.workload import WorkloadRequest, read_workload
 from ds4ctl.units import GIB
+from tests.support.workloads import invent_workload
 
 INIT_MODEL = ServerModel(better_schedule(DEFAULT_MODEL.schedule, ctx=250_000))
 GOVERNOR = "governor, init's flags"

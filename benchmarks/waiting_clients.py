@@ -16,9 +16,10 @@ from targets import verdict
 
 from ds4ctl.cache.eviction.policy import Limits
 from ds4ctl.cache.simulation.simulator import DEFAULT_MODEL, ModelledServer, ServerModel
-from ds4ctl.cache.simulation.transcript import QueuedTranscript, Transcripts
+from ds4ctl.cache.simulation.transcript import Transcripts
 from ds4ctl.cache.simulation.workload import WorkloadRequest
 from ds4ctl.units import GIB
+from tests.support.workloads import QueuedTranscript
 
 # These lie midway between an M5 Max's speeds in a short and in a long context.
 PREFILL_SPEED, DECODE_SPEED = 390, 29

@@ -4,8 +4,9 @@ import pytest
 
 from ds4ctl.cache.eviction.lineage import LineageNode
 from ds4ctl.cache.eviction.policy import Limits, Policy
-from ds4ctl.cache.simulation.transcript import Excerpt, QueuedTranscript, Transcripts
+from ds4ctl.cache.simulation.transcript import Excerpt, Transcripts
 from ds4ctl.cache.simulation.workload import WorkloadRequest
+from tests.support.workloads import QueuedTranscript
 
 NOW = 100_000
 

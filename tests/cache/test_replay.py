@@ -4,11 +4,11 @@ from ds4ctl.cache.event_builder import EventBuilder
 from ds4ctl.cache.eviction.policy import Limits
 from ds4ctl.cache.simulation.replay import rebuild
 from ds4ctl.cache.simulation.simulator import ServerModel, simulate
-from ds4ctl.cache.simulation.workload import invent_workload
 from ds4ctl.ds4.log.parser import LogParser
 from ds4ctl.ds4.save_schedule import SaveSchedule
 from ds4ctl.units import GIB
 from tests.support.captures import capture_log, capture_truth
+from tests.support.workloads import invent_workload
 
 
 def ledger_of(capture, names_stores):

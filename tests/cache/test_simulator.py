@@ -5,9 +5,10 @@ import pytest
 from ds4ctl.cache.eviction.policy import Limits
 from ds4ctl.cache.simulation.simulator import DEFAULT_MODEL, POLICIES, simulate
 from ds4ctl.cache.simulation.transcript import Transcripts
-from ds4ctl.cache.simulation.workload import WorkloadRequest, invent_workload
+from ds4ctl.cache.simulation.workload import WorkloadRequest
 from ds4ctl.ds4.save_schedule import SaveSchedule
 from ds4ctl.units import GIB, MIB
+from tests.support.workloads import invent_workload
 
 
 def test_file_sizes_match_published_logs():

@@ -10,7 +10,7 @@ import pytest
 from ds4ctl.api.events import ListeningEvent
 from ds4ctl.cache.eviction.policy import Limits
 from ds4ctl.cache.simulation.simulator import ServerModel, simulate
-from ds4ctl.cache.simulation.workload import WorkloadRequest, invent_workload
+from ds4ctl.cache.simulation.workload import WorkloadRequest
 from ds4ctl.config.load import load_config
 from ds4ctl.demo.repository import write_model
 from ds4ctl.ds4.save_schedule import SaveSchedule
@@ -18,6 +18,7 @@ from ds4ctl.home import Home
 from ds4ctl.ledger.writer import LedgerWriter
 from ds4ctl.units import GIB
 from tests.support.command import ds4ctl, ds4ctl_json
+from tests.support.workloads import invent_workload
 
 TURNS = invent_workload(1, 6, turns=10, apart=60)
 TEXT = "".join(json.dumps(turn._asdict()) + "\n" for turn in TURNS)

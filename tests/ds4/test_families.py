@@ -1,7 +1,7 @@
 import pytest
 
 from ds4ctl.ds4 import families
-from ds4ctl.ds4.families import all_families, family_of_architecture, variant_of_id
+from ds4ctl.ds4.families import all_families, family_of_architecture
 from ds4ctl.ds4.model_file import inspect_model
 from ds4ctl.prompt.divergence.compare import compare
 from ds4ctl.units import GIB, MIB
@@ -43,7 +43,8 @@ def test_ids_and_architectures_name_one_family():
     ("model_id", "tokens", "mib"), [(4, 100_000, 621), (5, 10_000, 414), (5, 100_000, 3118)]
 )
 def test_checkpoint_sizes(model_id, tokens, mib):
-    assert round(variant_of_id(model_id).checkpoint_bytes(tokens) / MIB) == mib
+    [variant] = (each for family in all_families() for each in family.variants if each.model_id == model_id)
+    assert round(variant.checkpoint_bytes(tokens) / MIB) == mib
 
 
 @pytest.mark.parametrize(

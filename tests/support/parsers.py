@@ -18,7 +18,7 @@ from ds4ctl.cache.eviction.text_digests import FileText
 from ds4ctl.cache.index import DirectoryIndex
 from ds4ctl.cache.indexer import Indexer
 from ds4ctl.cache.simulation.simulator import POLICIES, simulate
-from ds4ctl.cache.simulation.workload import invent_workload, read_workload
+from ds4ctl.cache.simulation.workload import read_workload
 from ds4ctl.cache.target import CacheTarget
 from ds4ctl.config.load import parse_config
 from ds4ctl.config.settings import CacheSettings
@@ -44,6 +44,7 @@ from ds4ctl.server.state_file import RunningServer, SavedState
 from ds4ctl.units import GIB
 from tests.support.captures import CAPTURES, DATA, REPORTS, capture_log
 from tests.support.checkpoints import NOW, write_checkpoint
+from tests.support.workloads import invent_workload
 
 CONFIG = b"""\
 [source]

@@ -3,8 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Sequence
 
-from ds4ctl.cache.eviction.lineage import BLOCK, LineageNode
-from ds4ctl.cache.eviction.queue import Match
+from ds4ctl.cache.eviction.lineage import BLOCK
 from ds4ctl.cache.simulation.workload import WorkloadRequest
 
 _BYTES_PER_TOKEN = 4
@@ -84,15 +83,3 @@ class Excerpt:
 
     def digest(self, length: int) -> int:
         return self._transcript.digest(length)
-
-
-class QueuedTranscript:
-    """A request that waits. The simulator can tell exactly which checkpoints it starts with."""
-
-    def __init__(self, transcript: Transcript, prompt_tokens: int) -> None:
-        self._transcript, self._length = transcript, prompt_tokens * _BYTES_PER_TOKEN
-
-    def match(self, checkpoint: LineageNode) -> Match:
-        text = checkpoint.text
-        is_prefix = text.length <= self._length and self._transcript.digest(text.length) == text.whole
-        return Match.WHOLE if is_prefix else Match.NONE

@@ -1,7 +1,6 @@
 """A timeline of requests for the simulator: one JSON object a line, as docs/simulator.md describes."""
 
 import json
-import random
 from collections.abc import Iterable, Iterator
 from typing import Annotated, Any, NamedTuple
 
@@ -75,23 +74,3 @@ def _turn(fields: object) -> WorkloadRequest:
             raise ValueError(f"{name} is {given[name]!r:.40}, not {expected}") from None
     counts = {name: int(given[name]) for name in _COUNT_FIELDS}
     return WorkloadRequest(given["t"], str(given["conversation"]), **counts)
-
-
-def invent_workload(
-    seed: int, conversations: int, turns: int = 40, apart: float = 600, rewrites: float = 0.1, shared: int = 0
-) -> list[WorkloadRequest]:
-    """Made-up traffic. `turns` and `apart` (seconds between starts) are means; `rewrites` is a share."""
-    rng, timeline, start = random.Random(seed), [], 0.0
-    for number in range(conversations):
-        t = start = start + rng.expovariate(1 / apart)
-        system = shared or rng.randint(1000, 12_000)
-        prompt, kept = system + rng.randint(100, 6000), 0
-        for _ in range(rng.randint(1, 2 * turns)):
-            output = round(rng.lognormvariate(5.5, 0.8))
-            timeline.append(WorkloadRequest(t, str(number), system, prompt, output, kept, shared))
-            t += rng.lognormvariate(3.5, 1.5)
-            kept = prompt + output
-            if rng.random() < rewrites:
-                kept = max(kept - round(rng.lognormvariate(6.5, 1.5)), system)
-            prompt = kept + round(rng.lognormvariate(6.8, 1.1))
-    return sorted(timeline)

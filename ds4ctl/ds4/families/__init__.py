@@ -7,7 +7,7 @@ import importlib
 import pkgutil
 from functools import cache
 
-from ds4ctl.ds4.family import Family, Variant
+from ds4ctl.ds4.family import Family
 
 
 @cache
@@ -24,15 +24,6 @@ def family_of_architecture(architecture: str) -> Family | None:
         if any(variant.architecture == architecture for variant in family.variants):
             return family
     return None
-
-
-def family_of_id(model_id: int) -> Family | None:
-    return next((family for family in all_families() if model_id in family.model_ids), None)
-
-
-def variant_of_id(model_id: int) -> Variant | None:
-    variants = (variant for family in all_families() for variant in family.variants)
-    return next((variant for variant in variants if variant.model_id == model_id), None)
 
 
 def assistant_markers() -> tuple[bytes, ...]:
