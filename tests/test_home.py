@@ -52,7 +52,7 @@ def test_no_command_overwrites_a_file_of_the_folder(node):
 
 
 def test_a_folder_with_the_users_files_stays_in_backups(tmp_path, monkeypatch):
-    monkeypatch.setattr("ds4ctl.host.backups.find_tmutil", lambda: None)
+    monkeypatch.setattr("ds4ctl.host.macos.find_tmutil", lambda: None)
     home = Home(tmp_path)
     (home.caches / f"{'a' * 16}-abi2").mkdir(parents=True)
     (home.builds / "release-1.0").mkdir(parents=True)

@@ -15,18 +15,17 @@ from ds4ctl.cache.simulation import simulator
 from ds4ctl.cache.simulation.advice import BUDGETS, Setup, Trials
 from ds4ctl.cache.simulation.workload import LONGEST_REQUEST_LINE, MOST_TOKENS, WorkloadRequest, read_workload
 from ds4ctl.cli import completers
-from ds4ctl.cli.cache_advice import advise
-from ds4ctl.cli.options import current_home, dir_option, home_option, json_option
+from ds4ctl.cli.options import current_home, dir_option, home_flag, home_option, json_option
 from ds4ctl.cli.output import print_json, print_table, say
 from ds4ctl.config.load import load_config
 from ds4ctl.config.settings import CacheSettings, Config, ServerSettings
-from ds4ctl.doctor.cache_advice import NodeHistory, read_history
+from ds4ctl.doctor.cache_advice import NodeHistory, commands_to_reach, read_history
 from ds4ctl.ds4.families import all_families
 from ds4ctl.ds4.flags import ServerFlags
 from ds4ctl.ds4.log.reader import read_lines
 from ds4ctl.ds4.save_schedule import SaveSchedule
 from ds4ctl.errors import BadInput
-from ds4ctl.units import format_duration, format_size, parse_size
+from ds4ctl.units import GIB, format_duration, format_size, parse_size
 
 Settings = TypeVar("Settings", Limits, SaveSchedule)
 
@@ -34,6 +33,7 @@ _POLICIES = ["upstream", "lineage", "unlimited"]
 _BAR_WIDTH = 24
 _TOKENS = click.IntRange(0, MOST_TOKENS)
 _FAMILIES = {family.name: family for family in all_families() if family.variants[0].checkpoint_bytes}
+_DAY = 86_400
 
 
 @dataclass
@@ -262,3 +262,50 @@ def _print_rows(rows: list[_Row]) -> None:
         for row in rows
     )
     print_table(headings, cells, right=headings[1:5])
+
+
+@dataclass(frozen=True)
+class Advice:
+    """The figures are estimates. A history of less than a day counts as a whole day."""
+
+    commands: list[str]
+    tokens_saved_a_day: int
+    minutes_saved_a_day: float | None
+    """None if no prefill has been timed."""
+    written_bytes_a_day: int
+    written_bytes_a_day_now: int
+
+    def describe(self) -> str:
+        written = f"{self.written_bytes_a_day / GIB:,.1f} GiB a day"
+        if not self.commands:
+            return f"No change of settings is advised. Checkpoints write {written}."
+        saved = f"{self.tokens_saved_a_day:,} tokens"
+        if self.minutes_saved_a_day is not None:
+            saved = f"{self.minutes_saved_a_day:,.1f} minutes ({saved})"
+        return (
+            f"These settings would save about {saved} of prefill a day.\n"
+            f"They would write {written} in place of {self.written_bytes_a_day_now / GIB:,.1f}. "
+            "A change restarts the server once it is idle.\n"
+            + "\n".join(f"  {command}" for command in self.commands)
+        )
+
+
+def advise(history: NodeHistory, config: Config, budget: int, proposed: SaveSchedule) -> Advice:
+    """The proposed schedule is advised only if it gains something, since a change costs a restart."""
+    trials, current = history.trials, history.setup
+    resized = current.with_budget(budget)
+    outcomes = {setup: trials.outcome(setup) for setup in (resized, resized.with_schedule(proposed))}
+    best = min(outcomes, key=lambda setup: (outcomes[setup].prefilled_tokens, outcomes[setup].written_bytes))
+    before, after = trials.outcome(current), trials.outcome(best)
+    days = max((trials.turns[-1].t - trials.turns[0].t) / _DAY, 1)
+    saved = (before.prefilled_tokens - after.prefilled_tokens) / days
+    speed, program = history.prefill_speed, f"ds4ctl{home_flag(current_home())}"
+    return Advice(
+        commands=[
+            command.replace("ds4ctl", program, 1) for command in commands_to_reach(best, current, config)
+        ],
+        tokens_saved_a_day=round(saved),
+        minutes_saved_a_day=round(saved / speed / 60, 1) if speed else None,
+        written_bytes_a_day=round(after.written_bytes / days),
+        written_bytes_a_day_now=round(before.written_bytes / days),
+    )

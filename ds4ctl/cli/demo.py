@@ -13,7 +13,7 @@ from ds4ctl.api.status import (
 from ds4ctl.cli.dashboard import has_terminal
 from ds4ctl.cli.options import home_option, json_option
 from ds4ctl.cli.output import note, print_fields, print_json
-from ds4ctl.cli.totals import totals_fields
+from ds4ctl.cli.status import totals_fields
 from ds4ctl.units import format_size, short_commit
 
 if TYPE_CHECKING:

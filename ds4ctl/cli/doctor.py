@@ -9,7 +9,7 @@ from ds4ctl.cli.cache_diff import print_miss
 from ds4ctl.cli.findings import markdown_option, print_closed, print_findings, refuse_together
 from ds4ctl.cli.options import current_home, home_option, json_option
 from ds4ctl.cli.output import for_this_home, print_fields, print_json, say
-from ds4ctl.cli.totals import totals_fields
+from ds4ctl.cli.status import totals_fields
 from ds4ctl.config.load import load_config
 from ds4ctl.config.settings import Config
 from ds4ctl.control.client import refused_to_daemon

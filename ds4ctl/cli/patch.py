@@ -24,7 +24,7 @@ from ds4ctl.pin.patches.from_commits import WHAT_TO_NAME
 from ds4ctl.pin.patches.from_file import PatchFile, read_patch_file
 from ds4ctl.pin.patches.store import PatchStore
 from ds4ctl.update.check import describe_moved
-from ds4ctl.update.patch_listing import list_patches
+from ds4ctl.update.listing import list_patches
 from ds4ctl.update.patch_set import PatchChange, find_entry
 from ds4ctl.update.provision import Provisioner
 from ds4ctl.update.request import UpdateRequest

@@ -11,9 +11,9 @@ from ds4ctl.api.prompts import NearestCheckpoint, PromptCheck, TokenCount
 from ds4ctl.cli.options import current_home, dir_option, home_option, json_option
 from ds4ctl.cli.output import note, print_fields, print_json, print_table, say
 from ds4ctl.prompt import source
+from ds4ctl.prompt.long_text import trim as trimmed
 from ds4ctl.prompt.report import check_report, count_report, family_doubts
 from ds4ctl.prompt.request import ANTHROPIC, OPENAI, RESPONSES
-from ds4ctl.prompt.trim import trim as trimmed
 from ds4ctl.text import one_line
 from ds4ctl.units import counted, format_duration
 

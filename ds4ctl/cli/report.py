@@ -12,7 +12,7 @@ from ds4ctl.cli import completers
 from ds4ctl.cli.findings import markdown_option, print_findings, refuse_together
 from ds4ctl.cli.options import home_option, json_option
 from ds4ctl.cli.output import note, print_fields, print_json, say
-from ds4ctl.cli.totals import totals_fields
+from ds4ctl.cli.status import totals_fields
 from ds4ctl.doctor.bug_report import as_markdown, scrub
 from ds4ctl.doctor.pipeline import LogReport, analyze_log
 from ds4ctl.ds4.log.reader import read_lines

@@ -12,9 +12,8 @@ from pathlib import Path
 from ds4ctl import __version__
 from ds4ctl.cli.output import print_json, say
 from ds4ctl.errors import Failed
-from ds4ctl.selftest.machine import try_machine
+from ds4ctl.selftest.machine import Outcome, try_machine
 from ds4ctl.selftest.node import TrialNode
-from ds4ctl.selftest.outcome import Outcome
 from ds4ctl.text import one_line
 
 

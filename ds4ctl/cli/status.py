@@ -14,13 +14,12 @@ from ds4ctl.api.status import (
     ProxyInfo,
     Request,
     ServerInfo,
+    Totals,
     WaitingRequest,
     model_label,
 )
 from ds4ctl.cli.options import current_home, home_option, json_option
 from ds4ctl.cli.output import for_this_home, print_fields, print_json, print_table, say
-from ds4ctl.cli.pin_text import carried_lines
-from ds4ctl.cli.totals import totals_fields
 from ds4ctl.control.client import call
 from ds4ctl.control.messages import (
     GetReadings,
@@ -201,3 +200,26 @@ def _gpu(gpu: Gpu) -> str:
         f"{power:.0f} W" if power else None,
     ]
     return f"{gpu.name or gpu.vendor}: {', '.join(filter(None, facts))}"
+
+
+def carried_lines(pin: PinInfo) -> list[str]:
+    lines = [f"+ {patch.name} ({patch.state_with_files}) {patch.subject}".rstrip() for patch in pin.patches]
+    if pin.edits:
+        lines.append(f"+ local edits ({pin.edits})")
+    if pin.binary and pin.mode != "packaged":
+        lines.append(f"runs the program {pin.binary}")
+    return lines
+
+
+def totals_fields(totals: Totals) -> list[tuple[str, str]]:
+    prompt, cached = totals.prompt_tokens, totals.cached_tokens
+    deleted = f", {counted(totals.deletions, 'deletion')} by ds4ctl" if totals.deletions else ""
+    hits = f"{totals.live_hits:,} in memory, {totals.disk_hits:,} on disk"
+    misses = "miss" if totals.live_misses == 1 else "misses"
+    return [
+        ("Requests", f"{totals.requests:,}"),
+        ("Tokens", f"{prompt:,} in prompts, {cached:,} cached ({format_share(cached, prompt)})"),
+        ("Hits", f"{hits}; {totals.live_misses:,} {misses} in memory"),
+        ("Stores", f"{totals.stores:,} ({format_size(totals.stored_bytes)} written)"),
+        ("Evictions", f"{totals.evictions:,} by the server{deleted}"),
+    ]

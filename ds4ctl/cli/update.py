@@ -11,8 +11,8 @@ from ds4ctl.api.builds import BuildEntry, UpdateCheck
 from ds4ctl.build.store import describe_source
 from ds4ctl.cli.options import current_home, home_option, json_option, yes_option
 from ds4ctl.cli.output import advise, note, print_json, print_table, say
-from ds4ctl.cli.pin_text import carried_lines
 from ds4ctl.cli.pin_variables import ignored_variables
+from ds4ctl.cli.status import carried_lines
 from ds4ctl.config.load import load_config
 from ds4ctl.control.client import call, is_running
 from ds4ctl.control.messages import (
@@ -24,10 +24,9 @@ from ds4ctl.control.messages import (
 from ds4ctl.errors import Refused
 from ds4ctl.job import Job
 from ds4ctl.units import short_commit
-from ds4ctl.update.build_listing import list_builds
 from ds4ctl.update.check import describe_moved
 from ds4ctl.update.dropped import describe_dropped
-from ds4ctl.update.patch_listing import pin_without_daemon
+from ds4ctl.update.listing import list_builds, pin_without_daemon
 from ds4ctl.update.provision import Provisioner
 from ds4ctl.update.request import UpdateRequest, describe_prepared
 

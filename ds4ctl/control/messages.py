@@ -11,9 +11,8 @@ from ds4ctl.api.builds import UpdateCheck, UpdateResult
 from ds4ctl.api.cache import CacheListing
 from ds4ctl.api.host import HostReading
 from ds4ctl.api.profile import DaemonProfile
-from ds4ctl.api.routing import RankedNode
+from ds4ctl.api.routing import RankedNode, VllmStatus
 from ds4ctl.api.status import DaemonStatus
-from ds4ctl.api.vllm import VllmStatus
 
 R = TypeVar("R")
 

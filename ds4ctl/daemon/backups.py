@@ -10,7 +10,7 @@ from ds4ctl.daemon.node import Node
 from ds4ctl.ds4 import kv
 from ds4ctl.errors import Failed
 from ds4ctl.home import Home
-from ds4ctl.host.backups import exclude_from_time_machine, find_tmutil, tag_as_cache
+from ds4ctl.host.macos import exclude_from_time_machine, find_tmutil, tag_as_cache
 
 # A folder that was deleted and made again has lost its mark.
 _RECHECK_SECONDS = 60

@@ -6,7 +6,7 @@ from functools import partial
 
 from ds4ctl.daemon.node import Node
 from ds4ctl.daemon.supervision.state_machine import State
-from ds4ctl.host.awake import Awake, find_caffeinate, staying_awake
+from ds4ctl.host.macos import Awake, find_caffeinate, staying_awake
 from ds4ctl.proxy.web_guard import is_loopback
 from ds4ctl.server.launch import configured_flags
 

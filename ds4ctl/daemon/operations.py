@@ -14,9 +14,8 @@ from ds4ctl.api.cache import CacheListing
 from ds4ctl.api.events import Event
 from ds4ctl.api.host import HostReading
 from ds4ctl.api.profile import DaemonProfile
-from ds4ctl.api.routing import RankedNode
+from ds4ctl.api.routing import RankedNode, VllmStatus
 from ds4ctl.api.status import DaemonStatus
-from ds4ctl.api.vllm import VllmStatus
 from ds4ctl.cache.indexer import Indexer
 from ds4ctl.control.messages import Refusal, Reloaded, WatchUpdate
 from ds4ctl.daemon.monitoring import profiler
@@ -29,7 +28,7 @@ from ds4ctl.daemon.supervision import state_machine as m
 from ds4ctl.daemon.supervision.state_machine import State
 from ds4ctl.daemon.tasks import BlockingCalls
 from ds4ctl.daemon.updates.updater import Updater
-from ds4ctl.host.privacy import disk_access_hint
+from ds4ctl.host.macos import disk_access_hint
 from ds4ctl.routing.node_report import encode_delta
 from ds4ctl.server.launch import configured_flags
 from ds4ctl.server.preflight import access_refusal

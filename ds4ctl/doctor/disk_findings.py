@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from ds4ctl.api.builds import BuildEntry
 from ds4ctl.api.findings import Finding
-from ds4ctl.cache.eviction.deletion import is_debris
+from ds4ctl.cache.eviction.pruning import is_debris
 from ds4ctl.cache.index import DirectoryIndex
 from ds4ctl.cache.listing import cache_entry
 from ds4ctl.cache.target import CacheTarget
@@ -14,7 +14,7 @@ from ds4ctl.ds4.source_features import Traits
 from ds4ctl.home import Home
 from ds4ctl.ledger.speeds import CLEARLY_SLOWER
 from ds4ctl.units import counted, format_size, short_commit
-from ds4ctl.update.build_listing import list_builds
+from ds4ctl.update.listing import list_builds
 
 _SHOWN_FILES = 5
 

@@ -3,10 +3,10 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from ds4ctl.api.routing import VllmStatus
 from ds4ctl.api.status import (
     Status,
 )
-from ds4ctl.api.vllm import VllmStatus
 from ds4ctl.fleet.remote import NodeFailed
 from ds4ctl.units import format_share, format_size, short_commit
 

@@ -8,12 +8,10 @@ from msgspec.structs import asdict
 
 from ds4ctl.api.prompts import DivergingText, NearestCheckpoint, PartCount, PromptCheck, TokenCount
 from ds4ctl.prompt import source
-from ds4ctl.prompt.breakdown import TokenBreakdown, count_by_part, guess_unknown, hazards
-from ds4ctl.prompt.counter import TokenCounter
-from ds4ctl.prompt.estimate import SAMPLE_BYTES, estimate
-from ds4ctl.prompt.outline import outline
+from ds4ctl.prompt.counter import TokenBreakdown, TokenCounter, count_by_part, guess_unknown, hazards
+from ds4ctl.prompt.long_text import SAMPLE_BYTES, estimate
 from ds4ctl.prompt.rawjson import NotARequest
-from ds4ctl.prompt.render import Part, render
+from ds4ctl.prompt.render import Part, outline, render
 from ds4ctl.prompt.request import ChatRequest, read_request
 from ds4ctl.prompt.template import MAX_EFFORT_CTX, Template
 from ds4ctl.units import MIB, counted

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from ds4ctl.api.cache import CacheEntry, CacheListing
 from ds4ctl.cache.eviction.cache_listing import build_listing
-from ds4ctl.cache.eviction.deletion import delete_unchanged
 from ds4ctl.cache.eviction.policy_input import REMEMBERED_EVENTS, PolicyInput
+from ds4ctl.cache.eviction.pruning import delete_unchanged
 from ds4ctl.cache.index import DirectoryIndex
 from ds4ctl.cache.target import CacheTarget
 from ds4ctl.config.load import load_config

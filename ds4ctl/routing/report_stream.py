@@ -11,7 +11,7 @@ from dataclasses import replace
 
 from ds4ctl.errors import read_error
 from ds4ctl.fleet.peers import Peer
-from ds4ctl.host.privacy import local_network_hint
+from ds4ctl.host.macos import local_network_hint
 from ds4ctl.routing.node_report import HEARTBEAT_SECONDS, NodeReport, apply_delta
 from ds4ctl.text import one_line
 from ds4ctl.units import KIB, MIB

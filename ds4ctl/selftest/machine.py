@@ -4,29 +4,70 @@ import os
 import socket
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import closing
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Literal, TypeVar
 
 import psutil
 
 from ds4ctl.build.backend import detect_backend
 from ds4ctl.cache.growth_watch import FileGrowthWatch
 from ds4ctl.cache.watcher import DirectoryWatch
+from ds4ctl.errors import Failed
 from ds4ctl.files import write_atomically
 from ds4ctl.host import system
-from ds4ctl.host.awake import Awake, staying_awake
-from ds4ctl.host.backups import exclude_from_time_machine
 from ds4ctl.host.gpu import GpuReader
+from ds4ctl.host.macos import Awake, exclude_from_time_machine, staying_awake
 from ds4ctl.host.model_memory import model_memory, read_wired_limit
 from ds4ctl.host.tools import require_tool
-from ds4ctl.selftest.outcome import NotApplicable, Outcome, require, try_call, wait_for
 from ds4ctl.server.logs import punch_hole
 from ds4ctl.server.preflight import port_failure
 from ds4ctl.units import MIB, format_size
 
+T = TypeVar("T")
+
+_WAIT_SECONDS = 30
+_POLL_SECONDS = 0.05
 _EVENT_SECONDS = 15
+
+
+@dataclass(frozen=True)
+class Outcome:
+    name: str
+    result: Literal["ok", "failed", "n/a"]
+    detail: str
+
+
+class NotApplicable(Exception):
+    """This machine has no use for the call."""
+
+
+def try_call(name: str, call: Callable[[], str]) -> Outcome:
+    try:
+        return Outcome(name, "ok", call())
+    except NotApplicable as error:
+        return Outcome(name, "n/a", str(error))
+    except Failed as error:
+        return Outcome(name, "failed", error.message)
+    except Exception as error:
+        return Outcome(name, "failed", f"{type(error).__name__}: {error}")
+
+
+def require(value: T | None, problem: str) -> T:
+    if not value:
+        raise Failed(problem)
+    return value
+
+
+def wait_for(condition: Callable[[], object], problem: str) -> None:
+    deadline = time.monotonic() + _WAIT_SECONDS
+    while not condition():
+        require(time.monotonic() < deadline, problem)
+        time.sleep(_POLL_SECONDS)
 
 
 def try_machine(folder: Path) -> Iterator[Outcome]:

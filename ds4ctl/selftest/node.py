@@ -16,7 +16,7 @@ from ds4ctl.demo.run import furnish, isolated_environment
 from ds4ctl.demo.traffic import Conversation, filler
 from ds4ctl.errors import Failed
 from ds4ctl.host.system import private_bytes
-from ds4ctl.selftest.outcome import Outcome, require, try_call, wait_for
+from ds4ctl.selftest.machine import Outcome, require, try_call, wait_for
 from ds4ctl.server.process import ServerProcess, exit_descriptor
 from ds4ctl.server.state_file import SavedState
 from ds4ctl.units import format_size

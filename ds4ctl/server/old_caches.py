@@ -5,7 +5,7 @@ from pathlib import Path
 from ds4ctl.api.cache import OtherCache
 from ds4ctl.build.history import BuildHistory
 from ds4ctl.build.store import BuildStore
-from ds4ctl.cache.eviction.deletion import delete_unchanged, is_debris
+from ds4ctl.cache.eviction.pruning import delete_unchanged, is_debris
 from ds4ctl.cache.index import DirectoryIndex
 from ds4ctl.cache.kept import Kept
 from ds4ctl.config.settings import Config

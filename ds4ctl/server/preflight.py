@@ -18,7 +18,7 @@ from ds4ctl.ds4.failures import Cause, Failure, describe_exit, explain_refusal, 
 from ds4ctl.ds4.gguf import TruncatedModel, UnreadableModel, find_model_problem
 from ds4ctl.errors import BadInput, Failed
 from ds4ctl.files import take_lock
-from ds4ctl.host.privacy import privacy_hint
+from ds4ctl.host.macos import privacy_hint
 from ds4ctl.host.system import attempt
 from ds4ctl.job import Finished, Job
 from ds4ctl.server.launch import LaunchSpec

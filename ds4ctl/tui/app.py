@@ -30,9 +30,7 @@ from ds4ctl.tui.views.ledger.requests import RequestsView
 from ds4ctl.tui.views.log.view import LogView
 from ds4ctl.tui.views.overview.view import OverviewView
 from ds4ctl.tui.widgets.dialogs import Confirm, Details
-from ds4ctl.tui.widgets.filter_box import FilterBox
-from ds4ctl.tui.widgets.footer import KeyFooter
-from ds4ctl.tui.widgets.header import Header
+from ds4ctl.tui.widgets.frame import FilterBox, Header, KeyFooter
 from ds4ctl.tui.wording import ACCENT, RESTART_COST, fields, lines, words
 
 _NODE_VIEWS: tuple[type[View], ...] = (OverviewView, RequestsView, CacheView, EventsView, BuildsView, LogView)

@@ -1,11 +1,13 @@
-"""The base class of the views, and the messages that the dashboard sends them."""
+"""The base class of the views, the messages that the dashboard sends them, and how they reload."""
 
+import time
 from collections.abc import Awaitable, Callable, Mapping
 from typing import TYPE_CHECKING, ClassVar, cast
 
 from textual import events, on, work
 from textual.containers import Vertical
 from textual.content import Content
+from textual.dom import DOMNode
 from textual.message import Message
 from textual.reactive import var
 
@@ -16,6 +18,11 @@ from ds4ctl.tui.widgets.dialogs import Details
 
 if TYPE_CHECKING:
     from ds4ctl.tui.app import Dashboard
+
+_LEAST_PAUSE_SECONDS = 0.5
+# Loading then takes at most a fiftieth of the time, in the daemon and here together.
+_PAUSE_PER_SECOND_SPENT = 50
+LONGEST_PAUSE_SECONDS = 120.0
 
 
 class SessionChanged(Message, bubble=False):
@@ -78,3 +85,38 @@ class View(Vertical):
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool | None:
         return self.session.may_change or action not in self.CHANGING_ACTIONS
+
+
+class Refetch:
+    """Loads something costly again only when it has changed, and only as often as its cost allows."""
+
+    def __init__(
+        self, owner: DOMNode, load: Callable[[], Awaitable[None]], clock: Callable[[], float] = time.monotonic
+    ) -> None:
+        self._owner, self._load, self._clock = owner, load, clock
+        self._loaded: tuple[object, object] | None = None
+        self._not_before = 0.0
+        self._busy = False
+        self.longest_pause = LONGEST_PAUSE_SECONDS
+        self.is_behind = False
+        """Whether the source has changed, and the next load waits for the pause to end."""
+
+    def load_if_changed(self, urgent: object, routine: object) -> None:
+        """Both arguments stand for the state of the source. A change in `urgent` ignores the pause."""
+        self.is_behind = False
+        if self._busy or self._loaded == (urgent, routine):
+            return
+        if self._loaded and self._loaded[0] == urgent and self._clock() < self._not_before:
+            self.is_behind = True
+            return
+        self._busy, self._loaded = True, (urgent, routine)
+        self._owner.run_worker(self._run(), group="refetch")
+
+    async def _run(self) -> None:
+        started = self._clock()
+        try:
+            await self._load()
+        finally:
+            pause = (self._clock() - started) * _PAUSE_PER_SECOND_SPENT
+            self._not_before = self._clock() + max(min(pause, self.longest_pause), _LEAST_PAUSE_SECONDS)
+            self._busy = False

@@ -22,7 +22,7 @@ from ds4ctl.config.settings import Config, SourceSettings
 from ds4ctl.config.toml_file import decode, parse_toml, read_file
 from ds4ctl.errors import BadInput, Failed, Refused
 from ds4ctl.home import Home
-from ds4ctl.host.awake import Awake, staying_awake
+from ds4ctl.host.macos import Awake, staying_awake
 from ds4ctl.job import Cancelled, Job
 from ds4ctl.pin.checkout import Checkout, ensure_clone, locked
 from ds4ctl.pin.export import edits_digest, export_edited

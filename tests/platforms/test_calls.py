@@ -24,7 +24,7 @@ from ds4ctl.daemon.keep_awake import KeepAwake
 from ds4ctl.daemon.monitoring import warnings
 from ds4ctl.daemon.supervision.state_machine import State
 from ds4ctl.home import Home
-from ds4ctl.host import privacy, system
+from ds4ctl.host import macos, system
 from ds4ctl.routing import report_stream
 from ds4ctl.routing.vllm import tokens
 from ds4ctl.server import preflight
@@ -75,7 +75,7 @@ def test_a_port_that_macos_would_share_counts_as_taken(monkeypatch, taken, wante
 
 
 def test_a_cache_behind_the_privacy_settings_names_them(monkeypatch, tmp_path):
-    as_darwin(monkeypatch, privacy)
+    as_darwin(monkeypatch, macos)
     with monkeypatch.context() as patch:
         patch.setattr(os, "open", raising(PermissionError(errno.EPERM, "Operation not permitted")))
         assert "Privacy & Security" in preflight.cache_failure(tmp_path / "kv").hint
@@ -84,7 +84,7 @@ def test_a_cache_behind_the_privacy_settings_names_them(monkeypatch, tmp_path):
 
 
 def test_no_route_to_host_names_local_network_privacy(monkeypatch):
-    as_darwin(monkeypatch, privacy)
+    as_darwin(monkeypatch, macos)
     unreachable = OSError(errno.EHOSTUNREACH, "Connect call failed")
 
     async def ask_both():
@@ -95,7 +95,7 @@ def test_no_route_to_host_names_local_network_privacy(monkeypatch):
         assert "Local Network" in await report_stream._read_reports(ssh, print, 30)
 
     asyncio.run(ask_both())
-    assert privacy.local_network_hint("Connection refused") == ""
+    assert macos.local_network_hint("Connection refused") == ""
 
 
 def test_time_asleep_within_a_request_does_not_raise_the_hang_limit(monkeypatch, tmp_path):

@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from ds4ctl.prompt import batches
+from ds4ctl.prompt import tokenizer as module
 
 ALPHABETS = {
     "prose": ["the ", "cache", " server", ".\n", "  ", "\t", "!x", "é", "中文", "2026", "<think>"],
@@ -18,9 +18,9 @@ ALPHABETS = {
 @pytest.mark.parametrize("alphabet", ALPHABETS.values(), ids=ALPHABETS)
 def test_a_long_text_is_merged_in_windows_and_gives_the_same_tokens(tokenizer, monkeypatch, alphabet):
     text = "".join(random.Random(0).choices(alphabet, k=40_000)).encode(errors="surrogateescape")
-    monkeypatch.setattr(batches, "WINDOW_BYTES", len(text))
+    monkeypatch.setattr(module, "WINDOW_BYTES", len(text))
     whole, sizes = tokenizer.encode(text), tokenizer.sizes(text)
-    monkeypatch.setattr(batches, "WINDOW_BYTES", 5000)
+    monkeypatch.setattr(module, "WINDOW_BYTES", 5000)
     merged, encode = [], tokenizer._encode_stretch
     monkeypatch.setattr(tokenizer, "_encode_stretch", lambda part: merged.append(len(part)) or encode(part))
     assert (tokenizer.encode(text), tokenizer.sizes(text)) == (whole, sizes)

@@ -9,9 +9,8 @@ from pathlib import Path
 import pytest
 
 from ds4ctl.errors import BadInput
-from ds4ctl.prompt.breakdown import count_by_part
 from ds4ctl.prompt.checkpoint_texts import read_template, read_text
-from ds4ctl.prompt.counter import TokenCounter
+from ds4ctl.prompt.counter import TokenCounter, count_by_part
 from ds4ctl.prompt.matching import Rules, best_hit, prefixes
 from ds4ctl.prompt.rawjson import MAX_BYTES
 from ds4ctl.prompt.render import known_text, render

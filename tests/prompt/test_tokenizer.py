@@ -6,12 +6,10 @@ import pytest
 
 from ds4ctl.ds4.families.deepseek_v4 import FAMILY as V4
 from ds4ctl.errors import BadInput
-from ds4ctl.prompt.breakdown import hazards
-from ds4ctl.prompt.counter import TokenCounter
-from ds4ctl.prompt.estimate import SAMPLE_BYTES, estimate
+from ds4ctl.prompt.counter import TokenCounter, hazards
+from ds4ctl.prompt.long_text import SAMPLE_BYTES, estimate, trim
 from ds4ctl.prompt.template import USER
 from ds4ctl.prompt.tokenizer import Tokenizer
-from ds4ctl.prompt.trim import trim
 from ds4ctl.prompt.vocabulary import read_vocabulary
 from tests.prompt.vocabularies import v4_arrays, write_gguf
 from tests.support.captures import DATA

@@ -7,7 +7,7 @@ from ds4ctl.config.load import load_config
 from ds4ctl.home import Home
 from ds4ctl.job import Job
 from ds4ctl.pin.patches.from_file import read_patch_file
-from ds4ctl.update.patch_listing import list_patches
+from ds4ctl.update.listing import list_patches
 from ds4ctl.update.provision import Provisioner
 from ds4ctl.update.request import UpdateRequest
 from tests.support.repos import commit, git, make_repo

@@ -21,7 +21,7 @@ from ds4ctl.tui.feeds.standalone import StandaloneFeed
 from ds4ctl.tui.session import Session
 from ds4ctl.tui.views.builds import wording as builds_wording
 from ds4ctl.tui.views.builds.view import Check
-from ds4ctl.update.build_listing import list_builds
+from ds4ctl.update.listing import list_builds
 from tests.support.captures import capture_log
 from tests.support.repos import git
 from tests.support.waiting import until

@@ -14,8 +14,8 @@ from ds4ctl.tui.app import Dashboard
 from ds4ctl.tui.feeds.daemon import DaemonFeed
 from ds4ctl.tui.feeds.feed import Outage, Report
 from ds4ctl.tui.feeds.standalone import StandaloneFeed
-from ds4ctl.tui.refetch import Refetch
 from ds4ctl.tui.session import Session
+from ds4ctl.tui.view import Refetch
 from ds4ctl.tui.views.cache.catalog import ORDERS, Catalog
 from ds4ctl.tui.views.cache.texts import nearest
 from ds4ctl.tui.views.cache.wording import split

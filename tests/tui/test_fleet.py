@@ -5,7 +5,7 @@ from asyncio import to_thread
 
 import pytest
 
-from ds4ctl.api.vllm import BlockGroup, VllmStatus
+from ds4ctl.api.routing import BlockGroup, VllmStatus
 from ds4ctl.config.load import load_config
 from ds4ctl.config.settings import NodeSettings
 from ds4ctl.demo.repository import add_commit

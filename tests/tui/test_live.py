@@ -17,7 +17,7 @@ from ds4ctl.tui.app import Dashboard
 from ds4ctl.tui.feeds.daemon import DaemonFeed
 from ds4ctl.tui.feeds.standalone import StandaloneFeed
 from ds4ctl.tui.session import Session
-from ds4ctl.tui.views.overview.event_list import EventList
+from ds4ctl.tui.widgets.event_rows import EventList
 from tests.support.captures import capture_log, restore_cache
 from tests.support.command import ds4ctl, ds4ctl_json
 from tests.support.repos import git

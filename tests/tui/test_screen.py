@@ -13,7 +13,7 @@ from ds4ctl.tui.app import Dashboard
 from ds4ctl.tui.feeds.feed import KEPT_EVENTS, Outage, Report
 from ds4ctl.tui.session import Session
 from ds4ctl.tui.views.overview import wording as overview_wording
-from ds4ctl.tui.views.overview.event_list import EventList
+from ds4ctl.tui.widgets.event_rows import EventList
 from ds4ctl.units import GIB, MIB
 from tests.tui.canned import (
     COMMIT,

@@ -12,10 +12,10 @@ from ds4ctl.api import events as ev
 from ds4ctl.api.cache import CacheListing
 from ds4ctl.api.events import Event
 from ds4ctl.cache.eviction.cache_listing import build_listing
-from ds4ctl.cache.eviction.deletion import delete_unchanged
 from ds4ctl.cache.eviction.policy import Victim
 from ds4ctl.cache.eviction.policy_input import REMEMBERED_EVENTS, PolicyInput
 from ds4ctl.cache.eviction.prompt_samples import SampledRequest, Samples
+from ds4ctl.cache.eviction.pruning import delete_unchanged
 from ds4ctl.cache.indexer import Indexer
 from ds4ctl.cache.kept import FILE_HISTORY_KINDS, UNEXPLAINED, Kept, ends_file, why_released
 from ds4ctl.ds4.kv import CacheFile

@@ -6,8 +6,7 @@ from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 
-from ds4ctl.api.routing import RankedNode
-from ds4ctl.api.vllm import VllmStatus
+from ds4ctl.api.routing import RankedNode, VllmStatus
 from ds4ctl.config.settings import Config, NodeSettings
 from ds4ctl.daemon.monitoring.health import HealthCheck
 from ds4ctl.daemon.node import Node

@@ -16,8 +16,7 @@ from zmq.utils.monitor import parse_monitor_message
 
 from ds4ctl.routing.vllm import wire
 from ds4ctl.routing.vllm.endpoints import Endpoints
-from ds4ctl.routing.vllm.index import BlockIndex
-from ds4ctl.routing.vllm.yielding import Yielder
+from ds4ctl.routing.vllm.index import BlockIndex, Yielder
 
 log = logging.getLogger(__name__)
 

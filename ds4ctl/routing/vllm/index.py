@@ -8,7 +8,9 @@ tier, or from every tier if it names none. A store whose parent is unknown is co
 base model until the node stores a block for it.
 """
 
+import asyncio
 import os
+import time
 from array import array
 from collections import Counter, OrderedDict
 from collections.abc import Iterator, Sequence
@@ -28,6 +30,7 @@ MAX_ADAPTERS = 1024
 _NOTHING: Held = frozenset()
 # This is secret, so that a key cannot be checked against a guessed prompt outside this process.
 _ROOT = os.urandom(16)
+SLICE_SECONDS = 0.002
 
 
 @dataclass(slots=True)
@@ -233,3 +236,16 @@ class BlockIndex:
     def _unlist(self, name: Hash, block: _Block) -> None:
         if block.key is not None and self._by_key.get(block.key) == name:
             del self._by_key[block.key]
+
+
+class Yielder:
+    """Cuts long work on the event loop into slices."""
+
+    def __init__(self) -> None:
+        self._until = time.monotonic() + SLICE_SECONDS
+
+    async def yield_if_due(self) -> None:
+        """Let other tasks run if this one has run for a whole slice."""
+        if time.monotonic() >= self._until:
+            await asyncio.sleep(0)
+            self._until = time.monotonic() + SLICE_SECONDS

@@ -8,13 +8,13 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
-from ds4ctl.api.vllm import BlockGroup, Skipped, VllmStatus
+from ds4ctl.api.routing import BlockGroup, Skipped, VllmStatus
 from ds4ctl.config.settings import ModelSettings, NodeSettings
 from ds4ctl.errors import Failed
 from ds4ctl.routing.vllm import rules
 from ds4ctl.routing.vllm.endpoints import endpoints
+from ds4ctl.routing.vllm.index import Yielder
 from ds4ctl.routing.vllm.tokens import NoTokens, tokens_of
-from ds4ctl.routing.vllm.yielding import Yielder
 from ds4ctl.text import one_line
 
 if TYPE_CHECKING:

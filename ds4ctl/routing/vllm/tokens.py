@@ -11,7 +11,7 @@ from typing import Annotated, Any
 
 import msgspec
 
-from ds4ctl.host.privacy import local_network_hint
+from ds4ctl.host.macos import local_network_hint
 from ds4ctl.units import MIB
 
 MAX_REPLY = 16 * MIB

@@ -1,16 +1,21 @@
 """Small widgets that are drawn again only when what they show has changed."""
 
+from collections.abc import Iterable
 from typing import ClassVar
 
+from rich.segment import Segment
+from rich.style import Style
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 from textual.containers import Vertical, VerticalScroll
 from textual.content import Content
 from textual.geometry import Size
+from textual.strip import Strip
 from textual.widget import Widget
 from textual.widgets import Digits
 
 from ds4ctl.tui import wording
+from ds4ctl.tui.wording import COLOURS
 
 
 class Lines(Widget):
@@ -80,3 +85,24 @@ class Tile(Vertical):
             self._digits.update(digits)
         self._value.show(wording.words(figure.value))
         self._remark.show(wording.words(figure.remark))
+
+
+class RowPanel(Widget):
+    """Uses Textual's line API, so that only visible rows cost anything."""
+
+    COMPONENT_CLASSES: ClassVar[set[str]] = {f"tone--{name}" for name in COLOURS}
+
+    @property
+    def row_width(self) -> int:
+        return self.scrollable_content_region.width
+
+    def tone_style(self, tone: str) -> Style:
+        """The style that the stylesheet gives to the component class `tone--NAME`."""
+        return self.get_component_rich_style(f"tone--{tone}")
+
+    def row(self, y: int) -> Iterable[Segment]:
+        """The row is then cut or padded to `row_width`."""
+        raise NotImplementedError
+
+    def render_line(self, y: int) -> Strip:
+        return Strip(self.row(y)).adjust_cell_length(self.row_width, self.tone_style("plain"))

@@ -20,7 +20,7 @@ from textual.strip import Strip
 from textual.widget import Widget
 
 from ds4ctl.text import one_line
-from ds4ctl.tui.widgets.row_panel import RowPanel
+from ds4ctl.tui.widgets.panels import RowPanel
 
 Row = TypeVar("Row")
 

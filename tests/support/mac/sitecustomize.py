@@ -31,7 +31,7 @@ if "no-socket-counters" in QUIRKS:
 
 # Only a launchd job is refused, and its stand-in passes no HOME on.
 if "privacy" in QUIRKS and "HOME" not in os.environ:
-    from ds4ctl.host import privacy
+    from ds4ctl.host import macos
 
-    privacy.sys = SimpleNamespace(platform="darwin", executable=sys.executable)
+    macos.sys = SimpleNamespace(platform="darwin", executable=sys.executable)
     sys.addaudithook(refuse_model)

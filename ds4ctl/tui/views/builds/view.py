@@ -19,10 +19,9 @@ from ds4ctl.api.builds import BuildEntry, Commit, Dropped, PatchInfo, UpdateChec
 from ds4ctl.api.events import RequestEvent
 from ds4ctl.errors import Failed, Refused
 from ds4ctl.ledger.speeds import Speeds
-from ds4ctl.tui.refetch import Refetch
 from ds4ctl.tui.run_cli import as_typed, run_command
 from ds4ctl.tui.session import Session
-from ds4ctl.tui.view import SecondPassed, SessionChanged, View
+from ds4ctl.tui.view import Refetch, SecondPassed, SessionChanged, View
 from ds4ctl.tui.views.builds import wording as say
 from ds4ctl.tui.views.builds.patches import PATCH_COLUMNS, PatchRow, patch_fields, patch_rows, patch_summary
 from ds4ctl.tui.widgets.command_output import CommandOutput
@@ -31,8 +30,8 @@ from ds4ctl.tui.widgets.panels import Lines, Prose
 from ds4ctl.tui.widgets.table import Column, Table
 from ds4ctl.tui.wording import ACCENT, WARN, fields, words
 from ds4ctl.units import short_commit
-from ds4ctl.update.build_listing import list_builds
 from ds4ctl.update.dropped import describe_dropped
+from ds4ctl.update.listing import list_builds
 
 _SAMPLED_REQUESTS = 500
 _TABLE_FRAME = 3

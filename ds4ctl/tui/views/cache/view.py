@@ -22,9 +22,8 @@ from ds4ctl.api.status import Status
 from ds4ctl.cache.eviction.pruning import can_prune_by_name
 from ds4ctl.cache.kept import Kept
 from ds4ctl.errors import Failed
-from ds4ctl.tui.refetch import LONGEST_PAUSE_SECONDS, Refetch
 from ds4ctl.tui.session import Session
-from ds4ctl.tui.view import SecondPassed, SessionChanged, View
+from ds4ctl.tui.view import LONGEST_PAUSE_SECONDS, Refetch, SecondPassed, SessionChanged, View
 from ds4ctl.tui.views.cache import wording as say
 from ds4ctl.tui.views.cache.catalog import CONVERSATION_ORDERS, ORDERS, Catalog, is_descending, role_of
 from ds4ctl.tui.views.cache.conversations import Conversation, read_clients, used_at

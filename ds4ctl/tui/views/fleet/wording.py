@@ -2,7 +2,7 @@
 
 from textual.content import Content
 
-from ds4ctl.api.vllm import BlockGroup
+from ds4ctl.api.routing import BlockGroup
 from ds4ctl.fleet.node_status import NodeStatus
 from ds4ctl.tui.wording import ACCENT, MUTED, STATES, facts, lines, needing_attention, on_top, words
 from ds4ctl.units import counted, format_share, format_size

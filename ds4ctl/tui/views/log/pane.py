@@ -14,7 +14,7 @@ from textual.strip import Strip
 
 from ds4ctl.ds4.log.phrases import prefix_length
 from ds4ctl.tui.views.log.reader import Line
-from ds4ctl.tui.widgets.row_panel import RowPanel
+from ds4ctl.tui.widgets.panels import RowPanel
 
 _SIDEWAYS = 20
 _PROGRESS = re.compile(

@@ -13,7 +13,7 @@ from ds4ctl.ledger.timeline import Bucket, Timeline
 from ds4ctl.text import one_line
 from ds4ctl.tui.views.overview import plot
 from ds4ctl.tui.views.overview.wording import server_memory
-from ds4ctl.tui.widgets.row_panel import RowPanel
+from ds4ctl.tui.widgets.panels import RowPanel
 from ds4ctl.tui.wording import BAD, WARN, abbreviated, facts, speed, words
 from ds4ctl.units import GIB, MIB, counted, format_share, format_size
 

@@ -20,9 +20,9 @@ from ds4ctl.tui.view import SecondPassed, SessionChanged, View
 from ds4ctl.tui.views.overview import actions
 from ds4ctl.tui.views.overview import wording as say
 from ds4ctl.tui.views.overview.charts import CacheChart, HitChart, MemoryChart, SpeedChart, TokenChart
-from ds4ctl.tui.views.overview.event_list import EventList
 from ds4ctl.tui.views.overview.plot import short_duration
 from ds4ctl.tui.widgets.dialogs import Details
+from ds4ctl.tui.widgets.event_rows import EventList
 from ds4ctl.tui.widgets.panels import Lines, Prose, Scroller, Tile
 from ds4ctl.tui.wording import (
     GOOD,

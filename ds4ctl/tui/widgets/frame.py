@@ -1,4 +1,4 @@
-"""The lines above every view: the node's health, the tabs with the filter, and the demo's caption."""
+"""What surrounds every view: the header with its tabs, the filter box and the footer."""
 
 from collections.abc import Sequence
 
@@ -6,7 +6,7 @@ from textual.app import ComposeResult
 from textual.containers import Horizontal, VerticalGroup
 from textual.content import Content
 from textual.reactive import var
-from textual.widgets import Tab, Tabs
+from textual.widgets import Footer, Input, Tab, Tabs
 
 from ds4ctl.tui.session import Session
 from ds4ctl.tui.widgets.panels import Lines
@@ -59,3 +59,24 @@ class Header(VerticalGroup):
         if session.readonly:
             parts.append(words("read-only", MUTED))
         return words("  ").join([*parts, words(session.feed.title, MUTED)])
+
+
+class FilterBox(Input):
+    def __init__(self, text: str, hint: str) -> None:
+        super().__init__(text, placeholder=f"/ {hint}", compact=True)
+        self.cursor_blink = False
+
+
+class KeyFooter(Footer):
+    _built_for: object = None
+
+    async def recompose(self) -> None:
+        """Textual asks for this at every change of focus, and it mounts a new widget for each key."""
+        keys = [(active.binding, active.enabled) for active in self.screen.active_bindings.values()]
+        if (keys, self.show_command_palette) == self._built_for:
+            return
+        self._built_for = (keys, self.show_command_palette)
+        await super().recompose()
+        # Each key is bound to `compact`, and Textual 8.2 frees removed keys only when `compact` is set.
+        # Without this, every change of view would keep about 200 KiB.
+        self.mutate_reactive(Footer.compact)
