@@ -102,3 +102,18 @@ def test_a_reload_an_update_and_a_wiped_cache_keep_the_loop_off_the_disk(node, d
     add_commit(node.repo, "Change something")
     node.run("update", "--now")
     node.run("cache", "ls")
+
+
+def test_status_answers_while_the_homes_disk_hangs_and_a_crash_is_mended_afterwards(node):
+    node.env["DS4CTL_TEST_DISK"] = str(node.home.state)
+    node.env["PYTHONPATH"] = str(Path(__file__).parents[1] / "support/slow_disk")
+    pid = node.up()["pid"]
+    (flag := node.home.state.parent / "hang").touch()
+    try:
+        assert warning(node, "The disk of the home")
+        node.kill(pid)
+        until(lambda: node.server()["pid"] is None)
+    finally:
+        flag.unlink()
+    assert [node.until_state("serving", other_than=pid)["pid"]] == node.server_pids()
+    assert not warning(node, "The disk of the home")

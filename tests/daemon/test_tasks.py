@@ -86,3 +86,15 @@ def test_a_call_that_hangs_holds_one_thread_and_holds_up_no_other_call():
         assert len(threads) == 2
 
     asyncio.run(trial())
+
+
+def test_a_change_that_nobody_announces_is_still_seen(monkeypatch):
+    monkeypatch.setattr(tasks, "_RECHECK_SECONDS", 0.01)
+
+    async def trial():
+        changes, changed = tasks.ChangeSignal(), []
+        asyncio.get_running_loop().call_soon(changed.append, True)
+        await asyncio.wait_for(changes.until(lambda: changed), 30)
+        return changed
+
+    assert asyncio.run(trial()) == [True]
