@@ -19,7 +19,7 @@ from tests.support import leaks
 def test_nothing_grows(node, probe, count, monkeypatch):
     # A run this short ends before the daemon's bounded buffers are full. It may also span the first read of
     # the builds' speeds, a second after the start, whose descriptor SQLite keeps for the next reader.
-    slack = {"KiB": 4096, "Python blocks": 12_000, "descriptors": 1}
+    slack = {"Python blocks": 12_000, "descriptors": 1}
     monkeypatch.setattr(leaks, "SLACK", leaks.SLACK | slack)
     assert [result for result in probe(node, count) if not result[-1]] == []
 

@@ -21,8 +21,9 @@ from tests.support.repos import git
 from tests.support.waiting import until
 
 READINGS = 12
-# Growth that is not a leak: the allocator's, a pool's next thread, and a task that is just passing.
-SLACK = {"KiB": 2048, "Python blocks": 3000, "descriptors": 0, "threads": 2, "tasks": 2}
+# Growth that is not a leak: a cache's, a pool's next thread, and a task that is just passing.
+# RSS is only shown, since the allocator keeps memory that Python has freed.
+SLACK = {"Python blocks": 3000, "descriptors": 0, "threads": 2, "tasks": 2}
 _EVENT_BYTES = 500
 _MONTH = 30 * 86400
 # A daemon that starts with this on its path keeps something of each kind for every client.
@@ -49,7 +50,7 @@ def _holdings(node):
     node.status()
     found = node.call("profile", seconds=0)
     figures = (found["resident_bytes"] // 1024, found["python_blocks"], found["descriptors"])
-    return dict(zip(SLACK, (*figures, len(found["threads"]), found["tasks"]), strict=True))
+    return dict(zip(["KiB", *SLACK], (*figures, len(found["threads"]), found["tasks"]), strict=True))
 
 
 def repeat(node, what, count, step):
@@ -61,11 +62,11 @@ def repeat(node, what, count, step):
             readings += (_holdings(node) for _ in range(2))
     third = len(readings) // 3
     middle, last = (
-        {kind: min(reading[kind] for reading in part) for kind in SLACK}
+        {kind: min(reading[kind] for reading in part) for kind in readings[0]}
         for part in (readings[third:-third], readings[-third:])
     )
     grown = [kind for kind, slack in SLACK.items() if last[kind] - middle[kind] > slack]
-    figures = (f"{last[k]:,} {k} ({last[k] - middle[k]:+,}{', GROWING' * (k in grown)})" for k in SLACK)
+    figures = (f"{last[k]:,} {k} ({last[k] - middle[k]:+,}{', GROWING' * (k in grown)})" for k in last)
     yield f"Flat over {what}", ", ".join(figures), not grown
     yield retention(node)
 
