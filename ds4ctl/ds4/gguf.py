@@ -7,6 +7,7 @@ import stat
 import struct
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -100,6 +101,27 @@ def weights_digest(path: Path) -> str:
             for sample in range(_DIGEST_SAMPLES):
                 offset = _DIGEST_HEAD + span * sample // (_DIGEST_SAMPLES - 1)
                 digest.update(os.pread(file.fileno(), _DIGEST_SAMPLE, offset))
+    return digest.hexdigest()
+
+
+def tensors_digest(shards: Iterable[Path]) -> str:
+    """Covers each header, and 4 KiB at the start, the middle and the end of every tensor.
+
+    A tensor ends where the next one starts, so that learning a new type of tensor cannot change the digest.
+    """
+    digest = hashlib.sha256()
+    for path in shards:
+        with _opened(path) as file:
+            header = _Header(file, path)
+            header.metadata(set(), to_the_end=True)
+            offsets = {offset for _, offset, _ in header.tensors()}
+            data = header.data_start()
+            digest.update(os.pread(file.fileno(), min(data, MAX_READ_BYTES), 0))
+            starts = sorted(data + offset for offset in offsets if data + offset < header.size)
+            for start, end in pairwise([*starts, header.size]):
+                length = min(end - start, _DIGEST_SAMPLE)
+                for offset in sorted({start, (start + end - length) // 2, end - length}):
+                    digest.update(os.pread(file.fileno(), length, offset))
     return digest.hexdigest()
 
 

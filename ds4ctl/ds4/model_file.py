@@ -60,7 +60,7 @@ def inspect_model(path: Path) -> ModelFile:
     size = resident = 0
     is_resident = True
     try:
-        for shard in _shards(path):
+        for shard in shards_of(path):
             shard_size = shard.stat().st_size
             size += shard_size
             if is_resident:
@@ -81,7 +81,12 @@ def _kind(path: Path, architecture: str) -> Kind:
     return Kind.MODEL
 
 
-def _shards(path: Path) -> list[Path]:
+def has_all_shards(path: Path) -> bool:
+    named = _SHARD.fullmatch(path.name)
+    return not named or len(shards_of(path)) >= int(named[3])
+
+
+def shards_of(path: Path) -> list[Path]:
     if not (named := _SHARD.fullmatch(path.name)):
         return [path]
     return sorted(

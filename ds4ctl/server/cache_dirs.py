@@ -6,7 +6,9 @@ change. The old files then move to a subfolder, where the server does not look, 
 
 import os
 import stat
-from contextlib import suppress
+import threading
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
@@ -28,7 +30,7 @@ from ds4ctl.privacy import make_private
 from ds4ctl.server.cache_mounts import remember_mount, unmounted_failure
 from ds4ctl.server.cache_record import CacheRecord, Contents, read_record, write_record
 from ds4ctl.server.home_identity import HomeIdentity, is_same_folder, is_still_at
-from ds4ctl.server.launch import LaunchSpec
+from ds4ctl.server.launch import NOT_WHOLE, LaunchSpec, tensors_of, weights_of
 from ds4ctl.server.state_file import SavedState
 from ds4ctl.units import counted
 
@@ -40,6 +42,7 @@ _HOW_TO_CONFIRM = (
     "set aside until their owner returns. Or unset cache.dir, and each gets its own folder."
 )
 _HOW_TO_PART = "Give this node a cache.dir of its own, or unset it."
+_locks: dict[str, threading.Lock] = {}
 
 
 @dataclass(frozen=True)
@@ -164,11 +167,37 @@ def check_takeover(home: Home, launch: LaunchSpec, confirmed: bool, is_imminent:
         history.confirmed = list(conflict.consents)
 
 
+@contextmanager
+def _alone_in(directory: Path) -> Iterator[bool]:
+    """False while a call that timed out on a slow disk still works there.
+
+    Nobody waits for the lock, since a caller that has given up would then move files under a later server.
+    """
+    lock = _locks.setdefault(str(directory), threading.Lock())
+    is_alone = lock.acquire(blocking=False)
+    try:
+        yield is_alone
+    finally:
+        if is_alone:
+            lock.release()
+
+
 def claim_cache_dir(home: Home, launch: LaunchSpec) -> Failure | None:
     """Just before a launch, with no server running. Each step can be repeated after a crash."""
-    directory, wanted, ownership = launch.flags.cache_dir, launch.cache_contents, CacheOwnership(home)
     _hide_trace(launch)
-    if not (directory and wanted) or launch.flags.is_worker:
+    directory = launch.flags.cache_dir
+    if not directory or launch.flags.is_worker:
+        return None
+    with _alone_in(directory) as is_alone:
+        if is_alone:
+            return _claim(home, launch, directory)
+    reason = f"an earlier start is still waiting for the disk of the cache directory {directory}"
+    return Failure(Cause.CACHE_UNUSABLE, reason, "The server starts as soon as that disk answers.")
+
+
+def _claim(home: Home, launch: LaunchSpec, directory: Path) -> Failure | None:
+    wanted, ownership = launch.cache_contents, CacheOwnership(home)
+    if not wanted:
         return None
     if failure := unmounted_failure(home, directory):
         return failure
@@ -238,10 +267,11 @@ def _note_claim(home: Home, directory: Path, contents: Contents) -> None:
         history.confirmed = [consent for consent in history.confirmed if _FROM_HOME not in consent]
 
 
-def record_known_caches(home: Home, last: LaunchSpec) -> None:
+def record_known_caches(home: Home, last: LaunchSpec, presets: Iterable[Path] = ()) -> None:
     """Writes the records that 0.1.0 did not, and the new place of a moved home. Checkpoints become private.
 
-    0.1.0 kept one cache for all settings, so each is taken to be for those of the last launch.
+    0.1.0 kept one cache for all settings, so each is taken to be for those of the last launch. 0.2.0 did
+    not record tensors, so those are taken from the last model, or else from the first of `presets` that fits.
     """
     ownership, directory = CacheOwnership(home), last.flags.cache_dir
     folders = ownership.folders()
@@ -252,12 +282,23 @@ def record_known_caches(home: Home, last: LaunchSpec) -> None:
         folders.append((directory, record))
         if os.path.isdir(directory):
             remember_mount(home, directory)
+    unknown = {record.contents.weights for _, record in folders if not record.contents.tensors}
+    tensors: dict[str, str] = {}
+    for model in (last.flags.model, *presets):
+        weights = (weights_of(model) or "")[:16] if unknown else ""
+        if weights in unknown and (found := tensors_of(model)) != NOT_WHOLE:
+            tensors[weights] = found
+            unknown.remove(weights)
     for folder, record in folders:
-        contents = record.contents
+        contents = replace(
+            record.contents, tensors=record.contents.tensors or tensors.get(record.contents.weights)
+        )
         if contents.settings is None:
             contents = replace(contents, settings=last.state_settings)
-        with suppress(OSError):
-            write_record(folder, ownership.new_record(contents))
+        with _alone_in(folder) as is_alone, suppress(OSError):
+            # If this call has timed out, a start may have claimed the folder since.
+            if is_alone and ownership.record_of(folder) == record:
+                write_record(folder, ownership.new_record(contents))
 
 
 def restore_cache_dir(home: Home, launch: LaunchSpec) -> bool:

@@ -20,6 +20,8 @@ class Contents(msgspec.Struct, frozen=True):
     payload_abi: int
     settings: dict[str, str] | None = None
     """Those that change the model's state. None if they were never recorded, which fits any."""
+    tensors: str | None = None
+    """A finer digest than `weights`, which can miss a whole tensor. None fits any, as above."""
 
     @classmethod
     def from_base_name(cls, name: str) -> "Contents | None":
@@ -32,7 +34,8 @@ class Contents(msgspec.Struct, frozen=True):
 
     @property
     def name(self) -> str:
-        return self.name_with_settings if self.settings else self.base_name
+        name = self.name_with_settings if self.settings else self.base_name
+        return f"{name}-{self.tensors}" if self.tensors else name
 
     @property
     def name_with_settings(self) -> str:
@@ -41,7 +44,7 @@ class Contents(msgspec.Struct, frozen=True):
 
     def difference(self, wanted: "Contents") -> str | None:
         """What these checkpoints were made with, in words. None if they suit `wanted`."""
-        if self.weights != wanted.weights:
+        if self.weights != wanted.weights or len({self.tensors, wanted.tensors} - {None}) > 1:
             return "other weights"
         if self.payload_abi != wanted.payload_abi:
             return "another payload format"
@@ -64,8 +67,9 @@ def read_record(directory: Path) -> CacheRecord | None:
         record = msgspec.convert(read_json(directory / RECORD_FILE), CacheRecord)
     except (OSError, ValueError):
         return None
-    # These two become part of a folder's name.
-    return record if record.home_id.isalnum() and record.contents.weights.isalnum() else None
+    # These become part of a folder's name.
+    parts = record.home_id, record.contents.weights, record.contents.tensors or "0"
+    return record if all(map(str.isalnum, parts)) else None
 
 
 def write_record(directory: Path, record: CacheRecord) -> None:
@@ -76,7 +80,14 @@ def write_record(directory: Path, record: CacheRecord) -> None:
 
 
 def default_directory(caches: Path, wanted: Contents) -> Path:
-    """The folder for these contents. The short name stays with the settings that had it first."""
+    """The folder for these contents. A shorter name stays with the tensors and settings that had it first."""
+    folder, longest = _for_settings(caches, wanted), caches / wanted.name
+    record = read_record(folder)
+    is_taken = record and record.contents.tensors not in (None, wanted.tensors)
+    return longest if is_taken or longest.is_dir() else folder
+
+
+def _for_settings(caches: Path, wanted: Contents) -> Path:
     short, long = caches / wanted.base_name, caches / wanted.name_with_settings
     if long.is_dir():
         return long

@@ -3,6 +3,7 @@
 import os
 import zlib
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 from pathlib import Path
@@ -13,7 +14,8 @@ from ds4ctl.cache.target import CacheTarget
 from ds4ctl.config.settings import CacheSettings, Config
 from ds4ctl.config.toml_file import format_key
 from ds4ctl.ds4.flags import DEFAULT_LOCK_FILE, ServerFlags, sets_budget
-from ds4ctl.ds4.gguf import weights_digest
+from ds4ctl.ds4.gguf import tensors_digest, weights_digest
+from ds4ctl.ds4.model_file import has_all_shards, shards_of
 from ds4ctl.ds4.model_state import state_settings
 from ds4ctl.errors import BadInput
 from ds4ctl.home import Home
@@ -23,6 +25,7 @@ from ds4ctl.units import MIB
 
 PRIVATE_PORTS = range(20_000, 32_000)
 """These lie below the ports of outgoing connections, which could take one while the model loads."""
+NOT_WHOLE = "notwhole"
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,8 @@ class LaunchSpec:
     """None if the model cannot be read."""
     resolved_args: tuple[str, ...] | None = None
     """`server.args` with full paths, if any has to be changed for the server to find its file."""
+    tensors: str | None = None
+    """Tells apart models that have the same `weights`. None in a launch of 0.2.0 or earlier."""
     model_setting: str = field(default="server.model", compare=False)
     """The key that a remedy has to name, since a preset's model overrides `server.model`."""
     same_without_proxy_at: tuple[str, int] | None = field(default=None, compare=False)
@@ -72,7 +77,9 @@ class LaunchSpec:
         """What this launch's checkpoints are made with. It blocks."""
         if not self.weights:
             return None
-        return Contents(self.weights[:16], self.build.traits.payload_abi or 0, self.state_settings)
+        return Contents(
+            self.weights[:16], self.build.traits.payload_abi or 0, self.state_settings, self.tensors
+        )
 
     def has_cache_settings_of(self, config: Config) -> bool:
         """Whether the settings that decide which checkpoints are usable are the same. This reads no file."""
@@ -115,7 +122,10 @@ class LaunchSpec:
         if other.weights is None and self.flags.model == other.flags.model:
             # The loaded model has gone from the disk, which is no reason to give it up.
             names = [name for name in names if name != "cache.dir" or other.settings[name]]
-        elif self.weights != other.weights:
+        elif self.weights == other.weights and other.tensors == NOT_WHOLE != self.tensors:
+            # Nor is the loss of one of its shards.
+            names = [name for name in names if name != "cache.dir"]
+        elif self.weights != other.weights or self.tensors not in (None, other.tensors):
             names = ["server.model", *(name for name in names if name != "cache.dir")]
         if self.is_proxied or other.is_proxied:
             # The proxy can change its address without the server, and any private port will do.
@@ -154,7 +164,7 @@ def plan_launch(home: Home, config: Config, build: Build) -> LaunchSpec:
         model_setting=_model_setting(config),
         same_without_proxy_at=None if is_proxy_needed else (public.host, public.port),
     )
-    launch = replace(launch, weights=_weights(launch.flags.model))
+    launch = replace(launch, weights=weights_of(launch.flags.model), tensors=tensors_of(launch.flags.model))
     if config.cache.dir or not arguments["cache.budget"] or not (contents := launch.cache_contents):
         return launch
     cache_dir = default_directory(home.caches, contents)
@@ -228,7 +238,7 @@ def target_before_launch(cache: CacheSettings) -> CacheTarget:
     return CacheTarget(cache.dir, cache.budget, governed=governed, guard_seconds=cache.guard_seconds)
 
 
-def _weights(model: Path) -> str | None:
+def weights_of(model: Path) -> str | None:
     try:
         status = model.stat()
         return _digest(model, status.st_ino, status.st_size, status.st_ctime_ns) if model.is_file() else None
@@ -239,3 +249,17 @@ def _weights(model: Path) -> str | None:
 @lru_cache(maxsize=4)
 def _digest(model: Path, *_state_of_file: int) -> str:
     return weights_digest(model)
+
+
+def tensors_of(model: Path) -> str:
+    """A model with a missing shard or a damaged header gets a value that no whole model has."""
+    with suppress(OSError, BadInput):
+        if has_all_shards(first := Path(os.path.realpath(model))):
+            states = {shard: shard.stat() for shard in shards_of(first)}
+            return _tensors(*((shard, s.st_ino, s.st_size, s.st_ctime_ns) for shard, s in states.items()))
+    return NOT_WHOLE
+
+
+@lru_cache(maxsize=16)
+def _tensors(*states_of_files: tuple[Path, int, int, int]) -> str:
+    return tensors_digest(state[0] for state in states_of_files)[:16]

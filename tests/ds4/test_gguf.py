@@ -4,7 +4,7 @@ import struct
 
 import pytest
 
-from ds4ctl.ds4.gguf import MAX_NESTING, check_model, read_metadata, weights_digest
+from ds4ctl.ds4.gguf import MAX_NESTING, check_model, read_metadata, tensors_digest, weights_digest
 from ds4ctl.errors import BadInput
 from ds4ctl.units import GIB, MIB
 
@@ -174,3 +174,21 @@ def test_the_digest_follows_the_weights_and_not_the_file(model):
             file.seek(offset)
             file.write(b"\x55")
         assert weights_digest(file.name) != digest
+
+
+def test_a_change_to_any_one_tensor_is_seen_in_a_few_reads(model, monkeypatch):
+    sizes = [27 * GIB, 32, 27 * GIB, 16 * 1024, 27 * GIB]
+    starts = [sum(sizes[:n]) for n in range(len(sizes))]
+    head = header(METADATA, [((size // 4,), F32, start) for size, start in zip(sizes, starts, strict=True)])
+    total, lengths, pread = len(head) + sum(sizes), [], os.pread
+    monkeypatch.setattr(os, "pread", lambda file, n, at: lengths.append(n) or pread(file, n, at))
+    seen = [tensors_digest([model(head, total)])]
+    assert sum(lengths) < 64 * 1024
+    for start, size in zip(starts, sizes, strict=True):
+        for offset in (start, start + size // 2, start + size - 1):
+            with open(model(head, total), "r+b") as file:
+                os.pwrite(file.fileno(), b"\1", len(head) + offset)
+            seen.append(tensors_digest([file.name]))
+    assert len(set(seen)) == 16
+    # Caches are recorded under this value, so a new one would orphan them.
+    assert seen[0][:16] == "5d88637edd5d1b20"

@@ -5,6 +5,8 @@ import os
 import shutil
 import subprocess
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -27,6 +29,7 @@ from ds4ctl.server.launch import plan_launch
 from ds4ctl.server.old_caches import other_caches, remove_cache
 from ds4ctl.server.state_file import SavedState
 from tests.support.checkpoints import write_checkpoint
+from tests.support.sparse_models import write_sparse_model
 
 YARN = {"DS4_QWEN4_YARN_FACTOR": "4"}
 
@@ -247,3 +250,84 @@ def test_a_new_daemon_makes_the_checkpoints_of_an_old_server_private(home, tmp_p
         path.chmod(0o755)
     record_known_caches(home, plan(home, folders[1]))
     assert [path.stat().st_mode & 0o777 for path in (*paths, elsewhere)] == [0o700] * 4 + [0o755]
+
+
+@pytest.fixture
+def twins(tmp_path):
+    """The models 0 and 1 differ in one small tensor, which lies between the samples of 0.2.0's digest."""
+    for weights in (0, 1):
+        tensors = ("a", 2**30 + 2**18), ("norm", 4096), ("b", 2**30)
+        with open(write_sparse_model(tmp_path / f"{weights}.gguf", "deepseek4", *tensors), "r+b") as file:
+            file.seek(-(2**30) - 4096, os.SEEK_END)
+            file.write(bytes([weights]) * 4096)
+
+
+def test_models_that_differ_in_one_tensor_never_share_checkpoints(home, twins, tmp_path):
+    assert plan(home).weights == plan(home, weights=1).weights
+    first = store(start(home), "first")
+    assert not names(start(home, weights=1))
+    second = store(start(home, weights=1), "second")
+    assert (names(start(home)), names(start(home, weights=1))) == ({first}, {second})
+
+    store(named := start(home, tmp_path / "kv"), "first")
+    with pytest.raises(Refused, match="other weights"):
+        start(home, named, weights=1)
+    store(start(home, named, weights=1, yes=True), "second")
+    assert names(start(home, named)) == {first}
+    assert names(start(home, named, weights=1)) == {second}
+
+    running = plan(home)
+    os.replace(tmp_path / "1.gguf", tmp_path / "0.gguf")
+    assert running.differences(plan(home)) == ["server.model"]
+    assert names(start(home)) == {second}
+
+
+@pytest.mark.parametrize("has_record", [False, True], ids=["0.1.0", "0.2.0"])
+@pytest.mark.parametrize("is_last", [False, True], ids=["a preset", "the last model"])
+def test_an_old_cache_stays_warm_for_its_model_and_not_for_a_twin(home, twins, tmp_path, has_record, is_last):
+    name = store(folder := start(home), "a")
+    record = json.loads((folder / RECORD_FILE).read_text())
+    del record["contents"]["tensors"]
+    (folder / RECORD_FILE).write_text(json.dumps(record))
+    if not has_record:
+        (folder / RECORD_FILE).unlink()
+    last = replace(plan(home, weights=0 if is_last else 2), tensors=None)
+    record_known_caches(home, last, [tmp_path / ("1.gguf" if is_last else "0.gguf")])
+    assert last.differences(plan(home, weights=0 if is_last else 2)) == []
+    assert not names(start(home, weights=1))
+    assert names(start(home)) == {name}
+
+
+def test_a_later_shard_counts_but_losing_one_restarts_nothing(home, tmp_path):
+    first, second = (tmp_path / f"m-0000{n}-of-00002.gguf" for n in (1, 2))
+    write_model(first)
+    write_model(second)
+    (tmp_path / "0.gguf").symlink_to(first)
+    store(start(home), "a")
+    running = plan(home)
+    second.unlink()
+    assert running.differences(plan(home)) == []
+    write_model(second, seed=1)
+    assert not names(start(home))
+
+
+def test_no_start_moves_files_beside_a_claim_that_timed_out(home, tmp_path, monkeypatch):
+    stored = {store(directory := start(home, tmp_path / "kv"), "a"), store(directory, "b")}
+    check_takeover(home, new := plan(home, directory, weights=1), confirmed=True)
+    is_stuck, answers, move = threading.Event(), threading.Event(), os.replace
+
+    def slow_move(source, target):
+        if str(source).endswith(".kv") and not is_stuck.is_set():
+            is_stuck.set()
+            answers.wait(60)
+        move(source, target)
+
+    monkeypatch.setattr(os, "replace", slow_move)
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(claim_cache_dir, home, new)
+        assert is_stuck.wait(60)
+        rollback, elsewhere = (claim_cache_dir(home, plan(home, each)) for each in (directory, None))
+        answers.set()
+    assert rollback.is_transient and "an earlier start" in rollback.reason
+    assert elsewhere is None
+    assert names(start(home, directory)) == stored

@@ -27,8 +27,9 @@ class CacheNotices:
             node.saved.save()
             await node.supervisor.until_stored()
         if last := node.saved.launch:
+            presets = [node.config.with_preset(name).server.model for name in (None, *node.config.presets)]
             with suppress(Failed):
-                await node.on_disk(record_known_caches, node.home, last)
+                await node.on_disk(record_known_caches, node.home, last, presets)
 
     async def announce_loss(self, request: Request, wanted: LaunchSpec) -> None:
         node, last = self._node, self._node.saved.launch
