@@ -2,8 +2,7 @@ import asyncio
 import json
 import os
 import signal
-import subprocess
-import sys
+import time
 
 import pytest
 
@@ -60,12 +59,13 @@ def test_a_flood_is_merged_and_holds_up_no_other_subject(tmp_path):
 
 def test_a_held_alert_goes_out_after_the_quiet_time(tmp_path):
     async def trial():
-        sender = new_sender(APPEND, tmp_path, quiet=0.3)
+        sender, began = new_sender(APPEND, tmp_path, quiet=1), time.monotonic()
         for count in (1, 2):
             sender.send("crash", str(count))
             await eventually(lambda count=count: len(received(tmp_path)) == count)
+        return time.monotonic() - began
 
-    asyncio.run(trial())
+    assert asyncio.run(trial()) >= 1
 
 
 @pytest.mark.parametrize(
@@ -101,18 +101,13 @@ def test_closing_ends_a_hung_command_with_its_children(tmp_path):
 
 @pytest.mark.slow
 def test_the_command_can_be_tried_and_hears_of_a_recovery(node):
-    def try_command():
-        command = [sys.executable, "-m", "ds4ctl", "--home", str(node.home.state), "doctor", "--test-alert"]
-        return subprocess.run(command, capture_output=True, text=True, check=False)
-
     def subjects():
         return [alert["alert"] for alert in received(node.home.config.parent)]
 
     node.set("alerts.command", ["sh", "-c", "echo broken >&2; exit 3"])
-    failed = try_command()
-    assert failed.returncode == 1 and "exit code 3: broken" in failed.stderr
+    assert "exit code 3: broken" in node.run("doctor", "--test-alert", expect=1).stderr
     node.set("alerts.command", APPEND)
-    assert try_command().returncode == 0
+    node.run("doctor", "--test-alert")
     node.up()
     os.kill(node.call("status")["server"]["pid"], signal.SIGKILL)
     until(lambda: "recovered" in subjects())
