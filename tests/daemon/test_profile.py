@@ -1,6 +1,7 @@
 def test_profile_shows_what_a_running_daemon_holds(node):
     node.run("profile", expect=3)
-    node.up()
+    # A fork would hold all that the warm process has imported.
+    node.run("up")
     found = node.json("profile", "--seconds", 1)
     assert "MainThread" in {thread["name"] for thread in found["threads"]} and len(found["threads"]) > 1
     assert found["seconds"] >= 1
