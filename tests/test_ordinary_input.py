@@ -11,7 +11,7 @@ from ds4ctl.demo.repository import add_commit
 from ds4ctl.ds4.log import records
 from ds4ctl.ds4.log.grammar import parse_body
 from ds4ctl.ds4.log.reader import read_lines
-from tests.prompt.vocabularies import write_gguf
+from tests.prompt.vocabularies import write_small_gguf
 from tests.support.command import ds4ctl, ds4ctl_json
 
 
@@ -39,7 +39,7 @@ def test_a_count_with_a_named_model_needs_no_valid_config(tmp_path):
     (tmp_path / "config.toml").write_text("[server\n")
     request = json.dumps({"messages": [{"role": "user", "content": "hello"}]})
     arguments = ("prompt", "count", "-", "--home", tmp_path)
-    assert ds4ctl_json(*arguments, "--model", write_gguf(tmp_path / "v4.gguf"), input=request)["tokens"]
+    assert ds4ctl_json(*arguments, "--model", write_small_gguf(tmp_path / "v4.gguf"), input=request)["tokens"]
     ds4ctl(*arguments, input=request, expect=2)
 
 

@@ -6,7 +6,7 @@ import pytest
 
 from ds4ctl.prompt.checkpoint_texts import read_template, read_text
 from tests.prompt.replays import checkpoints_in, request_for
-from tests.prompt.vocabularies import write_gguf
+from tests.prompt.vocabularies import write_gguf, write_small_gguf
 from tests.support.captures import DATA, restore_cache
 from tests.support.command import DS4CTL, ds4ctl, ds4ctl_json
 from tests.support.waiting import until
@@ -19,6 +19,11 @@ REQUEST = {
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
+    return write_small_gguf(tmp_path_factory.mktemp("model") / "v4.gguf")
+
+
+@pytest.fixture(scope="module")
+def whole_model(tmp_path_factory):
     return write_gguf(tmp_path_factory.mktemp("model") / "v4.gguf")
 
 
@@ -31,11 +36,14 @@ def saved(tmp_path):
     return save
 
 
-def test_a_text_is_counted_byte_for_byte(model, saved):
+def test_a_text_is_counted_byte_for_byte(whole_model, saved):
     text = CASE["text"].encode()
-    assert ds4ctl("prompt", "count", saved(text), "--model", model).stdout == f"{len(CASE['ids'])} tokens\n"
+    assert (
+        ds4ctl("prompt", "count", saved(text), "--model", whole_model).stdout
+        == f"{len(CASE['ids'])} tokens\n"
+    )
     with open(saved(b"\xef\xbb\xbf<think>" + text + b"\xff"), "rb") as file:
-        report = ds4ctl_json("prompt", "count", "-", "--model", model, stdin=file)
+        report = ds4ctl_json("prompt", "count", "-", "--model", whole_model, stdin=file)
     assert (report["tokens"], report["estimate"]) == (len(CASE["ids"]) + 3, False)
 
 
@@ -55,10 +63,9 @@ def test_a_broken_request_is_not_taken_for_text_silently(model, saved):
     assert "not valid JSON at line 1" in ds4ctl("prompt", "check", file, "--model", model, expect=2).stderr
 
 
-def test_estimates_are_labelled(model, saved):
-    result = ds4ctl(
-        "prompt", "count", saved({**REQUEST, "tools": [{"function": {"name": "read"}}]}), "--model", model
-    )
+def test_estimates_are_labelled(model, whole_model, saved):
+    with_tool = saved({**REQUEST, "tools": [{"function": {"name": "read"}}]})
+    result = ds4ctl("prompt", "count", with_tool, "--model", whole_model)
     assert "tools[0] read" in result.stdout and "(an estimate, within 25)" in result.stdout
     assert "may be off by 25 tokens" in result.stderr
     file = saved(b"one two three\n" * 5_000_000)
@@ -82,12 +89,12 @@ def test_a_prompt_as_long_as_the_context_does_not_fit(model, saved):
     assert [report[key] for key in ("fits", "cached_tokens", "prefill_seconds")] == [None] * 3
 
 
-def test_check_finds_the_checkpoint_and_where_a_changed_request_parts(model, saved, tmp_path):
+def test_check_finds_the_checkpoint_and_where_a_changed_request_parts(whole_model, saved, tmp_path):
     cache = restore_cache("august-mixed", tmp_path / "kv")
     files = checkpoints_in(cache)
     stored = next(file for file in files if read_text(cache, file.name).count(b"<tool_result>") == 9)
     body = json.loads(raw := request_for(read_text(cache, stored.name).decode(), read_template(cache, files)))
-    options = ("--model", model, "--dir", cache, "--ctx", stored.ctx_size)
+    options = ("--model", whole_model, "--dir", cache, "--ctx", stored.ctx_size)
     report = ds4ctl_json("prompt", "check", saved(raw), *options)
     assert (report["checkpoint"], report["cached_tokens"]) == (stored.name, stored.tokens)
     assert report["fits"] and not report["estimate"] and report["prefill_tokens"] < 10

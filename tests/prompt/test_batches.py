@@ -17,7 +17,7 @@ ALPHABETS = {
 
 @pytest.mark.parametrize("alphabet", ALPHABETS.values(), ids=ALPHABETS)
 def test_a_long_text_is_merged_in_windows_and_gives_the_same_tokens(tokenizer, monkeypatch, alphabet):
-    text = "".join(random.Random(0).choices(alphabet, k=40_000)).encode(errors="surrogateescape")
+    text = "".join(random.Random(0).choices(alphabet, k=16_000)).encode(errors="surrogateescape")
     monkeypatch.setattr(module, "WINDOW_BYTES", len(text))
     whole, sizes = tokenizer.encode(text), tokenizer.sizes(text)
     monkeypatch.setattr(module, "WINDOW_BYTES", 5000)

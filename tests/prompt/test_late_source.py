@@ -18,7 +18,7 @@ from ds4ctl.routing.node_report import NodeReport, apply_delta, encode_delta
 from ds4ctl.routing.request import RoutedRequest
 from ds4ctl.routing.router import Router
 from tests.prompt.replays import checkpoints_in
-from tests.prompt.vocabularies import write_gguf
+from tests.prompt.vocabularies import write_small_gguf
 from tests.support.captures import DATA
 from tests.support.checkpoints import write_checkpoint
 
@@ -74,7 +74,7 @@ def test_a_numeric_effort_is_accepted_and_an_image_is_not_counted(tokenizer):
 
 @pytest.mark.parametrize("architecture", ["deepseek41", "qwen4exp", "glm-dsa"])
 def test_counts_for_other_families_are_labelled(architecture, tmp_path):
-    model = write_gguf(tmp_path / "m.gguf", family=architecture)
+    model = write_small_gguf(tmp_path / "m.gguf", family=architecture)
     target = server(Tokenizer(read_vocabulary(model)), cache=(tmp_path, []))
     text, check = count_report(b"one two", target, False), check_report(body("tools"), target, False)
     assert (text.tokens, text.estimate, check.estimate) == (2, True, True)

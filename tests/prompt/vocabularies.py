@@ -5,6 +5,8 @@ import struct
 from functools import cache
 from importlib.metadata import distribution
 
+_COMMON_MERGES = 12_000
+
 
 @cache
 def v4_arrays():
@@ -30,3 +32,11 @@ def write_gguf(path, tokens=None, merges=None, family=None):
     header = b"GGUF" + struct.pack("<IQQ", 3, 0, len(values))
     path.write_bytes(header + b"".join(_string(key) + value for key, value in values.items()) + bytes(32))
     return path
+
+
+def write_small_gguf(path, family=None):
+    """With V4's markers and commonest words, which are read in a tenth of the time."""
+    tokens, merges = v4_arrays()
+    left_out = {merge.replace(" ", "", 1) for merge in merges[_COMMON_MERGES:]}
+    kept = [token for token in tokens if token not in left_out]
+    return write_gguf(path, kept, merges[:_COMMON_MERGES], family)
