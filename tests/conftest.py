@@ -19,6 +19,9 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 if not os.environ.get("FRESH"):
     warm.enable()
 
+# With Python's threshold of 700, the collector takes a fifth of a dashboard test's time.
+gc.set_threshold(50_000)
+
 # A Mac allows 256 descriptors unless asked for more, and some tests open that many sockets.
 _soft, _hard = resource.getrlimit(resource.RLIMIT_NOFILE)
 if 0 <= _soft < 4096:

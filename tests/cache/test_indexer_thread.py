@@ -64,6 +64,7 @@ def test_the_index_follows_a_directory_that_is_deleted_replaced_or_linked(tmp_pa
         is_followed(f"linked to {target}")
 
 
+@pytest.mark.soak
 @pytest.mark.slow
 def test_a_burst_larger_than_the_watchers_queue(tmp_path, updates):
     names = {str(number) for number in range(17_000)}

@@ -10,10 +10,11 @@ import pytest
 
 from ds4ctl.server.state_file import SavedState
 from tests.support.node import is_alive
+from tests.support.soak import variants
 from tests.support.waiting import until
 
 
-@pytest.mark.parametrize("moment", ["checkout*", "builds/*", "logs/server-*"])
+@pytest.mark.parametrize("moment", variants("logs/server-*", "checkout*", "builds/*"))
 def test_killed_during_the_first_start(node, moment):
     chance = random.Random(moment)
     daemon = node.spawn_daemon()
@@ -37,6 +38,7 @@ def test_killed_while_the_model_loads(node):
     assert node.until_state("serving")["pid"] == pid
 
 
+@pytest.mark.soak
 def test_killed_during_traffic_it_counts_each_request_once(node):
     chance, pid, replies, done = random.Random(1), node.up()["pid"], [], []
 
@@ -80,6 +82,7 @@ def test_killed_during_a_stop_the_next_daemon_sends_no_second_signal(node):
     assert "reason=shutdown" in node.logs()[0]
 
 
+@pytest.mark.soak
 def test_killed_just_before_it_signalled_a_loading_server(node):
     node.set_timings(stop_timeout=3)
     node.set_faults("hold-load")
@@ -116,6 +119,7 @@ def test_an_adopted_server_that_crashes_is_restarted(node):
     assert node.until_state("serving", other_than=old)["restarts"] == 1
 
 
+@pytest.mark.soak
 def test_a_reused_pid_is_neither_adopted_nor_signalled(node):
     old = node.up()["pid"]
     node.kill_daemon()
@@ -149,7 +153,7 @@ def test_a_damaged_record_is_reported_and_starts_no_second_server(node):
     assert sum("damaged" in warning for warning in node.status()["warnings"]) == 1
 
 
-@pytest.mark.parametrize("orphaned", [True, False])
+@pytest.mark.parametrize("orphaned", variants(True, False))
 def test_down_works_with_a_broken_config(node, orphaned):
     node.up()
     node.ask()

@@ -5,6 +5,7 @@ import errno
 import os
 
 import psutil
+import pytest
 
 from ds4ctl.daemon.supervision import state_machine as m
 from ds4ctl.daemon.supervision.supervisor import Supervisor
@@ -53,6 +54,7 @@ def test_a_daemon_that_cannot_check_for_hangs_exits_and_the_next_one_adopts_the_
     assert "daemon-failed" in [event["alert"] for event in node.events("alert")]
 
 
+@pytest.mark.soak
 def test_an_exit_is_noticed_once_the_exit_watch_works_again(node):
     flag = breakable(node, "ds4ctl.server.process", "OomWatch", "struck_lately")
     node.set_timings(retry=0.01)

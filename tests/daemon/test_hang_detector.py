@@ -25,6 +25,7 @@ from tests.daemon.test_monitor import get, warning
 from tests.support.captures import CAPTURES, DATA, capture_log
 from tests.support.checkpoints import NOW, stamped
 from tests.support.ports import free_port
+from tests.support.soak import variants
 from tests.support.waiting import until
 
 STALL = 1
@@ -58,6 +59,7 @@ def test_a_hang_is_killed_and_restarted(node, pid):
     assert node.ask().completion_tokens == 5
 
 
+@pytest.mark.soak
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux can change another process's limits")
 def test_a_hang_is_still_found_after_the_daemon_ran_out_of_descriptors(node):
     node.set("server.stall_seconds", 4)
@@ -116,6 +118,7 @@ def test_a_load_that_hangs_is_killed_and_restarted(node):
     assert "stalled while loading" in restart_reasons(node)[0]
 
 
+@pytest.mark.soak
 @pytest.mark.parametrize(("fault", "args"), [("hold-load", []), ("hang-on-start", ["--role", "coordinator"])])
 def test_a_silent_load_that_keeps_reading_or_has_peers_to_wait_for_is_left_alone(node, fault, args):
     node.set_timings(load_timeout=STALL)
@@ -148,7 +151,7 @@ def test_any_sign_of_work_excuses_a_load(activity, is_hung):
 
 
 @pytest.mark.parametrize(
-    ("fault", "requests", "reason"), [("gpu-fault", 1, "GPU"), ("prefill-fails", 3, "prefills")]
+    ("fault", "requests", "reason"), variants(("gpu-fault", 1, "GPU"), ("prefill-fails", 3, "prefills"))
 )
 def test_a_failing_engine_is_restarted(node, pid, fault, requests, reason):
     node.set_faults(fault)
@@ -197,6 +200,7 @@ def test_a_cancelled_request_is_no_hang_even_with_health_checks_passing(node, pi
     assert node.server()["pid"] == pid
 
 
+@pytest.mark.soak
 def test_a_log_that_is_gone_is_an_alert_and_no_hang(node, pid):
     node.set_faults("hang")
     run_logs(node.home.logs)[-1].unlink()
@@ -206,6 +210,7 @@ def test_a_log_that_is_gone_is_an_alert_and_no_hang(node, pid):
     assert node.server()["pid"] == pid
 
 
+@pytest.mark.soak
 def test_time_asleep_does_not_count(node, pid):
     daemon = node.call("ping")
     node.set_faults("hold")

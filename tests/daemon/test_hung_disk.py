@@ -63,6 +63,7 @@ def test_health_fails_while_the_disk_hangs_and_the_server_can_be_stopped(node, d
     until(lambda: not is_alive(daemon), "the daemon to exit")
 
 
+@pytest.mark.soak
 def test_a_new_daemon_adopts_the_server_while_the_disk_hangs(node, disk):
     pid = node.up()["pid"]
     node.kill_daemon()
@@ -72,6 +73,7 @@ def test_a_new_daemon_adopts_the_server_while_the_disk_hangs(node, disk):
     assert node.until_state("serving")["pid"] == pid
 
 
+@pytest.mark.soak
 def test_a_reload_that_waits_on_the_disk_fails_and_leaves_the_server(node, disk):
     pid = node.up()["pid"]
     node.set("server.ctx", 8192)
@@ -82,6 +84,7 @@ def test_a_reload_that_waits_on_the_disk_fails_and_leaves_the_server(node, disk)
     assert node.server_pids() == []
 
 
+@pytest.mark.soak
 def test_a_restart_after_a_crash_waits_for_the_disk_and_says_so(node, disk):
     pid = node.up()["pid"]
     disk.hang()

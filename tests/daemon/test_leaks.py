@@ -4,17 +4,18 @@ import pytest
 
 from ds4ctl.server.logs import KEPT_LOGS
 from tests.support import leaks
+from tests.support.soak import variants
 
 
 @pytest.mark.parametrize(
     ("probe", "count"),
-    [
-        (leaks.month, 6000),
+    variants(
         (leaks.requests, 120),
+        (leaks.month, 6000),
         (leaks.restarts, 18),
         (leaks.updates, 9),
         (leaks.connections, 900),
-    ],
+    ),
 )
 def test_nothing_grows(node, probe, count, monkeypatch):
     # A run this short ends before the daemon's bounded buffers are full. It may also span the first read of
@@ -24,6 +25,7 @@ def test_nothing_grows(node, probe, count, monkeypatch):
     assert [result for result in probe(node, count) if not result[-1]] == []
 
 
+@pytest.mark.soak
 def test_a_planted_leak_of_each_kind_is_found(node):
     leaks.plant_leak(node)
     _, figure, is_met = next(leaks.connections(node, 90))

@@ -14,6 +14,7 @@ from ds4ctl.demo.run import Demo
 from ds4ctl.errors import NotRunning
 from ds4ctl.home import Home
 from tests.support.command import DS4CTL, ds4ctl
+from tests.support.soak import variants
 from tests.support.waiting import until
 from tests.tui.terminals import LEAVE_ALTERNATE_SCREEN, on_terminal
 
@@ -68,6 +69,7 @@ def test_it_prints_a_simulated_status_whatever_the_user_has_set(tmp_path, monkey
     assert status["totals"]["requests"] > 0
 
 
+@pytest.mark.soak
 def test_without_a_terminal_it_runs_headless():
     assert "simulated" in ds4ctl("demo", "--seconds", 0).stdout
 
@@ -106,6 +108,7 @@ def test_the_governor_ends_the_waste_of_the_first_act(scratch, monkeypatch):
     assert prefilled_share(settled, governed) < prefilled_share(opening, wasteful) / 2
 
 
+@pytest.mark.soak
 def test_seconds_end_the_dashboard():
     with on_terminal("demo", "--seconds", 1) as terminal:
         assert terminal.exit_code() == 0
@@ -116,8 +119,10 @@ def test_seconds_end_the_dashboard():
     ("end", "code"),
     [
         pytest.param(lambda terminal: terminal.type("\x03"), 0, id="ctrl-c"),
-        pytest.param(lambda terminal: terminal.process.terminate(), 143, id="sigterm"),
-        pytest.param(lambda terminal: terminal.hang_up(), 129, id="terminal-closed"),
+        pytest.param(
+            lambda terminal: terminal.process.terminate(), 143, id="sigterm", marks=pytest.mark.soak
+        ),
+        pytest.param(lambda terminal: terminal.hang_up(), 129, id="terminal-closed", marks=pytest.mark.soak),
     ],
 )
 def test_the_dashboard_ends_cleanly(end, code):
@@ -127,7 +132,7 @@ def test_the_dashboard_ends_cleanly(end, code):
         assert terminal.exit_code() == code
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
+@pytest.mark.parametrize("number", variants(signal.SIGINT, signal.SIGTERM, signal.SIGHUP))
 @pytest.mark.parametrize("moment", ["setting-up", "serving"])
 def test_a_signal_ends_it_cleanly(scratch, number, moment):
     with start_headless() as demo:

@@ -7,7 +7,7 @@ from contextlib import closing
 import pytest
 
 from tests.support.node import is_alive
-from tests.support.soak import SEED
+from tests.support.soak import SEED, variants
 from tests.support.waiting import until
 
 PAGE = 4096
@@ -19,7 +19,7 @@ def leave_server(node):
     until(lambda: not is_alive(daemon))
 
 
-@pytest.mark.parametrize("part", ["header", "tables", "state"])
+@pytest.mark.parametrize("part", variants("header", "tables", "state"))
 def test_a_corrupt_database_is_set_aside_and_rebuilt(node, drill, part):
     pid = drill.up()
     leave_server(node)
@@ -47,7 +47,7 @@ def test_a_database_that_is_locked_while_in_use(node, drill):
     drill.check(message, "locked", pid)
 
 
-@pytest.mark.parametrize("ending", ["it waits", "it is stopped"])
+@pytest.mark.parametrize("ending", variants("it waits", "it is stopped"))
 def test_a_database_that_is_locked_at_start(node, drill, ending):
     drill.up()
     node.call("down")

@@ -53,6 +53,7 @@ def test_the_disk_fills_and_then_the_server_and_the_daemon_die(tmp_path):
         drill.check(message, "disk is full", pid)
 
 
+@pytest.mark.soak
 @with_own_mounts
 def test_a_log_that_cannot_grow_is_no_reason_to_restart(tmp_path):
     with on_small_disk(tmp_path) as (node, drill):
@@ -64,6 +65,7 @@ def test_a_log_that_cannot_grow_is_no_reason_to_restart(tmp_path):
         drill.check(message, "is full", pid)
 
 
+@pytest.mark.soak
 @with_own_mounts
 def test_the_home_is_mounted_read_only(node, drill):
     pid = drill.up()
@@ -77,6 +79,7 @@ def test_the_home_is_mounted_read_only(node, drill):
     drill.check(message, "Read-only file system", pid)
 
 
+@pytest.mark.soak
 @confined(OBEYING_MODES, "setpriv, to give up root's right to write anywhere")
 def test_the_home_loses_its_write_permission_and_the_server_dies(node, drill):
     node.set("server.stall_seconds", "5")

@@ -12,6 +12,7 @@ import pytest
 from ds4ctl.demo.repository import add_commit
 from ds4ctl.errors import Failed
 from tests.support.repos import git
+from tests.support.soak import variants
 from tests.support.waiting import until
 
 
@@ -87,7 +88,7 @@ def test_git_asks_for_a_password(node, drill, remote, tmp_path):
     drill.check(message, "could not read Username", pid)
 
 
-@pytest.mark.parametrize("victim", ["git", "daemon"])
+@pytest.mark.parametrize("victim", variants("daemon", "git"))
 def test_a_kill_in_the_middle_of_the_clone(node, drill, remote, victim):
     remote.mood = "hang"
     node.start_daemon()
@@ -111,6 +112,7 @@ def test_a_kill_in_the_middle_of_the_clone(node, drill, remote, victim):
     assert not list(node.home.state.glob(".checkout*"))
 
 
+@pytest.mark.soak
 def test_the_pin_is_force_pushed_away(node, drill):
     pin = add_commit(node.repo, "Soon gone")
     drill.up()

@@ -92,6 +92,7 @@ def test_the_servers_pid_has_gone_to_another_program(node, drill):
         assert stranger.poll() is None
 
 
+@pytest.mark.soak
 def test_the_clock_steps(node, drill, tmp_path):
     offset = tmp_path / "clock"
 

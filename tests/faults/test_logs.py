@@ -9,7 +9,7 @@ import pytest
 from ds4ctl.server.logs import run_logs
 from ds4ctl.units import MIB
 from tests.support.checkpoints import stamped
-from tests.support.soak import SEED, times
+from tests.support.soak import SEED, times, variants
 from tests.support.waiting import until
 
 
@@ -38,6 +38,7 @@ def test_a_deleted_log_is_still_read(node, drill):
     drill.check(message, "is gone")
 
 
+@pytest.mark.soak
 def test_every_log_is_deleted_between_two_daemons(node, drill):
     drill.up()
     node.call("restart")
@@ -62,7 +63,7 @@ def noise():
     return [random.Random(SEED).randbytes(times(2, 50) * MIB), b"\n"]
 
 
-@pytest.mark.parametrize("pieces", [flood, long_line, noise])
+@pytest.mark.parametrize("pieces", variants(noise, flood, long_line))
 def test_a_log_full_of_junk(node, drill, pieces):
     pid = drill.up()
     daemon = psutil.Process(node.call("ping"))

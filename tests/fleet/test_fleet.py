@@ -108,6 +108,7 @@ def test_differing_pins_are_pointed_out_and_an_update_ends_that(node, second, sp
     assert "differ" not in node.run("fleet").stdout
 
 
+@pytest.mark.soak
 def test_a_branch_that_moves_does_not_split_the_fleet(node, second):
     moved = []
 
@@ -123,6 +124,7 @@ def test_a_branch_that_moves_does_not_split_the_fleet(node, second):
     assert [step.outcome for step in rollout.steps] == ["built", "built"]
 
 
+@pytest.mark.soak
 def test_the_first_failure_stops_the_update(node, second, spark):
     for each in (node, second, spark):
         each.up()

@@ -14,6 +14,7 @@ from ds4ctl.demo.repository import add_commit
 from ds4ctl.fleet.peers import Peer
 from tests.support.command import ds4ctl
 from tests.support.fleet import beside, over_ssh
+from tests.support.soak import variants
 from tests.support.waiting import until
 from tests.tui.terminals import LEAVE_ALTERNATE_SCREEN, on_terminal
 
@@ -81,6 +82,7 @@ def test_a_node_is_run_over_ssh(node, spark):
     assert not spark.server_pids()
 
 
+@pytest.mark.soak
 def test_a_confirmation_is_answered_from_here(node, spark):
     spark.up()
     spark.ask(3000)
@@ -93,7 +95,7 @@ def test_a_confirmation_is_answered_from_here(node, spark):
     assert spark.json("cache", "ls") == []
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("number", variants(signal.SIGINT, signal.SIGTERM))
 def test_an_interruption_ends_the_far_command(node, spark, number):
     def followers():
         return [process for process in spark.processes() if process.cmdline()[-2:] == ["logs", "-f"]]

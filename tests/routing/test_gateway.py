@@ -289,6 +289,7 @@ def test_conversations_spread_and_stay_and_outlive_the_scorer(cluster):
         assert chat(url, talk.messages[:1], stream=True).text
 
 
+@pytest.mark.soak
 @needs_haproxy
 def test_a_stalling_node_gets_no_traffic_before_it_is_restarted(cluster):
     far = cluster.nodes["far"]

@@ -52,6 +52,7 @@ def test_route_finds_a_checkpoint_with_and_without_daemons(cluster):
     assert talk.say("Go on").cached_tokens == best["reusable_tokens"]
 
 
+@pytest.mark.soak
 def test_nodes_come_and_go(cluster, tmp_path):
     local, far = cluster.nodes.values()
     far.kill_daemon()

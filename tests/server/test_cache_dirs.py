@@ -8,6 +8,7 @@ import pytest
 from ds4ctl.control import client, messages
 from ds4ctl.demo.repository import add_commit, write_model
 from ds4ctl.files import exclusive_lock
+from tests.support.soak import variants
 
 
 def cache_dir(node):
@@ -78,7 +79,7 @@ def test_a_failed_update_gets_its_checkpoints_back_without_asking(node, named):
     assert node.ask(3000).cached_tokens > 0
 
 
-@pytest.mark.parametrize("running", [True, False])
+@pytest.mark.parametrize("running", variants(True, False))
 def test_a_named_directory_changes_weights_only_with_consent(node, named, running):
     if not running:
         node.run("down")

@@ -150,6 +150,7 @@ def install_crash_and_adopt(node, system):
     assert not service.file.exists()
 
 
+@pytest.mark.soak
 def test_the_runners_steps_pass_on_the_stand_in(node, calls, monkeypatch):
     for name in ("PATH", "DS4CTL_TEST_NODE", "DS4CTL_TIMINGS"):
         monkeypatch.setenv(name, node.env[name])
@@ -166,6 +167,7 @@ def test_under_the_real_launchd(node, system):
     install_crash_and_adopt(node, system)
 
 
+@pytest.mark.soak
 def test_a_service_that_may_not_read_the_model_says_so_at_once(node, calls):
     add_quirks(node, "privacy")
     server = node.up()["pid"]

@@ -162,6 +162,7 @@ def test_stopping_the_unit_waits_for_the_save(node, unit):
     assert (unit.show("ActiveState"), unit.show("Result")) == ("inactive", "success")
 
 
+@pytest.mark.soak
 @beside_systemd
 def test_stopping_the_unit_between_daemons_stops_the_server(node, unit):
     unit.override("TimeoutStopSec=4")
@@ -173,6 +174,7 @@ def test_stopping_the_unit_between_daemons_stops_the_server(node, unit):
     assert unit.show("MainPID") == "0"
 
 
+@pytest.mark.soak
 @beside_systemd
 def test_up_says_why_the_unit_fails(node, unit):
     unit.serve()

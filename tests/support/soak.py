@@ -2,8 +2,16 @@
 
 import os
 
+import pytest
+
 SEED = os.environ.get("SEED", "1")
 
 
 def times(quick, soak):
     return soak if os.environ.get("SOAK") else quick
+
+
+def variants(first, *others):
+    """A test's parameters, of which only the soak runs more than the first."""
+    rows = (case if isinstance(case, tuple) else (case,) for case in others)
+    return [first, *(pytest.param(*row, marks=pytest.mark.soak) for row in rows)]

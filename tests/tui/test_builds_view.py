@@ -235,6 +235,7 @@ def test_check_pin_update_and_roll_back_on_a_real_daemon(node):
     on_builds(DaemonFeed(node.home, "test"), scenario)
 
 
+@pytest.mark.soak
 def test_an_update_can_be_cancelled_and_a_refusal_or_a_failed_fetch_is_shown(node):
     pid = node.up()["pid"]
     add_commit(node.repo, "Second")

@@ -118,6 +118,7 @@ def test_a_silent_node_an_outage_and_hostile_text_disturb_nothing(answers, monke
     drive(canned(readonly=True), scenario)
 
 
+@pytest.mark.soak
 def test_actions_reach_the_selected_node_and_update_them_all(node, monkeypatch):
     monkeypatch.setattr(fleet, "_ASK_EVERY_SECONDS", 0.2)
 

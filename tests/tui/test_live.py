@@ -21,6 +21,7 @@ from ds4ctl.tui.widgets.event_rows import EventList
 from tests.support.captures import capture_log, restore_cache
 from tests.support.command import ds4ctl, ds4ctl_json
 from tests.support.repos import git
+from tests.support.soak import variants
 from tests.support.waiting import until
 from tests.tui.driving import drive, eventually, screen, sees
 from tests.tui.terminals import LEAVE_ALTERNATE_SCREEN, on_terminal
@@ -192,7 +193,7 @@ def test_without_a_terminal_it_says_so():
     assert "needs a terminal" in ds4ctl("tui", expect=2).stderr
 
 
-@pytest.mark.parametrize(("ending", "code"), [("q", 0), ("\x03", 0), (signal.SIGTERM, 143)])
+@pytest.mark.parametrize(("ending", "code"), variants(("q", 0), ("\x03", 0), (signal.SIGTERM, 143)))
 def test_it_hands_the_terminal_back(ending, code):
     with on_terminal("tui") as terminal:
         terminal.shows("disconnected", "ds4ctl init")
@@ -201,7 +202,7 @@ def test_it_hands_the_terminal_back(ending, code):
         assert LEAVE_ALTERNATE_SCREEN in terminal.output
 
 
-@pytest.mark.parametrize(("has_daemon", "hangs_up"), [(False, False), (False, True), (True, False)])
+@pytest.mark.parametrize(("has_daemon", "hangs_up"), variants((False, False), (False, True), (True, False)))
 def test_quitting_during_a_build_ends_it_quietly_and_keeps_the_pin(node, has_daemon, hangs_up, monkeypatch):
     for name, value in node.env.items():
         monkeypatch.setenv(name, value)

@@ -335,6 +335,7 @@ def test_a_long_value_wraps_clear_of_the_labels():
     assert rows == ["one two three", "four", "Key  five six", "     seven"]
 
 
+@pytest.mark.soak
 def test_closed_dialogs_and_replaced_footer_keys_are_freed():
     async def scenario(pilot):
         counts = []
