@@ -1,4 +1,4 @@
-"""docs/limits.md states the limits that the code has."""
+"""docs/limits.md states the limits that the code has. tests/fuzz/test_past_limits.py goes past them."""
 
 import re
 from pathlib import Path

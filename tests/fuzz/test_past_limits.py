@@ -2,25 +2,36 @@
 
 import asyncio
 import json
+import os
 import sqlite3
 import threading
 from contextlib import closing, suppress
+from pathlib import Path
 
 import pytest
 
+from ds4ctl.cache.eviction.prompt_samples import prompt_samples
 from ds4ctl.cache.indexer import Indexer
 from ds4ctl.cache.simulation.workload import MOST_TOKENS, read_workload
 from ds4ctl.cache.target import CacheTarget
 from ds4ctl.control import client
 from ds4ctl.control.messages import Ping
 from ds4ctl.daemon import control_server
+from ds4ctl.daemon.supervision import probe
+from ds4ctl.ds4.flags import ServerFlags
 from ds4ctl.errors import BadInput
 from ds4ctl.home import Home
+from ds4ctl.job import Job
+from ds4ctl.pin.git import Git
+from ds4ctl.pin.patches import patch
+from ds4ctl.proxy import digests, keys
 from ds4ctl.routing.vllm import index, tokens, wire
 from ds4ctl.units import KIB, MIB
 from tests.support.checkpoints import stamped
 from tests.support.checkpoints import stored as store_line
+from tests.support.command import ds4ctl
 from tests.support.listeners import control_socket, exchange
+from tests.support.repos import commit, head, make_repo
 from tests.support.vllm import payload, stored
 from tests.support.waiting import until
 
@@ -146,3 +157,60 @@ def test_events_that_wait_for_a_locked_database(tmp_path, monkeypatch):
     with closing(Indexer(database, lambda: [log], CacheTarget(tmp_path / "kv"))) as reopened:
         assert [event.tokens for event in reopened.history.events(kinds=["store"])] == [1002, 1003, 1004]
         assert reopened.snapshot().totals.stores == 5
+
+
+def test_a_key_file(tmp_path):
+    (file := tmp_path / "key").write_text("k" * keys.LARGEST_KEY_FILE)
+    assert len(keys.read_key(file)) == 4 * KIB
+    file.write_text("k" * (keys.LARGEST_KEY_FILE + 1))
+    with pytest.raises(BadInput, match="over 4 KiB"):
+        keys.read_key(file)
+
+
+def test_a_reply_to_a_probe_that_never_ends():
+    async def answer(reader, writer):
+        await reader.readuntil(b"\r\n\r\n")
+        with closing(writer), suppress(ConnectionError):
+            writer.write(b"HTTP/1.1 200 OK\r\n\r\n" + bytes(probe.LONGEST_REPLY + 1))
+            await reader.read()
+
+    async def ask():
+        async with await asyncio.start_server(answer, "127.0.0.1") as server, asyncio.timeout(60):
+            flags = ServerFlags.read(["--port", str(server.sockets[0].getsockname()[1])], Path())
+            return await probe.request(flags, "/v1/models")
+
+    assert asyncio.run(ask()) == (200, bytes(MIB))
+
+
+def test_the_messages_that_are_digested():
+    def digest(count):
+        body = json.dumps({"messages": [{"role": "user", "content": "x"}] * count}).encode()
+        return digests.digest_request("/v1/chat/completions", body)
+
+    assert digest(digests.MOST_MESSAGES) is not None
+    assert digest(digests.MOST_MESSAGES + 1) is None
+
+
+def test_the_samples_of_a_queued_request():
+    body = json.dumps({"messages": [{"role": "user", "content": f"turn {n}"} for n in range(4097)]})
+    assert len(prompt_samples(body.encode())) == 4096
+
+
+@pytest.mark.parametrize(
+    ("limit", "files", "refusal"),
+    [
+        ("MOST_FILES", lambda count: {f"new{n}": "x" for n in range(count)}, "more than 3 files"),
+        ("MOST_CONTENT_BYTES", lambda count: {"new": "x" * count}, "the limit for a patch"),
+    ],
+)
+def test_what_a_patch_changes(tmp_path, monkeypatch, limit, files, refusal):
+    monkeypatch.setattr(patch, limit, 3)
+    repo = make_repo(tmp_path / "repo")
+    git, base = Git(repo, Job(), os.environ), head(repo)
+    assert patch.read_changes(git, base, commit(repo, "At the limit", files(3)), "it")
+    with pytest.raises(BadInput, match=refusal):
+        patch.read_changes(git, base, commit(repo, "Past it", files(4)), "it")
+
+
+def test_a_name_to_pull():
+    assert "over 1,024 characters" in ds4ctl("model", "pull", "x" * 1025, expect=2).stderr
