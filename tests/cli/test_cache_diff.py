@@ -55,10 +55,11 @@ def test_a_home_without_history_has_no_misses(tmp_path):
 def test_a_timestamped_conversation_is_explained_until_its_files_go(node, capsys):
     node.up()
     talk = Conversation(node.url, "-")
-    for minute in (11, 12, 13):
+    for count, minute in enumerate((11, 12, 13), 1):
         talk.messages[0]["content"] = f"{filler(100)}\nNow: 2026-05-21 10:{minute}\n{filler(1200, 1)}"
         talk.say(filler(50, minute), max_tokens=5)
-    until(lambda: len(node.events("request")) == 3, "the requests to be recorded")
+        # Files of one size are told apart by their times, and the simulated server can outrun that clock.
+        until(lambda count=count: len(node.events("request")) == count, "the request to be recorded")
     until(lambda: all(event["file"] for event in node.events("store")), "the stores to be matched")
 
     misses = node.json("doctor", "--show-text")["misses"]

@@ -67,7 +67,8 @@ def test_a_gpu_fault_is_the_cause_of_its_request(node):
 def test_a_slower_build_is_a_finding_until_it_is_rolled_back(node):
     def ask_a_few(build):
         for seed in range(3):
-            node.ask(seed=f"{build}{seed}", max_tokens=10)
+            # The speed of an instant prefill is noise, and one this short is not compared.
+            node.ask(100, seed=f"{build}{seed}", max_tokens=10)
 
     node.set("server.env", {"DS4_SIM_DECODE_TPS": "200"})
     node.up()
