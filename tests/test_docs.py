@@ -6,6 +6,7 @@ import click
 import pytest
 
 from ds4ctl import errors
+from ds4ctl.clients.table import CLIENTS
 from tests.support import manual
 
 PAGES = [manual.ROOT / "README.md", *sorted((manual.ROOT / "docs").glob("*.md"))]
@@ -101,6 +102,7 @@ def test_the_readme_links_every_page():
 @each_page
 def test_commands_and_flags_exist(page):
     every_flag = {flag for context in manual.walk(manual.root()) for flag in flags(context)}
+    every_flag |= {word for client in CLIENTS.values() for word in client.refused}
     lines = [line for block in FENCED.findall(read(page)) for line in block.splitlines()]
     wrong = []
     for span in spans(page):
