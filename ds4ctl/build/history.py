@@ -18,7 +18,6 @@ from ds4ctl.files import exclusive_lock, read_json, write_atomically
 KEPT_BUILDS = 4
 _FORMAT = 1
 _REMEMBERED_BAD = 100
-_REMEMBERED_ARGS = 20
 _REMEMBERED_MODELS = 100
 _REMEMBERED_NAMES = 20
 
@@ -42,8 +41,6 @@ class BuildHistory:
     """The owners that the operator has allowed to take such a directory over."""
     cache_mounts: dict[str, str] = field(default_factory=dict)
     """By cache directory: the mount point of its disk, if that is not the home's disk."""
-    args: dict[str, tuple[str, ...]] = field(default_factory=dict)
-    """By build: the `server.args` that it last served with."""
     pinned_by: dict[str, str] = field(default_factory=dict)
     """By commit: the branch, tag or pull request that it was last pinned by."""
     moved: dict[str, str] = field(default_factory=dict)
@@ -73,11 +70,6 @@ class BuildHistory:
         # The same commit with other variables has just shown that the commit is not to blame.
         if build.commit and not build.edits and build.source_key != fallback.source_key:
             self.bad = dict([*self.bad.items(), (build.source_key, reason)][-_REMEMBERED_BAD:])
-
-    def note_args(self, build: Build, args: tuple[str, ...]) -> None:
-        # Each rebuild of a dev tree has a new id, so only the latest entries are kept.
-        others = [entry for entry in self.args.items() if entry[0] != build.id]
-        self.args = dict([*others, (build.id, args)][-_REMEMBERED_ARGS:])
 
     def note_model(self, weights: str, file_name: str) -> None:
         others = [entry for entry in self.models.items() if entry[0] != weights]

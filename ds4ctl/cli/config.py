@@ -303,4 +303,6 @@ def _reload(home: Home) -> list[str]:
 def _say_reloaded(pending: list[str]) -> None:
     say("The daemon has reloaded its config.")
     if pending:
-        advise(f"Waiting for the server to be idle: {', '.join(pending)}. `ds4ctl restart` does not wait.")
+        advise(
+            f"Waiting for the server to be idle: {', '.join(pending)}. `ds4ctl restart --now` does not wait."
+        )

@@ -31,8 +31,6 @@ from ds4ctl.service.install import find_service, replace_daemon, start_service
 from ds4ctl.service.manager import NoManager, Service
 from ds4ctl.units import counted
 
-_when_idle_option = click.option("--when-idle", is_flag=True, help="Let open requests finish first.")
-
 
 @click.command()
 @yes_option
@@ -84,11 +82,11 @@ def _reachable_service(home: Home) -> Service | None:
 
 
 def _start_daemon(home: Home) -> None:
-    if service := _reachable_service(home):
-        from ds4ctl.server.last_good_config import config_for_start
+    from ds4ctl.server.last_good_config import config_for_start
 
-        # A config that the daemon would refuse is reported here, before the service retries it for ever.
-        config_for_start(home)
+    # A bad config is reported here, before a service retries it for ever.
+    config_for_start(home, is_attended=True)
+    if service := _reachable_service(home):
         note(f"Starting {service.name}, with the environment that `ds4ctl service install` gave it.")
         start_service(service)
     else:
@@ -174,7 +172,7 @@ def start(yes: bool, as_json: bool) -> None:
 
 
 @click.command()
-@_when_idle_option
+@click.option("--when-idle", is_flag=True, help="Let open requests finish first.")
 @click.option("-y", "--yes", is_flag=True, help="Cut open replies without asking.")
 @json_option
 @home_option
@@ -204,28 +202,32 @@ def _confirm_cutting_replies(home: Home) -> None:
 @click.option(
     "--daemon", "daemon_alone", is_flag=True, help="Restart the daemon and keep the server running."
 )
-@_when_idle_option
+@click.option("--now", is_flag=True, help="Cut open replies.")
+@click.option("--when-idle", is_flag=True, help="Let open requests finish first. This is the default.")
 @yes_option
 @json_option
 @home_option
-def restart(daemon_alone: bool, when_idle: bool, yes: bool, as_json: bool) -> None:
-    """Restart the server, with the current config.
+def restart(daemon_alone: bool, now: bool, when_idle: bool, yes: bool, as_json: bool) -> None:
+    """Restart the server, with the current config. Open requests finish first.
 
     \b
     Example:
-      ds4ctl restart --when-idle
+      ds4ctl restart
       ds4ctl restart --daemon    # after upgrading ds4ctl
     """
     home = current_home()
-    if daemon_alone and when_idle:
-        raise BadInput("--when-idle does not go with --daemon, which cuts no request.", "Leave it out.")
+    if daemon_alone and (now or when_idle):
+        option = "--now" if now else "--when-idle"
+        raise BadInput(f"{option} does not go with --daemon, which cuts no request.", "Leave it out.")
+    if now and when_idle:
+        raise BadInput("--now does not go with --when-idle.", "Leave one out.")
     if not daemon_alone and (refusal := ignored_variables(home)):
         raise refusal
     try:
-        _show(_restart_daemon(home) if daemon_alone else call(home, Restart(yes, when_idle), note), as_json)
+        _show(_restart_daemon(home) if daemon_alone else call(home, Restart(yes, now), note), as_json)
     except KeyboardInterrupt:
-        if when_idle:
-            note("The server still restarts once it is idle. `ds4ctl restart` does not wait.")
+        if not (now or daemon_alone):
+            note("The server still restarts once it is idle. `ds4ctl restart --now` does not wait.")
         raise
 
 

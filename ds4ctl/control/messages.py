@@ -47,7 +47,7 @@ class Start(Operation[DaemonStatus], frozen=True, tag="start"):
 
 class Restart(Operation[DaemonStatus], frozen=True, tag="restart"):
     yes: bool = False
-    when_idle: bool = False
+    now: bool = False
 
 
 class Stop(Operation[DaemonStatus], frozen=True, tag="stop"):
@@ -106,9 +106,12 @@ class Change(Operation[UpdateResult], frozen=True, tag="change"):
 
 
 class UsePreset(Operation[DaemonStatus], frozen=True, tag="use"):
-    preset: Annotated[str, Meta(min_length=1)]
+    preset: Annotated[str, Meta(min_length=1)] | None
+    """None is the settings of [server] alone."""
     now: bool = False
     yes: bool = False
+    model: _SystemText | None = None
+    """The full path of the model of a preset that the config does not have yet."""
 
 
 class ChangePatches(Operation[UpdateResult], frozen=True, tag="change_patches"):

@@ -135,7 +135,7 @@ def _assemble(node: Node) -> Operations:
     QueueWatch(node).start()
     KeyGuard(node).start()
     node.hangs.start(node.tasks)
-    Sleeper(node, lambda: bool(updater.state.requests)).start()
+    Sleeper(node, lambda: updater.is_busy).start()
     return Operations(node, updater, monitor, scorer, status)
 
 

@@ -6,7 +6,6 @@ import os
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
@@ -37,6 +36,7 @@ from ds4ctl.server.launch import LaunchSpec, plan_launch, target_before_launch
 from ds4ctl.server.logs import prune_logs, run_logs, trim_log
 from ds4ctl.server.preflight import advisories
 from ds4ctl.server.presets import preset_of
+from ds4ctl.server.setup import Setup
 from ds4ctl.server.state_file import SavedState
 from ds4ctl.text import one_line
 from ds4ctl.units import format_duration
@@ -55,10 +55,8 @@ class Node:
         self.home, self.config, self.saved = home, config, saved
         self.timings = Timings.read(os.environ)
         self.started_at = time.time()
-        self.build: Build | None = saved.launch.build if saved.launch else None
+        self.setup: Setup | None = None
         """What the next launch runs."""
-        self._args: tuple[str, ...] | None = None
-        self._trial_preset: str | None = None
         self.warnings: dict[str, str] = {}
         """The lasting conditions that `status` shows, by subject."""
         self.holds: dict[object, str] = {}
@@ -121,33 +119,37 @@ class Node:
     @property
     def fault(self) -> str | None:
         """Why a server that counts as serving cannot be expected to serve a request."""
-        return self.warnings.get("frozen") or self.warnings.get("cache-disk") or self.proxy.outage
+        faults = (self.warnings.get(subject) for subject in ("frozen", "cache-disk", "wake-blocked"))
+        return next(filter(None, faults), self.proxy.outage)
 
     @property
     def is_indexer_stuck(self) -> bool:
         began = self.indexer_thread.round_began
         return began is not None and time.monotonic() - began > self.timings.launch_timeout
 
-    def select_build(
-        self, build: Build, args: tuple[str, ...] | None = None, preset: str | None = None
-    ) -> None:
-        """Sets what the next launch runs. `args` and `preset` take the place of the configured ones."""
-        self.build, self._args, self._trial_preset = build, args, preset
+    def select(self, setup: Setup | None) -> None:
+        self.setup = setup
+
+    @property
+    def next_config(self) -> Config:
+        """The config as the next launch has it."""
+        return self.setup.on(self.config) if self.setup else self.config
+
+    @property
+    def preset(self) -> str | None:
+        """The preset that is loaded, or else the one that the next launch loads."""
+        launch, config = self.supervisor.launch, self.config
+        preset = self.next_config.server.preset
+        return preset_of(launch, config.with_preset(preset)) if launch else preset
 
     def _next_launch(self) -> tuple[Config, Build]:
-        assert self.build
-        if self._trial_preset in self.config.presets:
-            return self.config.with_preset(self._trial_preset), self.build
-        server = self.config.server
-        args = server.args if self._args is None else self._args
-        return replace(self.config, server=replace(server, args=args)), self.build
+        assert self.setup
+        return self.next_config, self.setup.build
 
-    async def plan_launch(self, config: Config | None = None, build: Build | None = None) -> LaunchSpec:
-        """Plans the next launch, or else one of this build or this config."""
-        if config or build:
-            inputs = (config or self.config, build or self.build)
-            return await self.on_disk(plan_launch, self.home, *inputs)
-        return await self.on_disk(plan_launch, self.home, *self._next_launch())
+    async def plan_launch(self, setup: Setup | None = None) -> LaunchSpec:
+        """Plans a launch of this setup, or else the next launch."""
+        inputs = (setup.on(self.config), setup.build) if setup else self._next_launch()
+        return await self.on_disk(plan_launch, self.home, *inputs)
 
     async def on_disk(self, function: Callable[..., T], *args: object) -> T:
         """Calls a function that reads the model or the cache. Raises `Failed` if their disk hangs."""
@@ -254,7 +256,7 @@ class Node:
             self.report(f"{after.state}: {after.reason}")
             state, previous = after.state.value, before.state.value
             model = launch.flags.model.name if launch else None
-            preset = preset_of(launch, self.config) if launch else None
+            preset = self.preset if launch else None
             # A hung server's exit is no second failure.
             has_failed = isinstance(given, (m.Exited, m.Hung, m.Blocked)) and before.state != State.STOPPING
             event = ev.ServerEvent(
@@ -330,14 +332,14 @@ class Node:
             return f"{self.timings.idle:g} s without a request"
         return None
 
-    async def until_idle(self) -> None:
+    async def until_idle(self, unless: Callable[[], bool] = lambda: False) -> None:
         reported, reported_at = None, 0.0
         await self.catch_up()
         # An idle proxy agrees to hold within a moment, which is not worth a line of progress.
         await self.changes.until(
             lambda: not self.proxy.is_in_front or self.proxy.is_drained, self.timings.idle / 10
         )
-        while what := self.busy_with():
+        while (what := self.busy_with()) and not unless():
             if what != reported and time.monotonic() - reported_at > self.timings.idle:
                 reported, reported_at = what, time.monotonic()
                 self.report(f"Waiting for {what}")

@@ -62,7 +62,7 @@ class Operations:
             node.proxy.start(node.tasks)
         if not node.saved.wanted:
             node.supervisor.dispatch(m.Stop("stopped by the operator"))
-        elif start:
+        if start:
             self._updater.begin(reason)
 
     async def ping(self) -> int:
@@ -86,8 +86,8 @@ class Operations:
             await self._updater.until_started()
         return await self.status()
 
-    async def restart(self, yes: bool = False, when_idle: bool = False) -> DaemonStatus:
-        await self._updater.start(restart=True, confirmed=yes, when_idle=when_idle)
+    async def restart(self, yes: bool = False, now: bool = False) -> DaemonStatus:
+        await self._updater.start(restart=True, confirmed=yes, now=now)
         return await self.status()
 
     async def stop(self, when_idle: bool = False) -> DaemonStatus:
@@ -152,7 +152,7 @@ class Operations:
 
     async def reload(self) -> Reloaded:
         await self._updater.reload()
-        return Reloaded(self._updater.state.pending)
+        return Reloaded(self._updater.pending)
 
     async def change(
         self, command: str, ref: str | None = None, now: bool = False, yes: bool = False
@@ -160,8 +160,10 @@ class Operations:
         prepared = await self._updater.change(UpdateRequest(command, ref, now, yes))
         return describe_prepared(prepared, self._node.server.takes_requests)
 
-    async def use(self, preset: str, now: bool = False, yes: bool = False) -> DaemonStatus:
-        await self._updater.use(preset, now, yes)
+    async def use(
+        self, preset: str | None, now: bool = False, yes: bool = False, model: str | None = None
+    ) -> DaemonStatus:
+        await self._updater.use(preset, model, now, yes)
         return await self.status()
 
     async def change_patches(
@@ -173,7 +175,7 @@ class Operations:
         return describe_prepared(prepared, self._node.server.takes_requests)
 
     async def check_update(self) -> UpdateCheck:
-        return await self._updater.build_worker.run(Provisioner.check_update)
+        return await self._updater.builds.worker.run(Provisioner.check_update)
 
     async def cache(self, by_worth: bool = False) -> CacheListing:
         def listing(indexer: Indexer) -> CacheListing:

@@ -17,6 +17,7 @@ from ds4ctl.api.status import (
     ServerInfo,
     WaitingRequest,
 )
+from ds4ctl.build.store import Build
 from ds4ctl.config.settings import Config
 from ds4ctl.daemon.node import Node
 from ds4ctl.daemon.supervision.state_machine import State
@@ -27,7 +28,6 @@ from ds4ctl.pin.mode import SourceSpec, source_of
 from ds4ctl.server.addresses import client_url
 from ds4ctl.server.home_identity import moved_away
 from ds4ctl.server.launch import configured_flags
-from ds4ctl.server.presets import preset_of
 
 _HOME_SECONDS = 1
 
@@ -68,7 +68,7 @@ def _build_status(node: Node, updater: Updater, host: HostReading, home: _HomeFa
     )
     server = _server(node, updater)
     return DaemonStatus(
-        daemon=DaemonInfo(os.getpid(), __version__, node.started_at, updater.build_worker.activity),
+        daemon=DaemonInfo(os.getpid(), __version__, node.started_at, updater.builds.worker.activity),
         server=server,
         context=ContextFill(node.index.context_tokens if server.pid else 0, server.ctx),
         proxy=_proxy(node),
@@ -85,9 +85,9 @@ def _build_status(node: Node, updater: Updater, host: HostReading, home: _HomeFa
 
 def _server(node: Node, updater: Updater) -> ServerInfo:
     server, process, launch = node.server, node.supervisor.process, node.supervisor.launch
-    build = launch.build if launch else node.build
+    build = _build(node)
     failure = server.failure if server.state in (State.FAILED, State.BACKOFF) else None
-    flags = launch.flags if launch else configured_flags(node.config, node.home.state)
+    flags = launch.flags if launch else configured_flags(node.next_config, node.home.state)
     return ServerInfo(
         state=server.state,
         reason=server.reason,
@@ -98,13 +98,18 @@ def _server(node: Node, updater: Updater) -> ServerInfo:
         commit=build.commit if build else None,
         backend=build.backend if build else None,
         restarts=server.restarts,
-        healthy=server.takes_requests and not (updater.state.unverified_reason or node.fault),
-        pending=updater.state.pending,
+        healthy=server.takes_requests and not (updater.loop.is_unverified or node.fault),
+        pending=updater.pending,
         failure=ServerFailure(failure.cause, failure.hint, failure.log) if failure else None,
         model=ModelInfo(str(flags.model), flags.model.name, node.families.get(flags.model)),
         ctx=flags.ctx,
-        preset=preset_of(launch, node.config) if launch else node.config.server.preset,
+        preset=node.preset,
     )
+
+
+def _build(node: Node) -> Build | None:
+    holder = node.supervisor.launch or node.setup
+    return holder.build if holder else None
 
 
 def _proxy(node: Node) -> ProxyInfo | None:
@@ -128,9 +133,10 @@ def _waiting(node: Node) -> list[WaitingRequest]:
 
 
 def _pin(node: Node, updater: Updater, source: SourceSpec) -> PinInfo:
-    prepared = updater.state.committed
-    build = node.supervisor.launch.build if node.supervisor.launch else node.build
-    reasons = (source.reason, updater.state.refusal or (prepared and prepared.warning))
+    prepared = updater.builds.prepared
+    build = _build(node)
+    refusal = updater.refusal or (updater.builds.error and str(updater.builds.error))
+    reasons = (source.reason, refusal or (prepared and prepared.warning))
     return PinInfo(
         commit=prepared.commit if prepared else source.pin,
         mode=source.mode,

@@ -143,7 +143,12 @@ class BlockingCalls:
 
 async def in_thread(job: Job | None, work: Callable[[], T]) -> T:
     """On cancellation, cancels the job and waits for the thread, so that no work outlasts its locks."""
-    running = asyncio.get_running_loop().run_in_executor(None, work)
+    return await uninterrupted(asyncio.get_running_loop().run_in_executor(None, work), job)
+
+
+async def uninterrupted(work: Awaitable[T], job: Job | None = None) -> T:
+    """A cancellation takes effect only once the work has ended."""
+    running = asyncio.ensure_future(work)
     try:
         return await asyncio.shield(running)
     except asyncio.CancelledError:

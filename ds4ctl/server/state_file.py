@@ -23,6 +23,7 @@ from ds4ctl.server.home_identity import (
 from ds4ctl.server.launch import LaunchSpec
 from ds4ctl.server.process import Identity, ServerProcess
 from ds4ctl.server.proxy_record import ProxyRecord
+from ds4ctl.server.setup import Trials
 
 # Format 2 adds the proxy, sleep and the home's identity. Each has a default, so format 1 reads as it is.
 _FORMAT = 2
@@ -53,6 +54,8 @@ class _Stored(_Format):
     asleep: bool = False
     proxy: ProxyRecord = ProxyRecord()
     home: HomeIdentity | None = None
+    trials: Trials = Trials()
+    load_seconds: float | None = None
 
 
 def _nothing_to_store() -> Future[None]:
@@ -75,6 +78,9 @@ class SavedState:
     asleep: bool = False
     """Whether the server was unloaded for being idle, so that only a request or `start` brings it back."""
     proxy: ProxyRecord = field(default_factory=ProxyRecord)
+    trials: Trials = field(default_factory=Trials)
+    load_seconds: float | None = None
+    """How long the last server that a daemon saw load took, from its launch until it answered."""
     problem: str | None = None
     home_id: str = field(default_factory=new_home_id)
     copied_from: str | None = None
@@ -114,6 +120,8 @@ class SavedState:
             stored.last_log,
             stored.asleep,
             stored.proxy,
+            stored.trials,
+            stored.load_seconds,
         )
         saved.home_id = origin.id or saved.home_id
         return saved
@@ -129,6 +137,15 @@ class SavedState:
     def set_proxy(self, proxy: ProxyRecord) -> None:
         self.proxy = proxy
         self.save()
+
+    def set_trials(self, trials: Trials) -> None:
+        if trials != self.trials:
+            self.trials = trials
+            self.save()
+
+    def set_load_seconds(self, seconds: float) -> None:
+        """The time is written with the next change."""
+        self.load_seconds = seconds
 
     def set_restarts(self, restarts: int) -> None:
         """The count is written with the next change."""
@@ -161,6 +178,7 @@ class SavedState:
         stored = _Stored(
             _FORMAT, self.wanted, self.restarts, self.run, self.launch, self.last_log, self.asleep, self.proxy
         )
+        stored.trials, stored.load_seconds = self.trials, self.load_seconds
         stored.home = HomeIdentity(self.home_id, str(self.path.parent))
         # Unlike msgspec's encoder, this one takes a path that is not UTF-8.
         data = json.dumps(msgspec.to_builtins(stored, enc_hook=os.fspath), indent=1).encode()

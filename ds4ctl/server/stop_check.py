@@ -10,7 +10,7 @@ from ds4ctl.server.argument_paths import missing_input
 from ds4ctl.server.cache_dirs import check_takeover
 from ds4ctl.server.cache_mounts import unmounted_failure
 from ds4ctl.server.launch import LaunchSpec
-from ds4ctl.server.launch_warnings import not_a_model
+from ds4ctl.server.launch_warnings import family_advice, not_a_model
 
 
 class WouldNotStart(Failed):
@@ -36,6 +36,10 @@ def check_may_stop(
     failure = preflight.build_failure(wanted) or preflight.model_failure(wanted)
     if not failure and wanted.weights != running.weights and (wrong_file := not_a_model(wanted)):
         failure = Failure(Cause.BAD_MODEL, wrong_file.problem, wrong_file.hint)
+    # A later build may accept more, so a start with no server to lose is left to try.
+    if not failure and (refusal := family_advice(wanted)) and refusal != family_advice(running):
+        hint = "Change that setting. If this build does accept it, run `ds4ctl stop` first."
+        failure = Failure(Cause.REFUSED, refusal.problem, hint)
     # The running server holds its own lock and port, and releases them as it exits.
     if wanted.lock_file != running.lock_file or not os.path.exists(wanted.lock_file):
         failure = failure or preflight.lock_failure(wanted.lock_file)

@@ -258,7 +258,7 @@ class Dashboard(App[None]):
         self.run_cli(["stop"], f"Stop the server? {RESTART_COST}")
 
     def action_restart(self) -> None:
-        self.run_cli(["restart"], f"Restart the server? {RESTART_COST}")
+        self.run_cli(["restart"], "Restart the server? Open requests finish first. Loading takes minutes.")
 
     @work(group="commands")
     async def run_cli(

@@ -228,13 +228,11 @@ class Provisioner:
                 self._write_pin(prepared.commit, prepared, head)
 
     def commit_pin_or_warn(self, prepared: PreparedBuild) -> PreparedBuild:
-        """For a build that runs whether or not the checkout and the config can follow it."""
+        """For a build that runs whether or not the checkout can follow it."""
         try:
             self.commit_pin(prepared)
-        except Failed as error:
-            if isinstance(error, Refused):
-                with suppress(Failed):
-                    self.commit_pin(replace(prepared, moves=False))
+        except Refused as error:
+            self.commit_pin(replace(prepared, moves=False))
             warnings = (prepared.warning, f"Serving the pin, built apart from the checkout. {error}")
             return replace(prepared, warning="\n".join(filter(None, warnings)))
         return prepared

@@ -5,16 +5,18 @@ from pathlib import Path
 
 import pytest
 
+from ds4ctl.build.store import Build
 from ds4ctl.config.settings import Config, ProxySettings, ServerSettings
 from ds4ctl.daemon.supervision import state_machine as m
 from ds4ctl.daemon.supervision.proxying.admission import decide_admission
 from ds4ctl.ds4.failures import Cause, Failure
+from ds4ctl.ds4.source_features import Traits
 from ds4ctl.home import Home
 from ds4ctl.server.addresses import client_url, exposure_warning, open_address
 from ds4ctl.server.launch import plan_launch, private_port
 from tests.daemon.test_supervisor_states import BAD_FLAG, EXIT, RESTART, SERVE, SLEEP, START, STOP, after
-from tests.support.update_walk import OLD
 
+OLD = Build("old", "old", "", "cpu", {}, None, Path("old"), 0, Traits())
 HOME = Home(Path("/nowhere"))
 
 

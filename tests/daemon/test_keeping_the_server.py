@@ -92,7 +92,7 @@ def test_the_next_start_is_checked_again_after_the_wait_for_idle(node):
     reply = node.ask_in_background()
     node.set("server.ctx", 50000)
     assert node.call("reload")["pending"] == ["server.ctx"]
-    until(lambda: "Waiting for a request" in node.home.daemon_log.read_text())
+    until(lambda: "Waiting for open requests" in node.home.daemon_log.read_text())
     node.model.unlink()
     node.set_faults()
     reply.result()
@@ -169,7 +169,7 @@ def test_refused_arguments_give_way_to_those_that_worked_after_a_reboot(node):
     node.set("server.args", ["--no-such"])
     node.kill_daemon()
     node.kill(pid)
-    assert "does not take the edited server.args" in node.run("up").stderr
+    assert "unknown option: --no-such" in node.run("up").stderr
     assert "min=640" in node.logs()[-1]
     node.call("stop")
     assert "--no-such" in node.run("start", expect=1).stderr

@@ -260,7 +260,7 @@ def test_stop_and_restart_when_idle_let_the_open_reply_finish(node, proxy):
     for command in ("restart", "stop"):
         node.set_faults("hold")
         reply = node.ask_in_background(seed=command)
-        done = in_background(node.call, command, when_idle=True)
+        done = in_background(node.call, command, **({"when_idle": True} if command == "stop" else {}))
         until_draining(node)
         held_reply = ask_and_be_held(node) if proxy else None
         assert node.server()["pid"] == pid

@@ -37,6 +37,7 @@ def test_an_edit_that_is_undone_restarts_nothing(node):
 
 
 def test_sighup_reloads(node):
+    node.set("proxy.enabled", False)
     old, port = node.up()["pid"], free_port()
     node.set("server.port", port)
     os.kill(node.call("ping"), signal.SIGHUP)

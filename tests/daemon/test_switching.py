@@ -69,7 +69,7 @@ def test_a_fault_that_hits_the_old_build_too_marks_nothing_bad(node, fault):
     node.up()
     newer = add_commit(node.repo, "Second")
     node.set_faults(fault)
-    assert "not the build's fault" in node.run("update", expect=1).stderr
+    assert "not the change's fault" in node.run("update", expect=1).stderr
     assert (verdicts(node)[newer], node.pin) == ("untried", node.first_commit)
     node.set_faults()
     node.run("update")
@@ -107,7 +107,7 @@ def test_a_slow_build_is_waited_for(node):
 
 def waiting_update(node, *args):
     update = node.spawn("update", *args)
-    assert any("Waiting for a request of" in line for line in update.stderr)
+    assert any("Waiting for open requests" in line for line in update.stderr)
     return update
 
 
@@ -144,7 +144,7 @@ def test_a_lock_that_is_taken_during_the_switch_marks_nothing_bad(node):
     with open(node.lock_file) as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         node.run("start", expect=1)
-        assert "not the build's fault" in node.run("update", expect=1).stderr
+        assert "not the change's fault" in node.run("update", expect=1).stderr
     assert node.until_state("serving")["commit"] == node.pin == node.first_commit
     assert verdicts(node)[newer] == "untried"
     node.run("update")
@@ -210,6 +210,7 @@ STEPS = {
 }
 
 
+@pytest.mark.soak
 @pytest.mark.parametrize("power_cut", [False, True])
 @pytest.mark.parametrize("step", STEPS)
 def test_a_crash_at_any_step_ends_with_one_of_the_builds_serving(node, step, power_cut):
@@ -304,12 +305,12 @@ def test_flags_meant_for_an_update_that_fails_do_not_take_the_old_build_down(nod
     assert ("HTTP 500" in node.run("update", expect=1).stderr) == (new_build == "cannot generate")
     assert is_on(node, node.first_commit)
     assert not node.server()["pending"]
-    assert any("server.args" in warning for warning in node.status()["warnings"])
+    until(lambda: any("--new" in warning for warning in node.status()["warnings"]))
     pid = node.server()["pid"]
     node.kill(pid)
     node.until_state("serving", other_than=pid)
     node.run("config", "set", "server.args", "[]")
-    until(lambda: not any("server.args" in warning for warning in node.status()["warnings"]))
+    until(lambda: not node.status()["warnings"])
 
 
 def until_verifying(node, commit):

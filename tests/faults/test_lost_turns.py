@@ -99,7 +99,7 @@ def new_setting(node, clients, chance):
 
 
 def restart_when_idle(node, clients, chance):
-    node.call("restart", when_idle=True)
+    node.call("restart")
 
 
 def sleep(node, clients, chance):

@@ -1,12 +1,10 @@
-"""The state diagrams in docs/architecture.md, drawn by calling the two step functions."""
+"""The state diagram in docs/architecture.md, drawn by calling the supervisor's step function."""
 
 import re
 from collections import defaultdict
 
 from ds4ctl.daemon.supervision import state_machine as m
-from ds4ctl.daemon.updates.state_machine import Stage
 from ds4ctl.ds4.failures import Cause, Failure
-from tests.support.update_walk import walk
 
 _GENERATED = re.compile(r"(<!-- Written by `make docs`: (\w+) -->\n).*?(<!-- End -->)", re.DOTALL)
 
@@ -32,14 +30,6 @@ def _supervision_transitions():
                 unvisited.append((after, inputs + outcomes))
 
 
-def _update_transitions():
-    """With other requests queued, a turn ends where the next begins, so those steps are left out."""
-    for seed in range(20):
-        for before, given, after, _ in walk(seed):
-            if len({request.id for request in (*before.requests, *after.requests)}) <= 1:
-                yield before.stage, given, after.stage
-
-
 def _mermaid(states, transitions):
     labels = defaultdict(set)
     for before, given, after in transitions:
@@ -55,8 +45,5 @@ def _mermaid(states, transitions):
 
 def with_diagrams(page):
     """The page with each generated block drawn afresh."""
-    diagrams = {
-        "supervision": _mermaid(m.State, _supervision_transitions()),
-        "updates": _mermaid(Stage, _update_transitions()),
-    }
+    diagrams = {"supervision": _mermaid(m.State, _supervision_transitions())}
     return _GENERATED.sub(lambda block: f"{block[1]}{diagrams[block[2]]}{block[3]}", page)

@@ -56,7 +56,7 @@ class Supervisor:
         self._log_name = saved.run.log if saved.run else ""
         self._action: asyncio.Task[None] | None = None
         self._calls = BlockingCalls()
-        self._expects_signal = False
+        self._expects_signal = self._has_spawned = False
 
     @property
     def log(self) -> Path:
@@ -171,6 +171,7 @@ class Supervisor:
         finally:
             os.close(output)
         self._watch(process)
+        self._has_spawned = True
         return process.pid
 
     def _watch(self, process: ServerProcess) -> None:
@@ -196,7 +197,9 @@ class Supervisor:
         while not await self._answers():
             await asyncio.sleep(pause)
             pause = min(pause * 1.2, _LONGEST_PROBE_PAUSE)
-        assert self.process
+        assert self.process and self.run
+        if self._has_spawned:
+            self._saved.set_load_seconds(time.time() - self.run.started_at)
         self._saved.mark_answered(self.process.command() or None)
         self.dispatch(m.Ready())
 

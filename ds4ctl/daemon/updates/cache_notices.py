@@ -3,7 +3,7 @@
 from contextlib import suppress
 
 from ds4ctl.daemon.node import Node
-from ds4ctl.daemon.updates.requests import Request
+from ds4ctl.daemon.updates.loop import Move
 from ds4ctl.errors import Failed
 from ds4ctl.server.cache_dirs import record_known_caches
 from ds4ctl.server.cache_losses import find_loss
@@ -14,7 +14,7 @@ class CacheNotices:
     def __init__(self, node: Node) -> None:
         self._node = node
         self._has_recorded = False
-        self._last_said: tuple[int, str] | None = None
+        self._last_said: tuple[Move, str] | None = None
 
     async def record_once(self) -> None:
         """This comes before the first launch is planned, since a plan reads the records."""
@@ -31,11 +31,11 @@ class CacheNotices:
             with suppress(Failed):
                 await node.on_disk(record_known_caches, node.home, last, presets)
 
-    async def announce_loss(self, request: Request, wanted: LaunchSpec) -> None:
+    async def announce_loss(self, move: Move, wanted: LaunchSpec) -> None:
         node, last = self._node, self._node.saved.launch
         loss = await node.on_disk(find_loss, last, wanted) if last else None
-        # A request that waits for an idle server is checked twice.
-        if loss and (request.id, loss.message) != self._last_said:
-            self._last_said = request.id, loss.message
+        # A move that waits for an idle server is checked twice.
+        if loss and (move, loss.message) != self._last_said:
+            self._last_said = move, loss.message
             node.report(loss.message)
             node.notice(loss.message)

@@ -1,6 +1,7 @@
-"""Gives the node its edited config, unless that would cost it a running server."""
+"""Gives the node its edited config. Whether the server can run with it is for the loop to find out."""
 
 import asyncio
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 
@@ -8,9 +9,10 @@ from ds4ctl.config.load import load_config
 from ds4ctl.config.settings import Config
 from ds4ctl.daemon.node import Node
 from ds4ctl.errors import BadInput, Failed
-from ds4ctl.server.last_good_config import keep_copy, read_copy
-from ds4ctl.server.presets import require_preset
-from ds4ctl.server.stop_check import WouldNotStart, check_may_stop
+from ds4ctl.server.addresses import public_address
+from ds4ctl.server.last_good_config import keep_copy
+from ds4ctl.server.launch import uses_proxy
+from ds4ctl.server.preflight import port_failure
 
 
 class ConfigLoader:
@@ -19,77 +21,37 @@ class ConfigLoader:
         # Without this lock, a slow check could install an older reading of the file over a newer one.
         self._lock = asyncio.Lock()
 
-    async def reload(self, confirmed: bool, for_new_build: bool) -> tuple[str, ...]:
-        """Returns the settings that need a new server process."""
+    async def reload(self) -> None:
         node = self._node
         async with self._lock:
             try:
                 config = load_config(node.home.config)
-                pending = await self._check(config, node.config, confirmed, for_new_build)
+                await node.proxy.check(config)
+                self._check_port(config)
             except Failed as error:
-                self._warn_of_rejection(error)
+                node.warn("config", f"The edited config was rejected, and the old one stays. {error}")
                 raise
             self._install(config)
             node.warn("config", None)
             await node.proxy.settle()
-            return pending
 
-    async def check_first(self) -> None:
-        """Holds the config that a new daemon has read to the same test as a reload."""
-        node = self._node
-        async with self._lock:
-            previous = read_copy(node.home) or node.config
-            try:
-                await self._check(node.config, previous, confirmed=False, for_new_build=False)
-            except Failed as error:
-                previous = replace(previous, source=node.config.source)
-                if previous != node.config:
-                    node.configure(previous)
-                    self._warn_of_rejection(error)
-            else:
-                keep_copy(node.home, node.config)
+    def _check_port(self, config: Config) -> None:
+        """An address is never taken back, so a running server does not give it up for one that is taken."""
+        node, (host, port) = self._node, public_address(config)
+        if node.supervisor.launch and not uses_proxy(config) and (host, port) != public_address(node.config):
+            is_ours = port in (node.supervisor.launch.flags.port, node.proxy.port)
+            if failure := port_failure(host, port, only_address=is_ours):
+                raise BadInput(f"The server would not start: {failure.reason}.", failure.hint)
 
     async def reload_pin(self) -> None:
-        """Takes the pin and the patches that were just written, and no other edit."""
-        async with self._lock:
-            config = self._node.config
-            with suppress(BadInput):
-                written = load_config(self._node.home.config).source
-                self._install(replace(config, source=config.source.with_pin_of(written)))
+        await self.take(lambda old, written: replace(old, source=old.source.with_pin_of(written.source)))
 
-    async def take_preset(self, name: str) -> None:
-        """Takes the preset that was just written, and no other edit."""
+    async def take(self, merge: Callable[[Config, Config], Config]) -> None:
+        """Takes from the file what ds4ctl has just written to it, and no other edit."""
         async with self._lock:
-            self._install(require_preset(self._node.config, name))
+            with suppress(BadInput):
+                self._install(merge(self._node.config, load_config(self._node.home.config)))
 
     def _install(self, config: Config) -> None:
         self._node.configure(config)
         keep_copy(self._node.home, config)
-
-    def _warn_of_rejection(self, error: Failed) -> None:
-        self._node.warn("config", f"The edited config was rejected, and the old one stays. {error}")
-
-    async def _check(
-        self, config: Config, previous: Config, confirmed: bool, for_new_build: bool
-    ) -> tuple[str, ...]:
-        node = self._node
-        await node.proxy.check(config)
-        # A sleeping server has to be able to wake, and takes up the new settings when it does.
-        if not (running := node.saved.launch if node.server.is_asleep else node.supervisor.launch):
-            return ()
-        wanted = await node.plan_launch(config, running.build)
-        pending = await node.on_disk(running.differences, wanted)
-        if pending:
-            # New flags may be meant for a new build, which is asked about them before the switch.
-            ask_build = not for_new_build and (config.source, config.build) == (
-                previous.source,
-                previous.build,
-            )
-            try:
-                await node.on_disk(
-                    check_may_stop, node.home, running, wanted, confirmed, node.proxy.port, ask_build
-                )
-            except WouldNotStart as error:
-                message = f"The server would not start: {error.failure.reason}."
-                raise BadInput(message, "Correct the config, and reload it.") from error
-        return () if node.server.is_asleep else tuple(pending)

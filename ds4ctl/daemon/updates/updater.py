@@ -1,328 +1,338 @@
-"""Carries out the update machine's decisions, and tells each client how its request ended."""
+"""Turns each start, reload and command into a move of the loop, and tells its client how that ended."""
 
 import asyncio
-import itertools
-import logging
-from collections.abc import Awaitable, Callable
+from collections.abc import Coroutine
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any, TypeVar
 
+from ds4ctl.build.store import Build, BuildStore
+from ds4ctl.config.edit import set_settings
 from ds4ctl.daemon.node import Node
 from ds4ctl.daemon.supervision import state_machine as supervision
-from ds4ctl.daemon.supervision.state_machine import SupervisorState
+from ds4ctl.daemon.supervision.state_machine import State, SupervisorState
 from ds4ctl.daemon.tasks import start_task
-from ds4ctl.daemon.updates import messages as m
-from ds4ctl.daemon.updates.build_worker import BuildWorker
+from ds4ctl.daemon.updates.builds import Builds
 from ds4ctl.daemon.updates.config_loader import ConfigLoader
-from ds4ctl.daemon.updates.messages import Work
-from ds4ctl.daemon.updates.preset_stages import PresetStages
-from ds4ctl.daemon.updates.requests import Kind, Request
-from ds4ctl.daemon.updates.stages import Stages, needs_verification
-from ds4ctl.daemon.updates.state_machine import Stage, UpdateState, step
-from ds4ctl.daemon.updates.verification import Outcome
-from ds4ctl.daemon.updates.working_args import WorkingArgs
+from ds4ctl.daemon.updates.loop import Loop, Move, Temporary
+from ds4ctl.daemon.updates.steps import NodeSteps, why_unavailable
 from ds4ctl.ds4.failures import Cause, Failure
-from ds4ctl.errors import Failed
+from ds4ctl.errors import BadInput, Failed, Refused
 from ds4ctl.server.home_identity import moved_away
-from ds4ctl.server.presets import preset_of
+from ds4ctl.server.last_good_config import keep_copy, read_copy
+from ds4ctl.server.preflight import model_failure
+from ds4ctl.server.presets import require_preset, with_choice
+from ds4ctl.server.setup import Setup, Trials
 from ds4ctl.server.stop_check import WouldNotStart
 from ds4ctl.update.current_build import last_good_build
-from ds4ctl.update.patch_set import PatchChange
 from ds4ctl.update.provision import PreparedBuild
 from ds4ctl.update.request import UpdateRequest
 
-log = logging.getLogger(__name__)
+T = TypeVar("T")
+Follower = asyncio.Task[Failed | None]
 
 
 class Updater:
     def __init__(self, node: Node) -> None:
         self._node = node
-        self.state = UpdateState(selected=node.build)
-        self.build_worker = BuildWorker(node)
-        self._config, self._args = ConfigLoader(node), WorkingArgs(node)
-        self._stages = Stages(node, self.build_worker, self._config, self._args)
-        self._preset_stages = PresetStages(node, self._config)
-        self._ids = itertools.count(1)
-        self._work: asyncio.Task[None] | None = None
-        self._builds: dict[int, asyncio.Task[m.Result]] = {}
-        """Each request's build, by its id. A build goes on while a restart takes the request's turn."""
-        self._answers: dict[int, asyncio.Future[Failed | None]] = {}
+        self._config = ConfigLoader(node)
+        self.builds = Builds(node, self._config)
+        self._steps = NodeSteps(node, self._configured_build)
+        trials, launch = _known_trials(node), node.saved.launch
+        last = Setup.of(node.config, launch.build) if launch else None
+        self.loop = Loop(self._steps, trials, trials.worked or last)
+        self.refusal: str | None = None
+        """Why a guard rail refused the last command."""
+        self._followers: dict[Follower, Move] = {}
+        """The daemon's own moves to what the config asks for. They go on when their client hangs up."""
+        self._commands: set[asyncio.Task[Any]] = set()
+        self._one_command = asyncio.Lock()
+        self._has_update_failed = self._is_closed = False
         self._recording: asyncio.Task[None] | None = None
-        self._runs_unverified = False
-        """Whether the server was adopted or launched on a build that has yet to be verified."""
-        self._adopted_other_preset = False
-        """Whether the adopted server may be the trial of a `use` whose daemon died."""
+        node.select(self.loop.selected)
         node.on_input.add(self._on_transition)
 
-    def why_unavailable(self) -> str | None:
-        """Why a server that is running should be sent no new request."""
-        if self.state.is_draining:
-            return "draining: it restarts once it is idle"
-        return self._why_unverified()
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._followers or self._commands or self.loop.moves)
 
-    def _why_unverified(self) -> str | None:
-        if reason := self.state.unverified_reason:
-            return reason
-        is_switching = self.state.stage == Stage.COMMITTING and self.state.outcome
-        if self._runs_unverified or is_switching:
-            return "the new build is being verified"
-        return "the config names another preset" if self._adopted_other_preset else None
+    @property
+    def pending(self) -> list[str]:
+        """The settings that wait for a new server process."""
+        coming = (name for move in self._followers.values() for name in move.pending)
+        return list(dict.fromkeys((*self.loop.pending, *coming)))
+
+    def why_unavailable(self) -> str | None:
+        return why_unavailable(self.loop)
+
+    def _configured_build(self) -> Build | None:
+        holder = self.builds.prepared or self.loop.trials.worked or self.loop.selected
+        return holder.build if holder else None
 
     def begin(self, reason: str) -> None:
-        self._submit(Kind.DAEMON_START, reason)
+        node = self._node
+        if "config" not in node.warnings:
+            keep_copy(node.home, node.config)
+        node.tasks.repeat("watch on untried settings", self._take_owed_turn, essential=True)
+        node.tasks.repeat("watch on a sleeping server's model", self._check_could_wake)
+        if node.saved.wanted:
+            self._follow(Move(reason))
 
     async def reload(self) -> None:
-        pending = await self._load_config()
-        self._submit(Kind.RELOAD, "the config was reloaded", pending=pending)
+        self._follow(await self._load_for(Move("the config was reloaded")))
 
-    async def start(self, restart: bool, confirmed: bool, when_idle: bool = False) -> None:
+    async def start(self, restart: bool, confirmed: bool, now: bool = False) -> None:
         """The operator's `start` or `restart`. It returns once the server answers."""
-        pending = await self._load_config(confirmed)
-        self._node.saved.set_wanted(True)
-        kind, verb = (Kind.RESTART, "restarted") if restart else (Kind.START, "started")
-        now = restart and not when_idle
-        id = self._submit(kind, f"{verb} by the operator", now=now, confirmed=confirmed, pending=pending)
-        if (error := await self._until_applied(id)) and restart:
+        node = self._node
+        retries = restart or not (node.server.has_process or node.server.is_asleep)
+        move = Move(f"{'restarted' if restart else 'started'} by the operator", now, confirmed, True, retries)
+        move.replaces = self._steps.pid if restart else None
+        await self._load_for(move)
+        node.saved.set_wanted(True)
+        error = await self._until_applied(self._follow(move))
+        if error and retries:
             raise error
         await self._until_serving()
 
     async def until_started(self) -> None:
         """Waits for the start that a new daemon makes by itself."""
-        for id in [
-            id for request in self.state.requests if not request.kind.is_command for id in request.waiters
-        ]:
-            await self._until_applied(id)
+        for follower in list(self._followers):
+            if isinstance(error := await self._until_applied(follower), Refused):
+                raise error
         await self._until_serving()
 
     async def change(self, command: UpdateRequest) -> PreparedBuild:
         """If the client hangs up, this is called off, unless the server has been stopped for it already."""
-        await self._load_config(command.yes, for_new_build=True)
-        kind = Kind(command.command)
-        id = self._submit(
-            kind,
-            f"`ds4ctl {kind}`",
-            ref=command.ref,
-            patches=command.patches,
-            now=command.now,
-            confirmed=command.yes,
-        )
-        await self._until_command_ends(id)
-        assert self.state.committed
-        return self.state.committed
+        return await self._run_command(self._change(command, has_waited=self._one_command.locked()))
 
-    async def use(self, preset: str, now: bool, confirmed: bool) -> None:
-        await self._load_config(confirmed)
-        await self._until_command_ends(
-            self._submit(Kind.USE, "`ds4ctl use`", preset=preset, now=now, confirmed=confirmed)
-        )
+    async def _change(self, command: UpdateRequest, has_waited: bool) -> PreparedBuild:
+        node, builds, reason = self._node, self.builds, f"`ds4ctl {command.command}`"
+        if command.command == "rollback" and has_waited and self._has_update_failed:
+            command = replace(command, command="build")  # There is nothing left to take back.
+        self._has_update_failed = command.command in ("pin", "update", "patch")
+        pin_before = node.config.source.pin
 
-    async def _until_command_ends(self, id: int) -> None:
-        if any(request.id == id for request in self.state.queue):
-            self._node.report("Waiting for the update that is under way")
+        async def commit() -> None:
+            await builds.commit(prepared, pin_before)
+
         try:
-            error = await asyncio.shield(self._answers[id])
-        except asyncio.CancelledError:
-            self._dispatch(m.Withdrawn(id))
+            prepared = await builds.for_command(command)
+            move = Move(reason, command.now, command.yes, commit=commit)
+            await self.loop.move(move, lambda: Setup.of(node.config, prepared.build))
+        except Refused as error:
+            self.refusal = f"{reason} was refused. {error}"
             raise
-        if error:
-            raise error
+        self.refusal, self._has_update_failed = None, False
+        return builds.prepared or prepared
+
+    async def use(self, preset: str | None, model: str | None, now: bool, confirmed: bool) -> None:
+        """With a `model`, the preset is added to the config. With no preset, [server] is used as it is."""
+        await self._run_command(self._use(preset, model, now, confirmed))
+
+    async def _use(self, preset: str | None, model: str | None, now: bool, confirmed: bool) -> None:
+        node = self._node
+        await self.builds.until_prepared()
+        if not (
+            build := (self.loop.trials.worked and self.loop.trials.worked.build) or self._configured_build()
+        ):
+            raise Failed("There is no build to try the preset on.", "Run `ds4ctl start` first.")
+        values = with_choice(node.config, preset, model)[1]
+
+        async def commit() -> None:
+            await asyncio.to_thread(set_settings, node.home.config, values)
+            await self._config.take(lambda old, _: with_choice(old, preset, model)[0])
+
+        move = Move("`ds4ctl use`", now, confirmed, commit=commit)
+        await self.loop.move(move, lambda: Setup.of(with_choice(node.config, preset, model)[0], build))
+
+    async def borrow(self, temporary: Temporary | None, reason: str) -> None:
+        """Runs another preset or build without changing the config, or with None the configured one again.
+
+        It drains first, and returns once the server answers. If it fails, it raises, with the old one back.
+        """
+        self.require_open()
+        if temporary and temporary.preset:
+            require_preset(self._node.config, temporary.preset)
+        await self.loop.borrow(temporary, reason)
+        await self._until_serving()
+
+    async def _run_command(self, work: Coroutine[Any, Any, T]) -> T:
+        async def run() -> T:
+            await self._load()
+            if self._one_command.locked():
+                self._node.report("Waiting for the update that is under way")
+            async with self._one_command:
+                try:
+                    await self._steps.cache.record_once()
+                    return await work
+                finally:
+                    # Settings that were loaded with the command apply even if it has failed.
+                    self._follow(Move("the config was reloaded"), prepares=self.builds.is_outdated)
+
+        self._commands.add(task := asyncio.create_task(run()))
+        try:
+            result = await task
+        except asyncio.CancelledError:
+            if self._is_closed:
+                raise Failed("The daemon is shutting down, so the command was called off.") from None
+            raise
+        finally:
+            work.close()
+            self._commands.discard(task)
+            self._node.changes.announce()
         if self._node.saved.wanted:
             await self._until_serving()
+        return result
 
     def call_off_starts(self) -> None:
-        self._dispatch(m.Stopped())
+        self.builds.call_off()
+        for follower in self._followers:
+            follower.cancel()
 
     def close(self) -> None:
-        self._dispatch(m.Closed())
+        self._is_closed = True
+        self.call_off_starts()
+        for command in self._commands:
+            command.cancel()
 
     def require_open(self) -> None:
-        if self.state.is_closed:
+        if self._is_closed:
             raise Failed("The daemon is shutting down.", "Run `ds4ctl up` once it has.")
 
-    async def _load_config(self, confirmed: bool = False, for_new_build: bool = False) -> tuple[str, ...]:
+    async def _load(self) -> None:
         self.require_open()
         if error := moved_away(self._node.home):
             raise error
-        pending = await self._config.reload(confirmed, for_new_build)
+        await self._config.reload()
         self.require_open()
-        return pending
 
-    def _submit(
-        self,
-        kind: Kind,
-        reason: str,
-        *,
-        ref: str | None = None,
-        patches: PatchChange | None = None,
-        preset: str | None = None,
-        now: bool = False,
-        confirmed: bool = False,
-        pending: tuple[str, ...] = (),
-    ) -> int:
-        id, config = next(self._ids), self._node.config
-        self._answers[id] = asyncio.get_running_loop().create_future()
-        request = Request(
-            id,
-            kind,
-            reason,
-            waiters=(id,),
-            ref=ref,
-            patches=patches,
-            preset=preset,
-            now=now,
-            restarts=kind == Kind.RESTART,
-            wakes=kind in (Kind.START, Kind.RESTART),
-            confirmed=confirmed,
-            build_settings=(config.source, config.build, config.server.env, config.server.binary),
-            pending=pending,
-        )
-        self._dispatch(m.Submitted(request))
-        return id
+    async def _load_for(self, move: Move) -> Move:
+        """Tells the client at once of settings that are known to fail. The rest of the config applies."""
+        node, before = self._node, self._node.config
+        await self._load()
+        running = node.saved.launch if node.server.is_asleep else node.supervisor.launch
+        if not running or self.loop.temporary:
+            return move
+        wanted = Setup.of(node.config, running.build)
+        try:
+            planned = await node.plan_launch(wanted)
+            if pending := await node.on_disk(running.differences, planned):
+                # New flags may be meant for a new build, which is asked about them before the switch.
+                is_same_build = (node.config.source, node.config.build) == (before.source, before.build)
+                await self._steps.check_may_replace(planned, wanted, move.confirmed, is_same_build)
+        except Failed as error:
+            self.loop.note_problem(error)
+            self._follow(Move("the config was reloaded"))
+            if isinstance(error, WouldNotStart):
+                message = f"The server would not start: {error.failure.reason}."
+                raise BadInput(message, "Correct the config, and reload it.") from error
+            raise
+        self.require_open()
+        if not (node.server.is_asleep or wanted.is_like(self.loop.trials.failed)):
+            move.pending = tuple(pending)
+        return move
 
-    async def _until_applied(self, id: int) -> Failed | None:
-        """Waits for a request's answer, but not for a server in use to become idle for new settings."""
-        node, answer = self._node, self._answers.get(id)
+    def _follow(self, move: Move, prepares: bool | None = None) -> Follower:
+        node = self._node
+        if prepares is None:
+            # A start does not wait for a command's compiler. The command's end prepares what is left.
+            prepares = not (self._one_command.locked() and self.loop.selected)
+        if prepares and not self._is_closed:
+            self.builds.begin(moves_override=move.replaces is not None)
+            if (
+                node.saved.wanted
+                and not node.server.has_process
+                and (move.wakes or not node.server.is_asleep)
+            ):
+                node.supervisor.dispatch(supervision.Prepare(f"preparing the build; {move.reason}"))
+        follower = start_task(self._until_followed(move, prepares))
+        self._followers[follower] = move
+        follower.add_done_callback(self._forget)
+        if self._is_closed:
+            follower.cancel()
+        return follower
+
+    def _forget(self, follower: Follower) -> None:
+        del self._followers[follower]
+        self._node.changes.announce()
+
+    async def _until_followed(self, move: Move, prepares: bool) -> Failed | None:
+        node, builds, error = self._node, self.builds, None
+        await self._steps.cache.record_once()
+        if prepares or not self.loop.selected:
+            await builds.until_prepared()
+        if builds.error and not self._configured_build() and node.saved.wanted:
+            node.supervisor.dispatch(supervision.Prepare(builds.error.message))
+            failure = Failure(Cause.BAD_BUILD, builds.error.message, builds.error.hint)
+            node.supervisor.dispatch(supervision.Blocked(failure))
+        try:
+            await self.loop.follow(move)
+        except Failed as caught:
+            error = caught
+        with suppress(Failed):
+            await builds.settle_pin(error)
+        if error and builds.error is error:
+            # The build is to blame, and the old one is the configured one again.
+            self._follow(Move("the pin was put back"), prepares=False)
+            return None
+        return error
+
+    async def _take_owed_turn(self) -> None:
+        await self._node.changes.until(lambda: self.loop.is_owed_a_turn and not self._followers)
+        await asyncio.wait([self._follow(Move("it had not been tried yet"), prepares=False)])
+        await self._node.changes.wait(self._node.timings.retry)
+
+    async def _check_could_wake(self) -> None:
+        node, problem = self._node, None
+        if node.server.state == State.SLEEPING and (setup := self.loop.trials.worked or node.setup):
+            with suppress(Failed):
+                if failure := await node.on_disk(model_failure, await node.plan_launch(setup)):
+                    problem = f"The sleeping server could not wake: {failure.reason}. {failure.hint}"
+        node.warn("wake-blocked", problem)
+        state = node.server.state
+        timeout = node.timings.disk_timeout / 2 if state == State.SLEEPING else None
+        await node.changes.until(lambda: node.server.state != state, timeout)
+
+    async def _until_applied(self, follower: Follower) -> Failed | None:
+        """Waits for the move's end, but not for a server in use to become idle for new settings."""
+        node, move = self._node, self._followers.get(follower)
 
         def waits_with_settings() -> bool:
-            state = self.state
-            return state.stage == Stage.WAITING_FOR_IDLE and not (state.target or state.requests[0].restarts)
+            return bool(move and move.is_draining and not move.replaces and "build" not in move.pending)
 
-        while answer and not answer.done():
-            await node.changes.until(lambda: answer.done() or waits_with_settings())
+        while not follower.done():
+            await node.changes.until(lambda: follower.done() or waits_with_settings())
             await node.changes.until(
-                lambda: not waits_with_settings() or node.index.requests, node.timings.idle + 1
+                lambda: follower.done() or not waits_with_settings() or node.index.requests,
+                node.timings.idle + 1,
             )
-            if waits_with_settings() and not answer.done():
+            if waits_with_settings() and not follower.done():
                 return None
-        return answer.result() if answer else None
+        return None if follower.cancelled() else follower.result()
 
     async def _until_serving(self) -> None:
-        await self._node.until_serving()
-        await self._until_recorded()
-
-    async def _until_recorded(self) -> None:
+        node = self._node
+        await node.until_serving()
+        while self.loop.is_unverified and node.server.state == State.SERVING:
+            await node.changes.wait()
+            await node.until_serving()
         if self._recording:
             await asyncio.wait([self._recording])
 
     def _on_transition(self, given: supervision.Input, _before: SupervisorState) -> None:
-        if isinstance(given, supervision.Ready) and (launch := self._node.supervisor.launch):
-            self._recording = start_task(self._stages.record_serving(launch))
-        elif isinstance(given, supervision.Launched):
-            self._node.warn("restart-blocked", None)
-            if self.state.owes_verification:
-                self._runs_unverified = True
-                self._submit(Kind.RELOAD, "the pin has changed")
-        elif isinstance(given, supervision.Adopted) and (launch := self._node.supervisor.launch):
-            self._runs_unverified = needs_verification(launch.build, last_good_build(self._node.home))
-            config = self._node.config
-            self._adopted_other_preset = preset_of(launch, config) != config.server.preset
-
-    def _dispatch(self, given: m.Input) -> None:
-        self.state, actions = step(self.state, given)
-        self._select_build()
-        live = {request.id for request in self.state.requests if request.kind != Kind.APPLY}
-        for id in self._builds.keys() - live:
-            self._builds.pop(id).cancel()
-        if isinstance(given, m.Checked):
-            self._node.warn("restart-blocked", None)
-        for action in actions:
-            self._carry_out(action)
-        if isinstance(given, m.Passed) or self.state.stage == Stage.IDLE:
-            self._runs_unverified = self._adopted_other_preset = False
-        self._node.proxy.note_unverified(self._why_unverified() is not None)
-        self._node.hold(self, self.why_unavailable())
-        self._node.changes.announce()
-
-    def _select_build(self) -> None:
-        if not (build := self.state.selected):
-            return
-        args, warning = self._args.replacement_for(build), None
-        self._node.select_build(build, args, self.state.trial_preset)
-        if args is not None:
-            warning = (
-                f"{build.name} does not take the edited server.args, and runs with those that worked. "
-                "Correct the config, and reload it."
-            )
-        self._node.warn("args-refused", warning)
-
-    def _carry_out(self, action: m.Action) -> None:
-        node = self._node
-        has_server = node.server.has_process or node.server.is_asleep
-        match action:
-            case Work():
-                self._begin_work(action)
-            case m.Launch(reason, restarts):
-                node.supervisor.dispatch(
-                    supervision.Restart(reason) if restarts else supervision.Start(reason)
-                )
-            case m.ReportBlocked(error) if has_server:
-                node.warn("restart-blocked", f"{error} Then run `ds4ctl restart`.")
-            case m.FailStart(error) if has_server:
-                node.report(f"Keeping the build that last ran. {error}")
-            case m.FailStart(error) | m.ReportBlocked(error) if node.saved.wanted:
-                failure = Failure(Cause.BAD_BUILD, error.message, error.hint)
-                node.supervisor.dispatch(supervision.Prepare(error.message))
-                node.supervisor.dispatch(
-                    supervision.Blocked(error.failure if isinstance(error, WouldNotStart) else failure)
-                )
-            case m.Answer(waiters, error):
-                for id in waiters:
-                    self._answers.pop(id).set_result(error)
-
-    def _begin_work(self, work: Work) -> None:
-        node, state = self._node, self.state
-        if self._work:
-            self._work.cancel()
-        self._work = None
-        if work == Work.NONE or not (request := state.active):
-            return
-        if work == Work.BUILD and request.id not in self._builds:
-            self._builds[request.id] = start_task(_result_of(self._build(request)))
-            starts = request.wakes if node.server.is_asleep else not request.kind.is_command
-            if starts and node.saved.wanted and not node.server.has_process:
-                node.supervisor.dispatch(supervision.Prepare(f"preparing the build; {request.reason}"))
-        self._work = start_task(self._do_work(work, request, state))
-
-    async def _build(self, request: Request) -> m.Built:
-        await self._until_recorded()
-        return await (self._preset_stages if request.kind == Kind.USE else self._stages).build(request)
-
-    async def _do_work(self, work: Work, request: Request, state: UpdateState) -> None:
-        task = asyncio.current_task()
-
-        def report(result: m.Result) -> None:
-            if self._work is task:
-                self._dispatch(result)
-
-        report(await _result_of(self._stage_work(work, request, state, report)))
-
-    def _stage_work(
-        self, work: Work, request: Request, state: UpdateState, report: Callable[[Outcome], None]
-    ) -> Awaitable[m.Result]:
-        stages, target, outcome = self._stages, state.target, state.outcome
-        if work == Work.BUILD:
-            return asyncio.shield(self._builds[request.id])
-        if work == Work.CHECK:
-            return stages.check(request, target, self._select_build)
-        if work == Work.WAIT_FOR_IDLE:
-            return stages.wait_for_idle()
-        assert target
-        if request.kind == Kind.USE:
-            return self._preset_stages.switch(work, request, target, outcome, report)
-        if work == Work.VERIFY:
-            return stages.verify(request, target, outcome is not None, report)
-        if work == Work.COMMIT:
-            return stages.commit(request, target, outcome)
-        assert isinstance(outcome, m.NotPassed)
-        return stages.roll_back(request, target, outcome)
+        self._steps.publish(self.loop)
+        if isinstance(given, supervision.Ready):
+            self._recording = start_task(self.loop.note_serving())
 
 
-async def _result_of(work: Awaitable[m.Result]) -> m.Result:
-    """Every error becomes a result, so that the machine never stays in a stage whose work has died."""
-    try:
-        return await work
-    except Failed as error:
-        return m.WorkFailed(error)
-    except Exception as error:
-        log.exception("an update's work failed")
-        return m.WorkFailed(
-            Failed(f"Cannot prepare the server: {error!r}.", "The daemon's log has the details.")
-        )
+def _known_trials(node: Node) -> Trials:
+    home, trials, launch = node.home, node.saved.trials, node.saved.launch
+    if worked := trials.worked:
+        # The home may have been moved since.
+        build = BuildStore(home.builds).get(worked.build.id) if worked.build.is_kept else worked.build
+        return replace(trials, worked=replace(worked, build=build) if build else None)
+    if build := last_good_build(home):
+        # Releases before 0.3.0 kept the last good build and the last good config apart.
+        is_open = bool(launch and launch.build.is_kept and launch.build.id != build.id)
+        return Trials(Setup.of(read_copy(home) or node.config, build), is_open=is_open)
+    return trials

@@ -1,18 +1,17 @@
-"""Runs a build and finds out whether it can generate."""
+"""Runs a setup and finds out whether it can generate."""
 
 import asyncio
 import json
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from contextlib import suppress
 
 from ds4ctl.api.events import Event, RequestEvent
 from ds4ctl.api.status import Request
-from ds4ctl.build.store import Build
 from ds4ctl.daemon.node import Node
 from ds4ctl.daemon.supervision import state_machine as supervision
 from ds4ctl.daemon.supervision.probe import request
 from ds4ctl.daemon.supervision.state_machine import State, SupervisorState
-from ds4ctl.daemon.updates.messages import NotPassed, Passed
+from ds4ctl.daemon.updates.loop import NotPassed
 from ds4ctl.ds4.failures import Cause, Failure
 from ds4ctl.ds4.log.reader import last_lines
 from ds4ctl.text import one_line
@@ -23,32 +22,24 @@ _QUESTION = {"model": "deepseek-chat", "messages": [{"role": "user", "content": 
 _EXIT_SECONDS = 2
 _SHOWN_LINES = 20
 
-Outcome = Passed | NotPassed
-
 
 class Verification:
-    def __init__(
-        self, node: Node, build: Build, name: str, on_end: Callable[[Outcome], None] = lambda _: None
-    ) -> None:
-        """`on_end` is called before the supervisor can restart a crashed server, and can change its build."""
-        self._node, self._build, self._name, self._on_end = node, build, name, on_end
-        self._launched = False
-        self._was_asked = False
-        self._outcome: asyncio.Future[Outcome] = asyncio.get_running_loop().create_future()
+    def __init__(self, node: Node, name: str) -> None:
+        self._node, self._name = node, name
+        self._launched = self._was_asked = False
+        self._outcome: asyncio.Future[NotPassed | None] = asyncio.get_running_loop().create_future()
 
-    async def run(self, reason: str, needs_new_process: bool = False) -> Outcome:
-        node, launch = self._node, self._node.supervisor.launch
+    async def run(self, restart_reason: str | None) -> NotPassed | None:
+        """With no reason to restart, it asks the server that runs. Returns None if the server passes."""
+        node = self._node
         if not node.saved.wanted:
             return NotPassed(None)
-        is_running = (
-            bool(launch and launch.build.id == self._build.id) and node.server.state != State.STOPPING
-        )
-        self._launched = is_running and not needs_new_process
+        self._launched = not restart_reason
         node.on_input.add(self._on_transition)
         node.on_events.add(self._on_events)
         try:
-            if not self._launched:
-                node.supervisor.dispatch(supervision.Restart(reason))
+            if restart_reason:
+                node.supervisor.dispatch(supervision.Restart(restart_reason))
             async with asyncio.TaskGroup() as group:
                 watchers = [group.create_task(watch()) for watch in (self._ask, self._enforce_deadline)]
                 while not self._outcome.done():
@@ -61,10 +52,9 @@ class Verification:
             node.on_input.discard(self._on_transition)
             node.on_events.discard(self._on_events)
 
-    def _end(self, outcome: Outcome) -> None:
+    def _end(self, outcome: NotPassed | None) -> None:
         if not self._outcome.done():
             self._outcome.set_result(outcome)
-            self._on_end(outcome)
             self._node.changes.announce()
 
     def _blame(self, failure: Failure) -> None:
@@ -102,7 +92,7 @@ class Verification:
             return
         for seen in requests:
             if seen.output_tokens and seen.outcome != "error" and seen.started_at >= run.started_at:
-                self._end(Passed())
+                self._end(None)
 
     async def _enforce_deadline(self) -> None:
         """A load that spins for ever looks like work to hang detection, so only a deadline can end it."""
@@ -117,7 +107,7 @@ class Verification:
         launch = node.supervisor.launch
         assert launch
         if launch.flags.is_worker:
-            return self._end(Passed())
+            return self._end(None)
         node.report(f"Verifying {self._name} with a one-token completion")
         self._was_asked = True
         try:
@@ -128,7 +118,7 @@ class Verification:
             problem = f"the test completion got no reply: {error.strerror or error}"
             await asyncio.wait([self._outcome], timeout=_EXIT_SECONDS)
         if not problem:
-            return self._end(Passed())
+            return self._end(None)
         # The log may show a client that was served meanwhile, or a fault of the GPU.
         await node.catch_up()
         return self._blame_with_log(problem)

@@ -1,0 +1,198 @@
+"""Does what the loop decides, on the real node."""
+
+import asyncio
+import shlex
+from collections.abc import Callable
+
+from ds4ctl.build.history import BuildHistory, edit_history
+from ds4ctl.build.store import Build
+from ds4ctl.config.edit import require_writable
+from ds4ctl.daemon.node import Node, evidence
+from ds4ctl.daemon.supervision import state_machine as supervision
+from ds4ctl.daemon.supervision.state_machine import State, SupervisorState
+from ds4ctl.daemon.updates.cache_notices import CacheNotices
+from ds4ctl.daemon.updates.loop import Checked, Loop, Move, NotPassed, Temporary
+from ds4ctl.daemon.updates.verification import Verification
+from ds4ctl.ds4.failures import Cause
+from ds4ctl.errors import Failed, Refused
+from ds4ctl.server.cache_dirs import check_takeover
+from ds4ctl.server.launch import LaunchSpec
+from ds4ctl.server.preflight import model_failure
+from ds4ctl.server.setup import Setup
+from ds4ctl.server.stop_check import WouldNotStart, check_may_stop
+from ds4ctl.units import short_commit
+
+
+class NodeSteps:
+    def __init__(self, node: Node, build: Callable[[], Build | None]) -> None:
+        """`build` gives the build that the config asks for."""
+        self._node, self._build = node, build
+        self.cache = CacheNotices(node)
+
+    @property
+    def server(self) -> SupervisorState:
+        return self._node.server
+
+    @property
+    def pid(self) -> int | None:
+        process = self._node.supervisor.process
+        return process.pid if process else None
+
+    @property
+    def is_wanted(self) -> bool:
+        return self._node.saved.wanted
+
+    def configured(self, temporary: Temporary | None) -> Setup | None:
+        config, build = self._node.config, (temporary and temporary.build) or self._build()
+        if temporary and temporary.preset in config.presets:
+            config = config.with_preset(temporary.preset)
+        return Setup.of(config, build) if build else None
+
+    def publish(self, loop: Loop) -> None:
+        node = self._node
+        node.select(loop.selected)
+        node.saved.set_trials(loop.trials)
+        node.proxy.note_unverified(loop.is_unverified)
+        node.hold(self, why_unavailable(loop))
+        node.warn("restart-blocked", loop.problem and f"The config is not in force. {loop.problem}")
+        node.changes.announce()
+
+    async def check(self, wanted: Setup, move: Move) -> Checked:
+        node = self._node
+        while True:
+            running, planned = self._running(), await node.plan_launch(wanted)
+            pending = tuple(await node.on_disk(running.differences, planned)) if running else ()
+            stops = pending or (running and move.replaces == self.pid)
+            if move.commit and (stops or not running):
+                await asyncio.to_thread(require_writable, node.home.config)
+            if stops or (self.server.is_asleep and not move.follows_config):
+                await self.check_may_replace(planned, wanted, move.confirmed)
+            elif not running:
+                await self._check_start(planned, wanted, move)
+            if stops or (not running and (move.retries or move.commit)):
+                await self.cache.announce_loss(move, planned)
+            if stops and not move.now:
+                await node.catch_up()
+            # A restart after a crash may have come in between.
+            if self._running() is running:
+                return Checked(running is not None, pending, bool(node.busy_with()))
+
+    def _running(self) -> LaunchSpec | None:
+        return None if self.server.state == State.STOPPING else self._node.supervisor.launch
+
+    async def check_may_replace(
+        self, planned: LaunchSpec, wanted: Setup, confirmed: bool, ask_build: bool = True
+    ) -> None:
+        """For a server that runs or sleeps."""
+        node = self._node
+        try:
+            await node.on_disk(
+                check_may_stop, node.home, node.saved.launch, planned, confirmed, node.proxy.port, ask_build
+            )
+        except WouldNotStart as error:
+            if wanted.preset and error.failure.cause == Cause.BAD_FLAG:
+                error.hint = f"Correct [presets.{wanted.preset}], and try again."
+            raise
+
+    async def _check_start(self, planned: LaunchSpec, wanted: Setup, move: Move) -> None:
+        """With no server to lose, the launch is its own check. But it needs any consent on record."""
+        node, worked = self._node, self._node.saved.trials.worked
+        is_other_model = move.commit and worked and wanted.model != worked.model
+        if is_other_model and (failure := await node.on_disk(model_failure, planned)):
+            raise Failed(f"The server would not start: {failure.reason}.", failure.hint)
+        if move.commit or move.confirmed:
+            await node.on_disk(check_takeover, node.home, planned, move.confirmed)
+
+    async def drain(self) -> None:
+        node, config, pid = self._node, self._node.config, self.pid
+        await node.until_idle(unless=lambda: node.config is not config or self.pid != pid)
+
+    def launch(self, reason: str) -> None:
+        self._node.supervisor.dispatch(supervision.Restart(reason))
+
+    async def verify(self, wanted: Setup, old: Setup, move: Move, restarts: bool) -> NotPassed | None:
+        name = describe(wanted, old)
+        reason = f"to switch to {name}; {move.reason}" if restarts or not self._running() else None
+        return await Verification(self._node, name).run(reason)
+
+    async def until_settled(self) -> None:
+        await self._node.changes.until(
+            lambda: self.server.state not in (State.STARTING, State.STOPPING),
+            self._node.timings.verify_timeout,
+        )
+
+    async def explain(self, wanted: Setup, old: Setup, move: Move, outcome: NotPassed) -> Failed:
+        node, failure, new = self._node, outcome.failure, describe(wanted, old)
+        if not failure:
+            return Failed(f"The server was stopped before {new} was verified. The config has not changed.")
+        before = describe(old, wanted)
+        back = f"The node is back on {before}."
+        if self.server.state != State.SERVING:
+            back = f"That is not the change's fault: with {before} the server is {self.server.state} too."
+        elif outcome.was_asked and (control := await Verification(node, before).run(None)):
+            # A GPU that has failed still lets any server load and listen.
+            why = control.failure.reason if control.failure else "it was stopped"
+            back = f"That is not the change's fault: {before} cannot generate either ({why})."
+            back += " Check the GPU and its driver, then try again."
+        elif outcome.is_own_fault and wanted.differences(old) == ["build"] and not move.temporary:
+            await self._edit_history(
+                lambda history: history.mark_bad(wanted.build, old.build, failure.reason)
+            )
+            back += f" {_how_to_retry(wanted.build, old.build)}"
+        elif outcome.is_own_fault and move.follows_config:
+            back += " Correct the config, or run `ds4ctl restart` to try it again."
+        elif outcome.is_own_fault:
+            back += f" Check [{f'presets.{wanted.preset}' if wanted.preset else 'server'}], and try again."
+        if not outcome.is_own_fault:
+            back += f" {failure.hint}"
+        node.alert("update-failed", f"The switch to {new} failed ({failure.reason}). {back}")
+        kind = Refused if failure.cause == Cause.CACHE_IN_USE else Failed
+        return kind(f"The server did not work with {new}: {failure.reason}{evidence(failure)}", back)
+
+    async def record(self, setup: Setup, is_verified: bool) -> None:
+        launch = self._node.saved.launch
+        if is_verified:
+            self._node.notice(f"{setup.build.name} with {setup.model.name} passed verification.")
+
+        def edit(history: BuildHistory) -> None:
+            if launch and (contents := launch.cache_contents):
+                history.note_model(contents.weights, launch.flags.model.name)
+            if setup.build.is_kept:
+                is_new = is_verified and history.current != setup.build.id
+                history.promote(setup.build, "verified" if is_new else "served")
+
+        await self._edit_history(edit)
+
+    async def _edit_history(self, edit: Callable[[BuildHistory], None]) -> None:
+        def locked() -> None:
+            with edit_history(self._node.home.build_history) as history:
+                edit(history)
+
+        await asyncio.to_thread(locked)
+
+
+def why_unavailable(loop: Loop) -> str | None:
+    """Why a server that is running should be sent no new request."""
+    if any(move.is_draining for move in loop.moves):
+        return "draining: it restarts once it is idle"
+    return "the server is being verified" if loop.is_unverified else None
+
+
+def describe(setup: Setup, other: Setup) -> str:
+    """Names a setup by what sets it apart from the other."""
+    names = setup.differences(other)
+    parts = [setup.build.name] if "build" in names else []
+    if setup.preset != other.preset or "server.model" in names:
+        parts.append(f"the preset {setup.preset} ({setup.model.name})" if setup.preset else setup.model.name)
+    elif settings := [name for name in names if name != "build"]:
+        words = {"server.ctx": f" = {setup.ctx}", "server.args": f" = [{shlex.join(setup.args):.200}]"}
+        parts += (name + words.get(name, "") for name in settings)
+    return " and ".join(parts) or setup.build.name
+
+
+def _how_to_retry(new: Build, old: Build) -> str:
+    if added := [entry for entry in new.patch_entries if entry not in old.patch_entries]:
+        return f"`ds4ctl patch add {shlex.join(added)}` tries the new patches again."
+    if new.commit == old.commit or not new.is_kept:
+        return "Repeat the change to try it again."
+    return f"`ds4ctl update` skips that commit; `ds4ctl pin {short_commit(new.commit)}` tries it again."
