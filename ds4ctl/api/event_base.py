@@ -27,8 +27,6 @@ class Event(msgspec.Struct, kw_only=True, tag_field="kind"):
     removes_file: ClassVar[bool] = False
     unusable_reason: ClassVar[str | None] = None
     """If the kind shows that the server cannot use the file, the reason to give for releasing a kept one."""
-    from_log: ClassVar[bool] = True
-    """Whether reading the server's log again would bring the event back."""
     glyph: ClassVar[str] = "◆"
     tone: ClassVar[Tone] = "accent"
     short_kind: ClassVar[str | None] = None

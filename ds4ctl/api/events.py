@@ -8,10 +8,11 @@ import msgspec
 
 from ds4ctl.api.event_base import COMMON_FIELDS, UnreadableEvent
 from ds4ctl.api.event_base import Event as Event
-from ds4ctl.api.status import model_label
+from ds4ctl.api.status import model_label, product_name
 from ds4ctl.units import format_duration, format_share, format_size
 
 GOOD_OUTCOMES = ("stop", "length", "tool_calls")
+_NOTICED_WAIT_SECONDS = 1
 _STORE_REASONS = {
     "cold": "start of a new prompt",
     "continued": "along the way",
@@ -85,7 +86,25 @@ class RequestEvent(Event, kw_only=True, tag="request"):
     cause: str | None = None
     seconds_lost: float | None = None
     is_verification: bool = False
-    """Whether ds4ctl sent it, to see that a build can generate."""
+    """Whether ds4ctl sent it, to check or to measure the server."""
+    conversation: str | None = None
+    """It is a guess if there is no `request_id`. The fields below are known only through the proxy."""
+    request_id: str | None = None
+    client: str | None = None
+    follows: str | None = None
+    """The id of the request before this one in its conversation."""
+    change: str | None = None
+    """How it differs from that request."""
+    arrived_at: float | None = None
+    wait_seconds: float | None = None
+    """From its arrival to its start in the server."""
+    queued_seconds: float | None = None
+    held_seconds: float | None = None
+    behind: tuple[str, ...] = ()
+    """The clients whose requests it waited behind."""
+    total_seconds: float | None = None
+    """From its arrival until its client had the whole answer, or left."""
+    client_left: bool = False
 
     glyph, tone = "›", "plain"
 
@@ -97,6 +116,10 @@ class RequestEvent(Event, kw_only=True, tag="request"):
         parts = [f"{self.prompt_tokens:,} tokens"]
         if self.is_verification:
             parts.insert(0, "verification by ds4ctl")
+        elif self.client:
+            parts.insert(0, product_name(self.client))
+        if (self.wait_seconds or 0) >= _NOTICED_WAIT_SECONDS:
+            parts.append(f"waited {format_duration(self.wait_seconds or 0)}")
         if self.cached_tokens:
             place = "disk" if self.source == "disk" else "memory"
             parts.append(f"{format_share(self.cached_tokens, self.prompt_tokens)} from {place}")
@@ -109,11 +132,18 @@ class RequestEvent(Event, kw_only=True, tag="request"):
         if self.cause and self.seconds_lost:
             parts.append(f"{format_duration(self.seconds_lost)} lost to {self.cause}")
         elif self.cause:
-            parts.append(self.cause)
+            parts.append(self.cause_in_words)
         return ", ".join(parts)
+
+    @property
+    def cause_in_words(self) -> str:
+        if self.cause == "queued" and self.behind:
+            return f"queued behind {' and '.join(dict.fromkeys(map(product_name, self.behind[:2])))}"
+        return self.cause or ""
 
 
 class ProxiedEvent(Event, kw_only=True, tag="proxied"):
+    request_id: str | None = None
     started_at: float
     path: str
     client: str | None = None
@@ -127,7 +157,6 @@ class ProxiedEvent(Event, kw_only=True, tag="proxied"):
     resent: bool = False
 
     meaning = "A completion ended, as the proxy saw it. The server does not log those that it rejects."
-    from_log = False
     glyph, tone = "‹", "muted"
 
     def describe(self) -> str:
@@ -233,7 +262,6 @@ class DeletionEvent(Event, kw_only=True, tag="deletion"):
 
     meaning = "ds4ctl deleted a file from the cache."
     removes_file = True
-    from_log = False
     glyph, group = "−", "Evictions"
 
     def describe(self) -> str:
@@ -242,7 +270,6 @@ class DeletionEvent(Event, kw_only=True, tag="deletion"):
 
 class RestoredEvent(_WithReason, tag="restored"):
     meaning = "A kept checkpoint was taken, and ds4ctl put it back."
-    from_log = False
     glyph, group = "+", "Evictions"
 
     def describe(self) -> str:
@@ -251,7 +278,6 @@ class RestoredEvent(_WithReason, tag="restored"):
 
 class ReleasedEvent(_WithReason, tag="released"):
     meaning = "ds4ctl stopped keeping a checkpoint."
-    from_log = False
 
     def describe(self) -> str:
         return self._about_file(f"no longer kept: {self.reason}")
@@ -333,7 +359,6 @@ class ServerEvent(Event, kw_only=True, tag="server"):
     """The cause, if the server has just failed."""
 
     meaning = "The server's state changed."
-    from_log = False
     group = "Restarts and alerts"
 
     def describe(self) -> str:
@@ -344,14 +369,11 @@ class ServerEvent(Event, kw_only=True, tag="server"):
 class PolicyEvent(Event, kw_only=True, tag="policy"):
     policy: str
 
-    from_log = False
-
     def describe(self) -> str:
         return f"the {'governor' if self.policy == 'lineage' else 'server'} now chooses what to delete"
 
 
 class NoticeEvent(_WithMessage, tag="notice"):
-    from_log = False
     group = "Restarts and alerts"
 
 
@@ -359,7 +381,6 @@ class AlertEvent(Event, kw_only=True, tag="alert"):
     alert: str
     message: str
 
-    from_log = False
     glyph, tone, group = "▲", "bad", "Restarts and alerts"
 
     def describe(self) -> str:

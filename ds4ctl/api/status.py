@@ -36,6 +36,11 @@ def model_label(name: str, preset: str | None) -> str:
     return f"{name}, preset {preset}" if preset else name
 
 
+def product_name(client: str) -> str:
+    """The client without its version."""
+    return client.partition("/")[0]
+
+
 class ServerInfo(Struct, frozen=True):
     state: str
     reason: str
@@ -106,7 +111,7 @@ class Totals(Struct):
 
 
 class Request(Struct):
-    """One request, as far as the server's log has told of it."""
+    """A request that the server has started."""
 
     started_at: float
     updated_at: float
@@ -130,6 +135,11 @@ class Request(Struct):
     outcome: str | None = None
     """The server's `finish=` word, `aborted`, or `unfinished` if the log shows no end."""
     error: str | None = None
+    request_id: str | None = None
+    """This and the fields below are known only through the proxy."""
+    client: str | None = None
+    wait_seconds: float | None = None
+    client_left: bool = False
 
 
 class Status(Struct, frozen=True, kw_only=True):
@@ -143,7 +153,7 @@ class Status(Struct, frozen=True, kw_only=True):
     cache: CacheSummary
     totals: Totals | None = None
     requests: list[Request] = field(default_factory=list)
-    """The requests that have no end in the log yet."""
+    """The requests that the server works on."""
     waiting: list[WaitingRequest] = field(default_factory=list)
     """The requests in the proxy that the server has not begun, in order of arrival."""
     host: HostReading | None = None

@@ -15,12 +15,15 @@ from ds4ctl.ds4.health import ENGINE_ERROR, EngineHealth, LongestGaps, is_peer_f
 from ds4ctl.ds4.log import records as r
 from ds4ctl.ds4.log.phrases import failure_reported_by_others, refused_prompt
 from ds4ctl.ledger.excursions import BudgetWatch
+from ds4ctl.requests.join import Join
+from ds4ctl.requests.matching import READ_LAG
 from ds4ctl.requests.reply_watch import ReplyWatch
 from ds4ctl.requests.run_watch import RunWatch
 from ds4ctl.requests.tracker import RequestTracker
 
 _LONGEST_MESSAGE = 300
 _REMEMBERED_SIZES = 512
+_LEAST_SILENCE_SECONDS, _MOST_SILENCE_SECONDS = 2, 60
 
 
 @dataclass
@@ -62,6 +65,7 @@ class EventBuilder:
     health: EngineHealth = field(default_factory=EngineHealth)
     gaps: LongestGaps = field(default_factory=LongestGaps)
     replies: ReplyWatch = field(default_factory=ReplyWatch)
+    join: Join = field(default_factory=Join)
     index: DirectoryIndex = field(default_factory=DirectoryIndex)
     """Finds the file that a line is about, if the line names none. With no directory, it finds nothing."""
     supervised: bool = False
@@ -94,12 +98,32 @@ class EventBuilder:
     def fold(self, records: Iterable[r.Record]) -> list[Event]:
         events: list[Event] = []
         for record in records:
+            if self.join.state.ended:
+                events += self._proxied(record.time - READ_LAG)
             if not self.supervised and (ending := self._runs.advance(record)):
                 if ending.cause == Cause.CRASH:
                     events += self.end_run()
                 events.append(ending)
             events += self._events_of(record)
         return events
+
+    def _proxied(self, until: float) -> list[Event]:
+        events = list(self.join.take_proxied(until))
+        for event in events:
+            self.health.answered(event.status)
+        return [*events]
+
+    @property
+    def _telling_silence(self) -> float:
+        """After this many seconds with no line, the server has dropped a request whose client left."""
+        return min(max(1.5 * self.gaps.longest, _LEAST_SILENCE_SECONDS), _MOST_SILENCE_SECONDS)
+
+    def catch_up(self, now: float) -> list[Event]:
+        """What only the journal tells. Call it once the log has been read to its end."""
+        return [*self.join.give_up(self.requests, now, self._telling_silence), *self._proxied(math.inf)]
+
+    def running(self, now: float) -> list[Request]:
+        return self.join.running(self.requests, now, self._telling_silence)
 
     def _events_of(self, line: r.Record) -> list[Event]:
         match line:
@@ -150,16 +174,16 @@ class EventBuilder:
     def _request_line(self, line: r.RequestLine) -> list[Event]:
         requests = self.requests
         events: list[Event] = []
+        ended = []
         if isinstance(line, r.PromptStart):
-            events = self._start_request(line)
+            ended = self._start_request(line)
         elif isinstance(line, r.PromptDone) and self.may_have_gaps and self._start_was_left_out(line):
             ended = requests.start(r.PromptStart(line.time, "", line.cached, line.prompt))
             requests.advance(line)
-            events = [*map(_request_event, ended)]
         elif request := requests.advance(line):
-            events = [_request_event(request)]
+            ended = [request]
         elif isinstance(line, r.Finished) and line.error and self.may_have_gaps:
-            events = [_request_event(requests.from_last_line(line))]
+            ended = [requests.from_last_line(line)]
         elif isinstance(line, (r.Aborted, r.Finished)) and line.error:
             events = self._engine_message(line.time, line.error)
         self.health.request_line(line)
@@ -167,14 +191,18 @@ class EventBuilder:
             if line.time - requests.last_gap > self._woke_at:
                 self.gaps.note(line.time, requests.last_gap)
             requests.last_gap = 0
-        return events
+        return [*events, *self.join.records(ended, requests, line.time)] if ended else events
 
     def end_run(self) -> list[Event]:
         """The server is gone, and its open requests with it."""
         ended, troubles = self.requests.abandon_all(), self.replies.abandon_all()
+        records = self.join.records(ended, self.requests, 0)
+        for record in records:
+            if record.request_id and not record.error:
+                record.error = "the server went away"
         self.replies = ReplyWatch()
         self.requests, self.banner, self.health = RequestTracker(), ServerBanner(), EngineHealth()
-        return [*troubles, *map(_request_event, ended), *self.usage.pass_ended()]
+        return [*troubles, *records, *self.usage.pass_ended()]
 
     def end_log(self) -> list[Event]:
         """No more lines will come."""
@@ -186,7 +214,7 @@ class EventBuilder:
         is_awaited = misses[-1].prompt == line.prompt if misses else not self.totals.requests
         return is_awaited and self.requests.lacks_start(line)
 
-    def _start_request(self, line: r.PromptStart) -> list[Event]:
+    def _start_request(self, line: r.PromptStart) -> list[Request]:
         ended = self.requests.start(line)
         totals, source = self.totals, self.requests.open[-1].source
         totals.requests += 1
@@ -197,7 +225,7 @@ class EventBuilder:
         elif source == "disk":
             totals.disk_tokens += line.cached
         self._last_error = ""
-        return [*map(_request_event, ended)]
+        return ended
 
     def _missed(self, line: r.LiveMiss) -> list[Event]:
         self.totals.live_misses += 1
@@ -306,26 +334,3 @@ class EventBuilder:
             _sizes=dict(saved.sizes),
             _last_error=saved.last_error,
         )
-
-
-def _request_event(request: Request) -> Event:
-    return ev.RequestEvent(
-        time=request.updated_at,
-        file=request.file,
-        tokens=request.prompt_tokens,
-        started_at=request.started_at,
-        prompt_tokens=request.prompt_tokens,
-        cached_tokens=request.cached_tokens,
-        source=request.source,
-        live_tokens=request.live_tokens,
-        common_tokens=request.common_tokens,
-        load_seconds=request.load_seconds,
-        prefilled_tokens=request.prefilled_tokens,
-        prefill_seconds=request.prefill_seconds,
-        prefill_speed=request.prefill_speed,
-        output_tokens=request.output_tokens,
-        decode_speed=request.decode_speed,
-        seconds=request.seconds,
-        outcome=request.outcome,
-        error=request.error,
-    )

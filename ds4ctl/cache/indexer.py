@@ -1,10 +1,11 @@
 """The pipeline from a cache directory and the server's logs to the index and the ledger.
 
-Log lines become records, records become events, and each event is analyzed and then saved. The place in the
-log is saved in one transaction with all that was read from it. So after a crash, each line counts once.
+Log lines become records, records become events, and each event is analyzed and then saved. The places in the
+log and the journal are saved in one transaction with all that was read. So each line counts once.
 """
 
 import json
+import math
 import time
 from collections.abc import Callable, Iterable, Sequence
 from copy import copy
@@ -14,7 +15,8 @@ from typing import Protocol, TypeVar
 import msgspec
 
 from ds4ctl.api.cache import CacheSummary
-from ds4ctl.api.events import DeletionEvent, Event, NoticeEvent, ProxiedEvent, RequestEvent, RestoredEvent
+from ds4ctl.api.events import DeletionEvent, Event, NoticeEvent, RequestEvent, RestoredEvent
+from ds4ctl.api.findings import Finding
 from ds4ctl.cache.event_builder import BuilderState, EventBuilder
 from ds4ctl.cache.index import DirectoryIndex
 from ds4ctl.cache.listing import FileCounts, count_files
@@ -26,10 +28,12 @@ from ds4ctl.ds4.log import records as r
 from ds4ctl.ds4.log.reader import Tail
 from ds4ctl.ledger.reader import LedgerReader
 from ds4ctl.ledger.store import LedgerStore, SavedIndex
-from ds4ctl.ledger.verifications import Verifications
+from ds4ctl.requests.join import Join, JoinState
+from ds4ctl.requests.tracker import RequestTracker
 
 T = TypeVar("T")
 
+_REVISABLE_REQUESTS = 64
 _LINES_NAMING_A_FILE = (r.Hit, r.Evicted, r.Dropped)
 _LINES_ABOUT_A_FILE = (r.Stored, *_LINES_NAMING_A_FILE)
 _LINES_ABOUT_A_REQUEST = (r.RequestLine, r.LiveMiss, r.Hit)
@@ -39,13 +43,15 @@ class Analysis(Protocol):
     """The stage of the pipeline between building an event and saving it."""
 
     def resume(self, history: LedgerReader) -> None:
-        """Start over from the events of a database that has just been opened."""
+        """Take in the events that the database already holds."""
 
     def analyze(self, event: Event) -> Event:
         """The event as it is to be saved: the same one, or a copy with what the analysis adds."""
 
     def take_revised(self) -> Sequence[tuple[Event, float]]:
         """Earlier requests whose cause has since been found, each with the change in its lost seconds."""
+
+    def findings(self, target: CacheTarget, requests: RequestTracker) -> list[Finding]: ...
 
 
 class Indexer:
@@ -60,29 +66,31 @@ class Indexer:
         analysis: Analysis | None = None,
         *,
         scan: bool = True,
+        journal: Path | None = None,
     ) -> None:
         """`logs` lists the logs of all runs, oldest first. With no `database`, nothing is written to disk.
 
         With `scan` off, the cache directory is not touched here. An `IndexerThread` scans it when it starts.
         """
-        self._logs, self._analysis = logs, analysis
+        self._analysis = analysis
         self.store = LedgerStore(database)
         self.request_seen_at = time.monotonic()
-        self.verifications = Verifications()
         self.on_event: list[Callable[[Event], None]] = []
         self.on_saved: list[Callable[[Tail], None]] = []
         """Called once all that has been read from this log is in the database."""
         self._new_events: list[Event] = []
+        self._revised: list[Event] = []
         self._needs_save = True
-        self._resume(self.store.open(), target, scan)
-
-    def _resume(self, saved: SavedIndex, target: CacheTarget, scan: bool = True) -> None:
-        """Go on from where the last daemon left off."""
-        self._follower = LogFollower(self._logs, self._saved_row(saved, "log", LogPlace))
+        saved = self.store.open()
+        self._follower = LogFollower(logs, self._saved_row(saved, "log", LogPlace))
         if "log" in saved.state and not self.log:
             self._follower.skip_to_end()  # Reading the logs again would double their events.
         builder = self._saved_row(saved, "chronicle", BuilderState)
         self.event_builder = EventBuilder.from_state(builder) if builder else EventBuilder()
+        joined = self._saved_row(saved, "journal", JoinState)
+        self.event_builder.join = Join(journal, joined)
+        if "journal" in saved.state and not joined:
+            self.event_builder.join.skip_to_end()
         if self._saved_row(saved, "directory", str) == str(target.directory):
             self.event_builder.use_index(DirectoryIndex(target.directory, saved.files))
         else:
@@ -103,17 +111,6 @@ class Indexer:
         except (ValueError, TypeError, msgspec.ValidationError):
             self.store.notices.append(f"The database's saved state ({key}) was unreadable and is reset.")
             return None
-
-    def _open_late(self) -> None:
-        """Try the database again. If it opens, the logs are read again from the place that it holds."""
-        self.store.writer.close()
-        saved = self.store.open()
-        if self.store.is_waiting:
-            return
-        own_events = [copy(event) for event in self.store.take_unsaved() if not event.from_log]
-        self._follower.close()
-        self._resume(saved, self.target)
-        self.add(own_events)
 
     @property
     def index(self) -> DirectoryIndex:
@@ -157,16 +154,18 @@ class Indexer:
         first_id = added[0].id or 0 if added else 0
         for event, seconds in self._analysis.take_revised() if self._analysis else ():
             if (event.id or 0) < first_id:
-                self.store.revise(event, seconds)
+                self._revise(event, seconds)
+
+    def _revise(self, event: Event, added_loss: float = 0) -> None:
+        self.store.revise(event, added_loss)
+        self._revised.append(event)
 
     def _add_one(self, event: Event) -> Event:
         event.id, event.time = self.store.next_id(), round(event.time, 3)
         if isinstance(event, RequestEvent):
-            event.build, event.is_verification = self.target.build, self.verifications.take(event)
+            event.build = self.target.build
         elif isinstance(event, DeletionEvent):
             self.event_builder.count_deletion()
-        elif isinstance(event, ProxiedEvent):
-            self.event_builder.health.answered(event.status)
         if self._analysis:
             event = self._analysis.analyze(event)
         self.store.unsaved.append(event)
@@ -193,9 +192,7 @@ class Indexer:
 
     def read_log(self) -> bool:
         """Read a bounded piece of the logs. True once they are all read."""
-        if self.store.is_waiting and self.store.may_retry:
-            self._open_late()
-        follower = self._follower
+        follower, builder = self._follower, self.event_builder
         self._add_records(follower.read())
         if not follower.at_end:
             return False
@@ -204,7 +201,19 @@ class Indexer:
             follower.switch_to(newer)
             return False
         follower.mark_caught_up()
+        self._read_journal()
+        if events := builder.catch_up(time.time()):
+            self.add(events)
         return True
+
+    def _read_journal(self, until: float = math.inf) -> None:
+        join = self.event_builder.join
+        self._needs_save |= join.read(until)
+        totals, join.late_totals = join.late_totals, {}
+        for event in self.store.recent(_REVISABLE_REQUESTS, ["request"]) if totals else ():
+            if isinstance(event, RequestEvent) and event.request_id in totals:
+                event.total_seconds = totals[event.request_id]
+                self._revise(event)
 
     def peek_log(self) -> list[r.Record] | None:
         """The unread records, which stay unread. None if there are many."""
@@ -232,6 +241,7 @@ class Indexer:
             )
         if any(isinstance(record, _LINES_ABOUT_A_REQUEST) for record in records):
             self.request_seen_at = time.monotonic()
+        self._read_journal(records[-1].time)
         self.event_builder.note_sleep(self._follower.woke_at)
         self.add(self.event_builder.fold(records))
         self._needs_save = True
@@ -258,12 +268,13 @@ class Indexer:
             "chronicle": self.event_builder.state(),
             "directory": str(self.index.directory),
             "log": self._follower.place,
+            "journal": self.event_builder.join.state,
         }
         state = {key: json.dumps(msgspec.to_builtins(row)) for key, row in rows.items() if row is not None}
         if self.store.save(state, self.index.files, self.index.changed):
             self.index.changed.clear()
             self._needs_save = False
-            if tail := self._follower.tail:
+            if (tail := self._follower.tail) and not self.problem:
                 for listener in self.on_saved:
                     listener(tail)
             self.store.prune()
@@ -274,6 +285,11 @@ class Indexer:
 
     def take_new_events(self) -> list[Event]:
         events, self._new_events = self._new_events, []
+        return events
+
+    def take_revised(self) -> list[Event]:
+        """Events that were added earlier, and have changed since."""
+        events, self._revised = self._revised, []
         return events
 
     def cache_summary(self) -> CacheSummary:
@@ -297,7 +313,7 @@ class Indexer:
         return IndexSnapshot(
             cache=self.cache_summary(),
             totals=copy(builder.totals),
-            requests=[copy(request) for request in builder.requests.open],
+            requests=builder.running(time.time()),
             events=[],
             problem=self.problem,
             request_seen_at=self.request_seen_at,
@@ -306,12 +322,12 @@ class Indexer:
             longest_gap=builder.gaps.longest,
             banner=copy(builder.banner),
             context_tokens=builder.requests.context_tokens,
+            target=self.target,
+            findings=self._analysis.findings(self.target, builder.requests) if self._analysis else [],
         )
 
     def close(self) -> None:
         self.store.retry_now()
-        if self.store.is_waiting:
-            self._open_late()
         self.save()
         self.store.writer.close()
         self._follower.close()

@@ -191,7 +191,7 @@ class IndexerThread:
         indexer = self._indexer
         indexer.save()
         snapshot = replace(indexer.snapshot(), problem=indexer.problem or self.governor.problem)
-        events = indexer.take_new_events()
-        if events or snapshot != self._published:
-            self._publish(replace(snapshot, events=events))
+        events, revised = indexer.take_new_events(), indexer.take_revised()
+        if events or revised or snapshot != self._published:
+            self._publish(replace(snapshot, events=events, revised=revised))
             self._published = snapshot

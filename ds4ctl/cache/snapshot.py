@@ -1,12 +1,14 @@
 """What the indexer knows at one moment, copied so that another thread can read it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from ds4ctl.api.cache import CacheSummary
 from ds4ctl.api.events import Event
+from ds4ctl.api.findings import Finding
 from ds4ctl.api.status import Request, Totals
 from ds4ctl.cache.event_builder import ServerBanner
+from ds4ctl.cache.target import CacheTarget
 
 
 @dataclass(frozen=True)
@@ -14,7 +16,7 @@ class IndexSnapshot:
     cache: CacheSummary
     totals: Totals
     requests: list[Request]
-    """The requests that have no end in the log yet."""
+    """The requests that the server works on."""
     events: list[Event]
     """The events that were added since the last snapshot was published."""
     problem: str | None
@@ -28,3 +30,7 @@ class IndexSnapshot:
     """The longest recent silence, in seconds, within a request that went on afterwards."""
     banner: ServerBanner
     context_tokens: int | None = None
+    target: CacheTarget = field(default_factory=CacheTarget)
+    findings: list[Finding] = field(default_factory=list)
+    revised: list[Event] = field(default_factory=list)
+    """The events of earlier snapshots that have changed since."""

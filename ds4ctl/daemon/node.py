@@ -11,13 +11,14 @@ from typing import TypeVar
 
 from ds4ctl.api import events as ev
 from ds4ctl.api.events import Event
+from ds4ctl.api.status import Request
 from ds4ctl.build.store import Build
 from ds4ctl.cache.indexer import Indexer
 from ds4ctl.cache.indexer_thread import IndexerThread
 from ds4ctl.cache.snapshot import IndexSnapshot
 from ds4ctl.cache.target import CacheTarget
 from ds4ctl.config.settings import Config
-from ds4ctl.daemon.findings import FINDINGS_WINDOW_SECONDS, LiveFindings
+from ds4ctl.daemon.findings import LiveFindings
 from ds4ctl.daemon.supervision import state_machine as m
 from ds4ctl.daemon.supervision.hang_detector import HangDetector
 from ds4ctl.daemon.supervision.launch_checks import LaunchChecks
@@ -66,6 +67,7 @@ class Node:
         self.changes = ChangeSignal()
         self.on_progress: set[Callable[[str], None]] = set()
         self.on_events: set[Callable[[list[Event]], None]] = set()
+        self.on_revised: set[Callable[[list[Event]], None]] = set()
         self.on_alert: set[Callable[[str, str], None]] = set()
         self.on_input: set[Callable[[m.Input, SupervisorState], None]] = set()
         self.tasks = TaskKeeper(self.warn, self.timings)
@@ -93,17 +95,25 @@ class Node:
             self._add_event,
             self.hangs.note_sent,
         )
-        analysis = LogAnalysis(FINDINGS_WINDOW_SECONDS)
+        analysis = LogAnalysis(lambda setup, target: setup.on_node(saved.launch, target, self.config))
         indexer = Indexer(
-            home.database, lambda: run_logs(home.logs), self._cache_target(), analysis, scan=False
+            home.database,
+            lambda: run_logs(home.logs),
+            self._cache_target(),
+            analysis,
+            scan=False,
+            journal=home.journal,
         )
         indexer.on_saved.append(trim_log)
         saved.note_log(indexer.log.name if indexer.log else "")
         self.index = indexer.snapshot()
         self.findings = LiveFindings(
-            home, indexer, analysis, lambda: saved.launch, lambda: self.config, self.alert
+            home,
+            self.index,
+            analysis.alerted,
+            lambda: self.with_indexer(lambda indexer: [*indexer.index.files.values()]),
+            self.alert,
         )
-        self.verifications = indexer.verifications
         loop = asyncio.get_running_loop()
 
         def publish(snapshot: IndexSnapshot) -> None:
@@ -227,9 +237,11 @@ class Node:
         self.changes.announce()
         if snapshot.events:
             _notify(self.on_events, snapshot.events)
+        if snapshot.revised:
+            _notify(self.on_revised, snapshot.revised)
         if any(isinstance(event, (ev.MissEvent, ev.StoreFailedEvent)) for event in snapshot.events):
             start_task(self._restore_cache_dir())
-        self.findings.review(snapshot.events, snapshot.cache.ignored_files or 0)
+        self.findings.review(snapshot)
 
     async def _restore_cache_dir(self) -> None:
         """The server makes its directory only at start-up, so after a wipe every store would fail."""
@@ -317,15 +329,20 @@ class Node:
         finally:
             self.hold(holder, None)
 
+    def running_requests(self) -> list[Request]:
+        """What the server works on. With no proxy to tell, a cancelled request shows only by its socket."""
+        requests = self.index.requests
+        if requests and self.supervisor.clients() == frozenset():
+            return [request for request in requests if request.client_left]
+        return requests
+
     def busy_with(self) -> str | None:
         """What a restart would interrupt, or None once no request has been open for a while."""
         if self.server.state != State.SERVING:
             return None
         if self.proxy.is_in_front and not self.proxy.is_drained:
             return "open requests to finish; new ones are held"
-        requests = self.index.requests
-        # A cancelled request logs no end, so an open one counts only while its client is there.
-        if requests and self.supervisor.clients() != frozenset():
+        if requests := self.running_requests():
             return f"a request of {requests[-1].prompt_tokens:,} tokens to finish"
         # Without a proxy to hold it, a client's next request follows its last within moments.
         if not self.proxy.is_in_front and time.monotonic() - self.index.request_seen_at < self.timings.idle:

@@ -212,7 +212,9 @@ class Operations:
         """Push the status and new events whenever either changes, starting with recent history."""
         node = self._node
         unsent: deque[Event] = deque(maxlen=_FEED_EVENTS)
+        revised: deque[Event] = deque(maxlen=_FEED_EVENTS)
         node.on_events.add(unsent.extend)
+        node.on_revised.add(revised.extend)
         try:
             events = await node.with_indexer(lambda indexer: indexer.recent(_FEED_EVENTS))
             shown, last_id = None, 0
@@ -220,13 +222,16 @@ class Operations:
                 changed = node.changes.next()
                 status = await self._describe()
                 events = [event for event in (*events, *unsent) if (event.id or 0) > last_id]
-                events = list({event.id: event for event in events}.values())
+                events = list({event.id: event for event in (*events, *revised)}.values())
                 unsent.clear()
+                revised.clear()
                 if events or status != shown:
                     shown, last_id = status, max([last_id, *(event.id or 0 for event in events)])
                     await send(WatchUpdate(time.time(), status, [event.to_json() for event in events]))
+                    events = []
                     await asyncio.sleep(_FEED_PAUSE_SECONDS)
                 else:
                     await changed.wait()
         finally:
             node.on_events.discard(unsent.extend)
+            node.on_revised.discard(revised.extend)

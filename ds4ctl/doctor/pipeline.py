@@ -6,17 +6,17 @@ The daemon and `tui --log` follow a growing log: their `Indexer` runs the stages
 
 import logging
 import sqlite3
-import threading
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from copy import deepcopy
+from copy import copy, deepcopy
 from dataclasses import dataclass
 
-from ds4ctl.api.events import Event
+from ds4ctl.api.events import AlertEvent, Event
 from ds4ctl.api.findings import Finding
 from ds4ctl.api.status import Totals
 from ds4ctl.cache.event_builder import EventBuilder
+from ds4ctl.cache.target import CacheTarget
 from ds4ctl.doctor.analyzer import Analyzer
 from ds4ctl.doctor.counts import StampStyle
 from ds4ctl.doctor.server_setup import ServerSetup
@@ -26,35 +26,40 @@ from ds4ctl.ds4.log.records import Engine, NonServerLine
 from ds4ctl.ledger.reader import LedgerReader
 from ds4ctl.requests.tracker import RequestTracker
 
+WINDOW_SECONDS = 86400
+_EXPIRY_SECONDS = 60
 _MOST_REPLAYED_EVENTS = 20_000
 
 log = logging.getLogger(__name__)
 
 
 class LogAnalysis:
-    """The indexer's thread feeds it events, and any thread may ask for its findings."""
+    """Only the indexer's thread uses it. Others get the findings from its snapshots."""
 
-    def __init__(self, window: float | None = None) -> None:
-        """With a window, in seconds, older events cease to count, and findings that are cured close."""
-        self._window = window
-        self._analyzer, self._lock = Analyzer(window, closes=bool(window)), threading.Lock()
+    def __init__(self, on_node: Callable[[ServerSetup, CacheTarget], ServerSetup] | None = None) -> None:
+        """`on_node` adds a node's settings to what its log shows. A node's findings expire, and close."""
+        self._on_node = on_node
+        self._analyzer = Analyzer(WINDOW_SECONDS, closes=True) if on_node else Analyzer()
+        self._findings: list[Finding] = []
+        self._findings_are_for: object = None
+        self.alerted: set[str] = set()
+        """The subjects of the alerts that the ledger held at the start."""
 
     def analyze(self, event: Event) -> Event:
+        self._findings_are_for = None
         try:
-            with self._lock:
-                return self._analyzer.analyze(event)
+            return self._analyzer.analyze(event)
         except Exception:
             # An event without its diagnosis is better than a gap in the ledger.
             log.exception("cannot analyze a %s event", event.kind)
             return event
 
     def resume(self, history: LedgerReader) -> None:
-        """Start again from the events that the ledger holds."""
-        with self._lock:
-            self._analyzer = Analyzer(self._window, closes=bool(self._window))
         with suppress(sqlite3.Error, ValueError):
-            for event in self.replayed_events(history):
+            for event in history.stream(time.time() - WINDOW_SECONDS, _MOST_REPLAYED_EVENTS):
                 self.analyze(event)
+                if isinstance(event, AlertEvent):
+                    self.alerted.add(event.alert)
         self.take_revised()
 
     def take_revised(self) -> Sequence[tuple[Event, float]]:
@@ -62,28 +67,17 @@ class LogAnalysis:
         self._analyzer.revised.clear()
         return revised
 
-    def replayed_events(self, history: LedgerReader) -> Iterable[Event]:
-        return history.stream(time.time() - self._window if self._window else 0, _MOST_REPLAYED_EVENTS)
-
-    @property
-    def setup(self) -> ServerSetup:
-        return self._analyzer.setup
-
-    def findings(self, setup: ServerSetup | None = None) -> list[Finding]:
-        with self._lock:
-            return self._analyzer.findings(time.time(), setup)
-
-    def findings_if_ended(self, requests: RequestTracker) -> list[Finding]:
-        """The findings for someone else's log, which may be an excerpt that will never grow.
-
-        An excerpt is judged on a copy, as if it ended here. `requests` holds its open requests.
-        """
-        with self._lock:
-            if not self._analyzer.is_excerpt:
-                return self._analyzer.findings()
-            analyzer = deepcopy(self._analyzer)
-        _end_log(EventBuilder(requests=deepcopy(requests)), analyzer)
-        return analyzer.findings()
+    def findings(self, target: CacheTarget, requests: RequestTracker) -> list[Finding]:
+        """Someone else's log may be an excerpt that will never grow. That is judged as if it ended here."""
+        analyzer, now = self._analyzer, time.time()
+        setup = self._on_node(analyzer.setup, target) if self._on_node else None
+        facts = (setup, now // _EXPIRY_SECONDS) if setup else [copy(each) for each in requests.open]
+        if facts != self._findings_are_for:
+            if not setup and analyzer.is_excerpt:
+                analyzer = deepcopy(analyzer)
+                _end_log(EventBuilder(requests=deepcopy(requests)), analyzer)
+            self._findings, self._findings_are_for = analyzer.findings(now, setup), facts
+        return self._findings
 
 
 @dataclass(frozen=True)

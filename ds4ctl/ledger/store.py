@@ -42,8 +42,6 @@ class LedgerStore:
         """Messages about the database, which the indexer takes from here and adds as events."""
         self.unsaved: deque[Event] = deque(maxlen=MOST_UNSAVED)
         self.buckets = UnsavedBuckets()
-        self.is_waiting = False
-        """Whether the file could not be opened yet. Until it can, the writer is an empty one in memory."""
         self._last_id = 0
         self._has_all_files = False
         self._retry_at = self._prune_at = 0.0
@@ -54,16 +52,11 @@ class LedgerStore:
     def history(self) -> LedgerReader:
         return self.writer.reader
 
-    @property
-    def may_retry(self) -> bool:
-        """False for a few seconds after a failure, because each try can wait a second for a lock."""
-        return time.monotonic() >= self._retry_at
-
     def retry_now(self) -> None:
         self._retry_at = 0
 
     def open(self) -> SavedIndex:
-        self.is_waiting, self.problem = False, None
+        self.problem = None
         try:
             try:
                 return self._load(self._path)
@@ -75,8 +68,10 @@ class LedgerStore:
         except NewerDatabase:
             self.problem = f"{self._path} is from a newer ds4ctl, so no history is saved. Upgrade ds4ctl."
         except (sqlite3.Error, OSError) as error:
-            self.problem = f"Cannot open {self._path} ({error}). History is saved as soon as that clears."
-            self.is_waiting, self._retry_at = True, time.monotonic() + _RETRY_SECONDS
+            self.problem = (
+                f"Cannot open {self._path} ({error}), so no history is saved. Remove the cause, and run "
+                "`ds4ctl restart --daemon`."
+            )
         return self._load(None)
 
     def _load(self, path: Path | None) -> SavedIndex:
@@ -93,19 +88,12 @@ class LedgerStore:
         self._has_all_files = True
         return saved
 
-    def take_unsaved(self) -> list[Event]:
-        """Give up all that is not saved, and return its events."""
-        events = list(self.unsaved)
-        self.unsaved.clear()
-        self.buckets = UnsavedBuckets()
-        return events
-
     def next_id(self) -> int:
         self._last_id += 1
         return self._last_id
 
     def revise(self, event: Event, added_loss: float) -> None:
-        """Save an event again, because its cause and its lost seconds have changed."""
+        """Save an event again, because it has changed."""
         self.buckets.add_loss(event.time, added_loss)
         if not any(each is event for each in self.unsaved):
             self.unsaved.append(event)
@@ -120,7 +108,8 @@ class LedgerStore:
         """False if it failed. What is unsaved then stays in memory, and goes with the next try."""
         if self.writer.path and not self.writer.path.exists():
             self._start_new_database(self.writer.path, None)
-        if self.is_waiting or not self.may_retry:
+        # Each try can wait a second for a lock, so there is a pause after a failure.
+        if time.monotonic() < self._retry_at:
             return False
         try:
             self.writer.save(

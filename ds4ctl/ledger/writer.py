@@ -21,6 +21,7 @@ KEPT_SECONDS = 90 * 86400
 KEPT_ASIDE = 3
 
 _ANY_TIME = "[0-9]" * 8 + "-" + "[0-9]" * 6
+_OPEN_SECONDS = 5
 _PRUNED_AT_ONCE = 20_000
 _DAMAGE = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
 _STORE_OR_REMOVAL = ", ".join(f"'{kind}'" for kind in ("store", *REMOVAL_KINDS))
@@ -56,10 +57,11 @@ class LedgerWriter:
     def __init__(self, path: Path | None) -> None:
         """Opens and migrates. With no path, the database is in memory."""
         self.path = path
-        connection = sqlite3.connect(path or ":memory:", timeout=1, check_same_thread=False)
+        connection = sqlite3.connect(path or ":memory:", timeout=_OPEN_SECONDS, check_same_thread=False)
         self.db = sqlite_utils.Database(connection, execute_plugins=False)
         try:
             self._migrate()
+            connection.execute("PRAGMA busy_timeout = 1000")
             self.reader = LedgerReader(connection)
         except BaseException:
             connection.close()

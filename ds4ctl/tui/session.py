@@ -28,6 +28,8 @@ class Session:
     """The most recent events, oldest first."""
     connections: int = 0
     """Counts the connections to the daemon. After a new one, event ids may have started again from 1."""
+    revisions: int = 0
+    """Counts the events that were replaced by a corrected one."""
 
     @property
     def connected(self) -> bool:
@@ -50,4 +52,10 @@ class Session:
         if update.is_first:
             self.events.clear()
             self.connections += 1
-        self.events.extend(update.events)
+        events = self.events
+        for event in update.events:
+            if not events or (event.id or 0) > (events[-1].id or 0):
+                events.append(event)
+            elif known := [at for at, each in enumerate(events) if each.id == event.id]:
+                events[known[0]] = event
+                self.revisions += 1

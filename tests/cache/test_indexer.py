@@ -260,7 +260,8 @@ def test_a_locked_database_loses_nothing(node):
 
 
 @pytest.mark.slow
-def test_a_database_that_opens_late_gets_each_event_once(node):
+def test_what_is_logged_while_the_database_will_not_open_is_saved_by_the_next_daemon(node, monkeypatch):
+    monkeypatch.setattr(writer, "_OPEN_SECONDS", 0)
     node.open()
     node.read(stored())
     node.indexer.close()
@@ -269,16 +270,12 @@ def test_a_database_that_opens_late_gets_each_event_once(node):
         other.execute("BEGIN EXCLUSIVE")
         indexer = node.open()
         node.read(stored())
-        indexer.add([ev.DeletionEvent(time=time.time(), reason="idle", by="governor")])
+        indexer.on_saved.append(pytest.fail)  # The log must not be trimmed.
         indexer.save()
         assert "Cannot open" in indexer.problem
-        published = indexer.take_new_events()
-    indexer.store.retry_now()
+    assert node.open().problem is None
     node.read()
-    assert sorted(event.kind for event in node.events()) == ["deletion", "store", "store"]
-    assert (indexer.snapshot().totals.stores, indexer.snapshot().totals.deletions) == (2, 1)
-    assert min(event.id for event in indexer.take_new_events()) > published[-1].id
-    assert indexer.problem is None
+    assert [event.kind for event in node.events()] == ["store", "store"]
 
 
 def test_a_save_that_fails_midway_leaves_nothing(node):

@@ -23,7 +23,7 @@ def follow(log):
     try:
         while not indexer.read_log():
             pass
-        return analysis.findings_if_ended(indexer.event_builder.requests), indexer.take_new_events()
+        return indexer.snapshot().findings, indexer.take_new_events()
     finally:
         indexer.close()
 

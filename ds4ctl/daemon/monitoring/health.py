@@ -37,12 +37,11 @@ class HealthCheck:
         return None
 
     def open_requests(self) -> int:
-        """A cancelled request logs no end, so a silent one counts only while it has a client."""
-        if self._is_quiet_for(_LONGEST_QUIET_SECONDS):
-            self._look()
-            if self._clients == frozenset():
-                return 0
-        return len(self._node.index.requests)
+        """The sockets are looked at only while the log is silent, since that is costly."""
+        node = self._node
+        return len(
+            node.running_requests() if self._is_quiet_for(_LONGEST_QUIET_SECONDS) else node.index.requests
+        )
 
     def _is_quiet_for(self, seconds: float) -> bool:
         index = self._node.index

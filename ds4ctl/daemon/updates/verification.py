@@ -14,9 +14,11 @@ from ds4ctl.daemon.supervision.state_machine import State, SupervisorState
 from ds4ctl.daemon.updates.loop import NotPassed
 from ds4ctl.ds4.failures import Cause, Failure
 from ds4ctl.ds4.log.reader import last_lines
+from ds4ctl.proxy.journal import own_request
 from ds4ctl.text import one_line
 from ds4ctl.units import format_duration
 
+_PATH = "/v1/chat/completions"
 _QUESTION = {"model": "deepseek-chat", "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}
 # A server that drops the connection is probably dying, and its exit is the better evidence.
 _EXIT_SECONDS = 2
@@ -111,8 +113,8 @@ class Verification:
         node.report(f"Verifying {self._name} with a one-token completion")
         self._was_asked = True
         try:
-            with node.supervisor.own_request(), node.verifications.asking():
-                reply = await request(launch.flags, "/v1/chat/completions", json.dumps(_QUESTION).encode())
+            with node.supervisor.own_request(), own_request(node.home.journal, _PATH):
+                reply = await request(launch.flags, _PATH, json.dumps(_QUESTION).encode())
             problem = _problem_with(*reply)
         except OSError as error:
             problem = f"the test completion got no reply: {error.strerror or error}"

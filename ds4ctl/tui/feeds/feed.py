@@ -21,7 +21,7 @@ T = TypeVar("T")
 class Report:
     status: Status
     events: list[Event]
-    """Oldest first."""
+    """Oldest first. One that has been reported before has changed since."""
     is_first: bool = False
     """If set, the events are the recent history and replace those seen so far."""
 

@@ -68,7 +68,7 @@ class StandaloneFeed:
         def receive(snapshot: IndexSnapshot) -> None:
             assert isinstance(snapshot, StatusSnapshot)
             statuses.append(snapshot.status)
-            events.extend(snapshot.events)
+            events.extend((*snapshot.events, *snapshot.revised))
             changed.set()
 
         def publish(snapshot: IndexSnapshot) -> None:

@@ -5,9 +5,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from ds4ctl.api.events import Event
-from ds4ctl.api.findings import Finding
-from ds4ctl.api.status import ContextFill, Request, ServerInfo, Status
+from ds4ctl.api.status import ContextFill, ServerInfo, Status
 from ds4ctl.cache.indexer import Indexer
 from ds4ctl.cache.snapshot import IndexSnapshot
 from ds4ctl.cache.target import CacheTarget
@@ -30,15 +28,11 @@ class StatusSnapshot(IndexSnapshot):
 
 class StandaloneIndexer(Indexer):
     def __init__(self, directory: Path | None, log: Path | None) -> None:
-        self._log_analysis = LogAnalysis()
         logs = [log] if log else []
-        super().__init__(None, logs.copy, CacheTarget(directory), self._log_analysis, scan=False)
+        super().__init__(None, logs.copy, CacheTarget(directory), LogAnalysis(), scan=False)
         self._server_log = log
         self._log_version: tuple[int, int, int] | None = None
         self._logged_state: str | None = None
-        self._findings: list[Finding] = []
-        self._findings_are_for: list[Request] | None = None
-        self.on_event.append(self._expire_findings)
 
     def snapshot(self) -> StatusSnapshot:
         snapshot = super().snapshot()
@@ -66,19 +60,9 @@ class StandaloneIndexer(Indexer):
             cache=cache,
             totals=snapshot.totals,
             requests=[] if state == "stopped" else snapshot.requests,
-            findings=self._current_findings(snapshot.requests),
+            findings=snapshot.findings,
             warnings=warnings,
         )
-
-    def _expire_findings(self, _event: Event) -> None:
-        self._findings_are_for = None
-
-    def _current_findings(self, open_requests: list[Request]) -> list[Finding]:
-        """A snapshot is taken every second, and the findings change only with an event or an open request."""
-        if open_requests != self._findings_are_for:
-            self._findings = self._log_analysis.findings_if_ended(self.event_builder.requests)
-            self._findings_are_for = open_requests
-        return self._findings
 
     def _read_state(self, log: Path) -> None:
         stat = log.stat()

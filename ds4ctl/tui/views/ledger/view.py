@@ -70,7 +70,7 @@ class LedgerView(View, Generic[Row]):
         self._window: Window[Row] = Window(PAST_NEWEST, 0)
         self._newest: Event | None = None
         self._last_id = 0
-        self._connection = session.connections
+        self._connection, self._revisions = session.connections, session.revisions
         self._reader: Worker[None] | None = None
         self._failure: Failed | None = None
         self._reached: float | None = None
@@ -104,7 +104,9 @@ class LedgerView(View, Generic[Row]):
         self._failure = None
         if self._must_start_over():
             self._start_over()
-        self._connection = self.session.connections
+        elif self._revisions != self.session.revisions and (events := self.session.events):
+            self._window.replace_from(id_of(events[0]), self._query.matching(events))
+        self._connection, self._revisions = self.session.connections, self.session.revisions
         if self.session.events:
             self._newest = self.session.events[-1]
             self._last_id = id_of(self._newest)

@@ -84,6 +84,11 @@ class Window(Generic[Row]):
         elif self.rows:
             self.high = max(self.high, id_of(self.rows[0]))
 
+    def replace_from(self, low: int, rows: list[Row]) -> None:
+        """`rows` is every match from the id `low` on, oldest first."""
+        inside = [row for row in reversed(rows) if self.low <= id_of(row) <= self.high]
+        self.rows = inside + [row for row in self.rows if id_of(row) < low]
+
     def add_newer(self, rows: list[Row], high: int) -> None:
         """`rows` is oldest first."""
         self.high = high

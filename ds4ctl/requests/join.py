@@ -1,0 +1,243 @@
+"""Joins the proxy's journal to the requests in the server's log, so that each request is one record."""
+
+import math
+import time
+from collections.abc import Iterator, Sequence
+from copy import copy
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import msgspec
+
+from ds4ctl.api.events import GOOD_OUTCOMES, ProxiedEvent, RequestEvent
+from ds4ctl.api.status import Request
+from ds4ctl.proxy.journal import Entry, ErrorKind
+from ds4ctl.requests.journal_reader import read_entries
+from ds4ctl.requests.matching import READ_LAG, USUAL_LAG, Send, best_match, candidates, delivery_of, latest
+from ds4ctl.requests.tracker import RequestTracker
+
+MOST_PENDING = 4096
+_LONGEST_LOOKUP_SECONDS = 60
+_LONGEST_CHUNK_SECONDS = 600
+_LOOK_SECONDS = 0.005
+
+
+@dataclass
+class Pending:
+    entry: Entry
+    done: int = 0
+    """How many of its sends have been matched or passed over."""
+    is_recorded: bool = False
+    """Whether it has an event that was made before its end was known."""
+
+
+@dataclass
+class JoinState:
+    """It is saved together with the events that came of it. Its fields are stored in the ledger."""
+
+    offsets: dict[int, int] = field(default_factory=dict)
+    read_until: float = 0
+    pending: dict[str, Pending] = field(default_factory=dict)
+    ended: list[Entry] = field(default_factory=list)
+    """The entries that have no `proxied` event yet."""
+    abandoned: tuple[str | None, float] | None = None
+    """If the last request's client left: that client, and until when the server may have worked on it."""
+    starts_all: bool = False
+    """Whether the last request went on to its end without its client, as on a server that never cancels."""
+
+
+class Join:
+    def __init__(self, journal: Path | None = None, state: JoinState | None = None) -> None:
+        self._journal, self.state = journal, state or JoinState()
+        self.late_totals: dict[str, float] = {}
+        """By request id, the whole times that became known only after their requests' events."""
+
+    def read(self, until: float = math.inf) -> bool:
+        """Read what was written up to that time. Call it after reading the log. False if nothing was new."""
+        state, has_read = self.state, False
+        while self._journal and state.read_until <= until + READ_LAG:
+            if (entries := read_entries(self._journal, state.offsets)) is None:
+                break
+            has_read = True
+            for entry in entries:
+                self._add(entry)
+        return has_read
+
+    def skip_to_end(self) -> None:
+        self.read()
+        self.state.ended.clear()
+
+    def _add(self, entry: Entry) -> None:
+        state, entry.digests = self.state, None
+        state.read_until = entry.ended or max(entry.sent, default=entry.arrived)
+        pending = state.pending.setdefault(entry.request_id, Pending(entry))
+        pending.entry = entry
+        if entry.ended is not None:
+            if pending.is_recorded:
+                self.late_totals[entry.request_id] = round(entry.ended - entry.arrived, 3)
+            if not entry.is_own:
+                state.ended.append(entry)
+            if entry.error in (ErrorKind.REJECTED, ErrorKind.CONTEXT_FULL) and entry.status not in (200, 500):
+                # The server logs nothing of a request that it rejects.
+                pending.entry = msgspec.structs.replace(entry, sent=entry.sent[:-1])
+            self._pass(pending, pending.done)
+        if len(state.pending) > MOST_PENDING:
+            del state.pending[next(iter(state.pending))]
+
+    def _pass(self, pending: Pending, done: int) -> None:
+        pending.done = done
+        if pending.entry.ended is not None and done >= len(pending.entry.sent):
+            del self.state.pending[pending.entry.request_id]
+
+    def take_proxied(self, until: float = math.inf) -> Iterator[ProxiedEvent]:
+        ended = self.state.ended
+        while ended and (ended[0].ended or 0) <= until:
+            yield _proxied_event(ended.pop(0))
+
+    def _sends(self) -> list[Send]:
+        pending = self.state.pending.values()
+        sends = (Send(each.entry, n) for each in pending for n in range(each.done, len(each.entry.sent)))
+        return sorted(sends, key=lambda send: send.time)
+
+    def _match(self, request: Request, slots: int) -> Send | None:
+        """The proxy writes a request's end a moment after the server logs it, which is worth waiting for."""
+        give_up_at = min(request.updated_at, time.time()) + USUAL_LAG
+        while True:
+            sends = candidates(request, self._sends(), slots, self.state.starts_all)
+            is_awaited = request.seconds is not None and any(send.until == math.inf for send in sends)
+            if not is_awaited or delivery_of(request, sends) or time.time() >= give_up_at:
+                return best_match(request, sends)
+            time.sleep(_LOOK_SECONDS)
+            self.read()
+
+    def records(self, ended: Sequence[Request], tracker: RequestTracker, now: float) -> list[RequestEvent]:
+        """The events of requests that the log shows to be over at `now`."""
+        return [
+            self._record(request, self._match(request, tracker.slots), tracker, now)
+            for request in ended
+            if not request.client_left  # `give_up` has made its event.
+        ]
+
+    def _record(
+        self, request: Request, send: Send | None, tracker: RequestTracker, now: float
+    ) -> RequestEvent:
+        fields = msgspec.structs.asdict(request) | {
+            "time": request.updated_at,
+            "tokens": request.prompt_tokens,
+        }
+        event = msgspec.convert(fields, RequestEvent)
+        if send is None:
+            return event
+        state, entry = self.state, send.entry
+        _describe(event, send)
+        if state.abandoned and state.abandoned[1] > send.time and tracker.slots == 1:
+            # The proxy had freed the slot, and the server had not.
+            ahead, until = state.abandoned
+            in_server = min(until, event.started_at - (event.load_seconds or 0)) - send.time
+            if in_server > USUAL_LAG:
+                event.queued_seconds = round(entry.queued_seconds + in_server, 3)
+                event.behind = tuple(dict.fromkeys(filter(None, (*entry.behind, ahead))))
+        state.abandoned = (entry.client, now) if event.client_left else None
+        state.starts_all = (
+            event.outcome in GOOD_OUTCOMES and (entry.left or math.inf) < event.time - USUAL_LAG
+        )
+        overtaken = send.time
+        if tracker.slots > 1:
+            running = (each.started_at for each in tracker.open if not each.client_left)
+            overtaken = min([send.time, *running]) - _LONGEST_LOOKUP_SECONDS
+        state.pending[entry.request_id].is_recorded = True
+        for each in self._sends():
+            if each.time < overtaken or each == send:
+                self._pass(state.pending[each.entry.request_id], each.number + 1)
+        return event
+
+    def _pairs(self, tracker: RequestTracker) -> Iterator[tuple[Request, Send | None]]:
+        """The open requests with their likeliest sends. With batching, only a request's end is proof."""
+        sends = self._sends()
+        for request in tracker.open:
+            send = (
+                None
+                if request.client_left
+                else best_match(request, candidates(request, sends, tracker.slots, self.state.starts_all))
+            )
+            if send:
+                sends.remove(send)
+            yield request, send
+
+    def _blocks_another(self, tracker: RequestTracker, now: float) -> bool:
+        """Whether the one slot keeps a later request waiting, which shows that it is still at work."""
+        return tracker.slots == 1 and any(
+            send.until == math.inf and send.time > max(request.started_at, now - _LONGEST_CHUNK_SECONDS)
+            for send in self._sends()
+            for request in tracker.open
+        )
+
+    def give_up(self, tracker: RequestTracker, now: float, silence: float) -> list[RequestEvent]:
+        """The events of requests that have been silent since their clients left. A cancelled one logs no end.
+
+        They stay in the tracker, in case the server was only slow.
+        """
+        events = []
+        for request in sorted(tracker.open, key=lambda request: request.updated_at):
+            if (
+                request.client_left
+                or now - request.updated_at <= silence
+                or self._blocks_another(tracker, now)
+            ):
+                continue
+            ended = msgspec.structs.replace(request, outcome="unfinished")
+            send = best_match(ended, candidates(ended, self._sends(), tracker.slots, self.state.starts_all))
+            if send and send.is_last and now - (send.entry.left or math.inf) > silence:
+                events.append(self._record(ended, send, tracker, now))
+                request.request_id, request.client = send.entry.request_id, send.entry.client
+                request.client_left = True
+        return events
+
+    def running(self, tracker: RequestTracker, now: float, silence: float) -> list[Request]:
+        """Copies of the requests that the server works on, each with what the journal knows of it."""
+        running = []
+        for request, send in self._pairs(tracker):
+            shown = copy(request)
+            if send:
+                entry = send.entry
+                shown.request_id, shown.client = entry.request_id, entry.client
+                shown.wait_seconds = round(max(request.started_at, send.time) - entry.arrived, 3)
+                shown.client_left = entry.left is not None
+            if not request.client_left or now - request.updated_at <= silence:
+                running.append(shown)
+        return running
+
+
+def _describe(event: RequestEvent, send: Send) -> None:
+    entry, began = send.entry, event.started_at
+    if send.was_delivered and event.seconds is not None:
+        # The server's own clock is finer than the log's stamps.
+        began = min(send.until - event.seconds, latest(began))
+    event.request_id, event.client, event.is_verification = entry.request_id, entry.client, entry.is_own
+    event.conversation, event.follows = entry.conversation, entry.follows
+    event.change = entry.change.value if entry.change else None
+    event.arrived_at = round(entry.arrived, 3)
+    event.wait_seconds = round(max(began, send.time) - entry.arrived, 3)
+    event.queued_seconds, event.held_seconds = round(entry.queued_seconds, 3), round(entry.held_seconds, 3)
+    event.behind, event.client_left = entry.behind, send.is_last and entry.left is not None
+    event.total_seconds = None if entry.ended is None else round(entry.ended - entry.arrived, 3)
+    if event.outcome == "unfinished" and event.client_left and not event.error:
+        event.error = "cancelled" if entry.error == ErrorKind.CANCELLED else "the client left"
+
+
+def _proxied_event(entry: Entry) -> ProxiedEvent:
+    is_too_long = entry.error == ErrorKind.CONTEXT_FULL
+    return ProxiedEvent(
+        time=entry.ended or 0,
+        request_id=entry.request_id,
+        started_at=entry.arrived,
+        path=entry.path,
+        client=entry.client,
+        held_seconds=round(entry.held_seconds, 3),
+        forwarded_at=max(entry.sent, default=None),
+        status=entry.status,
+        error=entry.error.value if entry.error else None,
+        prompt_tokens=entry.prompt_tokens if is_too_long else None,
+        context_tokens=entry.context_tokens,
+        resent=len(entry.sent) > 1,
+    )
