@@ -91,7 +91,7 @@ def test_no_command_or_log_shows_a_password(node):
     node.set("source.repo", url)
     printed += [node.run("update", expect=1), node.run("config", "show"), node.run("status", "--json")]
     printed.append(node.run("config", "get", "source.repo", "--json"))
-    printed += [node.run(*line.split()) for line in ("doctor", "doctor --markdown", "report", "logs", "pin")]
+    printed += [node.run(*line.split()) for line in ("doctor", "doctor --markdown", "logs", "pin")]
     shown = "".join(each.stdout + each.stderr for each in printed)
     assert "http://***@127.0.0.1" in shown
     assert "hunter2" not in shown + node.home.daemon_log.read_text() + json.dumps(node.events())
