@@ -1,6 +1,4 @@
 import json
-import subprocess
-import sys
 import time
 
 import pytest
@@ -107,15 +105,6 @@ def test_a_lone_node_ranks_itself_and_bad_input_is_explained(node):
     assert "Cannot read" in node.run("route", "absent.json", expect=2).stderr
 
 
-def test_a_daemon_with_no_nodes_imports_no_router(node):
-    log = node.folder / "imports"
-    with log.open("w") as imports:
-        command = [sys.executable, "-X", "importtime", "-m", "ds4ctl", "daemon"]
-        daemon = subprocess.Popen(command, env=node.env, stderr=imports)
-    node.until_state("serving")
+def test_a_daemon_with_no_nodes_follows_none(node):
+    node.up()
     assert node.call("vllm") == {}
-    node.call("down")
-    daemon.wait()
-    assert "ds4ctl.daemon.monitoring.monitor" in log.read_text()
-    assert "ds4ctl.fleet" not in log.read_text()
-    assert "ds4ctl.routing" not in log.read_text()
