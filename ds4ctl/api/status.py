@@ -1,7 +1,4 @@
-"""The `status` document.
-
-A status may come from an older daemon or peer, so a field that is added needs a default.
-"""
+"""The `status` document."""
 
 from msgspec import Struct, field
 

@@ -7,7 +7,6 @@ from typing import Any
 
 import click
 
-from ds4ctl import __version__
 from ds4ctl.cli import completers
 from ds4ctl.cli.options import current_home, home_flag, home_option, json_option
 from ds4ctl.cli.output import advise, note, print_json, say
@@ -18,8 +17,7 @@ from ds4ctl.config.settings import Config, dropped_cache_flags
 from ds4ctl.config.toml_file import format_key, format_value
 from ds4ctl.config.value_types import ValueType
 from ds4ctl.control.client import call
-from ds4ctl.control.messages import GetStatus, Reload
-from ds4ctl.control.protocol import UPGRADE_HINT
+from ds4ctl.control.messages import Reload
 from ds4ctl.ds4.gguf import check_model
 from ds4ctl.errors import BadInput, Failed, NotRunning, Refused
 from ds4ctl.home import Home
@@ -193,7 +191,7 @@ def reload(as_json: bool) -> None:
     from ds4ctl.cli.checkpoint_warning import warn_of_lost_checkpoints
 
     warn_of_lost_checkpoints(current_home())
-    pending = _reload(current_home())
+    pending = call(current_home(), Reload()).pending
     if as_json:
         print_json({"pending": pending})
     else:
@@ -279,7 +277,7 @@ def _after_edit(home: Home, key: str) -> None:
         if is_overridden:
             note(f"Warning: the preset in use has its own {name}. Change presets.{in_use}.{name} instead.")
     try:
-        _say_reloaded(_reload(home))
+        _say_reloaded(call(home, Reload()).pending)
     except NotRunning:
         # A running daemon would have checked the key file itself.
         if section == "proxy" and (problem := _bad_key(settings)):
@@ -287,17 +285,6 @@ def _after_edit(home: Home, key: str) -> None:
     except Failed as error:
         message = f"The change is saved, but the daemon has not taken it: {error.message}"
         raise type(error)(message, error.hint) from None
-
-
-def _reload(home: Home) -> list[str]:
-    try:
-        return call(home, Reload()).pending
-    except BadInput as error:
-        # The daemon of an earlier release rejects the settings that came after it.
-        if (version := call(home, GetStatus()).daemon.version) == __version__:
-            raise
-        hint = f"The daemon is ds4ctl {version}, and this command is {__version__}. {UPGRADE_HINT}"
-        raise BadInput(error.message, hint) from None
 
 
 def _say_reloaded(pending: list[str]) -> None:
