@@ -107,7 +107,7 @@ class Totals(Struct):
     deletions: int = 0
 
 
-class Request(Struct):
+class RunningRequest(Struct):
     """A request that the server has started."""
 
     started_at: float
@@ -149,7 +149,7 @@ class Status(Struct, frozen=True, kw_only=True):
     pin: PinInfo | None = None
     cache: CacheSummary
     totals: Totals | None = None
-    requests: list[Request] = field(default_factory=list)
+    requests: list[RunningRequest] = field(default_factory=list)
     """The requests that the server works on."""
     waiting: list[WaitingRequest] = field(default_factory=list)
     """The requests in the proxy that the server has not begun, in order of arrival."""

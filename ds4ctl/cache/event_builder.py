@@ -8,7 +8,7 @@ import msgspec
 
 from ds4ctl.api import events as ev
 from ds4ctl.api.events import Event
-from ds4ctl.api.status import Request, Totals
+from ds4ctl.api.status import RunningRequest, Totals
 from ds4ctl.cache.index import DirectoryIndex
 from ds4ctl.ds4.failures import Cause
 from ds4ctl.ds4.health import ENGINE_ERROR, EngineHealth, LongestGaps, is_peer_failure
@@ -122,7 +122,7 @@ class EventBuilder:
         """What only the journal tells. Call it once the log has been read to its end."""
         return [*self.join.give_up(self.requests, now, self._telling_silence), *self._proxied(math.inf)]
 
-    def running(self, now: float) -> list[Request]:
+    def running(self, now: float) -> list[RunningRequest]:
         return self.join.running(self.requests, now, self._telling_silence)
 
     def _events_of(self, line: r.Record) -> list[Event]:
@@ -214,7 +214,7 @@ class EventBuilder:
         is_awaited = misses[-1].prompt == line.prompt if misses else not self.totals.requests
         return is_awaited and self.requests.lacks_start(line)
 
-    def _start_request(self, line: r.PromptStart) -> list[Request]:
+    def _start_request(self, line: r.PromptStart) -> list[RunningRequest]:
         ended = self.requests.start(line)
         totals, source = self.totals, self.requests.open[-1].source
         totals.requests += 1

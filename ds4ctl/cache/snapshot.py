@@ -6,7 +6,7 @@ from pathlib import Path
 from ds4ctl.api.cache import CacheSummary
 from ds4ctl.api.events import Event
 from ds4ctl.api.findings import Finding
-from ds4ctl.api.status import Request, Totals
+from ds4ctl.api.status import RunningRequest, Totals
 from ds4ctl.cache.event_builder import ServerBanner
 from ds4ctl.cache.target import CacheTarget
 
@@ -15,7 +15,7 @@ from ds4ctl.cache.target import CacheTarget
 class IndexSnapshot:
     cache: CacheSummary
     totals: Totals
-    requests: list[Request]
+    requests: list[RunningRequest]
     """The requests that the server works on."""
     events: list[Event]
     """The events that were added since the last snapshot was published."""

@@ -12,7 +12,7 @@ from ds4ctl.api.status import (
     ContextFill,
     PinInfo,
     ProxyInfo,
-    Request,
+    RunningRequest,
     ServerInfo,
     Totals,
     WaitingRequest,
@@ -115,7 +115,7 @@ def _waiting(request: WaitingRequest) -> str:
     return f"{request.request_id}{sender}, for {_since(request.arrived_at)}, {request.reason}"
 
 
-def _request(request: Request) -> str:
+def _request(request: RunningRequest) -> str:
     new = request.prompt_tokens - request.cached_tokens
     if request.phase == "prefill":
         doing = f"prefilled {request.prefilled_tokens:,} of {new:,} new tokens"

@@ -11,7 +11,7 @@ from typing import TypeVar
 
 from ds4ctl.api import events as ev
 from ds4ctl.api.events import Event
-from ds4ctl.api.status import Request
+from ds4ctl.api.status import RunningRequest
 from ds4ctl.build.store import Build
 from ds4ctl.cache.indexer import Indexer
 from ds4ctl.cache.indexer_thread import IndexerThread
@@ -329,7 +329,7 @@ class Node:
         finally:
             self.hold(holder, None)
 
-    def running_requests(self) -> list[Request]:
+    def running_requests(self) -> list[RunningRequest]:
         """What the server works on. With no proxy to tell, a cancelled request shows only by its socket."""
         requests = self.index.requests
         if requests and self.supervisor.clients() == frozenset():

@@ -10,7 +10,7 @@ from pathlib import Path
 import msgspec
 
 from ds4ctl.api.events import GOOD_OUTCOMES, ProxiedEvent, RequestEvent
-from ds4ctl.api.status import Request
+from ds4ctl.api.status import RunningRequest
 from ds4ctl.proxy.journal import Entry, ErrorKind
 from ds4ctl.requests.journal_reader import read_entries
 from ds4ctl.requests.matching import READ_LAG, USUAL_LAG, Send, best_match, candidates, delivery_of, latest
@@ -99,7 +99,7 @@ class Join:
         sends = (Send(each.entry, n) for each in pending for n in range(each.done, len(each.entry.sent)))
         return sorted(sends, key=lambda send: send.time)
 
-    def _match(self, request: Request, slots: int) -> Send | None:
+    def _match(self, request: RunningRequest, slots: int) -> Send | None:
         """The proxy writes a request's end a moment after the server logs it, which is worth waiting for."""
         give_up_at = min(request.updated_at, time.time()) + USUAL_LAG
         while True:
@@ -110,7 +110,9 @@ class Join:
             time.sleep(_LOOK_SECONDS)
             self.read()
 
-    def records(self, ended: Sequence[Request], tracker: RequestTracker, now: float) -> list[RequestEvent]:
+    def records(
+        self, ended: Sequence[RunningRequest], tracker: RequestTracker, now: float
+    ) -> list[RequestEvent]:
         """The events of requests that the log shows to be over at `now`."""
         return [
             self._record(request, self._match(request, tracker.slots), tracker, now)
@@ -119,7 +121,7 @@ class Join:
         ]
 
     def _record(
-        self, request: Request, send: Send | None, tracker: RequestTracker, now: float
+        self, request: RunningRequest, send: Send | None, tracker: RequestTracker, now: float
     ) -> RequestEvent:
         fields = msgspec.structs.asdict(request) | {
             "time": request.updated_at,
@@ -151,7 +153,7 @@ class Join:
                 self._pass(state.pending[each.entry.request_id], each.number + 1)
         return event
 
-    def _pairs(self, tracker: RequestTracker) -> Iterator[tuple[Request, Send | None]]:
+    def _pairs(self, tracker: RequestTracker) -> Iterator[tuple[RunningRequest, Send | None]]:
         """The open requests with their likeliest sends. With batching, only a request's end is proof."""
         sends = self._sends()
         for request in tracker.open:
@@ -193,7 +195,7 @@ class Join:
                 request.client_left = True
         return events
 
-    def running(self, tracker: RequestTracker, now: float, silence: float) -> list[Request]:
+    def running(self, tracker: RequestTracker, now: float, silence: float) -> list[RunningRequest]:
         """Copies of the requests that the server works on, each with what the journal knows of it."""
         running = []
         for request, send in self._pairs(tracker):

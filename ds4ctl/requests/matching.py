@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from ds4ctl.api.status import Request
+from ds4ctl.api.status import RunningRequest
 from ds4ctl.proxy.journal import Entry
 
 READ_LAG = 3
@@ -48,7 +48,7 @@ def latest(time: float) -> float:
     return time + 1 if time % 1 == 0 else time + 0.001
 
 
-def candidates(request: Request, sends: Iterable[Send], slots: int, starts_all: bool) -> list[Send]:
+def candidates(request: RunningRequest, sends: Iterable[Send], slots: int, starts_all: bool) -> list[Send]:
     """The sends, given oldest first, that this request can be. `starts_all` if the server drops none."""
     found = []
     # With batching, the log cannot tell the starts of two requests with equal lengths apart.
@@ -65,7 +65,7 @@ def candidates(request: Request, sends: Iterable[Send], slots: int, starts_all: 
     return found
 
 
-def delivery_of(request: Request, sends: Iterable[Send]) -> Send | None:
+def delivery_of(request: RunningRequest, sends: Iterable[Send]) -> Send | None:
     """The send whose client got a whole reply when this request finished."""
     if request.seconds is None or request.error:
         return None
@@ -80,7 +80,7 @@ def delivery_of(request: Request, sends: Iterable[Send]) -> Send | None:
     return min(fitting, key=lambda send: (send.entry.prompt_tokens is None, send.until), default=None)
 
 
-def best_match(request: Request, sends: list[Send]) -> Send | None:
+def best_match(request: RunningRequest, sends: list[Send]) -> Send | None:
     def doubts(send: Send) -> tuple[bool, ...]:
         entry, is_over = send.entry, send.until < math.inf
         return (

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from ds4ctl.api.status import Request
+from ds4ctl.api.status import RunningRequest
 from ds4ctl.ds4.log import records as r
 
 _MOST_OPEN = 256
@@ -13,7 +13,7 @@ _BATCHED_SILENCE_SECONDS = 1800
 @dataclass
 class RequestTracker:
     slots: int = 1
-    open: list[Request] = field(default_factory=list)
+    open: list[RunningRequest] = field(default_factory=list)
     hits: list[r.Hit] = field(default_factory=list)
     misses: list[r.LiveMiss] = field(default_factory=list)
     last_gap: float = 0
@@ -28,7 +28,7 @@ class RequestTracker:
         else:
             self.hits = [*self.hits, lookup][-self.slots :]
 
-    def start(self, line: r.PromptStart) -> list[Request]:
+    def start(self, line: r.PromptStart) -> list[RunningRequest]:
         """Open a request. Returns the earlier requests that must have ended without a line that says so."""
         if self.slots == 1:
             over = self.abandon_all()
@@ -37,7 +37,9 @@ class RequestTracker:
             over = [request for request in self.open if request.updated_at < limit] or self.open[:-_MOST_OPEN]
             for request in over:
                 self._close(request, "unfinished")
-        request = Request(line.time, line.time, line.prompt, line.cached, "live" if line.cached else "cold")
+        request = RunningRequest(
+            line.time, line.time, line.prompt, line.cached, "live" if line.cached else "cold"
+        )
         for hit in self.hits if line.cached else ():
             if hit.tokens in (line.cached, None):
                 request.source, request.file, request.load_seconds = "disk", hit.file, hit.seconds
@@ -64,7 +66,7 @@ class RequestTracker:
         owner = self._request_of(line)
         return owner is None or owner.prefill_seconds is not None
 
-    def advance(self, line: r.RequestLine) -> Request | None:
+    def advance(self, line: r.RequestLine) -> RunningRequest | None:
         """Apply a later line of a request. Returns the request if this ends it."""
         if self.slots == 1:
             # A lookup during a request rebuilds its tool checkpoint, and does not belong to the next request.
@@ -97,10 +99,10 @@ class RequestTracker:
         if request := self._request_of(r.RequestLine(line.time, "", line.cached, line.prompt)):
             request.error = "the client left before the reply's end"
 
-    def abandon_all(self) -> list[Request]:
+    def abandon_all(self) -> list[RunningRequest]:
         return [self._close(request, "unfinished") for request in self.open[:]]
 
-    def _request_of(self, line: r.RequestLine) -> Request | None:
+    def _request_of(self, line: r.RequestLine) -> RunningRequest | None:
         # Newest first: of two requests with one span, the older is likelier to have been cancelled.
         for request in reversed(self.open):
             if request.prompt_tokens == line.prompt and request.cached_tokens == line.cached:
@@ -110,15 +112,17 @@ class RequestTracker:
         return None
 
     @staticmethod
-    def from_last_line(line: r.Finished) -> Request:
+    def from_last_line(line: r.Finished) -> RunningRequest:
         """A request of which a paste shows only the end."""
         began = line.time - (line.seconds or 0)
-        request = Request(began, line.time, line.prompt, line.cached, "live" if line.cached else "cold")
+        request = RunningRequest(
+            began, line.time, line.prompt, line.cached, "live" if line.cached else "cold"
+        )
         request.output_tokens, request.seconds = line.generated, line.seconds
         request.outcome, request.error = line.outcome, line.error
         return request
 
-    def _close(self, request: Request, outcome: str) -> Request:
+    def _close(self, request: RunningRequest, outcome: str) -> RunningRequest:
         self.open = [other for other in self.open if other is not request]
         request.outcome = outcome
         return request

@@ -11,7 +11,7 @@ import psutil
 
 from ds4ctl.api import events as ev
 from ds4ctl.api.cache import CacheSummary
-from ds4ctl.api.status import Request
+from ds4ctl.api.status import RunningRequest
 from ds4ctl.cache.event_builder import ServerBanner
 from ds4ctl.config.load import load_config
 from ds4ctl.daemon.listener import Listener
@@ -184,7 +184,7 @@ def test_a_long_prefill_explains_growth_and_idleness_does_not():
     def verdict(tokens_a_minute):
         watch = ServerWarnings()
         for minute in range(240):
-            request = Request(0, 0, 10**6, 0, "cold", prefilled_tokens=minute * tokens_a_minute)
+            request = RunningRequest(0, 0, 10**6, 0, "cold", prefilled_tokens=minute * tokens_a_minute)
             watch.measure(minute * 60, GIB + minute * GIB // 60, [request])
         return watch.memory_growth(ServerBanner())
 

@@ -9,7 +9,7 @@ from ds4ctl.api import events as ev
 from ds4ctl.api.cache import CacheSummary
 from ds4ctl.api.findings import Finding
 from ds4ctl.api.host import Disk, Gpu, HostReading, Usage
-from ds4ctl.api.status import DaemonInfo, DaemonStatus, ModelInfo, PinInfo, Request, ServerInfo, Totals
+from ds4ctl.api.status import DaemonInfo, DaemonStatus, ModelInfo, PinInfo, RunningRequest, ServerInfo, Totals
 from ds4ctl.errors import Failed
 from ds4ctl.home import Home
 from ds4ctl.units import GIB, MIB
@@ -52,7 +52,7 @@ _STATUS = DaemonStatus(
     ),
     host=HostReading(),
 )
-PREFILL = Request(
+PREFILL = RunningRequest(
     started_at=NOW - 16,
     updated_at=NOW - 3,
     prompt_tokens=42_000,

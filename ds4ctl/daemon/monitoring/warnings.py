@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from ds4ctl.api import events as ev
 from ds4ctl.api.cache import CacheSummary
-from ds4ctl.api.status import Request
+from ds4ctl.api.status import RunningRequest
 from ds4ctl.cache.event_builder import ServerBanner
 from ds4ctl.host.growth import GrowthWatch
 from ds4ctl.units import GIB, KIB, format_duration, format_size
@@ -54,7 +54,7 @@ class ServerWarnings:
             case ev.RequestEvent():
                 self.deepest = max(self.deepest, (event.tokens or 0) + (event.output_tokens or 0))
 
-    def measure(self, time: float, size: int, requests: Iterable[Request]) -> None:
+    def measure(self, time: float, size: int, requests: Iterable[RunningRequest]) -> None:
         for request in requests:
             depth = request.cached_tokens + request.prefilled_tokens + (request.output_tokens or 0)
             self.deepest = max(self.deepest, depth)

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 
 from ds4ctl.api.events import Event, RequestEvent
-from ds4ctl.api.status import Request
+from ds4ctl.api.status import RunningRequest
 from ds4ctl.daemon.node import Node
 from ds4ctl.daemon.supervision import state_machine as supervision
 from ds4ctl.daemon.supervision.probe import request
@@ -88,7 +88,7 @@ class Verification:
     def _on_events(self, events: list[Event]) -> None:
         self._look_for_tokens(event for event in events if isinstance(event, RequestEvent))
 
-    def _look_for_tokens(self, requests: Iterable[Request | RequestEvent]) -> None:
+    def _look_for_tokens(self, requests: Iterable[RunningRequest | RequestEvent]) -> None:
         """A client's request that generates proves as much as the test completion does."""
         if not (self._launched and (run := self._node.saved.run)):
             return

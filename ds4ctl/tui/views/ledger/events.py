@@ -6,7 +6,7 @@ from ds4ctl.api.event_base import Group
 from ds4ctl.api.events import Event, kinds_where
 from ds4ctl.tui.session import Session
 from ds4ctl.tui.views.ledger.view import LedgerView
-from ds4ctl.tui.views.ledger.window import Preset
+from ds4ctl.tui.views.ledger.window import NamedList
 from ds4ctl.tui.widgets.event_rows import event_columns
 
 
@@ -15,12 +15,12 @@ class EventsView(LedgerView[Event]):
     FILTER_HINT = "words in any event, or a checkpoint's name"
 
     def __init__(self, session: Session) -> None:
-        presets = [Preset("All", Event), *map(_group_preset, get_args(Group))]
-        super().__init__(session, event_columns(session.clock), presets, _searched_text)
+        lists = [NamedList("All", Event), *map(_group_list, get_args(Group))]
+        super().__init__(session, event_columns(session.clock), lists, _searched_text)
 
 
-def _group_preset(group: Group) -> Preset[Event]:
-    return Preset(group, Event, kinds_where(lambda kind: kind.group == group))
+def _group_list(group: Group) -> NamedList[Event]:
+    return NamedList(group, Event, kinds_where(lambda kind: kind.group == group))
 
 
 def _searched_text(event: Event) -> str:

@@ -6,7 +6,7 @@ import msgspec
 from msgspec.structs import asdict
 
 from ds4ctl.api.events import GOOD_OUTCOMES, RequestEvent
-from ds4ctl.api.status import Request
+from ds4ctl.api.status import RunningRequest
 from ds4ctl.tui.widgets.event_rows import time_cell
 from ds4ctl.tui.widgets.table import Column
 from ds4ctl.tui.wording import number
@@ -28,7 +28,7 @@ class OpenRequest(RequestEvent, kw_only=True):
     phase: str
 
     @classmethod
-    def of(cls, request: Request, number: int) -> "OpenRequest":
+    def of(cls, request: RunningRequest, number: int) -> "OpenRequest":
         """The id is negative, so that it differs from every id in the ledger."""
         return msgspec.convert(asdict(request) | {"id": -number, "time": request.started_at}, cls)
 

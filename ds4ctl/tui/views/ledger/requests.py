@@ -22,14 +22,14 @@ from ds4ctl.tui.views.ledger.request_rows import (
     source,
 )
 from ds4ctl.tui.views.ledger.view import LedgerView
-from ds4ctl.tui.views.ledger.window import Preset
+from ds4ctl.tui.views.ledger.window import NamedList
 from ds4ctl.tui.wording import MUTED, lines, words
 
 _KINDS = ("request",)
-_PRESETS = (
-    Preset("All requests", RequestEvent, _KINDS),
-    Preset("Slow", RequestEvent, _KINDS, is_slow),
-    Preset("Failed", RequestEvent, _KINDS, has_failed),
+_LISTS = (
+    NamedList("All requests", RequestEvent, _KINDS),
+    NamedList("Slow", RequestEvent, _KINDS, is_slow),
+    NamedList("Failed", RequestEvent, _KINDS, has_failed),
 )
 
 
@@ -41,7 +41,7 @@ class RequestsView(LedgerView[RequestEvent]):
     ]
 
     def __init__(self, session: Session) -> None:
-        super().__init__(session, request_columns(session.clock), _PRESETS, _searched_text)
+        super().__init__(session, request_columns(session.clock), _LISTS, _searched_text)
 
     def in_flight(self) -> list[RequestEvent]:
         requests = self.session.status.requests if self.session.status and self.session.connected else []

@@ -1,4 +1,4 @@
-"""A live list of the ledger, newest first, with presets, search and detail."""
+"""A live list of the ledger, newest first, with named lists, search and detail."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -18,7 +18,7 @@ from ds4ctl.errors import Failed
 from ds4ctl.tui.session import Session
 from ds4ctl.tui.view import SessionChanged, View
 from ds4ctl.tui.views.ledger.event_detail import explain
-from ds4ctl.tui.views.ledger.window import PAST_NEWEST, Preset, Query, Row, Window, id_of
+from ds4ctl.tui.views.ledger.window import PAST_NEWEST, NamedList, Query, Row, Window, id_of
 from ds4ctl.tui.widgets.dialogs import Details
 from ds4ctl.tui.widgets.table import Column, Table
 from ds4ctl.tui.wording import ACCENT, MUTED, facts, no_events_hint, words
@@ -45,28 +45,28 @@ class LedgerView(View, Generic[Row]):
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding(
             "f",
-            "next_preset",
+            "next_list",
             "Next list",
             tooltip="Step through the lists named on the top border",
-            id="ledger.next_preset",
+            id="ledger.next_list",
         ),
     ]
 
-    preset_index = var(0, init=False)
+    list_index = var(0, init=False)
 
     def __init__(
         self,
         session: Session,
         columns: Sequence[Column[Row]],
-        presets: Sequence[Preset[Row]],
+        lists: Sequence[NamedList[Row]],
         searched_text: Callable[[Row], str],
     ) -> None:
         super().__init__(session)
         self.table = _LedgerTable(columns, self._go_to_end)
-        self._presets, self._searched_text = presets, searched_text
+        self._lists, self._searched_text = lists, searched_text
         self._detail = Static(id="detail", classes="panel", markup=False)
         self._detail.border_title, self._explained = "Detail", Content()
-        self._query = Query(self._preset, "", searched_text)
+        self._query = Query(self._list, "", searched_text)
         self._window: Window[Row] = Window(PAST_NEWEST, 0)
         self._newest: Event | None = None
         self._last_id = 0
@@ -78,8 +78,8 @@ class LedgerView(View, Generic[Row]):
         self._shown: object = None
 
     @property
-    def _preset(self) -> Preset[Row]:
-        return self._presets[self.preset_index]
+    def _list(self) -> NamedList[Row]:
+        return self._lists[self.list_index]
 
     def in_flight(self) -> list[Row]:
         """Rows that are not in the ledger yet, newest first."""
@@ -132,14 +132,14 @@ class LedgerView(View, Generic[Row]):
         self._run_new_query()
 
     def _run_new_query(self) -> None:
-        self._query = Query(self._preset, self.filter, self._searched_text)
+        self._query = Query(self._list, self.filter, self._searched_text)
         self._start_over()
         self._show_and_read_more()
 
-    def action_next_preset(self) -> None:
-        self.preset_index = (self.preset_index + 1) % len(self._presets)
+    def action_next_list(self) -> None:
+        self.list_index = (self.list_index + 1) % len(self._lists)
 
-    def watch_preset_index(self) -> None:
+    def watch_list_index(self) -> None:
         self._run_new_query()
 
     def _go_to_end(self, oldest: bool) -> None:
@@ -229,7 +229,7 @@ class LedgerView(View, Generic[Row]):
 
     def _draw_labels(self) -> None:
         hint = "" if self.table.rows else self._when_empty()
-        shown = (hint, self._preset, self._footnote(), self.table.outer_size.width)
+        shown = (hint, self._list, self._footnote(), self.table.outer_size.width)
         if shown != self._shown:
             self._shown = shown
             self.table.show(self.table.rows, hint)
@@ -243,11 +243,11 @@ class LedgerView(View, Generic[Row]):
 
     def _title(self) -> Content:
         names = [
-            words(f"[{preset.name}]", ACCENT) if preset is self._preset else words(preset.name, _QUIET)
-            for preset in self._presets
+            words(f"[{named.name}]", ACCENT) if named is self._list else words(named.name, _QUIET)
+            for named in self._lists
         ]
         title = words(" · ", _QUIET).join(names)
-        return title if title.cell_length <= self.table.outer_size.width - 6 else words(self._preset.name)
+        return title if title.cell_length <= self.table.outer_size.width - 6 else words(self._list.name)
 
     def _footnote(self) -> str:
         if self._failure:
@@ -275,8 +275,8 @@ class LedgerView(View, Generic[Row]):
             return f"✖ {self._failure.message} {self._failure.hint}"
         if self.filter:
             return f"No {self.NAME.lower()} match “{self.filter}”. Escape clears the search."
-        if self._preset is not self._presets[0]:
-            return f"Nothing under “{self._preset.name}”. Press f for the next list."
+        if self._list is not self._lists[0]:
+            return f"Nothing under “{self._list.name}”. Press f for the next list."
         return no_events_hint(status, self.NAME.lower()) if status else "Connecting…"
 
     def _explain(self, row: Row) -> Content:

@@ -21,7 +21,7 @@ def id_of(event: Event) -> int:
 
 
 @dataclass(frozen=True)
-class Preset(Generic[Row]):
+class NamedList(Generic[Row]):
     """A named list: the events of `row_type` that have one of `kinds`, if any are given, and pass `keeps`."""
 
     name: str
@@ -39,23 +39,23 @@ class Page(Generic[Row]):
 
 
 class Query(Generic[Row]):
-    """A preset, and words that must all be in an event's `searched_text`."""
+    """A named list, and words that must all be in an event's `searched_text`."""
 
-    def __init__(self, preset: Preset[Row], text: str, searched_text: Callable[[Row], str]) -> None:
-        self._preset, self._words, self._searched_text = preset, _folded(text).split(), searched_text
+    def __init__(self, named: NamedList[Row], text: str, searched_text: Callable[[Row], str]) -> None:
+        self._list, self._words, self._searched_text = named, _folded(text).split(), searched_text
 
     def matching(self, events: Iterable[Event]) -> list[Row]:
-        row_type = self._preset.row_type
+        row_type = self._list.row_type
         return [event for event in events if isinstance(event, row_type) and self._matches(event)]
 
     def _matches(self, event: Row) -> bool:
-        if (self._preset.kinds and event.kind not in self._preset.kinds) or not self._preset.keeps(event):
+        if (self._list.kinds and event.kind not in self._list.kinds) or not self._list.keeps(event):
             return False
         text = _folded(self._searched_text(event)) if self._words else ""
         return all(word in text for word in self._words)
 
     def read(self, ledger: LedgerReader, past: int, older: bool) -> Page[Row]:
-        events = ledger.page(self._preset.kinds, past, PAGE, older=older)
+        events = ledger.page(self._list.kinds, past, PAGE, older=older)
         return Page(self.matching(events), events[-1] if len(events) == PAGE else None)
 
 

@@ -10,7 +10,7 @@ from textual.geometry import Size
 from ds4ctl.api.events import GOOD_OUTCOMES, Event, ProxiedEvent, RequestEvent
 from ds4ctl.api.findings import Finding
 from ds4ctl.api.host import Gpu, HostReading
-from ds4ctl.api.status import Request, Status, model_label
+from ds4ctl.api.status import RunningRequest, Status, model_label
 from ds4ctl.ledger.speeds import LEAST_PREFILLED
 from ds4ctl.ledger.timeline import Bucket, Timeline
 from ds4ctl.tui.feeds.feed import Outage
@@ -203,7 +203,7 @@ def _activity_line(status: Status, now: float, width: int, usual_speed: float | 
     )
 
 
-def _eta(request: Request, now: float, usual_speed: float | None) -> str | None:
+def _eta(request: RunningRequest, now: float, usual_speed: float | None) -> str | None:
     """The server reports once a chunk, so the time since its last report is taken off."""
     if not (rate := request.prefill_speed or usual_speed):
         return None
