@@ -9,6 +9,7 @@ from pathlib import Path
 import click
 
 from ds4ctl.api.status import ServerInfo
+from ds4ctl.cli import completers
 from ds4ctl.cli.lifecycle import bring_up
 from ds4ctl.cli.options import current_home, home_option
 from ds4ctl.cli.output import note, say
@@ -23,7 +24,8 @@ from ds4ctl.errors import BadInput, Failed
 from ds4ctl.privacy import write_as_before
 from ds4ctl.proxy.keys import read_key
 from ds4ctl.server.last_good_config import config_for_start
-from ds4ctl.server.launch import configured_flags
+from ds4ctl.server.launch import configured_flags, uses_proxy
+from ds4ctl.server.presets import require_preset
 
 
 # With -h as a flag, a client's own -ph would be read as a request for this help.
@@ -33,8 +35,14 @@ from ds4ctl.server.launch import configured_flags
 @click.option(
     "--print", "only_print", is_flag=True, help="Print the same as shell commands, and run nothing."
 )
+@click.option(
+    "--preset",
+    metavar="NAME",
+    shell_complete=completers.presets,
+    help="Ask for this preset in every request.",
+)
 @home_option
-def launch(name: str, args: tuple[str, ...], only_print: bool) -> None:
+def launch(name: str, args: tuple[str, ...], only_print: bool, preset: str | None) -> None:
     """Run claude, codex, opencode or pi against this node.
 
     It starts the node if need be, and edits none of the client's files. Other arguments go to the client, as
@@ -45,13 +53,22 @@ def launch(name: str, args: tuple[str, ...], only_print: bool) -> None:
       ds4ctl launch claude
       ds4ctl launch codex -- exec "Explain this repository"
       ds4ctl launch opencode --print
+      ds4ctl launch pi --preset qwen
     """
     home, client = current_home(), CLIENTS[name]
     check_arguments(client, args)
     config, _ = config_for_start(home)
-    server = call(home, GetStatus()).server if is_running(home) else None
+    status = call(home, GetStatus()) if is_running(home) else None
+    server = status.server if status else None
+    if preset is not None:
+        config = require_preset(config, preset)
+        if not uses_proxy(config) or (status and status.server.pid and not status.proxy):
+            raise BadInput(
+                "Only the proxy can load the preset that a request names, and none runs.",
+                "Run `ds4ctl config set proxy.enabled true`, or switch with `ds4ctl use`.",
+            )
     if only_print:
-        endpoint = _endpoint(client, config, server, home.state)
+        endpoint = _endpoint(client, config, server, home.state, preset)
         # Only the variables that decide where prompts go count, so that all the settings are printed.
         routes = {
             name: value
@@ -68,7 +85,9 @@ def launch(name: str, args: tuple[str, ...], only_print: bool) -> None:
     key = read_key(file) if (file := config.proxy.api_key_file) else PLACEHOLDER_KEY
     if not server or server.state not in ("serving", "sleeping"):
         server = bring_up(home).server
-    invocation = plan_invocation(client, _endpoint(client, config, server, home.state), args, os.environ)
+    invocation = plan_invocation(
+        client, _endpoint(client, config, server, home.state, preset), args, os.environ
+    )
     # Python ignores these signals, and the client and its tools would inherit that.
     for ignored in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(ignored, signal.SIG_DFL)
@@ -80,12 +99,16 @@ def launch(name: str, args: tuple[str, ...], only_print: bool) -> None:
         raise Failed(f"Cannot run {program}: {error.strerror}.", hint) from None
 
 
-def _endpoint(client: Client, config: Config, server: ServerInfo | None, folder: Path) -> Endpoint:
+def _endpoint(
+    client: Client, config: Config, server: ServerInfo | None, folder: Path, preset: str | None
+) -> Endpoint:
     """What runs counts, since the config may have been edited since its start."""
     flags = configured_flags(config, folder)
     url, model, ctx = flags.url, flags.model, flags.ctx
     if server:
-        url, ctx = server.url, server.ctx or ctx
+        url = server.url
+    if server and not preset:
+        ctx = server.ctx or ctx
         model = Path(server.model.path) if server.model else model
     if not url:
         raise BadInput(
@@ -97,7 +120,9 @@ def _endpoint(client: Client, config: Config, server: ServerInfo | None, folder:
             f"Warning: {client.title} opens with about {client.first_prompt_tokens:,} tokens, and the "
             f"context is {ctx:,}. Raise {setting}, or use a client with a shorter prompt."
         )
-    return Endpoint(url, _api_name(model), ctx, config.proxy.hold_seconds, config.proxy.api_key_file)
+    return Endpoint(
+        url, preset or _api_name(model), ctx, config.proxy.hold_seconds, config.proxy.api_key_file
+    )
 
 
 def _api_name(model: Path) -> str:

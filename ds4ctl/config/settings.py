@@ -306,7 +306,7 @@ class Config:
     presets: Mapping[str, PresetSettings] = field(default_factory=dict)
     written_server: ServerSettings | None = None
     """[server] as the file has it, while a preset is in use. This is no section."""
-    has_proxy_settings: bool = False
+    has_proxy_settings: bool = field(default=False, compare=False)
     """Whether the file sets anything under [proxy]. This is no section."""
 
     def with_preset(self, name: str | None) -> "Config":

@@ -26,6 +26,7 @@ from ds4ctl.daemon.monitoring.monitor import Monitor
 from ds4ctl.daemon.monitoring.storage import StorageWatch
 from ds4ctl.daemon.node import Node
 from ds4ctl.daemon.operations import Operations
+from ds4ctl.daemon.preset_switcher import PresetSwitcher
 from ds4ctl.daemon.queue_watch import QueueWatch
 from ds4ctl.daemon.routing.scorer import Scorer
 from ds4ctl.daemon.sd_notify import SystemdNotifier
@@ -134,6 +135,7 @@ def _assemble(node: Node) -> Operations:
     KeepAwake(node).start()
     QueueWatch(node).start()
     KeyGuard(node).start()
+    PresetSwitcher(node, updater).start()
     node.hangs.start(node.tasks)
     Sleeper(node, lambda: updater.is_busy).start()
     return Operations(node, updater, monitor, scorer, status)

@@ -90,6 +90,7 @@ class Node:
             self.supervisor,
             self.changes,
             lambda: self.config,
+            lambda: self.preset,
             self.holds,
             self.warn,
             self._add_event,

@@ -29,7 +29,8 @@ class Sleeper:
         node = self._node
         if not node.server.is_asleep:
             return None
-        if node.proxy.held:
+        # A request that names another preset has that one loaded.
+        if (pending := node.proxy.pending) and pending[0].preset in (None, node.preset):
             return "woken by a request"
         if not (node.config.proxy.idle_unload_seconds and uses_proxy(node.config)):
             return "woken, since the config has turned sleeping off"

@@ -25,6 +25,7 @@ from ds4ctl.daemon.tasks import BlockingCalls
 from ds4ctl.daemon.updates.updater import Updater
 from ds4ctl.home import Home
 from ds4ctl.pin.mode import SourceSpec, source_of
+from ds4ctl.proxy.messages import Pending
 from ds4ctl.server.addresses import client_url
 from ds4ctl.server.home_identity import moved_away
 from ds4ctl.server.launch import configured_flags
@@ -120,15 +121,25 @@ def _proxy(node: Node) -> ProxyInfo | None:
 
 def _waiting(node: Node) -> list[WaitingRequest]:
     pending = node.proxy.pending
-    running = dict.fromkeys(request.client or "another client" for request in pending if request.is_sent)
+    at_work, launch = node.running_requests(), node.supervisor.launch
+    # The server may still work on a request whose client has left, and the next then waits inside it.
+    abandoned = [request for request in at_work if request.client_left]
+    is_blocked = bool(launch and len(abandoned) >= launch.flags.slots)
+    clients = (r.client for r in (abandoned if is_blocked else [r for r in pending if r.is_sent]))
+    running = dict.fromkeys(client or "another client" for client in clients)
     queued = f"queued behind {', '.join(running)}" if running else "queued"
-    held = f"held: {node.proxy.why_held}"
+
+    def reason(request: Pending) -> str:
+        if not request.is_held:
+            return queued
+        if request.preset and request.preset != node.preset:
+            return f"held: it asks for the preset {request.preset}"
+        return f"held: {node.proxy.why_held}"
+
     return [
-        WaitingRequest(
-            str(request.request_id), request.client, request.arrived, held if request.is_held else queued
-        )
+        WaitingRequest(str(request.request_id), request.client, request.arrived, reason(request))
         for request in pending
-        if not request.is_sent
+        if not request.is_sent or (is_blocked and not request.is_answered)
     ]
 
 

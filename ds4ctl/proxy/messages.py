@@ -52,6 +52,13 @@ class Orders(Struct, frozen=True, kw_only=True, tag=True):
     """Run when a completion waits for a server that is not there, and no daemon is connected."""
     daemon_environment: dict[bytes, bytes] | None = None
     daemon_pid: int | None = None
+    presets: dict[str, int] = {}
+    """The context of each preset that a request may ask for by name."""
+    preset: str | None = None
+    """The one that is loaded, or that a wake would load."""
+    failed_presets: dict[str, str] = {}
+    """Why each of these could not be loaded a moment ago."""
+    load_seconds: float = 0
     stall_seconds: float = 0
     """A server that is silent for this long needs a daemon too. 0 is never."""
     is_server_unverified: bool = False
@@ -96,6 +103,7 @@ class Pending(Struct, frozen=True):
     """Whether it waits for the server. An open request runs, or waits only for other requests."""
     is_answered: bool
     is_sent: bool = True
+    preset: str | None = None
 
 
 class Report(Struct, frozen=True, kw_only=True, tag=True):
@@ -118,6 +126,8 @@ class Report(Struct, frozen=True, kw_only=True, tag=True):
     """When a completion last arrived or ended."""
     last_byte: float | None
     """When a client was last sent a part of a completion, which may be a prefill's keep-alive."""
+    wanted_preset: str | None = None
+    """The preset to load now, for requests that name it."""
     key: KeyState | None = None
     """None if no key is asked for."""
 

@@ -5,14 +5,12 @@ from collections.abc import Sequence
 from contextlib import suppress
 from http import HTTPStatus
 from typing import Any, NamedTuple
-from urllib.parse import unquote
 
 from ds4ctl.proxy.journal import ErrorKind
 from ds4ctl.proxy.message_kinds import RESPONSES_PATH
 from ds4ctl.proxy.messages import Mode
-from ds4ctl.proxy.request import COMPLETION_PATHS, ClientRequest
+from ds4ctl.proxy.request import COMPLETION_PATHS, MODELS_PATH, ClientRequest
 
-MODELS_PATH = "/v1/models"
 _ANTHROPIC_TYPES = {
     401: "authentication_error",
     403: "permission_error",
@@ -82,8 +80,7 @@ def reply_without_server(request: ClientRequest, mode: Mode, model_list: bytes |
         return OwnReply(204, b"")
     if request.is_health_check:
         return health_reply("sleeping" if mode is Mode.SLEEPING else "holding")
-    is_about_models = request.path == MODELS_PATH or request.path.startswith(f"{MODELS_PATH}/")
-    if request.method in ("GET", "HEAD") and is_about_models:
+    if request.model_asked_for is not None:
         return _models_reply(request, mode, model_list)
     if mode is Mode.SLEEPING or request.method == "HEAD":
         routes = ", ".join(COMPLETION_PATHS)
@@ -102,12 +99,11 @@ def _models_reply(request: ClientRequest, mode: Mode, model_list: bytes | None) 
             return None
         message = "The server is sleeping, and its models are not known. A completion wakes it."
         return Refusal(503, ErrorKind.REFUSED, message).reply(request)
-    if request.path == MODELS_PATH:
+    if not request.model_asked_for:
         return OwnReply(200, model_list)
-    wanted = unquote(request.path.removeprefix(f"{MODELS_PATH}/"))
     with suppress(ValueError, LookupError, TypeError, RecursionError):
         for model in json.loads(model_list)["data"]:
-            if model["id"] == wanted:
+            if model["id"] == request.model_asked_for:
                 return _json_reply(200, model)
     return Refusal(404, ErrorKind.REFUSED, f"There is no such model. {MODELS_PATH} lists them.").reply(
         request

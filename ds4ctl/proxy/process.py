@@ -223,6 +223,7 @@ class Proxy:
             pending=traffic.pending if traffic else (),
             last_use=traffic.last_use if traffic else None,
             last_byte=traffic.last_byte if traffic else None,
+            wanted_preset=traffic.wanted_preset if traffic else None,
             key=self._gate.state,
         )
         if report != self._last_report or not only_if_changed:

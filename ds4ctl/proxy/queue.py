@@ -1,5 +1,6 @@
 """Which completion goes to the server next, and what each of the others waits for. It reads no clock."""
 
+import math
 from collections import Counter
 from dataclasses import dataclass, field
 
@@ -10,6 +11,9 @@ RETRY_SECONDS = 0.1
 AFTER_DEATH_SECONDS = 0.25
 # A server that fails a request may be about to exit.
 AFTER_FAILURE_SECONDS = 1
+# A preset that another one waits for keeps serving for this many of its loads, so loading takes a quarter of
+# the time at most. If its clients fall silent, it goes after half a load.
+_KEEP_LOADS, _LINGER_LOADS = 3, 0.5
 
 
 @dataclass(eq=False)
@@ -17,6 +21,9 @@ class Turn:
     """One completion's place in the queue."""
 
     client: str | None
+    preset: str | None = None
+    """None takes whatever is loaded."""
+    arrived: float = 0
     has_slot: bool = False
     is_sent: bool = False
     deaths: int = 0
@@ -36,13 +43,27 @@ class Queue:
         self.turns: list[Turn] = []
         """In order of arrival."""
         self.is_unreachable = False
+        self.wanted_preset: str | None = None
+        """The preset that the daemon should load now. Nothing goes to the server meanwhile."""
         self._orders, self._now, self._not_before = orders, now, now
+        self._ready_at, self._used_at = now, -math.inf
+        self._cutoff = math.inf
+        """Those who come after this wait for the next preset."""
+
+    def add(self, turn: Turn) -> None:
+        turn.arrived = self._now
+        self.turns.append(turn)
+
+    def remove(self, turn: Turn) -> None:
+        self.turns.remove(turn)
+        if turn.is_sent:
+            self._used_at = self._now
 
     def advance(self, now: float) -> None:
         seconds, self._now = now - self._now, now
         running = [turn for turn in self.turns if turn.is_sent]
         for turn in self.turns:
-            if turn.is_sent:
+            if turn.is_sent or (turn.has_slot and not self.is_unreachable):
                 continue
             if not running:
                 turn.held_seconds += seconds
@@ -57,6 +78,9 @@ class Queue:
         before, self._orders = self._orders, orders
         if (before.mode, before.address) != (orders.mode, orders.address):
             self.is_unreachable = False
+        was_loading = before.mode is not Mode.FORWARD and not before.is_draining
+        if was_loading or before.preset != orders.preset:
+            self._ready_at = self._now
         # Those who came before a change was asked for go before it.
         for turn in self.turns:
             turn.passes_drain = orders.is_draining and (turn.passes_drain or before.mode is Mode.FORWARD)
@@ -64,6 +88,7 @@ class Queue:
     def give_slots(self) -> list[Turn]:
         """Returns the turns that may now connect."""
         given: list[Turn] = []
+        self._choose_preset()
         if self._now < self._not_before:
             return given
         taken = [turn for turn in self.turns if turn.has_slot]
@@ -103,4 +128,26 @@ class Queue:
         self._not_before = max(self._not_before, self._now + seconds)
 
     def _is_let_in(self, turn: Turn) -> bool:
+        if self.wanted_preset or self._needs_load(turn) or turn.arrived > self._cutoff:
+            return False
         return self._orders.mode is Mode.FORWARD or turn.passes_drain
+
+    def _needs_load(self, turn: Turn) -> bool:
+        return turn.preset in self._orders.presets and turn.preset != self._orders.preset
+
+    def _choose_preset(self) -> None:
+        """Requests are served in groups, one preset after another, in the order of their oldest requests."""
+        orders = self._orders
+        others = [t for t in self.turns if self._needs_load(t) and t.preset not in orders.failed_presets]
+        if all(turn.preset != self.wanted_preset for turn in others):
+            self.wanted_preset = None
+        if not others:
+            self._cutoff = math.inf
+        elif orders.mode is Mode.SLEEPING and others[0] is self.turns[0]:
+            self.wanted_preset = others[0].preset
+        elif orders.mode is Mode.FORWARD and not self.wanted_preset:
+            keep = min(_KEEP_LOADS * orders.load_seconds, orders.hold_seconds / 3)
+            self._cutoff = max(self._ready_at, others[0].arrived) + keep
+            is_over = self._now >= min(self._cutoff, self._used_at + _LINGER_LOADS * orders.load_seconds)
+            if is_over and not any(turn.has_slot or self._is_let_in(turn) for turn in self.turns):
+                self.wanted_preset = others[0].preset

@@ -3,6 +3,7 @@
 import re
 import time
 from dataclasses import dataclass, field
+from urllib.parse import unquote
 
 import h11
 
@@ -13,6 +14,7 @@ from ds4ctl.proxy.messages import Pending
 from ds4ctl.proxy.queue import Turn
 
 COMPLETION_PATHS = (*LIST_NAMES, "/v1/completions")
+MODELS_PATH = "/v1/models"
 _HEALTH_PATHS = ("/health", "/healthz", "/v1/health")
 _CLIENT = re.compile(rb"[\w.+/@-]{1,64}")
 # These describe one connection, and not the request or the reply.
@@ -58,6 +60,13 @@ class ClientRequest:
         return int(self.headers.get(b"content-length", 0))
 
     @property
+    def model_asked_for(self) -> str | None:
+        """Empty if it asks for the list of models, and None if it asks about none."""
+        if self.method in ("GET", "HEAD") and f"{self.path}/".startswith(f"{MODELS_PATH}/"):
+            return unquote(self.path.removeprefix(MODELS_PATH).removeprefix("/"))
+        return None
+
+    @property
     def is_anthropic(self) -> bool:
         return self.path.startswith(MESSAGES_PATH) or (
             not self.is_completion and b"anthropic-version" in self.headers
@@ -94,4 +103,5 @@ class ClientRequest:
             is_held=is_held,
             is_answered=entry.answered is not None,
             is_sent=self.turn.is_sent,
+            preset=self.turn.preset,
         )

@@ -7,7 +7,7 @@ from contextlib import suppress
 
 import h11
 
-from ds4ctl.proxy.own_replies import MODELS_PATH
+from ds4ctl.proxy.request import MODELS_PATH
 from ds4ctl.units import KIB, MIB
 
 Address = tuple[str, int]

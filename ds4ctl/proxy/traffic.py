@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from ds4ctl.proxy.journal import ErrorKind
 from ds4ctl.proxy.limits import Limits
 from ds4ctl.proxy.messages import Mode, Orders, Pending
+from ds4ctl.proxy.models import preset_named_in, with_presets
 from ds4ctl.proxy.own_replies import OwnReply, Refusal, reply_without_server
 from ds4ctl.proxy.queue import RETRY_SECONDS, Queue, Turn
 from ds4ctl.proxy.request import ClientRequest
@@ -80,6 +81,10 @@ class Traffic:
     def pending(self) -> tuple[Pending, ...]:
         return tuple(request.as_pending(self._queue.is_held(request.turn)) for request in self.completions)
 
+    @property
+    def wanted_preset(self) -> str | None:
+        return self._queue.wanted_preset
+
     def check_room(self, request: ClientRequest, more_bytes: int) -> None:
         limits = self.limits
         if len(request.body) + more_bytes > limits.body_bytes:
@@ -105,12 +110,13 @@ class Traffic:
     def admitted(self, request: ClientRequest) -> Iterator[None]:
         self.check_room(request, 0)
         request.body_bytes = len(request.body)
+        request.turn.preset = preset_named_in(request.body, self.orders.presets)
         self._requests[request.turn] = request, asyncio.Event()
-        self._note_use(request, self._queue.turns.append)
+        self._note_use(request, self._queue.add)
         try:
             yield
         finally:
-            self._note_use(request, self._queue.turns.remove)
+            self._note_use(request, self._queue.remove)
             del self._requests[request.turn]
 
     def _note_use(self, request: ClientRequest, change: Callable[[Turn], None]) -> None:
@@ -133,6 +139,10 @@ class Traffic:
                 if server:
                     self.active_at = time.monotonic()
                     return server
+            if turn.preset != self.orders.preset and (
+                why := self.orders.failed_presets.get(turn.preset or "")
+            ):
+                raise Refusal(503, ErrorKind.REFUSED, why, is_final=True)
             self._check_may_wait(self._queue.has_run_out(turn))
             await event.wait()
 
@@ -140,10 +150,15 @@ class Traffic:
         """The server answers everything but a completion without a slot."""
         began = time.monotonic()
         while True:
-            if self.orders.mode is Mode.FORWARD and (server := await connect(self.orders.address)):
-                return server
+            orders = self.orders
+            if orders.mode is Mode.FORWARD:
+                if orders.presets and request.model_asked_for in ("", *orders.presets):
+                    self.model_list = await fetch_model_list(orders.address) or self.model_list
+                elif server := await connect(orders.address):
+                    return server
             self._check_may_wait(False)
-            if reply := reply_without_server(request, self.orders.mode, self.model_list):
+            model_list = self.model_list and with_presets(self.model_list, orders.presets)
+            if reply := reply_without_server(request, orders.mode, model_list):
                 return reply
             self._check_may_wait(time.monotonic() - began >= self.orders.hold_seconds)
             await asyncio.sleep(RETRY_SECONDS)

@@ -189,3 +189,10 @@ def test_the_clients_own_flags_need_no_separator_and_a_web_proxy_is_avoided_by_h
     lines = node.run("launch", "claude", "-p", "hi there", "--print", "--model=x", "--", "--print").stdout
     assert lines.endswith("}' -p 'hi there' --model=x --print\n")
     assert "export NO_PROXY=intranet,127.0.0.1\n" in lines
+
+
+def test_a_preset_gives_the_client_its_name_and_context(node):
+    node.set("presets.long.ctx", 77777)
+    lines = node.run("launch", "claude", "--preset", "long", "--print").stdout
+    assert "ANTHROPIC_MODEL=long\n" in lines and "77777" in lines
+    assert "The presets are long" in node.run("launch", "pi", "--preset", "x", "--print", expect=2).stderr

@@ -21,7 +21,8 @@ REQUESTS_PER_DISRUPTION = times(3, 30)
 class Clients:
     """Each sends its next request as soon as it has a reply, so the node is never idle."""
 
-    def __init__(self, url):
+    def __init__(self, url, streamed_share=0.7):
+        self._streamed_share = streamed_share
         self.served, self.lost, self._in_flight = 0, [], 0
         self._is_paused = self._is_done = False
         self._changed = threading.Condition()
@@ -34,7 +35,9 @@ class Clients:
                 talk = Conversation(url)
             error = None
             try:
-                talk.say(filler(60, chance.random()), max_tokens=8, stream=chance.random() < 0.7)
+                talk.say(
+                    filler(60, chance.random()), max_tokens=8, stream=chance.random() < self._streamed_share
+                )
             except OSError as caught:
                 error = caught
             with self._changed:
@@ -167,3 +170,28 @@ def test_no_request_is_lost(node):
     print(f"{clients.served} served and {len(clients.lost)} lost, across {dict(done)}")
     assert clients.lost == []
     assert clients.served >= times(30, 1000)
+
+
+@pytest.mark.timeout(times(180, 1800))
+def test_streaming_clients_lose_no_turn_to_a_server_that_is_killed_in_prefills(node):
+    def is_held_in_prefill():
+        # A prefill that is held reports a chunk of one token, which a free one never does.
+        return node.logs()[-1].count("prefill chunk 1/") > held
+
+    node.up()
+    clients, kills = Clients(node.url, streamed_share=1), 0
+    try:
+        while clients.served < times(10, 1000) and not clients.lost:
+            held, pid = node.logs()[-1].count("prefill chunk 1/"), node.server()["pid"]
+            node.set_faults("hold")
+            until(is_held_in_prefill, "a prefill")
+            node.kill(pid)
+            node.set_faults()
+            kills, enough = kills + 1, clients.served + times(6, 25)
+            until(lambda enough=enough: clients.lost or clients.served >= enough, "replies", timeout=120)
+    finally:
+        node.set_faults()
+        clients.finish()
+    print(f"{clients.served} served and {len(clients.lost)} lost, across {kills} kills")
+    assert clients.lost == []
+    until(lambda: sum(event["resent"] for event in node.events("proxied")) == kills, "a resend for each kill")

@@ -191,3 +191,17 @@ async def test_the_port_outlasts_a_killed_proxy_and_a_replaced_one_finishes_its_
     new.terminate()
     await until(lambda: old.poll() == new.poll() == 0)
     assert (rig.folder / "proxy.log").read_bytes() == b""
+
+
+@with_rig
+async def test_presets_are_listed_and_a_request_that_names_one_waits_for_it(rig):
+    await rig.start(presets={"small": 512, "broken": 1}, failed_presets={"broken": "It does not fit."})
+    listed = json.loads((await rig.get("/v1/models"))[1])["data"]
+    assert [model["id"] for model in listed] == ["deepseek-v4-flash", "small", "broken"]
+    assert json.loads((await rig.get("/v1/models/small"))[1])["context_length"] == 512
+    assert (await rig.ask(b'{"model": "Small"}'))[0] == 200
+    assert await (await rig.send(b'{"model": "broken"}')).error() == (503, "ds4ctl: It does not fit.")
+    client = await rig.send(b'{"model": "small"}')
+    await until(lambda: rig.report.wanted_preset == "small")
+    assert (await rig.order(Mode.FORWARD, preset="small")).wanted_preset is None
+    assert (await client.reply())[0] == 200

@@ -9,7 +9,7 @@ import pytest
 from ds4ctl.build.builder import Builder, Source
 from ds4ctl.build.make import Make
 from ds4ctl.build.store import BuildStore
-from ds4ctl.config.settings import CacheSettings, Config, ServerSettings
+from ds4ctl.config.settings import CacheSettings, Config, ProxySettings, ServerSettings
 from ds4ctl.demo.repository import create_repository, write_model
 from ds4ctl.ds4.failures import Cause
 from ds4ctl.home import Home
@@ -35,7 +35,8 @@ def plan(tmp_path, model):
     free = free_port()
 
     def plan(*args, cache=None, port=free, model=model):
-        config = Config(ServerSettings(model, port=port, ctx=1, args=args), cache=CacheSettings(dir=cache))
+        server = ServerSettings(model, port=port, ctx=1, args=args)
+        config = Config(server, CacheSettings(dir=cache), proxy=ProxySettings(enabled=False))
         return plan_launch(Home.find(), config, build)
 
     return plan

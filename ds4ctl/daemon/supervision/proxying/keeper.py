@@ -42,6 +42,7 @@ class ProxyKeeper:
         supervisor: Supervisor,
         changes: ChangeSignal,
         config: Callable[[], Config],
+        preset: Callable[[], str | None],
         holds: Mapping[object, str],
         warn: Callable[[str, str | None], None],
         add_event: Callable[[Event], None],
@@ -49,7 +50,7 @@ class ProxyKeeper:
     ) -> None:
         """`on_bytes` is called when a client has been sent more of a reply."""
         self._home, self._saved, self._timings, self._supervisor = home, saved, timings, supervisor
-        self._changes, self._config, self._holds = changes, config, holds
+        self._changes, self._config, self._preset, self._holds = changes, config, preset, holds
         self._warn, self._add_event, self._on_bytes = warn, add_event, on_bytes
         self._processes = ProxyProcesses(
             home, saved, timings.proxy_timeout, changes, self._on_message, self._notice
@@ -61,6 +62,8 @@ class ProxyKeeper:
         self._is_paused = self._is_closed = self._is_server_unverified = False
         self.outage: str | None = None
         """Why clients cannot reach the server, though it may be running."""
+        self.failed_presets: dict[str, str] = {}
+        """What a request for each of these is told."""
         self.used_at = 0.0
         """When a completion last arrived or ended, on the monotonic clock."""
 
@@ -83,6 +86,11 @@ class ProxyKeeper:
     @property
     def held(self) -> int:
         return sum(request.is_held for request in self.pending)
+
+    @property
+    def wanted_preset(self) -> str | None:
+        reports = (proxy.report for proxy in self._processes.connected)
+        return next((report.wanted_preset for report in reports if report and report.wanted_preset), None)
 
     @property
     def why_held(self) -> str:
@@ -300,12 +308,18 @@ class ProxyKeeper:
             key_digest=b"none" if settings.api_key_file else None,
             listens_on=public[0] if public else "127.0.0.1",
             allowed_hosts=settings.allowed_hosts,
-            allowed_origins=("*",) if "--cors" in config.server.args else settings.allowed_origins,
+            allowed_origins=("*",)
+            if "--cors" in (config.written_server or config.server).args + config.server.args
+            else settings.allowed_origins,
             inline_late_system_messages=settings.inline_late_system_messages,
             model_list=self._processes.record.model_list,
             daemon_command=(*own_command(self._home), "up"),
             daemon_environment=dict(os.environb),
             daemon_pid=os.getpid(),
+            presets={name: config.with_preset(name).server.ctx for name in config.presets},
+            preset=self._preset(),
+            failed_presets={name: plain(why) for name, why in self.failed_presets.items()},
+            load_seconds=self._saved.load_seconds or 0,
             stall_seconds=stall_limit(config.server.stall_seconds, 0),
             is_server_unverified=self._is_server_unverified,
         )
