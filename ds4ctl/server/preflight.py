@@ -61,11 +61,6 @@ def find_failure(launch: LaunchSpec, after_crash: bool = False) -> Failure | Non
     return failure
 
 
-def flag_failure(launch: LaunchSpec) -> Failure | None:
-    """Whether the build refuses these flags. It blocks, and anything short of a clear refusal is None."""
-    return _try_flags(launch)[1]
-
-
 def program_failure(launch: LaunchSpec) -> Failure | None:
     """Whether the program refuses these flags, cannot run here, or is not ds4's at all. It blocks."""
     if not (finished := _ask_for_help(launch)):

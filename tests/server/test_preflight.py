@@ -16,7 +16,7 @@ from ds4ctl.home import Home
 from ds4ctl.job import Job
 from ds4ctl.server.launch import plan_launch
 from ds4ctl.server.launch_warnings import memory_needed
-from ds4ctl.server.preflight import advisories, find_failure, flag_failure, run_checks
+from ds4ctl.server.preflight import advisories, find_failure, program_failure, run_checks
 from ds4ctl.units import GIB
 from tests.support.ports import free_port
 from tests.support.sparse_models import QWEN_TABLE, write_sparse_model
@@ -110,7 +110,7 @@ def test_holders_are_named_unless_they_are_our_server(plan, tmp_path):
 )
 def test_the_build_judges_its_flags(plan, args, reason):
     launch = plan(*args)
-    failure = flag_failure(launch)
+    failure = program_failure(launch)
     assert (failure and (failure.cause, failure.reason)) == (reason and (Cause.BAD_FLAG, reason))
     assert not launch.lock_file.exists()
 
@@ -128,7 +128,6 @@ def test_the_build_judges_its_flags(plan, args, reason):
 def test_an_odd_exit_is_no_refusal(plan, script):
     launch = plan()
     launch.build.binary.write_text(f"#!/bin/sh\n{script}\n")
-    assert flag_failure(launch) is None
     assert next(check.detail for check in run_checks(launch, None) if check.name == "flags").startswith("n/a")
 
 
