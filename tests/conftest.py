@@ -3,6 +3,8 @@ import os
 import resource
 import signal
 import sys
+from contextlib import closing
+from functools import cache
 
 import pytest
 
@@ -65,11 +67,22 @@ def isolated(tmp_path, monkeypatch):
     monkeypatch.setenv("TZ", "UTC")
 
 
+@cache
+def _built_node(folder):
+    """It is no session fixture, since that would be made before `isolated` has cleaned the environment."""
+    from tests.support.node import Node
+
+    folder.mkdir()
+    with closing(Node(folder)) as built:
+        built.run("build")
+    return built
+
+
 @pytest.fixture
-def node(isolated, tmp_path):
+def node(isolated, tmp_path, tmp_path_factory):
     """A configured node on the simulated server, not yet started."""
     from tests.support.node import Node
 
-    made = Node(tmp_path)
+    made = Node(tmp_path, like=_built_node(tmp_path_factory.getbasetemp() / "built"))
     yield made
     made.close()

@@ -67,6 +67,7 @@ def test_an_exit_is_noticed_once_the_exit_watch_works_again(node):
     assert not warning(node, "keeps failing")
 
 
+@pytest.mark.soak
 def test_indexing_that_keeps_failing_is_a_warning_until_it_works(node):
     flag = breakable(node, "ds4ctl.cache.indexer", "Indexer", "read_log")
     node.set_timings(retry=0.01, disk_timeout=1, give_up=0)

@@ -163,6 +163,7 @@ def test_a_failing_engine_is_restarted(node, pid, fault, requests, reason):
     assert reason in restart_reasons(node)[0]
 
 
+@pytest.mark.soak
 def test_a_fault_logged_while_no_daemon_ran_is_acted_on_once(node, pid):
     node.kill_daemon()
     node.set_faults("gpu-fault")
@@ -183,6 +184,7 @@ def test_a_long_prefill_that_shows_progress_is_left_alone(node, pid):
     assert (reply.result().completion_tokens, node.server()["pid"]) == (5, pid)
 
 
+@pytest.mark.soak
 def test_a_cancelled_request_is_no_hang_even_with_health_checks_passing(node, pid):
     node.set_faults("silent-cancel")
     with suppress(OSError):

@@ -9,6 +9,7 @@ import pytest
 from ds4ctl.demo.repository import write_model
 from tests.support.captures import DATA
 from tests.support.node import Node
+from tests.support.soak import variants
 from tests.support.waiting import until
 
 pytestmark = pytest.mark.slow
@@ -48,7 +49,7 @@ def test_a_refusal_fails_and_a_silent_sweep_does_not(node, tmp_path):
     assert rank["estimate"] and "cannot render" in rank["explanation"]
 
 
-@pytest.mark.parametrize("proxy", [True, False])
+@pytest.mark.parametrize("proxy", variants(True, False))
 def test_bytes_through_the_proxy_are_progress_where_the_kernel_counts_none(node, proxy):
     node.env |= {"PYTHONPATH": str(DATA.parent / "support/mac"), "DS4CTL_TEST_QUIRKS": "no-socket-counters"}
     write_model(node.model, architecture="deepseek41")

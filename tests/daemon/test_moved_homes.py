@@ -6,6 +6,8 @@ import pty
 import subprocess
 from copy import copy
 
+import pytest
+
 from ds4ctl.home import Home
 from ds4ctl.server.state_file import SavedState
 from tests.support.command import DS4CTL
@@ -69,6 +71,7 @@ def test_a_lower_context_is_announced_first_and_only_a_terminal_is_asked(node):
     assert "context above 8,000" in node.run("restart").stderr
 
 
+@pytest.mark.soak
 def test_a_daemon_whose_home_has_moved_says_what_to_do(node):
     node.up()
     moved = at(node, node.home.state.rename(node.folder / "moved"))

@@ -83,6 +83,7 @@ def test_the_dashboard_shows_the_act_and_its_excursions():
         assert terminal.exit_code() == 0
 
 
+@pytest.mark.soak
 def test_the_governor_ends_the_waste_of_the_first_act(scratch, monkeypatch):
     monkeypatch.setattr("tempfile.tempdir", str(scratch))
 
@@ -115,14 +116,13 @@ def test_seconds_end_the_dashboard():
         assert LEAVE_ALTERNATE_SCREEN in terminal.output
 
 
+@pytest.mark.soak
 @pytest.mark.parametrize(
     ("end", "code"),
     [
         pytest.param(lambda terminal: terminal.type("\x03"), 0, id="ctrl-c"),
-        pytest.param(
-            lambda terminal: terminal.process.terminate(), 143, id="sigterm", marks=pytest.mark.soak
-        ),
-        pytest.param(lambda terminal: terminal.hang_up(), 129, id="terminal-closed", marks=pytest.mark.soak),
+        pytest.param(lambda terminal: terminal.process.terminate(), 143, id="sigterm"),
+        pytest.param(lambda terminal: terminal.hang_up(), 129, id="terminal-closed"),
     ],
 )
 def test_the_dashboard_ends_cleanly(end, code):
@@ -133,7 +133,7 @@ def test_the_dashboard_ends_cleanly(end, code):
 
 
 @pytest.mark.parametrize("number", variants(signal.SIGINT, signal.SIGTERM, signal.SIGHUP))
-@pytest.mark.parametrize("moment", ["setting-up", "serving"])
+@pytest.mark.parametrize("moment", variants("serving", "setting-up"))
 def test_a_signal_ends_it_cleanly(scratch, number, moment):
     with start_headless() as demo:
         until(lambda: list(scratch.glob("ds4ctl-demo-*")), "the demo's folder")
@@ -144,6 +144,7 @@ def test_a_signal_ends_it_cleanly(scratch, number, moment):
         assert demo.returncode == 128 + number
 
 
+@pytest.mark.soak
 def test_a_killed_daemon_is_an_error_and_its_server_is_stopped(scratch):
     with start_headless() as demo:
         os.kill(status_when(scratch, has_traffic)["daemon"]["pid"], signal.SIGKILL)

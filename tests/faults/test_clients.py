@@ -6,6 +6,7 @@ from contextlib import ExitStack, suppress
 from urllib.request import ProxyHandler, build_opener
 
 import psutil
+import pytest
 
 from ds4ctl.control import client
 from ds4ctl.control.messages import Watch
@@ -17,6 +18,7 @@ from tests.support.ports import free_port
 from tests.support.waiting import until
 
 
+@pytest.mark.soak
 def test_a_client_that_stops_reading_holds_up_nobody(node, drill):
     old = drill.up()
     with client.connect(node.home, Watch()) as watcher:

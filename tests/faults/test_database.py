@@ -47,6 +47,7 @@ def test_a_database_that_is_locked_while_in_use(node, drill):
     drill.check(message, "locked", pid)
 
 
+@pytest.mark.soak
 @pytest.mark.parametrize("ending", variants("it waits", "it is stopped"))
 def test_a_database_that_is_locked_at_start(node, drill, ending):
     drill.up()

@@ -62,6 +62,7 @@ def failure_of(node, operation, **arguments):
     return str(failure.value)
 
 
+@pytest.mark.soak
 def test_git_hangs(node, drill, remote):
     drill.customize_python("import ds4ctl.pin.upstream\nds4ctl.pin.upstream.SILENCE_SECONDS = 3")
     pid = drill.up()

@@ -117,6 +117,7 @@ def test_failures_to_arrive_have_our_exit_code_and_a_remedy(node, spark):
     assert "`ssh refusing true` must work" in node.run("status", "--node", "spark", expect=1).stderr
 
 
+@pytest.mark.soak
 def test_the_dashboard_opens_on_the_far_node(node, spark):
     spark.up()
     with on_terminal("tui", "--node", "spark") as terminal:

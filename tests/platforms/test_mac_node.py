@@ -13,6 +13,7 @@ from tests.support.platforms import add_quirks, add_tool
 from tests.support.waiting import until
 
 
+@pytest.mark.soak
 def test_no_command_fails_when_every_psutil_call_does(node):
     add_quirks(node, "psutil-fails")
     first = node.json("up")["server"]["pid"]

@@ -82,6 +82,7 @@ def calls(node, tmp_path):
     return lambda: [line for line in (tools / "calls").read_text().splitlines() if "print" not in line[:5]]
 
 
+@pytest.mark.soak
 def test_the_life_of_a_job(node, calls):
     service = choose_service(node.home, "launchd", system=False)
     install = ("service", "install", "--kind", "launchd")
@@ -150,7 +151,6 @@ def install_crash_and_adopt(node, system):
     assert not service.file.exists()
 
 
-@pytest.mark.soak
 def test_the_runners_steps_pass_on_the_stand_in(node, calls, monkeypatch):
     for name in ("PATH", "DS4CTL_TEST_NODE", "DS4CTL_TIMINGS"):
         monkeypatch.setenv(name, node.env[name])
@@ -182,6 +182,7 @@ def test_a_service_that_may_not_read_the_model_says_so_at_once(node, calls):
     assert "Full Disk Access" in node.until_state("failed")["failure"]["hint"]
 
 
+@pytest.mark.soak
 def test_with_nobody_at_the_screen_up_starts_a_plain_daemon(node):
     file = choose_service(node.home, "launchd", system=False).file
     file.parent.mkdir(parents=True)

@@ -134,6 +134,7 @@ def test_install_takes_over_and_up_down_and_uninstall_follow(node, unit):
     assert "No such service" in node.run("service", "uninstall").stdout
 
 
+@pytest.mark.soak
 @beside_systemd
 def test_the_server_outlives_each_end_of_the_daemon(node, unit):
     unit.override("WatchdogSec=4\nLimitCORE=0")

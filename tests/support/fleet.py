@@ -11,7 +11,7 @@ from tests.support.sshd import running_sshd
 def beside(node, name):
     """A node that `node` reaches by its home."""
     (folder := node.folder / name).mkdir()
-    with closing(Node(folder)) as other:
+    with closing(Node(folder, like=node.like)) as other:
         other.set("source.repo", str(node.repo))
         other.set("server.env.DS4_LOCK_FILE", str(other.lock_file))
         node.set(f"nodes.{name}.home", str(other.home.state))

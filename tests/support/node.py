@@ -2,9 +2,11 @@
 
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
+import tomllib
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
@@ -42,15 +44,18 @@ def is_alive(pid):
 class Node:
     """`run` and `json` go through the real command. `up`, `call` and `status` skip its start-up time."""
 
-    def __init__(self, folder, home=None, era="upstream"):
-        self.folder = folder
+    def __init__(self, folder, home=None, era="upstream", like=None):
+        """`like` is a node that has built its first commit. Copying from it spares this one that work."""
+        self.folder, self.like = folder, like
         self.home = home or Home(folder / "home")
         self.repo, self.model = folder / "origin", folder / "model.gguf"
         self.lock_file, self._faults = folder / "ds4.lock", folder / "faults"
         self.port = free_port()
         self._private_port = reserve(private_port(self.home))
         self.url = f"http://127.0.0.1:{self.port}"
-        self.first_commit = create_repository(self.repo, era)
+        if like:
+            shutil.copytree(like.repo, self.repo)
+        self.first_commit = like.first_commit if like else create_repository(self.repo, era)
         write_model(self.model)
         self.env = {
             **os.environ,
@@ -109,8 +114,21 @@ class Node:
 
     def up(self):
         """Start a daemon, and return `status.server` once it is serving."""
+        if self.like and self._would_build_first_commit():
+            shutil.copytree(self.like.home.builds, self.home.builds)
         self.start_daemon()
         return self.call("start", retry=False)["server"]
+
+    def _would_build_first_commit(self):
+        if self.home.builds.exists() or os.path.lexists(self.home.checkout):
+            return False
+        if any(name.startswith("DS4_SUPPORT") for name in self.env):
+            return False
+        config = tomllib.loads(self.home.config.read_text())
+        source = config.get("source", {})
+        tip = Path(source.get("repo", ""), ".git/refs/heads/main")
+        is_plain = source.keys() == {"repo"} and config.get("build") == {"backend": "cpu"}
+        return is_plain and tip.exists() and tip.read_text().strip() == self.first_commit
 
     def call(self, operation, **arguments):
         return client.exchange(self.home, {"operation": operation, **arguments}, lambda line: None)

@@ -44,9 +44,9 @@ async def eventually(pilot, condition, what):
     deadline = time.monotonic() + _TIMEOUT
     while not condition():
         assert time.monotonic() < deadline, f"waited for {what}\n{screen(pilot.app)}"
-        await asyncio.sleep(0.02)
+        await asyncio.sleep(0.05)
     await until_idle()
 
 
 async def sees(pilot, *texts):
-    await eventually(pilot, lambda: all(text in screen(pilot.app) for text in texts), texts)
+    await eventually(pilot, lambda: all(map(screen(pilot.app).__contains__, texts)), texts)
