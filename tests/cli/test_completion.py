@@ -10,6 +10,7 @@ import pytest
 from ds4ctl.cli.completion import print_candidates
 from ds4ctl.config.edit import set_setting
 from tests.support.command import DS4CTL
+from tests.support.soak import variants
 from tests.support.waiting import until
 
 CHECKPOINT = "12e3f6" + "0" * 34 + ".kv"
@@ -104,7 +105,7 @@ def installed(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", f"{program.parent}:{os.environ['PATH']}")
 
 
-@pytest.mark.parametrize("argv", [["bash", "--norc", "-i"], ["zsh", "-f", "-i"]], ids=["bash", "zsh"])
+@pytest.mark.parametrize("argv", variants(["zsh", "-f", "-i"], ["bash", "--norc", "-i"]), ids=["zsh", "bash"])
 def test_the_tab_key_completes(argv, installed, tmp_path):
     if not shutil.which(argv[0]):
         pytest.skip(f"needs {argv[0]}")

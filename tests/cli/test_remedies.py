@@ -50,6 +50,7 @@ def test_the_checkout_moves_after_the_printed_commands(tmp_path, obstacle):
     assert b"mine\n" in moved or any("+mine" in log or "\n mine" in log for log in in_git)
 
 
+@pytest.mark.soak
 def test_a_rebased_pull_request_is_taken_by_the_printed_command_in_the_home_that_was_named(tmp_path):
     node = PatchedNode(tmp_path)
     home = ("--home", node.home.state)

@@ -17,7 +17,7 @@ from tests.support.captures import CAPTURES, DATA, capture_log, capture_truth, r
 
 ERAS = {"august": "upstream", "may": "decay", "guard": "guard", "original": "original"}
 STARTUP_CASES = [
-    pytest.param(era, case, id=f"{era}-{case['name']}")
+    pytest.param(era, case, id=f"{era}-{case['name']}", marks=[pytest.mark.soak] * (era == "may"))
     for era in ("august", "may")
     for case in json.loads((DATA / f"captures/{era}-startup/expected.json").read_text())["cases"]
 ]

@@ -26,6 +26,7 @@ def test_every_call_works_here_and_nothing_is_left(scratch):
     assert {"memory", "file events", "port check", "exit notice", "adoption", "save at a stop"} <= worked
 
 
+@pytest.mark.soak
 def test_a_failure_is_a_row_with_its_cause(scratch, tmp_path, monkeypatch):
     tools = write_tool(tmp_path, "make", "echo 'xcrun: error | no tools' >&2; exit 1")
     monkeypatch.setenv("PATH", f"{tools}:{os.environ['PATH']}")

@@ -73,6 +73,7 @@ def test_nodes_come_and_go(cluster, tmp_path):
     until(lambda: not local.processes(), "the streams to end with the daemon")
 
 
+@pytest.mark.soak
 def test_a_node_is_followed_over_ssh(tmp_path):
     with Cluster(tmp_path / "nodes", "far") as cluster, running_sshd(tmp_path / "ssh") as sshd:
         local, far = cluster.nodes.values()
@@ -86,6 +87,7 @@ def test_a_node_is_followed_over_ssh(tmp_path):
         assert (sshd.folder / "sshd.log").read_text().count("Accepted publickey") == 1
 
 
+@pytest.mark.soak
 def test_the_scorer_learns_of_a_tool_call_from_the_log(cluster):
     far, scorer = cluster.nodes["far"], f"http://{cluster.listens['local']}"
     far.ask()

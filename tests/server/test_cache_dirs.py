@@ -73,6 +73,7 @@ def test_a_named_directory_changes_format_only_with_consent(node, named):
     assert checkpoints(named) >= before
 
 
+@pytest.mark.soak
 def test_a_failed_update_gets_its_checkpoints_back_without_asking(node, named):
     add_commit(node.repo, "Older format, broken", era="decay", fault="error-on-request")
     node.run("update", "--yes", expect=1)
@@ -90,6 +91,7 @@ def test_a_named_directory_changes_weights_only_with_consent(node, named, runnin
     assert node.ask(3000).cached_tokens == 0
 
 
+@pytest.mark.soak
 def test_consent_counts_when_it_joins_the_start_that_a_new_daemon_makes(node, named):
     node.run("down")
     write_model(node.model, seed=1)

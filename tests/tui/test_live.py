@@ -202,7 +202,8 @@ def test_it_hands_the_terminal_back(ending, code):
         assert LEAVE_ALTERNATE_SCREEN in terminal.output
 
 
-@pytest.mark.parametrize(("has_daemon", "hangs_up"), variants((False, False), (False, True), (True, False)))
+@pytest.mark.soak
+@pytest.mark.parametrize(("has_daemon", "hangs_up"), [(False, False), (False, True), (True, False)])
 def test_quitting_during_a_build_ends_it_quietly_and_keeps_the_pin(node, has_daemon, hangs_up, monkeypatch):
     for name, value in node.env.items():
         monkeypatch.setenv(name, value)

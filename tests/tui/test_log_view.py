@@ -131,6 +131,7 @@ def test_no_log_says_what_to_do_and_a_missing_one_is_waited_for(log):
     drive(dashboard(log), missing, (240, 24))
 
 
+@pytest.mark.soak
 def test_it_follows_a_real_server_across_a_restart(node):
     node.up()
 

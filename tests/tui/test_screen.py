@@ -15,6 +15,7 @@ from ds4ctl.tui.session import Session
 from ds4ctl.tui.views.overview import wording as overview_wording
 from ds4ctl.tui.widgets.event_rows import EventList
 from ds4ctl.units import GIB, MIB
+from tests.support.soak import variants
 from tests.tui.canned import (
     COMMIT,
     EVENTS,
@@ -241,7 +242,7 @@ def test_new_events_and_a_reconnection_leave_the_reader_in_place():
     drive(dashboard(feed), scenario, (80, 40))
 
 
-@pytest.mark.parametrize("size", [(1, 1), (20, 5), (50, 15)])
+@pytest.mark.parametrize("size", variants((1, 1), (20, 5), (50, 15)))
 def test_a_tiny_terminal_recovers_when_it_grows(size):
     async def scenario(pilot):
         await pilot.pause()
