@@ -1,6 +1,7 @@
 """Keeps a Mac awake while its server works, and on mains power while other machines may call it."""
 
 import asyncio
+import time
 from collections.abc import Callable
 from functools import partial
 
@@ -43,7 +44,11 @@ class KeepAwake:
 
     def _is_busy(self) -> bool:
         node = self._node
-        return node.server.state in (State.STARTING, State.STOPPING) or node.busy_with() is not None
+        if node.server.state in (State.STARTING, State.STOPPING):
+            return True
+        # A short request can begin and end between two looks.
+        is_recent = time.monotonic() - node.index.request_seen_at < node.timings.idle
+        return is_recent or bool(node.proxy.pending or node.running_requests())
 
     def _serves_others(self) -> bool:
         node = self._node

@@ -144,10 +144,12 @@ def test_losing_the_database_does_not_lose_the_server(node):
 
 
 def test_a_damaged_record_is_reported_and_starts_no_second_server(node):
-    pid = node.up()["pid"]
+    pid, proxy = node.up()["pid"], node.status()["proxy"]["pid"]
     node.kill_daemon()
     node.home.record.write_text("{")
     assert "damaged" in node.run("down", expect=1).stderr
+    assert f"pid {proxy}" in node.run("up", expect=1).stderr
+    node.kill(proxy)
     assert f"pid {pid}" in node.run("up", expect=1).stderr
     assert node.server_pids() == [pid]
     assert sum("damaged" in warning for warning in node.status()["warnings"]) == 1

@@ -23,7 +23,7 @@ def test_two_ups_at_once_make_one_daemon_and_one_server(node):
     first, second = (json.loads(up.communicate()[0]) for up in ups)
     assert first["server"]["pid"] == second["server"]["pid"]
     pids = {process.pid for process in node.processes()}
-    assert pids == {first["daemon"]["pid"], first["server"]["pid"]}
+    assert pids == {first[part]["pid"] for part in ("daemon", "proxy", "server")}
     assert f"pid {first['daemon']['pid']}" in node.run("daemon", expect=1).stderr
     assert node.server()["state"] == "serving"
 

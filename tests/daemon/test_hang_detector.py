@@ -53,7 +53,7 @@ def test_a_hang_is_killed_and_restarted(node, pid):
     node.until_state("stopping")
     node.set_faults()
     assert node.until_state("serving", other_than=pid)["restarts"] == 1
-    assert isinstance(reply.exception(), OSError)
+    assert reply.result().text
     assert "stalled" in restart_reasons(node)[0]
     assert node.logs()[0].count("shutdown requested") == 1
     assert node.ask().completion_tokens == 5

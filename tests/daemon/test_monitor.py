@@ -61,7 +61,8 @@ def test_health_and_metrics_follow_the_server(node):
 
 def test_the_listener_and_the_command_follow_a_reload(node):
     node.up()
-    assert not [s for s in psutil.Process(node.call("ping")).net_connections() if s.status == "LISTEN"]
+    sockets = psutil.Process(node.call("ping")).net_connections()
+    assert [s.laddr.port for s in sockets if s.status == "LISTEN"] == [node.port]
     alerts = node.home.config.parent / "alerts"
     node.set("alerts.command", ["sh", "-c", "cat >> alerts"])
     with socket.create_server(("127.0.0.1", 0)) as taken:

@@ -130,6 +130,7 @@ def test_an_obstacle_fails_the_start_until_it_clears(node, obstacle, cause):
 
 
 def test_another_programs_answer_is_not_serving(node):
+    node.set("proxy.enabled", False)
     node.set_faults("hold-load")
     node.start_daemon()
     until(node.server_pids)

@@ -69,7 +69,7 @@ def test_an_interrupted_build_leaves_pin_and_server(node):
     assert node.status()["daemon"]["activity"]
     update.send_signal(signal.SIGINT)
     assert update.wait() == 130
-    until(lambda: len(node.processes()) == 2, "only the daemon and the server to be left")
+    until(lambda: len(node.processes()) == 3, "only the daemon, the proxy and the server to be left")
     assert (node.pin, node.server()["pid"]) == (node.first_commit, pid)
 
 

@@ -54,6 +54,11 @@ def test_a_mac_is_kept_awake_for_a_load_a_request_and_other_machines(node, asser
     until(lambda: not assertions(), "an idle Mac to be let sleep")
     assert (node.folder / "caffeinated").read_text().endswith(f" -i -w {node.call('ping')}\n")
 
+    # A proxy would move to the open address at once.
+    pid = node.server()["pid"]
+    node.run("config", "set", "proxy.enabled", "false")
+    node.until_state("serving", other_than=pid)
+    until(lambda: node.server()["healthy"] and not assertions(), "the Mac to be idle again")
     node.set_faults("hold")
     reply = node.ask_in_background()
     until(lambda: assertions() == ["-i"], "an assertion during the request")
