@@ -16,7 +16,7 @@ from ds4ctl.ds4.log import reader
 from ds4ctl.ledger import store
 from ds4ctl.models import download, hub
 from ds4ctl.pin import git, upstream
-from ds4ctl.pin.patches import from_file, patch
+from ds4ctl.pin.patches import from_file, patch, saved_text
 from ds4ctl.prompt import rawjson
 from ds4ctl.proxy import conversations, digests, journal, keys, message_kinds, recorder
 from ds4ctl.proxy.limits import Limits
@@ -70,6 +70,7 @@ def test_the_table_matches_the_constants():
             patch.MOST_FILES,
             patch.MOST_CONTENT_BYTES,
             value_types.MOST_PATCHES,
+            saved_text.MOST_MAILS,
         ],
         "A name for `model pull`": [model._LONGEST_SOURCE, hub.MOST_PARTS],
         "A download that makes no progress": [len(download._RETRY_SECONDS) + 1],

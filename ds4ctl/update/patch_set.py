@@ -31,9 +31,28 @@ class PatchChange:
         for entry in self.add:
             if name_of(entry) in by_name or id_of(entry) not in map(id_of, by_name.values()):
                 by_name[name_of(entry)] = entry
-        if len(by_name) > MOST_PATCHES:
-            raise BadInput(f"That makes more than {MOST_PATCHES} patches, the limit.", "Remove some first.")
+        _require_room(len(by_name))
         return tuple(by_name.values())
+
+
+def _require_room(count: int) -> None:
+    if count > MOST_PATCHES:
+        raise BadInput(f"That makes more than {MOST_PATCHES} patches, the limit.", "Remove some first.")
+
+
+class _Trees:
+    """The pin with patches on top. A list that extends the last one costs only its new patches."""
+
+    def __init__(self, store: PatchStore, checkout: Checkout, pin: str) -> None:
+        self._store, self._tree = store, PatchedTree(checkout.git, pin)
+        self._entries: tuple[str, ...] = ()
+
+    def with_patches(self, entries: tuple[str, ...]) -> PatchedTree:
+        if entries[: len(self._entries)] != self._entries:
+            self._tree, self._entries = PatchedTree(self._tree.git, self._tree.commit), ()
+        apply_in_order(self._tree, self._store.load(entries[len(self._entries) :]))
+        self._entries = entries
+        return self._tree
 
 
 def store_patches(
@@ -45,11 +64,15 @@ def store_patches(
     wanted: Sequence[str | PatchFile],
 ) -> PatchChange:
     """Fixes the content of each patch in the store. Nothing uses it until the change is made."""
-    change = PatchChange()
+    # The count is checked before any of the work, which takes a moment for each patch.
+    names = {source.path or source.name if isinstance(source, PatchFile) else source for source in wanted}
+    again = {name_of(entry) for entry in carried} | {patch.path for patch in map(store.get, carried) if patch}
+    _require_room(len(carried) + len(names - again - set(carried)))
+    change, trees = PatchChange(), _Trees(store, checkout, pin)
     for source in wanted:
         entries = change.applied_to(carried)
         if isinstance(source, PatchFile):
-            patch = _from_file(store, PatchedTree(checkout.git, pin), entries, source)
+            patch = _from_file(store, trees, entries, source)
         else:
             patch = store.get(source) or patch_from_commits(checkout, source, ref, pin)
         store.save(patch)
@@ -57,15 +80,14 @@ def store_patches(
     return change
 
 
-def _from_file(store: PatchStore, tree: PatchedTree, entries: tuple[str, ...], file: PatchFile) -> Patch:
+def _from_file(store: PatchStore, trees: _Trees, entries: tuple[str, ...], file: PatchFile) -> Patch:
     stored = {name_of(entry): store.get(entry) for entry in entries}
     namesake = stored.get(file.name)
     if namesake and file.path and namesake.path != file.path:
         # Another file of the same name is another patch, and must not replace this one.
         file = replace(file, name=f"{Path(file.path).parent.name}/{file.name}")
     earlier = entries[: list(stored).index(file.name)] if file.name in stored else entries
-    apply_in_order(tree, store.load(earlier))
-    return patch_from_file(file, tree)
+    return patch_from_file(file, trees.with_patches(earlier))
 
 
 def find_entry(store: PatchStore, entries: Sequence[str], word: str) -> str:

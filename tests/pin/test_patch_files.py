@@ -85,8 +85,14 @@ def test_a_saved_mail_is_decoded(repo, form):
         (f"<!DOCTYPE html>\n<pre>\n{DIFF.replace('café', 'a &lt; b')}</pre>", "web page"),
         (NEW_FILE.format("b/x") + "+added by hand\n", "line 5 is past the count"),
         ("--- a/ds4.c\n+++ b/ds4.c\n@@ -5,0 +6 @@\n+after the fifth\n", "no context"),
+        ("--- " + "x" * 2_000_000, "not a patch"),
+        (f"From {'x 1:11 ' * 200_000}\nContent-Transfer-Encoding: base64\n\n", "not a patch"),
+        ("Content-Type: multipart/mixed; boundary=b\n\n" + "--b\n\n" * 2_000_000, "not a patch"),
+        ((b"From me Mon Sep 17 00:00:00 2001\n" + mail("base64")) * 201, "200 mails"),
+        (DIFF.replace("-line 5\n+café", "-café\n+line 5"), "wrong way round"),
+        ("--- a/ds4.c\n+++ b/ds4.c\n@@ -4,2 +4,3 @@\n line 4\n+line 5\n line 6\n", "wrong way round"),
     ],
-    ids=range(16),
+    ids=range(22),
 )
 def test_refusals_name_their_cause(repo, data, cause):
     with pytest.raises(BadInput, match=cause):

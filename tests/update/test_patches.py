@@ -1,6 +1,7 @@
 """Patches on real repositories, with no daemon."""
 
 import shutil
+from dataclasses import replace
 
 import pytest
 
@@ -184,6 +185,15 @@ def test_the_config_holds_the_most_patches_and_refuses_others(node):
         PatchChange(add=(f"x@{'f' * 12}",)).applied_to(entries)
     with pytest.raises(BadInput, match="ds4ctl patch add"):
         set_setting(node.home.config, "source.patches", ["pr/489"])
+
+
+def test_too_many_files_are_refused_before_any_is_stored(node):
+    files = [
+        replace(patch_file("--- /dev/null\n+++ b/x\n@@ -0,0 +1 @@\n+x\n"), path=f"/{n}") for n in range(101)
+    ]
+    with pytest.raises(BadInput, match="more than 100 patches"):
+        node.add(*files)
+    assert not (node.home.state / "patches").exists()
 
 
 def test_edits_that_a_patch_carries_are_not_said_to_be_missing_from_the_build(node):

@@ -69,12 +69,21 @@ def _was_copied(git: Git, patch: Patch, commit: str) -> bool:
         return True
     if not _is_most_of({line for lines in changes.values() for line in lines}, wanted):
         return False
-    shared = Counter({id: _length(lines.keys() & wanted.keys()) for id, lines in changes.items()})
-    for candidate, _ in (+shared).most_common(_COMMITS_TRIED):
+    for candidate in _by_shared_lines(changes, wanted):
         merge = PatchedTree(git, candidate).merge(patch)
         if not merge.changes and not merge.conflicts:
             return True
     return False
+
+
+def likeliest_commits(git: Git, patch: Patch, commit: str) -> list[str]:
+    """The commits since the patch's base that are most like it."""
+    return _by_shared_lines(_changes_by_commit(git, patch, commit), changed_lines(patch.files.values()))
+
+
+def _by_shared_lines(changes: dict[str, dict[bytes, int]], wanted: dict[bytes, int]) -> list[str]:
+    shared = Counter({id: _length(lines.keys() & wanted.keys()) for id, lines in changes.items()})
+    return [id for id, _ in shared.most_common(_COMMITS_TRIED)]
 
 
 def _changes_by_commit(git: Git, patch: Patch, commit: str, *filters: str) -> dict[str, dict[bytes, int]]:

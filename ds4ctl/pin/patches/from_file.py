@@ -11,6 +11,7 @@ from typing import BinaryIO
 
 from ds4ctl.errors import BadInput, Failed
 from ds4ctl.pin.git import Git, error_text
+from ds4ctl.pin.patches.applying import likeliest_commits
 from ds4ctl.pin.patches.patch import Patch, check_path, make_entry, read_changes
 from ds4ctl.pin.patches.saved_text import restore_text, subject_of
 from ds4ctl.pin.patches.tree import PatchedTree
@@ -19,7 +20,7 @@ from ds4ctl.units import MIB, short_commit
 
 LARGEST_FILE = 16 * MIB
 _HOW_TO_MAKE = "Save the output of `git diff`, `git format-patch` or `diff -u`, as plain text."
-_FILE_HEADER = re.compile(r"^--- ([^\t\n]+).*\n\+\+\+ ([^\t\n]+).*\n@@ ", re.MULTILINE)
+_FILE_HEADER = re.compile(r"^--- ([^\t\n]++).*\n\+\+\+ ([^\t\n]++).*\n@@ ", re.MULTILINE)
 _GIT_HEADER = re.compile(r"^diff --git (\S+) (.+)|^(?:rename|copy) (?:from|to) (.+)", re.MULTILINE)
 _HUNK = re.compile(r"@@ -([0-9]{1,9})(?:,([0-9]{1,9}))? \+[0-9]+(?:,([0-9]{1,9}))? @@")
 _REFUSED_FILE = re.compile(
@@ -81,11 +82,31 @@ def patch_from_file(file: PatchFile, onto: PatchedTree) -> Patch:
     """A diff has little context. Applying it once gives the whole files, which later merges need."""
     with tempfile.TemporaryDirectory() as folder:
         git = _scratch_repository(onto, Path(folder))
-        before, after = _apply(git, file, short_commit(onto.commit))
+        before, after, command = _apply(git, file, short_commit(onto.commit))
         files = read_changes(git, before, after, file.name)
-    id = hashlib.sha256(repr(sorted(files.items())).encode()).hexdigest()
-    patch = Patch(make_entry(file.name, id), subject_of(file.text)[:200], onto.commit, None, file.path, files)
+        id = hashlib.sha256(repr(sorted(files.items())).encode()).hexdigest()
+        patch = Patch(
+            make_entry(file.name, id), subject_of(file.text)[:200], onto.commit, None, file.path, files
+        )
+        if command and not _ever_applied(git, command, patch, onto):
+            raise BadInput(
+                f"{file.name} applies only in reverse, and no commit up to {short_commit(onto.commit)} made "
+                "this change. It seems to have been made the wrong way round.",
+                "Make it again with the original first, as in `diff -u OLD NEW` or `git diff OLD NEW`.",
+            )
     return patch if file.path else replace(patch, entry=make_entry(f"{file.name}-{id[:6]}", id))
+
+
+def _ever_applied(git: Git, command: tuple[str, ...], patch: Patch, tree: PatchedTree) -> bool:
+    """A merged patch applies just before its merge, and a copy of a carried one applies to the pin."""
+    index = git.folder / "attempt"
+    parents = [
+        f"{commit}^" for commit in likeliest_commits(tree.git, replace(patch, base="0" * 40), tree.commit)
+    ]
+    return any(
+        not git.attempt("read-tree", commit, index=index).code and not git.attempt(*command, index=index).code
+        for commit in (tree.commit, *parents)
+    )
 
 
 def _scratch_repository(tree: PatchedTree, folder: Path) -> Git:
@@ -97,18 +118,23 @@ def _scratch_repository(tree: PatchedTree, folder: Path) -> Git:
     objects = checkout.tree / checkout.text("rev-parse", "--git-path", "objects")
     (git.folder / "objects/info/alternates").write_bytes(os.fsencode(objects.resolve()) + b"\n")
     git.text("read-tree", tree.commit)
-    for name, content in sorted(tree.changed.items(), key=lambda item: item[1] is not None):
-        if content:
-            (git.folder / "content").write_bytes(content.data)
-            blob = git.text("hash-object", "-w", "--no-filters", ".git/content")
-            git.text("update-index", "--add", "--cacheinfo", content.mode, blob, name)
-        else:
-            git.text("update-index", "--force-remove", "--", name)
+    if removed := [name for name, content in tree.changed.items() if not content]:
+        git.text("update-index", "--force-remove", "--", *removed)
+    if written := {name: content for name, content in tree.changed.items() if content}:
+        for number, content in enumerate(written.values()):
+            (git.folder / str(number)).write_bytes(content.data)
+        blobs = git.text("hash-object", "-w", "--no-filters", *(f".git/{n}" for n in range(len(written))))
+        entries = zip(written.items(), blobs.split(), strict=True)
+        git.text(
+            "update-index",
+            "--add",
+            *(f for (name, c), blob in entries for f in ("--cacheinfo", c.mode, blob, name)),
+        )
     return git
 
 
-def _apply(git: Git, file: PatchFile, commit: str) -> tuple[str, str]:
-    """The trees without the patch and with it."""
+def _apply(git: Git, file: PatchFile, commit: str) -> tuple[str, str, tuple[str, ...] | None]:
+    """The trees without the patch and with it, and the command that applies it if the tree has it."""
     diff, index = git.folder / "patch", git.folder / "attempt"
     diff.write_bytes(file.text.encode(errors="surrogateescape"))
     # `git diff --no-prefix` and `diff -u OLD NEW` put no folder in front of a file's name.
@@ -128,7 +154,9 @@ def _apply(git: Git, file: PatchFile, commit: str) -> tuple[str, str]:
         finished = git.attempt(*command, *manner, str(diff), index=index)
         if not finished.code:
             result = git.text("write-tree", index=index)
-            return (result, start) if manner == ("--reverse",) else (start, result)
+            return (
+                (result, start, (*command, str(diff))) if manner == ("--reverse",) else (start, result, None)
+            )
         refusals.append(finished)
     if re.search("beyond a symbolic link|invalid path", refusals[0].errors):
         cause = error_text(refusals[0]).removeprefix("error: ")

@@ -1,17 +1,25 @@
 """Undoes what editors, terminals and mail programs do to a patch, where that can be done exactly."""
 
-import email
 import email.policy
+import os
 import re
+import subprocess
+import tempfile
 from contextlib import suppress
+from pathlib import Path
 
+from ds4ctl.errors import BadInput
+from ds4ctl.host.tools import require_tool
 from ds4ctl.text import encoding_of, one_line, without_colour
 
+MOST_MAILS = 200
+_GIT_SECONDS = 5
 _HEADER_END = re.compile(r"(?:^|\r)(?:diff --git |\+\+\+ )[^\r\n]*(\r\n|\r|\n)", re.MULTILINE)
 _ENCODED_MAIL = re.compile(
     r"^Content-(?:Transfer-Encoding: *(?:quoted-printable|base64)|Type: *multipart/)", re.M | re.I
 )
-_NEXT_MAIL = re.compile(r"^From \S+ .*[0-9]:[0-9]{2}.* [0-9]{4}\r?\n", re.MULTILINE)
+# git would take the copy of a diff in a mail's HTML part for a second patch.
+_HTML_PART = re.compile(r"^Content-Type: *text/html.*\n(?:(?!--[^-\s]|---+[^-\s]).*\n)*+", re.M | re.I)
 _SUBJECT = re.compile(r"^Subject: (.*(?:\n[ \t].*)*)", re.MULTILINE)
 _LONGEST_SUBJECT = 2000
 
@@ -21,8 +29,8 @@ def restore_text(data: bytes) -> str:
     try:
         text = data.decode(encoding_of(data), "surrogateescape")
         if _ENCODED_MAIL.search(text):
-            text = "".join(map(_decode_mail, _NEXT_MAIL.split(text)))
-    except (UnicodeError, RecursionError):
+            text = _decode_mails(text)
+    except (UnicodeError, subprocess.SubprocessError):
         return ""
     if re.search(r"^\x1b\[[0-9;]*m(?:diff|---) ", text, re.MULTILINE):
         text = without_colour(text)
@@ -39,13 +47,28 @@ def subject_of(text: str) -> str:
     return one_line(re.sub(r"^\[[^\]]*\] *", "", subject)).strip()
 
 
-def _decode_mail(text: str) -> str:
-    """Its subject, body and attachments. The bytes stay in their character set, as with `git am`."""
-    mail = email.message_from_bytes(text.replace("\r\n", "\n").encode(errors="surrogateescape"))
-    parts = [part.get_payload(decode=True) for part in mail.walk() if part.get_content_type() != "text/html"]
-    texts = [part.decode(errors="surrogateescape") for part in parts if isinstance(part, bytes)]
-    subject = [found[0]] if (found := _SUBJECT.search(text.replace("\r\n", "\n"))) else []
-    return "".join(_with_gits_line_ends(each).removesuffix("\n") + "\n" for each in (*subject, *texts))
+def _decode_mails(text: str) -> str:
+    """Each mail's subject and patch. The bytes stay in their character set, as with `git am`."""
+    require_tool("git", os.environ)
+    decoded: list[bytes] = []
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        box = _HTML_PART.sub("Content-Type: text/plain\n\n\n", text).encode(errors="surrogateescape")
+        _git(folder, box, "mailsplit", "-b", "-o.")
+        if len(mails := sorted(folder.iterdir())) > MOST_MAILS:
+            raise BadInput(f"That is more than {MOST_MAILS} mails, the limit for a patch file.", "Split it.")
+        for mail in mails:
+            headers = _git(folder, mail.read_bytes(), "mailinfo", "-n", "message", "patch")
+            decoded += [headers, (folder / "patch").read_bytes()]
+    parts = (_with_gits_line_ends(part.decode(errors="surrogateescape")) for part in decoded)
+    return "".join(part.removesuffix("\n") + "\n" for part in parts)
+
+
+def _git(folder: Path, data: bytes, *arguments: str) -> bytes:
+    command = ["git", *arguments]
+    return subprocess.check_output(
+        command, cwd=folder, input=data, stderr=subprocess.DEVNULL, timeout=_GIT_SECONDS
+    )
 
 
 def _with_gits_line_ends(text: str) -> str:
