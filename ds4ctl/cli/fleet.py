@@ -10,6 +10,7 @@ from ds4ctl.cli.output import note, print_json, print_table, say
 from ds4ctl.config.load import load_config
 from ds4ctl.errors import BadInput, from_exit_code
 from ds4ctl.fleet.node_status import differing_pins
+from ds4ctl.fleet.pairs import refuse_half_a_pair
 from ds4ctl.fleet.peers import LOCAL, ds4_peers, find_peer, local_peer
 from ds4ctl.fleet.poll import ANSWER_SECONDS, ask_fleet
 from ds4ctl.fleet.rollout import Rollout
@@ -67,7 +68,7 @@ def update(context: click.Context, ref: str | None, now: bool, skip: tuple[str, 
     """Move every ds4 node to one commit, one at a time, and stop at the first failure.
 
     This node goes first, and then the others in the config's order. The first one resolves REF, or
-    else the tip of its source.ref.
+    else the tip of its source.ref. The two machines of one server move only together, and while stopped.
 
     \b
     Example:
@@ -80,6 +81,7 @@ def update(context: click.Context, ref: str | None, now: bool, skip: tuple[str, 
     peers = [peer for peer in (local_peer(home), *ds4_peers(nodes)) if peer.name not in skipped]
     if not peers:
         raise BadInput("Every node is skipped.", "Leave out a --skip.")
+    asyncio.run(refuse_half_a_pair(peers))
     rollout = Rollout(peers, ref, now)
     try:
         asyncio.run(rollout.run(lambda name, line: note(f"{name}: {line}")))

@@ -179,3 +179,16 @@ def test_an_interrupted_update_says_where_the_nodes_are(node, second):
     ]
     assert command.returncode == 130
     assert not is_alive(pid)
+
+
+def test_the_halves_of_a_pair_move_only_together_and_while_stopped(node, second):
+    node.set("server.args", ["--role", "coordinator"])
+    second.set("presets.half.args", ["--role", "worker"])
+    second.set("server.preset", "half")
+    assert "without the other half" in node.run("fleet", "update", "--skip", "second", expect=4).stderr
+    second.start_daemon()
+    assert "Stop second" in node.run("fleet", "update", expect=4).stderr
+    assert node.pin is None
+    second.call("stop")
+    node.run("fleet", "update")
+    assert node.pin == second.pin == node.first_commit
