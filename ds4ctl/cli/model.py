@@ -65,14 +65,7 @@ def ls(folder: Path | None, as_json: bool) -> None:
       ds4ctl model ls
     """
     config = _config_if_any(current_home())
-    backend = config.build.backend if config else "auto"
-    machine = Machine.read(detect_backend() if backend == "auto" else backend)
-    files = [config.with_preset(name).server.model for name in (None, *config.presets)] if config else []
-    if folder:
-        files += sorted(folder.expanduser().glob("*.gguf"))
-    checkout = (config and config.source.checkout) or current_home().checkout
-    files += [install.model for install in find_installs(checkout, *nearby_checkouts())]
-    entries = list_models(files, machine)
+    entries, machine = models_here(current_home(), config, folder)
     if as_json:
         print_json(entries)
         return
@@ -81,6 +74,19 @@ def ls(folder: Path | None, as_json: bool) -> None:
     best = recommend(machine)
     memory = format_size(machine.memory.total if machine.memory else None)
     say(f"\nThis machine's memory: {memory}." + (f" Recommended: {best.name}." if best else ""))
+
+
+def models_here(
+    home: Home, config: Config | None, folder: Path | None = None
+) -> tuple[list[ModelEntry], Machine]:
+    backend = config.build.backend if config else "auto"
+    machine = Machine.read(detect_backend() if backend == "auto" else backend)
+    files = [config.with_preset(name).server.model for name in (None, *config.presets)] if config else []
+    if folder:
+        files += sorted(folder.expanduser().glob("*.gguf"))
+    checkout = (config and config.source.checkout) or home.checkout
+    files += [install.model for install in find_installs(checkout, *nearby_checkouts())]
+    return list_models(files, machine), machine
 
 
 def _row(entry: ModelEntry, machine: Machine) -> tuple[str, ...]:
@@ -113,7 +119,7 @@ def pull(name: str, folder: Path | None, as_json: bool) -> None:
         return
     say(str(path))
     if path.suffix == ".gguf" and known_name(name) not in COMPANIONS:
-        step = "config set server.model" if home.config.exists() else "init --model"
+        step = "use" if home.config.exists() else "init --model"
         note(f"To serve it: ds4ctl{home_flag(home)} {step} {shlex.quote(str(path))}")
 
 

@@ -2,6 +2,7 @@
 
 from ds4ctl.config.load import load_config
 from ds4ctl.demo.repository import write_model
+from tests.support.terminal import on_a_terminal
 
 
 def named_preset(node):
@@ -69,3 +70,28 @@ def test_a_daemon_that_dies_in_a_switch_leaves_the_old_preset_in_force(node):
     node.start_daemon()
     node.until_state("serving", other_than=trial)
     node.ask()
+
+
+def test_use_takes_a_file_a_model_and_default_and_says_what_that_costs(node, monkeypatch):
+    models = node.folder / "models"
+    write_model(models / "Other Model.gguf", seed=1)
+    write_model(models / "qwen.gguf", architecture="qwen4exp")
+    node.env["DS4_GGUF_DIR"] = str(models)
+    node.set("presets.small.ctx", 50_000)
+    pid = node.up()["pid"]
+    node.ask(2000)
+    assert "does not run on the cpu backend" in node.run("use", "qwen.gguf", expect=1).stderr
+    assert "model pull ds4f-q2" in node.run("use", "ds4f-q2", expect=2).stderr
+    assert "The presets are small" in node.run("use", "typo", expect=2).stderr
+    assert (node.server()["pid"], list(load_config(node.home.config).presets)) == (pid, ["small"])
+
+    assert node.json("use", models / "Other Model.gguf")["name"] == named_preset(node) == "Other-Model"
+    assert node.server()["model"]["name"] == "Other Model.gguf"
+    assert node.run("use", "default").stdout == "Serving model.gguf.\n"
+    assert (named_preset(node), node.server()["preset"]) == (None, None)
+
+    for name, value in node.env.items():
+        monkeypatch.setenv(name, value)
+    assert "unusable" in on_a_terminal("n\n", "use", "small", expect=4)
+    assert node.server()["ctx"] == 100_000
+    assert "still assume 100,000" in node.run("use", "small").stderr

@@ -275,7 +275,7 @@ def test_keys_apply_a_remedy_dismiss_a_finding_and_switch_the_preset(tmp_path):
         await pilot.press("p")
         await sees(pilot, "● small", "○ no preset")
         await pilot.press("down", "enter")
-        await sees(pilot, "config unset server.preset")
+        await sees(pilot, "use default")
         await pilot.press("y")
         await eventually(pilot, lambda: load_config(home.config).server.preset is None, "no preset")
         await eventually(pilot, lambda: all(w.group != "commands" for w in pilot.app.workers), "its end")

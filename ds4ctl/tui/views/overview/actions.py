@@ -58,6 +58,6 @@ async def switch_preset(app: "Dashboard", home: Home) -> None:
         if name == config.server.preset:
             app.notify("The config has that choice already.")
         elif name is None:
-            app.run_cli(["config", "unset", "server.preset"], f"Go back to the model with no preset? {cost}")
+            app.run_cli(["use", "default"], f"Go back to the model with no preset? {cost}")
         else:
             app.run_cli(["use", name], f"Switch to {name}? {cost}")
