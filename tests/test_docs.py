@@ -69,7 +69,7 @@ def test_the_page_of_commands_is_current():
 
 def test_the_state_diagrams_are_current():
     page = read(manual.ARCHITECTURE)
-    assert page.count("stateDiagram-v2") == 2
+    assert page.count("stateDiagram-v2") == 1
     assert page == manual.with_diagrams(page), "Run `make docs`."
 
 

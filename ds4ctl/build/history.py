@@ -9,11 +9,14 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import TypeVar
 
 import msgspec
 
 from ds4ctl.build.store import Build, BuildStore
 from ds4ctl.files import exclusive_lock, read_json, write_atomically
+
+T = TypeVar("T")
 
 KEPT_BUILDS = 4
 _FORMAT = 1
@@ -47,6 +50,10 @@ class BuildHistory:
     """By entry of `source.patches`: the other head that its pull request had at the last look."""
     models: dict[str, str] = field(default_factory=dict)
     """By the weights that a cache directory is named after: the name of their file."""
+    missed: dict[str, list[str]] = field(default_factory=dict)
+    """By weights: the questions of the answer check that the model gets wrong even with a good build."""
+    payload_versions: dict[str, int] = field(default_factory=dict)
+    """By build and weights: the newest payload version that the build has been seen to write."""
 
     @classmethod
     def read(cls, path: Path) -> "BuildHistory":
@@ -72,8 +79,14 @@ class BuildHistory:
             self.bad = dict([*self.bad.items(), (build.source_key, reason)][-_REMEMBERED_BAD:])
 
     def note_model(self, weights: str, file_name: str) -> None:
-        others = [entry for entry in self.models.items() if entry[0] != weights]
-        self.models = dict([*others, (weights, file_name)][-_REMEMBERED_MODELS:])
+        self.models = _with_latest(self.models, weights, file_name)
+
+    def note_missed(self, weights: str, questions: list[str]) -> None:
+        self.missed = _with_latest(self.missed, weights, questions)
+
+    def note_payload_version(self, key: str, version: int) -> None:
+        newest = max(version, self.payload_versions.get(key, 0))
+        self.payload_versions = _with_latest(self.payload_versions, key, newest)
 
     def note_name(self, commit: str, name: str | None) -> None:
         others = [entry for entry in self.pinned_by.items() if entry[0] != commit]
@@ -82,6 +95,11 @@ class BuildHistory:
     def clear_verdict(self, build: Build) -> None:
         self.verdicts.pop(build.id, None)
         self.bad.pop(build.source_key, None)
+
+
+def _with_latest(entries: dict[str, T], key: str, value: T) -> dict[str, T]:
+    others = [entry for entry in entries.items() if entry[0] != key]
+    return dict([*others, (key, value)][-_REMEMBERED_MODELS:])
 
 
 @contextmanager

@@ -31,15 +31,19 @@ from ds4ctl.update.provision import Provisioner
 from ds4ctl.update.request import UpdateRequest, describe_prepared
 
 now_option = click.option("--now", is_flag=True, help="Switch without waiting for the server to be idle.")
+_skip_option = click.option(
+    "--skip-answer-check", is_flag=True, help="Verify the new build with one token only."
+)
 
 
 @click.command()
 @click.argument("ref", required=False)
 @now_option
+@_skip_option
 @yes_option
 @json_option
 @home_option
-def pin(ref: str | None, now: bool, yes: bool, as_json: bool) -> None:
+def pin(ref: str | None, now: bool, skip_answer_check: bool, yes: bool, as_json: bool) -> None:
     """Build REF and make it the pin. With no REF, show the pin.
 
     REF is a full or short commit, a branch, a tag, or a pull request such as pr/159.
@@ -49,7 +53,7 @@ def pin(ref: str | None, now: bool, yes: bool, as_json: bool) -> None:
       ds4ctl pin pr/159
     """
     if ref is not None:
-        make_change(UpdateRequest("pin", ref, now, yes), as_json)
+        make_change(UpdateRequest("pin", ref, now, yes, checks_answers=not skip_answer_check), as_json)
         return
     home = current_home()
     if is_running(home):
@@ -68,15 +72,16 @@ def pin(ref: str | None, now: bool, yes: bool, as_json: bool) -> None:
 @click.command()
 @click.option("--check", is_flag=True, help="Only list the new commits, and what becomes of the patches.")
 @now_option
+@_skip_option
 @yes_option
 @json_option
 @home_option
-def update(check: bool, now: bool, yes: bool, as_json: bool) -> None:
+def update(check: bool, now: bool, skip_answer_check: bool, yes: bool, as_json: bool) -> None:
     """Build the tip of source.ref and make it the pin.
 
     A running server keeps serving until the build is ready and it is idle. If the new build cannot
-    generate, the old one comes back. If the pin has commits that the tip lacks, it lists them, and on a
-    terminal it asks first, unless --yes is given.
+    generate, or gets questions wrong that the old one gets right, the old one comes back. If the pin has
+    commits that the tip lacks, it lists them, and on a terminal it asks first, unless --yes is given.
 
     \b
     Example:
@@ -86,7 +91,7 @@ def update(check: bool, now: bool, yes: bool, as_json: bool) -> None:
     if not check:
         if not yes and sys.stdin and sys.stdin.isatty() and sys.stderr.isatty():
             _confirm_dropping()
-        make_change(UpdateRequest("update", None, now, yes), as_json)
+        make_change(UpdateRequest("update", None, now, yes, checks_answers=not skip_answer_check), as_json)
     elif as_json:
         print_json(_check())
     else:
@@ -220,7 +225,9 @@ def _build_row(build: BuildEntry) -> list[str]:
 def make_change(change: UpdateRequest, as_json: bool) -> None:
     home = current_home()
     if is_running(home):
-        operation: Change | ChangePatches = Change(change.command, change.ref, change.now, change.yes)
+        operation: Change | ChangePatches = Change(
+            change.command, change.ref, change.now, change.yes, change.checks_answers
+        )
         if change.patches:
             operation = ChangePatches(change.patches.add, change.patches.remove, change.now, change.yes)
         result = call(home, operation, note)

@@ -1,7 +1,6 @@
 """Changing one setting in config.toml, and leaving the rest as its owner wrote it."""
 
 import os
-import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -78,8 +77,8 @@ def editing(path: Path) -> Iterator[None]:
 
 def require_writable(path: Path) -> None:
     """For a change that is written only after the server has been stopped for it."""
-    with editing(path), tempfile.TemporaryFile(dir=Path(os.path.realpath(path)).parent, buffering=0) as file:
-        file.write(read_file(path))
+    with editing(path):
+        write_atomically(path, read_file(path))
 
 
 def _edit(path: Path, values: Mapping[Key, Any]) -> bool:

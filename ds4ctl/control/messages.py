@@ -103,6 +103,7 @@ class Change(Operation[UpdateResult], frozen=True, tag="change"):
     ref: _SystemText | None = None
     now: bool = False
     yes: bool = False
+    checks_answers: bool = True
 
 
 class UsePreset(Operation[DaemonStatus], frozen=True, tag="use"):

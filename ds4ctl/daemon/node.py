@@ -58,6 +58,7 @@ class Node:
         self.started_at = time.time()
         self.setup: Setup | None = None
         """What the next launch runs."""
+        self._is_cache_hidden = False
         self.warnings: dict[str, str] = {}
         """The lasting conditions that `status` shows, by subject."""
         self.holds: dict[object, str] = {}
@@ -177,9 +178,18 @@ class Node:
 
     def _cache_target(self) -> CacheTarget:
         cache = self.config.cache
+        if self._is_cache_hidden:
+            return CacheTarget(build=self.saved.launch.build.id if self.saved.launch else None)
         if self.saved.launch:
             return self.saved.launch.cache_target(cache, running=self.supervisor.process is not None)
         return target_before_launch(cache)
+
+    async def hide_cache(self, is_hidden: bool) -> None:
+        """Keeps the index and the governor away from the cache directory, while its files are set aside."""
+        await self.catch_up()
+        self._is_cache_hidden = is_hidden
+        self._retarget()
+        await self.catch_up()
 
     def configure(self, config: Config) -> None:
         if config.cache.policy != self.config.cache.policy:

@@ -155,9 +155,14 @@ class Operations:
         return Reloaded(self._updater.pending)
 
     async def change(
-        self, command: str, ref: str | None = None, now: bool = False, yes: bool = False
+        self,
+        command: str,
+        ref: str | None = None,
+        now: bool = False,
+        yes: bool = False,
+        checks_answers: bool = True,
     ) -> UpdateResult:
-        prepared = await self._updater.change(UpdateRequest(command, ref, now, yes))
+        prepared = await self._updater.change(UpdateRequest(command, ref, now, yes, None, checks_answers))
         return describe_prepared(prepared, self._node.server.takes_requests)
 
     async def use(

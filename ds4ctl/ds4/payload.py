@@ -3,6 +3,7 @@
 import hashlib
 import os
 import struct
+from contextlib import suppress
 from pathlib import Path
 
 from ds4ctl.ds4 import kv
@@ -32,6 +33,15 @@ def byte_split(header: kv.Header) -> dict[str, int] | None:
         return None
     parts = payload_parts(header.tokens, header.model_id)
     return parts if sum(parts.values()) == header.payload_bytes else None
+
+
+def payload_version(directory: Path, file: kv.CacheFile) -> int | None:
+    """A server loads only the versions that it knows. None if the payload does not begin as ds4's do."""
+    with suppress(OSError, struct.error), kv.opened(directory / file.name) as descriptor:
+        if file.header and file.header.version == 1:
+            magic, version = struct.unpack("<4sI", os.pread(descriptor, 8, file.header.payload_offset))
+            return version if magic.isalnum() else None
+    return None
 
 
 def verify(directory: Path, file: kv.CacheFile) -> str | None:

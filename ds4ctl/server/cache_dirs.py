@@ -7,7 +7,7 @@ change. The old files then move to a subfolder, where the server does not look, 
 import os
 import stat
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -22,7 +22,7 @@ from ds4ctl.cache.index import RECORD_FILE, DirectoryIndex
 from ds4ctl.cache.kept import KEPT_FOLDER, Kept
 from ds4ctl.ds4.failures import Cause, Failure
 from ds4ctl.ds4.flags import flag_value, working_directory
-from ds4ctl.ds4.kv import CHECKPOINT_NAME, TEMPORARY_NAME
+from ds4ctl.ds4.kv import CHECKPOINT_NAME, TEMPORARY_NAME, CacheFile
 from ds4ctl.errors import Refused
 from ds4ctl.home import Home
 from ds4ctl.host.system import attempt
@@ -101,10 +101,10 @@ class CacheOwnership:
         return {Path(os.path.realpath(path)) for path in self._history.cache_owners}
 
     def folders(self) -> list[tuple[Path, CacheRecord]]:
-        """This home's default folders, and its checkpoints that are set aside in named directories."""
-        named = self.named_directories()
-        found = [*self._home.caches.glob("*-abi*"), *(aside for path in named for aside in _asides(path))]
-        records = [(path, self.record_of(path)) for path in sorted(found) if _is_folder(path)]
+        """This home's default folders, and its checkpoints that are set aside."""
+        defaults = set(self._home.caches.glob("*-abi*"))
+        found = [*defaults, *(a for path in self.named_directories() | defaults for a in asides(path))]
+        records = [(path, self.record_of(path)) for path in sorted(set(found)) if _is_folder(path)]
         return [(path, record) for path, record in records if record and self.is_own(path, record)]
 
     def conflict(self, directory: Path, wanted: Contents) -> _Conflict | None:
@@ -116,7 +116,7 @@ class CacheOwnership:
             return _Conflict(Failure(Cause.CACHE_IN_USE, reason, _HOW_TO_PART, may_clear=True))
         if not record or not (other or record.contents.difference(wanted)):
             return None
-        count = len(_checkpoints(directory))
+        count = len(checkpoints(directory))
         held = f"the cache in {directory} ({counted(count, 'checkpoint')})"
         if other:
             failure = Failure(Cause.CACHE_IN_USE, f"{held} belongs to the home {other}", _HOW_TO_CONFIRM)
@@ -206,21 +206,32 @@ def _claim(home: Home, launch: LaunchSpec, directory: Path) -> Failure | None:
         return conflict.failure
     try:
         if conflict and not conflict.is_empty and (old := ownership.record_of(directory)):
-            aside = directory / f"{_ASIDE}{old.contents.name}-{old.home_id}"
-            aside.mkdir(mode=0o700, exist_ok=True)
-            write_record(aside, old)
-            _move_checkpoints(directory, aside)
+            set_aside(directory, old)
         _record(directory, new)
         _note_claim(home, directory, wanted)
-        for aside in _asides(directory):
-            record = ownership.record_of(aside)
-            if record and not record.contents.difference(wanted) and _is_same_home(record, new):
-                _move_checkpoints(aside, directory)
-                remove_if_empty(aside)
+        bring_back(directory, new, ownership.record_of)
         _hide_checkpoints(directory)
     except OSError as error:
         return Failure(Cause.CACHE_IN_USE, f"cannot move files in {directory}: {error.strerror}")
     return None
+
+
+def set_aside(directory: Path, record: CacheRecord, names: Collection[str] | None = None) -> None:
+    """Moves these checkpoints, or else all, to the subfolder that has this record."""
+    aside = directory / f"{_ASIDE}{record.contents.name}-{record.home_id}"
+    aside.mkdir(mode=0o700, exist_ok=True)
+    write_record(aside, record)
+    _move_checkpoints(directory, aside, names)
+
+
+def bring_back(
+    directory: Path, wanted: CacheRecord, record_of: Callable[[Path], CacheRecord | None] = read_record
+) -> None:
+    for aside in asides(directory):
+        record = record_of(aside)
+        if record and not record.contents.difference(wanted.contents) and _is_same_home(record, wanted):
+            _move_checkpoints(aside, directory)
+            remove_if_empty(aside)
 
 
 def _hide_checkpoints(directory: Path) -> None:
@@ -325,24 +336,25 @@ def _is_folder(path: Path) -> bool:
     return os.path.isdir(path) and not os.path.islink(path)
 
 
-def _asides(directory: Path) -> list[Path]:
+def asides(directory: Path) -> list[Path]:
     return [path for path in directory.glob(f"{_ASIDE}*") if _is_folder(path)]
 
 
-def _checkpoints(directory: Path) -> list[str]:
+def checkpoints(directory: Path) -> dict[str, CacheFile]:
     index = DirectoryIndex(directory)
     index.rescan()
-    return [name for name, file in index.files.items() if file.valid and not file.is_agents]
+    return {name: file for name, file in index.files.items() if file.valid and not file.is_agents}
 
 
-def _move_checkpoints(source: Path, target: Path) -> None:
+def _move_checkpoints(source: Path, target: Path, names: Collection[str] | None = None) -> None:
     """The kept ones go along. A file of the same name is replaced only if it is a checkpoint too."""
     for folder in (Path(KEPT_FOLDER), Path()):
         if folder.name and not Kept(source).files():
             continue
         (target / folder).mkdir(mode=0o700, exist_ok=True)
-        taken = set(os.listdir(target / folder)) - set(_checkpoints(target / folder))
-        for name in set(_checkpoints(source / folder)) - taken:
-            os.replace(source / folder / name, target / folder / name)
+        taken = set(os.listdir(target / folder)) - set(checkpoints(target / folder))
+        for name in set(checkpoints(source / folder)) - taken:
+            if names is None or name in names:
+                os.replace(source / folder / name, target / folder / name)
     with suppress(OSError):
         (source / KEPT_FOLDER).rmdir()

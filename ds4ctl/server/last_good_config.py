@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from ds4ctl.config.load import check_settings, load_config, parse_config
+from ds4ctl.config.schema import SECTIONS
 from ds4ctl.config.settings import Config, ProxySettings, ServerSettings
 from ds4ctl.config.toml_file import decode, parse_toml, read_file
 from ds4ctl.errors import BadInput
@@ -40,8 +41,9 @@ def _with_access_of_file(copy: Config, path: Path) -> Config | None:
     except BadInput:
         return None
     values, problems = check_settings(raw, path)
-    # A misspelt section may be [proxy], and a key outside every section may belong to it.
-    if any(len(p.key) == 1 or p.key[0] == "proxy" or p.key[1] in ("host", "port") for p in problems):
+    # A misspelt section may be [proxy], and a key in the wrong section may belong to it.
+    guarded = ("host", "port", *SECTIONS["proxy"].settings)
+    if any(len(p.key) == 1 or p.key[0] == "proxy" or p.key[-1] in guarded for p in problems):
         return None
     address = {name: values.get(("server",), {}).get(name) for name in ("host", "port")}
     default = ServerSettings(Path())

@@ -25,6 +25,7 @@ class UpdateRequest:
     now: bool = False
     yes: bool = False
     patches: PatchChange | None = None
+    checks_answers: bool = True
 
     def prepare(self, provisioner: Provisioner, home: Home) -> PreparedBuild:
         history = BuildHistory.read(home.build_history)

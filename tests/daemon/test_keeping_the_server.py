@@ -35,6 +35,7 @@ def edit_the_server(node, file, old, new):
     return add_commit(node.repo, "Second")
 
 
+@pytest.mark.soak
 def test_a_rejected_edit_stays_rejected_under_a_new_daemon(node):
     pid = node.up()["pid"]
     node.run("config", "set", "server.model", "typo.gguf", expect=2)
@@ -118,6 +119,7 @@ def test_a_branch_in_the_variable_moves_only_at_a_restart(node):
     assert node.call("restart")["server"]["commit"] == newer
 
 
+@pytest.mark.soak
 @pytest.mark.parametrize(
     "stuck",
     [
@@ -136,6 +138,7 @@ def test_a_build_that_never_gets_ready_is_taken_back_at_the_deadline(node, stuck
     assert verdict_of(node, broken) == "bad"
 
 
+@pytest.mark.soak
 def test_one_gpu_fault_does_not_mark_a_commit_bad(node):
     node.up()
     marker = node.folder / "has-faulted"
@@ -163,18 +166,7 @@ def test_an_update_ends_whole_after_the_package_has_moved(node):
     assert node.server()["commit"] == node.pin == newer
 
 
-def test_refused_arguments_give_way_to_those_that_worked_after_a_reboot(node):
-    node.set("server.args", ["--kv-cache-min-tokens", "640"])
-    pid = node.up()["pid"]
-    node.set("server.args", ["--no-such"])
-    node.kill_daemon()
-    node.kill(pid)
-    assert "unknown option: --no-such" in node.run("up").stderr
-    assert "min=640" in node.logs()[-1]
-    node.call("stop")
-    assert "--no-such" in node.run("start", expect=1).stderr
-
-
+@pytest.mark.soak
 def test_overlapping_reloads_end_with_the_last_edit(node):
     asked, gate = node.folder / "asked", node.folder / "gate"
     line = "import os\n"

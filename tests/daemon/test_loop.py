@@ -10,7 +10,7 @@ import pytest
 
 from ds4ctl.daemon.supervision import state_machine as m
 from ds4ctl.daemon.supervision.state_machine import State
-from ds4ctl.daemon.updates.loop import Temporary
+from ds4ctl.daemon.updates.loop import Control, Temporary
 from tests.support.model_node import FAULTS, ModelNode, build, disturb, fault_of, ticks, until
 from tests.support.soak import SEED, times
 
@@ -53,6 +53,7 @@ CHANGES = {
 async def test_what_is_known_to_fail_stops_nothing_and_the_rest_is_taken_back(node, first, change, fault):
     assert await CHANGES[change](node, fault)
     assert await serves(node, first)
+    assert node.server.restarts == 0
     assert (len(node.loads) == 1) == (fault in FAULTS[:2])
     assert bool(node.loop.problem) == (node.config != first) == (change in ("a setting", "an edited pin"))
 
@@ -193,3 +194,14 @@ async def walk(node, first, seed):
     assert node.cut_replies == 0, seed
     await node.restart()
     assert await serves(node, node.saved.worked if fault_of(node.config) else node.config), seed
+
+
+@pytest.mark.parametrize(
+    ("control", "loads"), [(Control(), 3), (Control("no token"), 3), (Control(excuses=True), 4)]
+)
+@on_a_serving_node
+async def test_wrong_answers_count_unless_the_old_build_gives_them_too(node, first, control, loads):
+    node.control = control
+    await node.command(build=build("wrong"))
+    assert await serves(node, node.config)
+    assert (len(node.loads), node.config == first) == (loads, not control.excuses)

@@ -31,21 +31,22 @@ def test_only_an_update_is_verified_with_a_completion(node):
     newer = add_commit(node.repo, "Second")
     node.run("update")
     assert is_on(node, newer)
-    assert [event["output_tokens"] for event in node.events("request")] == [1]
+    asked = len(node.events("request"))
+    assert asked and all(event["is_verification"] for event in node.events("request"))
     assert verdicts(node) == {node.first_commit: "served", newer: "verified"}
     node.call("restart")
-    assert node.status()["totals"]["requests"] == 1
+    assert len(node.events("request")) == asked
 
 
 @pytest.mark.parametrize(
     ("fault", "evidence"),
     [
-        ("crash-on-start", "SIGABRT"),
-        ("hang-on-start", "stalled while loading"),
-        ("crash-on-request", "SIGABRT"),
+        pytest.param("crash-on-start", "SIGABRT", marks=pytest.mark.soak),
+        pytest.param("hang-on-start", "stalled while loading", marks=pytest.mark.soak),
+        pytest.param("crash-on-request", "SIGABRT", marks=pytest.mark.soak),
         ("error-on-request", "HTTP 500"),
-        ("gpu-fault", "illegal memory access"),
-        ("hang", "stalled"),
+        pytest.param("gpu-fault", "illegal memory access", marks=pytest.mark.soak),
+        pytest.param("hang", "stalled", marks=pytest.mark.soak),
     ],
 )
 def test_a_build_that_cannot_generate_is_taken_back_and_marked_bad(node, fault, evidence):
@@ -63,7 +64,10 @@ def test_a_build_that_cannot_generate_is_taken_back_and_marked_bad(node, fault, 
     assert node.server_pids() == [pid]
 
 
-@pytest.mark.parametrize("fault", ["gpu-fault", "error-on-request", "hang-on-start"])
+@pytest.mark.parametrize(
+    "fault",
+    ["gpu-fault", *(pytest.param(f, marks=pytest.mark.soak) for f in ("error-on-request", "hang-on-start"))],
+)
 def test_a_fault_that_hits_the_old_build_too_marks_nothing_bad(node, fault):
     node.set_timings(load_timeout=2)
     node.up()
@@ -76,6 +80,7 @@ def test_a_fault_that_hits_the_old_build_too_marks_nothing_bad(node, fault):
     assert is_on(node, newer)
 
 
+@pytest.mark.soak
 def test_pinning_a_bad_commit_by_name_tries_it_again(node):
     node.up()
     newer = add_commit(node.repo, "Second")
@@ -90,6 +95,7 @@ def test_pinning_a_bad_commit_by_name_tries_it_again(node):
     assert verdicts(node)[newer] == "verified"
 
 
+@pytest.mark.soak
 def test_a_slow_build_is_waited_for(node):
     node.set("server.stall_seconds", 1)
     node.up()
@@ -137,6 +143,7 @@ def test_now_does_not_wait(node):
     assert is_on(node, newer)
 
 
+@pytest.mark.soak
 def test_a_lock_that_is_taken_during_the_switch_marks_nothing_bad(node):
     node.up()
     newer = add_commit(node.repo, "Second")
@@ -150,6 +157,7 @@ def test_a_lock_that_is_taken_during_the_switch_marks_nothing_bad(node):
     node.run("update")
 
 
+@pytest.mark.soak
 @pytest.mark.parametrize("fault", [None, "error-on-request"])
 def test_a_pin_made_offline_is_verified_once_it_can_start(node, fault):
     node.up()
@@ -174,6 +182,7 @@ def test_editing_the_pin_does_what_pin_does(node, fault):
         assert "did not work" in until(lambda: node.status()["pin"]["reason"])
 
 
+@pytest.mark.soak
 def test_an_override_that_fails_is_not_tried_at_every_reload(node):
     node.up()
     node.run("down")
@@ -184,6 +193,7 @@ def test_an_override_that_fails_is_not_tried_at_every_reload(node):
     assert "last good build" in node.status()["pin"]["reason"]
 
 
+@pytest.mark.soak
 def test_a_stop_during_verification_changes_nothing(node):
     node.up()
     newer = add_commit(node.repo, "Second", fault="hold-load")
@@ -293,6 +303,7 @@ def test_a_config_that_the_server_would_refuse_does_not_cost_the_running_one(nod
     node.until_state("serving", other_than=pid)
 
 
+@pytest.mark.soak
 @pytest.mark.parametrize("new_build", ["refuses them too", "does not compile", "cannot generate"])
 def test_flags_meant_for_an_update_that_fails_do_not_take_the_old_build_down(node, new_build):
     node.up()
@@ -317,6 +328,7 @@ def until_verifying(node, commit):
     until(lambda: node.server()["commit"] == commit and node.status()["requests"])
 
 
+@pytest.mark.soak
 def test_a_pin_edited_during_an_update_stands(node):
     node.up()
     wanted, tip = add_commit(node.repo, "Second"), add_commit(node.repo, "Third")
@@ -330,6 +342,7 @@ def test_a_pin_edited_during_an_update_stands(node):
     until(lambda: is_on(node, wanted))
 
 
+@pytest.mark.soak
 def test_a_rollback_typed_during_an_update_that_fails_goes_no_further_back(node):
     node.up()
     good = add_commit(node.repo, "Good")
@@ -344,6 +357,7 @@ def test_a_rollback_typed_during_an_update_that_fails_goes_no_further_back(node)
     assert is_on(node, good)
 
 
+@pytest.mark.soak
 def test_a_command_that_fails_does_not_drop_an_edited_pin(node):
     node.up()
     newer = add_commit(node.repo, "Second")
@@ -356,6 +370,7 @@ def test_a_command_that_fails_does_not_drop_an_edited_pin(node):
     until(lambda: is_on(node, newer))
 
 
+@pytest.mark.soak
 def test_a_build_that_hangs_is_killed_as_soon_as_any_hung_server(node):
     node.set("server.stall_seconds", 1)
     node.up()

@@ -12,7 +12,7 @@ from pathlib import Path
 from ds4ctl.build.store import Build
 from ds4ctl.daemon.supervision import state_machine as m
 from ds4ctl.daemon.supervision.state_machine import Action, State
-from ds4ctl.daemon.updates.loop import Checked, Loop, Move, NotPassed, Temporary
+from ds4ctl.daemon.updates.loop import Checked, Control, Loop, Move, NotPassed, Temporary
 from ds4ctl.daemon.updates.steps import why_unavailable
 from ds4ctl.ds4.failures import Cause, Failure
 from ds4ctl.ds4.source_features import Traits
@@ -53,6 +53,7 @@ class ModelNode:
         self.loads, self.cut_replies, self.broken_rules = [], 0, []
         self._pids, self._tasks, self._action, self._listeners = itertools.count(1), set(), None, set()
         self._stop_began = self._asleep = False
+        self.control = Control()
 
     @property
     def takes_requests(self):
@@ -240,12 +241,18 @@ class ModelNode:
         if outcomes:
             return outcomes[0]
         assert self.running.is_like(wanted), "Another setup was verified than the wanted one."
+        if "wrong" in wanted.build.id and wanted.build != old.build and move.checks_answers:
+            return NotPassed(Failure(Cause.BAD_BUILD, "wrong"), True, control=self._ask_old_build)
         return NotPassed(Failure(Cause.BAD_BUILD, "no token"), True) if fault_of(wanted) else None
+
+    async def _ask_old_build(self):
+        await ticks(3)
+        return self.control
 
     async def until_settled(self):
         await until(lambda: self.server.state not in (State.STARTING, State.STOPPING))
 
-    async def explain(self, wanted, old, move, outcome):
+    async def explain(self, wanted, old, move, outcome, control):
         return Failed(outcome.failure.reason if outcome.failure else "stopped")
 
     async def record(self, setup, is_verified):

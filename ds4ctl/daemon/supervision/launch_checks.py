@@ -13,6 +13,7 @@ from ds4ctl.server.addresses import on_free_private_port
 from ds4ctl.server.cache_dirs import claim_cache_dir
 from ds4ctl.server.launch import LaunchSpec, plan_launch
 from ds4ctl.server.preflight import find_failure
+from ds4ctl.server.unfit_checkpoints import sort_for
 from ds4ctl.units import format_duration
 
 T = TypeVar("T")
@@ -43,7 +44,10 @@ class LaunchChecks:
             launch = await self.on_disk(on_free_private_port, launch)
             cause, what = Cause.CACHE_UNUSABLE, f"the cache directory {launch.flags.cache_dir}"
             failure = await self.on_disk(find_failure, launch, after_crash)
-            return failure or await self.on_disk(claim_cache_dir, self._home, launch) or launch
+            if failure := failure or await self.on_disk(claim_cache_dir, self._home, launch):
+                return failure
+            await self.on_disk(sort_for, self._home, launch)
+            return launch
         except DiskTimeout:
             hint = f"{_HINT} The server starts as soon as it answers."
             return Failure(cause, f"the disk of {what} {self._silence()}", hint)

@@ -178,7 +178,9 @@ def _without_process(current: SupervisorState, given: Input, now: float) -> tupl
         case Prepare(reason):
             return replace(fresh, state=State.STARTING, reason=reason), Action.CANCEL_TIMER
         case Start(reason) | Restart(reason):
-            return replace(fresh, state=State.STARTING, reason=reason), Action.LAUNCH
+            # This takes the place of a restart that was counted and has yet to happen.
+            restarts = current.restarts - (current.state == State.STARTING and current.crashes > 0)
+            return replace(fresh, state=State.STARTING, reason=reason, restarts=restarts), Action.LAUNCH
         case Stop(reason):
             return replace(fresh, state=State.STOPPED, reason=reason), Action.CANCEL_TIMER
         case Sleep(reason) if current.state == State.STOPPED:

@@ -8,6 +8,7 @@ from ds4ctl.errors import Failed
 from ds4ctl.server.cache_dirs import record_known_caches
 from ds4ctl.server.cache_losses import find_loss
 from ds4ctl.server.launch import LaunchSpec
+from ds4ctl.server.unfit_checkpoints import end_check
 
 
 class CacheNotices:
@@ -30,6 +31,8 @@ class CacheNotices:
             presets = [node.config.with_preset(name).server.model for name in (None, *node.config.presets)]
             with suppress(Failed):
                 await node.on_disk(record_known_caches, node.home, last, presets)
+            with suppress(Failed, OSError):
+                await node.on_disk(end_check, node.home, last)
 
     async def announce_loss(self, move: Move, wanted: LaunchSpec) -> None:
         node, last = self._node, self._node.saved.launch

@@ -68,8 +68,16 @@ class NotPassed:
     """False if the cause lies outside the server, as a taken port does."""
     may_be_chance: bool = False
     """A GPU fault or a lack of memory can strike any build once."""
-    was_asked: bool = False
-    """Whether the server got as far as the test completion."""
+    control: Callable[[], Awaitable["Control"]] | None = None
+    """Puts the server that has come back to the same test, if the failed one got as far as that."""
+
+
+@dataclass(frozen=True)
+class Control:
+    failure: str | None = None
+    """Why the old server does not work either."""
+    excuses: bool = False
+    """Whether it gets the same questions wrong, so that they say nothing about the new build."""
 
 
 class Steps(Protocol):
@@ -103,7 +111,9 @@ class Steps(Protocol):
     async def until_settled(self) -> None:
         """Returns once the server is neither starting nor stopping."""
 
-    async def explain(self, wanted: Setup, old: Setup, move: Move, outcome: NotPassed) -> Failed:
+    async def explain(
+        self, wanted: Setup, old: Setup, move: Move, outcome: NotPassed, control: Control
+    ) -> Failed:
         """After the way back. It marks the build bad if nothing else can be to blame."""
 
     async def record(self, setup: Setup, is_verified: bool) -> None:
@@ -256,23 +266,34 @@ class Loop:
         if not outcome:
             self._accept(move, wanted, is_open=False)
             return await self._note_worked(is_verified=True)
-        await self._go_back(old, outcome.failure is not None and steps.is_wanted)
+        control = await self._go_back(old, outcome.failure is not None and steps.is_wanted, outcome)
+        if control.excuses and move.checks_answers:
+            move.checks_answers = False
+            return await self._try(move, wanted, old, restarts=True)
         failure, server = outcome.failure, steps.server
         if move.follows_config and failure and failure.is_transient and failure.repeats(server.failure):
             # What is in the way stops both, so the wanted setup has its trial once that clears.
             return self._select(wanted, is_open=True)
-        error = await steps.explain(wanted, old, move, outcome)
-        if move.follows_config and outcome.is_own_fault and server.state == State.SERVING:
+        error = await steps.explain(wanted, old, move, outcome, control)
+        if (
+            move.follows_config
+            and outcome.is_own_fault
+            and server.state == State.SERVING
+            and not control.failure
+        ):
             self.trials = replace(self.trials, failed=wanted, reason=str(error))
         raise error
 
-    async def _go_back(self, old: Setup, starts: bool) -> None:
+    async def _go_back(self, old: Setup, starts: bool, outcome: NotPassed | None = None) -> Control:
         self._is_going_back = True
         try:
             if starts:
                 self._steps.launch("to go back to what ran before")
             self._select(old, is_open=False)
             await self._steps.until_settled()
+            if outcome and outcome.control and self._steps.server.state == State.SERVING:
+                return await outcome.control()
+            return Control()
         finally:
             self._is_going_back = False
             self._steps.publish(self)

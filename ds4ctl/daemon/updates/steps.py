@@ -3,6 +3,8 @@
 import asyncio
 import shlex
 from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
 
 from ds4ctl.build.history import BuildHistory, edit_history
 from ds4ctl.build.store import Build
@@ -10,8 +12,9 @@ from ds4ctl.config.edit import require_writable
 from ds4ctl.daemon.node import Node, evidence
 from ds4ctl.daemon.supervision import state_machine as supervision
 from ds4ctl.daemon.supervision.state_machine import State, SupervisorState
+from ds4ctl.daemon.updates.answer_check import AnswerCheck
 from ds4ctl.daemon.updates.cache_notices import CacheNotices
-from ds4ctl.daemon.updates.loop import Checked, Loop, Move, NotPassed, Temporary
+from ds4ctl.daemon.updates.loop import Checked, Control, Loop, Move, NotPassed, Temporary
 from ds4ctl.daemon.updates.verification import Verification
 from ds4ctl.ds4.failures import Cause
 from ds4ctl.errors import Failed, Refused
@@ -20,6 +23,7 @@ from ds4ctl.server.launch import LaunchSpec
 from ds4ctl.server.preflight import model_failure
 from ds4ctl.server.setup import Setup
 from ds4ctl.server.stop_check import WouldNotStart, check_may_stop
+from ds4ctl.server.unfit_checkpoints import set_aside_written_by
 from ds4ctl.units import short_commit
 
 
@@ -112,8 +116,39 @@ class NodeSteps:
 
     async def verify(self, wanted: Setup, old: Setup, move: Move, restarts: bool) -> NotPassed | None:
         name = describe(wanted, old)
-        reason = f"to switch to {name}; {move.reason}" if restarts or not self._running() else None
-        return await Verification(self._node, name).run(reason)
+        reason = f"to switch to {name}; {move.reason}"
+        node, check = self._node, AnswerCheck(self._node)
+        checks = (
+            self._is_untried(wanted, old)
+            and move.checks_answers
+            and not move.temporary
+            and wanted.model == old.model
+        )
+        trial = Verification(node, name, check.of_new_build if checks else None)
+        outcome = await trial.run(reason if restarts or not self._running() else None)
+        if not (outcome and outcome.is_own_fault and trial.was_asked):
+            return outcome
+
+        tried = node.saved.launch
+
+        async def control() -> Control:
+            if tried and tried.build.id != old.build.id:
+                with suppress(Failed, OSError):
+                    await node.on_disk(set_aside_written_by, tried, trial.started_at)
+            # A GPU that has failed still lets any server load and listen, and a weak model fails any build.
+            failed = await Verification(
+                node, describe(old, wanted), check.of_old_build if checks else None
+            ).run(None)
+            if failed:
+                return Control(failed.failure.reason if failed.failure else "it was stopped")
+            return Control(excuses=check.is_model_to_blame)
+
+        return replace(outcome, control=control)
+
+    def _is_untried(self, wanted: Setup, old: Setup) -> bool:
+        """A build that has served is not asked again, so that a rollback is quick."""
+        verdict = BuildHistory.read(self._node.home.build_history).verdicts.get(wanted.build.id)
+        return "build" in wanted.differences(old) and verdict in (None, "bad")
 
     async def until_settled(self) -> None:
         await self._node.changes.until(
@@ -121,7 +156,9 @@ class NodeSteps:
             self._node.timings.verify_timeout,
         )
 
-    async def explain(self, wanted: Setup, old: Setup, move: Move, outcome: NotPassed) -> Failed:
+    async def explain(
+        self, wanted: Setup, old: Setup, move: Move, outcome: NotPassed, control: Control
+    ) -> Failed:
         node, failure, new = self._node, outcome.failure, describe(wanted, old)
         if not failure:
             return Failed(f"The server was stopped before {new} was verified. The config has not changed.")
@@ -129,10 +166,8 @@ class NodeSteps:
         back = f"The node is back on {before}."
         if self.server.state != State.SERVING:
             back = f"That is not the change's fault: with {before} the server is {self.server.state} too."
-        elif outcome.was_asked and (control := await Verification(node, before).run(None)):
-            # A GPU that has failed still lets any server load and listen.
-            why = control.failure.reason if control.failure else "it was stopped"
-            back = f"That is not the change's fault: {before} cannot generate either ({why})."
+        elif control.failure:
+            back = f"That is not the change's fault: {before} fails the same test ({control.failure})."
             back += " Check the GPU and its driver, then try again."
         elif outcome.is_own_fault and wanted.differences(old) == ["build"] and not move.temporary:
             await self._edit_history(

@@ -117,7 +117,9 @@ class Updater:
 
         try:
             prepared = await builds.for_command(command)
-            move = Move(reason, command.now, command.yes, commit=commit)
+            move = Move(
+                reason, command.now, command.yes, commit=commit, checks_answers=command.checks_answers
+            )
             await self.loop.move(move, lambda: Setup.of(node.config, prepared.build))
         except Refused as error:
             self.refusal = f"{reason} was refused. {error}"
@@ -239,11 +241,9 @@ class Updater:
             prepares = not (self._one_command.locked() and self.loop.selected)
         if prepares and not self._is_closed:
             self.builds.begin(moves_override=move.replaces is not None)
-            if (
-                node.saved.wanted
-                and not node.server.has_process
-                and (move.wakes or not node.server.is_asleep)
-            ):
+            # This would call off a launch that is under way.
+            is_down = not (node.server.has_process or node.server.state == State.STARTING or self.loop.moves)
+            if is_down and node.saved.wanted and (move.wakes or not node.server.is_asleep):
                 node.supervisor.dispatch(supervision.Prepare(f"preparing the build; {move.reason}"))
         follower = start_task(self._until_followed(move, prepares))
         self._followers[follower] = move

@@ -2,7 +2,8 @@
 
 import asyncio
 import json
-from collections.abc import Iterable
+import time
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from contextlib import suppress
 
 from ds4ctl.api.events import Event, RequestEvent
@@ -14,7 +15,9 @@ from ds4ctl.daemon.supervision.state_machine import State, SupervisorState
 from ds4ctl.daemon.updates.loop import NotPassed
 from ds4ctl.ds4.failures import Cause, Failure
 from ds4ctl.ds4.log.reader import last_lines
+from ds4ctl.errors import Failed
 from ds4ctl.proxy.journal import own_request
+from ds4ctl.server.launch import LaunchSpec
 from ds4ctl.text import one_line
 from ds4ctl.units import format_duration
 
@@ -24,11 +27,16 @@ _QUESTION = {"model": "deepseek-chat", "messages": [{"role": "user", "content": 
 _EXIT_SECONDS = 2
 _SHOWN_LINES = 20
 
+Further = Callable[[LaunchSpec, float], Awaitable[str | None]]
+"""A test that follows the first token, and is told how long that took. It returns what is wrong."""
+
 
 class Verification:
-    def __init__(self, node: Node, name: str) -> None:
-        self._node, self._name = node, name
-        self._launched = self._was_asked = False
+    def __init__(self, node: Node, name: str, further: Further | None = None) -> None:
+        self._node, self._name, self._further = node, name, further
+        self._launched = self.was_asked = self._has_token = False
+        self.started_at = 0.0
+        """When the server that was asked was launched."""
         self._outcome: asyncio.Future[NotPassed | None] = asyncio.get_running_loop().create_future()
 
     async def run(self, restart_reason: str | None) -> NotPassed | None:
@@ -63,7 +71,7 @@ class Verification:
         index = self._node.index
         has_engine_fault = bool(index.verdict) and index.log == self._node.supervisor.log
         may_be_chance = has_engine_fault or failure.cause == Cause.OUT_OF_MEMORY
-        self._end(NotPassed(failure, True, may_be_chance, self._was_asked))
+        self._end(NotPassed(failure, True, may_be_chance))
 
     def _blame_with_log(self, reason: str) -> None:
         log = tuple(last_lines(self._node.supervisor.log, _SHOWN_LINES))
@@ -94,36 +102,51 @@ class Verification:
             return
         for seen in requests:
             if seen.output_tokens and seen.outcome != "error" and seen.started_at >= run.started_at:
-                self._end(None)
+                self._has_token = True
+        if self._has_token and not self._further:
+            self._end(None)
 
     async def _enforce_deadline(self) -> None:
         """A load that spins for ever looks like work to hang detection, so only a deadline can end it."""
         await self._node.changes.until(lambda: self._launched)
         limit = self._node.timings.verify_timeout
         await asyncio.sleep(limit)
-        self._blame_with_log(f"it gave no token within {format_duration(limit)} of its start")
+        missing = "did not finish the answer check" if self._has_token else "gave no token"
+        self._blame_with_log(f"it {missing} within {format_duration(limit)} of its start")
 
     async def _ask(self) -> None:
         node = self._node
         await node.changes.until(lambda: self._launched and node.server.state == State.SERVING)
         launch = node.supervisor.launch
-        assert launch
+        assert launch and node.saved.run
+        self.started_at = node.saved.run.started_at
         if launch.flags.is_worker:
             return self._end(None)
         node.report(f"Verifying {self._name} with a one-token completion")
-        self._was_asked = True
+        self.was_asked = True
         try:
-            with node.supervisor.own_request(), own_request(node.home.journal, _PATH):
-                reply = await request(launch.flags, _PATH, json.dumps(_QUESTION).encode())
-            problem = _problem_with(*reply)
-        except OSError as error:
+            began = time.monotonic()
+            problem = _problem_with(*await complete(node, _QUESTION))
+            if not problem and self._further:
+                problem = await self._further(launch, time.monotonic() - began)
+        except ConnectionError as error:
             problem = f"the test completion got no reply: {error.strerror or error}"
             await asyncio.wait([self._outcome], timeout=_EXIT_SECONDS)
+        except (Failed, OSError) as error:
+            return self._end(NotPassed(Failure(Cause.CACHE_UNUSABLE, f"it could not be checked: {error}")))
         if not problem:
             return self._end(None)
         # The log may show a client that was served meanwhile, or a fault of the GPU.
         await node.catch_up()
         return self._blame_with_log(problem)
+
+
+async def complete(node: Node, body: Mapping[str, object]) -> tuple[int, bytes]:
+    """Sends a completion of ds4ctl's own straight to the server."""
+    if not (launch := node.supervisor.launch):
+        raise ConnectionError("the server has exited")
+    with node.supervisor.own_request(), own_request(node.home.journal, _PATH):
+        return await request(launch.flags, _PATH, json.dumps(body).encode())
 
 
 def _problem_with(status: int, body: bytes) -> str | None:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from . import families
 from .connection import Connection
-from .transcript import ordered_call, render
+from .transcript import ordered_call, recalled_word, render
 
 Document = dict[str, Any]
 # Coding agents send tools and a limit of many thousand tokens, which is no wish for a reply that long.
@@ -39,11 +39,15 @@ class Chat:
         self.prompt = render(self._messages(), body.get("tools"))
         self.flags = self.protocol_flag + (" TOOLS" if body.get("tools") else "")
         self.call = ordered_call(self.prompt) if body.get("tools") else None
+        self.secret = recalled_word(self.prompt)
         self.streams = bool(body.get("stream"))
         limit = next((body[name] for name in self.limit_fields if name in body), None)
         self.max_tokens = None if limit is None else max(int(limit), 0)
         if body.get("tools") and (self.max_tokens or 0) > _LONGEST_EXACT_REPLY_WITH_TOOLS:
             self.max_tokens = None
+
+    def lose_the_thread(self) -> None:
+        self.call = self.secret = None
 
     def _messages(self) -> list[Document]:
         return list(self._body["messages"])

@@ -61,15 +61,15 @@ def payload_bytes(tokens: int) -> int:
     return 4 * words
 
 
-def payload_signature(payload_abi: int) -> bytes:
-    return PAYLOAD_MAGIC + struct.pack("<I", payload_abi or 1)
+def payload_signature(version: int) -> bytes:
+    return PAYLOAD_MAGIC + struct.pack("<I", version)
 
 
-def payload_opening(header: Header, chunk: int) -> bytes:
+def payload_opening(header: Header, version: int, chunk: int) -> bytes:
     ctx, tokens = header.ctx, header.tokens
     capacities = (ctx, min(chunk, ctx), min(chunk + 2 * _WINDOW, ctx), _WINDOW, ctx // 4 + 2)
     shape = (tokens, _LAYERS, _HEAD_DIM, _INDEXER_DIM, _VOCABULARY, min(tokens, _WINDOW))
-    return payload_signature(header.payload_abi) + struct.pack("<11I", *capacities, *shape)
+    return payload_signature(version) + struct.pack("<11I", *capacities, *shape)
 
 
 def read_entry(path: str, payload_abi: int) -> Entry | None:

@@ -119,7 +119,7 @@ class DiskCache:
             file.seek(TEXT_OFFSET)
             if not prompt.startswith(file.read(entry.header.text_bytes)):
                 return "cached text hash mismatch"
-            if file.read(8) != checkpoint.payload_signature(self._era.payload_abi):
+            if file.read(8) != checkpoint.payload_signature(self._era.payload_version):
                 return "unsupported session payload version"
         return None
 
@@ -194,7 +194,10 @@ class DiskCache:
         try:
             with open(temporary, "wb") as file:
                 failure = f"store failed ({reason})"
-                file.write(header.pack() + text + checkpoint.payload_opening(header, self._era.prefill_chunk))
+                opening = checkpoint.payload_opening(
+                    header, self._era.payload_version, self._era.prefill_chunk
+                )
+                file.write(header.pack() + text + opening)
                 for beat in delay:
                     file.truncate(file.tell() + beat * 4096)
                 if self._save_speed > 0:

@@ -12,6 +12,7 @@ class Era(NamedTuple):
     guard_seconds: int = 0
     consumes_hits: bool = True
     payload_abi: int = 0
+    payload_version: int = 1
     prefill_chunk: int = 2048
     anchors_cold_stores: bool = False
     reports_cached_tokens: bool = False
@@ -27,7 +28,12 @@ ERAS = {
     "guard": Era(guard_seconds=60),
     "decay": _DECAY,
     "upstream": _DECAY._replace(
-        evicts_first=True, consumes_hits=False, payload_abi=2, prefill_chunk=4096, has_slots=True
+        evicts_first=True,
+        consumes_hits=False,
+        payload_abi=2,
+        payload_version=2,
+        prefill_chunk=4096,
+        has_slots=True,
     ),
 }
 ERAS["late"] = ERAS["upstream"]._replace(is_late=True)

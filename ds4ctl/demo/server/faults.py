@@ -33,6 +33,12 @@ WORDS = frozenset(
         "silent-cancel",
         # Decodes at a quarter of the set speed, and at most 20 tokens per second.
         "slow-decode",
+        # Replies as usual, but recalls no secret word and calls no tool.
+        "nonsense",
+        # The same, but only in a conversation that was loaded from disk.
+        "bad-restore",
+        # Writes and reads a payload version that no other build does.
+        "new-payload",
         # SIGTERM and SIGINT do nothing.
         "ignore-sigterm",
         # The temporary file of the shutdown save, if there is one, grows until the word is removed.

@@ -36,7 +36,7 @@ def main(era: str = "upstream", backend: str = "cpu", fault: str = "") -> None:
         # A worker never looks at the first signal.
         threading.Event().wait()
     _report_memory(options, ERAS[era], options.backend or backend)
-    disk = DiskCache(options, ERAS[era])
+    disk = DiskCache(options, ERAS[era]._replace(payload_version=3) if "new-payload" in faults else ERAS[era])
     disk.open()
     try:
         if options.trace:

@@ -74,12 +74,15 @@ class Slot:
         # The live state is the first `_length` tokens of `_transcript`.
         self._transcript = Transcript()
         self._length = 0
-        self._gpu_is_dead = False
+        self._gpu_is_dead = self._is_garbled = False
 
     def serve(self, request: Chat) -> None:
         prompt = request.prompt
         loaded = self._resume(prompt)
         cached = self._length
+        self._is_garbled = bool(cached) and (
+            self._is_garbled or bool(loaded and "bad-restore" in self._faults)
+        )
         span = f"{request.kind} ctx={cached}..{prompt.tokens}:{prompt.tokens - cached}"
         label = span + request.flags
         keeps_alive = self._era.is_late and request.streams
@@ -96,6 +99,8 @@ class Slot:
         self._prefill(label, pace)
         log.server(f"{label} prompt done {pace.elapsed}")
 
+        if self._is_garbled or "nonsense" in self._faults:
+            request.lose_the_thread()
         usage = Usage(prompt.tokens, cached if self._era.reports_cached_tokens else None, 0)
         failing = "error-on-request" in self._faults
         if request.streams and not request.open_stream(usage):
@@ -207,6 +212,10 @@ class Slot:
         count = min(wanted, self._options.ctx - prompt.tokens)
         finish, error = "stop" if request.max_tokens is None and count == natural else "length", ""
         reply = compose_reply(prompt, count)
+        if request.secret:
+            needed = -(-len(request.secret) // TOKEN_BYTES)
+            count, finish = min(count, needed), "stop" if needed <= count else "length"
+            reply = request.secret.ljust(needed * TOKEN_BYTES, b".")[: count * TOKEN_BYTES]
         self._transcript = Transcript(prompt.text + reply)
         slow = "slow-decode" in self._faults
         pace = _Pace(

@@ -25,6 +25,8 @@ _WORDS = (
 
 
 _CALL_ORDER = re.compile(r"CALL (\w+) (\{.*\})")
+_TOOL_REQUEST = re.compile(r"Use the tool (\w+) for the (\w+) (\w+)\.")
+_SECRET_QUESTION = re.compile(rb"What is the (\w+) secret word\?")
 
 
 class ToolCall(NamedTuple):
@@ -146,11 +148,20 @@ def render(messages: Sequence[Mapping[str, Any]], tools: Any = None) -> Transcri
 
 
 def ordered_call(prompt: Transcript) -> ToolCall | None:
-    """The call that the text since the last reply asks for, with a line `CALL NAME {JSON}`."""
+    """The call that the text since the last reply asks for, in words or with a line `CALL NAME {JSON}`."""
     assistant, user = families.loaded.assistant.encode(), families.loaded.user.encode()
     latest = prompt.text.rpartition(assistant)[0].rpartition(assistant)[2].partition(user)[2]
+    if asked := _TOOL_REQUEST.search(latest.decode()):
+        return ToolCall.of(asked[1], {asked[2]: asked[3]})
     order = _CALL_ORDER.search(latest.decode())
     return ToolCall.of(order[1], order[2]) if order else None
+
+
+def recalled_word(prompt: Transcript) -> bytes | None:
+    """The answer to a question for a secret word that the prompt has given."""
+    asked = _SECRET_QUESTION.findall(prompt.text[-200:])
+    told = re.search(rb"The %s secret word is (\w+)" % asked[-1], prompt.text) if asked else None
+    return told[1] if told else None
 
 
 def natural_length(prompt: Transcript) -> int:
