@@ -28,6 +28,7 @@ from ds4ctl.daemon.supervision import state_machine as m
 from ds4ctl.daemon.supervision.state_machine import State
 from ds4ctl.daemon.tasks import BlockingCalls
 from ds4ctl.daemon.updates.updater import Updater
+from ds4ctl.errors import Failed
 from ds4ctl.host.macos import disk_access_hint
 from ds4ctl.routing.node_report import encode_delta
 from ds4ctl.server.launch import configured_flags
@@ -102,6 +103,11 @@ class Operations:
         return await self.status()
 
     async def cancel(self, request_id: str) -> str | None:
+        if any(r.request_id == request_id and r.client_left for r in self._node.running_requests()):
+            raise Failed(
+                "That request's connection has been reset already, but the server still works on it.",
+                "Let it finish, or run `ds4ctl restart --now`.",
+            )
         return (await self._node.proxy.cancel(request_id)).client
 
     async def down(self, reason: str = "ds4ctl down") -> None:
