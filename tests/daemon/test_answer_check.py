@@ -4,11 +4,13 @@ import asyncio
 import json
 import re
 
+import psutil
 import pytest
 
 from ds4ctl.daemon.updates.questions import PREFILL_SECONDS, Question, Reply, affordable_tokens, ask_all
 from ds4ctl.demo.repository import add_commit
 from ds4ctl.demo.traffic import Conversation, filler
+from tests.support.proxied import in_background
 from tests.support.waiting import until
 
 
@@ -73,6 +75,22 @@ def test_a_daemon_that_dies_in_the_check_costs_no_checkpoint(node):
     node.kill_daemon()
     assert node.up()["commit"] == node.pin == node.first_commit
     assert cache(node) == before
+
+
+@pytest.mark.soak
+def test_what_a_bad_build_saved_for_a_client_is_set_aside(node):
+    node.set("proxy.enabled", False)
+    node.up()
+    add_commit(node.repo, "Write nonsense", fault="nonsense")
+    node.set_faults("hold")
+    update = node.spawn("update")
+    until(lambda: len(node.logs()) == 2 and "prompt start" in node.logs()[1], timeout=60)
+    reply = in_background(node.ask, 1500)
+    until(lambda: len(psutil.Process(node.server()["pid"]).net_connections()) > 2, "the client to connect")
+    node.set_faults()
+    assert reply.result().text and update.wait() == 1
+    assert all("/" in name for name in cache(node))
+    assert node.json("cache", "stats")["other_dirs"]
 
 
 def test_a_rollback_leaves_no_checkpoint_that_its_build_cannot_load(node):

@@ -90,6 +90,8 @@ def test_a_config_that_cannot_be_written_stops_nothing(node):
     for command in (["update"], ["use", "small"]):
         assert "Cannot write" in node.run(*command, expect=1).stderr
     assert (node.server()["pid"], node.pin, len(node.logs())) == (pid, node.first_commit, 1)
+    node.call("stop")
+    node.run("build")
 
 
 def test_restart_now_cuts_a_reply(node):

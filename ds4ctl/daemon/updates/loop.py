@@ -41,7 +41,8 @@ class Move:
     replaces: int | None = None
     """The pid of a server that has to go, even if nothing has changed."""
     commit: Callable[[], Awaitable[None]] | None = None
-    """Writes the change to the config. If it raises, the change is taken back."""
+    """Records a command's change. If it raises, the change is taken back."""
+    writes_config: bool = False
     temporary: Temporary | None = None
     checks_answers: bool = True
     pending: tuple[str, ...] = ()
@@ -275,12 +276,8 @@ class Loop:
             # What is in the way stops both, so the wanted setup has its trial once that clears.
             return self._select(wanted, is_open=True)
         error = await steps.explain(wanted, old, move, outcome, control)
-        if (
-            move.follows_config
-            and outcome.is_own_fault
-            and server.state == State.SERVING
-            and not control.failure
-        ):
+        is_to_blame = outcome.is_own_fault and server.state == State.SERVING and not control.failure
+        if move.follows_config and is_to_blame:
             self.trials = replace(self.trials, failed=wanted, reason=str(error))
         raise error
 

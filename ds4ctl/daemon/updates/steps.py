@@ -32,6 +32,15 @@ class NodeSteps:
         """`build` gives the build that the config asks for."""
         self._node, self._build = node, build
         self.cache = CacheNotices(node)
+        self.is_closed = False
+
+    def close(self) -> None:
+        """The daemon is about to exit, so nothing may start a server any more."""
+        self.is_closed = True
+
+    def require_open(self) -> None:
+        if self.is_closed:
+            raise Failed("The daemon is shutting down.", "Run `ds4ctl up` once it has.")
 
     @property
     def server(self) -> SupervisorState:
@@ -44,7 +53,7 @@ class NodeSteps:
 
     @property
     def is_wanted(self) -> bool:
-        return self._node.saved.wanted
+        return self._node.saved.wanted and not self.is_closed
 
     def configured(self, temporary: Temporary | None) -> Setup | None:
         config, build = self._node.config, (temporary and temporary.build) or self._build()
@@ -67,7 +76,7 @@ class NodeSteps:
             running, planned = self._running(), await node.plan_launch(wanted)
             pending = tuple(await node.on_disk(running.differences, planned)) if running else ()
             stops = pending or (running and move.replaces == self.pid)
-            if move.commit and (stops or not running):
+            if move.writes_config and (stops or not running):
                 await asyncio.to_thread(require_writable, node.home.config)
             if stops or (self.server.is_asleep and not move.follows_config):
                 await self.check_may_replace(planned, wanted, move.confirmed)
@@ -79,6 +88,7 @@ class NodeSteps:
                 await node.catch_up()
             # A restart after a crash may have come in between.
             if self._running() is running:
+                self.require_open()
                 return Checked(running is not None, pending, bool(node.busy_with()))
 
     def _running(self) -> LaunchSpec | None:

@@ -47,7 +47,7 @@ class Updater:
         """The daemon's own moves to what the config asks for. They go on when their client hangs up."""
         self._commands: set[asyncio.Task[Any]] = set()
         self._one_command = asyncio.Lock()
-        self._has_update_failed = self._is_closed = False
+        self._has_update_failed = False
         self._recording: asyncio.Task[None] | None = None
         node.select(self.loop.selected)
         node.on_input.add(self._on_transition)
@@ -118,7 +118,12 @@ class Updater:
         try:
             prepared = await builds.for_command(command)
             move = Move(
-                reason, command.now, command.yes, commit=commit, checks_answers=command.checks_answers
+                reason,
+                command.now,
+                command.yes,
+                commit=commit,
+                writes_config=prepared.writes_pin,
+                checks_answers=command.checks_answers,
             )
             await self.loop.move(move, lambda: Setup.of(node.config, prepared.build))
         except Refused as error:
@@ -134,9 +139,8 @@ class Updater:
     async def _use(self, preset: str | None, model: str | None, now: bool, confirmed: bool) -> None:
         node = self._node
         await self.builds.until_prepared()
-        if not (
-            build := (self.loop.trials.worked and self.loop.trials.worked.build) or self._configured_build()
-        ):
+        worked = self.loop.trials.worked
+        if not (build := worked.build if worked else self._configured_build()):
             raise Failed("There is no build to try the preset on.", "Run `ds4ctl start` first.")
         values = with_choice(node.config, preset, model)[1]
 
@@ -144,7 +148,7 @@ class Updater:
             await asyncio.to_thread(set_settings, node.home.config, values)
             await self._config.take(lambda old, _: with_choice(old, preset, model)[0])
 
-        move = Move("`ds4ctl use`", now, confirmed, commit=commit)
+        move = Move("`ds4ctl use`", now, confirmed, commit=commit, writes_config=True)
         await self.loop.move(move, lambda: Setup.of(with_choice(node.config, preset, model)[0], build))
 
     async def borrow(self, temporary: Temporary | None, reason: str) -> None:
@@ -175,7 +179,7 @@ class Updater:
         try:
             result = await task
         except asyncio.CancelledError:
-            if self._is_closed:
+            if self._steps.is_closed:
                 raise Failed("The daemon is shutting down, so the command was called off.") from None
             raise
         finally:
@@ -192,14 +196,13 @@ class Updater:
             follower.cancel()
 
     def close(self) -> None:
-        self._is_closed = True
+        self._steps.close()
         self.call_off_starts()
         for command in self._commands:
             command.cancel()
 
     def require_open(self) -> None:
-        if self._is_closed:
-            raise Failed("The daemon is shutting down.", "Run `ds4ctl up` once it has.")
+        self._steps.require_open()
 
     async def _load(self) -> None:
         self.require_open()
@@ -239,7 +242,7 @@ class Updater:
         if prepares is None:
             # A start does not wait for a command's compiler. The command's end prepares what is left.
             prepares = not (self._one_command.locked() and self.loop.selected)
-        if prepares and not self._is_closed:
+        if prepares and not self._steps.is_closed:
             self.builds.begin(moves_override=move.replaces is not None)
             # This would call off a launch that is under way.
             is_down = not (node.server.has_process or node.server.state == State.STARTING or self.loop.moves)
@@ -248,7 +251,7 @@ class Updater:
         follower = start_task(self._until_followed(move, prepares))
         self._followers[follower] = move
         follower.add_done_callback(self._forget)
-        if self._is_closed:
+        if self._steps.is_closed:
             follower.cancel()
         return follower
 
