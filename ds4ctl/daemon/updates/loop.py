@@ -169,7 +169,8 @@ class Loop:
             # A refusal leaves the node as it was, which may be with no server, or with a new address to take.
             stay = replace(move, replaces=None, retries=False, pending=())
             try:
-                await self.move(stay, lambda: self._fallback)
+                # A later move may have settled the matter while this one waited for its turn.
+                await self.move(stay, lambda: self._fallback if self.problem else None)
             except Failed:
                 if not self._turn.locked():
                     self._select(self._fallback, is_open=False)

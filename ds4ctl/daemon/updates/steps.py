@@ -105,7 +105,8 @@ class NodeSteps:
             )
         except WouldNotStart as error:
             if wanted.preset and error.failure.cause == Cause.BAD_FLAG:
-                error.hint = f"Correct [presets.{wanted.preset}], and try again."
+                hint = f"Correct [presets.{wanted.preset}], and try again."
+                raise WouldNotStart(error.failure, error.message, hint) from error
             raise
 
     async def _check_start(self, planned: LaunchSpec, wanted: Setup, move: Move) -> None:

@@ -86,8 +86,7 @@ class Updater:
         node = self._node
         retries = restart or not (node.server.has_process or node.server.is_asleep)
         move = Move(f"{'restarted' if restart else 'started'} by the operator", now, confirmed, True, retries)
-        move.replaces = self._steps.pid if restart else None
-        await self._load_for(move)
+        move = await self._load_for(replace(move, replaces=self._steps.pid if restart else None))
         node.saved.set_wanted(True)
         error = await self._until_applied(self._follow(move))
         if error and retries:
@@ -233,9 +232,8 @@ class Updater:
                 raise BadInput(message, "Correct the config, and reload it.") from error
             raise
         self.require_open()
-        if not (node.server.is_asleep or wanted.is_like(self.loop.trials.failed)):
-            move.pending = tuple(pending)
-        return move
+        is_waiting = not (node.server.is_asleep or wanted.is_like(self.loop.trials.failed))
+        return replace(move, pending=tuple(pending) if is_waiting else ())
 
     def _follow(self, move: Move, prepares: bool | None = None) -> Follower:
         node = self._node
