@@ -12,6 +12,8 @@ from ds4ctl.api.status import model_label, product_name
 from ds4ctl.units import format_duration, format_share, format_size
 
 GOOD_OUTCOMES = ("stop", "length", "tool_calls")
+GUESS = "guess-"
+"""How the id of a conversation begins if the proxy did not name it."""
 _NOTICED_WAIT_SECONDS = 1
 _STORE_REASONS = {
     "cold": "start of a new prompt",
@@ -88,7 +90,7 @@ class RequestEvent(Event, kw_only=True, tag="request"):
     is_verification: bool = False
     """Whether ds4ctl sent it, to check or to measure the server."""
     conversation: str | None = None
-    """It is a guess if there is no `request_id`. The fields below are known only through the proxy."""
+    """The fields below this one are known only through the proxy."""
     request_id: str | None = None
     client: str | None = None
     follows: str | None = None
@@ -112,6 +114,13 @@ class RequestEvent(Event, kw_only=True, tag="request"):
     def uncached_tokens(self) -> int:
         return self.prompt_tokens - self.cached_tokens
 
+    @property
+    def reached_tokens(self) -> int:
+        """The length of the conversation in memory, as of the request's last line."""
+        if self.prefill_seconds is None and self.output_tokens is None and self.prefilled_tokens:
+            return self.cached_tokens + self.prefilled_tokens
+        return self.prompt_tokens + (self.output_tokens or 0)
+
     def describe(self) -> str:
         parts = [f"{self.prompt_tokens:,} tokens"]
         if self.is_verification:
@@ -129,6 +138,8 @@ class RequestEvent(Event, kw_only=True, tag="request"):
             parts.append(f"prefill {format_duration(self.prefill_seconds)}")
         if self.outcome not in GOOD_OUTCOMES:
             parts.append(self.error or self.outcome or "unfinished")
+        elif self.client_left:
+            parts.append("the client left")
         if self.cause and self.seconds_lost:
             parts.append(f"{format_duration(self.seconds_lost)} lost to {self.cause}")
         elif self.cause:

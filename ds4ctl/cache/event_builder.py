@@ -1,6 +1,7 @@
 """Folds log records into ledger events and totals. The daemon, the dashboard and `report` all use this."""
 
 import math
+from collections import deque
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 
@@ -97,7 +98,12 @@ class EventBuilder:
 
     def fold(self, records: Iterable[r.Record]) -> list[Event]:
         events: list[Event] = []
+        if self.join.state.pending:
+            records = list(records)
+            self.join.starts = deque(each.time for each in records if isinstance(each, r.PromptStart))
         for record in records:
+            if self.join.starts and isinstance(record, r.PromptStart):
+                self.join.starts.popleft()
             if self.join.state.ended:
                 events += self._proxied(record.time - READ_LAG)
             if not self.supervised and (ending := self._runs.advance(record)):
@@ -167,6 +173,7 @@ class EventBuilder:
             case r.Batching():
                 self.banner.slots = self.requests.slots = line.slots
             case r.Listening():
+                self.join.on_listening(line.time)
                 self.banner.url, self.requests.context_tokens = line.url, 0
                 return [ev.ListeningEvent(time=line.time, **asdict(self.banner))]
         return []

@@ -227,9 +227,10 @@ def _node(directory: Path | None) -> tuple[NodeHistory, Config]:
 
 
 def _basis(history: NodeHistory) -> str:
+    rebuilt = history.rebuilt
+    guess = f" Without the proxy, the conversations of {rebuilt.guessed:,} requests are guesses."
     return (
-        f"The server really prefilled {history.rebuilt.prefilled_tokens:,} tokens. The log names no "
-        f"conversation, so {history.rebuilt.guessed:,} requests were tied to one by a guess."
+        f"The server really prefilled {rebuilt.prefilled_tokens:,} tokens.{guess if rebuilt.guessed else ''}"
     )
 
 

@@ -121,7 +121,9 @@ def _request(request: RunningRequest) -> str:
         doing = f"prefilled {request.prefilled_tokens:,} of {new:,} new tokens"
     else:
         doing = f"generated {request.output_tokens or 0:,} tokens"
-    return f"{doing}, open for {_since(request.started_at)}"
+    who = f"{request.request_id} from {request.client or 'an unknown client'}: " if request.request_id else ""
+    left = "; its client has left" if request.client_left else ""
+    return f"{who}{doing}, open for {_since(request.started_at)}{left}"
 
 
 def _finding(finding: Finding) -> str:

@@ -9,9 +9,8 @@ import msgspec
 from ds4ctl.api import events as ev
 from ds4ctl.api.findings import ClosedFinding, Finding
 from ds4ctl.doctor.checkpoints import Checkpoints, Removal
-from ds4ctl.doctor.client_advice import client_name
 from ds4ctl.doctor.context import Context, Diagnosis, PendingMiss
-from ds4ctl.doctor.conversations import LEAST_LOSS, Classification, Conversations, Turn
+from ds4ctl.doctor.conversations import Conversations
 from ds4ctl.doctor.counts import Charge, Period, StampStyle, WindowedCounts
 from ds4ctl.doctor.cures import CureWatch
 from ds4ctl.doctor.detector import Detector
@@ -19,10 +18,12 @@ from ds4ctl.doctor.detectors import BLAME_ORDER, DETECTORS
 from ds4ctl.doctor.engine_failures import EngineFailures
 from ds4ctl.doctor.reply_troubles import ReplyTroubles
 from ds4ctl.doctor.server_setup import ServerSetup
+from ds4ctl.doctor.turns import LEAST_LOSS, Classification, Turn
 from ds4ctl.units import counted
 
 _EXCERPT_TURNS = 4
 _SLOW_PREFILL_SECONDS = 10
+_SLOW_WAIT_SECONDS = 3
 _SLOW_REPLY_SECONDS = 60
 _LONG_PROMPT_TOKENS = 8192
 
@@ -174,8 +175,6 @@ class Analyzer:
                 context.counts.at(event.time)
             case ev.StallEvent() | ev.ToolCallEvent():
                 self._reply_troubles.add(event)
-            case ev.ProxiedEvent():
-                context.counts.at(event.time).clients.add(client_name(event.client))
             case ev.PolicyEvent(policy="lineage"):
                 self._checkpoints.forget_losses()
 
@@ -201,6 +200,7 @@ class Analyzer:
         period.written[store.reason or "unknown"] += store.size or 0
         self._note_disk_cache()
         self._checkpoints.on_store(store)
+        self._context.conversations.on_store(store)
         if store.reason == "evict" and self._context.misses:
             self._context.misses[-1].swap_seconds = store.seconds or 0
 
@@ -243,6 +243,7 @@ class Analyzer:
         turn.speed = self._reply_troubles.prefill_speed_of(request)
         charges = self._on_turn(turn, miss)
         self._context.speed.add(request.uncached_tokens, request.prefill_speed)
+        request.conversation = turn.conversation
         self._name_cause(request, charges, failure)
         return request
 
@@ -258,15 +259,18 @@ class Analyzer:
         request.seconds_lost = round(sum(seconds), 2) if seconds else None
 
     def _revise(self, turn: Turn) -> None:
-        if turn.request and not turn.has_failed:
-            before = turn.request.seconds_lost or 0
-            self._name_cause(turn.request, turn.charges, None)
-            self.revised.append((turn.request, (turn.request.seconds_lost or 0) - before))
+        if (request := turn.event) and not turn.has_failed:
+            before, request.conversation = request.seconds_lost or 0, turn.conversation
+            self._name_cause(request, turn.charges, None)
+            self.revised.append((request, (request.seconds_lost or 0) - before))
 
     def _ordinary_cause(self, request: ev.RequestEvent) -> str | None:
         """Why a request was slow when no finding explains it."""
         prefill, speed = request.prefill_seconds or 0, request.prefill_speed
         reply = (request.seconds or 0) - prefill
+        queued, held = request.queued_seconds or 0, request.held_seconds or 0
+        if max(queued, held) >= max(_SLOW_WAIT_SECONDS, (prefill + reply) / 2):
+            return "queued" if queued > held else "held"
         if reply >= _SLOW_REPLY_SECONDS and reply >= prefill:
             return "long-reply"
         if prefill >= _SLOW_PREFILL_SECONDS and speed and self._context.speed.is_outlier(speed):
@@ -283,8 +287,8 @@ class Analyzer:
         self._turns += 1
         classifications = self._context.conversations.classify(turn)
         for confirmed in classifications[:-1]:
-            if self._diagnose(confirmed, None):
-                self._revise(confirmed.turn)
+            self._diagnose(confirmed, None)
+            self._revise(confirmed.turn)
         if not miss and turn.prompt - turn.cached < LEAST_LOSS:
             return {}
         classification = classifications[-1] if classifications else Classification(turn, "new", 0)

@@ -17,6 +17,7 @@ from ds4ctl.config.settings import Config
 from ds4ctl.config.template import fitted_budget, free_space, held_bytes
 from ds4ctl.config.toml_file import format_value
 from ds4ctl.config.value_types import exact_size
+from ds4ctl.doctor.analyzer import Analyzer
 from ds4ctl.doctor.server_setup import ServerSetup, args_key
 from ds4ctl.ds4.flags import BUDGET_FLAG, ServerFlags, sets_budget, with_flags
 from ds4ctl.ds4.model_file import inspect_model
@@ -58,6 +59,8 @@ class NodeHistory:
 def read_history(home: Home, config: Config) -> NodeHistory:
     with open_ledger(home.database) as ledger:
         events = _of_the_last_cache(ledger.events(_MOST_EVENTS, (*replay.KINDS, "listening")))
+    if any(isinstance(event, RequestEvent) and not event.conversation for event in events):
+        events = [*map(Analyzer().analyze, events)]  # Earlier releases recorded no conversation.
     rebuilt = replay.rebuild(events)
     if not rebuilt.turns:
         raise Failed(

@@ -4,8 +4,8 @@ from collections import OrderedDict, deque
 from dataclasses import dataclass
 
 from ds4ctl.api import events as ev
-from ds4ctl.doctor.conversations import LEAST_LOSS, Classification
 from ds4ctl.doctor.counts import Line
+from ds4ctl.doctor.turns import LEAST_LOSS, Classification
 from ds4ctl.units import MIB
 
 # Some servers spare a new file for 60 s. This is a little less, because stamps are whole seconds.

@@ -7,9 +7,10 @@ from statistics import median
 from ds4ctl.api.events import MissEvent
 from ds4ctl.api.findings import ClosedFinding
 from ds4ctl.doctor.checkpoints import LostCheckpoint
-from ds4ctl.doctor.conversations import Classification, Conversations
+from ds4ctl.doctor.conversations import Conversations
 from ds4ctl.doctor.counts import Charge, WindowedCounts
 from ds4ctl.doctor.server_setup import ServerSetup
+from ds4ctl.doctor.turns import Classification
 
 _SPEED_SAMPLES = 64
 _ENOUGH_SAMPLES = 3

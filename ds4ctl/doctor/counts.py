@@ -6,7 +6,10 @@ from itertools import count, islice
 from time import localtime, strftime
 from typing import NamedTuple
 
+from ds4ctl.api.status import product_name
+
 _MOST_EXAMPLES = 3
+_MOST_CLIENTS = 16
 _PERIODS_IN_A_WINDOW = 24
 _sightings = count(1)
 
@@ -43,6 +46,8 @@ class FindingCounts:
     count: int = 0
     forms: Counter[str] = field(default_factory=Counter)
     """How often the finding took each of its forms. Each detector names its own forms."""
+    clients: Counter[str] = field(default_factory=Counter)
+    """The occurrences that each client caused, by its product name, where the proxy tells."""
     charged_turns: int = 0
     upper_bounds: int = 0
     """How many of the charges are only upper bounds."""
@@ -62,6 +67,7 @@ class FindingCounts:
     def merge(self, other: "FindingCounts") -> None:
         self.count += other.count
         self.forms.update(other.forms)
+        self.clients.update(other.clients)
         self.charged_turns += other.charged_turns
         self.upper_bounds += other.upper_bounds
         self.tokens += other.tokens
@@ -71,6 +77,11 @@ class FindingCounts:
         self.last_seen = max(filter(None, (self.last_seen, other.last_seen)), default=None)
         for example in other.examples:
             self._keep(example)
+
+    def blame(self, client: str | None) -> None:
+        name = product_name(client or "")
+        if name and (name in self.clients or len(self.clients) < _MOST_CLIENTS):
+            self.clients[name] += 1
 
     def add_charge(self, charge: Charge) -> None:
         self._apply(charge, 1)
@@ -135,8 +146,6 @@ class Period:
     stores: int = 0
     written: Counter[str] = field(default_factory=Counter)
     """Bytes, by the store's reason."""
-    clients: set[str] = field(default_factory=set)
-    """As the proxy names them."""
     findings: defaultdict[str, FindingCounts] = field(default_factory=lambda: defaultdict(FindingCounts))
 
     def merge(self, other: "Period") -> None:
@@ -145,7 +154,6 @@ class Period:
         self.prefilled += other.prefilled
         self.stores += other.stores
         self.written.update(other.written)
-        self.clients |= other.clients
         for finding_id, counts in other.findings.items():
             self.findings[finding_id].merge(counts)
 

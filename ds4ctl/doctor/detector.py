@@ -7,9 +7,9 @@ from ds4ctl.api.events import GOOD_OUTCOMES, Event, RequestEvent
 from ds4ctl.api.findings import ClosedFinding, Finding, SettingChange
 from ds4ctl.doctor.checkpoints import LostCheckpoint
 from ds4ctl.doctor.context import Context, Diagnosis
-from ds4ctl.doctor.conversations import Turn
 from ds4ctl.doctor.counts import Charge, FindingCounts, Line, Period, StampStyle
 from ds4ctl.doctor.server_setup import ServerSetup
+from ds4ctl.doctor.turns import Turn
 
 _LEAST_REPORTED_TOKENS = 4096
 _ALWAYS_REPORTED_TOKENS = 200_000
@@ -118,7 +118,10 @@ class Detector(ABC):
 
     def count_turn(self, turn: Turn, form: str, weight: int, cause: Evidence | None = None) -> FindingCounts:
         """Record an occurrence in a turn. The lines of `cause` precede the turn's own in the evidence."""
-        return self.count(turn.time, form, cause.lines + turn.lines if cause else turn.lines, weight)
+        counts = self.count(turn.time, form, cause.lines + turn.lines if cause else turn.lines, weight)
+        # A turn is a cause if it was repeated, or if it displaced this one.
+        counts.blame((cause if isinstance(cause, Turn) else turn).client)
+        return counts
 
     def charge(self, diagnosis: Diagnosis, tokens: int, form: str, cause: Evidence | None) -> None:
         """Record an occurrence that made the turn prefill these tokens again."""

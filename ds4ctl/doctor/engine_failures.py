@@ -3,7 +3,6 @@
 import re
 
 from ds4ctl.api import events as ev
-from ds4ctl.doctor.conversations import TINY_PROMPT, span_of
 from ds4ctl.doctor.counts import Line, WindowedCounts
 from ds4ctl.doctor.detectors.engine import (
     AT_FIRST_TOKEN,
@@ -16,6 +15,7 @@ from ds4ctl.doctor.detectors.engine import (
     fatal_finding_for,
 )
 from ds4ctl.doctor.detectors.replies import SPECULATIVE, RepliesFailing
+from ds4ctl.doctor.turns import TINY_PROMPT, span_of
 from ds4ctl.ds4.failures import OUT_OF_MEMORY, WORKED_AROUND
 from ds4ctl.ds4.health import (
     CONTEXT_FULL,

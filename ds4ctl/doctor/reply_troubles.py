@@ -4,9 +4,9 @@ from collections import deque
 from typing import NamedTuple
 
 from ds4ctl.api.events import RequestEvent, StallEvent, ToolCallEvent
-from ds4ctl.doctor.conversations import LEAST_LOSS
 from ds4ctl.doctor.detectors.repaired_reply import ServerRepairedReply
 from ds4ctl.doctor.detectors.replies import DecodeStall, RepliesFailing, RunawayReply
+from ds4ctl.doctor.turns import LEAST_LOSS
 
 _CALL_FINDINGS = {"lost": RepliesFailing.id, "runaway": RunawayReply.id}
 

@@ -1,15 +1,18 @@
 """A request as the analysis sees it, and what it was found to be."""
 
+import zlib
 from dataclasses import dataclass, field
 from typing import Literal
 
-from ds4ctl.api.events import MissEvent, RequestEvent
+from ds4ctl.api.events import GUESS, MissEvent, RequestEvent
 from ds4ctl.doctor.counts import Charge, Line
 
 TINY_PROMPT = 3072
 """A shorter prompt is too cheap to classify."""
 LEAST_LOSS = 1024
 """Fewer repeated tokens than this are not charged to any finding."""
+SLACK = 16
+"""Tokenizing again moves a boundary by a few tokens."""
 
 
 @dataclass(slots=True, eq=False)
@@ -33,7 +36,10 @@ class Turn:
     shrank: bool = False
     """Whether the prompt is shorter than the prompt that it displaced."""
     miss: MissEvent | None = None
-    request: RequestEvent | None = None
+    event: RequestEvent | None = None
+    conversation: str = ""
+    previous: RequestEvent | None = None
+    """If the proxy knows that this turn repeats a request, or follows one that ended early: that request."""
     hit_tokens: int | None = None
     """For a miss with no request, the length of the checkpoint that the server then loaded."""
     first_prompt: int = 0
@@ -52,23 +58,20 @@ class Turn:
 
     @classmethod
     def from_request(cls, request: RequestEvent, miss: MissEvent | None, has_failed: bool) -> "Turn":
-        prefilled = request.prompt_tokens
-        if request.prefill_seconds is None and request.output_tokens is None and request.prefilled_tokens:
-            prefilled = request.cached_tokens + request.prefilled_tokens
         return cls(
             time=request.started_at,
             prompt=request.prompt_tokens,
             cached=request.cached_tokens,
             live=request.live_tokens,
             common=request.common_tokens,
-            reached=prefilled + (request.output_tokens or 0),
+            reached=request.reached_tokens,
             speed=request.prefill_speed,
             ended_early=request.outcome in ("aborted", "unfinished", "error"),
             client_left=request.outcome == "aborted" and not has_failed,
             has_failed=has_failed,
             miss=miss,
-            # A request that was served from memory is no evidence of anything.
-            request=request if miss or request.uncached_tokens >= LEAST_LOSS else None,
+            event=request,
+            conversation=request.conversation or new_name(request.started_at, request.prompt_tokens),
         )
 
     @classmethod
@@ -83,13 +86,28 @@ class Turn:
             cached_is_known=hit_tokens is not None,
             miss=miss,
             hit_tokens=hit_tokens,
+            conversation=new_name(miss.time, miss.prompt_tokens),
         )
 
     def follow(self, earlier: "Turn | None", is_return: bool = False) -> None:
         self.is_follow_up = True
         if earlier:
-            self.first_prompt = earlier.first_prompt
+            self.first_prompt, self.conversation = earlier.first_prompt, earlier.conversation
             self.returns = (*earlier.returns[-5:], is_return)
+
+    @property
+    def is_known(self) -> bool:
+        """Whether the proxy has named its conversation."""
+        return not self.conversation.startswith(GUESS)
+
+    @property
+    def client(self) -> str | None:
+        return self.event.client if self.event else None
+
+    def may_follow(self, request: RequestEvent | None) -> bool:
+        """False if the proxy knows that this is not that request's conversation, as it was."""
+        is_same = request is not None and request.conversation == self.conversation and not self.is_rewrite
+        return is_same or not self.is_known
 
     @property
     def lost_cache_to_images(self) -> bool:
@@ -108,10 +126,11 @@ class Turn:
             lines.append(Line(miss.time, f"live kv cache miss{text}"))
         if self.hit_tokens:
             lines.append(Line(self.time, f"kv cache hit tokens={self.hit_tokens}"))
-        if self.request:
-            took = self.request.prefill_seconds
+        # A request that was served from memory is no evidence of anything.
+        if (request := self.event) and (self.miss or request.uncached_tokens >= LEAST_LOSS):
+            took = request.prefill_seconds
             ending = "prompt start" if took is None else f"prompt start, done in {took:.3f}s"
-            lines.append(Line(self.time, f"{span_of(self.request)} {ending}"))
+            lines.append(Line(self.time, f"{span_of(request)} {ending}"))
         return lines
 
 
@@ -136,6 +155,10 @@ class Classification:
     @property
     def repeated_tokens(self) -> int:
         return max(min(self.known_tokens, self.turn.prompt) - self.turn.cached, 0)
+
+
+def new_name(time: float, prompt: int | None) -> str:
+    return f"{GUESS}{zlib.crc32(repr((time, prompt)).encode()):08x}"
 
 
 def span_of(request: RequestEvent) -> str:

@@ -2,21 +2,22 @@
 
 import os
 from collections.abc import Iterable
-from dataclasses import dataclass, field
-from itertools import product
+from dataclasses import dataclass
+from itertools import product, takewhile
 from pathlib import Path
 
 from ds4ctl.api.cache import CacheListing
-from ds4ctl.api.events import Event, HitEvent, ListeningEvent, MissEvent, RequestEvent, StoreEvent
+from ds4ctl.api.events import Event, RequestEvent
 from ds4ctl.ds4 import kv
 from ds4ctl.errors import BadInput
 from ds4ctl.home import Home
 from ds4ctl.ledger.reader import LedgerReader, open_ledger
 from ds4ctl.prompt.divergence.compare import Divergence, compare
+from ds4ctl.proxy.journal import Change
 from ds4ctl.queries.cache import list_cache
+from ds4ctl.requests.checkpoints import KINDS, stores_by_request
 
 _RECENT_EVENTS = 5000
-_KINDS = ("listening", "miss", "request", "store", "hit")
 _MISSES_SHOWN = 3
 # By default the server stores nothing shorter, so there would be nothing to compare.
 _COSTLY_TOKENS = 512
@@ -76,94 +77,79 @@ class RecentMiss:
         return {"miss": miss, **self.diff.to_json()}
 
 
-@dataclass(slots=True)
-class _Residency:
-    """One conversation's time in memory."""
+def _turns_around(
+    request: RequestEvent, events: Iterable[Event]
+) -> tuple[list[RequestEvent], list[RequestEvent]]:
+    """The requests that this one is to be compared with, newest first, and its own from it on."""
+    requests = [each for each in events if isinstance(each, RequestEvent) and not each.is_verification]
+    earlier = [each for each in requests if (each.id or 0) < (request.id or 0)]
+    own = [each for each in requests if each.conversation == request.conversation]
+    before = [each for each in own if (each.id or 0) < (request.id or 0)]
+    if not (before or request.request_id) and request.live_tokens:
+        # A guess finds no conversation for a short prompt. It may be the one that was in memory.
+        before = earlier
+    after = [each for each in own if (each.id or 0) > (request.id or 0)]
+    # The text stays the same for as long as the turns go on from memory.
+    kept = len(list(takewhile(_is_from_memory, reversed(before))))
+    return before[::-1][: kept + 1], [request, *takewhile(_is_from_memory, after)]
 
-    displaced: "_Residency | None" = None
-    request: RequestEvent | None = None
-    """The request that brought the conversation into memory."""
-    checkpoints: list[Event] = field(default_factory=list)
-    """The stores and hits that name the conversation's files."""
 
-
-def _residencies(events: Iterable[Event]) -> list[_Residency]:
-    residencies = [_Residency()]
-    for event in events:
-        current = residencies[-1]
-        match event:
-            case ListeningEvent():
-                residencies.append(_Residency())
-            case MissEvent():
-                residencies.append(_Residency(displaced=current))
-            case RequestEvent():
-                current.request = current.request or event
-            case StoreEvent(reason="evict") if current.displaced and not current.request:
-                # The conversation that leaves is stored after the miss is logged.
-                current.displaced.checkpoints.append(event)
-            case StoreEvent() | HitEvent():
-                current.checkpoints.append(event)
-    return residencies
+def _is_from_memory(request: RequestEvent) -> bool:
+    return request.source == "live"
 
 
 def explain_recent_misses(home: Home) -> list[RecentMiss]:
     """Newest first. The result holds prompt text."""
-    # The dashboard imports this module, and loading every detector would delay its first paint.
-    from ds4ctl.doctor.detectors.history_rewritten import HistoryRewritten
-
     if not home.database.exists():
         return []
     with open_ledger(home.database) as history:
-        events = history.events(_RECENT_EVENTS, kinds=_KINDS)
+        events = history.events(_RECENT_EVENTS, kinds=KINDS)
+    requests = [event for event in events if isinstance(event, RequestEvent)]
     misses = [
-        (each.request, each.displaced.checkpoints, each.checkpoints)
-        for each in _residencies(events)
-        if each.displaced and each.request and each.request.uncached_tokens >= _COSTLY_TOKENS
+        request
+        for request in reversed(requests)
+        if request.live_tokens and request.uncached_tokens >= _COSTLY_TOKENS
+        if request.follows or not request.request_id
     ]
     if not misses:
         return []
     # Ordinary changes of conversation must not crowd out the misses that a finding sent the operator to see.
-    ranked = sorted(range(len(misses)), key=lambda at: misses[at][0].cause == HistoryRewritten.id)
-    chosen = [misses[at] for at in sorted(ranked[-_MISSES_SHOWN:], reverse=True)]
-    paths = _paths(list_cache(home, None))
-    return [
-        RecentMiss(request, _first_divergence(request, displaced[::-1], own, paths))
-        for request, displaced, own in chosen
-    ]
-
-
-def _paths(listing: CacheListing) -> dict[str, Path]:
-    return {file.name: Path(listing.dir, file.name) for file in listing.files if file.valid}
+    chosen = sorted(misses, key=lambda request: request.cause != "history-rewritten")[:_MISSES_SHOWN]
+    listing = list_cache(home, None)
+    return [RecentMiss(each, explain_miss(each, events, listing)) for each in misses if each in chosen]
 
 
 def events_around(ledger: LedgerReader, request: RequestEvent) -> list[Event]:
     """What `explain_miss` needs, oldest first."""
     past, most = request.id or 0, _RECENT_EVENTS // 2
     return [
-        *ledger.page(_KINDS, past + 1, most, older=True)[::-1],
-        *ledger.page(_KINDS, past, most, older=False),
+        *ledger.page(KINDS, past + 1, most, older=True)[::-1],
+        *ledger.page(KINDS, past, most, older=False),
     ]
 
 
 def explain_miss(request: RequestEvent, events: list[Event], listing: CacheListing) -> CheckpointDiff | str:
-    """Where this request's prompt parted from the conversation in memory, or why that cannot be shown."""
-    for each in _residencies(events):
-        if each.displaced and each.request and each.request.id == request.id:
-            displaced = each.displaced.checkpoints[::-1]
-            return _first_divergence(request, displaced, each.checkpoints, _paths(listing))
-    return "This prompt parted from nothing: it continued the conversation in memory, or memory held none."
-
-
-def _first_divergence(
-    request: RequestEvent, displaced: list[Event], own: list[Event], paths: dict[str, Path]
-) -> CheckpointDiff | str:
+    """Where this prompt parted from its own conversation, or why that cannot be shown."""
+    if _is_from_memory(request):
+        return "This prompt parted from nothing: it continued the conversation in memory."
+    turns, stores = _turns_around(request, events), stores_by_request(events)
+    if not turns[0]:
+        return "This prompt parted from nothing: the ledger has no earlier request of its conversation."
+    paths = {file.name: Path(listing.dir, file.name) for file in listing.files if file.valid}
     # A checkpoint that ends before the prompts diverge cannot show where they do.
-    common = request.common_tokens or 0
-    old, new = ([event.file for event in side if (event.tokens or 0) > common] for side in (displaced, own))
+    old, new = (
+        [
+            s.file
+            for turn in side
+            for s in stores.get(turn.id, [])[::-1]
+            if (s.tokens or 0) > request.cached_tokens
+        ]
+        for side in turns
+    )
     if not old:
-        return "The conversation that left memory has no checkpoint that is long enough."
+        return "The conversation's earlier turns have no checkpoint that is long enough."
     if not new:
-        return "The request's conversation has no checkpoint yet that is long enough."
+        return "This prompt has no checkpoint yet that is long enough."
     on_disk = ([paths[name] for name in side if name in paths][:_FILES_TRIED] for side in (old, new))
     reason = "The checkpoints that would show it are gone from the disk."
     for a, b in product(*on_disk):
@@ -174,4 +160,6 @@ def _first_divergence(
         if diff.divergence.relation == "diverged":
             return diff
         reason = "The checkpoints on disk do not differ; the change is in text that they do not hold."
+    if request.change in (Change.APPENDED, Change.REPEATED):
+        return "The client changed nothing that it had sent before."
     return reason

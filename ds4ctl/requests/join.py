@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections import deque
 from collections.abc import Iterator, Sequence
 from copy import copy
 from dataclasses import dataclass, field
@@ -9,11 +10,19 @@ from pathlib import Path
 
 import msgspec
 
-from ds4ctl.api.events import GOOD_OUTCOMES, ProxiedEvent, RequestEvent
+from ds4ctl.api.events import ProxiedEvent, RequestEvent
 from ds4ctl.api.status import RunningRequest
 from ds4ctl.proxy.journal import Entry, ErrorKind
 from ds4ctl.requests.journal_reader import read_entries
-from ds4ctl.requests.matching import READ_LAG, USUAL_LAG, Send, best_match, candidates, delivery_of, latest
+from ds4ctl.requests.matching import (
+    READ_LAG,
+    USUAL_LAG,
+    Send,
+    best_match,
+    candidates,
+    delivery_of,
+    latest,
+)
 from ds4ctl.requests.tracker import RequestTracker
 
 MOST_PENDING = 4096
@@ -42,8 +51,6 @@ class JoinState:
     """The entries that have no `proxied` event yet."""
     abandoned: tuple[str | None, float] | None = None
     """If the last request's client left: that client, and until when the server may have worked on it."""
-    starts_all: bool = False
-    """Whether the last request went on to its end without its client, as on a server that never cancels."""
 
 
 class Join:
@@ -51,6 +58,8 @@ class Join:
         self._journal, self.state = journal, state or JoinState()
         self.late_totals: dict[str, float] = {}
         """By request id, the whole times that became known only after their requests' events."""
+        self.starts: deque[float] = deque()
+        """The times of the starts that have been read from the log, and whose turn has not come."""
 
     def read(self, until: float = math.inf) -> bool:
         """Read what was written up to that time. Call it after reading the log. False if nothing was new."""
@@ -89,6 +98,13 @@ class Join:
         if pending.entry.ended is not None and done >= len(pending.entry.sent):
             del self.state.pending[pending.entry.request_id]
 
+    def on_listening(self, time: float) -> None:
+        """What the last server died before starting, this one will not start."""
+        self.state.abandoned = None
+        for send in self._sends():
+            if send.time < time and send.until < math.inf and not (send.was_answered or send.was_delivered):
+                self._pass(self.state.pending[send.entry.request_id], send.number + 1)
+
     def take_proxied(self, until: float = math.inf) -> Iterator[ProxiedEvent]:
         ended = self.state.ended
         while ended and (ended[0].ended or 0) <= until:
@@ -99,14 +115,18 @@ class Join:
         sends = (Send(each.entry, n) for each in pending for n in range(each.done, len(each.entry.sent)))
         return sorted(sends, key=lambda send: send.time)
 
+    def _likeliest(self, request: RunningRequest, sends: list[Send], slots: int) -> Send | None:
+        next_start = self.starts[0] if self.starts else math.inf
+        return best_match(request, candidates(request, sends, slots), slots, next_start)
+
     def _match(self, request: RunningRequest, slots: int) -> Send | None:
         """The proxy writes a request's end a moment after the server logs it, which is worth waiting for."""
         give_up_at = min(request.updated_at, time.time()) + USUAL_LAG
         while True:
-            sends = candidates(request, self._sends(), slots, self.state.starts_all)
+            sends = candidates(request, self._sends(), slots)
             is_awaited = request.seconds is not None and any(send.until == math.inf for send in sends)
             if not is_awaited or delivery_of(request, sends) or time.time() >= give_up_at:
-                return best_match(request, sends)
+                return self._likeliest(request, sends, slots)
             time.sleep(_LOOK_SECONDS)
             self.read()
 
@@ -140,9 +160,6 @@ class Join:
                 event.queued_seconds = round(entry.queued_seconds + in_server, 3)
                 event.behind = tuple(dict.fromkeys(filter(None, (*entry.behind, ahead))))
         state.abandoned = (entry.client, now) if event.client_left else None
-        state.starts_all = (
-            event.outcome in GOOD_OUTCOMES and (entry.left or math.inf) < event.time - USUAL_LAG
-        )
         overtaken = send.time
         if tracker.slots > 1:
             running = (each.started_at for each in tracker.open if not each.client_left)
@@ -157,11 +174,7 @@ class Join:
         """The open requests with their likeliest sends. With batching, only a request's end is proof."""
         sends = self._sends()
         for request in tracker.open:
-            send = (
-                None
-                if request.client_left
-                else best_match(request, candidates(request, sends, tracker.slots, self.state.starts_all))
-            )
+            send = None if request.client_left else self._likeliest(request, sends, tracker.slots)
             if send:
                 sends.remove(send)
             yield request, send
@@ -188,7 +201,7 @@ class Join:
             ):
                 continue
             ended = msgspec.structs.replace(request, outcome="unfinished")
-            send = best_match(ended, candidates(ended, self._sends(), tracker.slots, self.state.starts_all))
+            send = self._likeliest(ended, self._sends(), tracker.slots)
             if send and send.is_last and now - (send.entry.left or math.inf) > silence:
                 events.append(self._record(ended, send, tracker, now))
                 request.request_id, request.client = send.entry.request_id, send.entry.client

@@ -2,15 +2,16 @@
 
 import math
 from collections.abc import Iterable
+from itertools import takewhile
 from typing import NamedTuple
 
 from ds4ctl.api.status import RunningRequest
-from ds4ctl.proxy.journal import Entry
+from ds4ctl.proxy.journal import Change, Entry
 
 READ_LAG = 3
 """A line that is read as the log grows gets the time of reading, which is at most this many seconds late."""
 USUAL_LAG = 0.25
-_LEAST_START = 0.02
+_LEAST_START = 0.01
 
 
 class Send(NamedTuple):
@@ -48,21 +49,19 @@ def latest(time: float) -> float:
     return time + 1 if time % 1 == 0 else time + 0.001
 
 
-def candidates(request: RunningRequest, sends: Iterable[Send], slots: int, starts_all: bool) -> list[Send]:
-    """The sends, given oldest first, that this request can be. `starts_all` if the server drops none."""
-    found = []
+def earliest(time: float) -> float:
+    return time - READ_LAG if time % 1 > 0 else time
+
+
+def candidates(request: RunningRequest, sends: Iterable[Send], slots: int) -> list[Send]:
+    """The sends, given oldest first, that this request can be."""
     # With batching, the log cannot tell the starts of two requests with equal lengths apart.
     limit = latest(request.started_at if slots == 1 or request.seconds is None else request.updated_at)
-    for send in sends:
-        if send.time > limit:
-            break
-        has_started = send.was_answered or send.was_delivered
-        if not (has_started and send.until < request.started_at - READ_LAG):
-            found.append(send)
-            was_there = max(request.started_at, send.time + _LEAST_START) <= send.until < math.inf
-            if slots == 1 and (send.was_answered or was_there or (starts_all and send.entry.left)):
-                break  # One slot serves requests in order.
-    return found
+    return [
+        send
+        for send in takewhile(lambda send: send.time <= limit, sends)
+        if not ((send.was_answered or send.was_delivered) and send.until < request.started_at - READ_LAG)
+    ]
 
 
 def delivery_of(request: RunningRequest, sends: Iterable[Send]) -> Send | None:
@@ -80,7 +79,23 @@ def delivery_of(request: RunningRequest, sends: Iterable[Send]) -> Send | None:
     return min(fitting, key=lambda send: (send.entry.prompt_tokens is None, send.until), default=None)
 
 
-def best_match(request: RunningRequest, sends: list[Send]) -> Send | None:
+def _is_ahead(abandoned: Send, delivery: Send, request: RunningRequest, next_start: float) -> bool:
+    """Whether the request is the abandoned one, which the one slot may have served first or dropped."""
+    entry = delivery.entry
+    if entry.prompt_tokens and not (
+        entry.change == Change.REPEATED and entry.follows == abandoned.entry.request_id
+    ):
+        return False
+    # A request starts before its answer. If no other start came by then, this one is the delivered one.
+    answered = entry.answered or delivery.until
+    return abandoned.was_answered or answered > latest(request.updated_at) or earliest(next_start) <= answered
+
+
+def best_match(
+    request: RunningRequest, sends: list[Send], slots: int, next_start: float = math.inf
+) -> Send | None:
+    """`next_start` is the time of the next request's start, if that has been read."""
+
     def doubts(send: Send) -> tuple[bool, ...]:
         entry, is_over = send.entry, send.until < math.inf
         return (
@@ -92,4 +107,8 @@ def best_match(request: RunningRequest, sends: list[Send]) -> Send | None:
             send.was_answered and request.phase == "prefill" and request.seconds is None,
         )
 
-    return delivery_of(request, sends) or min(sends, key=doubts, default=None)
+    if not (delivery := delivery_of(request, sends)):
+        return min(sends, key=doubts, default=None)
+    abandoned = (each for each in sends[: sends.index(delivery)] if each.is_last and each.entry.left)
+    ahead = (each for each in abandoned if slots == 1 and _is_ahead(each, delivery, request, next_start))
+    return next(ahead, delivery)

@@ -4,6 +4,7 @@ from ds4ctl.cache.event_builder import EventBuilder
 from ds4ctl.cache.eviction.policy import Limits
 from ds4ctl.cache.simulation.replay import rebuild
 from ds4ctl.cache.simulation.simulator import ServerModel, simulate
+from ds4ctl.doctor.analyzer import Analyzer
 from ds4ctl.ds4.log.parser import LogParser
 from ds4ctl.ds4.save_schedule import SaveSchedule
 from ds4ctl.units import GIB
@@ -24,7 +25,7 @@ def ledger_of(capture, names_stores):
     for event in events:
         # The daemon names a store from the directory, which a log alone cannot.
         event.file = next(names) if event.kind == "store" and names_stores else event.file and event.file[:12]
-    return events + event_builder.end_run()
+    return [*map(Analyzer().analyze, events + event_builder.end_run())]
 
 
 def previous_turns(conversations):

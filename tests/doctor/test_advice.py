@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from ds4ctl.api.events import ListeningEvent, ProxiedEvent
+from ds4ctl.api.events import ListeningEvent
 from ds4ctl.api.findings import Finding, SettingChange
 from ds4ctl.doctor.analyzer import Analyzer
 from ds4ctl.doctor.dismissals import without_dismissed
@@ -145,8 +145,13 @@ def test_more_slots_are_advised_only_where_they_help(fills_empty_slots):
     ],
 )
 def test_a_remedy_is_for_the_client_that_the_proxy_saw(agent, said, unsaid):
-    seen = ProxiedEvent(time=START + 900, started_at=START, path="/v1/messages", client=agent)
-    remedy = live(taking_turns(300), seen).findings()[0].remedy
+    events = events_of(taking_turns(300).text)
+    for event in events:
+        if event.kind == "request":
+            event.client = agent if event.prompt_tokens < 3000 else "pi/1"
+    analyzer = Analyzer()
+    analyzer.analyze_all(events)
+    remedy = analyzer.findings()[0].remedy
     assert said in remedy
     assert unsaid not in remedy
 

@@ -109,7 +109,7 @@ def one_slot(rig, dice, cancels):
     """Returns what each start in the log was. A server that `cancels` drops a request whose client left."""
     truths, free, server_free, arrived = [], 1, 1, 1
     for number in range(60):
-        name, prompt = f"r{number}", 1000 + dice.randrange(3)
+        name, prompt = f"r{number}", 1000 + dice.randrange(300)
         arrived += dice.expovariate(1 / 2)
         sent = [max(arrived, free) + 0.002]
         start, took = max(sent[0], server_free) + dice.uniform(0.01, 0.2), dice.uniform(0.4, 3)
@@ -136,7 +136,8 @@ def one_slot(rig, dice, cancels):
         else:
             rig.served(prompt, start, server_free := start + took)
             free = server_free + dice.uniform(0.001, 0.1)
-            ending = {"answered": free, "status": 200, "prompt_tokens": dice.choice((prompt, None))}
+            streamed, whole = {"answered": start + took / 2}, {"answered": free, "prompt_tokens": prompt}
+            ending = {"status": 200, **dice.choice((streamed, whole))}
         rig.entry(name, arrived, *sent, ended=free, **ending)
         truths += [Truth(name, each - arrived, free - arrived) for each in starts]
     return truths
@@ -222,6 +223,15 @@ def test_a_cancelled_request_is_recorded_once_and_without_a_next_one(rig):
     assert running(rig) == [("a", True)]  # The server was only slow.
     rig.follow(31)
     assert len(rig.events("request")) == 1
+
+
+def test_a_request_that_a_dead_server_never_started_is_not_the_next_servers_first(rig):
+    rig.entry("a", 1, 1, left=1.2, ended=1.2, error=ErrorKind.CLIENT_LEFT)
+    rig.at(2, "listening on http://127.0.0.1:8000")
+    rig.entry("b", 2.1, 2.1, answered=2.2, ended=2.3, status=200)
+    rig.served(900, 2.15, 2.29)
+    rig.follow(3)
+    assert [each.request_id for each in rig.events("request")] == ["b"]
 
 
 def test_own_requests_are_known_by_their_mark_and_not_by_their_size(rig):

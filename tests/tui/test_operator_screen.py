@@ -20,7 +20,7 @@ from ds4ctl.tui.feeds.feed import Report
 from ds4ctl.tui.session import Session
 from ds4ctl.tui.terms import FINDINGS, split_terms
 from ds4ctl.tui.views.cache.catalog import Catalog
-from ds4ctl.tui.views.cache.conversations import clients_by_file
+from ds4ctl.tui.views.cache.conversations import read_clients
 from ds4ctl.tui.views.cache.texts import describe_diff, first_line
 from ds4ctl.tui.views.log.pane import shortened
 from ds4ctl.tui.views.overview import wording as say
@@ -116,21 +116,16 @@ def test_conversations_that_share_a_start_are_apart_and_keep_their_dead_branches
 
 
 def test_a_file_belongs_to_the_client_whose_conversation_it_holds():
-    def answer(number, client):
-        return event(number, ev.ProxiedEvent, started_at=0, path="/", client=client, status=200)
-
     events = [
-        event(1, ev.StoreEvent, file="a", reason="cold"),
-        answer(2, "claude-cli/2.1"),
-        request(2),
-        event(3, ev.StoreEvent, file="b", reason="evict"),
-        event(3, ev.HitEvent, file="c"),
-        request(3),
-        answer(3, "codex/1"),
-        event(20, ev.StoreEvent, file="direct", reason="cold"),
-        request(21),
+        event(1, ev.StoreEvent, file="a", tokens=900, reason="cold"),
+        request(2, client="claude-cli/2.1", started_at=0, prompt_tokens=1000, cached_tokens=0),
+        event(3, ev.StoreEvent, file="b", tokens=1000, reason="evict"),
+        request(4, client="codex/1", file="c", started_at=0, prompt_tokens=5000),
+        event(20, ev.StoreEvent, file="direct", tokens=100, reason="cold"),
+        request(21, started_at=0, prompt_tokens=200, cached_tokens=0),
     ]
-    assert clients_by_file(events) == {"a": "claude-cli", "b": "claude-cli", "c": "codex"}
+    ledger = SimpleNamespace(events=lambda limit, kinds: events)
+    assert read_clients(ledger) == {"a": "claude-cli", "b": "claude-cli", "c": "codex"}
 
 
 @pytest.mark.slow
@@ -203,17 +198,28 @@ def test_the_first_line_is_what_the_user_typed(text, line):
 
 def test_a_request_shows_where_its_prompt_parted(tmp_path):
     old, new = (write_checkpoint(tmp_path, f"The time is {at}. Go on.").name for at in ("10:41", "10:52"))
+    other = write_checkpoint(tmp_path, "Another agent's prompt.").name
+
+    def turn(number, conversation, tokens):
+        cold = {"source": "cold", "cached_tokens": 0, "output_tokens": 0, "started_at": 0}
+        return request(
+            number, request_id=str(number), conversation=conversation, prompt_tokens=tokens, **cold
+        )
+
     events = [
-        request(1),
-        event(2, ev.MissEvent),
-        event(3, ev.StoreEvent, file=old, tokens=900, reason="evict"),
-        event(4, ev.StoreEvent, file=new, tokens=900, reason="cold"),
-        request(5, common_tokens=4),
+        turn(1, "a", 900),
+        event(2, ev.StoreEvent, file=old, tokens=900, reason="evict"),
+        turn(3, "b", 2000),
+        event(4, ev.StoreEvent, file=other, tokens=2000, reason="evict"),
+        event(5, ev.StoreEvent, file=new, tokens=900, reason="cold"),
+        turn(6, "a", 950),
     ]
-    files = replace(listing([entry(0, name=old), entry(1, name=new)]), dir=str(tmp_path))
+    files = replace(
+        listing([entry(0, name=old), entry(1, name=new), entry(2, name=other)]), dir=str(tmp_path)
+    )
     shown = describe_diff(explain_miss(events[-1], events, files)).plain
     assert "41. Go on." in shown and "52. Go on." in shown
-    assert "parted from nothing" in explain_miss(events[0], events, files)
+    assert "parted from nothing" in explain_miss(events[2], events, files)
 
 
 @pytest.mark.parametrize(

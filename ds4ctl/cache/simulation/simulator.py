@@ -148,6 +148,8 @@ class ModelledServer:
                 RequestEvent(
                     time=turn.t,
                     started_at=turn.t,
+                    conversation=turn.conversation,
+                    request_id=str(self.outcome.requests),
                     prompt_tokens=turn.prompt,
                     cached_tokens=cached,
                     output_tokens=turn.output,

@@ -5,10 +5,10 @@ import math
 from ds4ctl.api import events as ev
 from ds4ctl.api.findings import SettingChange
 from ds4ctl.doctor.context import Diagnosis
-from ds4ctl.doctor.conversations import TINY_PROMPT, Classification, Turn
 from ds4ctl.doctor.counts import FindingCounts, Period
 from ds4ctl.doctor.detector import Detector
 from ds4ctl.doctor.server_setup import ServerSetup
+from ds4ctl.doctor.turns import TINY_PROMPT, Classification, Turn
 from ds4ctl.ds4.flags import COLD_MAX_FLAG, DEFAULT_COLD_MAX
 
 _ALIGNMENT = 2048

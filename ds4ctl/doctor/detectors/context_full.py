@@ -3,10 +3,10 @@
 from ds4ctl.api import events as ev
 from ds4ctl.clients.table import CLIENTS, Purpose
 from ds4ctl.doctor.client_advice import client_name
-from ds4ctl.doctor.conversations import span_of
 from ds4ctl.doctor.counts import FindingCounts, Line, Period
 from ds4ctl.doctor.detector import Detector
 from ds4ctl.doctor.server_setup import ServerSetup
+from ds4ctl.doctor.turns import span_of
 from ds4ctl.ds4.health import CONTEXT_FULL
 from ds4ctl.ds4.log.phrases import refused_prompt
 from ds4ctl.units import counted
@@ -17,14 +17,12 @@ _NEARLY_FULL = 0.9
 class ContextFull(Detector):
     id = "context-full"
     watched = (ev.RequestEvent, ev.ProxiedEvent, ev.ListeningEvent, ev.EngineErrorEvent)
-    _refused_client = ""
     _limit = 0
 
     def on_event(self, event: ev.Event) -> None:
         ctx = self.context.setup.ctx
         if isinstance(event, ev.ProxiedEvent):
             if event.error == "context-full":
-                self._refused_client = client_name(event.client)
                 self._count(event, "refused", event.describe(), event.prompt_tokens, event.context_tokens)
         elif isinstance(event, ev.RequestEvent):
             tokens = event.prompt_tokens + (event.output_tokens or 0)
@@ -40,7 +38,9 @@ class ContextFull(Detector):
 
     def _count(self, event: ev.Event, form: str, text: str, tokens: int | None, limit: int | None) -> None:
         self._limit = limit or self.context.setup.ctx or 0
-        self.count(event.time, form, [Line(event.time, text)], tokens or 0)
+        counts = self.count(event.time, form, [Line(event.time, text)], tokens or 0)
+        if isinstance(event, (ev.RequestEvent, ev.ProxiedEvent)):
+            counts.blame(event.client)
 
     def passes_threshold(self, counts: FindingCounts, period: Period) -> bool:
         return counts.count > 0
@@ -54,9 +54,7 @@ class ContextFull(Detector):
 
     def remedy(self, counts: FindingCounts, period: Period, setup: ServerSetup) -> str:
         advice = "Compact the conversation, or start a new one."
-        # Only a refusal names its client. A long conversation may be that of any client that was seen.
-        only_client = next(iter(period.clients)) if len(period.clients) == 1 else ""
-        client = CLIENTS.get((counts.forms["refused"] and self._refused_client) or only_client)
+        client = CLIENTS.get(client_name(max(counts.clients, key=counts.clients.__getitem__, default="")))
         if client and setup.ctx:
             name = next(
                 each.name

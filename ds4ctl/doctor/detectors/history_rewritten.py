@@ -1,18 +1,21 @@
 """The finding about a client that changes text which it has already sent."""
 
 from ds4ctl.clients.table import Purpose
-from ds4ctl.doctor.client_advice import advice_for, settings_advice
+from ds4ctl.doctor.client_advice import advice_for, client_name, named, settings_advice
 from ds4ctl.doctor.context import Diagnosis
-from ds4ctl.doctor.conversations import Turn
 from ds4ctl.doctor.counts import Charge, FindingCounts, Period
 from ds4ctl.doctor.detector import Detector
 from ds4ctl.doctor.server_setup import ServerSetup
+from ds4ctl.doctor.turns import Turn
 from ds4ctl.units import counted
 
 _WHAT_THE_CLIENT_DID = {
     "reply": "did not send back the reply as the server wrote it",
     "early": "changed text early in the prompt",
     "late": "changed text that it had sent before",
+    "system": "changed the system prompt",
+    "tools": "changed the tools",
+    "history": "changed an earlier message",
 }
 _FOR_REPLIES = {"pi": "the model needs `reasoning: true`"}
 _FOR_HISTORY = {
@@ -48,15 +51,15 @@ class HistoryRewritten(Detector):
 
     def summary(self, counts: FindingCounts, period: Period) -> str:
         form = counts.commonest(*_WHAT_THE_CLIENT_DID) or "late"
-        return f"In {counted(counts.count, 'request')} the client {_WHAT_THE_CLIENT_DID[form]}"
+        return f"In {counted(counts.count, 'request')} {named(counts.clients)} {_WHAT_THE_CLIENT_DID[form]}"
 
     def remedy(self, counts: FindingCounts, period: Period, setup: ServerSetup) -> str:
         match counts.commonest(*_WHAT_THE_CLIENT_DID):
             case "reply":
                 remedy = "Have the client send back each reply unchanged, with its reasoning."
-                remedy += advice_for(period.clients, _FOR_REPLIES)
-            case _ if period.clients and period.clients <= _FOR_HISTORY.keys():
-                remedy = f"Keep the history append-only.{advice_for(period.clients, _FOR_HISTORY)}"
+                remedy += advice_for(counts.clients, _FOR_REPLIES)
+            case _ if counts.clients and all(client_name(each) in _FOR_HISTORY for each in counts.clients):
+                remedy = f"Keep the history append-only.{advice_for(counts.clients, _FOR_HISTORY)}"
             case _:
                 remedy = (
                     "Keep the history append-only: no timestamp or changing tools in the system prompt, "

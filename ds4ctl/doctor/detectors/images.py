@@ -24,6 +24,6 @@ class ImagesBypassCache(Detector):
 
     def remedy(self, counts: FindingCounts, period: Period, setup: ServerSetup) -> str:
         advice = "Have the client keep earlier images as they were"
-        if counts.commonest("reply", "early", "late", "side", "rival") in ("side", "rival"):
+        if counts.forms["side"] + counts.forms["rival"] > counts.count / 2:
             advice = "Keep other requests away while a conversation has images"
         return f"{advice}, or ask about images in a separate short conversation."

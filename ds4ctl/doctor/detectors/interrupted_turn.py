@@ -7,11 +7,11 @@ from ds4ctl.api import events as ev
 from ds4ctl.clients.table import Purpose
 from ds4ctl.doctor.client_advice import advice_for, settings_advice
 from ds4ctl.doctor.context import Context, Diagnosis
-from ds4ctl.doctor.conversations import LEAST_LOSS, TINY_PROMPT, Turn, span_of
 from ds4ctl.doctor.counts import FindingCounts, Line, Period
 from ds4ctl.doctor.detectors.engine import ENGINE_FINDINGS
-from ds4ctl.doctor.detectors.lost_conversation import SLACK, Loss, LostConversation, may_continue, reached
+from ds4ctl.doctor.detectors.lost_conversation import Loss, LostConversation, may_continue
 from ds4ctl.doctor.server_setup import ServerSetup
+from ds4ctl.doctor.turns import LEAST_LOSS, SLACK, TINY_PROMPT, Turn, span_of
 from ds4ctl.units import counted
 
 _CLIENT_LEFT = re.compile(
@@ -41,12 +41,28 @@ class InterruptedTurn(LostConversation):
 
     def loss_of(self, diagnosis: Diagnosis) -> Loss | None:
         turn, requests = diagnosis.classification.turn, self._requests
+        if turn.is_known:
+            stopped = turn.previous
+            return self._known_loss(turn, stopped) if stopped and stopped.client_left else None
         for at in range(len(requests) - 1, max(len(requests) - 1 - self.context.setup.slots, -1), -1):
             stopped = requests[at]
             is_its_sequel = _has_length_of_next_turn(turn, stopped) or _shares_history(turn, stopped)
             if stopped.started_at <= turn.time and is_its_sequel and self._was_stopped(at, turn):
                 return self._loss_after(at, diagnosis)
         return self._loss_behind_side_request(turn)
+
+    def _known_loss(self, turn: Turn, stopped: ev.RequestEvent) -> Loss | None:
+        if loss := self._discard_loss(stopped, turn.is_repeat):
+            return loss
+        form = "prefill" if _is_in_prefill(stopped) else "reply"
+        known = stopped.cached_tokens + stopped.prefilled_tokens
+        return None if turn.is_repeat else Loss(known, form, [_ending_of(stopped)])
+
+    def _discard_loss(self, stopped: ev.RequestEvent, is_retry: bool) -> Loss | None:
+        if not (discard := self._discard_of(stopped)):
+            return None
+        lines = [_ending_of(stopped), Line(discard.time, f"kv cache discarded reason={discard.reason}")]
+        return Loss(stopped.cached_tokens if is_retry else stopped.reached_tokens, "discarded", lines)
 
     def _loss_behind_side_request(self, turn: Turn) -> Loss | None:
         """A side request saves the stopped reply to disk, where it matches no later prompt."""
@@ -78,7 +94,7 @@ class InterruptedTurn(LostConversation):
         if request.output_tokens and turn.live:
             return (
                 request.output_tokens % _TOKENS_PER_LINE == 0
-                and turn.live - reached(request) < _TOKENS_PER_LINE
+                and turn.live - request.reached_tokens < _TOKENS_PER_LINE
             )
         return False
 
@@ -89,15 +105,14 @@ class InterruptedTurn(LostConversation):
 
     def _loss_after(self, at: int, diagnosis: Diagnosis) -> Loss | None:
         turn, stopped = diagnosis.classification.turn, self._requests[at]
-        in_prefill = stopped.prefill_seconds is None and not stopped.output_tokens
+        in_prefill = _is_in_prefill(stopped)
         lines = [_ending_of(stopped)]
         # The same prompt again is a retry, which has its own finding.
         is_retry = turn.prompt == stopped.prompt_tokens or (
             diagnosis.classification.kind == "repeat" and not stopped.output_tokens
         )
-        if discard := self._discard_of(stopped):
-            lines.append(Line(discard.time, f"kv cache discarded reason={discard.reason}"))
-            return Loss(stopped.cached_tokens if is_retry else reached(stopped), "discarded", lines)
+        if loss := self._discard_loss(stopped, is_retry):
+            return loss
         if is_retry:
             return None
         if turn.live is None or turn.common is None:
@@ -107,7 +122,7 @@ class InterruptedTurn(LostConversation):
         is_in_memory = stopped.cached_tokens <= turn.live <= stopped.prompt_tokens
         if not in_prefill:
             is_in_memory = (
-                -SLACK <= turn.live - reached(stopped) <= max(LEAST_LOSS, stopped.output_tokens or 0)
+                -SLACK <= turn.live - stopped.reached_tokens <= max(LEAST_LOSS, stopped.output_tokens or 0)
             )
         if (
             not is_in_memory
@@ -127,14 +142,14 @@ class InterruptedTurn(LostConversation):
         than the client does, as with hidden reasoning.
         """
         request = self._requests[at]
-        if common >= min(request.prompt_tokens, reached(request)) - SLACK:
+        if common >= min(request.prompt_tokens, request.reached_tokens) - SLACK:
             return True
         if request.source == "live" and common >= request.cached_tokens - SLACK:
             return True  # The user took back the message that was stopped.
         while request.source == "live" and at > 0:
             at -= 1
             request = self._requests[at]
-            if request.prompt_tokens - SLACK <= common <= reached(request) + SLACK:
+            if request.prompt_tokens - SLACK <= common <= request.reached_tokens + SLACK:
                 return True
         # The turns before this one are unknown. An earlier miss at the same place shows a client's change.
         is_stuck = abs((request.common_tokens or 0) - common) <= SLACK
@@ -147,13 +162,15 @@ class InterruptedTurn(LostConversation):
     def remedy(self, counts: FindingCounts, period: Period, setup: ServerSetup) -> str:
         form = counts.commonest(*_FORMS) or "reply"
         advice = _FORMS[form]
-        if form != "reply" and period.clients:
-            advice += advice_for(period.clients, settings_advice(Purpose.WAIT))
+        if form != "reply" and counts.clients:
+            advice += advice_for(counts.clients, settings_advice(Purpose.WAIT))
         return f"{advice} The client's history is not at fault."
 
 
 def _has_length_of_next_turn(turn: Turn, stopped: ev.RequestEvent) -> bool:
-    return may_continue(turn.prompt, stopped.prompt_tokens, max(reached(stopped), stopped.prompt_tokens))
+    return may_continue(
+        turn.prompt, stopped.prompt_tokens, max(stopped.reached_tokens, stopped.prompt_tokens)
+    )
 
 
 def _shares_history(turn: Turn, stopped: ev.RequestEvent) -> bool:
@@ -162,11 +179,14 @@ def _shares_history(turn: Turn, stopped: ev.RequestEvent) -> bool:
     return turn.common is not None and turn.common >= max(history - SLACK, TINY_PROMPT)
 
 
+def _is_in_prefill(request: ev.RequestEvent) -> bool:
+    return request.prefill_seconds is None and not request.output_tokens
+
+
 def _ending_of(stopped: ev.RequestEvent) -> Line:
     ending = stopped.error or f"finish={stopped.outcome}"
     if stopped.outcome == "unfinished":
-        in_prefill = stopped.prefill_seconds is None and not stopped.output_tokens
-        ending = "prefill, and no end" if in_prefill else "reply, and no finish line"
+        ending = "prefill, and no end" if _is_in_prefill(stopped) else "reply, and no finish line"
     return Line(stopped.time, f"{span_of(stopped)} {ending}")
 
 

@@ -2,13 +2,13 @@
 
 from ds4ctl.api import events as ev
 from ds4ctl.doctor.context import Diagnosis
-from ds4ctl.doctor.conversations import TINY_PROMPT, span_of
 from ds4ctl.doctor.counts import FindingCounts, Line, Period
 from ds4ctl.doctor.detector import Detector
 from ds4ctl.doctor.detectors.engine import fatal_finding_for
-from ds4ctl.doctor.detectors.lost_conversation import Loss, LostConversation, may_continue, reached
+from ds4ctl.doctor.detectors.lost_conversation import Loss, LostConversation, may_continue
 from ds4ctl.doctor.detectors.wording import earlier_build, newer_build
 from ds4ctl.doctor.server_setup import ServerSetup
+from ds4ctl.doctor.turns import TINY_PROMPT, span_of
 from ds4ctl.ds4.failures import DIED_LOADING, Cause
 from ds4ctl.units import counted
 
@@ -112,8 +112,13 @@ class Crashing(LostConversation):
 
     def loss_of(self, diagnosis: Diagnosis) -> Loss | None:
         turn, lost = diagnosis.classification.turn, self._lost
-        if lost and turn.live is None and may_continue(turn.prompt, lost.prompt_tokens, lost.prompt_tokens):
-            return Loss(reached(lost), "prefill", [self._death])
+        if (
+            lost
+            and turn.live is None
+            and turn.may_follow(lost)
+            and may_continue(turn.prompt, lost.prompt_tokens, lost.prompt_tokens)
+        ):
+            return Loss(lost.reached_tokens, "prefill", [self._death])
         return None
 
     def total_counts(self, period: Period) -> FindingCounts:

@@ -4,14 +4,11 @@ from abc import abstractmethod
 from collections import deque
 from dataclasses import dataclass
 
-from ds4ctl.api.events import RequestEvent
 from ds4ctl.doctor.context import Context, Diagnosis
-from ds4ctl.doctor.conversations import LEAST_LOSS, Turn
 from ds4ctl.doctor.counts import FindingCounts, Line, Period
 from ds4ctl.doctor.detector import Detector
+from ds4ctl.doctor.turns import LEAST_LOSS, SLACK, Turn
 
-SLACK = 16
-"""Tokenizing again moves a boundary by a few tokens."""
 _USUAL_GROWTH = 0.15
 _ONE_MESSAGE_TOKENS = 2048
 
@@ -54,11 +51,6 @@ class LostConversation(Detector):
     def passes_threshold(self, counts: FindingCounts, period: Period) -> bool:
         """It matters only through the tokens that it costs."""
         return False
-
-
-def reached(request: RequestEvent) -> int:
-    """The length of the conversation in memory, as of the request's last line."""
-    return Turn.from_request(request, None, has_failed=False).reached
 
 
 def may_continue(prompt: int, earlier_prompt: int, earlier_length: int) -> bool:

@@ -4,11 +4,11 @@ from collections import deque
 
 from ds4ctl.api import events as ev
 from ds4ctl.doctor.context import Context, Diagnosis
-from ds4ctl.doctor.conversations import LEAST_LOSS
 from ds4ctl.doctor.counts import Charge, FindingCounts, Line, Period
-from ds4ctl.doctor.detectors.lost_conversation import SLACK, Loss, LostConversation
+from ds4ctl.doctor.detectors.lost_conversation import Loss, LostConversation
 from ds4ctl.doctor.detectors.wording import newer_build
 from ds4ctl.doctor.server_setup import ServerSetup
+from ds4ctl.doctor.turns import LEAST_LOSS, SLACK
 from ds4ctl.units import counted
 
 _FORCED = "forced </think>"
@@ -52,7 +52,12 @@ class ServerRepairedReply(LostConversation):
         turn = diagnosis.classification.turn
         for request, note in list(self._ended)[-self.context.setup.slots :]:
             is_next_turn = turn.prompt > request.prompt_tokens and not self._client_edits_replies
-            if note and is_next_turn and _parts_in_reply(request, turn.live, turn.common):
+            if (
+                note
+                and is_next_turn
+                and turn.may_follow(request)
+                and _parts_in_reply(request, turn.live, turn.common)
+            ):
                 form = next((form for form in (_FORCED, _SECOND_TRY) if form in note.message), "")
                 return Loss(turn.common or 0, form, [Line(note.time, note.message)])
         return None

@@ -1,7 +1,7 @@
 """The finding about a prompt that is sent again, as after a client's timeout, and prefilled again."""
 
 from ds4ctl.clients.table import Purpose
-from ds4ctl.doctor.client_advice import advice_for, settings_advice
+from ds4ctl.doctor.client_advice import advice_for, named, settings_advice
 from ds4ctl.doctor.context import Diagnosis
 from ds4ctl.doctor.counts import FindingCounts, Period
 from ds4ctl.doctor.detector import Detector
@@ -29,7 +29,8 @@ class RepeatedPrompt(Detector):
         return counts.count > 0 and counts.forms["over-cold-limit"] * 4 >= period.turns
 
     def summary(self, counts: FindingCounts, period: Period) -> str:
-        return f"A prompt was sent again and not reused ({counted(counts.count, 'time')})"
+        by = f" by {named(counts.clients)}" if counts.clients else ""
+        return f"A prompt was sent again{by} and not reused ({counted(counts.count, 'time')})"
 
     def remedy(self, counts: FindingCounts, period: Period, setup: ServerSetup) -> str:
         remedy = (
@@ -38,5 +39,5 @@ class RepeatedPrompt(Detector):
         )
         # The four clients' timeouts are too many to list when it is not known which one it was.
         return (
-            remedy + advice_for(period.clients, settings_advice(Purpose.WAIT)) if period.clients else remedy
+            remedy + advice_for(counts.clients, settings_advice(Purpose.WAIT)) if counts.clients else remedy
         )

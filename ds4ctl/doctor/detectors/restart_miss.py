@@ -2,11 +2,11 @@
 
 from ds4ctl.api import events as ev
 from ds4ctl.doctor.context import Context, Diagnosis
-from ds4ctl.doctor.conversations import TINY_PROMPT
 from ds4ctl.doctor.counts import FindingCounts, Line, Period
-from ds4ctl.doctor.detectors.lost_conversation import Loss, LostConversation, may_continue, reached
+from ds4ctl.doctor.detectors.lost_conversation import Loss, LostConversation, may_continue
 from ds4ctl.doctor.detectors.wording import newer_build
 from ds4ctl.doctor.server_setup import ServerSetup
+from ds4ctl.doctor.turns import TINY_PROMPT
 from ds4ctl.units import counted
 
 _MOST_SAVED = 64
@@ -35,7 +35,7 @@ class RestartMiss(LostConversation):
         match event:
             case ev.StoreEvent(reason="shutdown", tokens=int(tokens)):
                 last = self._last
-                is_its_own = last and last.prompt_tokens <= tokens <= reached(last) + TINY_PROMPT
+                is_its_own = last and last.prompt_tokens <= tokens <= last.reached_tokens + TINY_PROMPT
                 # A client that was changing its history would have missed without a restart too.
                 if not (last and is_its_own and last.cause == "history-rewritten"):
                     self._saved = [*self._saved, (event, last if is_its_own else None)][-_MOST_SAVED:]
@@ -71,6 +71,8 @@ class RestartMiss(LostConversation):
             return None
         for store, last in self._saved:
             tokens = store.tokens or 0
+            if not turn.may_follow(last):
+                continue
             has_cold_checkpoint = last is not None and self._cold_stored_at >= last.started_at
             if has_cold_checkpoint and not (turn.cached or self._has_smaller_context):
                 continue  # Its opening was not found either, so this is another conversation.

@@ -1,12 +1,12 @@
 """The finding about conversations that push each other out of the server's memory."""
 
 from ds4ctl.clients.table import Purpose
-from ds4ctl.doctor.client_advice import advice_for, settings_advice
+from ds4ctl.doctor.client_advice import advice_for, named, settings_advice
 from ds4ctl.doctor.context import Diagnosis
-from ds4ctl.doctor.conversations import Classification
 from ds4ctl.doctor.counts import FindingCounts, Period
 from ds4ctl.doctor.detector import Detector
 from ds4ctl.doctor.server_setup import ServerSetup
+from ds4ctl.doctor.turns import Classification
 from ds4ctl.units import counted
 
 # A conversation that comes back after a longer time was not competing for the slot.
@@ -41,11 +41,13 @@ class SlotStealing(Detector):
 
     def summary(self, counts: FindingCounts, period: Period) -> str:
         displacer = "a side request" if _is_by_side_requests(counts) else "another one"
+        if counts.clients:
+            displacer += f" of {named(counts.clients)}"
         return f"A conversation came back after {displacer} took its slot ({counted(counts.count, 'time')})"
 
     def remedy(self, counts: FindingCounts, period: Period, setup: ServerSetup) -> str:
         if _is_by_side_requests(counts):
-            switches = advice_for(period.clients, _FOR_SIDE_REQUESTS)
+            switches = advice_for(counts.clients, _FOR_SIDE_REQUESTS)
             return f"Turn off side requests, such as titles, or send them to another server.{switches}"
         if setup.fills_empty_slots:
             add = setup.how_to_add_flag(f"--batched-session {setup.slots + 1}")

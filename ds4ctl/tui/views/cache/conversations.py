@@ -1,16 +1,16 @@
 """The checkpoints grouped as conversations, each with the client that sent it."""
 
-from collections import Counter, defaultdict, deque
-from collections.abc import Iterable, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from ds4ctl.api.cache import CacheEntry
-from ds4ctl.api.events import Event, HitEvent, ProxiedEvent, RequestEvent, StoreEvent
+from ds4ctl.api.events import RequestEvent
+from ds4ctl.api.status import product_name
 from ds4ctl.ledger.reader import LedgerReader
+from ds4ctl.requests.checkpoints import KINDS, stores_by_request
 
 _RECENT_EVENTS = 5000
-# The log's stamps are whole seconds, and the proxy sees a reply end a moment before or after the log does.
-_SECONDS_EARLIER, _SECONDS_LATER = 0.5, 2
 
 
 @dataclass(frozen=True)
@@ -61,31 +61,12 @@ def group_files(downwards: Sequence[CacheEntry]) -> dict[str, Conversation]:
 
 
 def read_clients(ledger: LedgerReader) -> dict[str, str]:
-    return clients_by_file(ledger.events(_RECENT_EVENTS, kinds=("request", "proxied", "store", "hit")))
-
-
-def clients_by_file(events: Iterable[Event]) -> dict[str, str]:
-    """Only the proxy knows the client, and only the log the file, so their requests are paired by time."""
-    events = list(events)
-    answers = deque(event for event in events if isinstance(event, ProxiedEvent) and event.status == 200)
-    clients: dict[str, str] = {}
-    files: list[str] = []
-    client = None
-    for event in events:
-        match event:
-            case StoreEvent(file=str(name), reason="evict" | "shutdown"):
-                # This saves the conversation of the request before.
-                if client:
-                    clients[name] = client
-            case StoreEvent(file=str(name)) | HitEvent(file=str(name)):
-                files.append(name)
-            case RequestEvent():
-                while answers and answers[0].time < event.time - _SECONDS_EARLIER:
-                    answers.popleft()
-                has_answer = answers and answers[0].time < event.time + _SECONDS_LATER
-                client = answers.popleft().client if has_answer and not event.is_verification else None
-                if client:
-                    client = client.partition("/")[0]
-                    clients |= dict.fromkeys(files, client)
-                files.clear()
-    return clients
+    events = ledger.events(_RECENT_EVENTS, KINDS)
+    stores = stores_by_request(events)
+    return {
+        file: product_name(request.client)
+        for request in events
+        if isinstance(request, RequestEvent) and request.client
+        for file in (request.file, *(store.file for store in stores.get(request.id, ())))
+        if file
+    }

@@ -8,7 +8,14 @@ from textual.content import Content
 
 from ds4ctl.api.events import Event, RequestEvent
 from ds4ctl.api.findings import Finding
-from ds4ctl.tui.views.ledger.request_rows import ORDINARY_CAUSES, OpenRequest, has_failed, is_slow, remark
+from ds4ctl.tui.views.ledger.request_rows import (
+    ORDINARY_CAUSES,
+    OpenRequest,
+    failure_of,
+    has_failed,
+    is_slow,
+    remark,
+)
 from ds4ctl.tui.wording import ACCENT, BAD, MUTED, WARN, fields, lines, number, remedy_on_screen, words
 from ds4ctl.units import counted, format_duration, format_share, format_size
 
@@ -82,10 +89,10 @@ def _cause_lines(request: RequestEvent, findings: list[Finding]) -> list[Content
         return [_GAP, words(remark(request)[0], f"bold {ACCENT}")]
     shown = []
     if has_failed(request):
-        shown += [_GAP, words(f"✖ {request.error or request.outcome}", f"bold {BAD}")]
+        shown += [_GAP, words(f"✖ {failure_of(request)}", f"bold {BAD}")]
     cause = request.cause
     if cause and cause in ORDINARY_CAUSES:
-        shown += [_GAP, words(f"◆ {cause}", "bold"), words(ORDINARY_CAUSES[cause])]
+        shown += [_GAP, words(f"◆ {request.cause_in_words}", "bold"), words(ORDINARY_CAUSES[cause])]
     elif cause:
         lost = request.seconds_lost
         cost = f": about {format_duration(lost)} lost" if lost else ""
@@ -108,12 +115,16 @@ def _request_facts(request: RequestEvent) -> list[tuple[str, str]]:
 
     output = None if request.output_tokens is None else counted(request.output_tokens, "token")
     facts = {
+        "Client": request.client,
         "Started": _moment(request.started_at),
+        "Wait": duration(request.wait_seconds),
         "Load": duration(request.load_seconds),
         "Prefill": at_speed(duration(request.prefill_seconds), request.prefill_speed),
         "Output": at_speed(output, request.decode_speed),
-        "Total": duration(request.seconds),
+        "Total": duration(request.total_seconds or request.seconds),
         "Outcome": _OUTCOMES.get(request.outcome or "", request.outcome),
+        "Request": request.request_id,
+        "Conversation": request.conversation,
         "Checkpoint": request.file,
         "Build": request.build,
     }

@@ -6,7 +6,7 @@ import msgspec
 from msgspec.structs import asdict
 
 from ds4ctl.api.events import GOOD_OUTCOMES, RequestEvent
-from ds4ctl.api.status import RunningRequest
+from ds4ctl.api.status import RunningRequest, product_name
 from ds4ctl.tui.widgets.event_rows import time_cell
 from ds4ctl.tui.widgets.table import Column
 from ds4ctl.tui.wording import number
@@ -14,12 +14,13 @@ from ds4ctl.units import format_duration, format_share
 
 _SLOW_PREFILL_SECONDS = 10
 ORDINARY_CAUSES = {
+    "queued": "Most of the time went on waiting behind other requests.",
+    "held": "Most of the time went on waiting for the server to start or to wake.",
     "long-prompt": "The prompt had much new text, which no cache could have held.",
     "long-reply": "Most of the time went on writing the reply.",
     "slow-prefill": "Prefill ran far below its usual speed. Look for other load on the GPU, or for swapping.",
 }
 _SOURCES = {"live": ("memory", "good"), "disk": ("disk", "accent"), "cold": ("cold", "warn")}
-_BAR = 6
 
 
 class OpenRequest(RequestEvent, kw_only=True):
@@ -38,13 +39,13 @@ def is_slow(request: RequestEvent) -> bool:
 
 
 def has_failed(request: RequestEvent) -> bool:
-    return not isinstance(request, OpenRequest) and request.outcome not in GOOD_OUTCOMES
+    return not isinstance(request, OpenRequest) and (
+        request.outcome not in GOOD_OUTCOMES or request.client_left
+    )
 
 
-def bar(part: int, whole: int, width: int) -> str:
-    """The bar is empty only if `part` is 0, and full only if `part` is very nearly `whole`."""
-    filled = min(max(int(width * part / whole + 0.25), 1 if part else 0), width) if whole else 0
-    return "━" * filled + "·" * (width - filled)
+def failure_of(request: RequestEvent) -> str | None:
+    return request.error or ("the client left" if request.client_left else request.outcome)
 
 
 def source(request: RequestEvent) -> tuple[str, str]:
@@ -52,9 +53,8 @@ def source(request: RequestEvent) -> tuple[str, str]:
 
 
 def _cached(request: RequestEvent) -> tuple[str, str]:
-    cached, prompt = request.cached_tokens, request.prompt_tokens
-    tone = source(request)[1] if cached else "muted"
-    return f"{bar(cached, prompt, _BAR)} {format_share(cached, prompt):>4}", tone
+    cached = request.cached_tokens
+    return format_share(cached, request.prompt_tokens), source(request)[1] if cached else "muted"
 
 
 def _duration(request: RequestEvent, seconds: float | None) -> tuple[str, str]:
@@ -63,11 +63,21 @@ def _duration(request: RequestEvent, seconds: float | None) -> tuple[str, str]:
     return format_duration(seconds), "warn" if is_slow(request) else "plain"
 
 
+def _wait(request: RequestEvent) -> tuple[str, str]:
+    seconds = request.wait_seconds or 0
+    return format_duration(seconds) if seconds >= 0.1 else "", "warn" if request.cause in (
+        "queued",
+        "held",
+    ) else "muted"
+
+
 def _figure(value: float | None) -> tuple[str, str]:
     return number(value), "muted"
 
 
 def remark(request: RequestEvent) -> tuple[str, str]:
+    if isinstance(request, OpenRequest) and request.client_left:
+        return "▸ its client left", "warn"
     if isinstance(request, OpenRequest) and request.phase == "prefill":
         new = request.uncached_tokens
         done, speed = request.prefilled_tokens, request.prefill_speed
@@ -77,12 +87,12 @@ def remark(request: RequestEvent) -> tuple[str, str]:
         return "▸ generating", "accent"
     cause, lost = request.cause, request.seconds_lost
     if has_failed(request):
-        parts = (request.error or request.outcome, cause)
+        parts = (failure_of(request), cause)
         return f"✖ {', '.join(filter(None, parts))}", "bad"
     if request.is_verification:
         return "ds4ctl's verification", "muted"
     if cause in ORDINARY_CAUSES:
-        return f"◆ {cause}", "plain"
+        return f"◆ {request.cause_in_words}", "plain"
     if cause:
         return f"▲ {cause}" + (f" +{format_duration(lost)}" if lost else ""), "warn"
     return ("◆ long prefill", "plain") if is_slow(request) else ("", "plain")
@@ -91,15 +101,21 @@ def remark(request: RequestEvent) -> tuple[str, str]:
 def request_columns(clock: Callable[[], float]) -> list[Column[RequestEvent]]:
     return [
         Column("Time", 8, lambda request: time_cell(request, clock())),
-        Column("Source", 6, source),
+        Column("Client", 10, lambda request: product_name(request.client or "")),
+        Column("Source", 6, source, min_table_width=90),
         Column("Prompt", 7, lambda request: number(request.prompt_tokens), right=True),
-        Column("Cached", _BAR + 5, _cached),
+        Column("Cached", 6, _cached, right=True),
+        Column("Wait", 6, _wait, right=True),
         Column("Prefill", 7, lambda request: _duration(request, request.prefill_seconds), right=True),
-        Column("In t/s", 6, lambda request: _figure(request.prefill_speed), right=True, min_table_width=130),
-        Column("Output", 6, lambda request: _figure(request.output_tokens), right=True, min_table_width=110),
-        Column("Out t/s", 7, lambda request: _figure(request.decode_speed), right=True, min_table_width=130),
+        Column("In t/s", 6, lambda request: _figure(request.prefill_speed), right=True, min_table_width=135),
+        Column("Output", 6, lambda request: _figure(request.output_tokens), right=True, min_table_width=115),
+        Column("Out t/s", 7, lambda request: _figure(request.decode_speed), right=True, min_table_width=135),
         Column(
-            "Total", 7, lambda request: _duration(request, request.seconds), right=True, min_table_width=96
+            "Total",
+            7,
+            lambda request: _duration(request, request.total_seconds or request.seconds),
+            right=True,
+            min_table_width=100,
         ),
         Column("Why slow", None, remark),
     ]

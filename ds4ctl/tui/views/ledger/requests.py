@@ -35,7 +35,7 @@ _LISTS = (
 
 class RequestsView(LedgerView[RequestEvent]):
     NAME = "Requests"
-    FILTER_HINT = "source, cause, tokens, outcome, checkpoint or build"
+    FILTER_HINT = "client, source, cause, tokens, outcome, checkpoint or build"
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("d", "diff", "Where it parted", tooltip="This shows prompt text", id="requests.diff")
     ]
@@ -50,7 +50,11 @@ class RequestsView(LedgerView[RequestEvent]):
 
     def diff_of(self, row: RequestEvent) -> Callable[[], None] | None:
         # The list goes on moving under the details, so the key keeps to the row that they show.
-        return partial(self._show_diff, row) if row.live_tokens else None
+        return (
+            partial(self._show_diff, row)
+            if row.live_tokens or (row.follows and row.source != "live")
+            else None
+        )
 
     def action_diff(self) -> None:
         if request := self.table.current:
@@ -68,10 +72,18 @@ class RequestsView(LedgerView[RequestEvent]):
         diff = await asyncio.to_thread(explain_miss, request, events, await feed.cache())
         if isinstance(diff, str):
             return lines(*token_summary(request), words(""), words(diff))
-        sides = words("A is the conversation that was in memory, and B is this prompt.", MUTED)
+        sides = words("A is the conversation as it was before, and B is this prompt.", MUTED)
         return lines(*token_summary(request), words(""), sides, describe_diff(diff))
 
 
 def _searched_text(request: RequestEvent) -> str:
-    facts = (request.prompt_tokens, request.outcome, request.file, request.build)
+    facts = (
+        request.client,
+        request.request_id,
+        request.conversation,
+        request.prompt_tokens,
+        request.outcome,
+        request.file,
+        request.build,
+    )
     return " ".join((source(request)[0], remark(request)[0], *(str(fact) for fact in facts if fact)))

@@ -10,7 +10,7 @@ from textual.geometry import Size
 from ds4ctl.api.events import GOOD_OUTCOMES, Event, ProxiedEvent, RequestEvent
 from ds4ctl.api.findings import Finding
 from ds4ctl.api.host import Gpu, HostReading
-from ds4ctl.api.status import RunningRequest, Status, model_label
+from ds4ctl.api.status import RunningRequest, Status, model_label, product_name
 from ds4ctl.ledger.speeds import LEAST_PREFILLED
 from ds4ctl.ledger.timeline import Bucket, Timeline
 from ds4ctl.tui.feeds.feed import Outage
@@ -185,7 +185,13 @@ def _activity_line(status: Status, now: float, width: int, usual_speed: float | 
     source = f"{format_share(cached, prompt)} {_SOURCES[request.source]}" if cached else "cold"
     # The server logs nothing about the requests in its own queue.
     waiting = held + max(sent - len(requests), 0)
-    rest = (waiting and f"{waiting} waiting", len(requests) > 1 and f"{len(requests) - 1} more", source)
+    client = request.client and product_name(request.client) + (" has left" if request.client_left else "")
+    rest = (
+        client,
+        waiting and f"{waiting} waiting",
+        len(requests) > 1 and f"{len(requests) - 1} more",
+        source,
+    )
     age = f"{_age(now - request.started_at)} so far"
     if request.phase != "prefill":
         made = request.output_tokens and f" {counted(request.output_tokens, 'token')}"

@@ -1,0 +1,95 @@
+"""With the proxy, a finding goes by what the client really sent, and names that client."""
+
+import pytest
+
+from ds4ctl.doctor.analyzer import Analyzer
+from tests.doctor.test_findings import Log, events_of, eviction, store
+
+CLAUDE, CODEX, PI = "claude-cli/2.1", "codex_cli_rs/0.1", "pi/1"
+
+
+def analyze(log, *records):
+    """Each record is a request's client, conversation and change, and perhaps more of its fields."""
+    events, last = events_of(log.text), {}
+    requests = [event for event in events if event.kind == "request"]
+    for number, (request, record) in enumerate(zip(requests, records, strict=True)):
+        request.client, request.conversation, request.change, *more = record
+        request.request_id, request.follows = str(number), last.get(request.conversation)
+        for name, value in (more[0] if more else {}).items():
+            setattr(request, name, value)
+        last[request.conversation] = request.request_id
+    analyzer = Analyzer()
+    requests = [event for event in map(analyzer.analyze, events) if event.kind == "request"]
+    return requests, {finding.id: finding for finding in analyzer.findings()}
+
+
+def test_a_rewrite_behind_another_agent_is_found_and_only_its_client_is_advised():
+    log = Log().turn(20000).turn(9000, common=1).turn(21000, common=1)
+    requests, found = analyze(log, (CODEX, "a", None), (PI, "b", None), (CODEX, "a", "tools"))
+    assert requests[2].cause == "history-rewritten"
+    finding = found["history-rewritten"]
+    assert "codex_cli_rs changed the tools" in finding.summary
+    assert "In Codex" in finding.remedy and "In pi" not in finding.remedy
+
+
+def test_clients_that_only_append_are_not_blamed_for_a_lost_checkpoint():
+    log, lengths = Log().turn(20000), {"a": 20000, "b": 19900}
+    records = [(CLAUDE, "a", None)]
+    for number, name in enumerate("bababa"):
+        lengths[name] += 500
+        gone = [store(log.live), eviction(log.live)]
+        log.turn(lengths[name], common=12000, before=gone)
+        records.append((CLAUDE, name, "appended" if number else None))
+    requests, found = analyze(log, *records)
+    assert list(found) == ["early-eviction"]
+    assert {each.cause for each in requests[2:]} == {"early-eviction"}
+
+
+@pytest.mark.parametrize("change", ["reply", "history", "appended"])
+@pytest.mark.parametrize(("has_left", "cause"), [(True, "interrupted-turn"), (False, "long-prompt")])
+def test_the_turn_after_a_reply_that_ended_early_is_not_the_historys_fault(change, has_left, cause):
+    log = Log().turn(20000)
+    log.say("chat ctx=20100..20500:400 prompt start", "chat ctx=20100..20500:400 prompt done 1.0s")
+    log.live = 20520
+    log.turn(20600, common=20450)
+    stopped = (CLAUDE, "a", "appended", {"client_left": has_left})
+    requests, found = analyze(log, (CLAUDE, "a", None), stopped, (CLAUDE, "a", change))
+    assert requests[2].cause == cause
+    assert "history-rewritten" not in found
+
+
+@pytest.mark.parametrize(("is_resent", "cause"), [(True, "long-prompt"), (False, "repeated-prompt")])
+def test_only_a_clients_own_retry_is_a_repeated_prompt(is_resent, cause):
+    log = Log().turn(20000).turn(20000, common=20000)
+    again = (PI, "a", "repeated", {"request_id": "0"} if is_resent else {})
+    assert analyze(log, (PI, "a", None), again)[0][1].cause == cause
+
+
+def test_the_client_that_took_the_slot_is_named():
+    log, records = Log().turn(20000), [(PI, "a", None)]
+    for number in range(4):
+        log.turn(300, common=1).turn(20500 + 500 * number, common=1)
+        records += [(CLAUDE, f"title {number}", None), (PI, "a", "appended")]
+    finding = analyze(log, *records)[1]["slot-stealing"]
+    assert "a side request of claude-cli" in finding.summary
+    assert "In Claude Code" in finding.remedy and "In pi" not in finding.remedy
+
+
+@pytest.mark.parametrize(
+    ("waits", "words"),
+    [
+        ({"queued_seconds": 48, "behind": (CODEX,)}, "queued behind codex_cli_rs"),
+        ({"held_seconds": 8}, "held"),
+        ({"queued_seconds": 1}, ""),
+    ],
+)
+def test_a_long_wait_is_a_cause(waits, words):
+    assert analyze(Log().turn(100), (PI, "a", None, waits))[0][0].cause_in_words == words
+
+
+def test_a_bare_log_gets_guessed_conversations_that_a_later_reading_keeps():
+    events = events_of(Log().turn(20000).turn(20500).turn(700, common=1).text)
+    first = [event for event in map(Analyzer().analyze, events) if event.kind == "request"]
+    names = [each.conversation for each in first]
+    assert names[0] == names[1] != names[2] and all(name.startswith("guess-") for name in names)
+    assert [each.conversation for each in map(Analyzer().analyze, first[1:])] == names[1:]
