@@ -39,6 +39,15 @@ class Conversations(Guesser):
                 left.displacer = turn
         turn.first_prompt = turn.prompt
         classified = _judge(turn, own)
+        last = self._turns[-1] if self._turns else None
+        if (
+            not own
+            and last
+            and (last.client, last.prompt) == (turn.client, turn.prompt)
+            and (turn.common or 0) >= turn.prompt - SLACK
+        ):
+            # To the proxy, the same opening again is another conversation. The log shows what it cost.
+            classified = Classification(turn, "repeat", turn.prompt, earlier=last)
         remember(self._known, turn.conversation, _Conversation(turn))
         self._stored.clear()
         self._turns.append(turn)

@@ -82,17 +82,15 @@ def test_a_slower_build_is_a_finding_until_it_is_rolled_back(node):
     assert node.json("doctor")["findings"] == []
 
 
-def test_show_text_prefers_the_rewrite_to_later_changes_of_conversation(node):
+def test_show_text_compares_a_prompt_with_its_own_conversation_and_leaves_out_side_requests(node):
     node.up()
+    talk = Conversation(node.url, "-")
     for minute in range(3):
-        Conversation(node.url).say(
-            f"{filler(5000)} Now: 2026-05-21 10:0{minute} {filler(2000, 1)}", max_tokens=2
-        )
-    for seed in range(4):
-        node.ask(700, seed + 2)
-    until(lambda: len(node.events("request")) == 7 and all(event["file"] for event in node.events("store")))
-    causes = [miss["cause"] for miss in node.json("doctor", "--show-text")["misses"]]
-    assert causes == ["another-conversation", "timestamp", "timestamp"]
+        talk.messages[0]["content"] = f"{filler(5000)} Now: 2026-05-21 10:0{minute} {filler(2000, 1)}"
+        talk.say(filler(50, minute), max_tokens=2)
+        node.ask(700, minute + 2)
+    until(lambda: len(node.events("request")) == 6 and all(event["file"] for event in node.events("store")))
+    assert [miss["cause"] for miss in node.json("doctor", "--show-text")["misses"]] == ["timestamp"] * 2
 
 
 def test_a_bug_report_never_shows_text(node):
@@ -103,8 +101,10 @@ def test_a_remedy_applied_or_dismissed_closes_its_finding_and_verification_is_la
     node.set("server.args", ["--kv-cache-cold-max-tokens", "4000"])
     node.set("server.ctx", 32768)
     node.up()
+    talk = Conversation(node.url, "-")
     for minute in range(4):
-        Conversation(node.url).say(f"Now: 10:0{minute} {filler(3100 + 200 * minute)}", max_tokens=2)
+        talk.messages[0]["content"] = f"Now: 10:0{minute} {filler(3100)}"
+        talk.say(filler(200, minute), max_tokens=2)
     until(lambda: [event["cause"] for event in node.events("request")][1:] == ["history-rewritten"] * 3)
     assert "history-rewritten" in node.run("doctor", "--dismiss", "typo", expect=2).stderr
     assert "It comes back on" in node.run("doctor", "--dismiss", "history-rewritten").stdout

@@ -255,13 +255,13 @@ def test_a_real_daemons_requests_appear_and_can_be_read_after_it_has_gone(node):
         await pilot.press("2")
         await sees(pilot, "No requests yet")
         await to_thread(node.ask, 2996)
-        await sees(pilot, "cold      3,000", "1 listed")
+        await sees(pilot, " 0% ", "1 listed")
         await pilot.press("4", *"fffff")
         await sees(pilot, "[Restarts and alerts]", "serving: ", "http://127.0.0.1:")
 
     async def afterwards(pilot):
         await pilot.press("2")
-        await sees(pilot, "cold      3,000", "not live")
+        await sees(pilot, " 0% ", "not live")
 
     drive(Dashboard(Session(DaemonFeed(node.home, "test"))), live)
     node.run("down")

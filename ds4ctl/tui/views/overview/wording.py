@@ -183,8 +183,7 @@ def _activity_line(status: Status, now: float, width: int, usual_speed: float | 
     request = requests[0]
     cached, prompt = request.cached_tokens, request.prompt_tokens
     source = f"{format_share(cached, prompt)} {_SOURCES[request.source]}" if cached else "cold"
-    # The server logs nothing about the requests in its own queue.
-    waiting = held + max(sent - len(requests), 0)
+    waiting = len(status.waiting)
     client = request.client and product_name(request.client) + (" has left" if request.client_left else "")
     rest = (
         client,
