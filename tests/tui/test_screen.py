@@ -242,7 +242,7 @@ def test_new_events_and_a_reconnection_leave_the_reader_in_place():
     drive(dashboard(feed), scenario, (80, 40))
 
 
-@pytest.mark.parametrize("size", variants((1, 1), (20, 5), (50, 15)))
+@pytest.mark.parametrize("size", variants((1, 1), ((20, 5),), ((50, 15),)))
 def test_a_tiny_terminal_recovers_when_it_grows(size):
     async def scenario(pilot):
         await pilot.pause()
