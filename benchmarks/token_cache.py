@@ -49,8 +49,8 @@ def bodies(turns: int = TURNS) -> Iterator[bytes]:
         yield f'{{"messages": [{", ".join(messages)}]}}'.encode()
 
 
-def prompt_of(body: bytes, cut_off: bool = False) -> bytes:
-    return known_text(render(read_request(body, cut_off=cut_off), Template()))
+def prompt_of(body: bytes) -> bytes:
+    return known_text(render(read_request(body), Template()))
 
 
 def timed(count: Callable[[bytes], int]) -> tuple[float, list[int]]:
@@ -73,12 +73,12 @@ def kept_memory(tokenizer: Tokenizer) -> int:
     return kept
 
 
-def matching_milliseconds(body: bytes, cut_off: bool) -> float:
+def matching_milliseconds(body: bytes) -> float:
     checkpoints = [Checkpoint(f"{number:040x}.kv", number * 2000, 1000) for number in range(1, 201)]
     samples = []
     for _ in range(50):
         start = time.process_time()
-        prefixes(prompt_of(body, cut_off), checkpoints)
+        prefixes(prompt_of(body), checkpoints)
         samples.append(time.process_time() - start)
     return statistics.median(samples) * 1000
 
@@ -101,8 +101,7 @@ def main() -> int:
             f"At most {MOST_GROWTH_BYTES // 1024} KiB kept", f"{kept // 1024} KiB", kept <= MOST_GROWTH_BYTES
         ),
     ]
-    print(f"render and match {len(body) // 1000} KB: {matching_milliseconds(body, False):.1f} ms", end=", ")
-    print(f"cut off {matching_milliseconds(body[:-1000], True):.1f} ms")
+    print(f"render and match {len(body) // 1000} KB: {matching_milliseconds(body):.1f} ms")
     return not all(met)
 
 

@@ -22,7 +22,6 @@ class Message:
     """Its place in `messages` or `input`, from 0. None for the top-level `system` or `instructions`."""
     role: str
     text: str
-    is_whole: bool = True
     reasoning: str = ""
     calls: list[Call] = field(default_factory=list)
     passages: Sequence[Passage] = ()

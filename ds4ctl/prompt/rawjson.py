@@ -3,7 +3,6 @@
 import json
 import re
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,8 +15,7 @@ MAX_NESTING = 256
 MAX_VALUES = 1_000_000
 MAX_ENTRIES = 100_000
 
-# Deep enough for the text of a block in a tool result. Each level reads the broken value again.
-_SALVAGE_DEPTH = 6
+
 _SPACE = re.compile(r"[ \t-\r]*")
 _COLON = re.compile(r"[ \t-\r]*:[ \t-\r]*")
 _COMMA = re.compile(r"[ \t-\r]*,?[ \t-\r]*")
@@ -56,15 +54,8 @@ def minified(source: str) -> str:
 
 
 class Reader:
-    """With `cut_off`, the text may stop anywhere. A value that it stops in ends past the text's end."""
-
-    def __init__(self, text: str, cut_off: bool = False) -> None:
+    def __init__(self, text: str) -> None:
         self.text = text
-        self._cut_off = cut_off
-        self._depth = 0
-
-    def is_whole(self, entry: Entry) -> bool:
-        return entry.end <= len(self.text)
 
     def source(self, entry: Entry) -> str:
         return self.text[entry.start : entry.end]
@@ -79,9 +70,7 @@ class Reader:
         except RecursionError:
             raise _too_deep() from None
         except json.JSONDecodeError as error:
-            if not self._cut_off:
-                raise self._malformed(error.pos) from None
-            return self._salvage(at), len(self.text) + 1
+            raise self._malformed(error.pos) from None
         if end - at > 2 * MAX_NESTING:
             _check_nesting(value)
         return value, end
@@ -113,9 +102,7 @@ class Reader:
         else:
             if at < len(text):
                 return found, at + 1
-        if not self._cut_off:
-            raise self._malformed(at)
-        return found, len(text) + 1
+        raise self._malformed(at)
 
     def member(self, at: int, key: str) -> Entry:
         """The last member with this key. The object must have one."""
@@ -124,22 +111,6 @@ class Reader:
     def inside(self, entry: Entry, key: str) -> list[Entry]:
         """What that member of an object holds. The member must be an array or an object."""
         return self.entries(self.member(entry.start, key).start)[0]
-
-    def _salvage(self, at: int) -> Any:
-        opener = self.text[at : at + 1]
-        if opener == '"':
-            rest = self.text[at:]
-            if (escape := rest.rfind("\\", -6)) > 0:
-                rest = rest[:escape].rstrip("\\")
-            with suppress(json.JSONDecodeError):
-                string = _decode(rest + '"')[0]
-                return string[:-1] if "\ud800" <= string[-1:] <= "\udbff" else string
-        elif opener in ("{", "[") and self._depth < _SALVAGE_DEPTH:
-            self._depth += 1
-            entries, _ = self.entries(at)
-            self._depth -= 1
-            return {e.key: e.value for e in entries} if opener == "{" else [e.value for e in entries]
-        return None
 
     def _malformed(self, at: int) -> NotARequest:
         line, column = self.text.count("\n", 0, at) + 1, at - self.text.rfind("\n", 0, at)

@@ -16,7 +16,6 @@ TOOL_ROLES = ("tool", "function")
 _RESULT_END = "</tool_result>"
 _PARAMETER_END = f"</{DSML}parameter>"
 _CALLS_START, _CALLS_END, _CALL_END = f"\n\n<{DSML}tool_calls>", f"</{DSML}tool_calls>", f"</{DSML}invoke>"
-_TAG_START = re.compile(r"(?:<|&[a-z;]*+)[/a-z_]{0,12}\Z")
 _LONE_HIGH_SURROGATE = re.compile("[\ud800-\udbff]")
 _INVALID_BYTES = re.compile("([\udc80-\udcff]+)")
 
@@ -42,7 +41,6 @@ class Part(NamedTuple):
 
 
 def render(request: ChatRequest, template: Template, ctx: int | None = None) -> list[Part]:
-    """For a cut-off request, the start of the prompt, provided that no field after the cut changes it."""
     if not template.has_late_rules:
         earlier = request.earlier_thinking
         request = request._replace(thinking=earlier.is_on, wants_max_effort=earlier.is_max)
@@ -76,11 +74,8 @@ def _parts(request: ChatRequest, template: Template, ctx: int | None, encode: _E
             yield fixed("preamble", template.preamble and gap + template.preamble)
             for number, tool in enumerate(request.tools):
                 yield Part("tool", tool.name, number, encode("\n" + tool.schema if number else tool.schema))
-            if request.cut_in != "tools":
-                yield fixed("closing", template.closing)
+            yield fixed("closing", template.closing)
             gap = "\n\n"
-        if section == request.cut_in:
-            return
     yield from _turns(request, template, encode)
 
 
@@ -92,7 +87,6 @@ def _turns(request: ChatRequest, template: Template, encode: _Encode) -> list[Pa
     last_question = next(
         (at for at in reversed(range(len(turns))) if turns[at].role in ("user", *TOOL_ROLES)), -1
     )
-    goes_on = request.cut_in == "messages"
     reply_due = after_result = False
     found = list[Part]()
     for at, turn in enumerate(turns):
@@ -100,25 +94,20 @@ def _turns(request: ChatRequest, template: Template, encode: _Encode) -> list[Pa
         if role == "user":
             text, reply_due, after_result = _USER + encode(content), True, False
         elif role == "assistant":
-            keeps_reasoning = request.thinking and (uses_tools or (at > last_question and not goes_on))
+            keeps_reasoning = request.thinking and (uses_tools or at > last_question)
             is_blank = template.has_late_rules and not turn.reasoning.strip(string.whitespace)
             reasoning = "" if is_blank else turn.reasoning
             opening = _ASSISTANT + _THINK + encode(reasoning) if keeps_reasoning else _ASSISTANT
-            text = encode(content)
-            if turn.is_whole:
-                calls = encode(_calls(turn.calls, template)) if turn.calls else b""
-                text = b"".join((opening + _THOUGHT if reply_due else b"", text, calls, _END))
-            elif reply_due:
-                # The reasoning of a message that is cut off may be still to come.
-                text = opening if keeps_reasoning else opening + _THOUGHT + text
+            calls = encode(_calls(turn.calls, template)) if turn.calls else b""
+            text = b"".join((opening + _THOUGHT if reply_due else b"", encode(content), calls, _END))
             reply_due = after_result = False
         elif role in TOOL_ROLES:
-            text = (b"" if after_result else _USER) + encode(_result(content, template, turn.is_whole))
+            text = (b"" if after_result else _USER) + encode(_result(content, template))
             reply_due = after_result = True
         else:
             text = b""
         found.append(Part("message", role, turn.number, text))
-    if reply_due and not goes_on:
+    if reply_due:
         found.append(Part("template", "reply", None, _ASSISTANT + (_THINK if request.thinking else _THOUGHT)))
     return found
 
@@ -126,21 +115,12 @@ def _turns(request: ChatRequest, template: Template, encode: _Encode) -> list[Pa
 def _content(message: Message, template: Template) -> str:
     if not message.passages:
         return message.text
-    last = len(message.passages) - 1
-    return "".join(
-        [
-            _result(text, template, message.is_whole or at < last) if is_result else text
-            for at, (text, is_result) in enumerate(message.passages)
-        ]
-    )
+    return "".join(_result(text, template) if is_result else text for text, is_result in message.passages)
 
 
-def _result(text: str, template: Template, is_whole: bool) -> str:
-    if not is_whole and (tag := _TAG_START.search(text, max(len(text) - 4 * len(_RESULT_END), 0))):
-        # The text may stop inside a closing tag, which would have been escaped.
-        text = text[: tag.start()]
+def _result(text: str, template: Template) -> str:
     text = _entities(text) if template.escapes_results else _escaped(text, _RESULT_END, template)
-    return f"<tool_result>{text}{_RESULT_END if is_whole else ''}"
+    return f"<tool_result>{text}{_RESULT_END}"
 
 
 def _calls(calls: Sequence[Call], template: Template) -> str:

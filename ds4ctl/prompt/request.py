@@ -1,6 +1,5 @@
 """An OpenAI chat, Anthropic messages or Responses body, reduced to what the server puts in the prompt."""
 
-import codecs
 import re
 from typing import Any, NamedTuple
 
@@ -46,26 +45,24 @@ class ChatRequest(NamedTuple):
     images: int
     is_utf8: bool
     """If the body is not UTF-8, its strings hold the invalid bytes as surrogates."""
-    cut_in: str | None
-    """The field in which a cut-off body stops. `input` counts as `messages`."""
 
 
-def read_request(body: bytes, api: str | None = None, cut_off: bool = False) -> ChatRequest:
-    """Without `api`, the body's fields decide. With `cut_off`, as much is read as has arrived."""
+def read_request(body: bytes, api: str | None = None) -> ChatRequest:
+    """Without `api`, the body's fields decide."""
     check_size(body)
     try:
-        text, is_utf8 = codecs.utf_8_decode(body, "strict", not cut_off)[0], True
+        text, is_utf8 = body.decode(), True
     except UnicodeDecodeError:
         text, is_utf8 = body.decode(errors="surrogateescape"), False
-    reader = Reader(text, cut_off)
+    reader = Reader(text)
     entries = _top_level(reader)
     fields = {entry.key: entry.value for entry in entries}
     offered = [] if fields.get("tools") is None else fields["tools"]
-    if api == RESPONSES or (api is None and _is_responses(fields, cut_off)):
-        api, (messages, loaded_tools) = RESPONSES, _responses_input(reader, fields, cut_off)
+    if api == RESPONSES or (api is None and _is_responses(fields)):
+        api, (messages, loaded_tools) = RESPONSES, _responses_input(reader, fields)
         items = [item.value for item in fields["input"]] if isinstance(fields.get("input"), list) else []
     else:
-        listed = [] if cut_off and fields.get("messages") is None else fields.get("messages")
+        listed = fields.get("messages")
         if not isinstance(listed, list):
             raise _no_messages()
         items = [entry.value for entry in listed]
@@ -80,50 +77,37 @@ def read_request(body: bytes, api: str | None = None, cut_off: bool = False) -> 
     if api == ANTHROPIC:
         choice = choice.get("type") if isinstance(choice, dict) else None
     tools = [] if choice == "none" else read_tools(reader, offered) + loaded_tools
-    whole = [entry for entry in entries if reader.is_whole(entry)]
-    thinking, earlier = _thinking(whole, api, is_late=True), _thinking(whole, api, is_late=False)
-    cut_in = entries[-1].key if entries and not reader.is_whole(entries[-1]) else None
-    return ChatRequest(
-        api,
-        messages,
-        tools,
-        thinking.is_on,
-        thinking.is_max,
-        earlier,
-        _count_images(items),
-        is_utf8,
-        "messages" if cut_in == "input" else cut_in,
-    )
+    thinking, earlier = _thinking(entries, api, is_late=True), _thinking(entries, api, is_late=False)
+    images = _count_images(items)
+    return ChatRequest(api, messages, tools, thinking.is_on, thinking.is_max, earlier, images, is_utf8)
 
 
-def _is_responses(fields: dict[str, Any], cut_off: bool) -> bool:
+def _is_responses(fields: dict[str, Any]) -> bool:
     """Many JSON files have a member called `input`, so that name alone is no proof."""
     given = fields.get("input")
     if "messages" in fields or not isinstance(given, str | list):
         return False
-    if isinstance(given, list) and given and not cut_off:
+    if isinstance(given, list) and given:
         return all(isinstance(item.value, dict) for item in given) and (
             not _RESPONSES_FIELDS.isdisjoint(fields) or not {"role", "type"}.isdisjoint(given[0].value)
         )
     return len(fields) == 1 or not _RESPONSES_FIELDS.isdisjoint(fields)
 
 
-def _responses_input(
-    reader: Reader, fields: dict[str, Any], cut_off: bool
-) -> tuple[list[Message], list[Tool]]:
+def _responses_input(reader: Reader, fields: dict[str, Any]) -> tuple[list[Message], list[Tool]]:
     for key in ("previous_response_id", "conversation"):
         if fields.get(key) is not None:
             raise invalid(f"it keeps no conversations, and so does not take `{key}`")
-    if not cut_off and fields.get("tool_choice") not in (None, "auto", "none"):
+    if fields.get("tool_choice") not in (None, "auto", "none"):
         raise invalid("its `tool_choice` is neither auto nor none")
     instructions = c_string(fields.get("instructions"))
     messages = [Message(None, "system", instructions)] if instructions else []
     given = fields.get("input")
     if isinstance(given, str):
-        return [*messages, Message(None, "user", c_string(given), is_whole=not cut_off)], []
-    if not (isinstance(given, list) or cut_off):
+        return [*messages, Message(None, "user", c_string(given))], []
+    if not isinstance(given, list):
         raise invalid("`input` is neither a string nor a list")
-    read = Input(reader, given if isinstance(given, list) else [], cut_off)
+    read = Input(reader, given)
     return messages + read.messages, read.loaded_tools
 
 
@@ -210,18 +194,16 @@ def _thinking(entries: list[Entry], api: str, is_late: bool) -> Thinking:
 
 
 def _message(reader: Reader, number: int, entry: Entry, api: str) -> Message:
-    fields, is_whole = entry.value, reader.is_whole(entry)
-    role = fields.get("role", "user" if is_whole else "") if type(fields) is dict else None
+    fields = entry.value
+    role = fields.get("role", "user") if type(fields) is dict else None
     if type(role) is not str:
-        if is_whole:
-            raise invalid(f"messages[{number}] is not an object whose role is a string")
-        return Message(number, "", "", is_whole)
+        raise invalid(f"messages[{number}] is not an object whose role is a string")
     content = fields.get("content")
     if api == OPENAI:
-        calls = _openai_calls(reader, number, entry) if is_whole and fields.get("tool_calls") else []
-        return Message(number, role, _text(content), is_whole, _text(fields.get("reasoning_content")), calls)
+        calls = _openai_calls(reader, number, entry) if fields.get("tool_calls") else []
+        return Message(number, role, _text(content), _text(fields.get("reasoning_content")), calls)
     if type(content) is not list:
-        return Message(number, role, c_string(content), is_whole)
+        return Message(number, role, c_string(content))
     passages, reasoning = [], []
     for block in content:
         if type(block) is not dict:
@@ -232,9 +214,9 @@ def _message(reader: Reader, number: int, entry: Entry, api: str) -> Message:
             reasoning.append(_text(block.get("thinking")))
             if "text" in block:
                 passages.append((_text(block["text"]), False))
-    calls = _anthropic_calls(reader, entry) if is_whole and any(map(_is_call, content)) else []
+    calls = _anthropic_calls(reader, entry) if any(map(_is_call, content)) else []
     text, has_result = "".join(text for text, _ in passages), any(is_result for _, is_result in passages)
-    return Message(number, role, text, is_whole, "".join(reasoning), calls, passages if has_result else ())
+    return Message(number, role, text, "".join(reasoning), calls, passages if has_result else ())
 
 
 def _is_call(block: Any) -> bool:

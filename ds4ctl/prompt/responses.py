@@ -19,22 +19,15 @@ _PASSED_OVER = ("compaction", "context_compaction")
 
 
 class Input:
-    def __init__(self, reader: Reader, items: list[Entry], cut_off: bool) -> None:
+    def __init__(self, reader: Reader, items: list[Entry]) -> None:
         self.messages: list[Message] = []
         self.loaded_tools: list[Tool] = []
         """The tools that a search has found. The server adds them to those that the request offers."""
         self._reader = reader
         self._reasoning = ""
         for number, item in enumerate(items):
-            if reader.is_whole(item):
-                self._read(number, item)
-            else:
-                self._read_cut_off(number, item)
-        if not cut_off:
-            self._end_reasoning(len(items) - 1)
-        elif self.messages and self.messages[-1].role == "assistant":
-            # A call may be about to join this reply.
-            self.messages[-1].is_whole = False
+            self._read(number, item)
+        self._end_reasoning(len(items) - 1)
 
     def _read(self, number: int, item: Entry) -> None:
         fields = item.value
@@ -70,15 +63,6 @@ class Input:
             self.messages.append(Message(number, "tool", text))
         else:
             raise invalid(f"input[{number}] has the unknown type {kind[:40]!r}")
-
-    def _read_cut_off(self, number: int, item: Entry) -> None:
-        fields = item.value if isinstance(item.value, dict) else {}
-        if fields.get("role") == "user":
-            self._end_reasoning(number - 1)
-            content = fields.get("content")
-            parts = content if isinstance(content, list) else [content]
-            text = "".join(c_string(part.get("text") if isinstance(part, dict) else part) for part in parts)
-            self.messages.append(Message(number, "user", text, is_whole=False))
 
     def _call(self, kind: str, item: Entry) -> Call:
         name, keys = c_string(item.value.get("name")), ["arguments", "input"]

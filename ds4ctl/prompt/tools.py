@@ -21,7 +21,7 @@ class Tool(NamedTuple):
 
 
 def read_tools(reader: Reader, offered: list[Entry]) -> list[Tool]:
-    return [tool for entry in offered if reader.is_whole(entry) for tool in _tools_of(reader, entry)]
+    return [tool for entry in offered for tool in _tools_of(reader, entry)]
 
 
 def _tools_of(reader: Reader, entry: Entry) -> list[Tool]:

@@ -2,17 +2,19 @@
 
 import json
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from functools import cached_property
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 from ds4ctl.errors import BadInput
 from ds4ctl.prompt.matching import Checkpoint, prefixes
 from ds4ctl.prompt.rawjson import Reader, check_size
 from ds4ctl.prompt.render import known_text, render
-from ds4ctl.prompt.request import ANTHROPIC, OPENAI, RESPONSES, SYSTEM_ROLES, ChatRequest, read_request
+from ds4ctl.prompt.request import ANTHROPIC, OPENAI, RESPONSES, ChatRequest, read_request
 from ds4ctl.prompt.template import MAX_EFFORT_CTX, Template
+from ds4ctl.proxy.digests import digest_request
 from ds4ctl.routing.node_report import NodeReport, call_digest
 from ds4ctl.units import KIB
 
@@ -20,11 +22,8 @@ _PATHS = {OPENAI: "/v1/chat/completions", ANTHROPIC: "/v1/messages", RESPONSES: 
 _APIS = {path: api for api, path in _PATHS.items()}
 _RESULT_ID = re.compile(rb'"(?:tool_use_id|tool_call_id|call_id)"\s*:\s*"([^"\\]{1,200})"')
 # A turn that is cut off ends at another byte each time, so only its start identifies the conversation.
-_IDENTIFYING_CHARACTERS = 64 * KIB
+_IDENTIFYING_BYTES = 64 * KIB
 _TURN_MARKERS_BYTES = 40
-
-# A turn is whether it is a reply, its text, and whether the text is whole.
-_Turn = tuple[bool, str, bool]
 
 
 class CheckpointMatch(NamedTuple):
@@ -38,45 +37,41 @@ class RoutedRequest:
 
     def __init__(self, body: bytes, path: str | None = None, length: int | None = None) -> None:
         """`length` is that of the whole body, if only its start is here."""
-        self._body, self._path = body, path
         self._missing = max((length or 0) - len(body), 0)
+        self._body, cut_turn = _whole_messages(body) if self._missing else (body, b"")
+        self._path = path
         self.problem: BadInput | None = None
         self._request: ChatRequest | None = None
-        turns = list[_Turn]()
         try:
-            turns = self._read()
+            if path in (None, *_APIS):
+                self._request = read_request(self._body, _APIS.get(path or ""))
         except BadInput as error:
-            self.problem = error
-        self.digests, self.opening = _digests(turns)
-        """One digest for each turn, of all turns up to it; and how many turns come before the first reply."""
-        self.is_new = self.opening == len(turns) and not self._missing
-        self.size = self._missing + (self._rendered_size(turns) if self._request else len(body))
+            # vLLM takes bodies that ds4 refuses.
+            if not {"input", "prompt"} & self.fields.keys():
+                self.problem = error
+        read = digest_request(self.path, self._body)
+        steps = read.steps if read else []
+        # A reply's reasoning does not count, since a client may drop it later.
+        self.digests = [*accumulate((s.reply.value if s.reply else s.own for s in steps), _chained)]
+        """One digest for each step of the conversation, of all steps up to it."""
+        if cut_turn and not steps:
+            self.digests = [hash(cut_turn[:_IDENTIFYING_BYTES])]
+        self.opening = next((at for at, step in enumerate(steps) if step.reply), len(self.digests))
+        """How many steps come before the first reply."""
+        self.is_new = self.opening == len(steps) and not self._missing
+        self.size = self._missing + len(cut_turn)
         """About how many bytes the rendered prompt has."""
+        self.size += _rendered_size(self._request) if self._request else len(self._body)
         self.answers, self.needs_caller = self._last_result()
         """The digest of the id of the tool call that it answers; and whether it lacks that call."""
         self.is_exact = False
         """Whether the last `matches` could tell every checkpoint that matches."""
 
-    def _read(self) -> list[_Turn]:
-        cut_off = bool(self._missing)
-        if self._path in (None, *_APIS):
-            try:
-                self._request = read_request(self._body, _APIS.get(self._path or ""), cut_off)
-                return _chat_turns(self._request)
-            except BadInput:
-                # vLLM takes Responses bodies that ds4 refuses, so those are still followed by their items.
-                may_be_served = not self._path and {"input", "prompt"} & self.fields.keys()
-                if not may_be_served and self._path != _PATHS[RESPONSES]:
-                    raise
-        return list(_responses_turns(self.fields.get("input"), cut_off))
-
     @cached_property
     def fields(self) -> dict[str, Any]:
-        """The body as JSON, or as much of it as has arrived."""
         with suppress(BadInput, ValueError, RecursionError):
             check_size(self._body)
-            text = self._body.decode(errors="replace").lstrip()
-            fields = Reader(text, cut_off=True).value(0)[0] if self._missing else json.loads(text)
+            fields = json.loads(self._body.decode(errors="replace"))
             return fields if isinstance(fields, dict) else {}
         return {}
 
@@ -91,14 +86,6 @@ class RoutedRequest:
         if self._request:
             return _PATHS[self._request.api]
         return "/v1/responses" if "input" in self.fields else "/v1/completions"
-
-    def _rendered_size(self, turns: list[_Turn]) -> int:
-        assert self._request
-        return (
-            sum([len(text.encode(errors="replace")) for _, text, _ in turns])
-            + sum([len(message.text) for message in self._request.messages if message.role in SYSTEM_ROLES])
-            + sum(len(tool.schema) for tool in self._request.tools)
-        )
 
     def _last_result(self) -> tuple[str | None, bool]:
         at = len(self._body)
@@ -151,45 +138,35 @@ class RoutedRequest:
         return found
 
 
-def _chat_turns(request: ChatRequest) -> list[_Turn]:
-    """The turns lack the system text, tools and reasoning, which a cut or a client may leave out."""
-    return [
-        (
-            message.role == "assistant",
-            message.text + "".join(value for _, arguments in message.calls for _, value, _ in arguments),
-            message.is_whole,
-        )
-        for message in request.messages
-        if message.role not in SYSTEM_ROLES
-    ]
+def _whole_messages(start: bytes) -> tuple[bytes, bytes]:
+    """The start of a body as valid JSON that ends with its last whole message or field, and the rest."""
+    # In Latin-1 a character is a byte, so the reader's positions are offsets.
+    reader, end, closer = Reader(start.decode("latin-1")), 0, b""
+
+    def read_message(_key: str, at: int) -> tuple[None, int]:
+        nonlocal end, closer
+        end, closer = reader.value(at)[1], b"]}"
+        return None, end
+
+    def read_field(key: str, at: int) -> tuple[None, int]:
+        nonlocal end, closer
+        is_list = key in ("messages", "input") and start.startswith(b"[", at)
+        end, closer = (reader.entries(at, read_message) if is_list else reader.value(at))[1], b"}"
+        return None, end
+
+    with suppress(BadInput):
+        if start.startswith(b"{", first := reader.after_space(0)):
+            reader.entries(first, read_field)
+    return start[:end] + closer, start[end:]
 
 
-def _responses_turns(items: Any, cut_off: bool) -> Iterator[_Turn]:
-    items = [{"content": items}] if isinstance(items, str) else items
-    for number, item in enumerate(items if isinstance(items, list) else (), 1):
-        if isinstance(item, dict) and item.get("role") not in SYSTEM_ROLES:
-            kind = str(item.get("type"))
-            is_reply = item.get("role") == "assistant" or kind.endswith("_call")
-            if kind != "reasoning":
-                yield is_reply, "".join(_strings(item)), not cut_off or number < len(items)
-
-
-def _strings(value: Any) -> Iterator[str]:
-    unread = [value]
-    while unread:
-        if isinstance(value := unread.pop(), str):
-            yield value
-        elif type(value) in (dict, list):
-            unread += reversed(value.values() if isinstance(value, dict) else value)
-
-
-def _digests(turns: Iterable[_Turn]) -> tuple[list[int], int]:
+def _chained(before: int, step: int) -> int:
     """The digests never leave this process, so Python's own quick hash will do."""
-    digest, digests, opening = 0, list[int](), None
-    for is_reply, text, is_whole in turns:
-        if not is_whole and digests:
-            break
-        if is_reply and opening is None:
-            opening = len(digests)
-        digests.append(digest := hash((digest, text if is_whole else text[:_IDENTIFYING_CHARACTERS])))
-    return digests, len(digests) if opening is None else opening
+    return hash((before, step))
+
+
+def _rendered_size(request: ChatRequest) -> int:
+    texts = [tool.schema for tool in request.tools]
+    for message in request.messages:
+        texts += [message.text, *(value for _, arguments in message.calls for _, value, _ in arguments)]
+    return sum(len(text.encode(errors="replace")) for text in texts)

@@ -75,12 +75,9 @@ def test_responses_that_the_server_refuses(fields, why):
         read_request(json.dumps({"model": "m", **fields}).encode())
 
 
-def test_a_cut_off_or_damaged_responses_body(template):
+def test_a_damaged_responses_body(template):
     fields = json.loads((FOLDER / "responses-2-tool-result.json").read_bytes())
     body = json.dumps({"tools": fields["tools"], "input": fields["input"]}).encode()
-    whole = rendered(body, template)
-    for end in range(body.index(b'"input"'), len(body), 3):
-        assert whole.startswith(rendered(body[:end], template, api="responses", cut_off=True)), body[:end]
     for at in (at for at in range(len(body)) if body[at : at + 2] == b": "):
         for value in (b"7", b"[7]", b"{}", b"null"):
             request = RoutedRequest(body[: at + 2] + value + b', "x": ' + body[at + 2 :], "/v1/responses")

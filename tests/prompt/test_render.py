@@ -104,25 +104,6 @@ def test_maximum_effort_needs_a_large_context():
     assert text_of(body, ctx=MAX_EFFORT_CTX - 1).startswith((BEGIN + USER).encode())
 
 
-@pytest.mark.parametrize("api", ["openai", "anthropic"])
-def test_a_cut_off_body_renders_the_start_of_the_prompt(api):
-    for seed in range(40):
-        fields = json.loads(random_body(random.Random(seed), api))
-        # Later turns can change earlier text: as system messages, or by making reasoning count.
-        turns = [turn for turn in fields.pop("messages") if turn["role"] not in ("system", "developer")]
-        body = json.dumps(fields | {"thinking": False, "think": False, "messages": turns}).encode()
-        whole, start = text_of(body, api=api), body.index(b'"messages"')
-        for end in range(1, len(body), 7):
-            part = text_of(body[:end], api=api, cut_off=True)
-            assert end < start or whole.startswith(part), body[:end]
-        assert len(text_of(body[:-1], api=api, cut_off=True)) == len(whole)
-
-
-def test_a_cut_off_message_is_rendered_as_far_as_it_goes():
-    body = '{"messages": [{"role": "user", "content": "one 缓存"}]}'.encode()
-    assert text_of(body[:-5], cut_off=True) == f"{BEGIN}{USER}one 缓".encode()
-
-
 def test_damaged_bodies_are_read_or_refused():
     chance, refused = random.Random(1), 0
     for _ in range(1500):
@@ -132,7 +113,7 @@ def test_damaged_bodies_are_read_or_refused():
             [b"", b"7", b"[]", b"{}", b'"', b"null", b"\xff"]
         )
         try:
-            assert text_of(bytes(body), cut_off=chance.random() < 0.5).startswith(BEGIN.encode())
+            assert text_of(bytes(body)).startswith(BEGIN.encode())
         except BadInput:
             refused += 1
     assert refused

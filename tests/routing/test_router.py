@@ -201,6 +201,17 @@ def test_a_cut_off_body_is_routed_by_its_start(fleet, first):
     assert fleet.rank(cut(first, "r", "x" * 200_000, "s", "next", at=149_990))[0].name == "b"
 
 
+def test_a_body_that_is_cut_off_anywhere_is_known_by_its_whole_messages():
+    turns = talk("q 缓存", "r", "q2", "r2", "q3")
+    body = json.dumps(turns | {"stream": True}, ensure_ascii=False).encode()
+    whole, lengths = RoutedRequest(body).digests, set()
+    for end in range(body.index(b'"r"'), len(body)):
+        digests = RoutedRequest(body[:end], "/v1/chat/completions", len(body)).digests
+        assert digests == whole[: len(digests)]
+        lengths.add(len(digests))
+    assert lengths == {1, 2, 3, 4, 5}
+
+
 def test_a_cut_off_body_matches_checkpoints(fleet):
     fleet.tell("c", checkpoints=(saved("q", "r"),))
     body = json.dumps(talk("q", "r", "x" * 9000)).encode()

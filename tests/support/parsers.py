@@ -4,7 +4,6 @@ import io
 import json
 import struct
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import asdict
 from typing import NamedTuple
 
@@ -36,6 +35,7 @@ from ds4ctl.ledger.writer import LedgerWriter
 from ds4ctl.prompt.render import render
 from ds4ctl.prompt.request import read_request
 from ds4ctl.prompt.template import Template
+from ds4ctl.routing.request import RoutedRequest
 from ds4ctl.routing.vllm import wire
 from ds4ctl.routing.vllm.index import BlockIndex
 from ds4ctl.server.launch import plan_launch
@@ -178,8 +178,7 @@ def request(_folder):
     template = Template(preamble="tools", closing="end", effort="more")
 
     def read(data):
-        with suppress(BadInput):
-            render(read_request(data, cut_off=True), template)
+        RoutedRequest(data, length=len(data) + 1)
         render(read_request(data), template)
 
     return Parser(read, [json.loads(case)["body"].encode() for case in cases], (BadInput,))
