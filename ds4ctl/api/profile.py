@@ -12,8 +12,4 @@ class DaemonProfile(Struct, frozen=True):
     tasks: int
     packages: list[str]
     """The loaded packages that are not in the standard library."""
-    threads: list["Thread"]
-
-
-class Thread(Struct, frozen=True):
-    name: str
+    threads: list[str]

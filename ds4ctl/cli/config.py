@@ -204,8 +204,7 @@ def _for_json(kind: ValueType, value: Any) -> Any:
 
 
 def _missing_input(home: Home, settings: Config) -> str | None:
-    from ds4ctl.server.argument_paths import missing_input
-    from ds4ctl.server.launch import resolved_server_args
+    from ds4ctl.server.launch import missing_input, resolved_server_args
     from ds4ctl.update.current_build import last_good_build
 
     build = last_good_build(home)

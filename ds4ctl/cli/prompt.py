@@ -2,7 +2,6 @@
 
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import click
 from msgspec.structs import asdict
@@ -12,14 +11,12 @@ from ds4ctl.cli.options import current_home, dir_option, home_option, json_optio
 from ds4ctl.cli.output import note, print_fields, print_json, print_table, say
 from ds4ctl.prompt import source
 from ds4ctl.prompt.long_text import trim as trimmed
-from ds4ctl.prompt.report import check_report, count_report, family_doubts
 from ds4ctl.prompt.request import ANTHROPIC, OPENAI, RESPONSES
+from ds4ctl.prompt.tokenizer import Tokenizer
+from ds4ctl.queries.prompt_context import PromptContext
+from ds4ctl.queries.prompt_report import check_report, count_report, family_doubts
 from ds4ctl.text import one_line
 from ds4ctl.units import counted, format_duration
-
-if TYPE_CHECKING:
-    from ds4ctl.prompt.tokenizer import Tokenizer
-    from ds4ctl.queries.prompt_context import PromptContext
 
 _API_NAMES = {
     OPENAI: "an OpenAI chat request",
@@ -65,7 +62,7 @@ def count(file: str, model: Path | None, sampled: bool, as_json: bool) -> None:
       git diff | ds4ctl prompt count - --model ~/models/ds4flash.gguf
     """
     with source.opened(file) as text:
-        report = count_report(text, _context(model), sampled)
+        report = count_report(text, PromptContext(current_home(), model), sampled)
     if as_json:
         print_json(report)
         return
@@ -103,7 +100,8 @@ def check(
       ds4ctl prompt check request.json --model ds4flash.gguf --dir ~/ds4-kv --ctx 100000
     """
     with source.opened(file) as text:
-        report = check_report(source.whole(text), _context(model, directory, ctx), show_text)
+        context = PromptContext(current_home(), model, directory, ctx)
+        report = check_report(source.whole(text), context, show_text)
     if as_json:
         print_json(report)
     else:
@@ -129,8 +127,8 @@ def trim(file: str, limit: int, model: Path | None, as_json: bool) -> None:
       make 2>&1 | ds4ctl prompt trim - --max-tokens 2000
     """
 
-    def tokenizer() -> "Tokenizer":
-        found = _context(model).tokenizer
+    def tokenizer() -> Tokenizer:
+        found = PromptContext(current_home(), model).tokenizer
         _print_notes(family_doubts(found))
         return found
 
@@ -142,13 +140,6 @@ def trim(file: str, limit: int, model: Path | None, as_json: bool) -> None:
         say(result.text.decode(errors="replace").replace("\r\n", "\n").removesuffix("\n"))
     else:
         sys.stdout.buffer.write(result.text)
-
-
-def _context(model: Path | None, directory: Path | None = None, ctx: int | None = None) -> "PromptContext":
-    # Imported late, so that a trim which need not count loads neither tiktoken nor the node.
-    from ds4ctl.queries.prompt_context import PromptContext
-
-    return PromptContext(current_home(), model, directory, ctx)
 
 
 def _tokens_in_words(report: TokenCount, sampled: bool = False) -> str:

@@ -1,4 +1,4 @@
-"""Running one command on a peer for its JSON, and telling apart the ways in which that fails."""
+"""Running one command on a peer, and telling apart the ways in which that fails."""
 
 import asyncio
 import json
@@ -17,7 +17,7 @@ from ds4ctl.fleet.peers import NOT_INSTALLED, SSH_FAILED, Peer
 T = TypeVar("T")
 
 _KEPT_LINES = 60
-_LONGEST_REPLY = 2**22
+_LONGEST_REPLY = 2**24
 _SECONDS_TO_LEAVE = 5
 
 
@@ -81,6 +81,22 @@ def read_document(output: bytes, kind: type[T]) -> T:
 async def run_json(
     peer: Peer, args: Sequence[str], kind: type[T], progress: Callable[[str], None] | None = None
 ) -> T:
+    output = bytearray()
+
+    def keep(line: bytes) -> None:
+        output.extend(line)
+        del output[:-_LONGEST_REPLY]
+
+    await run_on(peer, args, keep, progress)
+    return read_document(bytes(output), kind)
+
+
+async def run_on(
+    peer: Peer,
+    args: Sequence[str],
+    on_output: Callable[[bytes], None],
+    progress: Callable[[str], None] | None = None,
+) -> None:
     """Raises `NodeFailed`. If cancelled, a command with `progress` gets Ctrl-C, and any other is killed."""
     argv = peer.argv(args)
     try:
@@ -107,15 +123,13 @@ async def run_json(
                 if progress and not has_failed:
                     progress(line)
 
-    async def read_stdout() -> bytes:
+    async def read_stdout() -> None:
         assert process.stdout
-        output = b""
-        while chunk := await process.stdout.read(2**16):
-            output = (output + chunk)[-_LONGEST_REPLY:]
-        return output
+        async for line in process.stdout:
+            on_output(line)
 
     try:
-        _, output, code = await asyncio.gather(read_stderr(), read_stdout(), process.wait())
+        _, _, code = await asyncio.gather(read_stderr(), read_stdout(), process.wait())
     except ValueError:
         raise NodeFailed("failed", "It printed a line that is too long to be ds4ctl's.") from None
     finally:
@@ -123,7 +137,6 @@ async def run_json(
             await _end(process, gently=progress is not None)
     if code:
         raise explain_exit(peer, code, list(stderr_lines))
-    return read_document(output, kind)
 
 
 async def _end(process: asyncio.subprocess.Process, gently: bool) -> None:

@@ -7,11 +7,14 @@ import subprocess
 import sys
 from collections.abc import Iterator
 
+from ds4ctl.host.system import command_output
+
 # These numbers and layouts are those of Linux's sock_diag(7).
 _AF_NETLINK, _NETLINK_SOCK_DIAG, _SOCK_DIAG_BY_FAMILY, _REQUEST_DUMP = 16, 4, 20, 0x301
 _TCP_INFO, _ESTABLISHED = 2, 1
 _HEADER = struct.Struct("=IHHII")
 _SOCKET_BYTES, _PORTS_OFFSET, _BYTES_ACKED_OFFSET = 72, 4, 120
+_NETTOP = ("/usr/bin/nettop", "-L", "1", "-x", "-n", "-m", "tcp", "-J", "bytes_out")
 _NETTOP_ROW = re.compile(r"tcp4 \S+:(\d+)<->\S+:(\d+),(\d+)")
 _TIMEOUT_SECONDS = 5
 
@@ -19,7 +22,7 @@ _TIMEOUT_SECONDS = 5
 def sent_bytes(port: int) -> dict[int, int]:
     """Bytes by the port of the client, for IPv4 connections to `port`. Empty if the system will not say."""
     try:
-        rows = nettop_rows(_run_nettop()) if sys.platform == "darwin" else _linux_rows()
+        rows = nettop_rows(command_output(*_NETTOP)) if sys.platform == "darwin" else _linux_rows()
         return {client: sent for local, client, sent in rows if local == port}
     except (OSError, struct.error, subprocess.SubprocessError):
         return {}
@@ -27,13 +30,6 @@ def sent_bytes(port: int) -> dict[int, int]:
 
 def nettop_rows(output: str) -> Iterator[tuple[int, int, int]]:
     return ((int(row[1]), int(row[2]), int(row[3])) for row in _NETTOP_ROW.finditer(output))
-
-
-def _run_nettop() -> str:
-    command = ("/usr/bin/nettop", "-L", "1", "-x", "-n", "-m", "tcp", "-J", "bytes_out")
-    return subprocess.check_output(
-        command, stdin=subprocess.DEVNULL, text=True, errors="replace", timeout=_TIMEOUT_SECONDS
-    )
 
 
 def _linux_rows() -> Iterator[tuple[int, int, int]]:

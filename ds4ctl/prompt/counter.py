@@ -8,13 +8,11 @@ from bisect import bisect_left
 from collections import OrderedDict
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from ds4ctl.prompt.render import Part
+from ds4ctl.prompt.tokenizer import Tokenizer
 from ds4ctl.units import MIB
-
-if TYPE_CHECKING:
-    from ds4ctl.prompt.tokenizer import Tokenizer
 
 DEFAULT_CACHE_BYTES = 4 * MIB
 # What an OrderedDict spends on an entry when its tables are at their emptiest, and what an int takes.
@@ -33,7 +31,7 @@ _KIND_OF_BYTE = b"".join(_RUN_KINDS.get(byte, b"0") for byte in range(256))
 class TokenCounter:
     """It keeps digests and numbers, never text. Not safe to share between threads."""
 
-    def __init__(self, tokenizer: "Tokenizer", cache_bytes: int = DEFAULT_CACHE_BYTES) -> None:
+    def __init__(self, tokenizer: Tokenizer, cache_bytes: int = DEFAULT_CACHE_BYTES) -> None:
         self.tokenizer = tokenizer
         self.held_bytes = 0
         self.tokenized_bytes = 0

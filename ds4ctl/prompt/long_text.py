@@ -2,12 +2,10 @@
 
 import random
 from collections.abc import Callable
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from ds4ctl.prompt.source import Text, character_start
-
-if TYPE_CHECKING:
-    from ds4ctl.prompt.tokenizer import Tokenizer
+from ds4ctl.prompt.tokenizer import Tokenizer
 
 _WINDOWS = 128
 _WINDOW_BYTES = 512
@@ -17,7 +15,7 @@ _EDGE_TOKENS = 0.8
 _USUAL_TOKEN_BYTES = 6
 
 
-def estimate(text: Text, tokenizer: "Tokenizer") -> int:
+def estimate(text: Text, tokenizer: Tokenizer) -> int:
     """One window from each of 128 equal stretches, since a text's middle may be unlike its ends."""
     if len(text) <= SAMPLE_BYTES:
         return len(tokenizer.encode(text[:]))
@@ -39,7 +37,7 @@ class Trimmed(NamedTuple):
     omitted_bytes: int
 
 
-def trim(text: Text, limit: int, load: Callable[[], "Tokenizer"]) -> Trimmed:
+def trim(text: Text, limit: int, load: Callable[[], Tokenizer]) -> Trimmed:
     """Head and tail share the limit equally. A text that fits is returned unchanged."""
     # Every token covers at least a byte. Characters are no such bound: one can be several tokens.
     if len(text) <= limit:
@@ -64,7 +62,7 @@ def trim(text: Text, limit: int, load: Callable[[], "Tokenizer"]) -> Trimmed:
         room = max(room - (tokens - limit), 0)
 
 
-def _edge(text: Text, tokens: int, tokenizer: "Tokenizer", direction: int) -> list[int]:
+def _edge(text: Text, tokens: int, tokenizer: Tokenizer, direction: int) -> list[int]:
     """The sizes of at least that many tokens, from the start (1) or from the end (-1)."""
     span = (tokens + 1) * _USUAL_TOKEN_BYTES
     while True:

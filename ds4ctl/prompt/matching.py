@@ -8,10 +8,9 @@ from msgspec import Meta
 
 from ds4ctl.api.cache import CacheEntry
 from ds4ctl.ds4.families.deepseek_v4 import FAMILY as V4
+from ds4ctl.ds4.flags import DEFAULT_MIN_TOKENS
 
 Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
-
-DEFAULT_MIN_TOKENS = 512
 
 
 class Checkpoint(NamedTuple):

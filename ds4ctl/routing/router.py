@@ -3,15 +3,12 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from enum import IntEnum
-from typing import TYPE_CHECKING
 
 from ds4ctl.api.routing import RankedNode
 from ds4ctl.routing.affinity import AffinityTable, NodeState, PastRequest
 from ds4ctl.routing.request import CheckpointMatch, RoutedRequest
+from ds4ctl.routing.vllm import Score
 from ds4ctl.units import counted
-
-if TYPE_CHECKING:
-    from ds4ctl.routing.vllm import Score
 
 # What it costs to share a node with one more request or conversation while another node is free. It is the
 # longest system prompt that the server saves by default, so that none of those outweighs a free node.
@@ -69,17 +66,11 @@ class Router:
         self.nodes: dict[str, NodeState] = {}
         self.affinity = AffinityTable()
 
-    def add_node(self, name: str) -> None:
-        self.nodes[name] = NodeState()
-
-    def remove_node(self, name: str) -> None:
-        del self.nodes[name]
-
     def rank(
         self,
         request: RoutedRequest,
         now: float,
-        scores: Mapping[str, "Score"] | None = None,
+        scores: Mapping[str, Score] | None = None,
         connections: Mapping[str, int] | None = None,
     ) -> list[Rank]:
         """Best first. `scores` are vLLM's; `connections` are a gateway's, to the nodes that it can use."""
@@ -191,7 +182,7 @@ def _rate_cache(
     rank.score = 0 if rank.availability == Availability.UNFIT else rank.reusable_tokens
 
 
-def _rate_vllm(rank: Rank, score: "Score", past: PastRequest | None, may_be_shared: bool) -> None:
+def _rate_vllm(rank: Rank, score: Score, past: PastRequest | None, may_be_shared: bool) -> None:
     rank.reusable_tokens, rank.score, rank.estimate = score.reusable_tokens, score.score, score.estimate
     rank.reasons.append(score.explanation)
     # A node that cannot be asked is believed to have what it was sent.

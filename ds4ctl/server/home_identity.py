@@ -23,6 +23,10 @@ class _Stored(msgspec.Struct):
     home: HomeIdentity | None = None
 
 
+def identity_in(node_json: object) -> HomeIdentity | None:
+    return msgspec.convert(node_json, _Stored).home
+
+
 def new_home_id() -> str:
     return os.urandom(8).hex()
 
@@ -38,7 +42,7 @@ def is_same_folder(one: str | Path, other: str | Path) -> bool:
 def is_still_at(identity: HomeIdentity) -> bool:
     """Whether that home is where it was. A home that cannot be looked into is taken to be."""
     try:
-        there = msgspec.convert(read_json(Home(Path(identity.path)).record), _Stored).home
+        there = identity_in(read_json(Home(Path(identity.path)).record))
     except (FileNotFoundError, NotADirectoryError):
         return False
     except (OSError, ValueError):

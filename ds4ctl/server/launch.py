@@ -2,10 +2,11 @@
 
 import os
 import zlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
+from itertools import pairwise
 from pathlib import Path
 
 from ds4ctl.build.packaged import as_configured
@@ -13,19 +14,21 @@ from ds4ctl.build.store import Build
 from ds4ctl.cache.target import CacheTarget
 from ds4ctl.config.settings import CacheSettings, Config
 from ds4ctl.config.toml_file import format_key
-from ds4ctl.ds4.flags import DEFAULT_LOCK_FILE, ServerFlags, sets_budget
+from ds4ctl.ds4.flags import DEFAULT_LOCK_FILE, ServerFlags, sets_budget, working_directory
 from ds4ctl.ds4.gguf import tensors_digest, weights_digest
 from ds4ctl.ds4.model_file import has_all_shards, shards_of
 from ds4ctl.ds4.model_state import state_settings
 from ds4ctl.errors import BadInput
 from ds4ctl.home import Home
-from ds4ctl.server.argument_paths import resolve_paths
 from ds4ctl.server.cache_record import Contents, default_directory
 from ds4ctl.units import MIB
 
 PRIVATE_PORTS = range(20_000, 32_000)
 """These lie below the ports of outgoing connections, which could take one while the model loads."""
 NOT_WHOLE = "notwhole"
+# In late builds `--mtp` is a switch, so a flag may follow it in place of a file.
+_INPUTS = ("--mtp", "--mtp-model", "--vision", "--dir-steering-file")
+_PATHS = (*_INPUTS, "-m", "--model", "--trace", "--kv-disk-dir")
 
 
 @dataclass(frozen=True)
@@ -263,3 +266,28 @@ def tensors_of(model: Path) -> str:
 @lru_cache(maxsize=16)
 def _tensors(*states_of_files: tuple[Path, int, int, int]) -> str:
     return tensors_digest(state[0] for state in states_of_files)[:16]
+
+
+def resolve_paths(args: Sequence[str], build_dir: Path, folders: Sequence[Path]) -> tuple[str, ...]:
+    """The arguments, with a full path for each file that the server would not find as it is written.
+
+    A relative path that is not in the build means the first of `folders` that has it, or else the first.
+    """
+    found = [os.path.expanduser(arg) if arg.startswith("~/") else arg for arg in args]
+    if "--chdir" in args:
+        return tuple(found)
+    for at, (flag, value) in enumerate(pairwise(args), 1):
+        is_relative = flag in _PATHS and value and not value.startswith(("/", "~/", "-"))
+        if is_relative and not os.path.exists(build_dir / value):
+            folder = next((folder for folder in folders if os.path.exists(folder / value)), folders[0])
+            found[at] = str(folder / value)
+    return tuple(found)
+
+
+def missing_input(args: Sequence[str], build_dir: Path) -> str | None:
+    """Names a file that the server would fail to open. `args` have been resolved."""
+    for flag, value in dict(pairwise(args)).items():
+        path = working_directory(args, build_dir) / value
+        if flag in _INPUTS and not value.startswith("-") and not os.path.exists(path):
+            return f"the file {path}, which server.args gives to {flag}, does not exist"
+    return None

@@ -100,7 +100,8 @@ def access_refusal(model: Path, cache: Path | None, setting: str = "server.model
 def run_checks(launch: LaunchSpec, own_pid: int | None) -> list[Check]:
     """Every check, changing nothing. `own_pid` is this node's server, which may hold the port and lock."""
     flags, lock = launch.flags, launch.lock_file
-    answered, refusal = _try_flags(launch)
+    answer = _ask_for_help(launch)
+    refusal, answered = _flag_refusal(launch, answer) if answer else None, answer and answer.code == 0
     checks = [
         _check("build", build_failure(launch), f"{launch.build.binary} can be run"),
         _check("flags", refusal, "this build accepts them" if answered else "n/a: the build gave no answer"),
@@ -126,14 +127,6 @@ def run_checks(launch: LaunchSpec, own_pid: int | None) -> list[Check]:
 
 def _check(name: str, failure: Failure | None, fine: str) -> Check:
     return Check(name, False, failure.reason, failure.hint) if failure else Check(name, True, fine)
-
-
-def _try_flags(launch: LaunchSpec) -> tuple[bool, Failure | None]:
-    """Whether the build gave a clear answer, and its refusal if that was the answer."""
-    if not (finished := _ask_for_help(launch)):
-        return False, None
-    refusal = _flag_refusal(launch, finished)
-    return bool(refusal) or finished.code == 0, refusal
 
 
 def _ask_for_help(launch: LaunchSpec) -> Finished | None:

@@ -4,7 +4,7 @@ import errno
 import json
 import os
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 
 import msgspec
@@ -16,17 +16,33 @@ from ds4ctl.host.system import attempt
 from ds4ctl.server.home_identity import (
     HomeIdentity,
     folder_of_open_log,
+    identity_in,
     is_same_folder,
     is_still_at,
     new_home_id,
 )
 from ds4ctl.server.launch import LaunchSpec
 from ds4ctl.server.process import Identity, ServerProcess
-from ds4ctl.server.proxy_record import ProxyRecord
 from ds4ctl.server.setup import Trials
 
 # Format 2 adds the proxy, sleep and the home's identity. Each has a default, so format 1 reads as it is.
 _FORMAT = 2
+
+
+@dataclass(frozen=True)
+class ProxyRecord:
+    current: Identity | None = None
+    address: tuple[str, int] | None = None
+    python: str = ""
+    """The interpreter that runs the current proxy. An upgrade may install ds4ctl under another."""
+    retiring: tuple[Identity, ...] = ()
+    """Earlier proxies that are finishing their requests."""
+    model_list: bytes | None = None
+    """The server's answer to /v1/models, which a proxy gives while the server sleeps."""
+
+    @property
+    def identities(self) -> tuple[Identity, ...]:
+        return (self.current, *self.retiring) if self.current else self.retiring
 
 
 @dataclass(frozen=True)
@@ -45,28 +61,10 @@ class _Format(msgspec.Struct):
     format: int
 
 
-class _Stored(_Format):
-    wanted: bool
-    restarts: int
-    run: RunningServer | None
-    launch: LaunchSpec | None
-    last_log: str = ""
-    asleep: bool = False
-    proxy: ProxyRecord = ProxyRecord()
-    home: HomeIdentity | None = None
-    trials: Trials = Trials()
-    load_seconds: float | None = None
+@dataclass(kw_only=True)
+class _Stored:
+    """The file's fields, besides its format and its home."""
 
-
-def _nothing_to_store() -> Future[None]:
-    done: Future[None] = Future()
-    done.set_result(None)
-    return done
-
-
-@dataclass
-class SavedState:
-    path: Path
     wanted: bool = True
     """False after an operator's `stop`."""
     restarts: int = 0
@@ -81,6 +79,17 @@ class SavedState:
     trials: Trials = field(default_factory=Trials)
     load_seconds: float | None = None
     """How long the last server that a daemon saw load took, from its launch until it answered."""
+
+
+def _nothing_to_store() -> Future[None]:
+    done: Future[None] = Future()
+    done.set_result(None)
+    return done
+
+
+@dataclass
+class SavedState(_Stored):
+    path: Path
     problem: str | None = None
     home_id: str = field(default_factory=new_home_id)
     copied_from: str | None = None
@@ -98,6 +107,9 @@ class SavedState:
             if msgspec.convert(document, _Format).format > _FORMAT:
                 raise Failed(f"{path} is from a newer ds4ctl.", "Upgrade ds4ctl.")
             stored = msgspec.convert(document, _Stored, dec_hook=lambda _path_type, text: Path(text))
+            home = identity_in(document)
+            if missing := {"wanted", "restarts", "run", "launch"} - document.keys():
+                raise ValueError(f"it has no {min(missing)}")
             if stored.launch and "server.args" not in stored.launch.settings:
                 raise ValueError("the launch has no server.args")
         except (FileNotFoundError, NotADirectoryError):
@@ -105,26 +117,13 @@ class SavedState:
         except (ValueError, msgspec.ValidationError) as error:
             cause = f"{type(error).__name__}: {error!s:.200}"
             return cls(path, problem=f"{path} was damaged ({cause}), so a running server cannot be adopted.")
-        here, origin = Home(path.parent), _origin(stored, path.parent)
+        here, origin = Home(path.parent), home or _origin(stored, path.parent)
         if _is_copy(here, origin, stored.run):
             return cls(path, last_log=stored.last_log, copied_from=origin.path)
         if stored.launch and not is_same_folder(origin.path, here.state):
             is_running = bool(stored.run and _is_running(stored.run))
             stored.launch = stored.launch.moved(Path(origin.path), here.state, is_running)
-        saved = cls(
-            path,
-            stored.wanted,
-            stored.restarts,
-            stored.run,
-            stored.launch,
-            stored.last_log,
-            stored.asleep,
-            stored.proxy,
-            stored.trials,
-            stored.load_seconds,
-        )
-        saved.home_id = origin.id or saved.home_id
-        return saved
+        return cls(path, home_id=origin.id or new_home_id(), **vars(stored))
 
     def set_wanted(self, wanted: bool) -> None:
         self.wanted = wanted
@@ -142,14 +141,6 @@ class SavedState:
         if trials != self.trials:
             self.trials = trials
             self.save()
-
-    def set_load_seconds(self, seconds: float) -> None:
-        """The time is written with the next change."""
-        self.load_seconds = seconds
-
-    def set_restarts(self, restarts: int) -> None:
-        """The count is written with the next change."""
-        self.restarts = restarts
 
     def note_log(self, name: str) -> None:
         self.last_log = max(self.last_log, name)
@@ -175,13 +166,10 @@ class SavedState:
 
     def save(self) -> Future[None]:
         """One thread writes the changes in order, so that a hung disk holds up only those who wait for it."""
-        stored = _Stored(
-            _FORMAT, self.wanted, self.restarts, self.run, self.launch, self.last_log, self.asleep, self.proxy
-        )
-        stored.trials, stored.load_seconds = self.trials, self.load_seconds
-        stored.home = HomeIdentity(self.home_id, str(self.path.parent))
+        stored = {each.name: getattr(self, each.name) for each in fields(_Stored)}
+        document = {"format": _FORMAT, **stored, "home": HomeIdentity(self.home_id, str(self.path.parent))}
         # Unlike msgspec's encoder, this one takes a path that is not UTF-8.
-        data = json.dumps(msgspec.to_builtins(stored, enc_hook=os.fspath), indent=1).encode()
+        data = json.dumps(msgspec.to_builtins(document, enc_hook=os.fspath), indent=1).encode()
         self.stored = self._writer.submit(self._store, data)
         return self.stored
 
@@ -198,8 +186,6 @@ class SavedState:
 
 def _origin(stored: _Stored, here: Path) -> HomeIdentity:
     """Format 1 does not say where its home is, but its builds lie in the home."""
-    if stored.home:
-        return stored.home
     build = stored.launch.build if stored.launch else None
     return HomeIdentity(None, str(build.dir.parent.parent if build and not build.is_dev else here))
 

@@ -6,10 +6,9 @@ from ds4ctl.ds4.failures import Cause, Failure
 from ds4ctl.errors import Failed
 from ds4ctl.home import Home
 from ds4ctl.server import preflight
-from ds4ctl.server.argument_paths import missing_input
 from ds4ctl.server.cache_dirs import check_takeover
 from ds4ctl.server.cache_mounts import unmounted_failure
-from ds4ctl.server.launch import LaunchSpec
+from ds4ctl.server.launch import LaunchSpec, missing_input
 from ds4ctl.server.launch_warnings import family_advice, not_a_model
 
 

@@ -123,6 +123,18 @@ def test_the_metric_agrees_with_the_health_check_while_a_restart_waits(node):
     until(lambda: get(port, "/health")[0] == 503 and "\nds4ctl_healthy 0.0\n" in get(port, "/metrics")[1])
 
 
+def test_the_health_check_fails_while_a_client_waits_in_silence(node):
+    port = free_port()
+    node.set("metrics.listen", f"127.0.0.1:{port}")
+    node.set("server.stall_seconds", 4)
+    node.up()
+    node.set_faults("hold")
+    node.ask_in_background()
+    until(lambda: "may be hung" in get(port, "/health")[1], "the doubt")
+    node.set_faults("")
+    until(lambda: get(port, "/health")[0] == 200, "the recovery")
+
+
 def test_status_lists_past_readings_on_request(node):
     node.up()
     first = until(lambda: node.json("status", "--history")["host_history"])[0]

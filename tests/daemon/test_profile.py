@@ -3,7 +3,7 @@ def test_profile_shows_what_a_running_daemon_holds(node):
     # A fork would hold all that the warm process has imported.
     node.run("up")
     found = node.json("profile", "--seconds", 1)
-    assert "MainThread" in {thread["name"] for thread in found["threads"]} and len(found["threads"]) > 1
+    assert "MainThread" in found["threads"] and len(found["threads"]) > 1
     assert found["seconds"] >= 1
     assert found["resident_bytes"] > 2**20 and found["descriptors"] > 3
     assert "click" in found["packages"] and not {"numpy", "textual", "tiktoken"} & set(found["packages"])

@@ -19,10 +19,11 @@ from ds4ctl.build import memory_guard
 from ds4ctl.cache import growth_watch, watcher
 from ds4ctl.cache.indexer import Indexer
 from ds4ctl.cache.target import CacheTarget
-from ds4ctl.config.settings import Config, ProxySettings, ServerSettings
+from ds4ctl.config.settings import Config, NodeSettings, ProxySettings, ServerSettings
 from ds4ctl.daemon.keep_awake import KeepAwake
 from ds4ctl.daemon.monitoring import warnings
 from ds4ctl.daemon.supervision.state_machine import State
+from ds4ctl.fleet.peers import Peer
 from ds4ctl.home import Home
 from ds4ctl.host import macos, system
 from ds4ctl.routing import report_stream
@@ -91,8 +92,8 @@ def test_no_route_to_host_names_local_network_privacy(monkeypatch):
         monkeypatch.setattr(asyncio.get_running_loop(), "create_connection", raising(unreachable))
         with pytest.raises(tokens.NoTokens, match="Local Network"):
             await tokens.tokens_of("http://127.0.0.1:1", {"prompt": "x"}, "/v1/completions", 30)
-        ssh = ["sh", "-c", "echo 'ssh: connect to host spark port 22: No route to host' >&2"]
-        assert "Local Network" in await report_stream._read_reports(ssh, print, 30)
+        ssh = ("sh", "-c", "echo 'ssh: connect to host spark port 22: No route to host' >&2; exit 255")
+        assert "Local Network" in (await report_stream.ask(Peer("far", NodeSettings(command=ssh)))).unknown
 
     asyncio.run(ask_both())
     assert macos.local_network_hint("Connection refused") == ""

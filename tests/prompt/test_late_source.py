@@ -9,11 +9,12 @@ import pytest
 from ds4ctl.prompt.divergence.compare import compare
 from ds4ctl.prompt.matching import Rules
 from ds4ctl.prompt.render import known_text, render
-from ds4ctl.prompt.report import check_report, count_report
 from ds4ctl.prompt.request import read_request
 from ds4ctl.prompt.template import from_source
 from ds4ctl.prompt.tokenizer import Tokenizer
 from ds4ctl.prompt.vocabulary import read_vocabulary
+from ds4ctl.queries.prompt_report import check_report, count_report
+from ds4ctl.routing.affinity import NodeState
 from ds4ctl.routing.node_report import NodeReport, apply_delta, encode_delta
 from ds4ctl.routing.request import RoutedRequest
 from ds4ctl.routing.router import Router
@@ -84,7 +85,7 @@ def test_counts_for_other_families_are_labelled(architecture, tmp_path):
 def ranked(request, **nodes):
     router = Router()
     for name, report in nodes.items():
-        router.add_node(name)
+        router.nodes[name] = NodeState()
         router.nodes[name].on_report(apply_delta(None, json.dumps(encode_delta(None, report)).encode()))
     return router.rank(RoutedRequest(request), 0)
 

@@ -54,8 +54,8 @@ def test_the_recorded_cases(case):
                 whole = stored(tokens[: case["request_blocks"] * size], window=window, **where)
                 apply(index, whole, removed(tokens, lost, **where))
         result = score(index, tokens, RULES[case["rule"]], windows)
-        assert result.raw == pytest.approx(case["expect"][name], abs=1e-4), name
-        assert result.score == result.raw * (1 if case["rule"] == "engine_reuse" else size)
+        unit = 1 if case["rule"] == "engine_reuse" else size
+        assert result.score / unit == pytest.approx(case["expect"][name], abs=1e-4), name
 
 
 def brute_reuse(held, tokens, windows, size):
@@ -114,7 +114,7 @@ def test_the_index_agrees_with_brute_force(seed):
             expected = brute_reuse(held, prompt, windows, size)
             if windows != [1] and index.groups:
                 assert reuse(index, prompt, windows=windows) == reuse(index, prompt) == expected
-            assert score(index, prompt, "longest-prefix").raw == pytest.approx(
+            assert score(index, prompt, "longest-prefix").score / size == pytest.approx(
                 brute_prefix(held, prompt, size)
             )
 
@@ -130,7 +130,7 @@ def test_only_a_removal_that_leaves_another_group_is_partial():
 def test_the_full_group_need_not_be_the_first():
     index = index_of(stored(PROMPT, window=8, only=[6, 7]), stored(PROMPT, group=1))
     assert reuse(index) == 32
-    assert score(index, rule="hybrid-model", windows=[8, 0]).raw == 8
+    assert score(index, rule="hybrid-model", windows=[8, 0]).score == 8 * index.block_size
 
 
 def test_a_block_stored_twice_goes_with_one_removal_and_can_still_be_a_parent():

@@ -149,7 +149,7 @@ async def test_the_view_and_the_strategies_after_a_partial_eviction(engine):
             assert (score.reusable_tokens, score.prompt_tokens) == (12, 17)
             assert score.score == pytest.approx(expected)
             assert "group 1 (window 8) holds 3 of 4 blocks" in score.explanation
-        assert (score.rule, engine.tokenized[0]) == ("longest-prefix", chat)
+        assert "by longest prefix" in score.explanation and engine.tokenized[0] == chat
 
 
 @on_a_loop

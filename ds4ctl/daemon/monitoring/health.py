@@ -7,7 +7,6 @@ from ds4ctl.daemon.node import Node
 from ds4ctl.daemon.supervision.hang_detector import DOUBT_SHARE
 from ds4ctl.daemon.supervision.state_machine import State
 
-_LOOK_SECONDS = 0.25
 _LONGEST_QUIET_SECONDS = 2
 
 
@@ -15,9 +14,6 @@ class HealthCheck:
     def __init__(self, node: Node, why_unavailable: Callable[[], str | None]) -> None:
         """`why_unavailable` says whether an update or a pending restart needs traffic kept away."""
         self._node, self._why_unavailable = node, why_unavailable
-        self._looked_at = 0.0
-        self._clients: frozenset[object] | None = frozenset()
-        self._waiting = False
 
     def unhealthy_reason(self) -> str | None:
         node, server = self._node, self._node.server
@@ -27,13 +23,8 @@ class HealthCheck:
             return f"{server.state}: {server.reason}"
         if reason := node.fault or self._why_unavailable() or next(iter(node.holds.values()), None):
             return reason
-        hangs = node.hangs
-        if self._is_quiet_for(hangs.limit * DOUBT_SHARE) and not (hangs.log_problem or hangs.is_sending):
-            self._look()
-            if self._waiting:
-                return "it may be hung: a client is waiting, and the log is silent"
-        else:
-            self._waiting = False
+        if node.hangs.is_in_doubt and self._is_quiet_for(node.hangs.limit * DOUBT_SHARE):
+            return "it may be hung: a client is waiting, and the log is silent"
         return None
 
     def open_requests(self) -> int:
@@ -46,10 +37,3 @@ class HealthCheck:
     def _is_quiet_for(self, seconds: float) -> bool:
         index = self._node.index
         return bool(index.requests) and time.monotonic() - index.request_seen_at > seconds
-
-    def _look(self) -> None:
-        if time.monotonic() - self._looked_at >= _LOOK_SECONDS:
-            before, self._clients = self._clients, self._node.supervisor.clients()
-            # A connection must be seen twice, so that a passing health check is not a waiting client.
-            self._waiting = bool(before and self._clients and before & self._clients)
-            self._looked_at = time.monotonic()

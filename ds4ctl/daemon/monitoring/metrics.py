@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 
-from prometheus_client import CollectorRegistry, Metric, generate_latest
+from prometheus_client import Metric, generate_latest
 from prometheus_client.registry import Collector
 
 from ds4ctl.api.host import Gpu
@@ -39,11 +39,10 @@ class _Snapshot(Collector):
 def render_metrics(
     status: DaemonStatus, healthy: bool, warnings: list[str], alerts: Mapping[str, int]
 ) -> bytes:
-    snapshot, registry = _Snapshot(), CollectorRegistry()
+    snapshot = _Snapshot()
     for figure, labels in _samples(status, healthy, warnings, alerts):
         snapshot.add(figure, labels)
-    registry.register(snapshot)
-    return generate_latest(registry)
+    return generate_latest(snapshot)
 
 
 def _samples(

@@ -8,7 +8,7 @@ import time
 
 import psutil
 
-from ds4ctl.api.profile import DaemonProfile, Thread
+from ds4ctl.api.profile import DaemonProfile
 from ds4ctl.host.system import attempt
 
 
@@ -25,7 +25,7 @@ async def profile(seconds: float) -> DaemonProfile:
         descriptors=attempt(lambda: psutil.Process().num_fds()),
         tasks=len(asyncio.all_tasks()),
         packages=_packages(),
-        threads=[Thread(thread.name) for thread in threading.enumerate()],
+        threads=[thread.name for thread in threading.enumerate()],
     )
 
 

@@ -67,9 +67,10 @@ class HangDetector:
         return stall_limit(self._stall_seconds(), self._index().longest_gap, self._prefill_chunk)
 
     @property
-    def is_sending(self) -> bool:
-        """Whether a waiting client has lately been sent something, such as a prefill's keep-alive."""
-        return time.monotonic() - self._sent_at < max(self.limit * DOUBT_SHARE, _LONGEST_KEEP_ALIVE_GAP)
+    def is_in_doubt(self) -> bool:
+        """Whether a client waits in silence, and has not lately been sent even a prefill's keep-alive."""
+        is_sending = time.monotonic() - self._sent_at < max(self.limit * DOUBT_SHARE, _LONGEST_KEEP_ALIVE_GAP)
+        return self._stall.seconds > 0 and not self._stall.unattended and not is_sending
 
     def note_sent(self) -> None:
         """The server has sent a waiting client something, so it is working however silent its log is."""

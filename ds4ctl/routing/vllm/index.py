@@ -93,9 +93,6 @@ class BlockIndex:
             counts.update({tier: count for _, tier in held})
         return counts
 
-    def mark_partial(self) -> None:
-        self.partial = True
-
     def drop(self, *, partial: bool) -> None:
         for table in (self._blocks, self._by_key, self._departed, self._tally):
             table.clear()

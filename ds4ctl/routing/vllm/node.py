@@ -33,22 +33,16 @@ class Score:
     # None if the node could not be asked.
     prompt_tokens: int | None
     explanation: str
-    # The rule's own value: tokens for `reusable`, weighted blocks for the others.
-    raw: float = 0.0
-    # The rule that was applied, which may be the fallback.
-    rule: str | None = None
     estimate: bool = False
 
 
 def judge(match: rules.Match, groups: Sequence[rules.Group], rule: str) -> Score:
     tokens = rules.reusable(match, groups)
-    if rule == "reusable":
-        raw = score = float(tokens)
-    else:
-        raw = rules.hybrid_model(match, groups) if rule == "hybrid-model" else rules.longest_prefix(match)
-        score = raw * match.block_size
-    explanation = rules.coverage(match, groups)
-    return Score(tokens, score, match.prompt_tokens, explanation, raw, rule, match.is_estimate(groups))
+    score = float(tokens)
+    if rule != "reusable":
+        blocks = rules.hybrid_model(match, groups) if rule == "hybrid-model" else rules.longest_prefix(match)
+        score = blocks * match.block_size
+    return Score(tokens, score, match.prompt_tokens, rules.coverage(match, groups), match.is_estimate(groups))
 
 
 def _text(value: Any) -> str | None:
@@ -77,13 +71,8 @@ class VllmNode:
         self._tasks: list[asyncio.Task[None]] = []
         self._error: str | None = None
 
-    def configure(self, models: Mapping[str, ModelSettings], strategy: str) -> None:
-        self.models, self.strategy = models, strategy
-
     def start(self) -> None:
         """Call on the running event loop."""
-        if self._tasks:
-            return
         try:
             from ds4ctl.routing.vllm.event_stream import EventStream
 
@@ -175,7 +164,7 @@ class VllmNode:
         for stream in self._streams:
             size, groups = stream.index.block_size, rules.groups_of(windows, stream.index.groups)
             if not (size and stream.connected):
-                scores.append(Score(0, 0.0, len(tokens), "no blocks are known", rule=rule))
+                scores.append(Score(0, 0.0, len(tokens), "no blocks are known"))
                 continue
             blocks = []
             for held in stream.index.matching(tokens, model, salt):
@@ -195,7 +184,5 @@ class VllmNode:
             fmean(score.score for score in scores),
             len(tokens),
             "; ".join(note for note, applies in notes.items() if applies),
-            fmean(score.raw for score in scores),
-            rule,
             unsure or len(scores) > 1,
         )

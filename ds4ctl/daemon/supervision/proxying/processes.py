@@ -17,8 +17,7 @@ from ds4ctl.proxy.messages import FromProxy, ModelList, Report
 from ds4ctl.server.addresses import Address
 from ds4ctl.server.preflight import port_failure
 from ds4ctl.server.process import Identity, ServerProcess
-from ds4ctl.server.proxy_record import ProxyRecord
-from ds4ctl.server.state_file import SavedState
+from ds4ctl.server.state_file import ProxyRecord, SavedState
 
 _BACKLOG = 1024
 _EXIT_SECONDS = 3

@@ -1,25 +1,21 @@
 """What `prompt count` and `prompt check` find."""
 
 from dataclasses import replace
-from pathlib import Path
-from typing import TYPE_CHECKING, Protocol
 
 from msgspec.structs import asdict
 
 from ds4ctl.api.prompts import DivergingText, NearestCheckpoint, PartCount, PromptCheck, TokenCount
 from ds4ctl.prompt import source
 from ds4ctl.prompt.counter import TokenBreakdown, TokenCounter, count_by_part, guess_unknown, hazards
+from ds4ctl.prompt.forecast import Forecast, Nearest, forecast
 from ds4ctl.prompt.long_text import SAMPLE_BYTES, estimate
 from ds4ctl.prompt.rawjson import NotARequest
 from ds4ctl.prompt.render import Part, outline, render
 from ds4ctl.prompt.request import ChatRequest, read_request
-from ds4ctl.prompt.template import MAX_EFFORT_CTX, Template
+from ds4ctl.prompt.template import MAX_EFFORT_CTX
+from ds4ctl.prompt.tokenizer import Tokenizer
+from ds4ctl.queries.prompt_context import PromptContext
 from ds4ctl.units import MIB, counted
-
-if TYPE_CHECKING:
-    from ds4ctl.prompt.forecast import Nearest
-    from ds4ctl.prompt.matching import Checkpoint, Rules
-    from ds4ctl.prompt.tokenizer import Tokenizer
 
 # A longer file is sampled as plain text, since parsing it would not take constant time.
 _LARGEST_ESTIMATED_REQUEST = 4 * MIB
@@ -27,24 +23,7 @@ _LARGEST_ESTIMATED_REQUEST = 4 * MIB
 _DOUBTFUL_SHARE = 0.1
 
 
-class Server(Protocol):
-    """What is known of the server that the prompt is for."""
-
-    @property
-    def tokenizer(self) -> "Tokenizer": ...
-    @property
-    def template(self) -> Template: ...
-    @property
-    def ctx(self) -> int | None: ...
-    @property
-    def rules(self) -> "Rules": ...
-    @property
-    def cache(self) -> "tuple[Path, list[Checkpoint]] | None": ...
-    @property
-    def prefill_speed(self) -> float | None: ...
-
-
-def count_report(text: source.Text, target: Server, sampled: bool) -> TokenCount:
+def count_report(text: source.Text, target: PromptContext, sampled: bool) -> TokenCount:
     notes = list[str]()
     if sampled and len(text) > _LARGEST_ESTIMATED_REQUEST:
         request = None
@@ -57,14 +36,13 @@ def count_report(text: source.Text, target: Server, sampled: bool) -> TokenCount
         return _count_request(request, target, sampled, notes)
     doubts = family_doubts(target.tokenizer)
     if sampled:
-        return _count(estimate(text, target.tokenizer), None, None, len(text), notes + doubts)
+        return TokenCount(estimate(text, target.tokenizer), True, None, None, len(text), None, notes + doubts)
     notes += doubts + hazards(text[:])
-    return _count(len(target.tokenizer.encode(text[:])), None if doubts else 0, None, len(text), notes)
+    tokens = target.tokenizer.count(text[:])
+    return TokenCount(tokens, bool(doubts), None if doubts else 0, None, len(text), None, notes)
 
 
-def check_report(saved: bytes, target: Server, show_text: bool) -> PromptCheck:
-    from ds4ctl.prompt.forecast import Forecast, forecast
-
+def check_report(saved: bytes, target: PromptContext, show_text: bool) -> PromptCheck:
     notes = list[str]()
     request = _request(saved, notes)
     parts, counter = _render(request, target, notes), TokenCounter(target.tokenizer)
@@ -93,7 +71,7 @@ def check_report(saved: bytes, target: Server, show_text: bool) -> PromptCheck:
     )
 
 
-def family_doubts(tokenizer: "Tokenizer") -> list[str]:
+def family_doubts(tokenizer: Tokenizer) -> list[str]:
     if tokenizer.family.has_checked_counts:
         return []
     return [
@@ -119,7 +97,7 @@ def _request_if_any(saved: bytes, notes: list[str]) -> ChatRequest | None:
         return None
 
 
-def _render(request: ChatRequest, target: Server, notes: list[str]) -> list[Part]:
+def _render(request: ChatRequest, target: PromptContext, notes: list[str]) -> list[Part]:
     if not (family := target.tokenizer.family).is_rendered:
         return outline(request, family.markers)
     if request.wants_max_effort and target.ctx is None:
@@ -134,17 +112,20 @@ def _render(request: ChatRequest, target: Server, notes: list[str]) -> list[Part
     return render(request, target.template, target.ctx)
 
 
-def _count_request(request: ChatRequest, target: Server, sampled: bool, notes: list[str]) -> TokenCount:
+def _count_request(
+    request: ChatRequest, target: PromptContext, sampled: bool, notes: list[str]
+) -> TokenCount:
     parts, tokenizer = _render(request, target, notes), target.tokenizer
     if not sampled:
         return _count_parts(request, parts, target, TokenCounter(tokenizer), notes)
     rendered = b"".join(part.text or b"" for part in parts)
     tokens = estimate(rendered, tokenizer) + guess_unknown(parts, tokenizer.merges).tokens
-    return _count(tokens, None, request.api, len(rendered), notes + _doubts(request, tokenizer))
+    notes += _doubts(request, tokenizer)
+    return TokenCount(tokens, True, None, request.api, len(rendered), None, notes)
 
 
 def _count_parts(
-    request: ChatRequest, parts: list[Part], target: Server, counter: TokenCounter, notes: list[str]
+    request: ChatRequest, parts: list[Part], target: PromptContext, counter: TokenCounter, notes: list[str]
 ) -> TokenCount:
     breakdown, rendered = count_by_part(parts, counter), b"".join(part.text or b"" for part in parts)
     doubts, margin = _doubts(request, counter.tokenizer), breakdown.margin
@@ -159,13 +140,15 @@ def _count_parts(
                 f"An earlier build makes {counted(tokens, 'token')} of it."
             )
     notes += doubts + hazards(rendered)
-    part_counts = _part_counts(parts, breakdown, request.api)
-    return _count(
-        breakdown.tokens, None if doubts else margin, request.api, len(rendered), notes, part_counts
-    )
+    rows = [
+        PartCount(part.kind, part.number, part.name, part.label(request.api), tokens)
+        for part, tokens in zip(parts, breakdown.counts, strict=True)
+    ]
+    known = None if doubts else margin
+    return TokenCount(breakdown.tokens, known != 0, known, request.api, len(rendered), rows, notes)
 
 
-def _doubts(request: ChatRequest, tokenizer: "Tokenizer") -> list[str]:
+def _doubts(request: ChatRequest, tokenizer: Tokenizer) -> list[str]:
     """Why a request's count can be off by an amount that is not known."""
     doubts = family_doubts(tokenizer)
     if not tokenizer.family.is_rendered:
@@ -176,24 +159,6 @@ def _doubts(request: ChatRequest, tokenizer: "Tokenizer") -> list[str]:
             "A request with an image never uses the disk cache."
         )
     return doubts
-
-
-def _count(
-    tokens: int,
-    margin: int | None,
-    api: str | None,
-    size: int,
-    notes: list[str],
-    parts: list[PartCount] | None = None,
-) -> TokenCount:
-    return TokenCount(tokens, margin != 0, margin, api, size, parts, notes)
-
-
-def _part_counts(parts: list[Part], breakdown: TokenBreakdown, api: str) -> list[PartCount]:
-    return [
-        PartCount(part.kind, part.number, part.name, part.label(api), tokens)
-        for part, tokens in zip(parts, breakdown.counts, strict=True)
-    ]
 
 
 def _uncertainty_notes(parts: list[Part], breakdown: TokenBreakdown) -> list[str]:
@@ -215,7 +180,7 @@ def _fits(count: TokenCount, ctx: int | None) -> bool | None:
     return count.tokens < ctx
 
 
-def _describe_nearest(nearest: "Nearest", show_text: bool) -> NearestCheckpoint:
+def _describe_nearest(nearest: Nearest, show_text: bool) -> NearestCheckpoint:
     parted = nearest.divergence
     explanations = {
         "b-is-prefix": "It goes on past this prompt's end, and the server cannot load part of a file.",
