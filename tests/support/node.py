@@ -128,6 +128,7 @@ class Node:
         source = config.get("source", {})
         tip = Path(source.get("repo", ""), ".git/refs/heads/main")
         is_plain = source.keys() == {"repo"} and config.get("build") == {"backend": "cpu"}
+        is_plain = is_plain and "binary" not in config.get("server", {})
         return is_plain and tip.exists() and tip.read_text().strip() == self.first_commit
 
     def call(self, operation, **arguments):
