@@ -6,6 +6,7 @@ dashboard is not checked, since Textual's widgets are driven by assigning their 
 
 import ast
 from collections import defaultdict
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -13,8 +14,13 @@ import pytest
 SOURCE = Path(__file__).parents[1] / "ds4ctl"
 
 
+@cache
+def nodes_of(tree):
+    return [node for node in ast.walk(tree) if isinstance(node, ast.Subscript | ast.Attribute | ast.ClassDef)]
+
+
 def assigned_attributes(tree):
-    for node in ast.walk(tree):
+    for node in nodes_of(tree):
         if isinstance(node, ast.Subscript) and not isinstance(node.ctx, ast.Load):
             if isinstance(node.value, ast.Attribute):
                 yield node.value
@@ -27,7 +33,7 @@ def is_own(attribute):
 
 
 def record_fields(tree):
-    for node in ast.walk(tree):
+    for node in nodes_of(tree):
         if isinstance(node, ast.ClassDef):
             yield from (line.target.id for line in node.body if isinstance(line, ast.AnnAssign))
 

@@ -9,14 +9,15 @@ import pytest
 
 from ds4ctl.demo.repository import add_commit
 from tests.support.command import ds4ctl
+from tests.support.soak import variants
 from tests.support.stored_home import as_far_as
 
 ROOT = Path(__file__).parent.parent
-RELEASES = {"0.1.0": "df180a2", "0.2.0": "021861a"}
+RELEASES = {"0.2.0": "021861a", "0.1.0": "df180a2"}
 DOCUMENTS = (["status"], ["builds"], ["pin"], ["events"], ["cache", "ls"], ["cache", "stats"], ["doctor"])
 
 
-@pytest.fixture(params=RELEASES.values(), ids=RELEASES)
+@pytest.fixture(params=variants(*RELEASES.values()), ids=RELEASES)
 def release(request, tmp_path):
     """A folder that holds the release's package."""
     archive = subprocess.run(["git", "-C", ROOT, "archive", request.param, "ds4ctl"], capture_output=True)

@@ -84,6 +84,7 @@ def test_a_kept_checkpoint_of_a_named_directory_is_released(tmp_path):
     assert not file.exists()
 
 
+@pytest.mark.soak
 def test_a_cache_of_other_weights_is_set_aside_and_then_pruned_by_the_printed_commands(node):
     cache = node.folder / "my cache"
     node.set("cache.dir", str(cache))

@@ -95,6 +95,7 @@ def test_a_restart_after_a_crash_waits_for_the_disk_and_says_so(node, disk):
     assert [node.until_state("serving")["pid"]] == node.server_pids()
 
 
+@pytest.mark.soak
 def test_a_reload_an_update_and_a_wiped_cache_keep_the_loop_off_the_disk(node, disk):
     pid = node.up()["pid"]
     (disk.path / "cache").rename(disk.path / "wiped")

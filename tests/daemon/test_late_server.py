@@ -28,6 +28,7 @@ def post(url, body):
         return reply.read()
 
 
+@pytest.mark.soak
 def test_a_refusal_fails_and_a_silent_sweep_does_not(node, tmp_path):
     write_model(model := tmp_path / "v41.gguf", architecture="deepseek41")
     node.set("server.model", model)

@@ -53,6 +53,7 @@ def test_a_copy_leaves_the_original_alone_and_a_moved_home_stays_warm(node):
     assert not node.home.state.exists()
 
 
+@pytest.mark.soak
 def test_a_lower_context_is_announced_first_and_only_a_terminal_is_asked(node):
     pid = node.up()["pid"]
     node.ask(3000)

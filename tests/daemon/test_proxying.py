@@ -26,6 +26,7 @@ from tests.support.proxied import (
     until_draining,
     up_with_proxy,
 )
+from tests.support.soak import variants
 from tests.support.waiting import until
 
 
@@ -118,6 +119,7 @@ def test_an_update_holds_new_requests_and_keeps_them_from_a_build_that_fails(nod
     assert [event["held_seconds"] > 0.1 for event in node.events("proxied")] == [False, True]
 
 
+@pytest.mark.soak
 @pytest.mark.parametrize("change", ["build", "preset"])
 def test_a_daemon_that_dies_in_a_verification_lets_no_request_reach_what_was_on_trial(node, change):
     (faults := node.folder / "faults-on-trial").write_text("hang")
@@ -254,7 +256,7 @@ def test_clients_learn_why_and_the_ledger_has_what_the_server_never_logs(node):
         node.ask(tokens=10)
 
 
-@pytest.mark.parametrize("proxy", [False, True])
+@pytest.mark.parametrize("proxy", variants(True, False))
 def test_stop_and_restart_when_idle_let_the_open_reply_finish(node, proxy):
     pid = up_with_proxy(node, enabled=proxy)["pid"]
     for command in ("restart", "stop"):
@@ -276,6 +278,7 @@ def test_stop_and_restart_when_idle_let_the_open_reply_finish(node, proxy):
             assert "stopped by the operator" in str(held_reply.exception())
 
 
+@pytest.mark.soak
 def test_a_plain_stop_on_a_terminal_asks_before_it_cuts_a_reply(node):
     def stop(answer):
         terminal, side = os.openpty()
@@ -299,6 +302,7 @@ def test_a_plain_stop_on_a_terminal_asks_before_it_cuts_a_reply(node):
     assert reply.exception()
 
 
+@pytest.mark.soak
 def test_up_names_the_key_file_and_an_interrupted_restart_says_that_it_goes_on(node):
     (key_file := node.folder / "key").write_text("s3cret")
     up_with_proxy(node, api_key_file=key_file)

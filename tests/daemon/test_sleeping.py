@@ -87,6 +87,7 @@ def test_the_timer_runs_from_a_requests_end_and_a_request_during_the_stop_is_ser
     assert node.ask(seed=2).text
 
 
+@pytest.mark.soak
 def test_a_wake_waits_for_another_program_and_starts_a_daemon_if_there_is_none(node):
     up_and_asleep(node)
     lock = try_lock(node.lock_file)
@@ -100,6 +101,7 @@ def test_a_wake_waits_for_another_program_and_starts_a_daemon_if_there_is_none(n
     assert node.ask(seed=2).text
 
 
+@pytest.mark.soak
 def test_commands_while_it_sleeps_and_a_server_that_could_not_wake(node):
     up_and_asleep(node)
     newer = add_commit(node.repo, "Second")

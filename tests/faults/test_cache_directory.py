@@ -4,6 +4,7 @@ import os
 import struct
 
 import psutil
+import pytest
 
 from ds4ctl.units import GIB, MIB
 from tests.support.checkpoints import write_checkpoint
@@ -20,6 +21,7 @@ def claim_text(path, length):
     return path
 
 
+@pytest.mark.soak
 @confined(OBEYING_MODES, "setpriv, to give up root's right to read anything")
 def test_odd_entries_are_named_and_never_followed_or_deleted(node, drill, tmp_path):
     for key, value in {"budget": "1 GiB", "guard_seconds": "0", "policy": "server"}.items():

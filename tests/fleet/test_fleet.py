@@ -144,6 +144,7 @@ def test_the_first_failure_stops_the_update(node, second, spark):
     assert (second.pin, spark.pin) == (old, new)
 
 
+@pytest.mark.soak
 def test_a_commit_that_cannot_generate_goes_no_further_than_one_node(node, second):
     node.up()
     pid = second.up()["pid"]

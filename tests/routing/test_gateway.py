@@ -305,6 +305,7 @@ def test_a_stalling_node_gets_no_traffic_before_it_is_restarted(cluster):
         assert new_conversations_go_to(cluster, url) == {"local"}
 
 
+@pytest.mark.soak
 @needs_haproxy
 def test_a_node_that_waits_to_switch_is_drained(cluster):
     far = cluster.nodes["far"]

@@ -10,6 +10,7 @@ import pytest
 from ds4ctl.routing.vllm import rules, wire
 from ds4ctl.routing.vllm.index import BlockIndex
 from ds4ctl.routing.vllm.node import judge
+from tests.support.soak import variants
 from tests.support.vllm import payload, removed, stored
 
 RULES = {"longest_prefix": "longest-prefix", "hybrid_model": "hybrid-model", "engine_reuse": "reusable"}
@@ -80,7 +81,7 @@ def brute_prefix(held, tokens, size):
     return total
 
 
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", [*range(9), *variants(*range(9, 30))])
 def test_the_index_agrees_with_brute_force(seed):
     rng, size = random.Random(seed), 2
     windows = rng.sample([0, 0, 1, 3, 4, 8], rng.randint(1, 3))

@@ -61,6 +61,7 @@ def named(node):
     return directory
 
 
+@pytest.mark.soak
 def test_a_named_directory_changes_format_only_with_consent(node, named):
     pid, before = node.server()["pid"], checkpoints(named)
     add_commit(node.repo, "Older format", era="decay")

@@ -316,6 +316,7 @@ def test_a_log_alone_asks_for_the_directory(tmp_path):
     on_cache(StandaloneFeed.checked(None, log), lambda pilot, _: sees(pilot, "Add --dir DIR"))
 
 
+@pytest.mark.soak
 def test_keep_release_and_delete_on_a_real_daemon(node):
     node.up()
     node.ask(3000)

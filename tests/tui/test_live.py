@@ -27,6 +27,7 @@ from tests.tui.driving import drive, eventually, screen, sees
 from tests.tui.terminals import LEAVE_ALTERNATE_SCREEN, on_terminal
 
 
+@pytest.mark.soak
 def test_it_waits_for_a_daemon_and_outlasts_one_without_repeating_events(node):
     home, commit, url = node.home, node.first_commit, node.url
     talk = Conversation(url)
