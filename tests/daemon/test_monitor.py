@@ -128,10 +128,10 @@ def test_the_health_check_fails_while_a_client_waits_in_silence(node):
     node.set("metrics.listen", f"127.0.0.1:{port}")
     node.set("server.stall_seconds", 4)
     node.up()
-    node.set_faults("hold")
+    node.set_faults("hang")
     node.ask_in_background()
     until(lambda: "may be hung" in get(port, "/health")[1], "the doubt")
-    node.set_faults("")
+    node.set_faults()
     until(lambda: get(port, "/health")[0] == 200, "the recovery")
 
 
