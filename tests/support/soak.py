@@ -12,6 +12,6 @@ def times(quick, soak):
 
 
 def variants(first, *others):
-    """A test's parameters, of which only the soak runs more than the first."""
+    """A test's parameters, of which only the soak runs more than the first. A tuple is a whole row."""
     rows = (case if isinstance(case, tuple) else (case,) for case in others)
     return [first, *(pytest.param(*row, marks=pytest.mark.soak) for row in rows)]
