@@ -13,7 +13,7 @@ from ds4ctl.build import memory_guard
 from ds4ctl.build.backend import make_target
 from ds4ctl.build.store import BINARY
 from ds4ctl.errors import BadInput, Failed
-from ds4ctl.host.tools import require_tool
+from ds4ctl.host.system import require_tool
 from ds4ctl.job import Job, TimedOut
 from ds4ctl.text import plain
 from ds4ctl.units import format_duration

@@ -20,6 +20,8 @@ from ds4ctl.config.load import load_config
 from ds4ctl.errors import BadInput, Refused
 from ds4ctl.home import Home
 from ds4ctl.queries.cache import delete_files, find_file, list_cache
+from ds4ctl.server.cache_dirs import CacheOwnership
+from ds4ctl.server.old_caches import is_empty, other_caches, removable_files, remove_cache
 from ds4ctl.units import counted, format_size, parse_duration, parse_size
 
 T = TypeVar("T")
@@ -117,15 +119,11 @@ def prune(
 
 
 def _refuse_other_homes(home: Home, directory: Path) -> None:
-    from ds4ctl.server.cache_dirs import CacheOwnership
-
     if other := CacheOwnership(home).other_home(directory):
         raise Refused(f"The cache in {directory} belongs to the home {other}.", "Prune it from that home.")
 
 
 def _prune_old_dirs(home: Home, dry_run: bool, yes: bool, as_json: bool) -> None:
-    from ds4ctl.server.old_caches import is_empty, other_caches, removable_files, remove_cache
-
     rows = []
     for folder in (
         Path(cache.dir) for cache in other_caches(home, load_config(home.config)) if not cache.used

@@ -4,7 +4,6 @@ import os
 import time
 from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import click
 
@@ -12,10 +11,8 @@ from ds4ctl.cli import completers
 from ds4ctl.cli.options import current_home, dir_option, home_option, json_option
 from ds4ctl.cli.output import print_fields, print_json
 from ds4ctl.queries.cache import find_file, list_cache
+from ds4ctl.queries.recent_misses import CheckpointDiff, RecentMiss, diff_checkpoints
 from ds4ctl.units import format_duration
-
-if TYPE_CHECKING:
-    from ds4ctl.queries.recent_misses import CheckpointDiff, RecentMiss
 
 
 @click.command()
@@ -33,9 +30,6 @@ def diff(a: str, b: str, directory: Path | None, as_json: bool) -> None:
     Example:
       ds4ctl cache diff 12e3f6 9a41c0
     """
-    # This is imported late, so that the other cache commands do not wait for its patterns to compile.
-    from ds4ctl.queries.recent_misses import diff_checkpoints
-
     listing = cache(lambda folder: list_cache(current_home(), folder))
 
     def locate(name: str) -> Path:
@@ -52,12 +46,12 @@ def diff(a: str, b: str, directory: Path | None, as_json: bool) -> None:
         print_fields(_diff_fields(result))
 
 
-def print_miss(miss: "RecentMiss") -> None:
+def print_miss(miss: RecentMiss) -> None:
     details = [("No diff", miss.diff)] if isinstance(miss.diff, str) else _diff_fields(miss.diff)
     print_fields([("Miss", _miss_line(miss)), *details])
 
 
-def _diff_fields(diff: "CheckpointDiff") -> list[tuple[str, str]]:
+def _diff_fields(diff: CheckpointDiff) -> list[tuple[str, str]]:
     names, found = [("A", diff.a), ("B", diff.b)], diff.divergence
     if found.offset is None:
         return [*names, ("Shared", f"{found.common_bytes:,} bytes"), ("Result", found.explanation)]
@@ -72,7 +66,7 @@ def _diff_fields(diff: "CheckpointDiff") -> list[tuple[str, str]]:
     ]
 
 
-def _miss_line(miss: "RecentMiss") -> str:
+def _miss_line(miss: RecentMiss) -> str:
     request = miss.request
     when = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(request.time))
     line = f"{when}: {request.uncached_tokens:,} of {request.prompt_tokens:,} tokens not cached"

@@ -16,6 +16,9 @@ from ds4ctl.config.load import load_config
 from ds4ctl.errors import Failed
 from ds4ctl.ledger.reader import open_ledger
 from ds4ctl.queries.cache import list_cache
+from ds4ctl.server.old_caches import other_caches
+from ds4ctl.server.presets import preset_of
+from ds4ctl.server.state_file import SavedState
 from ds4ctl.units import counted, format_share, format_size
 
 _DAY = 86400
@@ -115,9 +118,6 @@ def _recent_writes() -> tuple[int | None, float | None]:
 
 def _model_and_preset() -> tuple[str | None, str | None]:
     """The cache that is shown is that of the last launch."""
-    from ds4ctl.server.presets import preset_of
-    from ds4ctl.server.state_file import SavedState
-
     home = current_home()
     with suppress(Failed):
         if launch := SavedState.load(home.record).launch:
@@ -126,8 +126,6 @@ def _model_and_preset() -> tuple[str | None, str | None]:
 
 
 def _other_caches() -> list[OtherCache]:
-    from ds4ctl.server.old_caches import other_caches
-
     home = current_home()
     with suppress(Failed):
         return other_caches(home, load_config(home.config))

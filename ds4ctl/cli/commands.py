@@ -28,7 +28,7 @@ GROUPS = {
         "start": ("lifecycle", "Start the server alone"),
         "stop": ("lifecycle", "Stop the server alone"),
         "restart": ("lifecycle", "Restart the server, or the daemon alone"),
-        "cancel": ("cancel", "End a request that waits or runs"),
+        "cancel": ("lifecycle", "End a request that waits or runs"),
         "use": ("use", "List the presets, or switch to one"),
         "daemon": ("lifecycle", "Run the daemon in the foreground"),
     },
@@ -56,7 +56,7 @@ GROUPS = {
     "Several nodes": {
         "fleet": ("fleet", "Show or update every node"),
         "route": ("route", "Rank the nodes for a request"),
-        "gateway": ("gateway", "Print an HAProxy config that picks the warmest node"),
+        "gateway": ("route", "Print an HAProxy config that picks the warmest node"),
     },
 }
 SUMMARIES = {name: summary for group in GROUPS.values() for name, (_, summary) in group.items()}

@@ -8,6 +8,7 @@ from typing import Any
 import click
 
 from ds4ctl.cli import completers
+from ds4ctl.cli.checkpoint_warning import warn_of_lost_checkpoints
 from ds4ctl.cli.options import current_home, home_flag, home_option, json_option
 from ds4ctl.cli.output import advise, note, print_json, say
 from ds4ctl.config.edit import config_after, set_setting, typed_setting, unset_setting
@@ -21,6 +22,10 @@ from ds4ctl.control.messages import Reload
 from ds4ctl.ds4.gguf import check_model
 from ds4ctl.errors import BadInput, Failed, NotRunning, Refused
 from ds4ctl.home import Home
+from ds4ctl.proxy.keys import read_key
+from ds4ctl.server.addresses import exposure_warning, open_address
+from ds4ctl.server.launch import missing_input, resolved_server_args
+from ds4ctl.update.current_build import last_good_build
 
 _yes_option = click.option(
     "--yes", is_flag=True, help="Do not ask before making checkpoints unusable or opening the node."
@@ -188,8 +193,6 @@ def reload(as_json: bool) -> None:
     Example:
       ds4ctl config reload
     """
-    from ds4ctl.cli.checkpoint_warning import warn_of_lost_checkpoints
-
     warn_of_lost_checkpoints(current_home())
     pending = call(current_home(), Reload()).pending
     if as_json:
@@ -204,9 +207,6 @@ def _for_json(kind: ValueType, value: Any) -> Any:
 
 
 def _missing_input(home: Home, settings: Config) -> str | None:
-    from ds4ctl.server.launch import missing_input, resolved_server_args
-    from ds4ctl.update.current_build import last_good_build
-
     build = last_good_build(home)
     folder = build.dir if build else settings.source.checkout or home.checkout
     missing = missing_input(resolved_server_args(home, settings, folder), folder)
@@ -214,8 +214,6 @@ def _missing_input(home: Home, settings: Config) -> str | None:
 
 
 def _bad_key(settings: Config) -> str | None:
-    from ds4ctl.proxy.keys import read_key
-
     try:
         if file := settings.proxy.api_key_file:
             read_key(file)
@@ -227,8 +225,6 @@ def _bad_key(settings: Config) -> str | None:
 def _before_edit(home: Home, key: str, value: object, yes: bool) -> None:
     if split_key(key)[0] not in ("server", "presets", "cache", "proxy"):
         return
-    from ds4ctl.cli.checkpoint_warning import warn_of_lost_checkpoints
-
     if edited := config_after(home.config, key, value):
         _ask_before_opening(home, edited, yes)
         warn_of_lost_checkpoints(home, edited, ask=not yes)
@@ -237,8 +233,6 @@ def _before_edit(home: Home, key: str, value: object, yes: bool) -> None:
 
 
 def _ask_before_opening(home: Home, edited: Config, yes: bool) -> None:
-    from ds4ctl.server.addresses import exposure_warning, open_address
-
     warning = exposure_warning(open_address(edited))
     with suppress(BadInput):
         if warning == exposure_warning(open_address(load_config(home.config))):

@@ -2,7 +2,6 @@
 
 import math
 import sys
-from typing import TYPE_CHECKING
 
 import click
 from msgspec.structs import asdict
@@ -14,10 +13,8 @@ from ds4ctl.cli.dashboard import has_terminal
 from ds4ctl.cli.options import home_option, json_option
 from ds4ctl.cli.output import note, print_fields, print_json
 from ds4ctl.cli.status import totals_fields
+from ds4ctl.demo.run import Demo
 from ds4ctl.units import format_size, short_commit
-
-if TYPE_CHECKING:
-    from ds4ctl.demo.run import Demo
 
 _HEADLESS_SECONDS = 10
 
@@ -43,8 +40,6 @@ def demo(headless: bool, seconds: float | None, as_json: bool) -> None:
       ds4ctl demo
       ds4ctl demo --headless --seconds 15 --json
     """
-    from ds4ctl.demo.run import Demo
-
     if seconds is not None and not 0 <= seconds < math.inf:
         raise click.BadParameter("give a number of seconds, 0 or more.", param_hint="--seconds")
     headless = headless or as_json or not has_terminal()
@@ -65,7 +60,7 @@ def demo(headless: bool, seconds: float | None, as_json: bool) -> None:
         _print_summary(status)
 
 
-def _watch(running: "Demo") -> None:
+def _watch(running: Demo) -> None:
     from ds4ctl.tui.app import Dashboard
     from ds4ctl.tui.feeds.daemon import DaemonFeed
     from ds4ctl.tui.session import Session

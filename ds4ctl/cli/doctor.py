@@ -6,9 +6,9 @@ import click
 
 from ds4ctl.build.history import BuildHistory
 from ds4ctl.cli.cache_diff import print_miss
-from ds4ctl.cli.findings import markdown_option, print_closed, print_findings, refuse_together
 from ds4ctl.cli.options import current_home, home_option, json_option
 from ds4ctl.cli.output import for_this_home, print_fields, print_json, say
+from ds4ctl.cli.report import markdown_option, print_closed, print_findings, refuse_together
 from ds4ctl.cli.status import totals_fields
 from ds4ctl.config.load import load_config
 from ds4ctl.config.settings import Config
@@ -21,6 +21,7 @@ from ds4ctl.errors import BadInput, Failed
 from ds4ctl.home import Home
 from ds4ctl.host.gpu import GpuReader
 from ds4ctl.host.system import total_memory
+from ds4ctl.queries.recent_misses import explain_recent_misses
 from ds4ctl.server.preflight import Check
 from ds4ctl.units import format_size
 
@@ -82,12 +83,7 @@ def doctor(
     if markdown:
         say(as_markdown(_facts(checkup, config), checkup.findings, _HEALTHY))
         return
-    misses = []
-    if show_text:
-        # This is imported late, so that a plain `doctor` does not wait for its patterns to compile.
-        from ds4ctl.queries.recent_misses import explain_recent_misses
-
-        misses = explain_recent_misses(home)
+    misses = explain_recent_misses(home) if show_text else []
     if as_json:
         document = {"totals": checkup.totals, "findings": checkup.findings, "checks": checkup.checks}
         document["closed"] = checkup.closed

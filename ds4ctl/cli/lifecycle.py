@@ -1,4 +1,4 @@
-"""Starting and stopping the daemon and the server."""
+"""Starting and stopping the daemon and the server, and ending a request."""
 
 import os
 from contextlib import suppress
@@ -9,11 +9,14 @@ from ds4ctl.api.status import (
     DaemonStatus,
 )
 from ds4ctl.build.store import describe_source
+from ds4ctl.cli.checkpoint_warning import warn_of_lost_checkpoints
 from ds4ctl.cli.options import current_home, home_flag, home_option, json_option, yes_option
 from ds4ctl.cli.output import note, print_json, say
 from ds4ctl.cli.pin_variables import ignored_variables
+from ds4ctl.config.load import load_config
 from ds4ctl.control.client import call
 from ds4ctl.control.messages import (
+    CancelRequest,
     Detach,
     Down,
     GetStatus,
@@ -27,6 +30,8 @@ from ds4ctl.control.protocol import UPGRADE_HINT
 from ds4ctl.control.spawn import await_exit, find_daemon, start_daemon
 from ds4ctl.errors import BadInput, Failed
 from ds4ctl.home import Home
+from ds4ctl.server.last_good_config import config_for_start
+from ds4ctl.server.state_file import SavedState
 from ds4ctl.service.install import find_service, replace_daemon, start_service
 from ds4ctl.service.manager import NoManager, Service
 from ds4ctl.units import counted
@@ -59,8 +64,6 @@ def up(yes: bool, as_json: bool) -> None:
 def bring_up(home: Home, yes: bool = False) -> DaemonStatus:
     if find_daemon(home):
         return call(home, Start(yes=yes), note)
-    from ds4ctl.cli.checkpoint_warning import warn_of_lost_checkpoints
-
     warn_of_lost_checkpoints(home)
     _start_daemon(home)
     return call(home, Start(retry=False, yes=yes), note)
@@ -82,8 +85,6 @@ def _reachable_service(home: Home) -> Service | None:
 
 
 def _start_daemon(home: Home) -> None:
-    from ds4ctl.server.last_good_config import config_for_start
-
     # A bad config is reported here, before a service retries it for ever.
     config_for_start(home, is_attended=True)
     if service := _reachable_service(home):
@@ -232,9 +233,6 @@ def restart(daemon_alone: bool, now: bool, when_idle: bool, yes: bool, as_json: 
 
 
 def _restart_daemon(home: Home) -> DaemonStatus:
-    from ds4ctl.config.load import load_config
-    from ds4ctl.server.state_file import SavedState
-
     pid = call(home, Ping())
     # A config that the next daemon would refuse must not end the daemon that runs.
     load_config(home.config)
@@ -283,3 +281,19 @@ def _show(status: DaemonStatus, as_json: bool) -> None:
         say(f"Serving {build} {where} (pid {server.pid}).")
     else:
         say(f"The server is {server.state}: {server.reason}.")
+
+
+@click.command()
+@click.argument("request_id", metavar="ID")
+@home_option
+def cancel(request_id: str) -> None:
+    """End a request that waits or runs. Its client gets an error, and is told not to retry.
+
+    `status` shows each request's ID.
+
+    \b
+    Example:
+      ds4ctl cancel 3f9a61c07b2e
+    """
+    client = call(current_home(), CancelRequest(request_id.strip().lower()))
+    say(f"Cancelled the request from {client or 'a client with no name'}.")

@@ -3,20 +3,19 @@
 import os
 import shlex
 
+from ds4ctl.config.settings import SourceSettings
 from ds4ctl.control.client import call, is_running
 from ds4ctl.control.messages import GetStatus
 from ds4ctl.errors import Refused
 from ds4ctl.home import Home
+from ds4ctl.pin.mode import read_source_spec
+from ds4ctl.service.install import find_service, install_options
 
 
 def ignored_variables(home: Home) -> Refused | None:
     """What to say if this command has variables that the running daemon does not."""
     if not any(name.startswith("DS4_SUPPORT_") for name in os.environ) or not is_running(home):
         return None
-    from ds4ctl.config.settings import SourceSettings
-    from ds4ctl.pin.mode import read_source_spec
-    from ds4ctl.service.install import find_service, install_options
-
     own, pin = read_source_spec(SourceSettings(), home.state, os.environ), call(home, GetStatus()).pin
     if not own.variables or pin.mode in ("dev", "packaged") or (own.reason or "") in (pin.reason or ""):
         return None

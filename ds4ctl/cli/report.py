@@ -1,23 +1,32 @@
-"""`report`: what any ds4-server log adds up to, and why its turns were slow."""
+"""`report`: why the turns of any ds4-server log were slow. `doctor` prints its findings the same way."""
 
 import io
 import os
+import shutil
 import sys
+import textwrap
 import time
+from collections.abc import Sequence
 from typing import cast
 
 import click
 
+from ds4ctl.api.findings import ClosedFinding, Finding
 from ds4ctl.cli import completers
-from ds4ctl.cli.findings import markdown_option, print_findings, refuse_together
 from ds4ctl.cli.options import home_option, json_option
-from ds4ctl.cli.output import note, print_fields, print_json, say
+from ds4ctl.cli.output import for_this_home, note, print_fields, print_json, say
 from ds4ctl.cli.status import totals_fields
 from ds4ctl.doctor.bug_report import as_markdown, scrub
 from ds4ctl.doctor.pipeline import LogReport, analyze_log
 from ds4ctl.ds4.log.reader import read_lines
 from ds4ctl.errors import BadInput
-from ds4ctl.units import MIB
+from ds4ctl.text import one_line
+from ds4ctl.units import MIB, format_duration
+
+markdown_option = click.option(
+    "--markdown", is_flag=True, help="Print a bug report with no prompt text, user names or secrets."
+)
+_WIDEST = 110
 
 
 @click.command()
@@ -77,3 +86,35 @@ def _facts(result: LogReport) -> list[tuple[str, str | None]]:
         ("Hardware", result.device and scrub(result.device)),
         *totals_fields(result.totals),
     ]
+
+
+def refuse_together(**chosen: bool) -> None:
+    if all(chosen.values()):
+        flags = " and ".join(f"--{name.replace('_', '-')}" for name in chosen)
+        raise BadInput(f"{flags} do not go together.", "Choose one.")
+
+
+def print_findings(findings: Sequence[Finding], verdict: str) -> None:
+    """`verdict` is printed if there are no findings."""
+    if not findings:
+        say(f"\n{verdict}")
+    for finding in findings:
+        cost = finding.seconds_lost
+        lost = "cost unknown" if cost is None else f"about {format_duration(cost)} lost"
+        say(f"\n{finding.id}: {lost}" + (", which needs no attention" if finding.is_minor else ""))
+        _paragraph(finding.summary)
+        for line in finding.evidence:
+            say(f"  | {one_line(line)}")
+        _paragraph(f"Remedy: {for_this_home(finding.remedy)}")
+
+
+def print_closed(closed: Sequence[ClosedFinding]) -> None:
+    for finding in closed:
+        say(f"\n{finding.id}: closed")
+        _paragraph(finding.reason)
+
+
+def _paragraph(text: str) -> None:
+    width = min(shutil.get_terminal_size((_WIDEST, 0)).columns, _WIDEST)
+    lines = textwrap.wrap(text, max(width - 2, 20), break_on_hyphens=False, break_long_words=False)
+    say("\n".join(f"  {line}" for line in lines))

@@ -29,7 +29,7 @@ from ds4ctl.demo import traffic
 from ds4ctl.demo.repository import create_repository, write_model
 from ds4ctl.errors import Failed
 from ds4ctl.home import Home
-from ds4ctl.host.tools import require_tool
+from ds4ctl.host.system import require_tool
 from ds4ctl.server.process import ServerProcess
 from ds4ctl.server.state_file import SavedState
 
@@ -137,22 +137,24 @@ class Demo:
 
     def _stop_node(self) -> None:
         self._stop_traffic.set()
-        self._daemon.terminate()
-        with suppress(subprocess.TimeoutExpired):
-            self._daemon.wait(_STOP_SECONDS)
-        self._daemon.kill()
-        self._daemon.wait()
-        # The proxy and the server outlive a daemon that was killed.
-        saved = SavedState.load(self.home.record)
-        identities = list(saved.proxy.identities)
-        if saved.run:
-            identities.append(saved.run.identity)
-        for process in filter(None, map(ServerProcess.find, identities)):
-            process.kill()
-            deadline = time.monotonic() + _STOP_SECONDS
-            while process.is_alive() and time.monotonic() < deadline:
-                time.sleep(_POLL_SECONDS)
+        end_node(self.home, self._daemon)
         self._player.join(_STOP_SECONDS)
+
+
+def end_node(home: Home, daemon: subprocess.Popen[bytes]) -> None:
+    # A daemon that is asked to stop also ends a build that is under way.
+    daemon.terminate()
+    with suppress(subprocess.TimeoutExpired):
+        daemon.wait(_STOP_SECONDS)
+    daemon.kill()
+    daemon.wait()
+    # The proxy and the server outlive a daemon that was killed.
+    saved = SavedState.load(home.record)
+    for process in filter(None, map(ServerProcess.find, saved.identities)):
+        process.kill()
+        deadline = time.monotonic() + _STOP_SECONDS
+        while process.is_alive() and time.monotonic() < deadline:
+            time.sleep(_POLL_SECONDS)
 
 
 def furnish(folder: Path) -> Home:

@@ -1,19 +1,21 @@
-"""Memory, swap, CPU and disk. Each figure that cannot be had is None, whatever becomes of the others."""
+"""Memory, swap, CPU, disk and tools. Each figure that cannot be had is None, and spoils no other."""
 
 import os
 import re
+import shutil
 import struct
 import subprocess
 import sys
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TypeVar
 
 import psutil
 
 from ds4ctl.api.host import Disk, Machine, Usage
+from ds4ctl.errors import Failed
+from ds4ctl.text import one_line
 from ds4ctl.units import KIB
 
 T = TypeVar("T")
@@ -22,6 +24,8 @@ _SHORTEST_CPU_SPAN = 1
 _COMMAND_SECONDS = 10
 # macOS fills a struct rusage_info_v0, which has ri_phys_footprint after a UUID and seven counters.
 _RUSAGE_FOOTPRINT = struct.Struct("72xQ16x")
+_VERSION_SECONDS = 20
+_working: set[str] = set()
 
 
 def attempt(read: Callable[[], T]) -> T | None:
@@ -147,12 +151,25 @@ def read_disk(path: Path) -> Disk:
     return Disk()
 
 
-def why_unwritable(directory: Path) -> str | None:
-    """What keeps files from being made there. None for a directory that is merely yet to be made."""
-    with suppress(OSError):
-        place = next(place for place in (directory, *directory.parents) if os.path.lexists(place))
-        if not place.is_dir():
-            return f"{place} is not a directory"
-        if not os.access(place, os.W_OK | os.X_OK):
-            return f"{place} is not writable"
-    return None
+def require_tool(name: str, environ: Mapping[str, str]) -> None:
+    """A Mac without the command line tools still has /usr/bin/git and make, as stubs that only fail."""
+    hint = f"On macOS run `xcode-select --install`; on Debian, `apt install {name}`."
+    if not (program := shutil.which(name, path=environ.get("PATH"))):
+        raise Failed(f"{name} is not installed, or not on the PATH.", hint)
+    if program in _working:
+        return
+    try:
+        done = subprocess.run(
+            [program, "--version"],
+            env=environ,
+            cwd="/",
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            timeout=_VERSION_SECONDS,
+        )
+    except (OSError, subprocess.TimeoutExpired):
+        return  # The real command will say what is wrong.
+    if done.returncode > 0:
+        words = one_line(done.stderr.decode(errors="replace").strip()[:300].removesuffix("."))
+        raise Failed(f"{program} does not work: {words or f'exit code {done.returncode}'}.", hint)
+    _working.add(program)

@@ -7,7 +7,7 @@ from functools import cached_property
 from pathlib import Path
 
 from ds4ctl.errors import Failed
-from ds4ctl.host.tools import require_tool
+from ds4ctl.host.system import require_tool
 from ds4ctl.job import Finished, Job
 from ds4ctl.text import plain
 

@@ -7,13 +7,14 @@ from ds4ctl.ds4.families import all_families
 from ds4ctl.prompt.message import (
     Call,
     Message,
+    Tool,
     c_string,
     invalid,
     read_arguments,
+    read_tools,
 )
 from ds4ctl.prompt.rawjson import Entry, NotARequest, Reader, check_size
 from ds4ctl.prompt.responses import Input
-from ds4ctl.prompt.tools import Tool, read_tools
 
 OPENAI, ANTHROPIC, RESPONSES = "openai", "anthropic", "responses"
 SYSTEM_ROLES = ("system", "developer")

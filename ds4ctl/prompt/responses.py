@@ -1,8 +1,7 @@
 """The `input` of a Responses request, as the chat messages that the server makes of it."""
 
-from ds4ctl.prompt.message import Call, Message, c_string, invalid, read_arguments
+from ds4ctl.prompt.message import Call, Message, Tool, c_string, invalid, read_arguments, read_tools
 from ds4ctl.prompt.rawjson import Entry, Reader
-from ds4ctl.prompt.tools import Tool, read_tools
 
 _TEXT_PARTS = ("input_text", "output_text", "text", "summary_text", "reasoning_text")
 _OWN_CALLS = ("function_call", "custom_tool_call")

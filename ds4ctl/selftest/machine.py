@@ -23,7 +23,7 @@ from ds4ctl.host import system
 from ds4ctl.host.gpu import GpuReader
 from ds4ctl.host.macos import Awake, exclude_from_time_machine, staying_awake
 from ds4ctl.host.model_memory import model_memory, read_wired_limit
-from ds4ctl.host.tools import require_tool
+from ds4ctl.host.system import require_tool
 from ds4ctl.server.logs import punch_hole
 from ds4ctl.server.preflight import port_failure
 from ds4ctl.units import MIB, format_size

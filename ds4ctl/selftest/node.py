@@ -4,7 +4,6 @@ import os
 import select
 import subprocess
 from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -12,9 +11,8 @@ import psutil
 from ds4ctl.control.client import call
 from ds4ctl.control.messages import Down, GetStatus, Start
 from ds4ctl.control.spawn import start_daemon
-from ds4ctl.demo.run import furnish, isolated_environment
+from ds4ctl.demo.run import end_node, furnish, isolated_environment
 from ds4ctl.demo.traffic import Conversation, filler
-from ds4ctl.errors import Failed
 from ds4ctl.host.system import private_bytes
 from ds4ctl.selftest.machine import Outcome, require, try_call, wait_for
 from ds4ctl.server.process import ServerProcess, exit_descriptor
@@ -45,18 +43,8 @@ class TrialNode:
             yield try_call(name, attempt) if started.result == "ok" else Outcome(name, "n/a", "no server")
 
     def close(self) -> None:
-        if not self._daemon:
-            return
-        # A daemon that is asked to stop also ends a build that is under way.
-        self._daemon.terminate()
-        with suppress(subprocess.TimeoutExpired):
-            self._daemon.wait(_EXIT_SECONDS)
-        self._daemon.kill()
-        self._daemon.wait()
-        with suppress(Failed, OSError):
-            server = self._server()
-            server.kill()
-            wait_for(lambda: not server.is_alive(), "the server does not end")
+        if self._daemon:
+            end_node(self._home, self._daemon)
 
     def _start(self) -> int | None:
         self._daemon = start_daemon(self._home, isolated_environment(self._folder))

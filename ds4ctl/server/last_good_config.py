@@ -27,9 +27,8 @@ def config_for_start(home: Home, is_attended: bool = False) -> tuple[Config, str
         saved, copy = SavedState.load(home.record), read_copy(home)
         if not copy or (is_attended and not (saved.run or saved.asleep)):
             raise
-        identities = (*saved.proxy.identities, *([saved.run.identity] if saved.run else ()))
         config = _with_access_of_file(copy, home.config)
-        if not (config or any(ServerProcess.find(identity) for identity in identities)):
+        if not (config or any(ServerProcess.find(identity) for identity in saved.identities)):
             raise
         return config or copy, f"The config is invalid, so the last good one is in use. {error}"
 

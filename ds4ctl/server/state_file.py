@@ -125,6 +125,11 @@ class SavedState(_Stored):
             stored.launch = stored.launch.moved(Path(origin.path), here.state, is_running)
         return cls(path, home_id=origin.id or new_home_id(), **vars(stored))
 
+    @property
+    def identities(self) -> tuple[Identity, ...]:
+        """Those of the proxies and the server."""
+        return (*self.proxy.identities, self.run.identity) if self.run else self.proxy.identities
+
     def set_wanted(self, wanted: bool) -> None:
         self.wanted = wanted
         self.save()

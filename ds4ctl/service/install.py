@@ -5,6 +5,7 @@ import sys
 import time
 from contextlib import suppress
 
+from ds4ctl.config.load import load_config
 from ds4ctl.control.client import call
 from ds4ctl.control.messages import (
     Detach,
@@ -42,8 +43,6 @@ def install_options(service: Service) -> str:
 
 def install_service(service: Service) -> bool:
     """Ends with the service's daemon in charge of any running server. Returns whether the file changed."""
-    from ds4ctl.config.load import load_config
-
     home = service.home
     if user := sudo_user(os.environ):
         raise BadInput(

@@ -55,6 +55,7 @@ def parse_job_status(printed: str) -> ServiceStatus:
 
 class LaunchdService(Service):
     kind = "launchd"
+    render = staticmethod(render_plist)
     # launchd has been seen to clamp ExitTimeOut to 60 s.
     cuts_stops_short = True
 
@@ -64,9 +65,6 @@ class LaunchdService(Service):
         self.name = f"{self._domain}/{self.base_name}"
         folder = _SYSTEM_JOBS if system else Path.home() / "Library/LaunchAgents"
         self.file = folder / f"{self.base_name}.plist"
-
-    def render(self, definition: Definition) -> str:
-        return render_plist(definition)
 
     def status(self) -> ServiceStatus:
         job = run_command("launchctl", "print", self.name)

@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -36,15 +37,13 @@ class Service(ABC):
     name: str
     """As the manager's own commands take it."""
     file: Path
+    render: Callable[[Definition], str]
     cuts_stops_short = False
     """Whether the manager may kill a daemon that is still waiting for its server to save."""
 
     def __init__(self, home: Home, system: bool) -> None:
         self.home, self.system = home, system
         self.base_name = service_name(home, system)
-
-    @abstractmethod
-    def render(self, definition: Definition) -> str: ...
 
     @abstractmethod
     def status(self) -> ServiceStatus:

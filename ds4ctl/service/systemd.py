@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from ds4ctl.home import Home
+from ds4ctl.home import Home, xdg_folder
 from ds4ctl.service.definition import Definition
 from ds4ctl.service.manager import NoManager, Service, ServiceStatus, error_text, run_command
 
@@ -89,15 +89,15 @@ def _systemctl(system: bool) -> tuple[str, ...]:
 
 class SystemdService(Service):
     kind = "systemd"
+    render = staticmethod(render_unit)
 
     def __init__(self, home: Home, system: bool) -> None:
         super().__init__(home, system)
         self.name = f"{self.base_name}.service"
-        self.file = (_SYSTEM_UNITS if system else _user_units()) / self.name
+        self.file = (
+            _SYSTEM_UNITS if system else xdg_folder("XDG_CONFIG_HOME", ".config") / "systemd/user"
+        ) / self.name
         self._systemctl = _systemctl(system)
-
-    def render(self, definition: Definition) -> str:
-        return render_unit(definition)
 
     def status(self) -> ServiceStatus:
         shown = run_command(*self._systemctl, "show", f"--property={_PROPERTIES}", self.name)
@@ -164,11 +164,6 @@ def _stop_timeout_advice() -> str | None:
         f"At a reboot, systemd kills your services after {shown}, which may cut the save of the live "
         f"conversation. Use --system, or set TimeoutStopSec=180 with `sudo systemctl edit {manager}`."
     )
-
-
-def _user_units() -> Path:
-    folder = Path(os.environ.get("XDG_CONFIG_HOME", ""))
-    return (folder if folder.is_absolute() else Path.home() / ".config") / "systemd/user"
 
 
 def _failure(fields: Mapping[str, str]) -> str | None:

@@ -3,12 +3,12 @@
 import asyncio
 import shlex
 import signal
-import sys
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
+from ds4ctl.control.spawn import own_command
 from ds4ctl.errors import read_error
 from ds4ctl.home import Home
 
@@ -21,12 +21,8 @@ _running: set[asyncio.subprocess.Process] = set()
 @dataclass(frozen=True)
 class Outcome:
     code: int
-    lines: list[str]
-
-    @property
-    def summary(self) -> str:
-        """The error with its hint if there is one, or else the last line."""
-        return "\n".join(read_error(self.lines) or self.lines[-1:])
+    summary: str
+    """The error with its hint if there is one, or else the last line."""
 
 
 def as_typed(arguments: Sequence[str]) -> str:
@@ -52,9 +48,9 @@ async def wait_for_commands() -> None:
 
 async def run_command(home: Home, arguments: Sequence[str], on_line: Callable[[str], None]) -> Outcome:
     """Cancelling this sends Ctrl-C to the command."""
-    where = ["--home", str(home.state)] if home.is_one_folder else []
     process = await asyncio.create_subprocess_exec(
-        *(sys.executable, "-m", "ds4ctl", *where, *arguments),
+        *own_command(home),
+        *arguments,
         stdin=asyncio.subprocess.DEVNULL,
         stdout=asyncio.subprocess.PIPE,
         stderr=asyncio.subprocess.STDOUT,
@@ -68,7 +64,7 @@ async def run_command(home: Home, arguments: Sequence[str], on_line: Callable[[s
         async for line in process.stdout:
             lines.append(line.decode(errors="replace").rstrip("\n"))
             on_line(lines[-1])
-        return Outcome(await process.wait(), list(lines))
+        return Outcome(await process.wait(), "\n".join(read_error(list(lines)) or list(lines)[-1:]))
     except asyncio.CancelledError:
         _interrupt(process)
         await process.communicate()

@@ -5,7 +5,7 @@ import os
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Self
@@ -13,7 +13,7 @@ from typing import Self
 from ds4ctl.api.builds import PatchInfo, UpdateCheck
 from ds4ctl.build.builder import Builder, Source
 from ds4ctl.build.history import BuildHistory, edit_history
-from ds4ctl.build.make import Make
+from ds4ctl.build.make import Make, binary_stamp
 from ds4ctl.build.packaged import packaged_build
 from ds4ctl.build.store import Build, BuildStore, source_key
 from ds4ctl.config.edit import set_settings
@@ -37,12 +37,35 @@ from ds4ctl.pin.patches.tree import PatchedTree
 from ds4ctl.pin.upstream import Unreachable, check_name, is_commit_id, is_full_commit
 from ds4ctl.units import short_commit
 from ds4ctl.update.check import check_update, notes_on_update, refuse_conflicts
-from ds4ctl.update.dev_tree import prepare_dev_tree
 from ds4ctl.update.patch_set import PatchChange, store_patches
-from ds4ctl.update.prepared import PreparedBuild as PreparedBuild
 
 _UNMANAGED = ("dev", "packaged")
 _UNPACKAGE = "build from source with `ds4ctl config unset server.binary`"
+
+
+@dataclass(frozen=True)
+class PreparedBuild:
+    build: Build
+    mode: str
+    commit: str | None
+    """The pin, or HEAD when frozen or dev. It differs from `build.commit` when an older build stands in."""
+    warning: str | None = None
+    built: bool = False
+    """Whether the compiler ran."""
+    moves: bool = False
+    """Whether `commit_pin` puts the checkout at `commit`."""
+    writes_pin: bool = False
+    """Whether `commit_pin` writes `commit` to the config."""
+    pinned_by: str | None = None
+    """The name that is written with the pin."""
+    patches: tuple[str, ...] | None = None
+    """The entries that are written with the pin. None leaves `source.patches` as it is."""
+    notes: tuple[str, ...] = ()
+    """What the command tells its operator once. A `warning` lasts, and `status` shows it."""
+
+    @property
+    def changes_pin(self) -> bool:
+        return self.moves or self.writes_pin
 
 
 class Provisioner:
@@ -61,7 +84,6 @@ class Provisioner:
         make = Make(job, self._environ, config.build.vars, config.server.env, beside_server)
         self._builder = Builder(self._store, config.build.backend, make)
         self._locks = ExitStack()
-        self._keep_awake = config.server.keep_awake
 
     def __enter__(self) -> Self:
         self._home.refuse_root()
@@ -72,7 +94,7 @@ class Provisioner:
             locks.callback(os.close, descriptor)
             self._job.lock(descriptor, "Waiting for another ds4ctl command to finish its fetch or build")
             self._store.tidy()
-            if self._keep_awake:
+            if self._config.server.keep_awake:
                 locks.enter_context(staying_awake(Awake.ALWAYS))
             self._locks = locks.pop_all()
         # The command that we waited for may have moved the pin.
@@ -355,13 +377,32 @@ class Provisioner:
     def _unmanaged(self, rebuild: bool) -> PreparedBuild:
         """A dev tree or a packaged server."""
         if not (binary := self._config.server.packaged_binary):
-            return prepare_dev_tree(self._source, self._builder, self._job, self._environ, rebuild)
+            return self._dev_tree(rebuild)
         build = packaged_build(binary, self._config.build.backend)
         if not build.is_runnable:
             raise Failed(
                 f"server.binary names {binary}, which is no program.", f"Correct it, or {_UNPACKAGE}."
             )
         return PreparedBuild(build, "packaged", None)
+
+    def _dev_tree(self, rebuild: bool) -> PreparedBuild:
+        """A checkout that is a link, whose own binary runs in place."""
+        link = self._source.checkout
+        tree = Path(os.path.realpath(link))
+        if not os.path.isdir(tree):
+            problem = "is not a folder" if os.path.exists(tree) else "does not exist"
+            raise Failed(
+                f"The checkout {link} is a dangling link: {tree} {problem}.",
+                "Point the link at a ds4 tree, or remove it and ds4ctl will clone.",
+            )
+        with locked(tree, self._job):
+            if built := rebuild or binary_stamp(tree) is None:
+                self._builder.build_in_place(tree)
+        commit, subject, edits = _describe(Checkout(tree, self._source.repo, self._job, self._environ))
+        build = replace(self._builder.describe_in_place(tree, commit, subject), edits=edits)
+        if not build.is_runnable:
+            raise Failed(f"{build.binary} is not executable.", "Rebuild it with `ds4ctl build`.")
+        return PreparedBuild(build, "dev", commit, built=built)
 
     def _obtain(self, commit: str, edits: str | None = None, patches: tuple[str, ...] = ()) -> PreparedBuild:
         if build := self._builder.find(commit, edits, patches):
@@ -418,3 +459,14 @@ def _source_on_disk(config: Path) -> SourceSettings | None:
     except BadInput:
         return None
     return SourceSettings(**values.get(("source",), {}))
+
+
+def _describe(checkout: Checkout) -> tuple[str | None, str, str | None]:
+    """The commit, its subject and a digest of the edits. A dev tree need not be a git repository."""
+    try:
+        head = checkout.describe("HEAD")
+        return head.commit, head.subject, edits_digest(checkout.git, untracked="no")
+    except Cancelled:
+        raise
+    except Failed:
+        return None, "", None

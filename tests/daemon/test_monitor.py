@@ -96,7 +96,7 @@ def test_a_cache_directory_that_became_a_file_is_a_warning_until_a_store_works(n
     shutil.rmtree(cache)
     cache.touch()
     node.ask(3000)
-    until(lambda: warning(node, f"without its disk cache: {cache} is not a directory"))
+    until(lambda: warning(node, f"without its disk cache: the cache directory {cache} is not a folder"))
     cache.unlink()
     cache.mkdir()
     node.ask(3000, seed=1)

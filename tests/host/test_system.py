@@ -57,8 +57,3 @@ def test_each_figure_fails_alone(monkeypatch):
 
 def test_a_directory_yet_to_be_made_has_its_parents_disk(tmp_path):
     assert system.read_disk(tmp_path / "a/b").total_bytes == psutil.disk_usage(str(tmp_path)).total
-    assert system.why_unwritable(tmp_path / "a/b") is None
-    (tmp_path / "a").touch()
-    assert system.why_unwritable(tmp_path / "a/b") == f"{tmp_path / 'a'} is not a directory"
-    (tmp_path / "link").symlink_to("unmounted")
-    assert system.why_unwritable(tmp_path / "link") == f"{tmp_path / 'link'} is not a directory"

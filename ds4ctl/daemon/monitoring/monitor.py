@@ -19,7 +19,8 @@ from ds4ctl.daemon.node import Node
 from ds4ctl.daemon.supervision.state_machine import State
 from ds4ctl.daemon.tasks import BlockingCalls, start_task
 from ds4ctl.host.gpu import GpuReader
-from ds4ctl.host.system import MachineReader, UsageReader, read_disk, why_unwritable
+from ds4ctl.host.system import MachineReader, UsageReader, read_disk
+from ds4ctl.server.preflight import cache_failure
 from ds4ctl.units import format_duration
 
 T = TypeVar("T")
@@ -32,7 +33,8 @@ _OUTAGE_WARNINGS = ("frozen", "cache-disk", "proxy")
 
 
 def _read_storage(directory: Path) -> tuple[Disk, str | None]:
-    return read_disk(directory), why_unwritable(directory)
+    failure = cache_failure(directory)
+    return read_disk(directory), failure.reason if failure else None
 
 
 class Monitor:

@@ -15,8 +15,6 @@ from ds4ctl.daemon.tasks import BlockingCalls, ChangeSignal, TaskKeeper
 from ds4ctl.daemon.timings import Timings
 from ds4ctl.ds4.failures import Cause, Failure
 from ds4ctl.ds4.flags import ServerFlags
-from ds4ctl.ds4.model_file import inspect_model
-from ds4ctl.errors import BadInput
 from ds4ctl.host.sent_bytes import sent_bytes
 from ds4ctl.server.logs import check_log
 from ds4ctl.server.stall import LoadStall, Sample, Stall, has_sent_more, stall_limit
@@ -47,7 +45,8 @@ class HangDetector:
         self._load_stall, self._stall = LoadStall(), Stall()
         self._frozen_seconds = 0.0
         self._calls = BlockingCalls()
-        self._prefill_chunk = 0
+        self.prefill_chunk = 0
+        """That of the running model's family, if it is known."""
         self._sent: dict[int, int] = {}
         self._sent_at = -math.inf
         self._asked_at = time.monotonic()
@@ -55,7 +54,6 @@ class HangDetector:
         """Why the server's log cannot be trusted to grow, so that its silence says nothing."""
 
     def start(self, tasks: TaskKeeper) -> None:
-        tasks.repeat("reading of the model", self._read_family)
         tasks.repeat("check for a stalled load", self._check_loading, essential=True)
         tasks.repeat("check for a dead engine", self._check_engine, essential=True)
         tasks.repeat("check for a stalled request", self._check_requests, essential=True)
@@ -64,7 +62,7 @@ class HangDetector:
     @property
     def limit(self) -> float:
         """How long the server may make no progress before it is restarted."""
-        return stall_limit(self._stall_seconds(), self._index().longest_gap, self._prefill_chunk)
+        return stall_limit(self._stall_seconds(), self._index().longest_gap, self.prefill_chunk)
 
     @property
     def is_in_doubt(self) -> bool:
@@ -75,16 +73,6 @@ class HangDetector:
     def note_sent(self) -> None:
         """The server has sent a waiting client something, so it is working however silent its log is."""
         self._sent_at = time.monotonic()
-
-    async def _read_family(self) -> None:
-        await self._changes.until(self._is_serving)
-        launch, family = self._supervisor.launch, None
-        if launch:
-            with suppress(BadInput, TimeoutError):
-                model = await self._calls.run(_LONGEST_READ_SECONDS, inspect_model, launch.flags.model)
-                family = model.family
-        self._prefill_chunk = family.prefill_chunk if family else 0
-        await self._changes.until(lambda: self._supervisor.launch is not launch)
 
     async def _read_sent_bytes(self) -> None:
         """The kernel is asked only while the log is silent, since that is costly on macOS."""

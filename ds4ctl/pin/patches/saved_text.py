@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from ds4ctl.errors import BadInput
-from ds4ctl.host.tools import require_tool
+from ds4ctl.host.system import require_tool
 from ds4ctl.text import encoding_of, one_line, without_colour
 
 MOST_MAILS = 200

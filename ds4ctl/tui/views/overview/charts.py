@@ -35,7 +35,6 @@ class Chart(RowPanel):
         self._rows: Sequence[plot.Row] = ()
         self._last_shown: tuple[Timeline, float, int, str] | None = None
         self._drawn_from: object = None
-        self._captions: tuple[Content, Content] = (Content(), Content())
 
     def show(self, timeline: Timeline, now: float, span: int, placeholder: str) -> None:
         """A `placeholder` is shown in place of the chart, and says why there is nothing to draw."""
@@ -52,22 +51,14 @@ class Chart(RowPanel):
         bins = timeline.bins(end, width, span // width)
         title, legend = self.captions(self.total, plot.short_duration(span), plot.short_duration(width))
         # With no readings, zeros in the legend would pass for measurements.
-        self._set_captions(title, Content() if placeholder else legend)
+        self.border_title, self.border_subtitle = title, None if placeholder else legend
         if placeholder or columns < _LEAST_COLUMNS or height < 1:
             rows: list[plot.Row] = [()] * ((self.size.height - 1) // 2)
             rows.append(((one_line(placeholder).center(self.size.width), "muted"),))
         else:
             rows = [*self.draw(bins, columns, height), plot.time_axis(span, columns)]
-        if rows != self._rows:
-            self._rows = rows
-            self.refresh()
-
-    def _set_captions(self, title: Content, legend: Content) -> None:
-        if not title.is_same(self._captions[0]):
-            self.border_title = title
-        if not legend.is_same(self._captions[1]):
-            self.border_subtitle = legend or None
-        self._captions = (title, legend)
+        self._rows = rows
+        self.refresh()
 
     def on_resize(self) -> None:
         if self._last_shown:
