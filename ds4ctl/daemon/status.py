@@ -120,12 +120,12 @@ def _proxy(node: Node) -> ProxyInfo | None:
 
 
 def _waiting(node: Node) -> list[WaitingRequest]:
-    pending = node.proxy.pending
-    at_work, launch = node.running_requests(), node.supervisor.launch
-    # The server may still work on a request whose client has left, and the next then waits inside it.
-    abandoned = [request for request in at_work if request.client_left]
-    is_blocked = bool(launch and len(abandoned) >= launch.flags.slots)
-    clients = (r.client for r in (abandoned if is_blocked else [r for r in pending if r.is_sent]))
+    pending, at_work = node.proxy.pending, node.running_requests()
+    sent = [request for request in pending if request.is_sent]
+    # A request can wait inside the server too: behind one whose client has left, or for another's prefill.
+    is_blocked = 0 < len(at_work) < len(sent) + sum(request.client_left for request in at_work)
+    begun = {request.request_id for request in at_work}
+    clients = [r.client for r in at_work] if is_blocked else [r.client for r in sent]
     running = dict.fromkeys(client or "another client" for client in clients)
     queued = f"queued behind {', '.join(running)}" if running else "queued"
 
@@ -139,7 +139,7 @@ def _waiting(node: Node) -> list[WaitingRequest]:
     return [
         WaitingRequest(str(request.request_id), request.client, request.arrived, reason(request))
         for request in pending
-        if not request.is_sent or (is_blocked and not request.is_answered)
+        if not request.is_sent or (is_blocked and not request.is_answered and request.request_id not in begun)
     ]
 
 

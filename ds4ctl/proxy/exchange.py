@@ -130,6 +130,9 @@ class Exchange:
             await self.client.send(b": waiting\n\n")
 
     async def _relay(self, request: ClientRequest, server: socket.socket) -> None:
+        if request.turn.queued_seconds or request.turn.held_seconds:
+            # A key may have been set or replaced during the wait.
+            await self._gate.check(request, self._traffic.orders)
         if request.is_completion:
             # The event loop may not have seen it yet.
             if self.client.has_left():

@@ -140,25 +140,21 @@ async def test_a_restart_that_cuts_goes_ahead_of_an_update_that_drains(node, fir
     assert node.config.build.id == "fine"
 
 
-@pytest.mark.parametrize("end", ["given back", "restart", "killed daemon", "crashes"])
+@pytest.mark.parametrize("end", ["given back", "restart", "edit", "crashes"])
 @on_a_serving_node
-async def test_a_borrowed_preset_outlasts_a_reload_and_a_sleep_and_then_ends(node, first, end):
+async def test_a_borrowed_preset_outlasts_a_reload_and_then_ends(node, first, end):
     await node.borrow(Temporary("fine"))
-    await node.edit(ctx=2000)
-    node.dispatch(m.Sleep(""))
-    await node.until_quiet()
-    node.dispatch(m.Wake(""))
-    assert await serves(node, replace(first, ctx=2000, args=("fine",)))
-    if end == "killed daemon":
-        await node.kill_daemon()
-        node.start_daemon()
+    await node.follow()
+    assert await serves(node, replace(first, args=("fine",)))
+    if end == "edit":
+        node.edit(ctx=2000)
     elif end == "crashes":
         while node.server.state != State.BACKOFF:
             await until(lambda: node.running)
             node.end_process()
     else:
         node.borrow(None) if end == "given back" else node.restart()
-    assert await serves(node, replace(first, ctx=2000))
+    assert await serves(node, node.config)
     assert node.loop.temporary is None
 
 

@@ -2,7 +2,7 @@
 
 import json
 
-from ds4ctl.demo.repository import write_model
+from ds4ctl.demo.repository import add_commit, write_model
 from tests.support.proxied import fetch, in_background, reload_with
 from tests.support.waiting import until
 
@@ -42,5 +42,29 @@ def test_requests_get_the_preset_that_they_name_and_the_config_stays(node):
 
     reload_with(node, proxy__idle_unload_seconds=0.2)
     node.until_state("sleeping")
-    name, ctx = ("a", 500) if loaded["preset"] == "b" else ("b", 600)
-    assert (ask_for(node, name), len(node.logs())) == (ctx, 4)
+    assert node.server()["preset"] is None
+    assert (ask_for(node, "b"), len(node.logs())) == (600, 4)
+
+
+def test_a_preset_that_a_request_loaded_outlasts_the_daemon_and_hides_no_bad_change(node):
+    def load_other():
+        body = json.dumps({"model": "other", "messages": [{"role": "user", "content": "Hi"}]})
+        return fetch(node.port, "/v1/chat/completions", body)
+
+    write_model(other := node.folder / "other.gguf", seed=1)
+    node.set("presets.other.model", other)
+    node.up()
+    assert load_other()[0] == 200
+    pid = node.server()["pid"]
+    node.run("restart", "--daemon")
+    assert (node.server()["pid"], node.server()["preset"], node.server()["pending"]) == (pid, "other", [])
+
+    add_commit(node.repo, "Writes nonsense", fault="nonsense")
+    node.run("update", expect=1)
+    assert "bad" in [build["verdict"] for build in node.json("builds")]
+
+    assert load_other()[0] == 200
+    assert "would not start" in node.run("config", "set", "server.args", "--bogus", expect=2).stderr
+    until(lambda: node.server()["preset"] is None and node.server()["healthy"], "the last good setup")
+    status, reply = load_other()
+    assert status == 503 and "server.args" in reply

@@ -203,3 +203,12 @@ async def test_a_flood_of_refusals_leaves_one_entry_and_every_served_request_its
         await rig.ask(headers=f"x-api-key: {key}\r\n")
     await rig.record(2)
     assert [entry.status for entry in rig.records] == [401, 200, 200]
+
+
+@with_rig
+async def test_a_request_that_waits_while_a_key_is_set_is_not_served(rig):
+    await rig.start(Mode.HOLD)
+    client = await rig.send()
+    await rig.until_counts(held=1)
+    await rig.order(Mode.FORWARD, key_file=rig.key_file("s3cret"))
+    assert ((await client.reply())[0], rig.server.requests) == (401, [])

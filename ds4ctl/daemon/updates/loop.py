@@ -161,6 +161,7 @@ class Loop:
         self._has_lost_trial = False
         if move.retries or self._steps.server.state in (State.FAILED, State.BACKOFF):
             self.temporary = None
+        self.drop_outdated_temporary()
         try:
             await self.move(move, self._wanted_by_config)
             self.problem = None
@@ -189,6 +190,17 @@ class Loop:
         # If the config is at fault, `problem` says so, and the last setup that worked runs.
         with suppress(Failed):
             await self.follow(move)
+
+    def drop_outdated_temporary(self) -> None:
+        """A change is tried on what the config asks for, so that its failure has only one suspect."""
+        configured = self._steps.configured(None)
+        if configured and not configured.is_like(self.trials.worked):
+            self.temporary = None
+
+    def take_over(self, temporary: Temporary | None) -> None:
+        """Selects a temporary setup that runs already, or with None the last one that worked."""
+        self.temporary = temporary
+        self._select(self._steps.configured(temporary) if temporary else self.trials.worked, is_open=False)
 
     def note_problem(self, error: Failed) -> None:
         self.problem = str(error)
@@ -230,6 +242,8 @@ class Loop:
             steps.publish(self)
 
     async def _switch(self, move: Move, wanted: Setup, checked: Checked, stops: bool) -> None:
+        if move.commit:
+            self.temporary = None
         steps, old, is_open = self._steps, self._fallback, self.trials.is_open
         runs_already = checked.is_running and not checked.pending
         is_in_use = not is_open and (runs_already or wanted.is_like(self.selected))

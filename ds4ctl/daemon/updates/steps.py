@@ -174,6 +174,7 @@ class NodeSteps:
         if not failure:
             return Failed(f"The server was stopped before {new} was verified. The config has not changed.")
         before = describe(old, wanted)
+        before = f"the earlier {before}" if before == new else before
         back = f"The node is back on {before}."
         if self.server.state != State.SERVING:
             back = f"That is not the change's fault: with {before} the server is {self.server.state} too."
@@ -188,7 +189,8 @@ class NodeSteps:
         elif outcome.is_own_fault and move.follows_config:
             back += " Correct the config, or run `ds4ctl restart` to try it again."
         elif outcome.is_own_fault:
-            back += f" Check [{f'presets.{wanted.preset}' if wanted.preset else 'server'}], and try again."
+            section = f"[presets.{wanted.preset}] and " if wanted.preset else ""
+            back += f" Check {section}[server], and try again."
         if not outcome.is_own_fault:
             back += f" {failure.hint}"
         node.alert("update-failed", f"The switch to {new} failed ({failure.reason}). {back}")

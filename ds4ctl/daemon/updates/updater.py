@@ -20,8 +20,9 @@ from ds4ctl.ds4.failures import Cause, Failure
 from ds4ctl.errors import BadInput, Failed, Refused
 from ds4ctl.server.home_identity import moved_away
 from ds4ctl.server.last_good_config import keep_copy, read_copy
+from ds4ctl.server.launch import uses_proxy
 from ds4ctl.server.preflight import model_failure
-from ds4ctl.server.presets import require_preset, with_choice
+from ds4ctl.server.presets import preset_of, require_preset, with_choice
 from ds4ctl.server.setup import Setup, Trials
 from ds4ctl.server.stop_check import WouldNotStart
 from ds4ctl.update.current_build import last_good_build
@@ -75,6 +76,12 @@ class Updater:
             keep_copy(node.home, node.config)
         node.tasks.repeat("watch on untried settings", self._take_owed_turn, essential=True)
         node.tasks.repeat("watch on a sleeping server's model", self._check_could_wake)
+        worked, launch = self.loop.trials.worked, node.supervisor.launch
+        if worked and launch and launch.build.id == worked.build.id and not self.loop.trials.is_open:
+            # A preset that a request had loaded outlasts the daemon, as any other server does.
+            preset = preset_of(launch, node.config)
+            if preset not in (None, worked.preset, node.config.server.preset):
+                self.loop.take_over(Temporary(preset))
         if node.saved.wanted:
             self._follow(Move(reason))
 
@@ -150,6 +157,16 @@ class Updater:
         move = Move("`ds4ctl use`", now, confirmed, commit=commit, writes_config=True)
         await self.loop.move(move, lambda: Setup.of(with_choice(node.config, preset, model)[0], build))
 
+    def _require_no_failed_setting(self, temporary: Temporary) -> None:
+        wanted, configured = self._steps.configured(temporary), self._steps.configured(None)
+        if self.loop.problem and wanted and configured and (worked := self.loop.trials.worked):
+            own = wanted.differences(configured)
+            if shared := [name for name in configured.differences(worked) if name not in own]:
+                raise Failed(
+                    f"It shares {', '.join(shared)} with the config, which is not in force.",
+                    "Correct the config. `ds4ctl status` says what is wrong.",
+                )
+
     async def borrow(self, temporary: Temporary | None, reason: str) -> None:
         """Runs another preset or build without changing the config, or with None the configured one again.
 
@@ -158,6 +175,7 @@ class Updater:
         self.require_open()
         if temporary and temporary.preset:
             require_preset(self._node.config, temporary.preset)
+            self._require_no_failed_setting(temporary)
         await self.loop.borrow(temporary, reason)
         await self._until_serving()
 
@@ -215,6 +233,10 @@ class Updater:
         node, before = self._node, self._node.config
         await self._load()
         running = node.saved.launch if node.server.is_asleep else node.supervisor.launch
+        self.loop.drop_outdated_temporary()
+        if before.proxy.enabled and not uses_proxy(node.config):
+            # No request can name a preset any more.
+            self.loop.temporary = None
         if not running or self.loop.temporary:
             return move
         wanted = Setup.of(node.config, running.build)
@@ -321,6 +343,8 @@ class Updater:
             await asyncio.wait([self._recording])
 
     def _on_transition(self, given: supervision.Input, _before: SupervisorState) -> None:
+        if self._node.server.state == State.SLEEPING and self.loop.temporary and not self.loop.trials.is_open:
+            self.loop.take_over(None)
         self._steps.publish(self.loop)
         if isinstance(given, supervision.Ready):
             self._recording = start_task(self.loop.note_serving())
