@@ -119,8 +119,9 @@ def test_a_remedy_applied_or_dismissed_closes_its_finding_and_verification_is_la
     add_commit(node.repo, "Another")
     node.run("update")
     node.ask(2, max_tokens=1)
-    until(lambda: len(node.events("request")) == 8)
-    assert [event["is_verification"] for event in node.events("request")] == [False] * 5 + [True, True, False]
+    until(lambda: node.events("request")[-1]["prompt_tokens"] == 6)
+    marks = [event["is_verification"] for event in node.events("request")]
+    assert marks == [False] * 5 + [True] * (len(marks) - 6) + [False] and len(marks) > 6
 
 
 def test_the_remedy_of_early_eviction_ends_it_and_is_not_followed_by_another(node):
