@@ -77,24 +77,14 @@ class EventBuilder:
     """Size by token count, for a hit on a file that no scan saw."""
     _runs: RunWatch = field(default_factory=RunWatch)
     _last_error: str = ""
-    _woke_at: float = -math.inf
-
-    def use_index(self, index: DirectoryIndex) -> None:
-        self.index = index
+    woke_at: float = -math.inf
+    """A silence that spans a sleep says nothing of the server's pace."""
 
     def configure(self, budget: int | None, eviction_rule: str | None, overdraft: int) -> None:
         """With no budget, the server is someone else's, and only its log tells of its settings."""
         self.supervised, self.may_have_gaps = budget is not None, budget is None
         if self.supervised:
             self.usage.configure(budget, eviction_rule, overdraft)
-
-    def note_sleep(self, woke_at: float) -> None:
-        """A silence that spans a sleep says nothing of the server's pace."""
-        self._woke_at = woke_at
-
-    def count_deletion(self) -> None:
-        """The log does not show the files that ds4ctl deletes."""
-        self.totals.deletions += 1
 
     def fold(self, records: Iterable[r.Record]) -> list[Event]:
         events: list[Event] = []
@@ -195,7 +185,7 @@ class EventBuilder:
             events = self._engine_message(line.time, line.error)
         self.health.request_line(line)
         if requests.last_gap:
-            if line.time - requests.last_gap > self._woke_at:
+            if line.time - requests.last_gap > self.woke_at:
                 self.gaps.note(line.time, requests.last_gap)
             requests.last_gap = 0
         return [*events, *self.join.records(ended, requests, line.time)] if ended else events

@@ -92,7 +92,7 @@ class Indexer:
         if "journal" in saved.state and not joined:
             self.event_builder.join.skip_to_end()
         if self._saved_row(saved, "directory", str) == str(target.directory):
-            self.event_builder.use_index(DirectoryIndex(target.directory, saved.files))
+            self.event_builder.index = DirectoryIndex(target.directory, saved.files)
         else:
             self.store.forget_files()
         self.set_target(target, scan)
@@ -141,7 +141,7 @@ class Indexer:
     def set_target(self, target: CacheTarget, scan: bool = True) -> None:
         self.target, self._needs_save = target, True
         if target.directory != self.index.directory:
-            self.event_builder.use_index(DirectoryIndex(target.directory))
+            self.event_builder.index = DirectoryIndex(target.directory)
             self.store.forget_files()
         if scan:
             self.index.rescan()
@@ -165,7 +165,7 @@ class Indexer:
         if isinstance(event, RequestEvent):
             event.build = self.target.build
         elif isinstance(event, DeletionEvent):
-            self.event_builder.count_deletion()
+            self.event_builder.totals.deletions += 1  # The log does not show these.
         if self._analysis:
             event = self._analysis.analyze(event)
         self.store.unsaved.append(event)
@@ -242,7 +242,7 @@ class Indexer:
         if any(isinstance(record, _LINES_ABOUT_A_REQUEST) for record in records):
             self.request_seen_at = time.monotonic()
         self._read_journal(records[-1].time)
-        self.event_builder.note_sleep(self._follower.woke_at)
+        self.event_builder.woke_at = self._follower.woke_at
         self.add(self.event_builder.fold(records))
         self._needs_save = True
 
@@ -253,7 +253,7 @@ class Indexer:
         if self.index.directory:
             usage, buckets = self.event_builder.usage, self.store.buckets
             if self.event_builder.supervised:
-                usage.set_directory(str(self.index.directory))
+                usage.directory = str(self.index.directory)
             self.add(usage.observe(time.time(), self.counted_bytes))
             buckets.add_level(time.time(), self.counted_bytes, usage.budget)
             if buckets.seconds:

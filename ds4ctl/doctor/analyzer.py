@@ -13,9 +13,8 @@ from ds4ctl.doctor.context import Context, Diagnosis, PendingMiss
 from ds4ctl.doctor.conversations import Conversations
 from ds4ctl.doctor.counts import Charge, Period, StampStyle, WindowedCounts
 from ds4ctl.doctor.cures import CureWatch
-from ds4ctl.doctor.detector import Detector
 from ds4ctl.doctor.detectors import BLAME_ORDER, DETECTORS
-from ds4ctl.doctor.engine_failures import EngineFailures
+from ds4ctl.doctor.detectors.engine import EngineFailures
 from ds4ctl.doctor.reply_troubles import ReplyTroubles
 from ds4ctl.doctor.server_setup import ServerSetup
 from ds4ctl.doctor.turns import LEAST_LOSS, Classification, Turn
@@ -38,16 +37,6 @@ class Analyzer:
         self._cures = {kind: CureWatch() for kind in DETECTORS if closes and kind.closes_when_quiet}
         self._context = Context(WindowedCounts(window))
         self._detectors = {kind: kind(self._context) for kind in DETECTORS}
-        # A long log calls these hooks so often that calling the empty ones would slow it.
-        self._hooked = {
-            hook: [
-                each
-                for kind, each in self._detectors.items()
-                if getattr(kind, hook) is not getattr(Detector, hook)
-            ]
-            for hook in ("on_event", "on_checkpoint_lost", "before_blame", "after_blame")
-        }
-        self._watchers: dict[type[ev.Event], list[Detector]] = {}
         self._checkpoints = Checkpoints()
         self._engine_failures = EngineFailures(self._context.counts)
         self._context.conversations = Conversations(self._is_on_disk)
@@ -74,18 +63,11 @@ class Analyzer:
         else:
             self._engine_failures.on_event(event)
             self._update_context(event)
-        for detector in self._watchers_of(type(event)):
+        for detector in self._detectors.values():
             detector.on_event(event)
         if isinstance(event, (ev.RequestEvent, ev.StoreEvent)):
             self._close_cured(event)
         return event
-
-    def _watchers_of(self, kind: type[ev.Event]) -> list[Detector]:
-        if kind not in self._watchers:
-            self._watchers[kind] = [
-                each for each in self._hooked["on_event"] if issubclass(kind, each.watched)
-            ]
-        return self._watchers[kind]
 
     def _close_cured(self, event: ev.Event) -> None:
         for kind, watch in self._cures.items():
@@ -207,7 +189,7 @@ class Analyzer:
     def _on_removal(self, removal: Removal) -> None:
         evicts_first = self.setup.budget is not None and self.setup.eviction is None
         if lost := self._checkpoints.on_removal(removal, evicts_first):
-            for detector in self._hooked["on_checkpoint_lost"]:
+            for detector in self._detectors.values():
                 detector.on_checkpoint_lost(lost)
 
     def _on_miss_without_request(self, miss: PendingMiss) -> None:
@@ -308,11 +290,11 @@ class Analyzer:
             return {}
         lost = self._checkpoints.needed_by(classification, miss.event.time if miss else turn.time)
         diagnosis = Diagnosis(classification, miss, lost, classification.repeated_tokens)
-        for detector in self._hooked["before_blame"]:
+        for detector in detectors:
             detector.before_blame(diagnosis)
         if diagnosis.unexplained_tokens >= LEAST_LOSS:
             self._blame(diagnosis)
-        for detector in self._hooked["after_blame"]:
+        for detector in detectors:
             detector.after_blame(diagnosis)
         for finding_id, charge in diagnosis.charges.items():
             earlier = turn.charges.get(finding_id)

@@ -35,18 +35,16 @@ class Detector(ABC):
     """Whether something is broken, and not merely slow. Among findings of equal cost, these come first."""
     closes_when_quiet: ClassVar[bool] = True
     """False for a state that lasts while nothing happens."""
-    watched: ClassVar[tuple[type[Event], ...]] = (Event,)
-    """The kinds of event that `on_event` is called for. Naming them speeds up the reading of a long log."""
 
     def __init__(self, context: Context) -> None:
         self.context = context
 
-    @abstractmethod
     def passes_threshold(self, counts: FindingCounts, period: Period) -> bool:
-        """Whether to report the finding even though it has cost few tokens.
+        """Whether to report the finding even though it has cost few tokens. By default, a breakage always is.
 
         A threshold compares counts and never seconds, so that a fast machine hides nothing.
         """
+        return self.is_breakage and counts.count > 0
 
     @abstractmethod
     def summary(self, counts: FindingCounts, period: Period) -> str:
@@ -86,7 +84,7 @@ class Detector(ABC):
         return period.findings[self.id]
 
     def on_event(self, event: Event) -> None:
-        """Called for each `watched` event, after the context has taken it in."""
+        """Called for each event, after the context has taken it in."""
 
     def on_checkpoint_lost(self, lost: LostCheckpoint) -> None:
         """Called when the server or the governor removes a checkpoint."""

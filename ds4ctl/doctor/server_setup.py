@@ -78,6 +78,14 @@ class ServerSetup:
         """The budget to suggest when the current one is too small."""
         return max(2 * self.budget, 32 * GIB) if self.budget else None
 
+    @property
+    def newer_build(self) -> str:
+        return "`ds4ctl update`" if self.managed else "a newer ds4"
+
+    @property
+    def earlier_build(self) -> str:
+        return "run `ds4ctl rollback`" if self.managed else "go back to the last good commit"
+
     def how_to_add_flag(self, flag: str) -> str:
         """The start of a sentence, with no full stop."""
         return f"Add `{flag}` to {self.args_key}" if self.managed else f"Start the server with `{flag}`"

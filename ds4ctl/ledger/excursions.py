@@ -64,15 +64,12 @@ class BudgetWatch:
         if budget and decays_hits:
             self.removed(time, max(self.level - budget, 0))
 
-    def set_directory(self, directory: str) -> None:
-        self.directory = directory
-
     def on_directory_logged(self, time: float, directory: str) -> None:
         """A log that is read late can span several cache directories, and each has a level of its own."""
         if self.directory not in (None, directory):
             self.measured = False
             self.removed(time, self.level)
-        self.set_directory(directory)
+        self.directory = directory
 
     def set_budget(self, budget: int | None) -> None:
         self.lowered = self.lowered or (budget or 0) < (self.budget or 0)

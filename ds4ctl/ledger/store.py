@@ -77,7 +77,7 @@ class LedgerStore:
     def _load(self, path: Path | None) -> SavedIndex:
         self.writer = writer = LedgerWriter(path)
         try:
-            # Ids never go back, because whoever follows the events skips an id that it has seen.
+            # Ids never go back, because whoever follows the events takes a known id for a correction.
             self._last_id = max(self._last_id, writer.reader.last_id())
             saved = SavedIndex(
                 writer.state(), writer.files(), writer.reader.events(_RECENT_STORES, ["store"])

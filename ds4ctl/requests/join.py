@@ -14,15 +14,7 @@ from ds4ctl.api.events import ProxiedEvent, RequestEvent
 from ds4ctl.api.status import RunningRequest
 from ds4ctl.proxy.journal import Entry, ErrorKind
 from ds4ctl.requests.journal_reader import read_entries
-from ds4ctl.requests.matching import (
-    READ_LAG,
-    USUAL_LAG,
-    Send,
-    best_match,
-    candidates,
-    delivery_of,
-    latest,
-)
+from ds4ctl.requests.matching import READ_LAG, USUAL_LAG, Send, best_match, candidates, delivery_of, latest
 from ds4ctl.requests.tracker import RequestTracker
 
 MOST_PENDING = 4096
@@ -143,10 +135,8 @@ class Join:
     def _record(
         self, request: RunningRequest, send: Send | None, tracker: RequestTracker, now: float
     ) -> RequestEvent:
-        fields = msgspec.structs.asdict(request) | {
-            "time": request.updated_at,
-            "tokens": request.prompt_tokens,
-        }
+        fields = msgspec.structs.asdict(request)
+        fields.update(time=request.updated_at, tokens=request.prompt_tokens)
         event = msgspec.convert(fields, RequestEvent)
         if send is None:
             return event
@@ -169,15 +159,6 @@ class Join:
             if each.time < overtaken or each == send:
                 self._pass(state.pending[each.entry.request_id], each.number + 1)
         return event
-
-    def _pairs(self, tracker: RequestTracker) -> Iterator[tuple[RunningRequest, Send | None]]:
-        """The open requests with their likeliest sends. With batching, only a request's end is proof."""
-        sends = self._sends()
-        for request in tracker.open:
-            send = None if request.client_left else self._likeliest(request, sends, tracker.slots)
-            if send:
-                sends.remove(send)
-            yield request, send
 
     def _blocks_another(self, tracker: RequestTracker, now: float) -> bool:
         """Whether the one slot keeps a later request waiting, which shows that it is still at work."""
@@ -210,10 +191,12 @@ class Join:
 
     def running(self, tracker: RequestTracker, now: float, silence: float) -> list[RunningRequest]:
         """Copies of the requests that the server works on, each with what the journal knows of it."""
-        running = []
-        for request, send in self._pairs(tracker):
+        running, sends = [], self._sends()
+        for request in tracker.open:
             shown = copy(request)
-            if send:
+            # With batching, this is only the likeliest send. The proof comes with the request's end.
+            if not request.client_left and (send := self._likeliest(request, sends, tracker.slots)):
+                sends.remove(send)
                 entry = send.entry
                 shown.request_id, shown.client = entry.request_id, entry.client
                 shown.wait_seconds = round(max(request.started_at, send.time) - entry.arrived, 3)

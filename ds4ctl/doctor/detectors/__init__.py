@@ -1,13 +1,12 @@
 """The findings that come from the log. To add one, write a `Detector` in this package and list it here."""
 
 from ds4ctl.doctor.detector import Detector
-from ds4ctl.doctor.detectors.cache_failures import LoadFailing, NoDiskCache, StoreFailing
+from ds4ctl.doctor.detectors.cache_failures import ImagesBypassCache, LoadFailing, NoDiskCache, StoreFailing
 from ds4ctl.doctor.detectors.cold_limit import ColdLimit
 from ds4ctl.doctor.detectors.context_full import ContextFull
 from ds4ctl.doctor.detectors.early_eviction import EarlyEviction
 from ds4ctl.doctor.detectors.engine import GpuFault, OutOfMemory, PeerLost, PrefillFailing
 from ds4ctl.doctor.detectors.history_rewritten import HistoryRewritten
-from ds4ctl.doctor.detectors.images import ImagesBypassCache
 from ds4ctl.doctor.detectors.interrupted_turn import InterruptedTurn
 from ds4ctl.doctor.detectors.lifecycle import Crashing, StartFailed
 from ds4ctl.doctor.detectors.repaired_reply import ServerRepairedReply

@@ -1,4 +1,4 @@
-"""Findings about a disk cache that is missing, or that cannot write or read its files."""
+"""Findings about a disk cache that is missing or bypassed, or that cannot write or read its files."""
 
 import math
 import re
@@ -38,9 +38,6 @@ class NoDiskCache(Detector):
             counts.count += 1
             counts.examples.insert(0, Example(0, [line]))
         return counts
-
-    def passes_threshold(self, counts: FindingCounts, period: Period) -> bool:
-        return counts.count > 0
 
     def summary(self, counts: FindingCounts, period: Period) -> str:
         return "The server ran with no disk cache"
@@ -145,3 +142,25 @@ def _is_about_directory(event: ev.StoreFailedEvent | ev.StoreSkippedEvent) -> bo
 def _failures(counts: FindingCounts) -> int:
     """`count` also includes the turns that suffered from the failures."""
     return counts.count - counts.charged_turns
+
+
+class ImagesBypassCache(Detector):
+    id = "images-bypass-cache"
+
+    def take_blame(self, diagnosis: Diagnosis) -> bool:
+        return diagnosis.classification.turn.lost_cache_to_images
+
+    def passes_threshold(self, counts: FindingCounts, period: Period) -> bool:
+        return fails_repeatedly(counts, period)
+
+    def summary(self, counts: FindingCounts, period: Period) -> str:
+        return (
+            f"In {counted(counts.count, 'request')} the images differed from those in memory, "
+            "and a request with images never uses the disk cache"
+        )
+
+    def remedy(self, counts: FindingCounts, period: Period, setup: ServerSetup) -> str:
+        advice = "Have the client keep earlier images as they were"
+        if counts.forms["side"] + counts.forms["rival"] > counts.count / 2:
+            advice = "Keep other requests away while a conversation has images"
+        return f"{advice}, or ask about images in a separate short conversation."

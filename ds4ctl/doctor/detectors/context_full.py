@@ -16,7 +16,6 @@ _NEARLY_FULL = 0.9
 
 class ContextFull(Detector):
     id = "context-full"
-    watched = (ev.RequestEvent, ev.ProxiedEvent, ev.ListeningEvent, ev.EngineErrorEvent)
     _limit = 0
 
     def on_event(self, event: ev.Event) -> None:

@@ -45,10 +45,6 @@ class HistoryRewritten(Detector):
             counts.remove_charge(self._last_charged[1])
             counts.examples = [example for example in counts.examples if example.lines != turn.lines]
 
-    def passes_threshold(self, counts: FindingCounts, period: Period) -> bool:
-        """A rewrite matters only through the tokens that it costs."""
-        return False
-
     def summary(self, counts: FindingCounts, period: Period) -> str:
         form = counts.commonest(*_WHAT_THE_CLIENT_DID) or "late"
         return f"In {counted(counts.count, 'request')} {named(counts.clients)} {_WHAT_THE_CLIENT_DID[form]}"

@@ -24,7 +24,6 @@ _REMEMBERED = 256
 
 class InterruptedTurn(LostConversation):
     id = "interrupted-turn"
-    watched = (ev.RequestEvent, ev.DiscardedEvent, ev.ListeningEvent)
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)

@@ -6,7 +6,6 @@ from ds4ctl.doctor.counts import FindingCounts, Line, Period
 from ds4ctl.doctor.detector import Detector
 from ds4ctl.doctor.detectors.engine import fatal_finding_for
 from ds4ctl.doctor.detectors.lost_conversation import Loss, LostConversation, may_continue
-from ds4ctl.doctor.detectors.wording import earlier_build, newer_build
 from ds4ctl.doctor.server_setup import ServerSetup
 from ds4ctl.doctor.turns import TINY_PROMPT, span_of
 from ds4ctl.ds4.failures import DIED_LOADING, Cause
@@ -29,7 +28,6 @@ _SHORT_RUN_SECONDS = 3600
 
 class StartFailed(Detector):
     id = "start-failed"
-    watched = (ev.RequestEvent, ev.ExitEvent, ev.ServerEvent, ev.EngineErrorEvent, ev.ListeningEvent)
     is_breakage = True
     _failed_at: float | None = None
     _has_other_cause = False
@@ -75,7 +73,6 @@ class StartFailed(Detector):
 
 class Crashing(LostConversation):
     id = "crashing"
-    watched = (ev.RequestEvent, ev.ExitEvent, ev.ServerEvent, ev.EngineErrorEvent, ev.ListeningEvent)
     is_breakage = True
     _last: ev.RequestEvent | None = None
     _lost: ev.RequestEvent | None = None
@@ -138,7 +135,7 @@ class Crashing(LostConversation):
         reports = {"metal": "Console's crash reports", "cuda": "`journalctl -k`", "rocm": "`journalctl -k`"}
         return (
             f"Look in {reports.get(setup.backend or '', 'the system log')} for a crash or a kill for memory. "
-            f"If it began with an update, {earlier_build(setup)}; otherwise try {newer_build(setup)}."
+            f"If it began with an update, {setup.earlier_build}; otherwise try {setup.newer_build}."
         )
 
 

@@ -5,7 +5,7 @@ from collections import deque
 from dataclasses import dataclass
 
 from ds4ctl.doctor.context import Context, Diagnosis
-from ds4ctl.doctor.counts import FindingCounts, Line, Period
+from ds4ctl.doctor.counts import Line
 from ds4ctl.doctor.detector import Detector
 from ds4ctl.doctor.turns import LEAST_LOSS, SLACK, Turn
 
@@ -47,10 +47,6 @@ class LostConversation(Detector):
             self.charge(diagnosis, tokens, loss.form, loss)
             if diagnosis.classification.kind != "repeat":
                 diagnosis.unexplained_tokens = 0
-
-    def passes_threshold(self, counts: FindingCounts, period: Period) -> bool:
-        """It matters only through the tokens that it costs."""
-        return False
 
 
 def may_continue(prompt: int, earlier_prompt: int, earlier_length: int) -> bool:

@@ -6,7 +6,6 @@ from ds4ctl.api import events as ev
 from ds4ctl.doctor.context import Context, Diagnosis
 from ds4ctl.doctor.counts import Charge, FindingCounts, Line, Period
 from ds4ctl.doctor.detectors.lost_conversation import Loss, LostConversation
-from ds4ctl.doctor.detectors.wording import newer_build
 from ds4ctl.doctor.server_setup import ServerSetup
 from ds4ctl.doctor.turns import LEAST_LOSS, SLACK
 from ds4ctl.units import counted
@@ -18,7 +17,6 @@ _REBUILT = "rebuild"
 
 class ServerRepairedReply(LostConversation):
     id = "server-repaired-reply"
-    watched = (ev.RequestEvent, ev.ToolCallEvent, ev.ListeningEvent)
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
@@ -69,12 +67,12 @@ class ServerRepairedReply(LostConversation):
         return f"The server repaired a tool call, and its memory then differed from the client's ({times})"
 
     def remedy(self, counts: FindingCounts, period: Period, setup: ServerSetup) -> str:
-        advice = f"Try {newer_build(setup)}."
+        advice = f"Try {setup.newer_build}."
         match counts.commonest(_FORCED, _SECOND_TRY, _REBUILT, ""):
             case form if form == _REBUILT:
-                advice = f"Remove --disable-exact-dsml-tool-replay if it is set, or try {newer_build(setup)}."
+                advice = f"Remove --disable-exact-dsml-tool-replay if it is set, or try {setup.newer_build}."
             case form if form == _FORCED:
-                advice = f"Try {newer_build(setup)}: upstream since 4 August 2026 forces no `</think>`."
+                advice = f"Try {setup.newer_build}: upstream since 4 August 2026 forces no `</think>`."
             case form if form == _SECOND_TRY:
                 advice = "Have the client stream: only an unstreamed reply gets a hidden second try."
         return f"{advice} The client's history is not at fault."

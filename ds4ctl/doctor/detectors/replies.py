@@ -3,7 +3,6 @@
 from ds4ctl.api import events as ev
 from ds4ctl.doctor.counts import FindingCounts, Line, Period
 from ds4ctl.doctor.detector import Detector, fails_repeatedly
-from ds4ctl.doctor.detectors.wording import earlier_build, newer_build
 from ds4ctl.doctor.server_setup import ServerSetup
 from ds4ctl.units import counted, format_duration
 
@@ -17,7 +16,6 @@ class RepliesFailing(Detector):
     """`EngineFailures` counts the errors, and this class counts the lost tool calls."""
 
     id = "replies-failing"
-    watched = (ev.ToolCallEvent,)
     is_breakage = True
 
     def on_event(self, event: ev.Event) -> None:
@@ -43,15 +41,15 @@ class RepliesFailing(Detector):
         if _lost_calls(counts) * 2 > counts.count:
             match counts.commonest(*_LOST_CALL_FORMS):
                 case "old-thinking":
-                    return f"Try {newer_build(setup)}: upstream since 4 August 2026 recovers such calls."
+                    return f"Try {setup.newer_build}: upstream since 4 August 2026 recovers such calls."
                 case "thinking":
-                    return f"Turn thinking off for work with tools, or try {newer_build(setup)}."
-            return f"Raise the client's output limit if it cuts calls short, or try {newer_build(setup)}."
+                    return f"Turn thinking off for work with tools, or try {setup.newer_build}."
+            return f"Raise the client's output limit if it cuts calls short, or try {setup.newer_build}."
         if counts.forms[SPECULATIVE]:
             where = "from server.args" if setup.managed else "from the command line"
             return f"Turn speculative decoding off: remove the --mtp and --dspark flags {where}."
         restart = "ds4ctl restarts the server after three in a row" if setup.managed else "Restart the server"
-        return f"{restart}. If the errors began with an update, {earlier_build(setup)}."
+        return f"{restart}. If the errors began with an update, {setup.earlier_build}."
 
 
 def _lost_calls(counts: FindingCounts) -> int:
@@ -60,7 +58,6 @@ def _lost_calls(counts: FindingCounts) -> int:
 
 class DecodeStall(Detector):
     id = "decode-stall"
-    watched = (ev.StallEvent, ev.ServerEvent)
 
     def on_event(self, event: ev.Event) -> None:
         if isinstance(event, ev.StallEvent):
@@ -98,7 +95,6 @@ class DecodeStall(Detector):
 
 class RunawayReply(Detector):
     id = "runaway-reply"
-    watched = (ev.ToolCallEvent,)
 
     def on_event(self, event: ev.Event) -> None:
         if isinstance(event, ev.ToolCallEvent) and event.problem == "runaway":

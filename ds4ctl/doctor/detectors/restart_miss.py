@@ -4,7 +4,6 @@ from ds4ctl.api import events as ev
 from ds4ctl.doctor.context import Context, Diagnosis
 from ds4ctl.doctor.counts import FindingCounts, Line, Period
 from ds4ctl.doctor.detectors.lost_conversation import Loss, LostConversation, may_continue
-from ds4ctl.doctor.detectors.wording import newer_build
 from ds4ctl.doctor.server_setup import ServerSetup
 from ds4ctl.doctor.turns import TINY_PROMPT
 from ds4ctl.units import counted
@@ -102,5 +101,5 @@ class RestartMiss(LostConversation):
                 return f"Restart {how}: the saved text ended in half a reply, which the client dropped."
         return (
             "The prompt did not begin with the saved text. Either that text holds reasoning which the client "
-            f"does not send back (try {newer_build(setup)}), or the client changed its prompt meanwhile."
+            f"does not send back (try {setup.newer_build}), or the client changed its prompt meanwhile."
         )
