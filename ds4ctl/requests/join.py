@@ -220,6 +220,7 @@ def _describe(event: RequestEvent, send: Send) -> None:
     event.behind, event.client_left = entry.behind, send.is_last and entry.left is not None
     event.total_seconds = None if entry.ended is None else round(entry.ended - entry.arrived, 3)
     if event.outcome == "unfinished" and event.client_left and not event.error:
+        event.time = max(event.time, entry.left or 0)
         event.error = "cancelled" if entry.error == ErrorKind.CANCELLED else "the client left"
 
 

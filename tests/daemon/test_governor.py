@@ -13,6 +13,7 @@ from tests.support import guard_scenario
 from tests.support.checkpoints import MIB, write_checkpoint
 from tests.support.node import Node
 from tests.support.proxied import in_background
+from tests.support.soak import variants
 from tests.support.waiting import until
 
 
@@ -51,7 +52,7 @@ def keep_a_first_question(node, tokens=600):
 
 @pytest.mark.parametrize(
     ("policy", "overdraft", "back_to_back", "hits"),
-    [("server", "0", True, 0), ("lineage", "0", False, 20), ("lineage", "1GiB", True, 20)],
+    variants(("lineage", "0", False, 20), ("server", "0", True, 0), ("lineage", "1GiB", True, 20)),
 )
 def test_the_guard_scenario(node, policy, overdraft, back_to_back, hits):
     guard_scenario.prepare(node, policy, overdraft)
@@ -176,8 +177,8 @@ def test_a_kept_file_returns_after_a_hit_consumed_it(consuming, killed):
     assert restored.reason == "consumed" and (cache / name).exists()
 
 
-@pytest.mark.parametrize("killed", [False, True])
-@pytest.mark.parametrize("fate", ["discarded", "replaced", "could not load"])
+@pytest.mark.parametrize("killed", variants(True, False))
+@pytest.mark.parametrize("fate", variants("discarded", "replaced", "could not load"))
 def test_a_file_that_the_server_rejects_is_released(node, fate, killed):
     cache = start(node)
     name = keep_a_first_question(node)

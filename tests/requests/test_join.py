@@ -219,6 +219,7 @@ def test_a_cancelled_request_is_recorded_once_and_without_a_next_one(rig):
     rig.follow(5)
     assert running(rig) == []
     assert [(each.request_id, each.error) for each in rig.events("request")] == [("a", "cancelled")]
+    assert rig.events("request")[0].time == pytest.approx(START + 2, abs=0.001)
     rig.follow(11)
     assert running(rig) == [("a", True)]  # The server was only slow.
     rig.follow(31)

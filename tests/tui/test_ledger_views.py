@@ -11,6 +11,7 @@ from sqlite_utils import Database
 
 from ds4ctl.api import events as ev
 from ds4ctl.api.findings import Finding
+from ds4ctl.demo.traffic import Conversation, filler
 from ds4ctl.ledger.reader import LedgerReader
 from ds4ctl.ledger.schema import migrations
 from ds4ctl.tui.app import Dashboard
@@ -246,6 +247,36 @@ def test_an_empty_list_says_what_to_do(feed, texts):
         await sees(pilot, "All requests", *texts)
 
     drive(dashboard(feed()), scenario)
+
+
+def test_a_row_shows_its_client_and_whom_it_waited_for():
+    queued = request(1, client="claude-cli/2.1", wait_seconds=48.7, cause="queued", behind=("codex/1",))
+
+    async def scenario(pilot):
+        await pilot.press("2")
+        await sees(pilot, "claude-cli", "49s", "◆ queued behind codex")
+
+    drive(dashboard(LedgerFeed([queued])), scenario)
+
+
+def test_a_cause_that_later_turns_correct_is_corrected_on_the_screen(node):
+    node.set("proxy.enabled", False)
+    node.up()
+
+    def say(minute):
+        Conversation(node.url).say(f"Now: 10:0{minute} {filler(3100 + 200 * minute)}", max_tokens=2)
+
+    async def scenario(pilot):
+        await pilot.press("2")
+        for minute in range(2):
+            await to_thread(say, minute)
+        await sees(pilot, "2 listed")
+        assert "history-rewritten" not in screen(pilot.app)
+        for minute in range(2, 4):
+            await to_thread(say, minute)
+        await eventually(pilot, lambda: screen(pilot.app).count("▲ history-rewritten") == 3, "three causes")
+
+    drive(Dashboard(Session(DaemonFeed(node.home, "test"))), scenario)
 
 
 def test_a_real_daemons_requests_appear_and_can_be_read_after_it_has_gone(node):
