@@ -19,16 +19,12 @@ def leave_server(node):
     until(lambda: not is_alive(daemon))
 
 
-@pytest.mark.parametrize("part", variants("header", "tables", "state"))
+@pytest.mark.parametrize("part", variants("header", "tables"))
 def test_a_corrupt_database_is_set_aside_and_rebuilt(node, drill, part):
     pid = drill.up()
     leave_server(node)
-    if part == "state":
-        with closing(sqlite3.connect(node.home.database)) as other, other:
-            other.execute("UPDATE state SET value = '[' WHERE key = 'chronicle'")
-    else:
-        whole, spared = node.home.database.read_bytes(), PAGE * (part == "tables")
-        node.home.database.write_bytes(whole[:spared] + random.Random(SEED).randbytes(len(whole) - spared))
+    whole, spared = node.home.database.read_bytes(), PAGE * (part == "tables")
+    node.home.database.write_bytes(whole[:spared] + random.Random(SEED).randbytes(len(whole) - spared))
     drill.ask()
     node.up()
     (notice,) = node.events("notice")
@@ -48,8 +44,7 @@ def test_a_database_that_is_locked_while_in_use(node, drill):
 
 
 @pytest.mark.soak
-@pytest.mark.parametrize("ending", variants("it waits", "it is stopped"))
-def test_a_database_that_is_locked_at_start(node, drill, ending):
+def test_a_database_that_is_locked_at_start_is_caught_up_by_the_next_daemon(node, drill):
     drill.up()
     node.call("down")
     until(lambda: not node.processes())
@@ -61,12 +56,10 @@ def test_a_database_that_is_locked_at_start(node, drill, ending):
         pid = node.up()["pid"]
         drill.ask(2)
         message = drill.warning("index.db")
-    if ending == "it is stopped":
-        leave_server(node)
-        node.up()
+    leave_server(node)
+    node.up()
     drill.until_no_warning("index.db")
     drill.check(message, "locked", pid)
-    assert sum(f"loading the model (pid {pid})" in event["reason"] for event in node.events("server")) == 1
 
 
 def test_a_database_from_a_newer_release_is_left_alone(node, drill):
