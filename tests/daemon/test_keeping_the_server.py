@@ -13,6 +13,7 @@ from ds4ctl.demo.repository import add_commit, write_model
 from ds4ctl.errors import Failed
 from tests.support.node import is_alive
 from tests.support.repos import git
+from tests.support.soak import variants
 from tests.support.waiting import until
 
 
@@ -46,6 +47,7 @@ def test_a_rejected_edit_stays_rejected_under_a_new_daemon(node):
     node.until_state("serving", other_than=pid)
 
 
+@pytest.mark.soak
 def test_half_a_download_stops_neither_a_new_daemon_nor_a_restart(node):
     pid = node.up()["pid"]
     whole = node.model.read_bytes()
@@ -58,7 +60,9 @@ def test_half_a_download_stops_neither_a_new_daemon_nor_a_restart(node):
     until(lambda: not node.status()["warnings"])
 
 
-@pytest.mark.parametrize(("gone", "problem"), [("model", "does not exist"), ("cache", "a link to nothing")])
+@pytest.mark.parametrize(
+    ("gone", "problem"), variants(("model", "does not exist"), ("cache", "a link to nothing"))
+)
 def test_a_missing_model_or_cache_refuses_an_update_and_a_restart(node, gone, problem):
     disk, link = node.folder / "disk", node.folder / "kv"
     disk.mkdir()
@@ -101,6 +105,7 @@ def test_the_next_start_is_checked_again_after_the_wait_for_idle(node):
     assert_still_serves(node, pid)
 
 
+@pytest.mark.soak
 def test_the_same_home_under_another_name_restarts_nothing(node):
     pid = node.up()["pid"]
     (node.folder / "link").symlink_to(node.home.state)
@@ -108,6 +113,7 @@ def test_the_same_home_under_another_name_restarts_nothing(node):
     assert_still_serves(node, pid)
 
 
+@pytest.mark.soak
 def test_a_branch_in_the_variable_moves_only_at_a_restart(node):
     node.env["DS4_SUPPORT_PIN"] = "main"
     pid = node.up()["pid"]
@@ -119,6 +125,7 @@ def test_a_branch_in_the_variable_moves_only_at_a_restart(node):
     assert node.call("restart")["server"]["commit"] == newer
 
 
+@pytest.mark.soak
 @pytest.mark.soak
 @pytest.mark.parametrize(
     "stuck",
@@ -139,6 +146,7 @@ def test_a_build_that_never_gets_ready_is_taken_back_at_the_deadline(node, stuck
 
 
 @pytest.mark.soak
+@pytest.mark.soak
 def test_one_gpu_fault_does_not_mark_a_commit_bad(node):
     node.up()
     marker = node.folder / "has-faulted"
@@ -154,6 +162,7 @@ def test_one_gpu_fault_does_not_mark_a_commit_bad(node):
     assert (node.server()["commit"], verdict_of(node, newer)) == (newer, "verified")
 
 
+@pytest.mark.soak
 def test_an_update_ends_whole_after_the_package_has_moved(node):
     site = node.folder / "site"
     shutil.copytree(Path(ds4ctl.__file__).parent, site / "ds4ctl")
@@ -166,6 +175,7 @@ def test_an_update_ends_whole_after_the_package_has_moved(node):
     assert node.server()["commit"] == node.pin == newer
 
 
+@pytest.mark.soak
 @pytest.mark.soak
 def test_overlapping_reloads_end_with_the_last_edit(node):
     asked, gate = node.folder / "asked", node.folder / "gate"

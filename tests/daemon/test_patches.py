@@ -16,6 +16,7 @@ from ds4ctl.demo.repository import add_commit
 from tests.support.command import DS4CTL, follow
 from tests.support.patches import open_pull
 from tests.support.repos import commit, git, head, make_repo
+from tests.support.soak import variants
 
 
 def update_on_a_terminal(node, answer):
@@ -49,6 +50,7 @@ def test_patches_go_through_verification_fall_back_and_rollback(node):
     assert Path(psutil.Process(node.server()["pid"]).cwd(), "README.md").read_text() == "patched\n"
 
 
+@pytest.mark.soak
 def test_a_commit_of_the_pin_is_dropped_only_after_a_word(node):
     node.up()
     commit(node.home.checkout, "My fix", {"mine": "x"})
@@ -60,6 +62,7 @@ def test_a_commit_of_the_pin_is_dropped_only_after_a_word(node):
     assert "with 1 patch" in follow(node.env, warning, "patch add").stdout
 
 
+@pytest.mark.soak
 def test_edits_run_by_the_printed_remedy_and_are_never_shown_as_the_pin(node):
     node.up()
     (node.home.checkout / "README.md").write_text("edited")
@@ -81,7 +84,7 @@ def test_edits_run_by_the_printed_remedy_and_are_never_shown_as_the_pin(node):
     assert node.run("builds").stdout.count("local edits") == 1
 
 
-@pytest.mark.parametrize("obstacle", ["merge", "commits", "folder", "link", "bad", "package"])
+@pytest.mark.parametrize("obstacle", variants("merge", "commits", "folder", "link", "bad", "package"))
 def test_a_refusal_goes_away_when_its_remedy_is_run(node, obstacle):
     checkout, origin = node.home.checkout, make_repo(node.folder / "small")
     node.set("source.repo", str(origin))
@@ -142,6 +145,7 @@ def test_a_packaged_server_needs_no_source_and_a_worker_is_another_program(node)
     assert "ds4" in map(os.path.basename, command) and not {"--port", "--kv-disk-dir"} & set(command)
 
 
+@pytest.mark.soak
 def test_patches_that_do_not_run_or_are_dropped_unrun_are_pointed_out(node):
     open_pull(node.repo, 1, {"README.md": "patched\n"})
     node.up()

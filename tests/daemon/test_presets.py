@@ -1,5 +1,7 @@
 """`ds4ctl use` on a running node."""
 
+import pytest
+
 from ds4ctl.config.load import load_config
 from ds4ctl.demo.repository import write_model
 from tests.support.terminal import on_a_terminal
@@ -55,6 +57,7 @@ def test_a_switch_is_verified_falls_back_and_finds_the_cache_warm(node):
     assert node.status()["totals"]["disk_hits"] == 1
 
 
+@pytest.mark.soak
 def test_a_daemon_that_dies_in_a_switch_leaves_the_old_preset_in_force(node):
     add_presets(node)
     (node.folder / "hangs").write_text("hang")

@@ -2,6 +2,8 @@ import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
+
 from tests.support.ports import free_port
 from tests.support.waiting import until
 
@@ -24,6 +26,7 @@ def test_a_setting_is_pending_until_the_request_ends(node):
     assert "ctx=50000" in node.logs()[-1]
 
 
+@pytest.mark.soak
 def test_an_edit_that_is_undone_restarts_nothing(node):
     node.set_timings(idle=60)
     pid = node.up()["pid"]
@@ -59,6 +62,7 @@ def test_an_invalid_edit_is_rejected_and_the_old_config_stays(node):
     assert (node.status()["warnings"], node.call("ping")) == ([], daemon)
 
 
+@pytest.mark.soak
 def test_a_reload_keeps_a_server_whose_model_has_left_the_disk(node):
     pid = node.up()["pid"]
     node.model.unlink()

@@ -12,6 +12,7 @@ import pytest
 
 from ds4ctl.demo.repository import write_model
 from tests.support.node import is_alive
+from tests.support.soak import variants
 from tests.support.waiting import until
 
 
@@ -78,6 +79,7 @@ def test_a_bad_flag_fails_after_one_launch(node):
     assert node.call("start")["server"]["state"] == "serving"
 
 
+@pytest.mark.soak
 def test_a_bad_model_fails_before_it_is_loaded(node):
     node.model.write_bytes(b"not a model" * 100)
     assert "not a GGUF" in node.run("up", expect=1).stderr
@@ -119,7 +121,7 @@ def taken_port(node):
 
 @pytest.mark.parametrize(
     ("obstacle", "cause"),
-    [(missing_model, "missing-model"), (held_lock, "lock-held"), (taken_port, "port-taken")],
+    variants((missing_model, "missing-model"), (held_lock, "lock-held"), (taken_port, "port-taken")),
 )
 def test_an_obstacle_fails_the_start_until_it_clears(node, obstacle, cause):
     with obstacle(node):
@@ -167,6 +169,7 @@ def test_a_stop_without_progress_is_escalated(node):
     assert node.server_pids() == []
 
 
+@pytest.mark.soak
 def test_a_start_during_a_stop_waits_for_the_old_process(node):
     old = node.up()["pid"]
     node.ask()

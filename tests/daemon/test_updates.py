@@ -7,6 +7,7 @@ import pytest
 
 from ds4ctl.demo.repository import add_commit
 from tests.support.repos import commit, git, head
+from tests.support.soak import variants
 from tests.support.waiting import until
 
 
@@ -73,6 +74,7 @@ def test_an_interrupted_build_leaves_pin_and_server(node):
     assert (node.pin, node.server()["pid"]) == (node.first_commit, pid)
 
 
+@pytest.mark.soak
 def test_a_restart_does_not_wait_for_an_update_that_is_compiling(node):
     pid = node.up()["pid"]
     compiler = Compiler(node)
@@ -84,6 +86,7 @@ def test_a_restart_does_not_wait_for_an_update_that_is_compiling(node):
     assert (update.wait(), node.server()["commit"]) == (0, compiler.commit)
 
 
+@pytest.mark.soak
 def test_a_failing_first_build_is_compiled_once_for_all_who_wait(node):
     compiler = Compiler(node, fails=True)
     up = node.spawn("up")
@@ -94,6 +97,7 @@ def test_a_failing_first_build_is_compiled_once_for_all_who_wait(node):
     assert (compiler.runs(), node.server()["failure"]["cause"], node.pin) == (1, "bad-build", None)
 
 
+@pytest.mark.soak
 def test_a_stop_ends_the_build_and_a_start_begins_it_again(node):
     compiler = Compiler(node)
     up = node.spawn("up")
@@ -106,6 +110,7 @@ def test_a_stop_ends_the_build_and_a_start_begins_it_again(node):
     up.wait()
 
 
+@pytest.mark.soak
 def test_new_build_settings_replace_the_build_under_way(node):
     compiler = Compiler(node)
     up = node.spawn("up")
@@ -118,6 +123,7 @@ def test_new_build_settings_replace_the_build_under_way(node):
     assert len(node.logs()) == 1
 
 
+@pytest.mark.soak
 def test_down_calls_off_an_update_and_starts_nothing(node):
     node.up()
     node.ask()
@@ -150,6 +156,7 @@ def test_a_dirty_tree_refuses_and_a_new_daemon_serves_the_last_good_build(node):
     assert "notes.txt" in node.status()["pin"]["reason"]
 
 
+@pytest.mark.soak
 def test_a_tree_that_gets_dirty_during_the_build_only_warns(node):
     node.run("build")
     compiler = Compiler(node)
@@ -182,11 +189,11 @@ def test_a_dangling_link_is_a_clear_error(node):
 
 @pytest.mark.parametrize(
     ("variable", "value", "mode", "runs_old"),
-    [
+    variants(
         ("DS4_SUPPORT_PIN", "old", "override", True),
         ("DS4_SUPPORT_PIN", "", "frozen", False),
         ("DS4_SUPPORT_BRANCH", "old", "frozen", True),
-    ],
+    ),
 )
 def test_the_support_variables_show_in_status(node, variable, value, mode, runs_old):
     git(node.repo, "branch", "old")
