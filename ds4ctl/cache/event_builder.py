@@ -1,7 +1,6 @@
 """Folds log records into ledger events and totals. The daemon, the dashboard and `report` all use this."""
 
 import math
-from collections import deque
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 
@@ -90,7 +89,7 @@ class EventBuilder:
         events: list[Event] = []
         if self.join.state.pending:
             records = list(records)
-            self.join.starts = deque(each.time for each in records if isinstance(each, r.PromptStart))
+            self.join.expect_starts(each.time for each in records if isinstance(each, r.PromptStart))
         for record in records:
             if self.join.starts and isinstance(record, r.PromptStart):
                 self.join.starts.popleft()

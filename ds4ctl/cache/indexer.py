@@ -209,7 +209,7 @@ class Indexer:
     def _read_journal(self, until: float = math.inf) -> None:
         join = self.event_builder.join
         self._needs_save |= join.read(until)
-        totals, join.late_totals = join.late_totals, {}
+        totals = join.take_late_totals()
         for event in self.store.recent(_REVISABLE_REQUESTS, ["request"]) if totals else ():
             if isinstance(event, RequestEvent) and event.request_id in totals:
                 event.total_seconds = totals[event.request_id]

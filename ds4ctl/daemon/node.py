@@ -298,7 +298,7 @@ class Node:
         with suppress(Failed):
             family = (await self.on_disk(inspect_model, launch.flags.model)).family
             self.families[launch.flags.model] = family.name if family else None
-            self.hangs.prefill_chunk = family.prefill_chunk if family else 0
+            self.hangs.note_prefill_chunk(family.prefill_chunk if family else 0)
             self.changes.announce()
         with suppress(Failed):
             for subject, message in (await self.on_disk(advisories, launch)).items():

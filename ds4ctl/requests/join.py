@@ -3,7 +3,7 @@
 import math
 import time
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from copy import copy
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -52,6 +52,13 @@ class Join:
         """By request id, the whole times that became known only after their requests' events."""
         self.starts: deque[float] = deque()
         """The times of the starts that have been read from the log, and whose turn has not come."""
+
+    def expect_starts(self, times: Iterable[float]) -> None:
+        self.starts = deque(times)
+
+    def take_late_totals(self) -> dict[str, float]:
+        totals, self.late_totals = self.late_totals, {}
+        return totals
 
     def read(self, until: float = math.inf) -> bool:
         """Read what was written up to that time. Call it after reading the log. False if nothing was new."""

@@ -134,6 +134,14 @@ class SavedState(_Stored):
         self.wanted = wanted
         self.save()
 
+    def set_load_seconds(self, seconds: float) -> None:
+        """The time is written with the next change."""
+        self.load_seconds = seconds
+
+    def set_restarts(self, restarts: int) -> None:
+        """The count is written with the next change."""
+        self.restarts = restarts
+
     def set_asleep(self, asleep: bool) -> None:
         self.asleep = asleep
         self.save()

@@ -88,7 +88,7 @@ class Supervisor:
         before = self.current
         self.current, action = m.step(before, given, time.time())
         if self.current.restarts != before.restarts:
-            self._saved.restarts = self.current.restarts  # It is written with the next change.
+            self._saved.set_restarts(self.current.restarts)
         if self.current.is_asleep != self._saved.asleep:
             self._saved.set_asleep(self.current.is_asleep)
         if action != Action.NONE and self._action:
@@ -117,7 +117,7 @@ class Supervisor:
 
     def forget_restarts(self) -> None:
         """Makes the next daemon count restarts from zero."""
-        self._saved.restarts = 0
+        self._saved.set_restarts(0)
         self._saved.save()
 
     @contextmanager
@@ -199,7 +199,7 @@ class Supervisor:
             pause = min(pause * 1.2, _LONGEST_PROBE_PAUSE)
         assert self.process and self.run
         if self._has_spawned:
-            self._saved.load_seconds = time.time() - self.run.started_at
+            self._saved.set_load_seconds(time.time() - self.run.started_at)
         self._saved.mark_answered(self.process.command() or None)
         self.dispatch(m.Ready())
 

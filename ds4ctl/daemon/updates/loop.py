@@ -191,10 +191,10 @@ class Loop:
         with suppress(Failed):
             await self.follow(move)
 
-    def drop_outdated_temporary(self) -> None:
+    def drop_outdated_temporary(self, is_unneeded: bool = False) -> None:
         """A change is tried on what the config asks for, so that its failure has only one suspect."""
         configured = self._steps.configured(None)
-        if configured and not configured.is_like(self.trials.worked):
+        if is_unneeded or (configured and not configured.is_like(self.trials.worked)):
             self.temporary = None
 
     def take_over(self, temporary: Temporary | None) -> None:

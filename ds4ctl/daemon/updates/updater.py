@@ -233,10 +233,8 @@ class Updater:
         node, before = self._node, self._node.config
         await self._load()
         running = node.saved.launch if node.server.is_asleep else node.supervisor.launch
-        self.loop.drop_outdated_temporary()
-        if before.proxy.enabled and not uses_proxy(node.config):
-            # No request can name a preset any more.
-            self.loop.temporary = None
+        # Without the proxy, no request can name a preset any more.
+        self.loop.drop_outdated_temporary(is_unneeded=uses_proxy(before) and not uses_proxy(node.config))
         if not running or self.loop.temporary:
             return move
         wanted = Setup.of(node.config, running.build)
