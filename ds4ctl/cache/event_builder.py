@@ -187,12 +187,12 @@ class EventBuilder:
             if line.time - requests.last_gap > self.woke_at:
                 self.gaps.note(line.time, requests.last_gap)
             requests.last_gap = 0
-        return [*events, *self.join.records(ended, requests, line.time)] if ended else events
+        return [*events, *self.join.records(ended, requests)] if ended else events
 
     def end_run(self) -> list[Event]:
         """The server is gone, and its open requests with it."""
         ended, troubles = self.requests.abandon_all(), self.replies.abandon_all()
-        records = self.join.records(ended, self.requests, 0)
+        records = self.join.records(ended, self.requests)
         for record in records:
             if record.request_id and not record.error:
                 record.error = "the server went away"

@@ -20,6 +20,7 @@ from ds4ctl.requests.tracker import RequestTracker
 MOST_PENDING = 4096
 _LONGEST_LOOKUP_SECONDS = 60
 _LONGEST_CHUNK_SECONDS = 600
+_LONGEST_SAVE_SECONDS = 3
 _LOOK_SECONDS = 0.005
 
 
@@ -42,7 +43,7 @@ class JoinState:
     ended: list[Entry] = field(default_factory=list)
     """The entries that have no `proxied` event yet."""
     abandoned: tuple[str | None, float] | None = None
-    """If the last request's client left: that client, and until when the server may have worked on it."""
+    """If the last request's client left: that client, and when."""
 
 
 class Join:
@@ -129,34 +130,32 @@ class Join:
             time.sleep(_LOOK_SECONDS)
             self.read()
 
-    def records(
-        self, ended: Sequence[RunningRequest], tracker: RequestTracker, now: float
-    ) -> list[RequestEvent]:
-        """The events of requests that the log shows to be over at `now`."""
+    def records(self, ended: Sequence[RunningRequest], tracker: RequestTracker) -> list[RequestEvent]:
+        """The events of requests that the log shows to be over."""
         return [
-            self._record(request, self._match(request, tracker.slots), tracker, now)
+            self._record(request, self._match(request, tracker.slots), tracker)
             for request in ended
             if not request.client_left  # `give_up` has made its event.
         ]
 
-    def _record(
-        self, request: RunningRequest, send: Send | None, tracker: RequestTracker, now: float
-    ) -> RequestEvent:
+    def _record(self, request: RunningRequest, send: Send | None, tracker: RequestTracker) -> RequestEvent:
         fields = msgspec.structs.asdict(request)
         fields.update(time=request.updated_at, tokens=request.prompt_tokens)
         event = msgspec.convert(fields, RequestEvent)
         if send is None:
             return event
         state, entry = self.state, send.entry
-        _describe(event, send)
-        if state.abandoned and state.abandoned[1] > send.time and tracker.slots == 1:
-            # The proxy had freed the slot, and the server had not.
-            ahead, until = state.abandoned
-            in_server = min(until, event.started_at - (event.load_seconds or 0)) - send.time
-            if in_server > USUAL_LAG:
-                event.queued_seconds = round(entry.queued_seconds + in_server, 3)
-                event.behind = tuple(dict.fromkeys(filter(None, (*entry.behind, ahead))))
-        state.abandoned = (entry.client, now) if event.client_left else None
+        began = _true_start(event, send, tracker.slots)
+        _describe(event, send, began)
+        ahead, left_at = state.abandoned or (None, -math.inf)
+        is_blocked = send.time - left_at < _LONGEST_CHUNK_SECONDS
+        in_server = began - send.time - (event.load_seconds or 0)
+        if in_server > _LONGEST_SAVE_SECONDS and (is_blocked or tracker.slots > 1):
+            # The proxy had a slot for it, but the server was busy with an abandoned request or another slot.
+            event.queued_seconds = round(entry.queued_seconds + in_server, 3)
+            if ahead and is_blocked and ahead not in entry.behind:
+                event.behind += (ahead,)
+        state.abandoned = (entry.client, entry.left) if entry.left else None
         overtaken = send.time
         if tracker.slots > 1:
             running = (each.started_at for each in tracker.open if not each.client_left)
@@ -191,7 +190,7 @@ class Join:
             ended = msgspec.structs.replace(request, outcome="unfinished")
             send = self._likeliest(ended, self._sends(), tracker.slots)
             if send and send.is_last and now - (send.entry.left or math.inf) > silence:
-                events.append(self._record(ended, send, tracker, now))
+                events.append(self._record(ended, send, tracker))
                 request.request_id, request.client = send.entry.request_id, send.entry.client
                 request.client_left = True
         return events
@@ -213,16 +212,22 @@ class Join:
         return running
 
 
-def _describe(event: RequestEvent, send: Send) -> None:
-    entry, began = send.entry, event.started_at
+def _true_start(event: RequestEvent, send: Send, slots: int) -> float:
+    """The server's own clock is finer than the stamps, and tells batched requests of equal length apart."""
+    began = event.started_at
     if send.was_delivered and event.seconds is not None:
-        # The server's own clock is finer than the log's stamps.
-        began = min(send.until - event.seconds, latest(began))
+        by_clock = min(send.until, latest(event.time)) - event.seconds
+        began = by_clock if slots > 1 else min(by_clock, latest(began))
+    return max(began, send.time)
+
+
+def _describe(event: RequestEvent, send: Send, began: float) -> None:
+    entry = send.entry
     event.request_id, event.client, event.is_verification = entry.request_id, entry.client, entry.is_own
     event.conversation, event.follows = entry.conversation, entry.follows
     event.change = entry.change.value if entry.change else None
     event.arrived_at = round(entry.arrived, 3)
-    event.wait_seconds = round(max(began, send.time) - entry.arrived, 3)
+    event.wait_seconds = round(began - entry.arrived, 3)
     event.queued_seconds, event.held_seconds = round(entry.queued_seconds, 3), round(entry.held_seconds, 3)
     event.behind, event.client_left = entry.behind, send.is_last and entry.left is not None
     event.total_seconds = None if entry.ended is None else round(entry.ended - entry.arrived, 3)

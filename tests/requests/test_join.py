@@ -209,6 +209,20 @@ def test_an_abandoned_request_counts_as_running_and_as_the_next_ones_queue(rig):
     assert (second.queued_seconds, second.wait_seconds) == pytest.approx((17, 17), abs=0.15)
 
 
+def test_a_batched_request_of_equal_length_that_waited_in_the_server_was_queued(rig):
+    """The times are those of the real server on a CPU, where one slot's prefill holds up another's start."""
+    rig.at(0.1, "batched mode enabled resident_sessions=2")
+    rig.entry("a", 1, 1, answered=100, ended=115.85, status=200)
+    rig.served(6, 1.01, 115.84)
+    rig.entry("b", 1.3, 1.3, answered=153, ended=153, status=200, prompt_tokens=6)
+    rig.served(6, 42.9, 152.99)
+    rig.follow(154)
+    assert [
+        (each.request_id, round(each.wait_seconds), round(each.queued_seconds))
+        for each in rig.events("request")
+    ] == [("a", 0, 0), ("b", 42, 42)]
+
+
 def test_a_cancelled_request_is_recorded_once_and_without_a_next_one(rig):
     rig.entry("a", 1, 1, left=2, ended=2, error=ErrorKind.CANCELLED)
     rig.at(1.1, "chat ctx=0..900:900 prompt start")
