@@ -2,6 +2,8 @@
 
 from msgspec import Struct
 
+from ds4ctl.api.bench import BuildBench
+
 
 class PatchInfo(Struct, frozen=True):
     name: str
@@ -47,6 +49,7 @@ class BuildEntry(Struct, frozen=True):
     patches: tuple[PatchInfo, ...] = ()
     edits: str | None = None
     """A digest of the local edits that it was built with."""
+    bench: BuildBench | None = None
 
 
 class UpdateResult(Struct, frozen=True):
@@ -68,6 +71,8 @@ class Commit(Struct, frozen=True):
     time: float
     bad: str | None = None
     """Why `update` will not go to this commit."""
+    slow: str | None = None
+    """By how much `bench` found it slower than another build."""
 
 
 class Dropped(Struct, frozen=True):

@@ -13,6 +13,7 @@ from typing import TypeVar
 
 import msgspec
 
+from ds4ctl.api.bench import BuildBench
 from ds4ctl.build.store import Build, BuildStore
 from ds4ctl.files import exclusive_lock, read_json, write_atomically
 
@@ -54,6 +55,10 @@ class BuildHistory:
     """By weights: the questions of the answer check that the model gets wrong even with a good build."""
     payload_versions: dict[str, int] = field(default_factory=dict)
     """By build and weights: the newest payload version that the build has been seen to write."""
+    benches: dict[str, BuildBench] = field(default_factory=dict)
+    """By build: what `bench` last measured."""
+    slow: dict[str, str] = field(default_factory=dict)
+    """By `Build.source_key`: how much slower `bench` found it. This outlasts the build."""
 
     @classmethod
     def read(cls, path: Path) -> "BuildHistory":
@@ -87,6 +92,15 @@ class BuildHistory:
     def note_payload_version(self, key: str, version: int) -> None:
         newest = max(version, self.payload_versions.get(key, 0))
         self.payload_versions = _with_latest(self.payload_versions, key, newest)
+
+    def note_bench(self, build: Build, bench: BuildBench) -> None:
+        """A run that compared no builds keeps the outcome of the last one that did."""
+        if (last := self.benches.get(build.id)) and not bench.outcome:
+            bench = msgspec.structs.replace(bench, outcome=last.outcome, is_slower=last.is_slower)
+        self.benches = _with_latest(self.benches, build.id, bench)
+        self.slow.pop(build.source_key, None)
+        if bench.is_slower and bench.outcome and not build.edits:
+            self.slow = _with_latest(self.slow, build.source_key, bench.outcome)
 
     def note_name(self, commit: str, name: str | None) -> None:
         others = [entry for entry in self.pinned_by.items() if entry[0] != commit]
@@ -122,7 +136,9 @@ def edit_history(path: Path) -> Iterator[BuildHistory]:
         yield history
         if is_locked and asdict(history) != before:
             try:
-                write_atomically(path, json.dumps({"format": _FORMAT, **asdict(history)}, indent=1).encode())
+                write_atomically(
+                    path, json.dumps({"format": _FORMAT, **msgspec.to_builtins(history)}, indent=1).encode()
+                )
             except OSError as error:
                 log.warning("cannot write %s: %s", path, error.strerror)
 

@@ -52,6 +52,7 @@ GROUPS = {
         "rollback": ("update", "Go back to the previous build"),
         "build": ("update", "Build the pin, or rebuild a dev tree"),
         "builds": ("update", "List the kept builds and their speeds"),
+        "bench": ("bench", "Measure the speed, or compare two builds or presets"),
     },
     "Several nodes": {
         "fleet": ("fleet", "Show or update every node"),
@@ -65,7 +66,7 @@ _MODULES["warmth"] = "route"
 _FOR_ANY_NODE = (
     *("up", "down", "start", "stop", "restart", "use"),
     *("status", "tui", "logs", "events", "doctor", "profile", "cache", "config"),
-    *("pin", "patch", "update", "rollback", "build", "builds"),
+    *("pin", "patch", "update", "rollback", "build", "builds", "bench"),
 )
 # What people bring from other tools, which no measure of spelling would match.
 _OTHER_WORDS = {

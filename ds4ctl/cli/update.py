@@ -119,7 +119,7 @@ def _print_check(found: UpdateCheck) -> None:
             (
                 short_commit(c.commit),
                 time.strftime("%F", time.localtime(c.time)),
-                f"{c.subject} (marked bad)" if c.bad else c.subject,
+                f"{c.subject} (marked bad)" if c.bad else c.subject + (f" ({c.slow})" if c.slow else ""),
             )
             for c in found.commits
         ]
@@ -139,6 +139,8 @@ def _print_check(found: UpdateCheck) -> None:
         note(f"`ds4ctl update` would fail. `ds4ctl patch rm {conflicts}` clears the way.")
     elif found.commits and found.commits[0].bad:
         note(f"`ds4ctl update` waits for a newer commit, since the tip failed here: {found.commits[0].bad}")
+    elif found.commits and found.commits[0].slow:
+        note(f"`ds4ctl update` switches to the newest commit, though it was {found.commits[0].slow} here.")
     elif found.commits:
         note("`ds4ctl update` builds the newest commit and switches to it.")
 
@@ -206,9 +208,11 @@ def _build_row(build: BuildEntry) -> list[str]:
     notes += (f"+ {p.name}" if p.state == "applied" else f"+ {p.name} ({p.state})" for p in build.patches)
     if build.edits:
         notes.append(f"+ local edits {build.edits[:7]}")
-    if build.slower:
+    if build.slower and not (build.bench and build.bench.is_slower):
         ratio, phase = min((build.prefill_ratio or 1, "prefill"), (build.decode_ratio or 1, "decode"))
         notes.append(f"{phase} {1 - ratio:.0%} slower than the build before")
+    if build.bench:
+        notes.append(f"bench: {build.bench.outcome or build.bench.model}")
     speeds = (
         "n/a" if speed is None else f"{speed:,.1f}" for speed in (build.prefill_speed, build.decode_speed)
     )

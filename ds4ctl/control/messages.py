@@ -7,6 +7,7 @@ from typing import Annotated, ClassVar, Generic, TypeVar
 
 from msgspec import Meta, Struct
 
+from ds4ctl.api.bench import BenchResult
 from ds4ctl.api.builds import UpdateCheck, UpdateResult
 from ds4ctl.api.cache import CacheListing
 from ds4ctl.api.host import HostReading
@@ -126,6 +127,14 @@ class ChangePatches(Operation[UpdateResult], frozen=True, tag="change_patches"):
 
 class CheckUpdate(Operation[UpdateCheck], frozen=True, tag="check_update"):
     pass
+
+
+class Bench(Operation[BenchResult], frozen=True, tag="bench"):
+    """Stream `BenchProgress` until the result comes."""
+
+    streams = True
+    against: _SystemText | None
+    seconds: Annotated[float, Meta(gt=0)]
 
 
 class ListCache(Operation[CacheListing], frozen=True, tag="cache"):

@@ -9,6 +9,7 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from pathlib import Path
 
+from ds4ctl.api.bench import BenchProgress, BenchResult
 from ds4ctl.api.builds import UpdateCheck, UpdateResult
 from ds4ctl.api.cache import CacheListing
 from ds4ctl.api.events import Event
@@ -18,6 +19,7 @@ from ds4ctl.api.routing import RankedNode, VllmStatus
 from ds4ctl.api.status import DaemonStatus
 from ds4ctl.cache.indexer import Indexer
 from ds4ctl.control.messages import Refusal, Reloaded, WatchUpdate
+from ds4ctl.daemon.bench.rounds import Bench
 from ds4ctl.daemon.monitoring import profiler
 from ds4ctl.daemon.monitoring.monitor import Monitor
 from ds4ctl.daemon.node import Node
@@ -187,6 +189,13 @@ class Operations:
 
     async def check_update(self) -> UpdateCheck:
         return await self._updater.builds.worker.run(Provisioner.check_update)
+
+    async def bench(
+        self, send: Callable[[object], Awaitable[None]], against: str | None, seconds: float
+    ) -> BenchResult:
+        if self._updater.is_busy:
+            await send(BenchProgress("Waiting for the change that is under way"))
+        return await self._updater.run_command(Bench(self._node, self._updater, send).run(against, seconds))
 
     async def cache(self, by_worth: bool = False) -> CacheListing:
         def listing(indexer: Indexer) -> CacheListing:

@@ -55,6 +55,8 @@ def slow_build(node: NodeFiles) -> Finding | None:
         ("decode", build.decode_ratio, build.decode_speed),
     )
     slower = [(phase, ratio, speed) for phase, ratio, speed in phases if ratio and ratio < CLEARLY_SLOWER]
+    if not slower:
+        return None
     shares = " and ".join(f"{phase} at {ratio:.0%}" for phase, ratio, _ in slower)
     can_roll_back = any(other.previous for other in node.builds)
     return Finding(

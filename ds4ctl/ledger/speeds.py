@@ -12,8 +12,15 @@ CLEARLY_SLOWER = 0.8
 _LEAST_SAMPLES = 3
 # Below these numbers of tokens, fixed costs swamp a speed.
 LEAST_PREFILLED, LEAST_DECODED = 256, 8
-_TINY = -1
 _SHALLOW_TOKENS = 4096
+
+
+def prefill_speed_of(request: RequestEvent) -> float | None:
+    return request.prefill_speed if request.uncached_tokens >= LEAST_PREFILLED else None
+
+
+def decode_speed_of(request: RequestEvent) -> float | None:
+    return request.decode_speed if (request.output_tokens or 0) >= LEAST_DECODED else None
 
 
 class Speeds:
@@ -31,20 +38,16 @@ class Speeds:
         if request.is_verification:
             return
         depth = int(math.log2(max(request.prompt_tokens / _SHALLOW_TOKENS, 1)))
-        if request.prefill_speed:
-            tokens, least = request.uncached_tokens, LEAST_PREFILLED
-            amount = int(math.log(tokens / least, 4)) if tokens >= least else _TINY
-            self._samples["prefill"][depth, amount].append(request.prefill_speed)
-        if request.decode_speed:
+        if speed := prefill_speed_of(request):
+            amount = int(math.log(request.uncached_tokens / LEAST_PREFILLED, 4))
+            self._samples["prefill"][depth, amount].append(speed)
+        if speed := decode_speed_of(request):
             # Decoding costs the same for each token, however many there are.
-            amount = 0 if (request.output_tokens or 0) >= LEAST_DECODED else _TINY
-            self._samples["decode"][depth, amount].append(request.decode_speed)
+            self._samples["decode"][depth, 0].append(speed)
 
     def typical(self, phase: str) -> float | None:
-        """Tokens a second. Tiny requests count only if there are no others."""
-        groups = self._samples[phase]
-        large = [speed for (_, amount), speeds in groups.items() if amount != _TINY for speed in speeds]
-        samples = large or [speed for speeds in groups.values() for speed in speeds]
+        """Tokens a second."""
+        samples = [speed for speeds in self._samples[phase].values() for speed in speeds]
         return round(median(samples), 2) if samples else None
 
     def relative_to(self, other: "Speeds", phase: str) -> float | None:
@@ -52,7 +55,7 @@ class Speeds:
         weighted = count = 0.0
         for group, ours in self._samples[phase].items():
             theirs = other._samples[phase].get(group, [])
-            if group[1] != _TINY and (weight := min(len(ours), len(theirs))) >= _LEAST_SAMPLES:
+            if (weight := min(len(ours), len(theirs))) >= _LEAST_SAMPLES:
                 weighted += weight * math.log(median(ours) / median(theirs))
                 count += weight
         return round(math.exp(weighted / count), 3) if count else None

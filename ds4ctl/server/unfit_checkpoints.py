@@ -30,6 +30,13 @@ def begin_check(launch: LaunchSpec) -> None:
         set_aside(directory, record)
 
 
+def is_in_check(launch: LaunchSpec) -> bool:
+    """Whether the directory's own checkpoints are set aside."""
+    directory = launch.flags.cache_dir
+    record = directory and read_record(directory)
+    return bool(directory and record and record in map(read_record, asides(directory)))
+
+
 def end_check(home: Home, launch: LaunchSpec) -> None:
     """It can be repeated, so it also clears up after a daemon that died during a check."""
     if (directory := launch.flags.cache_dir) and (record := read_record(directory)):

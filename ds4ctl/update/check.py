@@ -23,11 +23,12 @@ from ds4ctl.update.dropped import describe_dropped, find_dropped
 def check_update(
     home: Home, checkout: Checkout, pin: str | None, tip: str, entries: tuple[str, ...]
 ) -> UpdateCheck:
-    patches, bad = PatchStore(home).load(entries), BuildHistory.read(home.build_history).bad
+    patches, history = PatchStore(home).load(entries), BuildHistory.read(home.build_history)
     current = pin or checkout.head()
     commits = [
-        replace(commit, bad=bad.get(source_key(commit.commit, entries)))
+        replace(commit, bad=history.bad.get(key), slow=history.slow.get(key))
         for commit in (checkout.commits(current, tip) if current else [])
+        for key in [source_key(commit.commit, entries)]
     ]
     moved = find_moved(home, checkout, entries)
     outcomes = apply_in_order(PatchedTree(checkout.git, tip), patches)

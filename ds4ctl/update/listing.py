@@ -33,6 +33,7 @@ def list_builds(home: Home) -> list[BuildEntry]:
     for build in builds:
         own, before = speeds[build.id], speeds[history.replaced.get(build.id, "")]
         ratios = {phase: own.relative_to(before, phase) for phase in PHASES}
+        bench = history.benches.get(build.id)
         rows.append(
             BuildEntry(
                 id=build.id,
@@ -44,14 +45,16 @@ def list_builds(home: Home) -> list[BuildEntry]:
                 previous=build.id == history.previous,
                 verdict=history.verdicts.get(build.id, "untried"),
                 reason=history.bad.get(build.source_key),
-                prefill_speed=own.typical("prefill"),
-                decode_speed=own.typical("decode"),
+                prefill_speed=(bench and bench.prefill_speed) or own.typical("prefill"),
+                decode_speed=(bench and bench.decode_speed) or own.typical("decode"),
                 prefill_ratio=ratios["prefill"],
                 decode_ratio=ratios["decode"],
-                slower=any(ratio and ratio < CLEARLY_SLOWER for ratio in ratios.values()),
+                slower=bool(bench and bench.is_slower)
+                or any(ratio and ratio < CLEARLY_SLOWER for ratio in ratios.values()),
                 pinned_by=None if build.edits else history.pinned_by.get(build.commit or ""),
                 patches=build.patches,
                 edits=build.edits,
+                bench=bench,
             )
         )
     return rows

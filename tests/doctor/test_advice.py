@@ -183,7 +183,7 @@ def test_when_a_dismissed_finding_comes_back(finding_id, seen_after, days, is_sh
 
 
 def test_a_verification_counts_in_no_speed():
-    (request,) = (event for event in events_of(Log().turn(5).text) if event.kind == "request")
+    (request,) = (event for event in events_of(Log().turn(500).text) if event.kind == "request")
     assert Speeds([request]).typical("prefill") == 200
     request.is_verification = True
     assert Speeds([request]).typical("prefill") is None

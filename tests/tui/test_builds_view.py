@@ -5,6 +5,7 @@ from asyncio import to_thread
 import pytest
 from msgspec.structs import replace
 
+from ds4ctl.api.bench import BuildBench
 from ds4ctl.api.builds import BuildEntry, Commit, PatchInfo
 from ds4ctl.api.status import PinInfo
 from ds4ctl.build.history import edit_history
@@ -129,6 +130,18 @@ def test_patches_show_their_state_on_the_tip_and_a_bad_tip_is_not_waiting(feed):
 def test_a_commit_that_fails_after_the_check_is_shown_as_bad(feed):
     commits = builds_wording.with_verdicts(WAITING, list_builds(feed.home), ())
     assert [bool(commit.bad) for commit in commits] == [False, True]
+
+
+def test_what_bench_found_is_shown(feed):
+    found = BuildBench(NOW, "model.gguf", 255.5, 21.5, "15% slower than b030961f27", is_slower=True)
+    with edit_history(feed.home.build_history) as history:
+        history.note_bench(BuildStore(feed.home.builds).get(history.current), found)
+
+    async def scenario(pilot, view):
+        view.check = Check(NOW, COMMIT, [replace(WAITING[0], slow="9% slower than abc")])
+        await sees(pilot, "255.5", "21.5", "bench: 15% slower than", "▼ 9% slower than abc")
+
+    on_builds(feed, scenario, size=(120, 34))
 
 
 def test_a_slower_build_is_marked_in_words():

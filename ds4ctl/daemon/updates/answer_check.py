@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager
 
 from ds4ctl.build.history import edit_history
 from ds4ctl.daemon.node import Node
-from ds4ctl.daemon.tasks import uninterrupted
+from ds4ctl.daemon.updates.own_cache import apart_from_the_cache, clear_slots
 from ds4ctl.daemon.updates.questions import (
     FEWEST_TOKENS,
     Document,
@@ -15,13 +15,11 @@ from ds4ctl.daemon.updates.questions import (
     Reply,
     affordable_tokens,
     ask_all,
-    completion,
 )
 from ds4ctl.daemon.updates.verification import complete
 from ds4ctl.ds4.model_file import inspect_model
 from ds4ctl.ds4.save_schedule import SaveSchedule
 from ds4ctl.server.launch import LaunchSpec
-from ds4ctl.server.unfit_checkpoints import begin_check, end_check
 
 _BEYOND_THE_CHUNK = 256
 # A server that took this long over its first token would spend the whole check on finding its speed.
@@ -91,24 +89,10 @@ class AnswerCheck:
 
     @asynccontextmanager
     async def _apart_from_the_cache(self, launch: LaunchSpec) -> AsyncIterator[None]:
-        """The server sees an empty cache meanwhile, so it evicts nothing for the check's checkpoints."""
-        node = self._node
-        await node.hide_cache(True)
-        try:
-            await uninterrupted(node.on_disk(begin_check, launch))
+        async with apart_from_the_cache(self._node, launch):
             yield
-            # The last question would otherwise be saved when the first client takes its place.
-            for slot in range(launch.flags.slots if self._tokens else 0):
-                await self._ask(completion([{"role": "user", "content": f"Hi {slot}"}], 1))
-            await node.catch_up()
-        finally:
-            await uninterrupted(self._end(launch))
-
-    async def _end(self, launch: LaunchSpec) -> None:
-        try:
-            await self._node.on_disk(end_check, self._node.home, launch)
-        finally:
-            await self._node.hide_cache(False)
+            if self._tokens:
+                await clear_slots(self._node, launch)
 
 
 def _wanted_tokens(launch: LaunchSpec) -> int:

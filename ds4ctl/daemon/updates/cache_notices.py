@@ -1,14 +1,16 @@
 """Keeps the caches' records up to date, and says what a change costs in checkpoints before it is made."""
 
+import asyncio
 from contextlib import suppress
 
 from ds4ctl.daemon.node import Node
 from ds4ctl.daemon.updates.loop import Move
+from ds4ctl.daemon.updates.own_cache import clear_slots
 from ds4ctl.errors import Failed
 from ds4ctl.server.cache_dirs import record_known_caches
 from ds4ctl.server.cache_losses import find_loss
 from ds4ctl.server.launch import LaunchSpec
-from ds4ctl.server.unfit_checkpoints import end_check
+from ds4ctl.server.unfit_checkpoints import end_check, is_in_check
 
 
 class CacheNotices:
@@ -31,6 +33,10 @@ class CacheNotices:
             presets = [node.config.with_preset(name).server.model for name in (None, *node.config.presets)]
             with suppress(Failed):
                 await node.on_disk(record_known_caches, node.home, last, presets)
+            with suppress(Failed, OSError):
+                if node.server.has_process and await node.on_disk(is_in_check, last):
+                    async with asyncio.timeout(node.timings.load_timeout):
+                        await clear_slots(node, last)
             with suppress(Failed, OSError):
                 await node.on_disk(end_check, node.home, last)
 

@@ -129,6 +129,8 @@ class Loop:
         self.temporary: Temporary | None = None
         self.problem: str | None = None
         """Why the node does not run what the config asks for."""
+        self.is_measuring = False
+        """Whether `bench` has the server, or another launch in its place."""
         self.moves: list[Move] = []
         self._turn = asyncio.Lock()
         self._is_going_back = self._has_lost_trial = False

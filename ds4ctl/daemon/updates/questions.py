@@ -69,7 +69,7 @@ def _user(text: str) -> Document:
     return {"role": "user", "content": text}
 
 
-def _filler(tokens: int, chance: random.Random) -> str:
+def filler(tokens: int, chance: random.Random) -> str:
     return " ".join(chance.choices(_FILLER, k=tokens))
 
 
@@ -89,7 +89,7 @@ async def affordable_tokens(ask: Ask, wanted: int, clock: Callable[[], float] = 
         if speed * PREFILL_SECONDS >= wanted or speed < 1.2 * before or longer < 1.5 * tokens:
             affordable = min(int(speed * PREFILL_SECONDS), wanted)
             return affordable if affordable >= FEWEST_TOKENS else 0
-        tokens, text = longer, f"{CHECK_MARK} {_filler(longer, chance)}"
+        tokens, text = longer, f"{CHECK_MARK} {filler(longer, chance)}"
 
 
 async def ask_all(ask: Ask, tokens: int, seed: int) -> dict[Question, bool]:
@@ -97,7 +97,7 @@ async def ask_all(ask: Ask, tokens: int, seed: int) -> dict[Question, bool]:
     chance = random.Random(seed)
     first, second = chance.sample(_SECRETS, 2)
     secrets = f"The first secret word is {first}. The second secret word is {second}."
-    notes = f"{CHECK_MARK} {seed}\n{secrets}\n\n{_filler(tokens, chance)}"
+    notes = f"{CHECK_MARK} {seed}\n{secrets}\n\n{filler(tokens, chance)}"
     talk = [_user(f"{notes}\n\nWhat is the first secret word? Reply with that word alone.")]
     recalled = await ask(completion(talk, 16))
     results = {Question.RECALL: first in recalled.text.lower()}

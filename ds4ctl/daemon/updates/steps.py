@@ -64,8 +64,9 @@ class NodeSteps:
     def publish(self, loop: Loop) -> None:
         node = self._node
         node.select(loop.selected)
-        node.saved.set_trials(loop.trials)
-        node.proxy.note_unverified(loop.is_unverified)
+        # A new daemon, like a proxy without one, sends no request to a launch that `bench` has left.
+        node.saved.set_trials(replace(loop.trials, is_open=loop.trials.is_open or loop.is_measuring))
+        node.proxy.note_unverified(loop.is_unverified or loop.is_measuring)
         node.hold(self, why_unavailable(loop))
         node.warn("restart-blocked", loop.problem and f"The config is not in force. {loop.problem}")
         node.changes.announce()
@@ -221,6 +222,8 @@ class NodeSteps:
 
 def why_unavailable(loop: Loop) -> str | None:
     """Why a server that is running should be sent no new request."""
+    if loop.is_measuring:
+        return "`ds4ctl bench` is measuring it"
     if any(move.is_draining for move in loop.moves):
         return "draining: it restarts once it is idle"
     return "the server is being verified" if loop.is_unverified else None

@@ -1,8 +1,8 @@
 """Turns each start, reload and command into a move of the loop, and tells its client how that ended."""
 
 import asyncio
-from collections.abc import Coroutine
-from contextlib import suppress
+from collections.abc import Coroutine, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -109,7 +109,7 @@ class Updater:
 
     async def change(self, command: UpdateRequest) -> PreparedBuild:
         """If the client hangs up, this is called off, unless the server has been stopped for it already."""
-        return await self._run_command(self._change(command, has_waited=self._one_command.locked()))
+        return await self.run_command(self._change(command, has_waited=self._one_command.locked()))
 
     async def _change(self, command: UpdateRequest, has_waited: bool) -> PreparedBuild:
         node, builds, reason = self._node, self.builds, f"`ds4ctl {command.command}`"
@@ -140,7 +140,7 @@ class Updater:
 
     async def use(self, preset: str | None, model: str | None, now: bool, confirmed: bool) -> None:
         """With a `model`, the preset is added to the config. With no preset, [server] is used as it is."""
-        await self._run_command(self._use(preset, model, now, confirmed))
+        await self.run_command(self._use(preset, model, now, confirmed))
 
     async def _use(self, preset: str | None, model: str | None, now: bool, confirmed: bool) -> None:
         node = self._node
@@ -179,11 +179,24 @@ class Updater:
         await self.loop.borrow(temporary, reason)
         await self._until_serving()
 
-    async def _run_command(self, work: Coroutine[Any, Any, T]) -> T:
+    @contextmanager
+    def measuring(self) -> Iterator[None]:
+        """Holds requests. If the daemon ends meanwhile, they stay held until the next one has tidied up."""
+        self.loop.is_measuring = True
+        self._steps.publish(self.loop)
+        try:
+            yield
+        finally:
+            self.loop.is_measuring = self._steps.is_closed and self.loop.temporary is not None
+            self._steps.publish(self.loop)
+
+    async def run_command(self, work: Coroutine[Any, Any, T]) -> T:
+        """Commands run one at a time, in order."""
+
         async def run() -> T:
             await self._load()
             if self._one_command.locked():
-                self._node.report("Waiting for the update that is under way")
+                self._node.report("Waiting for the update or bench that is under way")
             async with self._one_command:
                 try:
                     await self._steps.cache.record_once()

@@ -126,7 +126,7 @@ class Verification:
         self.was_asked = True
         try:
             began = time.monotonic()
-            problem = _problem_with(*await complete(node, _QUESTION))
+            problem = problem_with(*await complete(node, _QUESTION))
             if not problem and self._further:
                 problem = await self._further(launch, time.monotonic() - began)
         except ConnectionError as error:
@@ -149,7 +149,7 @@ async def complete(node: Node, body: Mapping[str, object]) -> tuple[int, bytes]:
         return await request(launch.flags, _PATH, json.dumps(body).encode())
 
 
-def _problem_with(status: int, body: bytes) -> str | None:
+def problem_with(status: int, body: bytes) -> str | None:
     with suppress(ValueError, KeyError, IndexError, TypeError, AttributeError):
         reply = json.loads(body)
         choice = reply["choices"][0]

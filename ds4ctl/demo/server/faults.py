@@ -33,6 +33,8 @@ WORDS = frozenset(
         "silent-cancel",
         # Decodes at a quarter of the set speed, and at most 20 tokens per second.
         "slow-decode",
+        # Prefills and decodes at a share of the set speeds: DS4_SIM_SLOWER, or else 0.85.
+        "slower",
         # Replies as usual, but recalls no secret word and calls no tool.
         "nonsense",
         # The same, but only in a conversation that was loaded from disk.

@@ -1,6 +1,7 @@
 """The one live conversation, and the course of a request through it: lookup, prefill, decode."""
 
 import os
+import random
 import threading
 import time
 from collections.abc import Callable
@@ -68,13 +69,18 @@ class Slot:
     ) -> None:
         self._options, self._era, self._disk = options, era, disk
         self._faults, self._stopping = faults, stopping
-        self._prefill_tps = float(os.environ.get("DS4_SIM_PREFILL_TPS") or 0)
-        self._decode_tps = float(os.environ.get("DS4_SIM_DECODE_TPS") or 0)
         self._continued_step = options.continued + -options.continued % (options.align or 1)
         # The live state is the first `_length` tokens of `_transcript`.
         self._transcript = Transcript()
         self._length = 0
         self._gpu_is_dead = self._is_garbled = False
+
+    def _speed(self, variable: str, prompt: Transcript) -> float:
+        """The noise is seeded with the prompt, so the same request always takes as long."""
+        spread = float(os.environ.get("DS4_SIM_NOISE") or 0)
+        noise = random.Random(variable.encode() + prompt.text).lognormvariate(0, spread) if spread else 1
+        share = float(os.environ.get("DS4_SIM_SLOWER") or 0.85) if "slower" in self._faults else 1
+        return float(os.environ.get(variable) or 0) * noise * share
 
     def serve(self, request: Chat) -> None:
         prompt = request.prompt
@@ -86,7 +92,9 @@ class Slot:
         span = f"{request.kind} ctx={cached}..{prompt.tokens}:{prompt.tokens - cached}"
         label = span + request.flags
         keeps_alive = self._era.is_late and request.streams
-        pace = _Pace(self._prefill_tps, request.connection.keep_alive if keeps_alive else None)
+        pace = _Pace(
+            self._speed("DS4_SIM_PREFILL_TPS", prompt), request.connection.keep_alive if keeps_alive else None
+        )
         log.server(f"{label} prompt start")
         if not self._survives_faults(request, label, pace):
             return
@@ -217,10 +225,8 @@ class Slot:
             count, finish = min(count, needed), "stop" if needed <= count else "length"
             reply = request.secret.ljust(needed * TOKEN_BYTES, b".")[: count * TOKEN_BYTES]
         self._transcript = Transcript(prompt.text + reply)
-        slow = "slow-decode" in self._faults
-        pace = _Pace(
-            min(self._decode_tps / 4 or _SLOW_DECODE_TPS, _SLOW_DECODE_TPS) if slow else self._decode_tps
-        )
+        slow, speed = "slow-decode" in self._faults, self._speed("DS4_SIM_DECODE_TPS", prompt)
+        pace = _Pace(min(speed / 4 or _SLOW_DECODE_TPS, _SLOW_DECODE_TPS) if slow else speed)
         done = reported = 0
         while done < count and not error:
             if self._stopping.is_set():

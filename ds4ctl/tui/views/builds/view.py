@@ -56,9 +56,7 @@ _BUILD_COLUMNS: list[Column[BuildEntry]] = [
 _COMMIT_COLUMNS: list[Column[Commit]] = [
     Column("Commit", 10, lambda commit: short_commit(commit.commit)),
     Column("Date", 10, lambda commit: (say.date(commit.time), "muted")),
-    Column(
-        "Subject", None, lambda commit: (f"✖ bad · {commit.subject}", "bad") if commit.bad else commit.subject
-    ),
+    Column("Subject", None, say.commit_subject),
 ]
 
 

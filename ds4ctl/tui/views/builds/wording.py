@@ -89,7 +89,8 @@ def place(build: BuildEntry) -> tuple[str, str]:
 
 def subject(build: BuildEntry) -> str:
     name = build.pinned_by and f"from {build.pinned_by}"
-    return facts(on_top(build.patches, build.edits), name, build.subject)
+    outcome = build.bench and build.bench.outcome and f"bench: {build.bench.outcome}"
+    return facts(on_top(build.patches, build.edits), name, outcome, build.subject)
 
 
 def verdict(build: BuildEntry) -> tuple[str, str]:
@@ -121,7 +122,7 @@ def change(build: BuildEntry, phase: str) -> tuple[str, str]:
 
 def speed_bars(builds: Sequence[BuildEntry], width: int) -> Content:
     if not any(_speed_of(build, phase) for build in builds for phase in PHASES):
-        return words("No speeds yet. They are measured on the requests that each build serves.", MUTED)
+        return words("No speeds yet. They come from served requests, or from `ds4ctl bench`.", MUTED)
     room = max((width - _COMMIT_COLUMN) // len(PHASES) - 20, 1)
 
     def bar(build: BuildEntry, phase: str) -> Content:
@@ -142,6 +143,8 @@ def speed_bars(builds: Sequence[BuildEntry], width: int) -> Content:
 def problem(build: BuildEntry) -> str | None:
     if build.reason:
         return f"bad: {build.reason}"
+    if build.bench and build.bench.is_slower:
+        return f"bench: {build.bench.outcome}"
     if build.slower:
         ratio, phase = min((_ratio_of(build, phase) or 1, phase) for phase in PHASES)
         return f"{phase} is {1 - ratio:.0%} slower than the build before"
@@ -161,8 +164,20 @@ def build_fields(build: BuildEntry) -> list[tuple[str, str]]:
             (f"{phase.capitalize()} t/s", f"{speed(build, phase)[0]}; change {change(build, phase)[0]}")
             for phase in PHASES
         ),
+        ("Bench", _bench(build)),
         ("Build id", build.id),
     ]
+
+
+def _bench(build: BuildEntry) -> str:
+    bench = build.bench
+    return facts(date(bench.time, with_time=True), bench.model, bench.outcome) if bench else "not run"
+
+
+def commit_subject(commit: Commit) -> str | tuple[str, str]:
+    if commit.bad:
+        return f"✖ bad · {commit.subject}", "bad"
+    return (f"▼ {commit.slow} · {commit.subject}", "warn") if commit.slow else commit.subject
 
 
 def still_waiting(

@@ -8,6 +8,7 @@ from textual.content import Content
 
 from ds4ctl.api.events import Event, RequestEvent
 from ds4ctl.api.findings import Finding
+from ds4ctl.ledger.speeds import prefill_speed_of
 from ds4ctl.tui.views.ledger.request_rows import (
     ORDINARY_CAUSES,
     OpenRequest,
@@ -119,7 +120,7 @@ def _request_facts(request: RequestEvent) -> list[tuple[str, str]]:
         "Started": _moment(request.started_at),
         "Wait": duration(request.wait_seconds),
         "Load": duration(request.load_seconds),
-        "Prefill": at_speed(duration(request.prefill_seconds), request.prefill_speed),
+        "Prefill": at_speed(duration(request.prefill_seconds), prefill_speed_of(request)),
         "Output": at_speed(output, request.decode_speed),
         "Total": duration(request.total_seconds or request.seconds),
         "Outcome": _OUTCOMES.get(request.outcome or "", request.outcome),

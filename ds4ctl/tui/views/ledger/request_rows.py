@@ -7,6 +7,7 @@ from msgspec.structs import asdict
 
 from ds4ctl.api.events import GOOD_OUTCOMES, RequestEvent
 from ds4ctl.api.status import RunningRequest, product_name
+from ds4ctl.ledger.speeds import prefill_speed_of
 from ds4ctl.tui.widgets.event_rows import time_cell
 from ds4ctl.tui.widgets.table import Column
 from ds4ctl.tui.wording import number
@@ -107,7 +108,9 @@ def request_columns(clock: Callable[[], float]) -> list[Column[RequestEvent]]:
         Column("Cached", 6, _cached, right=True),
         Column("Wait", 6, _wait, right=True),
         Column("Prefill", 7, lambda request: _duration(request, request.prefill_seconds), right=True),
-        Column("In t/s", 6, lambda request: _figure(request.prefill_speed), right=True, min_table_width=145),
+        Column(
+            "In t/s", 6, lambda request: _figure(prefill_speed_of(request)), right=True, min_table_width=145
+        ),
         Column("Output", 6, lambda request: _figure(request.output_tokens), right=True, min_table_width=125),
         Column("Out t/s", 7, lambda request: _figure(request.decode_speed), right=True, min_table_width=145),
         Column(

@@ -198,7 +198,7 @@ def _activity_line(status: Status, now: float, width: int, usual_speed: float | 
         head = words(f"▸ generating{made or ''}", ACCENT)
         return head + words(f" · {facts(rate, *rest, age, activity)}", MUTED)
     new, done = prompt - cached, request.prefilled_tokens
-    rate = request.prefill_speed and speed(request.prefill_speed)
+    rate = new >= LEAST_PREFILLED and request.prefill_speed and speed(request.prefill_speed)
     return (
         words("▸ prefill ", ACCENT)
         + _bar(done / new if new else 1, max(min(width - 70, 40), 8), ACCENT)
