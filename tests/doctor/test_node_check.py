@@ -117,7 +117,7 @@ def test_a_remedy_applied_or_dismissed_closes_its_finding_and_verification_is_la
     assert {each["id"] for each in node.json("doctor")["closed"]} == {"cold-limit", "history-rewritten"}
 
     add_commit(node.repo, "Another")
-    node.run("update")
+    node.run("update", "--skip-answer-check")
     node.ask(2, max_tokens=1)
     until(lambda: node.events("request")[-1]["prompt_tokens"] == 6)
     marks = [event["is_verification"] for event in node.events("request")]
