@@ -25,8 +25,9 @@ from ds4ctl.server.launch import LaunchSpec
 from ds4ctl.server.process import Identity, ServerProcess
 from ds4ctl.server.setup import Trials
 
-# Format 2 adds the proxy, sleep and the home's identity. Each has a default, so format 1 reads as it is.
-_FORMAT = 2
+# Format 2 adds the proxy, sleep and the home's identity, and format 3 the trials and the time of a load.
+# Each has a default, so an earlier format reads as it is.
+_FORMAT = 3
 
 
 @dataclass(frozen=True)
