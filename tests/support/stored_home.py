@@ -27,6 +27,7 @@ _TEXTS = (
     "builds/*/.ds4ctl-build.json",
     "cache/*/.ds4ctl-cache.json",
     "logs/server-*.log",
+    "requests.jsonl",
 )
 _BINARIES = "patches/*.zip"
 
