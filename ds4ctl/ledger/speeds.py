@@ -30,6 +30,7 @@ class Speeds:
         self._samples: dict[str, dict[tuple[int, int], list[float]]] = {
             phase: defaultdict(list) for phase in PHASES
         }
+        self._of_short_replies: list[float] = []
         for event in events:
             if isinstance(event, RequestEvent):
                 self.add(event)
@@ -44,10 +45,14 @@ class Speeds:
         if speed := decode_speed_of(request):
             # Decoding costs the same for each token, however many there are.
             self._samples["decode"][depth, 0].append(speed)
+        elif request.decode_speed:
+            self._of_short_replies.append(request.decode_speed)
 
     def typical(self, phase: str) -> float | None:
-        """Tokens a second."""
+        """Tokens a second. Short replies count only if there are no others."""
         samples = [speed for speeds in self._samples[phase].values() for speed in speeds]
+        if phase == "decode":
+            samples = samples or self._of_short_replies
         return round(median(samples), 2) if samples else None
 
     def relative_to(self, other: "Speeds", phase: str) -> float | None:

@@ -22,7 +22,8 @@ def commits_that_served(node):
 @pytest.fixture
 def slower(node):
     """A node that runs a much slower commit than its previous one, with a conversation in memory."""
-    node.env |= {"DS4_SIM_DECODE_TPS": "10000", "DS4_SIM_SLOWER": "0.1", "DS4_SIM_NOISE": "0.05"}
+    node.env |= {"DS4_SIM_PREFILL_TPS": "500000", "DS4_SIM_DECODE_TPS": "10000"}
+    node.env |= {"DS4_SIM_SLOWER": "0.1", "DS4_SIM_NOISE": "0.05"}
     node.up()
     commit = add_commit(node.repo, "Slow down", fault="slower")
     node.run("update", "--skip-answer-check")

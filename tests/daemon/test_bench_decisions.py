@@ -110,4 +110,4 @@ def test_depths_and_hours_come_from_clients_only():
 
 def test_a_tiny_prefill_has_no_speed_even_if_there_is_no_other():
     speeds = Speeds([request(12, prefill_speed=3.0, output_tokens=2, decode_speed=900.0)])
-    assert (speeds.typical("prefill"), speeds.typical("decode")) == (None, None)
+    assert speeds.typical("prefill") is None

@@ -204,6 +204,10 @@ class Loop:
         self.temporary = temporary
         self._select(self._steps.configured(temporary) if temporary else self.trials.worked, is_open=False)
 
+    def note_measuring(self, is_measuring: bool) -> None:
+        self.is_measuring = is_measuring
+        self._steps.publish(self)
+
     def note_problem(self, error: Failed) -> None:
         self.problem = str(error)
         self._steps.publish(self)

@@ -182,13 +182,11 @@ class Updater:
     @contextmanager
     def measuring(self) -> Iterator[None]:
         """Holds requests. If the daemon ends meanwhile, they stay held until the next one has tidied up."""
-        self.loop.is_measuring = True
-        self._steps.publish(self.loop)
+        self.loop.note_measuring(True)
         try:
             yield
         finally:
-            self.loop.is_measuring = self._steps.is_closed and self.loop.temporary is not None
-            self._steps.publish(self.loop)
+            self.loop.note_measuring(self._steps.is_closed and self.loop.temporary is not None)
 
     async def run_command(self, work: Coroutine[Any, Any, T]) -> T:
         """Commands run one at a time, in order."""
