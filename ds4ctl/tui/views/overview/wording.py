@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from http import HTTPStatus
+from itertools import islice
 from typing import TypeGuard
 
 from textual.content import Content
@@ -120,6 +121,12 @@ def _ends_a_request(event: Event) -> TypeGuard[RequestEvent | ProxiedEvent]:
     return isinstance(event, RequestEvent) and not event.is_verification
 
 
+def _ended_at(event: RequestEvent | ProxiedEvent) -> float:
+    if isinstance(event, RequestEvent) and event.arrived_at and event.total_seconds is not None:
+        return event.arrived_at + event.total_seconds
+    return event.time
+
+
 def _refusal(event: ProxiedEvent) -> str:
     if event.prompt_tokens and event.context_tokens:
         return f"refused, as its {event.prompt_tokens:,} tokens do not fit the context"
@@ -133,7 +140,8 @@ def _idle_line(status: Status, events: Sequence[Event]) -> Content:
         return words(status.server.reason, MUTED)
     if not status.totals:
         return Content()
-    if not (last := next(filter(_ends_a_request, reversed(events)), None)):
+    # A refusal can reach the ledger before the log has told of the request that ended ahead of it.
+    if not (last := max(islice(filter(_ends_a_request, reversed(events)), 8), key=_ended_at, default=None)):
         return words("no request in flight", MUTED)
     if not isinstance(last, RequestEvent):
         return words(f"✖ last request: {_refusal(last)}", BAD)
