@@ -248,11 +248,21 @@ class Node:
         self.changes.announce()
         if snapshot.events:
             _notify(self.on_events, snapshot.events)
+        if self.server.crashes and any(map(self._is_whole_reply, snapshot.events)):
+            self.supervisor.dispatch(m.Answered())
         if snapshot.revised:
             _notify(self.on_revised, snapshot.revised)
         if any(isinstance(event, (ev.MissEvent, ev.StoreFailedEvent)) for event in snapshot.events):
             start_task(self._restore_cache_dir())
         self.findings.review(snapshot)
+
+    def _is_whole_reply(self, event: Event) -> bool:
+        """Whether the running server gave it, and to a client."""
+        if not (isinstance(event, ev.RequestEvent) and (run := self.saved.run)):
+            return False
+        return (
+            event.outcome in ev.GOOD_OUTCOMES and not event.is_verification and event.time >= run.started_at
+        )
 
     async def _restore_cache_dir(self) -> None:
         """The server makes its directory only at start-up, so after a wipe every store would fail."""

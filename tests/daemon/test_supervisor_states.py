@@ -99,6 +99,11 @@ def test_backoff_doubles_up_to_a_minute():
     assert current.restarts == 9
 
 
+def test_a_finished_reply_forgives_earlier_crashes():
+    current, _ = after(*SERVE, m.Exited(CRASH), m.Launched(2), m.Ready(), m.Answered())
+    assert step(current, m.Exited(CRASH), 1)[1] == "launch"
+
+
 @pytest.mark.parametrize(("served", "action"), [(59, "wait"), (60, "launch")])
 def test_a_steady_run_forgives_earlier_crashes(served, action):
     current, _ = after(*SERVE, m.Exited(CRASH), m.Launched(2), m.Ready())

@@ -258,7 +258,7 @@ def test_an_update_can_be_cancelled_and_a_refusal_or_a_failed_fetch_is_shown(nod
     async def scenario(pilot, view):
         await sees(pilot, "● current")
         await agree(pilot, "u", "newest upstream commit")
-        await sees(pilot, "Pending until the server is idle", "Waiting for a request of")
+        await sees(pilot, "Pending until the server is idle", "Waiting for open requests")
         await pilot.press("x")
         await sees(pilot, "Cancelled")
         await eventually(pilot, lambda: not node.server()["pending"], "the daemon to let go")

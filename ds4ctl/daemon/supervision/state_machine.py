@@ -98,6 +98,11 @@ class Ready:
 
 
 @dataclass(frozen=True)
+class Answered:
+    """The server has finished a client's reply, so its next crash is no part of a loop."""
+
+
+@dataclass(frozen=True)
 class Exited:
     failure: Failure
 
@@ -138,6 +143,7 @@ Input = (
     | Launched
     | Adopted
     | Ready
+    | Answered
     | Exited
     | Hung
     | Blocked
@@ -230,6 +236,8 @@ def _with_process(current: SupervisorState, given: Input, now: float) -> tuple[S
         case Ready() if current.state == State.STARTING:
             reason = f"back after: {current.failure.reason}" if current.failure else "it answers"
             return replace(current, state=State.SERVING, reason=reason, failure=None), Action.CANCEL_TIMER
+        case Answered() if current.state == State.SERVING:
+            return replace(current, crashes=0), Action.NONE
         case Hung(failure) if not stopping:
             crashes = 0 if _is_steady(current, now) else current.crashes
             hung = replace(current, state=State.STOPPING, start_again=True, crashes=crashes, failure=failure)
