@@ -133,13 +133,15 @@ class Exchange:
         if request.turn.queued_seconds or request.turn.held_seconds:
             # A key may have been set or replaced during the wait.
             await self._gate.check(request, self._traffic.orders)
+        until_written = None
         if request.is_completion:
             # The event loop may not have seen it yet.
             if self.client.has_left():
                 raise ClientGone
-            await self._recorder.note_sending(request.entry_so_far())
+            until_written = self._recorder.note_sending(request.entry_so_far())
         reply = ServerReply(server)
-        head = await reply.ask(request.head_for_server(without_keys=bool(self._gate.state)), request.body)
+        asked = request.head_for_server(without_keys=bool(self._gate.state))
+        head = await reply.ask(asked, request.body, until_written)
         if request.is_health_check and head.status_code == 404:
             # ds4 has no such route, and a node must not look worse while it serves than asleep.
             await self._send_own(health_reply("serving"))

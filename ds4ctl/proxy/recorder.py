@@ -4,7 +4,7 @@ import asyncio
 import copy
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from functools import cached_property
@@ -41,11 +41,16 @@ class Recorder:
         self._unidentified[entry.request_id] = entry, body
         asyncio.get_running_loop().call_later(_IDENTIFY_AFTER_SECONDS, self._identify_up_to, entry.request_id)
 
-    async def note_sending(self, entry: Entry) -> None:
-        """The entry is in the journal before the server can log a line about the request."""
+    def note_sending(self, entry: Entry) -> Callable[[], Awaitable[None]]:
+        """Returns what waits for the entry, which has to be written before the server logs the request."""
         entry.sent += (time.time(),)
-        if job := self._submit(self._write, entry):
-            await asyncio.wait([asyncio.wrap_future(job)], timeout=_DISK_SECONDS)
+        job = self._submit(self._write, entry)
+
+        async def until_written() -> None:
+            if job and not job.done():
+                await asyncio.wait([asyncio.wrap_future(job)], timeout=_DISK_SECONDS)
+
+        return until_written
 
     def note_end(self, entry: Entry, reply: ReplyDigest) -> None:
         self._identify_up_to(entry.request_id)

@@ -3,6 +3,7 @@
 import asyncio
 import socket
 import struct
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
 import h11
@@ -51,13 +52,21 @@ class ServerReply:
     def __init__(self, server: socket.socket) -> None:
         self._server, self._parser = server, h11.Connection(h11.CLIENT)
         self._loop = asyncio.get_running_loop()
-        self.has_ended = False
+        self.has_ended = self._has_read = False
 
-    async def ask(self, head: h11.Request, body: bytes | bytearray) -> h11.Response:
+    async def ask(
+        self,
+        head: h11.Request,
+        body: bytes | bytearray,
+        before_last_byte: Callable[[], Awaitable[None]] | None = None,
+    ) -> h11.Response:
         # A server that stops reading may have sent an error first.
         with suppress(OSError):
             await self._loop.sock_sendall(self._server, self._parser.send(head) or b"")
-            await self._loop.sock_sendall(self._server, body)
+            await self._loop.sock_sendall(self._server, memoryview(body)[:-1])
+            if before_last_byte:
+                await before_last_byte()
+            await self._loop.sock_sendall(self._server, body[-1:])
         while not isinstance(event := await self._next_event(), h11.Response):
             pass
         return event
@@ -75,9 +84,11 @@ class ServerReply:
     async def _next_event(self) -> object:
         try:
             while (event := self._parser.next_event()) is h11.NEED_DATA:
-                # A server that never pauses must not keep the other clients waiting.
-                await asyncio.sleep(0)
+                if self._has_read:
+                    # A server that never pauses must not keep the other clients waiting.
+                    await asyncio.sleep(0)
                 self._parser.receive_data(await self._loop.sock_recv(self._server, _PIECE_BYTES))
+                self._has_read = True
         except (OSError, h11.RemoteProtocolError):
             raise ServerGone from None
         if isinstance(event, h11.ConnectionClosed) or event is h11.PAUSED:
