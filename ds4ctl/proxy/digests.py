@@ -1,13 +1,12 @@
 """Digests of a request's messages and of a reply, which mean the same in all three APIs."""
 
-import json
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import groupby
 from typing import NamedTuple
 from zlib import crc32
 
-from ds4ctl.proxy.message_kinds import LIST_NAMES, Kind, is_too_intricate, kind_of
+from ds4ctl.proxy.message_kinds import LIST_NAMES, Kind, kind_of, parse_body
 
 MOST_MESSAGES = 10_000
 _REASONING_TYPES = ("thinking", "redacted_thinking", "reasoning")
@@ -75,11 +74,10 @@ class RequestDigest:
 
 def digest_request(path: str, body: bytes | bytearray) -> RequestDigest | None:
     """None if the body has no messages that can be read."""
-    if path not in LIST_NAMES or is_too_intricate(body):
+    if path not in LIST_NAMES:
         return None
     try:
-        # ds4 takes raw control characters in a string.
-        document = json.loads(body.decode(errors="replace"), strict=False)
+        document = parse_body(body)
         items = document[LIST_NAMES[path]]
         if isinstance(items, str):
             items = [{"content": items}]

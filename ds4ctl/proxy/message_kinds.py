@@ -1,6 +1,8 @@
 """Where a request's messages are, and what each of them is, in any of the three APIs."""
 
+import json
 from enum import Enum, auto
+from typing import Any
 
 CHAT_PATH, MESSAGES_PATH, RESPONSES_PATH = "/v1/chat/completions", "/v1/messages", "/v1/responses"
 LIST_NAMES = {CHAT_PATH: "messages", MESSAGES_PATH: "messages", RESPONSES_PATH: "input"}
@@ -20,6 +22,13 @@ class Kind(Enum):
 
 def is_too_intricate(body: bytes | bytearray) -> bool:
     return len(body) > MOST_PUNCTUATION and sum(map(body.count, b",[{")) > MOST_PUNCTUATION
+
+
+def parse_body(body: bytes | bytearray) -> Any:
+    """Like ds4, it takes raw control characters in a string. Raises ValueError or RecursionError."""
+    if is_too_intricate(body):
+        raise ValueError("the body is too intricate")
+    return json.loads(body.decode(errors="replace"), strict=False)
 
 
 def kind_of(item: object) -> Kind:

@@ -4,14 +4,14 @@ import json
 from collections.abc import Mapping
 from contextlib import suppress
 
-from ds4ctl.proxy.message_kinds import is_too_intricate
+from ds4ctl.proxy.message_kinds import parse_body
 
 
 def preset_named_in(body: bytearray, presets: Mapping[str, int]) -> str | None:
     """Only an exact name counts. Any other gets what is loaded."""
-    if presets and not is_too_intricate(body):
+    if presets:
         with suppress(ValueError, TypeError, LookupError, RecursionError):
-            name = json.loads(body.decode(errors="replace"), strict=False)["model"]
+            name = parse_body(body)["model"]
             return name if name in presets else None
     return None
 
