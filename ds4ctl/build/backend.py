@@ -5,7 +5,6 @@ import re
 import sys
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 
 from ds4ctl.errors import Failed
@@ -16,40 +15,18 @@ _RULE = re.compile(r"^([^\s:=#][^:=#\n]*)::?(?![:=])", re.MULTILINE)
 _SPARK = re.compile(r"\bGB10\b|DGX[ _]Spark", re.IGNORECASE)
 
 
-@dataclass(frozen=True)
-class Hardware:
-    platform: str
-    nvidia_gpus: tuple[str, ...] = ()
-    product: str = ""
-    has_amd_gpu: bool = False
-
-
-def choose_backend(hardware: Hardware) -> str | None:
+def detect_backend(
+    job: Job | None = None, environ: Mapping[str, str] = os.environ, root: Path = Path("/")
+) -> str | None:
     """Never cpu, which is far too slow to fall back to unasked. A compiler alone is no sign of a GPU."""
-    if hardware.platform == "darwin":
-        return "metal"
-    if hardware.nvidia_gpus:
-        return "cuda-spark" if any(map(_SPARK.search, (*hardware.nvidia_gpus, hardware.product))) else "cuda"
-    return "rocm" if hardware.has_amd_gpu else None
-
-
-def detect_backend(job: Job | None = None, environ: Mapping[str, str] = os.environ) -> str | None:
-    return choose_backend(read_hardware(job or Job(), environ))
-
-
-def read_hardware(job: Job, environ: Mapping[str, str], root: Path = Path("/")) -> Hardware:
     if sys.platform == "darwin":
-        return Hardware(sys.platform)
-    listed = _ask(job, environ, "nvidia-smi", "--query-gpu=name", "--format=csv,noheader")
-    nvidia = [line.strip() for line in listed.splitlines() if line.strip()] or re.findall(
-        r"^Model:\s*(.+)", _read(root, "proc/driver/nvidia/gpus/*/information"), re.MULTILINE
-    )
+        return "metal"
+    if names := _ask_nvidia(job or Job(), environ, "name"):
+        product = _read(root, "sys/class/dmi/id/product_name")
+        return "cuda-spark" if _SPARK.search(names + product) else "cuda"
     # The processor is a node too, with version 0.
     nodes = _read(root, "sys/class/kfd/kfd/topology/nodes/*/properties")
-    amd = re.search(r"^gfx_target_version [1-9]", nodes, re.MULTILINE) or (
-        not nvidia and re.search(r"\bgfx[0-9a-f]{3,}", _ask(job, environ, "rocminfo"))
-    )
-    return Hardware(sys.platform, tuple(nvidia), _read(root, "sys/class/dmi/id/product_name"), bool(amd))
+    return "rocm" if re.search(r"^gfx_target_version [1-9]", nodes, re.MULTILINE) else None
 
 
 def make_target(makefile: str, backend: str, variables: Mapping[str, str]) -> str | None:
@@ -76,14 +53,15 @@ def make_target(makefile: str, backend: str, variables: Mapping[str, str]) -> st
     )
 
 
-def _ask(job: Job, environ: Mapping[str, str], *command: str) -> str:
+def _ask_nvidia(job: Job, environ: Mapping[str, str], fields: str) -> str:
+    command = ["nvidia-smi", f"--query-gpu={fields}", "--format=csv,noheader"]
     try:
         finished = job.run(command, cwd=Path("/"), env=environ, timeout=_PROBE_SECONDS)
     except Cancelled:
         raise
     except Failed:
         return ""
-    return "" if finished.code else finished.output.decode(errors="replace")
+    return "" if finished.code else finished.output.decode(errors="replace").strip()
 
 
 def _read(root: Path, pattern: str) -> str:

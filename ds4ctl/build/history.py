@@ -21,9 +21,7 @@ T = TypeVar("T")
 
 KEPT_BUILDS = 4
 _FORMAT = 1
-_REMEMBERED_BAD = 100
-_REMEMBERED_MODELS = 100
-_REMEMBERED_NAMES = 20
+_REMEMBERED = 100
 
 log = logging.getLogger(__name__)
 
@@ -81,7 +79,7 @@ class BuildHistory:
         self.verdicts[build.id] = "bad"
         # The same commit with other variables has just shown that the commit is not to blame.
         if build.commit and not build.edits and build.source_key != fallback.source_key:
-            self.bad = dict([*self.bad.items(), (build.source_key, reason)][-_REMEMBERED_BAD:])
+            self.bad = _with_latest(self.bad, build.source_key, reason)
 
     def note_model(self, weights: str, file_name: str) -> None:
         self.models = _with_latest(self.models, weights, file_name)
@@ -103,8 +101,9 @@ class BuildHistory:
             self.slow = _with_latest(self.slow, build.source_key, bench.outcome)
 
     def note_name(self, commit: str, name: str | None) -> None:
-        others = [entry for entry in self.pinned_by.items() if entry[0] != commit]
-        self.pinned_by = dict([*others, (commit, name)][-_REMEMBERED_NAMES:] if name else others)
+        self.pinned_by.pop(commit, None)
+        if name:
+            self.pinned_by = _with_latest(self.pinned_by, commit, name)
 
     def clear_verdict(self, build: Build) -> None:
         self.verdicts.pop(build.id, None)
@@ -113,7 +112,7 @@ class BuildHistory:
 
 def _with_latest(entries: dict[str, T], key: str, value: T) -> dict[str, T]:
     others = [entry for entry in entries.items() if entry[0] != key]
-    return dict([*others, (key, value)][-_REMEMBERED_MODELS:])
+    return dict([*others, (key, value)][-_REMEMBERED:])
 
 
 @contextmanager

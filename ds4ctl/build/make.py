@@ -11,12 +11,13 @@ from typing import BinaryIO
 
 from ds4ctl.build import memory_guard
 from ds4ctl.build.backend import make_target
+from ds4ctl.build.memory_guard import ShortOfMemory
 from ds4ctl.build.store import BINARY
 from ds4ctl.errors import BadInput, Failed
 from ds4ctl.host.system import require_tool
 from ds4ctl.job import Job, TimedOut
 from ds4ctl.text import plain
-from ds4ctl.units import format_duration
+from ds4ctl.units import format_duration, format_size
 
 _MAKE_SECONDS = 4 * 3600
 _HELP_SECONDS = 60
@@ -65,8 +66,8 @@ class Make:
             except TimedOut as error:
                 problem = error.message.removesuffix(".")
         if problem:
-            if self.beside_server and memory_guard.was_starved(_tail(log)):
-                raise memory_guard.ShortOfMemory(what, f"the compiler ran out of memory (see {log})")
+            if self.beside_server and memory_guard.STARVED.search(_tail(log)):
+                raise ShortOfMemory(what, f"the compiler ran out of memory (see {log})")
             hint = f"The whole log is {log}"
             if backend == "metal" and os.uname().sysname != "Darwin":
                 hint = f"Metal needs macOS; change build.backend. {hint}"
@@ -93,8 +94,10 @@ class Make:
         ]
 
     def _mind_memory(self, what: str) -> None:
-        if self.beside_server:
-            memory_guard.demand_reserve(self.available_memory(), what)
+        available = self.available_memory() if self.beside_server else None
+        if available is not None and available < memory_guard.RESERVE:
+            left, reserve = format_size(available), format_size(memory_guard.RESERVE)
+            raise ShortOfMemory(what, f"only {left} of memory was available, and {reserve} must stay so")
 
     def _compile(self, command: list[str], tree: Path, progress: "_Progress", what: str) -> str | None:
         def watch(chunk: bytes) -> None:

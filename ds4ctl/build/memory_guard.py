@@ -10,7 +10,7 @@ from pathlib import Path
 
 from ds4ctl.errors import Failed
 from ds4ctl.host import system
-from ds4ctl.units import GIB, format_size
+from ds4ctl.units import GIB
 
 RESERVE = GIB
 """Left for the server to grow into, and for the moment between two readings."""
@@ -26,7 +26,8 @@ _GIVE_WAY = """
 } >/dev/null 2>&1
 exec "$@"
 """
-_STARVED = re.compile(
+# A build that fails with one of these messages ran out of memory.
+STARVED = re.compile(
     r"\] Killed|Killed signal terminated|unable to execute command: Killed|died due to signal 9"
     r"|virtual memory exhausted|out of memory allocating|LLVM ERROR: out of memory|Cannot allocate memory"
 )
@@ -54,19 +55,6 @@ def at_low_priority(command: Sequence[str]) -> list[str]:
 def affordable_jobs(available: int | None, backend: str, most: int) -> int:
     each = _PER_C_JOB if backend in ("cpu", "metal") else _PER_GPU_JOB
     return max(1, min(most, ((available or 0) - RESERVE) // each))
-
-
-def demand_reserve(available: int | None, what: str) -> None:
-    if available is not None and available < RESERVE:
-        why = (
-            f"only {format_size(available)} of memory was available, and {format_size(RESERVE)} must stay so"
-        )
-        raise ShortOfMemory(what, why)
-
-
-def was_starved(output: str) -> bool:
-    """Whether a failed build's last words blame memory."""
-    return bool(_STARVED.search(output))
 
 
 def available_memory() -> int | None:

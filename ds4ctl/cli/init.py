@@ -51,7 +51,6 @@ _SETTINGS = {
     "budget": "cache.budget",
     "cache_dir": "cache.dir",
 }
-_NAME_THE_MODEL = "Name the model to serve: `ds4ctl init --model FILE`."
 _PRUNED = "ds4ctl's governor will prune it, deleting checkpoints to keep it within the budget"
 
 
@@ -121,8 +120,11 @@ def init(force: bool, **options: str | None) -> None:
     if pi_ds4 and picks_port:
         chosen["server.port"] = free_port_after(PI_DS4_PORT)
     model = absolute_path(chosen["server.model"], Path())
-    close = "".join(f"Did you mean {name}? " for name in get_close_matches(model.name, MODELS, 1, 0.8))
-    model_problem = _check_model(model, close + how_to_get_a_model(machine, command))
+    # A file may still be downloading, so what it holds is only worth a warning.
+    if (model_problem := check_model(model)) and not os.path.isfile(model):
+        close = "".join(f"Did you mean {name}? " for name in get_close_matches(model.name, MODELS, 1, 0.8))
+        hint = close + how_to_get_a_model(machine, command)
+        raise BadInput(model_problem, "Name the .gguf file itself." if os.path.exists(model) else hint)
     fit = _fit(model, machine, chosen.get("server.ctx"))
     args = default_args(model, fit.ctx, tuple(fit.args))
     chosen |= {"server.ctx": fit.ctx, "server.args": list(args)}
@@ -195,15 +197,6 @@ def _chosen(option: str, text: str) -> Any:
         raise BadInput(error.message.replace(_SETTINGS[option], _flag(option), 1), error.hint) from None
 
 
-def _check_model(model: Path, how_to_get_one: str) -> str | None:
-    """A file may still be downloading, so what it holds is only worth a warning."""
-    problem = check_model(model)
-    if problem and not os.path.isfile(model):
-        hint = "Name the .gguf file itself." if os.path.exists(model) else how_to_get_one
-        raise BadInput(problem, hint)
-    return problem
-
-
 def _summarise(config: Config, detected: str | None, free: int, held: int) -> None:
     backend = config.build.backend
     print_fields(
@@ -217,7 +210,7 @@ def _summarise(config: Config, detected: str | None, free: int, held: int) -> No
         ]
     )
     if config.cache.dir:
-        say(pruning_notice(config.cache.dir))
+        say(f"The cache {one_line(str(config.cache.dir))} stays where it is, but {_PRUNED}.")
     if held > config.cache.budget:
         note(
             f"Warning: the cache holds {format_size(held)}; what exceeds the budget goes at the first start."
@@ -235,10 +228,6 @@ def _say_what_next(home: Home, *, needs_backend: bool) -> None:
         say("No Metal, CUDA or ROCm was found. Install one, or choose the CPU, which is very slow:")
         say(f"  ds4ctl{flag} config set build.backend cpu")
     say(f"Next: `ds4ctl{flag} up` builds and starts the server, and `ds4ctl{flag} launch claude` uses it.")
-
-
-def pruning_notice(cache: Path) -> str:
-    return f"The cache {one_line(str(cache))} stays where it is, but {_PRUNED}."
 
 
 def ask_which(installs: Sequence[Install], *, offer_cache: bool) -> tuple[Path | None, Path | None]:
@@ -307,7 +296,8 @@ def no_model(
         if install.cache and offer_cache:
             lines.append(f"To use its cache too ({_PRUNED}):")
             lines.append(f"  {shlex.join([*adopt, '--cache-dir', str(install.cache)])}")
-    return BadInput(_NAME_THE_MODEL, "\n".join(lines) or how_to_get_a_model(machine, command))
+    hint = "\n".join(lines) or how_to_get_a_model(machine, command)
+    return BadInput("Name the model to serve: `ds4ctl init --model FILE`.", hint)
 
 
 def _describe(install: Install) -> str:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from ds4ctl.api.findings import ClosedFinding, Finding
 from ds4ctl.api.status import Totals
-from ds4ctl.build.packaged import packaged_build
+from ds4ctl.build.store import packaged_build
 from ds4ctl.config.settings import Config
 from ds4ctl.doctor.analyzer import Analyzer, costliest_first
 from ds4ctl.doctor.cache_advice import with_simulated_advice

@@ -21,7 +21,7 @@ class GpuReader:
 
     def read(self, pid: int | None) -> list[Gpu]:
         if sys.platform == "darwin":
-            return attempt(_read_apple) or []
+            return attempt(lambda: parse_ioreg(command_output(*_IOREG))) or []
         nvidia = attempt(lambda: self._read_nvidia(pid)) or []
         return nvidia + (attempt(lambda: read_amd(self._root / "sys/class/drm")) or [])
 
@@ -69,10 +69,6 @@ def _nvidia_temperature(nvml: Any, device: object) -> int | None:
     if celsius is None:
         return attempt(lambda: nvml.nvmlDeviceGetTemperature(device, nvml.NVML_TEMPERATURE_GPU))
     return celsius
-
-
-def _read_apple() -> list[Gpu]:
-    return parse_ioreg(command_output(*_IOREG))
 
 
 def parse_ioreg(text: str) -> list[Gpu]:

@@ -1,13 +1,12 @@
 """What a Mac needs most: advice on its privacy settings, marks for backups, and staying awake."""
 
 import errno
-import logging
 import os
 import shutil
 import subprocess
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from enum import StrEnum
 from pathlib import Path
 
@@ -17,7 +16,6 @@ from ds4ctl.files import write_atomically
 # The first line is fixed by https://bford.info/cachedir/.
 _TAG = b"Signature: 8a477f597d28d172789f06886806bc55\n# ds4ctl can make everything in this folder again.\n"
 _TMUTIL_SECONDS = 60
-log = logging.getLogger(__name__)
 
 
 def privacy_hint(error: OSError) -> str | None:
@@ -80,23 +78,10 @@ def find_caffeinate() -> str | None:
 @contextmanager
 def staying_awake(when: Awake) -> Iterator[None]:
     """caffeinate watches this process, so that not even a kill leaves the Mac awake for good."""
-    child = _start_caffeinate(when)
-    try:
+    with ExitStack() as stack:
+        if program := find_caffeinate():
+            command, quiet = [program, when, "-w", str(os.getpid())], subprocess.DEVNULL
+            # Its own session spares it a Ctrl-C, after which the server still has to save.
+            child = subprocess.Popen(command, stdin=quiet, stdout=quiet, stderr=quiet, start_new_session=True)
+            stack.callback(stack.enter_context(child).kill)
         yield
-    finally:
-        if child:
-            child.kill()
-            child.wait()
-
-
-def _start_caffeinate(when: Awake) -> subprocess.Popen[bytes] | None:
-    if not (program := find_caffeinate()):
-        return None
-    quiet = subprocess.DEVNULL
-    try:
-        command = [program, when, "-w", str(os.getpid())]
-        # Its own session spares it a Ctrl-C, after which the server still has to save.
-        return subprocess.Popen(command, stdin=quiet, stdout=quiet, stderr=quiet, start_new_session=True)
-    except OSError as error:
-        log.warning("cannot run %s, so the machine may sleep: %s", program, error.strerror)
-        return None

@@ -1,17 +1,15 @@
 """The git checkout that holds the pin."""
 
 import errno
-import glob
 import os
 import shlex
 import shutil
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 from ds4ctl.api.builds import Commit
 from ds4ctl.errors import BadInput, Failed, Refused
-from ds4ctl.files import take_lock
 from ds4ctl.job import Job
 from ds4ctl.pin.git import Git
 from ds4ctl.pin.guard import check_move
@@ -52,12 +50,6 @@ class Checkout:
         if not self.git.commit(name):
             self.git.clear_own_ref_locks()
             self.git.text("update-ref", name, commit)
-            # This ref now holds its ancestors, so they need none of their own.
-            for held in self.git.text(
-                "for-each-ref", "--format=%(refname)", "--merged", commit, _PINS
-            ).split():
-                if held != name:
-                    self.git.text("update-ref", "-d", held)
 
     def move_to(self, commit: str) -> None:
         """Keep the commit and put HEAD there, unless a guard rail refuses."""
@@ -103,34 +95,20 @@ def ensure_clone(
             f"{path} is in the way: it is not a git checkout.",
             f"Move it, or name another folder: `ds4ctl config set source.checkout {beside}`.",
         )
-    prefix = f".{path.name}.{_CLONED_MARK}-"
-    for earlier in path.parent.glob(glob.escape(prefix) + "*"):
-        _remove_if_abandoned(earlier)
-    draft = path.with_name(prefix + os.urandom(4).hex())
-    draft.mkdir(parents=True)
-    try:
-        with locked(draft, job):
-            job.report(f"Cloning into {path}")
-            _fill(Checkout(draft, repo, job, environ), repo, ref, need_ref)
-            draft.rename(path)
-    except OSError:
-        # Another home may have cloned to the same place meanwhile.
-        if not (path / ".git").exists():
-            raise
-        return Checkout(path, repo, job, environ)
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
-    return Checkout(path, repo, job, environ, fetched=True)
-
-
-def _remove_if_abandoned(draft: Path) -> None:
-    with suppress(OSError):
-        descriptor = os.open(draft, os.O_RDONLY | os.O_DIRECTORY)
+    # Several homes may clone to one place. They take turns, and each clears what a killed clone left.
+    drafts = path.with_name(f".{path.name}.{_CLONED_MARK}")
+    drafts.mkdir(parents=True, exist_ok=True)
+    with locked(drafts, job):
         try:
-            if take_lock(descriptor):
-                shutil.rmtree(draft)
+            if is_ours := not (path / ".git").exists():
+                job.report(f"Cloning into {path}")
+                draft = drafts / os.urandom(4).hex()
+                draft.mkdir(parents=True)
+                _fill(Checkout(draft, repo, job, environ), repo, ref, need_ref)
+                draft.rename(path)
         finally:
-            os.close(descriptor)
+            shutil.rmtree(drafts, ignore_errors=True)
+    return Checkout(path, repo, job, environ, fetched=is_ours)
 
 
 def _fill(draft: Checkout, repo: str, ref: str, need_ref: bool) -> None:

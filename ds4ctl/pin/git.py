@@ -65,13 +65,11 @@ class Git:
         )
 
     def text(self, *arguments: str, index: Path | None = None) -> str:
-        return os.fsdecode(self._require(self.attempt(*arguments, index=index))).removesuffix("\n")
+        return os.fsdecode(self.output(*arguments, index=index)).removesuffix("\n")
 
-    def output(self, *arguments: str) -> bytes:
+    def output(self, *arguments: str, index: Path | None = None) -> bytes:
         """Exactly what a command printed."""
-        return self._require(self.attempt(*arguments))
-
-    def _require(self, finished: Finished) -> bytes:
+        finished = self.attempt(*arguments, index=index)
         if finished.code:
             raise Failed(f"git failed in {self.tree}:\n{error_text(finished)}")
         return finished.output

@@ -76,11 +76,10 @@ def try_machine(folder: Path) -> Iterator[Outcome]:
         "memory": _memory,
         "swap": lambda: f"{format_size(psutil.swap_memory().total)} in all",
         "processor": lambda: f"{os.cpu_count()} cores, {len(psutil.cpu_times())} counters",
-        "disk": partial(_disk, folder),
+        "disk": lambda: f"{format_size(psutil.disk_usage(str(folder)).free)} free",
         "GPU": _gpu,
         "wired limit": _wired_limit,
         "memory for a model": _model_memory,
-        "durable write": partial(_durable_write, folder),
         "hole punching": partial(_hole_punching, folder),
         "file events": partial(_file_events, folder),
         "log growth": partial(_log_growth, folder),
@@ -108,10 +107,6 @@ def _memory() -> str:
     # When both sources fail, psutil is asked again for its error.
     available = system.available_memory() or psutil.virtual_memory().available
     return f"{format_size(available)} available of {format_size(total)}"
-
-
-def _disk(folder: Path) -> str:
-    return f"{format_size(psutil.disk_usage(str(folder)).free)} free"
 
 
 def _backend() -> str:
@@ -143,12 +138,6 @@ def _model_memory() -> str:
     memory = require(model_memory(backend), f"it cannot be told for {backend}")
     about = "about " if memory.is_estimate else ""
     return f"{about}{format_size(memory.usable)} of {format_size(memory.total)}, on {backend}"
-
-
-def _durable_write(folder: Path) -> str:
-    write_atomically(folder / "written", b"text")
-    require((folder / "written").read_bytes() == b"text", "the file does not hold what was written")
-    return "a file is flushed and replaced"
 
 
 def _hole_punching(folder: Path) -> str:

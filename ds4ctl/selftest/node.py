@@ -31,7 +31,6 @@ class TrialNode:
     def try_all(self) -> Iterator[Outcome]:
         yield (started := try_call("build and start", self._build_and_start))
         calls = {
-            "start mark": self._start_mark,
             "sockets": self._sockets,
             "signs of work": self._signs_of_work,
             "footprint": self._footprint,
@@ -57,11 +56,8 @@ class TrialNode:
     def _build_and_start(self) -> str:
         self._home = furnish(self._folder)
         self._start()
-        return "the simulated server answers"
-
-    def _start_mark(self) -> str:
         self._server()
-        return "the server is recognised by its pid and start time"
+        return "the simulated server answers, and is recognised by its pid and start time"
 
     def _sockets(self) -> str:
         port = require(SavedState.load(self._home.record).launch, "no launch is recorded").flags.port

@@ -9,8 +9,7 @@ from functools import cached_property, lru_cache
 from itertools import pairwise
 from pathlib import Path
 
-from ds4ctl.build.packaged import as_configured
-from ds4ctl.build.store import Build
+from ds4ctl.build.store import Build, as_configured
 from ds4ctl.cache.target import CacheTarget
 from ds4ctl.config.settings import CacheSettings, Config
 from ds4ctl.config.toml_file import format_key

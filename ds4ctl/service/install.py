@@ -7,9 +7,7 @@ from contextlib import suppress
 
 from ds4ctl.config.load import load_config
 from ds4ctl.control.client import call
-from ds4ctl.control.messages import (
-    Detach,
-)
+from ds4ctl.control.messages import Detach
 from ds4ctl.control.spawn import await_exit, find_daemon, start_error_file
 from ds4ctl.errors import BadInput, Failed, Refused
 from ds4ctl.home import Home

@@ -14,8 +14,7 @@ from ds4ctl.api.builds import PatchInfo, UpdateCheck
 from ds4ctl.build.builder import Builder, Source
 from ds4ctl.build.history import BuildHistory, edit_history
 from ds4ctl.build.make import Make, binary_stamp
-from ds4ctl.build.packaged import packaged_build
-from ds4ctl.build.store import Build, BuildStore, source_key
+from ds4ctl.build.store import Build, BuildStore, packaged_build, source_key
 from ds4ctl.config.edit import set_settings
 from ds4ctl.config.load import check_settings
 from ds4ctl.config.settings import Config, SourceSettings

@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from ds4ctl.build.backend import Hardware, choose_backend, make_target, read_hardware
+from ds4ctl.build.backend import detect_backend, make_target
 from ds4ctl.errors import Failed
 from ds4ctl.job import Job
 
@@ -13,21 +13,6 @@ NAMED = CUDA_BY_DEFAULT + ".PHONY: rocm\nrocm := 1\ncuda-spark:\ncuda-generic:\n
 linux_only = pytest.mark.skipif(sys.platform == "darwin", reason="a Mac is always metal")
 
 
-@pytest.mark.parametrize(
-    ("hardware", "backend"),
-    [
-        (Hardware("darwin"), "metal"),
-        (Hardware("linux"), None),
-        (Hardware("linux", ("NVIDIA H100",), has_amd_gpu=True), "cuda"),
-        (Hardware("linux", ("NVIDIA GB10",)), "cuda-spark"),
-        (Hardware("linux", ("Unknown",), "NVIDIA_DGX_Spark"), "cuda-spark"),
-        (Hardware("linux", has_amd_gpu=True), "rocm"),
-    ],
-)
-def test_backend_follows_the_hardware(hardware, backend):
-    assert choose_backend(hardware) == backend
-
-
 @linux_only
 @pytest.mark.parametrize(
     ("name", "text", "backend"),
@@ -35,8 +20,7 @@ def test_backend_follows_the_hardware(hardware, backend):
         ("bin/nvcc", "#!/bin/sh\n", None),
         ("bin/nvidia-smi", "#!/bin/sh\necho NVIDIA GB10\n", "cuda-spark"),
         ("bin/nvidia-smi", "#!/bin/sh\necho NVIDIA-SMI has failed; exit 9\n", None),
-        ("bin/rocminfo", "#!/bin/sh\necho '  Name: gfx1151'\n", "rocm"),
-        ("proc/driver/nvidia/gpus/0000:01:00.0/information", "Model: \t NVIDIA RTX 6000\n", "cuda"),
+        ("bin/nvidia-smi", "#!/bin/sh\necho NVIDIA H100\n", "cuda"),
         ("sys/class/kfd/kfd/topology/nodes/1/properties", "gfx_target_version 110501\n", "rocm"),
         ("sys/class/kfd/kfd/topology/nodes/0/properties", "gfx_target_version 0\n", None),
     ],
@@ -45,7 +29,7 @@ def test_reads_what_the_drivers_show(tmp_path, name, text, backend):
     (tmp_path / name).parent.mkdir(parents=True)
     (tmp_path / name).write_text(text)
     os.chmod(tmp_path / name, 0o755)
-    assert choose_backend(read_hardware(Job(), {"PATH": str(tmp_path / "bin")}, tmp_path)) == backend
+    assert detect_backend(Job(), {"PATH": str(tmp_path / "bin")}, tmp_path) == backend
 
 
 @pytest.mark.parametrize(

@@ -70,7 +70,7 @@ def test_clone_leaves_a_foreign_folder_alone(origin):
 
 
 def test_clone_clears_what_a_killed_clone_left(origin, tmp_path):
-    (tmp_path / "src/.ds4.ds4ctl-clone-0000/.git").mkdir(parents=True)
+    (tmp_path / "src/.ds4.ds4ctl-clone/0000/.git").mkdir(parents=True)
     (tmp_path / "src/ds4").mkdir()
     assert clone(origin, tmp_path / "src/ds4").head() == head(origin)
     assert os.listdir(tmp_path / "src") == ["ds4"]

@@ -4,7 +4,7 @@ import shlex
 
 import pytest
 
-from ds4ctl.build.packaged import packaged_build
+from ds4ctl.build.store import packaged_build
 from ds4ctl.config.edit import set_setting
 from ds4ctl.config.load import load_config
 from ds4ctl.demo.repository import write_model

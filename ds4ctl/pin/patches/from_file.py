@@ -145,9 +145,6 @@ def _apply(git: Git, file: PatchFile, commit: str) -> tuple[str, str, tuple[str,
         "/" in name and name.strip('"').partition("/")[0] not in top - {"a", "b"} for name in names
     )
     command = ("apply", "--cached", "--whitespace=nowarn", "-p1" if has_prefix else "-p0")
-    if (parsed := git.attempt(*command, "--numstat", str(diff))).code:
-        cause = error_text(parsed).removeprefix("error: ")
-        raise BadInput(f"{file.name} is not a whole patch: {cause}", _HOW_TO_MAKE)
     refusals = []
     for manner in ((), ("--reverse",), ("--3way",)):
         shutil.copy(git.folder / "index", index)
@@ -158,11 +155,10 @@ def _apply(git: Git, file: PatchFile, commit: str) -> tuple[str, str, tuple[str,
                 (result, start, (*command, str(diff))) if manner == ("--reverse",) else (start, result, None)
             )
         refusals.append(finished)
+    cause = error_text(refusals[0]).removeprefix("error: ")
     if re.search("beyond a symbolic link|invalid path", refusals[0].errors):
-        cause = error_text(refusals[0]).removeprefix("error: ")
         raise BadInput(f"{file.name} touches a path outside the source tree: {cause}", _HOW_TO_MAKE)
     if not (files := ", ".join(dict.fromkeys(_REFUSED_FILE.findall(refusals[0].errors)))):
-        cause = error_text(refusals[0]).removeprefix("error: ")
         raise BadInput(f"{file.name} is not a whole patch: {cause}", _HOW_TO_MAKE)
     raise Failed(
         f"The patch {file.name} conflicts with {commit} in {one_line(files)}. Nothing has changed.",
