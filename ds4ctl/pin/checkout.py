@@ -50,6 +50,10 @@ class Checkout:
         if not self.git.commit(name):
             self.git.clear_own_ref_locks()
             self.git.text("update-ref", name, commit)
+            # This ref now holds its ancestors, so they need none of their own.
+            held = self.git.text("for-each-ref", "--format=%(refname)", "--merged", commit, _PINS)
+            for ancestor in set(held.split()) - {name}:
+                self.git.text("update-ref", "-d", ancestor)
 
     def move_to(self, commit: str) -> None:
         """Keep the commit and put HEAD there, unless a guard rail refuses."""
