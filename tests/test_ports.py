@@ -21,4 +21,4 @@ def test_a_port_is_neither_in_use_nor_one_that_the_system_or_a_proxy_would_choos
         chosen.bind(("127.0.0.1", 0))
         ports = {free_port() for _ in range(200)}
         assert used.getsockname()[1] not in ports
-        assert max(ports) < PRIVATE_PORTS.start < chosen.getsockname()[1]
+        assert max(PRIVATE_PORTS) < min(ports) and max(ports) < chosen.getsockname()[1]

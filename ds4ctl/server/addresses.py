@@ -4,13 +4,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from ds4ctl.config.settings import Config
+from ds4ctl.ds4.failures import Failure
 from ds4ctl.proxy.web_guard import is_loopback
 from ds4ctl.server.launch import PRIVATE_PORTS, LaunchSpec, configured_flags, private_arguments
 from ds4ctl.server.preflight import port_failure
 
 Address = tuple[str, int]
-
-_PORTS_TRIED = 100
 
 
 def client_url(config: Config, running: LaunchSpec | None, cwd: Path) -> str | None:
@@ -23,14 +22,17 @@ def public_address(config: Config) -> Address:
     return flags.host, flags.port
 
 
-def on_free_private_port(launch: LaunchSpec) -> LaunchSpec:
+def on_free_private_port(launch: LaunchSpec) -> LaunchSpec | Failure:
     """Nobody chose the private port, so another program on it must not block the start."""
     if not launch.is_proxied:
         return launch
-    first = PRIVATE_PORTS.index(launch.flags.port)
-    ports = (PRIVATE_PORTS[(first + step) % len(PRIVATE_PORTS)] for step in range(_PORTS_TRIED))
-    port = next((port for port in ports if not port_failure(launch.flags.host, port)), launch.flags.port)
-    return replace(launch, settings={**launch.settings, "proxy.enabled": private_arguments(port)})
+    host, preferred = launch.flags.host, launch.flags.port
+    if not (failure := port_failure(host, preferred)):
+        return launch
+    if port := next((port for port in PRIVATE_PORTS if not port_failure(host, port)), None):
+        return replace(launch, settings={**launch.settings, "proxy.enabled": private_arguments(host, port)})
+    ports = ", ".join(map(str, PRIVATE_PORTS))
+    return replace(failure, hint=f"The server starts once one of its private ports is free: {ports}.")
 
 
 def open_address(config: Config) -> Address | None:

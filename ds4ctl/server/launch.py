@@ -1,6 +1,7 @@
 """Exactly how the server is started, given a config and a build."""
 
 import os
+import sys
 import zlib
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -22,8 +23,11 @@ from ds4ctl.home import Home
 from ds4ctl.server.cache_record import Contents, default_directory
 from ds4ctl.units import MIB
 
-PRIVATE_PORTS = range(20_000, 32_000)
-"""These lie below the ports of outgoing connections, which could take one while the model loads."""
+PRIVATE_PORTS = (6665, 6666, 6668, 6669, 3659, 4045)
+"""Chrome, Firefox and Safari all refuse these "bad ports" of the Fetch standard, and few programs use them.
+
+ds4 checks no header, so on any other port a web page could send to it and go round the proxy.
+"""
 NOT_WHOLE = "notwhole"
 # In late builds `--mtp` is a switch, so a flag may follow it in place of a file.
 _INPUTS = ("--mtp", "--mtp-model", "--vision", "--dir-steering-file")
@@ -159,7 +163,7 @@ def plan_launch(home: Home, config: Config, build: Build) -> LaunchSpec:
     is_proxy_needed = config.has_proxy_settings or config.proxy.api_key_file
     launch = LaunchSpec(
         build,
-        _behind_proxy(arguments, private_port(home)) if uses_proxy(config) else arguments,
+        _behind_proxy(arguments, private_address(home)) if uses_proxy(config) else arguments,
         config.server.env,
         weights=None,
         resolved_args=None if resolved == config.server.args else resolved,
@@ -184,18 +188,23 @@ def uses_proxy(config: Config) -> bool:
     return is_wanted and not configured_flags(config, Path()).is_worker
 
 
-def private_port(home: Home) -> int:
-    """The port that this home's server prefers behind the proxy."""
-    return PRIVATE_PORTS[zlib.crc32(os.fsencode(home.state)) % len(PRIVATE_PORTS)]
+def private_address(home: Home) -> tuple[str, int]:
+    """Where this home's server prefers to listen behind the proxy.
+
+    On Linux all of 127.0.0.0/8 is loopback, so each home has an address of its own. macOS has only one.
+    """
+    number = zlib.crc32(os.fsencode(home.state))
+    own_host = "127." + ".".join(str(1 + byte % 254) for byte in number.to_bytes(4)[:3])
+    return own_host if sys.platform == "linux" else "127.0.0.1", PRIVATE_PORTS[number % len(PRIVATE_PORTS)]
 
 
-def private_arguments(port: int) -> tuple[str, ...]:
-    return ("--host", "127.0.0.1", "--port", str(port))
+def private_arguments(host: str, port: int) -> tuple[str, ...]:
+    return ("--host", host, "--port", str(port))
 
 
-def _behind_proxy(arguments: dict[str, tuple[str, ...]], port: int) -> dict[str, tuple[str, ...]]:
+def _behind_proxy(arguments: dict[str, tuple[str, ...]], at: tuple[str, int]) -> dict[str, tuple[str, ...]]:
     """An address in server.args is the proxy's, so the private address has to come after it."""
-    private = {"proxy.enabled": private_arguments(port)}
+    private = {"proxy.enabled": private_arguments(*at)}
     others = {name: args for name, args in arguments.items() if name not in ("server.host", "server.port")}
     return others | private if {"--host", "--port"} & set(others["server.args"]) else private | others
 

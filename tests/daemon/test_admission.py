@@ -1,6 +1,9 @@
 """The daemon's decisions about the proxy that need no process."""
 
+import socket
+from contextlib import ExitStack
 from dataclasses import replace
+from ipaddress import ip_address
 from pathlib import Path
 
 import pytest
@@ -12,8 +15,8 @@ from ds4ctl.daemon.supervision.proxying.admission import decide_admission
 from ds4ctl.ds4.failures import Cause, Failure
 from ds4ctl.ds4.source_features import Traits
 from ds4ctl.home import Home
-from ds4ctl.server.addresses import client_url, exposure_warning, open_address
-from ds4ctl.server.launch import plan_launch, private_port
+from ds4ctl.server.addresses import client_url, exposure_warning, on_free_private_port, open_address
+from ds4ctl.server.launch import PRIVATE_PORTS, plan_launch, private_address
 from tests.daemon.test_supervisor_states import BAD_FLAG, EXIT, RESTART, SERVE, SLEEP, START, STOP, after
 
 OLD = Build("old", "old", "", "cpu", {}, None, Path("old"), 0, Traits())
@@ -52,8 +55,20 @@ def test_admission(inputs, hold, mode, cause):
 )
 def test_the_server_behind_the_proxy_is_private_however_the_address_is_set(server):
     launch = plan_launch(HOME, configured(**server), OLD)
-    assert (launch.flags.host, launch.flags.port) == ("127.0.0.1", private_port(HOME))
+    assert (launch.flags.host, launch.flags.port) == private_address(HOME)
     assert client_url(configured(**server), launch, HOME.state) == "http://127.0.0.1:9"
+
+
+def test_the_server_takes_only_a_port_that_browsers_refuse(tmp_path):
+    in_all_three_browsers = {2049, 3659, 4045, 6000, *range(6665, 6670)}
+    planned, ports = plan_launch(Home(tmp_path), configured(), OLD), []
+    with ExitStack() as others:
+        while not isinstance(launch := on_free_private_port(planned), Failure):
+            assert ip_address(launch.flags.host).is_loopback
+            others.enter_context(socket.create_server((launch.flags.host, launch.flags.port)))
+            ports.append(launch.flags.port)
+    assert ports and set(ports) <= in_all_three_browsers
+    assert launch.is_transient and str(PRIVATE_PORTS[0]) in launch.hint
 
 
 def test_only_turning_the_proxy_on_or_off_needs_a_new_server():

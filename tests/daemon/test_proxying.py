@@ -13,7 +13,7 @@ from ds4ctl.demo.repository import add_commit
 from ds4ctl.demo.traffic import ChatFailed
 from ds4ctl.errors import BadInput
 from ds4ctl.files import try_lock
-from ds4ctl.server.launch import private_port
+from ds4ctl.server.launch import private_address
 from tests.support.command import DS4CTL
 from tests.support.node import is_alive
 from tests.support.ports import free_port
@@ -40,7 +40,7 @@ def proxy_pid(node, other_than=None):
 
 def test_the_proxy_and_the_server_outlive_each_other_and_the_daemon(node):
     node.set_timings(proxy_timeout=4)
-    with socket.create_server(("127.0.0.1", private_port(node.home))):
+    with socket.create_server(private_address(node.home)):
         server = up_with_proxy(node)
     first = proxy_pid(node)
     assert server["url"] == report_to_routers(node).url == node.url

@@ -22,7 +22,7 @@ from ds4ctl.demo.traffic import Conversation, filler
 from ds4ctl.errors import NotRunning
 from ds4ctl.home import Home
 from ds4ctl.ledger.reader import open_ledger
-from ds4ctl.server.launch import private_port
+from ds4ctl.server.launch import private_address
 from ds4ctl.server.logs import run_logs
 from tests.support import warm
 from tests.support.command import DS4CTL, ds4ctl
@@ -51,7 +51,7 @@ class Node:
         self.repo, self.model = folder / "origin", folder / "model.gguf"
         self.lock_file, self._faults = folder / "ds4.lock", folder / "faults"
         self.port = free_port()
-        self._private_port = reserve(private_port(self.home))
+        self._private_port = reserve(private_address(self.home))
         self.url = f"http://127.0.0.1:{self.port}"
         if like:
             shutil.copytree(like.repo, self.repo)

@@ -9,7 +9,7 @@ from itertools import cycle, islice
 from ds4ctl.server.preflight import port_failure
 
 # The system gives a port that it chose to the next program that asks, as soon as it is closed.
-# These lie below the ports that it chooses from, and below the private ports behind the proxy.
+# These lie below the ports that it chooses from, and above the private ports behind the proxy.
 _PORTS = range(10_000, 20_000)
 _BLOCK_SIZE = 50
 
@@ -23,17 +23,17 @@ def free_port():
     raise OSError(f"All {_BLOCK_SIZE} ports of this test process are in use.")
 
 
-def reserve(port):
-    """Waits until no other test has reserved this port, and keeps it until the returned socket is closed.
+def reserve(address):
+    """Waits until no other test has reserved this address, and keeps it until the returned socket is closed.
 
-    Two homes can hash to one private port, and one's server could take it while the other's loads.
+    On macOS two homes can hash to one private port, and one's server could take it while the other's loads.
     """
     claim = socket.socket(type=socket.SOCK_DGRAM)
     # The holder may be another node of the same test, or a program that is no test.
     deadline = time.monotonic() + 30
     while time.monotonic() < deadline:
         try:
-            claim.bind(("127.0.0.1", port))
+            claim.bind(address)
             break
         except OSError:
             time.sleep(0.05)

@@ -78,11 +78,12 @@ class HangDetector:
         self._sent_at = time.monotonic()
 
     async def _read_sent_bytes(self) -> None:
-        """The kernel is asked only while the log is silent, since that is costly on macOS."""
+        """The kernel is asked only without a proxy and while the log is silent. It is costly on macOS."""
         before, self._sent = self._sent, {}
         index, launch = self._index(), self._supervisor.launch
         is_open = bool(index.requests) or self._supervisor.has_own_request
-        if launch and is_open and time.monotonic() - index.request_seen_at > self.limit / 20:
+        is_silent = is_open and time.monotonic() - index.request_seen_at > self.limit / 20
+        if launch and not launch.is_proxied and is_silent:
             with suppress(TimeoutError):
                 self._sent = await self._calls.run(_LONGEST_READ_SECONDS, sent_bytes, launch.flags.port)
         if has_sent_more(before, self._sent):

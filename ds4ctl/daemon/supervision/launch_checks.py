@@ -40,8 +40,9 @@ class LaunchChecks:
         """Each step is a call of its own, so that a launch which was called off goes no further."""
         cause, what = Cause.MISSING_MODEL, f"the model {config.server.model}"
         try:
-            launch = await self.on_disk(plan_launch, self._home, config, build)
-            launch = await self.on_disk(on_free_private_port, launch)
+            planned = await self.on_disk(plan_launch, self._home, config, build)
+            if isinstance(launch := await self.on_disk(on_free_private_port, planned), Failure):
+                return launch
             cause, what = Cause.CACHE_UNUSABLE, f"the cache directory {launch.flags.cache_dir}"
             failure = await self.on_disk(find_failure, launch, after_crash)
             if failure := failure or await self.on_disk(claim_cache_dir, self._home, launch):

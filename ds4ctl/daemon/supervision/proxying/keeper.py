@@ -23,7 +23,7 @@ from ds4ctl.home import Home
 from ds4ctl.proxy.keys import read_key
 from ds4ctl.proxy.messages import FromProxy, KeyState, Mode, Orders, Pending, Report
 from ds4ctl.server.addresses import Address, exposure_warning, open_address, public_address
-from ds4ctl.server.launch import private_port, uses_proxy
+from ds4ctl.server.launch import private_address, uses_proxy
 from ds4ctl.server.preflight import port_failure
 from ds4ctl.server.stall import stall_limit
 from ds4ctl.server.state_file import SavedState
@@ -158,8 +158,8 @@ class ProxyKeeper:
 
     def start(self, tasks: TaskKeeper) -> None:
         self._loops = [
-            tasks.repeat("care of the proxy", self._keep_running, essential=True),
-            tasks.repeat("ordering of the proxy", self._keep_ordering, essential=True),
+            tasks.repeat("proxy supervision", self._keep_running, essential=True),
+            tasks.repeat("proxy configuration", self._keep_ordering, essential=True),
             tasks.repeat("check for a frozen proxy", self._check_frozen),
         ]
 
@@ -280,9 +280,9 @@ class ProxyKeeper:
     def _server_address(self) -> Address:
         """The last launch's address is of no use if the proxy has taken its port over since."""
         launch = self._saved.launch
-        if launch and launch.flags.port != self.port:
+        if launch and (launch.is_proxied or launch.flags.port != self.port):
             return launch.flags.local_host, launch.flags.port
-        return "127.0.0.1", private_port(self._home)
+        return private_address(self._home)
 
     def _send_orders(self, again: bool = False) -> None:
         """The proxy reads the key file before it obeys, so `again` makes it do that now."""
