@@ -15,7 +15,7 @@ GOOD_OUTCOMES = ("stop", "length", "tool_calls")
 GUESS = "guess-"
 """How the id of a conversation begins if the proxy did not name it."""
 _NOTICED_WAIT_SECONDS = 1
-_STORE_REASONS = {
+STORE_REASONS = {
     "cold": "start of a new prompt",
     "continued": "along the way",
     "evict": "leaving memory",
@@ -214,7 +214,7 @@ class StoreEvent(Event, kw_only=True, tag="store"):
     glyph, group = "+", "Stores"
 
     def describe(self) -> str:
-        return self._about_file(_STORE_REASONS.get(self.reason or "", self.reason))
+        return self._about_file(STORE_REASONS.get(self.reason or "", self.reason))
 
 
 class StoreSkippedEvent(_WithMessage, tag="store-skipped"):

@@ -11,7 +11,7 @@ from ds4ctl.cli import completers
 from ds4ctl.cli.options import current_home, dir_option, home_option, json_option
 from ds4ctl.cli.output import print_fields, print_json
 from ds4ctl.queries.cache import find_file, list_cache
-from ds4ctl.queries.recent_misses import CheckpointDiff, RecentMiss, diff_checkpoints
+from ds4ctl.queries.recent_misses import RecentMiss, diff_checkpoints
 from ds4ctl.units import format_duration
 
 
@@ -43,27 +43,12 @@ def diff(a: str, b: str, directory: Path | None, as_json: bool) -> None:
     if as_json:
         print_json(result.to_json())
     else:
-        print_fields(_diff_fields(result))
+        print_fields(result.fields())
 
 
 def print_miss(miss: RecentMiss) -> None:
-    details = [("No diff", miss.diff)] if isinstance(miss.diff, str) else _diff_fields(miss.diff)
+    details = [("No diff", miss.diff)] if isinstance(miss.diff, str) else miss.diff.fields()
     print_fields([("Miss", _miss_line(miss)), *details])
-
-
-def _diff_fields(diff: CheckpointDiff) -> list[tuple[str, str]]:
-    names, found = [("A", diff.a), ("B", diff.b)], diff.divergence
-    if found.offset is None:
-        return [*names, ("Shared", f"{found.common_bytes:,} bytes"), ("Result", found.explanation)]
-    return [
-        *names,
-        ("Differ at", f"byte {found.offset:,} ({found.part})"),
-        ("Both have", _visible(found.before)),
-        ("Then A", _visible(found.a_after)),
-        ("Then B", _visible(found.b_after)),
-        ("Likely cause", f"{found.cause}: {found.explanation}"),
-        ("Remedy", found.remedy or ""),
-    ]
 
 
 def _miss_line(miss: RecentMiss) -> str:
@@ -73,8 +58,3 @@ def _miss_line(miss: RecentMiss) -> str:
     if request.prefill_seconds is None:
         return line
     return f"{line}, prefilled in {format_duration(request.prefill_seconds)}"
-
-
-def _visible(text: str) -> str:
-    """Quoted and on one line, since white space may be the whole difference."""
-    return '"' + text.replace("\n", "\\n").replace("\t", "\\t") + '"'

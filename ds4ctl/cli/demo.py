@@ -6,9 +6,7 @@ import sys
 import click
 from msgspec.structs import asdict
 
-from ds4ctl.api.status import (
-    DaemonStatus,
-)
+from ds4ctl.api.status import DaemonStatus
 from ds4ctl.cli.dashboard import has_terminal
 from ds4ctl.cli.options import home_option, json_option
 from ds4ctl.cli.output import note, print_fields, print_json

@@ -14,16 +14,10 @@ from typing import Self
 
 import tomlkit
 
-from ds4ctl.api.status import (
-    DaemonStatus,
-)
+from ds4ctl.api.status import DaemonStatus
 from ds4ctl.config.edit import set_setting
 from ds4ctl.control.client import call
-from ds4ctl.control.messages import (
-    GetStatus,
-    Reload,
-    Start,
-)
+from ds4ctl.control.messages import GetStatus, Reload, Start
 from ds4ctl.control.spawn import start_daemon
 from ds4ctl.demo import traffic
 from ds4ctl.demo.repository import create_repository, write_model

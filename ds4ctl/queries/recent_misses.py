@@ -52,6 +52,25 @@ class CheckpointDiff:
     def to_json(self) -> dict[str, object]:
         return {"a": self.a, "b": self.b, **self.divergence.to_json()}
 
+    def fields(self) -> list[tuple[str, str]]:
+        names, found = [("A", self.a), ("B", self.b)], self.divergence
+        if found.offset is None:
+            return [*names, ("Shared", f"{found.common_bytes:,} bytes"), ("Result", found.explanation)]
+        return [
+            *names,
+            ("Differ at", f"byte {found.offset:,} ({found.part})"),
+            ("Both have", _visible(found.before)),
+            ("Then A", _visible(found.a_after)),
+            ("Then B", _visible(found.b_after)),
+            ("Likely cause", f"{found.cause}: {found.explanation}"),
+            ("Remedy", found.remedy or ""),
+        ]
+
+
+def _visible(text: str) -> str:
+    """Quoted and on one line, since white space may be the whole difference."""
+    return '"' + text.replace("\n", "\\n").replace("\t", "\\t") + '"'
+
 
 def diff_checkpoints(a: Path, b: Path) -> CheckpointDiff:
     return CheckpointDiff(a.name, b.name, compare(checkpoint_text(a), checkpoint_text(b)))

@@ -20,7 +20,7 @@ from ds4ctl.text import plain
 from ds4ctl.tui import themes
 from ds4ctl.tui.run_cli import as_typed, run_command
 from ds4ctl.tui.session import Session
-from ds4ctl.tui.terms import split_terms
+from ds4ctl.tui.terms import TERMS
 from ds4ctl.tui.view import SecondPassed, SessionChanged, View
 from ds4ctl.tui.views.builds.view import BuildsView
 from ds4ctl.tui.views.cache.view import CacheView
@@ -31,14 +31,16 @@ from ds4ctl.tui.views.log.view import LogView
 from ds4ctl.tui.views.overview.view import OverviewView
 from ds4ctl.tui.widgets.dialogs import Confirm, Details
 from ds4ctl.tui.widgets.frame import FilterBox, Header, KeyFooter
-from ds4ctl.tui.wording import ACCENT, RESTART_COST, fields, lines, words
+from ds4ctl.tui.wording import ACCENT, fields, lines, words
 
 _NODE_VIEWS: tuple[type[View], ...] = (OverviewView, RequestsView, CacheView, EventsView, BuildsView, LogView)
-# The Fleet view is offered only when the config has other nodes.
 _ALL_VIEWS: tuple[type[View], ...] = (*_NODE_VIEWS, FleetView)
 VIEWS = tuple(view.NAME for view in _NODE_VIEWS)
 
-_SERVER_ACTIONS = ("start", "stop", "restart")
+_SERVER_QUESTIONS = {
+    "stop": "Stop the server{on}? A request in flight is lost, and loading takes minutes.",
+    "restart": "Restart the server{on}? Open requests finish first. Loading takes minutes.",
+}
 _SHOWN_ERROR_LINES = 8
 # This many reports are drawn as they arrive. Further ones are drawn once a second, until a second is quiet.
 _IMMEDIATE_DRAWS = 6
@@ -68,11 +70,9 @@ class Dashboard(App[None]):
             "slash", "filter", "Filter", tooltip="Enter keeps the filter, and Escape clears it", id="filter"
         ),
         Binding("escape", "clear_filter", show=False, id="filter.clear"),
-        Binding("U", "start", "Start the server", show=False, tooltip="ds4ctl up", id="server.start"),
-        Binding("S", "stop", "Stop the server", show=False, tooltip="ds4ctl stop", id="server.stop"),
-        Binding(
-            "R", "restart", "Restart the server", show=False, tooltip="ds4ctl restart", id="server.restart"
-        ),
+        Binding("U", "server('up')", "Start the server", show=False, id="server.start"),
+        Binding("S", "server('stop')", "Stop the server", show=False, id="server.stop"),
+        Binding("R", "server('restart')", "Restart the server", show=False, id="server.restart"),
         Binding("t", "switch_theme", "Light or dark theme", show=False, id="theme"),
         Binding("colon,ctrl+p", "command_palette", "Command palette", show=False, id="palette"),
         Binding("question_mark", "help", "Help", id="help"),
@@ -84,10 +84,13 @@ class Dashboard(App[None]):
         super().__init__()
         self.session = session
         self.view: View | None = None
-        self._view_classes = {view.NAME: view for view in (_ALL_VIEWS if session.nodes else _NODE_VIEWS)}
+        is_offered: dict[type[View], object] = {BuildsView: session.feed.home, FleetView: session.nodes}
+        self._view_classes = {view.NAME: view for view in _ALL_VIEWS if is_offered.get(view, True)}
         self._views: dict[str, View] = {}
         self._immediate_draws_left, self._has_undrawn_report = _IMMEDIATE_DRAWS, False
-        self._header = Header(session, list(self._view_classes))
+        self._header = Header(
+            session, {name: _ALL_VIEWS.index(view) + 1 for name, view in self._view_classes.items()}
+        )
         self._switcher = ContentSwitcher()
         self._body = Container(self._switcher, id="body")
         self._footer = KeyFooter()
@@ -204,7 +207,7 @@ class Dashboard(App[None]):
             return parameters[0] in self._view_classes
         if action == "filter":
             return bool(self.view and self.view.FILTER_HINT)
-        return self.session.may_change or action not in _SERVER_ACTIONS
+        return self.session.may_change or action != "server"
 
     def _offered_bindings(self) -> list[tuple[DOMNode, Binding, str]]:
         """The actions that can run now, each with all of its keys.
@@ -230,35 +233,20 @@ class Dashboard(App[None]):
             (keys, ": ".join(filter(None, (binding.description, binding.tooltip))))
             for _, binding, keys in self._offered_bindings()
         ]
-        shown, others = split_terms(self._text_on_screen())
-        sections = {"Terms on this screen": shown, "Keys": rows, "Other terms": others}
+        sections = {"Terms": sorted(TERMS.items()), "Keys": rows}
         body = [
             lines(words(title, f"bold {ACCENT}"), fields(pairs), words(""))
             for title, pairs in sections.items()
         ]
-        title = self.session.titled(f"Terms and keys in {self._header.tabs.active}")
-        self.push_screen(Details(title, lines(*body)))
-
-    def _text_on_screen(self) -> str:
-        widgets = (
-            each for each in self.screen_stack[0].query("*") if each.is_on_screen and not each.children
-        )
-        texts = [strip.text for each in widgets for strip in each.render_lines(each.outer_size.region)]
-        return "\n".join(
-            [*texts, *(str(each.border_title) for each in self.query(".panel") if each.is_on_screen)]
-        )
+        self.push_screen(Details(f"Terms and keys in {self._header.tabs.active}", lines(*body)))
 
     def action_switch_theme(self) -> None:
         self.theme = (themes.LIGHT if self.current_theme.dark else themes.DARK).name
 
-    def action_start(self) -> None:
-        self.run_cli(["up"])
-
-    def action_stop(self) -> None:
-        self.run_cli(["stop"], f"Stop the server? {RESTART_COST}")
-
-    def action_restart(self) -> None:
-        self.run_cli(["restart"], "Restart the server? Open requests finish first. Loading takes minutes.")
+    def action_server(self, command: str) -> None:
+        node = self.view.selected_node if self.view else None
+        question = _SERVER_QUESTIONS.get(command, "").format(on=f" on {node}" if node else "")
+        self.run_cli(["--node", node, command] if node else [command], question)
 
     @work(group="commands")
     async def run_cli(

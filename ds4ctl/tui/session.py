@@ -40,10 +40,6 @@ class Session:
         """Someone else's server is always read-only."""
         return not self.readonly and self.feed.home is not None
 
-    def titled(self, title: str) -> str:
-        """A dialog can cover the header, so its title says whether the node is simulated."""
-        return f"{title} (simulated)" if self.simulated else title
-
     def apply(self, update: Report | Outage) -> None:
         if isinstance(update, Outage):
             self.outage = update

@@ -20,9 +20,9 @@ if TYPE_CHECKING:
     from ds4ctl.tui.app import Dashboard
 
 _LEAST_PAUSE_SECONDS = 0.5
-# Loading then takes at most a fiftieth of the time, in the daemon and here together.
-_PAUSE_PER_SECOND_SPENT = 50
-LONGEST_PAUSE_SECONDS = 120.0
+# Loading then takes about a twentieth of the time, in the daemon and here together.
+_PAUSE_PER_SECOND_SPENT = 20
+_LONGEST_PAUSE_SECONDS = 10
 
 
 class SessionChanged(Message, bubble=False):
@@ -69,6 +69,11 @@ class View(Vertical):
     def dashboard(self) -> "Dashboard":
         return cast("Dashboard", self.app)
 
+    @property
+    def selected_node(self) -> str | None:
+        """The node that the keys for the server act on, if the view lets the operator choose one."""
+        return None
+
     def warn(self, message: str) -> None:
         self.notify(plain(message), severity="warning", markup=False)
 
@@ -97,17 +102,12 @@ class Refetch:
         self._loaded: tuple[object, object] | None = None
         self._not_before = 0.0
         self._busy = False
-        self.longest_pause = LONGEST_PAUSE_SECONDS
-        self.is_behind = False
-        """Whether the source has changed, and the next load waits for the pause to end."""
 
     def load_if_changed(self, urgent: object, routine: object) -> None:
         """Both arguments stand for the state of the source. A change in `urgent` ignores the pause."""
-        self.is_behind = False
         if self._busy or self._loaded == (urgent, routine):
             return
         if self._loaded and self._loaded[0] == urgent and self._clock() < self._not_before:
-            self.is_behind = True
             return
         self._busy, self._loaded = True, (urgent, routine)
         self._owner.run_worker(self._run(), group="refetch")
@@ -118,5 +118,5 @@ class Refetch:
             await self._load()
         finally:
             pause = (self._clock() - started) * _PAUSE_PER_SECOND_SPENT
-            self._not_before = self._clock() + max(min(pause, self.longest_pause), _LEAST_PAUSE_SECONDS)
+            self._not_before = self._clock() + max(min(pause, _LONGEST_PAUSE_SECONDS), _LEAST_PAUSE_SECONDS)
             self._busy = False

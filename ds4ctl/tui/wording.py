@@ -28,7 +28,6 @@ STATES = {
 }
 SHORT_NAME = 10
 """How many characters of a checkpoint's name are shown."""
-RESTART_COST = "A request in flight is lost, and loading takes minutes."
 # A label has a style of its own, so that `wrapped` can tell it from other muted text.
 _LABEL = f"not italic {MUTED}"
 
@@ -80,6 +79,14 @@ def facts(*parts: object) -> str:
 def state_word(state: str) -> Content:
     glyph, tone = STATES.get(state, STATES["stopped"])
     return words(f"{glyph} {state}", f"bold {COLOURS[tone]}")
+
+
+def age(then: float | None, now: float) -> str:
+    """The age is coarse, so that an idle screen is rarely drawn."""
+    if not then:
+        return "n/a"
+    units = ((86400, "d"), (3600, "h"), (60, "m"))
+    return next((f"{int((now - then) // size)}{unit}" for size, unit in units if now - then >= size), "<1m")
 
 
 def number(value: float | None) -> str:
@@ -139,6 +146,4 @@ def on_top(patches: Sequence[PatchInfo], edits: str | None) -> str:
     """What a build has besides its commit, or nothing."""
     if edits:
         return "+ local edits"
-    if patches:
-        return f"+ {patches[0].name[:20]}" if len(patches) == 1 else f"+ {len(patches)} patches"
-    return ""
+    return f"+ {len(patches)} patch{'es' * (len(patches) > 1)}" if patches else ""

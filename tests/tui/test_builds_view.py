@@ -6,7 +6,7 @@ import pytest
 from msgspec.structs import replace
 
 from ds4ctl.api.bench import BuildBench
-from ds4ctl.api.builds import BuildEntry, Commit, PatchInfo
+from ds4ctl.api.builds import BuildEntry, Commit, PatchInfo, UpdateCheck
 from ds4ctl.api.status import PinInfo
 from ds4ctl.build.history import edit_history
 from ds4ctl.build.store import Build, BuildStore
@@ -18,11 +18,8 @@ from ds4ctl.home import Home
 from ds4ctl.tui.app import Dashboard
 from ds4ctl.tui.feeds.daemon import DaemonFeed
 from ds4ctl.tui.feeds.feed import Outage, Report
-from ds4ctl.tui.feeds.standalone import StandaloneFeed
 from ds4ctl.tui.session import Session
 from ds4ctl.tui.views.builds import wording as builds_wording
-from ds4ctl.tui.views.builds.view import Check
-from ds4ctl.update.listing import list_builds
 from tests.support.captures import capture_log
 from tests.support.repos import git
 from tests.support.waiting import until
@@ -77,6 +74,10 @@ def on_builds(feed, scenario, size=(80, 24), **options):
     drive(Dashboard(Session(feed, **options)), opened, size)
 
 
+def checked(commits, patches=()):
+    return UpdateCheck(COMMIT, commits[0].commit, commits, list(patches))
+
+
 def offered(pilot):
     return set("cubpx") & set(pilot.app.screen.active_bindings)
 
@@ -92,16 +93,14 @@ async def ended(pilot):
     await eventually(pilot, lambda: "u" in offered(pilot), "the command to end")
 
 
-@pytest.mark.parametrize("size", [(80, 24), (200, 60)], ids=["small", "large"])
-@pytest.mark.parametrize("checked", [False, True], ids=["opened", "light-checked"])
-def test_scene(feed, checked, size, snap_compare):
+@pytest.mark.parametrize(("size", "keys"), [((80, 24), "5"), ((160, 40), "5t")], ids=["small", "light-large"])
+def test_scene(feed, size, keys, snap_compare):
     async def arrange(pilot):
-        await pilot.press("5")
+        await pilot.press(*keys)
         await sees(pilot, "● current", "✖ bad", "SIGABRT", "Press c")
-        if checked:
-            pilot.app.view.check = Check(NOW, COMMIT, WAITING)
-            await pilot.press("t")
-            await sees(pilot, "2 commits waiting")
+        pilot.app.view.check = checked(WAITING)
+        pilot.app.view.show_session()
+        await sees(pilot, "2 commits waiting")
 
     assert snap_compare(Dashboard(Session(feed, clock=lambda: NOW)), terminal_size=size, run_before=arrange)
 
@@ -118,7 +117,7 @@ def test_patches_show_their_state_on_the_tip_and_a_bad_tip_is_not_waiting(feed):
 
     async def scenario(pilot, view):
         await sees(pilot, "from v2", "Patches (3)", "[bold]x.patch", "not checked")
-        view.check = Check(NOW, COMMIT, [replace(WAITING[1], bad="it crashed")], on_tip)
+        view.check = checked([replace(WAITING[1], bad="it crashed")], on_tip)
         await sees(pilot, "✖ conflict", "in ds4.c", "○ merged", "new head", "the tip is marked bad")
         assert "waiting" not in screen(pilot.app)
 
@@ -127,18 +126,13 @@ def test_patches_show_their_state_on_the_tip_and_a_bad_tip_is_not_waiting(feed):
     on_builds(patched_feed, scenario)
 
 
-def test_a_commit_that_fails_after_the_check_is_shown_as_bad(feed):
-    commits = builds_wording.with_verdicts(WAITING, list_builds(feed.home), ())
-    assert [bool(commit.bad) for commit in commits] == [False, True]
-
-
 def test_what_bench_found_is_shown(feed):
     found = BuildBench(NOW, "model.gguf", 255.5, 21.5, "15% slower than b030961f27", is_slower=True)
     with edit_history(feed.home.build_history) as history:
         history.note_bench(BuildStore(feed.home.builds).get(history.current), found)
 
     async def scenario(pilot, view):
-        view.check = Check(NOW, COMMIT, [replace(WAITING[0], slow="9% slower than abc")])
+        view.check = checked([replace(WAITING[0], slow="9% slower than abc")])
         await sees(pilot, "255.5", "21.5", "bench: 15% slower than", "▼ 9% slower than abc")
 
     on_builds(feed, scenario, size=(120, 34))
@@ -152,19 +146,11 @@ def test_a_slower_build_is_marked_in_words():
     assert builds_wording.problem(build) == "prefill is 30% slower than the build before"
 
 
-def test_waiting_commits_follow_the_pin():
-    def left(pin):
-        return builds_wording.still_waiting(WAITING, COMMIT, pin)
-
-    assert [left(COMMIT), left(BUILDS[0][0]), left(WAITING[0].commit)] == [WAITING, WAITING[:1], []]
-    assert left(BUILDS[2][0]) is None
-
-
 def test_guard_rails_outages_and_hostile_text_leave_the_cursor_alone(feed):
     reason = "The checkout has [/changes]:\n" + "\n".join(f" M \x1b[2Jfile{n}" for n in range(20))
 
     async def scenario(pilot, view):
-        await sees(pilot, "No guard rail", "Speed up [bold]long[/]")
+        await sees(pilot, "Speed up [bold]long[/]")
         await pilot.press("j")
         feed.push(Report(status(pin={"mode": "frozen", "reason": reason}, daemon={"activity": "[b]cc"}), []))
         await sees(pilot, "frozen", "▲ The checkout has [/changes]:", "has the rest", "▸ [b]cc", "Press c")
@@ -188,7 +174,7 @@ def test_output_follows_its_end_until_the_operator_moves_up(feed):
         await eventually(pilot, lambda: len(view.output.rows) == 101, "the line")
         assert view.output.current[1] == "[line 94] red" and "newest" not in screen(pilot.app)
 
-    on_builds(feed, scenario, size=(200, 60))
+    on_builds(feed, scenario, size=(140, 30))
 
 
 def test_readonly_can_only_check_and_an_empty_home_says_what_to_do():
@@ -199,17 +185,6 @@ def test_readonly_can_only_check_and_an_empty_home_says_what_to_do():
         assert offered(pilot) == {"c"}
 
     on_builds(CannedFeed(), scenario, readonly=True)
-
-
-def test_another_server_shows_what_its_log_tells(tmp_path):
-    (log := tmp_path / "server.log").write_bytes(capture_log("may-mixed"))
-
-    async def scenario(pilot, view):
-        await sees(pilot, "does not run this server", "tokens a second (median)", "ds4ctl init")
-        assert not offered(pilot)
-
-    on_builds(StandaloneFeed.checked(None, log), scenario)
-    on_builds(StandaloneFeed.checked(tmp_path, None), lambda pilot, _: sees(pilot, "Add --log FILE"))
 
 
 def test_check_pin_update_and_roll_back_on_a_real_daemon(node):
@@ -229,13 +204,13 @@ def test_check_pin_update_and_roll_back_on_a_real_daemon(node):
         await pilot.press("tab", "j")
         await agree(pilot, "p", f"Pin {second[:10]}")
         await ended(pilot)
-        await sees(pilot, "✓ Done", "1 commit waiting", "✓ verified")
+        await sees(pilot, "✓ Done", "Press c", "✓ verified")
         assert node.pin == second
         await agree(pilot, "u", "newest upstream commit")
         await pilot.press("3")
         await to_thread(until, lambda: node.pin == third)
         await pilot.press("5")
-        await sees(pilot, "(Third) is serving", "up to date")
+        await sees(pilot, "(Third) is serving")
         await ended(pilot)
         await pilot.press("b")
         await sees(pilot, "previous build?")

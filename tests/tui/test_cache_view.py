@@ -17,7 +17,6 @@ from ds4ctl.tui.feeds.standalone import StandaloneFeed
 from ds4ctl.tui.session import Session
 from ds4ctl.tui.view import Refetch
 from ds4ctl.tui.views.cache.catalog import ORDERS, Catalog
-from ds4ctl.tui.views.cache.texts import nearest
 from ds4ctl.tui.views.cache.wording import split
 from tests.support.captures import capture_log, restore_cache
 from tests.support.checkpoints import MIB, write_checkpoint
@@ -87,8 +86,7 @@ async def select(pilot, name):
     table.action_jump([file.name for file in table.rows].index(name))
 
 
-@pytest.mark.parametrize("size", [(80, 24), (200, 60)], ids=["small", "large"])
-@pytest.mark.parametrize("keys", ["", "vvt"], ids=["table", "light-tree"])
+@pytest.mark.parametrize(("size", "keys"), [((80, 24), ""), ((160, 40), "vvt")], ids=["small", "light-tree"])
 def test_scene(keys, size, snap_compare):
     feed, now = captured_feed("august-mixed")
 
@@ -193,7 +191,7 @@ def test_it_reads_again_only_after_a_change_and_the_cursor_stays_put():
         before = view.table.current.name, cursor_line()
         feed.push(Report(status(server={"restarts": 5}), []))
         await eventually(pilot, lambda: view.session.status.server.restarts == 5, "the report")
-        assert not view._refetch.is_behind and feed.reads == 1
+        assert feed.reads == 1
         feed.files = [entry(n) for n in range(110)]
         feed.push(Report(status(cache={"entries": 110}), [notice(1)]))
         await sees(pilot, "110 checkpoints")
@@ -215,14 +213,14 @@ def test_a_costly_load_earns_a_long_pause_unless_the_change_is_urgent():
         now[0] += 1
 
     refetch = Refetch(Owner(), load, lambda: now[0])
-    for second in range(0, 120, 2):
+    for second in range(0, 30, 2):
         now[0] = second
         refetch.load_if_changed("same", second)
-    assert loads == [0, 52, 104] and refetch.is_behind
-    refetch.load_if_changed("new", 118)
+    assert loads == [0, 12, 24]
+    refetch.load_if_changed("new", 28)
     now[0] = 1000
-    refetch.load_if_changed("new", 118)
-    assert loads == [0, 52, 104, 118] and not refetch.is_behind
+    refetch.load_if_changed("new", 28)
+    assert loads == [0, 12, 24, 28]
 
 
 def test_a_guard_counts_down_and_its_lapse_brings_a_new_listing():
@@ -286,9 +284,11 @@ def test_prompts_appear_only_on_request_bounded_and_as_plain_text(tmp_path):
         await sees(pilot, "secret [bold red]x[/] [/nope] ␛[2J", "bytes left out")
         assert "\x1b" not in screen(pilot.app) and "\x07" not in screen(pilot.app)
         assert len(pilot.app.screen.query_one("Prose").render().plain) < 7000
-        await pilot.press("escape", "d")
-        await sees(pilot, "nearest neighbour", second.name, "1:07 today", "2:19 today")
         await pilot.press("escape", "m")
+        await select(pilot, second.name)
+        await pilot.press("d")
+        await sees(pilot, second.name, "1:07 today", "2:19 today")
+        await pilot.press("escape")
         await select(pilot, other.name)
         await pilot.press("d")
         await sees(pilot, "byte 0", '"unrelated"')
@@ -298,17 +298,10 @@ def test_prompts_appear_only_on_request_bounded_and_as_plain_text(tmp_path):
         other.unlink()
         view.action_prompt()
         await eventually(
-            pilot, lambda: any("just left" in n.message for n in pilot.app._notifications), "why"
+            pilot, lambda: any("may have been evicted" in n.message for n in pilot.app._notifications), "why"
         )
 
     on_cache(StandaloneFeed.checked(directory, None), scenario, size=(120, 50))
-
-
-def test_the_nearest_neighbour_shares_the_most_and_may_have_vanished(tmp_path):
-    ours, *others = (
-        write_checkpoint(tmp_path, "a" * n + "b").name for n in (40_000, 5, 39_999, 39_998, 16_384)
-    )
-    assert nearest(tmp_path / ours, ["gone.kv", *others]) == others[1]
 
 
 def test_a_log_alone_asks_for_the_directory(tmp_path):

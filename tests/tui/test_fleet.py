@@ -67,20 +67,19 @@ def canned(**options):
     return Dashboard(Session(feed, clock=lambda: NOW, **{"nodes": NODES} | options))
 
 
-@pytest.mark.parametrize("size", [(80, 24), (200, 60)], ids=["small", "light-large"])
-def test_scene(answers, size, snap_compare):
+def test_scene(answers, snap_compare):
     async def arrange(pilot):
-        await pilot.press("7", "j", *["t"] * (size[0] > 80))
+        await pilot.press("7", "j")
         await sees(pilot, "Pins differ", "unreachable", "OVER", "341 partial evictions", "25%", "me@spark")
 
-    assert snap_compare(canned(), terminal_size=size, run_before=arrange)
+    assert snap_compare(canned(), run_before=arrange)
 
 
 def test_a_view_has_its_layout_before_it_is_first_drawn(answers):
     async def scenario(pilot):
         assert fleet.FleetView(pilot.app.session).has_class("roomy")
 
-    drive(canned(), scenario, (200, 60))
+    drive(canned(), scenario, (160, 24))
 
 
 def test_there_is_no_tab_without_nodes():

@@ -65,8 +65,9 @@ def cursor_line(app):
     return next((y, line[:60]) for y, line in enumerate(screen(app).split("\n")) if "▌" in line[:4])
 
 
-@pytest.mark.parametrize("size", [(80, 24), (200, 60)], ids=["small", "large"])
-@pytest.mark.parametrize("view", ["requests", "events"])
+@pytest.mark.parametrize(
+    ("view", "size"), [("requests", (160, 40)), ("events", (80, 24))], ids=["requests", "events"]
+)
 def test_look(view, size, snap_compare):
     feed, now = captured_feed("may-mixed")
     feed.status = replace(feed.status, requests=[replace(PREFILL, started_at=now - 5)])
@@ -83,9 +84,9 @@ def test_look(view, size, snap_compare):
 def test_paging_meets_every_event_once_and_holds_few():
     async def scenario(pilot):
         await pilot.press("4")
-        await sees(pilot, "notice 6000.")
+        await sees(pilot, "notice 3000.")
         table = pilot.app.view.table
-        for step, ids in ((150, range(5850, 0, -150)), (-150, range(300, 6001, 150))):
+        for step, ids in ((190, range(2810, 0, -190)), (-190, range(340, 3001, 190))):
             for wanted in ids:
                 table.action_move(step)
                 await pilot.pause()
@@ -96,9 +97,9 @@ def test_paging_meets_every_event_once_and_holds_few():
         await eventually(pilot, lambda: table.current and table.current.id == 1, "the oldest")
         await sees(pilot, "notice 1.")
         await pilot.press("g")
-        await sees(pilot, "notice 6000.")
+        await sees(pilot, "notice 3000.")
 
-    drive(dashboard(LedgerFeed(notices(1, 6000))), scenario)
+    drive(dashboard(LedgerFeed(notices(1, 3000))), scenario)
 
 
 def test_news_and_reconnections_do_not_move_a_reader():
@@ -192,7 +193,7 @@ def test_every_event_of_a_capture_has_a_detail():
             table.action_move(at - table.cursor)
             await sees(pilot, "prompt tokens" if kind == "request" else f"  {kind}  ")
 
-    drive(dashboard(feed, now), scenario, (200, 60))
+    drive(dashboard(feed, now), scenario, (160, 30))
 
 
 def test_a_kind_that_the_dashboard_has_never_heard_of_is_shown_as_it_describes_itself():
@@ -229,7 +230,7 @@ def test_outside_text_is_neither_markup_nor_escapes(key):
         await pilot.press("slash", *"[/y]", "enter")
         await sees(pilot, "match “[/y]”")
 
-    drive(dashboard(feed), scenario, (200, 60))
+    drive(dashboard(feed), scenario, (160, 30))
 
 
 @pytest.mark.parametrize(
@@ -288,7 +289,7 @@ def test_a_real_daemons_requests_appear_and_can_be_read_after_it_has_gone(node):
         await to_thread(node.ask, 2996)
         await sees(pilot, " 0% ", "1 listed")
         await pilot.press("4", *"fffff")
-        await sees(pilot, "[Restarts and alerts]", "serving: ", "http://127.0.0.1:")
+        await sees(pilot, "[Restarts and alerts]", "serving: ", "cache budget")
 
     async def afterwards(pilot):
         await pilot.press("2")

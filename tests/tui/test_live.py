@@ -17,7 +17,6 @@ from ds4ctl.tui.app import Dashboard
 from ds4ctl.tui.feeds.daemon import DaemonFeed
 from ds4ctl.tui.feeds.standalone import StandaloneFeed
 from ds4ctl.tui.session import Session
-from ds4ctl.tui.widgets.event_rows import EventList
 from tests.support.captures import capture_log, restore_cache
 from tests.support.command import ds4ctl, ds4ctl_json
 from tests.support.repos import git
@@ -33,7 +32,7 @@ def test_it_waits_for_a_daemon_and_outlasts_one_without_repeating_events(node):
     talk = Conversation(url)
 
     async def scenario(pilot):
-        listed = pilot.app.query_one(EventList)
+        listed = pilot.app.session
 
         def requests():
             return sum(event.kind == "request" for event in listed.events)
@@ -51,7 +50,7 @@ def test_it_waits_for_a_daemon_and_outlasts_one_without_repeating_events(node):
         await eventually(pilot, lambda: requests() >= 3, "all the requests")
         ids = [event.id for event in listed.events]
         assert requests() == 3
-        assert ids == list(range(len(ids), 0, -1))
+        assert ids == list(range(1, len(ids) + 1))
         await to_thread(node.run, "stop")
         await sees(pilot, "○ stopped", "ds4ctl start")
 

@@ -8,6 +8,7 @@ from ds4ctl.tui.feeds.daemon import DaemonFeed
 from ds4ctl.tui.feeds.feed import Report
 from ds4ctl.tui.session import Session
 from ds4ctl.tui.views.log.reader import MOST_CHARACTERS, MOST_LINES, Divider, LogReader, Scrollback
+from tests.support.soak import variants
 from tests.tui.canned import CannedFeed, captured_feed, status
 from tests.tui.driving import drive, eventually, screen, sees
 
@@ -42,8 +43,7 @@ def log(tmp_path):
     return tmp_path / "server.log"
 
 
-@pytest.mark.parametrize("size", [(80, 24), (200, 60)], ids=["small", "large"])
-def test_look(size, snap_compare):
+def test_look(snap_compare):
     feed, now = captured_feed("may-mixed")
 
     async def arrange(pilot):
@@ -53,10 +53,10 @@ def test_look(size, snap_compare):
         await sees(pilot, "match 100 of 101", "n Next")
 
     app = Dashboard(Session(feed, clock=lambda: now))
-    assert snap_compare(app, terminal_size=size, run_before=arrange)
+    assert snap_compare(app, run_before=arrange)
 
 
-@pytest.mark.parametrize("key", ["space", "pageup"])
+@pytest.mark.parametrize("key", variants("space", "pageup"))
 def test_it_follows_until_paused_and_then_loses_nothing(log, key):
     append(log, *numbered(1, 100))
 

@@ -18,7 +18,7 @@ from ds4ctl.queries.recent_misses import explain_miss
 from ds4ctl.tui.app import Dashboard
 from ds4ctl.tui.feeds.feed import Report
 from ds4ctl.tui.session import Session
-from ds4ctl.tui.terms import FINDINGS, split_terms
+from ds4ctl.tui.terms import FINDINGS
 from ds4ctl.tui.views.cache.catalog import Catalog
 from ds4ctl.tui.views.cache.conversations import read_clients
 from ds4ctl.tui.views.cache.texts import describe_diff, first_line
@@ -63,7 +63,6 @@ def test_a_patch_stays_in_sight_beside_long_names():
     node = status(pin={"pinned_by": "main", "patches": (patch,)})
     first = server_text(node).splitlines()[0]
     assert first.endswith("+ 1 patch") and len(first) <= 76
-    assert "from main + fix/a-long" in say.server_lines(node, NOW, 64, None, (), True).plain.splitlines()[3]
 
 
 def test_tiles_cover_one_period_and_have_a_colour_only_when_something_is_wrong():
@@ -234,15 +233,7 @@ def test_a_progress_line_keeps_its_speed_at_80_columns(rest):
     assert short.endswith("avg=1236.58 t/s") and len(short) < 75
 
 
-def test_help_puts_the_terms_on_screen_first():
-    shown, others = map(dict, split_terms("Excursions · the governor evicts · anchor, tip · keeping"))
-    assert set(shown) == {"excursion", "governor", "anchor", "tip"}
-    assert {"lineage", "overdraft"} <= set(others)
-
-
-def test_help_explains_the_findings_and_kinds_of_event_on_screen():
-    shown, _ = map(dict, split_terms("▲ slot-stealing +4s  ◆ long-prompt  ‹ proxied  the server"))
-    assert {"slot-stealing", "long-prompt", "proxied"} <= set(shown) and "server" not in shown
+def test_every_finding_has_a_meaning():
     assert set(FINDINGS) >= {detector.id for detector in DETECTORS}
 
 

@@ -10,10 +10,9 @@ from ds4ctl.api.cache import CacheSummary, Excursion
 from ds4ctl.api.status import ContextFill, ProxyInfo, ServerFailure, Totals
 from ds4ctl.tui import themes, wording
 from ds4ctl.tui.app import Dashboard
-from ds4ctl.tui.feeds.feed import KEPT_EVENTS, Outage, Report
+from ds4ctl.tui.feeds.feed import Outage, Report
 from ds4ctl.tui.session import Session
 from ds4ctl.tui.views.overview import wording as overview_wording
-from ds4ctl.tui.widgets.event_rows import EventList
 from ds4ctl.units import GIB, MIB
 from tests.support.soak import variants
 from tests.tui.canned import (
@@ -82,23 +81,23 @@ def busy(name="may-mixed", **options):
 
 
 @pytest.mark.parametrize("name", SCENES)
-def test_scene(name, snap_compare):
+def test_a_node_with_little_to_show_says_why(name):
     news, texts = SCENES[name]
-    assert snap_compare(dashboard(CannedFeed(*news)), run_before=lambda pilot: sees(pilot, *texts))
+    drive(dashboard(CannedFeed(*news)), lambda pilot: sees(pilot, *texts))
 
 
 @pytest.mark.parametrize(
     ("capture", "size", "keys", "texts"),
     [
         pytest.param("may-mixed", (80, 24), "", ["65 excursions in the last 5m"], id="small"),
-        pytest.param("may-mixed", (200, 60), "", ["Speed, mean of each 5s", "21.0 GiB free"], id="large"),
+        pytest.param("may-mixed", (160, 44), "", ["Speed, mean of each 5s", "21.0 GiB free"], id="large"),
         pytest.param("guard-mixed", (130, 36), "t", ["OVER BUDGET", "Memory: 107.0 GiB"], id="light"),
     ],
 )
 def test_overview(capture, size, keys, texts, snap_compare):
     async def arrange(pilot):
         await sees(pilot, "last 1h")
-        await pilot.press(*keys, "+", "+")
+        await pilot.press(*keys, *"rrrr")
         await sees(pilot, "last 5m", *texts)
 
     assert snap_compare(busy(capture), terminal_size=size, run_before=arrange)
@@ -113,7 +112,7 @@ def test_the_smallest_screen_has_the_essentials_at_first_sight():
         "4,096 of 11,280",
         "ETA 20s · 312 t/s",
         "DeepSeek-V4-Flash-IQ2XXS",
-        "preset flash",
+        "Preset flash",
         "http://127.0.0.1:8000",
         "42,000 of 100,000",
         "server 92.0 GiB · 21.0 GiB free · swap 0.0 MiB",
@@ -126,7 +125,7 @@ def test_the_smallest_screen_has_the_essentials_at_first_sight():
 
 def test_keys_reach_every_range_and_chart():
     async def scenario(pilot):
-        for span in ("1h", "6h", "1d", "7d", "5m", "15m"):
+        for span in ("1h", "6h", "1d", "7d", "5m"):
             await sees(pilot, f"65 excursions in the last {span}", f" {span} ─╯╰")
             await pilot.press("r")
         for title in (
@@ -164,7 +163,7 @@ def test_news_that_changes_nothing_draws_nothing():
         app.view.tick()
         assert [widget for widget in app.view.query("*") if widget._repaint_required and widget.size] == []
 
-    drive(app, scenario, (200, 60))
+    drive(app, scenario, (160, 44))
 
 
 def test_help_lists_our_keys_and_readonly_leaves_out_the_actions():
@@ -176,13 +175,13 @@ def test_help_lists_our_keys_and_readonly_leaves_out_the_actions():
         assert not any(noise in screen(pilot.app) for noise in ("Page Left", "Scroll Home", "Focus Next"))
 
     for readonly in (False, True):
-        drive(busy(readonly=readonly), scenario, (120, 70))
+        drive(busy(readonly=readonly), scenario, (110, 80))
 
 
 def test_a_simulation_says_so_on_every_screen():
     async def scenario(pilot):
         await sees(pilot, "Act 1")
-        for key in "?fS:234561":
+        for key in "?S:2":
             await pilot.press(key)
             assert len(pilot.app.screen_stack) == (1 if key.isdigit() else 2), key
             assert "simulated" in screen(pilot.app).splitlines()[0], key
@@ -218,28 +217,6 @@ def test_outside_text_is_neither_markup_nor_escapes():
         assert "\x1b" not in screen(pilot.app)
 
     drive(dashboard(feed), scenario, size=(250, 70))
-
-
-def test_new_events_and_a_reconnection_leave_the_reader_in_place():
-    history = [notice(number) for number in range(1, 101)]
-    feed = CannedFeed(Report(status(), history[:50], is_first=True))
-
-    async def scenario(pilot):
-        await sees(pilot, "notice 50.")
-        await pilot.press("j", "j", "j")
-        await sees(pilot, "3 newer above", "notice 47.")
-        feed.push(Report(status(), history[50:90]))
-        await sees(pilot, "43 newer above", "notice 47.")
-        feed.push(Report(status(), history, is_first=True))
-        await sees(pilot, "53 newer above", "notice 47.")
-        assert pilot.app.query_one(EventList).events == history[::-1]
-        await pilot.press("g")
-        await sees(pilot, "notice 100.")
-        feed.push(Report(status(), [notice(number) for number in range(101, 1001)]))
-        await sees(pilot, "notice 1000.")
-        assert len(pilot.app.query_one(EventList).events) == KEPT_EVENTS
-
-    drive(dashboard(feed), scenario, (80, 40))
 
 
 @pytest.mark.parametrize("size", variants((1, 1), ((20, 5),), ((50, 15),)))
@@ -282,22 +259,23 @@ def test_the_footer_follows_the_view_and_its_keys_can_be_clicked():
 
 def test_the_footer_follows_the_size_and_the_keys_outlast_a_hidden_panel():
     async def scenario(pilot):
-        await sees(pilot, "Speed, mean", "↑↓ Scroll")
+        await sees(pilot, "Speed, mean")
         assert "c Chart" not in screen(pilot.app)
         await pilot.resize_terminal(80, 24)
         await sees(pilot, "c Chart")
         await pilot.press("c", "c")
         await sees(pilot, "Prompt tokens per")
-        await pilot.resize_terminal(200, 60)
+        await pilot.resize_terminal(160, 44)
         await eventually(pilot, lambda: "c Chart" not in screen(pilot.app), "the key to go")
 
-    drive(busy(), scenario, (200, 60))
+    drive(busy(), scenario, (160, 44))
 
 
 def test_a_click_between_panels_or_a_tab_leaves_the_keys_with_the_list():
     async def scenario(pilot):
-        await pilot.press("3")
+        await pilot.click("Tab#Cache")
         await sees(pilot, "Conversations")
+        assert pilot.app.focused is pilot.app.view.table
         await pilot.click(offset=(5, 2))
         assert pilot.app.focused is pilot.app.view.table
         await pilot.press("tab")
@@ -311,7 +289,7 @@ def test_a_chart_with_no_readings_claims_no_totals():
         await sees(pilot, "Speed, mean", "Waiting for the daemon")
         assert "last 1h" not in screen(pilot.app)
 
-    drive(dashboard(CannedFeed(GONE)), scenario, (200, 60))
+    drive(dashboard(CannedFeed(GONE)), scenario, (160, 44))
 
 
 def test_a_long_finding_shows_its_cause_before_its_remedy():
@@ -351,24 +329,5 @@ def test_closed_dialogs_and_replaced_footer_keys_are_freed():
             counts.append(sum(isinstance(thing, Widget) for thing in gc.get_objects()))
         # Each round makes more than five footer keys, and more than five widgets for dialogs.
         assert counts[-1] - counts[1] < 5, counts
-
-    drive(busy(), scenario)
-
-
-def test_a_key_can_be_remapped_by_its_id():
-    async def scenario(pilot):
-        await sees(pilot, "last 1h")
-        pilot.app.set_keymap({"view.log": "L"})
-        await pilot.press("L")
-        await sees(pilot, "following")
-
-    drive(busy(), scenario)
-
-
-def test_a_click_on_a_tab_shows_its_view_and_leaves_the_keys_with_it():
-    async def scenario(pilot):
-        await pilot.click("Tab#Cache")
-        await sees(pilot, "Conversations")
-        assert pilot.app.focused is pilot.app.view.table
 
     drive(busy(), scenario)

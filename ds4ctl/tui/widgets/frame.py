@@ -1,6 +1,6 @@
 """What surrounds every view: the header with its tabs, the filter box and the footer."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 
 from textual.app import ComposeResult
 from textual.containers import Horizontal, VerticalGroup
@@ -19,11 +19,11 @@ _TAB_PADDING = 2
 class Header(VerticalGroup):
     filter = var("", init=False)
 
-    def __init__(self, session: Session, view_names: Sequence[str]) -> None:
+    def __init__(self, session: Session, view_keys: Mapping[str, int]) -> None:
         super().__init__()
         self._session = session
         self._health, self._filter_label, self._caption = Lines(), Lines(id="filter"), Lines(id="caption")
-        tabs = [Tab(f"{number} {name}", id=name) for number, name in enumerate(view_names, 1)]
+        tabs = [Tab(f"{number} {name}", id=name) for name, number in view_keys.items()]
         self.tabs = Tabs(*tabs)
         # The keys belong to the current view, also after a click on a tab.
         self.tabs.can_focus = False

@@ -5,14 +5,12 @@ from typing import ClassVar
 
 from rich.segment import Segment
 from rich.style import Style
-from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
-from textual.containers import Vertical, VerticalScroll
+from textual.containers import VerticalScroll
 from textual.content import Content
 from textual.geometry import Size
 from textual.strip import Strip
 from textual.widget import Widget
-from textual.widgets import Digits
 
 from ds4ctl.tui import wording
 from ds4ctl.tui.wording import COLOURS
@@ -62,29 +60,13 @@ class Scroller(VerticalScroll):
     ]
 
 
-class Tile(Vertical):
-    """One figure. The stylesheet picks the tall digits or the plain ones, by the room there is."""
+class Tile(Lines):
+    """One figure, with a remark under it."""
 
-    def __init__(self, title: str, id: str) -> None:
-        super().__init__(id=id, classes="panel")
-        self.border_title = title
-        self._digits, self._value, self._remark = Digits(), Lines(classes="value"), Lines(classes="remark")
-        self._value.show(wording.words("n/a"))
-        self.add_class("not-digits")
-
-    def compose(self) -> ComposeResult:
-        yield from (self._digits, self._value, self._remark)
-
-    def show(self, figure: wording.Figure, period: str) -> None:
-        if period != self.border_subtitle:
-            self.border_subtitle = period
-        for tone in ("warn", "bad"):
-            self.set_class(figure.tone == tone, tone)
-        self.set_class(not figure.value[0].isdigit(), "not-digits")
-        if self._digits.value != (digits := figure.value.replace(",", "")):
-            self._digits.update(digits)
-        self._value.show(wording.words(figure.value))
-        self._remark.show(wording.words(figure.remark))
+    def show_figure(self, figure: wording.Figure, period: str) -> None:
+        self.set_footnote(period)
+        value = wording.words(figure.value, f"bold {COLOURS[figure.tone]}".strip())
+        self.show(wording.lines(value, wording.words(figure.remark, wording.MUTED)))
 
 
 class RowPanel(Widget):

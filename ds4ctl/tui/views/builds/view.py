@@ -2,9 +2,6 @@
 
 import asyncio
 import json
-from collections.abc import Sequence
-from contextlib import suppress
-from dataclasses import dataclass
 from typing import ClassVar
 
 import msgspec
@@ -12,28 +9,23 @@ from textual import on, work
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 from textual.containers import Container
-from textual.reactive import var
-from textual.worker import Worker
 
-from ds4ctl.api.builds import BuildEntry, Commit, Dropped, PatchInfo, UpdateCheck
+from ds4ctl.api.builds import BuildEntry, Commit, UpdateCheck
 from ds4ctl.api.events import RequestEvent
-from ds4ctl.errors import Failed, Refused
-from ds4ctl.ledger.speeds import Speeds
 from ds4ctl.tui.run_cli import as_typed, run_command
 from ds4ctl.tui.session import Session
-from ds4ctl.tui.view import Refetch, SecondPassed, SessionChanged, View
+from ds4ctl.tui.view import Refetch, SecondPassed, SessionChanged
 from ds4ctl.tui.views.builds import wording as say
 from ds4ctl.tui.views.builds.patches import PATCH_COLUMNS, PatchRow, patch_fields, patch_rows, patch_summary
-from ds4ctl.tui.widgets.command_output import CommandOutput
+from ds4ctl.tui.views.command_view import CommandView
 from ds4ctl.tui.widgets.dialogs import Details
-from ds4ctl.tui.widgets.panels import Lines, Prose
+from ds4ctl.tui.widgets.panels import Prose
 from ds4ctl.tui.widgets.table import Column, Table
-from ds4ctl.tui.wording import ACCENT, WARN, fields, words
+from ds4ctl.tui.wording import WARN, fields, words
 from ds4ctl.units import short_commit
 from ds4ctl.update.dropped import describe_dropped
 from ds4ctl.update.listing import list_builds
 
-_SAMPLED_REQUESTS = 500
 _TABLE_FRAME = 3
 _LOW_SCREEN = 30
 _CHECK = ("update", "--check", "--json")
@@ -60,20 +52,9 @@ _COMMIT_COLUMNS: list[Column[Commit]] = [
 ]
 
 
-@dataclass(frozen=True)
-class Check:
-    """What `update --check` found, with the time and the pin when it ran."""
-
-    at: float
-    pin: str | None
-    commits: list[Commit]
-    patches: Sequence[PatchInfo] = ()
-    dropped: Dropped | None = None
-
-
-class BuildsView(View):
+class BuildsView(CommandView):
     NAME = "Builds"
-    LAYOUTS: ClassVar = {"roomy": (140, 0), "high": (0, 39)}
+    LAYOUTS: ClassVar = {"roomy": (140, 0)}
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding(
             "c",
@@ -89,15 +70,13 @@ class BuildsView(View):
     ]
     CHANGING_ACTIONS = frozenset({"update", "rollback", "pin"})
 
-    is_running_command = var(False, init=False, bindings=True)
-
     def __init__(self, session: Session) -> None:
         super().__init__(session)
-        self._refetch, self._commands_ended = Refetch(self, self._load), 0
-        self._speeds: Speeds | None = None
-        self.check: Check | None = None
+        self._refetch = Refetch(self, self._load)
+        self.check: UpdateCheck | None = None
+        """What `update --check` found. It is forgotten when the pin moves or another command runs."""
+        self._checked_at, self._last_pin = session.clock(), self._pinned
         self._waiting_drawn: object = None
-        self._worker: Worker[None] | None = None
         self._pin = Prose("Pin", id="builds-pin", classes="panel")
         self.builds: Table[BuildEntry] = Table(_BUILD_COLUMNS, key=lambda build: build.id, id="builds-kept")
         self.waiting: Table[Commit] = Table(_COMMIT_COLUMNS, key=lambda row: row.commit, id="builds-waiting")
@@ -105,38 +84,21 @@ class BuildsView(View):
             PATCH_COLUMNS, key=lambda row: row.on_pin.entry, id="builds-patches"
         )
         self.patches.display = False
-        self._bars = Lines("Median speed, in tokens a second", id="builds-speeds", classes="panel")
-        self.output = CommandOutput()
 
     def compose(self) -> ComposeResult:
         yield self._pin
-        if self.session.feed.home:
-            yield self.builds
-            yield self.patches
-            yield self._bars
-            yield Container(self.waiting, self.output, id="builds-lower")
-        else:
-            self._pin.add_class("alone")
-            self._pin.border_title = "Build"
+        yield self.builds
+        yield self.patches
+        yield Container(self.waiting, self.output, id="builds-lower")
 
     def on_mount(self) -> None:
-        if self.session.feed.home:
-            self.builds.border_title, self.output.border_title = "Builds (tokens a second)", "Output"
-            self.builds.show([], "Reading the builds…")
-            self.output.show([], "What a check, an update or a rollback prints appears here.")
+        self.builds.border_title = "Builds (tokens a second)"
+        self.builds.show([], "Reading the builds…")
+        self.output.show([], "What a check, an update or a rollback prints appears here.")
         self._draw()
 
     def on_resize(self) -> None:
         self._draw()
-
-    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool | None:
-        if action == "cancel":
-            return self.is_running_command
-        if action in ("check", *self.CHANGING_ACTIONS) and (
-            self.is_running_command or not self.session.feed.home
-        ):
-            return False
-        return super().check_action(action, parameters)
 
     @property
     def _pinned(self) -> str | None:
@@ -147,6 +109,8 @@ class BuildsView(View):
     @on(SecondPassed)
     def show_session(self) -> None:
         session, status = self.session, self.session.status
+        if self._pinned != self._last_pin:
+            self.check, self._last_pin = None, self._pinned
         if status or session.outage:
             is_building = bool(status and status.daemon and status.daemon.activity)
             state = status and (status.server.state, status.server.commit, status.server.pending)
@@ -154,47 +118,33 @@ class BuildsView(View):
                 (event.id for event in reversed(session.events) if isinstance(event, RequestEvent)), 0
             )
             self._refetch.load_if_changed(
-                (session.connections, self._pinned, state, is_building, self._commands_ended), served
+                (session.connections, self._pinned, state, is_building, self.is_running_command), served
             )
         self._draw()
 
     async def _load(self) -> None:
-        feed = self.session.feed
-        if feed.home:
-            try:
-                builds = await asyncio.to_thread(list_builds, feed.home)
-                self.builds.show(builds, "Nothing is built yet. `ds4ctl up` builds the pin.")
-            except OSError as error:
-                self.builds.show([], f"Cannot read the builds: {error.strerror}. Try `ds4ctl builds`.")
-            self.builds.styles.height = max(len(self.builds.rows), 1) + _TABLE_FRAME
-            self._draw_build_problem()
-        else:
-            with suppress(Failed):
-                self._speeds = await feed.read(
-                    lambda ledger: Speeds(ledger.events(_SAMPLED_REQUESTS, kinds=("request",)))
-                )
-        self._draw()
+        assert self.session.feed.home
+        try:
+            builds = await asyncio.to_thread(list_builds, self.session.feed.home)
+            self.builds.show(builds, "Nothing is built yet. `ds4ctl up` builds the pin.")
+        except OSError as error:
+            self.builds.show([], f"Cannot read the builds: {error.strerror}. Try `ds4ctl builds`.")
+        self.builds.styles.height = max(len(self.builds.rows), 1) + _TABLE_FRAME
+        self._draw_build_problem()
 
     def _draw(self) -> None:
         session = self.session
-        if not session.feed.home:
-            self._pin.show(say.standalone_lines(session.status, self._speeds))
-            return
         self._pin.show(say.pin_lines(session.status, session.outage), resize=True)
-        self._bars.show(say.speed_bars(self.builds.rows, self.size.width - 4), resize=True)
         carried = session.status.pin.patches if session.status and session.status.pin else ()
-        facts = (self.check, self._pinned, carried, tuple(self.builds.rows), self.size.height, self.classes)
+        facts = (self.check, carried, self.size.height, self.classes)
         if self._waiting_drawn == facts:
             return
         self._draw_patches(patch_rows(carried, self.check.patches if self.check else ()))
-        self._waiting_drawn, check = facts, self.check
-        pin = self._pinned if session.connected or not check else check.pin
-        commits = say.still_waiting(check.commits, check.pin, pin) if check else None
-        if check and commits is not None:
-            commits = say.with_verdicts(commits, self.builds.rows, carried)
-            self.waiting.show(commits, "The pin is up to date. Press c to look again.")
-            self.waiting.border_title = words(say.upstream_title(commits))
-            self.waiting.border_subtitle = words(f"checked {say.date(check.at, with_time=True)}")
+        self._waiting_drawn = facts
+        if self.check:
+            self.waiting.show(self.check.commits, "The pin is up to date. Press c to look again.")
+            self.waiting.border_title = words(say.upstream_title(self.check.commits))
+            self.waiting.border_subtitle = words(f"checked {say.date(self._checked_at, with_time=True)}")
         else:
             self.waiting.show([], "Press c to fetch, and list the commits that the pin lacks.")
             self.waiting.border_title, self.waiting.border_subtitle = "Upstream", "not checked"
@@ -234,38 +184,13 @@ class BuildsView(View):
                 facts.append(("Marked bad", commit.bad))
             self.app.push_screen(Details("Upstream commit", fields(facts)))
 
-    def watch_is_running_command(self, is_running: bool) -> None:
-        self.add_class("busy")
-        self.output.border_subtitle = words("▸ running · x cancels", ACCENT) if is_running else None
-
-    def _finish(self, outcome: str, tone: str) -> None:
-        self.is_running_command = False
-        self._commands_ended += 1
-        self.output.add(outcome, tone)
-        if self.is_current:
-            self.show_session()
-
-    def _on_exit(self, code: int) -> None:
-        if code:
-            self._finish(
-                "✖ Refused by a guard rail."
-                if code == Refused.exit_code
-                else f"✖ Failed, with exit code {code}.",
-                "bad",
-            )
-        else:
-            self._finish("✓ Done.", "good")
-
-    def _run_after_asking(self, arguments: Sequence[str], question: str) -> None:
-        def on_line(line: str) -> None:
-            self.is_running_command = True
-            self.output.add(line)
-
-        self._worker = self.dashboard.run_cli(arguments, question, on_line, self._on_exit)
+    def show_exit(self, code: int) -> None:
+        self.check = None
+        super().show_exit(code)
 
     def action_check(self) -> None:
         self.is_running_command = True
-        self._worker = self._fetch()
+        self.command = self._fetch()
 
     @work(group="check")
     async def _fetch(self) -> None:
@@ -280,38 +205,33 @@ class BuildsView(View):
                 self.output.add(line)
 
         self.output.add(f"$ {as_typed(_CHECK[:-1])}")
-        pin = self._pinned
         outcome = await run_command(self.session.feed.home, _CHECK, on_line)
         try:
             found = msgspec.convert(json.loads("\n".join(document)), UpdateCheck)
-            self.check = Check(self.session.clock(), pin, found.commits, found.patches, found.dropped)
         except ValueError:
             for line in document:
                 self.output.add(line)
-            self._on_exit(outcome.code or 1)
+            self.show_exit(outcome.code or 1)
             return
-        self._on_exit(0)
+        self.show_exit(0)
+        self.check, self._checked_at = found, self.session.clock()
         # On a small screen, the commits need the room more than this output does.
         self.remove_class("busy")
+        self._draw()
 
     def action_update(self) -> None:
         question = f"Fetch, build the newest upstream commit and switch to it? {_RESTART_NOTE}"
-        if self.check and self.check.dropped and self.check.pin == self._pinned:
+        if self.check and self.check.dropped:
             question += f"\n\n{describe_dropped(self.check.dropped)}"
-        self._run_after_asking(["update"], question)
+        self.run_after_asking(["update"], question)
 
     def action_rollback(self) -> None:
-        self._run_after_asking(["rollback"], f"Go back to the previous build? {_RESTART_NOTE}")
+        self.run_after_asking(["rollback"], f"Go back to the previous build? {_RESTART_NOTE}")
 
     def action_pin(self) -> None:
         row = self.waiting.current if self.waiting.has_focus else self.builds.current
         if row and row.commit and not (self.output.has_focus or self.patches.has_focus):
             question = f"Pin {short_commit(row.commit)} ({row.subject[:100]})? {_RESTART_NOTE}"
-            self._run_after_asking(["pin", row.commit], question)
+            self.run_after_asking(["pin", row.commit], question)
         else:
             self.notify("Select a build or an upstream commit first. Tab moves between the lists.")
-
-    def action_cancel(self) -> None:
-        if self._worker and self.is_running_command:
-            self._worker.cancel()
-            self._finish("■ Cancelled. If the server had already stopped for it, the switch goes on.", "warn")

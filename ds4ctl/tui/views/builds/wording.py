@@ -3,18 +3,16 @@
 import time
 from collections.abc import Sequence
 
-from msgspec.structs import replace
 from textual.content import Content
 
-from ds4ctl.api.builds import BuildEntry, Commit, PatchInfo
+from ds4ctl.api.builds import BuildEntry, Commit
 from ds4ctl.api.status import Status
-from ds4ctl.ledger.speeds import CLEARLY_SLOWER, PHASES, Speeds
+from ds4ctl.ledger.speeds import CLEARLY_SLOWER, PHASES
 from ds4ctl.tui.feeds.feed import Outage
-from ds4ctl.tui.wording import ACCENT, GOOD, MUTED, WARN, facts, fields, lines, on_top, words
+from ds4ctl.tui.wording import ACCENT, GOOD, MUTED, WARN, facts, lines, on_top, words
 from ds4ctl.units import counted, short_commit
 
 _MOST_REASON_LINES = 4
-_COMMIT_COLUMN = 12
 _MODES = {
     "pinned": "it changes only when you change it",
     "override": "DS4_SUPPORT_PIN decides, so update and pin are refused",
@@ -50,8 +48,6 @@ def pin_lines(status: Status | None, outage: Outage | None) -> Content:
         if len(reasons) > _MOST_REASON_LINES + 1:
             shown[_MOST_REASON_LINES - len(reasons) :] = [words("  `ds4ctl pin` has the rest.", MUTED)]
         if not outage:
-            if not reasons:
-                shown.append(words("No guard rail has refused anything.", MUTED))
             if server.pending:
                 shown.append(words(f"▲ Pending until the server is idle: {', '.join(server.pending)}", WARN))
             if activity := status.daemon.activity:
@@ -59,26 +55,6 @@ def pin_lines(status: Status | None, outage: Outage | None) -> Content:
     if outage:
         shown.append(words("▲ No daemon. Commands still build and pin; `ds4ctl up` runs the result.", WARN))
     return lines(*shown) if shown else words("Waiting for the daemon…", MUTED)
-
-
-def standalone_lines(status: Status | None, speeds: Speeds | None) -> Content:
-    """All that can be known of a build that someone else made."""
-    typical = [speeds and speeds.typical(phase) for phase in PHASES]
-    known = [("Backend", (status.server.backend if status else None) or "n/a")]
-    known += (
-        (phase.capitalize(), f"{speed:,.1f} tokens a second (median)" if speed else "n/a")
-        for phase, speed in zip(PHASES, typical, strict=True)
-    )
-    hints = [words("→ For verified updates and rollback, run `ds4ctl init`, then `ds4ctl up`.")]
-    if status and status.totals is None:
-        hints.insert(0, words("→ Add --log FILE to see its backend and speeds."))
-    return lines(
-        words("ds4ctl does not run this server, so it has no pin and no builds.", "bold"),
-        words(""),
-        fields(known),
-        words(""),
-        *hints,
-    )
 
 
 def place(build: BuildEntry) -> tuple[str, str]:
@@ -120,26 +96,6 @@ def change(build: BuildEntry, phase: str) -> tuple[str, str]:
     return f"{ratio - 1:+z.0%}", "warn" if ratio < CLEARLY_SLOWER else "muted"
 
 
-def speed_bars(builds: Sequence[BuildEntry], width: int) -> Content:
-    if not any(_speed_of(build, phase) for build in builds for phase in PHASES):
-        return words("No speeds yet. They come from served requests, or from `ds4ctl bench`.", MUTED)
-    room = max((width - _COMMIT_COLUMN) // len(PHASES) - 20, 1)
-
-    def bar(build: BuildEntry, phase: str) -> Content:
-        fastest = max(_speed_of(other, phase) or 0 for other in builds) or 1
-        figure, tone = speed(build, phase)
-        filled = "■" * round(room * (_speed_of(build, phase) or 0) / fastest)
-        colour = WARN if tone == "warn" else ACCENT if build.current else MUTED
-        return words(f"  {phase:<8}", MUTED) + words(f"{figure:>8}  ") + words(filled.ljust(room), colour)
-
-    return lines(
-        *(
-            Content().join([words(short_commit(b.commit)), *(bar(b, phase) for phase in PHASES)])
-            for b in builds
-        )
-    )
-
-
 def problem(build: BuildEntry) -> str | None:
     if build.reason:
         return f"bad: {build.reason}"
@@ -178,23 +134,6 @@ def commit_subject(commit: Commit) -> str | tuple[str, str]:
     if commit.bad:
         return f"✖ bad · {commit.subject}", "bad"
     return (f"▼ {commit.slow} · {commit.subject}", "warn") if commit.slow else commit.subject
-
-
-def still_waiting(
-    commits: Sequence[Commit], pin_then: str | None, pin_now: str | None
-) -> list[Commit] | None:
-    """The commits of an earlier check that the pin still lacks, or None if the pin is outside that check."""
-    hashes = [*(commit.commit for commit in commits), pin_then]
-    return list(commits[: hashes.index(pin_now)]) if pin_now in hashes else None
-
-
-def with_verdicts(
-    commits: Sequence[Commit], builds: Sequence[BuildEntry], carried: Sequence[PatchInfo]
-) -> list[Commit]:
-    """A commit may have been marked bad since the check."""
-    entries = [patch.entry for patch in carried]
-    reasons = {b.commit: b.reason for b in builds if [patch.entry for patch in b.patches] == entries}
-    return [replace(commit, bad=reasons.get(commit.commit) or commit.bad) for commit in commits]
 
 
 def upstream_title(commits: Sequence[Commit]) -> str:

@@ -1,4 +1,4 @@
-"""One listing of the cache, prepared so that sorting, filtering and the tree are quick."""
+"""One listing of the cache, with its orders, its filter and its tree."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
@@ -57,13 +57,6 @@ class Catalog:
         files = sorted(listing.files, key=lambda file: file.name)
         self.files: dict[str, CacheEntry] = {file.name: file for file in files}
         self._texts = {file.name: _searched_text(file, self._clients.get(file.name)) for file in files}
-        self._sorted = {
-            order: [file.name for file in sorted(files, key=key, reverse=descending)]
-            for order, (key, descending) in ORDERS.items()
-        }
-        self._parents = {
-            name: file.parent if file.parent in self.files else None for name, file in self.files.items()
-        }
         self.children: dict[str | None, list[str]] = defaultdict(list)
         for name in self.files:
             self.children[self.parent(name)].append(name)
@@ -75,18 +68,17 @@ class Catalog:
         for name in reversed(downwards):
             if parent := self.parent(name):
                 self._subtree_sizes[parent] += self._subtree_sizes[name]
-        ranked = (file for file in files if file.victim_rank)
-        self.victims = sorted(ranked, key=lambda file: file.victim_rank or 0)
+        self.victims = [file for file in files if file.victim_rank]
         self.guards = sorted(file.guarded_until for file in files if file.guarded_until)
         self.kept = [file for file in files if file.kept]
-        self.largest = max((file.size for file in files), default=0)
         self.counts = Counter(map(role_of, files))
         self.sizes: Counter[str] = Counter()
         for file in files:
             self.sizes[role_of(file)] += file.size
 
     def parent(self, name: str) -> str | None:
-        return self._parents[name]
+        parent = self.files[name].parent
+        return parent if parent in self.files else None
 
     def client(self, name: str) -> str | None:
         """The client of this file's conversation."""
@@ -94,10 +86,11 @@ class Catalog:
 
     def names(self, order: str, reverse: bool, filter: str) -> Sequence[str]:
         """The names of the files that match every word of the filter."""
-        names = self._sorted.get(order, self._sorted["Used"])
+        key, descending = ORDERS.get(order, ORDERS["Used"])
+        names = [file.name for file in sorted(self.files.values(), key=key, reverse=descending != reverse)]
         for word in filter.lower().split():
             names = [name for name in names if word in self._texts[name]]
-        return names[::-1] if reverse else names
+        return names
 
     def conversation_ends(self, order: str, reverse: bool, names: Sequence[str]) -> list[str]:
         """The last checkpoint of each conversation that has one of these files."""
@@ -141,20 +134,3 @@ class Catalog:
                 stack.append((last, f"{indent}●", indent))
             stack += [(side, f"{indent}├─●", f"{indent}│ ") for side in reversed(children) if side != last]
         return list(branches), branches
-
-    def neighbours(self, name: str) -> list[CacheEntry]:
-        """The files to compare this one with: its siblings, or else those of its nearest ancestor.
-
-        If there are none, they are its parent or its children. Files stored closest in time come first.
-        """
-        found: list[str] = []
-        at: str | None = name
-        while at and not found:
-            beside = self.children[self.parent(at)]
-            found = [other for other in beside if other != at and self.files[other].valid]
-            at = self.parent(at)
-        parent, stored = self.parent(name), self.files[name].created_at or 0
-        found = found or ([parent] if parent else self.children.get(name, []))
-        return sorted(
-            (self.files[other] for other in found), key=lambda file: abs((file.created_at or 0) - stored)
-        )

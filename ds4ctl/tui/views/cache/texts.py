@@ -11,13 +11,11 @@ from textual.content import Content
 from ds4ctl.ds4 import kv
 from ds4ctl.ds4.families import all_families
 from ds4ctl.errors import Failed
-from ds4ctl.prompt.checkpoint_texts import shared_bytes
-from ds4ctl.queries.recent_misses import CheckpointDiff, checkpoint_text, diff_checkpoints
+from ds4ctl.queries.recent_misses import CheckpointDiff, diff_checkpoints
 from ds4ctl.text import plain
 from ds4ctl.tui.wording import ACCENT, BAD, GOOD, SHORT_NAME, fields, lines, words
 
 _SHOWN_START_BYTES, _SHOWN_END_BYTES = 2000, 4000
-_MOST_NEIGHBOURS = 200
 _SEARCHED_BYTES, _FIRST_LINE_BYTES = 2**19, 200
 # Clients put notes of their own, in tags, before what the user typed.
 _CLIENT_NOTE = re.compile(rb"\s*(?:# AGENTS\.md [^\n]*\s*)?<([\w -]+)>.*?</\1>", re.DOTALL)
@@ -74,37 +72,12 @@ def first_lines(folder: Path, names: Sequence[str]) -> dict[str, str]:
     return found
 
 
-def nearest(path: Path, candidates: Sequence[str]) -> str:
-    """The candidate whose text has the longest start in common with this file's."""
-    text = checkpoint_text(path)
-    return max(candidates[:_MOST_NEIGHBOURS], key=lambda name: shared_bytes(path.parent, name, text))
-
-
 def difference(a: Path, b: Path) -> Content:
     return describe_diff(diff_checkpoints(a, b))
 
 
 def describe_diff(diff: CheckpointDiff) -> Content:
-    found = diff.divergence
-    rows = [("A", words(diff.a)), ("B", words(diff.b))]
-    if found.offset is None:
-        rows += [
-            ("Shared", words(f"{found.common_bytes:,} bytes")),
-            ("Result", words(found.explanation, "bold")),
-        ]
-    else:
-        rows += [
-            ("Differ at", words(f"byte {found.offset:,} ({found.part})")),
-            ("Both have", words(_quoted(found.before))),
-            ("Then A", words(_quoted(found.a_after), BAD)),
-            ("Then B", words(_quoted(found.b_after), GOOD)),
-            ("Likely cause", words(f"{found.cause}: ", "bold") + words(found.explanation)),
-            ("Remedy", words(found.remedy or "n/a")),
-        ]
-    rows.append(("Command", words(f"ds4ctl cache diff {diff.a[:SHORT_NAME]} {diff.b[:SHORT_NAME]}", ACCENT)))
-    return fields(rows)
-
-
-def _quoted(text: str) -> str:
-    """White space may be the whole difference."""
-    return '"' + text.replace("\n", "\\n").replace("\t", "\\t") + '"'
+    styles = {"Then A": BAD, "Then B": GOOD, "Result": "bold"}
+    rows = [(label, words(text, styles.get(label, ""))) for label, text in diff.fields()]
+    command = f"ds4ctl cache diff {diff.a[:SHORT_NAME]} {diff.b[:SHORT_NAME]}"
+    return fields([*rows, ("Command", words(command, ACCENT))])

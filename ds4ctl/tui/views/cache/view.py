@@ -1,44 +1,38 @@
 """The checkpoints, as conversations, as a table of files or as a tree."""
 
 import asyncio
-import math
-import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import ClassVar, NamedTuple
 
 from textual import on, work
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
-from textual.containers import Container, Vertical
+from textual.containers import Horizontal, Vertical
 from textual.content import Content
 from textual.reactive import var
 
 from ds4ctl.api.cache import CacheEntry, CacheSummary
 from ds4ctl.api.status import Status
-from ds4ctl.cache.eviction.pruning import can_prune_by_name
 from ds4ctl.cache.kept import Kept
 from ds4ctl.errors import Failed
 from ds4ctl.tui.session import Session
-from ds4ctl.tui.view import LONGEST_PAUSE_SECONDS, Refetch, SecondPassed, SessionChanged, View
+from ds4ctl.tui.view import Refetch, SecondPassed, SessionChanged, View
+from ds4ctl.tui.views.cache import actions
 from ds4ctl.tui.views.cache import wording as say
-from ds4ctl.tui.views.cache.catalog import CONVERSATION_ORDERS, ORDERS, Catalog, is_descending, role_of
-from ds4ctl.tui.views.cache.conversations import Conversation, read_clients, used_at
-from ds4ctl.tui.views.cache.texts import difference, excerpt, first_lines, nearest
+from ds4ctl.tui.views.cache.catalog import CONVERSATION_ORDERS, ORDERS, Catalog, is_descending
+from ds4ctl.tui.views.cache.columns import conversation_columns, file_columns
+from ds4ctl.tui.views.cache.conversations import read_clients
+from ds4ctl.tui.views.cache.texts import first_lines
 from ds4ctl.tui.widgets.dialogs import Details
 from ds4ctl.tui.widgets.panels import Lines
-from ds4ctl.tui.widgets.table import Column, Table
-from ds4ctl.tui.wording import BAD, MUTED, SHORT_NAME, WARN, facts, gauge, lines, number, words
-from ds4ctl.units import format_size
+from ds4ctl.tui.widgets.table import Table
+from ds4ctl.tui.wording import BAD, MUTED, SHORT_NAME, WARN, facts, gauge, lines, words
 
-_TIMED_COLUMNS = ("Fate", "Used", "Stored")
 _SHAPES = ("Conversations", "Checkpoints", "Tree")
-_POPUP_BAR, _SIZE_BAR, _NAME_WIDTH = 60, 16, 24
-# If a small cache was slow to read, the machine was busy, so the pause is also limited by the file count.
-_MOST_PAUSE_PER_FILE = 0.01
+_POPUP_BAR = 60
 
 
 class Sort(NamedTuple):
@@ -80,13 +74,7 @@ class CacheView(View):
         Binding("K", "keep", "Keep", tooltip="Or release; ds4ctl cache keep", id="cache.keep"),
         Binding("D", "delete", "Delete", tooltip="ds4ctl cache prune NAME", id="cache.delete"),
         Binding("m", "mark", "Mark for a diff", show=False, id="cache.mark"),
-        Binding(
-            "d",
-            "diff",
-            "Diff",
-            tooltip="With the marked file, or the nearest; ds4ctl cache diff",
-            id="cache.diff",
-        ),
+        Binding("d", "diff", "Diff", tooltip="With the marked file; ds4ctl cache diff", id="cache.diff"),
         Binding(
             "p", "prompt", "Text", tooltip="The prompt; ds4ctl cache show NAME --show-text", id="cache.prompt"
         ),
@@ -107,7 +95,6 @@ class CacheView(View):
         self._catalog: Catalog | None = None
         self._problem: Failed | None = None
         self._refetch, self._reloads = Refetch(self, self._load), 0
-        self._branches: dict[str, str] = {}
         self.shows_first_lines = False
         self._clients: dict[str, str] = {}
         self._first_lines: dict[str, str] = {}
@@ -116,102 +103,28 @@ class CacheView(View):
         self._summary = Lines(id="cache-summary")
         self._file = Lines(id="cache-file", classes="panel")
         self._roles = Lines("Space by role", id="cache-roles", classes="panel")
-        self._victims = Lines("Next to go", id="cache-victims", classes="panel")
 
     def compose(self) -> ComposeResult:
         yield self._summary
-        with Container(id="cache-body"):
+        with Horizontal(id="cache-body"):
             yield self.table
-            yield Vertical(self._file, self._roles, self._victims, id="cache-side")
+            yield Vertical(self._file, self._roles, id="cache-side")
 
     def on_mount(self) -> None:
         self._draw_table()
 
     def on_resize(self) -> None:
-        self.table.columns = self._columns()
         self.call_after_refresh(self._draw)
-
-    def _columns(self) -> list[Column[CacheEntry]]:
-        return [
-            replace(column, title=column.title + self._arrow) if column.title == self.sort.heading else column
-            for column in (
-                self._conversation_columns() if self.shape == "Conversations" else self._file_columns()
-            )
-        ]
-
-    def _conversation(self, file: CacheEntry) -> Conversation:
-        assert self._catalog
-        return self._catalog.conversations[file.name]
 
     def _row_key(self, file: CacheEntry) -> str:
         """The cursor stays on a conversation when that gains a checkpoint, or when files are grouped."""
         if self._catalog and self.shape == "Conversations" and file.name in self._catalog.conversations:
-            return self._conversation(file).end.name
+            return self._catalog.conversations[file.name].end.name
         return file.name
-
-    def _conversation_columns(self) -> list[Column[CacheEntry]]:
-        now, whole = self.session.clock, self._conversation
-        # The first lines take the room of the columns that tell conversations apart the least.
-        wide = 120 if self.shows_first_lines else 0
-        columns: list[Column[CacheEntry]] = [
-            Column("Client", 12, self._client_cell),
-            Column("What", 12, lambda file: say.kind_of(whole(file)), min_table_width=wide),
-            Column("Tokens", 7, lambda file: number(file.tokens), right=True),
-            Column("Files", 5, lambda file: number(len(whole(file).files)), right=True, min_table_width=wide),
-            Column("Size", 10, lambda file: format_size(whole(file).size), right=True),
-            Column("Used", 5, lambda file: say.age(whole(file).last_used, now()), right=True),
-            Column("Fate", 11, lambda file: say.fate(file, now()), min_table_width=wide),
-        ]
-        if self.shows_first_lines:
-            return [*columns, Column("First line", None, self._first_line_cell)]
-        return [*columns, Column("Name", None, self._name_cell, min_table_width=100)]
-
-    def _client_cell(self, file: CacheEntry) -> str | tuple[str, str]:
-        return (self._catalog and self._catalog.client(file.name)) or ("n/a", "muted")
-
-    def _first_line_cell(self, file: CacheEntry) -> str | tuple[str, str]:
-        line = self._first_lines.get(file.name, "…")
-        return (f"shared start: {line}", "muted") if self._conversation(file).is_shared else line
-
-    def _file_columns(self) -> list[Column[CacheEntry]]:
-        now, has_bars = self.session.clock, self.app.size.width >= 196
-        columns: list[Column[CacheEntry]] = [
-            Column("Name", _NAME_WIDTH if has_bars else None, self._name_cell),
-            Column("Role", 11, lambda file: (role_of(file), say.ROLES.get(role_of(file), ("plain",))[0])),
-            Column("Fate", 12, lambda file: say.fate(file, now())),
-            Column("Tokens", 7, lambda file: number(file.tokens), right=True),
-            Column("Size", 10, lambda file: format_size(file.size), right=True),
-            Column(
-                "Hits",
-                5,
-                lambda file: number(file.hits),
-                right=True,
-                min_table_width=90 if self.shape == "Tree" else 0,
-            ),
-            Column("Used", 5, lambda file: say.age(used_at(file), now()), right=True),
-            Column(
-                "Stored", 7, lambda file: say.age(file.created_at, now()), right=True, min_table_width=110
-            ),
-            Column("Reason", 12, lambda file: (say.reason(file), "muted"), min_table_width=100),
-        ]
-        if has_bars:
-            columns.insert(5, Column("", None, self._size_bar))
-        return columns
 
     @property
     def _arrow(self) -> str:
         return "↓" if is_descending(self.sort.heading) != self.sort.is_reversed else "↑"
-
-    def _size_bar(self, file: CacheEntry) -> tuple[str, str]:
-        share = file.size / max(self._catalog.largest if self._catalog else 0, 1)
-        return "■" * math.ceil(_SIZE_BAR * share), "muted"
-
-    def _name_cell(self, file: CacheEntry) -> tuple[str, str]:
-        name = file.name
-        is_marked = name == self.marked
-        shown = name[:SHORT_NAME] if file.valid else name
-        text = " ".join(filter(None, (self._branches.get(name), shown, "✓" if is_marked else None)))
-        return text, "accent" if is_marked else "plain" if file.counted else "muted"
 
     @on(SessionChanged)
     def show_session(self) -> None:
@@ -231,18 +144,10 @@ class CacheView(View):
     @on(SecondPassed)
     def tick(self) -> None:
         self.show_session()
-        top = self.table.scroll_offset.y
-        visible = self.table.rows[top : top + self.table.size.height]
-        times = [
-            [
-                column.cell(file)
-                for column in self.table.columns
-                if column.title.rstrip("↑↓") in _TIMED_COLUMNS
-            ]
-            for file in visible
-        ]
-        if times != self._times_drawn:
-            self._times_drawn = times
+        # A guard counts down in seconds, and an age changes only once a minute.
+        now = self.session.clock()
+        if (moment := now if self._catalog and self._catalog.guards else now // 60) != self._times_drawn:
+            self._times_drawn = moment
             self.table.refresh()
         self._draw()
 
@@ -260,8 +165,6 @@ class CacheView(View):
                     del known[name]
         except Failed as error:
             self._catalog, self._problem = None, error
-        files = len(self._catalog.files) if self._catalog else 0
-        self._refetch.longest_pause = min(files * _MOST_PAUSE_PER_FILE, LONGEST_PAUSE_SECONDS)
         if not (self._catalog and self.marked in self._catalog.files):
             self.marked = None
         self._draw_table()
@@ -273,12 +176,18 @@ class CacheView(View):
     def _draw_table(self) -> None:
         catalog, table = self._catalog, self.table
         names = catalog.names(self.sort.heading, self.sort.is_reversed, self.filter) if catalog else []
-        matched, self._branches = len(names), {}
+        matched, branches = len(names), dict[str, str]()
         if catalog and self.shape == "Tree":
-            names, self._branches = catalog.tree(names)
-        elif catalog and self.shape == "Conversations":
+            names, branches = catalog.tree(names)
+        columns = file_columns(self.session.clock, branches, self.marked)
+        if catalog and self.shape == "Conversations":
             names = catalog.conversation_ends(*self.sort, names)
-        table.columns = self._columns()
+            first = self._first_lines if self.shows_first_lines else None
+            columns = conversation_columns(catalog, self.session.clock, first)
+        table.columns = [
+            replace(column, title=column.title + self._arrow) if column.title == self.sort.heading else column
+            for column in columns
+        ]
         table.show([catalog.files[name] for name in names] if catalog else [], self._when_empty())
         table.border_title = words(self.shape)
         notes = (
@@ -302,12 +211,7 @@ class CacheView(View):
             # The status is never behind, but the listing of a large cache can be.
             live = session.status.cache if session.status and session.connected else None
             use = live if live and live.dir else catalog.listing
-            is_behind = self._refetch.is_behind and self._is_large
-            behind = " · changed since; ctrl+r reads it" if is_behind else ""
-            shown += [
-                gauge(use, self._summary.size.width),
-                say.contents(catalog, session.clock()) + words(behind, MUTED),
-            ]
+            shown += [gauge(use, self._summary.size.width), say.contents(catalog, session.clock())]
         if self._problem and session.connected and session.status and _is_first_start(session.status):
             shown.append(words("The cache appears once the server has started.", MUTED))
         elif self._problem:
@@ -317,31 +221,21 @@ class CacheView(View):
             shown.append(words("▲ No daemon, so this list is not live. `ds4ctl up` starts one.", WARN))
         self._summary.show(lines(*shown), resize=len(shown) != self._summary.size.height)
 
-    @property
-    def _is_large(self) -> bool:
-        """A small cache is read again within moments, so a note would only flicker."""
-        return bool(self._catalog and len(self._catalog.files) > 300)
-
     def _draw(self) -> None:
         self._draw_summary()
-        catalog, now = self._catalog, self.session.clock()
-        if self.has_class("roomy"):
-            roles = say.space_by_role(catalog, self._roles.size.width) if catalog else Content()
-            self._roles.show(roles, resize=True)
-            most = self._victims.size.height
-            self._victims.show(say.next_to_go(catalog, now, most) if catalog else Content())
+        self._roles.show(
+            say.space_by_role(self._catalog, self._roles.size.width) if self._catalog else Content()
+        )
         self._draw_file()
 
     @on(Table.Moved)
     def _draw_file(self) -> None:
         file, pane = self.table.current, self._file
-        if pane.border_title != (title := words(file.name if file else "File")).markup:
-            pane.border_title = title
+        pane.set_title(words(file.name if file else "File"))
         if not (file and self._catalog):
             pane.show(words("No file is selected.", MUTED))
             return
-        describe = say.details if self.has_class("roomy") else say.brief
-        pane.show(describe(file, self._catalog, self.session.clock()))
+        pane.show(say.details(file, self._catalog, self.session.clock()))
         if self.shows_first_lines:
             self._read_first_lines(Path(self._catalog.listing.dir))
 
@@ -366,7 +260,7 @@ class CacheView(View):
 
     @on(Table.HeadingClicked)
     def _sort_by_heading(self, event: Table.HeadingClicked) -> None:
-        heading = event.column.title.rstrip("↑↓") or "Size"
+        heading = event.column.title.rstrip("↑↓")
         if heading in self._orders:
             self.sort = Sort(heading, heading == self.sort.heading and not self.sort.is_reversed)
 
@@ -401,67 +295,22 @@ class CacheView(View):
         self.show_session()
 
     def action_keep(self) -> None:
-        if not (file := self.table.current):
-            return
-        if not (file.counted or file.kept):
-            self.warn("The server ignores this file, so it is not worth keeping.")
-            return
-        arguments = ["cache", "keep", "--release", file.name] if file.kept else ["cache", "keep", file.name]
-        self.dashboard.run_cli(arguments, on_end=lambda _: self.action_reload())
+        if file := self.table.current:
+            actions.keep(self, file, self.action_reload)
 
     def action_delete(self) -> None:
-        if not (file := self.table.current):
-            return
-        if file.kept:
-            self.warn("This checkpoint is kept. Release it first, with K.")
-        elif not can_prune_by_name(file):
-            self.warn("This is no checkpoint, or is still being written, so ds4ctl leaves it alone.")
-        else:
-            loss = f"Up to {number(file.tokens)} tokens may have to be prefilled again."
-            if file.role == "agent":
-                loss = "It is a session that ds4-agent saved, and nothing brings it back."
-            question = f"Delete {file.name[:SHORT_NAME]} ({role_of(file)}, {format_size(file.size)})?"
-            self.dashboard.run_cli(
-                ["cache", "prune", "--yes", file.name],
-                f"{question} {loss}" if file.valid else question,
-                on_end=lambda _: self.action_reload(),
-            )
-
-    def _selected_checkpoint(self) -> Path | None:
-        if not ((file := self.table.current) and self._catalog):
-            return None
-        if not file.valid:
-            self.warn("This is not a whole checkpoint, so it has no text.")
-            return None
-        if not os.path.lexists(path := Path(self._catalog.listing.dir, file.name)):
-            self.warn("This checkpoint has just left the cache.")
-            self.action_reload()
-            return None
-        return path
+        if file := self.table.current:
+            actions.delete(self, file, self.action_reload)
 
     def action_mark(self) -> None:
-        if path := self._selected_checkpoint():
-            self.marked = None if self.marked == path.name else path.name
-
-    def watch_marked(self) -> None:
-        self._draw_table()
+        if file := self.table.current:
+            self.marked = None if self.marked == file.name else file.name
+            self._draw_table()
 
     def action_prompt(self) -> None:
-        if path := self._selected_checkpoint():
-            self._open_text(f"Prompt of {path.name}", lambda: excerpt(path))
+        if (file := self.table.current) and self._catalog:
+            actions.show_prompt(self, Path(self._catalog.listing.dir, file.name))
 
     def action_diff(self) -> None:
-        if not ((path := self._selected_checkpoint()) and self._catalog):
-            return
-        if (marked := self.marked) and marked != path.name:
-            self._open_text("Where they part", lambda: difference(path.with_name(marked), path))
-        elif others := [file.name for file in self._catalog.neighbours(path.name)]:
-            self._open_text(
-                "Where it parts from its nearest neighbour",
-                lambda: difference(path, path.with_name(nearest(path, others))),
-            )
-        else:
-            self.warn("There is no other checkpoint to compare it with.")
-
-    def _open_text(self, title: str, read: Callable[[], Content]) -> None:
-        self.show_text(title, partial(asyncio.to_thread, read))
+        if (file := self.table.current) and self._catalog:
+            actions.show_diff(self, Path(self._catalog.listing.dir, file.name), self.marked)

@@ -6,11 +6,24 @@ from bisect import bisect_right
 from textual.content import Content
 
 from ds4ctl.api.cache import CacheEntry
+from ds4ctl.api.events import STORE_REASONS
 from ds4ctl.ds4 import kv
 from ds4ctl.ds4.payload import byte_split
 from ds4ctl.tui.views.cache.catalog import NEXT_VICTIMS, Catalog, role_of
 from ds4ctl.tui.views.cache.conversations import Conversation, used_at
-from ds4ctl.tui.wording import ACCENT, COLOURS, GOOD, MUTED, SHORT_NAME, WARN, facts, fields, lines, words
+from ds4ctl.tui.wording import (
+    ACCENT,
+    COLOURS,
+    GOOD,
+    MUTED,
+    SHORT_NAME,
+    WARN,
+    age,
+    facts,
+    fields,
+    lines,
+    words,
+)
 from ds4ctl.units import KIB, MIB, counted, format_share, format_size
 
 # The tone and the meaning of each role.
@@ -25,21 +38,7 @@ ROLES = {
     "ignored": ("warn", "the server never counts or removes it"),
     "unknown": ("muted", "its text could not be read"),
 }
-_REASONS = {
-    "cold": "at its start",
-    "continued": "on the way",
-    "evict": "left memory",
-    "shutdown": "at shutdown",
-}
 _PATTERNS = (("█", ACCENT), ("▓", GOOD), ("▒", WARN), ("░", MUTED))
-
-
-def age(then: float | None, now: float) -> str:
-    """The age is coarse, so that an idle screen is rarely drawn."""
-    if not then:
-        return "n/a"
-    units = ((86400, "d"), (3600, "h"), (60, "m"))
-    return next((f"{int((now - then) // size)}{unit}" for size, unit in units if now - then >= size), "<1m")
 
 
 def _size(size: int) -> str:
@@ -104,7 +103,7 @@ def _role(file: CacheEntry) -> Content:
 
 def reason(file: CacheEntry) -> str:
     """The server's own word `evict` would read as a fate."""
-    return _REASONS.get(file.reason or "", file.reason or "n/a")
+    return STORE_REASONS.get(file.reason or "", file.reason or "n/a")
 
 
 def kind_of(conversation: Conversation) -> tuple[str, str]:
@@ -112,21 +111,6 @@ def kind_of(conversation: Conversation) -> tuple[str, str]:
     if conversation.is_shared:
         return "shared start", "accent"
     return {"live": ("in memory", "good"), "tip": ("on disk", "plain")}.get(role, (role, "muted"))
-
-
-def brief(file: CacheEntry, catalog: Catalog, now: float) -> Content:
-    """Three lines, for a small screen."""
-    if not file.valid:
-        return lines(_role(file), words(f"{file.problem}, {_size(file.size)}"))
-    whole = catalog.conversations[file.name]
-    stored = f"stored {age(file.created_at, now)} ago ({reason(file)})"
-    return lines(
-        _role(file),
-        words(facts(_size(file.size), stored, counted(file.hits or 0, "hit"))),
-        words(
-            f"its conversation has {counted(len(whole.files), 'checkpoint')}, of {_size(whole.size)}", MUTED
-        ),
-    )
 
 
 def details(file: CacheEntry, catalog: Catalog, now: float) -> Content:
@@ -148,7 +132,7 @@ def details(file: CacheEntry, catalog: Catalog, now: float) -> Content:
         )
         rows += [(label, words(value)) for label, value in pairs]
     rows.append(("Size", words(_size(file.size))))
-    return lines(_role(file), words(""), fields(rows))
+    return lines(_role(file), fields(rows))
 
 
 def bytes_by_kind(file: CacheEntry, width: int) -> Content:
@@ -172,16 +156,3 @@ def space_by_role(catalog: Catalog, width: int) -> Content:
             for role, size in catalog.sizes.most_common()
         )
     )
-
-
-def next_to_go(catalog: Catalog, now: float, most: int) -> Content:
-    def guard_or_age(file: CacheEntry) -> str:
-        return fate(file, now)[0] if _guard_left(file, now) else f"{age(used_at(file), now)} ago"
-
-    rows = (
-        words(f"{file.victim_rank:>2} ", MUTED)
-        + words(f"{file.name[:SHORT_NAME]}  {role_of(file):<11}{format_size(file.size):>11}")
-        + words(f"  {guard_or_age(file)}", MUTED)
-        for file in catalog.victims[:most]
-    )
-    return lines(*rows) if catalog.victims else words("Nothing can be evicted.", MUTED)

@@ -8,67 +8,37 @@ from textual import on, work
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 from textual.containers import Container
-from textual.reactive import var
-from textual.worker import Worker
 
 from ds4ctl.fleet.node_status import NodeStatus, differing_pins
 from ds4ctl.fleet.peers import LOCAL
 from ds4ctl.fleet.poll import ask_node, pending_status
 from ds4ctl.fleet.remote import NodeFailed
 from ds4ctl.tui.session import Session
-from ds4ctl.tui.view import SessionChanged, View
+from ds4ctl.tui.view import SessionChanged
+from ds4ctl.tui.views.command_view import CommandView
 from ds4ctl.tui.views.fleet import wording as say
-from ds4ctl.tui.widgets.command_output import CommandOutput
 from ds4ctl.tui.widgets.dialogs import Details
 from ds4ctl.tui.widgets.panels import Lines, Prose
 from ds4ctl.tui.widgets.table import Column, Table
-from ds4ctl.tui.wording import ACCENT, RESTART_COST, WARN, facts, fields, words
+from ds4ctl.tui.wording import WARN, facts, fields, words
 from ds4ctl.units import counted
 
 _ASK_EVERY_SECONDS = 5
 
 
-class FleetView(View):
+class FleetView(CommandView):
     NAME = "Fleet"
     LAYOUTS: ClassVar = {"roomy": (160, 0)}
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("u", "update", "Update all", tooltip="ds4ctl fleet update", id="fleet.update"),
         Binding("x", "cancel", "Cancel", tooltip="Ctrl-C to the running update", id="fleet.cancel"),
-        # These replace the dashboard's keys for the server, and act on the selected node.
-        Binding(
-            "U",
-            "start",
-            "Start the selected node",
-            show=False,
-            tooltip="ds4ctl --node NAME up",
-            id="fleet.start",
-        ),
-        Binding(
-            "S",
-            "stop",
-            "Stop the selected node",
-            show=False,
-            tooltip="ds4ctl --node NAME stop",
-            id="fleet.stop",
-        ),
-        Binding(
-            "R",
-            "restart",
-            "Restart the selected node",
-            show=False,
-            tooltip="ds4ctl --node NAME restart",
-            id="fleet.restart",
-        ),
     ]
     FILTER_HINT = "name, state, pin or finding"
-    CHANGING_ACTIONS = frozenset({"update", "start", "stop", "restart"})
-
-    is_updating = var(False, init=False, bindings=True)
+    CHANGING_ACTIONS = frozenset({"update"})
 
     def __init__(self, session: Session) -> None:
         super().__init__(session)
         self._others = {name: pending_status(name, settings) for name, settings in session.nodes.items()}
-        self._update: Worker[None] | None = None
         self._usual_pin: str | None = None
         columns: list[Column[NodeStatus]] = [
             Column("Node", min(max(map(len, [LOCAL, *self._others])), 16), lambda node: node.name),
@@ -83,19 +53,17 @@ class FleetView(View):
         self._pins = Prose(id="fleet-pins")
         self._node = Prose(id="fleet-node", classes="panel")
         self._groups = Lines("vLLM group coverage", id="fleet-groups", classes="panel")
-        self.output = CommandOutput()
 
     def compose(self) -> ComposeResult:
-        self.nodes.border_title, self.output.border_title = "Nodes", "Update"
+        self.nodes.border_title = "Nodes"
         yield self.nodes
         yield self._pins
         yield Container(self._node, self._groups, id="fleet-lower")
         yield self.output
 
-    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool | None:
-        if action == "cancel":
-            return self.is_updating
-        return not (action == "update" and self.is_updating) and super().check_action(action, parameters)
+    @property
+    def selected_node(self) -> str | None:
+        return self.nodes.current.name if self.nodes.current else None
 
     def watch_is_current(self, is_current: bool) -> None:
         if is_current:
@@ -160,7 +128,7 @@ class FleetView(View):
 
     @on(Table.Moved, "#fleet-nodes")
     def _cursor_moved(self) -> None:
-        if not self.is_updating:
+        if not self.is_running_command:
             self.remove_class("busy")
         self._draw_node()
 
@@ -169,42 +137,6 @@ class FleetView(View):
         if node := self.nodes.current:
             self.app.push_screen(Details(node.name, fields(self._details(node))))
 
-    def _run_on_selected_node(self, command: str, question: str | None = None) -> None:
-        node = self.nodes.current
-        if not node or node.kind != "ds4":
-            self.notify("Select a ds4 node first.")
-            return
-        self.dashboard.run_cli(
-            ["--node", node.name, command], question and f"{question} {node.name}? {RESTART_COST}"
-        )
-
-    def action_start(self) -> None:
-        self._run_on_selected_node("up")
-
-    def action_stop(self) -> None:
-        self._run_on_selected_node("stop", "Stop the server on")
-
-    def action_restart(self) -> None:
-        self._run_on_selected_node("restart", "Restart the server on")
-
     def action_update(self) -> None:
-        def on_line(line: str) -> None:
-            self.is_updating = True
-            self.output.add(line)
-
-        def ended(code: int) -> None:
-            self.output.add(*(("✖ Stopped.", "bad") if code else ("✓ Done.", "good")))
-            self.is_updating = False
-
         question = "Move every ds4 node to the newest commit, one at a time? Each restarts once it is idle."
-        self._update = self.dashboard.run_cli(["fleet", "update"], question, on_line, ended)
-
-    def action_cancel(self) -> None:
-        if self._update:
-            self._update.cancel()
-            self.output.add("■ Cancelled. A node that had already stopped for it goes on to switch.", "warn")
-            self.is_updating = False
-
-    def watch_is_updating(self, running: bool) -> None:
-        self.add_class("busy")
-        self.output.border_subtitle = words("▸ running · x cancels", ACCENT) if running else "↑ ↓ closes"
+        self.run_after_asking(["fleet", "update"], question)

@@ -9,6 +9,7 @@ from textual.content import Content
 from ds4ctl.api.events import Event, RequestEvent
 from ds4ctl.api.findings import Finding
 from ds4ctl.ledger.speeds import prefill_speed_of
+from ds4ctl.tui.terms import FINDINGS
 from ds4ctl.tui.views.ledger.request_rows import (
     ORDINARY_CAUSES,
     OpenRequest,
@@ -17,7 +18,7 @@ from ds4ctl.tui.views.ledger.request_rows import (
     is_slow,
     remark,
 )
-from ds4ctl.tui.wording import ACCENT, BAD, MUTED, WARN, fields, lines, number, remedy_on_screen, words
+from ds4ctl.tui.wording import ACCENT, BAD, WARN, fields, lines, number, remedy_on_screen, words
 from ds4ctl.units import counted, format_duration, format_share, format_size
 
 _OUTCOMES = {
@@ -101,7 +102,7 @@ def _cause_lines(request: RequestEvent, findings: list[Finding]) -> list[Content
         if finding := next((finding for finding in findings if finding.id == cause), None):
             shown += [words(finding.summary), _GAP, words("→ ", ACCENT) + words(remedy_on_screen(finding))]
         else:
-            shown.append(words("No finding is open for this. Try `ds4ctl doctor`.", MUTED))
+            shown.append(words(f"{FINDINGS.get(cause, '')} No finding is open for this now.".strip()))
     elif is_slow(request):
         shown += [_GAP, words("◆ A long prefill, with no cause on record.")]
     return shown

@@ -292,5 +292,4 @@ class LedgerView(View, Generic[Row]):
     @on(Table.Chosen)
     def _open_details(self) -> None:
         if row := self.table.current:
-            title = self.session.titled(row.kind.capitalize())
-            self.app.push_screen(Details(title, self._explain(row), self.diff_of(row)))
+            self.app.push_screen(Details(row.kind.capitalize(), self._explain(row), self.diff_of(row)))

@@ -10,7 +10,6 @@ from typing import ClassVar
 from textual import work
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
-from textual.reactive import var
 
 from ds4ctl.text import one_line
 from ds4ctl.tui.session import Session
@@ -53,16 +52,12 @@ class LogView(View):
         ),
     ]
 
-    paused = var(False, init=False)
-    hides_progress = var(False, init=False)
-    only_matches = var(False, init=False)
-
     def __init__(self, session: Session) -> None:
         super().__init__(session)
         self.pane, self._scrollback = LogPane(), Scrollback()
         self._reader = LogReader(session.feed.logs)
         self._became_current = asyncio.Event()
-        self._has_read = False
+        self._has_read = self.paused = self.hides_progress = self.only_matches = False
         self._matches: list[Line] = []
         self._problem = ""
         self._labels: object = None
@@ -163,14 +158,10 @@ class LogView(View):
 
     def action_hide_progress(self) -> None:
         self.hides_progress = not self.hides_progress
-
-    def watch_hides_progress(self) -> None:
         self._select_all_lines()
 
     def action_only_matches(self) -> None:
         self.only_matches = not self.only_matches
-
-    def watch_only_matches(self) -> None:
         self._select_all_lines()
 
     def _draw_labels(self) -> None:

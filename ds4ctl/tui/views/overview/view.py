@@ -17,13 +17,15 @@ from ds4ctl.errors import Failed
 from ds4ctl.ledger.timeline import Timeline
 from ds4ctl.tui.session import Session
 from ds4ctl.tui.view import SecondPassed, SessionChanged, View
+from ds4ctl.tui.views.ledger.window import id_of
 from ds4ctl.tui.views.overview import actions
 from ds4ctl.tui.views.overview import wording as say
 from ds4ctl.tui.views.overview.charts import CacheChart, HitChart, MemoryChart, SpeedChart, TokenChart
 from ds4ctl.tui.views.overview.plot import short_duration
 from ds4ctl.tui.widgets.dialogs import Details
-from ds4ctl.tui.widgets.event_rows import EventList
+from ds4ctl.tui.widgets.event_rows import event_columns
 from ds4ctl.tui.widgets.panels import Lines, Prose, Scroller, Tile
+from ds4ctl.tui.widgets.table import Table
 from ds4ctl.tui.wording import (
     GOOD,
     Figure,
@@ -47,8 +49,6 @@ class OverviewView(View):
     LAYOUTS: ClassVar = {"two-across": (120, 0), "events": (0, 28), "two-down": (0, 44)}
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("r", "next_range", "Range", tooltip="From 5 minutes to 7 days", id="overview.next_range"),
-        Binding("plus,equals_sign", "zoom(-1)", "Shorter range", show=False, id="overview.shorter_range"),
-        Binding("minus", "zoom(1)", "Longer range", show=False, id="overview.longer_range"),
         Binding(
             "c",
             "next_chart",
@@ -90,11 +90,12 @@ class OverviewView(View):
         self._events_drawn_from: object = None
         self._server = Lines("Server", id="server", classes="panel")
         self._machine = Lines("Machine", id="machine", classes="panel")
-        self._tiles = {name: Tile(title, name) for name, title in say.TILES.items()}
+        self._tiles = {name: Tile(title, id=name, classes="panel") for name, title in say.TILES.items()}
         self._charts = (CacheChart(), MemoryChart(), TokenChart(), HitChart(), SpeedChart())
         self._notices = Prose()
         self._attention = Scroller(self._notices, id="attention", classes="panel")
-        self._events = EventList(session.clock)
+        self._events = Table(event_columns(session.clock), id_of, follows_top=True)
+        self._events.border_title = "Events"
         self._choose_charts()
         # These set classes, which after mounting would restyle every widget of the view.
         self._show_notices()
@@ -160,9 +161,6 @@ class OverviewView(View):
     def action_next_range(self) -> None:
         self.span = self._spans[(self._spans.index(self.span) + 1) % len(self._spans)]
 
-    def action_zoom(self, step: int) -> None:
-        self.span = self._spans[min(max(self._spans.index(self.span) + step, 0), len(self._spans) - 1)]
-
     def watch_span(self) -> None:
         self._load_if_stale()
 
@@ -176,13 +174,9 @@ class OverviewView(View):
         self.set_class(bool(session.outage), "stale")
         self._show_server()
         self._show_notices()
-        if session.outage or not session.status:
-            self._events.set_empty_hint("Events appear here once the daemon answers.")
-        else:
-            self._events.set_empty_hint(no_events_hint(session.status))
-        if self._events_version != self._events_drawn_from:
+        if session.status and self._events_version != self._events_drawn_from:
             self._events_drawn_from = self._events_version
-            self._events.show(session.events)
+            self._events.show(list(reversed(session.events)), no_events_hint(session.status))
         # After their first drawing, the charts and tiles wait for the tick, so heavy traffic costs no more.
         if self._loaded_for is None or self._tiles_drawn_from is None:
             self.tick()
@@ -262,7 +256,9 @@ class OverviewView(View):
             for name, figure in say.figures(status, self._timeline, recent).items():
                 # Without a history, zeros would pass for measurements.
                 is_known = not self._why_no_history or status.totals is None
-                self._tiles[name].show(figure if is_known else Figure("n/a", ""), short_duration(self.span))
+                self._tiles[name].show_figure(
+                    figure if is_known else Figure("n/a", ""), short_duration(self.span)
+                )
 
     def _show_server(self) -> None:
         status, now = self.session.status, self.session.clock()
@@ -273,7 +269,7 @@ class OverviewView(View):
             width, usual = self._server.size.width, self._timeline.prefill_speed
             is_tall = self.has_class("events") or self.has_class("two-across")
             self._server.show(say.server_lines(status, now, width, usual, self.session.events, is_tall))
-            self._server.set_title(say.server_title(status, width))
+            self._server.set_title(say.server_title(status))
         else:
             self._server.show(state_word("connecting"))
         if self.has_class("two-across"):

@@ -11,7 +11,7 @@ from textual.geometry import Size
 from ds4ctl.api.events import GOOD_OUTCOMES, Event, ProxiedEvent, RequestEvent
 from ds4ctl.api.findings import Finding
 from ds4ctl.api.host import Gpu, HostReading
-from ds4ctl.api.status import RunningRequest, Status, model_label, product_name
+from ds4ctl.api.status import RunningRequest, Status, product_name
 from ds4ctl.ledger.speeds import LEAST_PREFILLED
 from ds4ctl.ledger.timeline import Bucket, Timeline
 from ds4ctl.tui.feeds.feed import Outage
@@ -24,6 +24,7 @@ from ds4ctl.tui.wording import (
     WARN,
     Figure,
     abbreviated,
+    age,
     facts,
     lines,
     needing_attention,
@@ -48,14 +49,6 @@ TILES = {
 _SOURCES = {"live": "from memory", "disk": "from disk"}
 _NEARLY_FULL = 0.95
 _CONTEXT_NEARLY_FULL, _CONTEXT_FULL = 0.9, 0.99
-_TITLE_MARGIN = 4
-
-
-def _age(seconds: float) -> str:
-    """Past the first minute the age changes once a minute, so that an idle screen is rarely drawn."""
-    if seconds < 60:
-        return f"{max(int(seconds), 0)}s"
-    return f"{int(seconds // 60)}m" if seconds < 3600 else format_duration(seconds)
 
 
 def _bar(share: float, width: int, colour: str) -> Content:
@@ -63,14 +56,12 @@ def _bar(share: float, width: int, colour: str) -> Content:
     return words("■" * filled, colour) + words("·" * (width - filled), MUTED)
 
 
-def server_title(status: Status, width: int) -> Content:
-    """A long file name is cut, so that the preset after it stays in sight."""
-    server = status.server
-    if not server.model:
-        return words("Server")
-    room = max(width - _TITLE_MARGIN - len(model_label("Model: ", server.preset)), 10)
-    name = words(server.model.name.removesuffix(".gguf")).truncate(room, ellipsis=True)
-    return words(model_label(f"Model: {name.plain}", server.preset))
+def server_title(status: Status) -> Content:
+    """The preset comes first, since a long file name is cut at the end of the border."""
+    model, preset = status.server.model, status.server.preset
+    return words(
+        facts(preset and f"Preset {preset}", model.name.removesuffix(".gguf")) if model else "Server"
+    )
 
 
 def server_lines(
@@ -84,17 +75,17 @@ def server_lines(
     server = status.server
     head = state_word(server.state)
     if server.since is not None:
-        head += words(f" for {_age(now - server.since)}")
+        head += words(f" for {age(server.since, now)}")
     restarts = server.restarts and counted(server.restarts, "restart")
     head += words(f"  {server.url}" if server.url else "")
     shown = [
-        head if has_fourth_line else head + words("  ") + _pin(status, width - head.cell_length - 2),
+        head if has_fourth_line else head + words("  ") + _pin(status),
         _context_line(status) + words(f" · {restarts}" if restarts else "", MUTED),
         _activity_line(status, now, width, usual_speed) or _idle_line(status, events),
     ]
     if has_fourth_line:
         process = words(facts(server.backend, server.pid and f"pid {server.pid}"), MUTED)
-        shown.append(words(" · ", MUTED).join(filter(None, (_pin(status, width), process))))
+        shown.append(words(" · ", MUTED).join(filter(None, (_pin(status), process))))
     return lines(*shown)
 
 
@@ -157,25 +148,16 @@ def _idle_line(status: Status, events: Sequence[Event]) -> Content:
     return words("idle; last request: ", MUTED) + words(speeds)
 
 
-def _pin(status: Status, width: int) -> Content:
-    """Names give way first, so that a patch, an edit or another commit stays in sight."""
+def _pin(status: Status) -> Content:
     pin, server = status.pin, status.server
     if pin is None:
         return words(facts("not run by ds4ctl", server.reason), MUTED)
-    text = words(f"{pin.mode} ", MUTED) + words(
-        short_commit(pin.commit) if pin.commit else "none yet", "bold"
-    )
     if pin.mode == "packaged":
-        text = words("packaged server", MUTED)
-    named = on_top(pin.patches, pin.edits)
-    brief = "+ 1 patch" if len(pin.patches) == 1 and not pin.edits else named
-    runs = "" if server.commit in (None, pin.commit) else f" ▲ runs {short_commit(server.commit)}"
-    for origin, extra in ((pin.pinned_by, named), (None, named), (None, brief)):
-        shown = text + words(f" from {origin}" if origin else "", MUTED)
-        shown += words(f" {extra}" if extra else "", WARN if pin.edits else MUTED) + words(runs, WARN)
-        if shown.cell_length <= width:
-            break
-    return shown
+        return words("packaged server", MUTED)
+    text = words(f"{pin.mode} ", MUTED) + words(short_commit(pin.commit), "bold")
+    if server.commit not in (None, pin.commit):
+        text += words(f" ▲ runs {short_commit(server.commit)}", WARN)
+    return text + words(f" {on_top(pin.patches, pin.edits)}".rstrip(), WARN if pin.edits else MUTED)
 
 
 def _activity_line(status: Status, now: float, width: int, usual_speed: float | None) -> Content:
@@ -199,19 +181,19 @@ def _activity_line(status: Status, now: float, width: int, usual_speed: float | 
         len(requests) > 1 and f"{len(requests) - 1} more",
         source,
     )
-    age = f"{_age(now - request.started_at)} so far"
+    so_far = f"{format_duration(now - request.started_at)} so far"
     if request.phase != "prefill":
         made = request.output_tokens and f" {counted(request.output_tokens, 'token')}"
         rate = request.decode_speed and speed(request.decode_speed)
         head = words(f"▸ generating{made or ''}", ACCENT)
-        return head + words(f" · {facts(rate, *rest, age, activity)}", MUTED)
+        return head + words(f" · {facts(rate, *rest, so_far, activity)}", MUTED)
     new, done = prompt - cached, request.prefilled_tokens
     rate = new >= LEAST_PREFILLED and request.prefill_speed and speed(request.prefill_speed)
     return (
         words("▸ prefill ", ACCENT)
         + _bar(done / new if new else 1, max(min(width - 70, 40), 8), ACCENT)
         + words(f" {done:,} of {new:,} · ")
-        + words(_eta(request, now, usual_speed) or age, "bold")
+        + words(_eta(request, now, usual_speed) or so_far, "bold")
         + words(f" · {facts(rate, *rest, activity)}", MUTED)
     )
 
