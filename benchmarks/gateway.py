@@ -1,10 +1,11 @@
 """The gateway against round-robin and hashing, and what scoring costs.
 
-python benchmarks/gateway.py [WORKLOADS_FOLDER] [--requests N] [--budget SIZE]
+python benchmarks/gateway.py [WORKLOADS_FOLDER] [--requests N|--whole] [--budget SIZE]
 
 The replay sends the `team` workload, one request at a time and without its pauses, through real HAProxy to
 three simulated nodes with 32 GiB each under the governor. The same bytes go to two more such fleets, behind
-`balance roundrobin` and a hash of the conversation's id.
+`balance roundrobin` and a hash of the conversation's id. By default only the workload's start is replayed.
+The lead over hashing is too small to show in so few requests, so only `--whole` judges it.
 
 The cost is the time of a 400 KB request through the printed config, less the median without the hook.
 `--requests 0` measures only that.
@@ -42,7 +43,8 @@ BALANCES = {"ds4ctl": None, "round-robin": "roundrobin", "hashing": "hdr(X-Conve
 MOST_OF_ROUND_ROBIN = 0.6
 # Half of an even share.
 LEAST_SHARE = 1 / 6
-PROBE_BYTES, PROBES = 400_000, 400
+PROBE_BYTES, PROBES = 400_000, 60
+FIRST_REQUESTS = 400
 # The governor works between stores, so neither a prefill nor the gap after it may be instant.
 PREFILL_TPS, PAUSE_SECONDS = 1_000_000, 0.01
 
@@ -101,7 +103,7 @@ def replay(turns: list[WorkloadRequest], urls: list[str]) -> None:
                 print(f"{number} of {len(turns)}", file=sys.stderr, flush=True)
 
 
-def compare(folder: Path, turns: list[WorkloadRequest], budget: str) -> bool:
+def compare(folder: Path, turns: list[WorkloadRequest], budget: str, is_whole: bool) -> bool:
     print(f"{len(turns):,} requests of {WORKLOAD}, on three simulated nodes with {budget} each", flush=True)
     prefilled, shares = {}, {}
     with ExitStack() as stack:
@@ -118,16 +120,21 @@ def compare(folder: Path, turns: list[WorkloadRequest], budget: str) -> bool:
         prefilled["ds4ctl"] / prefilled[name] for name in ("round-robin", "hashing")
     )
     least = min(shares["ds4ctl"])
-    targets = [
-        (
+    met = [
+        verdict(
             f"at most {MOST_OF_ROUND_ROBIN} of round-robin",
-            of_round_robin,
+            f"{of_round_robin:.3f}",
             of_round_robin <= MOST_OF_ROUND_ROBIN,
         ),
-        ("no more than hashing", of_hashing, of_hashing <= 1),
-        (f"each node has at least {LEAST_SHARE:.2f} of the requests", least, least >= LEAST_SHARE),
+        verdict(
+            f"each node has at least {LEAST_SHARE:.2f} of the requests", f"{least:.3f}", least >= LEAST_SHARE
+        ),
     ]
-    return min(verdict(target, f"{figure:.3f}", is_met) for target, figure, is_met in targets)
+    if is_whole:
+        met.append(verdict("no more than hashing", f"{of_hashing:.3f}", of_hashing <= 1))
+    else:
+        report("share of hashing's tokens, which only --whole judges", f"{of_hashing:.3f}")
+    return all(met)
 
 
 class Sink(BaseHTTPRequestHandler):
@@ -229,7 +236,10 @@ def latency(folder: Path) -> None:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", nargs="?", type=Path, default=FOLDER)
-    parser.add_argument("--requests", type=int, help="only the first N; 0 measures only the latency")
+    parser.add_argument(
+        "--requests", type=int, default=FIRST_REQUESTS, help="the first N; 0 measures only the cost"
+    )
+    parser.add_argument("--whole", action="store_true", help="replay every request")
     parser.add_argument("--budget", default="32GiB", help="of each node's cache; the files are sparse")
     arguments = parser.parse_args()
     if not HAPROXY:
@@ -245,8 +255,8 @@ def main() -> int:
             )
         elif arguments.requests != 0:
             with path.open() as lines:
-                turns = read_workload(lines, path.name)[: arguments.requests]
-            passed &= compare(Path(folder), turns, arguments.budget)
+                turns = read_workload(lines, path.name)[: None if arguments.whole else arguments.requests]
+            passed &= compare(Path(folder), turns, arguments.budget, arguments.whole)
     return not passed
 
 

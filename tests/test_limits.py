@@ -48,7 +48,7 @@ def test_the_table_matches_the_constants():
         "Model header": [gguf.MAX_READ_BYTES, gguf.MAX_ENTRIES],
         "Model metadata": [gguf.MAX_ITEMS, gguf.MAX_NESTING],
         "Request body, exactly counted text, or pipe": [rawjson.MAX_BYTES],
-        "Request JSON": [rawjson.MAX_VALUES, rawjson.MAX_NESTING, rawjson.MAX_ENTRIES],
+        "Request JSON": [rawjson.MOST_PUNCTUATION, rawjson.MAX_ENTRIES],
         "Workload": [workload.LONGEST_REQUEST_LINE, workload.MOST_TOKENS],
         "vLLM frame": [wire.MAX_FRAME],
         "vLLM batch": [wire.MAX_ITEMS, wire.MAX_TOKENS],

@@ -12,11 +12,10 @@ from ds4ctl.config.load import load_config
 from ds4ctl.errors import BadInput
 from ds4ctl.files import write_atomically
 from ds4ctl.prompt import source
-from ds4ctl.prompt.rawjson import MAX_BYTES
 from ds4ctl.queries.ranking import ask_nodes, own_report, rank_nodes, stream_reports
-from ds4ctl.routing.gateway import Address, choose_servers, hook, render_config, scorer_address
-from ds4ctl.routing.node_report import encode_delta
-from ds4ctl.units import MIB
+from ds4ctl.routing.gateway import choose_servers, hook, render_config, scorer_address
+from ds4ctl.routing.node_report import encode_report
+from ds4ctl.server.addresses import Address
 
 
 @click.command()
@@ -35,9 +34,7 @@ def route(request: str, as_json: bool) -> None:
     home = current_home()
     config = load_config(home.config)
     with source.opened(request) as text:
-        if len(text) > MAX_BYTES:
-            raise BadInput(f"{request} is over {MAX_BYTES // MIB} MiB, which is the server's limit.")
-        body = source.as_sent(text[:])
+        body = source.as_sent(source.whole(text))
     ranks = rank_nodes(home, config, body)
     if as_json:
         print_json(ranks)
@@ -73,7 +70,7 @@ def warmth(follow: bool) -> None:
     if follow:
         stream_reports(home, send)
     else:
-        send(encode_delta(None, own_report(home)))
+        send(encode_report(own_report(home)))
 
 
 @click.command()

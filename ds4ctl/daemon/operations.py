@@ -32,7 +32,7 @@ from ds4ctl.daemon.tasks import BlockingCalls
 from ds4ctl.daemon.updates.updater import Updater
 from ds4ctl.errors import Failed
 from ds4ctl.host.macos import disk_access_hint
-from ds4ctl.routing.node_report import encode_delta
+from ds4ctl.routing.node_report import encode_report
 from ds4ctl.server.launch import configured_flags
 from ds4ctl.server.preflight import access_refusal
 from ds4ctl.units import format_duration
@@ -217,12 +217,10 @@ class Operations:
 
     async def warmth(self, send: Callable[[object], Awaitable[None]], once: bool = False) -> object:
         """Push what a router needs to know of this node, as it changes."""
-        last_sent = None
         async for report in reports(self._node, self._monitor.health):
             if once:
-                return encode_delta(None, report)
-            await send(encode_delta(last_sent, report))
-            last_sent = report
+                return encode_report(report)
+            await send(encode_report(report))
         return None
 
     async def profile(self, seconds: float) -> DaemonProfile:

@@ -46,17 +46,11 @@ class Rollout:
             step.outcome = "interrupted"
             try:
                 result = await run_json(step.peer, args, UpdateResult, report)
-                self.commit = step.pin = self._checked_commit(result)
             except NodeFailed as error:
                 step.outcome, step.error = "failed", error
                 return
+            self.commit = step.pin = result.commit
             step.outcome = "serving" if result.serving else "built"
-
-    def _checked_commit(self, result: UpdateResult) -> str:
-        commit = result.commit
-        if commit is None or self.commit not in (None, commit):
-            raise NodeFailed("failed", f"It reports the commit {commit}, which was not asked for.")
-        return commit
 
     async def find_other_pins(self, seconds: float) -> None:
         """Ask the nodes that did not move for their pins. `pin` answers without a daemon too."""

@@ -1,52 +1,46 @@
 """The prompts inside a cache directory's checkpoints. The server may delete any of them at any moment."""
 
 import os
-from bisect import bisect_left
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
 from ds4ctl.ds4 import kv
+from ds4ctl.errors import BadInput
+from ds4ctl.prompt.divergence.compare import common_length
 from ds4ctl.prompt.matching import Checkpoint
-from ds4ctl.prompt.template import USER, Template, from_prompts
-from ds4ctl.units import KIB, MIB
-
-_BLOCK = 32 * KIB
-_LONGEST_OPENING = 2 * MIB
+from ds4ctl.prompt.template import Template, from_prompts
 
 
-def read_template(directory: Path, newest_first: Iterable[Checkpoint]) -> Template:
-    return from_prompts((_opening(directory, c.name), c.ctx_size) for c in newest_first if c.in_format)
+def checkpoint_text(path: Path) -> bytes:
+    try:
+        with kv.opened(os.path.realpath(path)) as descriptor:
+            # The file is judged by its content, so that a copy under any name can be read.
+            size = os.fstat(descriptor).st_size
+            problem, header = kv.parse_header(os.pread(descriptor, 64, 0), size)
+            if header and header.version == 2:
+                problem, header = kv.inspect(str(path.parent), path.name, os.fstat(descriptor))[-2:]
+            if not header or size < header.payload_offset:
+                raise BadInput(
+                    f"{path} holds no whole prompt ({problem}).", "`ds4ctl cache ls` lists the checkpoints."
+                )
+            return b"".join(kv.text_blocks(descriptor, header))
+    except OSError as error:
+        raise BadInput(f"Cannot read {path}: {error.strerror}.", "Name a checkpoint file.") from error
+    except ValueError as error:
+        raise BadInput(f"Cannot read the text of {path}: {error}.") from error
 
 
 def read_text(directory: Path, name: str) -> bytes:
-    return b"".join(_blocks(directory, name))
+    """Empty if the file has gone or is damaged."""
+    with suppress(BadInput):
+        return checkpoint_text(directory / name)
+    return b""
+
+
+def read_template(directory: Path, newest_first: Iterable[Checkpoint]) -> Template:
+    return from_prompts((read_text(directory, c.name), c.ctx_size) for c in newest_first if c.in_format)
 
 
 def shared_bytes(directory: Path, name: str, text: bytes) -> int:
-    """How far the stored prompt and the text agree. Reading stops where they part."""
-    at = 0
-    for block in _blocks(directory, name):
-        if not text.startswith(block, at):
-            return at + bisect_left(
-                range(len(block)), True, key=lambda n: not text.startswith(block[: n + 1], at)
-            )
-        at += len(block)
-    return at
-
-
-def _opening(directory: Path, name: str) -> bytes:
-    """The text up to about the first user message. All fixed text comes before that message."""
-    text = b""
-    for block in _blocks(directory, name):
-        text += block
-        if USER.encode() in block or len(text) >= _LONGEST_OPENING:
-            break
-    return text
-
-
-def _blocks(directory: Path, name: str) -> Iterator[bytes]:
-    with suppress(OSError, ValueError):
-        if header := kv.inspect(str(directory), name, os.lstat(directory / name)).header:
-            with kv.opened(directory / name) as descriptor:
-                yield from kv.text_blocks(descriptor, header, _BLOCK)
+    return common_length(read_text(directory, name), text)

@@ -18,14 +18,14 @@ _USUAL_TOKEN_BYTES = 6
 def estimate(text: Text, tokenizer: Tokenizer) -> int:
     """One window from each of 128 equal stretches, since a text's middle may be unlike its ends."""
     if len(text) <= SAMPLE_BYTES:
-        return len(tokenizer.encode(text[:]))
+        return tokenizer.count(text[:])
     # Even spacing could fall in step with a text that repeats. The seed makes the figure repeatable.
     chance, stride = random.Random(0), len(text) / _WINDOWS
     tokens = sampled = 0.0
     for number in range(_WINDOWS):
         start = int(number * stride + chance.random() * (stride - _WINDOW_BYTES))
         window = text[character_start(text, start, 1) : character_start(text, start + _WINDOW_BYTES, -1)]
-        tokens += len(tokenizer.encode(window)) - _EDGE_TOKENS
+        tokens += tokenizer.count(window) - _EDGE_TOKENS
         sampled += len(window)
     return round(tokens * len(text) / sampled) if sampled else 0
 
@@ -45,9 +45,9 @@ def trim(text: Text, limit: int, load: Callable[[], Tokenizer]) -> Trimmed:
     tokenizer = load()
     if len(text) <= limit * tokenizer.longest_token:
         everything = text[:]
-        if (tokens := len(tokenizer.encode(everything))) <= limit:
+        if (tokens := tokenizer.count(everything)) <= limit:
             return Trimmed(everything, tokens, 0)
-    notice_tokens = len(tokenizer.encode(_notice(len(text))))
+    notice_tokens = tokenizer.count(_notice(len(text)))
     has_notice = limit >= 2 * notice_tokens
     room = limit - notice_tokens * has_notice
     first, last = _edge(text, room, tokenizer, 1), _edge(text, room, tokenizer, -1)
@@ -57,7 +57,7 @@ def trim(text: Text, limit: int, load: Callable[[], Tokenizer]) -> Trimmed:
         omitted = tail_start - head_end
         kept = text[:head_end] + (_notice(omitted) if has_notice and room else b"") + text[tail_start:]
         # Tokens can merge or part at the seams, so only counting the result proves that it fits.
-        if (tokens := len(tokenizer.encode(kept))) <= limit:
+        if (tokens := tokenizer.count(kept)) <= limit:
             return Trimmed(kept, tokens, omitted)
         room = max(room - (tokens - limit), 0)
 

@@ -7,12 +7,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from ds4ctl.errors import BadInput
+from ds4ctl.proxy.message_kinds import MOST_PUNCTUATION, is_too_intricate
 from ds4ctl.units import MIB
 
-# The first two limits are the server's own. A request that fills a million tokens stays far below the others.
+# The first limit is the server's own. A request that fills a million tokens stays far below the second.
 MAX_BYTES = 64 * MIB
-MAX_NESTING = 256
-MAX_VALUES = 1_000_000
 MAX_ENTRIES = 100_000
 
 
@@ -20,7 +19,6 @@ _SPACE = re.compile(r"[ \t-\r]*")
 _COLON = re.compile(r"[ \t-\r]*:[ \t-\r]*")
 _COMMA = re.compile(r"[ \t-\r]*,?[ \t-\r]*")
 _NOT_SPACE = re.compile(r'"(?:[^"\\]++|\\.)*+"|[^" \t-\r]++', re.DOTALL)
-_NOT_STRUCTURE = bytes(set(range(256)) - set(b'",[{'))
 
 
 class NotARequest(BadInput):
@@ -43,10 +41,8 @@ _decode = json.JSONDecoder(strict=False, parse_int=str.encode, parse_float=str.e
 def check_size(body: bytes) -> None:
     if len(body) > MAX_BYTES:
         raise _too_much(f"is over {MAX_BYTES // MIB} MiB")
-    if len(body) > MAX_VALUES:
-        skeleton = body.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_STRUCTURE)
-        if skeleton.count(b'"') > 4 * MAX_VALUES or sum(map(len, skeleton.split(b'"')[::2])) > MAX_VALUES:
-            raise _too_much(f"has over {MAX_VALUES:,} JSON values")
+    if is_too_intricate(body):
+        raise _too_much(f"has over {MOST_PUNCTUATION:,} commas and brackets")
 
 
 def minified(source: str) -> str:
@@ -66,14 +62,11 @@ class Reader:
     def value(self, at: int) -> tuple[Any, int]:
         """The value that starts here, and its end."""
         try:
-            value, end = _decode(self.text, at)
+            return _decode(self.text, at)
         except RecursionError:
-            raise _too_deep() from None
+            raise _too_much("is nested too deeply") from None
         except json.JSONDecodeError as error:
             raise self._malformed(error.pos) from None
-        if end - at > 2 * MAX_NESTING:
-            _check_nesting(value)
-        return value, end
 
     def entries(
         self, at: int, read: Callable[[str, int], tuple[Any, int]] | None = None
@@ -120,19 +113,5 @@ class Reader:
         )
 
 
-def _check_nesting(outermost: Any) -> None:
-    level = [outermost]
-    for _ in range(MAX_NESTING + 1):
-        containers = [value for value in level if isinstance(value, dict | list)]
-        if not containers:
-            return
-        level = [item for value in containers for item in (value.values() if type(value) is dict else value)]
-    raise _too_deep()
-
-
-def _too_deep() -> BadInput:
-    return _too_much(f"is nested more than {MAX_NESTING} deep")
-
-
 def _too_much(what: str) -> BadInput:
-    return BadInput(f"The request {what}, which is the limit.", "Check that this is the right file.")
+    return BadInput(f"The request {what}.", "Check that this is the right file.")

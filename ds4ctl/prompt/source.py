@@ -3,16 +3,16 @@
 import codecs
 import os
 import re
-import stat
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from mmap import ACCESS_READ, mmap
 from typing import Protocol
 
 from ds4ctl.errors import BadInput
 from ds4ctl.prompt.rawjson import MAX_BYTES
 from ds4ctl.text import encoding_of
-from ds4ctl.units import KIB, MIB
+from ds4ctl.units import MIB
 
 # A pasted request may have a code fence or comments before it.
 _OBJECT = re.compile(rb"\s*+(?:(?:```|//|#)[^\n]*+\s*+){0,10}\{")
@@ -26,47 +26,25 @@ class Text(Protocol):
     def __getitem__(self, span: slice, /) -> bytes: ...
 
 
-class _FileText:
-    def __init__(self, descriptor: int, size: int) -> None:
-        self._descriptor = descriptor
-        self._start = os.lseek(descriptor, 0, os.SEEK_CUR)
-        self._size = max(size - self._start, 0)
-
-    def __len__(self) -> int:
-        return self._size
-
-    def __getitem__(self, span: slice, /) -> bytes:
-        start, stop, _ = span.indices(self._size)
-        return b"".join(
-            os.pread(self._descriptor, min(MAX_BYTES, stop - at), self._start + at)
-            for at in range(start, stop, MAX_BYTES)
-        )
-
-
 @contextmanager
 def opened(name: str) -> Iterator[Text]:
-    """`-` is stdin. A large file is read only where it is sliced."""
-    try:
-        file = sys.stdin.buffer if name == "-" else open(name, "rb")  # noqa: SIM115
-    except OSError as error:
-        raise BadInput(f"Cannot read {name}: {error.strerror}.", "Name a file, or - for stdin.") from None
-    with file:
-        status = os.fstat(file.fileno())
-        if stat.S_ISREG(status.st_mode) and status.st_size > 64 * KIB:
-            yield _FileText(file.fileno(), status.st_size)
-        elif len(data := file.read(MAX_BYTES + 1)) > MAX_BYTES:
-            raise BadInput(
-                f"The input is over {MAX_BYTES // MIB} MiB, which is the limit for a pipe.",
-                "`prompt count --estimate` and `prompt trim` take a file of any size.",
-            )
-        else:
-            yield data
+    """`-` is stdin. A file past the limit is mapped, so that it is read only where it is sliced."""
+    with ExitStack() as stack:
+        try:
+            file = sys.stdin.buffer if name == "-" else stack.enter_context(open(name, "rb"))
+            if os.fstat(file.fileno()).st_size > MAX_BYTES:
+                text: Text = stack.enter_context(mmap(file.fileno(), 0, access=ACCESS_READ))
+            else:
+                text = whole(file.read(MAX_BYTES + 1))
+        except OSError as error:
+            raise BadInput(f"Cannot read {name}: {error.strerror}.", "Name a file, or - for stdin.") from None
+        yield text
 
 
 def whole(text: Text) -> bytes:
     if len(text) > MAX_BYTES:
         raise BadInput(
-            f"The file is over {MAX_BYTES // MIB} MiB, which is the limit here and in the server.",
+            f"The input is over {MAX_BYTES // MIB} MiB, which is the limit here and in the server.",
             "`prompt count --estimate` and `prompt trim` take a file of any size.",
         )
     return text[:]

@@ -1,7 +1,7 @@
 """ds4's tokenizer: its own way of splitting text, then byte-pair merges by tiktoken."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 
 import tiktoken
 
@@ -76,40 +76,49 @@ class Tokenizer:
         self.merges = len(vocabulary.ranks) - 256
         self.model_ids = vocabulary.model_ids
 
-    def segments(self, text: bytes) -> Iterator[tuple[bytes, bool]]:
-        """Markers (True) and the stretches between them, each of which is tokenized on its own."""
-        return ((segment, at % 2 == 1) for at, segment in enumerate(self._marker.split(text)) if segment)
-
     def encode(self, text: bytes) -> list[int]:
-        ids: list[int] = []
-        for batch in self._batches(text):
-            ids += batch
-        return ids
+        return [token for batch, _ in self._batches(text) for token in batch]
 
     def count(self, text: bytes) -> int:
         """Unlike `encode`, this needs no memory for the tokens."""
-        return sum(map(len, self._batches(text)))
+        return sum(len(batch) for batch, _ in self._batches(text))
 
     def sizes(self, text: bytes) -> list[int]:
         """How many bytes each token covers."""
         sizes: list[int] = []
-        for segment, is_marker in self.segments(text):
-            if is_marker:
-                sizes.append(len(segment))
-                continue
-            for batch in encode_in_batches(segment, self._encode_stretch, self._size_of):
-                sizes += map(len, self._encoding.decode_tokens_bytes(batch))
+        for batch, marker in self._batches(text):
+            sizes += map(len, [marker] if marker else self._encoding.decode_tokens_bytes(batch))
         return sizes
 
-    def _batches(self, text: bytes) -> Iterator[list[int]]:
-        for segment, is_marker in self.segments(text):
-            if is_marker:
-                yield [self._marker_ids[segment]]
-            else:
-                yield from encode_in_batches(segment, self._encode_stretch, self._size_of)
+    def _batches(self, text: bytes) -> Iterator[tuple[list[int], bytes | None]]:
+        """A marker's token with its spelling, or some tokens of the text between two markers."""
+        for segment in filter(None, self._marker.split(text)):
+            if segment in self._marker_ids:
+                yield [self._marker_ids[segment]], segment
+                continue
+            start = 0
+            while len(segment) - start > WINDOW_BYTES:
+                window = segment[start : character_start(segment, start + WINDOW_BYTES, -1)]
+                tokens, size = self._settled_tokens(window)
+                yield tokens, None
+                start += size
+            yield self._encode_stretch(segment[start:]), None
 
-    def _size_of(self, token: int) -> int:
-        return len(self._encoding.decode_single_token_bytes(token))
+    def _settled_tokens(self, window: bytes) -> tuple[list[int], int]:
+        """The tokens and bytes up to a point from which the rest can be tokenized alone.
+
+        Not every token's start is such a point: one inside a group of digits would regroup them.
+        """
+        tokens = self._encode_stretch(window)
+        count, size, tries = len(tokens), len(window), 0
+        while count > 1 and tries < _MOST_TRIES:
+            count -= 1
+            size -= len(self._encoding.decode_single_token_bytes(tokens[count]))
+            if len(window) - size >= _OVERLAP_BYTES and character_start(window, size, 1) == size:
+                if self._encode_stretch(window[size:]) == tokens[count:]:
+                    break
+                tries += 1
+        return tokens[:count], size
 
     def _encode_stretch(self, stretch: bytes) -> list[int]:
         try:
@@ -118,35 +127,3 @@ class Tokenizer:
             # Invalid UTF-8, or a run too long for tiktoken's splitter. No public method merges bytes.
             merge = self._encoding._encode_single_piece
             return [token for piece in _BYTE_SPLITTER.finditer(stretch) for token in merge(piece[0])]
-
-
-def encode_in_batches(
-    text: bytes, encode: Callable[[bytes], list[int]], size_of: Callable[[int], int]
-) -> Iterator[list[int]]:
-    """The tokens that `encode` gives for the whole text. `size_of` is the number of bytes in a token."""
-    start = 0
-    while len(text) - start > WINDOW_BYTES:
-        window = text[start : character_start(text, start + WINDOW_BYTES, -1)]
-        tokens = encode(window)
-        count, size = _restart_point(window, tokens, encode, size_of)
-        yield tokens[:count]
-        start += size
-    yield encode(text[start:])
-
-
-def _restart_point(
-    window: bytes, tokens: list[int], encode: Callable[[bytes], list[int]], size_of: Callable[[int], int]
-) -> tuple[int, int]:
-    """The tokens and bytes before a point from which the rest is tokenized as it was with what precedes it.
-
-    Not every token's start is such a point: one inside a group of digits, for example, would regroup them.
-    """
-    count, size, tries = len(tokens), len(window), 0
-    while count > 1 and tries < _MOST_TRIES:
-        count -= 1
-        size -= size_of(tokens[count])
-        if len(window) - size >= _OVERLAP_BYTES and character_start(window, size, 1) == size:
-            if encode(window[size:]) == tokens[count:]:
-                break
-            tries += 1
-    return count, size

@@ -6,7 +6,7 @@ from msgspec.structs import asdict
 
 from ds4ctl.api.prompts import DivergingText, NearestCheckpoint, PartCount, PromptCheck, TokenCount
 from ds4ctl.prompt import source
-from ds4ctl.prompt.counter import TokenBreakdown, TokenCounter, count_by_part, guess_unknown, hazards
+from ds4ctl.prompt.counter import TokenBreakdown, count_by_part, guess_unknown, hazards
 from ds4ctl.prompt.forecast import Forecast, Nearest, forecast
 from ds4ctl.prompt.long_text import SAMPLE_BYTES, estimate
 from ds4ctl.prompt.rawjson import NotARequest
@@ -45,8 +45,8 @@ def count_report(text: source.Text, target: PromptContext, sampled: bool) -> Tok
 def check_report(saved: bytes, target: PromptContext, show_text: bool) -> PromptCheck:
     notes = list[str]()
     request = _request(saved, notes)
-    parts, counter = _render(request, target, notes), TokenCounter(target.tokenizer)
-    count = _count_parts(request, parts, target, counter, notes)
+    parts, tokenizer = _render(request, target, notes), target.tokenizer
+    count = _count_parts(request, parts, target, notes)
     hit, nearest = Forecast(None, None)
     can_match = target.cache is not None and target.tokenizer.family.is_rendered
     if target.cache and can_match and not request.images:
@@ -55,7 +55,7 @@ def check_report(saved: bytes, target: PromptContext, show_text: bool) -> Prompt
     if hit:
         # The server keeps the checkpoint's tokens, and tokenizes only the text after it.
         rest = b"".join(part.text or b"" for part in parts)[hit.text_bytes :]
-        remaining = counter.count(rest) + guess_unknown(parts, counter.tokenizer.merges).tokens
+        remaining = tokenizer.count(rest) + guess_unknown(parts, tokenizer.merges).tokens
     speed = target.prefill_speed
     return PromptCheck(
         **asdict(count),
@@ -117,7 +117,7 @@ def _count_request(
 ) -> TokenCount:
     parts, tokenizer = _render(request, target, notes), target.tokenizer
     if not sampled:
-        return _count_parts(request, parts, target, TokenCounter(tokenizer), notes)
+        return _count_parts(request, parts, target, notes)
     rendered = b"".join(part.text or b"" for part in parts)
     tokens = estimate(rendered, tokenizer) + guess_unknown(parts, tokenizer.merges).tokens
     notes += _doubts(request, tokenizer)
@@ -125,15 +125,16 @@ def _count_request(
 
 
 def _count_parts(
-    request: ChatRequest, parts: list[Part], target: PromptContext, counter: TokenCounter, notes: list[str]
+    request: ChatRequest, parts: list[Part], target: PromptContext, notes: list[str]
 ) -> TokenCount:
-    breakdown, rendered = count_by_part(parts, counter), b"".join(part.text or b"" for part in parts)
-    doubts, margin = _doubts(request, counter.tokenizer), breakdown.margin
-    if counter.tokenizer.family.is_rendered:
+    tokenizer = target.tokenizer
+    breakdown, rendered = count_by_part(parts, tokenizer), b"".join(part.text or b"" for part in parts)
+    doubts, margin = _doubts(request, tokenizer), breakdown.margin
+    if tokenizer.family.is_rendered:
         notes += _uncertainty_notes(parts, breakdown)
         earlier = render(request, replace(target.template, has_late_rules=False), target.ctx)
         if earlier != parts:
-            tokens = count_by_part(earlier, counter).tokens
+            tokens = count_by_part(earlier, tokenizer).tokens
             margin += max(abs(tokens - breakdown.tokens), 1)
             notes.append(
                 "This is how ds4 renders the request from September 2026 on, going by its source. "

@@ -17,9 +17,11 @@ from ds4ctl.home import Home
 from ds4ctl.routing import report_stream
 from ds4ctl.routing.affinity import NodeState
 from ds4ctl.routing.local_report import report_from_disk
-from ds4ctl.routing.node_report import HEARTBEAT_SECONDS, NodeReport, apply_delta, encode_delta
+from ds4ctl.routing.node_report import HEARTBEAT_SECONDS, NodeReport, encode_report, read_report
 from ds4ctl.routing.request import RoutedRequest
 from ds4ctl.routing.router import Router
+
+_UNFOLLOWED = NodeReport(unknown="only the daemon follows a vLLM node; run `ds4ctl up`")
 
 
 def rank_nodes(home: Home, config: Config, body: bytes) -> list[RankedNode]:
@@ -41,10 +43,7 @@ def _ask_daemon(home: Home, body: bytes) -> list[RankedNode] | None:
 def _rank_here(home: Home, config: Config, request: RoutedRequest) -> list[RankedNode]:
     router, reports = Router(), ask_nodes(home, config)
     for name in (LOCAL, *config.nodes):
-        router.nodes[name] = state = NodeState()
-        state.on_report(
-            reports.get(name) or NodeReport(unknown="only the daemon follows a vLLM node; run `ds4ctl up`")
-        )
+        router.nodes[name] = NodeState(reports.get(name, _UNFOLLOWED))
     return [rank.to_api() for rank in router.rank(request, time.monotonic())]
 
 
@@ -60,7 +59,7 @@ def ask_nodes(home: Home, config: Config) -> dict[str, NodeReport]:
 
 def own_report(home: Home) -> NodeReport:
     try:
-        return apply_delta(None, json.dumps(client.call(home, Warmth(once=True))).encode()) or NodeReport()
+        return read_report(json.dumps(client.call(home, Warmth(once=True))).encode()) or NodeReport()
     except NotRunning:
         return report_from_disk(home)
     except Failed as error:
@@ -72,5 +71,5 @@ def stream_reports(home: Home, send: Callable[[object], None]) -> None:
     while True:
         with suppress(NotRunning):
             client.exchange(home, Warmth(), send)
-        send(encode_delta(None, report_from_disk(home)))
+        send(encode_report(report_from_disk(home)))
         time.sleep(HEARTBEAT_SECONDS / 2)

@@ -1,6 +1,5 @@
 """Recent costly misses, each explained by the checkpoints on its two sides."""
 
-import os
 from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import product, takewhile
@@ -8,10 +7,10 @@ from pathlib import Path
 
 from ds4ctl.api.cache import CacheListing
 from ds4ctl.api.events import Event, RequestEvent
-from ds4ctl.ds4 import kv
 from ds4ctl.errors import BadInput
 from ds4ctl.home import Home
 from ds4ctl.ledger.reader import LedgerReader, open_ledger
+from ds4ctl.prompt.checkpoint_texts import checkpoint_text
 from ds4ctl.prompt.divergence.compare import Divergence, compare
 from ds4ctl.proxy.journal import Change
 from ds4ctl.queries.cache import list_cache
@@ -22,25 +21,6 @@ _MISSES_SHOWN = 3
 # By default the server stores nothing shorter, so there would be nothing to compare.
 _COSTLY_TOKENS = 512
 _FILES_TRIED = 4
-
-
-def checkpoint_text(path: Path) -> bytes:
-    try:
-        with kv.opened(os.path.realpath(path)) as descriptor:
-            # The file is judged by its content, so that a copy under any name can be read.
-            size = os.fstat(descriptor).st_size
-            problem, header = kv.parse_header(os.pread(descriptor, 64, 0), size)
-            if header and header.version == 2:
-                problem, header = kv.inspect(str(path.parent), path.name, os.fstat(descriptor))[-2:]
-            if not header or size < header.payload_offset:
-                raise BadInput(
-                    f"{path} holds no whole prompt ({problem}).", "`ds4ctl cache ls` lists the checkpoints."
-                )
-            return b"".join(kv.text_blocks(descriptor, header))
-    except OSError as error:
-        raise BadInput(f"Cannot read {path}: {error.strerror}.", "Name a checkpoint file.") from error
-    except ValueError as error:
-        raise BadInput(f"Cannot read the text of {path}: {error}.") from error
 
 
 @dataclass(frozen=True)

@@ -1,23 +1,20 @@
 """Where conversations went, and whether each node still has them. It holds digests and sizes only.
 
 A conversation is known by its turns alone, so it is followed even when its checkpoints cannot be matched.
-When such a conversation leaves a node's memory, the checkpoint that is written then is taken to be its own.
 """
 
 from collections import OrderedDict, deque
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from ds4ctl.routing.node_report import NodeReport
 from ds4ctl.routing.request import RoutedRequest
-from ds4ctl.units import KIB
 
 MOST_REQUESTS = 20_000
 # A request counts as load from its routing until its node reports it, or for this long.
 _ARRIVAL_SECONDS = 5
 _LATEST_REQUESTS = 64
 _RECENT_REQUESTS, _RECENT_SECONDS = 100, 15 * 60
-# A checkpoint holds the reply and the server's own text as well as the request.
-_LONGEST_ADDITION = 256 * KIB
+_NOT_HEARD_FROM = NodeReport(unknown="not heard from yet")
 
 
 @dataclass(eq=False, slots=True)
@@ -25,8 +22,6 @@ class Placement:
     """One conversation's time on one node."""
 
     node: str
-    saved: dict[str, int] = field(default_factory=dict)
-    """The checkpoints that seem to be the conversation's, with their tokens."""
 
 
 @dataclass(eq=False, slots=True, frozen=True)
@@ -39,10 +34,8 @@ class PastRequest:
 class NodeState:
     """One node's last report, and what it has been sent."""
 
-    def __init__(self) -> None:
-        self.report = NodeReport(unknown="not heard from yet")
-        self.has_reported = False
-        self.names: frozenset[str] = frozenset()
+    def __init__(self, report: NodeReport = _NOT_HEARD_FROM) -> None:
+        self.report, self.has_reported = report, False
         self.latest: deque[PastRequest | None] = deque(maxlen=_LATEST_REQUESTS)
         """Each conversation's last request, newest first. None stands for an unrouted one, or a restart."""
         self.not_begun: deque[float] = deque(maxlen=_LATEST_REQUESTS)
@@ -50,11 +43,6 @@ class NodeState:
         self._last_known: NodeReport | None = None
 
     def on_report(self, report: NodeReport) -> None:
-        if report.checkpoints is not self.report.checkpoints:
-            for checkpoint in report.checkpoints:
-                if checkpoint.name not in self.names:
-                    self._attribute_checkpoint(checkpoint.name, checkpoint.text_bytes, checkpoint.tokens)
-            self.names = frozenset(checkpoint.name for checkpoint in report.checkpoints)
         self.report, self.has_reported = report, True
         if report.unknown:
             return
@@ -70,21 +58,10 @@ class NodeState:
                 else:
                     self.latest.appendleft(None)
 
-    def _attribute_checkpoint(self, name: str, text_bytes: int, tokens: int) -> None:
-        """A conversation is saved as it leaves memory, so a new file of a fitting size must be its own."""
-        leaving = [past for past in self.latest if past][: len(self.not_begun) + self.report.slots + 3]
-        if fitting := [past for past in leaving if 0 <= text_bytes - past.size <= _LONGEST_ADDITION]:
-            placement = max(fitting, key=lambda past: past.size).placement
-            placement.saved = {old: count for old, count in placement.saved.items() if old in self.names}
-            placement.saved[name] = tokens
-
     def in_memory(self, placement: Placement) -> PastRequest | None:
         """A conversation that a routed request is about to displace still counts: the server saves it."""
         held = list(self.latest)[: self.report.slots + len(self.not_begun)]
         return next((past for past in held if past and past.placement is placement), None)
-
-    def saved_tokens(self, placement: Placement) -> int:
-        return max((tokens for name, tokens in placement.saved.items() if name in self.names), default=0)
 
     def load(self, now: float) -> int:
         return self.report.open + sum(now - routed < _ARRIVAL_SECONDS for routed in self.not_begun)
@@ -94,9 +71,6 @@ class AffinityTable:
     def __init__(self) -> None:
         self._requests = OrderedDict[int, PastRequest]()
         self._recent: deque[PastRequest] = deque(maxlen=_RECENT_REQUESTS)
-
-    def __len__(self) -> int:
-        return len(self._requests)
 
     def find(self, request: RoutedRequest) -> PastRequest | None:
         """The last request that this one starts with. Equal first questions are different conversations."""

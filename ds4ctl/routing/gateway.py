@@ -1,6 +1,5 @@
 """HAProxy's config for a gateway in front of the nodes."""
 
-import ipaddress
 import math
 import re
 import socket
@@ -14,13 +13,13 @@ from urllib.parse import urlsplit
 from ds4ctl.config.settings import Config, NodeSettings, ProxySettings
 from ds4ctl.errors import BadInput
 from ds4ctl.fleet.peers import LOCAL
+from ds4ctl.proxy.web_guard import is_loopback
 from ds4ctl.routing.envelope import BUFFER_BYTES, label
 from ds4ctl.routing.node_report import NodeReport
+from ds4ctl.server.addresses import Address
 
 _HOST = re.compile(r"[A-Za-z0-9_.:-]+")
 _LOOPBACK_OF = {"0.0.0.0": "127.0.0.1", "": "127.0.0.1", "localhost": "127.0.0.1", "::": "::1"}
-
-Address = tuple[str, int]
 
 _CONFIG = """\
 # Printed by `ds4ctl gateway`, for HAProxy 2.6 or later with Lua. Print it again when the nodes change.
@@ -164,8 +163,8 @@ def describe_server(name: str, settings: NodeSettings, url: str | None, listen: 
             health = local_address(listen)
         elif listen[0] in ("", "0.0.0.0", "::"):
             # Through a tunnel, that port on loopback would be some other daemon's.
-            health = None if _is_loopback(host) else (host, listen[1])
-        elif not _is_loopback(listen[0]):
+            health = None if is_loopback(host) else (host, listen[1])
+        elif not is_loopback(listen[0]):
             health = listen
     return Server(label(name), (host, port), parts.scheme == "https", health)
 
@@ -194,13 +193,6 @@ def render_config(
         "hold_seconds": math.ceil(hold_seconds),
     }
     return _CONFIG.format(buffer=BUFFER_BYTES, refusal=_REFUSAL, **places) + "".join(lines)
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
 
 
 def _haproxy_address(address: Address) -> str:

@@ -4,7 +4,6 @@ from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
 
 from ds4ctl.cache.index import DirectoryIndex
 from ds4ctl.cache.target import CacheTarget
@@ -15,31 +14,25 @@ from ds4ctl.ds4.model_file import inspect_model
 from ds4ctl.errors import Failed
 from ds4ctl.home import Home
 from ds4ctl.prompt.matching import Checkpoint
-from ds4ctl.prompt.template import Template, from_source
+from ds4ctl.prompt.template import from_source
 from ds4ctl.routing.node_report import NodeReport
 from ds4ctl.server.addresses import client_url
 from ds4ctl.server.launch import LaunchSpec, configured_flags
 from ds4ctl.server.state_file import SavedState
 
 
-class LaunchFacts(NamedTuple):
-    template: Template = Template()
-    model_id: int | None = None
-    is_rendered: bool = True
-
-
-def read_launch_facts(launch: LaunchSpec) -> LaunchFacts:
+def read_launch_facts(launch: LaunchSpec) -> NodeReport:
     """The template comes from the build's source alone. One from checkpoints could hold a user's words."""
     template = replace(from_source(launch.build.dir), aliases=())
-    return _model_facts(launch.flags.model)._replace(template=template)
+    return replace(_model_facts(launch.flags.model), template=template)
 
 
-def _model_facts(path: Path | None) -> LaunchFacts:
+def _model_facts(path: Path | None) -> NodeReport:
     with suppress(Failed):
         if path and (model := inspect_model(path)).architecture:
             model_id = model.variant.model_id if model.variant else None
-            return LaunchFacts(model_id=model_id, is_rendered=bool(model.family and model.family.is_rendered))
-    return LaunchFacts()
+            return NodeReport(model_id=model_id, is_rendered=bool(model.family and model.family.is_rendered))
+    return NodeReport()
 
 
 def loadable_checkpoints(
@@ -72,10 +65,6 @@ def report_from_disk(home: Home) -> NodeReport:
     index = DirectoryIndex(target.directory)
     index.rescan()
     facts = read_launch_facts(launch) if launch else _model_facts(config.server.model)
-    report = NodeReport(
-        unknown="its daemon is not running",
-        checkpoints=loadable_checkpoints(index.files.values(), target, facts.model_id),
-        template=facts.template,
-        is_rendered=facts.is_rendered,
-    )
+    checkpoints = loadable_checkpoints(index.files.values(), target, facts.model_id)
+    report = replace(facts, unknown="its daemon is not running", checkpoints=checkpoints)
     return with_settings(report, home, config, launch if saved.run else None)

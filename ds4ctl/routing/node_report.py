@@ -7,8 +7,8 @@ of pending tool-call ids, and the fixed tool text in its build's source.
 import hashlib
 import json
 from collections.abc import Iterable
-from dataclasses import dataclass, field, fields, replace
-from typing import Annotated, Any
+from dataclasses import dataclass, field, replace
+from typing import Annotated
 
 import msgspec
 
@@ -42,11 +42,9 @@ class NodeReport:
     """The checkpoints that the server would load."""
     template: Template = field(default_factory=Template)
     """The fixed text in the source of its build."""
+    model_id: int | None = None
     is_rendered: bool = True
     """Whether ds4ctl can render prompts for its model, and so match them with its checkpoints."""
-
-
-_FIELDS = tuple(item.name for item in fields(NodeReport))
 
 
 def call_digest(call_id: bytes) -> str:
@@ -58,31 +56,16 @@ def awaited_calls(log: Iterable[str], slots: int) -> tuple[str, ...]:
     return tuple(call_digest(call_id.encode()) for call_id in awaited_call_ids(log, slots))
 
 
-class _Message(msgspec.Struct):
-    changed: dict[str, Any] = msgspec.field(name="warmth")
+def encode_report(report: NodeReport) -> object:
+    """One message of a node's stream, as JSON values."""
+    return {"warmth": msgspec.to_builtins(report)}
 
 
-def encode_delta(before: NodeReport | None, now: NodeReport) -> object:
-    """One message of a node's stream, as JSON values. With nothing new, it is a heartbeat."""
-    changed = {
-        name: getattr(now, name)
-        for name in _FIELDS
-        if before is None or getattr(now, name) != getattr(before, name)
-    }
-    if "checkpoints" in changed:
-        changed["checkpoints"] = [(entry.name, entry.text_bytes, entry.tokens) for entry in now.checkpoints]
-    return msgspec.to_builtins(_Message(changed))
-
-
-def apply_delta(before: NodeReport | None, line: bytes) -> NodeReport | None:
-    """None for a line that is no message, such as a login shell's greeting. Unknown fields are ignored."""
+def read_report(line: bytes) -> NodeReport | None:
+    """None for a line that is no message, such as a login shell's greeting."""
     try:
-        changed = msgspec.convert(json.loads(line), _Message).changed
-        checked = msgspec.convert(changed, NodeReport)
-    except (msgspec.ValidationError, ValueError, TypeError, RecursionError):
+        report = msgspec.convert(json.loads(line)["warmth"], NodeReport)
+    except (ValueError, TypeError, LookupError, RecursionError, msgspec.ValidationError):
         return None
-    values = {name: getattr(checked, name) for name in _FIELDS if name in changed}
-    for name, value in values.items():
-        if isinstance(value, str):
-            values[name] = one_line(value[:_LONGEST_TEXT])
-    return replace(before or NodeReport(), **values)
+    unknown, unfit = (text and one_line(text[:_LONGEST_TEXT]) for text in (report.unknown, report.unfit))
+    return replace(report, unknown=unknown, unfit=unfit)

@@ -8,7 +8,7 @@ from dataclasses import replace
 from ds4ctl.fleet.peers import Peer
 from ds4ctl.fleet.remote import NodeFailed, run_on
 from ds4ctl.host.macos import local_network_hint
-from ds4ctl.routing.node_report import HEARTBEAT_SECONDS, NodeReport, apply_delta
+from ds4ctl.routing.node_report import HEARTBEAT_SECONDS, NodeReport, read_report
 from ds4ctl.text import one_line
 
 STALE_SECONDS = 3 * HEARTBEAT_SECONDS
@@ -45,19 +45,20 @@ async def _read_reports(
     peer: Peer, args: list[str], on_report: Callable[[NodeReport], None], timeout: float
 ) -> str:
     """Returns why the reports ended."""
-    report: NodeReport | None = None
+    patience: float = _FIRST_REPORT_SECONDS
 
     def read(line: bytes) -> None:
-        nonlocal report
-        if not deadline.expired() and (updated := apply_delta(report, line)):
+        nonlocal patience
+        if not deadline.expired() and (report := read_report(line)):
+            patience = timeout
             deadline.reschedule(asyncio.get_running_loop().time() + timeout)
-            on_report(report := updated)
+            on_report(report)
 
     try:
-        async with asyncio.timeout(_FIRST_REPORT_SECONDS) as deadline:
+        async with asyncio.timeout(patience) as deadline:
             await run_on(peer, args, read)
     except TimeoutError:
-        return f"no word for {timeout if report else _FIRST_REPORT_SECONDS:g} s"
+        return f"no word for {patience:g} s"
     except NodeFailed as error:
         return one_line(error.message[:300]) + local_network_hint(error.message)
     return "its reports have ended"

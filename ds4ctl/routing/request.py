@@ -1,20 +1,20 @@
 """A request as the router sees it: digests of its conversation, and the checkpoints that it matches."""
 
-import json
 import re
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import cached_property
-from itertools import accumulate
+from itertools import accumulate, takewhile
 from typing import Any, NamedTuple
 
 from ds4ctl.errors import BadInput
 from ds4ctl.prompt.matching import Checkpoint, prefixes
-from ds4ctl.prompt.rawjson import Reader, check_size
-from ds4ctl.prompt.render import known_text, render
+from ds4ctl.prompt.rawjson import Reader
+from ds4ctl.prompt.render import Part, known_text, render
 from ds4ctl.prompt.request import ANTHROPIC, OPENAI, RESPONSES, ChatRequest, read_request
-from ds4ctl.prompt.template import MAX_EFFORT_CTX, Template
+from ds4ctl.prompt.template import Template
 from ds4ctl.proxy.digests import digest_request
+from ds4ctl.proxy.message_kinds import parse_body
 from ds4ctl.routing.node_report import NodeReport, call_digest
 from ds4ctl.units import KIB
 
@@ -69,9 +69,8 @@ class RoutedRequest:
 
     @cached_property
     def fields(self) -> dict[str, Any]:
-        with suppress(BadInput, ValueError, RecursionError):
-            check_size(self._body)
-            fields = json.loads(self._body.decode(errors="replace"))
+        with suppress(ValueError, RecursionError):
+            fields = parse_body(self._body)
             return fields if isinstance(fields, dict) else {}
         return {}
 
@@ -107,34 +106,25 @@ class RoutedRequest:
         return "only the request's start was seen" if self._missing else None
 
     def matches(self, nodes: Mapping[str, NodeReport]) -> dict[str, CheckpointMatch]:
-        """Each node's longest match. Nodes whose builds render alike share one pass over the text."""
-        request, groups = self._request, dict[tuple[Template, int], list[str]]()
+        """Each node's longest match. Nodes whose builds render alike share one rendering."""
+        request, rendered = self._request, dict[tuple[Template, int | None], list[Part]]()
         self.is_exact = bool(request and not self._missing and not any(m.calls for m in request.messages))
         # The server never loads a checkpoint for a request with an image.
         if not request or request.images:
             return {}
         fallback = next((node.template for node in nodes.values() if node.template.preamble), Template())
+        found = {}
         for name, node in nodes.items():
             if not node.is_rendered:
                 continue
-            ctx = min(node.ctx or 0, MAX_EFFORT_CTX) if request.wants_max_effort else 0
-            groups.setdefault((node.template.filled_from(fallback), ctx), []).append(name)
-        found = {}
-        for (template, ctx), names in groups.items():
-            parts = render(request, template, ctx)
+            if (key := (node.template.filled_from(fallback), node.ctx)) not in rendered:
+                rendered[key] = render(request, *key)
+            parts = rendered[key]
             self.is_exact = self.is_exact and all(part.text is not None for part in parts)
-            text, opening = known_text(parts), 0
-            for kind, role, _, piece in parts:
-                if role == "assistant" and kind == "message":
-                    break
-                opening += len(piece or b"")
-            matched = {c.name for c in prefixes(text, (c for n in names for c in nodes[n].checkpoints))}
-            for name in names if matched else ():
-                if own := [
-                    checkpoint for checkpoint in nodes[name].checkpoints if checkpoint.name in matched
-                ]:
-                    best = max(own, key=lambda checkpoint: checkpoint.text_bytes)
-                    found[name] = CheckpointMatch(best, best.text_bytes <= opening + _TURN_MARKERS_BYTES)
+            if hits := prefixes(known_text(parts), node.checkpoints):
+                opening = known_text(takewhile(lambda part: part[:2] != ("message", "assistant"), parts))
+                is_opening = hits[-1].text_bytes <= len(opening) + _TURN_MARKERS_BYTES
+                found[name] = CheckpointMatch(hits[-1], is_opening)
         return found
 
 

@@ -66,12 +66,6 @@ class Router:
         self.nodes: dict[str, NodeState] = {}
         self.affinity = AffinityTable()
 
-    def add_node(self, name: str) -> None:
-        self.nodes[name] = NodeState()
-
-    def remove_node(self, name: str) -> None:
-        del self.nodes[name]
-
     def rank(
         self,
         request: RoutedRequest,
@@ -175,10 +169,7 @@ def _rate_cache(
             guess = int(past.size * density)
         else:
             belief = "the conversation was last here, and has been edited or repeated"
-    elif past and (saved := state.saved_tokens(past.placement)):
-        rank.has_conversation, belief = True, "the conversation was saved here"
-        guess = 0 if request.is_exact and not doubt else min(saved, int(past.size * density))
-    elif past and rank.may_be_warm:
+    elif past and state.report.checkpoints and (doubt or not request.is_exact):
         rank.has_conversation, belief = True, "the conversation was last here"
     elif past and (not match or match.is_opening):
         belief = "it has lost the conversation"

@@ -5,8 +5,8 @@ from operator import eq
 
 import pytest
 
+from ds4ctl.prompt.checkpoint_texts import checkpoint_text
 from ds4ctl.prompt.divergence.compare import REMEDIES, compare
-from ds4ctl.queries.recent_misses import checkpoint_text
 from ds4ctl.text import plain
 from tests.support.captures import restore_cache
 

@@ -15,7 +15,7 @@ from ds4ctl.prompt.tokenizer import Tokenizer
 from ds4ctl.prompt.vocabulary import read_vocabulary
 from ds4ctl.queries.prompt_report import check_report, count_report
 from ds4ctl.routing.affinity import NodeState
-from ds4ctl.routing.node_report import NodeReport, apply_delta, encode_delta
+from ds4ctl.routing.node_report import NodeReport, encode_report, read_report
 from ds4ctl.routing.request import RoutedRequest
 from ds4ctl.routing.router import Router
 from tests.prompt.replays import checkpoints_in
@@ -86,7 +86,7 @@ def ranked(request, **nodes):
     router = Router()
     for name, report in nodes.items():
         router.nodes[name] = NodeState()
-        router.nodes[name].on_report(apply_delta(None, json.dumps(encode_delta(None, report)).encode()))
+        router.nodes[name].on_report(read_report(json.dumps(encode_report(report)).encode()))
     return router.rank(RoutedRequest(request), 0)
 
 

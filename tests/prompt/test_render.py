@@ -10,7 +10,7 @@ import pytest
 
 from ds4ctl.errors import BadInput
 from ds4ctl.prompt.checkpoint_texts import read_template, read_text
-from ds4ctl.prompt.counter import TokenCounter, count_by_part
+from ds4ctl.prompt.counter import count_by_part
 from ds4ctl.prompt.matching import Rules, best_hit, prefixes
 from ds4ctl.prompt.rawjson import MAX_BYTES
 from ds4ctl.prompt.render import known_text, render
@@ -41,11 +41,9 @@ def test_counts_equal_the_servers(tmp_path, tokenizer):
     )
     for case in CASES:
         request = read_request(case["body"].encode())
-        assert (
-            count_by_part(render(request, template), TokenCounter(tokenizer)).tokens == case["prompt_tokens"]
-        ), case
+        assert count_by_part(render(request, template), tokenizer).tokens == case["prompt_tokens"], case
         guessed = count_by_part(
-            render(request, Template(mends_surrogates=False, has_late_rules=False)), TokenCounter(tokenizer)
+            render(request, Template(mends_surrogates=False, has_late_rules=False)), tokenizer
         )
         assert abs(guessed.tokens - case["prompt_tokens"]) <= guessed.margin
         assert bool(guessed.margin) == bool(request.tools)
@@ -123,9 +121,8 @@ def test_damaged_bodies_are_read_or_refused():
     ("make", "why"),
     [
         (lambda: b" " * (MAX_BYTES + 1), "over 64 MiB"),
-        (lambda: b'{"messages": [], "x": ' + b"[" * 257 + b"]" * 257 + b"}", "nested more than 256"),
-        (lambda: b'{"messages": [' + b"[" * 500_000, "nested more than 256"),
-        (lambda: b'{"messages": [], "x": [' + b"0," * 1_000_000 + b"0]}", "1,000,000 JSON values"),
+        (lambda: b'{"messages": [' + b"[" * 500_000, "nested too deeply"),
+        (lambda: b'{"messages": [], "x": [' + b"0," * 2_000_000 + b"0]}", "2,000,000 commas"),
         (lambda: b'{"messages": [' + b"{}," * 100_001 + b"{}]}", "100,000 entries"),
         (lambda: b'{"messages": [\n{"role": oops}]}', "line 2, column 10"),
         (lambda: b'{"messages": [3]}', r"messages\[0\]"),

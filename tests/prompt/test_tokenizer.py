@@ -1,12 +1,11 @@
 import json
 import random
-import tracemalloc
 
 import pytest
 
 from ds4ctl.ds4.families.deepseek_v4 import FAMILY as V4
 from ds4ctl.errors import BadInput
-from ds4ctl.prompt.counter import TokenCounter, hazards
+from ds4ctl.prompt.counter import count_parts, hazards
 from ds4ctl.prompt.long_text import SAMPLE_BYTES, estimate, trim
 from ds4ctl.prompt.template import USER
 from ds4ctl.prompt.tokenizer import Tokenizer
@@ -80,33 +79,13 @@ def test_other_families_are_refused(tmp_path):
 
 
 def test_parts_add_up_wherever_they_are_cut(tokenizer):
-    chance, counter = random.Random(3), TokenCounter(tokenizer, cache_bytes=20_000)
+    chance = random.Random(3)
     for _ in range(300):
         text = random_text(chance)
         cuts = sorted(chance.choices(range(len(text) + 1), k=4))
         parts = [text[start:end] for start, end in zip([0, *cuts], [*cuts, None], strict=True)]
-        assert sum(counter.count_parts(parts)) == len(tokenizer.encode(text))
-    assert counter.count_parts([b"one two", b"", b" three", b"<think> four"]) == [2, 0, 1, 2]
-
-
-def test_a_growing_conversation_is_tokenized_once(tokenizer):
-    counter, text = TokenCounter(tokenizer), b""
-    for turn in range(30):
-        text += USER.encode() + PROSE * 20 + b"%d" % turn
-        assert counter.count(text) == len(tokenizer.encode(text))
-    assert counter.tokenized_bytes == len(text.replace(USER.encode(), b""))
-
-
-def test_the_cache_stays_within_its_bytes_and_keeps_what_is_in_use(tokenizer):
-    counter = TokenCounter(tokenizer, cache_bytes=100_000)
-    counter.count(PROSE)
-    tracemalloc.start()
-    for number in range(3000):
-        counter.count(PROSE + USER.encode() + b"%500d" % number)
-    held = tracemalloc.get_traced_memory()[0]
-    tracemalloc.stop()
-    assert held <= 100_000
-    assert counter.tokenized_bytes == len(PROSE) + 3000 * 500
+        assert sum(count_parts(parts, tokenizer)) == len(tokenizer.encode(text))
+    assert count_parts([b"one two", b"", b" three", b"<think> four"], tokenizer) == [2, 0, 1, 2]
 
 
 class Watched:

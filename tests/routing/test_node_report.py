@@ -1,7 +1,6 @@
 import asyncio
 import json
 import sys
-from dataclasses import replace
 
 import pytest
 
@@ -9,21 +8,18 @@ from ds4ctl.config.settings import NodeSettings
 from ds4ctl.fleet.peers import Peer
 from ds4ctl.prompt.matching import Checkpoint
 from ds4ctl.prompt.template import Template
-from ds4ctl.routing.node_report import NodeReport, apply_delta, awaited_calls, call_digest, encode_delta
+from ds4ctl.routing.node_report import NodeReport, awaited_calls, call_digest, encode_report, read_report
 from ds4ctl.routing.report_stream import ask, follow
 
 CALLS = "1225 08:46:02 ds4-server: tool calls ctx=0..53:53 n=2 raw_dsml=1 ids=[call_1,call_2] names=[a,b]"
 START = "1225 08:46:03 ds4-server: chat ctx=0..90:90 TOOLS prompt start"
 
 
-def test_a_stream_carries_only_changes():
+def test_a_stream_carries_the_whole_report():
     first = NodeReport(
         listen=("::1", 9), checkpoints=(Checkpoint("ab.kv", 9, 3),), template=Template("tools")
     )
-    second = replace(first, open=1)
-    assert apply_delta(None, json.dumps(encode_delta(None, first)).encode()) == first
-    assert encode_delta(first, second) == {"warmth": {"open": 1}}
-    assert apply_delta(first, b'{"warmth": {"open": 1, "from a later version": 2}}') == second
+    assert read_report(json.dumps(encode_report(first)).encode()) == first
 
 
 @pytest.mark.parametrize(
@@ -39,11 +35,11 @@ def test_a_stream_carries_only_changes():
     ],
 )
 def test_other_lines_are_no_message(line):
-    assert apply_delta(NodeReport(), line) is None
+    assert read_report(line) is None
 
 
 def test_a_nodes_words_cannot_drive_the_terminal():
-    report = apply_delta(None, json.dumps({"warmth": {"unfit": "\x1b]0;" + "x" * 900}}).encode())
+    report = read_report(json.dumps({"warmth": {"unfit": "\x1b]0;" + "x" * 900}}).encode())
     assert report.unfit.isprintable() and len(report.unfit) == 500
 
 

@@ -148,14 +148,13 @@ def test_what_a_node_lost_is_forgotten(fleet, loss):
     assert (last.name, last.reusable_tokens) == ("a", 0)
 
 
-def test_a_conversation_with_an_unknown_preamble_is_followed_to_disk_until_its_file_goes(fleet):
+def test_a_conversation_with_an_unknown_preamble_stays_while_its_node_may_have_saved_it(fleet):
     fleet.send(talk("q", tools=TOOLS), to="a")
     fleet.send(talk("another" * 2000), to="a", begins=False)
     fleet.begin("a", saved("q", "r", before="the server's own words"))
     request = talk("q", "r", "q2", tools=TOOLS)
     best = fleet.rank(request)[0]
     assert (best.name, best.estimate) == ("a", True)
-    assert best.reusable_tokens > 12_000
     fleet.tell("a", checkpoints=())
     assert fleet.rank(request)[-1].name == "a"
 
@@ -229,7 +228,7 @@ def test_memory_is_bounded(fleet, monkeypatch):
     monkeypatch.setattr(affinity, "MOST_REQUESTS", 10)
     for number in range(100):
         fleet.send({"messages": [{"content": str(number)}]}, begins=False)
-    assert len(fleet.router.affinity) == 10
+    assert len(fleet.router.affinity._requests) == 10
 
 
 def test_any_bytes_get_a_node(fleet):

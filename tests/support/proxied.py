@@ -5,7 +5,7 @@ import json
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
-from ds4ctl.routing.node_report import apply_delta
+from ds4ctl.routing.node_report import read_report
 from tests.support.waiting import until
 
 
@@ -38,7 +38,7 @@ def fetch(port, path, body=None, headers=None):
 
 
 def report_to_routers(node):
-    return apply_delta(None, json.dumps(node.call("warmth", once=True)).encode())
+    return read_report(json.dumps(node.call("warmth", once=True)).encode())
 
 
 def until_draining(node):

@@ -60,7 +60,7 @@ class Divergence:
 
 
 def compare(a: bytes, b: bytes) -> Divergence:
-    common = _common_length(a, b)
+    common = common_length(a, b)
     context = _context(a, b, common)
     if common < min(len(a), len(b)):
         cause, part, why = judge(read_chat(a), read_chat(b), common, volatile_at(a, b, common))
@@ -79,7 +79,7 @@ def with_cause(divergence: Divergence, verdict: Verdict) -> Divergence:
     return replace(divergence, cause=cause, part=part, explanation=why, remedy=REMEDIES[cause])
 
 
-def _common_length(a: bytes, b: bytes) -> int:
+def common_length(a: bytes, b: bytes) -> int:
     limit, at = min(len(a), len(b)), 0
     while at < limit and a[at : at + _BLOCK] == b[at : at + _BLOCK]:
         at += _BLOCK

@@ -43,8 +43,7 @@ def _usual_replay(node: NodeSettings, events: str, binds: bool) -> str | None:
 
 def endpoints(node: NodeSettings) -> list[Endpoints]:
     """One for each data-parallel rank."""
-    if not (events := node.vllm_events):
-        raise BadInput("vllm_events is not set.", 'Set it like "tcp://spark:5557".')
+    events = node.vllm_events or ""
     binds = node.vllm_subscriber == "bind" or events.startswith("tcp://*:")
     if binds and events.startswith("ipc://"):
         raise BadInput("vLLM binds an ipc:// endpoint itself.", "Unset vllm_subscriber.")

@@ -71,9 +71,6 @@ class VllmNode:
         self._tasks: list[asyncio.Task[None]] = []
         self._error: str | None = None
 
-    def configure(self, models: Mapping[str, ModelSettings], strategy: str) -> None:
-        self.models, self.strategy = models, strategy
-
     def start(self) -> None:
         """Call on the running event loop."""
         try:

@@ -6,6 +6,7 @@ import logging
 import os
 import ssl
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import cache
 from typing import Annotated, Any
 
@@ -15,7 +16,7 @@ from ds4ctl.host.macos import local_network_hint
 from ds4ctl.units import MIB
 
 MAX_REPLY = 16 * MIB
-_Tokens = list[Annotated[int, msgspec.Meta(ge=0, lt=2**32)]]
+_Token = Annotated[int, msgspec.Meta(ge=0, lt=2**32)]
 
 # httpx2 would write a line in the daemon's log for each request.
 logging.getLogger("httpx2").setLevel(logging.WARNING)
@@ -43,15 +44,7 @@ class NoTokens(Exception):
 
 
 class _Reply(msgspec.Struct):
-    tokens: _Tokens
-
-
-def _are_tokens(value: object) -> bool:
-    try:
-        msgspec.convert(value, _Tokens)
-    except msgspec.ValidationError:
-        return False
-    return True
+    tokens: list[_Token]
 
 
 def tokenize_body(request: Mapping[str, Any], path: str) -> dict[str, Any] | list[int]:
@@ -71,8 +64,8 @@ def tokenize_body(request: Mapping[str, Any], path: str) -> dict[str, Any] | lis
     prompt = request.get("prompt")
     if isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list):
         prompt = prompt[0]
-    if isinstance(prompt, list) and _are_tokens(prompt):
-        return prompt
+    with suppress(msgspec.ValidationError):
+        return msgspec.convert(prompt, list[_Token])
     if not isinstance(prompt, str):
         raise NoTokens("the request has no prompt")
     given = {name: request[name] for name in ("model", "add_special_tokens") if request.get(name) is not None}
