@@ -19,7 +19,6 @@ from ds4ctl.cache.simulation.simulator import DEFAULT_MODEL, ModelledServer, Ser
 from ds4ctl.cache.simulation.transcript import Transcripts
 from ds4ctl.cache.simulation.workload import WorkloadRequest
 from ds4ctl.units import GIB
-from tests.support.workloads import QueuedTranscript
 
 # These lie midway between an M5 Max's speeds in a short and in a long context.
 PREFILL_SPEED, DECODE_SPEED = 390, 29
@@ -39,13 +38,13 @@ class Clients:
         self._transcripts = Transcripts()
         self.queue = deque()
 
-    def admit(self, now: float) -> list[QueuedTranscript]:
+    def admit(self, now: float) -> list[str]:
         """The requests that have arrived and have had no reply."""
         while self._arrivals and self._arrivals[0][0] <= now:
             arrived, name = heapq.heappop(self._arrivals)
             turn = self._to_come[name][0]
             self.queue.append((arrived, turn, self._transcripts.after(turn)))
-        return [QueuedTranscript(text, turn.prompt) for _, turn, text in self.queue]
+        return [turn.conversation for _, turn, _ in self.queue]
 
     def waits(self, server: ModelledServer, has_proxy: bool):
         while self.queue or self._arrivals:

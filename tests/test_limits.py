@@ -4,11 +4,10 @@ import re
 from pathlib import Path
 
 from ds4ctl import files
-from ds4ctl.cache.eviction import prompt_samples
 from ds4ctl.cache.simulation import workload
 from ds4ctl.cli import model
 from ds4ctl.config import toml_file, value_types
-from ds4ctl.daemon import control_server, listener, operations, queue_watch
+from ds4ctl.daemon import control_server, listener, operations
 from ds4ctl.daemon.supervision import probe
 from ds4ctl.daemon.timings import Timings
 from ds4ctl.ds4 import gguf, kv
@@ -74,11 +73,6 @@ def test_the_table_matches_the_constants():
         ],
         "A name for `model pull`": [model._LONGEST_SOURCE, hub.MOST_PARTS],
         "A download that makes no progress": [len(download._RETRY_SECONDS) + 1],
-        "Queued requests whose checkpoints are spared": [
-            queue_watch._MOST_REQUESTS,
-            prompt_samples._LONGEST_TEXT,
-            prompt_samples._MOST_SAMPLES,
-        ],
         "[Proxy](proxy.md): a request": [proxy.head_bytes, proxy.body_bytes],
         "Proxy: held and open requests": [proxy.requests, proxy.kept_bytes],
         "Proxy: a slow sender": [proxy.head_seconds, proxy.body_seconds, proxy.silent_seconds],

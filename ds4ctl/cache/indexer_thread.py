@@ -5,14 +5,13 @@ import queue
 import sys
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
 from ds4ctl.cache.eviction.governor import Governor
-from ds4ctl.cache.eviction.prompt_samples import Samples
 from ds4ctl.cache.growth_watch import FileGrowthWatch
 from ds4ctl.cache.indexer import Indexer
 from ds4ctl.cache.snapshot import IndexSnapshot
@@ -85,11 +84,6 @@ class IndexerThread:
         self._jobs.put(run)
         self._wake.set()
         return future
-
-    def set_queue(self, queue: Mapping[int, Samples]) -> None:
-        """Tell the governor which requests wait. A job would reach it only after its next decision."""
-        self.governor.set_queue(queue)
-        self._wake.set()
 
     def close(self) -> None:
         """Gives up on a thread that is stuck on a disk. The next indexer reads again what was not saved."""

@@ -27,7 +27,6 @@ from ds4ctl.daemon.monitoring.storage import StorageWatch
 from ds4ctl.daemon.node import Node
 from ds4ctl.daemon.operations import Operations
 from ds4ctl.daemon.preset_switcher import PresetSwitcher
-from ds4ctl.daemon.queue_watch import QueueWatch
 from ds4ctl.daemon.routing.scorer import Scorer
 from ds4ctl.daemon.sd_notify import SystemdNotifier
 from ds4ctl.daemon.sleeper import Sleeper
@@ -133,7 +132,6 @@ def _assemble(node: Node) -> Operations:
     StorageWatch(node).start()
     BackupExclusion(node).start()
     KeepAwake(node).start()
-    QueueWatch(node).start()
     KeyGuard(node).start()
     PresetSwitcher(node, updater).start()
     node.hangs.start(node.tasks)

@@ -59,9 +59,8 @@ class Change(StrEnum):
 class Entry(msgspec.Struct, kw_only=True, omit_defaults=True):
     """One completion. Times are seconds since the epoch.
 
-    It is written just before each time that the request goes to the server, when its conversation is known
-    (within about 50 ms of that), and when it ends. A request that is never sent is written only once. If its
-    proxy is killed, it never gets an end.
+    It is written when its conversation is known (within about 50 ms of its arrival), just before each time
+    that it goes to the server, and when it ends. If its proxy is killed, it never gets an end.
     """
 
     request_id: str

@@ -73,10 +73,6 @@ class Retire(Struct, frozen=True, tag=True):
     """Close the listening socket, serve every request that was accepted, and exit. SIGTERM does the same."""
 
 
-class BodyWanted(Struct, frozen=True, tag=True):
-    request_id: str | int
-
-
 class Cancel(Struct, frozen=True, tag=True):
     request_id: str | int
 
@@ -98,7 +94,6 @@ class Pending(Struct, frozen=True):
     path: str
     client: str | None
     arrived: float
-    body_bytes: int
     is_held: bool
     """Whether it waits for the server. An open request runs, or waits only for other requests."""
     is_answered: bool
@@ -147,13 +142,5 @@ class ModelList(Struct, frozen=True, tag=True):
     body: bytes
 
 
-class Body(Struct, frozen=True, tag=True):
-    """The answer to `BodyWanted`. It holds prompt text, so it must stay in memory."""
-
-    request_id: str | int
-    body: bytes | None
-    """As the server gets it. None once the server has begun to answer, or the request has ended."""
-
-
-ToProxy = Orders | Retire | BodyWanted | Cancel
-FromProxy = Report | ModelList | Body
+ToProxy = Orders | Retire | Cancel
+FromProxy = Report | ModelList

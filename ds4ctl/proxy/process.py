@@ -18,7 +18,7 @@ from ds4ctl.proxy.gate import Gate
 from ds4ctl.proxy.journal import ErrorKind
 from ds4ctl.proxy.limits import Limits
 from ds4ctl.proxy.link import LinkToDaemon, link_to_daemon
-from ds4ctl.proxy.messages import Body, BodyWanted, Cancel, Mode, ModelList, Orders, Report
+from ds4ctl.proxy.messages import Cancel, Mode, ModelList, Orders, Report
 from ds4ctl.proxy.own_replies import Refusal
 from ds4ctl.proxy.recorder import Recorder
 from ds4ctl.proxy.traffic import Traffic
@@ -149,8 +149,6 @@ class Proxy:
                 self._obey(message)
             elif isinstance(message, Cancel):
                 self._cancel(message.request_id)
-            elif isinstance(message, BodyWanted):
-                link.send(self._body(message.request_id))
             else:
                 self.retire()
         link.close()
@@ -172,12 +170,6 @@ class Proxy:
         for exchange in self._exchanges:
             if exchange.request and exchange.request.entry.request_id == request_id:
                 exchange.end_with(Refusal(400, ErrorKind.CANCELLED, _CANCELLED, is_final=True))
-
-    def _body(self, request_id: str | int) -> Body:
-        for request in self._traffic.completions if self._traffic else ():
-            if request.entry.request_id == request_id and not request.entry.answered:
-                return Body(request_id, bytes(request.body))
-        return Body(request_id, None)
 
     def _go_on_without_daemon(self) -> None:
         """Nobody is left to end a hold, so requests go to the server if it is there and is verified."""

@@ -95,7 +95,7 @@ class Recorder:
             self._seen[entry.request_id] = self._conversations.identify(
                 entry.request_id, entry.client, digest
             )
-            if entry.sent and not entry.ended:
+            if not entry.ended:
                 self._write(entry)
 
     def _end(self, entry: Entry, reply: ReplyDigest) -> None:

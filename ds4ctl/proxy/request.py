@@ -36,7 +36,6 @@ CONNECTION_HEADERS = (
 class ClientRequest:
     head: h11.Request = field(repr=False)
     body: bytearray = field(default_factory=bytearray, repr=False)
-    body_bytes: int = 0
 
     def __post_init__(self) -> None:
         self.headers = dict(self.head.headers)
@@ -99,7 +98,6 @@ class ClientRequest:
             self.path,
             entry.client,
             entry.arrived,
-            self.body_bytes,
             is_held=is_held,
             is_answered=entry.answered is not None,
             is_sent=self.turn.is_sent,

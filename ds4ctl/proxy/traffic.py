@@ -109,7 +109,6 @@ class Traffic:
     @contextmanager
     def admitted(self, request: ClientRequest) -> Iterator[None]:
         self.check_room(request, 0)
-        request.body_bytes = len(request.body)
         request.turn.preset = preset_named_in(request.body, self.orders.presets)
         self._requests[request.turn] = request, asyncio.Event()
         self._note_use(request, self._queue.add)

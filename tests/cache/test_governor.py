@@ -1,6 +1,5 @@
 """The governor on real files and a written log. tests/daemon/test_governor.py has it under a daemon."""
 
-import json
 import os
 import time
 from dataclasses import replace
@@ -10,11 +9,11 @@ import pytest
 from ds4ctl.api import events as ev
 from ds4ctl.cache.eviction.governor import Governor
 from ds4ctl.cache.eviction.policy import Policy
-from ds4ctl.cache.eviction.prompt_samples import prompt_samples
 from ds4ctl.cache.indexer import Indexer
 from ds4ctl.cache.kept import Kept
 from ds4ctl.cache.target import CacheTarget
 from ds4ctl.ds4.source_features import Traits
+from ds4ctl.proxy import journal
 from tests.support.checkpoints import MIB, evicted, stamped, stored, write_checkpoint
 from tests.support.waiting import until
 
@@ -22,12 +21,13 @@ from tests.support.waiting import until
 class Rig:
     def __init__(self, folder):
         self.cache, self.log = folder / "kv", folder / "1.log"
+        self.journal = folder / "journal"
         self.cache.mkdir()
         self.log.touch()
         self.target = CacheTarget(
             self.cache, 10 * MIB, Traits("upstream", 2), ctx=4096, governed=True, running=True
         )
-        self.indexer = Indexer(folder / "index.db", lambda: [self.log], self.target)
+        self.indexer = Indexer(folder / "index.db", lambda: [self.log], self.target, journal=self.journal)
         self.governor = Governor(self.indexer)
 
     def old(self, text, **fields):
@@ -50,6 +50,11 @@ def rig(tmp_path):
     rig = Rig(tmp_path)
     yield rig
     rig.indexer.close()
+
+
+def record(conversation, when, source, **fields):
+    fields |= {"prompt_tokens": 1100, "cached_tokens": 1000, "output_tokens": 10}
+    return ev.RequestEvent(time=when, started_at=when, conversation=conversation, source=source, **fields)
 
 
 def patched(path, offset, value):
@@ -163,10 +168,8 @@ def test_hits_in_memory_keep_the_oldest_file(rig, is_live):
     oldest, now = rig.old("start<｜Assistant｜>"), time.time()
     for number in range(12):
         write_checkpoint(rig.cache, f"{number}<｜Assistant｜>", created=now - 900)
-    rig.indexer.add([ev.StoreEvent(time=now - 3600, file=oldest.name, tokens=1000, size=MIB, reason="cold")])
-    if is_live:
-        counts = {"prompt_tokens": 1100, "cached_tokens": 1000, "output_tokens": 10}
-        rig.indexer.add([ev.RequestEvent(time=now, started_at=now, source="live", **counts)])
+    rig.indexer.add([record("a", now - 3600, "disk", file=oldest.name)])
+    rig.indexer.add([record("a" if is_live else "b", now, "live")])
     rig.govern()
     assert oldest.exists() == is_live
 
@@ -235,14 +238,14 @@ def test_a_file_longer_than_the_prompt_may_go_meanwhile_unless_it_hides_reasonin
     assert bool(rig.reasons("deletion")) == may_go
 
 
-def test_the_file_of_a_queued_request_is_spared_whatever_the_template(rig):
-    question = "Why does this test fail only on Tuesdays?"
-    needed = write_checkpoint(rig.cache, f"[[human]]{question}[[bot]]Time zones.[[end]]", created=1000)
+def test_the_file_of_a_waiting_request_is_spared_until_a_later_request_has_been_served(rig):
+    needed = write_checkpoint(rig.cache, "question<｜Assistant｜>answer", created=1000)
+    rig.indexer.add([record("a", 1000, "disk", file=needed.name), record("b", 2000, "live")])
     overfill(rig)
-    turns = [{"content": text} for text in (question, "Time zones.", "Fix it.")]
-    rig.governor.set_queue({7: prompt_samples(json.dumps({"messages": turns}).encode())})
+    now = time.time()
+    journal.append(rig.journal, journal.Entry(request_id="1", path="/", arrived=now, conversation="a"))
     rig.govern()
     assert needed.exists() and rig.reasons("deletion")
-    rig.governor.set_queue({})
+    rig.indexer.add([record("b", now + 1, "live", arrived_at=now + 1)])
     rig.govern(budget=8 * MIB)
     assert not needed.exists()

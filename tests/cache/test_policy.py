@@ -2,11 +2,11 @@ import random
 
 import pytest
 
+from ds4ctl.cache.eviction.conversation import ServedRequest
 from ds4ctl.cache.eviction.lineage import LineageNode
 from ds4ctl.cache.eviction.policy import Limits, Policy
 from ds4ctl.cache.simulation.transcript import Excerpt, Transcripts
 from ds4ctl.cache.simulation.workload import WorkloadRequest
-from tests.support.workloads import QueuedTranscript
 
 NOW = 100_000
 
@@ -24,7 +24,7 @@ class Cache:
             turn = WorkloadRequest(0, conversation, 0, self._shared + 100, 20_000, 0, self._shared)
             self._texts[conversation] = self._transcripts.after(turn)
         text, name = Excerpt(self._texts[conversation], tokens), f"{conversation}{tokens}"
-        self.policy.add(LineageNode(name, text, tokens, tokens, reason, hits, *[NOW - age] * 3))
+        self.policy.add(LineageNode(name, text, tokens, tokens, reason, hits, *[NOW - age] * 2))
         return name
 
     @property
@@ -34,8 +34,8 @@ class Cache:
     def victims(self, now=NOW, spared=(), total=None):
         return {v.checkpoint.name: v.reason for v in self.policy.victims(total or self.total, now, spared)}
 
-    def queue(self, *conversations):
-        self.policy.set_queue([QueuedTranscript(self._texts[name], 20_000) for name in conversations])
+    def serve(self, conversation, tokens, reply=10, file=None, age=0):
+        self.policy.served(ServedRequest(conversation, file, 1, tokens, reply, NOW - age))
 
     def live(self):
         ranking = self.policy.ranking(NOW)
@@ -54,10 +54,8 @@ def test_the_longest_idle_goes_first_however_large():
 @pytest.mark.parametrize(("reply", "victims"), [(50, {"a5000": "superseded"}), (900, {"a6000": "idle"})])
 def test_an_ancestor_goes_before_its_tip_unless_the_last_reply_is_likely_to_be_rewritten(reply, victims):
     cache = Cache(10_000)
-    cache.policy.served(0, 6000 - reply, reply, NOW - 100)
-    cache.policy.missed(6000, 100, NOW - 100)
-    cache.put("a", 5000, 100, "continued")
-    cache.policy.stored(cache.put("a", 6000, 100), 6000, "evict", NOW - 100)
+    cache.serve("a", 6000 - reply, reply, cache.put("a", 5000, 100, "continued"), age=100)
+    cache.policy.left_memory(cache.put("a", 6000, 100), 6000)
     assert cache.victims() == victims
 
 
@@ -80,20 +78,20 @@ def test_a_small_fresh_file_yields_to_nothing():
 def test_queued_requests_keep_their_longest_checkpoint_and_the_last_in_the_queue_loses_first():
     cache = Cache(13_000)
     for name, age in (("a", 9000), ("b", 8000), ("c", 100)):
-        cache.put(name, 4000, age)
+        cache.serve(name, 3990, file=cache.put(name, 4000, age), age=age)
     cache.put("a", 2000, 9000, "continued")
-    cache.queue("a", "b")
-    cache.policy.served(0, 4000, 10, NOW)
-    assert list(cache.victims()) == ["a2000", "c4000"]
-    cache.policy.served(4010, 6000, 10, NOW)
-    assert list(cache.victims()) == ["a2000", "c4000", "b4000"]
+    cache.policy.waiting = ["a", "b"]
+    cache.serve("d", 4000)
+    assert set(cache.victims()) == {"a2000", "c4000"}
+    cache.serve("d", 6000)
+    assert list(cache.victims())[2:] == ["b4000"]
 
 
 def test_there_is_room_to_save_two_slots_in_a_row():
     cache = Cache(100_000, slots=3)
     cache.put("a", 1000, 100)
     for tokens in (20_000, 9000, 15_000):
-        cache.policy.served(0, tokens, 0, NOW)
+        cache.serve(str(tokens), tokens, 0)
     assert cache.policy.headroom() == (20_000, 35_000)
 
 
@@ -125,14 +123,14 @@ def test_headroom_follows_the_live_conversation():
     for number in range(8):
         cache.put(f"c{number}-", 2000, 100 + number)
     assert cache.victims() == {}
-    cache.policy.served(0, 7000, 100, NOW)
+    cache.serve("a", 7000, 100)
     assert cache.victims().keys() == {"c7-2000", "c6-2000"}
 
 
 def test_a_small_cache_is_not_emptied_for_headroom():
     cache = Cache(5000)
     cache.put("a", 4000, 1000)
-    cache.policy.served(0, 4500, 100, NOW)
+    cache.serve("b", 4500, 100)
     assert cache.victims() == {}
 
 
@@ -141,8 +139,8 @@ def test_a_conversation_served_from_memory_keeps_its_old_file():
     name = cache.put("live", 4000, 9000, hits=1)
     cache.put("b", 4000, 3000)
     cache.put("c", 4000, 2000)
-    cache.policy.reached(name, 4000, NOW - 9000)
-    cache.policy.served(4000, 4100, 100, NOW)
+    cache.serve("live", 4000, file=name, age=9000)
+    cache.serve("live", 4100, 100)
     assert cache.victims().keys() == {"b4000"}
 
 
@@ -158,18 +156,14 @@ def test_each_slot_keeps_its_own_conversation():
     cache = Cache(100_000, slots=3)
     policy = cache.policy
     a, b = cache.put("a", 5000, 500), cache.put("b", 3000, 500)
-    for name, tokens in ((a, 5000), (b, 3000)):
-        policy.reached(name, tokens, NOW)
-        policy.served(tokens, tokens + 200, 0, NOW)
-        policy.served(tokens, tokens + 200, 50, NOW)
-    policy.served(0, 9000, 0, NOW)
     c = cache.put("c", 2000, 0, "cold")
-    policy.stored(c, 2000, "cold", NOW)
-    policy.served(0, 9000, 50, NOW)
-    policy.served(3250, 6000, 50, NOW)
+    cache.serve("a", 5200, file=a)
+    cache.serve("b", 5200, file=b)
+    policy.running = [ServedRequest("c", c, 0, 9000, 0, NOW)]
     assert cache.live() == {a, b, c}
-    policy.missed(5250, 700, NOW)
+    policy.left_memory(cache.put("a", 5210, 0), 5210)
     assert cache.live() == {b, c}
+    policy.running = []
     policy.restarted()
     assert cache.live() == set()
 
@@ -190,7 +184,7 @@ def test_promises_hold_for_any_cache(seed):
     for _ in range(rng.randint(1, 20)):
         age, reason = rng.choice([0, 30, 59, 60, 5000]), rng.choice(["cold", "continued", "evict"])
         cache.put(rng.choice("abcde"), rng.randint(600, 9000), age, reason, rng.choice([0, 0, 2]))
-    policy.served(0, rng.randint(1, 9000), 10, NOW)
+    cache.serve("live", rng.randint(1, 9000))
     nodes = policy.lineage.nodes
     spared = {name for name in nodes if rng.random() < 0.15}
     guarded = {
@@ -220,13 +214,11 @@ def test_the_save_at_shutdown_is_the_tip_while_the_next_server_loads(slots):
     cache = Cache(10**6, slots=slots, guard_seconds=0)
     cache.put("idle", 9000, 5000)
     for name, tokens in (("a", 16_000), ("b", 12_000))[:slots]:
-        cache.policy.served(0, tokens + 200, 0, NOW - 100)
-        cache.policy.stored(cache.put(name, tokens, 100, "cold"), tokens, "cold", NOW - 100)
-        cache.policy.served(0, tokens + 200, 300, NOW - 90)
+        cache.serve(name, tokens + 200, 300, cache.put(name, tokens, 100, "cold"), age=90)
     saves = set()
     for name, tokens in (("a", 16_500), ("b", 12_500))[:slots]:
         saves.add(save := cache.put(name, tokens, 80, "shutdown"))
-        cache.policy.stored(save, tokens, "shutdown", NOW - 80)
+        cache.policy.left_memory(save, tokens)
     ranking = cache.policy.ranking(NOW)
     assert {ranking.role(cache.policy.lineage.nodes[name]) for name in saves} == {"tip"}
     assert min(cache.policy.lineage.nodes.values(), key=ranking.worth).name == "idle9000"

@@ -10,7 +10,6 @@ from pathlib import Path
 
 import pytest
 
-from ds4ctl.cache.eviction.prompt_samples import prompt_samples
 from ds4ctl.cache.indexer import Indexer
 from ds4ctl.cache.simulation.workload import MOST_TOKENS, read_workload
 from ds4ctl.cache.target import CacheTarget
@@ -189,11 +188,6 @@ def test_the_messages_that_are_digested():
 
     assert digest(digests.MOST_MESSAGES) is not None
     assert digest(digests.MOST_MESSAGES + 1) is None
-
-
-def test_the_samples_of_a_queued_request():
-    body = json.dumps({"messages": [{"role": "user", "content": f"turn {n}"} for n in range(4097)]})
-    assert len(prompt_samples(body.encode())) == 4096
 
 
 @pytest.mark.parametrize(

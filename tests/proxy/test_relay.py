@@ -4,8 +4,8 @@ import random
 import pytest
 
 from ds4ctl.proxy.journal import ErrorKind
-from ds4ctl.proxy.messages import Body, BodyWanted, Cancel, Mode
-from tests.support.proxy import CHAT, STREAM_HEAD, plain_reply, request_bytes, until, with_rig
+from ds4ctl.proxy.messages import Cancel, Mode
+from tests.support.proxy import CHAT, STREAM_HEAD, plain_reply, request_bytes, with_rig
 
 
 @pytest.mark.parametrize(
@@ -226,19 +226,3 @@ async def test_errors_that_the_server_never_logs_are_recorded_without_their_text
     record = await rig.record()
     assert (record.status, record.error, record.prompt_tokens, record.context_tokens) == expected
     assert "secret" not in repr(rig.messages) + (rig.folder / "journal").read_text()
-
-
-@with_rig
-async def test_the_daemon_can_see_a_body_until_the_server_answers_it(rig):
-    await rig.start()
-    rig.server.is_scripted = True
-    await rig.send(b"queued")
-    await rig.until_counts(open=1)
-    (pending,) = rig.report.pending
-    rig.link.send(BodyWanted(pending.request_id))
-    await until(lambda: rig.received(Body))
-    (await rig.server.request(0)).send(STREAM_HEAD + b"data: {}\n\n")
-    await until(lambda: rig.report.pending[0].is_answered)
-    rig.link.send(BodyWanted(pending.request_id))
-    await until(lambda: len(rig.received(Body)) == 2)
-    assert [message.body for message in rig.received(Body)] == [b"queued", None]

@@ -2,9 +2,6 @@
 
 import random
 
-from ds4ctl.cache.eviction.lineage import LineageNode
-from ds4ctl.cache.eviction.queue import Match
-from ds4ctl.cache.simulation.transcript import Excerpt, Transcript
 from ds4ctl.cache.simulation.workload import WorkloadRequest
 
 
@@ -26,15 +23,3 @@ def invent_workload(
                 kept = max(kept - round(rng.lognormvariate(6.5, 1.5)), system)
             prompt = kept + round(rng.lognormvariate(6.8, 1.1))
     return sorted(timeline)
-
-
-class QueuedTranscript:
-    """A request that waits. The simulator can tell exactly which checkpoints it starts with."""
-
-    def __init__(self, transcript: Transcript, prompt_tokens: int) -> None:
-        self._transcript, self._length = transcript, Excerpt(transcript, prompt_tokens).length
-
-    def match(self, checkpoint: LineageNode) -> Match:
-        text = checkpoint.text
-        is_prefix = text.length <= self._length and self._transcript.digest(text.length) == text.whole
-        return Match.WHOLE if is_prefix else Match.NONE

@@ -45,7 +45,7 @@ def _entries(policy_input: PolicyInput, by_worth: bool) -> list[CacheEntry]:
     kept = Kept(index.directory).files() if index.directory else {}
     ranking, nodes = policy.ranking(now), policy.lineage.nodes
     guards = {name: until for name, node in nodes.items() if (until := policy.guarded_until(node)) > now}
-    roles = {file.name: "unusable" for file in policy_input.unusable}
+    roles = dict.fromkeys(policy_input.unusable, "unusable")
     if by_worth or target.governed:
         order = [name for name in roles if name not in kept]
         for victim in policy.order(ranking, {node for node in nodes.values() if node.name not in kept}, now):

@@ -14,7 +14,6 @@ from ds4ctl.api.events import Event
 from ds4ctl.cache.eviction.cache_listing import build_listing
 from ds4ctl.cache.eviction.policy import Victim
 from ds4ctl.cache.eviction.policy_input import REMEMBERED_EVENTS, PolicyInput
-from ds4ctl.cache.eviction.prompt_samples import SampledRequest, Samples
 from ds4ctl.cache.eviction.pruning import delete_unchanged
 from ds4ctl.cache.indexer import Indexer
 from ds4ctl.cache.kept import FILE_HISTORY_KINDS, UNEXPLAINED, Kept, ends_file, why_released
@@ -41,13 +40,7 @@ class Governor:
         self._stores: deque[Event] = deque(maxlen=64)
         self._decided_on: object = None
         self._decide_again_at = 0.0
-        self._queue: Mapping[int, Samples] = {}
-        self._queued: dict[int, SampledRequest] = {}
         indexer.on_event.append(self._on_event)
-
-    def set_queue(self, queue: Mapping[int, Samples]) -> None:
-        """The requests that wait for the server, by id, oldest first. Any thread may call this."""
-        self._queue = queue
 
     def _on_event(self, event: Event) -> None:
         if self._policy_input:
@@ -61,7 +54,6 @@ class Governor:
         indexer, policy_input = self._indexer, self._policy_input
         if policy_input and policy_input.index is indexer.index and policy_input.retarget(indexer.target):
             return policy_input
-        self._queued = {}
         self._policy_input = PolicyInput(indexer.index, indexer.target, indexer.recent(REMEMBERED_EVENTS))
         return self._policy_input
 
@@ -78,22 +70,15 @@ class Governor:
         if not policy_input.catch_up(_READING_SECONDS):
             return False
         now, kept = time.time(), Kept(indexer.index.directory)
-        requests = indexer.event_builder.requests.open
-        for request in requests:
-            output = request.output_tokens or 0
-            policy_input.policy.served(
-                request.cached_tokens, request.prompt_tokens, output, request.updated_at
-            )
+        builder = indexer.event_builder
+        policy_input.set_open(
+            builder.running(now), (each.entry for each in builder.join.state.pending.values())
+        )
         # The usual headroom covers two stores.
         sizes = sorted(store.size or 0 for store in self._stores if abs(now - store.time) < _BURST_SECONDS)
-        policy_input.policy.set_burst(sum(sizes[:-2]))
-        self._queued = {
-            key: self._queued.get(key) or SampledRequest(samples, indexer.index)
-            for key, samples in self._queue.items()
-        }
-        policy_input.policy.set_queue(list(self._queued.values()))
+        policy_input.policy.burst_bytes = sum(sizes[:-2])
         facts = (
-            tuple(self._queued),
+            policy_input.policy.waiting,
             self._lookups(),
             indexer.index.version,
             policy_input.target,
@@ -114,7 +99,7 @@ class Governor:
         indexer, policy = self._indexer, policy_input.policy
         spared, missing = self._review_kept(kept, settled)
         total = indexer.counted_bytes + sum(file.size for file, _ in missing)
-        for file in policy_input.unusable:
+        for file in policy_input.unusable.values():
             assert file.header
             # A time far ahead comes from a wrong clock, and must not keep the file fresh until then.
             age = abs(now - file.header.created_at)
@@ -140,7 +125,7 @@ class Governor:
         are_all_gone = True
         for file, reason in chosen:
             # Ranking and deleting take time, in which a request may have arrived.
-            if not self._read_misses_for(file) or self._queue.keys() - self._queued.keys():
+            if not self._read_misses_for(file):
                 self._decided_on = None
                 return False
             if any(_may_load(miss, file) for miss in self._lookups()):

@@ -8,6 +8,7 @@ from typing import Protocol
 BLOCK = 4096
 # A branch is dead when a newer one agrees with this much of it: the client rewrote its end and went on.
 _REWRITTEN_SHARE = 0.8
+_REMEMBERED_REMOVALS = 1024
 
 
 class TextDigests(Protocol):
@@ -34,10 +35,7 @@ class LineageNode:
     hits: int
     created_at: float
     active_at: float
-    """When its conversation was last served, whether from this checkpoint or from memory."""
-    hit_at: float = 0
-    reply_tokens: int = 0
-    """The length of the reply that it ends with. 0 if it ends with none, or the log does not say."""
+    """When the server last loaded or saved it, or a longer checkpoint that has gone."""
     parent: "LineageNode | None" = None
     children: dict[str, "LineageNode"] = field(default_factory=dict)
 
@@ -51,11 +49,13 @@ class Lineage:
         # Two files can hold one text, under names that differ in case. The first is then the parent.
         self._by_digest: dict[int | None, list[LineageNode]] = {}
         self._longest = 0
+        self._parents_of_removed: dict[str, str] = {}
 
     def add(self, node: LineageNode) -> None:
         """Adding the shortest texts first is quickest, because the longest so far can have no children."""
         if node.name in self.nodes:
             self.remove(node.name)
+        self._parents_of_removed.pop(node.name, None)
         text = node.text
         node.parent, node.children = self._longest_prefix(text), {}
         siblings = node.parent.children if node.parent else self.roots
@@ -83,6 +83,17 @@ class Lineage:
         (new_parent.children if new_parent else self.roots).update(node.children)
         for child in node.children.values():
             child.parent = new_parent
+        if node.parent:
+            node.parent.active_at = max(node.parent.active_at, node.active_at)
+            self._parents_of_removed[name] = node.parent.name
+            if len(self._parents_of_removed) > _REMEMBERED_REMOVALS:
+                del self._parents_of_removed[next(iter(self._parents_of_removed))]
+
+    def nearest(self, name: str | None) -> LineageNode | None:
+        """The checkpoint of this name or, if it has gone, its nearest ancestor."""
+        while name and name not in self.nodes:
+            name = self._parents_of_removed.get(name)
+        return self.nodes[name] if name else None
 
     def _longest_prefix(self, text: TextDigests) -> LineageNode | None:
         for block in reversed(text.blocks):
@@ -117,6 +128,8 @@ class Lineage:
 
 def _extends(longer: TextDigests, text: TextDigests) -> bool:
     last = len(text.blocks) - 1
+    if text.opening not in (None, longer.opening):
+        return False
     if longer.length <= text.length or longer.blocks[last] != text.blocks[last]:
         return False
     return longer.digest(text.length) == text.whole

@@ -1,19 +1,26 @@
-"""Feeds the policy from a real directory and its log."""
+"""Feeds the policy from a real directory and the records of its server's requests."""
 
+import math
 import time
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 
 from ds4ctl.api import events as ev
 from ds4ctl.api.events import Event
+from ds4ctl.api.status import RunningRequest
+from ds4ctl.cache.eviction.conversation import ServedRequest
 from ds4ctl.cache.eviction.lineage import LineageNode
 from ds4ctl.cache.eviction.policy import Policy
 from ds4ctl.cache.eviction.text_digests import FileText
 from ds4ctl.cache.index import DirectoryIndex
 from ds4ctl.cache.target import CacheTarget
-from ds4ctl.ds4.kv import LONGEST_TEXT, CacheFile, Header
+from ds4ctl.ds4.kv import LONGEST_TEXT, CacheFile
+from ds4ctl.proxy.journal import Entry
 
 REMEMBERED_EVENTS = 2000
+_RECENT_STORES = 64
+_ROUNDING_SECONDS = 0.001
 
 
 class PolicyInput:
@@ -21,114 +28,109 @@ class PolicyInput:
         """`past` tells which conversation is in memory, and when the others were last served."""
         self.index, self.target = index, target
         self.policy = Policy(target.limits)
-        self.unusable: list[CacheFile] = []
+        self.unusable: dict[str, CacheFile] = {}
         """Counted by the server, which can never load them."""
         self._events = deque(past, maxlen=REMEMBERED_EVENTS)
-        self._unread: list[CacheFile] = []
-        self._unreadable: set[CacheFile] = set()
-        self._parents_of_removed: dict[str, str] = {}
+        self._compared: dict[str, CacheFile] = {}
+        self._unread: dict[str, CacheFile] = {}
+        self._stores: deque[ev.StoreEvent] = deque(maxlen=_RECENT_STORES)
+        self._last_arrival = 0.0
         self._version = -1
 
     def retarget(self, target: CacheTarget) -> bool:
         """False if the new target changes which files count, so that a new `PolicyInput` is needed."""
         if (target.traits, target.ctx) != (self.target.traits, self.target.ctx):
             return False
-        self.target = target
-        self.policy.set_limits(target.limits)
+        self.target, self.policy.limits = target, target.limits
         return True
 
     def on_event(self, event: Event) -> None:
         self._events.append(event)
 
-    def catch_up(self, seconds: float | None = None) -> bool:
+    def catch_up(self, seconds: float = math.inf) -> bool:
         """Read new texts for about this long. True once the policy has all of the index and the log."""
         if self._version != self.index.version:
-            # Removals come first: a text that can no longer be read would misplace the new ones.
-            for name in self._compare():
-                parent = self.policy.lineage.nodes[name].parent
-                self._parents_of_removed[name] = parent.name if parent else ""
-                self.policy.remove(name)
-        deadline = None if seconds is None else time.monotonic() + seconds
-        while self._unread and (deadline is None or time.monotonic() < deadline):
-            self._read(self._unread.pop())
-        if self._unread:
-            return False
+            self._compare()
+        deadline = time.monotonic() + seconds
+        # The lineage is quickest to take the shortest texts first.
+        for file in sorted(
+            self._unread.values(), key=lambda file: file.header.text_bytes if file.header else 0
+        ):
+            if time.monotonic() >= deadline:
+                return False
+            self._read(self._unread.pop(file.name))
         while self._events:
             self._apply(self._events.popleft())
-        self._parents_of_removed.clear()
         return True
 
-    def _nearest_present(self, name: str) -> str:
-        """The file, or its nearest ancestor if the file is gone, as after a hit that consumed it."""
-        while name not in self.policy.lineage.nodes and name in self._parents_of_removed:
-            name = self._parents_of_removed[name]
-        return name
+    def set_open(self, running: Sequence[RunningRequest], journal: Iterable[Entry]) -> None:
+        """The requests that have no record yet: those at work, and the latest entries of the journal."""
+        entries = {entry.request_id: entry for entry in journal}
+        started = [entries.pop(request.request_id or "", None) for request in running]
+        self.policy.running = [
+            self._served(request, entry.conversation if entry else None, request.updated_at)
+            for request, entry in zip(running, started, strict=True)
+        ]
+        # A killed proxy leaves entries with no end. They stop counting once a later request has been served.
+        self.policy.waiting = [
+            entry.conversation
+            for entry in entries.values()
+            if entry.conversation and not entry.ended and entry.arrived > self._last_arrival
+        ]
 
-    def _compare(self) -> list[str]:
-        """Queue the new files, and return the names of those that are gone."""
-        nodes, target, files = self.policy.lineage.nodes, self.target, self.index.files
-        self._version = self.index.version
-        self.unusable, self._unread, present, now = [], [], set(), time.time()
-        self._unreadable = {file for file in self._unreadable if files.get(file.name) == file}
-        for file in files.values():
-            header = file.header
-            if not header or not target.traits.counts(file) or file.is_agents or file in self._unreadable:
-                continue
-            if not target.can_load(header) or header.text_bytes > LONGEST_TEXT:
-                self.unusable.append(file)
-            elif node := nodes.get(file.name):
-                present.add(file.name)
-                if header.hits or header.created_at != node.created_at:
-                    node.active_at = max(node.active_at, min(header.last_used, now))
-                node.size, node.hits, node.created_at = file.size, header.hits, header.created_at
-                node.tokens, node.reason = header.tokens, header.reason
-                node.hit_at = _hit_at(header)
-            else:
-                self._unread.append(file)
-        self._unread.sort(key=_text_bytes, reverse=True)
-        return [name for name in nodes if name not in present]
+    def _served(
+        self, request: RunningRequest | ev.RequestEvent, name: str | None, now: float
+    ) -> ServedRequest:
+        cached, prompt, output = request.cached_tokens, request.prompt_tokens, request.output_tokens or 0
+        saves = (
+            store.file
+            for store in reversed(self._stores)
+            if store.time >= request.started_at - _ROUNDING_SECONDS
+            and cached < (store.tokens or 0) <= prompt + output
+        )
+        return ServedRequest(
+            name or str(request.started_at), next(saves, request.file), cached, prompt, output, now
+        )
+
+    def _compare(self) -> None:
+        """Take in the files that changed. New texts are read later, so removals come first."""
+        before, files, target, lineage = self._compared, self.index.files, self.target, self.policy.lineage
+        self._compared, self._version = dict(files), self.index.version
+        changed = [name for name, file in files.items() if before.get(name) is not file]
+        for name in (*changed, *before.keys() - files.keys()):
+            self.unusable.pop(name, None)
+            self._unread.pop(name, None)
+            file, node = files.get(name), lineage.nodes.get(name)
+            if file and (header := file.header) and target.traits.counts(file) and not file.is_agents:
+                if not target.can_load(header) or header.text_bytes > LONGEST_TEXT:
+                    self.unusable[name] = file
+                elif not node:
+                    self._unread[name] = file
+                else:
+                    node.size, node.hits, node.created_at = file.size, header.hits, header.created_at
+                    node.tokens, node.reason = header.tokens, header.reason
+                    node.active_at = max(node.active_at, min(header.last_used, time.time()))
+                    continue
+            if node:
+                lineage.remove(name)
 
     def _read(self, file: CacheFile) -> None:
         header = file.header
         assert header and self.index.directory
-        try:
-            text = FileText(self.index.directory, file)
-        except (OSError, ValueError):
-            self._unreadable.add(file)
-            return
         active_at = min(header.last_used or header.created_at, time.time())
-        self.policy.add(
-            LineageNode(
-                file.name,
-                text,
-                header.tokens,
-                file.size,
-                header.reason,
-                header.hits,
-                header.created_at,
-                active_at,
-                _hit_at(header),
-            )
-        )
+        with suppress(OSError, ValueError):  # A text that cannot be read is left alone.
+            text = FileText(self.index.directory, file)
+            facts = header.tokens, file.size, header.reason, header.hits, header.created_at, active_at
+            self.policy.add(LineageNode(file.name, text, *facts))
 
     def _apply(self, event: Event) -> None:
-        policy = self.policy
         match event:
-            case ev.MissEvent():
-                policy.missed(event.live_tokens or 0, event.prompt_tokens or 0, event.time)
-            case ev.HitEvent() if event.file:
-                policy.reached(self._nearest_present(event.file), event.tokens or 0, event.time)
+            case ev.StoreEvent(reason="evict" | "shutdown") if event.file:
+                self.policy.left_memory(event.file, event.tokens or 0)
             case ev.StoreEvent() if event.file:
-                policy.stored(event.file, event.tokens or 0, event.reason or "", event.time)
+                self._stores.append(event)
             case ev.RequestEvent():
-                policy.served(event.cached_tokens, event.prompt_tokens, event.output_tokens or 0, event.time)
+                self.policy.served(self._served(event, event.conversation, event.time))
+                self._last_arrival = max(self._last_arrival, event.arrived_at or 0)
             case ev.ListeningEvent():
-                policy.restarted(event.slots)
-
-
-def _hit_at(header: Header) -> float:
-    return min(header.last_used, time.time()) if header.hits else 0
-
-
-def _text_bytes(file: CacheFile) -> int:
-    return file.header.text_bytes if file.header else 0
+                self.policy.restarted(event.slots)

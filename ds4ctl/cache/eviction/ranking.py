@@ -4,9 +4,9 @@ The constants describe coding agents. They were read off the traces that benchma
 """
 
 import heapq
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
+from ds4ctl.cache.eviction.conversation import Conversation
 from ds4ctl.cache.eviction.lineage import Lineage, LineageNode
 
 # A conversation's next turn is less likely the longer it has been quiet.
@@ -20,61 +20,56 @@ _PROMPT_REWRITES = 0.02
 _USUAL_REWRITE_TOKENS = 250
 # A few cut it much further back, as far as the system prompt.
 _DEEP_REWRITES = 0.01
-_RESTARTS = 0.01
 # A conversation in memory can lose its place, and its save can fail.
 _SERVED_FROM_MEMORY = 0.9
-_ONE_TURN_TOKENS = 2000
 _DEAD_BRANCH_WEIGHT = 0.01
 _ANCHOR_PAUSE_SECONDS = 1800
 _MOST_SHARERS = 4
-_UNPROVEN_SHARERS = 0.25
-# Agents start several conversations at once, so a hit on a system prompt announces more.
-_STARTED_TOGETHER = 3
-
-
-@dataclass(frozen=True)
-class Live:
-    """A conversation in the server's memory, and the last checkpoint that it loaded or saved."""
-
-    checkpoint: LineageNode
-    tokens: int
-    reply_tokens: int
-    active_at: float
 
 
 class Ranking:
     """Gives up checkpoints cheapest first. Each one that goes makes its neighbours worth more."""
 
-    def __init__(self, lineage: Lineage, live: Sequence[Live], now: float) -> None:
-        self._live = [conversation.checkpoint for conversation in live]
-        self._dead = lineage.dead_branches(self._live)
+    def __init__(
+        self,
+        lineage: Lineage,
+        conversations: Mapping[str, Conversation],
+        in_memory: Collection[str],
+        waiting: Sequence[str],
+        now: float,
+    ) -> None:
+        ends = {name: node for name, each in conversations.items() if (node := lineage.nearest(each.file))}
+        self.awaited = list(dict.fromkeys(ends[name] for name in waiting if name in ends))
+        """The checkpoints that waiting requests will load, the first to be needed first."""
+        self._live = [ends[name] for name in in_memory if name in ends]
+        known = set(ends.values())
+        self._dead = lineage.dead_branches(self._live) - known
         self._parent = {node: node.parent for node in lineage.nodes.values()}
         self._children: dict[LineageNode, set[LineageNode]] = {}
         # How often each checkpoint is the longest that matches a request.
         self._use = dict.fromkeys(self._parent, 0.0)
-        for conversation in live:
-            rate = _rate(now - conversation.active_at, _USUAL_PAUSE_SECONDS)
+        for name, node in ends.items():
+            conversation = conversations[name]
+            conversation.file = node.name  # The lineage does not remember a removed file for ever.
+            rate = _rate(0 if name in waiting else now - conversation.active_at, _USUAL_PAUSE_SECONDS)
             reply = conversation.reply_tokens
             end = conversation.tokens if reply else conversation.tokens + _USUAL_REPLY_TOKENS
-            self._spread(conversation.checkpoint, end, reply, rate, in_memory=True)
+            self._spread(node, end, reply, rate, name in in_memory)
         for node in self._parent:
             if node.text.opening is None:
-                self._use[node] += _anchor_rate(node, now)
-            if not node.children and node not in self._live:
+                # Conversations that have yet to begin may start from this system prompt.
+                sharers = min(node.hits + 1, _MOST_SHARERS)
+                self._use[node] += _rate(now - node.active_at, _ANCHOR_PAUSE_SECONDS) * sharers
+            if not node.children and node not in known:
                 rate = _rate(now - node.active_at, _USUAL_PAUSE_SECONDS)
-                # Only a save of a whole conversation, which nothing has matched yet, is known to be its end.
-                is_end = not node.hits and node.reason in ("evict", "shutdown")
-                end = node.tokens if is_end else node.tokens + _ONE_TURN_TOKENS
-                self._spread(
-                    node, end, node.reply_tokens, rate * _DEAD_BRANCH_WEIGHT if node in self._dead else rate
-                )
+                self._spread(node, node.tokens, 0, rate * _DEAD_BRANCH_WEIGHT if node in self._dead else rate)
 
     def _spread(self, last: LineageNode, end: int, reply: int, rate: float, in_memory: bool = False) -> None:
         """Share a conversation's next request among the checkpoints that it may fall back on."""
         use, node = self._use, last
         reply = reply or _USUAL_REPLY_TOKENS
         rewrites = max(reply / (reply + _OFTEN_REWRITTEN_REPLY_TOKENS), _PROMPT_REWRITES)
-        served = (1 - rewrites - _DEEP_REWRITES - _RESTARTS) * _SERVED_FROM_MEMORY if in_memory else 0.0
+        served = (1 - rewrites - _DEEP_REWRITES) * _SERVED_FROM_MEMORY if in_memory else 0.0
         end = max(end, last.tokens + 1 if in_memory else last.tokens, 1)
         while True:
             before_reply = end - reply - node.tokens
@@ -84,7 +79,7 @@ class Ranking:
                 else _PROMPT_REWRITES / (1 + before_reply / _USUAL_REWRITE_TOKENS)
             )
             lost += _DEEP_REWRITES * min(node.tokens / end, 1)
-            matches = 1 - lost - (0 if node.text.opening is None else _RESTARTS)
+            matches = 1 - lost
             use[node] += rate * max(matches - served, 0)
             if not node.parent:
                 return
@@ -107,16 +102,14 @@ class Ranking:
             return "anchor"
         return "ancestor" if node.children else "tip"
 
-    def candidates(
-        self, nodes: Iterable[LineageNode], weight: Callable[[LineageNode], float]
-    ) -> Iterator[LineageNode]:
-        """Lowest weighted worth first. Call `give_up` for each one that goes, before taking the next."""
-        heap = [(self.worth(node) * weight(node), node.name, node) for node in nodes]
+    def candidates(self, nodes: Iterable[LineageNode]) -> Iterator[LineageNode]:
+        """Lowest worth first. Call `give_up` for each one that goes, before taking the next."""
+        heap = [(self.worth(node), node.name, node) for node in nodes]
         heapq.heapify(heap)
         while heap:
             worth, name, node = heapq.heappop(heap)
             # Worth only ever rises as others go, so an entry that is still right is the cheapest.
-            if (now := self.worth(node) * weight(node)) > worth:
+            if (now := self.worth(node)) > worth:
                 heapq.heappush(heap, (now, name, node))
             else:
                 yield node
@@ -138,12 +131,3 @@ class Ranking:
 
 def _rate(idle: float, pause: float) -> float:
     return float((max(idle, 0) + pause) ** -_COOLING)
-
-
-def _anchor_rate(anchor: LineageNode, now: float) -> float:
-    """How often conversations that have yet to begin will start from this system prompt."""
-    sharers = min(anchor.hits, _MOST_SHARERS) or _UNPROVEN_SHARERS
-    rate = _rate(now - anchor.active_at, _ANCHOR_PAUSE_SECONDS) * sharers
-    if now - anchor.hit_at < _USUAL_PAUSE_SECONDS and anchor.hits:
-        rate += _rate(0, _USUAL_PAUSE_SECONDS) * _STARTED_TOGETHER
-    return rate

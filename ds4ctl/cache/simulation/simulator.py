@@ -12,16 +12,16 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from ds4ctl.api.events import Event, EvictionEvent, RequestEvent, StoreEvent
+from ds4ctl.cache.eviction.conversation import ServedRequest
 from ds4ctl.cache.eviction.lineage import LineageNode
 from ds4ctl.cache.eviction.policy import Limits, Policy
-from ds4ctl.cache.eviction.queue import QueuedRequest
 from ds4ctl.cache.simulation.transcript import Excerpt, Transcript, Transcripts
 from ds4ctl.cache.simulation.workload import WorkloadRequest
 from ds4ctl.ds4.eviction import eviction_order, evicts_first
 from ds4ctl.ds4.payload import payload_parts
 from ds4ctl.ds4.save_schedule import SaveSchedule
 
-QueueAt = Callable[[float], Sequence[QueuedRequest]]
+QueueAt = Callable[[float], Sequence[str]]
 
 POLICIES = ("original", "guard", "upstream", "lru", "lineage", "unlimited")
 
@@ -116,9 +116,8 @@ class ModelledServer:
 
     def serve(self, turn: WorkloadRequest, text: Transcript, queue_at: QueueAt | None = None) -> None:
         """`queue_at` stands for the proxy, which tells the governor of the requests that wait."""
-        self.now, self._queue_at, governor = turn.t, queue_at, self._governor
-        if governor:
-            self._govern(governor)  # Guards have lapsed since the last request.
+        self.now, self._queue_at = turn.t, queue_at
+        self._govern()  # Guards have lapsed since the last request.
         live = self._live
         cached, hit = self._look_up(turn, text)
         self._live = text
@@ -129,17 +128,19 @@ class ModelledServer:
         self.outcome.new_tokens += turn.prompt - max(text.kept, min(shared, self._shared_seen))
         self._shared_seen = max(self._shared_seen, shared)
         # The governor waits from the miss to the end of the lookup, so this is its first chance to act.
-        if governor:
-            governor.served(cached, turn.prompt, 0, turn.t)
-            self._govern(governor)
+        request = ServedRequest(
+            turn.conversation, str(hit.key) if hit else None, cached, turn.prompt, 0, turn.t
+        )
+        self._govern(request)
         for tokens, reason in self._model.schedule.saves(cached, turn.prompt, turn.output, turn.system):
             self.now = turn.t + self._model.seconds_to_reach(tokens, cached, turn.prompt)
-            if self._store(text, tokens, reason) and governor:
-                self._govern(governor)
+            if self._store(text, tokens, reason):
+                request = request._replace(file=str(text.key(tokens)), time=self.now)
+                self._govern(request)
         self.now = turn.t + self._model.seconds_to_reach(text.tokens, cached, turn.prompt)
-        if governor:
-            governor.served(cached, turn.prompt, turn.output, self.now)
-            self._govern(governor)
+        if self._governor:
+            self._governor.served(request._replace(output_tokens=turn.output, time=self.now))
+            self._govern()
         if self._ledger is not None:
             source = "disk" if hit else "live" if cached else "cold"
             common = min(live.common(text), turn.prompt) if live and source != "live" else None
@@ -168,8 +169,6 @@ class ModelledServer:
         if (live := self._live) and live.tokens:
             if live.tokens <= turn.prompt and text.key(live.tokens) == live.key(live.tokens):
                 return live.tokens, None
-            if self._governor:
-                self._governor.missed(live.tokens, turn.prompt, turn.t)
             self._store(live, live.tokens, "evict")
         # Past what the turn kept or shares, its text is new and no file can match.
         reach = min(max(turn.kept, turn.shared), turn.prompt)
@@ -184,8 +183,7 @@ class ModelledServer:
         self.outcome.disk_hits += 1
         if self._governor:
             node = self._governor.lineage.nodes[str(file.key)]
-            node.hits, node.hit_at = file.hits, self.now
-            self._governor.reached(str(file.key), file.tokens, self.now)
+            node.hits, node.active_at = file.hits, self.now
         if self._model.consumes_hits and 0 < self._model.schedule.cold_max < file.tokens:
             self._delete(file)
 
@@ -211,7 +209,8 @@ class ModelledServer:
         if self._governor:
             name, now = str(key), self.now
             self._governor.add(LineageNode(name, Excerpt(text, tokens), tokens, size, reason, 0, now, now))
-            self._governor.stored(name, tokens, reason, now)
+            if reason == "evict":
+                self._governor.left_memory(name, tokens)
         if not before:
             self._evict(self._ceiling, text, tokens)
         return True
@@ -231,8 +230,10 @@ class ModelledServer:
             self.outcome.evictions += 1
             self._delete(file)
 
-    def _govern(self, governor: Policy) -> None:
-        governor.set_queue(self._queue_at(self.now) if self._queue_at else ())
+    def _govern(self, *running: ServedRequest) -> None:
+        if not (governor := self._governor):
+            return
+        governor.running, governor.waiting = running, self._queue_at(self.now) if self._queue_at else ()
         for victim in governor.victims(self._total, self.now):
             self.outcome.deletions += 1
             self._delete(self._files[int(victim.checkpoint.name)])
@@ -245,4 +246,4 @@ class ModelledServer:
         if not self._files_of_length[file.tokens]:
             self._lengths.remove(file.tokens)
         if self._governor:
-            self._governor.remove(str(file.key))
+            self._governor.lineage.remove(str(file.key))

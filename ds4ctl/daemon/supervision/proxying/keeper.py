@@ -116,11 +116,6 @@ class ProxyKeeper:
         is_holding = Mode.FORWARD not in (self._orders.mode, self._admission().mode)
         return is_holding and all(proxy.is_drained for proxy in self._processes.connected)
 
-    async def body_of(self, request: Pending) -> bytes | None:
-        """None once the server has begun to answer. The body is prompt text, so it must stay in memory."""
-        proxy = next((proxy for proxy in self._processes.connected if request in proxy.pending), None)
-        return await proxy.body_of(request) if proxy else None
-
     async def cancel(self, request_id: str) -> Pending:
         for proxy in self._processes.connected:
             if request := next((r for r in proxy.pending if r.request_id == request_id), None):

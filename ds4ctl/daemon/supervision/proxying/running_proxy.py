@@ -11,7 +11,7 @@ from ds4ctl import __version__
 from ds4ctl.control.client import short_address
 from ds4ctl.home import Home
 from ds4ctl.proxy.link import LinkToProxy, link_to_proxy, proxy_command
-from ds4ctl.proxy.messages import Body, BodyWanted, Cancel, FromProxy, Mode, Orders, Pending, Report, Retire
+from ds4ctl.proxy.messages import Cancel, FromProxy, Mode, Orders, Pending, Report, Retire
 from ds4ctl.server.process import Identity, ServerProcess
 from ds4ctl.units import MIB
 
@@ -23,7 +23,6 @@ class RunningProxy:
         self.is_connected = True
         self.unanswered_checks = 0
         self._orders: Orders | None = None
-        self._bodies: dict[str | int, asyncio.Future[bytes | None]] = {}
 
     @property
     def pending(self) -> tuple[Pending, ...]:
@@ -68,12 +67,6 @@ class RunningProxy:
     def disconnect(self) -> None:
         self._link.close()
 
-    async def body_of(self, request: Pending) -> bytes | None:
-        if request.request_id not in self._bodies:
-            self._bodies[request.request_id] = asyncio.get_running_loop().create_future()
-            self._link.send(BodyWanted(request.request_id))
-        return await asyncio.shield(self._bodies[request.request_id])
-
     async def listen(self, on_message: Callable[[FromProxy, Report | None], None]) -> None:
         """Returns once the proxy has gone. `on_message` also gets the report that stood before."""
         try:
@@ -81,14 +74,10 @@ class RunningProxy:
                 before, self.unanswered_checks = self.report, 0
                 if isinstance(message, Report):
                     self.report = message
-                elif isinstance(message, Body) and message.request_id in self._bodies:
-                    self._bodies.pop(message.request_id).set_result(message.body)
                 on_message(message, before)
         finally:
             self.is_connected = False
             self._link.close()
-            while self._bodies:
-                self._bodies.popitem()[1].set_result(None)
 
 
 def spawn_proxy(home: Home, public: socket.socket, save: Callable[[Identity], Future[None]]) -> ServerProcess:
