@@ -5,9 +5,7 @@ from contextlib import suppress
 
 import click
 
-from ds4ctl.api.status import (
-    DaemonStatus,
-)
+from ds4ctl.api.status import DaemonStatus
 from ds4ctl.build.store import describe_source
 from ds4ctl.cli.checkpoint_warning import warn_of_lost_checkpoints
 from ds4ctl.cli.options import current_home, home_flag, home_option, json_option, yes_option
@@ -147,7 +145,6 @@ def _stop_service(service: Service) -> bool:
 def stop_orphan(home: Home) -> bool:
     """Stop a server or a proxy that a killed daemon left running. Returns whether there was one."""
     from ds4ctl.daemon.main import run_daemon
-    from ds4ctl.server.state_file import SavedState
 
     saved = SavedState.load(home.record)
     if saved.problem:

@@ -15,7 +15,7 @@ from ds4ctl.cli.update import make_change, now_option
 from ds4ctl.config.load import load_config
 from ds4ctl.config.settings import Config
 from ds4ctl.control.client import call
-from ds4ctl.control.messages import GetStatus
+from ds4ctl.control.messages import Change, GetStatus
 from ds4ctl.errors import BadInput, NotRunning
 from ds4ctl.home import Home
 from ds4ctl.job import Job
@@ -25,9 +25,8 @@ from ds4ctl.pin.patches.from_file import PatchFile, read_patch_file
 from ds4ctl.pin.patches.store import PatchStore
 from ds4ctl.update.check import describe_moved
 from ds4ctl.update.listing import list_patches
-from ds4ctl.update.patch_set import PatchChange, find_entry
+from ds4ctl.update.patch_set import find_entry
 from ds4ctl.update.provision import Provisioner
-from ds4ctl.update.request import UpdateRequest
 
 _PULL_REQUEST = re.compile(
     r"(?:#|pr[ #/-]*|(?P<repo>https?://\S+)/pull/)(?P<number>[0-9]{1,9})(?:[/#?.]\S*)?", re.I
@@ -73,7 +72,7 @@ def add(patches: tuple[str, ...], now: bool, yes: bool, as_json: bool) -> None:
     wanted = [_read(word, config.source.repo) for word in patches]
     with Provisioner(home, config, os.environ, Job(note)) as provisioner:
         change = provisioner.store_patches(wanted)
-    make_change(UpdateRequest("patch", None, now, yes, change), as_json)
+    make_change(Change("patch", now=now, yes=yes, add=change.add), as_json)
 
 
 def _read(word: str, repo: str) -> str | PatchFile:
@@ -120,8 +119,8 @@ def rm(names: tuple[str, ...], now: bool, yes: bool, as_json: bool) -> None:
     """
     home = current_home()
     carried, store = load_config(home.config).source.patches, PatchStore(home)
-    change = PatchChange(remove=tuple(find_entry(store, carried, name) for name in names))
-    make_change(UpdateRequest("patch", None, now, yes, change), as_json)
+    entries = tuple(find_entry(store, carried, name) for name in names)
+    make_change(Change("patch", now=now, yes=yes, remove=entries), as_json)
 
 
 @patch.command()

@@ -15,12 +15,7 @@ from ds4ctl.cli.pin_variables import ignored_variables
 from ds4ctl.cli.status import carried_lines
 from ds4ctl.config.load import load_config
 from ds4ctl.control.client import call, is_running
-from ds4ctl.control.messages import (
-    Change,
-    ChangePatches,
-    CheckUpdate,
-    GetStatus,
-)
+from ds4ctl.control.messages import Change, CheckUpdate, GetStatus
 from ds4ctl.errors import Refused
 from ds4ctl.job import Job
 from ds4ctl.units import short_commit
@@ -28,7 +23,7 @@ from ds4ctl.update.check import describe_moved
 from ds4ctl.update.dropped import describe_dropped
 from ds4ctl.update.listing import list_builds, pin_without_daemon
 from ds4ctl.update.provision import Provisioner
-from ds4ctl.update.request import UpdateRequest, describe_prepared
+from ds4ctl.update.request import change_offline
 
 now_option = click.option("--now", is_flag=True, help="Switch without waiting for the server to be idle.")
 _skip_option = click.option(
@@ -53,7 +48,7 @@ def pin(ref: str | None, now: bool, skip_answer_check: bool, yes: bool, as_json:
       ds4ctl pin pr/159
     """
     if ref is not None:
-        make_change(UpdateRequest("pin", ref, now, yes, checks_answers=not skip_answer_check), as_json)
+        make_change(Change("pin", ref, now, yes, checks_answers=not skip_answer_check), as_json)
         return
     home = current_home()
     if is_running(home):
@@ -91,7 +86,7 @@ def update(check: bool, now: bool, skip_answer_check: bool, yes: bool, as_json: 
     if not check:
         if not yes and sys.stdin and sys.stdin.isatty() and sys.stderr.isatty():
             _confirm_dropping()
-        make_change(UpdateRequest("update", None, now, yes, checks_answers=not skip_answer_check), as_json)
+        make_change(Change("update", None, now, yes, checks_answers=not skip_answer_check), as_json)
     elif as_json:
         print_json(_check())
     else:
@@ -159,7 +154,7 @@ def build(now: bool, yes: bool, as_json: bool) -> None:
     """
     if refusal := ignored_variables(current_home()):
         raise refusal
-    make_change(UpdateRequest("build", None, now, yes), as_json)
+    make_change(Change("build", None, now, yes), as_json)
 
 
 @click.command()
@@ -174,7 +169,7 @@ def rollback(now: bool, yes: bool, as_json: bool) -> None:
     Example:
       ds4ctl rollback --now
     """
-    make_change(UpdateRequest("rollback", None, now, yes), as_json)
+    make_change(Change("rollback", None, now, yes), as_json)
 
 
 @click.command()
@@ -226,19 +221,12 @@ def _build_row(build: BuildEntry) -> list[str]:
     ]
 
 
-def make_change(change: UpdateRequest, as_json: bool) -> None:
+def make_change(change: Change, as_json: bool) -> None:
     home = current_home()
     if is_running(home):
-        operation: Change | ChangePatches = Change(
-            change.command, change.ref, change.now, change.yes, change.checks_answers
-        )
-        if change.patches:
-            operation = ChangePatches(change.patches.add, change.patches.remove, change.now, change.yes)
-        result = call(home, operation, note)
+        result = call(home, change, note)
     else:
-        result = describe_prepared(
-            change.make_offline(home, load_config(home.config), Job(note)), serving=False
-        )
+        result = change_offline(change, home, load_config(home.config), Job(note)).result(serving=False)
     if result.warning:
         note(f"Warning: {result.warning}")
     if as_json:

@@ -100,11 +100,14 @@ class Reload(Operation[Reloaded], frozen=True, tag="reload"):
 
 class Change(Operation[UpdateResult], frozen=True, tag="change"):
     command: str
-    """`pin`, `update`, `rollback` or `build`."""
+    """`pin`, `update`, `rollback`, `build` or `patch`."""
     ref: _SystemText | None = None
     now: bool = False
     yes: bool = False
     checks_answers: bool = True
+    add: tuple[_SystemText, ...] = ()
+    """Entries for `source.patches`, whose content the client has stored."""
+    remove: tuple[_SystemText, ...] = ()
 
 
 class UsePreset(Operation[DaemonStatus], frozen=True, tag="use"):
@@ -114,15 +117,6 @@ class UsePreset(Operation[DaemonStatus], frozen=True, tag="use"):
     yes: bool = False
     model: _SystemText | None = None
     """The full path of the model of a preset that the config does not have yet."""
-
-
-class ChangePatches(Operation[UpdateResult], frozen=True, tag="change_patches"):
-    """Each item is an entry of `source.patches`, whose content the client has stored."""
-
-    add: tuple[_SystemText, ...] = ()
-    remove: tuple[_SystemText, ...] = ()
-    now: bool = False
-    yes: bool = False
 
 
 class CheckUpdate(Operation[UpdateCheck], frozen=True, tag="check_update"):

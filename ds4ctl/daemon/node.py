@@ -50,14 +50,12 @@ log = logging.getLogger(__name__)
 
 
 class Node:
-    """Other modules read its fields, and change them only through its methods."""
-
     def __init__(self, home: Home, config: Config, saved: SavedState) -> None:
         self.home, self.config, self.saved = home, config, saved
         self.timings = Timings.read(os.environ)
         self.started_at = time.time()
         self.setup: Setup | None = None
-        """What the next launch runs."""
+        """What the next launch runs. The update loop sets it."""
         self._is_cache_hidden = False
         self.warnings: dict[str, str] = {}
         """The lasting conditions that `status` shows, by subject."""
@@ -73,6 +71,7 @@ class Node:
         self.on_input: set[Callable[[m.Input, SupervisorState], None]] = set()
         self.tasks = TaskKeeper(self.warn, self.timings)
         self._checks = LaunchChecks(home, self.timings.launch_timeout)
+        self.on_disk = self._checks.on_disk
         self.supervisor = Supervisor(
             saved, home.logs, self.timings, self.tasks, self._prepare_launch, self._on_transition
         )
@@ -139,9 +138,6 @@ class Node:
         began = self.indexer_thread.round_began
         return began is not None and time.monotonic() - began > self.timings.launch_timeout
 
-    def select(self, setup: Setup | None) -> None:
-        self.setup = setup
-
     @property
     def next_config(self) -> Config:
         """The config as the next launch has it."""
@@ -162,10 +158,6 @@ class Node:
         """Plans a launch of this setup, or else the next launch."""
         inputs = (setup.on(self.config), setup.build) if setup else self._next_launch()
         return await self.on_disk(plan_launch, self.home, *inputs)
-
-    async def on_disk(self, function: Callable[..., T], *args: object) -> T:
-        """Calls a function that reads the model or the cache. Raises `Failed` if their disk hangs."""
-        return await self._checks.on_disk(function, *args)
 
     async def _prepare_launch(self, after_crash: bool) -> LaunchSpec | Failure:
         while True:
@@ -308,7 +300,7 @@ class Node:
         with suppress(Failed):
             family = (await self.on_disk(inspect_model, launch.flags.model)).family
             self.families[launch.flags.model] = family.name if family else None
-            self.hangs.note_prefill_chunk(family.prefill_chunk if family else 0)
+            self.hangs.prefill_chunk = family.prefill_chunk if family else 0
             self.changes.announce()
         with suppress(Failed):
             for subject, message in (await self.on_disk(advisories, launch)).items():

@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from ds4ctl.api.bench import BenchProgress, BenchResult
 from ds4ctl.api.builds import UpdateCheck, UpdateResult
@@ -18,7 +19,7 @@ from ds4ctl.api.profile import DaemonProfile
 from ds4ctl.api.routing import RankedNode, VllmStatus
 from ds4ctl.api.status import DaemonStatus
 from ds4ctl.cache.indexer import Indexer
-from ds4ctl.control.messages import Refusal, Reloaded, WatchUpdate
+from ds4ctl.control.messages import Change, Refusal, Reloaded, WatchUpdate
 from ds4ctl.daemon.bench.rounds import Bench
 from ds4ctl.daemon.monitoring import profiler
 from ds4ctl.daemon.monitoring.monitor import Monitor
@@ -36,9 +37,7 @@ from ds4ctl.routing.node_report import encode_report
 from ds4ctl.server.launch import configured_flags
 from ds4ctl.server.preflight import access_refusal
 from ds4ctl.units import format_duration
-from ds4ctl.update.patch_set import PatchChange
 from ds4ctl.update.provision import Provisioner
-from ds4ctl.update.request import UpdateRequest, describe_prepared
 
 _FEED_EVENTS = 500
 _FEED_PAUSE_SECONDS = 0.03
@@ -99,7 +98,7 @@ class Operations:
             with self._node.holding("draining: it stops once it is idle"):
                 await self._node.until_idle()
         self._updater.require_open()
-        self._node.saved.set_wanted(False)
+        self._node.saved.change(wanted=False)
         self._updater.call_off_starts()
         await self._stop_server("stopped by the operator")
         return await self.status()
@@ -144,7 +143,7 @@ class Operations:
         try:
             if stop_reason:
                 await self._stop_server(stop_reason)
-                self._node.supervisor.forget_restarts()
+                self._node.saved.change(restarts=0)
             await self._node.proxy.close(end_proxy=bool(stop_reason))
             await self._monitor.close()
             await self._scorer.close()
@@ -162,16 +161,8 @@ class Operations:
         await self._updater.reload()
         return Reloaded(self._updater.pending)
 
-    async def change(
-        self,
-        command: str,
-        ref: str | None = None,
-        now: bool = False,
-        yes: bool = False,
-        checks_answers: bool = True,
-    ) -> UpdateResult:
-        prepared = await self._updater.change(UpdateRequest(command, ref, now, yes, None, checks_answers))
-        return describe_prepared(prepared, self._node.server.takes_requests)
+    async def change(self, **fields: Any) -> UpdateResult:
+        return (await self._updater.change(Change(**fields))).result(self._node.server.takes_requests)
 
     async def use(
         self, preset: str | None, now: bool = False, yes: bool = False, model: str | None = None
@@ -179,16 +170,8 @@ class Operations:
         await self._updater.use(preset, model, now, yes)
         return await self.status()
 
-    async def change_patches(
-        self, add: tuple[str, ...] = (), remove: tuple[str, ...] = (), now: bool = False, yes: bool = False
-    ) -> UpdateResult:
-        prepared = await self._updater.change(
-            UpdateRequest("patch", None, now, yes, PatchChange(add, remove))
-        )
-        return describe_prepared(prepared, self._node.server.takes_requests)
-
     async def check_update(self) -> UpdateCheck:
-        return await self._updater.builds.worker.run(Provisioner.check_update)
+        return await self._updater.builds.run(Provisioner.check_update)
 
     async def bench(
         self, send: Callable[[object], Awaitable[None]], against: str | None, seconds: float

@@ -69,7 +69,7 @@ def _build_status(node: Node, updater: Updater, host: HostReading, home: _HomeFa
     )
     server = _server(node, updater)
     return DaemonStatus(
-        daemon=DaemonInfo(os.getpid(), __version__, node.started_at, updater.builds.worker.activity),
+        daemon=DaemonInfo(os.getpid(), __version__, node.started_at, updater.builds.activity),
         server=server,
         context=ContextFill(node.index.context_tokens if server.pid else 0, server.ctx),
         proxy=_proxy(node),

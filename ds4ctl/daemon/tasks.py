@@ -141,11 +141,6 @@ class BlockingCalls:
         return result.result()
 
 
-async def in_thread(job: Job | None, work: Callable[[], T]) -> T:
-    """On cancellation, cancels the job and waits for the thread, so that no work outlasts its locks."""
-    return await uninterrupted(asyncio.get_running_loop().run_in_executor(None, work), job)
-
-
 async def uninterrupted(work: Awaitable[T], job: Job | None = None) -> T:
     """A cancellation takes effect only once the work has ended."""
     running = asyncio.ensure_future(work)

@@ -7,7 +7,7 @@ change. The old files then move to a subfolder, where the server does not look, 
 import os
 import stat
 import threading
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -15,7 +15,6 @@ from itertools import pairwise
 from pathlib import Path
 
 import psutil
-from msgspec.structs import replace
 
 from ds4ctl.build.history import BuildHistory, edit_history
 from ds4ctl.cache.index import RECORD_FILE, DirectoryIndex
@@ -30,7 +29,7 @@ from ds4ctl.privacy import make_private
 from ds4ctl.server.cache_mounts import remember_mount, unmounted_failure
 from ds4ctl.server.cache_record import CacheRecord, Contents, read_record, write_record
 from ds4ctl.server.home_identity import HomeIdentity, is_same_folder, is_still_at
-from ds4ctl.server.launch import NOT_WHOLE, LaunchSpec, tensors_of, weights_of
+from ds4ctl.server.launch import LaunchSpec
 from ds4ctl.server.state_file import SavedState
 from ds4ctl.units import counted
 
@@ -168,7 +167,7 @@ def check_takeover(home: Home, launch: LaunchSpec, confirmed: bool, is_imminent:
 
 
 @contextmanager
-def _alone_in(directory: Path) -> Iterator[bool]:
+def alone_in(directory: Path) -> Iterator[bool]:
     """False while a call that timed out on a slow disk still works there.
 
     Nobody waits for the lock, since a caller that has given up would then move files under a later server.
@@ -184,11 +183,11 @@ def _alone_in(directory: Path) -> Iterator[bool]:
 
 def claim_cache_dir(home: Home, launch: LaunchSpec) -> Failure | None:
     """Just before a launch, with no server running. Each step can be repeated after a crash."""
-    _hide_trace(launch)
+    hide_trace(launch)
     directory = launch.flags.cache_dir
     if not directory or launch.flags.is_worker:
         return None
-    with _alone_in(directory) as is_alone:
+    with alone_in(directory) as is_alone:
         if is_alone:
             return _claim(home, launch, directory)
     reason = f"an earlier start is still waiting for the disk of the cache directory {directory}"
@@ -210,7 +209,7 @@ def _claim(home: Home, launch: LaunchSpec, directory: Path) -> Failure | None:
         _record(directory, new)
         _note_claim(home, directory, wanted)
         bring_back(directory, new, ownership.record_of)
-        _hide_checkpoints(directory)
+        hide_checkpoints(directory)
     except OSError as error:
         return Failure(Cause.CACHE_IN_USE, f"cannot move files in {directory}: {error.strerror}")
     return None
@@ -234,7 +233,7 @@ def bring_back(
             remove_if_empty(aside)
 
 
-def _hide_checkpoints(directory: Path) -> None:
+def hide_checkpoints(directory: Path) -> None:
     """A server that was started by hand, or by an older ds4ctl, wrote files that anyone could read."""
     with suppress(OSError):
         names = {name for name in os.listdir(directory) if not name.startswith(_OWN_PREFIX)}
@@ -246,7 +245,7 @@ def _hide_checkpoints(directory: Path) -> None:
             make_private(directory.resolve())
 
 
-def _hide_trace(launch: LaunchSpec) -> None:
+def hide_trace(launch: LaunchSpec) -> None:
     """The server keeps the mode of a trace file that is there already."""
     if name := flag_value(launch.args, "--trace"):
         trace = os.path.realpath(working_directory(launch.args, launch.build.dir) / name)
@@ -276,40 +275,6 @@ def _note_claim(home: Home, directory: Path, contents: Contents) -> None:
             history.cache_owners[str(directory)] = contents.base_name
         # Consent to take a directory from another home is for one time only.
         history.confirmed = [consent for consent in history.confirmed if _FROM_HOME not in consent]
-
-
-def record_known_caches(home: Home, last: LaunchSpec, presets: Iterable[Path] = ()) -> None:
-    """Writes the records that 0.1.0 did not, and the new place of a moved home. Checkpoints become private.
-
-    0.1.0 kept one cache for all settings, so each is taken to be for those of the last launch. 0.2.0 did
-    not record tensors, so those are taken from the last model, or else from the first of `presets` that fits.
-    """
-    ownership, directory = CacheOwnership(home), last.flags.cache_dir
-    folders = ownership.folders()
-    _hide_trace(last)
-    for folder in ownership.named_directories() | ({directory} if directory else set()):
-        _hide_checkpoints(folder)
-    if directory and (record := ownership.record_of(directory)) and ownership.is_own(directory, record):
-        folders.append((directory, record))
-        if os.path.isdir(directory):
-            remember_mount(home, directory)
-    unknown = {record.contents.weights for _, record in folders if not record.contents.tensors}
-    tensors: dict[str, str] = {}
-    for model in (last.flags.model, *presets):
-        weights = (weights_of(model) or "")[:16] if unknown else ""
-        if weights in unknown and (found := tensors_of(model)) != NOT_WHOLE:
-            tensors[weights] = found
-            unknown.remove(weights)
-    for folder, record in folders:
-        contents = replace(
-            record.contents, tensors=record.contents.tensors or tensors.get(record.contents.weights)
-        )
-        if contents.settings is None:
-            contents = replace(contents, settings=last.state_settings)
-        with _alone_in(folder) as is_alone, suppress(OSError):
-            # If this call has timed out, a start may have claimed the folder since.
-            if is_alone and ownership.record_of(folder) == record:
-                write_record(folder, ownership.new_record(contents))
 
 
 def restore_cache_dir(home: Home, launch: LaunchSpec) -> bool:

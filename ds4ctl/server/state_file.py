@@ -4,7 +4,7 @@ import errno
 import json
 import os
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 
 import msgspec
@@ -131,52 +131,14 @@ class SavedState(_Stored):
         """Those of the proxies and the server."""
         return (*self.proxy.identities, self.run.identity) if self.run else self.proxy.identities
 
-    def set_wanted(self, wanted: bool) -> None:
-        self.wanted = wanted
-        self.save()
-
-    def set_load_seconds(self, seconds: float) -> None:
-        """The time is written with the next change."""
-        self.load_seconds = seconds
-
-    def set_restarts(self, restarts: int) -> None:
-        """The count is written with the next change."""
-        self.restarts = restarts
-
-    def set_asleep(self, asleep: bool) -> None:
-        self.asleep = asleep
-        self.save()
-
-    def set_proxy(self, proxy: ProxyRecord) -> None:
-        self.proxy = proxy
-        self.save()
-
-    def set_trials(self, trials: Trials) -> None:
-        if trials != self.trials:
-            self.trials = trials
+    def change(self, **values: object) -> None:
+        """Sets these fields, and writes the file if that changes any."""
+        if any(getattr(self, name) != value for name, value in values.items()):
+            vars(self).update(values)
             self.save()
 
     def note_log(self, name: str) -> None:
         self.last_log = max(self.last_log, name)
-
-    def begin_run(self, run: RunningServer, launch: LaunchSpec) -> None:
-        self.run, self.launch = run, launch
-        self.note_log(run.log)
-        self.save()
-
-    def mark_answered(self, command: list[str] | None) -> None:
-        assert self.run
-        self.run = replace(self.run, answered=True, identity=replace(self.run.identity, command=command))
-        self.save()
-
-    def mark_stopping(self) -> None:
-        assert self.run
-        self.run = replace(self.run, stopping=True)
-        self.save()
-
-    def end_run(self) -> None:
-        self.run = None
-        self.save()
 
     def save(self) -> Future[None]:
         """One thread writes the changes in order, so that a hung disk holds up only those who wait for it."""

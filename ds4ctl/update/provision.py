@@ -5,7 +5,7 @@ import os
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Self
@@ -13,8 +13,8 @@ from typing import Self
 from ds4ctl.api.builds import PatchInfo, UpdateCheck
 from ds4ctl.build.builder import Builder, Source
 from ds4ctl.build.history import BuildHistory, edit_history
-from ds4ctl.build.make import Make, binary_stamp
-from ds4ctl.build.store import Build, BuildStore, packaged_build, source_key
+from ds4ctl.build.make import Make
+from ds4ctl.build.store import Build, BuildStore, source_key
 from ds4ctl.config.edit import set_settings
 from ds4ctl.config.load import check_settings
 from ds4ctl.config.settings import Config, SourceSettings
@@ -37,34 +37,10 @@ from ds4ctl.pin.upstream import Unreachable, check_name, is_commit_id, is_full_c
 from ds4ctl.units import short_commit
 from ds4ctl.update.check import check_update, notes_on_update, refuse_conflicts
 from ds4ctl.update.patch_set import PatchChange, store_patches
+from ds4ctl.update.prepared import PreparedBuild
+from ds4ctl.update.unmanaged import UNPACKAGE, prepare_dev_tree, prepare_packaged
 
 _UNMANAGED = ("dev", "packaged")
-_UNPACKAGE = "build from source with `ds4ctl config unset server.binary`"
-
-
-@dataclass(frozen=True)
-class PreparedBuild:
-    build: Build
-    mode: str
-    commit: str | None
-    """The pin, or HEAD when frozen or dev. It differs from `build.commit` when an older build stands in."""
-    warning: str | None = None
-    built: bool = False
-    """Whether the compiler ran."""
-    moves: bool = False
-    """Whether `commit_pin` puts the checkout at `commit`."""
-    writes_pin: bool = False
-    """Whether `commit_pin` writes `commit` to the config."""
-    pinned_by: str | None = None
-    """The name that is written with the pin."""
-    patches: tuple[str, ...] | None = None
-    """The entries that are written with the pin. None leaves `source.patches` as it is."""
-    notes: tuple[str, ...] = ()
-    """What the command tells its operator once. A `warning` lasts, and `status` shows it."""
-
-    @property
-    def changes_pin(self) -> bool:
-        return self.moves or self.writes_pin
 
 
 class Provisioner:
@@ -103,9 +79,11 @@ class Provisioner:
             self._source = read_source_spec(source, self._home.checkout, {})
         return self
 
-    def __exit__(self, *exception: object) -> None:
+    def __exit__(self, _kind: object, error: BaseException | None, _trace: object) -> None:
         self._locks.close()
-        vars(self).pop("_checkout", None)
+        if isinstance(error, OSError):
+            with _explained():
+                raise error
 
     def hold_override_at(self, commit: str) -> None:
         """Has a branch or tag in DS4_SUPPORT_PIN mean this commit, wherever it points now."""
@@ -115,13 +93,12 @@ class Provisioner:
     def for_start(self, last_good: Build | None) -> PreparedBuild:
         """What should run now. If that cannot be had, an earlier build, with a warning."""
         if self._source.mode in _UNMANAGED:
-            with _explained():
-                return self._unmanaged(rebuild=False)
+            return self.for_build(rebuild=False)
         if last_good and not last_good.is_runnable:
             last_good = None
         try:
             with _explained():
-                return self._frozen() if self._source.mode == "frozen" else self._pinned(last_good)
+                return self.for_build(last_good)
         except Cancelled:
             raise
         except Failed as error:
@@ -137,52 +114,51 @@ class Provisioner:
                 return self._fallback(last_good, commit, error)
             raise
 
-    def for_build(self) -> PreparedBuild:
-        with _explained():
-            if self._source.mode in _UNMANAGED:
-                return self._unmanaged(rebuild=True)
-            return self._frozen() if self._source.mode == "frozen" else self._pinned(None)
+    def for_build(self, last_good: Build | None = None, rebuild: bool = True) -> PreparedBuild:
+        """`rebuild` concerns a dev tree. `last_good` stands in if the checkout may not move to the pin."""
+        source = self._source
+        if binary := self._config.server.packaged_binary:
+            return prepare_packaged(binary, self._config.build.backend)
+        if source.mode == "dev":
+            tree = Checkout(source.checkout, source.repo, self._job, self._environ)
+            return prepare_dev_tree(tree, self._builder, self._job, rebuild)
+        return self._frozen() if source.mode == "frozen" else self._pinned(last_good)
 
     def for_pin(self, ref: str) -> PreparedBuild:
         check_name(ref)
         self._require_pinned()
-        with _explained():
-            return self._repin(self._checkout.upstream.resolve(ref), ref)
+        return self._repin(self._checkout.upstream.resolve(ref), ref)
 
     def for_update(self, bad: Mapping[str, str] | None = None) -> PreparedBuild:
         """`bad` gives the reason for each `source_key` that has failed here."""
         self._require_pinned()
-        with _explained():
-            tip = self._tip()
-            if bad and (reason := bad.get(source_key(tip, self._source.patches))):
-                raise Refused(
-                    f"The tip, {short_commit(tip)}, is marked bad on this node: {reason}",
-                    f"Wait for a newer commit, or try it again with `ds4ctl pin {short_commit(tip)}`.",
-                )
-            pin = self._source.pin and self._checkout.upstream.last_known(self._source.pin)
-            notes = notes_on_update(self._home, self._checkout, pin or None, tip, self._source.patches)
-            return replace(self._repin(tip, self._source.ref), notes=notes)
+        tip = self._tip()
+        if bad and (reason := bad.get(source_key(tip, self._source.patches))):
+            raise Refused(
+                f"The tip, {short_commit(tip)}, is marked bad on this node: {reason}",
+                f"Wait for a newer commit, or try it again with `ds4ctl pin {short_commit(tip)}`.",
+            )
+        pin = self._source.pin and self._checkout.upstream.last_known(self._source.pin)
+        notes = notes_on_update(self._home, self._checkout, pin or None, tip, self._source.patches)
+        return replace(self._repin(tip, self._source.ref), notes=notes)
 
     def store_patches(self, wanted: Sequence[str | PatchFile]) -> PatchChange:
         """The first half of `patch add`, which changes nothing that runs."""
         self._require_pinned()
-        with _explained():
-            source, (pin, _) = self._source, self._resolve_pin()
-            return store_patches(self._patches, self._checkout, pin, source.ref, source.patches, wanted)
+        source, (pin, _) = self._source, self._resolve_pin()
+        return store_patches(self._patches, self._checkout, pin, source.ref, source.patches, wanted)
 
     def for_patches(self, change: PatchChange) -> PreparedBuild:
         """The checkout need not move for this, so its guard rails do not stand in the way."""
         self._require_pinned()
         patches = change.applied_to(self._source.patches)
-        with _explained():
-            prepared = self._pinned(None, patches)
+        prepared = self._pinned(None, patches)
         return replace(prepared, writes_pin=True, patches=patches)
 
     def patch_states(self) -> Sequence[PatchInfo]:
         """Against a pin that may not be built."""
-        with _explained():
-            tree = PatchedTree(self._checkout.git, self._resolve_pin()[0])
-            return apply_in_order(tree, self._patches.load(self._source.patches))
+        tree = PatchedTree(self._checkout.git, self._resolve_pin()[0])
+        return apply_in_order(tree, self._patches.load(self._source.patches))
 
     def for_rollback(self, build: Build) -> PreparedBuild:
         self._require_pinned()
@@ -226,11 +202,10 @@ class Provisioner:
     def check_update(self) -> UpdateCheck:
         if self._source.mode in _UNMANAGED:
             self._require_pinned()
-        with _explained():
-            tip = self._tip()
-            pin = self._checkout.upstream.resolve(self._source.pin) if self._source.pin else None
-            current = self._checkout.head() if self._source.mode == "frozen" else pin
-            return check_update(self._home, self._checkout, current, tip, self._source.patches)
+        tip = self._tip()
+        pin = self._checkout.upstream.resolve(self._source.pin) if self._source.pin else None
+        current = self._checkout.head() if self._source.mode == "frozen" else pin
+        return check_update(self._home, self._checkout, current, tip, self._source.patches)
 
     def commit_pin(self, prepared: PreparedBuild) -> None:
         """Raises `Refused`, having changed nothing, if the tree has become dirty since it was prepared."""
@@ -238,15 +213,14 @@ class Provisioner:
             return
         if self._source.mode in _UNMANAGED:
             self._require_pinned()
-        with _explained():
-            head = self._checkout.head()
-            # The config comes last. Until it is written the old pin rules, and a start moves back to it.
-            if prepared.moves:
-                self._checkout.move_to(prepared.commit)
-            else:
-                self._checkout.keep(prepared.commit)
-            if prepared.writes_pin:
-                self._write_pin(prepared.commit, prepared, head)
+        head = self._checkout.head()
+        # The config comes last. Until it is written the old pin rules, and a start moves back to it.
+        if prepared.moves:
+            self._checkout.move_to(prepared.commit)
+        else:
+            self._checkout.keep(prepared.commit)
+        if prepared.writes_pin:
+            self._write_pin(prepared.commit, prepared, head)
 
     def commit_pin_or_warn(self, prepared: PreparedBuild) -> PreparedBuild:
         """For a build that runs whether or not the checkout can follow it."""
@@ -254,8 +228,7 @@ class Provisioner:
             self.commit_pin(prepared)
         except Refused as error:
             self.commit_pin(replace(prepared, moves=False))
-            warnings = (prepared.warning, f"Serving the pin, built apart from the checkout. {error}")
-            return replace(prepared, warning="\n".join(filter(None, warnings)))
+            return prepared.with_warning(f"Serving the pin, built apart from the checkout. {error}")
         return prepared
 
     def _write_pin(self, commit: str, prepared: PreparedBuild, head_before: str | None) -> None:
@@ -304,7 +277,7 @@ class Provisioner:
                 f"or remove the link: `rm {shlex.quote(str(source.checkout))}`.",
             )
         if source.mode == "packaged":
-            raise Refused(str(source.reason), f"Upgrade it with its package manager, or {_UNPACKAGE}.")
+            raise Refused(str(source.reason), f"Upgrade it with its package manager, or {UNPACKAGE}.")
         if source.mode != "pinned":
             raise Refused(
                 f"{source.reason} That would overrule a new pin.",
@@ -341,9 +314,8 @@ class Provisioner:
         if head == commit:
             warning = self._unbuilt_edits(prepared.build)
         return replace(
-            prepared,
+            prepared.with_warning(warning).with_warning(offline),
             pinned_by=self._name_of_pin(commit),
-            warning="\n".join(filter(None, (warning, offline))) or None,
             moves=moves,
             writes_pin=self._source.mode == "pinned" and self._source.pin != commit,
         )
@@ -372,36 +344,6 @@ class Provisioner:
         if not (head := self._checkout.head()):
             raise Failed(f"{self._checkout.path} has no commit checked out.", "Check out a commit there.")
         return self._obtain(head, edits_digest(self._checkout.git))
-
-    def _unmanaged(self, rebuild: bool) -> PreparedBuild:
-        """A dev tree or a packaged server."""
-        if not (binary := self._config.server.packaged_binary):
-            return self._dev_tree(rebuild)
-        build = packaged_build(binary, self._config.build.backend)
-        if not build.is_runnable:
-            raise Failed(
-                f"server.binary names {binary}, which is no program.", f"Correct it, or {_UNPACKAGE}."
-            )
-        return PreparedBuild(build, "packaged", None)
-
-    def _dev_tree(self, rebuild: bool) -> PreparedBuild:
-        """A checkout that is a link, whose own binary runs in place."""
-        link = self._source.checkout
-        tree = Path(os.path.realpath(link))
-        if not os.path.isdir(tree):
-            problem = "is not a folder" if os.path.exists(tree) else "does not exist"
-            raise Failed(
-                f"The checkout {link} is a dangling link: {tree} {problem}.",
-                "Point the link at a ds4 tree, or remove it and ds4ctl will clone.",
-            )
-        with locked(tree, self._job):
-            if built := rebuild or binary_stamp(tree) is None:
-                self._builder.build_in_place(tree)
-        commit, subject, edits = _describe(Checkout(tree, self._source.repo, self._job, self._environ))
-        build = replace(self._builder.describe_in_place(tree, commit, subject), edits=edits)
-        if not build.is_runnable:
-            raise Failed(f"{build.binary} is not executable.", "Rebuild it with `ds4ctl build`.")
-        return PreparedBuild(build, "dev", commit, built=built)
 
     def _obtain(self, commit: str, edits: str | None = None, patches: tuple[str, ...] = ()) -> PreparedBuild:
         if build := self._builder.find(commit, edits, patches):
@@ -458,14 +400,3 @@ def _source_on_disk(config: Path) -> SourceSettings | None:
     except BadInput:
         return None
     return SourceSettings(**values.get(("source",), {}))
-
-
-def _describe(checkout: Checkout) -> tuple[str | None, str, str | None]:
-    """The commit, its subject and a digest of the edits. A dev tree need not be a git repository."""
-    try:
-        head = checkout.describe("HEAD")
-        return head.commit, head.subject, edits_digest(checkout.git, untracked="no")
-    except Cancelled:
-        raise
-    except Failed:
-        return None, "", None

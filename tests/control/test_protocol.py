@@ -63,7 +63,8 @@ def test_results_of_the_first_release_and_of_a_later_one_are_read(name):
 @pytest.mark.parametrize("kind", m.Operation.__subclasses__())
 def test_every_operation_has_a_method_that_takes_its_fields(kind):
     _self, *arguments = inspect.signature(getattr(Operations, kind.__struct_config__.tag)).parameters
-    assert sorted(arguments) == sorted([*kind.__struct_fields__, *(["send"] if kind.streams else [])])
+    expected = sorted([*kind.__struct_fields__, *(["send"] if kind.streams else [])])
+    assert sorted(arguments) == (["fields"] if kind is m.Change else expected)
 
 
 def test_a_daemon_of_another_version_serves_only_ping_and_detach(tmp_path, monkeypatch):

@@ -5,6 +5,7 @@ import random
 import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import pytest
 
@@ -90,8 +91,8 @@ def test_killed_just_before_it_signalled_a_loading_server(node):
     until(lambda: node.server()["pid"])
     node.kill_daemon()
     record = SavedState.load(node.home.record)
-    record.set_wanted(False)
-    record.mark_stopping()
+    record.change(wanted=False)
+    record.change(run=replace(record.run, stopping=True))
     record.stored.result()
     node.start_daemon()
     since = node.until_state("stopping")["since"]

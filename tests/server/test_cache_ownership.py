@@ -22,9 +22,10 @@ from ds4ctl.demo.repository import write_model
 from ds4ctl.ds4.source_features import Traits
 from ds4ctl.errors import Refused
 from ds4ctl.home import Home
-from ds4ctl.server.cache_dirs import check_takeover, claim_cache_dir, record_known_caches, restore_cache_dir
+from ds4ctl.server.cache_dirs import check_takeover, claim_cache_dir, restore_cache_dir
 from ds4ctl.server.cache_losses import find_loss
 from ds4ctl.server.launch import missing_input, plan_launch
+from ds4ctl.server.migrations import record_known_caches
 from ds4ctl.server.old_caches import other_caches, remove_cache
 from ds4ctl.server.state_file import SavedState
 from tests.support.checkpoints import write_checkpoint

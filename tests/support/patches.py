@@ -4,12 +4,13 @@ import io
 import os
 
 from ds4ctl.config.load import load_config
+from ds4ctl.control.messages import Change
 from ds4ctl.home import Home
 from ds4ctl.job import Job
 from ds4ctl.pin.patches.from_file import read_patch_file
 from ds4ctl.update.listing import list_patches
 from ds4ctl.update.provision import Provisioner
-from ds4ctl.update.request import UpdateRequest
+from ds4ctl.update.request import change_offline
 from tests.support.repos import commit, git, make_repo
 
 
@@ -51,7 +52,9 @@ class PatchedNode:
         return Provisioner(self.home, self.config, os.environ, Job())
 
     def do(self, command, ref=None, patches=None):
-        return UpdateRequest(command, ref, patches=patches).make_offline(self.home, self.config, Job())
+        return change_offline(
+            Change(command, ref, **(vars(patches) if patches else {})), self.home, self.config, Job()
+        )
 
     def add(self, *wanted):
         with self.open() as provisioner:

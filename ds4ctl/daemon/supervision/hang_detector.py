@@ -45,7 +45,8 @@ class HangDetector:
         self._load_stall, self._stall = LoadStall(), Stall()
         self._frozen_seconds = 0.0
         self._calls = BlockingCalls()
-        self._prefill_chunk = 0
+        self.prefill_chunk = 0
+        """That of the running model's family, or 0 if it is not known."""
         self._sent: dict[int, int] = {}
         self._sent_at = -math.inf
         self._asked_at = time.monotonic()
@@ -61,17 +62,13 @@ class HangDetector:
     @property
     def limit(self) -> float:
         """How long the server may make no progress before it is restarted."""
-        return stall_limit(self._stall_seconds(), self._index().longest_gap, self._prefill_chunk)
+        return stall_limit(self._stall_seconds(), self._index().longest_gap, self.prefill_chunk)
 
     @property
     def is_in_doubt(self) -> bool:
         """Whether a client waits in silence, and has not lately been sent even a prefill's keep-alive."""
         is_sending = time.monotonic() - self._sent_at < max(self.limit * DOUBT_SHARE, _LONGEST_KEEP_ALIVE_GAP)
         return self._stall.seconds > 0 and not self._stall.unattended and not is_sending
-
-    def note_prefill_chunk(self, tokens: int) -> None:
-        """That of the running model's family, or 0 if it is not known."""
-        self._prefill_chunk = tokens
 
     def note_sent(self) -> None:
         """The server has sent a waiting client something, so it is working however silent its log is."""

@@ -31,6 +31,7 @@ class LaunchChecks:
         self._calls = BlockingCalls()
 
     async def on_disk(self, function: Callable[..., T], *args: object) -> T:
+        """Calls a function that reads the model or the cache. Raises `Failed` if their disk hangs."""
         try:
             return await self._calls.run(self._timeout, function, *args)
         except TimeoutError:

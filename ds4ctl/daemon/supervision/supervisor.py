@@ -8,6 +8,7 @@ import time
 from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -79,7 +80,7 @@ class Supervisor:
             self.dispatch(m.Adopted(process.pid, run.stopping, self._saved.asleep))
             return
         if run:
-            self._saved.end_run()
+            self._saved.change(run=None)
         if self._saved.asleep:
             self.dispatch(m.Sleep("it was idle, and the next completion wakes it"))
 
@@ -87,10 +88,8 @@ class Supervisor:
         """A launch takes time, so its `Launched` or `Blocked` comes after this has returned."""
         before = self.current
         self.current, action = m.step(before, given, time.time())
-        if self.current.restarts != before.restarts:
-            self._saved.set_restarts(self.current.restarts)
-        if self.current.is_asleep != self._saved.asleep:
-            self._saved.set_asleep(self.current.is_asleep)
+        if (self.current.restarts, self.current.is_asleep) != (before.restarts, self._saved.asleep):
+            self._saved.change(restarts=self.current.restarts, asleep=self.current.is_asleep)
         if action != Action.NONE and self._action:
             self._action.cancel()
         match action:
@@ -101,7 +100,7 @@ class Supervisor:
             case Action.TERMINATE:
                 assert self.run
                 signalled_before = self.run.stopping
-                self._saved.mark_stopping()
+                self._saved.change(run=replace(self.run, stopping=True))
                 self._act(self._terminate(signalled_before))
             case Action.WAIT:
                 self._act(self._wait(m.delay(self.current)))
@@ -114,11 +113,6 @@ class Supervisor:
     def expect_signal_from_outside(self) -> None:
         """A reboot or a logout signals the server too, and a second SIGTERM would lose its conversation."""
         self._expects_signal = True
-
-    def forget_restarts(self) -> None:
-        """Makes the next daemon count restarts from zero."""
-        self._saved.set_restarts(0)
-        self._saved.save()
 
     @contextmanager
     def own_request(self) -> Iterator[None]:
@@ -162,7 +156,7 @@ class Supervisor:
 
         def save(identity: Identity) -> Future[None]:
             run = RunningServer(identity, self._log_name, time.time(), log_inode=os.fstat(output).st_ino)
-            self._saved.begin_run(run, launch)
+            self._saved.change(run=run, launch=launch, last_log=self._log_name)
             return self._saved.stored
 
         try:
@@ -185,7 +179,7 @@ class Supervisor:
         if code in (None, -signal.SIGKILL) and self.oom.struck_lately(time.monotonic()):
             failure = out_of_memory("out of memory: the kernel killed the server", failure.log)
         self.process = None
-        self._saved.end_run()
+        self._saved.change(run=None)
         self.dispatch(m.Exited(failure))
 
     async def _wait(self, seconds: float) -> None:
@@ -198,9 +192,9 @@ class Supervisor:
             await asyncio.sleep(pause)
             pause = min(pause * 1.2, _LONGEST_PROBE_PAUSE)
         assert self.process and self.run
-        if self._has_spawned:
-            self._saved.set_load_seconds(time.time() - self.run.started_at)
-        self._saved.mark_answered(self.process.command() or None)
+        run, identity = self.run, replace(self.run.identity, command=self.process.command() or None)
+        seconds = time.time() - run.started_at if self._has_spawned else self._saved.load_seconds
+        self._saved.change(run=replace(run, answered=True, identity=identity), load_seconds=seconds)
         self.dispatch(m.Ready())
 
     async def _answers(self) -> bool:

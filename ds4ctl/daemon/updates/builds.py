@@ -3,23 +3,29 @@
 import asyncio
 import logging
 import os
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from typing import TypeVar
 
 import psutil
 
 from ds4ctl.build.history import BuildHistory, remove_old_builds
 from ds4ctl.build.store import Build, BuildStore
+from ds4ctl.control.messages import Change
 from ds4ctl.daemon.node import Node
-from ds4ctl.daemon.tasks import start_task
-from ds4ctl.daemon.updates.build_worker import BuildWorker
+from ds4ctl.daemon.tasks import start_task, uninterrupted
 from ds4ctl.daemon.updates.config_loader import ConfigLoader
 from ds4ctl.errors import Failed
 from ds4ctl.host.system import attempt
+from ds4ctl.job import Job
 from ds4ctl.pin.mode import PIN_VARIABLE
 from ds4ctl.update.current_build import last_good_build
-from ds4ctl.update.provision import PreparedBuild, Provisioner
-from ds4ctl.update.request import UpdateRequest
+from ds4ctl.update.prepared import PreparedBuild
+from ds4ctl.update.provision import Provisioner
+from ds4ctl.update.request import prepare_change
+
+T = TypeVar("T")
 
 log = logging.getLogger(__name__)
 
@@ -27,13 +33,40 @@ log = logging.getLogger(__name__)
 class Builds:
     def __init__(self, node: Node, config: ConfigLoader) -> None:
         self._node, self._config = node, config
-        self.worker = BuildWorker(node)
+        self.activity: str | None = None
+        """The latest line of progress, while there is work."""
         self.prepared: PreparedBuild | None = None
         """What the config asks for, or the build that stands in for it."""
         self.error: Failed | None = None
         """Why the last try to prepare it failed."""
         self._prepared_for: object = None
         self._task: asyncio.Task[None] | None = None
+
+    async def run(self, work: Callable[[Provisioner], T], cancellable: bool = True) -> T:
+        """Runs the work in a thread, under the build lock, and passes its progress on."""
+        node, loop = self._node, asyncio.get_running_loop()
+
+        def report(line: str) -> None:
+            loop.call_soon_threadsafe(self._report, line)
+
+        job = Job(report)
+        provisioner = Provisioner(node.home, node.config, os.environ, job, node.server.has_process)
+
+        def locked() -> T:
+            with provisioner:
+                return work(provisioner)
+
+        try:
+            # A cancellation waits for the thread, so that no work outlasts its locks.
+            return await uninterrupted(loop.run_in_executor(None, locked), job if cancellable else None)
+        finally:
+            self.activity = None
+            node.changes.announce()
+
+    def _report(self, line: str) -> None:
+        self.activity = line
+        self._node.report(line)
+        self._node.changes.announce()
 
     @property
     def is_outdated(self) -> bool:
@@ -61,7 +94,7 @@ class Builds:
 
     async def _prepare(self, keep: str | None) -> None:
         try:
-            prepared = await self.worker.run(partial(self._for_start, keep=keep))
+            prepared = await self.run(partial(self._for_start, keep=keep))
             worked = self._node.saved.trials.worked
             if not worked or worked.build.id == prepared.build.id:
                 prepared = await self._write_or_warn(prepared)
@@ -95,9 +128,9 @@ class Builds:
     def is_bad(self, build: Build) -> bool:
         return BuildHistory.read(self._node.home.build_history).verdicts.get(build.id) == "bad"
 
-    async def for_command(self, command: UpdateRequest) -> PreparedBuild:
+    async def for_command(self, command: Change) -> PreparedBuild:
         home = self._node.home
-        return await self.worker.run(lambda provisioner: self._tidied(command.prepare(provisioner, home)))
+        return await self.run(lambda provisioner: self._tidied(prepare_change(command, provisioner, home)))
 
     def _tidied(self, prepared: PreparedBuild) -> PreparedBuild:
         node = self._node
@@ -128,13 +161,13 @@ class Builds:
             self.error = error
 
     async def return_to(self, build: Build) -> None:
-        way_back = await self.worker.run(partial(Provisioner.for_return_to, build=build))
+        way_back = await self.run(partial(Provisioner.for_return_to, build=build))
         self.prepared = await self._write_or_warn(way_back)
 
     async def _write(self, prepared: PreparedBuild) -> PreparedBuild:
         if prepared.changes_pin:
             write = partial(Provisioner.commit_pin_or_warn, prepared=prepared)
-            prepared = await self.worker.run(write, cancellable=False)
+            prepared = await self.run(write, cancellable=False)
         if prepared.writes_pin:
             await self._config.reload_pin()
             self._prepared_for = self._settings()
@@ -145,5 +178,5 @@ class Builds:
         try:
             return await self._write(prepared)
         except Failed as error:
-            warnings = (prepared.warning, f"The pin cannot be recorded. {error}")
-            return replace(prepared, moves=False, writes_pin=False, warning="\n".join(filter(None, warnings)))
+            prepared = prepared.with_warning(f"The pin cannot be recorded. {error}")
+            return replace(prepared, moves=False, writes_pin=False)

@@ -7,9 +7,9 @@ from ds4ctl.daemon.node import Node
 from ds4ctl.daemon.updates.loop import Move
 from ds4ctl.daemon.updates.own_cache import clear_slots
 from ds4ctl.errors import Failed
-from ds4ctl.server.cache_dirs import record_known_caches
 from ds4ctl.server.cache_losses import find_loss
 from ds4ctl.server.launch import LaunchSpec
+from ds4ctl.server.migrations import record_known_caches
 from ds4ctl.server.unfit_checkpoints import end_check, is_in_check
 
 

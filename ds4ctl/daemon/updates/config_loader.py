@@ -8,7 +8,9 @@ from dataclasses import replace
 from ds4ctl.config.load import load_config
 from ds4ctl.config.settings import Config
 from ds4ctl.daemon.node import Node
+from ds4ctl.daemon.tasks import BlockingCalls
 from ds4ctl.errors import BadInput, Failed
+from ds4ctl.proxy.keys import read_key
 from ds4ctl.server.addresses import public_address
 from ds4ctl.server.last_good_config import keep_copy
 from ds4ctl.server.launch import uses_proxy
@@ -17,7 +19,7 @@ from ds4ctl.server.preflight import port_failure
 
 class ConfigLoader:
     def __init__(self, node: Node) -> None:
-        self._node = node
+        self._node, self._calls = node, BlockingCalls()
         # Without this lock, a slow check could install an older reading of the file over a newer one.
         self._lock = asyncio.Lock()
 
@@ -26,7 +28,7 @@ class ConfigLoader:
         async with self._lock:
             try:
                 config = load_config(node.home.config)
-                await node.proxy.check(config)
+                await self._check_key(config)
                 self._check_port(config)
             except Failed as error:
                 node.warn("config", f"The edited config was rejected, and the old one stays. {error}")
@@ -35,13 +37,24 @@ class ConfigLoader:
             node.warn("config", None)
             await node.proxy.settle()
 
+    async def _check_key(self, config: Config) -> None:
+        if uses_proxy(config) and (file := config.proxy.api_key_file):
+            try:
+                await self._calls.run(self._node.timings.disk_timeout, read_key, file)
+            except TimeoutError:
+                problem = f"The disk of the key file {file} does not answer."
+                raise BadInput(problem, "Check that it is mounted.") from None
+
     def _check_port(self, config: Config) -> None:
-        """An address is never taken back, so a running server does not give it up for one that is taken."""
-        node, (host, port) = self._node, public_address(config)
-        if node.supervisor.launch and not uses_proxy(config) and (host, port) != public_address(node.config):
-            is_ours = port in (node.supervisor.launch.flags.port, node.proxy.port)
-            if failure := port_failure(host, port, only_address=is_ours):
-                raise BadInput(f"The server would not start: {failure.reason}.", failure.hint)
+        """An address is never taken back, so a node does not give up its own for one that is taken."""
+        node, (host, port), launch = self._node, public_address(config), self._node.supervisor.launch
+        is_new = uses_proxy(config) or (host, port) != public_address(node.config)
+        is_ours = port == node.proxy.port or bool(
+            launch and not launch.is_proxied and port == launch.flags.port
+        )
+        if is_new and (launch or node.proxy.port) and (failure := port_failure(host, port, is_ours)):
+            program = "proxy" if uses_proxy(config) else "server"
+            raise BadInput(f"The {program} would not start: {failure.reason}.", failure.hint)
 
     async def reload_pin(self) -> None:
         await self.take(lambda old, written: replace(old, source=old.source.with_pin_of(written.source)))

@@ -33,10 +33,7 @@ class NodeSteps:
         self._node, self._build = node, build
         self.cache = CacheNotices(node)
         self.is_closed = False
-
-    def close(self) -> None:
-        """The daemon is about to exit, so nothing may start a server any more."""
-        self.is_closed = True
+        """Whether the daemon is about to exit, so that nothing may start a server any more."""
 
     def require_open(self) -> None:
         if self.is_closed:
@@ -63,10 +60,10 @@ class NodeSteps:
 
     def publish(self, loop: Loop) -> None:
         node = self._node
-        node.select(loop.selected)
+        node.setup = loop.selected
         # A new daemon, like a proxy without one, sends no request to a launch that `bench` has left.
-        node.saved.set_trials(replace(loop.trials, is_open=loop.trials.is_open or loop.is_measuring))
-        node.proxy.note_unverified(loop.is_unverified or loop.is_measuring)
+        node.saved.change(trials=replace(loop.trials, is_open=loop.trials.is_open or loop.is_measuring))
+        node.proxy.is_server_unverified = loop.is_unverified or loop.is_measuring
         node.hold(self, why_unavailable(loop))
         node.warn("restart-blocked", loop.problem and f"The config is not in force. {loop.problem}")
         node.changes.announce()

@@ -6,8 +6,9 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from ds4ctl.build.store import Build, BuildStore
+from ds4ctl.build.store import Build
 from ds4ctl.config.edit import set_settings
+from ds4ctl.control.messages import Change
 from ds4ctl.daemon.node import Node
 from ds4ctl.daemon.supervision import state_machine as supervision
 from ds4ctl.daemon.supervision.state_machine import State, SupervisorState
@@ -19,15 +20,14 @@ from ds4ctl.daemon.updates.steps import NodeSteps, why_unavailable
 from ds4ctl.ds4.failures import Cause, Failure
 from ds4ctl.errors import BadInput, Failed, Refused
 from ds4ctl.server.home_identity import moved_away
-from ds4ctl.server.last_good_config import keep_copy, read_copy
+from ds4ctl.server.last_good_config import keep_copy
 from ds4ctl.server.launch import uses_proxy
+from ds4ctl.server.migrations import known_trials
 from ds4ctl.server.preflight import model_failure
 from ds4ctl.server.presets import preset_of, require_preset, with_choice
-from ds4ctl.server.setup import Setup, Trials
+from ds4ctl.server.setup import Setup
 from ds4ctl.server.stop_check import WouldNotStart
-from ds4ctl.update.current_build import last_good_build
-from ds4ctl.update.provision import PreparedBuild
-from ds4ctl.update.request import UpdateRequest
+from ds4ctl.update.prepared import PreparedBuild
 
 T = TypeVar("T")
 Follower = asyncio.Task[Failed | None]
@@ -39,9 +39,10 @@ class Updater:
         self._config = ConfigLoader(node)
         self.builds = Builds(node, self._config)
         self._steps = NodeSteps(node, self._configured_build)
-        trials, launch = _known_trials(node), node.saved.launch
+        trials, launch = known_trials(node.home, node.config, node.saved), node.saved.launch
         last = Setup.of(node.config, launch.build) if launch else None
         self.loop = Loop(self._steps, trials, trials.worked or last)
+        self.require_open = self._steps.require_open
         self.refusal: str | None = None
         """Why a guard rail refused the last command."""
         self._followers: dict[Follower, Move] = {}
@@ -50,7 +51,7 @@ class Updater:
         self._one_command = asyncio.Lock()
         self._has_update_failed = False
         self._recording: asyncio.Task[None] | None = None
-        node.select(self.loop.selected)
+        node.setup = self.loop.selected
         node.on_input.add(self._on_transition)
 
     @property
@@ -94,7 +95,7 @@ class Updater:
         retries = restart or not (node.server.has_process or node.server.is_asleep)
         move = Move(f"{'restarted' if restart else 'started'} by the operator", now, confirmed, True, retries)
         move = await self._load_for(replace(move, replaces=self._steps.pid if restart else None))
-        node.saved.set_wanted(True)
+        node.saved.change(wanted=True)
         error = await self._until_applied(self._follow(move))
         if error and retries:
             raise error
@@ -107,14 +108,14 @@ class Updater:
                 raise error
         await self._until_serving()
 
-    async def change(self, command: UpdateRequest) -> PreparedBuild:
+    async def change(self, command: Change) -> PreparedBuild:
         """If the client hangs up, this is called off, unless the server has been stopped for it already."""
         return await self.run_command(self._change(command, has_waited=self._one_command.locked()))
 
-    async def _change(self, command: UpdateRequest, has_waited: bool) -> PreparedBuild:
+    async def _change(self, command: Change, has_waited: bool) -> PreparedBuild:
         node, builds, reason = self._node, self.builds, f"`ds4ctl {command.command}`"
         if command.command == "rollback" and has_waited and self._has_update_failed:
-            command = replace(command, command="build")  # There is nothing left to take back.
+            command = Change("build", now=command.now, yes=command.yes)  # There is nothing left to take back.
         self._has_update_failed = command.command in ("pin", "update", "patch")
         pin_before = node.config.source.pin
 
@@ -224,13 +225,10 @@ class Updater:
             follower.cancel()
 
     def close(self) -> None:
-        self._steps.close()
+        self._steps.is_closed = True
         self.call_off_starts()
         for command in self._commands:
             command.cancel()
-
-    def require_open(self) -> None:
-        self._steps.require_open()
 
     async def _load(self) -> None:
         self.require_open()
@@ -357,16 +355,3 @@ class Updater:
         self._steps.publish(self.loop)
         if isinstance(given, supervision.Ready):
             self._recording = start_task(self.loop.note_serving())
-
-
-def _known_trials(node: Node) -> Trials:
-    home, trials, launch = node.home, node.saved.trials, node.saved.launch
-    if worked := trials.worked:
-        # The home may have been moved since.
-        build = BuildStore(home.builds).get(worked.build.id) if worked.build.is_kept else worked.build
-        return replace(trials, worked=replace(worked, build=build) if build else None)
-    if build := last_good_build(home):
-        # Releases before 0.3.0 kept the last good build and the last good config apart.
-        is_open = bool(launch and launch.build.is_kept and launch.build.id != build.id)
-        return Trials(Setup.of(read_copy(home) or node.config, build), is_open=is_open)
-    return trials

@@ -15,16 +15,14 @@ from ds4ctl.daemon.supervision.proxying.admission import Admission, decide_admis
 from ds4ctl.daemon.supervision.proxying.processes import ProxyProcesses
 from ds4ctl.daemon.supervision.state_machine import State
 from ds4ctl.daemon.supervision.supervisor import Supervisor
-from ds4ctl.daemon.tasks import BlockingCalls, ChangeSignal, TaskKeeper, start_task
+from ds4ctl.daemon.tasks import ChangeSignal, TaskKeeper, start_task
 from ds4ctl.daemon.timings import Timings
 from ds4ctl.ds4.failures import Cause, Failure
 from ds4ctl.errors import BadInput, Failed
 from ds4ctl.home import Home
-from ds4ctl.proxy.keys import read_key
 from ds4ctl.proxy.messages import FromProxy, KeyState, Mode, Orders, Pending, Report
 from ds4ctl.server.addresses import Address, exposure_warning, open_address, public_address
 from ds4ctl.server.launch import private_address, uses_proxy
-from ds4ctl.server.preflight import port_failure
 from ds4ctl.server.stall import stall_limit
 from ds4ctl.server.state_file import SavedState
 from ds4ctl.text import plain
@@ -55,11 +53,12 @@ class ProxyKeeper:
         self._processes = ProxyProcesses(
             home, saved, timings.proxy_timeout, changes, self._on_message, self._notice
         )
-        self._calls = BlockingCalls()
         self._orders = Orders(serial=0, mode=Mode.HOLD, server_port=0)
         self._lock = asyncio.Lock()
         self._loops: list[asyncio.Task[None]] = []
-        self._is_paused = self._is_closed = self._is_server_unverified = False
+        self._is_paused = self._is_closed = False
+        self.is_server_unverified = False
+        """While this is so, the proxy keeps holding requests even if the daemon dies."""
         self.outage: str | None = None
         """Why clients cannot reach the server, though it may be running."""
         self.failed_presets: dict[str, str] = {}
@@ -147,10 +146,6 @@ class ProxyKeeper:
             self._is_paused = False
             self._changes.announce()
 
-    def note_unverified(self, is_unverified: bool) -> None:
-        """While this is so, the proxy keeps holding requests even if the daemon dies."""
-        self._is_server_unverified = is_unverified
-
     def start(self, tasks: TaskKeeper) -> None:
         self._loops = [
             tasks.repeat("proxy supervision", self._keep_running, essential=True),
@@ -162,24 +157,6 @@ class ProxyKeeper:
         """Brings the proxy in line with the config. Returns why clients cannot reach it, if they cannot."""
         # A launch that is called off must not leave a proxy half started.
         return await asyncio.shield(start_task(self._settle()))
-
-    async def check(self, config: Config) -> None:
-        """Raises if the proxy could not run with this config."""
-        if not uses_proxy(config):
-            return
-        if file := config.proxy.api_key_file:
-            try:
-                await self._calls.run(self._timings.disk_timeout, read_key, file)
-            except TimeoutError:
-                problem = f"The disk of the key file {file} does not answer."
-                raise BadInput(problem, "Check that it is mounted.") from None
-        host, port = public_address(config)
-        launch = self._supervisor.launch
-        is_ours = port == self.port or bool(launch and not launch.is_proxied and port == launch.flags.port)
-        if (launch or self.port) and (failure := port_failure(host, port, only_address=is_ours)):
-            raise BadInput(
-                f"The proxy would not start: {failure.reason}.", "Correct the config, and reload it."
-            )
 
     async def close(self, end_proxy: bool) -> None:
         """Held requests are told that the server has stopped before their proxy ends."""
@@ -285,7 +262,7 @@ class ProxyKeeper:
             return
         admission, config, launch = self._admission(), self._config(), self._saved.launch
         settings, public = config.proxy, self._processes.record.address
-        is_serving = self._supervisor.current.state == State.SERVING and not self._is_server_unverified
+        is_serving = self._supervisor.current.state == State.SERVING and not self.is_server_unverified
         host, port = self._server_address()
         orders = Orders(
             serial=self._orders.serial,
@@ -316,7 +293,7 @@ class ProxyKeeper:
             failed_presets={name: plain(why) for name, why in self.failed_presets.items()},
             load_seconds=self._saved.load_seconds or 0,
             stall_seconds=stall_limit(config.server.stall_seconds, 0),
-            is_server_unverified=self._is_server_unverified,
+            is_server_unverified=self.is_server_unverified,
         )
         if again or orders != self._orders:
             self._orders = replace(orders, serial=orders.serial + 1)

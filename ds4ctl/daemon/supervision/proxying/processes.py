@@ -7,6 +7,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
 from ds4ctl import __version__
 from ds4ctl.daemon.supervision.proxying.running_proxy import RunningProxy, connect_proxy, spawn_proxy
@@ -80,7 +81,7 @@ class ProxyProcesses:
                 current.kill()
             except OSError:
                 current.terminate()
-        self._save(replace(self.record, current=None, address=None))
+        self._save(current=None, address=None)
 
     async def serve_at(self, address: Address) -> Failure | None:
         """After a failure, a proxy that runs at another address goes on serving there."""
@@ -102,7 +103,7 @@ class ProxyProcesses:
         if self._public:
             self._public.close()
             self._public = None
-            self._save(replace(self.record, address=None))
+            self._save(address=None)
 
     async def end_all(self) -> None:
         await self.release_port()
@@ -135,7 +136,7 @@ class ProxyProcesses:
             return port_failure(host, port) or Failure(Cause.PORT_TAKEN, reason)
         await self.release_port()
         self._public = public
-        self._save(replace(self.record, address=address))
+        self._save(address=address)
         return None
 
     async def _start(self) -> Failure | None:
@@ -143,7 +144,7 @@ class ProxyProcesses:
         process = None
 
         def save(identity: Identity) -> Future[None]:
-            self._save(replace(self.record, current=identity, python=sys.executable))
+            self._save(current=identity, python=sys.executable)
             return self._saved.stored
 
         try:
@@ -170,12 +171,12 @@ class ProxyProcesses:
         if proxy.is_accepting:
             proxy.process.kill()
         self.current = None
-        self._save(replace(self.record, current=None))
+        self._save(current=None)
 
     def _take(self, proxy: RunningProxy) -> None:
         def on_message(message: FromProxy, before: Report | None) -> None:
             if isinstance(message, ModelList):
-                self._save(replace(self.record, model_list=message.body))
+                self._save(model_list=message.body)
             self._on_message(message, before)
             self._changes.announce()
 
@@ -196,14 +197,13 @@ class ProxyProcesses:
             await process.wait()
             del self._alive[process.pid]
             is_current = self.record.current == process.identity
-            self._save(replace(self.record, current=None if is_current else self.record.current))
+            self._save(current=None if is_current else self.record.current)
             self._changes.announce()
 
         self._alive[process.pid] = process
         start_task(await_exit())
 
-    def _save(self, record: ProxyRecord) -> None:
+    def _save(self, **changes: Any) -> None:
+        record = replace(self.record, **changes)
         others = (process.identity for process in self._alive.values() if process.identity != record.current)
-        record = replace(record, retiring=tuple(others))
-        if record != self.record:
-            self._saved.set_proxy(record)
+        self._saved.change(proxy=replace(record, retiring=tuple(others)))
