@@ -39,8 +39,11 @@ class DirectoryIndex:
         self._claimed: dict[str, int] = {}
         """The creation time of each checkpoint whose `stored` line is known."""
 
-    def rescan(self) -> None:
-        """Bring every entry up to date, reading only the headers of files that changed."""
+    def rescan(self, names_only: bool = False) -> None:
+        """Bring every entry up to date, reading only the headers of files that changed.
+
+        With `names_only`, a file that still has its name and its inode is taken to be unchanged.
+        """
         if self.directory is None:
             return
         directory, files, present = str(self.directory), self.files, set()
@@ -48,6 +51,9 @@ class DirectoryIndex:
             with os.scandir(directory) as entries:
                 for entry in entries:
                     old = files.get(name := entry.name)
+                    if names_only and old and old.inode == entry.inode():
+                        present.add(name)
+                        continue
                     try:
                         status = entry.stat(follow_symlinks=False)
                     except FileNotFoundError:

@@ -230,7 +230,7 @@ class Indexer:
         if not records:
             return
         if any(isinstance(record, _LINES_ABOUT_A_FILE) for record in records):
-            self.index.rescan()
+            self.index.rescan(names_only=True)
             # A hit rewrites a header in place, and a file that is stored again can get its old inode.
             self.index.refresh(
                 {
