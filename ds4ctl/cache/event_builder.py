@@ -72,10 +72,10 @@ class EventBuilder:
     """Whether the budget and the eviction rule are known beforehand, and are not read from the log."""
     may_have_gaps: bool = False
     """Whether this may be a paste, in which a request can lack its `prompt start`. Totals leave those out."""
-    _sizes: dict[int | None, int] = field(default_factory=dict)
+    sizes: dict[int | None, int] = field(default_factory=dict)
     """Size by token count, for a hit on a file that no scan saw."""
     _runs: RunWatch = field(default_factory=RunWatch)
-    _last_error: str = ""
+    last_error: str = ""
     woke_at: float = -math.inf
     """A silence that spans a sleep says nothing of the server's pace."""
 
@@ -220,7 +220,7 @@ class EventBuilder:
             totals.live_hits += 1
         elif source == "disk":
             totals.disk_tokens += line.cached
-        self._last_error = ""
+        self.last_error = ""
         return ended
 
     def _missed(self, line: r.LiveMiss) -> list[Event]:
@@ -247,7 +247,7 @@ class EventBuilder:
         events, known = self.usage.pass_ended(), self.index.find(line.file)
         self.totals.disk_hits += 1
         self.requests.expect(line)
-        size = known.size if known else self._sizes.get(line.tokens)
+        size = known.size if known else self.sizes.get(line.tokens)
         events.append(
             ev.HitEvent(time=line.time, file=line.file, tokens=line.tokens, size=size, seconds=line.seconds)
         )
@@ -263,9 +263,9 @@ class EventBuilder:
         self.totals.stores += 1
         self.totals.stored_bytes += size or 0
         if size:
-            self._sizes[line.tokens] = size
-            if len(self._sizes) > _REMEMBERED_SIZES:
-                del self._sizes[next(iter(self._sizes))]
+            self.sizes[line.tokens] = size
+            if len(self.sizes) > _REMEMBERED_SIZES:
+                del self.sizes[next(iter(self.sizes))]
         store = ev.StoreEvent(
             time=line.time,
             file=file.name if file else None,
@@ -291,9 +291,9 @@ class EventBuilder:
     def _engine_message(self, time: float, text: str) -> list[Event]:
         message = text[:_LONGEST_MESSAGE]
         self.health.engine_line(message)
-        if message == self._last_error or not (ENGINE_ERROR.search(message) or is_peer_failure(message)):
+        if message == self.last_error or not (ENGINE_ERROR.search(message) or is_peer_failure(message)):
             return []
-        self._last_error = message
+        self.last_error = message
         return [ev.EngineErrorEvent(time=time, message=message)]
 
     def _read_cache_banner(self, line: r.CacheBanner) -> None:
@@ -305,28 +305,9 @@ class EventBuilder:
             usage.configure_from_banner(line.time, line.budget, line.decays_hits)
 
     def state(self) -> BuilderState:
-        return BuilderState(
-            totals=self.totals,
-            requests=self.requests,
-            usage=self.usage,
-            banner=self.banner,
-            health=self.health,
-            gaps=self.gaps,
-            replies=self.replies,
-            sizes=list(self._sizes.items()),
-            last_error=self._last_error,
-        )
+        saved = {name: getattr(self, name) for name in BuilderState.__struct_fields__}
+        return BuilderState(**{**saved, "sizes": list(self.sizes.items())})
 
     @classmethod
     def from_state(cls, saved: BuilderState) -> "EventBuilder":
-        return cls(
-            totals=saved.totals,
-            requests=saved.requests,
-            usage=saved.usage,
-            banner=saved.banner,
-            health=saved.health,
-            gaps=saved.gaps,
-            replies=saved.replies,
-            _sizes=dict(saved.sizes),
-            _last_error=saved.last_error,
-        )
+        return cls(**{**msgspec.structs.asdict(saved), "sizes": dict(saved.sizes)})

@@ -14,9 +14,9 @@ from ds4ctl.config.load import load_config
 from ds4ctl.config.settings import Config
 from ds4ctl.control.client import refused_to_daemon
 from ds4ctl.doctor.bug_report import as_markdown, code_facts, public_flags
-from ds4ctl.doctor.detectors import DETECTORS
 from ds4ctl.doctor.dismissals import dismiss
 from ds4ctl.doctor.node_check import WINDOW_DAYS, Checkup, check_node
+from ds4ctl.doctor.rules import RULES
 from ds4ctl.errors import BadInput, Failed
 from ds4ctl.home import Home
 from ds4ctl.host.gpu import GpuReader
@@ -122,7 +122,7 @@ def _test_alert(home: Home, config: Config, as_json: bool) -> None:
 def _dismiss(home: Home, checkup: Checkup, finding_id: str, as_json: bool) -> None:
     open_ids = [finding.id for finding in checkup.findings]
     # The daemon looks at a shorter time, so it may show a finding that is not open here.
-    known = {*open_ids, *(each.id for each in checkup.closed), *(each.id for each in DETECTORS)}
+    known = {*open_ids, *(each.id for each in checkup.closed), *(each.id for each in RULES)}
     if finding_id not in known:
         hint = f"The open ones are: {', '.join(open_ids)}." if open_ids else "No finding is open."
         raise BadInput(f"There is no finding {finding_id!r} to dismiss.", hint)

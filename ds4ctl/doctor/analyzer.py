@@ -1,21 +1,24 @@
-"""Turns ledger events into turns, and passes both to the detectors. It holds no finding of its own."""
+"""Turns ledger events into turns, and passes both to the detectors. The findings are in `rules`."""
 
+import sys
 from collections import deque
 from collections.abc import Iterable
+from copy import copy
 from dataclasses import replace
-
-import msgspec
 
 from ds4ctl.api import events as ev
 from ds4ctl.api.findings import ClosedFinding, Finding
+from ds4ctl.doctor.blame import Blame
 from ds4ctl.doctor.checkpoints import Checkpoints, Removal
-from ds4ctl.doctor.context import Context, Diagnosis, PendingMiss
+from ds4ctl.doctor.context import Context, Diagnosis, PendingMiss, Waste
 from ds4ctl.doctor.conversations import Conversations
-from ds4ctl.doctor.counts import Charge, Period, StampStyle, WindowedCounts
+from ds4ctl.doctor.counts import Charge, Line, StampStyle, WindowedCounts
 from ds4ctl.doctor.cures import CureWatch
-from ds4ctl.doctor.detectors import BLAME_ORDER, DETECTORS
 from ds4ctl.doctor.detectors.engine import EngineFailures
-from ds4ctl.doctor.reply_troubles import ReplyTroubles
+from ds4ctl.doctor.detectors.lifecycle import Starts
+from ds4ctl.doctor.detectors.sightings import close_remedied, count_sighting
+from ds4ctl.doctor.rule import Case, Rule
+from ds4ctl.doctor.rules import RULES, cache, prompts, replies
 from ds4ctl.doctor.server_setup import ServerSetup
 from ds4ctl.doctor.turns import LEAST_LOSS, Classification, Turn
 from ds4ctl.units import counted
@@ -34,14 +37,16 @@ class Analyzer:
         With `closes`, a finding that is cured is left out. The report of a log tells all that happened in it.
         """
         self._closes = closes
-        self._cures = {kind: CureWatch() for kind in DETECTORS if closes and kind.closes_when_quiet}
-        self._context = Context(WindowedCounts(window))
-        self._detectors = {kind: kind(self._context) for kind in DETECTORS}
+        self._cures = [(rule, rule.chance, CureWatch()) for rule in RULES if closes and rule.chance]
+        self._context = Context(WindowedCounts(window), conversations=Conversations(self._is_on_disk))
+        self._engine_failures, self._blame = EngineFailures(self._context), Blame(self._context)
+        self._detectors = self._engine_failures, Starts(self._context), *self._blame.detectors
         self._checkpoints = Checkpoints()
-        self._engine_failures = EngineFailures(self._context.counts)
-        self._context.conversations = Conversations(self._is_on_disk)
+        self._misses: list[PendingMiss] = []
+        """The misses whose requests have not ended yet, oldest first."""
         self._cache_dir: str | None = None
-        self._reply_troubles = ReplyTroubles()
+        self._listening_at = 0.0
+        self._server_has_stopped = False
         self._turns = 0
         self.revised: deque[tuple[ev.RequestEvent, float]] = deque(maxlen=64)
         """Requests whose `cause` has been changed in place, each with the change in its `seconds_lost`."""
@@ -61,27 +66,27 @@ class Analyzer:
         if isinstance(event, ev.RequestEvent):
             event = self._on_request(event)
         else:
-            self._engine_failures.on_event(event)
             self._update_context(event)
-        for detector in self._detectors.values():
+        count_sighting(self._context, event)
+        for detector in self._detectors:
             detector.on_event(event)
         if isinstance(event, (ev.RequestEvent, ev.StoreEvent)):
             self._close_cured(event)
         return event
 
     def _close_cured(self, event: ev.Event) -> None:
-        for kind, watch in self._cures.items():
-            detector, sighting = self._detectors[kind], self._context.counts.last_sighting(kind.id)
+        for rule, is_chance, watch in self._cures:
+            sighting = self._context.counts.last_sighting(rule.id)
             is_request = isinstance(event, ev.RequestEvent)
             if sighting > watch.last_sighting:
                 if is_request:
                     watch.on_sighting(sighting)
-            elif detector.shows_cure(event):
+            elif is_chance(event):
                 was_cured = watch.is_cured
                 watch.quiet += 1
                 if watch.is_cured and not was_cured:
                     chances = counted(watch.quiet, event.kind)
-                    detector.close(event.time, f"It did not come back in the next {chances}.")
+                    self._context.close(rule, event.time, f"It did not come back in the next {chances}.")
 
     def analyze_all(self, events: Iterable[ev.Event]) -> None:
         """For callers that want only the findings."""
@@ -90,7 +95,7 @@ class Analyzer:
 
     def finish(self) -> None:
         """The log has ended, so judge the misses and suspicions for which no more evidence will come."""
-        misses = self._context.misses
+        misses = self._misses
         if self.is_excerpt or len(misses) > 1:
             while misses:
                 self._on_miss_without_request(misses.pop(0))
@@ -102,38 +107,41 @@ class Analyzer:
         self, now: float | None = None, setup: ServerSetup | None = None, stamps: StampStyle | None = None
     ) -> list[Finding]:
         """The findings in the window that ends at `now`. Remedies are worded for `setup`."""
-        period = self._context.counts.total(now)
-        if period is None:
-            return []
-        totals = {detector: detector.total_counts(period) for detector in self._detectors.values()}
-        found = (
-            detector.finding(totals[detector], period, setup or self.setup, stamps or StampStyle())
-            for detector in sorted(totals, key=lambda each: (not each.is_breakage, -totals[each].tokens))
+        cases = sorted(
+            self._cases(now, setup or self.setup),
+            key=lambda each: (not each[0].is_breakage, -each[1].counts.tokens),
         )
-        remedied = self._remedied(period, setup or self.setup)
-        return costliest_first(finding for finding in found if finding and finding.id not in remedied)
+        return costliest_first(
+            rule.finding(case, self._context.speed.usual, stamps or StampStyle())
+            for rule, case in cases
+            if not (self._closes and rule.in_place(case))
+        )
 
-    def _remedied(self, period: Period, setup: ServerSetup) -> dict[str, ClosedFinding]:
-        closed = {}
-        for detector in self._detectors.values() if self._closes else ():
-            counts = period.findings[detector.id]
-            if counts.count and (reason := detector.remedy_in_place(counts, setup)):
-                closed[detector.id] = ClosedFinding(detector.id, counts.last_seen or period.last, reason)
-        return closed
+    def _cases(self, now: float | None, setup: ServerSetup) -> list[tuple[Rule, Case]]:
+        """The findings that pass their thresholds."""
+        if not (period := self._context.counts.total(now)):
+            return []
+        # The current run counts however long ago it started, unless its prompts are too short to cache.
+        if self.setup.has_cache is False and not self._context.conversations.are_all_tiny:
+            line = Line(self._listening_at, "listening, with no `KV disk cache` line before it")
+            period.findings[cache.NO_DISK_CACHE.id].add("", [line], sys.maxsize)
+        cases = ((rule, Case(period.findings[rule.id], period, setup)) for rule in RULES)
+        return [(rule, case) for rule, case in cases if rule.is_reported(case)]
 
     def closed(self, setup: ServerSetup) -> list[ClosedFinding]:
         """The findings that were open, and are not."""
-        period, still_open = (
-            self._context.counts.total(None),
-            {each.id for each in self.findings(setup=setup)},
-        )
-        closed = self._context.closed | (self._remedied(period, setup) if period else {})
-        return [each for each in closed.values() if each.id not in still_open]
+        closed = dict(self._context.closed)
+        for rule, case in self._cases(None, setup):
+            closed.pop(rule.id, None)
+            if reason := rule.in_place(case):
+                closed[rule.id] = ClosedFinding(rule.id, case.counts.last_seen or case.period.last, reason)
+        return [*closed.values()]
 
     def _update_context(self, event: ev.Event) -> None:
-        context, misses = self._context, self._context.misses
+        misses = self._misses
         match event:
             case ev.MissEvent():
+                self._server_has_stopped = False
                 misses.append(PendingMiss(event))
                 if len(misses) > self.setup.slots + 2:
                     self._on_miss_without_request(misses.pop(0))
@@ -150,24 +158,24 @@ class Analyzer:
             case ev.EvictionEvent() | ev.ConsumedEvent() | ev.DeletionEvent():
                 self._on_removal(event)
             case ev.ListeningEvent():
-                self._on_cache_change(event)
-                context.setup = ServerSetup.from_banner(event)
-                misses.clear()
-                context.conversations.on_restart()
-                context.counts.at(event.time)
-            case ev.StallEvent() | ev.ToolCallEvent():
-                self._reply_troubles.add(event)
+                self._on_start(event)
             case ev.PolicyEvent(policy="lineage"):
                 self._checkpoints.forget_losses()
 
-    def _on_cache_change(self, banner: ev.ListeningEvent) -> None:
+    def _on_start(self, banner: ev.ListeningEvent) -> None:
+        context, setup = self._context, ServerSetup.from_banner(banner)
         if self._cache_dir and banner.cache_dir and banner.cache_dir != self._cache_dir:
             # Another model has another cache, and the old one's files could not have served its requests.
             self._checkpoints = Checkpoints()
-            self._context.conversations = Conversations(self._is_on_disk)
+            context.conversations = Conversations(self._is_on_disk)
         elif self.setup.budget and (banner.budget_bytes or 0) > self.setup.budget:
             self._checkpoints.forget_losses()
-        self._cache_dir = banner.cache_dir or self._cache_dir
+        close_remedied(context, banner.time, self.setup, setup)
+        self._cache_dir, self._listening_at = banner.cache_dir or self._cache_dir, banner.time
+        context.setup, context.last_store_failed, self._server_has_stopped = setup, False, False
+        self._misses.clear()
+        context.conversations.on_restart()
+        context.counts.at(banner.time)
 
     def _is_on_disk(self, tokens: int) -> bool | None:
         return False if self.setup.has_cache is False else self._checkpoints.is_on_disk(tokens)
@@ -177,20 +185,25 @@ class Analyzer:
             self._context.setup = replace(self.setup, has_cache=True)
 
     def _on_store(self, store: ev.StoreEvent) -> None:
-        period = self._context.counts.at(store.time)
-        period.stores += 1
-        period.written[store.reason or "unknown"] += store.size or 0
+        self._context.counts.at(store.time).stores += 1
+        self._context.last_store_failed, self._server_has_stopped = False, store.reason == "shutdown"
+        if store.reason == "cold":
+            self._context.cold_stored_at = store.time
         self._note_disk_cache()
         self._checkpoints.on_store(store)
         self._context.conversations.on_store(store)
-        if store.reason == "evict" and self._context.misses:
-            self._context.misses[-1].swap_seconds = store.seconds or 0
+        if store.reason == "evict" and self._misses:
+            self._misses[-1].swap_seconds = store.seconds or 0
 
     def _on_removal(self, removal: Removal) -> None:
         evicts_first = self.setup.budget is not None and self.setup.eviction is None
-        if lost := self._checkpoints.on_removal(removal, evicts_first):
-            for detector in self._detectors.values():
-                detector.on_checkpoint_lost(lost)
+        lost = self._checkpoints.on_removal(removal, evicts_first)
+        # Evictions between two runs come from a lowered budget, and no request is waiting for those files.
+        if not (lost and lost.is_young) or self._server_has_stopped:
+            return
+        # Nor could the checkpoints of a client that changes its history at every turn have been used.
+        if not self._context.conversations.misses_every_turn():
+            self._context.count(cache.EARLY_EVICTION, "young", lost.lines)
 
     def _on_miss_without_request(self, miss: PendingMiss) -> None:
         if miss.event.prompt_tokens:
@@ -199,7 +212,7 @@ class Analyzer:
     def _take_miss_of(self, request: ev.RequestEvent) -> PendingMiss | None:
         if request.live_tokens is None:
             return None
-        misses = self._context.misses
+        misses = self._misses
         for at, miss in enumerate(misses):
             if (miss.event.live_tokens, miss.event.common_tokens) == (
                 request.live_tokens,
@@ -214,31 +227,44 @@ class Analyzer:
         return None
 
     def _on_request(self, request: ev.RequestEvent) -> ev.RequestEvent:
-        request = msgspec.structs.replace(request)
-        miss = self._take_miss_of(request)
+        request = copy(request)
+        miss, self._server_has_stopped = self._take_miss_of(request), False
         failure = self._engine_failures.on_request(request)
         if request.is_verification:
             return request
         if miss:
             miss.swap_seconds += request.load_seconds or 0
         turn = Turn.from_request(request, miss.event if miss else None, has_failed=failure is not None)
-        turn.speed = self._reply_troubles.prefill_speed_of(request)
+        turn.speed = self._prefill_speed(request)
         charges = self._on_turn(turn, miss)
         self._context.speed.add(request.uncached_tokens, request.prefill_speed)
         request.conversation = turn.conversation
-        self._name_cause(request, charges, failure)
+        self._name_cause(request, charges, failure.id if failure else None)
         return request
 
+    def _wastes_of(self, request: ev.RequestEvent, until: float) -> list[Waste]:
+        return [
+            each
+            for each in self._context.wastes
+            if each.prompt_tokens == request.prompt_tokens and request.started_at <= each.time <= until
+        ]
+
+    def _prefill_speed(self, request: ev.RequestEvent) -> float | None:
+        """Its speed without the time that it stood still, which is another finding's cost."""
+        took = request.prefill_seconds or 0
+        wastes = self._wastes_of(request, request.started_at + took + 1)
+        stalled = sum(each.seconds for each in wastes if each.finding_id == replies.DECODE_STALL.id)
+        return request.uncached_tokens / (took - stalled) if 0 < stalled < took else request.prefill_speed
+
     def _name_cause(self, request: ev.RequestEvent, charges: dict[str, Charge], failure: str | None) -> None:
-        costliest = max(charges, key=lambda finding_id: charges[finding_id].tokens, default=None)
-        seconds = [charge.seconds for charge in charges.values() if charge.seconds is not None]
-        request.cause = failure or costliest or self._ordinary_cause(request)
-        if trouble := self._reply_troubles.of(request):
-            if not failure and (not costliest or trouble.seconds > sum(seconds)):
-                request.cause = trouble.finding_id
-            if trouble.seconds:
-                seconds.append(trouble.seconds)
-        request.seconds_lost = round(sum(seconds), 2) if seconds else None
+        by_tokens = sorted(charges.items(), key=lambda each: -each[1].tokens)
+        lost = {finding_id: charge.seconds or 0 for finding_id, charge in by_tokens}
+        for waste in self._wastes_of(request, request.time):
+            lost[waste.finding_id] = lost.get(waste.finding_id, 0) + waste.seconds
+        request.cause = (
+            failure or max(lost, key=lost.__getitem__, default=None) or self._ordinary_cause(request)
+        )
+        request.seconds_lost = round(sum(lost.values()), 2) or None
 
     def _revise(self, turn: Turn) -> None:
         if (request := turn.event) and not turn.has_failed:
@@ -280,35 +306,26 @@ class Analyzer:
         return charges
 
     def _diagnose(self, classification: Classification, miss: PendingMiss | None) -> dict[str, Charge]:
-        """Divide the turn's repeated prefill among the findings, so that no token is charged twice."""
-        turn, detectors = classification.turn, self._detectors.values()
+        turn = classification.turn
         if mistaken := classification.mistaken_rewrite:
-            for detector in detectors:
-                detector.on_mistaken_rewrite(mistaken)
-            self._revise(mistaken)
+            self._withdraw_rewrite(mistaken)
         if turn.has_failed:
             return {}
         lost = self._checkpoints.needed_by(classification, miss.event.time if miss else turn.time)
         diagnosis = Diagnosis(classification, miss, lost, classification.repeated_tokens)
-        for detector in detectors:
-            detector.before_blame(diagnosis)
-        if diagnosis.unexplained_tokens >= LEAST_LOSS:
-            self._blame(diagnosis)
-        for detector in detectors:
-            detector.after_blame(diagnosis)
+        self._blame.divide(diagnosis)
         for finding_id, charge in diagnosis.charges.items():
             earlier = turn.charges.get(finding_id)
             turn.charges[finding_id] = charge.plus(earlier) if earlier else charge
         return diagnosis.charges
 
-    def _blame(self, diagnosis: Diagnosis) -> None:
-        classified = diagnosis.classification
-        cause = classified.earlier if classified.kind in ("return", "repeat") else None
-        for kind in BLAME_ORDER:
-            detector = self._detectors[kind]
-            if detector.take_blame(diagnosis):
-                detector.charge(diagnosis, diagnosis.unexplained_tokens, classified.form, cause)
-                return
+    def _withdraw_rewrite(self, turn: Turn) -> None:
+        """The turn was classified as a rewrite, and has proved to be another conversation."""
+        finding_id = prompts.HISTORY_REWRITTEN.id
+        if (counts := self._context.counts.latest(finding_id)) and finding_id in turn.charges:
+            counts.withdraw(turn.lines)
+            counts.add_charge(turn.charges.pop(finding_id), -1)
+        self._revise(turn)
 
 
 def costliest_first(findings: Iterable[Finding]) -> list[Finding]:

@@ -1,16 +1,18 @@
-"""The facts that the analyzer keeps for all detectors, and the view of one turn that it gives them."""
+"""What the analysis knows so far, and how detectors add to the counts of a finding."""
 
 from collections import deque
 from dataclasses import dataclass, field
 from statistics import median
+from typing import NamedTuple
 
 from ds4ctl.api.events import MissEvent
 from ds4ctl.api.findings import ClosedFinding
 from ds4ctl.doctor.checkpoints import LostCheckpoint
 from ds4ctl.doctor.conversations import Conversations
-from ds4ctl.doctor.counts import Charge, WindowedCounts
+from ds4ctl.doctor.counts import Charge, FindingCounts, Line, WindowedCounts
+from ds4ctl.doctor.rule import Case, Rule
 from ds4ctl.doctor.server_setup import ServerSetup
-from ds4ctl.doctor.turns import Classification
+from ds4ctl.doctor.turns import Classification, Turn
 
 _SPEED_SAMPLES = 64
 _ENOUGH_SAMPLES = 3
@@ -49,22 +51,28 @@ class PendingMiss:
     load_failed: bool = False
 
 
-@dataclass
-class Context:
-    counts: WindowedCounts
-    setup: ServerSetup = field(default_factory=ServerSetup)
-    """The server's setup as its log shows it."""
-    speed: PrefillSpeed = field(default_factory=PrefillSpeed)
-    conversations: Conversations = field(default_factory=Conversations)
-    misses: list[PendingMiss] = field(default_factory=list)
-    """The misses whose requests have not ended yet, oldest first."""
-    closed: dict[str, ClosedFinding] = field(default_factory=dict)
-    """The last closing of each finding, by its id."""
+class Loss(NamedTuple):
+    """Something that happened to an earlier request, and cost this turn its conversation."""
+
+    rule: Rule
+    known_tokens: int
+    """How much of the prompt the server would otherwise have reused."""
+    form: str
+    lines: list[Line]
+
+
+class Waste(NamedTuple):
+    """Time that a request lost while it ran. The request's own event comes later."""
+
+    finding_id: str
+    time: float
+    prompt_tokens: int | None
+    seconds: float
 
 
 @dataclass(slots=True)
 class Diagnosis:
-    """One turn's repeated prefill, while the detectors divide it among their findings."""
+    """One turn's repeated prefill, while it is divided among the findings."""
 
     classification: Classification
     miss: PendingMiss | None
@@ -72,7 +80,73 @@ class Diagnosis:
     """A recently removed checkpoint that would have served this turn."""
     unexplained_tokens: int
     """The tokens that the server had computed before, and that no finding has been charged with yet."""
-    lacks_cold_checkpoint: bool = False
-    """Whether a checkpoint of the first prompt would have served this turn, but for the cold limit."""
     charges: dict[str, Charge] = field(default_factory=dict)
     """By the finding's id."""
+
+
+@dataclass
+class Context:
+    counts: WindowedCounts
+    setup: ServerSetup = field(default_factory=ServerSetup)
+    """The server's setup as its log shows it."""
+    speed: PrefillSpeed = field(default_factory=PrefillSpeed)
+    conversations: Conversations = field(default_factory=Conversations)
+    closed: dict[str, ClosedFinding] = field(default_factory=dict)
+    """The last closing of each finding, by its id."""
+    wastes: deque[Waste] = field(default_factory=lambda: deque(maxlen=64))
+    last_store_failed: bool = False
+    cold_stored_at: float = -1
+    has_fatal_error: bool = False
+    """Whether the engine has logged a failure with a finding of its own since the server last listened."""
+
+    def counts_of(self, rule: Rule, time: float) -> FindingCounts:
+        return self.counts.at(time).findings[rule.id]
+
+    def count(self, rule: Rule, form: str, evidence: list[Line], weight: int = 0) -> FindingCounts:
+        """Record an occurrence at the time of its last line. The heaviest become the finding's evidence."""
+        return self.counts_of(rule, evidence[-1].time).add(form, evidence, weight)
+
+    def waste(self, rule: Rule, time: float, prompt_tokens: int | None, seconds: float) -> None:
+        self.counts_of(rule, time).seconds += seconds
+        self.wastes.append(Waste(rule.id, time, prompt_tokens, seconds))
+
+    def count_turn(
+        self,
+        rule: Rule,
+        turn: Turn,
+        form: str,
+        weight: int,
+        cause: Turn | Loss | LostCheckpoint | None = None,
+    ) -> FindingCounts:
+        """Record an occurrence in a turn. The lines of `cause` precede the turn's own in the evidence."""
+        counts = self.counts_of(rule, turn.time).add(
+            form, (cause.lines if cause else []) + turn.lines, weight
+        )
+        # A turn is a cause if it was repeated, or if it displaced this one.
+        counts.blame((cause if isinstance(cause, Turn) else turn).client)
+        return counts
+
+    def charge(
+        self,
+        rule: Rule,
+        diagnosis: Diagnosis,
+        tokens: int,
+        form: str,
+        cause: Turn | Loss | LostCheckpoint | None,
+    ) -> None:
+        """Record an occurrence that made the turn prefill these tokens again."""
+        turn = diagnosis.classification.turn
+        speed = turn.speed if turn.speed and not self.speed.is_outlier(turn.speed) else self.speed.usual
+        seconds = tokens / speed if speed and turn.cached_is_known else None
+        charge = diagnosis.charges[rule.id] = Charge(tokens, seconds, is_upper_bound=not turn.cached_is_known)
+        diagnosis.unexplained_tokens -= tokens
+        counts = self.count_turn(rule, turn, form, tokens, cause)
+        counts.add_charge(charge)
+        counts.largest = max(counts.largest, turn.prompt)
+
+    def close(self, rule: Rule, time: float, reason: str) -> None:
+        """Forget what has been counted, so that only later events can raise the finding again."""
+        period = self.counts.total(time)
+        if period and rule.is_reported(Case(period.findings[rule.id], period, self.setup)):
+            self.closed[rule.id] = ClosedFinding(rule.id, time, reason)
+        self.counts.forget(rule.id)

@@ -45,7 +45,7 @@ class Charge(NamedTuple):
 class FindingCounts:
     count: int = 0
     forms: Counter[str] = field(default_factory=Counter)
-    """How often the finding took each of its forms. Each detector names its own forms."""
+    """How often the finding took each of its forms."""
     clients: Counter[str] = field(default_factory=Counter)
     """The occurrences that each client caused, by its product name, where the proxy tells."""
     charged_turns: int = 0
@@ -63,6 +63,25 @@ class FindingCounts:
     last_seen: float | None = None
     last_sighting: int = 0
     """A number that rises with each example. It orders what happens within one second."""
+    last_form: str = ""
+    detail: str = ""
+    """What the summary quotes from the last occurrence."""
+
+    @property
+    def occurrences(self) -> int:
+        """`count` also includes the turns that were prefilled again as a result."""
+        return self.count - self.charged_turns
+
+    def add(self, form: str, evidence: list[Line], weight: int) -> "FindingCounts":
+        self.count += 1
+        self.forms[form] += 1
+        self.last_form, self.largest = form, max(self.largest, weight)
+        self.add_example(evidence, weight)
+        return self
+
+    def withdraw(self, evidence: list[Line]) -> None:
+        self.count -= 1
+        self.examples = [example for example in self.examples if example.lines != evidence]
 
     def merge(self, other: "FindingCounts") -> None:
         self.count += other.count
@@ -75,6 +94,7 @@ class FindingCounts:
         self.seconds += other.seconds
         self.largest = max(self.largest, other.largest)
         self.last_seen = max(filter(None, (self.last_seen, other.last_seen)), default=None)
+        self.last_form, self.detail = other.last_form or self.last_form, other.detail or self.detail
         for example in other.examples:
             self._keep(example)
 
@@ -83,13 +103,7 @@ class FindingCounts:
         if name and (name in self.clients or len(self.clients) < _MOST_CLIENTS):
             self.clients[name] += 1
 
-    def add_charge(self, charge: Charge) -> None:
-        self._apply(charge, 1)
-
-    def remove_charge(self, charge: Charge) -> None:
-        self._apply(charge, -1)
-
-    def _apply(self, charge: Charge, sign: int) -> None:
+    def add_charge(self, charge: Charge, sign: int = 1) -> None:
         self.charged_turns += sign
         self.tokens += sign * charge.tokens
         if charge.is_upper_bound:
@@ -144,8 +158,6 @@ class Period:
     turns: int = 0
     prefilled: int = 0
     stores: int = 0
-    written: Counter[str] = field(default_factory=Counter)
-    """Bytes, by the store's reason."""
     findings: defaultdict[str, FindingCounts] = field(default_factory=lambda: defaultdict(FindingCounts))
 
     def merge(self, other: "Period") -> None:
@@ -153,7 +165,6 @@ class Period:
         self.turns += other.turns
         self.prefilled += other.prefilled
         self.stores += other.stores
-        self.written.update(other.written)
         for finding_id, counts in other.findings.items():
             self.findings[finding_id].merge(counts)
 
@@ -187,10 +198,6 @@ class WindowedCounts:
         """It looks only at the periods that the latest event can have added to."""
         recent = (period.findings.get(finding_id) for period in islice(reversed(self._periods), 2))
         return max((counts.last_sighting for counts in recent if counts), default=0)
-
-    def forget_writes(self) -> None:
-        for period in self._periods:
-            period.written.clear()
 
     def forget(self, finding_id: str) -> None:
         for period in self._periods:

@@ -4,8 +4,6 @@ from dataclasses import dataclass
 
 _LEAST_QUIET = 4
 _MOST_QUIET = 200
-# Something that has happened only once has no rate to go by.
-_MOST_QUIET_AFTER_ONE = 50
 # At random intervals, a gap of four times the mean comes less than once in 50.
 _GAPS = 4
 
@@ -30,8 +28,6 @@ class CureWatch:
 
     @property
     def is_cured(self) -> bool:
-        if self._times < 2:
-            return self._times == 1 and self.quiet >= min(
-                _LEAST_QUIET + self._usual_gap, _MOST_QUIET_AFTER_ONE
-            )
-        return self.quiet >= min(_LEAST_QUIET + _GAPS * self._usual_gap, _MOST_QUIET)
+        # Something that has happened only once has no rate to go by.
+        gaps = _GAPS if self._times > 1 else 1
+        return self._times > 0 and self.quiet >= min(_LEAST_QUIET + gaps * self._usual_gap, _MOST_QUIET)

@@ -1,7 +1,6 @@
-"""Findings that come from a node's files and not from its log. Each is one function, listed at the end."""
+"""Findings that come from a node's files and not from its log."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 
 from ds4ctl.api.builds import BuildEntry
 from ds4ctl.api.findings import Finding
@@ -19,16 +18,8 @@ from ds4ctl.update.listing import list_builds
 _SHOWN_FILES = 5
 
 
-@dataclass(frozen=True)
-class NodeFiles:
-    cache_files: Sequence[CacheFile]
-    traits: Traits
-    builds: Sequence[BuildEntry]
-
-
-def orphaned_files(node: NodeFiles) -> Finding | None:
-    ignored = (file for file in node.cache_files if not node.traits.counts(file) and not file.is_agents)
-    entries = (cache_entry(file, node.traits) for file in ignored)
+def orphaned_files(files: Iterable[CacheFile], traits: Traits) -> Finding | None:
+    entries = (cache_entry(file, traits) for file in files if not traits.counts(file) and not file.is_agents)
     orphans = [entry for entry in entries if is_debris(entry.name, entry.problem)]
     if not orphans:
         return None
@@ -46,8 +37,8 @@ def orphaned_files(node: NodeFiles) -> Finding | None:
     )
 
 
-def slow_build(node: NodeFiles) -> Finding | None:
-    build = next((build for build in node.builds if build.current and build.slower), None)
+def slow_build(builds: Sequence[BuildEntry]) -> Finding | None:
+    build = next((build for build in builds if build.current and build.slower), None)
     if not build:
         return None
     phases = (
@@ -58,7 +49,7 @@ def slow_build(node: NodeFiles) -> Finding | None:
     if not slower:
         return None
     shares = " and ".join(f"{phase} at {ratio:.0%}" for phase, ratio, _ in slower)
-    can_roll_back = any(other.previous for other in node.builds)
+    can_roll_back = any(other.previous for other in builds)
     return Finding(
         id="slow-build",
         summary=f"Build {short_commit(build.commit or build.id)} is slower than the one that it replaced: "
@@ -75,12 +66,9 @@ def slow_build(node: NodeFiles) -> Finding | None:
     )
 
 
-_DETECTORS = (orphaned_files, slow_build)
-
-
 def disk_findings(home: Home, target: CacheTarget, known: Iterable[CacheFile] = ()) -> list[Finding]:
     """This reads the disk, and may block. The headers of the `known` files are not read again."""
     index = DirectoryIndex(target.directory, known)
     index.rescan()
-    node = NodeFiles(list(index.files.values()), target.traits, list_builds(home))
-    return [finding for detect in _DETECTORS if (finding := detect(node))]
+    found = orphaned_files(index.files.values(), target.traits), slow_build(list_builds(home))
+    return [finding for finding in found if finding]

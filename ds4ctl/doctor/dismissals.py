@@ -6,13 +6,13 @@ from collections.abc import Iterable, Mapping
 import msgspec
 
 from ds4ctl.api.findings import ClosedFinding, Finding
-from ds4ctl.doctor.detectors import DETECTORS
+from ds4ctl.doctor.rules import RULES
 from ds4ctl.errors import Failed
 from ds4ctl.files import exclusive_lock, write_atomically
 from ds4ctl.home import Home
 
 DISMISSED_DAYS = 7
-_BREAKAGES = {detector.id for detector in DETECTORS if detector.is_breakage}
+_BREAKAGES = {rule.id for rule in RULES if rule.is_breakage}
 
 
 def read_dismissals(home: Home) -> dict[str, float]:

@@ -207,7 +207,7 @@ class Guesser:
         turn, displacer, length = back.turn, back.earlier, back.known_tokens
         live, common, is_on_disk = turn.live or 0, turn.common or 0, self._is_on_disk(length)
         was_under_way = displacer and displacer.displaced and displacer.displaced.is_follow_up
-        if is_on_disk is False and self._always_rewrites(back) and not fits_memory_better:
+        if is_on_disk is False and self.misses_every_turn() and not fits_memory_better:
             return self._by_the_disk(back)
         if is_on_disk is False and was_under_way and not (fits_memory_better and self._rewrites_lately()):
             return self._confirm(back, 0)
@@ -225,7 +225,7 @@ class Guesser:
     def _by_the_disk(self, back: Classification) -> list[Classification]:
         """A conversation that came back unchanged would have loaded its checkpoint, if that is on disk."""
         turn, displacer, length = back.turn, back.earlier, back.known_tokens
-        would_have_missed = self._is_on_disk(length) or self._always_rewrites(back)
+        would_have_missed = self._is_on_disk(length) or self.misses_every_turn()
         if turn.cached >= length - SLACK or not turn.cached_is_known or not would_have_missed:
             return self._confirm(back, 0)
         earlier, last = displacer and displacer.displaced, self._rewrites_lately()
@@ -254,12 +254,6 @@ class Guesser:
         if displacer and classifications[-1].kind == "new":
             self._displacers.append(displacer)
         return classifications
-
-    def _always_rewrites(self, back: Classification) -> bool:
-        """If so, the conversation's checkpoint would not have matched even if it had been kept."""
-        earlier = back.earlier and back.earlier.displaced
-        rewrites = sum(each.is_rewrite for each in list(self._turns)[-12:])
-        return bool(earlier and earlier.is_rewrite and rewrites >= 4) or self.misses_every_turn()
 
     def _rewrites_lately(self) -> Turn | None:
         """The last of the recent turns that changed the conversation in memory."""

@@ -79,6 +79,10 @@ class ServerSetup:
         return max(2 * self.budget, 32 * GIB) if self.budget else None
 
     @property
+    def ctx_setting(self) -> str:
+        return "server.ctx" if self.managed else "--ctx"
+
+    @property
     def newer_build(self) -> str:
         return "`ds4ctl update`" if self.managed else "a newer ds4"
 

@@ -13,6 +13,8 @@ LEAST_LOSS = 1024
 """Fewer repeated tokens than this are not charged to any finding."""
 SLACK = 16
 """Tokenizing again moves a boundary by a few tokens."""
+_USUAL_GROWTH = 0.15
+_ONE_MESSAGE_TOKENS = 2048
 
 
 @dataclass(slots=True, eq=False)
@@ -40,14 +42,14 @@ class Turn:
     conversation: str = ""
     previous: RequestEvent | None = None
     """If the proxy knows that this turn repeats a request, or follows one that ended early: that request."""
-    hit_tokens: int | None = None
-    """For a miss with no request, the length of the checkpoint that the server then loaded."""
     first_prompt: int = 0
     """The length of the first prompt that the log shows of this turn's conversation."""
     is_follow_up: bool = False
     """Whether the turn is known to go on from an earlier one."""
     is_rewrite: bool = False
     is_repeat: bool = False
+    is_explained: bool = False
+    """Whether its loss has been charged to something that happened to an earlier request."""
     rewritten_length: int = 0
     displaced: "Turn | None" = None
     """On a miss in memory, the last turn of the conversation that was there."""
@@ -85,7 +87,6 @@ class Turn:
             reached=miss.prompt_tokens or 0,
             cached_is_known=hit_tokens is not None,
             miss=miss,
-            hit_tokens=hit_tokens,
             conversation=new_name(miss.time, miss.prompt_tokens),
         )
 
@@ -124,8 +125,8 @@ class Turn:
             if miss.images_differ:
                 text += " vision=mismatch"
             lines.append(Line(miss.time, f"live kv cache miss{text}"))
-        if self.hit_tokens:
-            lines.append(Line(self.time, f"kv cache hit tokens={self.hit_tokens}"))
+        if self.cached and self.cached_is_known and not self.event:
+            lines.append(Line(self.time, f"kv cache hit tokens={self.cached}"))
         # A request that was served from memory is no evidence of anything.
         if (request := self.event) and (self.miss or request.uncached_tokens >= LEAST_LOSS):
             took = request.prefill_seconds
@@ -163,3 +164,8 @@ def new_name(time: float, prompt: int | None) -> str:
 
 def span_of(request: RequestEvent) -> str:
     return f"ctx={request.cached_tokens}..{request.prompt_tokens}:{request.uncached_tokens}"
+
+
+def may_continue(prompt: int, earlier_prompt: int, earlier_length: int) -> bool:
+    """Whether a prompt has the length of that conversation's next turn, with or without its last reply."""
+    return earlier_prompt - SLACK <= prompt <= earlier_length * (1 + _USUAL_GROWTH) + _ONE_MESSAGE_TOKENS

@@ -10,10 +10,9 @@ from ds4ctl.api.builds import BuildEntry
 from ds4ctl.api.events import DeletionEvent, Event, ListeningEvent, PolicyEvent, StoreEvent
 from ds4ctl.cache.event_builder import EventBuilder
 from ds4ctl.doctor.analyzer import Analyzer
-from ds4ctl.doctor.disk_findings import NodeFiles, slow_build
+from ds4ctl.doctor.disk_findings import slow_build
 from ds4ctl.doctor.server_setup import ServerSetup
 from ds4ctl.ds4.log.parser import LogParser
-from ds4ctl.ds4.source_features import Traits
 from ds4ctl.units import GIB
 from tests.support.captures import CAPTURES, REPORTS, capture_log, capture_truth
 from tests.support.checkpoints import stamped
@@ -386,7 +385,7 @@ def test_a_slower_build():
     def finding(current):
         speeds = {"prefill_ratio": 0.98, "decode_ratio": 0.6, "decode_speed": 24.0}
         build = BuildEntry("a" * 30, None, "", "cpu", 0, current=current, slower=True, **speeds)
-        return slow_build(NodeFiles([], Traits(), [build]))
+        return slow_build([build])
 
     assert "decode at 60% of" in finding(current=True).summary
     assert finding(current=False) is None

@@ -356,11 +356,11 @@ def test_the_ways_in_which_a_death_is_reported(line, is_death):
     assert [*found(log)] == ["crashing"] * is_death
 
 
-def test_a_server_that_is_stopped_or_dies_once_is_not_crashing():
+def test_a_server_that_is_stopped_is_not_crashing():
     shutdown = r"\1shutdown requested, draining requests\n\1context"
     assert "crashing" not in found(case("crash-loop", r"(.*ds4-server: )context", shutdown))
     once = case("crash-loop").splitlines()[:12]
-    assert found("\n".join(once)) == {}
+    assert [*found("\n".join(once))] == ["crashing"]
     assert [*found("\n".join([*once[:6], "zsh: segmentation fault  ./ds4-server --ctx 200000"]))] == [
         "crashing"
     ]

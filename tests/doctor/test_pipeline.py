@@ -9,10 +9,11 @@ from ds4ctl.api.events import RequestEvent
 from ds4ctl.cache.indexer import Indexer
 from ds4ctl.cache.target import CacheTarget
 from ds4ctl.doctor.analyzer import Analyzer
-from ds4ctl.doctor.detector import Detector
-from ds4ctl.doctor.detectors import BLAME_ORDER, DETECTORS
-from ds4ctl.doctor.detectors.lost_conversation import LostConversation
+from ds4ctl.doctor.counts import FindingCounts, Period
 from ds4ctl.doctor.pipeline import LogAnalysis, analyze_log
+from ds4ctl.doctor.rule import Case, Rule
+from ds4ctl.doctor.rules import RULES, cache, engine, prompts, replies
+from ds4ctl.doctor.server_setup import ServerSetup
 from tests.support.captures import REPORTS, capture_log
 
 
@@ -59,13 +60,20 @@ def test_analysis_leaves_the_event_that_it_is_given_unchanged():
     assert msgspec.to_builtins(request) == before
 
 
-def test_every_detector_is_listed_where_it_has_to_be():
-    kinds = {*Detector.__subclasses__(), *LostConversation.__subclasses__()} - {LostConversation}
-    assert set(DETECTORS) == kinds
-    assert set(BLAME_ORDER) == {kind for kind in DETECTORS if "take_blame" in vars(kind)}
-    assert len({kind.id for kind in DETECTORS}) == len(DETECTORS)
+def test_every_rule_is_listed_once():
+    tables = (vars(module).values() for module in (cache, engine, prompts, replies))
+    assert set(RULES) == {row for table in tables for row in table if isinstance(row, Rule)}
+    assert len({rule.id for rule in RULES}) == len(RULES)
+
+
+@pytest.mark.parametrize("rule", RULES, ids=lambda rule: rule.id)
+def test_every_template_of_a_rule_can_be_filled(rule):
+    case = Case(FindingCounts(count=1), Period(0, 0), ServerSetup())
+    for text in (rule.summary, rule.remedy):
+        for each in text.values() if isinstance(text, dict) else [text] * isinstance(text, str):
+            assert "{" not in case.say(each)
 
 
 def test_the_manual_explains_every_finding():
     manual = (Path(__file__).parents[2] / "docs/troubleshooting.md").read_text()
-    assert [kind.id for kind in DETECTORS if f"`{kind.id}`" not in manual] == []
+    assert [rule.id for rule in RULES if f"`{rule.id}`" not in manual] == []

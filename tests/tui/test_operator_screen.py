@@ -11,7 +11,7 @@ from ds4ctl.api.findings import SettingChange
 from ds4ctl.api.status import ContextFill, ProxyInfo, ServerFailure
 from ds4ctl.config.load import load_config
 from ds4ctl.demo.repository import write_model
-from ds4ctl.doctor.detectors import DETECTORS
+from ds4ctl.doctor.rules import RULES
 from ds4ctl.home import Home
 from ds4ctl.ledger.timeline import Bucket, Timeline
 from ds4ctl.queries.recent_misses import explain_miss
@@ -234,7 +234,7 @@ def test_a_progress_line_keeps_its_speed_at_80_columns(rest):
 
 
 def test_every_finding_has_a_meaning():
-    assert set(FINDINGS) >= {detector.id for detector in DETECTORS}
+    assert set(FINDINGS) >= {rule.id for rule in RULES}
 
 
 def test_keys_apply_a_remedy_dismiss_a_finding_and_switch_the_preset(tmp_path):

@@ -1,18 +1,14 @@
-"""The finding about a stopped reply or a cancelled prefill that cost the conversation."""
+"""Watches for a stopped reply or a cancelled prefill that cost the conversation."""
 
 import re
 from collections import deque
 
 from ds4ctl.api import events as ev
-from ds4ctl.clients.table import Purpose
-from ds4ctl.doctor.client_advice import advice_for, settings_advice
-from ds4ctl.doctor.context import Context, Diagnosis
-from ds4ctl.doctor.counts import FindingCounts, Line, Period
-from ds4ctl.doctor.detectors.engine import ENGINE_FINDINGS
-from ds4ctl.doctor.detectors.lost_conversation import Loss, LostConversation, may_continue
-from ds4ctl.doctor.server_setup import ServerSetup
-from ds4ctl.doctor.turns import LEAST_LOSS, SLACK, TINY_PROMPT, Turn, span_of
-from ds4ctl.units import counted
+from ds4ctl.doctor.context import Context, Loss
+from ds4ctl.doctor.counts import Line
+from ds4ctl.doctor.detectors.engine import FAILURES
+from ds4ctl.doctor.rules.replies import INTERRUPTED_TURN
+from ds4ctl.doctor.turns import LEAST_LOSS, SLACK, TINY_PROMPT, Classification, Turn, may_continue, span_of
 
 _CLIENT_LEFT = re.compile(
     r"client|cancel|interrupt|stream closed during|sse headers|(?:start|chunk|event) failed"
@@ -22,11 +18,9 @@ _TOKENS_PER_LINE = 50
 _REMEMBERED = 256
 
 
-class InterruptedTurn(LostConversation):
-    id = "interrupted-turn"
-
+class StoppedRequests:
     def __init__(self, context: Context) -> None:
-        super().__init__(context)
+        self.context = context
         self._requests: deque[ev.RequestEvent] = deque(maxlen=_REMEMBERED)
         self._discard: ev.DiscardedEvent | None = None
 
@@ -38,8 +32,8 @@ class InterruptedTurn(LostConversation):
         elif isinstance(event, ev.ListeningEvent):
             self._requests.clear()
 
-    def loss_of(self, diagnosis: Diagnosis) -> Loss | None:
-        turn, requests = diagnosis.classification.turn, self._requests
+    def loss_of(self, classified: Classification) -> Loss | None:
+        turn, requests = classified.turn, self._requests
         if turn.is_known:
             stopped = turn.previous
             return self._known_loss(turn, stopped) if stopped and stopped.client_left else None
@@ -47,21 +41,20 @@ class InterruptedTurn(LostConversation):
             stopped = requests[at]
             is_its_sequel = _has_length_of_next_turn(turn, stopped) or _shares_history(turn, stopped)
             if stopped.started_at <= turn.time and is_its_sequel and self._was_stopped(at, turn):
-                return self._loss_after(at, diagnosis)
+                return self._loss_after(at, classified)
         return self._loss_behind_side_request(turn)
 
     def _known_loss(self, turn: Turn, stopped: ev.RequestEvent) -> Loss | None:
         if loss := self._discard_loss(stopped, turn.is_repeat):
             return loss
-        form = "prefill" if _is_in_prefill(stopped) else "reply"
-        known = stopped.cached_tokens + stopped.prefilled_tokens
-        return None if turn.is_repeat else Loss(known, form, [_ending_of(stopped)])
+        return None if turn.is_repeat else _loss(stopped, stopped.cached_tokens + stopped.prefilled_tokens)
 
     def _discard_loss(self, stopped: ev.RequestEvent, is_retry: bool) -> Loss | None:
         if not (discard := self._discard_of(stopped)):
             return None
         lines = [_ending_of(stopped), Line(discard.time, f"kv cache discarded reason={discard.reason}")]
-        return Loss(stopped.cached_tokens if is_retry else stopped.reached_tokens, "discarded", lines)
+        known = stopped.cached_tokens if is_retry else stopped.reached_tokens
+        return Loss(INTERRUPTED_TURN, known, "discarded", lines)
 
     def _loss_behind_side_request(self, turn: Turn) -> Loss | None:
         """A side request saves the stopped reply to disk, where it matches no later prompt."""
@@ -77,12 +70,12 @@ class InterruptedTurn(LostConversation):
             and _has_length_of_next_turn(turn, stopped)
             and self._was_stopped(len(self._requests) - 2, turn)
         ):
-            return Loss(stopped.prompt_tokens, "reply", [_ending_of(stopped)])
+            return _loss(stopped, stopped.prompt_tokens)
         return None
 
     def _was_stopped(self, at: int, turn: Turn) -> bool:
         request = self._requests[at]
-        if request.cause in ENGINE_FINDINGS:
+        if any(request.cause == failure.id for failure in FAILURES):
             return False
         if request.outcome != "unfinished":
             return bool(_CLIENT_LEFT.search(f"{request.outcome} {request.error}"))
@@ -102,13 +95,11 @@ class InterruptedTurn(LostConversation):
         is_its_own = discard and discard.time >= request.started_at and request.file in (discard.file, None)
         return discard if is_its_own and request.cached_tokens and not request.prefill_seconds else None
 
-    def _loss_after(self, at: int, diagnosis: Diagnosis) -> Loss | None:
-        turn, stopped = diagnosis.classification.turn, self._requests[at]
-        in_prefill = _is_in_prefill(stopped)
-        lines = [_ending_of(stopped)]
+    def _loss_after(self, at: int, classified: Classification) -> Loss | None:
+        turn, stopped = classified.turn, self._requests[at]
         # The same prompt again is a retry, which has its own finding.
         is_retry = turn.prompt == stopped.prompt_tokens or (
-            diagnosis.classification.kind == "repeat" and not stopped.output_tokens
+            classified.kind == "repeat" and not stopped.output_tokens
         )
         if loss := self._discard_loss(stopped, is_retry):
             return loss
@@ -116,10 +107,9 @@ class InterruptedTurn(LostConversation):
             return None
         if turn.live is None or turn.common is None:
             # Without a miss line, the cancellation emptied the memory, or the server logs no misses.
-            known = stopped.cached_tokens + stopped.prefilled_tokens
-            return Loss(known, "prefill" if in_prefill else "reply", lines)
+            return _loss(stopped, stopped.cached_tokens + stopped.prefilled_tokens)
         is_in_memory = stopped.cached_tokens <= turn.live <= stopped.prompt_tokens
-        if not in_prefill:
+        if not _is_in_prefill(stopped):
             is_in_memory = (
                 -SLACK <= turn.live - stopped.reached_tokens <= max(LEAST_LOSS, stopped.output_tokens or 0)
             )
@@ -132,7 +122,7 @@ class InterruptedTurn(LostConversation):
         known = min(turn.live, stopped.prompt_tokens)
         if _shares_history(turn, stopped):
             known = min(known, turn.common)  # What follows was changed, and would have been prefilled anyway.
-        return Loss(known, "prefill" if in_prefill else "reply", lines)
+        return _loss(stopped, known)
 
     def _parts_at_a_reply(self, at: int, common: int) -> bool:
         """Whether the prompt parts from memory in what the server wrote, and not in what the client did.
@@ -154,16 +144,10 @@ class InterruptedTurn(LostConversation):
         is_stuck = abs((request.common_tokens or 0) - common) <= SLACK
         return LEAST_LOSS <= common <= request.cached_tokens + SLACK and not is_stuck
 
-    def summary(self, counts: FindingCounts, period: Period) -> str:
-        what = "A stopped reply" if counts.commonest(*_FORMS) == "reply" else "A cancelled prefill"
-        return f"{what} cost the server its conversation ({counted(counts.count, 'time')})"
 
-    def remedy(self, counts: FindingCounts, period: Period, setup: ServerSetup) -> str:
-        form = counts.commonest(*_FORMS) or "reply"
-        advice = _FORMS[form]
-        if form != "reply" and counts.clients:
-            advice += advice_for(counts.clients, settings_advice(Purpose.WAIT))
-        return f"{advice} The client's history is not at fault."
+def _loss(stopped: ev.RequestEvent, known_tokens: int) -> Loss:
+    form = "prefill" if _is_in_prefill(stopped) else "reply"
+    return Loss(INTERRUPTED_TURN, known_tokens, form, [_ending_of(stopped)])
 
 
 def _has_length_of_next_turn(turn: Turn, stopped: ev.RequestEvent) -> bool:
@@ -187,11 +171,3 @@ def _ending_of(stopped: ev.RequestEvent) -> Line:
     if stopped.outcome == "unfinished":
         ending = "prefill, and no end" if _is_in_prefill(stopped) else "reply, and no finish line"
     return Line(stopped.time, f"{span_of(stopped)} {ending}")
-
-
-_LET_PREFILL_FINISH = "Let a long prefill finish. If you did not cancel it, raise the client's timeout."
-_FORMS = {
-    "reply": "In a long conversation, let a reply finish and then correct it, since a stop costs a prefill.",
-    "prefill": _LET_PREFILL_FINISH,
-    "discarded": f"A cancelled prefill deletes the checkpoint that it began from. {_LET_PREFILL_FINISH}",
-}

@@ -1,12 +1,10 @@
-"""The finding about a conversation that was saved at shutdown, and that the next server did not find."""
+"""Watches for a conversation that was saved at shutdown, and that the next server did not find."""
 
 from ds4ctl.api import events as ev
-from ds4ctl.doctor.context import Context, Diagnosis
-from ds4ctl.doctor.counts import FindingCounts, Line, Period
-from ds4ctl.doctor.detectors.lost_conversation import Loss, LostConversation, may_continue
-from ds4ctl.doctor.server_setup import ServerSetup
-from ds4ctl.doctor.turns import TINY_PROMPT
-from ds4ctl.units import counted
+from ds4ctl.doctor.context import Context, Loss
+from ds4ctl.doctor.counts import Line
+from ds4ctl.doctor.rules.cache import RESTART_MISS
+from ds4ctl.doctor.turns import TINY_PROMPT, Classification, may_continue
 
 _MOST_SAVED = 64
 _LEAST_VISIBLE_SHARE = 0.8
@@ -14,11 +12,9 @@ _LEAST_VISIBLE_SHARE = 0.8
 _RESUMED_WITHIN_SECONDS = 86400
 
 
-class RestartMiss(LostConversation):
-    id = "restart-miss"
-
+class ShutdownSaves:
     def __init__(self, context: Context) -> None:
-        super().__init__(context)
+        self.context = context
         self._last: ev.RequestEvent | None = None
         self._banner: ev.ListeningEvent | None = None
         self._saved: list[tuple[ev.StoreEvent, ev.RequestEvent | None]] = []
@@ -29,8 +25,6 @@ class RestartMiss(LostConversation):
         """The length of the last prompt that did not go on from memory."""
 
     def on_event(self, event: ev.Event) -> None:
-        if not self._saved and isinstance(event, (ev.MissEvent, ev.HitEvent, ev.EvictionEvent)):
-            return
         match event:
             case ev.StoreEvent(reason="shutdown", tokens=int(tokens)):
                 last = self._last
@@ -50,7 +44,7 @@ class RestartMiss(LostConversation):
                 self._on_start(event)
             case ev.LoadFailedEvent() | ev.DiscardedEvent():
                 self._saved.clear()
-            case _ if event.removes_file or isinstance(event, ev.HitEvent):
+            case _ if self._saved and (event.removes_file or isinstance(event, ev.HitEvent)):
                 self._saved = [each for each in self._saved if each[0].tokens != event.tokens]
 
     def _on_start(self, banner: ev.ListeningEvent) -> None:
@@ -60,8 +54,8 @@ class RestartMiss(LostConversation):
         if before and before.cache_dir != banner.cache_dir:
             self._saved.clear()
 
-    def loss_of(self, diagnosis: Diagnosis) -> Loss | None:
-        turn = diagnosis.classification.turn
+    def loss_of(self, classified: Classification) -> Loss | None:
+        turn = classified.turn
         if (
             (turn.live or 0) >= TINY_PROMPT
             or turn.prompt < TINY_PROMPT
@@ -84,22 +78,6 @@ class RestartMiss(LostConversation):
                 turn.prompt, least, tokens
             ):
                 form = "context" if self._has_smaller_context else "mid-reply" if was_cut_off else "text"
-                return Loss(
-                    tokens, form, [Line(store.time, f"kv cache stored tokens={tokens} reason=shutdown")]
-                )
+                saved = Line(store.time, f"kv cache stored tokens={tokens} reason=shutdown")
+                return Loss(RESTART_MISS, tokens, form, [saved])
         return None
-
-    def summary(self, counts: FindingCounts, period: Period) -> str:
-        return f"The conversation saved at shutdown was not found again ({counted(counts.count, 'time')})"
-
-    def remedy(self, counts: FindingCounts, period: Period, setup: ServerSetup) -> str:
-        match counts.commonest("text", "mid-reply", "context"):
-            case "context":
-                return "Lower the context between conversations: files from a larger one are not loaded."
-            case "mid-reply":
-                how = "with `ds4ctl restart --when-idle`" if setup.managed else "between turns"
-                return f"Restart {how}: the saved text ended in half a reply, which the client dropped."
-        return (
-            "The prompt did not begin with the saved text. Either that text holds reasoning which the client "
-            f"does not send back (try {setup.newer_build}), or the client changed its prompt meanwhile."
-        )

@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 
 from ds4ctl.cache.event_builder import EventBuilder
 from ds4ctl.doctor.analyzer import Analyzer
-from ds4ctl.doctor.detectors import DETECTORS
+from ds4ctl.doctor.rules import RULES
 from ds4ctl.ds4.log.parser import LogParser
 from tests.support.accuracy.server import START
 
-_FINDING_IDS = {detector.id for detector in DETECTORS}
+_FINDING_IDS = {rule.id for rule in RULES}
 
 
 def analyze_lines(lines, **options):

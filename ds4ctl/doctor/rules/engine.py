@@ -1,0 +1,100 @@
+"""Findings about a server that does not start, that dies, or whose engine fails."""
+
+from ds4ctl.doctor.rule import Case, breakage, fails_repeatedly
+from ds4ctl.ds4.failures import DIED_LOADING, Cause
+
+BACKENDS = ("metal", "cuda", "rocm")
+"""A failure is counted in the form of each backend that its message names."""
+_MORE_GPU_MEMORY = {
+    "metal": "raise the GPU's share of memory with `sudo sysctl iogpu.wired_limit_mb=N`",
+    "rocm": "raise the GPU's share of memory with the kernel options amdgpu.gttsize and ttm.pages_limit",
+}
+_CRASH_REPORTS = {"metal": "Console's crash reports", "cuda": "`journalctl -k`", "rocm": "`journalctl -k`"}
+_START_REMEDIES: dict[str, str] = {
+    Cause.LOCK_HELD: "Stop the other ds4 process, since only one may run at a time.",
+    Cause.PORT_TAKEN: "Stop the program that holds the port, or choose another address.",
+    Cause.MISSING_MODEL: "Correct the model's path, or mount its disk.",
+    Cause.BAD_FLAG: "Correct or remove the flag that the message names.",
+    Cause.BAD_MODEL: "Use a whole GGUF that was made for this build. A newer model needs a newer ds4.",
+    Cause.BAD_BUILD: "Build for this machine's backend, and run the server from its source folder.",
+    Cause.REFUSED: "Change what the message names, since starting again will not help.",
+    DIED_LOADING: "If that gives no reason, look in the system's log for a crash or a kill for memory.",
+}
+
+
+def _how_to_start(case: Case) -> str:
+    advice = _START_REMEDIES.get(case.counts.last_form, "")
+    if case.setup.managed:
+        return f"{advice} `ds4ctl status` shows the server's last lines, and the next step.".lstrip()
+    return advice
+
+
+def _how_to_free_memory(case: Case) -> str:
+    advice, setup = "Close what else uses memory", case.setup
+    if more := _MORE_GPU_MEMORY.get(case.counts.commonest(*BACKENDS) or setup.backend or ""):
+        advice += f", or {more}"
+    return f"{advice}. Failing that, lower {'--batched-session' if setup.slots > 1 else setup.ctx_setting}."
+
+
+def _after_gpu_fault(case: Case) -> str:
+    restart = "Restart the server, and keep its cache"
+    if case.setup.managed and case.counts.forms["fatal"]:
+        restart = "ds4ctl restarts the server after such a fault"
+    elif case.setup.managed:
+        restart = "If requests fail, run `ds4ctl restart`"
+    return f"{restart}. If it recurs, {case.setup.earlier_build}."
+
+
+def _after_lost_peer(case: Case) -> str:
+    advice = "Read the other machine's log, and check the link."
+    if not case.counts.forms["fatal"]:
+        return f"{advice} The coordinator goes on by itself once its worker is back."
+    if case.setup.managed:
+        return f"{advice} Then restart the other machine's ds4; ds4ctl restarts this one."
+    return f"{advice} Then restart ds4 on both, since a tensor-parallel pair does not connect again."
+
+
+def _after_crash(case: Case) -> str:
+    setup = case.setup
+    return (
+        f"Look in {_CRASH_REPORTS.get(setup.backend or '', 'the system log')} for a crash or a kill for "
+        f"memory. If it began with an update, {setup.earlier_build}; otherwise try {setup.newer_build}."
+    )
+
+
+def _dies_often(case: Case) -> bool:
+    forms = case.counts.forms
+    is_excerpt_of_a_crash = forms["stated"] > 0 and forms["stated"] * 20 >= case.period.turns
+    return is_excerpt_of_a_crash or forms["stated"] + forms["busy"] >= 2 or case.counts.occurrences >= 3
+
+
+START_FAILED = breakage(
+    "start-failed",
+    "The server did not start: {counts.detail}",
+    _how_to_start,
+    # One crash during a load may pass.
+    lambda case: case.counts.count > min(case.counts.forms[Cause.CRASH], 1),
+)
+CRASHING = breakage("crashing", "The server ended without shutting down ({times})", _after_crash, _dies_often)
+PEER_LOST = breakage("peer-lost", "The other machine, or the link to it, failed", _after_lost_peer)
+OUT_OF_MEMORY = breakage("out-of-memory", "The server ran out of memory", _how_to_free_memory)
+GPU_FAULT = breakage(
+    "gpu-fault",
+    {
+        "fatal": "The GPU faulted, after which the server can answer but not generate",
+        "": "The GPU or its driver reported a fault",
+    },
+    _after_gpu_fault,
+)
+PREFILL_FAILING = breakage(
+    "prefill-failing",
+    "The engine failed during a prefill ({times})",
+    {
+        "first-token": lambda case: (
+            f"A failure at token 0 usually means too little memory. {_how_to_free_memory(case)}"
+        ),
+        "": "Restart the server. If it fails again from the same cached length, delete that checkpoint, "
+        "or try {setup.newer_build}: builds since 25 May 2026 discard it themselves.",
+    },
+    fails_repeatedly,
+)
