@@ -48,11 +48,8 @@ class Event(msgspec.Struct, kw_only=True, tag_field="kind"):
 
     def to_json(self) -> dict[str, Any]:
         """The public JSON form, with the common fields first."""
-        return dict.fromkeys(COMMON_FIELDS) | self._json_fields()
-
-    def _json_fields(self) -> dict[str, Any]:
         fields: dict[str, Any] = msgspec.to_builtins(self)
-        return fields
+        return dict.fromkeys(COMMON_FIELDS) | fields
 
     def _about_file(self, remark: str | None) -> str:
         parts = (self.tokens and f"{self.tokens:,} tokens", self.size and format_size(self.size), remark)
@@ -74,5 +71,5 @@ class UnreadableEvent(Event, kw_only=True, tag="unreadable"):
         remark = self.stored_fields.get("message") or self.stored_fields.get("reason")
         return self._about_file(str(remark or "this version of ds4ctl cannot read the event"))
 
-    def _json_fields(self) -> dict[str, Any]:
-        return self.stored_fields | {name: getattr(self, name) for name in COMMON_FIELDS}
+    def to_json(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in COMMON_FIELDS} | self.stored_fields

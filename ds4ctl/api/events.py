@@ -1,6 +1,6 @@
 """Every kind of ledger event: its fields, its description and its effect on a file. See docs/events.md."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -398,14 +398,12 @@ class AlertEvent(Event, kw_only=True, tag="alert"):
         return self.message
 
 
-def _event_classes() -> Iterator[type[Event]]:
-    for name, value in globals().items():
-        is_event = isinstance(value, type) and issubclass(value, Event)
-        if is_event and value.__module__ == __name__ and not name.startswith("_"):
-            yield value
-
-
-KINDS: Mapping[str, type[Event]] = {str(kind.__struct_config__.tag): kind for kind in list(_event_classes())}
+KINDS: Mapping[str, type[Event]] = {
+    str(kind.__struct_config__.tag): kind
+    for name, kind in list(globals().items())
+    if isinstance(kind, type) and kind.__module__ == __name__ and not name.startswith("_")
+    if issubclass(kind, Event)
+}
 """Every public class above, by its tag."""
 
 

@@ -47,3 +47,15 @@ class HostReading(Machine, frozen=True):
     """The file system that holds the cache."""
     gpus: list[Gpu] | None = None
     """Empty if the machine has no GPU, and None if the driver did not answer."""
+
+
+class DaemonProfile(Struct, frozen=True):
+    seconds: float
+    cpu_seconds: float
+    resident_bytes: int | None
+    python_blocks: int
+    descriptors: int | None
+    tasks: int
+    packages: list[str]
+    """The loaded packages that are not in the standard library."""
+    threads: list[str]

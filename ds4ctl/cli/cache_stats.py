@@ -87,7 +87,14 @@ def _add_up(listing: CacheListing, is_ours: bool) -> _Stats:
     for file in checkpoints:
         by_reason[file.reason or "unknown"] += file.size
     written_per_day, never_read_share = _recent_writes() if is_ours else (None, None)
-    model, preset = _model_and_preset() if is_ours else (None, None)
+    home, others, model, preset = current_home(), [], None, None
+    with suppress(Failed):
+        if is_ours:
+            config = load_config(home.config)
+            others = other_caches(home, config)
+            # The cache that is shown is that of the last launch.
+            if launch := SavedState.load(home.record).launch:
+                model, preset = launch.flags.model.name, preset_of(launch, config)
     return _Stats(
         dir=listing.dir,
         entries=listing.entries,
@@ -100,7 +107,7 @@ def _add_up(listing: CacheListing, is_ours: bool) -> _Stats:
         bytes_by_reason=dict(by_reason.most_common()),
         written_bytes_per_day=written_per_day,
         never_read_share=never_read_share,
-        other_dirs=_other_caches() if is_ours else [],
+        other_dirs=others,
         model=model,
         preset=preset,
     )
@@ -114,22 +121,6 @@ def _recent_writes() -> tuple[int | None, float | None]:
     # Less than a day counts as a day, so that nothing is extrapolated.
     per_day = round(written / max((now - first) / _DAY, 1)) if first else None
     return per_day, round(unread / written, 4) if written else None
-
-
-def _model_and_preset() -> tuple[str | None, str | None]:
-    """The cache that is shown is that of the last launch."""
-    home = current_home()
-    with suppress(Failed):
-        if launch := SavedState.load(home.record).launch:
-            return launch.flags.model.name, preset_of(launch, load_config(home.config))
-    return None, None
-
-
-def _other_caches() -> list[OtherCache]:
-    home = current_home()
-    with suppress(Failed):
-        return other_caches(home, load_config(home.config))
-    return []
 
 
 def _other_cache_line(other: OtherCache) -> str:

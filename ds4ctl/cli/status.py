@@ -21,10 +21,7 @@ from ds4ctl.api.status import (
 from ds4ctl.cli.options import current_home, home_option, json_option
 from ds4ctl.cli.output import for_this_home, print_fields, print_json, print_table, say
 from ds4ctl.control.client import call
-from ds4ctl.control.messages import (
-    GetReadings,
-    GetStatus,
-)
+from ds4ctl.control.messages import GetReadings, GetStatus
 from ds4ctl.units import counted, format_duration, format_share, format_size, short_commit
 
 

@@ -10,8 +10,7 @@ from msgspec import Meta, Struct
 from ds4ctl.api.bench import BenchResult
 from ds4ctl.api.builds import UpdateCheck, UpdateResult
 from ds4ctl.api.cache import CacheListing
-from ds4ctl.api.host import HostReading
-from ds4ctl.api.profile import DaemonProfile
+from ds4ctl.api.host import DaemonProfile, HostReading
 from ds4ctl.api.routing import RankedNode, VllmStatus
 from ds4ctl.api.status import DaemonStatus
 

@@ -14,8 +14,7 @@ from ds4ctl.api.bench import BenchProgress, BenchResult
 from ds4ctl.api.builds import UpdateCheck, UpdateResult
 from ds4ctl.api.cache import CacheListing
 from ds4ctl.api.events import Event
-from ds4ctl.api.host import HostReading
-from ds4ctl.api.profile import DaemonProfile
+from ds4ctl.api.host import DaemonProfile, HostReading
 from ds4ctl.api.routing import RankedNode, VllmStatus
 from ds4ctl.api.status import DaemonStatus
 from ds4ctl.cache.indexer import Indexer

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, fields
-from operator import attrgetter
 from typing import Any
 
 from msgspec import to_builtins
@@ -43,9 +42,8 @@ class Bucket:
     budget: int | None = None
 
     def absorb(self, later: "Bucket") -> None:
-        for name, amount in zip(_SUMS, _sums_of(later), strict=True):
-            if amount:
-                setattr(self, name, getattr(self, name) + amount)
+        for name in _SUMS:
+            setattr(self, name, getattr(self, name) + getattr(later, name))
         if later.peak is not None:
             self.peak = max(self.peak or 0, later.peak)
         if later.level is not None:
@@ -61,7 +59,6 @@ class Bucket:
 
 
 _SUMS = tuple(field.name for field in fields(Bucket) if field.name not in ("peak", "level", "budget"))
-_sums_of = attrgetter(*_SUMS)
 # The last level before a time still holds at that time, so its row is read, and kept, with the later ones.
 _OPENING = """coalesce((
     SELECT start FROM timeline WHERE step = :step AND start < :since AND level IS NOT NULL
@@ -203,11 +200,10 @@ class Timeline:
         return bins
 
     def total(self, since: float) -> Bucket:
-        buckets = [bucket for start, bucket in self.buckets if start + self.step > since]
-        total = Bucket(*map(sum, zip(*map(_sums_of, buckets), strict=True)))
-        total.peak = max((bucket.peak for bucket in buckets if bucket.peak is not None), default=None)
-        if last := next((bucket for bucket in reversed(buckets) if bucket.level is not None), None):
-            total.level, total.budget = last.level, last.budget
+        total = Bucket()
+        for start, bucket in self.buckets:
+            if start + self.step > since:
+                total.absorb(bucket)
         return total
 
     def seconds_saved(self, bucket: Bucket) -> float | None:
@@ -217,13 +213,9 @@ class Timeline:
         return max((bucket.memory_tokens + bucket.disk_tokens) / self.prefill_speed - bucket.load_seconds, 0)
 
 
-def step_for(span: float) -> int:
-    """The finest resolution that is kept for this long."""
-    return next((step for step, kept in KEPT_SECONDS.items() if span <= kept), max(KEPT_SECONDS))
-
-
 def read_timeline(db: Database, now: float, span: float) -> Timeline:
-    step = step_for(span)
+    """In the finest resolution that is kept for `span` seconds."""
+    step = next((step for step, kept in KEPT_SECONDS.items() if span <= kept), max(KEPT_SECONDS))
     bounds, table = {"step": step, "since": int(now - span) // step * step}, db.table("timeline")
     rows = [
         *table.rows_where(f"step = :step AND start = {_OPENING} AND start < :since", bounds),

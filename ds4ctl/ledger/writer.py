@@ -115,10 +115,8 @@ class LedgerWriter:
 
     def prune(self, now: float) -> bool:
         """Drop some of the history that is past its retention. True if there may be more."""
-        (first,) = self.db.query("SELECT min(id) AS id FROM events")
-        oldest, newest = first["id"], self.reader.last_id()
-        if oldest is None:
-            return False
+        (oldest,) = self.db.execute("SELECT coalesce(min(id), 0) FROM events").fetchone()
+        newest = self.reader.last_id()
         with self.db.atomic():
             # The newest row always stays, so that ids never start over.
             end, surplus = min(oldest + _PRUNED_AT_ONCE, newest), newest - KEPT_EVENTS

@@ -9,10 +9,10 @@ import signal
 import socket
 import subprocess
 import time
+from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import msgspec
 
@@ -105,57 +105,33 @@ async def run_alert_command(
     command: Sequence[str], folder: Path, alert: Alert, limit: float = _RUN_SECONDS
 ) -> str | None:
     """Returns what went wrong."""
+    # With a pipe of its own, asyncio would also wait for any child that the command leaves in the background.
+    loop, (reading, writing), stderr = asyncio.get_running_loop(), os.pipe(), deque[int](maxlen=_KEPT_STDERR)
+    loop.add_reader(reading, lambda: stderr.extend(os.read(reading, 2**16)))
+    process = None
     try:
-        transport, run = await asyncio.get_running_loop().subprocess_exec(
-            _Run,
+        process = await asyncio.create_subprocess_exec(
             os.path.expanduser(command[0]),
             *command[1:],
+            stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
+            stderr=writing,
             cwd=folder,
             start_new_session=True,
         )
-    except (OSError, ValueError) as error:
-        return str(error)
-    try:
-        stdin: Any = transport.get_pipe_transport(0)
-        stdin.write(json.dumps(msgspec.to_builtins(alert)).encode() + b"\n")
-        stdin.close()
-        async with asyncio.timeout(limit):
-            await run.exited.wait()
-        if transport.get_returncode():
-            await _briefly(run.finished)
+        line = json.dumps(msgspec.to_builtins(alert)).encode() + b"\n"
+        await asyncio.wait_for(process.communicate(line), limit)
     except TimeoutError:
         return f"it was killed after {limit:g} s"
+    except (OSError, ValueError) as error:
+        return str(error)
     finally:
-        if not run.exited.is_set():
+        loop.remove_reader(reading)
+        os.close(reading)
+        os.close(writing)
+        if process and process.returncode is None:
             with suppress(OSError):
-                os.killpg(transport.get_pid(), signal.SIGKILL)
-            await _briefly(run.exited)
-        transport.close()
-    code, stderr = transport.get_returncode(), run.stderr.decode(errors="replace").strip()
-    return f"exit code {code}{f': {stderr}' if stderr else ''}" if code else None
-
-
-async def _briefly(event: asyncio.Event) -> None:
-    with suppress(TimeoutError):
-        async with asyncio.timeout(1):
-            await event.wait()
-
-
-class _Run(asyncio.SubprocessProtocol):
-    """asyncio's own Process waits for the pipes too, which a child left in the background holds open."""
-
-    def __init__(self) -> None:
-        self.exited = asyncio.Event()
-        self.finished = asyncio.Event()
-        """The command's stderr has been read to the end as well."""
-        self.stderr = b""
-
-    def pipe_data_received(self, fd: int, data: bytes) -> None:
-        self.stderr = (self.stderr + data)[-_KEPT_STDERR:]
-
-    def process_exited(self) -> None:
-        self.exited.set()
-
-    def connection_lost(self, exc: Exception | None) -> None:
-        self.finished.set()
+                os.killpg(process.pid, signal.SIGKILL)
+                await asyncio.wait_for(process.wait(), 1)
+    said = bytes(stderr).decode(errors="replace").strip()
+    return f"exit code {process.returncode}{f': {said}' if said else ''}" if process.returncode else None

@@ -18,31 +18,24 @@ _Labels = Mapping[str, object]
 
 
 class _Snapshot(Collector):
-    def __init__(self) -> None:
-        self._metrics: dict[str, Metric] = {}
-
-    def add(self, figure: _Figure, labels: _Labels) -> None:
-        short_name, value, help_text = figure
-        if value is None:
-            return
-        name = f"ds4ctl_{short_name}"
-        if name not in self._metrics:
-            kind = "counter" if name.endswith("_total") else "gauge"
-            self._metrics[name] = Metric(name.removesuffix("_total"), help_text, kind)
-        known = {label: one_line(str(text)) for label, text in labels.items() if text is not None}
-        self._metrics[name].add_sample(name, known, value)
+    def __init__(self, samples: Iterable[tuple[_Figure, _Labels]]) -> None:
+        self._samples = samples
 
     def collect(self) -> Iterable[Metric]:
-        return self._metrics.values()
+        metrics: dict[str, Metric] = {}
+        for (short_name, value, help_text), labels in self._samples:
+            if value is not None:
+                name, kind = f"ds4ctl_{short_name}", "counter" if short_name.endswith("_total") else "gauge"
+                metric = metrics.setdefault(name, Metric(name.removesuffix("_total"), help_text, kind))
+                known = {label: one_line(str(text)) for label, text in labels.items() if text is not None}
+                metric.add_sample(name, known, value)
+        return metrics.values()
 
 
 def render_metrics(
     status: DaemonStatus, healthy: bool, warnings: list[str], alerts: Mapping[str, int]
 ) -> bytes:
-    snapshot = _Snapshot()
-    for figure, labels in _samples(status, healthy, warnings, alerts):
-        snapshot.add(figure, labels)
-    return generate_latest(snapshot)
+    return generate_latest(_Snapshot(_samples(status, healthy, warnings, alerts)))
 
 
 def _samples(

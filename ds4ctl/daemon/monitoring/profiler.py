@@ -8,7 +8,7 @@ import time
 
 import psutil
 
-from ds4ctl.api.profile import DaemonProfile
+from ds4ctl.api.host import DaemonProfile
 from ds4ctl.host.system import attempt
 
 
