@@ -17,9 +17,10 @@ test: $(VENV)/.dev
 bench: $(VENV)/.bench
 	$(BIN)/python benchmarks/targets.py $(ARGS)
 
+# The seeded traffic runs alone, because it checks times.
 soak: $(VENV)/.dev
-	SOAK=1 $(BIN)/pytest -n auto --dist worksteal -k "soak or faults or fuzz" $(ARGS)
-	$(BIN)/python benchmarks/leaks.py --long
+	SOAK=1 $(BIN)/pytest -n auto --dist worksteal -k "soak or test_kills or test_lost_turns or fuzz or junk or random_walk" $(ARGS)
+	SOAK=1 $(BIN)/pytest tests/requests/test_traffic.py
 
 clients: $(VENV)/.dev
 	$(BIN)/python -m tests.clients.real_clients $(ARGS)

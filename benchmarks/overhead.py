@@ -1,17 +1,17 @@
 """What ds4ctl costs, beside supervisord running the same server.
 
-python benchmarks/overhead.py [PART ...]    # about 3 minutes
+python benchmarks/overhead.py [PART ...]    # about 90 s
 
 supervisord runs with `autorestart = true`. The measures are:
 
-- `status`: the command's wall time, as the median of 21.
-- A restart: from SIGKILL at a random moment to the new server's exec, as the median of 7.
+- `status`: the command's wall time, as the median of 11.
+- A restart: from SIGKILL at a random moment to the new server's exec, as the median of 5.
 - RSS: with default settings, on a home that has its pin, after one request. A daemon that has written a pin
   holds about 2 MiB more, for the TOML editor. Heavy imports are looked for in what `profile` lists.
-- Idle CPU: over 30 s.
-- The log: the CPU time of `report` on a million lines of real servers' logs. Scaling includes start-up.
-- The index: the CPU time to scan and save, against a stat and a header read of each file, as the best of 9.
-  Scaling compares 1,000 files with 10,000, and saving 20,000 events with 200,000.
+- Idle CPU: over 15 s, which is one period of the readings.
+- The log: the CPU time of `report` on 300,000 lines of real servers' logs. Scaling includes start-up.
+- The index: the CPU time to scan and save, against a stat and a header read of each file, as the best of 5.
+  Scaling compares 1,000 files with 10,000, and saving 10,000 events with 100,000.
 - Queries: the `status` call on the socket, and a week's chart with three pages of the ledger. Median of 41.
 - A full cache: each request stores two files, and the governor makes room. Most of that CPU goes to listing
   the directory after each store, since the server does not name the file that it wrote.
@@ -50,8 +50,8 @@ from tests.support.waiting import until
 
 BIN = Path(sys.executable).parent
 HEAVY = {"textual", "rich", "tiktoken"}
-FILES, EVENTS, LINES = 10_000, 200_000, 1_000_000
-IDLE_SECONDS = 30
+FILES, EVENTS, LINES = 10_000, 100_000, 300_000
+IDLE_SECONDS = 15
 # An installed package has its bytecode.
 BYTECODE = tempfile.TemporaryDirectory()
 os.environ |= {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": BYTECODE.name}
@@ -168,7 +168,7 @@ def beside_supervisord(_options):
             commands = [BIN / "ds4ctl", "status"], their_status
             until(lambda: all(succeeds(command, node.env) for command in commands))
             run = partial(subprocess.run, env=node.env, capture_output=True, check=True)
-            walls = in_turns(21, *(partial(timed, partial(run, command)) for command in commands))
+            walls = in_turns(11, *(partial(timed, partial(run, command)) for command in commands))
             yield at_most("`status` at most {} times `supervisorctl status`", 1, *walls)
 
             idle, their_idle = cpu_percent([ours, theirs], lambda: time.sleep(IDLE_SECONDS))
@@ -186,7 +186,7 @@ def beside_supervisord(_options):
                 until(lambda: succeeds(their_status, node.env))
                 return revival(theirs)
 
-            delays = in_turns(7, our_revival, their_revival)
+            delays = in_turns(5, our_revival, their_revival)
             yield "From a killed server to a new process, against supervisord", ratio(*delays)
 
 
@@ -209,9 +209,8 @@ def logs(_options):
     with new_folder() as folder:
         for name, count in (("short", copies), ("long", 10 * copies)):
             (folder / name).write_bytes(sample * count)
-        runs = (partial(run_report, folder / name) for name in ("short", "long"))
-        (short, small), (long, large) = in_turns(2, *runs, pick=min)
-    yield "Log lines a second, in the better of two runs", f"{lines / long:,.0f} over {lines:,}"
+        (short, small), (long, large) = (run_report(folder / name) for name in ("short", "long"))
+    yield "Log lines a second", f"{lines / long:,.0f} over {lines:,}"
     yield at_most("Ten times the log in at most {} times the memory", 1.1, large, small, "MiB", 1 / MIB)
     yield at_most("Ten times the log in at most {} times the time", 12, long, short)
 
@@ -247,7 +246,7 @@ def files(_options):
             partial(first_index, many),
             lambda: [*map(first_index, [few] * 10)],
         )
-        bare, large, small = in_turns(9, *(partial(timed, job, time.process_time) for job in jobs), pick=min)
+        bare, large, small = in_turns(5, *(partial(timed, job, time.process_time) for job in jobs), pick=min)
     yield f"First index of {FILES:,} checkpoints, against a bare loop", ratio(large, bare)
     yield at_most("Ten times the files in at most {} times the time", 12, large, small / 10)
 
@@ -300,7 +299,7 @@ def large_node(_options):
             walls = in_turns(41, *(partial(timed, partial(query, node)) for node in (large, small)))
             yield at_most(f"{what} flat {sizes}", 2, *walls)
         daemon = psutil.Process(large.call("ping"))
-        [share] = cpu_percent([daemon], partial(a_request_a_second, large, 20))
+        [share] = cpu_percent([daemon], partial(a_request_a_second, large, 10))
         figure = f"{share:.1f}%, in {daemon.memory_info().rss / MIB:.0f} MiB"
         yield f"Share of a core at a request a second, with a full cache of {FILES:,}", figure
 

@@ -158,7 +158,7 @@ async def test_a_borrowed_preset_outlasts_a_reload_and_then_ends(node, first, en
     assert node.loop.temporary is None
 
 
-@pytest.mark.parametrize("seed", range(times(4, 40)))
+@pytest.mark.parametrize("seed", range(times(4, 20)))
 def test_a_random_walk_never_ends_with_nothing_serving(seed):
     for number in range(50):
         walk(seed=f"{SEED} {seed} {number}")

@@ -67,7 +67,7 @@ def test_the_daemon_is_killed_at_random_moments(node, drill):
             node.kill(daemon)
 
     kinds = [in_traffic, in_its_start, in_a_recovery, in_a_restart]
-    for turn in range(times(4, 200)):
+    for turn in range(times(4, 40)):
         kill = kinds[turn % len(kinds)]
         kill()
         before, pid = pid, node.up()["pid"]

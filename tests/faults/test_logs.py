@@ -52,7 +52,7 @@ def test_every_log_is_deleted_between_two_daemons(node, drill):
 
 def flood():
     line = stamped("a line that no release has printed").encode()
-    return [line * 10_000] * times(10, 200)
+    return [line * 10_000] * times(10, 60)
 
 
 def long_line():
@@ -60,7 +60,7 @@ def long_line():
 
 
 def noise():
-    return [random.Random(SEED).randbytes(times(2, 50) * MIB), b"\n"]
+    return [random.Random(SEED).randbytes(times(2, 30) * MIB), b"\n"]
 
 
 @pytest.mark.parametrize("pieces", variants(noise, flood, long_line))

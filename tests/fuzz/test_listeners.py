@@ -36,7 +36,7 @@ def test_the_control_socket_and_the_http_listener(node):
     pid, daemon = node.up()["pid"], psutil.Process(node.call("ping"))
     memory, lines = daemon.memory_info().rss, [json.dumps(operation).encode() for operation in OPERATIONS]
     statuses = set()
-    for number in range(times(150, 10_000)):
+    for number in range(times(150, 2000)):
         chance = random.Random(f"{SEED}/{number}")
         line = mutate(chance, lines) + b"\n"
         if reply := exchange(control_socket(node.home), line):

@@ -20,29 +20,36 @@ from tests.support.ports import free_port
 from tests.support.repos import git
 from tests.support.waiting import until
 
-READINGS = 12
-# Growth that is not a leak: a cache's, a pool's next thread, and a task that is just passing.
+READINGS = 24
+# Growth that is not a leak: timers and cursors that await a sweep, a pool's next thread, and a passing task.
 # RSS is only shown, since the allocator keeps memory that Python has freed.
-SLACK = {"Python blocks": 3000, "descriptors": 0, "threads": 2, "tasks": 2}
+SLACK = {"Python blocks": 600, "descriptors": 0, "threads": 2, "tasks": 2}
 _EVENT_BYTES = 500
 _MONTH = 30 * 86400
-# A daemon that starts with this on its path keeps something of each kind for every client.
+# A daemon that starts with this on its path runs a statement for each client and each request in the log.
 _LEAK = """\
 import asyncio, os, socket, threading
-kept, accept = [], socket.socket.accept
-def leaky(self):
-    accepted = accept(self)
-    threading.Thread(target=threading.Event().wait, daemon=True).start()
-    waiting = asyncio.ensure_future(asyncio.Event().wait())
-    kept.append((waiting, os.dup(0), [[n] for n in range(2000)]))
-    return accepted
-socket.socket.accept = leaky
+from ds4ctl.api.events import RequestEvent
+kept = []
+def leaky(call):
+    def wrapper(self):
+        result = call(self)
+        {}
+        return result
+    return wrapper
+socket.socket.accept = leaky(socket.socket.accept)
+RequestEvent.to_json = leaky(RequestEvent.to_json)
 """
+ONE_OBJECT = "kept.append(object())"
+ONE_OF_EACH_KIND = (
+    "threading.Thread(target=threading.Event().wait, daemon=True).start(); "
+    "kept.append((asyncio.ensure_future(asyncio.Event().wait()), os.dup(0), [[n] for n in range(2000)]))"
+)
 
 
-def plant_leak(node):
+def plant_leak(node, statement):
     (node.folder / "leak").mkdir()
-    (node.folder / "leak/sitecustomize.py").write_text(_LEAK)
+    (node.folder / "leak/sitecustomize.py").write_text(_LEAK.format(statement))
     node.env["PYTHONPATH"] = str(node.folder / "leak")
 
 
@@ -53,19 +60,23 @@ def _holdings(node):
     return dict(zip(["KiB", *SLACK], (*figures, len(found["threads"]), found["tasks"]), strict=True))
 
 
-def repeat(node, what, count, step):
-    """The first third fills the caches. Then the least that is held in each of the others is compared."""
+def repeat(node, what, count, step, rounds_a_step=1):
+    """The first third fills the caches. Then the least that is held in each of the others is compared.
+
+    Those two are a third of the rounds apart, and may differ by half a block for each of these rounds.
+    """
     readings = []
     for number in range(count):
         step(number)
         if (number + 1) * READINGS // count > number * READINGS // count:
-            readings += (_holdings(node) for _ in range(2))
+            readings.append(_holdings(node))
     third = len(readings) // 3
     middle, last = (
         {kind: min(reading[kind] for reading in part) for kind in readings[0]}
         for part in (readings[third:-third], readings[-third:])
     )
-    grown = [kind for kind, slack in SLACK.items() if last[kind] - middle[kind] > slack]
+    limits = SLACK | {"Python blocks": max(SLACK["Python blocks"], count * rounds_a_step // 6)}
+    grown = [kind for kind, limit in limits.items() if last[kind] - middle[kind] > limit]
     figures = (f"{last[k]:,} {k} ({last[k] - middle[k]:+,}{', GROWING' * (k in grown)})" for k in last)
     yield f"Flat over {what}", ", ".join(figures), not grown
     yield retention(node)
@@ -115,7 +126,7 @@ def month(node, requests):
     def counted():
         return node.status()["totals"]["requests"]
 
-    yield from repeat(node, f"a month of log with {copies * each:,} requests", copies, step)
+    yield from repeat(node, f"a month of log with {copies * each:,} requests", copies, step, each)
     yield "Each request counted once", f"{counted():,}", counted() == copies * each
 
 
