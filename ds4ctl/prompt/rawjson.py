@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ds4ctl.errors import BadInput
-from ds4ctl.proxy.message_kinds import MOST_PUNCTUATION, is_too_intricate
+from ds4ctl.proxy.reading import MOST_PUNCTUATION, is_too_intricate
 from ds4ctl.units import MIB
 
 # The first limit is the server's own. A request that fills a million tokens stays far below the second.

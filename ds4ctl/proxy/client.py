@@ -11,9 +11,9 @@ from ds4ctl.proxy.journal import ErrorKind
 from ds4ctl.proxy.limits import Limits
 from ds4ctl.proxy.own_replies import Refusal
 from ds4ctl.proxy.server_reply import reset_on_close
-from ds4ctl.units import KIB
+from ds4ctl.units import KIB, MIB
 
-_PIECE_BYTES = 120 * KIB
+_PIECE_BYTES = MIB
 _CHUNKED_PIECE_BYTES = 16 * KIB
 
 
@@ -62,7 +62,7 @@ class Client:
             return
         while not isinstance(event := self._next_event(), h11.EndOfMessage):
             if isinstance(event, h11.Data):
-                on_piece(event.data)
+                on_piece(bytes(event.data))
             else:
                 # Small chunks are slow to parse, and must not keep the other clients waiting.
                 await asyncio.sleep(0)
@@ -85,8 +85,6 @@ class Client:
 
     async def _receive(self, most: int, deadline: float) -> bytes:
         """Raises TimeoutError."""
-        if self._loop.time() > deadline:
-            raise TimeoutError
         try:
             try:
                 data = self._socket.recv(most)
@@ -114,7 +112,7 @@ class Client:
     def has_left(self) -> bool:
         """Whatever follows the request is thrown away, since the reply closes the connection."""
         try:
-            return not self._socket.recv(_PIECE_BYTES)
+            return not self._socket.recv(64 * KIB)
         except BlockingIOError:
             return False
         except OSError:

@@ -19,21 +19,15 @@ _RETURN_SECONDS = 3
 _RETRY_SECONDS = 30
 
 
-class DaemonWatch:
-    def __init__(self) -> None:
-        self._task: asyncio.Task[None] | None = None
-
-    def follow(
-        self, traffic: Traffic, is_linked: Callable[[], bool], is_retiring: Callable[[], bool]
-    ) -> None:
-        """The watch runs for as long as there are completions."""
-        if not self._task or self._task.done():
-            self._task = asyncio.create_task(_watch(traffic, is_linked, is_retiring))
-
-
-async def _watch(traffic: Traffic, is_linked: Callable[[], bool], is_retiring: Callable[[], bool]) -> None:
+async def watch_daemon(
+    traffic: Traffic, is_linked: Callable[[], bool], is_retiring: Callable[[], bool]
+) -> None:
     due, was_linked = time.monotonic() + _RETURN_SECONDS, is_linked()
-    while traffic.completions:
+    while True:
+        if not traffic.completions:
+            traffic.has_arrival.clear()
+            await traffic.has_arrival.wait()
+            due = time.monotonic() + _RETURN_SECONDS
         await asyncio.sleep(_LOOK_SECONDS)
         now, orders = time.monotonic(), traffic.orders
         is_stalled = 0 < orders.stall_seconds < now - traffic.active_at

@@ -6,14 +6,14 @@ from itertools import groupby
 from typing import NamedTuple
 from zlib import crc32
 
-from ds4ctl.proxy.message_kinds import LIST_NAMES, Kind, kind_of, parse_body
+from ds4ctl.proxy.reading import Kind, Message, Reading
 
-MOST_MESSAGES = 10_000
 _REASONING_TYPES = ("thinking", "redacted_thinking", "reasoning")
 _REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 # Clients add, move or drop these between requests, and none of them reaches the prompt.
 _IGNORED_FIELDS = frozenset(("cache_control", "type", "id", "status", "signature", "role"))
 _DISTINCT_CHARACTERS = 40
+_WHITE_SPACE = b" \t\r\n"
 
 
 @dataclass
@@ -27,8 +27,8 @@ class ReplyDigest:
 
     def add(self, part: object) -> None:
         if isinstance(part, str):
-            visible = "".join(part.split())
-            self.text, self.characters = _crc(visible, self.text), self.characters + len(visible)
+            visible = part.encode(errors="replace").translate(None, _WHITE_SPACE)
+            self.text, self.characters = crc32(visible, self.text), self.characters + len(visible)
         elif isinstance(part, list):
             for item in part:
                 self.add(item)
@@ -37,9 +37,10 @@ class ReplyDigest:
             self.has_reasoning |= is_reasoning or any(map(part.get, _REASONING_FIELDS))
             is_call = part.get("type") == "tool_use" or "function" in part
             if call_id := part.get("call_id") or (is_call and part.get("id")):
-                self.calls = _crc(str(call_id), self.calls)
-            if not is_reasoning:
-                self.add([part.get("text"), part.get("content"), part.get("tool_calls")])
+                self.calls = _exact(call_id, self.calls)
+            for name in () if is_reasoning else ("text", "content", "tool_calls"):
+                if name in part:
+                    self.add(part[name])
 
     @property
     def value(self) -> int:
@@ -72,56 +73,51 @@ class RequestDigest:
         self.steps.append(Step(own, _join(self.steps[-1].chain if self.steps else 0, own), reply))
 
 
-def digest_request(path: str, body: bytes | bytearray) -> RequestDigest | None:
+def digest_request(reading: Reading | None) -> RequestDigest | None:
     """None if the body has no messages that can be read."""
-    if path not in LIST_NAMES:
+    if not reading:
         return None
+    fields, messages = reading.fields, reading.messages
+    system = [fields.get("system"), fields.get("instructions")]
+    system += [message.value for message in messages if message.kind is Kind.SYSTEM]
+    others = (message for message in messages if message.kind is not Kind.SYSTEM)
     try:
-        document = parse_body(body)
-        items = document[LIST_NAMES[path]]
-        if isinstance(items, str):
-            items = [{"content": items}]
-        if not isinstance(items, list) or len(items) > MOST_MESSAGES:
-            return None
-        system = [document.get("system"), document.get("instructions")]
-        system += [item for item in items if kind_of(item) is Kind.SYSTEM]
-        digest = RequestDigest(_exact(system), _exact(document.get("tools")))
-        others = (item for item in items if kind_of(item) is not Kind.SYSTEM)
-        for is_reply, group in groupby(others, lambda item: kind_of(item) in (Kind.REPLY, Kind.CALL)):
+        digest = RequestDigest(_exact(system), _exact(fields.get("tools")))
+        if isinstance(fields.get("input"), str):
+            digest.add_step(fields["input"])
+        for is_reply, group in groupby(others, lambda message: message.kind in (Kind.REPLY, Kind.CALL)):
             if is_reply:
                 reply = ReplyDigest()
-                reply.add(parts := list(group))
+                reply.add(parts := [message.value for message in group])
                 digest.add_step(parts, reply)
             else:
                 for block in _blocks(group):
                     digest.add_step(block)
-    except (ValueError, TypeError, LookupError, RecursionError):
+    except RecursionError:
         return None
     return digest if digest.steps else None
 
 
-def _blocks(items: Iterator[object]) -> Iterator[object]:
+def _blocks(messages: Iterator[Message]) -> Iterator[object]:
     """A client may add a block to its last message, which leaves the earlier blocks as they were."""
-    for item in items:
-        content = item.get("content") if isinstance(item, dict) else None
-        yield from content if isinstance(content, list) else [item]
+    for message in messages:
+        content = message.value.get("content") if isinstance(message.value, dict) else None
+        yield from content if isinstance(content, list) else [message.value]
 
 
 def _exact(value: object, digest: int = 0) -> int:
     """Only values count, so text has one digest whether it stands alone or in a block."""
     if isinstance(value, dict):
-        value = [value[name] for name in sorted(value) if name not in _IGNORED_FIELDS]
-    if isinstance(value, list):
+        for name in sorted(value.keys() - _IGNORED_FIELDS):
+            digest = _exact(value[name], digest)
+    elif isinstance(value, list):
         for item in value:
             digest = _exact(item, digest)
-        return digest
-    return digest if value is None else _crc(str(value), digest)
+    elif value is not None:
+        digest = crc32(str(value).encode(errors="replace"), digest)
+    return digest
 
 
 def _join(first: int, second: int) -> int:
     """It multiplies, because like changes to two CRCs would cancel out in a third."""
     return (first * 0x9E3779B97F4A7C15 + second) % (2**61 - 1)
-
-
-def _crc(text: str, digest: int) -> int:
-    return crc32(text.encode(errors="replace"), digest)

@@ -13,10 +13,11 @@ from ds4ctl.proxy.client import Client, ClientGone
 from ds4ctl.proxy.gate import Gate, cors_headers
 from ds4ctl.proxy.journal import ErrorKind
 from ds4ctl.proxy.late_system_messages import inline_late_system_messages
-from ds4ctl.proxy.own_replies import OwnReply, Refusal, encode_head, health_reply
+from ds4ctl.proxy.own_replies import OwnReply, Refusal, health_reply
 from ds4ctl.proxy.queue import AFTER_DEATH_SECONDS, AFTER_FAILURE_SECONDS
+from ds4ctl.proxy.reading import Reading, read
 from ds4ctl.proxy.recorder import Recorder
-from ds4ctl.proxy.request import CONNECTION_HEADERS, ClientRequest
+from ds4ctl.proxy.request import CONNECTION_HEADERS, ClientRequest, encode_head
 from ds4ctl.proxy.server_reply import ServerGone, ServerReply, reset_on_close
 from ds4ctl.proxy.traffic import Traffic
 from ds4ctl.units import MIB
@@ -27,6 +28,7 @@ _DIED_MIDWAY = "The server stopped before the end of this reply. Send the reques
 _REFUSED_RESEND = f"The server died, and refused this request when it was sent again. {_SEE_DOCTOR}"
 _KEEP_ALIVE_SECONDS = 5
 _CLOSE_SECONDS = 2
+_DISK_SECONDS = 0.25
 _WHOLE_REPLY_BYTES = MIB
 
 
@@ -36,6 +38,7 @@ class Exchange:
     def __init__(self, client: Client, traffic: Traffic, gate: Gate, recorder: Recorder) -> None:
         self.client, self._traffic, self._gate, self._recorder = client, traffic, gate, recorder
         self.request: ClientRequest | None = None
+        self._reading: Reading | None = None
         self._answer = Answer()
         self._status: int | None = None
         """Set once the client has been sent a head."""
@@ -61,9 +64,9 @@ class Exchange:
             self.request = request = ClientRequest(await self.client.read_head())
             if reply := await self._gate.check(request, self._traffic.orders):
                 await self._send_own(reply)
-                return
-            await self._read(request)
-            await self._serve(request)
+            else:
+                await self._read(request)
+                await self._serve(request)
         except ClientGone as gone:
             error = gone.kind
         except Refusal as refusal:
@@ -72,13 +75,23 @@ class Exchange:
                 await self._refuse(refusal)
         finally:
             self._finish(error)
+        if self.has_own_reply:
+            await self.client.discard_the_rest()
 
     async def _read(self, request: ClientRequest) -> None:
         traffic = self._traffic
         traffic.check_room(request, request.stated_length or 0)
         await self.client.read_body(request.stated_length, partial(traffic.add_to_body, request))
-        if traffic.orders.inline_late_system_messages and request.is_completion:
-            traffic.replace_body(request, inline_late_system_messages(request.path, request.body))
+        orders = traffic.orders
+        if not request.is_completion or not (orders.presets or orders.inline_late_system_messages):
+            return
+        self._reading = reading = read(request.path, b"".join(request.body))
+        if reading and isinstance(name := reading.fields.get("model"), str) and name in orders.presets:
+            request.turn.preset = name
+        if reading and orders.inline_late_system_messages:
+            inline_late_system_messages(reading)
+            if reading.is_edited:
+                traffic.replace_body(request, reading.encode())
 
     async def _serve(self, request: ClientRequest) -> None:
         task = asyncio.current_task()
@@ -91,7 +104,8 @@ class Exchange:
             self._admission.callback(setattr, self, "_task", None)
             self._task, self._was_admitted = task, True
             if request.is_completion:
-                self._recorder.note_arrival(request.entry, request.body)
+                self._recorder.note_arrival(request, self._reading)
+                self._reading = None
             try:
                 await self._forward(request)
             except asyncio.CancelledError:
@@ -133,15 +147,10 @@ class Exchange:
         if request.turn.queued_seconds or request.turn.held_seconds:
             # A key may have been set or replaced during the wait.
             await self._gate.check(request, self._traffic.orders)
-        until_written = None
-        if request.is_completion:
-            # The event loop may not have seen it yet.
-            if self.client.has_left():
-                raise ClientGone
-            until_written = self._recorder.note_sending(request.entry_so_far())
-        reply = ServerReply(server)
-        asked = request.head_for_server(without_keys=bool(self._gate.state))
-        head = await reply.ask(asked, request.body, until_written)
+        # The event loop may not have seen the client leave yet.
+        if request.is_completion and self.client.has_left():
+            raise ClientGone
+        head = await self._ask(request, reply := ServerReply(server))
         if request.is_health_check and head.status_code == 404:
             # ds4 has no such route, and a node must not look worse while it serves than asleep.
             await self._send_own(health_reply("serving"))
@@ -149,6 +158,19 @@ class Exchange:
             await self._relay_stream(request, head, reply)
         else:
             await self._relay_whole(request, head, reply)
+
+    async def _ask(self, request: ClientRequest, reply: ServerReply) -> h11.Response:
+        """The journal has to have the request before the server logs it, so the last byte waits for that."""
+        writing = self._recorder.note_sending(request.entry_so_far()) if request.is_completion else None
+        *pieces, last = (
+            request.head_for_server(without_keys=bool(self._gate.state)),
+            *filter(None, request.body),
+        )
+        await reply.send(*pieces, memoryview(last)[:-1])
+        if writing and not writing.done():
+            await asyncio.wait([asyncio.wrap_future(writing)], timeout=_DISK_SECONDS)
+        await reply.send(last[-1:])
+        return await reply.read_head()
 
     async def _relay_stream(self, request: ClientRequest, head: h11.Response, reply: ServerReply) -> None:
         answer = self._answer
@@ -195,7 +217,7 @@ class Exchange:
         ]
         headers += [(b"Content-Length", length)] if length else []
         headers += cors_headers(self.request, self._traffic.orders)
-        return encode_head(head.status_code, head.reason, headers)
+        return encode_head(b"HTTP/1.1 %d %s" % (head.status_code, head.reason), headers)
 
     async def _refuse(self, refusal: Refusal) -> None:
         if self._is_stream and self.request:
@@ -217,7 +239,7 @@ class Exchange:
             with self._traffic.changing() as queue:
                 queue.pause(AFTER_FAILURE_SECONDS)
         self._admission.close()
-        self._traffic.replace_body(request, bytearray())
+        self._traffic.replace_body(request, b"")
         entry, answer = request.entry_so_far(), self._answer
         entry.ended, entry.status, entry.error = time.time(), self._status, error
         entry.prompt_tokens, entry.context_tokens = answer.prompt_tokens, answer.context_tokens

@@ -9,8 +9,8 @@ from ds4ctl.errors import BadInput
 from ds4ctl.proxy.journal import ErrorKind
 from ds4ctl.proxy.keys import has_key, read_key
 from ds4ctl.proxy.messages import KeyState, Orders
-from ds4ctl.proxy.own_replies import Headers, OwnReply, Refusal
-from ds4ctl.proxy.request import ClientRequest
+from ds4ctl.proxy.own_replies import OwnReply, Refusal
+from ds4ctl.proxy.request import ClientRequest, Headers
 from ds4ctl.proxy.web_guard import FOREIGN_PAGE, is_allowed_page, why_refused
 
 _DISK_SECONDS = 1
@@ -79,10 +79,8 @@ def cors_headers(request: ClientRequest | None, orders: Orders) -> Headers:
         origin = "*"
     elif origin is None or not is_allowed_page(origin, orders.allowed_origins):
         return ()
-    return (b"Access-Control-Allow-Origin", origin.encode("latin-1")), (
-        b"Access-Control-Expose-Headers",
-        b"*",
-    )
+    allowed = (b"Access-Control-Allow-Origin", origin.encode("latin-1"))
+    return allowed, (b"Access-Control-Expose-Headers", b"*")
 
 
 def _preflight_reply(request: ClientRequest) -> OwnReply:

@@ -113,7 +113,6 @@ class Report(Struct, frozen=True, kw_only=True, tag=True):
     serial: int | None
     """That of the last orders from this connection. None before the first."""
     mode: Mode | None
-    server_port: int | None
     is_retiring: bool
     pending: tuple[Pending, ...]
     """In order of arrival."""

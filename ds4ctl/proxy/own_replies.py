@@ -1,15 +1,15 @@
 """The replies that the proxy writes itself: errors, and answers for a server that is away."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping
 from contextlib import suppress
 from http import HTTPStatus
 from typing import Any, NamedTuple
 
 from ds4ctl.proxy.journal import ErrorKind
-from ds4ctl.proxy.message_kinds import RESPONSES_PATH
 from ds4ctl.proxy.messages import Mode
-from ds4ctl.proxy.request import COMPLETION_PATHS, MODELS_PATH, ClientRequest
+from ds4ctl.proxy.reading import RESPONSES_PATH
+from ds4ctl.proxy.request import COMPLETION_PATHS, MODELS_PATH, ClientRequest, Headers, encode_head
 
 _ANTHROPIC_TYPES = {
     401: "authentication_error",
@@ -17,13 +17,6 @@ _ANTHROPIC_TYPES = {
     404: "not_found_error",
     413: "request_too_large",
 }
-
-Headers = Sequence[tuple[bytes, bytes]]
-
-
-def encode_head(status: int, reason: bytes, headers: Headers) -> bytes:
-    lines = [b"HTTP/1.1 %d %s" % (status, reason), *(b"%s: %s" % header for header in headers)]
-    return b"\r\n".join([*lines, b"Connection: close", b"", b""])
 
 
 class OwnReply(NamedTuple):
@@ -35,7 +28,7 @@ class OwnReply(NamedTuple):
         headers = [*self.headers, *cors_headers]
         if self.body:
             headers += [(b"Content-Length", b"%d" % len(self.body)), (b"Content-Type", b"application/json")]
-        head = encode_head(self.status, HTTPStatus(self.status).phrase.encode(), headers)
+        head = encode_head(f"HTTP/1.1 {self.status} {HTTPStatus(self.status).phrase}".encode(), headers)
         return head if request and request.method == "HEAD" else head + self.body
 
 
@@ -87,6 +80,21 @@ def reply_without_server(request: ClientRequest, mode: Mode, model_list: bytes |
         message = f"The server is away, and only a POST to {routes} waits for it. Check the base URL."
         return Refusal(404, ErrorKind.REFUSED, message).reply(request)
     return None
+
+
+def with_presets(model_list: bytes, presets: Mapping[str, int]) -> bytes:
+    """Each preset is listed after the server's own models, in their shape and with its own context."""
+    if not presets:
+        return model_list
+    with suppress(ValueError, TypeError, LookupError, AttributeError, RecursionError):
+        document = json.loads(model_list)
+        like = document["data"][0]
+        models = [model for model in document["data"] if model["id"] not in presets]
+        for name, ctx in presets.items():
+            limits = {**like.get("top_provider", {}), "context_length": ctx, "max_completion_tokens": ctx}
+            models.append({**like, "id": name, "name": name, "context_length": ctx, "top_provider": limits})
+        return json.dumps({**document, "data": models}).encode()
+    return model_list
 
 
 def health_reply(status: str) -> OwnReply:

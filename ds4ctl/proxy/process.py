@@ -4,7 +4,7 @@ import asyncio
 import os
 import socket
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from functools import partial
 from pathlib import Path
 
@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from ds4ctl import __version__
 from ds4ctl.proxy.client import Client
-from ds4ctl.proxy.daemon_watch import DaemonWatch, log
+from ds4ctl.proxy.daemon_watch import log, watch_daemon
 from ds4ctl.proxy.exchange import Exchange
 from ds4ctl.proxy.gate import Gate
 from ds4ctl.proxy.journal import ErrorKind
@@ -40,9 +40,9 @@ class Proxy:
         self._loop = asyncio.get_running_loop()
         self._traffic: Traffic | None = None
         self._exchanges = dict[Exchange, asyncio.Task[None]]()
-        self._gate, self._daemon_watch = Gate(), DaemonWatch()
+        self._gate = Gate()
         self._link: LinkToDaemon | None = None
-        self._link_tasks = set[asyncio.Task[None]]()
+        self._tasks = set[asyncio.Task[None]]()
         self._serial: int | None = None
         self._last_report: Report | None = None
         self._reported_model_list: bytes | None = None
@@ -52,7 +52,7 @@ class Proxy:
 
     async def run(self) -> None:
         """Returns when the proxy has retired."""
-        self._listen(self._control, self._on_daemon)
+        self._listen(self._control, lambda connection: self._start(self._follow_daemon(connection)))
         self._loop.call_later(_FIRST_ORDERS_SECONDS, self._retire_unless_ordered)
         await self._done.wait()
         self._report()
@@ -114,7 +114,7 @@ class Proxy:
                 log(f"A request failed with {type(error).__name__}:\n{trace}")
             self._end_if_retired()
 
-        self._exchanges[exchange] = asyncio.create_task(self._serve(exchange))
+        self._exchanges[exchange] = asyncio.create_task(exchange.run())
         self._exchanges[exchange].add_done_callback(clean_up)
 
     def _drop_quietest_client(self) -> None:
@@ -122,15 +122,9 @@ class Proxy:
         if len(arriving) >= self._limits.arriving:
             self._exchanges[min(arriving, key=lambda exchange: exchange.client.last_heard)].cancel()
 
-    async def _serve(self, exchange: Exchange) -> None:
-        await exchange.run()
-        if exchange.has_own_reply:
-            await exchange.client.discard_the_rest()
-
-    def _on_daemon(self, connection: socket.socket) -> None:
-        task = asyncio.create_task(self._follow_daemon(connection))
-        self._link_tasks.add(task)
-        task.add_done_callback(self._link_tasks.discard)
+    def _start(self, work: Coroutine[None, None, None]) -> None:
+        self._tasks.add(task := asyncio.create_task(work))
+        task.add_done_callback(self._tasks.discard)
 
     async def _follow_daemon(self, connection: socket.socket) -> None:
         try:
@@ -163,6 +157,7 @@ class Proxy:
             self._traffic = Traffic(orders, self._limits, self._on_change)
             recorder = Recorder(Path(orders.journal))
             self._listen(self._public, partial(self._on_client, self._traffic, recorder))
+            self._start(watch_daemon(self._traffic, lambda: bool(self._link), lambda: self._is_retiring))
         self._serial = orders.serial
         self._report()
 
@@ -187,10 +182,6 @@ class Proxy:
     def _on_change(self) -> None:
         if self._link and not self._report_timer:
             self._report_timer = self._loop.call_later(_REPORT_SECONDS, self._report, True)
-        if self._traffic:
-            self._daemon_watch.follow(
-                self._traffic, lambda: self._link is not None, lambda: self._is_retiring
-            )
 
     def _report(self, only_if_changed: bool = False) -> None:
         if self._report_timer:
@@ -210,7 +201,6 @@ class Proxy:
             version=__version__,
             serial=self._serial,
             mode=traffic.orders.mode if traffic else None,
-            server_port=traffic.orders.server_port if traffic else None,
             is_retiring=self._is_retiring,
             pending=traffic.pending if traffic else (),
             last_use=traffic.last_use if traffic else None,

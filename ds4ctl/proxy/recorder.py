@@ -4,10 +4,10 @@ import asyncio
 import copy
 import os
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 import msgspec
@@ -16,11 +16,12 @@ from ds4ctl.proxy import journal
 from ds4ctl.proxy.conversations import Conversations, Seen
 from ds4ctl.proxy.digests import ReplyDigest, digest_request
 from ds4ctl.proxy.journal import Entry, ErrorKind
+from ds4ctl.proxy.reading import Reading, read
+from ds4ctl.proxy.request import ClientRequest
 from ds4ctl.units import MIB
 
 # The request goes to the server first, and its body is read while the server works.
 _IDENTIFY_AFTER_SECONDS = 0.02
-_DISK_SECONDS = 0.25
 _MOST_UNREAD_BYTES = 128 * MIB
 _MOST_JOBS = 2048
 _RELOADED_BYTES = MIB
@@ -33,27 +34,25 @@ class Recorder:
         self._path, self._thread = path, ThreadPoolExecutor(1)
         self._jobs: dict[Future[None], int] = {}
         """Each with the size of the body that it keeps in memory."""
-        self._unidentified: dict[str, tuple[Entry, bytearray]] = {}
+        self._unidentified: list[tuple[Callable[[Entry], None], Entry, int]] = []
+        """The jobs that will identify requests, in their order of arrival."""
+        self._timer: asyncio.TimerHandle | None = None
         self._seen: dict[str, Seen] = {}
         self._refused_at: dict[ErrorKind | None, float] = {}
 
-    def note_arrival(self, entry: Entry, body: bytearray) -> None:
-        self._unidentified[entry.request_id] = entry, body
-        asyncio.get_running_loop().call_later(_IDENTIFY_AFTER_SECONDS, self._identify_up_to, entry.request_id)
+    def note_arrival(self, request: ClientRequest, reading: Reading | None) -> None:
+        """A body that has not been read yet is read in the thread."""
+        identify = partial(self._identify, request.body, reading)
+        self._unidentified.append((identify, request.entry, request.body_bytes))
+        loop = asyncio.get_running_loop()
+        self._timer = self._timer or loop.call_later(_IDENTIFY_AFTER_SECONDS, self._identify_all)
 
-    def note_sending(self, entry: Entry) -> Callable[[], Awaitable[None]]:
-        """Returns what waits for the entry, which has to be written before the server logs the request."""
+    def note_sending(self, entry: Entry) -> Future[None] | None:
         entry.sent += (time.time(),)
-        job = self._submit(self._write, entry)
-
-        async def until_written() -> None:
-            if job and not job.done():
-                await asyncio.wait([asyncio.wrap_future(job)], timeout=_DISK_SECONDS)
-
-        return until_written
+        return self._submit(self._write, entry)
 
     def note_end(self, entry: Entry, reply: ReplyDigest) -> None:
-        self._identify_up_to(entry.request_id)
+        self._identify_all()
         self._submit(lambda entry: self._end(entry, reply), entry)
 
     def note_refusal(self, entry: Entry) -> None:
@@ -63,13 +62,12 @@ class Recorder:
             self._refused_at[entry.error] = now
             self._submit(self._write, entry)
 
-    def _identify_up_to(self, request_id: str) -> None:
-        """Requests are identified in order of arrival."""
-        while request_id in self._unidentified:
-            self._submit_body(*self._unidentified.pop(next(iter(self._unidentified))))
-
-    def _submit_body(self, entry: Entry, body: bytearray) -> None:
-        self._submit(lambda entry: self._identify(entry, body), entry, len(body))
+    def _identify_all(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+        self._timer = None
+        while self._unidentified:
+            self._submit(*self._unidentified.pop(0))
 
     def _submit(self, work: Callable[[Entry], None], entry: Entry, size: int = 0) -> Future[None] | None:
         """Work is dropped if a disk that does not answer has let too much pile up."""
@@ -90,11 +88,10 @@ class Recorder:
                 lines = file.read() + lines
         return Conversations(journal.parse(lines))
 
-    def _identify(self, entry: Entry, body: bytearray) -> None:
-        if digest := digest_request(entry.path, body):
-            self._seen[entry.request_id] = self._conversations.identify(
-                entry.request_id, entry.client, digest
-            )
+    def _identify(self, body: list[bytes], reading: Reading | None, entry: Entry) -> None:
+        if digest := digest_request(reading or read(entry.path, b"".join(body))):
+            seen = self._conversations.identify(entry.request_id, entry.client, digest)
+            self._seen[entry.request_id] = seen
             if not entry.ended:
                 self._write(entry)
 

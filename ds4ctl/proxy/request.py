@@ -2,16 +2,16 @@
 
 import re
 import time
-from dataclasses import dataclass, field
+from collections.abc import Sequence
 from urllib.parse import unquote
 
 import h11
 
 from ds4ctl.proxy.journal import Entry, new_request_id
 from ds4ctl.proxy.keys import KEY_HEADERS
-from ds4ctl.proxy.message_kinds import LIST_NAMES, MESSAGES_PATH
 from ds4ctl.proxy.messages import Pending
 from ds4ctl.proxy.queue import Turn
+from ds4ctl.proxy.reading import LIST_NAMES, MESSAGES_PATH
 
 COMPLETION_PATHS = (*LIST_NAMES, "/v1/completions")
 MODELS_PATH = "/v1/models"
@@ -32,12 +32,19 @@ CONNECTION_HEADERS = (
 )
 
 
-@dataclass(eq=False)
-class ClientRequest:
-    head: h11.Request = field(repr=False)
-    body: bytearray = field(default_factory=bytearray, repr=False)
+Headers = Sequence[tuple[bytes, bytes]]
 
-    def __post_init__(self) -> None:
+
+def encode_head(first_line: bytes, headers: Headers) -> bytes:
+    return b"\r\n".join([first_line, *map(b": ".join, headers), b"Connection: close", b"", b""])
+
+
+class ClientRequest:
+    def __init__(self, head: h11.Request) -> None:
+        self.head = head
+        self.body: list[bytes] = []
+        """Its pieces, until the server begins to answer."""
+        self.body_bytes = 0
         self.headers = dict(self.head.headers)
         self.method = self.head.method.decode()
         self.path = self.head.target.partition(b"?")[0].decode("latin-1")
@@ -71,19 +78,17 @@ class ClientRequest:
             not self.is_completion and b"anthropic-version" in self.headers
         )
 
-    def head_for_server(self, *, without_keys: bool) -> h11.Request:
+    def head_for_server(self, *, without_keys: bool) -> bytes:
         """It states the body's length, because ds4 reads no chunks."""
         dropped = CONNECTION_HEADERS + KEY_HEADERS if without_keys else CONNECTION_HEADERS
         headers = [header for header in self.head.headers.raw_items() if header[0].lower() not in dropped]
         if b"host" not in self.headers:
             headers.append((b"Host", b"127.0.0.1"))
-        if self.body or b"content-length" in self.headers:
-            headers.append((b"Content-Length", b"%d" % len(self.body)))
-        headers.append((b"Connection", b"close"))
+        if self.body_bytes or b"content-length" in self.headers:
+            headers.append((b"Content-Length", b"%d" % self.body_bytes))
         # ds4 knows no HEAD.
-        return h11.Request(
-            method="GET" if self.method == "HEAD" else self.method, target=self.head.target, headers=headers
-        )
+        method = b"GET" if self.method == "HEAD" else self.head.method
+        return encode_head(b"%s %s HTTP/1.1" % (method, self.head.target), headers)
 
     def entry_so_far(self) -> Entry:
         entry, turn = self.entry, self.turn

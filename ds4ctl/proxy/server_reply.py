@@ -3,12 +3,11 @@
 import asyncio
 import socket
 import struct
-from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
 import h11
 
-from ds4ctl.proxy.request import MODELS_PATH
+from ds4ctl.proxy.request import MODELS_PATH, encode_head
 from ds4ctl.units import KIB, MIB
 
 Address = tuple[str, int]
@@ -54,19 +53,13 @@ class ServerReply:
         self._loop = asyncio.get_running_loop()
         self.has_ended = self._has_read = False
 
-    async def ask(
-        self,
-        head: h11.Request,
-        body: bytes | bytearray,
-        before_last_byte: Callable[[], Awaitable[None]] | None = None,
-    ) -> h11.Response:
+    async def send(self, *pieces: bytes | memoryview) -> None:
         # A server that stops reading may have sent an error first.
         with suppress(OSError):
-            await self._loop.sock_sendall(self._server, self._parser.send(head) or b"")
-            await self._loop.sock_sendall(self._server, memoryview(body)[:-1])
-            if before_last_byte:
-                await before_last_byte()
-            await self._loop.sock_sendall(self._server, body[-1:])
+            for piece in pieces:
+                await self._loop.sock_sendall(self._server, piece)
+
+    async def read_head(self) -> h11.Response:
         while not isinstance(event := await self._next_event(), h11.Response):
             pass
         return event
@@ -100,11 +93,11 @@ async def fetch_model_list(address: Address) -> bytes | None:
     """None if the server gives no whole answer, and empty if it has no list."""
     if not (server := await connect(address)):
         return None
-    headers = [("Host", f"{address[0]}:{address[1]}"), ("Connection", "close")]
+    host = (b"Host", f"{address[0]}:{address[1]}".encode())
     with server, suppress(TimeoutError, ServerGone):
         async with asyncio.timeout(_MODEL_LIST_SECONDS):
             reply = ServerReply(server)
-            head = await reply.ask(h11.Request(method="GET", target=MODELS_PATH, headers=headers), b"")
-            body = await reply.read(_LONGEST_MODEL_LIST)
+            await reply.send(encode_head(f"GET {MODELS_PATH} HTTP/1.1".encode(), [host]))
+            head, body = await reply.read_head(), await reply.read(_LONGEST_MODEL_LIST)
             return body if head.status_code == 200 and reply.has_ended else b""
     return None

@@ -9,12 +9,11 @@ from contextlib import contextmanager
 from ds4ctl.proxy.journal import ErrorKind
 from ds4ctl.proxy.limits import Limits
 from ds4ctl.proxy.messages import Mode, Orders, Pending
-from ds4ctl.proxy.models import preset_named_in, with_presets
-from ds4ctl.proxy.own_replies import OwnReply, Refusal, reply_without_server
+from ds4ctl.proxy.own_replies import OwnReply, Refusal, reply_without_server, with_presets
 from ds4ctl.proxy.queue import RETRY_SECONDS, Queue, Turn
 from ds4ctl.proxy.request import ClientRequest
 from ds4ctl.proxy.server_reply import connect, fetch_model_list
-from ds4ctl.units import format_size
+from ds4ctl.units import KIB, format_size
 
 _MODEL_LIST_RETRY_SECONDS = 0.5
 _TICK_SECONDS = 0.05
@@ -29,6 +28,7 @@ class Traffic:
         self.last_byte: float | None = None
         self.active_at = time.monotonic()
         """When the server last got a completion or sent a part of one."""
+        self.has_arrival = asyncio.Event()
         self._queue = Queue(orders, time.monotonic())
         self._requests = dict[Turn, tuple[ClientRequest, asyncio.Event]]()
         """In order of arrival, each with the event that makes it look at its turn again."""
@@ -87,7 +87,7 @@ class Traffic:
 
     def check_room(self, request: ClientRequest, more_bytes: int) -> None:
         limits = self.limits
-        if len(request.body) + more_bytes > limits.body_bytes:
+        if request.body_bytes + more_bytes > limits.body_bytes:
             message = f"The body is over {format_size(limits.body_bytes)}. Shorten the conversation."
             raise Refusal(413, ErrorKind.TOO_LARGE, message)
         if len(self._requests) >= limits.requests:
@@ -97,21 +97,26 @@ class Traffic:
             message = f"Waiting requests would take over {format_size(limits.kept_bytes)}. {_TRY_LATER}"
             raise Refusal(503, ErrorKind.OVERLOADED, message)
 
-    def add_to_body(self, request: ClientRequest, data: bytes) -> None:
-        self.check_room(request, len(data))
-        request.body += data
-        self._kept_bytes += len(data)
+    def add_to_body(self, request: ClientRequest, piece: bytes) -> None:
+        """The pieces are not joined, since most bodies are only passed on. Tiny ones would waste memory."""
+        self.check_room(request, len(piece))
+        if request.body and len(request.body[-1]) < KIB:
+            request.body[-1] += piece
+        else:
+            request.body.append(piece)
+        request.body_bytes += len(piece)
+        self._kept_bytes += len(piece)
 
-    def replace_body(self, request: ClientRequest, body: bytearray) -> None:
-        self._kept_bytes += len(body) - len(request.body)
-        request.body = body
+    def replace_body(self, request: ClientRequest, body: bytes) -> None:
+        self._kept_bytes += len(body) - request.body_bytes
+        request.body, request.body_bytes = [body], len(body)
 
     @contextmanager
     def admitted(self, request: ClientRequest) -> Iterator[None]:
         self.check_room(request, 0)
-        request.turn.preset = preset_named_in(request.body, self.orders.presets)
         self._requests[request.turn] = request, asyncio.Event()
         self._note_use(request, self._queue.add)
+        self.has_arrival.set()
         try:
             yield
         finally:
@@ -174,7 +179,7 @@ class Traffic:
 
     def note_answer(self, request: ClientRequest) -> None:
         request.entry.answered = time.time()
-        self.replace_body(request, bytearray())
+        self.replace_body(request, b"")
         self._on_change()
 
     def note_progress(self) -> None:

@@ -14,7 +14,7 @@ from ds4ctl.prompt.render import Part, known_text, render
 from ds4ctl.prompt.request import ANTHROPIC, OPENAI, RESPONSES, ChatRequest, read_request
 from ds4ctl.prompt.template import Template
 from ds4ctl.proxy.digests import digest_request
-from ds4ctl.proxy.message_kinds import parse_body
+from ds4ctl.proxy.reading import read
 from ds4ctl.routing.node_report import NodeReport, call_digest
 from ds4ctl.units import KIB
 
@@ -49,8 +49,8 @@ class RoutedRequest:
             # vLLM takes bodies that ds4 refuses.
             if not {"input", "prompt"} & self.fields.keys():
                 self.problem = error
-        read = digest_request(self.path, self._body)
-        steps = read.steps if read else []
+        digest = digest_request(read(self.path, self._body))
+        steps = digest.steps if digest else []
         # A reply's reasoning does not count, since a client may drop it later.
         self.digests = [*accumulate((s.reply.value if s.reply else s.own for s in steps), _chained)]
         """One digest for each step of the conversation, of all steps up to it."""
@@ -69,10 +69,7 @@ class RoutedRequest:
 
     @cached_property
     def fields(self) -> dict[str, Any]:
-        with suppress(ValueError, RecursionError):
-            fields = parse_body(self._body)
-            return fields if isinstance(fields, dict) else {}
-        return {}
+        return reading.fields if (reading := read("", self._body)) else {}
 
     @property
     def is_cut_off(self) -> bool:

@@ -23,7 +23,7 @@ from ds4ctl.home import Home
 from ds4ctl.job import Job
 from ds4ctl.pin.git import Git
 from ds4ctl.pin.patches import patch
-from ds4ctl.proxy import digests, keys
+from ds4ctl.proxy import keys, reading
 from ds4ctl.routing.vllm import index, tokens, wire
 from ds4ctl.units import KIB, MIB
 from tests.support.checkpoints import stamped
@@ -184,10 +184,10 @@ def test_a_reply_to_a_probe_that_never_ends():
 def test_the_messages_that_are_digested():
     def digest(count):
         body = json.dumps({"messages": [{"role": "user", "content": "x"}] * count}).encode()
-        return digests.digest_request("/v1/chat/completions", body)
+        return reading.read("/v1/chat/completions", body)
 
-    assert digest(digests.MOST_MESSAGES) is not None
-    assert digest(digests.MOST_MESSAGES + 1) is None
+    assert digest(reading.MOST_MESSAGES) is not None
+    assert digest(reading.MOST_MESSAGES + 1) is None
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ from ds4ctl.proxy.answer import Answer
 from ds4ctl.proxy.conversations import Conversations
 from ds4ctl.proxy.digests import digest_request
 from ds4ctl.proxy.journal import Change, Entry
+from ds4ctl.proxy.reading import read
 
 PATHS = ["/v1/chat/completions", "/v1/messages", "/v1/responses"]
 _ids = count()
@@ -58,7 +59,7 @@ class Agent:
         self.items += [{"role": "user", "content": question}] if question else []
         items = [{"role": "system", "content": self.system}, *self.items]
         body = json.dumps({"messages": items, "input": items, "tools": self.tools}).encode()
-        self.seen = self.known.identify(f"r{next(_ids)}", self.client, digest_request(self.path, body))
+        self.seen = self.known.identify(f"r{next(_ids)}", self.client, digest_request(read(self.path, body)))
         return self.seen
 
     def hear(self, text="OK", call=None, *, keeps=None, thinks=True):
@@ -153,4 +154,4 @@ def test_mixed_agents_with_rewrites_and_sub_agents_each_keep_one_conversation(se
 
 @pytest.mark.parametrize("body", [b"", b"[]", b'{"messages": 1}', b'{"messages": []}', b"[" * 100_000])
 def test_a_body_without_messages_has_no_conversation(body):
-    assert digest_request(PATHS[0], body) is None
+    assert digest_request(read(PATHS[0], body)) is None

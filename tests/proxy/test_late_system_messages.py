@@ -8,8 +8,8 @@ from ds4ctl.prompt.render import render
 from ds4ctl.prompt.request import read_request
 from ds4ctl.prompt.template import Template
 from ds4ctl.proxy.late_system_messages import inline_late_system_messages
-from ds4ctl.proxy.message_kinds import MOST_PUNCTUATION
 from ds4ctl.proxy.messages import Mode
+from ds4ctl.proxy.reading import MOST_PUNCTUATION, read
 from tests.support.proxy import CHAT, with_rig
 
 MESSAGES, RESPONSES = "/v1/messages", "/v1/responses"
@@ -17,7 +17,10 @@ RECORDED = Path(__file__).parents[1] / "data/client-requests"
 
 
 def rewritten(path, body):
-    return bytes(inline_late_system_messages(path, bytearray(body)))
+    if not (reading := read(path, body)):
+        return body
+    inline_late_system_messages(reading)
+    return reading.encode()
 
 
 def rendered(body):
