@@ -9,6 +9,8 @@ The server is the simulated one. Exits 1 if a target is missed.
 import argparse
 import os
 import random
+import signal
+import sqlite3
 import subprocess
 import sys
 import tempfile
@@ -38,6 +40,7 @@ from tests.support.captures import capture_log
 from tests.support.checkpoints import write_checkpoint
 from tests.support.command import DS4CTL
 from tests.support.node import Node
+from tests.support.waiting import until
 
 MINIMAL_APP = """
 from textual.app import App
@@ -47,9 +50,26 @@ class Minimal(App):
         yield Static("painted")
 Minimal().run()
 """
-CHECKPOINTS, EVENTS = 10_000, 1_000_000
+# The lists and the libraries' caches are bounded, but take many minutes to fill. So this dashboard has short
+# lists, and on SIGUSR1 it empties the caches and appends the count of Python's blocks to a file.
+COUNTING_DASHBOARD = """
+import functools, gc, signal, sys
+from ds4ctl.tui.views.ledger import window
+from ds4ctl.tui.views.log import reader
+window.MOST_ROWS, window.PAGE, reader.MOST_LINES = 200, 100, 1000
+counts = open(sys.argv.pop(1), "a")
+def count(*_):
+    for thing in gc.get_objects():
+        if type(thing) is functools._lru_cache_wrapper:
+            thing.cache_clear()
+    gc.collect()
+    print(sys.getallocatedblocks(), file=counts, flush=True)
+signal.signal(signal.SIGUSR1, count)
+import ds4ctl.__main__
+"""
+CHECKPOINTS, EVENTS, COPIED_EVENTS = 10_000, 1_000_000, 10_000
 CPU_SECONDS, SETTLING_SECONDS = 8, 3
-REQUESTS_A_ROUND, LEAST_ROUND_SECONDS = 12, 0.25
+REQUESTS_A_VIEW = 10
 BYTECODE = tempfile.TemporaryDirectory()
 KEYS = {"Overview": "rrrrrr", **dict.fromkeys(("Requests", "Cache", "Events"), "jjkGg"), "Log": "??"}
 
@@ -110,8 +130,8 @@ class Terminal:
 
 
 @contextmanager
-def dashboard(node, view="Overview"):
-    with closing(Terminal([*DS4CTL, "tui"], node.env)) as terminal:
+def dashboard(node, view="Overview", command=DS4CTL):
+    with closing(Terminal([*command, "tui"], node.env)) as terminal:
         terminal.wait_for("pinned")
         if view != "Overview":
             terminal.press(str(VIEWS.index(view) + 1))
@@ -211,14 +231,19 @@ def fill(node):
     sample = event_builder.fold(LogParser(now).parse(capture_log("may-mixed").decode().splitlines()))
     node.home.create()
     with closing(LedgerWriter(node.home.database)) as database:
-        for first in range(0, EVENTS, 10_000):
-            events = [
-                replace(sample[n % len(sample)], id=n + 1, time=now - 7 * 86400 * (1 - n / EVENTS))
-                for n in range(first, first + 10_000)
-            ]
-            buckets = UnsavedBuckets()
-            buckets.add(events, event_builder.usage)
-            database.save({}, events, {}, (), buckets)
+        first = EVENTS - COPIED_EVENTS + 1
+        events = [
+            replace(sample[n % len(sample)], id=first + n, time=now - 7 * 86400 * (1 - n / COPIED_EVENTS))
+            for n in range(COPIED_EVENTS)
+        ]
+        buckets = UnsavedBuckets()
+        buckets.add(events, event_builder.usage)
+        database.save({}, events, {}, (), buckets)
+    # SQLite makes the older events as copies, which is many times faster than saving each.
+    with closing(sqlite3.connect(node.home.database)) as connection, connection:
+        names = ", ".join(row[1] for row in connection.execute("PRAGMA table_info(events)") if row[1] != "id")
+        copy = f"INSERT INTO events (id, {names}) SELECT id - ?, {names} FROM events WHERE id >= {first}"
+        connection.executemany(copy, [(shift,) for shift in range(first - 1, 0, -COPIED_EVENTS)])
 
 
 def keys(_options):
@@ -244,25 +269,29 @@ def at_full_speed(node):
 
 
 def memory(options):
-    """At the demo's pace, the log's 10,000 lines and the lists' 2,000 rows would take 20 minutes to fill."""
-    seeds, sizes = count(), []
-    with serving(at_full_speed) as node, dashboard(node) as terminal:
-        for turn in range(options.rounds):
-            terminal.type(str(turn % len(VIEWS) + 1))
-            until = time.monotonic() + LEAST_ROUND_SECONDS
-            for seed in islice(seeds, REQUESTS_A_ROUND):
-                node.ask(600, seed % 50)
-            time.sleep(max(until - time.monotonic(), 0))
-            sizes.append(terminal.process.memory_info().rss / MIB)
-    quarters = [median(sizes[n * len(sizes) // 4 : (n + 1) * len(sizes) // 4]) for n in range(4)]
+    seeds = count()
+    with serving(at_full_speed) as node:
+        counts = node.folder / "counts"
+        with dashboard(node, command=[sys.executable, "-c", COUNTING_DASHBOARD, counts]) as terminal:
+            for quarter in range(4):
+                for turn in range(options.laps * len(VIEWS)):
+                    for seed in islice(seeds, REQUESTS_A_VIEW):
+                        node.ask(600, seed % 50)
+                    terminal.press(str((turn + 1) % len(VIEWS) + 1))
+                terminal.settle()
+                terminal.process.send_signal(signal.SIGUSR1)
+                until(lambda done=quarter: len(counts.read_text().split()) > done, "the count")
+            blocks, size = list(map(int, counts.read_text().split())), terminal.process.memory_info().rss
     yield (
-        f"Memory flat (within 2%) over {next(seeds):,} requests and {options.rounds} view changes",
-        f"by quarter, {', '.join(f'{size:.1f}' for size in quarters)} MiB",
-        quarters[3] <= 1.02 * quarters[2],
+        f"Memory flat (within 5%) over {next(seeds):,} requests and {4 * options.laps} laps of the views",
+        f"by quarter, {', '.join(f'{each:,}' for each in blocks)} blocks; {size / MIB:.0f} MiB resident",
+        blocks[3] <= 1.05 * blocks[1],
     )
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser()
-    parser.add_argument("--rounds", type=int, default=240, help="changes of view in the memory run")
+    parser.add_argument(
+        "--laps", type=int, default=3, help="laps of the views in each quarter of the memory run"
+    )
     run_parts(__doc__, (paint, latency, cpu, keys, memory), parser)
