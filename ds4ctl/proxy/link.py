@@ -14,7 +14,7 @@ from typing import Generic, TypeVar
 
 import msgspec
 
-from ds4ctl.proxy.messages import FromProxy, ToProxy
+from ds4ctl.proxy.messages import Report, ToProxy
 
 Incoming = TypeVar("Incoming")
 Outgoing = TypeVar("Outgoing")
@@ -59,8 +59,8 @@ class Link(Generic[Incoming, Outgoing]):
         self._writer.close()
 
 
-LinkToProxy = Link[FromProxy, ToProxy]
-LinkToDaemon = Link[ToProxy, FromProxy]
+LinkToProxy = Link[Report, ToProxy]
+LinkToDaemon = Link[ToProxy, Report]
 
 
 async def link_to_proxy(connection: socket.socket) -> tuple[LinkToProxy, socket.socket]:
@@ -84,7 +84,7 @@ async def link_to_proxy(connection: socket.socket) -> tuple[LinkToProxy, socket.
     public = socket.socket(fileno=descriptors[0])
     public.set_inheritable(False)
     reader, writer = await asyncio.open_unix_connection(sock=connection)
-    return Link(reader, writer, msgspec.msgpack.Decoder(FromProxy)), public
+    return Link(reader, writer, msgspec.msgpack.Decoder(Report)), public
 
 
 async def link_to_daemon(connection: socket.socket, public: socket.socket) -> LinkToDaemon:

@@ -47,7 +47,7 @@ class Orders(Struct, frozen=True, kw_only=True, tag=True):
     allowed_origins: tuple[str, ...] = ()
     inline_late_system_messages: bool = False
     model_list: bytes | None = None
-    """An earlier `ModelList.body`, for a proxy that has not seen the server yet."""
+    """An earlier `Report.model_list`, for a proxy that has not seen the server yet."""
     daemon_command: tuple[str, ...] = ()
     """Run when a completion waits for a server that is not there, and no daemon is connected."""
     daemon_environment: dict[bytes, bytes] | None = None
@@ -124,6 +124,8 @@ class Report(Struct, frozen=True, kw_only=True, tag=True):
     """The preset to load now, for requests that name it."""
     key: KeyState | None = None
     """None if no key is asked for."""
+    model_list: bytes | None = None
+    """The server's latest answer to GET /v1/models."""
 
     @property
     def held(self) -> int:
@@ -135,11 +137,4 @@ class Report(Struct, frozen=True, kw_only=True, tag=True):
         return len(self.pending) - self.held
 
 
-class ModelList(Struct, frozen=True, tag=True):
-    """The server's answer to GET /v1/models. Sent on connecting, and when it changes."""
-
-    body: bytes
-
-
 ToProxy = Orders | Retire | Cancel
-FromProxy = Report | ModelList

@@ -18,7 +18,7 @@ from ds4ctl.proxy.gate import Gate
 from ds4ctl.proxy.journal import ErrorKind
 from ds4ctl.proxy.limits import Limits
 from ds4ctl.proxy.link import LinkToDaemon, link_to_daemon
-from ds4ctl.proxy.messages import Cancel, Mode, ModelList, Orders, Report
+from ds4ctl.proxy.messages import Cancel, Mode, Orders, Report
 from ds4ctl.proxy.own_replies import Refusal
 from ds4ctl.proxy.recorder import Recorder
 from ds4ctl.proxy.traffic import Traffic
@@ -45,7 +45,6 @@ class Proxy:
         self._tasks = set[asyncio.Task[None]]()
         self._serial: int | None = None
         self._last_report: Report | None = None
-        self._reported_model_list: bytes | None = None
         self._report_timer: asyncio.TimerHandle | None = None
         self._is_retiring = False
         self._done = asyncio.Event()
@@ -135,7 +134,7 @@ class Proxy:
         # Only one daemon runs in a home, so an earlier link is dead.
         if self._link:
             self._link.close()
-        self._link, self._serial, self._reported_model_list = link, None, None
+        self._link, self._serial = link, None
         self._report()
         while (message := await link.receive()) is not None and link is self._link:
             if isinstance(message, Orders):
@@ -193,9 +192,6 @@ class Proxy:
         if link.unsent_bytes > _MOST_UNSENT_BYTES:
             self._report_timer = self._loop.call_later(_SLOW_DAEMON_SECONDS, self._report)
             return
-        if traffic and traffic.model_list and traffic.model_list != self._reported_model_list:
-            self._reported_model_list = traffic.model_list
-            link.send(ModelList(traffic.model_list))
         report = Report(
             pid=os.getpid(),
             version=__version__,
@@ -207,6 +203,7 @@ class Proxy:
             last_byte=traffic.last_byte if traffic else None,
             wanted_preset=traffic.wanted_preset if traffic else None,
             key=self._gate.state,
+            model_list=traffic.model_list if traffic else None,
         )
         if report != self._last_report or not only_if_changed:
             self._last_report = report

@@ -8,7 +8,7 @@ import pytest
 
 from ds4ctl.proxy import daemon_watch
 from ds4ctl.proxy.journal import ErrorKind
-from ds4ctl.proxy.messages import Mode, ModelList, Retire
+from ds4ctl.proxy.messages import Mode, Retire
 from tests.support.proxy import CHAT, MODELS, STREAM_HEAD, plain_reply, until, with_rig
 
 
@@ -110,7 +110,7 @@ async def test_a_wait_that_runs_out_names_the_setting_and_the_cause(rig, mode, s
 @with_rig
 async def test_a_sleeping_server_keeps_its_models_and_only_a_completion_counts_as_use(rig):
     await rig.start()
-    assert await until(lambda: rig.received(ModelList)) == [ModelList(MODELS)]
+    assert await until(lambda: rig.report.model_list) == MODELS
     assert await rig.get("/v1/models") == (200, MODELS)
     rig.server.stop()
     await rig.order(Mode.SLEEPING)

@@ -20,7 +20,7 @@ from ds4ctl.daemon.timings import Timings
 from ds4ctl.ds4.failures import Cause, Failure
 from ds4ctl.errors import BadInput, Failed
 from ds4ctl.home import Home
-from ds4ctl.proxy.messages import FromProxy, KeyState, Mode, Orders, Pending, Report
+from ds4ctl.proxy.messages import KeyState, Mode, Orders, Pending, Report
 from ds4ctl.server.addresses import Address, exposure_warning, open_address, public_address
 from ds4ctl.server.launch import private_address, uses_proxy
 from ds4ctl.server.stall import stall_limit
@@ -300,8 +300,8 @@ class ProxyKeeper:
         for proxy in proxies:
             proxy.order(self._orders)
 
-    def _on_message(self, message: FromProxy, before: Report | None) -> None:
-        if isinstance(message, Report) and before:
+    def _on_message(self, message: Report, before: Report | None) -> None:
+        if before:
             if message.last_use != before.last_use:
                 self.used_at = time.monotonic()
             if message.last_byte != before.last_byte:

@@ -14,7 +14,7 @@ from ds4ctl.daemon.supervision.proxying.running_proxy import RunningProxy, conne
 from ds4ctl.daemon.tasks import ChangeSignal, start_task
 from ds4ctl.ds4.failures import Cause, Failure
 from ds4ctl.home import Home
-from ds4ctl.proxy.messages import FromProxy, ModelList, Report
+from ds4ctl.proxy.messages import Report
 from ds4ctl.server.addresses import Address
 from ds4ctl.server.preflight import port_failure
 from ds4ctl.server.process import Identity, ServerProcess
@@ -38,7 +38,7 @@ class ProxyProcesses:
         saved: SavedState,
         timeout: float,
         changes: ChangeSignal,
-        on_message: Callable[[FromProxy, Report | None], None],
+        on_message: Callable[[Report, Report | None], None],
         notice: Callable[[str], None],
     ) -> None:
         self._home, self._saved, self._timeout, self._changes = home, saved, timeout, changes
@@ -174,9 +174,9 @@ class ProxyProcesses:
         self._save(current=None)
 
     def _take(self, proxy: RunningProxy) -> None:
-        def on_message(message: FromProxy, before: Report | None) -> None:
-            if isinstance(message, ModelList):
-                self._save(model_list=message.body)
+        def on_message(message: Report, before: Report | None) -> None:
+            if message.model_list and message.model_list != (before and before.model_list):
+                self._save(model_list=message.model_list)
             self._on_message(message, before)
             self._changes.announce()
 

@@ -11,7 +11,7 @@ from ds4ctl import __version__
 from ds4ctl.control.client import short_address
 from ds4ctl.home import Home
 from ds4ctl.proxy.link import LinkToProxy, link_to_proxy, proxy_command
-from ds4ctl.proxy.messages import Cancel, FromProxy, Mode, Orders, Pending, Report, Retire
+from ds4ctl.proxy.messages import Cancel, Mode, Orders, Pending, Report, Retire
 from ds4ctl.server.process import Identity, ServerProcess
 from ds4ctl.units import MIB
 
@@ -67,13 +67,11 @@ class RunningProxy:
     def disconnect(self) -> None:
         self._link.close()
 
-    async def listen(self, on_message: Callable[[FromProxy, Report | None], None]) -> None:
+    async def listen(self, on_message: Callable[[Report, Report | None], None]) -> None:
         """Returns once the proxy has gone. `on_message` also gets the report that stood before."""
         try:
             while message := await self._link.receive():
-                before, self.unanswered_checks = self.report, 0
-                if isinstance(message, Report):
-                    self.report = message
+                before, self.report, self.unanswered_checks = self.report, message, 0
                 on_message(message, before)
         finally:
             self.is_connected = False
