@@ -10,14 +10,13 @@ from string import Template
 from typing import Any
 from urllib.parse import urlsplit
 
-from ds4ctl.clients.table import Channel, Client
+from ds4ctl.clients.table import Channel, Client, longest_reply
 from ds4ctl.errors import BadInput
 from ds4ctl.files import read_json
 
 PLACEHOLDER_KEY = "ds4ctl"
 """Some clients refuse to start without a key, even for a server that wants none."""
 
-_LONGEST_REPLY = 16_384
 _LONGEST_PREFILL_SECONDS = 3600
 # JavaScript's timers fire at once if they are given more.
 _LONGEST_TIMER_MS = 2**31 - 1
@@ -37,7 +36,8 @@ class Endpoint:
             url=self.url,
             model=self.model,
             ctx=self.ctx,
-            output=min(_LONGEST_REPLY, self.ctx // 4),
+            output=longest_reply(self.ctx),
+            input=self.ctx - longest_reply(self.ctx),
             wait_ms=min(wait_ms, _LONGEST_TIMER_MS),
             folder=Path(__file__).parent,
         )

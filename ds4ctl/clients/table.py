@@ -1,13 +1,22 @@
 """Each client's settings. `launch`, the remedies of findings and the manual all read them from here.
 
-A value may hold $url, $model, $ctx, $output (the longest reply) and $wait_ms (the longest silence).
+A value may hold $url, $model, $ctx, $output (the longest reply), $input (the context less that reply) and
+$wait_ms (the longest silence).
 """
 
 from dataclasses import dataclass
 from enum import StrEnum
 from fnmatch import fnmatchcase
+from itertools import count
 
 KEY_VARIABLE = "DS4CTL_API_KEY"
+# A client needs about this much room between compactions, to hold a summary and read one long file.
+_WORKING_TOKENS = 10_000
+_LONGEST_REPLY = 16_384
+
+
+def longest_reply(ctx: int) -> int:
+    return min(_LONGEST_REPLY, ctx // 4)
 
 
 class Purpose(StrEnum):
@@ -18,6 +27,7 @@ class Purpose(StrEnum):
     WAIT = "Waits through a load or a long prefill"
     NO_SIDE_REQUESTS = "Sends no side request that takes the slot"
     NO_LATE_SYSTEM = "Adds no late system message"
+    REPLY = "Shares the context between history and reply"
     LEAN = "Leaves out what the server cannot use"
 
 
@@ -53,6 +63,8 @@ class Client:
     """With the V4 vocabulary, in an empty folder."""
     channel: Channel
     settings: tuple[ClientSetting, ...]
+    spare_tokens: int = 0
+    """What it keeps free besides the room for a reply, and cannot be told not to."""
     json_variable: str = ""
     key_variable: str = KEY_VARIABLE
     args: tuple[str, ...] = ()
@@ -66,6 +78,15 @@ class Client:
     managed_folders: tuple[str, ...] = ()
     """Where an administrator puts the settings that win over `--settings` too."""
 
+    @property
+    def smallest_context(self) -> int:
+        """Below this, the client compacts too often to get work done, even as `launch` sets it up."""
+        return next(ctx for ctx in count(0, 4000) if self.room(ctx) >= _WORKING_TOKENS)
+
+    def room(self, ctx: int) -> int:
+        """The tokens that a new conversation can gain before the client compacts it."""
+        return ctx - longest_reply(ctx) - self.spare_tokens - self.first_prompt_tokens
+
     def unsets(self, variable: str) -> bool:
         return any(fnmatchcase(variable, pattern) for pattern in self.unset)
 
@@ -76,6 +97,7 @@ CLAUDE = Client(
     package="@anthropic-ai/claude-code",
     version_tried="2.1.358",
     first_prompt_tokens=12_850,
+    spare_tokens=13_000,
     channel=Channel.VARIABLES,
     key_variable="ANTHROPIC_AUTH_TOKEN",
     unset=(
@@ -102,12 +124,16 @@ CLAUDE = Client(
         ClientSetting("ANTHROPIC_DEFAULT_OPUS_MODEL", "$model"),
         ClientSetting("CLAUDE_CODE_SUBAGENT_MODEL", "$model"),
         ClientSetting("CLAUDE_CODE_MAX_CONTEXT_TOKENS", "$ctx", Purpose.CONTEXT),
+        ClientSetting("CLAUDE_CODE_MAX_OUTPUT_TOKENS", "$output", Purpose.REPLY),
         ClientSetting("CLAUDE_CODE_MODEL_CAPABILITIES", "$model=-mid_conv_system", Purpose.NO_LATE_SYSTEM),
         ClientSetting("CLAUDE_CODE_DISABLE_TERMINAL_TITLE", "1", Purpose.NO_SIDE_REQUESTS),
+        ClientSetting("CLAUDE_CODE_ENABLE_AWAY_SUMMARY", "0", Purpose.NO_SIDE_REQUESTS),
+        ClientSetting("CLAUDE_CODE_DISABLE_AGENT_PROGRESS_SUMMARIES", "1", Purpose.NO_SIDE_REQUESTS),
         ClientSetting("CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC", "1", Purpose.LEAN),
         ClientSetting("CLAUDE_CODE_DISABLE_NONSTREAMING_FALLBACK", "1", Purpose.WAIT),
         ClientSetting("API_TIMEOUT_MS", "$wait_ms", Purpose.WAIT),
         ClientSetting("CLAUDE_STREAM_IDLE_TIMEOUT_MS", "$wait_ms", Purpose.WAIT),
+        ClientSetting("CLAUDE_ASYNC_AGENT_STALL_TIMEOUT_MS", "$wait_ms", Purpose.WAIT),
     ),
 )
 
@@ -127,6 +153,7 @@ CODEX = Client(
         ClientSetting("model_providers.ds4ctl.wire_api", '"responses"'),
         ClientSetting("model_providers.ds4ctl.env_key", f'"{KEY_VARIABLE}"'),
         ClientSetting("model_context_window", "$ctx", Purpose.CONTEXT),
+        ClientSetting("model_auto_compact_token_limit", "$input", Purpose.REPLY),
         ClientSetting("model_providers.ds4ctl.stream_idle_timeout_ms", "$wait_ms", Purpose.WAIT),
         ClientSetting("web_search", '"disabled"', Purpose.LEAN),
     ),
@@ -157,6 +184,7 @@ OPENCODE = Client(
         ClientSetting("provider.ds4ctl.models.$model.limit.output", "$output", Purpose.CONTEXT),
         ClientSetting("provider.ds4ctl.options.timeout", "false", Purpose.WAIT),
         ClientSetting("provider.ds4ctl.options.headerTimeout", "false", Purpose.WAIT),
+        ClientSetting("provider.ds4ctl.options.chunkTimeout", "false", Purpose.WAIT),
         ClientSetting("agent.title.disable", "true", Purpose.NO_SIDE_REQUESTS),
     ),
 )
@@ -184,6 +212,10 @@ PI = Client(
 )
 
 CLIENTS = {client.name: client for client in (CLAUDE, CODEX, OPENCODE, PI)}
+
+
+def clients_without_room(ctx: int) -> list[Client]:
+    return [client for client in CLIENTS.values() if ctx < client.smallest_context]
 
 
 def settings_for(purpose: Purpose) -> str:
