@@ -351,6 +351,9 @@ class ListeningEvent(Event, kw_only=True, tag="listening"):
     decays_hits: bool | None = None
     slots: int = 1
     url: str | None = None
+    prefill_chunk: int | None = None
+    card_without_weights: str | None = None
+    """The name of the one GPU, if the server left the weights in host memory."""
 
     meaning = "The server opened its port."
     group = "Restarts and alerts"

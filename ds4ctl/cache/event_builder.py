@@ -14,6 +14,7 @@ from ds4ctl.ds4.failures import Cause
 from ds4ctl.ds4.health import ENGINE_ERROR, EngineHealth, LongestGaps, is_peer_failure
 from ds4ctl.ds4.log import records as r
 from ds4ctl.ds4.log.phrases import failure_reported_by_others, refused_prompt
+from ds4ctl.ds4.log.placement import WeightPlacement
 from ds4ctl.ledger.excursions import BudgetWatch
 from ds4ctl.requests.join import Join
 from ds4ctl.requests.matching import READ_LAG
@@ -40,6 +41,7 @@ class ServerBanner:
     decays_hits: bool | None = None
     slots: int = 1
     url: str | None = None
+    prefill_chunk: int | None = None
 
 
 class BuilderState(msgspec.Struct, kw_only=True):
@@ -75,6 +77,7 @@ class EventBuilder:
     sizes: dict[int | None, int] = field(default_factory=dict)
     """Size by token count, for a hit on a file that no scan saw."""
     _runs: RunWatch = field(default_factory=RunWatch)
+    _placement: WeightPlacement = field(default_factory=WeightPlacement)
     last_error: str = ""
     woke_at: float = -math.inf
     """A silence that spans a sleep says nothing of the server's pace."""
@@ -137,6 +140,7 @@ class EventBuilder:
             case r.Dropped():
                 return self._dropped(line)
             case r.Engine():
+                self._placement.note(line.text)
                 return self._engine_message(line.time, line.text)
             case r.NonServerLine() if message := failure_reported_by_others(line.text):
                 return [ev.EngineErrorEvent(time=line.time, message=message[:_LONGEST_MESSAGE])]
@@ -155,7 +159,7 @@ class EventBuilder:
                 return [ev.LoadFailedEvent(time=line.time, file=line.file, message=line.error)]
             case r.Loaded():
                 events = self.end_run()
-                self.banner = ServerBanner(line.ctx, line.backend)
+                self.banner = ServerBanner(line.ctx, line.backend, prefill_chunk=line.prefill_chunk)
                 return events
             case r.CacheBanner():
                 self._read_cache_banner(line)
@@ -164,7 +168,8 @@ class EventBuilder:
             case r.Listening():
                 self.join.on_listening(line.time)
                 self.banner.url, self.requests.context_tokens = line.url, 0
-                return [ev.ListeningEvent(time=line.time, **asdict(self.banner))]
+                card, self._placement = self._placement.card_without_weights, WeightPlacement()
+                return [ev.ListeningEvent(time=line.time, card_without_weights=card, **asdict(self.banner))]
         return []
 
     def _request_line(self, line: r.RequestLine) -> list[Event]:

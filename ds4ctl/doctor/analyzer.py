@@ -1,6 +1,5 @@
 """Turns ledger events into turns, and passes both to the detectors. The findings are in `rules`."""
 
-import sys
 from collections import deque
 from collections.abc import Iterable
 from copy import copy
@@ -12,11 +11,11 @@ from ds4ctl.doctor.blame import Blame
 from ds4ctl.doctor.checkpoints import Checkpoints, Removal
 from ds4ctl.doctor.context import Context, Diagnosis, PendingMiss, Waste
 from ds4ctl.doctor.conversations import Conversations
-from ds4ctl.doctor.counts import Charge, Line, StampStyle, WindowedCounts
+from ds4ctl.doctor.counts import Charge, StampStyle, WindowedCounts
 from ds4ctl.doctor.cures import CureWatch
 from ds4ctl.doctor.detectors.engine import EngineFailures
 from ds4ctl.doctor.detectors.lifecycle import Starts
-from ds4ctl.doctor.detectors.sightings import close_remedied, count_sighting
+from ds4ctl.doctor.detectors.sightings import close_remedied, count_lasting_states, count_sighting
 from ds4ctl.doctor.rule import Case, Rule
 from ds4ctl.doctor.rules import RULES, cache, prompts, replies
 from ds4ctl.doctor.server_setup import ServerSetup
@@ -45,7 +44,6 @@ class Analyzer:
         self._misses: list[PendingMiss] = []
         """The misses whose requests have not ended yet, oldest first."""
         self._cache_dir: str | None = None
-        self._listening_at = 0.0
         self._server_has_stopped = False
         self._turns = 0
         self.revised: deque[tuple[ev.RequestEvent, float]] = deque(maxlen=64)
@@ -121,10 +119,7 @@ class Analyzer:
         """The findings that pass their thresholds."""
         if not (period := self._context.counts.total(now)):
             return []
-        # The current run counts however long ago it started, unless its prompts are too short to cache.
-        if self.setup.has_cache is False and not self._context.conversations.are_all_tiny:
-            line = Line(self._listening_at, "listening, with no `KV disk cache` line before it")
-            period.findings[cache.NO_DISK_CACHE.id].add("", [line], sys.maxsize)
+        count_lasting_states(self._context, period)
         cases = ((rule, Case(period.findings[rule.id], period, setup)) for rule in RULES)
         return [(rule, case) for rule, case in cases if rule.is_reported(case)]
 
@@ -171,7 +166,8 @@ class Analyzer:
         elif self.setup.budget and (banner.budget_bytes or 0) > self.setup.budget:
             self._checkpoints.forget_losses()
         close_remedied(context, banner.time, self.setup, setup)
-        self._cache_dir, self._listening_at = banner.cache_dir or self._cache_dir, banner.time
+        self._cache_dir = banner.cache_dir or self._cache_dir
+        context.banner, context.fastest_decode = banner, 0
         context.setup, context.last_store_failed, self._server_has_stopped = setup, False, False
         self._misses.clear()
         context.conversations.on_restart()

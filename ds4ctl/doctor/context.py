@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from statistics import median
 from typing import NamedTuple
 
-from ds4ctl.api.events import MissEvent
+from ds4ctl.api.events import ListeningEvent, MissEvent
 from ds4ctl.api.findings import ClosedFinding
 from ds4ctl.doctor.checkpoints import LostCheckpoint
 from ds4ctl.doctor.conversations import Conversations
@@ -94,6 +94,10 @@ class Context:
     closed: dict[str, ClosedFinding] = field(default_factory=dict)
     """The last closing of each finding, by its id."""
     wastes: deque[Waste] = field(default_factory=lambda: deque(maxlen=64))
+    banner: ListeningEvent | None = None
+    """The start of the current run."""
+    fastest_decode: float = 0
+    """In the current run."""
     last_store_failed: bool = False
     cold_stored_at: float = -1
     has_fatal_error: bool = False

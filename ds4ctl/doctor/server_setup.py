@@ -37,6 +37,8 @@ class ServerSetup:
     args: tuple[str, ...] | None = None
     """The operator's own flags, as the config has them."""
     args_key: str = "server.args"
+    patches: tuple[str, ...] = ()
+    """The names of the patches in the build."""
 
     @classmethod
     def from_banner(cls, banner: ListeningEvent) -> "ServerSetup":
@@ -53,6 +55,7 @@ class ServerSetup:
             budget=banner.budget_bytes,
             cold_max=banner.cold_max,
             continued=banner.continued,
+            prefill_chunk=banner.prefill_chunk or cls.prefill_chunk,
         )
 
     def on_node(self, launch: LaunchSpec | None, target: CacheTarget, config: Config) -> "ServerSetup":
@@ -66,6 +69,7 @@ class ServerSetup:
             fills_empty_slots=launch.build.traits.fills_empty_slots,
             eviction=launch.build.traits.eviction,
             backend=launch.build.backend.partition("-")[0],
+            patches=tuple(patch.name for patch in launch.build.patches),
             ctx=launch.flags.ctx,
             slots=launch.flags.slots,
             cold_max=launch.flags.cold_max,

@@ -1,11 +1,12 @@
 """The findings that one event is enough to count, and the changes of setup that close a finding."""
 
 import re
+import sys
 
 from ds4ctl.api import events as ev
 from ds4ctl.doctor.context import Context
-from ds4ctl.doctor.counts import Line
-from ds4ctl.doctor.rules import cache, prompts, replies
+from ds4ctl.doctor.counts import Line, Period
+from ds4ctl.doctor.rules import cache, engine, prompts, replies
 from ds4ctl.doctor.server_setup import ServerSetup
 from ds4ctl.doctor.turns import span_of
 from ds4ctl.ds4.health import CONTEXT_FULL
@@ -14,12 +15,15 @@ from ds4ctl.ds4.log.phrases import refused_prompt
 _TOO_LARGE = re.compile(r"exceeds budget|too large|overflowed")
 _SHORT_CALL_TOKENS = 8192
 _NEARLY_FULL = 0.9
+# No bus carries a model's active weights this often in a second, whatever the start's lines say.
+_FASTER_THAN_ANY_BUS = 20
 
 
 def count_sighting(context: Context, event: ev.Event) -> None:
     time, ctx = event.time, context.setup.ctx
     match event:
         case ev.RequestEvent():
+            context.fastest_decode = max(context.fastest_decode, event.decode_speed or 0)
             tokens = event.prompt_tokens + (event.output_tokens or 0)
             if event.error and CONTEXT_FULL.search(event.error):
                 _count_full(context, event, "refused", f"{span_of(event)} {event.error}", tokens)
@@ -80,6 +84,22 @@ def _count_full(
     counts.detail = f"{limit:,}" if limit else ""
     if isinstance(event, (ev.RequestEvent, ev.ProxiedEvent)):
         counts.blame(event.client)
+
+
+def count_lasting_states(context: Context, total: Period) -> None:
+    """Add to a copy of the counts what is wrong with the current run, however long ago that began."""
+    if not (banner := context.banner):
+        return
+    if context.setup.has_cache is False and not context.conversations.are_all_tiny:
+        line = Line(banner.time, "listening, with no `KV disk cache` line before it")
+        total.findings[cache.NO_DISK_CACHE.id].add("", [line], sys.maxsize)
+    if banner.card_without_weights and context.fastest_decode < _FASTER_THAN_ANY_BUS:
+        texts = [f"CUDA registered the model mapping for {banner.card_without_weights}, and copied nothing"]
+        if context.fastest_decode:
+            texts.append(f"the fastest reply had avg={context.fastest_decode:.2f} t/s")
+        total.findings[engine.WEIGHTS_OFF_GPU.id].add(
+            "", [Line(banner.time, text, False) for text in texts], 0
+        )
 
 
 def close_remedied(context: Context, time: float, before: ServerSetup, after: ServerSetup) -> None:

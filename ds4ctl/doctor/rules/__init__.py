@@ -7,6 +7,7 @@ from ds4ctl.doctor.rules import cache, engine, prompts, replies
 
 RULES = (
     engine.START_FAILED,
+    engine.WEIGHTS_OFF_GPU,
     engine.PEER_LOST,
     engine.GPU_FAULT,
     engine.OUT_OF_MEMORY,

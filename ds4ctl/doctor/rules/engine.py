@@ -1,6 +1,9 @@
 """Findings about a server that does not start, that dies, or whose engine fails."""
 
-from ds4ctl.doctor.rule import Case, breakage, fails_repeatedly
+from ds4ctl.api.findings import Finding
+from ds4ctl.doctor.rule import Case, Rule, breakage, fails_repeatedly, happens
+from ds4ctl.doctor.server_setup import ServerSetup
+from ds4ctl.doctor.upstream_fixes import UPSTREAM_FIXES
 from ds4ctl.ds4.failures import DIED_LOADING, Cause
 
 BACKENDS = ("metal", "cuda", "rocm")
@@ -62,6 +65,13 @@ def _after_crash(case: Case) -> str:
     )
 
 
+def _how_to_move_weights(setup: ServerSetup) -> str:
+    return (
+        f"{UPSTREAM_FIXES['weights-off-gpu'].advice(setup)} With it, and if the model fits the card, "
+        f"pass `--gpu-resident`. A model that does not fit needs `--ssd-streaming` or more cards."
+    )
+
+
 def _dies_often(case: Case) -> bool:
     forms = case.counts.forms
     is_excerpt_of_a_crash = forms["stated"] > 0 and forms["stated"] * 20 >= case.period.turns
@@ -98,3 +108,17 @@ PREFILL_FAILING = breakage(
     },
     fails_repeatedly,
 )
+WEIGHTS_OFF_GPU = Rule(
+    "weights-off-gpu",
+    "The weights are in host memory, so the GPU reads them over the bus for every token",
+    lambda case: _how_to_move_weights(case.setup),
+    threshold=happens,
+    is_breakage=True,
+    chance=None,
+)
+
+
+def weights_off_gpu(evidence: tuple[str, ...]) -> Finding:
+    """The same finding for a running node, whose evidence is a reading of the card and not the log."""
+    remedy = _how_to_move_weights(ServerSetup(managed=True))
+    return Finding(WEIGHTS_OFF_GPU.id, f"{WEIGHTS_OFF_GPU.summary}.", evidence, None, remedy)

@@ -121,7 +121,7 @@ def _cache_line(time: float, body: str) -> r.Record:
 def _lifecycle_line(time: float, body: str) -> r.Record | None:
     if body.startswith("context buffers "):
         fields = _fields(body)
-        return r.Loaded(time, body, _int(fields, "ctx"), fields.get("backend"))
+        return r.Loaded(time, body, _int(fields, "ctx"), fields.get("backend"), _int(fields, "prefill_chunk"))
     if banner := _BANNER.match(body):
         fields = _fields(banner[2] or "")
         budget = _int(fields, "budget")

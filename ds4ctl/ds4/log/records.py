@@ -28,6 +28,7 @@ class Engine(Record):
 class Loaded(Record):
     ctx: int | None
     backend: str | None
+    prefill_chunk: int | None = None
 
 
 @dataclass(slots=True)
