@@ -66,6 +66,12 @@ class Router:
         self.nodes: dict[str, NodeState] = {}
         self.affinity = AffinityTable()
 
+    def add_node(self, name: str) -> None:
+        self.nodes[name] = NodeState()
+
+    def remove_node(self, name: str) -> None:
+        del self.nodes[name]
+
     def rank(
         self,
         request: RoutedRequest,

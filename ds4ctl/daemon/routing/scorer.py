@@ -15,7 +15,6 @@ from ds4ctl.daemon.tasks import ChangeSignal
 from ds4ctl.fleet.peers import LOCAL, Peer
 from ds4ctl.prompt import source
 from ds4ctl.routing import report_stream
-from ds4ctl.routing.affinity import NodeState
 from ds4ctl.routing.envelope import Envelope, label
 from ds4ctl.routing.node_report import NodeReport
 from ds4ctl.routing.request import RoutedRequest
@@ -53,14 +52,14 @@ class Scorer:
     async def _configure(self, config: Config) -> None:
         """A node whose settings are the same keeps its stream and its index."""
         if LOCAL not in self._followers:
-            self._router.nodes[LOCAL] = NodeState()
+            self._router.add_node(LOCAL)
             self._followers[LOCAL] = self._node.tasks.repeat("report for routing", self._follow_local)
         for name in [name for name, old in self._settings.items() if config.nodes.get(name) != old]:
             await self._drop(name)
         for name, settings in config.nodes.items():
             if name not in self._settings:
                 self._settings[name] = settings
-                self._router.nodes[name] = NodeState()
+                self._router.add_node(name)
                 if settings.vllm_events:
                     self._vllm[name] = VllmNode(name, settings, config.models, config.routing.strategy)
                     self._vllm[name].start()
@@ -70,7 +69,7 @@ class Scorer:
                     )
                     self._followers[name] = self._node.tasks.repeat(f"link to node {name}", follow)
         for vllm in self._vllm.values():
-            vllm.models, vllm.strategy = config.models, config.routing.strategy
+            vllm.configure(config.models, config.routing.strategy)
 
     async def close(self) -> None:
         async with self._lock:
@@ -83,7 +82,7 @@ class Scorer:
 
     async def _drop(self, name: str) -> None:
         self._settings.pop(name, None)
-        del self._router.nodes[name]
+        self._router.remove_node(name)
         if follower := self._followers.pop(name, None):
             follower.cancel()
             await asyncio.gather(follower, return_exceptions=True)

@@ -218,4 +218,4 @@ class EventStream:
 
     def _skip(self) -> None:
         self.malformed += 1
-        self.index.partial = True
+        self.index.mark_partial()

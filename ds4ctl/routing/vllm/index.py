@@ -75,6 +75,9 @@ class BlockIndex:
         self.unknown_parents = 0
         self.forgotten = 0
 
+    def mark_partial(self) -> None:
+        self.partial = True
+
     def __len__(self) -> int:
         return len(self._blocks)
 

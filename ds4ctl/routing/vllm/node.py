@@ -63,13 +63,16 @@ class VllmNode:
     ) -> None:
         self.name = name
         self.settings = node_settings
-        # These two may be replaced on a reload, which keeps the index.
         self.models = models
         self.strategy = strategy
         self._tokenize_seconds = tokenize_seconds
         self._streams: list[EventStream] = []
         self._tasks: list[asyncio.Task[None]] = []
         self._error: str | None = None
+
+    def configure(self, models: Mapping[str, ModelSettings], strategy: str) -> None:
+        """A reload may change these two, which keeps the index."""
+        self.models, self.strategy = models, strategy
 
     def start(self) -> None:
         """Call on the running event loop."""
