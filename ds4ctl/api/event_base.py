@@ -29,18 +29,12 @@ class Event(msgspec.Struct, kw_only=True, tag_field="kind"):
     """If the kind shows that the server cannot use the file, the reason to give for releasing a kept one."""
     glyph: ClassVar[str] = "◆"
     tone: ClassVar[Tone] = "accent"
-    short_kind: ClassVar[str | None] = None
-    """A word for a narrow column, if the kind's own name is too long."""
     group: ClassVar[Group | None] = None
     """The dashboard's filter that shows the kind."""
 
     @property
     def kind(self) -> str:
         return str(self.__struct_config__.tag)
-
-    @property
-    def label(self) -> str:
-        return self.short_kind or self.kind
 
     def describe(self) -> str:
         """The event as one line of plain text, which is not markup."""

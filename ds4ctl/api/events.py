@@ -9,18 +9,13 @@ import msgspec
 from ds4ctl.api.event_base import COMMON_FIELDS, UnreadableEvent
 from ds4ctl.api.event_base import Event as Event
 from ds4ctl.api.status import model_label, product_name
+from ds4ctl.api.words import conversation_name, source_name, stored_when
 from ds4ctl.units import format_duration, format_share, format_size
 
 GOOD_OUTCOMES = ("stop", "length", "tool_calls")
 GUESS = "guess-"
 """How the id of a conversation begins if the proxy did not name it."""
 _NOTICED_WAIT_SECONDS = 1
-STORE_REASONS = {
-    "cold": "start of a new prompt",
-    "continued": "along the way",
-    "evict": "leaving memory",
-    "shutdown": "at shutdown",
-}
 _DELETION_REASONS = {
     "dead-branch": "its conversation went another way",
     "superseded": "a longer one does its job",
@@ -126,12 +121,14 @@ class RequestEvent(Event, kw_only=True, tag="request"):
         if self.is_verification:
             parts.insert(0, "verification by ds4ctl")
         elif self.client:
-            parts.insert(0, product_name(self.client))
+            name = f" ({conversation_name(self.conversation)})" if self.conversation else ""
+            parts.insert(0, product_name(self.client) + name)
         if (self.wait_seconds or 0) >= _NOTICED_WAIT_SECONDS:
             parts.append(f"waited {format_duration(self.wait_seconds or 0)}")
         if self.cached_tokens:
-            place = "disk" if self.source == "disk" else "memory"
-            parts.append(f"{format_share(self.cached_tokens, self.prompt_tokens)} from {place}")
+            parts.append(
+                f"{format_share(self.cached_tokens, self.prompt_tokens)} from {source_name(self.source)}"
+            )
         else:
             parts.append("cold")
         if self.prefill_seconds is not None:
@@ -214,23 +211,23 @@ class StoreEvent(Event, kw_only=True, tag="store"):
     glyph, group = "+", "Stores"
 
     def describe(self) -> str:
-        return self._about_file(STORE_REASONS.get(self.reason or "", self.reason))
+        return self._about_file(self.reason and stored_when(self.reason))
 
 
 class StoreSkippedEvent(_WithMessage, tag="store-skipped"):
     meaning = "The server chose not to write a checkpoint."
-    glyph, tone, group, short_kind = "○", "warn", "Stores", "skipped"
+    glyph, tone, group = "○", "warn", "Stores"
 
 
 class StoreFailedEvent(_WithMessage, tag="store-failed"):
     meaning = "The server could not write a checkpoint. `ds4ctl doctor` says what to change."
-    glyph, tone, group, short_kind = "✖", "bad", "Stores", "not saved"
+    glyph, tone, group = "✖", "bad", "Stores"
 
 
 class LoadFailedEvent(_WithMessage, tag="load-failed"):
     meaning = "A checkpoint would not load. `ds4ctl cache verify` checks the files."
     unusable_reason = "the server could not load it"
-    glyph, tone, group, short_kind = "✖", "bad", "Hits", "not read"
+    glyph, tone, group = "✖", "bad", "Hits"
 
 
 class EvictionEvent(Event, kw_only=True, tag="eviction"):
@@ -296,7 +293,6 @@ class ReleasedEvent(_WithReason, tag="released"):
 
 class ExcursionStartEvent(_OverBudget, tag="excursion-start"):
     meaning = "The cache went over its budget, and stayed there."
-    short_kind = "excursion"
 
 
 class ExcursionEvent(_OverBudget, tag="excursion"):
@@ -305,7 +301,7 @@ class ExcursionEvent(_OverBudget, tag="excursion"):
 
 class EngineErrorEvent(_WithMessage, tag="engine-error"):
     meaning = "The engine reported a failure. The Log view has the lines around it."
-    glyph, tone, group, short_kind = "✖", "bad", "Restarts and alerts", "error"
+    glyph, tone, group = "✖", "bad", "Restarts and alerts"
 
 
 class StallEvent(Event, kw_only=True, tag="stall"):

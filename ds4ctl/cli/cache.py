@@ -11,6 +11,7 @@ from msgspec.structs import asdict
 
 from ds4ctl.api.cache import CacheEntry, CacheListing
 from ds4ctl.api.events import Event
+from ds4ctl.api.words import stored_when
 from ds4ctl.cli import completers
 from ds4ctl.cli.cache_changes import keep, prune
 from ds4ctl.cli.cache_diff import diff
@@ -74,7 +75,7 @@ def ls(sort: str, directory: Path | None, as_json: bool) -> None:
         print_json(files)
         return
     if files:
-        headings = ("NAME", "SIZE", "TOKENS", "HITS", "REASON", "USED", "NOTE")
+        headings = ("NAME", "SIZE", "TOKENS", "HITS", "STORED", "USED", "NOTE")
         print_table(headings, map(_row, files), right=("SIZE", "TOKENS", "HITS", "USED"))
     say(_summary_line(found))
 
@@ -85,7 +86,7 @@ def _row(file: CacheEntry) -> list[str]:
         format_size(file.size),
         _number(file.tokens),
         _number(file.hits),
-        file.reason or "n/a",
+        stored_when(file.reason),
         _ago(file.last_used),
         _notes(file),
     ]
@@ -155,7 +156,7 @@ def show(name: str, show_text: bool, directory: Path | None, as_json: bool) -> N
     if file.tokens:
         fields += [
             ("Tokens", f"{file.tokens:,} ({file.text_bytes:,} bytes of text)"),
-            ("Stored", f"{_ago(file.created_at)}, reason {file.reason}"),
+            ("Stored", f"{_ago(file.created_at)}, {stored_when(file.reason)}"),
             ("Hits", f"{file.hits:,}, last used {_ago(file.last_used)}"),
             (
                 "Writer",

@@ -10,6 +10,7 @@ from msgspec import Struct
 
 from ds4ctl.api.cache import CacheListing, OtherCache
 from ds4ctl.api.status import model_label
+from ds4ctl.api.words import stored_when
 from ds4ctl.cli.options import current_home, dir_option, home_option, json_option
 from ds4ctl.cli.output import for_this_home, print_fields, print_json
 from ds4ctl.config.load import load_config
@@ -66,7 +67,7 @@ def stats(directory: Path | None, as_json: bool) -> None:
             ("Checkpoints", f"{result.entries}, holding {result.tokens:,} tokens"),
             ("Size", f"{format_size(total)}; budget {format_size(result.budget_bytes)}"),
             *(
-                (f"  {reason}", size_and_share(size, total))
+                (f"  stored {stored_when(reason)}", size_and_share(size, total))
                 for reason, size in result.bytes_by_reason.items()
             ),
             ("Never hit", size_and_share(result.never_hit_bytes, total)),

@@ -17,7 +17,7 @@ def time_cell(event: Event, now: float) -> tuple[str, str]:
 def _kind_cell(event: Event) -> tuple[str, str]:
     if isinstance(event, AlertEvent) and event.alert == "recovered":
         return "● recovered", "good"
-    return f"{event.glyph} {event.label}", event.tone
+    return f"{event.glyph} {event.kind}", event.tone
 
 
 def _description_cell(event: Event) -> tuple[str, str]:
@@ -27,6 +27,6 @@ def _description_cell(event: Event) -> tuple[str, str]:
 def event_columns(clock: Callable[[], float]) -> list[Column[Event]]:
     return [
         Column("Time", 8, lambda event: time_cell(event, clock())),
-        Column("Event", 11, _kind_cell),
+        Column("Event", 14, _kind_cell),
         Column("What happened", None, _description_cell),
     ]

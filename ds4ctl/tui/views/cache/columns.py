@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 
 from ds4ctl.api.cache import CacheEntry
+from ds4ctl.api.words import stored_when
 from ds4ctl.tui.views.cache import wording as say
 from ds4ctl.tui.views.cache.catalog import Catalog, role_of
 from ds4ctl.tui.views.cache.conversations import used_at
@@ -54,5 +55,5 @@ def file_columns(
         Column("Hits", 5, lambda file: number(file.hits), right=True, min_table_width=90 if branches else 0),
         Column("Used", 5, lambda file: age(used_at(file), now()), right=True),
         Column("Stored", 7, lambda file: age(file.created_at, now()), right=True, min_table_width=110),
-        Column("Reason", 16, lambda file: (say.reason(file), "muted"), min_table_width=100),
+        Column("Reason", 17, lambda file: (stored_when(file.reason), "muted"), min_table_width=100),
     ]

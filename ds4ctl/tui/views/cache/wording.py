@@ -6,7 +6,7 @@ from bisect import bisect_right
 from textual.content import Content
 
 from ds4ctl.api.cache import CacheEntry
-from ds4ctl.api.events import STORE_REASONS
+from ds4ctl.api.words import stored_when
 from ds4ctl.ds4 import kv
 from ds4ctl.ds4.payload import byte_split
 from ds4ctl.tui.views.cache.catalog import NEXT_VICTIMS, Catalog, role_of
@@ -101,11 +101,6 @@ def _role(file: CacheEntry) -> Content:
     return words(role_of(file), f"bold {COLOURS[tone]}".strip()) + words(f"  {meaning}", MUTED)
 
 
-def reason(file: CacheEntry) -> str:
-    """The server's own word `evict` would read as a fate."""
-    return STORE_REASONS.get(file.reason or "", file.reason or "n/a")
-
-
 def kind_of(conversation: Conversation) -> tuple[str, str]:
     role = role_of(conversation.end)
     if conversation.is_shared:
@@ -126,7 +121,7 @@ def details(file: CacheEntry, catalog: Catalog, now: float) -> Content:
             ("Tokens", f"{file.tokens:,} ({_size(file.text_bytes or 0)} of text)"),
             ("Extends", extends or "nothing"),
             ("Leads to", counted(len(children), "checkpoint") if children else "nothing"),
-            ("Stored", f"{age(file.created_at, now)} ago ({reason(file)})"),
+            ("Stored", f"{age(file.created_at, now)} ago, {stored_when(file.reason)}"),
             ("Hits", f"{file.hits:,}, last used {age(used_at(file), now)} ago"),
             ("Made by", f"{file.quant_bits}-bit, context {file.ctx_size:,}, format {file.payload_abi}"),
         )

@@ -24,4 +24,4 @@ def _group_list(group: Group) -> NamedList[Event]:
 
 
 def _searched_text(event: Event) -> str:
-    return f"{event.kind} {event.label} {event.describe()} {event.file or ''}"
+    return f"{event.kind} {event.describe()} {event.file or ''}"
