@@ -13,7 +13,7 @@ from ds4ctl.daemon.timings import Timings
 from ds4ctl.ds4 import gguf, kv
 from ds4ctl.ds4.log import reader
 from ds4ctl.ledger import store
-from ds4ctl.models import download, hub
+from ds4ctl.models import hub
 from ds4ctl.pin import git, upstream
 from ds4ctl.pin.patches import from_file, patch, saved_text
 from ds4ctl.prompt import rawjson
@@ -72,7 +72,7 @@ def test_the_table_matches_the_constants():
             saved_text.MOST_MAILS,
         ],
         "A name for `model pull`": [model._LONGEST_SOURCE, hub.MOST_PARTS],
-        "A download that makes no progress": [len(download._RETRY_SECONDS) + 1],
+        "A download that makes no progress": [hub.PATIENCE_SECONDS],
         "[Proxy](proxy.md): a request": [proxy.head_bytes, proxy.body_bytes],
         "Proxy: held and open requests": [proxy.requests, proxy.kept_bytes],
         "Proxy: a slow sender": [proxy.head_seconds, proxy.body_seconds, proxy.silent_seconds],

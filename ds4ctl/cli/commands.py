@@ -15,7 +15,7 @@ from ds4ctl.errors import Failed, from_exit_code
 GROUPS = {
     "Set up": {
         "init": ("init", "Write a commented config for this machine"),
-        "model": ("model", "List and download models"),
+        "model": ("model", "List, download and delete models"),
         "config": ("config", "Show, check and change the settings"),
         "service": ("service", "Start at boot, under systemd or launchd"),
         "completion": ("completion", "Print the completion script for bash, zsh or fish"),

@@ -1,4 +1,4 @@
-"""`ds4ctl model`: list and download models."""
+"""`ds4ctl model`: list, download and delete models."""
 
 import glob
 import os
@@ -7,7 +7,7 @@ import shlex
 import sys
 from contextlib import suppress
 from difflib import get_close_matches
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from urllib.parse import unquote
 
 import click
@@ -19,13 +19,17 @@ from ds4ctl.cli.output import note, print_json, print_table, say
 from ds4ctl.config.installs import find_installs, models_folder, nearby_checkouts
 from ds4ctl.config.load import load_config
 from ds4ctl.config.settings import Config
-from ds4ctl.errors import BadInput
+from ds4ctl.ds4.model_file import shards_of
+from ds4ctl.errors import BadInput, Refused
+from ds4ctl.files import take_lock
 from ds4ctl.home import Home
+from ds4ctl.host.macos import Awake, staying_awake
 from ds4ctl.models.catalog import COMPANIONS, MODELS, SOURCES
 from ds4ctl.models.fit import Machine, family_named, recommend
 from ds4ctl.models.listing import ModelEntry, list_models
+from ds4ctl.models.ownership import is_download, named_in
 from ds4ctl.text import one_line
-from ds4ctl.units import format_size
+from ds4ctl.units import counted, format_size
 
 # People paste the address of a file's page, too.
 _ADDRESS = re.compile(r"(?:https?://)?(?:[^/]+/)?([^/]+/[^/]+)/(?:blob|resolve)/main/([^?#]+).*")
@@ -44,7 +48,7 @@ _folder_option = click.option(
 
 @click.group()
 def model() -> None:
-    """List and download models.
+    """List, download and delete models.
 
     \b
     Example:
@@ -105,7 +109,7 @@ def _row(entry: ModelEntry, machine: Machine) -> tuple[str, ...]:
 def pull(name: str, folder: Path | None, as_json: bool) -> None:
     """Download a model from Hugging Face, and print its path.
 
-    After Ctrl-C or a broken link, the same command goes on where it stopped.
+    It waits out a broken link for an hour. After that, or Ctrl-C, the same command goes on where it stopped.
 
     \b
     Example:
@@ -123,10 +127,11 @@ def pull(name: str, folder: Path | None, as_json: bool) -> None:
         note(f"To serve it: ds4ctl{home_flag(home)} {step} {shlex.quote(str(path))}")
 
 
+@staying_awake(Awake.ALWAYS)
 def pull_model(home: Home, name: str, folder: Path | None = None) -> Path:
     name = known_name(name) or name.strip()
     repo, file_path = _source(name)
-    folder = Path(os.path.abspath((folder or models_folder()).expanduser()))
+    folder = _absolute(folder)
     _refuse_own_folder(home, folder)
     # huggingface_hub is slow to import, and only a download needs it.
     try:
@@ -138,13 +143,16 @@ def pull_model(home: Home, name: str, folder: Path | None = None) -> Path:
             "Correct it. In a password, write / as %2F, ? as %3F and # as %23.",
         ) from None
 
-    files = hub.find_files(repo, file_path, MODELS[name].parts if name in MODELS else 1)
+    # On a terminal, the progress bar has not ended its line.
+    patience = hub.Patience(lambda line: note(f"\n{line}" if sys.stderr.isatty() else line))
+    files = hub.find_files(repo, file_path, MODELS[name].parts if name in MODELS else 1, patience)
     folder.mkdir(parents=True, exist_ok=True)
     download.check_space(files, folder)
     for file in files:
         path, partial = folder / file.name, download.partial_path(file, folder)
         for old in set(folder.glob(f"{glob.escape(file.name)}.*.partial")) - {partial}:
-            note(f"{old} is the start of another version of this file, and can be deleted.")
+            remove = shlex.join(["ds4ctl", "model", "rm", str(old)])
+            note(f"{old.name} is the start of another version of this file. `{remove}` deletes it.")
         if not download.can_verify(file):
             note(f"Warning: the hub gave no checksum for {file.name}, so only its size is checked.")
         is_there = os.path.lexists(path)
@@ -154,8 +162,93 @@ def pull_model(home: Home, name: str, folder: Path | None = None) -> Path:
             if is_there:
                 download.verify_existing(file, path, bar.update)
             else:
-                download.download(file, folder, bar.update)
+                download.download(file, folder, bar.update, patience)
     return folder / files[-1].name
+
+
+@model.command()
+@click.argument("name", metavar="NAME|FILE", shell_complete=completers.words(SOURCES))
+@_folder_option
+@click.option("-y", "--yes", is_flag=True, help="Delete without asking.")
+@click.option("--dry-run", is_flag=True, help="Only list what would be deleted.")
+@json_option
+@home_option
+def rm(name: str, folder: Path | None, yes: bool, dry_run: bool, as_json: bool) -> None:
+    """Delete a model that `model pull` downloaded and that this node does not use, after asking.
+
+    \b
+    Example:
+      ds4ctl model rm ds4f-q2
+    """
+    from ds4ctl.cli.cache_changes import confirm
+
+    home, files = current_home(), _files_called(name, _absolute(folder))
+    _check_removable(home, files)
+    sizes = {file: file.stat().st_size for file in files}
+    total = f"{counted(len(files), 'file')} ({format_size(sum(sizes.values()))})"
+    for file, size in sizes.items():
+        note(one_line(f"{file} ({format_size(size)})"))
+    if not dry_run:
+        confirm(f"Delete {total}?", yes)
+        # While the question waited, a setting may have changed or a download may have begun.
+        _check_removable(home, files)
+        for file in files:
+            file.unlink()
+    if as_json:
+        print_json({"dry_run": dry_run, "bytes": sum(sizes.values()), "paths": list(map(str, files))})
+    else:
+        say(f"{'Would delete' if dry_run else 'Deleted'} {total}.")
+
+
+def _files_called(name: str, folder: Path) -> list[Path]:
+    """The model's file or shards, and what has been downloaded of them."""
+    known, typed = known_name(name), Path(os.path.abspath(os.path.expanduser(name)))
+    if known or not (os.path.lexists(typed) or name.startswith(("/", "./", "../", "~"))):
+        is_source = known or "/" in name
+        typed = folder / (PurePosixPath(_source(known or name.strip())[1]).name if is_source else name)
+    paths = shards_of(typed) if os.path.isdir(typed.parent) else []
+    if files := [*filter(os.path.lexists, paths), *_partials(typed)]:
+        return files
+    raise BadInput(
+        f"There is no {typed.name!r:.300} in {typed.parent}.",
+        "`ds4ctl model ls` lists the models. For one in another folder, give its path or --dir.",
+    )
+
+
+def _check_removable(home: Home, files: list[Path]) -> None:
+    from ds4ctl.server.state_file import SavedState
+
+    # A config that cannot be read may name the model, so its error stands.
+    users = list(named_in(load_config(home.config))) if os.path.lexists(home.config) else []
+    if (saved := SavedState.load(home.record)).launch and (saved.run or saved.wanted):
+        users += [("the server's last start", word) for word in saved.launch.args]
+    for file in files:
+        if not is_download(file):
+            raise Refused(
+                f"{file} does not carry the mark of `ds4ctl model pull`, or has changed since.",
+                "Nothing was deleted. If you are sure, delete it yourself.",
+            )
+        for user, word in users:
+            # A relative path may count from several folders, so its file name alone is enough.
+            path = home.config.parent / os.path.expanduser(word)
+            is_alike = not os.path.isabs(word) and path.name == file.name
+            if is_alike or os.path.realpath(path) == os.path.realpath(file):
+                raise Refused(
+                    f"{file.name} is named by {user}, so nothing was deleted.",
+                    "Switch with `ds4ctl use`, and drop the name with `ds4ctl config edit`.",
+                )
+        with file.open("rb") as stream:
+            if not take_lock(stream.fileno()):
+                raise Refused(f"Another ds4ctl is downloading {file.name}.", "Stop that first.")
+
+
+def _partials(path: Path) -> list[Path]:
+    name = re.sub(r"-\d{5}(?=-of-\d{5}\.gguf$)", "-?????", glob.escape(path.name))
+    return sorted(path.parent.glob(f"{name}.{'?' * 8}.partial"))
+
+
+def _absolute(folder: Path | None) -> Path:
+    return Path(os.path.abspath((folder or models_folder()).expanduser()))
 
 
 def known_name(typed: str) -> str | None:

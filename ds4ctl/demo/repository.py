@@ -58,7 +58,7 @@ def create_repository(path: Path, era: str = "upstream") -> str:
         if source.name.endswith(".py"):
             files[f"sim/{source.name}"] = source.read_text(encoding="utf-8")
     (path / "sim").mkdir(parents=True)
-    _git(path, "init", "--quiet", "--template=", "--initial-branch=main")
+    _git(path, "init", "--quiet", "--template=", "--object-format=sha1", "--initial-branch=main")
     return _commit(path, "Add the simulated server", files)
 
 

@@ -3,7 +3,6 @@
 import hashlib
 import os
 import shutil
-import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import BinaryIO
@@ -11,13 +10,13 @@ from typing import BinaryIO
 from ds4ctl.ds4.gguf import TruncatedModel, find_model_problem
 from ds4ctl.errors import Failed, Refused
 from ds4ctl.files import flush_to_disk, take_lock
-from ds4ctl.models.hub import HubFile, LinkBroken, Part, read_range
+from ds4ctl.models.hub import HubFile, LinkBroken, Part, Patience, read_range
+from ds4ctl.models.ownership import mark_as_download
 from ds4ctl.units import MIB, format_size
 
 Progress = Callable[[int], None]
 """Is told of each stretch of bytes that has been downloaded, or checked on the disk."""
 
-_RETRY_SECONDS = (0.5, 1, 2, 4, 8)
 _RESUME = "Run the same command again, and the download goes on from there."
 
 
@@ -45,7 +44,7 @@ def check_space(files: Sequence[HubFile], folder: Path) -> None:
 def verify_existing(file: HubFile, path: Path, progress: Progress) -> None:
     with path.open("rb") as stream:
         is_same = os.fstat(stream.fileno()).st_size == file.size
-        if is_same and all(_has_checksum(part, stream, progress, fetches=False) for part in file.parts):
+        if is_same and all(_has_checksum(part, stream, progress) for part in file.parts):
             return
     raise Refused(
         f"{path} exists, and is not the file that the hub has under that name.",
@@ -53,17 +52,18 @@ def verify_existing(file: HubFile, path: Path, progress: Progress) -> None:
     )
 
 
-def download(file: HubFile, folder: Path, progress: Progress) -> None:
+def download(file: HubFile, folder: Path, progress: Progress, patience: Patience) -> None:
     """The parts go one after another into one file, so that joining them takes no more disk."""
     partial, final = partial_path(file, folder), folder / file.name
     with partial.open("a+b") as stream:
         if not take_lock(stream.fileno()):
             raise Refused(f"Another ds4ctl is downloading {file.name}.", "Wait for it to finish.")
+        mark_as_download(partial, is_whole=False)
         stream.seek(0)
         try:
             for part in file.parts:
                 start = stream.tell()
-                if not _has_checksum(part, stream, progress, fetches=True):
+                if not _has_checksum(part, stream, progress, patience):
                     stream.truncate(start)
                     raise Failed(
                         f"What was downloaded of {file.name} does not have the hub's checksum.",
@@ -79,6 +79,7 @@ def download(file: HubFile, folder: Path, progress: Progress) -> None:
             )
         if os.path.lexists(final):
             raise Refused(f"{final} appeared during the download, and stays.", f"The download is {partial}.")
+        mark_as_download(partial, is_whole=True)
         partial.rename(final)
 
 
@@ -88,8 +89,8 @@ def _new_hash(part: Part) -> "hashlib._Hash | None":
     return hashlib.sha256() if len(part.checksum) == 64 else None
 
 
-def _has_checksum(part: Part, stream: BinaryIO, progress: Progress, *, fetches: bool) -> bool:
-    """Reads the part at the stream's position. With `fetches`, what is missing of it is downloaded."""
+def _has_checksum(part: Part, stream: BinaryIO, progress: Progress, patience: Patience | None = None) -> bool:
+    """Reads the part at the stream's position. With `patience`, what is missing of it is downloaded."""
     digest, done = _new_hash(part), 0
 
     def count(chunk: bytes) -> None:
@@ -101,20 +102,19 @@ def _has_checksum(part: Part, stream: BinaryIO, progress: Progress, *, fetches: 
 
     while chunk := stream.read(min(4 * MIB, part.size - done)):
         count(chunk)
-    failures = 0
-    while fetches and done < part.size:
-        before, cause = done, "The hub sent nothing."
+    while patience and done < part.size:
+        before, failure = done, LinkBroken("The hub sent nothing.", "")
         try:
             for chunk in read_range(part, done):
                 stream.write(chunk)
                 count(chunk)
         except LinkBroken as error:
-            cause = error.message
+            failure = error
         if done > before:
-            failures = 0
-        elif failures < len(_RETRY_SECONDS):
-            time.sleep(_RETRY_SECONDS[failures])
-            failures += 1
-        else:
-            raise Failed(f"{cause} {format_size(stream.tell())} is kept.", _RESUME)
+            patience.note_progress()
+            continue
+        try:
+            patience.pause_after(failure)
+        except LinkBroken:
+            raise Failed(f"{failure.message} {format_size(stream.tell())} is kept.", _RESUME) from None
     return not digest or digest.hexdigest() == part.checksum.lower()

@@ -5,7 +5,8 @@ addresses, the token, the checksums and the HTTP client, and the ranges are aske
 """
 
 import re
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import PurePosixPath
@@ -17,18 +18,48 @@ from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
 from ds4ctl.errors import BadInput, Failed
 from ds4ctl.text import one_line
-from ds4ctl.units import GIB
+from ds4ctl.units import GIB, format_duration
 
 MOST_PARTS = 99
 _SHARD = re.compile(r"(.*)-\d{5}-of-(000\d\d)\.gguf")
 # The hub does not serve a very large file in one reply.
 _RANGE_BYTES = GIB
 _LISTED_FILES = 50
-_PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
+_BUSY_STATUSES = (408, 429, 500, 502, 503, 504)
+# Storage answers 403 to an address that has gone stale. Each range asks the hub for a new address.
+_GONE_STATUSES = (401, 404)
+PATIENCE_SECONDS = 3600
+_LONGEST_PAUSE_SECONDS = 30
 
 
 class LinkBroken(Failed):
     """Trying again may help."""
+
+    def __init__(self, message: str, hint: str, asked_wait: int | None = None) -> None:
+        super().__init__(message, hint)
+        self.asked_wait = asked_wait
+        """The seconds that the hub asked for, 0 if it named none, and None if it did not answer."""
+
+
+class Patience:
+    """Pauses between tries, for longer each time, until an outage has lasted too long."""
+
+    def __init__(self, report: Callable[[str], None]) -> None:
+        self._report = report
+        self._waited = 0.0
+
+    def note_progress(self) -> None:
+        self._waited = 0
+
+    def pause_after(self, error: LinkBroken) -> None:
+        """Raises the error if the time is up."""
+        if self._waited >= PATIENCE_SECONDS:
+            raise error
+        seconds = min(max(self._waited, 1), _LONGEST_PAUSE_SECONDS)
+        seconds = min(max(seconds, error.asked_wait or 0), PATIENCE_SECONDS)
+        self._report(f"{error.message} Trying again in {format_duration(seconds)}.")
+        time.sleep(seconds)
+        self._waited += seconds
 
 
 @dataclass(frozen=True)
@@ -53,14 +84,24 @@ class HubFile:
         return sum(part.size for part in self.parts)
 
 
-def find_files(repo: str, path: str, least_parts: int = 1) -> list[HubFile]:
+def find_files(repo: str, path: str, least_parts: int, patience: Patience) -> list[HubFile]:
     """The file, or all the shards that it is one of. The first comes last, as it stands for them all."""
     _check_environment()
     paths = [path]
     if shard := _SHARD.fullmatch(path):
         paths = [f"{shard[1]}-{n:05}-of-{shard[2]}.gguf" for n in range(int(shard[2]), 0, -1)] or paths
-    with _explained(repo):
-        return [HubFile(PurePosixPath(each).name, _find_parts(repo, each, least_parts)) for each in paths]
+    files: list[HubFile] = []
+    while len(files) < len(paths):
+        each = paths[len(files)]
+        try:
+            with _explained(repo):
+                files.append(HubFile(PurePosixPath(each).name, _find_parts(repo, each, least_parts)))
+        except LinkBroken as error:
+            # Somebody is still watching, and is better told at once that the machine is offline.
+            if error.asked_wait is None:
+                raise
+            patience.pause_after(error)
+    return files
 
 
 def _check_environment() -> None:
@@ -128,14 +169,13 @@ def read_range(part: Part, start: int) -> Iterator[bytes]:
     headers = build_hf_headers() | {"Range": f"bytes={start}-{end - 1}", "Accept-Encoding": "identity"}
     timeout = constants.HF_HUB_DOWNLOAD_TIMEOUT
     with (
-        _explained(part.url),
+        _explained(part.url, is_found=True),
         hub.get_session().stream(
             "GET", part.url, headers=headers, timeout=timeout, follow_redirects=True
         ) as reply,
     ):
         hub.hf_raise_for_status(reply)
-        # A mirror may ignore the range, and send the whole file.
-        position = start if reply.status_code == 206 else 0
+        position = _start_of(reply, part, start)
         for chunk in reply.iter_bytes():
             yield chunk[max(start - position, 0) : part.size - position]
             position += len(chunk)
@@ -143,8 +183,30 @@ def read_range(part: Part, start: int) -> Iterator[bytes]:
                 return
 
 
+def _start_of(reply: httpx2.Response, part: Part, asked: int) -> int:
+    """Where in the file the reply begins. A network's login page must not be taken for a piece of it."""
+    headers = reply.headers
+    if "html" not in headers.get("Content-Type", "") or part.url.endswith(".html"):
+        # A mirror may ignore the range, and send the whole file.
+        if reply.status_code == 200 and headers.get("Content-Length") == str(part.size):
+            return 0
+        span = headers.get("Content-Range")
+        if reply.status_code == 206 and (
+            not span or re.fullmatch(rf"bytes {asked}-\d+/({part.size}|\*)", span)
+        ):
+            return asked
+    raise LinkBroken("Something other than the file came, as when a network wants you to log in.", "")
+
+
+def _asked_wait(headers: httpx2.Headers) -> int:
+    """The hub's own header is `RateLimit: "api";r=0;t=55`, and other hosts send `Retry-After`."""
+    found = re.search(r"\br=0\s*;\s*t=(\d{1,9})", headers.get("RateLimit", ""))
+    found = found or re.fullmatch(r"(\d{1,9})", headers.get("Retry-After", ""))
+    return int(found[1]) if found else 0
+
+
 @contextmanager
-def _explained(subject: str) -> Iterator[None]:
+def _explained(subject: str, is_found: bool = False) -> Iterator[None]:
     log_in = "If it is private or gated, accept its terms on the hub, and set HF_TOKEN."
     try:
         yield
@@ -154,8 +216,9 @@ def _explained(subject: str) -> Iterator[None]:
         raise Failed("HF_HUB_OFFLINE is set, so nothing can be downloaded.", "Unset it.") from None
     except errors.HfHubHTTPError as error:
         status = error.response.status_code
-        if status in _PASSING_STATUSES:
-            raise LinkBroken(f"The hub answered HTTP {status}.", "Try again later.") from None
+        if status in _BUSY_STATUSES or (is_found and status not in _GONE_STATUSES):
+            wait = _asked_wait(error.response.headers)
+            raise LinkBroken(f"The hub answered HTTP {status}.", "Try again later.", wait) from None
         raise Failed(
             f"The hub does not offer {subject} (HTTP {status}).", f"Check the name. {log_in}"
         ) from None

@@ -24,6 +24,8 @@ _SETTINGS = (
 )
 _VARIABLES = {
     "LC_ALL": "C",
+    # ds4's repository uses SHA-1, and a repository made with SHA-256 cannot fetch from it.
+    "GIT_DEFAULT_HASH": "sha1",
     "GIT_TERMINAL_PROMPT": "0",
     "SSH_ASKPASS": "",
     "SSH_ASKPASS_REQUIRE": "never",

@@ -6,6 +6,7 @@ Fetches go by URL into refs/ds4ctl/upstream/, so a checkout's own remotes, branc
 import os
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import NoReturn
 
 from ds4ctl.errors import BadInput, Failed
@@ -62,6 +63,13 @@ class Upstream:
             self._git.job.report(f"Fetching {self._shown}")
             self._fetch(f"+refs/heads/*:{_MIRROR}/heads/*", f"+refs/tags/*:{_MIRROR}/tags/*")
             self._fetched = True
+
+    def deepen(self) -> None:
+        """A shallow checkout lacks the history that says where a branch began. Offline, it stays shallow."""
+        if self._git.text("rev-parse", "--is-shallow-repository") == "true":
+            self._git.job.report(f"The checkout is shallow, so fetching the history of {self._shown}")
+            with suppress(Unreachable):
+                self._fetch(f"+refs/heads/*:{_MIRROR}/heads/*", depth="--unshallow")
 
     def resolve(self, name: str, *, local_names: bool = True) -> str:
         """What `name` means now. Only a commit that is already here is answered without a fetch.
@@ -120,7 +128,7 @@ class Upstream:
         newest = ("--count=1", "--sort=-committerdate", "--format=%(objectname)")
         return self._git.text("for-each-ref", *newest, f"{_MIRROR}/heads") or None
 
-    def _fetch(self, *refspecs: str) -> bool:
+    def _fetch(self, *refspecs: str, depth: str = "--update-shallow") -> bool:
         """False if the repository answered that it has no such thing."""
         self._git.clear_own_ref_locks()
         hint = "Check the network and source.repo. A private repository needs a key or stored credentials."
@@ -128,10 +136,12 @@ class Upstream:
         try:
             # Without --update-shallow, git fetches no branch from a shallow clone, and yet exits 0.
             finished = self._git.attempt(
-                "fetch", *options, "--update-shallow", "--", self._repo, *refspecs, silence=SILENCE_SECONDS
+                "fetch", *options, depth, "--", self._repo, *refspecs, silence=SILENCE_SECONDS
             )
         except TimedOut as error:
             raise Unreachable(f"Cannot fetch {self._shown}: {error.message}", hint) from error
+        if "mismatched algorithms" in finished.errors:
+            hint = "The checkout and source.repo must both use SHA-1, as ds4's own repository does."
         if finished.code and not _NOT_THERE.search(finished.errors):
             raise Unreachable(f"Cannot fetch {self._shown}:\n{error_text(finished)}", hint)
         return not finished.code

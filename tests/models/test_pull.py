@@ -4,32 +4,44 @@ import hashlib
 import random
 import signal
 import subprocess
+from types import SimpleNamespace
 
 import pytest
+from click.testing import CliRunner
 from huggingface_hub import constants
 
+from ds4ctl.cli.commands import cli
 from ds4ctl.cli.model import pull_model
 from ds4ctl.config.installs import models_folder
+from ds4ctl.config.load import load_config
 from ds4ctl.demo.repository import write_model
 from ds4ctl.errors import BadInput, Failed, Refused
 from ds4ctl.home import Home
-from ds4ctl.models import download
+from ds4ctl.host import macos
+from ds4ctl.models import hub as hub_module
 from ds4ctl.models.catalog import SOURCES
+from ds4ctl.models.ownership import disk_use
 from tests.support.command import DS4CTL, ds4ctl
+from tests.support.platforms import write_tool
 from tests.support.waiting import until
 
 DATA = random.Random(1).randbytes(300_000)
+PATIENCE_SECONDS = hub_module.PATIENCE_SECONDS
 NAME = "me/models/m.gguf"
 
 
 @pytest.fixture(autouse=True)
-def stand_in(hub, monkeypatch):
+def pauses(hub, monkeypatch):
+    """Aims this process at the stand-in hub, and lists the pauses in place of making them."""
     monkeypatch.setattr(constants, "ENDPOINT", hub.url)
     monkeypatch.setattr(
         constants, "HUGGINGFACE_CO_URL_TEMPLATE", hub.url + "/{repo_id}/resolve/{revision}/{filename}"
     )
-    monkeypatch.setattr(download, "_RETRY_SECONDS", (0, 0))
+    made = []
+    monkeypatch.setattr(hub_module, "time", SimpleNamespace(sleep=made.append))
+    monkeypatch.setattr(hub_module, "PATIENCE_SECONDS", 100)
     hub.files[NAME] = DATA
+    return made
 
 
 def pull(name=NAME, folder=None):
@@ -185,3 +197,125 @@ def test_a_token_or_web_proxy_that_cannot_be_used_is_named_and_not_quoted(monkey
     monkeypatch.setenv(name, value)
     error = ds4ctl("model", "pull", NAME, expect=2).stderr
     assert name in error and "s3cret" not in error
+
+
+def test_an_outage_of_ten_minutes_is_waited_out(hub, pauses, monkeypatch):
+    monkeypatch.setattr(hub_module, "PATIENCE_SECONDS", PATIENCE_SECONDS)
+    hub.faults["GET"] = [None, (503, {})] * 13
+    assert pull().read_bytes() == DATA
+    assert sum(pauses) > 600 and max(pauses) == 30
+
+
+@pytest.mark.parametrize("method", ["HEAD", "GET"])
+@pytest.mark.parametrize("header", [{"Retry-After": 55}, {"RateLimit": '"resolvers";r=0;t=55'}])
+def test_a_rate_limit_is_waited_out_for_as_long_as_it_asks(hub, pauses, method, header):
+    hub.faults[method] = [(429, header)]
+    assert (pull().read_bytes(), pauses) == (DATA, [55])
+
+
+def test_a_403_is_final_for_a_name_and_a_stale_address_for_a_range(hub):
+    hub.faults = {"HEAD": [(403, {})], "GET": [(403, {})] * 3}
+    with pytest.raises(Failed, match="HF_TOKEN"):
+        pull()
+    assert pull().read_bytes() == DATA
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        (200, {}, b"<html>Log in</html>" * 9000),
+        (200, {"Content-Type": "text/html"}, b"x" * len(DATA)),
+        (206, {"Content-Type": "text/html"}, b"<html>Log in</html>"),
+        (206, {"Content-Range": f"bytes 0-99/{len(DATA)}"}, DATA[:100]),
+        (511, {}, b"Log in"),
+    ],
+    ids=["page", "page-of-the-same-size", "page-as-a-range", "another-range", "511"],
+)
+def test_nothing_but_the_file_goes_into_a_partial_file(hub, reply):
+    hub.announced, hub.bytes_per_reply, hub.ignores_ranges = {"X-Linked-Etag": "none"}, 70_000, True
+    with pytest.raises(Failed, match="is kept"):
+        pull()
+    hub.faults["GET"], hub.bytes_per_reply, hub.ignores_ranges = [reply], None, False
+    assert pull().read_bytes() == DATA
+
+
+def test_a_dead_hub_is_named_at_once_and_without_its_password(hub, pauses, monkeypatch):
+    monkeypatch.setattr(constants, "ENDPOINT", hub.url.replace("//", "//me:s3cret@"))
+    hub.faults["HEAD"] = [None]
+    with pytest.raises(Failed, match="The link to") as failure:
+        pull()
+    assert "s3cret" not in str(failure.value) and not pauses
+
+
+def test_a_mac_stays_awake_during_a_pull(hub, tmp_path, monkeypatch):
+    tools = write_tool(tmp_path, "caffeinate", f'echo "$1" >"{tmp_path}/flag"; exec sleep 600')
+    monkeypatch.setattr(macos, "find_caffeinate", lambda: f"{tools}/caffeinate")
+    flag, hub.faults["GET"] = tmp_path / "flag", [None]
+    hub_module.time.sleep = lambda _: until(lambda: flag.exists() and flag.read_text(), "caffeinate to run")
+    pull()
+    assert flag.read_text() == "-i\n"
+
+
+def rm(*words, answer="y\n"):
+    return CliRunner().invoke(cli, ["model", "rm", *map(str, words)], input=answer)
+
+
+def configure(text):
+    Home.find().create()
+    Home.find().config.write_text(text)
+
+
+@pytest.mark.parametrize("name", [NAME, "m.gguf", "path", "ds4f-q2"])
+def test_rm_deletes_a_download_after_asking(hub, name):
+    hub.files[SOURCES["ds4f-q2"]] = DATA
+    path = pull(name if name in SOURCES else NAME)
+    name = path if name == "path" else name
+    assert type(rm(name, answer="n\n").exception) is Refused and "--yes" in rm(name, answer="").exception.hint
+    assert rm(name, "--dry-run").exit_code == 0 and disk_use(None) == len(DATA)
+    assert rm(name).exit_code == 0 and names() == []
+    assert type(rm(name).exception) is BadInput
+
+
+def test_rm_takes_all_shards_and_what_was_begun(hub):
+    hub.files |= {f"me/models/s-0000{n}-of-00002.gguf": DATA[: 200_000 // n] for n in (1, 2)}
+    hub.bytes_per_reply, hub.ignores_ranges = 150_000, True
+    with pytest.raises(Failed):
+        pull("me/models/s-00001-of-00002.gguf")
+    assert len(names()) == 2 and disk_use(None) == 250_000
+    assert rm("s-00001-of-00002.gguf").exit_code == 0 and names() == []
+
+
+@pytest.mark.parametrize("how", ["found there", "written over", "link"])
+def test_rm_leaves_what_pull_did_not_write(tmp_path, how):
+    models_folder().mkdir(parents=True)
+    path = models_folder() / "m.gguf"
+    if how == "link":
+        path.symlink_to(pull(folder=tmp_path / "other"))
+    elif how == "found there":
+        path.write_bytes(DATA)
+    pull()
+    if how == "written over":
+        path.write_bytes(b"my own weights")
+    assert "does not carry the mark" in rm(NAME, "--yes").exception.message and path.exists()
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ('model = "{path}"', "server.model"),
+        ('model = "{link}"', "server.model"),
+        ('model = "/x"\n[presets.a]\nmodel = "{path}"', "presets.a.model"),
+        ('model = "/x"\nargs = ["--vision", "{link}"]', "server.args"),
+        ('model = "{path}', "config.toml"),
+    ],
+)
+def test_rm_leaves_what_the_config_names_or_may_name(tmp_path, text, cause):
+    (tmp_path / "link.gguf").symlink_to(path := pull())
+    configure("[server]\n" + text.format(path=path, link=tmp_path / "link.gguf"))
+    assert cause in rm(NAME, "--yes").exception.message and path.exists()
+
+
+def test_disk_use_counts_each_file_once(tmp_path):
+    (tmp_path / "own.gguf").write_bytes(b"12345")
+    configure(f'[server]\nmodel = "{pull()}"\n[presets.a]\nmodel = "{tmp_path}/own.gguf"')
+    assert disk_use(load_config(Home.find().config)) == len(DATA) + 5

@@ -1,6 +1,7 @@
 import json
 import os
 import random
+import shutil
 import socket
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
@@ -14,6 +15,8 @@ from ds4ctl.pin.checkout import ensure_clone
 from ds4ctl.pin.export import export_commit
 from ds4ctl.pin.guard import changed_files, collisions
 from ds4ctl.pin.move import repair
+from ds4ctl.pin.patches.from_commits import patch_from_commits
+from tests.support.platforms import write_tool
 from tests.support.repos import commit, git, head, make_repo, pull_request
 
 pytestmark = pytest.mark.slow
@@ -225,3 +228,19 @@ def test_a_submodule_that_a_move_leaves_behind_is_not_dirty_until_it_is_edited(o
     (checkout.path / "lib/version").write_text("first")
     checkout.move_to(commits[1])
     assert changed_files(checkout.git) == []
+
+
+def test_a_clone_works_where_git_defaults_to_sha256(origin, tmp_path, monkeypatch):
+    # The variable has the same effect as init.defaultObjectFormat, which older versions of git lack.
+    script = f'GIT_DEFAULT_HASH=${{GIT_DEFAULT_HASH:-sha256}} exec {shutil.which("git")} "$@"'
+    monkeypatch.setenv("PATH", f"{write_tool(tmp_path, 'git', script)}:{os.environ['PATH']}")
+    assert clone(origin, tmp_path / "checkout").head() == head(origin)
+
+
+def test_a_pull_request_can_be_taken_in_a_shallow_checkout(origin, tmp_path):
+    base = head(origin)
+    pull_request(origin, 1, "a fix")
+    tip = commit(origin, "later", {"other": "file"})
+    git(tmp_path, "clone", "-q", "--depth", "1", f"file://{origin}", "shallow")
+    patch = patch_from_commits(clone(origin, tmp_path / "shallow"), "pr/1", "main", tip)
+    assert (patch.base, patch.subject) == (base, "a fix") and "other" not in patch.files

@@ -20,6 +20,8 @@ class Hub(ThreadingHTTPServer):
         """Headers that take the place of the true ones."""
         self.starts = []
         """The offset of each download."""
+        self.faults = {"HEAD": [], "GET": []}
+        """The replies that come before the true one: a status, headers and a body, or None to hang up."""
         self.bytes_per_reply = None
         self.ignores_ranges = False
         self.may_hang_up = threading.Event()
@@ -54,6 +56,8 @@ class _Handler(BaseHTTPRequestHandler):
             has_repo = any(known.split("/")[:2] == name.split("/")[:2] for known in hub.files)
             return self._reply(404, {"X-Error-Code": "EntryNotFound" if has_repo else "RepoNotFound"})
         data = hub.files[name]
+        if faults := hub.faults[self.command]:
+            return (fault := faults.pop(0)) and self._reply(*fault)
         if self.command == "HEAD":
             facts = {"X-Repo-Commit": COMMIT, "X-Linked-Size": len(data)}
             return self._reply(
@@ -62,7 +66,8 @@ class _Handler(BaseHTTPRequestHandler):
         start, last = map(int, re.findall(r"\d+", self.headers["Range"]))
         hub.starts.append(start)
         status, body = (200, data) if hub.ignores_ranges else (206, data[start : last + 1])
-        self._reply(status, {"Content-Length": len(body)}, body[: hub.bytes_per_reply])
+        span = {} if hub.ignores_ranges else {"Content-Range": f"bytes {start}-{last}/{len(data)}"}
+        self._reply(status, {"Content-Length": len(body)} | span, body[: hub.bytes_per_reply])
         return hub.may_hang_up.wait()
 
     do_HEAD = do_GET

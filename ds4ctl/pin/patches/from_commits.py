@@ -20,6 +20,7 @@ _RELATIVE = re.compile(r"\bHEAD\b|[~^]")
 
 def patch_from_commits(checkout: Checkout, name: str, ref: str, pin: str) -> Patch:
     """`ref` is the branch that the node follows."""
+    checkout.upstream.deepen()
     first, is_range, last = name.replace("...", "..").partition("..")
     if is_range:
         head = _resolve(checkout, last)
@@ -78,7 +79,8 @@ def _parent(checkout: Checkout, commit: str) -> str:
 def _fork_point(checkout: Checkout, one: str, other: str, name: str) -> str:
     if not (base := checkout.git.merge_base(one, other)):
         raise BadInput(
-            f"{name} shares no history with this source.", "Save it as a patch file, and add that."
+            f"{name} shares no history with this source.",
+            "If source.repo is shallow, run `git fetch --unshallow` there. Or add it as a patch file.",
         )
     return base
 
