@@ -9,11 +9,12 @@ from ds4ctl.cache.kept import KEPT_FOLDER
 from ds4ctl.ds4 import kv
 from ds4ctl.ds4.kv import CacheFile
 from ds4ctl.ds4.log import records as r
+from ds4ctl.ds4.spare_links import SPARE_PREFIX
 from ds4ctl.units import MIB
 
 RECORD_FILE = ".ds4ctl-cache.json"
 """Says whose the directory is."""
-_OWN_NAMES = frozenset((KEPT_FOLDER, RECORD_FILE))
+_OWN_NAMES = (KEPT_FOLDER, RECORD_FILE, SPARE_PREFIX)
 _REMEMBERED_DEPARTURES = 256
 # A log line rounds a size to 0.01 MiB.
 _SIZE_SLACK = MIB // 200 + 2
@@ -58,7 +59,7 @@ class DirectoryIndex:
                         status = entry.stat(follow_symlinks=False)
                     except FileNotFoundError:
                         continue
-                    if name in _OWN_NAMES:
+                    if name.startswith(_OWN_NAMES):
                         continue
                     present.add(name)
                     if not old or old.problem == "unreadable" or _has_changed(old, status):
@@ -73,7 +74,7 @@ class DirectoryIndex:
         """Read these files again whatever their times say: a hit can rewrite a header within a clock tick."""
         if self.directory is None:
             return
-        for name in set(names) - _OWN_NAMES:
+        for name in {name for name in names if not name.startswith(_OWN_NAMES)}:
             try:
                 new = kv.inspect(str(self.directory), name, os.lstat(self.directory / name))
             except (OSError, ValueError):

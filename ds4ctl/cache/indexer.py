@@ -26,6 +26,7 @@ from ds4ctl.cache.target import CacheTarget
 from ds4ctl.ds4.kv import CacheFile
 from ds4ctl.ds4.log import records as r
 from ds4ctl.ds4.log.reader import Tail
+from ds4ctl.ds4.spare_links import discarded_by_prefill, drop_spare, files_with_spares, put_back
 from ds4ctl.ledger.reader import LedgerReader
 from ds4ctl.ledger.store import LedgerStore, SavedIndex
 from ds4ctl.requests.join import Join, JoinState
@@ -224,9 +225,22 @@ class Indexer:
         if log and log == self.log and self._follower.at_end:
             self._add_records(self._follower.read(final=True))
             self.add(self.event_builder.end_run())
+            self.drop_spares(older_than=0)
             self._needs_save = True
 
+    def drop_spares(self, older_than: float) -> None:
+        """Call this once the log is read. A spare link that was not needed would keep its file's space."""
+        if self.event_builder.supervised and self.index.directory:
+            for file in files_with_spares(self.index.directory, older_than):
+                drop_spare(file)
+
+    def _is_undone(self, line: r.Record) -> bool:
+        """Whether the line is about a stopped turn's checkpoint that is back, so that nothing was lost."""
+        name, directory = discarded_by_prefill(line), self.index.directory
+        return bool(name and directory and self.event_builder.supervised and put_back(directory / name))
+
     def _add_records(self, records: list[r.Record]) -> None:
+        records = [line for line in records if type(line) is not r.Dropped or not self._is_undone(line)]
         if not records:
             return
         if any(isinstance(record, _LINES_ABOUT_A_FILE) for record in records):

@@ -29,6 +29,8 @@ _GATHER_SECONDS = 0.02
 _MOST_NAMES = 1000
 _LONGEST_CATCH_UP_SECONDS = 2
 _STUCK_SECONDS = 10
+# A spare link of this age is one that a killed proxy has left, or whose prefill went on after all.
+_SPARE_SECONDS = 120
 
 log = logging.getLogger(__name__)
 
@@ -157,6 +159,8 @@ class IndexerThread:
             self._save_and_publish()
             if time.monotonic() - now > _LONGEST_CATCH_UP_SECONDS:
                 return 0  # A flood of lines must not keep jobs waiting.
+        if rescan:
+            indexer.drop_spares(_SPARE_SECONDS)
         deletions = indexer.event_builder.totals.deletions
         while True:
             measured = indexer.measure()

@@ -30,6 +30,7 @@ from ds4ctl.daemon.timings import Timings
 from ds4ctl.doctor.pipeline import LogAnalysis
 from ds4ctl.ds4.failures import Cause, Failure
 from ds4ctl.ds4.model_file import inspect_model
+from ds4ctl.ds4.spare_links import add_spare
 from ds4ctl.errors import Failed, Refused
 from ds4ctl.home import Home
 from ds4ctl.server.cache_dirs import restore_cache_dir
@@ -73,7 +74,13 @@ class Node:
         self._checks = LaunchChecks(home, self.timings.launch_timeout)
         self.on_disk = self._checks.on_disk
         self.supervisor = Supervisor(
-            saved, home.logs, self.timings, self.tasks, self._prepare_launch, self._on_transition
+            saved,
+            home.logs,
+            self.timings,
+            self.tasks,
+            self._prepare_launch,
+            self._on_transition,
+            self._spare_checkpoints,
         )
         self.hangs = HangDetector(
             self.supervisor,
@@ -167,6 +174,14 @@ class Node:
             # A reload or a rollback may have come in the meantime.
             if inputs == self._next_launch():
                 return prepared
+
+    async def _spare_checkpoints(self) -> None:
+        """A stop cancels a prefill too, which then deletes the checkpoint that it began from."""
+        directory = self.index.target.directory
+        for request in self.index.requests:
+            if directory and request.file and request.phase == "prefill":
+                with suppress(Failed):
+                    await self.on_disk(add_spare, directory / request.file)
 
     def _cache_target(self) -> CacheTarget:
         cache = self.config.cache

@@ -5,6 +5,7 @@ import socket
 import time
 from contextlib import ExitStack, suppress
 from functools import partial
+from pathlib import Path
 
 import h11
 
@@ -19,6 +20,7 @@ from ds4ctl.proxy.reading import Reading, read
 from ds4ctl.proxy.recorder import Recorder
 from ds4ctl.proxy.request import CONNECTION_HEADERS, ClientRequest, encode_head
 from ds4ctl.proxy.server_reply import ServerGone, ServerReply, reset_on_close
+from ds4ctl.proxy.stopped_prefill import StoppedPrefill
 from ds4ctl.proxy.traffic import Traffic
 from ds4ctl.units import MIB
 
@@ -47,6 +49,8 @@ class Exchange:
         self._task: asyncio.Task[None] | None = None
         """Set while the request is admitted."""
         self._ending: Refusal | None = None
+        self._prefill: StoppedPrefill | None = None
+        """Set while the server has the completion."""
         self.has_own_reply = False
 
     @property
@@ -123,8 +127,11 @@ class Exchange:
                     queue.note_death(request.turn)
             except BaseException:
                 reset_on_close(server)
+                if self._prefill and not self._answer.has_begun:
+                    self._traffic.hold_during(self._prefill.stop(server.dup()))
                 raise
             finally:
+                self._prefill = None
                 server.close()
             if self._answer.has_begun:
                 raise Refusal(502, ErrorKind.SERVER_DIED, _DIED_MIDWAY)
@@ -161,7 +168,12 @@ class Exchange:
 
     async def _ask(self, request: ClientRequest, reply: ServerReply) -> h11.Response:
         """The journal has to have the request before the server logs it, so the last byte waits for that."""
-        writing = self._recorder.note_sending(request.entry_so_far()) if request.is_completion else None
+        orders, prefill, writing = self._traffic.orders, None, None
+        if request.is_completion:
+            if orders.server_log and orders.cache_dir:
+                prefill = StoppedPrefill(Path(orders.server_log), Path(orders.cache_dir))
+            note_place = prefill.note_sending if prefill else None
+            writing = self._recorder.note_sending(request.entry_so_far(), note_place)
         *pieces, last = (
             request.head_for_server(without_keys=bool(self._gate.state)),
             *filter(None, request.body),
@@ -170,6 +182,7 @@ class Exchange:
         if writing and not writing.done():
             await asyncio.wait([asyncio.wrap_future(writing)], timeout=_DISK_SECONDS)
         await reply.send(last[-1:])
+        self._prefill = prefill
         return await reply.read_head()
 
     async def _relay_stream(self, request: ClientRequest, head: h11.Response, reply: ServerReply) -> None:

@@ -37,6 +37,8 @@ class Orders(Struct, frozen=True, kw_only=True, tag=True):
     is_draining: bool = False
     """Whether the hold only waits for a serving server to be free, so that requests can still pass it."""
     journal: str = os.devnull
+    server_log: str | None = None
+    cache_dir: str | None = None
     config_file: str | None = None
     key_file: str | None = None
     """That of the daemon's config. One that `config_file` names comes first."""

@@ -43,6 +43,8 @@ class Queue:
         self.turns: list[Turn] = []
         """In order of arrival."""
         self.is_unreachable = False
+        self.holds: set[object] = set()
+        """What the server has to finish before it gets a request. A new server owes none of it."""
         self.wanted_preset: str | None = None
         """The preset that the daemon should load now. Nothing goes to the server meanwhile."""
         self._orders, self._now, self._not_before = orders, now, now
@@ -78,6 +80,8 @@ class Queue:
         before, self._orders = self._orders, orders
         if (before.mode, before.address) != (orders.mode, orders.address):
             self.is_unreachable = False
+        if before.server_log != orders.server_log:
+            self.holds.clear()
         was_loading = before.mode is not Mode.FORWARD and not before.is_draining
         if was_loading or before.preset != orders.preset:
             self._ready_at = self._now
@@ -89,7 +93,7 @@ class Queue:
         """Returns the turns that may now connect."""
         given: list[Turn] = []
         self._choose_preset()
-        if self._now < self._not_before:
+        if self._now < self._not_before or self.holds:
             return given
         taken = [turn for turn in self.turns if turn.has_slot]
         for turn in self.turns:

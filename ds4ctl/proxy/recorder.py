@@ -47,9 +47,16 @@ class Recorder:
         loop = asyncio.get_running_loop()
         self._timer = self._timer or loop.call_later(_IDENTIFY_AFTER_SECONDS, self._identify_all)
 
-    def note_sending(self, entry: Entry) -> Future[None] | None:
+    def note_sending(self, entry: Entry, also: Callable[[], None] | None) -> Future[None] | None:
+        """`also` is more work on the home's disk that has to be done before the server has the request."""
         entry.sent += (time.time(),)
-        return self._submit(self._write, entry)
+
+        def write(entry: Entry) -> None:
+            self._write(entry)
+            if also:
+                also()
+
+        return self._submit(write, entry)
 
     def note_end(self, entry: Entry, reply: ReplyDigest) -> None:
         self._identify_all()

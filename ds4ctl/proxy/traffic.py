@@ -3,8 +3,9 @@
 import asyncio
 import socket
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Coroutine, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from ds4ctl.proxy.journal import ErrorKind
 from ds4ctl.proxy.limits import Limits
@@ -67,6 +68,16 @@ class Traffic:
         if not self._tick and not all(turn.has_slot for turn in queue.turns):
             self._tick = asyncio.get_running_loop().call_later(_TICK_SECONDS, self._on_tick)
         self._on_change()
+
+    def hold_during(self, work: Coroutine[Any, Any, None]) -> None:
+        """Gives no slot until the work has ended."""
+
+        def release(task: asyncio.Task[None]) -> None:
+            with self.changing() as queue:
+                queue.holds.discard(task)
+
+        self._queue.holds.add(task := asyncio.create_task(work))
+        task.add_done_callback(release)
 
     def _on_tick(self) -> None:
         self._tick = None

@@ -22,6 +22,7 @@ from ds4ctl.cache.kept import KEPT_FOLDER, Kept
 from ds4ctl.ds4.failures import Cause, Failure
 from ds4ctl.ds4.flags import flag_value, working_directory
 from ds4ctl.ds4.kv import CHECKPOINT_NAME, TEMPORARY_NAME, CacheFile
+from ds4ctl.ds4.spare_links import files_with_spares, put_back
 from ds4ctl.errors import Refused
 from ds4ctl.home import Home
 from ds4ctl.host.system import attempt
@@ -203,6 +204,9 @@ def _claim(home: Home, launch: LaunchSpec, directory: Path) -> Failure | None:
     conflict, new = ownership.conflict(directory, wanted), ownership.new_record(wanted)
     if conflict and not conflict.is_empty and not ownership.has_consent(conflict):
         return conflict.failure
+    # Later on, these would come back among the checkpoints of another model.
+    for file in files_with_spares(directory):
+        put_back(file)
     try:
         if conflict and not conflict.is_empty and (old := ownership.record_of(directory)):
             set_aside(directory, old)

@@ -43,6 +43,7 @@ class Supervisor:
         tasks: TaskKeeper,
         prepare: Callable[[bool], Awaitable[LaunchSpec | Failure]],
         on_change: Callable[[m.Input, SupervisorState, SupervisorState], None],
+        before_stop: Callable[[], Awaitable[None]],
     ) -> None:
         """`prepare` runs before each launch, and is told whether a crash came before.
 
@@ -53,7 +54,7 @@ class Supervisor:
         self.oom = OomWatch()
         self.has_own_request = False
         self._saved, self._logs, self._timings, self._tasks = saved, logs, timings, tasks
-        self._prepare, self._on_change = prepare, on_change
+        self._prepare, self._on_change, self._before_stop = prepare, on_change, before_stop
         self._log_name = saved.run.log if saved.run else ""
         self._action: asyncio.Task[None] | None = None
         self._calls = BlockingCalls()
@@ -216,6 +217,8 @@ class Supervisor:
         if not (process and launch and run):
             return
         kill = partial(self._kill_when_overdue, process, self.current.failure is not None, signalled_before)
+        if not self.current.failure:
+            await self._before_stop()
         # The next daemon must know of this signal, since a second one would lose the conversation.
         await self.until_stored()
         if not signalled_before and self._expects_signal and run.answered and not launch.flags.is_worker:

@@ -18,6 +18,8 @@ class Era(NamedTuple):
     reports_cached_tokens: bool = False
     has_slots: bool = False
     """Plans its memory at start-up, and names the slot that it saves at shutdown."""
+    cancels: bool = False
+    """Drops a request whose client has gone, and with it the checkpoint that its prefill began from."""
     is_late: bool = False
     """Runs four families of models, and sends keep-alives during a prefill."""
 
@@ -34,6 +36,7 @@ ERAS = {
         payload_version=2,
         prefill_chunk=4096,
         has_slots=True,
+        cancels=True,
     ),
 }
 ERAS["late"] = ERAS["upstream"]._replace(is_late=True)

@@ -83,6 +83,8 @@ class Slot:
         return float(os.environ.get(variable) or 0) * noise * share
 
     def serve(self, request: Chat) -> None:
+        if self._is_cancelled(request):
+            return
         prompt = request.prompt
         loaded = self._resume(prompt)
         cached = self._length
@@ -104,7 +106,11 @@ class Slot:
                 self._disk.discard(loaded)
             request.connection.refuse(500, error)
             return
-        self._prefill(label, pace)
+        if not self._prefill(request, label, pace):
+            if loaded:
+                self._length = 0
+                self._disk.discard(loaded)
+            return
         log.server(f"{label} prompt done {pace.elapsed}")
 
         if self._is_garbled or "nonsense" in self._faults:
@@ -128,6 +134,11 @@ class Slot:
         else:
             reply = self._transcript.head(self._length)[len(prompt.text) :].decode()
             request.answer("" if request.call else reply, finish, usage)
+
+    def _is_cancelled(self, request: Chat) -> bool:
+        """A stream is also cancelled by a stop, at which its next keep-alive fails."""
+        is_cut = self._era.is_late and request.streams and self._stopping.is_set()
+        return self._era.cancels and (is_cut or request.connection.hung_up())
 
     def save_for_shutdown(self) -> None:
         if self._disk.accepts(self._length):
@@ -189,7 +200,8 @@ class Slot:
             return "metal prefill failed"
         return ""
 
-    def _prefill(self, label: str, pace: _Pace) -> None:
+    def _prefill(self, request: Chat, label: str, pace: _Pace) -> bool:
+        """False if it was cancelled, which the server notices after a chunk and does not log."""
         cached, end = self._length, self._transcript.tokens
         chunk = families.loaded.prefill_chunk or self._era.prefill_chunk
         cold = 0 if cached else _cold_length(self._transcript, self._options, self._era)
@@ -202,11 +214,14 @@ class Slot:
         for stop in sorted(stop for stop in stops if stop > cached):
             pace.spend(stop - self._length)
             self._length = stop
+            if self._is_cancelled(request):
+                return False
             self._report_prefill(label, pace, stop - cached, end - cached)
             if stop > covered:
                 self._store_if_at_interval()
             if stop == cold:
                 self._store("cold", trimmed=end - cold)
+        return True
 
     def _decode(self, request: Chat) -> tuple[str, str]:
         """Returns the finish reason and the error, if any."""

@@ -275,6 +275,8 @@ class ProxyKeeper:
             slots=launch.flags.slots if launch else 1,
             is_draining=admission.mode == Mode.HOLD and is_serving,
             journal=str(self._home.journal),
+            server_log=str(self._supervisor.log),
+            cache_dir=str(launch.flags.cache_dir) if launch and launch.flags.cache_dir else None,
             config_file=str(self._home.config),
             key_file=str(settings.api_key_file) if settings.api_key_file else None,
             key_digest=b"none" if settings.api_key_file else None,
