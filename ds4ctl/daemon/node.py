@@ -51,12 +51,14 @@ log = logging.getLogger(__name__)
 
 
 class Node:
+    """Other modules read its fields, and change them only through its methods."""
+
     def __init__(self, home: Home, config: Config, saved: SavedState) -> None:
         self.home, self.config, self.saved = home, config, saved
         self.timings = Timings.read(os.environ)
         self.started_at = time.time()
         self.setup: Setup | None = None
-        """What the next launch runs. The update loop sets it."""
+        """What the next launch runs."""
         self._is_cache_hidden = False
         self.warnings: dict[str, str] = {}
         """The lasting conditions that `status` shows, by subject."""
@@ -144,6 +146,9 @@ class Node:
     def is_indexer_stuck(self) -> bool:
         began = self.indexer_thread.round_began
         return began is not None and time.monotonic() - began > self.timings.launch_timeout
+
+    def select(self, setup: Setup | None) -> None:
+        self.setup = setup
 
     @property
     def next_config(self) -> Config:
@@ -315,7 +320,7 @@ class Node:
         with suppress(Failed):
             family = (await self.on_disk(inspect_model, launch.flags.model)).family
             self.families[launch.flags.model] = family.name if family else None
-            self.hangs.prefill_chunk = family.prefill_chunk if family else 0
+            self.hangs.note_prefill_chunk(family.prefill_chunk if family else 0)
             self.changes.announce()
         with suppress(Failed):
             for subject, message in (await self.on_disk(advisories, launch)).items():

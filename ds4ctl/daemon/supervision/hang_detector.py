@@ -70,6 +70,9 @@ class HangDetector:
         is_sending = time.monotonic() - self._sent_at < max(self.limit * DOUBT_SHARE, _LONGEST_KEEP_ALIVE_GAP)
         return self._stall.seconds > 0 and not self._stall.unattended and not is_sending
 
+    def note_prefill_chunk(self, tokens: int) -> None:
+        self.prefill_chunk = tokens
+
     def note_sent(self) -> None:
         """The server has sent a waiting client something, so it is working however silent its log is."""
         self._sent_at = time.monotonic()

@@ -35,6 +35,9 @@ class NodeSteps:
         self.is_closed = False
         """Whether the daemon is about to exit, so that nothing may start a server any more."""
 
+    def close(self) -> None:
+        self.is_closed = True
+
     def require_open(self) -> None:
         if self.is_closed:
             raise Failed("The daemon is shutting down.", "Run `ds4ctl up` once it has.")
@@ -60,10 +63,10 @@ class NodeSteps:
 
     def publish(self, loop: Loop) -> None:
         node = self._node
-        node.setup = loop.selected
+        node.select(loop.selected)
         # A new daemon, like a proxy without one, sends no request to a launch that `bench` has left.
         node.saved.change(trials=replace(loop.trials, is_open=loop.trials.is_open or loop.is_measuring))
-        node.proxy.is_server_unverified = loop.is_unverified or loop.is_measuring
+        node.proxy.note_unverified(loop.is_unverified or loop.is_measuring)
         node.hold(self, why_unavailable(loop))
         node.warn("restart-blocked", loop.problem and f"The config is not in force. {loop.problem}")
         node.changes.announce()

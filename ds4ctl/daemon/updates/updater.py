@@ -51,7 +51,7 @@ class Updater:
         self._one_command = asyncio.Lock()
         self._has_update_failed = False
         self._recording: asyncio.Task[None] | None = None
-        node.setup = self.loop.selected
+        node.select(self.loop.selected)
         node.on_input.add(self._on_transition)
 
     @property
@@ -225,7 +225,7 @@ class Updater:
             follower.cancel()
 
     def close(self) -> None:
-        self._steps.is_closed = True
+        self._steps.close()
         self.call_off_starts()
         for command in self._commands:
             command.cancel()

@@ -146,6 +146,9 @@ class ProxyKeeper:
             self._is_paused = False
             self._changes.announce()
 
+    def note_unverified(self, is_unverified: bool) -> None:
+        self.is_server_unverified = is_unverified
+
     def start(self, tasks: TaskKeeper) -> None:
         self._loops = [
             tasks.repeat("proxy supervision", self._keep_running, essential=True),
