@@ -39,6 +39,13 @@ def format_size(size: float | None) -> str:
     return f"{size / GIB:.1f} GiB"
 
 
+def format_count(number: int) -> str:
+    """For a narrow column."""
+    if number < 100_000:
+        return f"{number:,}"
+    return f"{number / 1e3:.0f}k" if number < 999_500 else f"{number / 1e6:,.1f}M"
+
+
 def format_duration(seconds: float | None) -> str:
     if seconds is None:
         return "n/a"

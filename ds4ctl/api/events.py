@@ -80,6 +80,7 @@ class RequestEvent(Event, kw_only=True, tag="request"):
     outcome: str | None = None
     error: str | None = None
     build: str | None = None
+    model: str | None = None
     cause: str | None = None
     seconds_lost: float | None = None
     is_verification: bool = False
@@ -95,6 +96,8 @@ class RequestEvent(Event, kw_only=True, tag="request"):
     arrived_at: float | None = None
     wait_seconds: float | None = None
     """From its arrival to its start in the server."""
+    earlier_seconds: float | None = None
+    """If it was started before a crash too, the part of the wait that those starts' events account for."""
     queued_seconds: float | None = None
     held_seconds: float | None = None
     behind: tuple[str, ...] = ()

@@ -164,7 +164,7 @@ class Indexer:
     def _add_one(self, event: Event) -> Event:
         event.id, event.time = self.store.next_id(), round(event.time, 3)
         if isinstance(event, RequestEvent):
-            event.build = self.target.build
+            event.build, event.model = self.target.build, self.target.model
         elif isinstance(event, DeletionEvent):
             self.event_builder.totals.deletions += 1  # The log does not show these.
         if self._analysis:
@@ -287,11 +287,11 @@ class Indexer:
         state = {key: json.dumps(msgspec.to_builtins(row)) for key, row in rows.items() if row is not None}
         if self.store.save(state, self.index.files, self.index.changed):
             self.index.changed.clear()
-            self._needs_save = False
             if (tail := self._follower.tail) and not self.problem:
                 for listener in self.on_saved:
                     listener(tail)
             self.store.prune()
+            self._needs_save = self.store.sum_usage()
         self._add_notices()
 
     def recent(self, limit: int) -> list[Event]:

@@ -15,6 +15,7 @@ class CacheTarget:
     """If None, the log's banner gives it."""
     traits: Traits = field(default_factory=Traits)
     build: str | None = None
+    model: str | None = None
     ctx: int | None = None
     min_tokens: int = 0
     governed: bool = False

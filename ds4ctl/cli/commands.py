@@ -34,6 +34,7 @@ GROUPS = {
     },
     "Watch": {
         "status": ("status", "Show the server's state, the pin, the cache and totals"),
+        "usage": ("usage", "Show who used it, and where the time and the disk went"),
         "tui": ("dashboard", "Open the live dashboard"),
         "logs": ("logs", "Show the server's log"),
         "events": ("events", "Show requests, stores, hits, evictions and restarts"),
@@ -65,7 +66,7 @@ _MODULES = {name: module for group in GROUPS.values() for name, (module, _) in g
 _MODULES["warmth"] = "route"
 _FOR_ANY_NODE = (
     *("up", "down", "start", "stop", "restart", "use"),
-    *("status", "tui", "logs", "events", "doctor", "profile", "cache", "config"),
+    *("status", "usage", "tui", "logs", "events", "doctor", "profile", "cache", "config"),
     *("pin", "patch", "update", "rollback", "build", "builds", "bench"),
 )
 # What people bring from other tools, which no measure of spelling would match.
@@ -74,7 +75,7 @@ _OTHER_WORDS = {
     "top": "tui",
     "ps": "status",
     "tail": "logs",
-    "upgrade": "update",
+    "du": "usage",
     "run": "up",
     "serve": "up",
     "ls": "cache ls",
@@ -129,6 +130,11 @@ class _Commands(click.Group):
 def _suggestion(word: str) -> str:
     from difflib import get_close_matches
 
+    if word == "upgrade":
+        return (
+            " `ds4ctl update` moves ds4 to a newer commit. To upgrade ds4ctl itself, install its new version"
+            " as you did this one, and run `ds4ctl restart --daemon`."
+        )
     likely = [_OTHER_WORDS[word]] if word in _OTHER_WORDS else get_close_matches(word, SUMMARIES, n=1)
     return f" Did you mean `ds4ctl {likely[0]}`?" if likely else ""
 

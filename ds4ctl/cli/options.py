@@ -1,17 +1,26 @@
 """Options that many commands share."""
 
 import shlex
+import time
 from pathlib import Path
 
 import click
 
 from ds4ctl.cli import completers
 from ds4ctl.home import Home
+from ds4ctl.units import parse_duration
 
 
 def _remember(context: click.Context, parameter: click.Parameter, value: str | None) -> None:
     if value:
         context.meta[f"ds4ctl.{parameter.name}"] = value
+
+
+def _time_ago(_context: click.Context, _parameter: click.Parameter, age: str | None) -> float | None:
+    try:
+        return None if age is None else time.time() - parse_duration(age)
+    except ValueError as error:
+        raise click.BadParameter(f"{error}.") from error
 
 
 # Accepted before or after the command's name; the command reads it with current_home().
@@ -34,6 +43,9 @@ node_option = click.option(
     help="Run this on another node of the fleet.",
 )
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+since_option = click.option(
+    "--since", metavar="AGE", callback=_time_ago, help="Only the last 7d, 12h or such."
+)
 follow_option = click.option(
     "-f", "--follow", is_flag=True, help="Keep printing; JSON is then one value a line."
 )

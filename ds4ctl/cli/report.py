@@ -16,6 +16,7 @@ from ds4ctl.cli import completers
 from ds4ctl.cli.options import home_option, json_option
 from ds4ctl.cli.output import for_this_home, note, print_fields, print_json, say
 from ds4ctl.cli.status import totals_fields
+from ds4ctl.cli.usage import time_fields
 from ds4ctl.doctor.bug_report import as_markdown, scrub
 from ds4ctl.doctor.pipeline import LogReport, analyze_log
 from ds4ctl.ds4.log.reader import read_lines
@@ -61,12 +62,14 @@ def report(log: str, markdown: bool, as_json: bool) -> None:
         verdict = "There is nothing to judge: the log has no ds4-server lines."
     if as_json:
         lines = {"server": result.server_lines, "other": result.other_lines}
-        print_json({"totals": result.totals, "findings": result.findings, "lines": lines})
+        print_json(
+            {"totals": result.totals, "usage": result.usage, "findings": result.findings, "lines": lines}
+        )
     elif markdown:
         say(as_markdown(_facts(result), result.findings, verdict))
     else:
         counts = f"{result.server_lines:,} from the server, {result.other_lines:,} others"
-        print_fields([*totals_fields(result.totals), ("Lines", counts)])
+        print_fields([*time_fields(result.usage.time), *totals_fields(result.totals), ("Lines", counts)])
         print_findings(result.findings, verdict)
 
 
@@ -84,6 +87,7 @@ def _facts(result: LogReport) -> list[tuple[str, str | None]]:
         ("Backend", setup.backend and scrub(setup.backend)),
         ("Flags", " ".join(f"{flag} {value}" for flag, value in flags.items() if value is not None)),
         ("Hardware", result.device and scrub(result.device)),
+        *((label.strip().capitalize(), text) for label, text in time_fields(result.usage.time)),
         *totals_fields(result.totals),
     ]
 

@@ -163,7 +163,7 @@ class Listener:
 
         status, monitor = await self._status(), self._monitor
         healthy = monitor.health.unhealthy_reason() is None
-        text = render_metrics(status, healthy, list(self._node.warnings), monitor.alert_counts)
+        text = render_metrics(status, healthy, list(self._node.warnings), monitor.alert_counts, monitor.work)
         return _Answer(200, text.decode(), CONTENT_TYPE)
 
     async def _route(self, body: bytes) -> _Answer:

@@ -7,14 +7,16 @@ The daemon and `tui --log` follow a growing log: their `Indexer` runs the stages
 import logging
 import sqlite3
 import time
+from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from copy import copy, deepcopy
 from dataclasses import dataclass
 
-from ds4ctl.api.events import AlertEvent, Event
+from ds4ctl.api.events import AlertEvent, Event, RequestEvent
 from ds4ctl.api.findings import Finding
 from ds4ctl.api.status import Totals
+from ds4ctl.api.usage import UsageRow
 from ds4ctl.cache.event_builder import EventBuilder
 from ds4ctl.cache.target import CacheTarget
 from ds4ctl.doctor.analyzer import Analyzer
@@ -29,6 +31,8 @@ from ds4ctl.requests.tracker import RequestTracker
 WINDOW_SECONDS = 86400
 _EXPIRY_SECONDS = 60
 _MOST_REPLAYED_EVENTS = 20_000
+# The analyzer may still correct the lost seconds of this many requests.
+_REVISABLE_REQUESTS = 256
 
 log = logging.getLogger(__name__)
 
@@ -75,7 +79,8 @@ class LogAnalysis:
         if facts != self._findings_are_for:
             if not setup and analyzer.is_excerpt:
                 analyzer = deepcopy(analyzer)
-                _end_log(EventBuilder(requests=deepcopy(requests)), analyzer)
+                analyzer.analyze_all(EventBuilder(requests=deepcopy(requests)).end_log())
+                analyzer.finish()
             self._findings, self._findings_are_for = analyzer.findings(now, setup), facts
         return self._findings
 
@@ -83,6 +88,7 @@ class LogAnalysis:
 @dataclass(frozen=True)
 class LogReport:
     totals: Totals
+    usage: UsageRow
     findings: list[Finding]
     setup: ServerSetup
     device: str | None
@@ -94,19 +100,28 @@ def analyze_log(lines: Iterable[str], written_at: float) -> LogReport:
     """Read a finished log in constant memory. `written_at` dates the lines that have no stamp."""
     parser, event_builder, analyzer = LogParser(written_at), EventBuilder(may_have_gaps=True), Analyzer()
     device, server_lines, other_lines = None, 0, 0
+    usage, requests = UsageRow(), deque[Event]()
+
+    def analyze(events: Iterable[Event]) -> None:
+        requests.extend(each for each in map(analyzer.analyze, events) if isinstance(each, RequestEvent))
+
+    def sum_all_but(kept: int) -> UsageRow:
+        oldest = (UsageRow.of(requests.popleft()) for _ in range(len(requests) - kept))
+        return UsageRow.total([usage, *filter(None, oldest)])
+
     for record in parser.parse(lines):
-        analyzer.analyze_all(event_builder.fold([record]))
+        analyze(event_builder.fold([record]))
+        if len(requests) > 2 * _REVISABLE_REQUESTS:
+            usage = sum_all_but(_REVISABLE_REQUESTS)
         if isinstance(record, NonServerLine):
             other_lines += 1
         else:
             server_lines += 1
         if isinstance(record, Engine):
             device = device_name(record.text) or device
-    _end_log(event_builder, analyzer)
-    findings = analyzer.findings(stamps=StampStyle(parser.stamp_format, undated=written_at))
-    return LogReport(event_builder.totals, findings, analyzer.setup, device, server_lines, other_lines)
-
-
-def _end_log(event_builder: EventBuilder, analyzer: Analyzer) -> None:
-    analyzer.analyze_all(event_builder.end_log())
+    analyze(event_builder.end_log())
     analyzer.finish()
+    findings = analyzer.findings(stamps=StampStyle(parser.stamp_format, undated=written_at))
+    return LogReport(
+        event_builder.totals, sum_all_but(0), findings, analyzer.setup, device, server_lines, other_lines
+    )

@@ -10,9 +10,11 @@ from sqlite_utils import Database
 
 from ds4ctl.api.events import Event, RequestEvent
 from ds4ctl.api.status import Totals
+from ds4ctl.api.usage import UsageRow
 from ds4ctl.errors import Failed
 from ds4ctl.ledger.rows import event_from_row
 from ds4ctl.ledger.timeline import Timeline, read_timeline
+from ds4ctl.ledger.usage import GroupBy, read_usage
 
 _LARGEST_LIMIT = 2**62
 
@@ -80,6 +82,9 @@ class LedgerReader:
 
     def timeline(self, now: float, span: float) -> Timeline:
         return read_timeline(self._db, now, span)
+
+    def usage(self, by: GroupBy, since: float | None = None) -> list[UsageRow]:
+        return read_usage(self._db, by, since or 0)
 
     def last_id(self) -> int:
         (row,) = self._db.query("SELECT coalesce(max(id), 0) AS id FROM events")

@@ -65,3 +65,9 @@ def create_timeline(db: Database) -> None:
             PRIMARY KEY (step, start)
         ) WITHOUT ROWID"""
     )
+
+
+@migrations()
+def add_usage_and_waits(db: Database) -> None:
+    db.table("usage").create({"block": int, "sums": str}, pk="block")
+    db.execute("ALTER TABLE timeline ADD COLUMN wait_seconds REAL DEFAULT 0")

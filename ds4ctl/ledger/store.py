@@ -12,6 +12,7 @@ from ds4ctl.api.events import Event
 from ds4ctl.ds4.kv import CacheFile
 from ds4ctl.ledger.reader import LedgerReader
 from ds4ctl.ledger.timeline import UnsavedBuckets
+from ds4ctl.ledger.usage import store_sums
 from ds4ctl.ledger.writer import LedgerWriter, NewerDatabase, is_damage, set_aside
 
 PRUNE_EVENTS = 10_000
@@ -139,6 +140,14 @@ class LedgerStore:
         if not has_more:
             self._prune_at = time.monotonic() + _PRUNE_SECONDS
             self._prune_at_id = self._last_id + PRUNE_EVENTS
+
+    def sum_usage(self) -> bool:
+        """True if there is more to sum, as there is for a while after an upgrade."""
+        try:
+            return store_sums(self.writer.db)
+        except sqlite3.Error as error:
+            self._on_write_error(error)
+            return False
 
     def _on_write_error(self, error: sqlite3.Error) -> None:
         if self.writer.path and is_damage(error):

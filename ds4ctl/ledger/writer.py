@@ -15,6 +15,7 @@ from ds4ctl.ledger.reader import LedgerReader
 from ds4ctl.ledger.rows import event_row, file_from_row, file_row, storable_name
 from ds4ctl.ledger.schema import migrations
 from ds4ctl.ledger.timeline import UnsavedBuckets
+from ds4ctl.ledger.usage import forget_sums
 
 KEPT_EVENTS = 1_000_000
 KEPT_SECONDS = 90 * 86400
@@ -101,6 +102,7 @@ class LedgerWriter:
             self._save_files(files, changed)
             self.db.table("events").insert_all(map(event_row, events), replace=True)
             self.db.conn.executemany(_NAME_STORE, _naming_parameters(events))
+            forget_sums(self.db, (event.id or 0 for event in events))
             if buckets:
                 buckets.write(self.db)
 
@@ -122,6 +124,7 @@ class LedgerWriter:
             end, surplus = min(oldest + _PRUNED_AT_ONCE, newest), newest - KEPT_EVENTS
             bounds = {"end": end, "surplus": surplus, "old": now - KEPT_SECONDS, "now": now}
             dropped = self.db.execute(_PRUNE, bounds).rowcount
+            forget_sums(self.db, range(oldest, end) if dropped else ())
         return dropped == _PRUNED_AT_ONCE
 
     def close(self) -> None:

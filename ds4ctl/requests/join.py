@@ -12,6 +12,7 @@ import msgspec
 
 from ds4ctl.api.events import ProxiedEvent, RequestEvent
 from ds4ctl.api.status import RunningRequest
+from ds4ctl.api.usage import split_time
 from ds4ctl.proxy.journal import Entry, ErrorKind
 from ds4ctl.requests.journal_reader import read_entries
 from ds4ctl.requests.matching import READ_LAG, USUAL_LAG, Send, best_match, candidates, delivery_of, latest
@@ -29,8 +30,8 @@ class Pending:
     entry: Entry
     done: int = 0
     """How many of its sends have been matched or passed over."""
-    is_recorded: bool = False
-    """Whether it has an event that was made before its end was known."""
+    recorded_seconds: float | None = None
+    """If it has events already, how much of its time they account for."""
 
 
 @dataclass
@@ -82,7 +83,7 @@ class Join:
         pending = state.pending.setdefault(entry.request_id, Pending(entry))
         pending.entry = entry
         if entry.ended is not None:
-            if pending.is_recorded:
+            if pending.recorded_seconds is not None:
                 self.late_totals[entry.request_id] = round(entry.ended - entry.arrived, 3)
             if not entry.is_own:
                 state.ended.append(entry)
@@ -160,7 +161,9 @@ class Join:
         if tracker.slots > 1:
             running = (each.started_at for each in tracker.open if not each.client_left)
             overtaken = min([send.time, *running]) - _LONGEST_LOOKUP_SECONDS
-        state.pending[entry.request_id].is_recorded = True
+        pending = state.pending[entry.request_id]
+        event.earlier_seconds = pending.recorded_seconds
+        pending.recorded_seconds = round((pending.recorded_seconds or 0) + split_time(event).whole, 3)
         for each in self._sends():
             if each.time < overtaken or each == send:
                 self._pass(state.pending[each.entry.request_id], each.number + 1)

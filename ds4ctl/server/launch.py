@@ -114,6 +114,7 @@ class LaunchSpec:
             budget=budget,
             traits=self.build.traits,
             build=self.build.id,
+            model=flags.model.name,
             ctx=flags.ctx,
             min_tokens=flags.min_tokens,
             governed=governed,

@@ -30,9 +30,10 @@ def schema_of(connection):
     }
 
 
-def test_the_migrations_create_the_released_tables():
+def test_the_migrations_create_the_released_tables_and_only_add_to_them():
     with closing(sqlite3.connect(":memory:")) as released, closing(LedgerWriter(None)) as writer:
         released.executescript(";".join(RELEASED["schema"]))
+        released.execute("ALTER TABLE timeline ADD COLUMN wait_seconds REAL DEFAULT 0")
         assert schema_of(writer.db.conn) == schema_of(released)
 
 

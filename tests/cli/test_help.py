@@ -52,10 +52,15 @@ def test_no_command_prints_the_help():
 
 @pytest.mark.parametrize(
     ("typed", "meant"),
-    [("stauts", "status"), ("UP", "up"), ("log", "logs"), ("upgrade", "update"), ("ls", "cache ls")],
+    [("stauts", "status"), ("UP", "up"), ("log", "logs"), ("du", "usage"), ("ls", "cache ls")],
 )
 def test_a_mistyped_command_suggests_the_right_one(typed, meant):
     assert f"Did you mean `ds4ctl {meant}`?" in ds4ctl(typed, expect=2).stderr
+
+
+def test_upgrade_tells_ds4_from_ds4ctl():
+    said = ds4ctl("upgrade", expect=2).stderr
+    assert "`ds4ctl update` moves ds4 " in said and "ds4ctl itself" in said
 
 
 def test_a_word_like_no_command_gets_no_guess():

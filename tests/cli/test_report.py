@@ -1,8 +1,10 @@
 import gzip
 import json
+import time
 
 import pytest
 
+from ds4ctl.doctor.pipeline import analyze_log
 from tests.support.captures import CAPTURES, DATA, REPORTS, capture_log, capture_truth
 from tests.support.command import ds4ctl, ds4ctl_json
 
@@ -46,3 +48,10 @@ def test_bad_input_names_its_cause(tmp_path):
     assert "No such file" in ds4ctl("report", tmp_path / "missing", expect=2).stderr
     assert "Is a directory" in ds4ctl("report", tmp_path, expect=2).stderr
     assert "logs to stderr" in ds4ctl("report", "-", input="").stderr
+
+
+@pytest.mark.parametrize("name", [name for name in CAPTURES if name.endswith("blank")])
+def test_the_time_is_what_the_clients_of_a_real_server_measured(name):
+    usage = analyze_log(capture_log(name).decode().splitlines(), time.time()).usage
+    measured = sum(request["seconds"] for request in capture_truth(name)["requests"])
+    assert usage.time.whole == pytest.approx(measured, rel=0.02) and usage.wait_seconds is None

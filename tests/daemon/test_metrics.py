@@ -9,6 +9,7 @@ import pytest
 from ds4ctl.api.cache import CacheSummary
 from ds4ctl.api.host import Disk, Gpu, HostReading, Usage
 from ds4ctl.api.status import DaemonInfo, DaemonStatus, PinInfo, ProxyInfo, ServerInfo, Totals
+from ds4ctl.api.usage import UsageRow
 from ds4ctl.daemon.monitoring import metrics
 
 ROOT = Path(__file__).parents[2]
@@ -28,7 +29,9 @@ def render(reading):
         totals=Totals(),
         host=reading,
     )
-    return metrics.render_metrics(status, True, ["no-cache"], {"no-cache": 1}).decode()
+    return metrics.render_metrics(
+        status, True, ["no-cache"], {"no-cache": 1}, UsageRow(wait_seconds=2.5)
+    ).decode()
 
 
 def promtool(*args, text=None):
@@ -46,6 +49,7 @@ def test_zero_is_a_sample_and_unknown_is_none():
     lines = render(FULL).splitlines()
     assert "ds4ctl_server_cpu_ratio 1.5" in lines and "ds4ctl_host_swap_used_bytes 0.0" in lines
     assert [line for line in lines if "amd" in line] == ['ds4ctl_gpu_busy_ratio{gpu="1",name="amd"} 0.0']
+    assert "ds4ctl_wait_seconds_total 2.5" in lines
     assert not re.search("_host_|_gpu_|_disk_free", render(HostReading()))
 
 

@@ -7,10 +7,13 @@ import random
 import signal
 import threading
 import time
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from dataclasses import dataclass
 
+from ds4ctl.api.events import decode_event
+from ds4ctl.api.usage import split_time
 from ds4ctl.demo.server.transcript import render
 from ds4ctl.demo.traffic import filler
 from tests.support.soak import SEED, times
@@ -119,3 +122,12 @@ def test_every_request_has_its_client_its_conversation_and_its_whole_time(node):
     )
     # Only the soak has a machine to itself.
     assert max(errors) < times(5, 0.1)
+
+    # The parts of an answered request's starts add up to what its client measured, however often it was sent.
+    seconds = Counter()
+    for request in requests:
+        seconds[request["request_id"]] += split_time(decode_event(request)).whole
+    assert max(abs(seconds[name] - truths[name][1].seconds) for name in answered) < times(5, 0.2)
+    served = Counter(truths[name][0].partition("/")[0] for name in seconds)
+    rows = node.json("usage", "--by", "client")["rows"]
+    assert {row["name"]: row["requests"] for row in rows if row["name"] != "ds4ctl"} == served

@@ -1,5 +1,6 @@
 """The status as Prometheus metrics. A figure that is unknown has no sample."""
 
+import time
 from collections.abc import Iterable, Iterator, Mapping
 
 from prometheus_client import Metric, generate_latest
@@ -7,6 +8,7 @@ from prometheus_client.registry import Collector
 
 from ds4ctl.api.host import Gpu
 from ds4ctl.api.status import DaemonStatus
+from ds4ctl.api.usage import UsageRow
 from ds4ctl.daemon.supervision.state_machine import State
 from ds4ctl.text import one_line
 
@@ -33,13 +35,13 @@ class _Snapshot(Collector):
 
 
 def render_metrics(
-    status: DaemonStatus, healthy: bool, warnings: list[str], alerts: Mapping[str, int]
+    status: DaemonStatus, healthy: bool, warnings: list[str], alerts: Mapping[str, int], work: UsageRow
 ) -> bytes:
-    return generate_latest(_Snapshot(_samples(status, healthy, warnings, alerts)))
+    return generate_latest(_Snapshot(_samples(status, healthy, warnings, alerts, work)))
 
 
 def _samples(
-    status: DaemonStatus, healthy: bool, warnings: list[str], alerts: Mapping[str, int]
+    status: DaemonStatus, healthy: bool, warnings: list[str], alerts: Mapping[str, int], work: UsageRow
 ) -> Iterator[tuple[_Figure, _Labels]]:
     server = status.server
     build = {"version": status.daemon.version, "commit": server.commit, "backend": server.backend}
@@ -54,7 +56,7 @@ def _samples(
         yield ("warning", 1, "1 for each warning that stands."), {"subject": subject}
     for subject, count in alerts.items():
         yield ("alerts_total", count, "Alerts since the daemon started."), {"subject": subject}
-    for figure in _node_figures(status):
+    for figure in (*_node_figures(status), *_time_figures(status, work)):
         yield figure, {}
     for number, gpu in enumerate(status.host.gpus or []):
         for figure in _gpu_figures(gpu):
@@ -65,7 +67,7 @@ def _node_figures(status: DaemonStatus) -> list[_Figure]:
     totals, cache, host = status.totals, status.cache, status.host
     return [
         ("requests_open", len(status.requests), "Requests with no end in the log yet."),
-        ("requests_held", status.proxy.held if status.proxy else None, "Requests that wait in the proxy."),
+        ("requests_held", status.proxy.held if status.proxy else None, "Requests held for an absent server."),
         ("daemon_start_time_seconds", status.daemon.started_at, "When the daemon started."),
         ("server_start_time_seconds", status.server.started_at, "When the server started."),
         ("server_restarts_total", status.server.restarts, "Restarts after faults, since the last down."),
@@ -93,6 +95,21 @@ def _node_figures(status: DaemonStatus) -> list[_Figure]:
         ("host_swap_used_bytes", host.swap_used_bytes, "Swap in use."),
         ("disk_size_bytes", host.disk.total_bytes, "Size of the cache's file system."),
         ("disk_free_bytes", host.disk.free_bytes, "Free space on the cache's file system."),
+    ]
+
+
+def _time_figures(status: DaemonStatus, work: UsageRow) -> list[_Figure]:
+    longest = max((time.time() - request.arrived_at for request in status.waiting), default=0)
+    waits: list[_Figure] = [
+        ("requests_waiting", len(status.waiting), "Requests that the server has not begun."),
+        ("longest_wait_seconds", round(longest, 3), "How long the first of those has waited."),
+        ("wait_seconds_total", work.wait_seconds, "Time that requests waited, since the daemon started."),
+    ]
+    return [
+        *(waits if status.proxy else ()),
+        ("load_seconds_total", work.load_seconds, "Time loading checkpoints, since the daemon started."),
+        ("prefill_seconds_total", work.prefill_seconds, "Time prefilling, since the daemon started."),
+        ("decode_seconds_total", work.decode_seconds, "Time decoding, since the daemon started."),
     ]
 
 

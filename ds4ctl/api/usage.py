@@ -1,0 +1,117 @@
+"""Where the time and the disk went: the parts of a request's time, their sums, and what `usage` prints."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from msgspec import Struct
+
+from ds4ctl.api.events import Event, ProxiedEvent, RequestEvent
+
+
+class TimeSplit(NamedTuple):
+    """Seconds. The first four do not overlap, and `lost` is a part of the last two of them."""
+
+    waiting: float | None
+    """None without the proxy."""
+    loading: float
+    prefilling: float
+    decoding: float
+    lost: float
+
+    @property
+    def parts(self) -> dict[str, float]:
+        seconds = self.waiting or 0, self.loading, self.prefilling, self.decoding
+        return dict(zip(("waiting", "loading", "prefilling", "decoding"), seconds, strict=True))
+
+    @property
+    def whole(self) -> float:
+        return sum(self.parts.values())
+
+
+def split_time(request: RequestEvent) -> TimeSplit:
+    """For a request that was sent again, this leaves out the time that its earlier starts account for."""
+    load, wait = request.load_seconds or 0, request.wait_seconds
+    # The server loads a checkpoint before it logs the start, so the load lies within the wait.
+    waiting = None if wait is None else max(wait - load - (request.earlier_seconds or 0), 0)
+    has_replied = request.prefill_seconds is not None or bool(request.output_tokens)
+    prefill = request.prefill_seconds or _at_speed(request.prefilled_tokens, request.prefill_speed)
+    busy = request.seconds
+    if busy is None:
+        # The log shows no end. The server worked as far as its progress lines go, or until the client left.
+        busy = prefill + _at_speed(request.output_tokens, request.decode_speed)
+        if request.client_left and request.total_seconds is not None:
+            busy = max(busy, request.total_seconds - (wait or 0))
+    prefill = min(prefill, busy) if has_replied else busy
+    lost = request.seconds_lost or 0
+    if request.client_left or request.error:
+        lost = max(lost, busy - prefill if has_replied else prefill)
+    return TimeSplit(waiting, load, prefill, busy - prefill, min(lost, busy))
+
+
+def _at_speed(tokens: int | None, speed: float | None) -> float:
+    return tokens / speed if tokens and speed else 0
+
+
+class UsageRow(Struct):
+    """The work of one day, client or model. The ledger stores these, so a change needs a migration."""
+
+    name: str | None = None
+    requests: int = 0
+    unserved: int = 0
+    """The requests that ended in the proxy. They count only here and in `wait_seconds`."""
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    output_tokens: int = 0
+    wait_seconds: float | None = None
+    load_seconds: float = 0
+    prefill_seconds: float = 0
+    decode_seconds: float = 0
+    lost_seconds: float = 0
+
+    @property
+    def time(self) -> TimeSplit:
+        return TimeSplit(
+            self.wait_seconds, self.load_seconds, self.prefill_seconds, self.decode_seconds, self.lost_seconds
+        )
+
+    @classmethod
+    def of(cls, event: Event) -> "UsageRow | None":
+        """None if the event is no work, or if another event accounts for it."""
+        if isinstance(event, ProxiedEvent) and event.forwarded_at is None:
+            return cls(unserved=1, wait_seconds=max(event.time - event.started_at, 0))
+        if not isinstance(event, RequestEvent):
+            return None
+        time = split_time(event)
+        return cls(
+            requests=int(event.earlier_seconds is None),
+            prompt_tokens=event.prompt_tokens,
+            cached_tokens=event.cached_tokens,
+            output_tokens=event.output_tokens or 0,
+            wait_seconds=time.waiting,
+            load_seconds=time.loading,
+            prefill_seconds=time.prefilling,
+            decode_seconds=time.decoding,
+            lost_seconds=time.lost,
+        )
+
+    @classmethod
+    def total(cls, rows: Sequence["UsageRow"], name: str | None = None) -> "UsageRow":
+        total = cls(name)
+        for field in cls.__struct_fields__[1:]:
+            if known := [value for row in rows if (value := getattr(row, field)) is not None]:
+                setattr(total, field, round(sum(known), 3))
+        return total
+
+
+class DiskUse(Struct, frozen=True):
+    """Bytes on the disk. A file counts once, in the first of these parts that holds it."""
+
+    models: int
+    cache: int
+    builds: int
+    checkout: int
+    logs: int
+    database: int
+    other: int
+    """The rest of the home."""
+    total: int
