@@ -26,7 +26,6 @@ from targets import verdict
 ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT))
 
-from ds4ctl.cache.defaults import default_args  # noqa: E402
 from ds4ctl.cache.simulation.workload import WorkloadRequest  # noqa: E402
 from ds4ctl.demo.server.transcript import TOKEN_BYTES, render  # noqa: E402
 from ds4ctl.demo.traffic import chat  # noqa: E402
@@ -92,7 +91,8 @@ def replay(turns: list[WorkloadRequest], policy: str) -> tuple[dict[str, int], d
     with temporary_node() as node:
         for key, value in {"cache.budget": BUDGET, "cache.policy": policy, "server.ctx": CTX}.items():
             node.set(key, value)
-        args = default_args(node.model, CTX) if policy == "lineage" else ()
+        untuned = ("--kv-cache-continued-interval-tokens", "10000", "--kv-cache-cold-max-tokens", "30000")
+        args = () if policy == "lineage" else untuned
         node.set("server.args", list(args))
         node.env |= SPEEDS if policy == "lineage" else {}
         node.up()

@@ -1,9 +1,8 @@
-"""The cache settings that `init` writes, and that `cache simulate` tries on a node's history."""
+"""The cache flags that ds4ctl passes to the server, and that `cache simulate` tries on a history."""
 
 from dataclasses import replace
-from pathlib import Path
 
-from ds4ctl.ds4.flags import COLD_MAX_FLAG, CONTINUED_FLAG, ServerFlags, with_flags
+from ds4ctl.ds4.flags import COLD_MAX_FLAG, CONTINUED_FLAG, ServerFlags
 from ds4ctl.ds4.model_file import inspect_model
 from ds4ctl.ds4.save_schedule import SaveSchedule
 from ds4ctl.errors import BadInput
@@ -23,13 +22,14 @@ def schedule_flags(schedule: SaveSchedule) -> dict[str, int]:
     return {CONTINUED_FLAG: schedule.continued, COLD_MAX_FLAG: schedule.cold_max}
 
 
-def default_args(model: Path, ctx: int, args: tuple[str, ...] = ()) -> tuple[str, ...]:
-    """`args` with the cache flags for this model. Flags that are there already stay as they are."""
-    flags = ServerFlags.read(args, Path())
+def tuned_flags(flags: ServerFlags) -> dict[str, int]:
+    """For the model and the context of these flags. It blocks.
+
+    An unknown family gets the interval for the usual chunk, which suits any smaller one too.
+    """
     try:
-        file = inspect_model(model)
+        file = inspect_model(flags.model)
         schedule = SaveSchedule.of(flags, file.family, file.variant)
     except BadInput:
-        schedule = SaveSchedule.of(flags, None, None)  # The model may still be downloading.
-    wanted = schedule_flags(better_schedule(schedule, ctx))
-    return with_flags(args, {flag: value for flag, value in wanted.items() if flag not in args})
+        schedule = SaveSchedule.of(flags, None, None)
+    return schedule_flags(better_schedule(schedule, flags.ctx))

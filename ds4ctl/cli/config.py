@@ -1,7 +1,6 @@
 """`ds4ctl config`: show, check and change the settings."""
 
 import os
-import shlex
 from contextlib import suppress
 from typing import Any
 
@@ -9,12 +8,12 @@ import click
 
 from ds4ctl.cli import completers
 from ds4ctl.cli.checkpoint_warning import warn_of_lost_checkpoints
-from ds4ctl.cli.options import current_home, home_flag, home_option, json_option
+from ds4ctl.cli.options import current_home, home_option, json_option
 from ds4ctl.cli.output import advise, note, print_json, say
 from ds4ctl.config.edit import config_after, set_setting, typed_setting, unset_setting
 from ds4ctl.config.load import load_config
 from ds4ctl.config.schema import effective, is_variable, known_key, split_key
-from ds4ctl.config.settings import Config, dropped_cache_flags
+from ds4ctl.config.settings import Config
 from ds4ctl.config.toml_file import format_key, format_value
 from ds4ctl.config.value_types import ValueType
 from ds4ctl.control.client import call
@@ -228,8 +227,6 @@ def _before_edit(home: Home, key: str, value: object, yes: bool) -> None:
     if edited := config_after(home.config, key, value):
         _ask_before_opening(home, edited, yes)
         warn_of_lost_checkpoints(home, edited, ask=not yes)
-        if key == "server.args" and value is not None:
-            _warn_of_dropped_cache_flags(home, edited)
 
 
 def _ask_before_opening(home: Home, edited: Config, yes: bool) -> None:
@@ -241,17 +238,6 @@ def _ask_before_opening(home: Home, edited: Config, yes: bool) -> None:
         note(f"Warning: {warning}")
         if not yes and os.isatty(0) and os.isatty(2) and not click.confirm("Go on?", err=True):
             raise Refused("Nothing was changed.")
-
-
-def _warn_of_dropped_cache_flags(home: Home, edited: Config) -> None:
-    with suppress(BadInput):
-        old, new = ((each.written_server or each.server).args for each in (load_config(home.config), edited))
-        if dropped := dropped_cache_flags(old, new):
-            value = shlex.quote(shlex.join([*new, *dropped]))
-            note(
-                "Warning: this drops flags that make the cache save more prefill. To keep them, run:\n"
-                f"  ds4ctl{home_flag(home)} config set server.args {value}"
-            )
 
 
 def _after_edit(home: Home, key: str) -> None:

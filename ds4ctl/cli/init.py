@@ -11,7 +11,6 @@ from typing import Any
 import click
 
 from ds4ctl.build.backend import detect_backend
-from ds4ctl.cache.defaults import default_args
 from ds4ctl.cli import completers
 from ds4ctl.cli.model import known_name, pull_model
 from ds4ctl.cli.options import current_home, home_flag, home_option
@@ -126,8 +125,7 @@ def init(force: bool, **options: str | None) -> None:
         hint = close + how_to_get_a_model(machine, command)
         raise BadInput(model_problem, "Name the .gguf file itself." if os.path.exists(model) else hint)
     fit = _fit(model, machine, chosen.get("server.ctx"))
-    args = default_args(model, fit.ctx, tuple(fit.args))
-    chosen |= {"server.ctx": fit.ctx, "server.args": list(args)}
+    chosen |= {"server.ctx": fit.ctx, "server.args": list(fit.args)}
     cache = absolute_path(chosen["cache.dir"], Path()) if "cache.dir" in chosen else None
     free, held = free_space(cache or home.caches), held_bytes(cache) if cache else 0
     chosen.setdefault("cache.budget", exact_size(fitted_budget(free, held)))

@@ -3,7 +3,7 @@
 The classes hold values that have been checked: paths are absolute, and sizes are bytes.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from pathlib import Path
@@ -34,8 +34,8 @@ from ds4ctl.config.value_types import (
 from ds4ctl.units import GIB, MIB
 
 BACKENDS = ("auto", "metal", "cuda", "cuda-spark", "rocm", "cpu")
-CACHE_FLAGS = ("--kv-cache-continued-interval-tokens", "--kv-cache-cold-max-tokens")
-"""`init` writes these into server.args, so a user who sets other flags may not know that they are there."""
+_CACHE_FLAGS = ("--kv-cache-continued-interval-tokens", "--kv-cache-cold-max-tokens")
+"""In server.args, these apply to a preset that has flags of its own too."""
 _ENDPOINT = r"tcp://[^\s/]+:[0-9]{1,5}|ipc://\S+"
 
 
@@ -316,7 +316,10 @@ class Config:
             return replace(self, server=written, written_server=None)
         preset, args = self.presets[name], written.args
         if preset.args is not None:
-            args = (*dropped_cache_flags(written.args, preset.args), *preset.args)
+            shared = (
+                pair for pair in pairwise(args) if pair[0] in _CACHE_FLAGS and pair[0] not in preset.args
+            )
+            args = (*(word for pair in shared for word in pair), *preset.args)
         server = replace(
             written,
             model=preset.model or written.model,
@@ -325,8 +328,3 @@ class Config:
             env={**written.env, **preset.env},
         )
         return replace(self, server=server, written_server=written)
-
-
-def dropped_cache_flags(old: Sequence[str], new: Sequence[str]) -> list[str]:
-    """The cache flags that only the old arguments have, with their values."""
-    return [word for pair in pairwise(old) if pair[0] in CACHE_FLAGS and pair[0] not in new for word in pair]

@@ -1,7 +1,7 @@
 """The server's command line."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -38,11 +38,15 @@ def sets_budget(args: Sequence[str]) -> bool:
     return flag_value(args, BUDGET_FLAG) is not None
 
 
+def without_flags(args: Sequence[str], flags: Collection[str]) -> tuple[str, ...]:
+    """Each of these flags takes one value, which goes with it."""
+    dropped = {place for at, arg in enumerate(args) if arg in flags for place in (at, at + 1)}
+    return tuple(arg for at, arg in enumerate(args) if at not in dropped)
+
+
 def with_flags(args: Sequence[str], values: Mapping[str, int]) -> tuple[str, ...]:
     """The arguments with these flags at the end, and nowhere else."""
-    dropped = {place for at, arg in enumerate(args) if arg in values for place in (at, at + 1)}
-    others = (arg for at, arg in enumerate(args) if at not in dropped)
-    return (*others, *(word for flag, value in values.items() for word in (flag, str(value))))
+    return (*without_flags(args, values), *(word for flag in values for word in (flag, str(values[flag]))))
 
 
 @dataclass(frozen=True)

@@ -11,10 +11,20 @@ from itertools import pairwise
 from pathlib import Path
 
 from ds4ctl.build.store import Build, as_configured
+from ds4ctl.cache.defaults import tuned_flags
 from ds4ctl.cache.target import CacheTarget
 from ds4ctl.config.settings import CacheSettings, Config
 from ds4ctl.config.toml_file import format_key
-from ds4ctl.ds4.flags import DEFAULT_LOCK_FILE, ServerFlags, sets_budget, working_directory
+from ds4ctl.ds4.flags import (
+    COLD_MAX_FLAG,
+    DEFAULT_LOCK_FILE,
+    ServerFlags,
+    flag_value,
+    sets_budget,
+    with_flags,
+    without_flags,
+    working_directory,
+)
 from ds4ctl.ds4.gguf import tensors_digest, weights_digest
 from ds4ctl.ds4.model_file import has_all_shards, shards_of
 from ds4ctl.ds4.model_state import state_settings
@@ -43,7 +53,9 @@ class LaunchSpec:
     weights: str | None
     """None if the model cannot be read."""
     resolved_args: tuple[str, ...] | None = None
-    """`server.args` with full paths, if any has to be changed for the server to find its file."""
+    """`server.args` as the server gets them, if that is not as they are written."""
+    tuned_args: tuple[str, ...] = ()
+    """The cache flags that ds4ctl adds. They follow from the settings, and are no reason for a restart."""
     tensors: str | None = None
     """Tells apart models that have the same `weights`. None in a launch of 0.2.0 or earlier."""
     model_setting: str = field(default="server.model", compare=False)
@@ -53,7 +65,8 @@ class LaunchSpec:
 
     @property
     def args(self) -> list[str]:
-        passed = {**self.settings, "server.args": self.resolved_args or self.settings["server.args"]}
+        own = self.settings["server.args"] if self.resolved_args is None else self.resolved_args
+        passed = {**self.settings, "server.args": (*self.tuned_args, *own)}
         return [arg for args in passed.values() for arg in args]
 
     @cached_property
@@ -158,7 +171,7 @@ class LaunchSpec:
 
 def plan_launch(home: Home, config: Config, build: Build) -> LaunchSpec:
     build = as_configured(build, config)
-    resolved = resolved_server_args(home, config, build.dir)
+    resolved = without_flags(resolved_server_args(home, config, build.dir), _flags_of_old_init(config))
     arguments = _arguments_by_setting(config, config.cache.dir)
     public = configured_flags(config, build.dir)
     is_proxy_needed = config.has_proxy_settings or config.proxy.api_key_file
@@ -172,10 +185,27 @@ def plan_launch(home: Home, config: Config, build: Build) -> LaunchSpec:
         same_without_proxy_at=None if is_proxy_needed else (public.host, public.port),
     )
     launch = replace(launch, weights=weights_of(launch.flags.model), tensors=tensors_of(launch.flags.model))
+    if not launch.flags.is_worker:
+        tuned = {flag: value for flag, value in tuned_flags(launch.flags).items() if flag not in resolved}
+        launch = replace(launch, tuned_args=with_flags((), tuned))
     if config.cache.dir or not arguments["cache.budget"] or not (contents := launch.cache_contents):
         return launch
     cache_dir = default_directory(home.caches, contents)
     return replace(launch, settings={**launch.settings, "cache.dir": ("--kv-disk-dir", str(cache_dir))})
+
+
+def _flags_of_old_init(config: Config) -> list[str]:
+    """The `init` of 0.2.0 wrote the tuned flags into server.args, where they do not follow a preset.
+
+    They are known by being exactly the tuned ones for [server]. Any other value is the operator's choice.
+    """
+    written, preset = config.written_server, config.presets.get(config.server.preset or "")
+    if not (written and preset and flag_value(written.args, COLD_MAX_FLAG)):
+        return []
+    tuned = tuned_flags(configured_flags(config.with_preset(None), Path()))
+    if any(flag_value(written.args, flag) != str(value) for flag, value in tuned.items()):
+        return []
+    return [flag for flag in tuned if flag not in (preset.args or ())]
 
 
 def _model_setting(config: Config) -> str:

@@ -36,6 +36,7 @@ _CORRECT_BINARY = "Correct server.binary, or run `ds4ctl config unset server.bin
 _HELP_SECONDS = 20
 # A last flag that lacks its value swallows `--help`. The server then stops at this, in place of starting.
 _END_OF_FLAGS = "--end-of-flags"
+_lacks_flags: dict[object, bool] = {}
 
 
 @dataclass(frozen=True)
@@ -63,7 +64,7 @@ def find_failure(launch: LaunchSpec, after_crash: bool = False) -> Failure | Non
 
 def program_failure(launch: LaunchSpec) -> Failure | None:
     """Whether the program refuses these flags, cannot run here, or is not ds4's at all. It blocks."""
-    if not (finished := _ask_for_help(launch)):
+    if not (finished := _ask_for_help(replace(launch, tuned_args=()))):
         return None
     errors = finished.errors.splitlines()
     if finished.code == 0 and "ds4" in f"{finished.output.decode(errors='replace')}{finished.errors}".lower():
@@ -76,6 +77,17 @@ def program_failure(launch: LaunchSpec) -> Failure | None:
         evidence += f"; {errors[-1][:300]}"
     hint = _CORRECT_BINARY if _is_named_by_setting(build) else "Check its libraries and server.env."
     return Failure(Cause.BAD_BUILD, f"{build.binary} does not answer --help ({evidence})", hint)
+
+
+def with_known_flags(launch: LaunchSpec) -> LaunchSpec:
+    """A build that lacks one of the tuned flags gets neither. It blocks, and asks each build only once."""
+    flags = launch.tuned_args[::2]
+    key = launch.build.id, launch.build.binary, flags
+    if flags and key not in _lacks_flags:
+        answer = _ask_for_help(replace(launch, settings={"server.args": ()}, resolved_args=None))
+        refusal = answer and _flag_refusal(launch, answer)
+        _lacks_flags[key] = bool(refusal and any(flag in refusal.reason for flag in flags))
+    return replace(launch, tuned_args=()) if _lacks_flags.get(key) else launch
 
 
 def advisories(launch: LaunchSpec) -> dict[str, str | None]:
@@ -100,7 +112,7 @@ def access_refusal(model: Path, cache: Path | None, setting: str = "server.model
 def run_checks(launch: LaunchSpec, own_pid: int | None) -> list[Check]:
     """Every check, changing nothing. `own_pid` is this node's server, which may hold the port and lock."""
     flags, lock = launch.flags, launch.lock_file
-    answer = _ask_for_help(launch)
+    answer = _ask_for_help(replace(launch, tuned_args=()))
     refusal, answered = _flag_refusal(launch, answer) if answer else None, answer and answer.code == 0
     checks = [
         _check("build", build_failure(launch), f"{launch.build.binary} can be run"),

@@ -42,6 +42,7 @@ class Setup:
         return replace(
             config,
             server=replace(server, binary=self.binary, preset=preset),
+            written_server=config.written_server or (config.server if preset else None),
             build=replace(config.build, backend=self.backend),
             cache=replace(config.cache, dir=self.cache_dir),
         )

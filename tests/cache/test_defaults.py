@@ -1,6 +1,6 @@
 import pytest
 
-from ds4ctl.cache.defaults import better_schedule, default_args
+from ds4ctl.cache.defaults import better_schedule
 from ds4ctl.ds4.families import all_families
 from ds4ctl.ds4.flags import ServerFlags
 from ds4ctl.ds4.save_schedule import SaveSchedule
@@ -13,8 +13,3 @@ def test_a_prefill_saves_at_every_interval_whatever_the_model(args, tmp_path):
             schedule = SaveSchedule.of(ServerFlags.read(args, tmp_path), family, variant)
             better = better_schedule(schedule, 100_000)
             assert better.prefill_step == better.continued >= 12_288
-
-
-def test_flags_that_are_given_stay_and_the_cold_limit_is_one_that_the_server_accepts(tmp_path):
-    given = ("--kv-cache-continued-interval-tokens", "0")
-    assert default_args(tmp_path / "absent.gguf", 256, given) == (*given, "--kv-cache-cold-max-tokens", "512")

@@ -28,8 +28,7 @@ def test_a_model_is_enough(model):
     home = Home.find()
     assert load_config(home.config).server.model == model
     assert load_config(home.config).proxy.enabled
-    flags = "--kv-cache-continued-interval-tokens 12288 --kv-cache-cold-max-tokens 100000"
-    assert load_config(home.config).server.args == tuple(flags.split())
+    assert load_config(home.config).server.args == ()
     assert "`ds4ctl up`" in result.stdout and result.stderr == ""
     assert ("config set build.backend cpu" in result.stdout) == (detect_backend() is None)
     assert "# Context size in tokens.\nctx = 100000\n" in home.config.read_text()

@@ -1,13 +1,10 @@
-import json
 from pathlib import Path
 
 import pytest
 
-from ds4ctl.cache.defaults import default_args
 from ds4ctl.config.edit import set_setting, unset_setting
 from ds4ctl.config.load import load_config, parse_config
 from ds4ctl.config.schema import effective
-from ds4ctl.ds4.flags import COLD_MAX_FLAG, CONTINUED_FLAG
 from ds4ctl.errors import BadInput
 
 TEXT = """\
@@ -64,20 +61,7 @@ def test_presets_are_edited_by_key_and_the_one_in_use_cannot_be_removed(tmp_path
         unset_setting(file, "presets.small")
 
 
-def test_a_presets_flags_keep_the_cache_flags_of_init_unless_they_give_other_values():
-    written = default_args(Path("/absent.gguf"), 50_000, ("--threads", "8"))
-    text = TEXT.replace('["--threads", "8"]', json.dumps(written))
-    assert parse(text).with_preset("v4.1").server.args == written[2:]
-    own = ["--mtp", CONTINUED_FLAG, "4096"]
-    config = parse(text.replace("args = []", f"args = {json.dumps(own)}"))
-    assert config.with_preset("v4.1").server.args == (COLD_MAX_FLAG, "50000", *own)
-
-
-def test_an_edit_warns_of_dropped_cache_flags_and_of_a_missing_key_file(node):
-    node.set("server.args", ["--threads", "8", COLD_MAX_FLAG, "50000"])
-    assert not node.run("config", "set", "server.args", f"{COLD_MAX_FLAG} 60000").stderr
-    warning = node.run("config", "set", "server.args", "--threads 4").stderr
-    assert f"config set server.args '--threads 4 {COLD_MAX_FLAG} 60000'" in warning
+def test_an_edit_warns_of_a_missing_key_file(node):
     missing = f"Cannot read the key file {node.folder / 'key'}"
     assert missing in node.run("config", "set", "proxy.api_key_file", node.folder / "key").stderr
     assert missing in node.run("config", "check").stderr

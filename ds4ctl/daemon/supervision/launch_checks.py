@@ -12,7 +12,7 @@ from ds4ctl.home import Home
 from ds4ctl.server.addresses import on_free_private_port
 from ds4ctl.server.cache_dirs import claim_cache_dir
 from ds4ctl.server.launch import LaunchSpec, plan_launch
-from ds4ctl.server.preflight import find_failure
+from ds4ctl.server.preflight import find_failure, with_known_flags
 from ds4ctl.server.unfit_checkpoints import sort_for
 from ds4ctl.units import format_duration
 
@@ -49,7 +49,7 @@ class LaunchChecks:
             if failure := failure or await self.on_disk(claim_cache_dir, self._home, launch):
                 return failure
             await self.on_disk(sort_for, self._home, launch)
-            return launch
+            return await self.on_disk(with_known_flags, launch)
         except DiskTimeout:
             hint = f"{_HINT} The server starts as soon as it answers."
             return Failure(cause, f"the disk of {what} {self._silence()}", hint)
