@@ -55,6 +55,8 @@ class ServerInfo(Struct, frozen=True):
     model: ModelInfo | None = None
     ctx: int | None = None
     preset: str | None = None
+    network_urls: list[str] = field(default_factory=list)
+    """Where clients on other machines connect. Empty if the node listens only on loopback."""
 
 
 class ProxyInfo(Struct, frozen=True):

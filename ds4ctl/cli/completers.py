@@ -31,9 +31,9 @@ def words(choices: Iterable[str]) -> Callable[[Context, Parameter, str], Offers]
 
 
 def nodes(context: Context, _parameter: Parameter, typed: str) -> Offers:
-    from ds4ctl.config.load import load_config
+    from ds4ctl.config.load import load_nodes
 
-    configured = load_config(_home(context).config).nodes
+    configured = load_nodes(_home(context).config)[0]
     return _starting_with(
         typed, ["local", *(name for name in configured if not configured[name].vllm_events)]
     )

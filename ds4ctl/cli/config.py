@@ -11,7 +11,7 @@ from ds4ctl.cli.checkpoint_warning import warn_of_lost_checkpoints
 from ds4ctl.cli.options import current_home, home_option, json_option
 from ds4ctl.cli.output import advise, note, print_json, say
 from ds4ctl.config.edit import config_after, set_setting, typed_setting, unset_setting
-from ds4ctl.config.load import load_config
+from ds4ctl.config.load import load_config, load_nodes
 from ds4ctl.config.schema import effective, is_variable, known_key, split_key
 from ds4ctl.config.settings import Config
 from ds4ctl.config.toml_file import format_key, format_value
@@ -145,6 +145,8 @@ def set_(key: str, value: str, yes: bool) -> None:
     """
     home = current_home()
     typed = typed_setting(key, value)
+    if split_key(key)[0] == "nodes" and not os.path.lexists(home.config):
+        _start_fleet_config(home, key, typed)
     _before_edit(home, key, typed, yes)
     set_setting(home.config, key, typed)
     say(f"{format_key(split_key(key))} = {format_value(typed)}")
@@ -221,6 +223,17 @@ def _bad_key(settings: Config) -> str | None:
     return None
 
 
+def _start_fleet_config(home: Home, key: str, value: object) -> None:
+    """A machine that only looks after other nodes has no use for `init`."""
+    home.config.parent.mkdir(parents=True, exist_ok=True)
+    home.config.touch(exist_ok=False)
+    try:
+        set_setting(home.config, key, value)
+    except BadInput:
+        home.config.unlink()
+        raise
+
+
 def _before_edit(home: Home, key: str, value: object, yes: bool) -> None:
     if split_key(key)[0] not in ("server", "presets", "cache", "proxy"):
         return
@@ -242,6 +255,8 @@ def _ask_before_opening(home: Home, edited: Config, yes: bool) -> None:
 
 def _after_edit(home: Home, key: str) -> None:
     try:
+        if split_key(key)[0] == "nodes" and not load_nodes(home.config)[1]:
+            return
         settings = load_config(home.config)
     except BadInput as error:
         note(f"Warning: the config cannot be used until this is fixed too:\n{error}")

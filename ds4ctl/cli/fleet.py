@@ -7,7 +7,8 @@ import click
 from ds4ctl.cli import completers
 from ds4ctl.cli.options import current_home, home_option, json_option
 from ds4ctl.cli.output import note, print_json, print_table, say
-from ds4ctl.config.load import load_config
+from ds4ctl.config.load import load_nodes
+from ds4ctl.config.settings import NodeSettings
 from ds4ctl.errors import BadInput, from_exit_code
 from ds4ctl.fleet.node_status import differing_pins
 from ds4ctl.fleet.pairs import refuse_half_a_pair
@@ -25,7 +26,8 @@ from ds4ctl.units import short_commit
 def fleet(context: click.Context, as_json: bool) -> None:
     """Show every node's state, pin, cache and findings.
 
-    The other nodes are the [nodes.NAME] sections of the config. This one is `local`.
+    The other nodes are the [nodes.NAME] sections of the config. This one is `local`. On a machine that runs
+    no node, the config needs nothing else.
 
     \b
     Example:
@@ -35,8 +37,8 @@ def fleet(context: click.Context, as_json: bool) -> None:
     if context.invoked_subcommand:
         return
     home = current_home()
-    nodes = load_config(home.config).nodes
-    node_statuses = asyncio.run(ask_fleet(home, nodes))
+    nodes, has_local = load_nodes(home.config)
+    node_statuses = asyncio.run(ask_fleet(home, {LOCAL: NodeSettings(), **nodes} if has_local else nodes))
     if as_json:
         print_json([node_status.to_json() for node_status in node_statuses])
         return
@@ -76,9 +78,10 @@ def update(context: click.Context, ref: str | None, now: bool, skip: tuple[str, 
       ds4ctl fleet update pr/159 --skip local
     """
     home = current_home()
-    nodes = load_config(home.config).nodes
+    nodes, has_local = load_nodes(home.config)
     skipped = {name if name == LOCAL else find_peer(nodes, name).name for name in skip}
-    peers = [peer for peer in (local_peer(home), *ds4_peers(nodes)) if peer.name not in skipped]
+    everyone = [local_peer(home), *ds4_peers(nodes)] if has_local else ds4_peers(nodes)
+    peers = [peer for peer in everyone if peer.name not in skipped]
     if not peers:
         raise BadInput("Every node is skipped.", "Leave out a --skip.")
     asyncio.run(refuse_half_a_pair(peers))

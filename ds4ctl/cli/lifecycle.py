@@ -11,6 +11,7 @@ from ds4ctl.cli.checkpoint_warning import warn_of_lost_checkpoints
 from ds4ctl.cli.options import current_home, home_flag, home_option, json_option, yes_option
 from ds4ctl.cli.output import note, print_json, say
 from ds4ctl.cli.pin_variables import ignored_variables
+from ds4ctl.cli.remote_access import remote_access
 from ds4ctl.config.load import load_config
 from ds4ctl.control.client import call
 from ds4ctl.control.messages import (
@@ -57,6 +58,8 @@ def up(yes: bool, as_json: bool) -> None:
         say(f"Other clients use {status.server.url}/v1, without /v1 for Anthropic's API.")
         if status.proxy and status.proxy.key_file:
             say(f"They need the key in {status.proxy.key_file}.")
+        if remote := remote_access(status):
+            say(f"From another machine: {remote}")
 
 
 def bring_up(home: Home, yes: bool = False) -> DaemonStatus:

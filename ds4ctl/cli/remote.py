@@ -51,7 +51,7 @@ def split_node_options(arguments: Sequence[str]) -> NodeCommand:
 def relay(arguments: Sequence[str], commands: Container[str]) -> int | None:
     """The exit code from the node named, or None if the command is for this one."""
     from ds4ctl.cli.dashboard import has_terminal
-    from ds4ctl.config.load import load_config
+    from ds4ctl.config.load import load_nodes
     from ds4ctl.fleet.peers import LOCAL, find_peer
     from ds4ctl.fleet.remote import not_reached, not_started
 
@@ -60,8 +60,11 @@ def relay(arguments: Sequence[str], commands: Container[str]) -> int | None:
     if split.node in (None, LOCAL) or command is None:
         return None
     if command not in commands:
-        raise BadInput(f"--node does not work with `{command}`.", "Run that on the node itself.")
-    peer = find_peer(load_config(Home.find(split.home).config).nodes, split.node or "")
+        hint = (
+            "Give the node's address with --url." if command == "launch" else "Run that on the node itself."
+        )
+        raise BadInput(f"--node does not work with `{command}`.", hint)
+    peer = find_peer(load_nodes(Home.find(split.home).config)[0], split.node or "")
     argv = peer.argv(words, tty=command == "tui" and has_terminal())
     try:
         if not peer.settings.ssh:

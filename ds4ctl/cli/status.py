@@ -20,6 +20,7 @@ from ds4ctl.api.status import (
 )
 from ds4ctl.cli.options import current_home, home_option, json_option
 from ds4ctl.cli.output import for_this_home, print_fields, print_json, print_table, say
+from ds4ctl.cli.remote_access import remote_access
 from ds4ctl.control.client import call
 from ds4ctl.control.messages import GetReadings, GetStatus
 from ds4ctl.units import counted, format_duration, format_share, format_size, short_commit
@@ -47,6 +48,7 @@ def status(history: bool, as_json: bool) -> None:
         ("Model", _model(node.server)),
         *_context(node.context),
         *_proxy(node.proxy),
+        *([("Remote", remote)] if (remote := remote_access(node)) else []),
         *(("Request", _request(request)) for request in node.requests),
         *(("Waiting", _waiting(request)) for request in node.waiting),
         ("Pin", _pin(node.pin, node.server)),

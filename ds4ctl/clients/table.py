@@ -4,6 +4,7 @@ A value may hold $url, $model, $ctx, $output (the longest reply), $input (the co
 $wait_ms (the longest silence).
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import StrEnum
 from fnmatch import fnmatchcase
@@ -73,6 +74,8 @@ class Client:
     """Variables that would send requests, or another provider's key, to the wrong place. `*` is any text."""
     refused: tuple[str, ...] = ()
     """Flags and commands that send prompts elsewhere, whatever the settings say."""
+    has_print_flag: bool = False
+    """Whether it has a `--print` of its own, which `launch` could take for its own."""
     settings_files: tuple[str, ...] = ()
     """The user's files whose `env` table wins over the environment. `--settings` wins over them."""
     managed_folders: tuple[str, ...] = ()
@@ -89,6 +92,9 @@ class Client:
 
     def unsets(self, variable: str) -> bool:
         return any(fnmatchcase(variable, pattern) for pattern in self.unset)
+
+    def to_unset(self, present: Iterable[str]) -> list[str]:
+        return sorted({name for name in (*self.unset, *present) if "*" not in name and self.unsets(name)})
 
 
 CLAUDE = Client(
@@ -109,6 +115,7 @@ CLAUDE = Client(
         *(f"CLAUDE_CODE_USE_ANTHROPIC_{name}" for name in ("AWS", "GOOGLE_CLOUD")),
     ),
     refused=("--cloud", "--environment", "--remote", "--remote-control", "remote-control", "ultrareview"),
+    has_print_flag=True,
     managed_folders=("/etc/claude-code", "/Library/Application Support/ClaudeCode"),
     settings_files=(
         "$folder/settings.json",
@@ -199,6 +206,7 @@ PI = Client(
     json_variable="DS4CTL_PI_PROVIDER",
     args=("--extension", "$folder/pi_provider.js", "--model", "ds4ctl/$model"),
     refused=("--provider", "--model", "--models"),
+    has_print_flag=True,
     settings=(
         ClientSetting("baseUrl", '"$url/v1"'),
         ClientSetting("api", '"openai-completions"'),

@@ -1,12 +1,12 @@
 """Reading config.toml into checked settings."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from ds4ctl.config.schema import NAMED_SECTIONS, SECTIONS, suggestion
-from ds4ctl.config.settings import Config
+from ds4ctl.config.settings import Config, NodeSettings
 from ds4ctl.config.toml_file import Key, decode, format_key, key_lines, parse_toml, read_file
 from ds4ctl.config.value_types import absolute_path
 from ds4ctl.errors import BadInput, BadValue
@@ -33,6 +33,18 @@ class Problem:
 
 def load_config(path: Path) -> Config:
     return parse_config(read_file(path), path)
+
+
+def load_nodes(path: Path) -> tuple[Mapping[str, NodeSettings], bool]:
+    """The other nodes, and whether there is one here too. A laptop's config may have only [nodes]."""
+    data = read_file(path)
+    text = decode(data, path).text
+    if (raw := parse_toml(text, path)).keys() != {"nodes"}:
+        return parse_config(data, path).nodes, True
+    values, problems = check_settings(raw, path)
+    if problems := [problem for problem in problems if problem.key[0] == "nodes"]:
+        raise _rejection(problems, text, path)
+    return {key[1]: NodeSettings(**fields) for key, fields in values.items()}, False
 
 
 def parse_config(data: bytes, path: Path) -> Config:

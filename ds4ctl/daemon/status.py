@@ -26,7 +26,7 @@ from ds4ctl.daemon.updates.updater import Updater
 from ds4ctl.home import Home
 from ds4ctl.pin.mode import SourceSpec, source_of
 from ds4ctl.proxy.messages import Pending
-from ds4ctl.server.addresses import client_url
+from ds4ctl.server.addresses import client_url, network_urls
 from ds4ctl.server.home_identity import moved_away
 from ds4ctl.server.launch import configured_flags
 
@@ -105,6 +105,7 @@ def _server(node: Node, updater: Updater) -> ServerInfo:
         model=ModelInfo(str(flags.model), flags.model.name, node.families.get(flags.model)),
         ctx=flags.ctx,
         preset=node.preset,
+        network_urls=network_urls(node.config, launch, node.home.state),
     )
 
 

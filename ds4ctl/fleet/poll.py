@@ -33,8 +33,7 @@ def pending_status(name: str, settings: NodeSettings) -> NodeStatus:
 
 
 async def ask_fleet(home: Home, nodes: Mapping[str, NodeSettings]) -> list[NodeStatus]:
-    everyone = {LOCAL: NodeSettings(), **nodes}
-    return await asyncio.gather(*(ask_node(home, name, settings) for name, settings in everyone.items()))
+    return await asyncio.gather(*(ask_node(home, name, settings) for name, settings in nodes.items()))
 
 
 async def ask_node(home: Home, name: str, settings: NodeSettings) -> NodeStatus:

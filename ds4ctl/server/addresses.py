@@ -5,6 +5,8 @@ from pathlib import Path
 
 from ds4ctl.config.settings import Config
 from ds4ctl.ds4.failures import Failure
+from ds4ctl.ds4.flags import ServerFlags
+from ds4ctl.host.network import network_addresses
 from ds4ctl.proxy.web_guard import is_loopback
 from ds4ctl.server.launch import PRIVATE_PORTS, LaunchSpec, configured_flags, private_arguments
 from ds4ctl.server.preflight import port_failure
@@ -12,9 +14,22 @@ from ds4ctl.server.preflight import port_failure
 Address = tuple[str, int]
 
 
-def client_url(config: Config, running: LaunchSpec | None, cwd: Path) -> str | None:
+def _public_flags(config: Config, running: LaunchSpec | None, cwd: Path) -> ServerFlags:
     """The proxy follows the config at once, and a server without one keeps its address until it restarts."""
-    return (running.flags if running and not running.is_proxied else configured_flags(config, cwd)).url
+    return running.flags if running and not running.is_proxied else configured_flags(config, cwd)
+
+
+def client_url(config: Config, running: LaunchSpec | None, cwd: Path) -> str | None:
+    return _public_flags(config, running, cwd).url
+
+
+def network_urls(config: Config, running: LaunchSpec | None, cwd: Path) -> list[str]:
+    """Where clients on other machines connect."""
+    flags = _public_flags(config, running, cwd)
+    if flags.is_worker or is_loopback(flags.host):
+        return []
+    hosts = network_addresses() if flags.host == "0.0.0.0" else [flags.host]
+    return [f"http://{host}:{flags.port}" for host in hosts]
 
 
 def public_address(config: Config) -> Address:

@@ -10,7 +10,9 @@ from pathlib import Path
 
 import pytest
 
-from ds4ctl.clients.invocation import Endpoint, check_arguments, plan_invocation
+from ds4ctl.clients.arguments import check_arguments
+from ds4ctl.clients.endpoint import Endpoint
+from ds4ctl.clients.invocation import plan_invocation
 from ds4ctl.clients.table import CLAUDE, CLIENTS, CODEX, OPENCODE
 from ds4ctl.errors import BadInput
 
@@ -86,10 +88,32 @@ def test_the_users_own_settings_flag_is_added_to_and_a_file_is_never_put_on_the_
 
     args = ["--settings", "mine.json"]
     (tmp_path / "mine.json").write_text('{"env": {"A": "secret"}}')
-    assert plan_invocation(CLAUDE, ENDPOINT, args, {}).command == ["claude", *args]
+    assert plan_invocation(CLAUDE, ENDPOINT, args, {}).command == [
+        "claude",
+        "--permission-mode",
+        "default",
+        *args,
+    ]
     (tmp_path / ".claude.json").write_text(own)
     with pytest.raises(BadInput, match=r"\.claude\.json sets ANTHROPIC_BASE_URL"):
         plan_invocation(CLAUDE, ENDPOINT, args, {})
+
+
+@pytest.mark.parametrize(
+    ("args", "in_file", "permissions"),
+    [
+        ([], None, {"disableAutoMode": "disable", "defaultMode": "default"}),
+        ([], "acceptEdits", {"disableAutoMode": "disable"}),
+        (["--dangerously-skip-permissions"], None, {"disableAutoMode": "disable"}),
+        (["--permission-mode=auto"], None, None),
+        ([], "auto", None),
+        (["--settings", '{"permissions": {"defaultMode": "auto"}}'], None, {"defaultMode": "auto"}),
+    ],
+)
+def test_claude_stays_out_of_auto_mode_unless_the_user_chose_it(tmp_path, args, in_file, permissions):
+    (tmp_path / ".claude").mkdir()
+    (tmp_path / ".claude/settings.json").write_text(json.dumps({"permissions": {"defaultMode": in_file}}))
+    assert settings_for_claude(*args)[0].get("permissions") == permissions
 
 
 @pytest.mark.parametrize("provider", ["MANTLE", "ANTHROPIC_AWS", "A_CLOUD_OF_NEXT_YEAR"])
@@ -167,7 +191,8 @@ def test_launch_starts_the_node_and_hands_over_to_the_client(node):
     assert "elsewhere" in node.run("launch", "claude", "--cloud", expect=2).stderr
     assert not node.processes()
     launched = node.run("launch", "claude", "-ph", "--", "--node", "-h", "a b", expect=7)
-    assert "opens with about 12,850 tokens, and the context is 20,000" in launched.stderr
+    assert "a context of 48,000, and the node's is 20,000. It will compact" in launched.stderr
+    assert "or launch pi." in launched.stderr
     assert KEY not in script + launched.stderr
     assert node.server()["state"] == "serving"
 
@@ -196,3 +221,10 @@ def test_a_preset_gives_the_client_its_name_and_context(node):
     lines = node.run("launch", "claude", "--preset", "long", "--print").stdout
     assert "ANTHROPIC_MODEL=long\n" in lines and "77777" in lines
     assert "The presets are long" in node.run("launch", "pi", "--preset", "x", "--print", expect=2).stderr
+
+
+def test_a_print_that_may_be_the_clients_is_refused(node):
+    for words in (["--print", "hello"], ["hello", "--print"], ["--verbose", "--print", "hello"]):
+        assert "-- --print PROMPT" in node.run("launch", "claude", *words, expect=2).stderr
+    assert node.run("launch", "claude", "--print", "--", "hello").stdout.endswith(" hello\n")
+    assert node.run("launch", "codex", "--print", "exec").stdout.endswith(" exec\n")

@@ -12,6 +12,8 @@ from ds4ctl.demo.repository import add_commit
 from ds4ctl.fleet import poll
 from ds4ctl.fleet.peers import Peer, local_peer
 from ds4ctl.fleet.rollout import Rollout
+from ds4ctl.home import Home
+from tests.support.command import ds4ctl, ds4ctl_json
 from tests.support.fleet import beside, over_ssh
 from tests.support.node import is_alive
 from tests.support.vllm import StandInVllm, stored
@@ -63,7 +65,7 @@ def test_silent_nodes_are_given_up_together(node, spark, monkeypatch):
     pid = spark.call("ping")
     frozen = next(process for process in spark.processes() if process.pid == pid)
     frozen.suspend()
-    node_statuses = asyncio.run(poll.ask_fleet(node.home, nodes))
+    node_statuses = asyncio.run(poll.ask_fleet(node.home, {"local": NodeSettings(), **nodes}))
     frozen.resume()
     assert [node_status.state for node_status in node_statuses] == ["serving", "no answer", "no answer"]
 
@@ -193,3 +195,18 @@ def test_the_halves_of_a_pair_move_only_together_and_while_stopped(node, second)
     second.call("stop")
     node.run("fleet", "update")
     assert node.pin == second.pin == node.first_commit
+
+
+def test_a_config_with_only_nodes_is_enough(node, tmp_path):
+    node.up()
+    laptop = Home(tmp_path / "laptop")
+    env = node.env | {"DS4CTL_HOME": str(laptop.state)}
+    ds4ctl("config", "set", "nodes.box.url", node.url, env=env, expect=2)
+    assert not laptop.config.exists()
+    assert not ds4ctl("config", "set", "nodes.box.home", node.home.state, env=env).stderr
+    assert [(row["name"], row["reachable"]) for row in ds4ctl_json("fleet", env=env)] == [("box", True)]
+    assert ds4ctl_json("--node", "box", "status", env=env)["server"]["url"] == node.url
+    assert "--url" in ds4ctl("--node", "box", "launch", "pi", env=env, expect=2).stderr
+    assert list(laptop.state.iterdir()) == [laptop.config]
+    laptop.config.write_text("[nodes.box]\nshh = 'me@box'\n")
+    assert "line 2" in ds4ctl("fleet", env=env, expect=2).stderr
