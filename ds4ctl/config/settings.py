@@ -198,8 +198,16 @@ class ProxySettings:
         tuple[str, ...], Setting(ORIGINS, "Web pages that may use the node, besides local ones.")
     ] = ()
     inline_late_system_messages: Annotated[
-        bool, Setting(SWITCH, "Turn system messages after the first reply into user text, to keep the cache.")
-    ] = False
+        bool | None,
+        Setting(
+            optional(SWITCH),
+            "Turn system messages after the first reply into user text. Default: for Codex and Claude Code.",
+        ),
+    ] = None
+    restore_reasoning: Annotated[
+        bool,
+        Setting(SWITCH, "Put back the reasoning that a client leaves out of a reply, to keep the cache."),
+    ] = True
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,8 @@ from ds4ctl.proxy.process import Proxy
 
 # The limits allow about 800 sockets, and macOS starts a process with room for 256.
 _DESCRIPTORS = 1024
+# While a thread reads a huge body, the event loop waits this long after each of its system calls.
+_SWITCH_SECONDS = 0.0005
 
 
 async def _run(public: socket.socket, control: socket.socket) -> None:
@@ -27,6 +29,7 @@ def main() -> None:
     if 0 <= soft < _DESCRIPTORS:
         wanted = _DESCRIPTORS if hard == resource.RLIM_INFINITY else min(_DESCRIPTORS, hard)
         resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+    sys.setswitchinterval(_SWITCH_SECONDS)
     public, control = (socket.socket(fileno=int(word)) for word in sys.argv[1:3])
     asyncio.run(_run(public, control))
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from ds4ctl.proxy.digests import ReplyDigest
+from ds4ctl.proxy.digests import ReplyDigest, reasoning_in
 from ds4ctl.proxy.journal import ErrorKind
 from ds4ctl.units import MIB
 
@@ -20,6 +20,9 @@ class Answer:
     def __init__(self) -> None:
         self._unfinished = bytearray()
         self.digest = ReplyDigest()
+        self.reasoning = bytearray()
+        self.is_read_whole = True
+        """False if a part could not be read, so that the digest and the reasoning lack something."""
         self.has_begun = False
         """Headers and comments are not an answer, so until this is set the request can be sent again."""
         self.is_complete = False
@@ -37,12 +40,12 @@ class Answer:
             self._read_event(bytes(pending[start : end.start()]))
             start = end.end()
         if len(pending) - start > _LONGEST_EVENT:
-            self.has_begun, start = True, len(pending)
+            self.has_begun, self.is_read_whole, start = True, False, len(pending)
         self._unfinished = pending[start:] if start else pending
         return bytes(pending[:start])
 
     def read_whole(self, status: int, body: bytes) -> None:
-        self.has_begun = True
+        self.has_begun = self.is_complete = True
         self.error = ErrorKind.REJECTED if status >= 400 else None
         self._read_document(body)
 
@@ -51,19 +54,27 @@ class Answer:
             name, _, value = line.partition(b":")
             if name == b"data":
                 self.has_begun = True
-                self.is_complete |= value.strip() == b"[DONE]"
-                self._read_document(value)
+                if value.strip() == b"[DONE]":
+                    self.is_complete = True
+                else:
+                    self._read_document(value)
 
     def _read_document(self, data: bytes) -> None:
         # Whatever is not in the expected shape teaches nothing, and still reaches the client.
-        with suppress(ValueError, TypeError, LookupError, AttributeError, RecursionError):
+        try:
             document = msgspec.json.decode(data)
+        except (ValueError, RecursionError):
+            self.is_read_whole = False
+            return
+        with suppress(ValueError, TypeError, LookupError, AttributeError, RecursionError):
             kind = document.get("type")
             if kind == "error" or document.get("error"):
                 self.error, self.is_complete = ErrorKind.REJECTED, True
                 self._read_full_context(document["error"])
             self.is_complete |= kind in _LAST_EVENTS
-            self.digest.add(_said_in(document))
+            self.digest.add(said := _said_in(document))
+            self.digest.has_reasoning |= bool((thought := reasoning_in(said)).strip())
+            self.reasoning += thought.encode()
             self._read_usage((document.get("message") or document.get("response") or document)["usage"])
 
     def _read_full_context(self, error: dict[str, Any]) -> None:

@@ -34,6 +34,7 @@ class Seen(msgspec.Struct, array_like=True):
     is_open: bool = True
     has_failed: bool = False
     reply: ReplyDigest = msgspec.field(default_factory=ReplyDigest)
+    session: int = 0
 
 
 class _Likeness(NamedTuple):
@@ -44,6 +45,8 @@ class _Likeness(NamedTuple):
     extends: bool
     shared_marks: int
     has_reply_in_place: bool
+    has_same_session: bool
+    """This tells apart two agents that have said and heard the same."""
     is_last: bool
     has_same_system: bool
 
@@ -62,7 +65,7 @@ class Conversations:
                 seen.has_failed, seen.is_open = seen.has_failed or seen.is_open, False
                 self._keep(seen)
 
-    def identify(self, request_id: str, client: str | None, request: RequestDigest) -> Seen:
+    def identify(self, request_id: str, client: str | None, request: RequestDigest, session: int = 0) -> Seen:
         """A new conversation is named after its first request."""
         steps = request.steps
         replies = [number for number, step in enumerate(steps) if step.reply]
@@ -70,10 +73,10 @@ class Conversations:
         opening = steps[max(replies[0] - 1, 0) if replies else -1].chain
         seen = Seen(
             request_id, request_id, client, request.system, request.tools, len(steps), steps[-1].chain,
-            steps[-1].own, [opening, *marks[-_KEPT_MARKS:]],
+            steps[-1].own, [opening, *marks[-_KEPT_MARKS:]], session=session,
         )  # fmt: skip
         if replies:
-            earlier = self._most_alike(client, request, replies[-1], {opening, *marks}, marks[-1:])
+            earlier = self._most_alike(seen, request, replies[-1], {opening, *marks}, marks[-1:])
         else:
             earlier = self._failed_opening(client, request)
         if earlier and not self._is_fork(earlier, request):
@@ -89,12 +92,12 @@ class Conversations:
         return next((s for s in lasts if s.client == client and s.has_failed and _extends(request, s)), None)
 
     def _most_alike(
-        self, client: str | None, request: RequestDigest, place: int, marks: set[int], last_mark: list[int]
+        self, new: Seen, request: RequestDigest, place: int, marks: set[int], last_mark: list[int]
     ) -> Seen | None:
         """`place` is that of the request's last reply. Of equals, the most recent is taken."""
         best: tuple[_Likeness, Seen] | None = None
         for kept in self._conversations.values():
-            for seen in kept if kept[0].client == client else ():
+            for seen in kept if kept[0].client == new.client else ():
                 extends, is_last = _extends(request, seen), seen is kept[-1]
                 is_in_place = bool(seen.reply.value) and place == seen.steps and _has_reply(request, seen)
                 likeness = _Likeness(
@@ -103,6 +106,7 @@ class Conversations:
                     extends=extends and place <= seen.steps,
                     shared_marks=len(marks.intersection(seen.marks)),
                     has_reply_in_place=is_in_place and is_last,
+                    has_same_session=seen.session == new.session,
                     is_last=is_last,
                     has_same_system=seen.system == request.system,
                 )

@@ -1,15 +1,12 @@
 """Digests of a request's messages and of a reply, which mean the same in all three APIs."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, field
-from itertools import groupby
 from typing import NamedTuple
 from zlib import crc32
 
 from ds4ctl.proxy.reading import Kind, Message, Reading
 
 _REASONING_TYPES = ("thinking", "redacted_thinking", "reasoning")
-_REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 # Clients add, move or drop these between requests, and none of them reaches the prompt.
 _IGNORED_FIELDS = frozenset(("cache_control", "type", "id", "status", "signature", "role"))
 _DISTINCT_CHARACTERS = 40
@@ -34,7 +31,6 @@ class ReplyDigest:
                 self.add(item)
         elif isinstance(part, dict):
             is_reasoning = part.get("type") in _REASONING_TYPES
-            self.has_reasoning |= is_reasoning or any(map(part.get, _REASONING_FIELDS))
             is_call = part.get("type") == "tool_use" or "function" in part
             if call_id := part.get("call_id") or (is_call and part.get("id")):
                 self.calls = _exact(call_id, self.calls)
@@ -62,47 +58,94 @@ class Step(NamedTuple):
     reply: ReplyDigest | None
 
 
+class Reply(NamedTuple):
+    """One of the replies in a request's history."""
+
+    system: int
+    """The digest of the system text that stands before it."""
+    before: int
+    """The chain of the steps before it."""
+    digest: ReplyDigest
+    messages: list[Message]
+
+
 @dataclass
 class RequestDigest:
     system: int
     tools: int
     steps: list[Step] = field(default_factory=list)
+    replies: list[Reply] = field(default_factory=list)
+
+    @property
+    def chain(self) -> int:
+        return self.steps[-1].chain if self.steps else 0
 
     def add_step(self, part: object, reply: ReplyDigest | None = None) -> None:
         own = _exact(part)
-        self.steps.append(Step(own, _join(self.steps[-1].chain if self.steps else 0, own), reply))
+        self.steps.append(Step(own, _join(self.chain, own), reply))
+
+    def end_reply(self) -> None:
+        reply = self.replies[-1]
+        reply.digest.add(parts := [message.value for message in reply.messages])
+        reply.digest.has_reasoning = bool(reasoning_in(parts).strip())
+        self.add_step(parts, reply.digest)
 
 
 def digest_request(reading: Reading | None) -> RequestDigest | None:
     """None if the body has no messages that can be read."""
     if not reading:
         return None
-    fields, messages = reading.fields, reading.messages
-    system = [fields.get("system"), fields.get("instructions")]
-    system += [message.value for message in messages if message.kind is Kind.SYSTEM]
-    others = (message for message in messages if message.kind is not Kind.SYSTEM)
+    fields, parts = reading.fields, list[Message]()
     try:
-        digest = RequestDigest(_exact(system), _exact(fields.get("tools")))
+        digest = RequestDigest(_exact(_system_text(fields)), _exact(fields.get("tools")))
         if isinstance(fields.get("input"), str):
             digest.add_step(fields["input"])
-        for is_reply, group in groupby(others, lambda message: message.kind in (Kind.REPLY, Kind.CALL)):
-            if is_reply:
-                reply = ReplyDigest()
-                reply.add(parts := [message.value for message in group])
-                digest.add_step(parts, reply)
+        for message in reading.messages:
+            value = message.value
+            if message.kind is Kind.SYSTEM:
+                digest.system = _exact(value, digest.system)
+            elif message.kind in (Kind.REPLY, Kind.CALL):
+                if not parts:
+                    digest.replies.append(Reply(digest.system, digest.chain, ReplyDigest(), parts))
+                parts.append(message)
             else:
-                for block in _blocks(group):
+                if parts:
+                    digest.end_reply()
+                    parts = []
+                # A client may add a block to its last message, which leaves the earlier blocks as they were.
+                content = value.get("content") if isinstance(value, dict) else None
+                for block in content if isinstance(content, list) else [value]:
                     digest.add_step(block)
+        if parts:
+            digest.end_reply()
     except RecursionError:
         return None
     return digest if digest.steps else None
 
 
-def _blocks(messages: Iterator[Message]) -> Iterator[object]:
-    """A client may add a block to its last message, which leaves the earlier blocks as they were."""
-    for message in messages:
-        content = message.value.get("content") if isinstance(message.value, dict) else None
-        yield from content if isinstance(content, list) else [message.value]
+def reasoning_in(part: object) -> str:
+    """The reasoning that ds4 reads in messages, or has written in a reply or an event."""
+    if isinstance(part, list):
+        return "".join(map(reasoning_in, part))
+    if not isinstance(part, dict):
+        return ""
+    if part.get("type") == "reasoning":
+        return _text_in([part.get("summary"), part.get("content")])
+    return _text_in(part.get("reasoning_content") or part.get("thinking")) or reasoning_in(
+        part.get("content")
+    )
+
+
+def _text_in(part: object) -> str:
+    if isinstance(part, list):
+        return "".join(map(_text_in, part))
+    return _text_in(part.get("text")) if isinstance(part, dict) else part if isinstance(part, str) else ""
+
+
+def _system_text(fields: dict[str, object]) -> list[object]:
+    """ds4 drops the blocks in which Claude Code puts a line that changes with each request."""
+    blocks = system if isinstance(system := fields.get("system"), list) else [system]
+    return [*(b for b in blocks if not _text_in(b).startswith("x-anthropic-")), fields.get("instructions")]
 
 
 def _exact(value: object, digest: int = 0) -> int:

@@ -12,13 +12,12 @@ import h11
 from ds4ctl.proxy.answer import Answer
 from ds4ctl.proxy.client import Client, ClientGone
 from ds4ctl.proxy.gate import Gate, cors_headers
-from ds4ctl.proxy.journal import ErrorKind
-from ds4ctl.proxy.late_system_messages import inline_late_system_messages
-from ds4ctl.proxy.own_replies import OwnReply, Refusal, health_reply
+from ds4ctl.proxy.journal import Change, ErrorKind
+from ds4ctl.proxy.own_replies import OwnReply, Refusal, health_reply, with_known_wording
 from ds4ctl.proxy.queue import AFTER_DEATH_SECONDS, AFTER_FAILURE_SECONDS
-from ds4ctl.proxy.reading import Reading, read
 from ds4ctl.proxy.recorder import Recorder
 from ds4ctl.proxy.request import CONNECTION_HEADERS, ClientRequest, encode_head
+from ds4ctl.proxy.rewriting import Rewritten, needs_reading, rewrite
 from ds4ctl.proxy.server_reply import ServerGone, ServerReply, reset_on_close
 from ds4ctl.proxy.stopped_prefill import StoppedPrefill
 from ds4ctl.proxy.traffic import Traffic
@@ -34,13 +33,17 @@ _DISK_SECONDS = 0.25
 _WHOLE_REPLY_BYTES = MIB
 
 
+class _TooLongWithReasoning(Exception):
+    """The server has refused a request that may fit its context as the client sent it."""
+
+
 class Exchange:
     """Cancelling `run` ends the request, and resets its connection to the server."""
 
     def __init__(self, client: Client, traffic: Traffic, gate: Gate, recorder: Recorder) -> None:
         self.client, self._traffic, self._gate, self._recorder = client, traffic, gate, recorder
         self.request: ClientRequest | None = None
-        self._reading: Reading | None = None
+        self._rewritten, self._sent_bytes = Rewritten(), 0
         self._answer = Answer()
         self._status: int | None = None
         """Set once the client has been sent a head."""
@@ -86,16 +89,11 @@ class Exchange:
         traffic = self._traffic
         traffic.check_room(request, request.stated_length or 0)
         await self.client.read_body(request.stated_length, partial(traffic.add_to_body, request))
-        orders = traffic.orders
-        if not request.is_completion or not (orders.presets or orders.inline_late_system_messages):
-            return
-        self._reading = reading = read(request.path, b"".join(request.body))
-        if reading and isinstance(name := reading.fields.get("model"), str) and name in orders.presets:
-            request.turn.preset = name
-        if reading and orders.inline_late_system_messages:
-            inline_late_system_messages(reading)
-            if reading.is_edited:
-                traffic.replace_body(request, reading.encode())
+        if needs_reading(request, traffic.orders, traffic.reasoning):
+            self._rewritten = await asyncio.to_thread(rewrite, request, traffic.orders, traffic.reasoning)
+            request.turn.preset = self._rewritten.preset
+            if self._rewritten.body:
+                traffic.replace_body(request, self._rewritten.body)
 
     async def _serve(self, request: ClientRequest) -> None:
         task = asyncio.current_task()
@@ -108,8 +106,8 @@ class Exchange:
             self._admission.callback(setattr, self, "_task", None)
             self._task, self._was_admitted = task, True
             if request.is_completion:
-                self._recorder.note_arrival(request, self._reading)
-                self._reading = None
+                self._recorder.note_arrival(request, self._rewritten.digest)
+                self._rewritten.digest = self._rewritten.body = None
             try:
                 await self._forward(request)
             except asyncio.CancelledError:
@@ -122,6 +120,9 @@ class Exchange:
             try:
                 await self._relay(request, server)
                 return
+            except _TooLongWithReasoning:
+                self._leave_reasoning_out(request)
+                continue
             except ServerGone:
                 with self._traffic.changing() as queue:
                     queue.note_death(request.turn)
@@ -141,6 +142,13 @@ class Exchange:
             if not request.is_completion:
                 await asyncio.sleep(AFTER_DEATH_SECONDS)
         await self._send_own(server)
+
+    def _leave_reasoning_out(self, request: ClientRequest) -> None:
+        """The request keeps its slot. The server has logged nothing of it, so that send does not count."""
+        self._traffic.reasoning.forget(self._rewritten.restored)
+        self._traffic.replace_body(request, b"".join(self._rewritten.without_reasoning))
+        self._rewritten, self._answer = Rewritten(), Answer()
+        request.entry.sent, request.entry.change = request.entry.sent[:-1], Change.REPLY
 
     async def _wait_for_server(self, request: ClientRequest) -> socket.socket | OwnReply:
         """A client that has the head of a stream expects to hear from it now and then."""
@@ -178,6 +186,7 @@ class Exchange:
             request.head_for_server(without_keys=bool(self._gate.state)),
             *filter(None, request.body),
         )
+        self._sent_bytes = request.body_bytes
         await reply.send(*pieces, memoryview(last)[:-1])
         if writing and not writing.done():
             await asyncio.wait([asyncio.wrap_future(writing)], timeout=_DISK_SECONDS)
@@ -207,6 +216,11 @@ class Exchange:
         if self._is_stream:
             raise Refusal(502, ErrorKind.REJECTED, _REFUSED_RESEND)
         self._answer.read_whole(head.status_code, body)
+        if self._answer.error is ErrorKind.CONTEXT_FULL:
+            if self._rewritten.restored:
+                raise _TooLongWithReasoning
+            if request.is_anthropic:
+                body = with_known_wording(body)
         length = b"%d" % len(body) if reply.has_ended else dict(head.headers).get(b"content-length")
         is_head_only = request.method == "HEAD"
         await self._pass_on(request, self._head_for_client(head, length) + (b"" if is_head_only else body))
@@ -219,7 +233,18 @@ class Exchange:
             self._traffic.note_progress()
             if self._answer.has_begun and not request.entry.answered:
                 self._traffic.note_answer(request)
+            if self._answer.is_complete:
+                await self._keep_reasoning(request)
         await self.client.send(data)
+
+    async def _keep_reasoning(self, request: ClientRequest) -> None:
+        """This comes before the end of the reply, since the next request may follow that at once."""
+        answer = self._answer
+        is_usable = answer.is_read_whole and answer.digest.value and not answer.error
+        if is_usable and self._traffic.orders.restore_reasoning:
+            seen = await self._recorder.seen(request.entry)
+            if seen and seen.tools:
+                self._traffic.reasoning.keep(request.path, seen, answer, self._sent_bytes)
 
     def _head_for_client(self, head: h11.Response, length: bytes | None) -> bytes:
         self._status = head.status_code

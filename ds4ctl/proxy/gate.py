@@ -1,6 +1,7 @@
 """Who may use the node. The proxy reads the key itself, so this holds with no daemon and no reload."""
 
 import asyncio
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
@@ -24,6 +25,7 @@ _NO_KEY_KNOWN = "The proxy cannot read its key file. See `ds4ctl status` on the 
 
 class Gate:
     def __init__(self) -> None:
+        self._thread = ThreadPoolExecutor(1)
         self._named: Path | None = None
         self._key: str | None = None
         self._reading: asyncio.Future[None] | None = None
@@ -36,7 +38,7 @@ class Gate:
             problem = f"The disk of the key file {orders.key_file} does not answer."
             self.state = KeyState(orders.key_file, False, problem, "Check that it is mounted.")
         if not self._reading or self._reading.done():
-            self._reading = asyncio.get_running_loop().run_in_executor(None, self._read, orders)
+            self._reading = asyncio.get_running_loop().run_in_executor(self._thread, self._read, orders)
         await asyncio.wait([self._reading], timeout=_DISK_SECONDS)
 
     def _read(self, orders: Orders) -> None:

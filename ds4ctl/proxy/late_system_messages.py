@@ -13,7 +13,7 @@ def inline_late_system_messages(reading: Reading) -> None:
     for message in reading.messages:
         kind = message.kind
         if kind is Kind.SYSTEM and has_reply:
-            reading.set_field(message, "role", "user")
+            reading.set_field(message, "role", lambda _: '"user"')
             message.kind = Kind.OTHER
             put_off.append(message)
             continue

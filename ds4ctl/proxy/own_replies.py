@@ -97,6 +97,15 @@ def with_presets(model_list: bytes, presets: Mapping[str, int]) -> bytes:
     return model_list
 
 
+def with_known_wording(refusal: bytes) -> bytes:
+    """Claude Code compacts after the refusal of a full context only if it knows the words."""
+    document = json.loads(refusal)
+    error = document["error"]
+    known = f"prompt is too long: {error['n_prompt_tokens']} tokens > {error['n_ctx']} maximum"
+    error["message"] = f"{known} (capability_rejected: prompt_too_long). {error.get('message', '')}"
+    return _json_reply(400, document).body
+
+
 def health_reply(status: str) -> OwnReply:
     return _json_reply(200, {"status": status})
 

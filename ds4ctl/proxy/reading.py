@@ -5,7 +5,7 @@ A body is edited as text, because ds4 copies tool schemas and arguments into the
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any
@@ -71,19 +71,28 @@ class Reading:
             self.messages.append(Message(value, _kind_of(value), slice(start, at)))
         return start + 1
 
-    def set_field(self, message: Message, name: str, value: object) -> None:
-        """Of several fields with one name the last counts, as it does for ds4."""
-        text = message.edited or self._text[message.place]
-        place = dict(_fields(text))[name]
-        message.edited = text[: place.start] + json.dumps(value) + text[place.stop :]
+    def set_field(self, message: Message, name: str, edit: Callable[[str], str]) -> None:
+        """`edit` turns the value's JSON into the new one. Of fields with one name, ds4 takes the last."""
+        text = self._text_of(message)
+        if name in message.value:
+            place = dict(_fields(text))[name]
+            message.edited = text[: place.start] + edit(text[place]) + text[place.stop :]
+        else:
+            message.edited = f'{{"{name}":{edit("null")},{text[1:]}'
         self.is_edited = True
+
+    def put_before(self, message: Message, json_text: str) -> None:
+        message.edited, self.is_edited = f"{json_text},{self._text_of(message)}", True
+
+    def _text_of(self, message: Message) -> str:
+        return message.edited or self._text[message.place]
 
     def encode(self) -> bytes:
         """Every byte that was not edited stays as it came."""
         text, parts, kept_from = self._text, [], 0
         places = sorted((message.place for message in self.messages), key=lambda place: place.start)
         for place, message in zip(places, self.messages, strict=True):
-            parts += [text[kept_from : place.start], message.edited or text[message.place]]
+            parts += [text[kept_from : place.start], self._text_of(message)]
             kept_from = place.stop
         return "".join([*parts, text[kept_from:]]).encode(errors="surrogateescape")
 

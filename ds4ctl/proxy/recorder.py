@@ -14,15 +14,16 @@ import msgspec
 
 from ds4ctl.proxy import journal
 from ds4ctl.proxy.conversations import Conversations, Seen
-from ds4ctl.proxy.digests import ReplyDigest, digest_request
-from ds4ctl.proxy.journal import Entry, ErrorKind
-from ds4ctl.proxy.reading import Reading, read
+from ds4ctl.proxy.digests import ReplyDigest, RequestDigest, digest_request
+from ds4ctl.proxy.journal import Change, Entry, ErrorKind
+from ds4ctl.proxy.reading import read
 from ds4ctl.proxy.request import ClientRequest
 from ds4ctl.units import MIB
 
 # The request goes to the server first, and its body is read while the server works.
 _IDENTIFY_AFTER_SECONDS = 0.02
 _MOST_UNREAD_BYTES = 128 * MIB
+_LONGEST_WAIT_SECONDS = 1
 _MOST_JOBS = 2048
 _RELOADED_BYTES = MIB
 # A refusal at the door costs its sender nothing, so a flood of them could push the history out of the ledger.
@@ -40,9 +41,9 @@ class Recorder:
         self._seen: dict[str, Seen] = {}
         self._refused_at: dict[ErrorKind | None, float] = {}
 
-    def note_arrival(self, request: ClientRequest, reading: Reading | None) -> None:
+    def note_arrival(self, request: ClientRequest, digest: RequestDigest | None) -> None:
         """A body that has not been read yet is read in the thread."""
-        identify = partial(self._identify, request.body, reading)
+        identify = partial(self._identify, request.body, digest, request.session)
         self._unidentified.append((identify, request.entry, request.body_bytes))
         loop = asyncio.get_running_loop()
         self._timer = self._timer or loop.call_later(_IDENTIFY_AFTER_SECONDS, self._identify_all)
@@ -57,6 +58,14 @@ class Recorder:
                 also()
 
         return self._submit(write, entry)
+
+    async def seen(self, entry: Entry) -> Seen | None:
+        """What is known of an open request. It waits only if the server was quicker than the thread."""
+        if entry.request_id not in self._seen:
+            self._identify_all()
+            if job := self._submit(lambda _: None, entry):
+                await asyncio.wait([asyncio.wrap_future(job)], timeout=_LONGEST_WAIT_SECONDS)
+        return self._seen.get(entry.request_id)
 
     def note_end(self, entry: Entry, reply: ReplyDigest) -> None:
         self._identify_all()
@@ -95,9 +104,9 @@ class Recorder:
                 lines = file.read() + lines
         return Conversations(journal.parse(lines))
 
-    def _identify(self, body: list[bytes], reading: Reading | None, entry: Entry) -> None:
-        if digest := digest_request(reading or read(entry.path, b"".join(body))):
-            seen = self._conversations.identify(entry.request_id, entry.client, digest)
+    def _identify(self, body: list[bytes], digest: RequestDigest | None, session: int, entry: Entry) -> None:
+        if digest := digest or digest_request(read(entry.path, b"".join(body))):
+            seen = self._conversations.identify(entry.request_id, entry.client, digest, session)
             self._seen[entry.request_id] = seen
             if not entry.ended:
                 self._write(entry)
@@ -110,6 +119,9 @@ class Recorder:
 
     def _write(self, entry: Entry) -> None:
         if seen := self._seen.get(entry.request_id):
+            # The entry names a change only if the reasoning that was put back had to be left out after all.
+            if entry.change and seen.change is Change.APPENDED:
+                seen.change = entry.change
             entry.conversation, entry.follows, entry.change = seen.conversation, seen.follows, seen.change
             entry.digests = msgspec.json.encode(seen).decode()
         journal.append(self._path, entry)

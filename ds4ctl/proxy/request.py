@@ -4,6 +4,7 @@ import re
 import time
 from collections.abc import Sequence
 from urllib.parse import unquote
+from zlib import crc32
 
 import h11
 
@@ -16,6 +17,7 @@ from ds4ctl.proxy.reading import LIST_NAMES, MESSAGES_PATH
 COMPLETION_PATHS = (*LIST_NAMES, "/v1/completions")
 MODELS_PATH = "/v1/models"
 _HEALTH_PATHS = ("/health", "/healthz", "/v1/health")
+_SESSION_HEADERS = (b"x-claude-code-session-id", b"session-id", b"x-session-id")
 _CLIENT = re.compile(rb"[\w.+/@-]{1,64}")
 # These describe one connection, and not the request or the reply.
 CONNECTION_HEADERS = (
@@ -52,6 +54,8 @@ class ClientRequest:
         self.is_health_check = self.method in ("GET", "HEAD") and self.path in _HEALTH_PATHS
         named = _CLIENT.match(self.headers.get(b"user-agent", b""))
         client = named[0].decode() if named else None
+        self.session = crc32(b"".join(self.headers.get(name, b"") for name in _SESSION_HEADERS))
+        """0 if the client names no session."""
         self.turn = Turn(client)
         self.entry = Entry(request_id=new_request_id(), path=self.path, arrived=time.time(), client=client)
 

@@ -12,6 +12,7 @@ from ds4ctl.proxy.limits import Limits
 from ds4ctl.proxy.messages import Mode, Orders, Pending
 from ds4ctl.proxy.own_replies import OwnReply, Refusal, reply_without_server, with_presets
 from ds4ctl.proxy.queue import RETRY_SECONDS, Queue, Turn
+from ds4ctl.proxy.reasoning import ReasoningMemory
 from ds4ctl.proxy.request import ClientRequest
 from ds4ctl.proxy.server_reply import connect, fetch_model_list
 from ds4ctl.units import KIB, format_size
@@ -29,6 +30,7 @@ class Traffic:
         self.last_byte: float | None = None
         self.active_at = time.monotonic()
         """When the server last got a completion or sent a part of one."""
+        self.reasoning = ReasoningMemory()
         self.has_arrival = asyncio.Event()
         self._queue = Queue(orders, time.monotonic())
         self._requests = dict[Turn, tuple[ClientRequest, asyncio.Event]]()
@@ -41,6 +43,8 @@ class Traffic:
     def obey(self, orders: Orders) -> None:
         before, self.orders = self.orders, orders
         self.model_list = self.model_list or orders.model_list
+        if not orders.restore_reasoning:
+            self.reasoning = ReasoningMemory()
         if (before.mode, before.address) != (orders.mode, orders.address) or not self._model_list_fetch:
             if self._model_list_fetch:
                 self._model_list_fetch.cancel()

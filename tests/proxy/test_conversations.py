@@ -26,6 +26,7 @@ def stream_of(path, text, call):
         events = [{"choices": [{"delta": delta}]} for delta in deltas]
     elif path == PATHS[1]:
         events = [{"type": "content_block_start", "content_block": {"type": "thinking", "thinking": ""}}]
+        events += [{"type": "content_block_delta", "delta": {"type": "thinking_delta", "thinking": "hm"}}]
         events += [{"type": "content_block_delta", "delta": {"text": half}} for half in halves]
         events += [{"type": "content_block_start", "content_block": {"type": "tool_use", "id": call}}] * bool(
             call
@@ -53,13 +54,14 @@ def items_of(path, text, call, thinks=True):
 class Agent:
     def __init__(self, known, path, system="You are an agent.", client="agent/1"):
         self.known, self.path, self.system, self.client = known, path, system, client
-        self.items, self.tools = [], ["ls"]
+        self.items, self.tools, self.session = [], ["ls"], 0
 
     def ask(self, question=None):
         self.items += [{"role": "user", "content": question}] if question else []
         items = [{"role": "system", "content": self.system}, *self.items]
         body = json.dumps({"messages": items, "input": items, "tools": self.tools}).encode()
-        self.seen = self.known.identify(f"r{next(_ids)}", self.client, digest_request(read(self.path, body)))
+        digest = digest_request(read(self.path, body))
+        self.seen = self.known.identify(f"r{next(_ids)}", self.client, digest, self.session)
         return self.seen
 
     def hear(self, text="OK", call=None, *, keeps=None, thinks=True):
@@ -150,6 +152,15 @@ def test_mixed_agents_with_rewrites_and_sub_agents_each_keep_one_conversation(se
         found.setdefault(agent, set()).add(seen.conversation)
     assert all(len(conversations) == 1 for conversations in found.values())
     assert len(set.union(*found.values())) == len(found)
+
+
+def test_twins_that_hear_the_same_are_told_apart_by_their_sessions():
+    known = Conversations()
+    twins = [Agent(known, PATHS[0]) for _ in range(2)]
+    twins[0].session, twins[1].session = 1, 2
+    first = [twin.turn("Hello.").conversation for twin in twins]
+    assert [twin.turn("Go on.").conversation for twin in twins] == first
+    assert len(set(first)) == 2
 
 
 @pytest.mark.parametrize("body", [b"", b"[]", b'{"messages": 1}', b'{"messages": []}', b"[" * 100_000])

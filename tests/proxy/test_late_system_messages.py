@@ -113,10 +113,17 @@ def test_a_body_that_cannot_be_read_is_left_to_the_server(body):
 
 
 @with_rig
-async def test_the_rewrite_is_off_by_default_and_touches_only_the_three_apis(rig):
+async def test_the_rewrite_is_by_default_for_two_agents_and_touches_only_the_three_apis(rig):
     await rig.start()
     body = LATE % b""
     assert await rig.ask(body) == (200, body)
+    for name in ("claude-cli/2.1.358 (external, cli)", "codex_exec/0.177.3", "codex-tui/0.177.3"):
+        assert await rig.ask(body, headers=f"User-Agent: {name}\r\n") == (
+            200,
+            body.replace(b"system", b"user"),
+        )
+    await rig.order(Mode.FORWARD, inline_for_agents=False)
+    assert await rig.ask(body, headers="User-Agent: codex_exec/1\r\n") == (200, body)
     await rig.order(Mode.FORWARD, inline_late_system_messages=True)
     assert await rig.ask(body, "/v1/messages?beta=true") == (200, body.replace(b"system", b"user"))
     assert await rig.ask(body, "/v1/completions") == (200, body)

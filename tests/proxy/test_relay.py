@@ -226,3 +226,13 @@ async def test_errors_that_the_server_never_logs_are_recorded_without_their_text
     record = await rig.record()
     assert (record.status, record.error, record.prompt_tokens, record.context_tokens) == expected
     assert "secret" not in repr(rig.messages) + (rig.folder / "journal").read_text()
+
+
+@with_rig
+async def test_a_full_context_is_refused_in_words_that_make_claude_code_compact(rig):
+    await rig.start()
+    rig.server.is_scripted = True
+    client, error = await rig.send(path="/v1/messages"), {"message": "Own.", "n_prompt_tokens": 5, "n_ctx": 4}
+    (await rig.server.request(0)).send(plain_reply(json.dumps({"error": error}).encode(), 400))
+    known = "prompt is too long: 5 tokens > 4 maximum (capability_rejected: prompt_too_long). Own."
+    assert await client.error() == (400, known)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from . import families
 from .connection import Connection
-from .transcript import ordered_call, recalled_word, render
+from .transcript import Transcript, ordered_call, ordered_reasoning, recalled_word, render
 
 Document = dict[str, Any]
 # Coding agents send tools and a limit of many thousand tokens, which is no wish for a reply that long.
@@ -40,11 +40,19 @@ class Chat:
         self.flags = self.protocol_flag + (" TOOLS" if body.get("tools") else "")
         self.call = ordered_call(self.prompt) if body.get("tools") else None
         self.secret = recalled_word(self.prompt)
+        self.reasoning = ordered_reasoning(self.prompt) if body.get("tools") else ""
+        if self.reasoning:
+            self.prompt = Transcript(self.prompt.text.removesuffix(families.loaded.no_thinking.encode()))
         self.streams = bool(body.get("stream"))
         limit = next((body[name] for name in self.limit_fields if name in body), None)
         self.max_tokens = None if limit is None else max(int(limit), 0)
         if body.get("tools") and (self.max_tokens or 0) > _LONGEST_EXACT_REPLY_WITH_TOOLS:
             self.max_tokens = None
+
+    @property
+    def _place(self) -> int:
+        """Where the answer stands among the reply's blocks or items."""
+        return 1 if self.reasoning else 0
 
     def lose_the_thread(self) -> None:
         self.call = self.secret = None
@@ -58,6 +66,8 @@ class Chat:
     def _envelope(self, text: str, finish: str | None) -> Document:
         kind, part = ("chat.completion.chunk", "delta") if self.streams else ("chat.completion", "message")
         message: Document = {"role": "assistant", "content": text}
+        if self.reasoning and not self.streams:
+            message["reasoning_content"] = self.reasoning
         if self.call and finish == "tool_calls":
             call = {"index": 0, "id": self._id, "type": "function", "function": self.call._asdict()}
             message["tool_calls"] = [call]
@@ -77,7 +87,9 @@ class Chat:
         return counts
 
     def open_stream(self, usage: Usage) -> bool:
-        return self.connection.start_stream()
+        thought = {"index": 0, "delta": {"reasoning_content": self.reasoning}, "finish_reason": None}
+        events = [self._envelope("", None) | {"choices": [thought]}] if self.reasoning else []
+        return self.connection.start_stream() and all(map(self._event, events))
 
     def stream(self, text: str) -> bool:
         return self._event(self._envelope(text, None))
@@ -115,14 +127,18 @@ class Messages(Chat):
 
     def _envelope(self, text: str, finish: str | None) -> Document:
         stop_reasons = {None: None, "length": "max_tokens", "tool_calls": "tool_use"}
+        thoughts = [self._thought(self.reasoning)] if self.reasoning and finish else []
         return {
             "id": self._id,
             "type": "message",
             "role": "assistant",
             "model": self._model,
-            "content": [self._block(text)] if text or finish == "tool_calls" else [],
+            "content": thoughts + ([self._block(text)] if text or finish == "tool_calls" else []),
             "stop_reason": stop_reasons.get(finish, "end_turn"),
         }
+
+    def _thought(self, text: str) -> Document:
+        return {"type": "thinking", "thinking": text, "signature": self._id}
 
     def _block(self, text: str) -> Document:
         if not self.call:
@@ -146,21 +162,28 @@ class Messages(Chat):
             block["input"] = {}
         events: list[Document] = [
             {"type": "message_start", "message": self._envelope("", None) | {"usage": self._usage(usage)}},
-            {"type": "content_block_start", "index": 0, "content_block": block},
         ]
+        if self.reasoning:
+            delta = {"type": "thinking_delta", "thinking": self.reasoning}
+            events += [
+                {"type": "content_block_start", "index": 0, "content_block": self._thought("")},
+                {"type": "content_block_delta", "index": 0, "delta": delta},
+                {"type": "content_block_stop", "index": 0},
+            ]
+        events.append({"type": "content_block_start", "index": self._place, "content_block": block})
         if self.call:
             delta = {"type": "input_json_delta", "partial_json": self.call.arguments}
-            events.append({"type": "content_block_delta", "index": 0, "delta": delta})
+            events.append({"type": "content_block_delta", "index": self._place, "delta": delta})
         return self.connection.start_stream() and all(map(self._event, events))
 
     def stream(self, text: str) -> bool:
         delta = {"type": "text_delta", "text": text}
-        return self._event({"type": "content_block_delta", "index": 0, "delta": delta})
+        return self._event({"type": "content_block_delta", "index": self._place, "delta": delta})
 
     def close_stream(self, finish: str, usage: Usage) -> bool:
         delta = {"stop_reason": self._envelope("", finish)["stop_reason"]}
         events: list[Document] = [
-            {"type": "content_block_stop", "index": 0},
+            {"type": "content_block_stop", "index": self._place},
             {"type": "message_delta", "delta": delta, "usage": {"output_tokens": usage.output}},
             {"type": "message_stop"},
         ]

@@ -15,6 +15,7 @@ class Responses(Chat):
             raise ValueError("the server keeps no responses")
         instructions, items = self._body.get("instructions"), self._body["input"]
         messages: list[Document] = [{"role": "system", "content": instructions}] if instructions else []
+        reasoning: list[object] = []
         for item in [{"role": "user", "content": items}] if isinstance(items, str) else items:
             kind = item.get("type", "message")
             if kind == "message":
@@ -25,8 +26,12 @@ class Responses(Chat):
                 messages[-1].setdefault("tool_calls", []).append({"function": item})
             elif kind == "function_call_output":
                 messages.append({"role": "tool", "content": item["output"]})
-            elif kind != "reasoning":
+            elif kind == "reasoning":
+                reasoning += item.get("summary") or []
+            else:
                 raise ValueError("unknown item")
+            if reasoning and kind != "reasoning":
+                messages[-1]["reasoning_content"], reasoning = reasoning, []
         return messages
 
     def _events(self, *events: tuple[str, Document]) -> bool:
@@ -40,6 +45,11 @@ class Responses(Chat):
         content = [{"type": "output_text", "text": text, "annotations": []}] if text else []
         return {"type": "message", **item, "role": "assistant", "content": content}
 
+    def _thoughts(self) -> list[Document]:
+        """The real server sends these only to a client that asks for a summary."""
+        summary = [{"type": "summary_text", "text": self.reasoning}]
+        return [{"type": "reasoning", "id": f"rs-{self._id}", "summary": summary}] if self.reasoning else []
+
     def _envelope(self, text: str, finish: str | None) -> Document:
         status = {None: "in_progress", "length": "incomplete", "error": "failed"}.get(finish, "completed")
         return {
@@ -48,7 +58,7 @@ class Responses(Chat):
             "created_at": int(time.time()),
             "model": self._model,
             "status": status,
-            "output": [self._item(text, status)] if finish else [],
+            "output": [*self._thoughts(), self._item(text, status)] if finish else [],
         }
 
     def _usage(self, usage: Usage) -> Document:
@@ -63,17 +73,22 @@ class Responses(Chat):
     def open_stream(self, usage: Usage) -> bool:
         return self.connection.start_stream() and self._events(
             ("created", {"response": self._envelope("", None)}),
-            ("output_item.added", {"output_index": 0, "item": self._item("", "in_progress")}),
+            *(
+                (f"output_item.{step}", {"output_index": 0, "item": item})
+                for item in self._thoughts()
+                for step in ("added", "done")
+            ),
+            ("output_item.added", {"output_index": self._place, "item": self._item("", "in_progress")}),
         )
 
     def stream(self, text: str) -> bool:
         self._streamed += text
-        place = {"item_id": f"item-{self._id}", "output_index": 0, "content_index": 0}
+        place = {"item_id": f"item-{self._id}", "output_index": self._place, "content_index": 0}
         return self._events(("output_text.delta", {**place, "delta": text}))
 
     def close_stream(self, finish: str, usage: Usage) -> bool:
         response: Document = self._envelope(self._streamed, finish) | {"usage": self._usage(usage)}
         return self._events(
-            ("output_item.done", {"output_index": 0, "item": response["output"][0]}),
+            ("output_item.done", {"output_index": self._place, "item": response["output"][-1]}),
             (response["status"], {"response": response}),
         )

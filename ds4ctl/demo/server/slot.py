@@ -63,6 +63,12 @@ def _cold_length(prompt: Transcript, options: Options, era: Era) -> int:
     return length if length >= options.min_tokens else prompt.tokens
 
 
+def _after_reasoning(request: Chat) -> Transcript:
+    """The reasoning stays in the live state, so a request that leaves it out does not continue that."""
+    thought = request.reasoning + families.loaded.no_thinking
+    return Transcript(request.prompt.text + thought.encode()) if request.reasoning else request.prompt
+
+
 class Slot:
     def __init__(
         self, options: Options, era: Era, disk: DiskCache, faults: Faults, stopping: threading.Event
@@ -132,7 +138,7 @@ class Slot:
         if error:
             request.connection.refuse(500, error)
         else:
-            reply = self._transcript.head(self._length)[len(prompt.text) :].decode()
+            reply = self._transcript.head(self._length)[len(_after_reasoning(request).text) :].decode()
             request.answer("" if request.call else reply, finish, usage)
 
     def _is_cancelled(self, request: Chat) -> bool:
@@ -225,14 +231,15 @@ class Slot:
 
     def _decode(self, request: Chat) -> tuple[str, str]:
         """Returns the finish reason and the error, if any."""
-        prompt, limit = request.prompt, self._options.reply_limit
+        prompt, limit = _after_reasoning(request), self._options.reply_limit
+        self._length = prompt.tokens
         if request.call:
             self._transcript = Transcript(prompt.text + request.call.text.encode())
             self._length = self._transcript.tokens
             return "tool_calls", ""
         natural = natural_length(prompt)
         wanted = min(natural, limit) if request.max_tokens is None else request.max_tokens
-        count = min(wanted, self._options.ctx - prompt.tokens)
+        count = min(wanted, max(self._options.ctx - prompt.tokens, 0))
         finish, error = "stop" if request.max_tokens is None and count == natural else "length", ""
         reply = compose_reply(prompt, count)
         if request.secret:

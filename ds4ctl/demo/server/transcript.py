@@ -25,6 +25,7 @@ _WORDS = (
 
 
 _CALL_ORDER = re.compile(r"CALL (\w+) (\{.*\})")
+_THINK_ORDER = re.compile(r"THINK (\d{1,6})\b")
 _TOOL_REQUEST = re.compile(r"Use the tool (\w+) for the (\w+) (\w+)\.")
 _SECRET_QUESTION = re.compile(rb"What is the (\w+) secret word\?")
 
@@ -108,11 +109,19 @@ def _flatten(content: Any) -> str:
         return "".join(map(_flatten, content))
     if content.get("type") == "tool_result":
         return _result(_flatten(content.get("content")))
+    if content.get("type") == "thinking":
+        return ""
     if content.get("type") == "tool_use":
         return ToolCall.of(content["name"], content["input"]).text
     if function := content.get("function"):
         return ToolCall.of(function["name"], function["arguments"]).text
     return _flatten(content["text"]) if "text" in content else json.dumps(content)
+
+
+def _reasoning(message: Mapping[str, Any]) -> str:
+    blocks = message["content"] if isinstance(message.get("content"), list) else []
+    thoughts = (block.get("thinking") for block in blocks if isinstance(block, dict))
+    return _flatten([message.get("reasoning_content"), *thoughts])
 
 
 def _result(text: str) -> str:
@@ -137,7 +146,8 @@ def render(messages: Sequence[Mapping[str, Any]], tools: Any = None) -> Transcri
         if role in ("system", "developer"):
             system.append(content)
         elif role == "assistant":
-            turns.append(reply_start + content + _flatten(message.get("tool_calls")) + family.reply_end)
+            start = family.assistant + (_reasoning(message) if tools else "") + family.no_thinking
+            turns.append(start + content + _flatten(message.get("tool_calls")) + family.reply_end)
         elif role == previous == "tool":
             turns[-1] = turns[-1].removesuffix(family.turn_end) + _result(content) + family.turn_end
         else:
@@ -147,14 +157,24 @@ def render(messages: Sequence[Mapping[str, Any]], tools: Any = None) -> Transcri
     return Transcript("".join([family.start, opening, *turns, reply_start]).encode(errors="replace"))
 
 
+def _since_last_reply(prompt: Transcript) -> str:
+    assistant, user = families.loaded.assistant.encode(), families.loaded.user.encode()
+    return prompt.text.rpartition(assistant)[0].rpartition(assistant)[2].partition(user)[2].decode()
+
+
 def ordered_call(prompt: Transcript) -> ToolCall | None:
     """The call that the text since the last reply asks for, in words or with a line `CALL NAME {JSON}`."""
-    assistant, user = families.loaded.assistant.encode(), families.loaded.user.encode()
-    latest = prompt.text.rpartition(assistant)[0].rpartition(assistant)[2].partition(user)[2]
-    if asked := _TOOL_REQUEST.search(latest.decode()):
+    latest = _since_last_reply(prompt)
+    if asked := _TOOL_REQUEST.search(latest):
         return ToolCall.of(asked[1], {asked[2]: asked[3]})
-    order = _CALL_ORDER.search(latest.decode())
+    order = _CALL_ORDER.search(latest)
     return ToolCall.of(order[1], order[2]) if order else None
+
+
+def ordered_reasoning(prompt: Transcript) -> str:
+    """As many tokens of reasoning as `THINK N` in the text since the last reply asks for."""
+    order = _THINK_ORDER.search(_since_last_reply(prompt))
+    return compose_reply(Transcript(prompt.text + b"why"), int(order[1])).decode() if order else ""
 
 
 def recalled_word(prompt: Transcript) -> bytes | None:

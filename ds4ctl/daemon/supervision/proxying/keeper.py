@@ -288,7 +288,10 @@ class ProxyKeeper:
             allowed_origins=("*",)
             if "--cors" in (config.written_server or config.server).args + config.server.args
             else settings.allowed_origins,
-            inline_late_system_messages=settings.inline_late_system_messages,
+            inline_late_system_messages=bool(settings.inline_late_system_messages),
+            inline_for_agents=settings.inline_late_system_messages is None,
+            restore_reasoning=settings.restore_reasoning,
+            ctx=launch.flags.ctx if launch else config.server.ctx,
             model_list=self._processes.record.model_list,
             daemon_command=(*own_command(self._home), "up"),
             daemon_environment=dict(os.environb),

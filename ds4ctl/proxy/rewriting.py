@@ -1,0 +1,64 @@
+"""What is learnt from a completion's body before it joins the queue, and what is changed in it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ds4ctl.proxy.digests import RequestDigest, digest_request
+from ds4ctl.proxy.late_system_messages import inline_late_system_messages
+from ds4ctl.proxy.messages import Orders
+from ds4ctl.proxy.reading import read
+from ds4ctl.proxy.reasoning import Key, ReasoningMemory, may_fit, put_back
+from ds4ctl.proxy.request import ClientRequest
+
+# How User-Agent starts for the agents that add system messages late. Codex has a name for each front end.
+_AGENTS = ("claude-cli", "claude-code", "codex")
+
+
+@dataclass
+class Rewritten:
+    preset: str | None = None
+    digest: RequestDigest | None = None
+    body: bytes | None = None
+    """None if nothing was changed."""
+    restored: Sequence[Key] = ()
+    """The replies whose reasoning was put back."""
+    without_reasoning: Sequence[bytes] = ()
+    """The pieces of the body to send if the server finds it too long with that."""
+
+
+def needs_reading(request: ClientRequest, orders: Orders, memory: ReasoningMemory) -> bool:
+    """Any other body goes to the server at once, and the recorder reads it meanwhile."""
+    may_change = _is_inlined(request, orders) or memory.has_text_for(request.entry.client)
+    return request.is_completion and (may_change or bool(orders.presets))
+
+
+def rewrite(request: ClientRequest, orders: Orders, memory: ReasoningMemory) -> Rewritten:
+    """This blocks for as long as the body takes to read, so it runs in a thread."""
+    result = Rewritten()
+    if not (reading := read(request.path, b"".join(request.body))):
+        return result
+    if isinstance(name := reading.fields.get("model"), str) and name in orders.presets:
+        result.preset = name
+    if _is_inlined(request, orders):
+        inline_late_system_messages(reading)
+    result.body = reading.encode() if reading.is_edited else None
+    result.digest = digest = digest_request(reading)
+    if not (digest and digest.tools and (dropped := memory.dropped_from(request.entry.client, digest))):
+        return result
+    for reply, kept in dropped.values():
+        put_back(reading, reply.messages[0], kept.text.decode())
+    body, ctx = reading.encode(), orders.presets.get(result.preset or "", orders.ctx)
+    if ctx and not may_fit(len(body), kept, reading.fields, ctx):
+        # They are forgotten so that the later turns agree with this one.
+        memory.forget(dropped)
+        return result
+    for reply, _ in dropped.values():
+        reply.digest.has_reasoning = True
+    result.without_reasoning = [result.body] if result.body else request.body
+    result.body, result.restored = body, list(dropped)
+    return result
+
+
+def _is_inlined(request: ClientRequest, orders: Orders) -> bool:
+    is_agent = (request.entry.client or "").lower().startswith(_AGENTS)
+    return orders.inline_late_system_messages or (orders.inline_for_agents and is_agent)
