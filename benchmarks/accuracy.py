@@ -14,14 +14,15 @@ from targets import run_parts
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
-from tests.support.accuracy.score import Score
+from tests.support.accuracy.score import Score, events_of
 from tests.support.accuracy.traffic import play
 
 
 def causes(options):
     score = Score()
     for seed in range(options.first_seed, options.first_seed + options.days):
-        score.add(play(seed))
+        day = play(seed)
+        score.add(day, events_of(day.lines))
     yield "Traffic", f"{options.days} days from seed {options.first_seed}, {score.requests:,} requests"
     for cause, count in score.named.most_common():
         yield f"Right when it names {cause}", f"{score.named_rightly[cause]:,} of {count:,}"

@@ -113,6 +113,13 @@ class RequestEvent(Event, kw_only=True, tag="request"):
         return self.prompt_tokens - self.cached_tokens
 
     @property
+    def decode_seconds(self) -> float:
+        """If the log shows no end of the reply, this counts only up to its last line."""
+        if self.seconds is not None and self.prefill_seconds is not None:
+            return max(self.seconds - self.prefill_seconds, 0)
+        return (self.output_tokens or 0) / self.decode_speed if self.decode_speed else 0
+
+    @property
     def reached_tokens(self) -> int:
         """The length of the conversation in memory, as of the request's last line."""
         if self.prefill_seconds is None and self.output_tokens is None and self.prefilled_tokens:
@@ -320,13 +327,29 @@ class StallEvent(Event, kw_only=True, tag="stall"):
         return f"a reply stood still for {format_duration(self.seconds)}{why}"
 
 
+class SlowdownEvent(Event, kw_only=True, tag="slowdown"):
+    prompt_tokens: int
+    speed: float
+    usual_speed: float
+    seconds: float
+    """How much longer the `tokens` took than at the usual speed."""
+
+    meaning = "A part of a reply was written far more slowly than this server usually writes."
+    glyph, tone, group = "▲", "warn", "Restarts and alerts"
+
+    def describe(self) -> str:
+        return (
+            f"{self.tokens or 0:,} tokens of a reply came at {self.speed:g} t/s, against {self.usual_speed:g}"
+        )
+
+
 class ToolCallEvent(_WithMessage, kw_only=True, tag="tool-call"):
     problem: str
     """`repaired`, `lost` or `runaway`."""
     prompt_tokens: int
     seconds: float | None = None
 
-    meaning = "The server repaired or dropped a reply's tool call, or the call did not end."
+    meaning = "The server repaired or dropped a reply's tool call, or the call or the reasoning did not end."
     glyph, tone, group = "▲", "warn", "Restarts and alerts"
 
 

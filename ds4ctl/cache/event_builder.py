@@ -20,7 +20,7 @@ from ds4ctl.requests.join import Join
 from ds4ctl.requests.matching import READ_LAG
 from ds4ctl.requests.reply_watch import ReplyWatch
 from ds4ctl.requests.run_watch import RunWatch
-from ds4ctl.requests.tracker import RequestTracker
+from ds4ctl.requests.tracker import LOG_ENDED, WENT_AWAY, RequestTracker
 
 _LONGEST_MESSAGE = 300
 _REMEMBERED_SIZES = 512
@@ -150,6 +150,7 @@ class EventBuilder:
                 return self.replies.note(line)
             case r.Undelivered():
                 self.requests.note_undelivered(line)
+                self.replies.note_undelivered(line)
             case r.StoreFailed() | r.LoadFailed() if is_peer_failure(line.text):
                 return self._engine_message(line.time, line.text)
             case r.StoreFailed():
@@ -194,13 +195,12 @@ class EventBuilder:
             requests.last_gap = 0
         return [*events, *self.join.records(ended, requests)] if ended else events
 
-    def end_run(self) -> list[Event]:
+    def end_run(self, error: str = WENT_AWAY) -> list[Event]:
         """The server is gone, and its open requests with it."""
         ended, troubles = self.requests.abandon_all(), self.replies.abandon_all()
         records = self.join.records(ended, self.requests)
         for record in records:
-            if record.request_id and not record.error:
-                record.error = "the server went away"
+            record.error = record.error or error
         self.replies = ReplyWatch()
         self.requests, self.banner, self.health = RequestTracker(), ServerBanner(), EngineHealth()
         return [*troubles, *records, *self.usage.pass_ended()]
@@ -208,7 +208,7 @@ class EventBuilder:
     def end_log(self) -> list[Event]:
         """No more lines will come."""
         ending = self._runs.end_log()
-        return [*self.end_run(), *([ending] if ending else [])]
+        return [*self.end_run(LOG_ENDED), *([ending] if ending else [])]
 
     def _start_was_left_out(self, line: r.PromptDone) -> bool:
         misses = self.requests.misses

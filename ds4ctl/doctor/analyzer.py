@@ -1,32 +1,30 @@
 """Turns ledger events into turns, and passes both to the detectors. The findings are in `rules`."""
 
-from collections import deque
 from collections.abc import Iterable
 from copy import copy
 from dataclasses import replace
 
 from ds4ctl.api import events as ev
 from ds4ctl.api.findings import ClosedFinding, Finding
+from ds4ctl.api.status import product_name
 from ds4ctl.doctor.blame import Blame
+from ds4ctl.doctor.causes import name_cause, prefill_speed
 from ds4ctl.doctor.checkpoints import Checkpoints, Removal
-from ds4ctl.doctor.context import Context, Diagnosis, PendingMiss, Waste
+from ds4ctl.doctor.context import Context, Diagnosis, PendingMiss
 from ds4ctl.doctor.conversations import Conversations
-from ds4ctl.doctor.counts import Charge, StampStyle, WindowedCounts
+from ds4ctl.doctor.counts import StampStyle, WindowedCounts
 from ds4ctl.doctor.cures import CureWatch
+from ds4ctl.doctor.detectors.compactions import Compactions
 from ds4ctl.doctor.detectors.engine import EngineFailures
 from ds4ctl.doctor.detectors.lifecycle import Starts
 from ds4ctl.doctor.detectors.sightings import close_remedied, count_lasting_states, count_sighting
 from ds4ctl.doctor.rule import Case, Rule
-from ds4ctl.doctor.rules import RULES, cache, prompts, replies
+from ds4ctl.doctor.rules import RULES, cache, prompts
 from ds4ctl.doctor.server_setup import ServerSetup
 from ds4ctl.doctor.turns import LEAST_LOSS, Classification, Turn
 from ds4ctl.units import counted
 
 _EXCERPT_TURNS = 4
-_SLOW_PREFILL_SECONDS = 10
-_SLOW_WAIT_SECONDS = 3
-_SLOW_REPLY_SECONDS = 60
-_LONG_PROMPT_TOKENS = 8192
 
 
 class Analyzer:
@@ -36,18 +34,20 @@ class Analyzer:
         With `closes`, a finding that is cured is left out. The report of a log tells all that happened in it.
         """
         self._closes = closes
-        self._cures = [(rule, rule.chance, CureWatch()) for rule in RULES if closes and rule.chance]
+        self._cures = [
+            (rule, rule.chance, CureWatch(rule.is_breakage)) for rule in RULES if closes and rule.chance
+        ]
         self._context = Context(WindowedCounts(window), conversations=Conversations(self._is_on_disk))
         self._engine_failures, self._blame = EngineFailures(self._context), Blame(self._context)
-        self._detectors = self._engine_failures, Starts(self._context), *self._blame.detectors
+        self._detectors = self._engine_failures, Starts(self._context), self._blame
         self._checkpoints = Checkpoints()
         self._misses: list[PendingMiss] = []
         """The misses whose requests have not ended yet, oldest first."""
         self._cache_dir: str | None = None
         self._server_has_stopped = False
         self._turns = 0
-        self.revised: deque[tuple[ev.RequestEvent, float]] = deque(maxlen=64)
-        """Requests whose `cause` has been changed in place, each with the change in its `seconds_lost`."""
+        self._compactions = Compactions(self._context)
+        self.revised = self._context.revised
 
     @property
     def setup(self) -> ServerSetup:
@@ -68,6 +68,8 @@ class Analyzer:
         count_sighting(self._context, event)
         for detector in self._detectors:
             detector.on_event(event)
+        if isinstance(event, ev.RequestEvent):
+            self._context.requests.append(event)
         if isinstance(event, (ev.RequestEvent, ev.StoreEvent)):
             self._close_cured(event)
         return event
@@ -79,12 +81,19 @@ class Analyzer:
             if sighting > watch.last_sighting:
                 if is_request:
                     watch.on_sighting(sighting)
-            elif is_chance(event):
+            elif watch.last_sighting and is_chance(event) and self._is_of_a_client_at_fault(rule, event):
                 was_cured = watch.is_cured
                 watch.quiet += 1
                 if watch.is_cured and not was_cured:
                     chances = counted(watch.quiet, event.kind)
                     self._context.close(rule, event.time, f"It did not come back in the next {chances}.")
+
+    def _is_of_a_client_at_fault(self, rule: Rule, event: ev.Event) -> bool:
+        """Another client's quiet requests do not show that this one has changed."""
+        counts = self._context.counts.latest(rule.id)
+        if rule.is_breakage or not (counts and counts.clients and isinstance(event, ev.RequestEvent)):
+            return True
+        return product_name(event.client or "") in counts.clients
 
     def analyze_all(self, events: Iterable[ev.Event]) -> None:
         """For callers that want only the findings."""
@@ -170,7 +179,8 @@ class Analyzer:
         context.banner, context.fastest_decode = banner, 0
         context.setup, context.last_store_failed, self._server_has_stopped = setup, False, False
         self._misses.clear()
-        context.conversations.on_restart()
+        context.requests.clear()
+        context.conversations.on_restart(banner.slots)
         context.counts.at(banner.time)
 
     def _is_on_disk(self, tokens: int) -> bool | None:
@@ -203,7 +213,7 @@ class Analyzer:
 
     def _on_miss_without_request(self, miss: PendingMiss) -> None:
         if miss.event.prompt_tokens:
-            self._on_turn(Turn.from_miss(miss.event, miss.hit_tokens), miss)
+            self._on_turn(Turn.from_miss(miss.event, miss.hit_tokens, self._turns), miss)
 
     def _take_miss_of(self, request: ev.RequestEvent) -> PendingMiss | None:
         if request.live_tokens is None:
@@ -230,98 +240,67 @@ class Analyzer:
             return request
         if miss:
             miss.swap_seconds += request.load_seconds or 0
-        turn = Turn.from_request(request, miss.event if miss else None, has_failed=failure is not None)
-        turn.speed = self._prefill_speed(request)
-        charges = self._on_turn(turn, miss)
+        turn = Turn.from_request(request, miss.event if miss else None, failure is not None, self._turns)
+        turn.speed = prefill_speed(self._context, request)
+        self._on_turn(turn, miss)
+        for compacted in self._compactions.follow(turn):
+            self._withdraw_rewrite(compacted, prompts.CONTEXT_FULL)
+            if compacted is not turn:
+                self._revise(compacted)
         self._context.speed.add(request.uncached_tokens, request.prefill_speed)
         request.conversation = turn.conversation
-        self._name_cause(request, charges, failure.id if failure else None)
+        self._blame.count_lost_reply(request, failure)
+        name_cause(self._context, request, turn.charges, failure)
         return request
-
-    def _wastes_of(self, request: ev.RequestEvent, until: float) -> list[Waste]:
-        return [
-            each
-            for each in self._context.wastes
-            if each.prompt_tokens == request.prompt_tokens and request.started_at <= each.time <= until
-        ]
-
-    def _prefill_speed(self, request: ev.RequestEvent) -> float | None:
-        """Its speed without the time that it stood still, which is another finding's cost."""
-        took = request.prefill_seconds or 0
-        wastes = self._wastes_of(request, request.started_at + took + 1)
-        stalled = sum(each.seconds for each in wastes if each.finding_id == replies.DECODE_STALL.id)
-        return request.uncached_tokens / (took - stalled) if 0 < stalled < took else request.prefill_speed
-
-    def _name_cause(self, request: ev.RequestEvent, charges: dict[str, Charge], failure: str | None) -> None:
-        by_tokens = sorted(charges.items(), key=lambda each: -each[1].tokens)
-        lost = {finding_id: charge.seconds or 0 for finding_id, charge in by_tokens}
-        for waste in self._wastes_of(request, request.time):
-            lost[waste.finding_id] = lost.get(waste.finding_id, 0) + waste.seconds
-        request.cause = (
-            failure or max(lost, key=lost.__getitem__, default=None) or self._ordinary_cause(request)
-        )
-        request.seconds_lost = round(sum(lost.values()), 2) or None
 
     def _revise(self, turn: Turn) -> None:
         if (request := turn.event) and not turn.has_failed:
             before, request.conversation = request.seconds_lost or 0, turn.conversation
-            self._name_cause(request, turn.charges, None)
+            name_cause(self._context, request, turn.charges, None)
             self.revised.append((request, (request.seconds_lost or 0) - before))
 
-    def _ordinary_cause(self, request: ev.RequestEvent) -> str | None:
-        """Why a request was slow when no finding explains it."""
-        prefill, speed = request.prefill_seconds or 0, request.prefill_speed
-        reply = (request.seconds or 0) - prefill
-        queued, held = request.queued_seconds or 0, request.held_seconds or 0
-        if max(queued, held) >= max(_SLOW_WAIT_SECONDS, (prefill + reply) / 2):
-            return "queued" if queued > held else "held"
-        if reply >= _SLOW_REPLY_SECONDS and reply >= prefill:
-            return "long-reply"
-        if prefill >= _SLOW_PREFILL_SECONDS and speed and self._context.speed.is_outlier(speed):
-            return "slow-prefill"
-        if prefill >= _SLOW_PREFILL_SECONDS or request.uncached_tokens >= _LONG_PROMPT_TOKENS:
-            return "long-prompt"
-        return None
-
-    def _on_turn(self, turn: Turn, miss: PendingMiss | None) -> dict[str, Charge]:
-        """Returns what the turn lost, by the finding's id."""
+    def _on_turn(self, turn: Turn, miss: PendingMiss | None) -> None:
         period = self._context.counts.at(turn.time)
         period.turns += 1
         period.prefilled += turn.prompt - turn.cached
         self._turns += 1
         classifications = self._context.conversations.classify(turn)
+        self._blame.unsaved_prefills.follow(turn)
         for confirmed in classifications[:-1]:
             self._diagnose(confirmed, None)
             self._revise(confirmed.turn)
         if not miss and turn.prompt - turn.cached < LEAST_LOSS:
-            return {}
+            return
         classification = classifications[-1] if classifications else Classification(turn, "new", 0)
-        charges = self._diagnose(classification, miss)
+        self._diagnose(classification, miss)
         if miss and classification.kind in ("new", "return"):
             self._checkpoints.on_conversation_change()
-        return charges
 
-    def _diagnose(self, classification: Classification, miss: PendingMiss | None) -> dict[str, Charge]:
+    def _diagnose(self, classification: Classification, miss: PendingMiss | None) -> None:
         turn = classification.turn
         if mistaken := classification.mistaken_rewrite:
             self._withdraw_rewrite(mistaken)
+            self._revise(mistaken)
         if turn.has_failed:
-            return {}
+            return
         lost = self._checkpoints.needed_by(classification, miss.event.time if miss else turn.time)
         diagnosis = Diagnosis(classification, miss, lost, classification.repeated_tokens)
         self._blame.divide(diagnosis)
         for finding_id, charge in diagnosis.charges.items():
             earlier = turn.charges.get(finding_id)
             turn.charges[finding_id] = charge.plus(earlier) if earlier else charge
-        return diagnosis.charges
 
-    def _withdraw_rewrite(self, turn: Turn) -> None:
-        """The turn was classified as a rewrite, and has proved to be another conversation."""
+    def _withdraw_rewrite(self, turn: Turn, instead: Rule | None = None) -> None:
+        """The turn was charged as a rewrite, and has proved to be another conversation or a compaction."""
         finding_id = prompts.HISTORY_REWRITTEN.id
-        if (counts := self._context.counts.latest(finding_id)) and finding_id in turn.charges:
-            counts.withdraw(turn.lines)
-            counts.add_charge(turn.charges.pop(finding_id), -1)
-        self._revise(turn)
+        if not ((counts := self._context.counts.latest(finding_id)) and finding_id in turn.charges):
+            return
+        counts.withdraw(turn.lines)
+        counts.add_charge(charge := turn.charges.pop(finding_id), -1)
+        if instead:
+            # Only the time is counted, since the tokens of an ordinary compaction would make it a finding.
+            turn.charges[instead.id] = charge
+            self._context.counts_of(instead, turn.time).seconds += charge.seconds or 0
 
 
 def costliest_first(findings: Iterable[Finding]) -> list[Finding]:

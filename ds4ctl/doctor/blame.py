@@ -1,28 +1,53 @@
-"""Divides a turn's repeated prefill among the findings, so that no token is charged twice."""
+"""Divides a turn's repeated prefill among the findings, so that no token is charged twice.
+
+A reply that was thrown away is charged here too.
+"""
 
 from ds4ctl.api import events as ev
-from ds4ctl.doctor.context import Context, Diagnosis
+from ds4ctl.doctor.context import Context, Diagnosis, Waste
 from ds4ctl.doctor.detectors.cold_limit import FirstPrompts
 from ds4ctl.doctor.detectors.interrupted_turn import StoppedRequests
 from ds4ctl.doctor.detectors.lifecycle import Deaths
+from ds4ctl.doctor.detectors.lost_state import LostState
 from ds4ctl.doctor.detectors.repaired_reply import Repairs
 from ds4ctl.doctor.detectors.restart_miss import ShutdownSaves
+from ds4ctl.doctor.detectors.unsaved_prefills import UnsavedPrefills
 from ds4ctl.doctor.rule import Rule
-from ds4ctl.doctor.rules import cache, prompts
-from ds4ctl.doctor.turns import LEAST_LOSS, Classification
+from ds4ctl.doctor.rules import cache, prompts, replies
+from ds4ctl.doctor.turns import LEAST_LOSS, SLACK, Classification
 from ds4ctl.ds4.flags import DEFAULT_COLD_MAX
 
 # A conversation that comes back after a longer time was not competing for the slot.
 _COMPETING_SECONDS = 3600
 _RECURRING_RETURNS = 3
+# A client that timed out unnoticed has sent its retry by this time after the reply's end.
+_RETRY_SECONDS = 60
 
 
 class Blame:
     def __init__(self, context: Context) -> None:
         self._context = context
         self._first_prompts = FirstPrompts(context)
-        self.detectors = Deaths(context), ShutdownSaves(context), Repairs(context), StoppedRequests(context)
+        self.unsaved_prefills, self._stops = UnsavedPrefills(context), StoppedRequests(context)
+        self._watchers = Deaths(context), ShutdownSaves(context), Repairs(context), self._stops
         """Each watches for something that happens to one request and costs the next its conversation."""
+        self._lost_state = LostState(context)
+
+    def on_event(self, event: ev.Event) -> None:
+        for watcher in (*self._watchers, self.unsaved_prefills):
+            watcher.on_event(event)
+
+    def count_lost_reply(self, request: ev.RequestEvent, failure: Rule | None) -> None:
+        context = self._context
+        if failure:
+            # The failure's own count has this time already.
+            context.wastes.append(
+                Waste(failure.id, request.time, request.prompt_tokens, context.reply_seconds(request))
+            )
+        elif any(each.finding_id == replies.REPLIES_FAILING.id for each in context.wastes_of(request)):
+            context.throw_away(replies.REPLIES_FAILING, request)
+        else:
+            self._stops.count_lost_reply(request)
 
     def divide(self, diagnosis: Diagnosis) -> None:
         context, classified, lost = self._context, diagnosis.classification, diagnosis.lost_checkpoint
@@ -38,11 +63,27 @@ class Blame:
         if over_cold_limit and not lost:
             diagnosis.unexplained_tokens = max(diagnosis.unexplained_tokens, over_cold_limit)
         self._charge_lost_conversation(diagnosis)
+        missing = self.unsaved_prefills.loss_of(classified.turn, _unchanged_tokens(classified))
+        unsaved = (
+            missing.known_tokens - max(classified.turn.cached, lost.tokens if lost else 0) if missing else 0
+        )
         if diagnosis.unexplained_tokens >= LEAST_LOSS and (
             rule := self._cause(diagnosis, over_cold_limit > 0)
         ):
+            shared = 0
+            if missing and unsaved >= LEAST_LOSS and rule is prompts.HISTORY_REWRITTEN:
+                # The client's change was the trigger, and the missing checkpoint made it costly.
+                shared = min(unsaved, diagnosis.unexplained_tokens)
+                context.charge(missing.rule, diagnosis, shared, missing.form, missing)
             cause = classified.earlier if classified.kind in ("return", "repeat") else None
-            context.charge(rule, diagnosis, diagnosis.unexplained_tokens, classified.form, cause)
+            context.charge(rule, diagnosis, diagnosis.unexplained_tokens, _form(classified), cause, shared)
+        if (
+            missing
+            and unsaved >= LEAST_LOSS
+            and diagnosis.charges
+            and missing.rule.id not in diagnosis.charges
+        ):
+            context.charge(missing.rule, diagnosis, 0, missing.form, missing, shared_tokens=unsaved)
         if _competes_for_slot(classified) and not diagnosis.charges:
             self._count_swap(diagnosis)
 
@@ -53,7 +94,7 @@ class Blame:
             # A turn is diagnosed again when later turns seem to confirm a pattern.
             diagnosis.unexplained_tokens = 0
             return
-        for detector in () if turn.lost_cache_to_images else self.detectors:
+        for detector in () if turn.lost_cache_to_images else (*self._watchers, self._lost_state):
             if not (loss := detector.loss_of(diagnosis.classification)):
                 continue
             charged = sum(charge.tokens for charge in diagnosis.charges.values())
@@ -62,6 +103,7 @@ class Blame:
                 self._context.charge(loss.rule, diagnosis, tokens, loss.form, loss)
                 if diagnosis.classification.kind != "repeat":
                     diagnosis.unexplained_tokens = 0
+                return
 
     def _cause(self, diagnosis: Diagnosis, lacks_cold_checkpoint: bool) -> Rule | None:
         """The most specific explanation of the tokens that are left."""
@@ -96,6 +138,33 @@ class Blame:
         counts.forms["recurring"] += sum(back.turn.returns) >= _RECURRING_RETURNS
         if diagnosis.miss:
             counts.seconds += diagnosis.miss.swap_seconds
+
+
+def _unchanged_tokens(classified: Classification) -> int:
+    """How much of the prompt is known to be text that the server had seen in this conversation."""
+    turn, earlier = classified.turn, classified.earlier
+    if classified.kind == "rewrite" and classified.form == "reply" and earlier:
+        return max(earlier.prompt, turn.common or 0)
+    if classified.kind == "return" and turn.is_known:
+        return classified.known_tokens
+    return turn.common or 0
+
+
+def _form(classified: Classification) -> str:
+    turn, earlier = classified.turn, classified.earlier
+    if not (earlier and (before := earlier.event)):
+        return classified.form
+    # Reasoning comes first in a reply, so a prompt that parts later has not left it out.
+    if classified.form == "reply" and (turn.common or 0) > earlier.prompt + SLACK:
+        return "call" if before.outcome == "tool_calls" else "reply-end"
+    was_answered = before.outcome in ev.GOOD_OUTCOMES and not (before.error or before.client_left)
+    if (
+        classified.kind == "repeat"
+        and was_answered
+        and (turn.is_known or turn.time - before.time > _RETRY_SECONDS)
+    ):
+        return "answered"
+    return classified.form
 
 
 def _competes_for_slot(classified: Classification) -> bool:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from statistics import median
 from typing import NamedTuple
 
-from ds4ctl.api.events import ListeningEvent, MissEvent
+from ds4ctl.api.events import ListeningEvent, MissEvent, RequestEvent
 from ds4ctl.api.findings import ClosedFinding
 from ds4ctl.doctor.checkpoints import LostCheckpoint
 from ds4ctl.doctor.conversations import Conversations
@@ -96,12 +96,16 @@ class Context:
     wastes: deque[Waste] = field(default_factory=lambda: deque(maxlen=64))
     banner: ListeningEvent | None = None
     """The start of the current run."""
+    requests: deque[RequestEvent] = field(default_factory=lambda: deque(maxlen=256))
+    """Those of the current run that have been analyzed."""
+    revised: deque[tuple[RequestEvent, float]] = field(default_factory=lambda: deque(maxlen=64))
+    """Requests whose `cause` has been changed in place, each with the change in its `seconds_lost`."""
     fastest_decode: float = 0
     """In the current run."""
     last_store_failed: bool = False
     cold_stored_at: float = -1
     has_fatal_error: bool = False
-    """Whether the engine has logged a failure with a finding of its own since the server last listened."""
+    """Whether the engine has logged a failure with a finding of its own since its last start or success."""
 
     def counts_of(self, rule: Rule, time: float) -> FindingCounts:
         return self.counts.at(time).findings[rule.id]
@@ -113,6 +117,21 @@ class Context:
     def waste(self, rule: Rule, time: float, prompt_tokens: int | None, seconds: float) -> None:
         self.counts_of(rule, time).seconds += seconds
         self.wastes.append(Waste(rule.id, time, prompt_tokens, seconds))
+
+    def wastes_of(self, request: RequestEvent) -> list[Waste]:
+        own = (each for each in self.wastes if each.prompt_tokens == request.prompt_tokens)
+        return [each for each in own if request.started_at <= each.time <= request.time]
+
+    def reply_seconds(self, request: RequestEvent) -> float:
+        """The time that went on its reply, and that no finding has been charged with yet."""
+        began = request.started_at + (request.prefill_seconds or 0)
+        charged = sum(each.seconds for each in self.wastes_of(request) if each.time > began + 1)
+        return max(request.decode_seconds - charged, 0)
+
+    def throw_away(self, rule: Rule, request: RequestEvent) -> None:
+        """The request's reply was of no use to its client."""
+        if seconds := self.reply_seconds(request):
+            self.waste(rule, request.time, request.prompt_tokens, seconds)
 
     def count_turn(
         self,
@@ -137,12 +156,13 @@ class Context:
         tokens: int,
         form: str,
         cause: Turn | Loss | LostCheckpoint | None,
+        shared_tokens: int = 0,
     ) -> None:
         """Record an occurrence that made the turn prefill these tokens again."""
         turn = diagnosis.classification.turn
         speed = turn.speed if turn.speed and not self.speed.is_outlier(turn.speed) else self.speed.usual
         seconds = tokens / speed if speed and turn.cached_is_known else None
-        charge = diagnosis.charges[rule.id] = Charge(tokens, seconds, is_upper_bound=not turn.cached_is_known)
+        charge = diagnosis.charges[rule.id] = Charge(tokens, seconds, not turn.cached_is_known, shared_tokens)
         diagnosis.unexplained_tokens -= tokens
         counts = self.count_turn(rule, turn, form, tokens, cause)
         counts.add_charge(charge)

@@ -22,8 +22,8 @@ class Conversations(Guesser):
         self._known: dict[str, _Conversation] = {}
         """The one that was last used is last."""
 
-    def on_restart(self) -> None:
-        super().on_restart()
+    def on_restart(self, slots: int) -> None:
+        super().on_restart(slots)
         for each in self._known.values():
             each.has_lost_its_server = True
 

@@ -35,10 +35,17 @@ class Charge(NamedTuple):
     seconds: float | None
     """None if the prefill speed is unknown, or if `tokens` is only an upper bound."""
     is_upper_bound: bool
+    shared_tokens: int = 0
+    """Tokens that another finding is charged with, though curing this one would have spared them too."""
 
     def plus(self, other: "Charge") -> "Charge":
         seconds = None if self.seconds is None or other.seconds is None else self.seconds + other.seconds
-        return Charge(self.tokens + other.tokens, seconds, self.is_upper_bound or other.is_upper_bound)
+        return Charge(
+            self.tokens + other.tokens,
+            seconds,
+            self.is_upper_bound or other.is_upper_bound,
+            self.shared_tokens + other.shared_tokens,
+        )
 
 
 @dataclass(slots=True)
@@ -53,6 +60,7 @@ class FindingCounts:
     """How many of the charges are only upper bounds."""
     tokens: int = 0
     """The tokens that were prefilled again."""
+    shared_tokens: int = 0
     untimed_tokens: int = 0
     """The part of `tokens` that was charged before any prefill speed was known."""
     seconds: float = 0
@@ -90,6 +98,7 @@ class FindingCounts:
         self.charged_turns += other.charged_turns
         self.upper_bounds += other.upper_bounds
         self.tokens += other.tokens
+        self.shared_tokens += other.shared_tokens
         self.untimed_tokens += other.untimed_tokens
         self.seconds += other.seconds
         self.largest = max(self.largest, other.largest)
@@ -106,6 +115,7 @@ class FindingCounts:
     def add_charge(self, charge: Charge, sign: int = 1) -> None:
         self.charged_turns += sign
         self.tokens += sign * charge.tokens
+        self.shared_tokens += sign * charge.shared_tokens
         if charge.is_upper_bound:
             self.upper_bounds += sign
         elif charge.seconds is None:

@@ -2,7 +2,12 @@
 
 from dataclasses import dataclass
 
-_LEAST_QUIET = 4
+# A few successes show that what was broken works again.
+_LEAST_QUIET_AFTER_BREAKAGE = 4
+# A habit, such as a change of mode or a stopped reply, comes in bursts with long pauses between them.
+_LEAST_QUIET_AFTER_HABIT = 20
+# Something that has happened fewer times has no rate to go by, so quiet says nothing of its cause.
+_LEAST_TIMES_OF_HABIT = 3
 _MOST_QUIET = 200
 # At random intervals, a gap of four times the mean comes less than once in 50.
 _GAPS = 4
@@ -10,24 +15,23 @@ _GAPS = 4
 
 @dataclass(slots=True)
 class CureWatch:
-    """For one finding. A chance is an event in which the finding could have happened."""
+    """For one finding. A chance is a request or a store in which the finding could have happened."""
 
+    is_breakage: bool
     quiet: int = 0
-    """The chances since it last happened."""
+    """The chances since the finding last happened."""
     last_sighting: int = 0
     _usual_gap: float = 0
     _times: int = 0
 
     def on_sighting(self, number: int) -> None:
         self._times += 1
-        if self._times <= 2:
-            self._usual_gap = self.quiet
-        else:
+        if self._times > 1:
             self._usual_gap += (self.quiet - self._usual_gap) / min(self._times - 1, 8)
         self.last_sighting, self.quiet = number, 0
 
     @property
     def is_cured(self) -> bool:
-        # Something that has happened only once has no rate to go by.
-        gaps = _GAPS if self._times > 1 else 1
-        return self._times > 0 and self.quiet >= min(_LEAST_QUIET + gaps * self._usual_gap, _MOST_QUIET)
+        least = _LEAST_QUIET_AFTER_BREAKAGE if self.is_breakage else _LEAST_QUIET_AFTER_HABIT
+        has_rate = self._times >= (1 if self.is_breakage else _LEAST_TIMES_OF_HABIT)
+        return has_rate and self.quiet >= min(least + _GAPS * self._usual_gap, _MOST_QUIET)

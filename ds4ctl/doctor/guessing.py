@@ -3,11 +3,12 @@
 from collections import deque
 from collections.abc import Callable
 from dataclasses import replace
-from itertools import takewhile
+from itertools import permutations, takewhile
 from typing import TypeVar
 
 from ds4ctl.api.events import StoreEvent
 from ds4ctl.doctor.turns import SLACK, TINY_PROMPT, Classification, Turn, new_name
+from ds4ctl.requests.tracker import SHUT_DOWN
 
 T = TypeVar("T")
 
@@ -46,6 +47,7 @@ class Guesser:
         self._users: dict[str, str] = {}
         """By file, the conversation that last stored or loaded it."""
         self._stored: deque[str] = deque(maxlen=8)
+        self._is_batched = False
 
     @property
     def are_all_tiny(self) -> bool:
@@ -85,7 +87,7 @@ class Guesser:
         elif users and turn.conversation not in users:
             # Many conversations can share a file, but few have the length to be this one.
             fits = (name for name in users if -SLACK <= turn.prompt - self._lengths[name] <= turn.prompt / 8)
-            turn.conversation = next(fits, new_name(turn.time, turn.prompt))
+            turn.conversation = next(fits, new_name(turn.time, turn.number))
         self._stored.clear()
         remember(self._lengths, turn.conversation, turn.reached)
         for file in files:
@@ -95,9 +97,10 @@ class Guesser:
         if store.file and store.reason in ("cold", "continued"):
             self._stored.append(store.file)
 
-    def on_restart(self) -> None:
+    def on_restart(self, slots: int) -> None:
         """A restart empties the memory, so the next cold prompt does not continue a suspected pattern."""
         self._suspects.clear()
+        self._is_batched = slots > 1
 
     def take_likely_rewrites(self) -> list[Classification]:
         """The suspected rewrites to believe at the end of an excerpt, which is too short for a pattern."""
@@ -278,15 +281,22 @@ class Guesser:
             return Classification(turn, "repeat", last.reached, earlier=last)
         if not earlier or not 0 <= turn.time - earlier.time < _RETRY_SECONDS:
             return None
+        if self._is_batched and _overlap([each for each in (*self._turns, turn) if each.prompt == prompt]):
+            return None  # Requests that run at the same time come from several clients.
         if turn.live is not None and not (earlier.ended_early and earlier.reached != turn.live):
             # The miss shows that the prompt differs from what memory held, so the equal length is chance.
             return None
         if not earlier.ended_early and earlier is not self._turns[-1]:
             return None
-        got_nowhere = earlier.has_failed or (
-            earlier.ended_early
-            and not earlier.speed
-            and 0 < turn.time - earlier.time <= _IMMEDIATE_RETRY_SECONDS
+        was_shut_down = earlier.event and earlier.event.error == SHUT_DOWN
+        got_nowhere = (
+            was_shut_down
+            or earlier.has_failed
+            or (
+                earlier.ended_early
+                and not earlier.speed
+                and 0 < turn.time - earlier.time <= _IMMEDIATE_RETRY_SECONDS
+            )
         )
         return Classification(turn, "repeat", 0 if got_nowhere else earlier.reached, earlier=earlier)
 
@@ -412,6 +422,12 @@ def _link(classified: Classification) -> None:
     elif classified.kind == "repeat" and earlier:
         turn.is_repeat, turn.conversation = True, earlier.conversation
         turn.first_prompt, turn.is_follow_up = earlier.first_prompt, earlier.is_follow_up
+
+
+def _overlap(turns: list[Turn]) -> bool:
+    return any(
+        one.event and one.time <= other.time <= one.event.time for one, other in permutations(turns, 2)
+    )
 
 
 def _is_small_step(turn: Turn) -> bool:

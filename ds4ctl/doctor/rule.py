@@ -85,12 +85,18 @@ class Rule:
     def is_reported(self, case: Case) -> bool:
         # The bar rises with the traffic, because one odd turn in a long log is not a finding.
         costly = min(max(_LEAST_REPORTED_TOKENS, case.period.prefilled / 50), _ALWAYS_REPORTED_TOKENS)
-        return case.counts.tokens >= costly or bool(self.threshold and self.threshold(case))
+        return case.counts.tokens + case.counts.shared_tokens >= costly or bool(
+            self.threshold and self.threshold(case)
+        )
 
     def finding(self, case: Case, usual_speed: float | None, stamps: StampStyle) -> Finding:
         counts, in_place = case.counts, self.in_place(case)
         seconds = _seconds_lost(counts, usual_speed)
-        is_cheap = seconds is not None and seconds < _MINOR_SECONDS and counts.tokens < _MINOR_TOKENS
+        is_cheap = (
+            seconds is not None
+            and seconds < _MINOR_SECONDS
+            and counts.tokens + counts.shared_tokens < _MINOR_TOKENS
+        )
         lines = [line for example in counts.examples for line in example.lines]
         return Finding(
             id=self.id,

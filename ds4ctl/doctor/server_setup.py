@@ -8,10 +8,12 @@ from ds4ctl.cache.target import CacheTarget
 from ds4ctl.config.settings import Config
 from ds4ctl.config.toml_file import format_key, format_value
 from ds4ctl.config.value_types import exact_size
-from ds4ctl.ds4.flags import BUDGET_FLAG, sets_budget, with_flags
+from ds4ctl.ds4.flags import BUDGET_FLAG, DEFAULT_CONTINUED, sets_budget, with_flags
 from ds4ctl.ds4.save_schedule import SaveSchedule
-from ds4ctl.server.launch import LaunchSpec
+from ds4ctl.server.launch import LaunchSpec, uses_proxy
 from ds4ctl.units import GIB, MIB, format_size
+
+SPECULATION_FLAGS = ("--mtp", "--dspark")
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,8 @@ class ServerSetup:
     args: tuple[str, ...] | None = None
     """The operator's own flags, as the config has them."""
     args_key: str = "server.args"
+    inlines_late_system: bool | None = False
+    """As `proxy.inline_late_system_messages`, if there is a proxy."""
     patches: tuple[str, ...] = ()
     """The names of the patches in the build."""
 
@@ -62,6 +66,8 @@ class ServerSetup:
         """This setup from the log, corrected by the current settings of the node that runs the server."""
         setup = replace(self, managed=True, governed=target.governed, budget=target.budget)
         setup = replace(setup, args=tuple(config.server.args), args_key=args_key(config))
+        if uses_proxy(config):
+            setup = replace(setup, inlines_late_system=config.proxy.inline_late_system_messages)
         if not launch:
             return setup
         return replace(
@@ -83,6 +89,26 @@ class ServerSetup:
         return max(2 * self.budget, 32 * GIB) if self.budget else None
 
     @property
+    def schedule(self) -> SaveSchedule:
+        """With the server's default interval, if it is unknown or off."""
+        return SaveSchedule(self.continued or DEFAULT_CONTINUED, prefill_chunk=self.prefill_chunk)
+
+    @property
+    def advised_interval(self) -> int:
+        """The nearest interval between checkpoints at which a prefill misses no save."""
+        return self.schedule.interval_near(self.schedule.step)
+
+    def may_have(self, *flags: str) -> bool:
+        """False if the server is known to run with none of these flags."""
+        return self.args is None or any(arg.startswith(flags) for arg in self.args)
+
+    @property
+    def no_speculation(self) -> str:
+        where = self.args_key if self.managed else "the command line"
+        flags = [arg for arg in self.args or () if arg.startswith(SPECULATION_FLAGS)]
+        return f"remove {' and '.join(flags) or 'any --mtp or --dspark flag'} from {where}"
+
+    @property
     def ctx_setting(self) -> str:
         return "server.ctx" if self.managed else "--ctx"
 
@@ -96,6 +122,8 @@ class ServerSetup:
 
     def how_to_add_flag(self, flag: str) -> str:
         """The start of a sentence, with no full stop."""
+        if flag.split()[0] in (self.args or ()):
+            return f"Set `{flag}` in {self.args_key}"
         return f"Add `{flag}` to {self.args_key}" if self.managed else f"Start the server with `{flag}`"
 
     def flag_change(self, flag: str, value: int) -> SettingChange | None:

@@ -30,6 +30,8 @@ class Turn:
     """On a miss in memory, how far that conversation and this prompt agree."""
     reached: int
     """The length of the conversation in memory when this turn ended."""
+    number: int = 0
+    """Its place among the turns that have been analyzed."""
     speed: float | None = None
     cached_is_known: bool = True
     ended_early: bool = False
@@ -59,7 +61,9 @@ class Turn:
     """What the turn has lost, by the finding's id."""
 
     @classmethod
-    def from_request(cls, request: RequestEvent, miss: MissEvent | None, has_failed: bool) -> "Turn":
+    def from_request(
+        cls, request: RequestEvent, miss: MissEvent | None, has_failed: bool, number: int
+    ) -> "Turn":
         return cls(
             time=request.started_at,
             prompt=request.prompt_tokens,
@@ -73,11 +77,12 @@ class Turn:
             has_failed=has_failed,
             miss=miss,
             event=request,
-            conversation=request.conversation or new_name(request.started_at, request.prompt_tokens),
+            conversation=request.conversation or new_name(request.started_at, number),
+            number=number,
         )
 
     @classmethod
-    def from_miss(cls, miss: MissEvent, hit_tokens: int | None) -> "Turn":
+    def from_miss(cls, miss: MissEvent, hit_tokens: int | None, number: int) -> "Turn":
         return cls(
             time=miss.time,
             prompt=miss.prompt_tokens or 0,
@@ -87,7 +92,8 @@ class Turn:
             reached=miss.prompt_tokens or 0,
             cached_is_known=hit_tokens is not None,
             miss=miss,
-            conversation=new_name(miss.time, miss.prompt_tokens),
+            conversation=new_name(miss.time, number),
+            number=number,
         )
 
     def follow(self, earlier: "Turn | None", is_return: bool = False) -> None:
@@ -113,7 +119,7 @@ class Turn:
     @property
     def lost_cache_to_images(self) -> bool:
         """With a hit on disk, the images were those of the conversation that this turn displaced."""
-        return self.miss is not None and self.miss.images_differ and not self.cached
+        return self.miss is not None and self.miss.images_differ and not self.cached and self.common != 0
 
     @property
     def lines(self) -> list[Line]:
@@ -158,8 +164,9 @@ class Classification:
         return max(min(self.known_tokens, self.turn.prompt) - self.turn.cached, 0)
 
 
-def new_name(time: float, prompt: int | None) -> str:
-    return f"{GUESS}{zlib.crc32(repr((time, prompt)).encode()):08x}"
+def new_name(time: float, number: int) -> str:
+    """Stamps are whole seconds, so only the turn's number tells apart conversations that begin together."""
+    return f"{GUESS}{zlib.crc32(repr((time, number)).encode()):08x}"
 
 
 def span_of(request: RequestEvent) -> str:

@@ -17,12 +17,12 @@ class UpstreamFix:
         return f"https://github.com/antirez/ds4/pull/{self.number}"
 
     def advice(self, setup: ServerSetup) -> str:
-        if f"pr-{self.number}" in setup.patches:
+        if f"pr/{self.number}" in setup.patches:
             return f"This build carries {self.source}, which {self.effect}."
         under = "" if setup.managed else "under ds4ctl, "
         return (
             f"A pull request of {self.opened} {self.effect} ({self.source}). It is untried, and may not "
-            f"apply to this commit: {under}`ds4ctl patch add {self.number}`."
+            f"apply to this commit: {under}`ds4ctl patch add pr/{self.number}`."
         )
 
 

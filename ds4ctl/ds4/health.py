@@ -28,6 +28,12 @@ WORKER_LOST = re.compile(
     r"|failed to (?:send|forward|read) distributed (?:work|result|payload)"
     r"|distributed route has no (?:live|remote)|distributed worker returned an error"
     r"|^failed to read frame header|^unable to connect to \S+:\d"
+    # Forks have links of their own, and word their failures in their own ways.
+    r"|^(?!.*(?:client|stream|[Ss][Ss][Ee] |kv cache|CUDA|ROCm|; )).*(?i:"
+    r"\b(?:failed|error|lost)\b.*"
+    r"(?:connection (?:was )?(?:reset|closed|refused|timed out|lost|aborted)|broken pipe"
+    r"|(?:host|network) is (?:down|unreachable)|no route to host)"
+    r"|\b(?:peer|remote|link|rdma|ds4p)\b.*\b(?:failed|closed|disconnected|reset|timed out|lost)\b)"
 )
 """A pipeline's coordinator goes on by itself once the worker is back."""
 CONTEXT_FULL = re.compile(r"exceeds context|configured context size")

@@ -1,11 +1,13 @@
-"""Follows each reply through the log, for stalls and for tool calls that went wrong."""
+"""Follows each reply through the log, for stalls, slow stretches and replies that went wrong."""
 
+import math
 import re
 from dataclasses import dataclass, field
 from statistics import median
 
 from ds4ctl.api.events import Event, StallEvent, ToolCallEvent
 from ds4ctl.ds4.log import records as r
+from ds4ctl.requests.decode_pace import DecodePace, PacedReply, band_of
 
 _LEAST_STALL_SECONDS = 30
 _STALL_SLOWDOWN = 8
@@ -26,6 +28,11 @@ _REBUILD = re.compile(r"tool checkpoint rebuild done .*request_ctx=\d+\.\.(\d{1,
 _LAST_SECONDS = re.compile(r" (\d{1,9}\.\d+)s$")
 # In a shorter step, fixed costs hide the speed.
 _LEAST_TIMED_TOKENS = 1024
+_LONGEST_CHUNK_TOKENS = 8192
+# With no speed to compare a last step with, it is compared with that of the slowest working GPU.
+_SLOWEST_DECODE = 1
+# A shorter reply of nothing but reasoning is a probe with a low limit.
+_LEAST_ENDLESS_REASONING = 1024
 _UNKNOWN_PROMPT = 0
 _AT_LIMIT = re.compile(r"(?:output|context) limit")
 
@@ -47,6 +54,9 @@ class Progress:
     repair: str | None = None
     loss: str | None = None
     is_at_limit: bool = False
+    is_undelivered: bool = False
+    paces: dict[int, int] = field(default_factory=dict)
+    """The tokens that were written at each band of speed."""
 
 
 @dataclass
@@ -58,8 +68,11 @@ class PrefillPace:
     last: tuple[int, int, float] | None = None
     """The prompt, its remaining tokens and the clock, if the last line of any request was of a prefill."""
 
-    def lateness(self, line: r.RequestLine, saving_seconds: float) -> list[float]:
+    def lateness(self, line: r.RequestLine, saving_seconds: float, silence: float) -> list[float]:
         last, self.last = self.last, None
+        if type(line) is r.Aborted and last and last[0] == line.prompt:
+            # The client gave up during this step, and the line has no clock of its own.
+            return self._lateness(0, silence - saving_seconds, _LONGEST_CHUNK_TOKENS)
         if type(line) is r.PromptStart:
             self.last = line.prompt, line.prompt - line.cached, 0
         if not isinstance(line, (r.PrefillProgress, r.PromptDone)) or line.seconds is None:
@@ -69,16 +82,20 @@ class PrefillPace:
         if not last or last[0] != line.prompt:
             return []
         tokens, seconds, steps = last[1] - remaining, line.seconds - last[2] - saving_seconds, self.steps
-        late = []
-        if seconds >= _LEAST_STALL_SECONDS and len(steps) >= 2:
-            # A model that streams from the disk needs as long for a short step as for a full one.
-            usual_tokens = median(count for count, _ in steps)
-            usual_speed = median(count / took for count, took in steps)
-            late = _lateness(seconds, max(tokens, round(usual_tokens)), usual_speed)
+        late = self._lateness(tokens, seconds) if len(steps) >= 2 else []
         if tokens >= _LEAST_TIMED_TOKENS and seconds > 0:
             steps.append((tokens, seconds))
             del steps[:-_SPEED_SAMPLES]
         return late
+
+    def _lateness(self, tokens: int, seconds: float, longest: float = math.inf) -> list[float]:
+        if seconds < _LEAST_STALL_SECONDS or not self.steps:
+            return []
+        # A model that streams from the disk needs as long for a short step as for a full one.
+        usual_tokens = round(min(median(count for count, _ in self.steps), longest))
+        return _lateness(
+            seconds, max(tokens, usual_tokens), median(count / took for count, took in self.steps)
+        )
 
 
 @dataclass
@@ -92,6 +109,11 @@ class ReplyWatch:
     """When any request last logged. With batching, one request's work holds up the others."""
     saving_seconds: float = 0
     prefills: PrefillPace = field(default_factory=PrefillPace)
+    decodes: DecodePace = field(default_factory=DecodePace)
+
+    def note_undelivered(self, line: r.Undelivered) -> None:
+        if reply := self.replies.get(line.prompt):
+            reply.is_undelivered = True
 
     def note_store(self, line: r.Stored) -> None:
         self.saving_seconds += line.seconds or 0
@@ -126,7 +148,7 @@ class ReplyWatch:
         prompt = line.prompt
         events: list[Event] = [
             StallEvent(time=line.time, tokens=prompt, seconds=round(seconds, 2))
-            for seconds in self.prefills.lateness(line, self.saving_seconds)
+            for seconds in self.prefills.lateness(line, self.saving_seconds, line.time - self.worked_at)
             # With batching, replies hold up a prefill between their lines.
             if slots == 1 or len(self.replies) == 1
         ]
@@ -148,7 +170,7 @@ class ReplyWatch:
             events += self._stalls(reply, line, prompt, is_batched=slots > 1)
         self.worked_at, self.saving_seconds = line.time, 0
         if type(line) is r.Finished:
-            events += _ended_call(reply, line, ctx)
+            events += self._end(reply, prompt) + _ended_call(reply, line, ctx)
         elif type(line) is not r.Aborted:
             self.replies[prompt] = reply
             if len(self.replies) > _MOST_REPLIES:
@@ -157,11 +179,20 @@ class ReplyWatch:
 
     def abandon_all(self) -> list[Event]:
         replies, self.replies = self.replies, {}
-        return [
-            _runaway(reply, prompt, reply.generated, f"gen={reply.generated} DSML_START decoding, and no end")
-            for prompt, reply in replies.items()
-            if _call_tokens(reply) >= _ENDLESS_CALL_TOKENS
-        ]
+        events: list[Event] = []
+        for prompt, reply in replies.items():
+            events += self._end(reply, prompt)
+            if _call_tokens(reply) >= _ENDLESS_CALL_TOKENS:
+                ending = f"gen={reply.generated} DSML_START decoding, and no end"
+                events.append(_runaway(reply, prompt, reply.generated, ending))
+        return events
+
+    def _end(self, reply: Progress, prompt: int) -> list[Event]:
+        events = self.decodes.add(reply.logged_at, PacedReply(prompt, reply.paces)) if reply.paces else []
+        if reply.first_step and (late := _lateness(*reply.first_step, _SLOWEST_DECODE)):
+            self.speeds.clear()
+            events.append(StallEvent(time=reply.logged_at, tokens=prompt, seconds=round(late[0], 2)))
+        return events
 
     def _stalls(self, reply: Progress, line: r.RequestLine, prompt: int, is_batched: bool) -> list[Event]:
         if (clock := _clock_of(line, reply)) is None:
@@ -172,11 +203,21 @@ class ReplyWatch:
         # The server's clock starts again when it asks the model to correct a tool call.
         if took >= 0 and unseen >= 2 * _LEAST_STALL_SECONDS and abs(unseen - _CLOCK_CHANGE_SECONDS) > 2:
             stalls.append((unseen, True))
-        if type(line) is r.Decoding:
-            if is_batched and self.worked_at > since and took > _LEAST_STALL_SECONDS:
-                took = min(took, line.time - self.worked_at + 1)
-            steps = self._slow_steps(reply, took - self.saving_seconds, line.generated - reply.generated)
-            stalls += [(seconds, False) for seconds in steps]
+        if is_batched and self.worked_at > since and took > _LEAST_STALL_SECONDS:
+            took = min(took, line.time - self.worked_at + 1)
+        took -= self.saving_seconds
+        if type(line) is r.Finished and (line.error or reply.is_undelivered) and reply.prefill_seconds:
+            # A client that gives up during a stall ends the reply before its next line of progress.
+            tokens = max((line.generated or 0) - reply.generated, 1)
+            stalls += [(seconds, False) for seconds in self._slow_steps(reply, took, tokens)]
+        elif type(line) is r.Decoding:
+            tokens = line.generated - reply.generated
+            late = self._slow_steps(reply, took, tokens)
+            stalls += [(seconds, False) for seconds in late]
+            # Replies that share a batch are slow by design.
+            if took > 0 < tokens and not (late or (is_batched and (self.replies or self.worked_at > since))):
+                band = band_of(tokens / took)
+                reply.paces[band] = reply.paces.get(band, 0) + tokens
             if not _is_in_call(line):
                 reply.call_from = None
             elif reply.call_from is None or line.generated < reply.generated:
@@ -199,6 +240,7 @@ class ReplyWatch:
             late, reply.first_step = _lateness(*reply.first_step, tokens / seconds), None
             if late:
                 speeds.clear()
+                reply.paces.clear()
         elif not speeds:
             reply.first_step = seconds, tokens
         if speeds and seconds >= _LEAST_STALL_SECONDS:
@@ -254,12 +296,28 @@ def _ended_call(reply: Progress, line: r.Finished, ctx: int | None) -> list[Even
     # A short call that met the end of the context is no runaway: the conversation is too long.
     lacks_room = ctx is not None and line.prompt + generated >= ctx - 1 and not is_long
     loss = error[:120] if "tool call" in error else reply.loss
+    is_reasoning = " THINKING " in line.text or (loss or "").startswith("thinking")
     # The server also logs unclosed reasoning when a limit or a hang-up cut it short, with no call in it.
     if loss and loss.startswith("thinking") and not (line.outcome == "stop" and " TOOLS " in line.text):
         loss = None
     events: list[Event] = []
     if is_cut_off and is_at_limit and not lacks_room:
         events.append(_runaway(reply, line.prompt, generated, f"gen={generated} finish={line.outcome}"))
+    elif (
+        line.outcome == "length" and is_reasoning and generated >= _LEAST_ENDLESS_REASONING and not lacks_room
+    ):
+        message = f"gen={generated} finish=length, inside its reasoning"
+        took = line.seconds - reply.prefill_seconds if line.seconds and reply.prefill_seconds else None
+        events.append(
+            ToolCallEvent(
+                time=line.time,
+                tokens=generated,
+                prompt_tokens=line.prompt,
+                problem="runaway",
+                message=message,
+                seconds=took and round(took, 2),
+            )
+        )
     elif loss and not (is_cut_off and lacks_room):
         events.append(ToolCallEvent(time=line.time, prompt_tokens=line.prompt, problem="lost", message=loss))
     if repair := reply.repair:

@@ -17,6 +17,7 @@ from ds4ctl.ds4.log.phrases import death_notice, loader_failure
 
 _START_LINES = (r.Loaded, r.CacheBanner, r.Listening)
 _LONGEST_MESSAGE = 300
+_NO_SHUTDOWN = "no shutdown line before the next start"
 
 
 @dataclass
@@ -43,7 +44,7 @@ class RunWatch:
         if isinstance(line, r.RequestLine):
             self.is_serving, self.logged_at, self.start = True, line.time, None
         elif isinstance(line, _START_LINES):
-            ending = self._died(self.logged_at, "no shutdown line before the next start")
+            ending = self._died(self.logged_at, _NO_SHUTDOWN)
             self.is_serving, self.is_stopping = isinstance(line, r.Listening), False
             self.logged_at = line.time
             opening = self.start.opening if self.start else None
@@ -66,6 +67,8 @@ class RunWatch:
 
     def _on_own_line(self, line: r.Record) -> ExitEvent | None:
         text, ending = line.text[:_LONGEST_MESSAGE], None
+        if self.is_serving and not self.is_stopping and is_opening_line(text):
+            ending = self._died(self.logged_at, _NO_SHUTDOWN)
         is_starting = self.is_stopping or not self.is_serving
         if cause := start_failure_cause(text, is_starting):
             if self.start:
@@ -100,7 +103,8 @@ class RunWatch:
         return ExitEvent(time=time, cause=DIED_LOADING, message=message, stated=death is not None)
 
     def _died(self, time: float, message: str, is_stated: bool = False) -> ExitEvent | None:
-        was_serving, self.is_serving = self.is_serving and not self.is_stopping, False
+        # A server that is killed while it shuts down loses its last save.
+        was_serving, self.is_serving = self.is_serving and (is_stated or not self.is_stopping), False
         if not was_serving:
             return None
         return ExitEvent(time=time, cause=Cause.CRASH, message=message, stated=is_stated)

@@ -5,6 +5,10 @@ from dataclasses import dataclass, field
 from ds4ctl.api.status import RunningRequest
 from ds4ctl.ds4.log import records as r
 
+WENT_AWAY, LOG_ENDED = "the server went away", "the log ends here"
+"""The errors of a request that was still open at the end of its run, or of a finished log."""
+SHUT_DOWN = "shutdown requested"
+"""The server's own error for a reply that it cuts at shutdown."""
 _MOST_OPEN = 256
 # With batching, only silence tells that a request was cancelled. Queued slices can be minutes apart.
 _BATCHED_SILENCE_SECONDS = 1800

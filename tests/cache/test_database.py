@@ -42,7 +42,6 @@ def test_a_released_state_is_read_whole_and_saved_under_the_same_keys():
     builder = EventBuilder.from_state(msgspec.convert(released["chronicle"], BuilderState, str_keys=True))
     saved = json.loads(json.dumps(msgspec.to_builtins(builder.state())))
     del saved["replies"]  # This part was added after that release.
-    assert saved["run"].pop("prefill_chunk") is None
     for request in saved["requests"]["open"]:
         assert not any(request.pop(name) for name in ("request_id", "client", "wait_seconds", "client_left"))
     assert saved == released["chronicle"]

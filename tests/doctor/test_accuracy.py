@@ -6,7 +6,7 @@ import pytest
 
 from ds4ctl.doctor.server_setup import ServerSetup
 from ds4ctl.units import GIB, MIB, parse_size
-from tests.support.accuracy.score import Score, analyze_lines
+from tests.support.accuracy.score import Score, analyze_lines, events_of
 from tests.support.accuracy.traffic import CTX, play
 
 pytestmark = pytest.mark.slow
@@ -16,7 +16,8 @@ SEED = 6
 def test_the_named_causes_are_right_and_healthy_days_have_no_finding():
     score = Score()
     for seed in range(24):
-        score.add(play(seed))
+        day = play(seed)
+        score.add(day, events_of(day.lines))
     assert score.named.total() > 200
     assert score.right_causes >= 0.95
     assert score.explained >= 0.9

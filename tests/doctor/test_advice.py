@@ -46,12 +46,12 @@ def taking_turns(side_request=None):
 
 
 def test_a_fixed_client_closes_the_finding_and_a_relapse_starts_from_nothing():
-    log = append(with_timestamps(), 2)
+    log = append(with_timestamps(), 18)
     assert ids(live(log)) == ["history-rewritten"]
     analyzer = live(append(log, 3))
     assert ids(analyzer) == []
     assert [each.reason for each in analyzer.closed(ServerSetup())] == [
-        "It did not come back in the next 4 requests."
+        "It did not come back in the next 20 requests."
     ]
     assert "history-rewritten" in found(log.text), "the report of a log tells all that happened"
     log.turn(log.live + 500, common=log.live - 50)
@@ -62,12 +62,17 @@ def test_a_rare_fault_needs_a_longer_quiet_and_new_conversations_show_nothing():
     log = Log().turn(20000)
     for _ in range(3):
         append(log, 8).turn(log.live + 500, common=log.live - 3000)
-    assert ids(live(append(log, 20))) == ["history-rewritten"]
+    assert ids(live(append(log, 40))) == ["history-rewritten"]
     assert ids(live(append(log, 20))) == []
     log = with_timestamps()
-    for _ in range(10):
+    for _ in range(30):
         log.turn(500, common=2)
     assert ids(live(log)) == ["history-rewritten"]
+
+
+def test_quiet_does_not_close_what_happened_once():
+    log = Log().turn(20000).turn(20500).turn(21000, common=12000)
+    assert ids(live(append(log, 100))) == ["history-rewritten"]
 
 
 def test_a_finding_closes_once_its_setting_is_in_place():

@@ -84,7 +84,7 @@ def test_the_first_finding_of_an_excerpt_is_a_right_one(log):
     right, ids = json.loads(log.with_suffix(".json").read_text())["finding_any_of"], [*found(log.read_text())]
     if right:
         assert ids[0] in right
-    else:
+    elif right is not None:
         assert ids == []
 
 

@@ -25,10 +25,10 @@ def analyze(log, *records):
 
 def test_a_rewrite_behind_another_agent_is_found_and_only_its_client_is_advised():
     log = Log().turn(20000).turn(9000, common=1).turn(21000, common=1)
-    requests, found = analyze(log, (CODEX, "a", None), (PI, "b", None), (CODEX, "a", "tools"))
+    requests, found = analyze(log, (CODEX, "a", None), (PI, "b", None), (CODEX, "a", "system"))
     assert requests[2].cause == "history-rewritten"
     finding = found["history-rewritten"]
-    assert "codex_cli_rs changed the tools" in finding.summary
+    assert "codex_cli_rs changed the system prompt" in finding.summary
     assert "In Codex" in finding.remedy and "In pi" not in finding.remedy
 
 

@@ -49,6 +49,8 @@ def folded(text):
 def test_a_report_has_no_false_alarm_and_the_right_cost(log):
     truth, findings = json.loads(log.with_suffix(".json").read_text()), found(log.read_text())
     assert not set(truth.get("finding_none_of", ())) & set(findings)
+    remedies = " ".join(finding.remedy for finding in findings.values())
+    assert [words for words in truth.get("remedy_none_of", ()) if words in remedies] == []
     if seconds := truth.get("seconds_lost_about"):
         assert sum(each.seconds_lost for each in findings.values()) == pytest.approx(seconds, rel=0.05)
 
@@ -70,7 +72,7 @@ def test_a_report_has_no_false_alarm_and_the_right_cost(log):
             ("live prefix rewind.*", "chat ctx=77079..78120:1041 gen=163 finish=stop 8s"),
             ["history-rewritten"],
         ),
-        (("78231", "78120", "common=21444", "common=78120"), ["repeated-prompt"]),
+        (("78231", "78120", "common=21444", "common=78120"), ["interrupted-turn"]),
         # Until August 2026, a client that had left did not change the `finish=` line.
         (
             (
@@ -97,7 +99,8 @@ def test_a_report_has_no_false_alarm_and_the_right_cost(log):
     ],
 )
 def test_a_stopped_reply(changes, expected):
-    assert [*found(case("interrupted-turn-a", *changes))] == expected
+    # The excerpt leaves out its stores.
+    assert [*found(case("interrupted-turn-a", *changes)).keys() - {"missing-checkpoints"}] == expected
 
 
 def test_a_cancelled_prefill_is_logged_upstream_as_a_failed_one():
@@ -282,7 +285,7 @@ def test_a_prefill_that_stands_still_while_the_clock_runs():
             ["runaway-reply"],
         ),
         (("DSML_START finish=length", "DSML_START DSML_END finish=tool_calls"), []),
-        ((r"(000 TOOLS) DSML_START", r"\1 THINKING"), []),
+        ((r"(000 TOOLS) DSML_START", r"\1"), []),
     ],
 )
 def test_a_runaway_is_cut_off_inside_its_call(changes, expected):
@@ -407,7 +410,7 @@ def test_a_full_context():
     [
         ("decode-stall-a", "decode-stall", 617),
         ("runaway-reply", "runaway-reply", 896),
-        ("dropped-tool-call", "replies-failing", 0),
+        ("dropped-tool-call", "replies-failing", 7),
     ],
 )
 def test_a_troubled_request_has_that_cause(name, cause, seconds):

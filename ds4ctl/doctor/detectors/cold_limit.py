@@ -18,7 +18,7 @@ class FirstPrompts:
         """Counts a first prompt over the limit. Returns the tokens that its checkpoint would have saved."""
         turn, setup, first = classified.turn, self.context.setup, self._first_prompt
         limit = DEFAULT_COLD_MAX if setup.cold_max is None else setup.cold_max
-        if turn.lost_cache_to_images:
+        if turn.miss and turn.miss.images_differ and not turn.cached:
             if first and classified.earlier is first:
                 self._withdraw(first)
             return 0

@@ -5,7 +5,7 @@ import re
 from ds4ctl.api import events as ev
 from ds4ctl.doctor.context import Context
 from ds4ctl.doctor.counts import Line
-from ds4ctl.doctor.rule import Rule
+from ds4ctl.doctor.rule import Rule, is_answer
 from ds4ctl.doctor.rules import engine
 from ds4ctl.doctor.rules.replies import REPLIES_FAILING
 from ds4ctl.doctor.turns import TINY_PROMPT, span_of
@@ -24,6 +24,7 @@ FAILURES = (engine.GPU_FAULT, engine.PEER_LOST, engine.OUT_OF_MEMORY, engine.PRE
 _DRIVER_FAULT = re.compile(
     r"\bXid\b|BOUND-VIOL|Memory access fault|GPU Hang|CommandBufferCallbackError|HW Exception"
 )
+_TIMEOUT = re.compile(r"(?i)time ?out|timed out|GPU Hang")
 _KILLED_FOR_MEMORY = re.compile(r"oom-kill|OOM killer")
 # Failures further apart than this are separate outages, and the time between them is not lost.
 _OUTAGE_GAP_SECONDS = 600
@@ -51,12 +52,14 @@ class EngineFailures:
         """The engine's last error since the last request ended."""
         self._outage: tuple[Rule, float] | None = None
         """The finding and the time of the last failure, unless a request has succeeded since."""
+        self._timeouts: list[Line] = []
+        """The GPU's timeouts in this outage, which a failed link may yet explain."""
         self._discarded_at: float | None = None
         self._silent_starts: list[ev.RequestEvent] = []
         """The last requests in a row that logged their start and nothing more."""
         self._server_error: ev.ProxiedEvent | None = None
         self._logged_failure_at = 0.0
-        self._has_ever_succeeded = False
+        self._has_ever_succeeded = self._has_failed_last = False
         self._succeeded_since_silent_start = False
 
     def on_event(self, event: ev.Event) -> None:
@@ -66,7 +69,7 @@ class EngineFailures:
             case ev.ListeningEvent():
                 self._context.has_fatal_error = False
                 self._outage = self._error = self._discarded_at = None
-                self._silent_starts.clear()
+                self._silent_starts, self._timeouts = [], []
             case ev.DiscardedEvent(reason="prefill-failed"):
                 # This alone proves no failure, because the server does the same after a cancellation.
                 self._discarded_at = event.time
@@ -90,6 +93,20 @@ class EngineFailures:
 
     def on_request(self, request: ev.RequestEvent) -> Rule | None:
         """Returns the finding that made the request fail, if there is one."""
+        was_failing = self._has_failed_last and self._outage is not None
+        failure = self._failure_of(request)
+        self._has_failed_last = failure is not None
+        if failure:
+            counts = self._context.counts_of(failure, request.time)
+            # In an outage, the time since the last failure includes this reply.
+            counts.seconds += 0 if was_failing else request.decode_seconds
+            if request.cached_tokens and (request.source == "disk" or not self._context.requests):
+                counts.forms["checkpoint"] += 1
+            elif self._context.banner and not any(is_answer(each) for each in self._context.requests):
+                counts.forms["first-prompt"] += 1
+        return failure
+
+    def _failure_of(self, request: ev.RequestEvent) -> Rule | None:
         error, self._error = self._error, None
         if request.error and (rule := _finding_for(request.error)):
             if error and error.time >= request.started_at and not _finding_for(error.message):
@@ -101,7 +118,7 @@ class EngineFailures:
             text = f'{span_of(request)} finish=error error="{request.error}"'
             return self._count(REPLIES_FAILING, Line(request.time, text))
         if request.outcome in ev.GOOD_OUTCOMES:
-            self._outage = None
+            self._outage, self._timeouts, self._context.has_fatal_error = None, [], False
             self._has_ever_succeeded = self._succeeded_since_silent_start = True
             return None
         if error and error.time >= request.time and not NOT_THE_ENGINES_FAULT.search(error.message):
@@ -148,6 +165,14 @@ class EngineFailures:
         follows_peer = outage and outage[0] == engine.PEER_LOST and rule == engine.GPU_FAULT
         if outage and (follows_peer or rule in (engine.PREFILL_FAILING, REPLIES_FAILING)):
             rule = outage[0]
+        if rule is engine.GPU_FAULT and _TIMEOUT.search(line.text):
+            self._timeouts = [*self._timeouts[-8:], line]
+        elif (
+            rule is engine.PEER_LOST
+            and self._timeouts
+            and line.time - self._timeouts[-1].time < _OUTAGE_GAP_SECONDS
+        ):
+            self._blame_timeouts_on_peer(line.time)
         counts = self._context.counts_of(rule, line.time)
         # Each layer of the server logs the same failure again, in the same second.
         if outage != (rule, line.time):
@@ -165,6 +190,14 @@ class EngineFailures:
             counts.seconds += line.time - outage[1]
         self._outage = rule, line.time
         return rule
+
+    def _blame_timeouts_on_peer(self, time: float) -> None:
+        """The GPU can give up its wait before the server notices that the link has failed."""
+        timeouts, self._timeouts = self._timeouts, []
+        self._context.counts_of(engine.PEER_LOST, time).add_example(timeouts[:1])
+        faults = self._context.counts.latest(engine.GPU_FAULT.id)
+        if faults and all(each.lines[0].time >= timeouts[0].time for each in faults.examples):
+            self._context.counts.forget(engine.GPU_FAULT.id)
 
 
 def _line_of(error: ev.EngineErrorEvent) -> Line:

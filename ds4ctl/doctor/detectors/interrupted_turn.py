@@ -1,36 +1,60 @@
 """Watches for a stopped reply or a cancelled prefill that cost the conversation."""
 
+import math
 import re
-from collections import deque
 
 from ds4ctl.api import events as ev
 from ds4ctl.doctor.context import Context, Loss
 from ds4ctl.doctor.counts import Line
 from ds4ctl.doctor.detectors.engine import FAILURES
-from ds4ctl.doctor.rules.replies import INTERRUPTED_TURN
+from ds4ctl.doctor.rules.replies import DECODE_STALL, INTERRUPTED_TURN
 from ds4ctl.doctor.turns import LEAST_LOSS, SLACK, TINY_PROMPT, Classification, Turn, may_continue, span_of
+from ds4ctl.requests.tracker import LOG_ENDED, SHUT_DOWN, WENT_AWAY
 
 _CLIENT_LEFT = re.compile(
     r"client|cancel|interrupt|stream closed during|sse headers|(?:start|chunk|event) failed"
 )
 _CANCELLED = re.compile(r"prefill-failed|cancel")
 _TOKENS_PER_LINE = 50
-_REMEMBERED = 256
+_STALL_SECONDS, _STALL_SLOWDOWN = 60, 8
 
 
 class StoppedRequests:
     def __init__(self, context: Context) -> None:
         self.context = context
-        self._requests: deque[ev.RequestEvent] = deque(maxlen=_REMEMBERED)
+        self._requests = context.requests
         self._discard: ev.DiscardedEvent | None = None
 
     def on_event(self, event: ev.Event) -> None:
-        if isinstance(event, ev.RequestEvent):
-            self._requests.append(event)
-        elif isinstance(event, ev.DiscardedEvent) and _CANCELLED.search(event.reason):
+        if isinstance(event, ev.DiscardedEvent) and _CANCELLED.search(event.reason):
             self._discard = event
-        elif isinstance(event, ev.ListeningEvent):
-            self._requests.clear()
+
+    def count_lost_reply(self, request: ev.RequestEvent) -> None:
+        """If the request was stopped, what it had written is lost."""
+        context, before = self.context, self._requests[-1] if self._requests else None
+        if not (request.output_tokens and (request.error == SHUT_DOWN or self._was_stopped(request, before))):
+            return
+        context.throw_away(INTERRUPTED_TURN, request)
+        counts = context.counts_of(INTERRUPTED_TURN, request.time)
+        counts.forms["thrown-replies"] += 1
+        counts.forms["thrown-tokens"] += request.output_tokens
+        counts.add_example([_ending_of(request)])
+        # The proxy tells when the client left, and by then the reply may have been silent for long.
+        if (
+            request.client_left
+            and request.seconds is None
+            and request.decode_speed
+            and context.setup.slots == 1
+        ):
+            silence = (
+                request.time - request.started_at - (request.prefill_seconds or 0) - request.decode_seconds
+            )
+            if silence >= max(_STALL_SECONDS, _STALL_SLOWDOWN * _TOKENS_PER_LINE / request.decode_speed):
+                line = Line(
+                    request.time, f"{span_of(request)} logged nothing for {silence:.0f}s, and the client left"
+                )
+                context.count(DECODE_STALL, "", [line], round(silence))
+                context.waste(DECODE_STALL, request.time, request.prompt_tokens, silence)
 
     def loss_of(self, classified: Classification) -> Loss | None:
         turn, requests = classified.turn, self._requests
@@ -40,14 +64,16 @@ class StoppedRequests:
         for at in range(len(requests) - 1, max(len(requests) - 1 - self.context.setup.slots, -1), -1):
             stopped = requests[at]
             is_its_sequel = _has_length_of_next_turn(turn, stopped) or _shares_history(turn, stopped)
-            if stopped.started_at <= turn.time and is_its_sequel and self._was_stopped(at, turn):
+            if stopped.started_at <= turn.time and is_its_sequel and self._was_stopped_at(at, turn):
                 return self._loss_after(at, classified)
         return self._loss_behind_side_request(turn)
 
     def _known_loss(self, turn: Turn, stopped: ev.RequestEvent) -> Loss | None:
         if loss := self._discard_loss(stopped, turn.is_repeat):
             return loss
-        return None if turn.is_repeat else _loss(stopped, stopped.cached_tokens + stopped.prefilled_tokens)
+        if turn.is_repeat:
+            return _resent(stopped)
+        return _loss(stopped, stopped.cached_tokens + stopped.prefilled_tokens)
 
     def _discard_loss(self, stopped: ev.RequestEvent, is_retry: bool) -> Loss | None:
         if not (discard := self._discard_of(stopped)):
@@ -68,22 +94,28 @@ class StoppedRequests:
             and stopped.source == "live"
             and stopped.prompt_tokens < turn.prompt
             and _has_length_of_next_turn(turn, stopped)
-            and self._was_stopped(len(self._requests) - 2, turn)
+            and self._was_stopped_at(len(self._requests) - 2, turn)
         ):
             return _loss(stopped, stopped.prompt_tokens)
         return None
 
-    def _was_stopped(self, at: int, turn: Turn) -> bool:
-        request = self._requests[at]
-        if any(request.cause == failure.id for failure in FAILURES):
-            return False
+    def _was_stopped(self, request: ev.RequestEvent, before: ev.RequestEvent | None) -> bool:
+        if request.request_id or request.error in (WENT_AWAY, LOG_ENDED):
+            return request.client_left
         if request.outcome != "unfinished":
             return bool(_CLIENT_LEFT.search(f"{request.outcome} {request.error}"))
         # A cancelled request logs no end, but a paste may have left the end out.
-        if self._discard_of(request) or (at > 0 and self._requests[at - 1].outcome != "unfinished"):
+        return bool(self._discard_of(request) or (before and before.outcome != "unfinished"))
+
+    def _was_stopped_at(self, at: int, turn: Turn) -> bool:
+        """The turn that follows can prove what the request's own lines did not."""
+        request = self._requests[at]
+        if any(request.cause == failure.id for failure in FAILURES):
+            return False
+        if self._was_stopped(request, self._requests[at - 1] if at else None):
             return True
         # A reply that ends logs its exact length, and one that is stopped runs a little past its last line.
-        if request.output_tokens and turn.live:
+        if request.outcome == "unfinished" and request.output_tokens and turn.live:
             return (
                 request.output_tokens % _TOKENS_PER_LINE == 0
                 and turn.live - request.reached_tokens < _TOKENS_PER_LINE
@@ -97,16 +129,15 @@ class StoppedRequests:
 
     def _loss_after(self, at: int, classified: Classification) -> Loss | None:
         turn, stopped = classified.turn, self._requests[at]
-        # The same prompt again is a retry, which has its own finding.
         is_retry = turn.prompt == stopped.prompt_tokens or (
             classified.kind == "repeat" and not stopped.output_tokens
         )
         if loss := self._discard_loss(stopped, is_retry):
             return loss
         if is_retry:
-            return None
-        if turn.live is None or turn.common is None:
-            # Without a miss line, the cancellation emptied the memory, or the server logs no misses.
+            return _resent(stopped)
+        if turn.live is None or not turn.common:
+            # The cancellation emptied the memory, or the server logs no misses.
             return _loss(stopped, stopped.cached_tokens + stopped.prefilled_tokens)
         is_in_memory = stopped.cached_tokens <= turn.live <= stopped.prompt_tokens
         if not _is_in_prefill(stopped):
@@ -148,6 +179,16 @@ class StoppedRequests:
 def _loss(stopped: ev.RequestEvent, known_tokens: int) -> Loss:
     form = "prefill" if _is_in_prefill(stopped) else "reply"
     return Loss(INTERRUPTED_TURN, known_tokens, form, [_ending_of(stopped)])
+
+
+def _resent(stopped: ev.RequestEvent) -> Loss | None:
+    """A retry after a client gave up on a prefill has a finding of its own."""
+    # An older server notices only at the reply's end that its client has left.
+    is_noticed_at_once = stopped.outcome not in ev.GOOD_OUTCOMES
+    has_written = is_noticed_at_once and (stopped.output_tokens or 0) >= _TOKENS_PER_LINE
+    if not (has_written or stopped.decode_seconds > (stopped.prefill_seconds or math.inf)):
+        return None
+    return Loss(INTERRUPTED_TURN, stopped.prompt_tokens, "resent", [_ending_of(stopped)])
 
 
 def _has_length_of_next_turn(turn: Turn, stopped: ev.RequestEvent) -> bool:

@@ -1,12 +1,16 @@
 """Watches for a server that does not start, or that dies."""
 
+import re
+
 from ds4ctl.api import events as ev
 from ds4ctl.doctor.context import Context, Loss
 from ds4ctl.doctor.counts import Line
 from ds4ctl.doctor.rules.engine import CRASHING, START_FAILED
 from ds4ctl.doctor.turns import TINY_PROMPT, Classification, may_continue, span_of
 from ds4ctl.ds4.failures import DIED_LOADING, Cause
+from ds4ctl.requests.tracker import WENT_AWAY
 
+_KILLED = re.compile(r"(?i)kill|\b137\b")
 _VAGUE_CAUSES = (Cause.REFUSED, DIED_LOADING)
 # A run that lasted longer, and ended between requests, may have ended with the machine.
 _SHORT_RUN_SECONDS = 3600
@@ -44,35 +48,40 @@ class Starts:
 class Deaths:
     def __init__(self, context: Context) -> None:
         self.context = context
-        self._last: ev.RequestEvent | None = None
         self._lost: ev.RequestEvent | None = None
         """The last request of a server that died, until the next server has had one."""
         self._death = Line(0, "")
-        self._listening_at: float | None = None
 
     def on_event(self, event: ev.Event) -> None:
         match event:
-            case ev.RequestEvent():
-                self._last = event
-                if event.prompt_tokens >= TINY_PROMPT:
-                    self._lost = None
-            case ev.ListeningEvent():
-                self._listening_at, self._last = event.time, None
+            case ev.RequestEvent() if event.prompt_tokens >= TINY_PROMPT:
+                self._lost = None
             case ev.ExitEvent(cause=Cause.CRASH):
                 self._on_death(Line(event.time, event.message), event.stated)
             case ev.ServerEvent(failure=Cause.CRASH, previous="serving"):
                 self._on_death(Line(event.time, event.reason or ""), is_stated=False, is_certain=True)
 
     def _on_death(self, line: Line, is_stated: bool, is_certain: bool = False) -> None:
-        last, began = self._last, self._listening_at
-        if self.context.has_fatal_error:
+        context = self.context
+        if context.has_fatal_error:
             return
-        self._lost, self._death = last, line
-        if last and last.outcome == "unfinished":
-            request = Line(last.time, f"{span_of(last)} did not end")
-            self.context.count(CRASHING, "stated" if is_stated else "busy", [request, line])
-        elif is_stated or is_certain or (began is not None and line.time - began < _SHORT_RUN_SECONDS):
-            self.context.count(CRASHING, "stated" if is_stated else "idle", [line])
+        self._lost, self._death = context.requests[-1] if context.requests else None, line
+        cut = [each for each in context.requests if each.error == WENT_AWAY and not each.client_left]
+        is_short_run = context.banner is not None and line.time - context.banner.time < _SHORT_RUN_SECONDS
+        if not (cut or is_stated or is_certain or is_short_run):
+            return
+        lines = [Line(each.time, f"{span_of(each)} did not end") for each in cut[:1]]
+        counts = context.count(CRASHING, "busy" if cut else "stated" if is_stated else "idle", [*lines, line])
+        counts.forms["killed"] += bool(_KILLED.search(line.text))
+        if is_stated or is_certain:
+            counts.detail = line.text.partition("; ")[0]
+        for request in cut:
+            # Its prefill is charged to the turn that has to repeat it.
+            seconds = context.reply_seconds(request)
+            counts.seconds += seconds
+            request.cause = CRASHING.id
+            request.seconds_lost = round((request.seconds_lost or 0) + seconds, 2) or None
+            context.revised.append((request, seconds))
 
     def loss_of(self, classified: Classification) -> Loss | None:
         turn, lost = classified.turn, self._lost

@@ -13,6 +13,7 @@ from ds4ctl.ds4.health import CONTEXT_FULL
 from ds4ctl.ds4.log.phrases import refused_prompt
 
 _TOO_LARGE = re.compile(r"exceeds budget|too large|overflowed")
+_ABOUT_FILES = re.compile(r"(?i)space|quota|write|flush|create|temp|/tmp|measure|denied|read-only")
 _SHORT_CALL_TOKENS = 8192
 _NEARLY_FULL = 0.9
 # No bus carries a model's active weights this often in a second, whatever the start's lines say.
@@ -46,6 +47,8 @@ def count_sighting(context: Context, event: ev.Event) -> None:
             elif isinstance(event, ev.StoreFailedEvent) or _TOO_LARGE.search(event.message):
                 context.last_store_failed = True
                 form = next((word for word in cache.STORE_FAILURES if word in event.message), "")
+                if form == "staging" and not _ABOUT_FILES.search(event.message):
+                    form = "engine"
                 context.count(cache.STORE_FAILING, form, lines)
         case ev.LoadFailedEvent():
             line = Line(time, f"kv cache load failed {(event.file or '')[:12]}: {event.message}")
@@ -59,10 +62,13 @@ def count_sighting(context: Context, event: ev.Event) -> None:
                 replies.DECODE_STALL, "asleep" if event.asleep else "", [line], round(event.seconds)
             )
             context.waste(replies.DECODE_STALL, time, event.tokens, event.seconds)
+        case ev.SlowdownEvent():
+            context.count(replies.SLOW_DECODE, "", [Line(time, event.describe())], round(event.seconds))
+            context.waste(replies.SLOW_DECODE, time, event.prompt_tokens, event.seconds)
         case ev.ServerEvent(failure=str(), reason=str(reason)) if reason.startswith("stalled:"):
             context.count(replies.DECODE_STALL, "hung", [Line(time, reason)])
         case ev.ToolCallEvent(problem="lost"):
-            form = "invalid"
+            form = "cut" if "unterminated" in event.message else "invalid"
             if event.message.startswith("thinking"):
                 # A server that recovers complete calls says that it ignores only incomplete ones.
                 form = "thinking" if "incomplete" in event.message else "old-thinking"
@@ -70,6 +76,8 @@ def count_sighting(context: Context, event: ev.Event) -> None:
             context.waste(replies.REPLIES_FAILING, time, event.prompt_tokens, event.seconds or 0)
         case ev.ToolCallEvent(problem="runaway"):
             form = "short" if (event.tokens or 0) < _SHORT_CALL_TOKENS else "long"
+            if event.message.endswith("reasoning"):
+                form = "reasoning"
             context.count(replies.RUNAWAY_REPLY, form, [Line(time, event.message)], event.tokens or 0)
             context.waste(replies.RUNAWAY_REPLY, time, event.prompt_tokens, event.seconds or 0)
         case ev.PolicyEvent(policy="lineage"):
@@ -110,5 +118,7 @@ def close_remedied(context: Context, time: float, before: ServerSetup, after: Se
             context.close(cache.STORE_FAILING, time, "The budget was raised.")
     if before.continued and after.continued is not None and not 0 < after.continued <= before.continued:
         context.close(cache.WRITE_VOLUME, time, "The interval between checkpoints was widened.")
+    if after.continued and after.continued != before.continued and before.continued is not None:
+        context.close(cache.MISSING_CHECKPOINTS, time, "The interval between checkpoints was changed.")
     if (after.ctx or 0) > (before.ctx or 0):
         context.close(prompts.CONTEXT_FULL, time, "The context was raised.")

@@ -5,8 +5,8 @@ import math
 from ds4ctl.api.events import Event, RequestEvent, StoreEvent
 from ds4ctl.api.findings import SettingChange
 from ds4ctl.doctor.rule import Case, Rule, fails_repeatedly, happens
-from ds4ctl.ds4.flags import COLD_MAX_FLAG, CONTINUED_FLAG, DEFAULT_CONTINUED
-from ds4ctl.ds4.save_schedule import SaveSchedule
+from ds4ctl.doctor.upstream_fixes import UPSTREAM_FIXES
+from ds4ctl.ds4.flags import COLD_MAX_FLAG, CONTINUED_FLAG
 from ds4ctl.units import GIB, MIB, counted, format_size
 
 STORE_FAILURES = ("budget", "staging", "space")
@@ -84,6 +84,39 @@ def _cold_limit(case: Case) -> int:
     return max(case.setup.ctx or with_room_to_grow, case.counts.largest)
 
 
+def _how_to_store_openings(case: Case) -> str:
+    advice = f"{case.setup.how_to_add_flag(f'{COLD_MAX_FLAG} {_cold_limit(case)}')}."
+    if case.setup.continued == 0:
+        return advice
+    return (
+        f"{advice} The server stores an opening only if it finds none of it cached, so also delete any "
+        "`continued` checkpoints of that opening, once."
+    )
+
+
+def _interval_to_set(case: Case) -> int | None:
+    """None if no interval would help."""
+    is_off_grid = case.counts.commonest("off-grid", "off", "interval") == "off-grid"
+    return None if is_off_grid else case.setup.advised_interval
+
+
+def _how_to_save_on_the_way(case: Case) -> str:
+    if interval := _interval_to_set(case):
+        add = case.setup.how_to_add_flag(f"{CONTINUED_FLAG} {interval}")
+        return f"{add}. A multiple of that writes less, and makes each miss cost more."
+    return (
+        "The server saves only where a chunk ends exactly on the interval, which a prefill that resumes "
+        "between two chunks may never do. No setting changes that. "
+        + UPSTREAM_FIXES["missing-checkpoints"].advice(case.setup)
+    )
+
+
+def _has_the_interval(case: Case) -> str | None:
+    interval = case.setup.continued
+    is_set = interval and _interval_to_set(case) and case.setup.schedule.step == case.setup.advised_interval
+    return f"A checkpoint is saved every {interval:,} tokens." if is_set else None
+
+
 def _written_a_day(case: Case) -> float:
     """The forms of `write-volume` count bytes, by the store's reason."""
     return case.counts.forms.total() / max((case.period.last - case.period.first) / _DAY, 1)
@@ -101,7 +134,7 @@ def _wider_interval(case: Case) -> int | None:
     setup, written = case.setup, case.counts.forms
     if written["continued"] < written["evict"] or setup.continued == 0:
         return None
-    schedule = SaveSchedule(setup.continued or DEFAULT_CONTINUED, prefill_chunk=setup.prefill_chunk)
+    schedule = setup.schedule
     return schedule.interval_near(max(2 * schedule.step, schedule.prefill_step + 1))
 
 
@@ -138,6 +171,8 @@ STORE_FAILING = Rule(
             + case.setup.how_to_raise_budget(case.setup.larger_budget)
         ),
         "staging": "Free space in /tmp, where each checkpoint is staged whatever TMPDIR says.",
+        "engine": "The engine could not export its state, so the disk is not at fault. Restart the "
+        "server, or try {setup.newer_build}.",
         "space": "Free space on the cache's disk, or lower the budget to what it can hold.",
         "": "Check that the cache directory exists and is writable, and that its disk has room.",
     },
@@ -168,10 +203,7 @@ COLD_LIMIT = Rule(
         "consumed": "A checkpoint over the cold limit was deleted when it was loaded",
         "": "A first prompt was too long for a cold checkpoint (up to {counts.largest:,} tokens)",
     },
-    lambda case: (
-        f"{case.setup.how_to_add_flag(f'{COLD_MAX_FLAG} {_cold_limit(case)}')}. The server stores an opening "
-        "only if it finds none of it cached, so also delete that opening's `continued` checkpoints, once."
-    ),
+    _how_to_store_openings,
     threshold=_meets_cold_limit_often,
     chance=lambda event: isinstance(event, StoreEvent) and event.reason == "cold",
     change=lambda case: case.setup.flag_change(COLD_MAX_FLAG, _cold_limit(case)),
@@ -181,16 +213,31 @@ COLD_LIMIT = Rule(
         else None
     ),
 )
+MISSING_CHECKPOINTS = Rule(
+    "missing-checkpoints",
+    {
+        form: f"In {{requests}} no checkpoint lay near the end of the known text, because {reason}"
+        for form, reason in {
+            "off-grid": "long prefills saved none on the way",
+            "off": "continued saves are off",
+            "interval": "the interval is no multiple of the prefill chunk",
+        }.items()
+    },
+    _how_to_save_on_the_way,
+    chance=None,
+    change=lambda case: (
+        case.setup.flag_change(CONTINUED_FLAG, interval) if (interval := _interval_to_set(case)) else None
+    ),
+    in_place=_has_the_interval,
+)
 RESTART_MISS = Rule(
     "restart-miss",
     "The conversation saved at shutdown was not found again ({times})",
     {
         "text": "The prompt did not begin with the saved text. Either that text holds reasoning which the "
         "client does not send back (try {setup.newer_build}), or the client changed its prompt meanwhile.",
-        "mid-reply": lambda case: (
-            f"Restart {'with `ds4ctl restart --when-idle`' if case.setup.managed else 'between turns'}: the "
-            "saved text ended in half a reply, which the client dropped."
-        ),
+        "mid-reply": "Restart between turns, or let open replies finish first: the saved text ended in "
+        "half a reply, which the client dropped.",
         "context": "Lower the context between conversations: files from a larger one are not loaded.",
     },
 )

@@ -12,7 +12,7 @@ _MORE_GPU_MEMORY = {
     "metal": "raise the GPU's share of memory with `sudo sysctl iogpu.wired_limit_mb=N`",
     "rocm": "raise the GPU's share of memory with the kernel options amdgpu.gttsize and ttm.pages_limit",
 }
-_CRASH_REPORTS = {"metal": "Console's crash reports", "cuda": "`journalctl -k`", "rocm": "`journalctl -k`"}
+_CRASH_REPORTS = {"metal": "the Console app's reports", "cuda": "`journalctl -k`", "rocm": "`journalctl -k`"}
 _START_REMEDIES: dict[str, str] = {
     Cause.LOCK_HELD: "Stop the other ds4 process, since only one may run at a time.",
     Cause.PORT_TAKEN: "Stop the program that holds the port, or choose another address.",
@@ -51,18 +51,48 @@ def _after_gpu_fault(case: Case) -> str:
 def _after_lost_peer(case: Case) -> str:
     advice = "Read the other machine's log, and check the link."
     if not case.counts.forms["fatal"]:
-        return f"{advice} The coordinator goes on by itself once its worker is back."
+        return f"{advice} A pipeline goes on once its worker is back. If requests still fail, restart both."
     if case.setup.managed:
         return f"{advice} Then restart the other machine's ds4; ds4ctl restarts this one."
     return f"{advice} Then restart ds4 on both, since a tensor-parallel pair does not connect again."
 
 
+def _try_another_build(setup: ServerSetup) -> str:
+    return f"If it began with an update, {setup.earlier_build}; otherwise try {setup.newer_build}."
+
+
+def _how_it_died(case: Case) -> str:
+    when = "during a request" if case.counts.forms["busy"] else "without shutting down"
+    how = f": {case.counts.detail}" if case.counts.detail else ""
+    return f"The server ended {when} ({case.say('{times}')}){how}"
+
+
 def _after_crash(case: Case) -> str:
     setup = case.setup
-    return (
-        f"Look in {_CRASH_REPORTS.get(setup.backend or '', 'the system log')} for a crash or a kill for "
-        f"memory. If it began with an update, {setup.earlier_build}; otherwise try {setup.newer_build}."
-    )
+    reports = _CRASH_REPORTS.get(setup.backend or "", "the system log")
+    if case.counts.forms["killed"] == case.counts.occurrences:
+        return (
+            f"Something killed it, most often for lack of memory, which would show in {reports}. If so, "
+            f"close what else uses memory, or lower {setup.ctx_setting}."
+        )
+    return f"Look in {reports} for a crash or a kill for memory. {_try_another_build(setup)}"
+
+
+def _after_failed_prefills(case: Case) -> str:
+    counts, _, setup = case
+    if counts.forms["first-token"]:
+        return f"A failure at token 0 usually means too little memory. {_how_to_free_memory(case)}"
+    if counts.forms["checkpoint"] and setup.has_cache is not False:
+        return (
+            "Restart the server. If it fails again from the same cached length, delete that checkpoint, "
+            f"or try {setup.newer_build}: builds since 25 May 2026 discard it themselves."
+        )
+    if counts.forms["first-prompt"]:
+        return (
+            "It has answered no prompt since its start, so this build may not support this model, or a "
+            f"prompt of this size, on this backend. Try another build, such as {setup.newer_build}."
+        )
+    return f"Restart the server. {_try_another_build(setup)}"
 
 
 def _how_to_move_weights(setup: ServerSetup) -> str:
@@ -72,12 +102,6 @@ def _how_to_move_weights(setup: ServerSetup) -> str:
     )
 
 
-def _dies_often(case: Case) -> bool:
-    forms = case.counts.forms
-    is_excerpt_of_a_crash = forms["stated"] > 0 and forms["stated"] * 20 >= case.period.turns
-    return is_excerpt_of_a_crash or forms["stated"] + forms["busy"] >= 2 or case.counts.occurrences >= 3
-
-
 START_FAILED = breakage(
     "start-failed",
     "The server did not start: {counts.detail}",
@@ -85,7 +109,17 @@ START_FAILED = breakage(
     # One crash during a load may pass.
     lambda case: case.counts.count > min(case.counts.forms[Cause.CRASH], 1),
 )
-CRASHING = breakage("crashing", "The server ended without shutting down ({times})", _after_crash, _dies_often)
+CRASHING = Rule(
+    "crashing",
+    _how_it_died,
+    _after_crash,
+    # A start with no shutdown before it may follow a reboot, so that alone has to happen often.
+    threshold=lambda case: (
+        case.counts.occurrences > case.counts.forms["idle"] or case.counts.occurrences >= 3
+    ),
+    is_breakage=True,
+    chance=None,
+)
 PEER_LOST = breakage("peer-lost", "The other machine, or the link to it, failed", _after_lost_peer)
 OUT_OF_MEMORY = breakage("out-of-memory", "The server ran out of memory", _how_to_free_memory)
 GPU_FAULT = breakage(
@@ -99,13 +133,7 @@ GPU_FAULT = breakage(
 PREFILL_FAILING = breakage(
     "prefill-failing",
     "The engine failed during a prefill ({times})",
-    {
-        "first-token": lambda case: (
-            f"A failure at token 0 usually means too little memory. {_how_to_free_memory(case)}"
-        ),
-        "": "Restart the server. If it fails again from the same cached length, delete that checkpoint, "
-        "or try {setup.newer_build}: builds since 25 May 2026 discard it themselves.",
-    },
+    _after_failed_prefills,
     fails_repeatedly,
 )
 WEIGHTS_OFF_GPU = Rule(

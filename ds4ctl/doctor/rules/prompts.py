@@ -8,6 +8,8 @@ from ds4ctl.units import counted
 _LONG_CONVERSATION = 32_768
 _WHAT_THE_CLIENT_DID = {
     "reply": "did not send back the reply as the server wrote it",
+    "reply-end": "did not send back the reply as the server wrote it",
+    "call": "sent back a tool call that differed from the one in the server's memory",
     "early": "changed text early in the prompt",
     "late": "changed text that it had sent before",
     "system": "changed the system prompt",
@@ -16,26 +18,62 @@ _WHAT_THE_CLIENT_DID = {
     "": "changed text that it had sent before",
 }
 _FOR_REPLIES = {"pi": "the model needs `reasoning: true`"}
-_FOR_HISTORY = {
+_FOR_LATE_SYSTEM = {
     "claude": f"{settings_advice(Purpose.NO_LATE_SYSTEM)['claude']}, or use `ds4ctl launch claude`",
-    "codex": "choose plan mode and the sandbox mode before a conversation, since a change starts it over",
+    "codex": "a change of plan mode or of the sandbox mode adds a late system message",
+}
+_FOR_HISTORY = {
     "opencode": "a new date or a switch to plan mode changes the system prompt, and no setting stops that",
     "pi": "a change to AGENTS.md changes the system prompt, so start a new session after one",
 }
 _FOR_SIDE_REQUESTS = {**settings_advice(Purpose.NO_SIDE_REQUESTS), "codex": "no setting stops the title"}
 
 
+def _how_to_keep_replies(case: Case, form: str) -> str:
+    if form == "call":
+        return (
+            "Either the client changes the call's id or arguments, or the server writes the call out "
+            "differently the second time. Have the client send calls back unchanged, or try "
+            f"{case.setup.newer_build}."
+        )
+    if form == "reply-end":
+        return "Have the client send back each reply unchanged, and not trimmed."
+    advice = "Have the client send back each reply unchanged, with its reasoning."
+    return advice + advice_for(case.counts.clients, _FOR_REPLIES)
+
+
+def _how_to_keep_prompts(case: Case, form: str | None) -> str:
+    clients, setup = case.counts.clients, case.setup
+    advice = (
+        "Keep the history append-only: no timestamp or changing tools in the system prompt, and no "
+        "proxy that compresses or injects text."
+    )
+    if not clients:
+        return f"{advice} A late system message also changes the start of the prompt."
+    names = {client_name(each) for each in clients}
+    # By default, the proxy inlines the late system messages of the clients that are known to send them.
+    is_inlined = (
+        names <= _FOR_LATE_SYSTEM.keys() if setup.inlines_late_system is None else setup.inlines_late_system
+    )
+    if form == "system" and not is_inlined and not names <= _FOR_HISTORY.keys():
+        advice += (
+            " If the client sends late system messages, run "
+            "`ds4ctl config set proxy.inline_late_system_messages true`."
+            + advice_for(clients, _FOR_LATE_SYSTEM)
+        )
+    return advice + advice_for(clients, _FOR_HISTORY) if form in ("system", "tools") else advice
+
+
 def _how_to_keep_history(case: Case) -> str:
-    clients = case.counts.clients
-    if case.counts.commonest(*filter(None, _WHAT_THE_CLIENT_DID)) == "reply":
-        remedy = "Have the client send back each reply unchanged, with its reasoning."
-        remedy += advice_for(clients, _FOR_REPLIES)
-    elif clients and all(client_name(each) in _FOR_HISTORY for each in clients):
-        remedy = f"Keep the history append-only.{advice_for(clients, _FOR_HISTORY)}"
+    form = case.counts.commonest(*filter(None, _WHAT_THE_CLIENT_DID))
+    if form in ("reply", "reply-end", "call"):
+        remedy = _how_to_keep_replies(case, form)
     else:
-        remedy = (
-            "Keep the history append-only: no timestamp or changing tools in the system prompt, "
-            "no late system message, and no proxy that compresses or injects text."
+        remedy = _how_to_keep_prompts(case, form)
+    if not case.counts.clients and form != "call":
+        remedy += (
+            " The log alone cannot rule out the server, so if the client changes nothing, try "
+            f"{case.setup.newer_build}."
         )
     if case.setup.has_cache is False:
         return remedy
@@ -51,6 +89,11 @@ def _how_to_keep_images(case: Case) -> str:
 
 
 def _how_to_wait(case: Case) -> str:
+    if case.counts.forms["answered"] * 2 > case.counts.count:
+        return (
+            "The first reply had ended, so no timeout is to blame. The server cannot go back to the "
+            "start of a reply, so correct a reply with a new message instead of asking for it again."
+        )
     # The four clients' timeouts are too many to list when it is not known which one it was.
     timeouts = advice_for(case.counts.clients, settings_advice(Purpose.WAIT)) if case.counts.clients else ""
     return (
@@ -87,12 +130,27 @@ def _how_to_share_slots(case: Case) -> str:
     )
 
 
+def _compactions(case: Case) -> int:
+    return case.counts.forms["compacted"] + case.counts.forms["cramped"]
+
+
+def _lacks_room(case: Case) -> bool:
+    """A compaction now and then is how clients work."""
+    compacted = case.counts.forms["compacted"]
+    return case.counts.count > compacted or (compacted >= 2 and compacted * 10 >= case.period.turns)
+
+
 def _how_full(case: Case) -> str:
     counts = case.counts
     size = f"{counts.largest:,} tokens of {counts.detail}" if counts.largest and counts.detail else ""
     if refused := counts.forms["refused"]:
         facts = ", ".join(filter(None, (counted(refused, "time"), size)))
         return f"A prompt was refused as too long for the context ({facts})"
+    if compactions := _compactions(case):
+        return case.say(
+            f"The context of {counts.detail} tokens left so little room that {{client}} compacted its "
+            f"conversation ({counted(compactions, 'time')})"
+        )
     return f"A conversation has nearly filled the context ({size})"
 
 
@@ -100,6 +158,9 @@ def _how_to_make_room(case: Case) -> str:
     counts, _, setup = case
     advice = "Tell the client the context's size, so that it compacts in time."
     client = CLIENTS.get(client_name(max(counts.clients, key=counts.clients.__getitem__, default="")))
+    if client and _compactions(case) and not counts.forms["refused"]:
+        least = f", to {client.smallest_context:,} or more," if counts.forms["cramped"] else ""
+        return f"Raise {setup.ctx_setting}{least} if memory allows. The client's history is not at fault."
     if client and setup.ctx:
         name = next(
             each.name for each in client.settings if each.purpose == Purpose.CONTEXT and each.value == "$ctx"
@@ -133,4 +194,4 @@ REPEATED_PROMPT = Rule(
     threshold=lambda case: happens(case) and case.counts.forms["over-cold-limit"] * 4 >= case.period.turns,
 )
 SLOT_STEALING = Rule("slot-stealing", _who_took_the_slot, _how_to_share_slots, threshold=_competes_often)
-CONTEXT_FULL = Rule("context-full", _how_full, _how_to_make_room, threshold=happens)
+CONTEXT_FULL = Rule("context-full", _how_full, _how_to_make_room, threshold=_lacks_room)

@@ -109,12 +109,12 @@ def _cache_line(time: float, body: str) -> r.Record:
     if body.startswith("kv cache load failed"):
         error = _LOAD_ERROR.search(body)
         return r.LoadFailed(time, body, file, error[1] if error else "")
+    # A server in the middle of a prefill, or after a failed rewind, has no state to save. The disk is fine.
+    has_nothing_to_save = "no valid checkpoint" in body
     if body.startswith(("kv cache store failed", "kv cache failed to create")):
-        return r.StoreFailed(time, body, skipped=False)
+        return r.StoreFailed(time, body, skipped=has_nothing_to_save)
     if verb == "skipped":
-        # V4.1 cannot save its state in the middle of a prefill, and says so when a continued save falls due.
-        is_mid_prefill = fields.get("reason") == "continued" and "no valid checkpoint to stage" in body
-        return r.StoreFailed(time, body, skipped=is_mid_prefill or "staging failed" not in body)
+        return r.StoreFailed(time, body, skipped=has_nothing_to_save or "staging failed" not in body)
     return r.OtherLine(time, body)
 
 

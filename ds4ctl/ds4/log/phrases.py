@@ -30,7 +30,9 @@ _DEATHS = tuple(
         rf"(?=.*ds4-server\b)(?:\S*sh: |\[\d+\]).*?({_SIGNAL_NAMES}|\b(?:[Kk]illed|abort|trace trap)(?=  )"
         r"|terminated by signal SIG(?!TERM|INT|HUP)\w+)",
         r"ds4-server(?:\[\d+\]: (?=segfault)|\([\w,]+\) )(segfault|malloc: \*\*\* error)",
-        r"\S*ds4\S* (exited with code 13[2-9])",
+        # From 132 to 139, an exit status is 128 plus a fatal signal.
+        r"(?i)(?:.*(?:ds4|\bserver\b).*?|[\W\d]*(?:(?:process|command|container) )?)"
+        r"\b(exit(?:ed)?(?:[ _:=(]+(?:with|status|code|rc))*[ _:=(]+13[2-9]\b\)?)",
     )
 )
 _ASSERTION = re.compile(r"\S+:\d+: .*Assertion `.*' failed")

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 _CARD = re.compile(r"CUDA backend initialized on (.{1,100}?)(?: dev=(\d+))?$")
 # These chips reach the host's memory at about the speed of their own.
 _UNIFIED = re.compile(r"\bG[BH]\d|Grace|Spark|Thor|Orin|Jetson|Tegra|\(sm_(?:87|101|110|121)\)")
-_MAPPED = re.compile(r"CUDA (?:\(no-copy\) )?registered .* model mapping")
+_MAPPED = re.compile(r"CUDA \(no-copy\) registered .* model mapping")
 # A server that copies or streams its weights, or has several cards, maps the file too.
 _NOT_READ_FROM_THE_MAPPING = re.compile(
     r"model (?:chunk )?copy complete|loading model tensors|selective weights|SSD streaming|expert cache"

@@ -11,6 +11,7 @@ from ds4ctl.demo.server.api import Chat
 from ds4ctl.demo.server.eras import ERAS
 from ds4ctl.demo.server.faults import Faults
 from ds4ctl.demo.server.options import parse
+from ds4ctl.demo.server.transcript import TOKEN_BYTES
 
 START = time.mktime((2026, 3, 2, 9, 0, 0, 0, 0, -1))
 
@@ -32,6 +33,29 @@ class Clock:
 
 
 class _Chat(Chat):
+    """It is its own connection. With `stop_after`, it streams, and leaves after that many tokens."""
+
+    def __init__(self, messages, reply_tokens, stop_after):
+        super().__init__(self, {"messages": messages, "max_tokens": reply_tokens, "stream": bool(stop_after)})
+        self.reply, self._stop_after = "", stop_after
+
+    def hung_up(self):
+        return False
+
+    def keep_alive(self):
+        pass
+
+    def open_stream(self, usage):
+        return True
+
+    def stream(self, text):
+        self.reply += text
+        return len(self.reply) < self._stop_after * TOKEN_BYTES
+
+    def close_stream(self, finish, usage):
+        self.usage = usage
+        return False
+
     def answer(self, text, finish, usage):
         self.reply, self.usage = text, usage
 
@@ -54,9 +78,9 @@ class Server:
         self._slot = slot.Slot(options, self.era, cache, Faults(""), threading.Event())
         log.server("listening on http://127.0.0.1:8000")
 
-    def ask(self, messages, reply_tokens):
+    def ask(self, messages, reply_tokens, stop_after=None):
         """The request, with its `reply` and `usage`."""
-        request = _Chat(None, {"messages": messages, "max_tokens": reply_tokens})
+        request = _Chat(messages, reply_tokens, stop_after)
         self._slot.serve(request)
         return request
 

@@ -2,13 +2,18 @@
 
 The sizes of openings and titles, the ways of compacting and the ways of breaking a prefix are those that
 were recorded from the four clients. Nothing here reads the server's log or imports a detector.
+Each request also passes through the proxy's code for conversations, for an analysis with the proxy on.
 """
 
 import hashlib
+import json
 import os
 import random
 from dataclasses import dataclass
 
+from ds4ctl.proxy.conversations import Conversations
+from ds4ctl.proxy.digests import digest_request
+from ds4ctl.proxy.reading import read
 from tests.support.accuracy.server import simulated_server
 
 CTX, COLD_LIMIT = 100_000, 30_000
@@ -26,6 +31,7 @@ HABITS = (
     "small-budget",
     "no-cache",
     "long-opening",  # Many tools make the first prompt longer than the cold limit.
+    "stops",  # Now and then the user stops a reply, and sends a correction or the same prompt again.
 )
 
 
@@ -34,6 +40,8 @@ class Truth:
     lost_tokens: int
     """What the request would not have prefilled with a client that only appends, and an endless cache."""
     causes: set[str]
+    record: dict
+    """The fields that the proxy adds to the request's event."""
 
 
 @dataclass
@@ -45,12 +53,12 @@ class Day:
 
 
 class Conversation:
-    def __init__(self, system, question):
+    def __init__(self, client, system, question):
+        self.client, self.was_stopped = client, False
         self.system, self.messages = system, [{"role": "user", "content": question}]
         self.length = 0
         """Of the last prompt and its reply."""
-        self.text = b""
-        self.last_request = None
+        self.text = self.prompt_text = b""
 
 
 class Operator:
@@ -58,6 +66,7 @@ class Operator:
         self.dice, self.server, self.habits = dice, server, habits
         self.args, self.has_cache = args, has_cache
         self.truths, self._openings, self._stored, self._in_memory = [], {}, {}, None
+        self._proxy = Conversations()
 
     def words(self, tokens):
         return self.dice.randbytes(2 * max(int(tokens), 1)).hex()
@@ -65,13 +74,28 @@ class Operator:
     def size(self, median, spread, most):
         return min(int(self.dice.lognormvariate(0, spread) * median) + 1, most)
 
-    def send(self, talk, reply_tokens, is_retry=False):
-        request = self.server.ask([{"role": "system", "content": talk.system}, *talk.messages], reply_tokens)
+    def _through_proxy(self, client, messages, reply, was_stopped):
+        """The proxy's own code names the conversation and the change."""
+        digest = digest_request(read("/v1/chat/completions", json.dumps({"messages": messages}).encode()))
+        seen = self._proxy.identify(str(len(self.truths)), client, digest)
+        seen.reply.add(reply)
+        seen.is_open, seen.has_failed = False, was_stopped
+        fields = ("request_id", "client", "conversation", "follows", "change")
+        return {name: getattr(seen, name) for name in fields} | {"client_left": was_stopped}
+
+    def send(self, talk, reply_tokens, cause=None, stop_after=None):
+        """`cause` is why the client sends this, if that is not to go on with its work."""
+        messages = [{"role": "system", "content": talk.system}, *talk.messages]
+        request = self.server.ask(messages, reply_tokens, stop_after)
         prompt, usage = request.prompt, request.usage
         reusable = min(talk.length or self._openings.get(talk.system, 0), usage.prompt)
         lost, causes = max(reusable - usage.cached, 0), set()
-        if is_retry:
-            causes.add("repeated-prompt")
+        if talk.was_stopped:
+            causes.add("interrupted-turn")
+            if not prompt.text.startswith(talk.prompt_text):
+                causes.add("history-rewritten")
+        elif cause:
+            causes.add(cause)
         elif not prompt.text.startswith(talk.text):
             causes.add("history-rewritten")
         elif talk.length and self._in_memory is not talk:
@@ -80,12 +104,18 @@ class Operator:
             causes |= self._causes_on_disk(talk, prompt, usage.cached)
             if len(causes) > 1:
                 causes.discard("slot-stealing")  # A working disk cache would have made it cheap.
-        self.truths.append(Truth(lost if causes else 0, causes))
+        record = self._through_proxy(talk.client, messages, request.reply, bool(stop_after))
+        lost = lost if causes else 0
+        self.truths.append(Truth(lost, causes | {"interrupted-turn"} if stop_after else causes, record))
+        talk.was_stopped, talk.prompt_text = bool(stop_after), prompt.text
         self._openings[talk.system] = prompt.anchor()
-        talk.length, talk.text = usage.prompt + usage.output, prompt.text + request.reply.encode()
+        talk.length, talk.text = (
+            usage.prompt + (0 if stop_after else usage.output),
+            prompt.text + request.reply.encode(),
+        )
         self._in_memory = talk
         self._note_files()
-        self.server.clock.sleep(self.size(3, 1.2, 300))
+        self.server.clock.sleep(0.2 if cause == "context-full" else self.size(3, 1.2, 300))
         return request
 
     def _note_files(self):
@@ -115,9 +145,13 @@ class Operator:
         if "timestamp" in habits:
             at = self.timestamp_at * len(talk.system) // 100
             talk.system = talk.system[:at] + f"{int(self.server.clock.now):012}" + talk.system[at + 12 :]
+        if "stops" in habits and dice.random() < 0.15:
+            self.send(talk, 4000, stop_after=self.size(300, 1, 3000) + 50)
+            if dice.random() < 0.6:
+                talk.messages.append({"role": "user", "content": self.words(self.size(40, 1, 3000))})
         request = self.send(talk, self.size(180, 0.9, 2500))
         if "timeouts" in habits and request.usage.prompt - request.usage.cached > self.patience:
-            request = self.send(talk, self.size(180, 0.9, 2500), is_retry=True)
+            request = self.send(talk, self.size(180, 0.9, 2500), "repeated-prompt")
         reply = request.reply[len(request.reply) // 2 :] if "dropped-reasoning" in habits else request.reply
         result = self.words(self.size(600, 1.3, 14_000))
         talk.messages += [{"role": "assistant", "content": reply}, {"role": "tool", "content": result}]
@@ -136,15 +170,15 @@ class Operator:
             for message in old[:2]:
                 message["content"] = "[Old result cleared]"
         if "side-requests" in habits and dice.random() < 0.6:
-            self.aside(self.size(700, 0.6, 4000))
+            self.aside(client, self.size(700, 0.6, 4000))
         elif client != "pi" and dice.random() < 0.02:
-            self.sub_agent()
+            self.sub_agent(client)
 
-    def aside(self, tokens):
-        self.send(Conversation(self.title_prompt, self.words(tokens)), self.size(40, 0.8, 400))
+    def aside(self, client, tokens):
+        self.send(Conversation(client, self.title_prompt, self.words(tokens)), self.size(40, 0.8, 400))
 
-    def sub_agent(self):
-        talk = Conversation(self.sub_agent_prompt, self.words(self.size(300, 0.6, 2000)))
+    def sub_agent(self, client):
+        talk = Conversation(client, self.sub_agent_prompt, self.words(self.size(300, 0.6, 2000)))
         for _ in range(self.dice.randint(2, 5)):
             reply = self.send(talk, self.size(150, 0.8, 1500)).reply
             result = self.words(self.size(1200, 1, 12_000))
@@ -156,10 +190,12 @@ class Operator:
         summing = talk
         if client != "claude":
             # Codex sends the history with no tools, and opencode with a system prompt of its own.
-            summing = Conversation(self.words(2500 if client == "codex" else 300), "")
+            summing = Conversation(client, self.words(2500 if client == "codex" else 300), "")
             summing.messages = talk.messages
         summing.messages = [*summing.messages, ask]
-        return Conversation(talk.system, self.send(summing, self.size(1200, 0.4, 3000)).reply)
+        return Conversation(
+            client, talk.system, self.send(summing, self.size(1200, 0.4, 3000), "context-full").reply
+        )
 
     def agent(self, client, steps):
         """One agent's sessions. It yields after each request, so that another agent may take a turn."""
@@ -173,15 +209,15 @@ class Operator:
                 talk = earlier.pop(dice.randrange(len(earlier)))
             else:
                 question = self.words(self.size(60, 1.8, 12_000))  # Some questions hold a pasted file.
-                talk = Conversation(shared + dice.choice(folders), question)
+                talk = Conversation(client, shared + dice.choice(folders), question)
                 if title and client != "codex":
-                    self.aside(title + len(question) // 4)
+                    self.aside(client, title + len(question) // 4)
             for number in range(min(self.size(10, 0.9, 50), steps)):
                 if talk.length > 0.75 * CTX:
                     talk = self.compact(talk, client)
                 self.step(talk, client)
                 if client == "codex" and number == 0 and not is_resumed:
-                    self.aside(title + len(question) // 4)
+                    self.aside(client, title + len(question) // 4)
                 steps -= 1
                 yield True
             earlier.append(talk)
