@@ -39,11 +39,12 @@ def format_size(size: float | None) -> str:
     return f"{size / GIB:.1f} GiB"
 
 
-def format_count(number: int) -> str:
-    """For a narrow column."""
-    if number < 100_000:
-        return f"{number:,}"
-    return f"{number / 1e3:.0f}k" if number < 999_500 else f"{number / 1e6:,.1f}M"
+def abbreviated(amount: float) -> str:
+    for unit in ("", "k", "M"):
+        if amount < 999.5:
+            return f"{amount:.1f}{unit}" if unit and amount < 9.95 else f"{amount:.0f}{unit}"
+        amount /= 1000
+    return f"{amount:.1f}G"
 
 
 def format_duration(seconds: float | None) -> str:

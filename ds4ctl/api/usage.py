@@ -30,22 +30,35 @@ class TimeSplit(NamedTuple):
 
 def split_time(request: RequestEvent) -> TimeSplit:
     """For a request that was sent again, this leaves out the time that its earlier starts account for."""
-    load, wait = request.load_seconds or 0, request.wait_seconds
+    load, wait, earlier = request.load_seconds or 0, request.wait_seconds, request.earlier_seconds
     # The server loads a checkpoint before it logs the start, so the load lies within the wait.
-    waiting = None if wait is None else max(wait - load - (request.earlier_seconds or 0), 0)
-    has_replied = request.prefill_seconds is not None or bool(request.output_tokens)
+    waiting = None if wait is None else max(wait - load - (earlier or 0), 0)
+    prefill, decode = _work_of(request)
+    lost, queued = request.seconds_lost or 0, request.queued_seconds or 0
+    if earlier is not None:
+        # The prefill that the crash undid is lost in the earlier event already.
+        lost = max(lost - max(earlier - queued, 0), 0)
+    if request.client_left or request.error:
+        lost = max(lost, decode or prefill)
+    if earlier is not None and waiting:
+        # What the proxy does not call a wait was spent in the server that died, after its last line.
+        unlogged = max(waiting - queued - (request.held_seconds or 0), 0)
+        waiting, prefill, lost = waiting - unlogged, prefill + unlogged, lost + unlogged
+    return TimeSplit(waiting, load, prefill, decode, min(lost, prefill + decode))
+
+
+def _work_of(request: RequestEvent) -> tuple[float, float]:
+    """The seconds of its prefill and of its decode."""
     prefill = request.prefill_seconds or _at_speed(request.prefilled_tokens, request.prefill_speed)
     busy = request.seconds
     if busy is None:
         # The log shows no end. The server worked as far as its progress lines go, or until the client left.
         busy = prefill + _at_speed(request.output_tokens, request.decode_speed)
         if request.client_left and request.total_seconds is not None:
-            busy = max(busy, request.total_seconds - (wait or 0))
+            busy = max(busy, request.total_seconds - (request.wait_seconds or 0))
+    has_replied = request.prefill_seconds is not None or request.output_tokens
     prefill = min(prefill, busy) if has_replied else busy
-    lost = request.seconds_lost or 0
-    if request.client_left or request.error:
-        lost = max(lost, busy - prefill if has_replied else prefill)
-    return TimeSplit(waiting, load, prefill, busy - prefill, min(lost, busy))
+    return prefill, busy - prefill
 
 
 def _at_speed(tokens: int | None, speed: float | None) -> float:

@@ -20,7 +20,7 @@ from ds4ctl.queries.cache import list_cache
 from ds4ctl.server.old_caches import other_caches
 from ds4ctl.server.presets import preset_of
 from ds4ctl.server.state_file import SavedState
-from ds4ctl.units import counted, format_share, format_size
+from ds4ctl.units import counted, format_duration, format_share, format_size
 
 _DAY = 86400
 _WRITES_DAYS = 7
@@ -36,6 +36,8 @@ class _Stats(Struct, frozen=True):
     tokens: int
     never_hit_bytes: int
     bytes_by_reason: dict[str, int]
+    written_bytes: int
+    written_since: float | None
     written_bytes_per_day: int | None
     never_read_share: float | None
     other_dirs: list[OtherCache]
@@ -58,8 +60,10 @@ def stats(directory: Path | None, as_json: bool) -> None:
     if as_json:
         print_json(result)
         return
-    total, unread = result.bytes, result.never_read_share
-    written = f"{format_size(result.written_bytes_per_day)} a day, {unread or 0:.0%} of it never read"
+    total, ignored = (
+        result.bytes,
+        f"{counted(result.ignored_files, 'file')}, {format_size(result.ignored_bytes)}",
+    )
     print_fields(
         [
             ("Directory", result.dir),
@@ -71,11 +75,20 @@ def stats(directory: Path | None, as_json: bool) -> None:
                 for reason, size in result.bytes_by_reason.items()
             ),
             ("Never hit", size_and_share(result.never_hit_bytes, total)),
-            ("Written", "n/a" if unread is None else written),
-            ("Ignored", f"{counted(result.ignored_files, 'file')}, {format_size(result.ignored_bytes)}"),
+            ("Written", _written(result)),
+            *([("Ignored", ignored)] if result.ignored_files else []),
             *(("Other cache", _other_cache_line(other)) for other in result.other_dirs),
         ]
     )
+
+
+def _written(result: _Stats) -> str:
+    if result.written_since is None:
+        return "n/a"
+    span = time.time() - result.written_since
+    rate = f" ({format_size(result.written_bytes_per_day)} a day)" if span >= _DAY else ""
+    unread = f"{result.never_read_share or 0:.0%} of it never read"
+    return f"{format_size(result.written_bytes)} in the last {format_duration(span)}{rate}, {unread}"
 
 
 def size_and_share(size: int, total: int) -> str:
@@ -87,7 +100,7 @@ def _add_up(listing: CacheListing, is_ours: bool) -> _Stats:
     by_reason: Counter[str] = Counter()
     for file in checkpoints:
         by_reason[file.reason or "unknown"] += file.size
-    written_per_day, never_read_share = _recent_writes() if is_ours else (None, None)
+    first, written, unread = _recent_writes() if is_ours else (None, 0, 0)
     home, others, model, preset = current_home(), [], None, None
     with suppress(Failed):
         if is_ours:
@@ -106,22 +119,21 @@ def _add_up(listing: CacheListing, is_ours: bool) -> _Stats:
         tokens=sum(file.tokens or 0 for file in checkpoints),
         never_hit_bytes=sum(file.size for file in checkpoints if not file.hits),
         bytes_by_reason=dict(by_reason.most_common()),
-        written_bytes_per_day=written_per_day,
-        never_read_share=never_read_share,
+        written_bytes=written,
+        written_since=first,
+        # Less than a day counts as a day, so that nothing is extrapolated.
+        written_bytes_per_day=round(written / max((time.time() - first) / _DAY, 1)) if first else None,
+        never_read_share=round(unread / written, 4) if written else None,
         other_dirs=others,
         model=model,
         preset=preset,
     )
 
 
-def _recent_writes() -> tuple[int | None, float | None]:
-    """The bytes written a day in the ledger's last week, and the share of them that was never read."""
-    first, written, unread, now = None, 0, 0, time.time()
+def _recent_writes() -> tuple[float | None, int, int]:
     with suppress(Failed), open_ledger(current_home().database) as ledger:
-        first, written, unread = ledger.writes_since(now - _WRITES_DAYS * _DAY)
-    # Less than a day counts as a day, so that nothing is extrapolated.
-    per_day = round(written / max((now - first) / _DAY, 1)) if first else None
-    return per_day, round(unread / written, 4) if written else None
+        return ledger.writes_since(time.time() - _WRITES_DAYS * _DAY)
+    return None, 0, 0
 
 
 def _other_cache_line(other: OtherCache) -> str:

@@ -33,11 +33,11 @@ GROUPS = {
         "daemon": ("lifecycle", "Run the daemon in the foreground"),
     },
     "Watch": {
-        "status": ("status", "Show the server's state, the pin, the cache and totals"),
+        "status": ("status", "Show the server's state, and who runs and who waits"),
         "usage": ("usage", "Show who used it, and where the time and the disk went"),
         "tui": ("dashboard", "Open the live dashboard"),
         "logs": ("logs", "Show the server's log"),
-        "events": ("events", "Show requests, stores, hits, evictions and restarts"),
+        "events": ("events", "Show requests, evictions, restarts and alerts"),
     },
     "Diagnose": {
         "doctor": ("doctor", "Check this node, and say why its turns were slow"),

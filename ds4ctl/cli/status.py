@@ -31,7 +31,7 @@ from ds4ctl.units import counted, format_duration, format_share, format_size, sh
 @json_option
 @home_option
 def status(history: bool, as_json: bool) -> None:
-    """Show the server's state, the pin, the cache and lifetime totals.
+    """Show the server's state, who runs and who waits, the pin, the cache and lifetime totals.
 
     \b
     Example:
@@ -45,12 +45,12 @@ def status(history: bool, as_json: bool) -> None:
     daemon = node.daemon
     fields = [
         ("Server", _server(node.server)),
+        *(("Running", _request(request)) for request in node.requests),
+        *(("Waiting", _waiting(request)) for request in node.waiting),
         ("Model", _model(node.server)),
         *_context(node.context),
         *_proxy(node.proxy),
         *([("Remote", remote)] if (remote := remote_access(node)) else []),
-        *(("Request", _request(request)) for request in node.requests),
-        *(("Waiting", _waiting(request)) for request in node.waiting),
         ("Pin", _pin(node.pin, node.server)),
         ("Cache", _cache(node.cache)),
         *totals_fields(node.totals),
@@ -78,9 +78,10 @@ def _server(server: ServerInfo) -> str:
     facts = [
         server.url,
         f"pid {server.pid}" if server.pid else None,
-        counted(server.restarts or 0, "restart"),
+        counted(server.restarts, "restart") if server.restarts else None,
     ]
-    lines = [f"{server.state} for {_since(server.since)}: {server.reason}", ", ".join(filter(None, facts))]
+    reason = "" if server.reason == "it answers" else f": {server.reason}"
+    lines = [f"{server.state} for {_since(server.since)}{reason}", ", ".join(filter(None, facts))]
     if server.pending:
         lines.append(f"pending until it is idle: {', '.join(server.pending)}")
     if server.failure:
@@ -97,7 +98,7 @@ def _model(server: ServerInfo) -> str:
 
 def _context(context: ContextFill) -> list[tuple[str, str]]:
     tokens, limit = context.tokens, context.limit
-    if tokens is None or not limit:
+    if not (tokens and limit):
         return []
     return [("Context", f"{tokens:,} of {limit:,} tokens ({format_share(tokens, limit)})")]
 
@@ -106,7 +107,7 @@ def _proxy(proxy: ProxyInfo | None) -> list[tuple[str, str]]:
     if not proxy:
         return []
     key = f"needs the key in {proxy.key_file}" if proxy.key_file else "asks for no key"
-    return [("Proxy", f"pid {proxy.pid}, {counted(proxy.held, 'request')} held, {key}")]
+    return [("Proxy", f"pid {proxy.pid}, {key}")]
 
 
 def _waiting(request: WaitingRequest) -> str:
@@ -122,7 +123,8 @@ def _request(request: RunningRequest) -> str:
         doing = f"generated {request.output_tokens or 0:,} tokens"
     who = f"{request.request_id} from {request.client or 'an unknown client'}: " if request.request_id else ""
     left = "; its client has left" if request.client_left else ""
-    return f"{who}{doing}, open for {_since(request.started_at)}{left}"
+    waited = f", after waiting {format_duration(request.wait_seconds)}" * ((request.wait_seconds or 0) >= 1)
+    return f"{who}{doing} in {_since(request.started_at)}{waited}{left}"
 
 
 def _finding(finding: Finding) -> str:
@@ -148,7 +150,9 @@ def _cache(cache: CacheSummary) -> str:
     facts = [f"{format_size(used)} of {format_size(budget)} ({format_share(used, budget or 0)})"]
     if cache.over_budget:
         facts.append("OVER BUDGET")
-    facts += [counted(cache.entries or 0, "checkpoint"), counted(cache.excursions or 0, "excursion")]
+    facts.append(counted(cache.entries or 0, "checkpoint"))
+    if cache.excursions:
+        facts.append(counted(cache.excursions, "excursion"))
     ignored = None
     if cache.ignored_files:
         files = counted(cache.ignored_files, "file")
@@ -215,12 +219,14 @@ def carried_lines(pin: PinInfo) -> list[str]:
 def totals_fields(totals: Totals) -> list[tuple[str, str]]:
     prompt, cached = totals.prompt_tokens, totals.cached_tokens
     deleted = f", {counted(totals.deletions, 'deletion')} by ds4ctl" if totals.deletions else ""
-    hits = f"{totals.live_hits:,} in memory, {totals.disk_hits:,} on disk"
-    misses = "miss" if totals.live_misses == 1 else "misses"
-    return [
-        ("Requests", f"{totals.requests:,}"),
-        ("Tokens", f"{prompt:,} in prompts, {cached:,} cached ({format_share(cached, prompt)})"),
-        ("Hits", f"{hits}; {totals.live_misses:,} {misses} in memory"),
-        ("Stores", f"{totals.stores:,} ({format_size(totals.stored_bytes)} written)"),
-        ("Evictions", f"{totals.evictions:,} by the server{deleted}"),
+    # An excerpt of a log can have a hit whose request it leaves out.
+    from_disk = min(totals.disk_hits, totals.requests - totals.live_hits)
+    cold = totals.requests - totals.live_hits - from_disk
+    sources = f": {totals.live_hits:,} from memory, {from_disk:,} from disk, {cold:,} cold"
+    fields = [
+        ("Requests", f"{totals.requests:,}{sources if totals.requests else ''}"),
+        ("Tokens", prompt and f"{prompt:,} in prompts, {cached:,} cached ({format_share(cached, prompt)})"),
+        ("Stores", totals.stores and f"{totals.stores:,} ({format_size(totals.stored_bytes)} written)"),
+        ("Evictions", (totals.evictions or deleted) and f"{totals.evictions:,} by the server{deleted}"),
     ]
+    return [(label, text) for label, text in fields if isinstance(text, str) and text]

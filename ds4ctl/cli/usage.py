@@ -10,7 +10,7 @@ from ds4ctl.cli.options import current_home, home_option, json_option, since_opt
 from ds4ctl.cli.output import print_fields, print_json, print_table, say
 from ds4ctl.ledger.reader import open_ledger
 from ds4ctl.ledger.usage import GroupBy
-from ds4ctl.units import counted, format_count, format_duration, format_share, format_size
+from ds4ctl.units import MIB, abbreviated, counted, format_duration, format_share, format_size
 
 _HEADINGS = ("REQUESTS", "IN", "CACHED", "OUT", "WAIT", "LOAD", "PREFILL", "DECODE", "LOST")
 
@@ -51,7 +51,7 @@ def usage(since: float | None, by: GroupBy, as_json: bool) -> None:
 
 def _cells(name: str, row: UsageRow) -> list[str]:
     cached = format_share(row.cached_tokens, row.prompt_tokens)
-    tokens = format_count(row.prompt_tokens), cached, format_count(row.output_tokens)
+    tokens = abbreviated(row.prompt_tokens), cached, abbreviated(row.output_tokens)
     return [name, f"{row.requests:,}", *tokens, *map(format_duration, row.time)]
 
 
@@ -75,7 +75,9 @@ def _seconds_and_share(seconds: float, whole: float) -> str:
 def _disk_fields(disk: DiskUse) -> list[tuple[str, str]]:
     parts = asdict(disk)
     total = parts.pop("total")
-    largest_first = sorted(filter(parts.get, parts), key=parts.__getitem__, reverse=True)
+    largest_first = sorted(
+        (part for part in parts if parts[part] >= MIB / 10), key=parts.__getitem__, reverse=True
+    )
     return [
         ("Disk", format_size(total)),
         *((f"  {part}", format_size(parts[part])) for part in largest_first),

@@ -1,5 +1,6 @@
 """Reading the ledger. It needs no daemon, and never blocks one."""
 
+import math
 import sqlite3
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import closing, contextmanager
@@ -37,9 +38,22 @@ class LedgerReader:
         newest = self._select(list(conditions), list(conditions.values()), kinds, "id DESC", limit)
         return list(newest)[::-1]
 
+    def between(
+        self,
+        after: int,
+        last: int,
+        kinds: Collection[str],
+        since: float | None = None,
+        newest_first: bool = False,
+    ) -> Iterator[Event]:
+        """The events with these ids that match, one at a time."""
+        conditions, order = ["id > ?", "id <= ?", "time >= ?"], "id DESC" if newest_first else "id"
+        return self._select(conditions, [after, last, since or -math.inf], kinds, order, None)
+
     def stream(self, since: float, most: int) -> Iterator[Event]:
         """Oldest first, one at a time. Only the newest `most` events are looked at."""
-        return self._select(["id > ?", "time >= ?"], [self.last_id() - most, since], (), "id", None)
+        last = self.last_id()
+        return self.between(last - most, last, (), since)
 
     def page(self, kinds: Collection[str], past: int, limit: int, *, older: bool) -> list[Event]:
         """The `limit` events on one side of the id `past`, nearest first."""

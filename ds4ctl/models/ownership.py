@@ -1,4 +1,4 @@
-"""Which files `model pull` downloaded, which ones a node needs, and how much disk they take.
+"""Which files `model pull` downloaded, and which ones a node needs.
 
 A download carries a mark in an extended attribute, so the mark moves with the file and goes when it goes.
 """
@@ -58,12 +58,11 @@ def named_in(config: Config) -> Iterator[tuple[str, str]]:
         yield from ((f"{section}.env", value) for value in server.env.values())
 
 
-def disk_use(config: Config | None) -> int:
-    """The bytes of the downloads, partial ones too, and of the models that the config names elsewhere."""
+def model_files(config: Config | None) -> list[Path]:
+    """The downloads, partial ones too, and the models that the config names elsewhere."""
     files = [*models_folder().glob("*.gguf"), *models_folder().glob("*.partial")]
     for setting, word in named_in(config) if config else ():
         if setting.endswith(".model") or (word.endswith(".gguf") and os.path.isabs(word)):
             with suppress(OSError):
                 files += shards_of(Path(os.path.realpath(word)))
-    statuses = filter(None, (attempt(file.stat) for file in files))
-    return sum({(status.st_dev, status.st_ino): status.st_size for status in statuses}.values())
+    return files

@@ -7,36 +7,27 @@ from contextlib import suppress
 from pathlib import Path
 
 from ds4ctl.api.usage import DiskUse
-from ds4ctl.config.installs import models_folder
 from ds4ctl.config.load import load_config
-from ds4ctl.ds4.model_file import shards_of
 from ds4ctl.errors import Failed
 from ds4ctl.home import Home
+from ds4ctl.models.ownership import model_files
 from ds4ctl.server.cache_dirs import CacheOwnership
-from ds4ctl.server.launch import configured_flags
 from ds4ctl.server.logs import bytes_on_disk
 
 
 def disk_use(home: Home) -> DiskUse:
-    checkout, models, caches = home.checkout, [], [home.caches]
+    config, checkout, caches = None, home.checkout, [home.caches]
     # With no config, or a broken one, the default places are still counted.
     with suppress(Failed):
         config = load_config(home.config)
         checkout = config.source.checkout or checkout
-        for preset in (None, *config.presets):
-            chosen = config.with_preset(preset)
-            flags = configured_flags(chosen, home.state)
-            models += [flags.model, *(Path(word) for word in chosen.server.args if word.endswith(".gguf"))]
-            caches += filter(None, [chosen.cache.dir])
+        caches += filter(None, (config.with_preset(name).cache.dir for name in (None, *config.presets)))
     with suppress(Failed, OSError):
         ownership = CacheOwnership(home)
         caches += (path for path in ownership.named_directories() if not ownership.other_home(path))
-    # A download that is under way has more after its `.gguf`.
-    for folder in (models_folder(), checkout, checkout / "gguf"):
-        with suppress(OSError):
-            models += folder.glob("*.gguf*")
     places = {
-        "models": [shard for model in models for shard in _with_shards(model)],
+        # ds4's own download script puts models in the checkout.
+        "models": [*model_files(config), *checkout.glob("*.gguf"), *checkout.glob("gguf/*")],
         "cache": caches,
         "builds": [home.builds],
         "checkout": [checkout],
@@ -47,12 +38,6 @@ def disk_use(home: Home) -> DiskUse:
     seen: set[tuple[int, int]] = set()
     sizes = {part: sum(_unseen_sizes(paths, seen)) for part, paths in places.items()}
     return DiskUse(**sizes, total=sum(sizes.values()))
-
-
-def _with_shards(model: Path) -> list[Path]:
-    with suppress(Failed, OSError):
-        return [model, *shards_of(model)]
-    return [model]
 
 
 def _unseen_sizes(paths: Iterable[Path], seen: set[tuple[int, int]]) -> Iterator[int]:

@@ -11,6 +11,7 @@ from ds4ctl.api.cache import CacheListing, CacheSummary
 from ds4ctl.api.findings import Finding
 from ds4ctl.api.status import Status
 from ds4ctl.text import one_line
+from ds4ctl.units import abbreviated as abbreviated
 from ds4ctl.units import format_share, format_size
 
 GOOD, WARN, BAD, ACCENT, MUTED = "$success", "$warning", "$error", "$primary", "$muted"
@@ -91,14 +92,6 @@ def age(then: float | None, now: float) -> str:
 
 def number(value: float | None) -> str:
     return "n/a" if value is None else f"{value:,.0f}"
-
-
-def abbreviated(amount: float) -> str:
-    for unit in ("", "k", "M"):
-        if amount < 999.5:
-            return f"{amount:.1f}{unit}" if unit and amount < 9.95 else f"{amount:.0f}{unit}"
-        amount /= 1000
-    return f"{amount:.1f}G"
 
 
 def speed(tokens_a_second: float | None) -> str:

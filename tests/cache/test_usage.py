@@ -19,6 +19,7 @@ from tests.support.stored_home import HOMES
 
 DONE = {"prefill_seconds": 4, "seconds": 10, "output_tokens": 60, "decode_speed": 10, "outcome": "stop"}
 CUT = DONE | {"seconds": None, "output_tokens": 50, "outcome": "unfinished"}
+RESENT = DONE | {"wait_seconds": 20, "earlier_seconds": 3}
 IN_PREFILL = {"prefilled_tokens": 600, "prefill_speed": 200, "outcome": "unfinished"}
 
 
@@ -33,7 +34,8 @@ def request(time=0, **fields):
     [
         (DONE, (None, 0, 4, 6, 0)),
         (DONE | {"wait_seconds": 3, "load_seconds": 0.5, "seconds_lost": 2}, (2.5, 0.5, 4, 6, 2)),
-        (DONE | {"wait_seconds": 20, "earlier_seconds": 12}, (8, 0, 4, 6, 0)),
+        (RESENT | {"held_seconds": 17, "seconds_lost": 3}, (17, 0, 4, 6, 0)),
+        (RESENT | {"held_seconds": 15, "seconds_lost": 4}, (15, 0, 6, 6, 3)),
         (DONE | {"seconds_lost": 99}, (None, 0, 4, 6, 10)),
         (DONE | {"client_left": True, "wait_seconds": 0, "total_seconds": 5}, (0, 0, 4, 6, 6)),
         (CUT, (None, 0, 4, 5, 0)),

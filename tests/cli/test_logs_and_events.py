@@ -1,5 +1,6 @@
 import json
 import subprocess
+import time
 
 import pytest
 
@@ -33,8 +34,24 @@ def test_events_and_logs_need_no_daemon(home, monkeypatch):
     record(home, 2, b"two\x1b[2J\n")
     evictions = ds4ctl_json("events", "-k", "eviction", "-n", 10**30)
     assert len(evictions) == capture_truth("may-mixed")["grep"]["evicted"]
-    assert len(ds4ctl("events", "-n", 500).stdout.splitlines()) == 500
+    kinds = [line.split()[2] for line in ds4ctl("events", "-n", 500).stdout.splitlines()]
+    assert kinds.count("request") == capture_truth("may-mixed")["grep"]["prompt_start"]
+    assert "eviction" in kinds and not {"hit", "miss"} & set(kinds)
+    assert len(ds4ctl("events").stdout.splitlines()) == 50
     assert ds4ctl("logs", "-n", 2).stdout == "one\ntwo\ufffd[2J\n"
+
+
+def test_since_gives_all_events_of_that_time_and_no_others(home):
+    def lines(age, count):
+        stamp = time.strftime("%m%d %H:%M:%S", time.localtime(time.time() - age))
+        return f"{stamp} ds4-server: listening on http://{age}\n".encode() * count
+
+    record(home, 1, lines(7200, 3) + lines(600, 60))
+    recent = ds4ctl_json("events", "--since", "1h", "-k", "listening")
+    assert [event["url"] for event in recent] == ["http://600"] * 60
+    assert len(ds4ctl("events", "--since", "3h", "-k", "listening").stdout.splitlines()) == 63
+    assert ds4ctl_json("events", "--since", "3h", "-n", 2, "-k", "listening") == recent[-2:]
+    assert ds4ctl_json("events", "--since", "1m") == []
 
 
 @pytest.mark.parametrize("command", ["logs", "events"])

@@ -107,7 +107,7 @@ def test_an_update_holds_new_requests_and_keeps_them_from_a_build_that_fails(nod
     until(lambda: node.server()["pending"] and "draining" in fetch(metrics, "/health")[1], "the drain")
     held_reply = ask_and_be_held(node)
     assert "ds4ctl_requests_held 1.0" in fetch(metrics, "/metrics")[1]
-    assert "1 request held" in node.run("status").stdout
+    assert ", held: " in node.run("status").stdout
 
     node.set_faults()
     assert open_reply.result().text and held_reply.result().text

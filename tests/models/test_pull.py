@@ -13,14 +13,13 @@ from huggingface_hub import constants
 from ds4ctl.cli.commands import cli
 from ds4ctl.cli.model import pull_model
 from ds4ctl.config.installs import models_folder
-from ds4ctl.config.load import load_config
 from ds4ctl.demo.repository import write_model
 from ds4ctl.errors import BadInput, Failed, Refused
 from ds4ctl.home import Home
 from ds4ctl.host import macos
 from ds4ctl.models import hub as hub_module
 from ds4ctl.models.catalog import SOURCES
-from ds4ctl.models.ownership import disk_use
+from ds4ctl.models.ownership import model_files
 from tests.support.command import DS4CTL, ds4ctl
 from tests.support.platforms import write_tool
 from tests.support.waiting import until
@@ -271,7 +270,9 @@ def test_rm_deletes_a_download_after_asking(hub, name):
     path = pull(name if name in SOURCES else NAME)
     name = path if name == "path" else name
     assert type(rm(name, answer="n\n").exception) is Refused and "--yes" in rm(name, answer="").exception.hint
-    assert rm(name, "--dry-run").exit_code == 0 and disk_use(None) == len(DATA)
+    assert rm(name, "--dry-run").exit_code == 0 and [file.stat().st_size for file in model_files(None)] == [
+        len(DATA)
+    ]
     assert rm(name).exit_code == 0 and names() == []
     assert type(rm(name).exception) is BadInput
 
@@ -281,7 +282,7 @@ def test_rm_takes_all_shards_and_what_was_begun(hub):
     hub.bytes_per_reply, hub.ignores_ranges = 150_000, True
     with pytest.raises(Failed):
         pull("me/models/s-00001-of-00002.gguf")
-    assert len(names()) == 2 and disk_use(None) == 250_000
+    assert len(names()) == 2 and sum(file.stat().st_size for file in model_files(None)) == 250_000
     assert rm("s-00001-of-00002.gguf").exit_code == 0 and names() == []
 
 
@@ -313,9 +314,3 @@ def test_rm_leaves_what_the_config_names_or_may_name(tmp_path, text, cause):
     (tmp_path / "link.gguf").symlink_to(path := pull())
     configure("[server]\n" + text.format(path=path, link=tmp_path / "link.gguf"))
     assert cause in rm(NAME, "--yes").exception.message and path.exists()
-
-
-def test_disk_use_counts_each_file_once(tmp_path):
-    (tmp_path / "own.gguf").write_bytes(b"12345")
-    configure(f'[server]\nmodel = "{pull()}"\n[presets.a]\nmodel = "{tmp_path}/own.gguf"')
-    assert disk_use(load_config(Home.find().config)) == len(DATA) + 5
