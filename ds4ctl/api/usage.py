@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from msgspec import Struct
+from msgspec.structs import astuple
 
 from ds4ctl.api.events import Event, ProxiedEvent, RequestEvent
 
@@ -107,12 +108,13 @@ class UsageRow(Struct):
             lost_seconds=time.lost,
         )
 
-    @classmethod
-    def total(cls, rows: Sequence["UsageRow"], name: str | None = None) -> "UsageRow":
-        total = cls(name)
-        for field in cls.__struct_fields__[1:]:
-            if known := [value for row in rows if (value := getattr(row, field)) is not None]:
-                setattr(total, field, round(sum(known), 3))
+    @staticmethod
+    def total(rows: Sequence["UsageRow"], name: str | None = None) -> "UsageRow":
+        total = UsageRow(name)
+        columns = zip(*map(astuple, rows), strict=False)
+        for field, values in zip(UsageRow.__struct_fields__, columns, strict=False):
+            if field != "name" and any(value is not None for value in values):
+                setattr(total, field, round(sum(filter(None, values)), 3))
         return total
 
 

@@ -8,9 +8,10 @@ import time
 from collections import defaultdict
 from collections.abc import Iterable
 from functools import cache
-from typing import Literal, NamedTuple
+from typing import Literal
 
 import msgspec
+from msgspec.structs import astuple
 from sqlite_utils import Database
 
 from ds4ctl.api.events import ProxiedEvent, RequestEvent, ServerEvent
@@ -34,12 +35,11 @@ _EVENTS_OF_BLOCK = """
     ORDER BY id"""
 
 
-class _Sum(NamedTuple):
-    quarter: int
+class _Sum(UsageRow, array_like=True):
+    quarter: int = 0
     """When its quarter of an hour began."""
-    client: str | None
-    model: str | None
-    work: UsageRow
+    client: str | None = None
+    model: str | None = None
 
 
 def _blocks(db: Database) -> range:
@@ -61,7 +61,7 @@ def _sum_events(db: Database, block: int, since: float = 0) -> list[_Sum]:
             if work := UsageRow.of(event):
                 quarter = int(event.time // _QUARTER_SECONDS) * _QUARTER_SECONDS
                 groups[quarter, client and storable_name(client), model and storable_name(model)].append(work)
-    return [_Sum(*key, UsageRow.total(rows)) for key, rows in groups.items()]
+    return [_Sum(*(astuple(UsageRow.total(rows)) + key)) for key, rows in groups.items()]
 
 
 def forget_sums(db: Database, changed_ids: Iterable[int]) -> None:
@@ -93,10 +93,10 @@ def read_usage(db: Database, by: GroupBy, since: float) -> list[UsageRow]:
     groups: dict[str | None, list[UsageRow]] = defaultdict(list)
     for block in _blocks(db):
         sums = msgspec.json.decode(stored[block], type=list[_Sum]) if block in stored else None
-        if sums is None or any(0 < since - each.quarter < _QUARTER_SECONDS for each in sums):
+        if sums is None or any(each.quarter < since < each.quarter + _QUARTER_SECONDS for each in sums):
             sums = _sum_events(db, block, since)
         for each in sums:
             if each.quarter + _QUARTER_SECONDS > since:
-                groups[day_of(each.quarter) if by == "day" else getattr(each, by)].append(each.work)
+                groups[day_of(each.quarter) if by == "day" else getattr(each, by)].append(each)
     rows = [UsageRow.total(works, name) for name, works in groups.items()]
     return sorted(rows, key=lambda row: (row.name or "") if by == "day" else -row.time.whole)

@@ -7,11 +7,11 @@ from contextlib import suppress
 from pathlib import Path
 
 from ds4ctl.api.usage import DiskUse
+from ds4ctl.build.history import BuildHistory
 from ds4ctl.config.load import load_config
 from ds4ctl.errors import Failed
 from ds4ctl.home import Home
 from ds4ctl.models.ownership import model_files
-from ds4ctl.server.cache_dirs import CacheOwnership
 from ds4ctl.server.logs import bytes_on_disk
 
 
@@ -23,8 +23,7 @@ def disk_use(home: Home) -> DiskUse:
         checkout = config.source.checkout or checkout
         caches += filter(None, (config.with_preset(name).cache.dir for name in (None, *config.presets)))
     with suppress(Failed, OSError):
-        ownership = CacheOwnership(home)
-        caches += (path for path in ownership.named_directories() if not ownership.other_home(path))
+        caches += map(Path, BuildHistory.read(home.build_history).cache_owners)
     places = {
         # ds4's own download script puts models in the checkout.
         "models": [*model_files(config), *checkout.glob("*.gguf"), *checkout.glob("gguf/*")],
