@@ -1,8 +1,9 @@
 """The time that the proxy adds beside HAProxy's, and its memory.
 
 A 400 KB request is timed to the first event of its reply. It goes in turns to a stand-in server directly,
-through HAProxy and through the proxy with a key, 1,000 times each. For memory, 100,000 requests follow with
-the rewrite on, and every twentieth has 400 KB.
+through HAProxy and through the proxy with a key and default settings, 1,000 times each. So do three requests
+of coding agents that the proxy has to read first. For memory, 100,000 requests follow with late system
+messages, every twentieth of 400 KB, and then more reasoning than the proxy keeps.
 """
 
 import argparse
@@ -13,6 +14,7 @@ import socket
 import sys
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from statistics import median
@@ -23,6 +25,7 @@ from targets import load, run_parts
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 from ds4ctl.proxy.messages import Mode
+from ds4ctl.proxy.reasoning import MOST_BYTES
 from ds4ctl.units import MIB
 from tests.support.gateway import HAPROXY, NO_HAPROXY, haproxy
 from tests.support.ports import free_port
@@ -30,7 +33,10 @@ from tests.support.proxy import STREAM_HEAD, Rig, request_bytes
 
 BODY_BYTES, ROUNDS, WARM_UP = 400_000, 1000, 50
 MOST_TIMES_HAPROXY, MOST_MEMORY, MOST_GROWTH = 6, 40 * MIB, MIB
+MOST_REWRITE_MS, MOST_HELD_UP_MS = 5, 250
 KEY = "benchmark"
+CODE = '    if name == "caf\u00e9":\n        return {"size": size, "items": [1, 2]}\n'
+THOUGHT = "The test fails, so I read the file first. " * 20
 HAPROXY_CONFIG = """\
 defaults
     mode http
@@ -47,7 +53,7 @@ listen plain
 
 
 def serve(listener):
-    """Reads each request whole, and answers with a short stream."""
+    """Reads each request whole, and answers with a short stream. With tools, that reasons and calls one."""
     while True:
         connection, _ = listener.accept()
         with connection, connection.makefile("rb") as reader:
@@ -55,15 +61,48 @@ def serve(listener):
             while (line := reader.readline().lower()).strip():
                 if line.startswith(b"content-length:"):
                     length = int(line.split(b":")[1])
-            reader.read(length)
-            connection.sendall(STREAM_HEAD + b"data: {}\n\ndata: [DONE]\n\n")
+            body, event = reader.read(length), {}
+            if body.startswith(b'{"tools"'):
+                event = {"choices": [{"delta": reply(THOUGHT)}]}
+            connection.sendall(STREAM_HEAD + b"data: %s\n\ndata: [DONE]\n\n" % json.dumps(event).encode())
 
 
-def conversation(size):
+def request_of(body, client="script/1"):
+    headers = f"x-api-key: {KEY}\r\nUser-Agent: {client}\r\nConnection: close\r\n"
+    return request_bytes(json.dumps(body, ensure_ascii=False).encode(), headers=headers)
+
+
+def conversation(size, client="script/1"):
     """It ends in a late system message."""
     turn = [{"role": "user", "content": "x" * 1000}, {"role": "assistant", "content": "y" * 930}]
-    body = {"messages": [*turn * (size // 2000), {"role": "system", "content": "Only make plans."}]}
-    return request_bytes(json.dumps(body).encode(), headers=f"x-api-key: {KEY}\r\nConnection: close\r\n")
+    notice = {"role": "system", "content": "Only make plans."}
+    return request_of({"messages": [*turn * (size // 2000), notice]}, client)
+
+
+def reply(thought):
+    call = {"id": "call", "type": "function", "function": {"name": "read", "arguments": '{"path": "a.py"}'}}
+    return {
+        "role": "assistant",
+        "content": "I will look.",
+        "reasoning_content": thought,
+        "tool_calls": [call],
+    }
+
+
+def agent_requests(client, thought="", task="Mend the test.", notices=()):
+    """Each turn of a tool loop, until its request has 400 KB. `thought` is what the agent sends back."""
+    messages, request = [{"role": "user", "content": task}], b""
+    while len(request) < BODY_BYTES:
+        body = {"tools": [{"name": "read"}], "messages": [*messages, *notices]}
+        yield (request := request_of(body, client))
+        messages += [reply(thought), {"role": "tool", "tool_call_id": "call", "content": CODE * 45}]
+
+
+def played(address, requests):
+    """The last of the requests, once all have been sent."""
+    for request in requests:
+        seconds_to_first_event(address, request)
+    return request
 
 
 def seconds_to_first_event(address, request):
@@ -133,28 +172,59 @@ def added_time(_options):
         direct, port = stack.enter_context(server()), free_port()
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         stack.enter_context(haproxy(folder, HAPROXY_CONFIG.format(port=port, server_port=direct[1]), port))
-        addresses = {
-            "direct": direct,
-            "haproxy": ("127.0.0.1", port),
-            "proxy": stack.enter_context(proxy(direct[1]))[0],
-            "rewriting": stack.enter_context(proxy(direct[1], inline_late_system_messages=True))[0],
+        ours = stack.enter_context(proxy(direct[1]))[0]
+        agents = stack.enter_context(proxy(direct[1]))[0]
+        plain, notice = conversation(BODY_BYTES), {"role": "system", "content": "Only make plans."}
+        read_first = {
+            "inlining a late message": played(direct, agent_requests("codex/1", THOUGHT, notices=[notice])),
+            "restoring the reasoning of every turn": played(agents, agent_requests("drops/1")),
+            "finding that no reasoning is missing": played(agents, agent_requests("keeps/1", THOUGHT)),
         }
-        request, times = conversation(BODY_BYTES), {name: [] for name in addresses}
+        ways = {"direct": (direct, plain), "haproxy": (("127.0.0.1", port), plain), "proxy": (ours, plain)}
+        ways |= {name: (agents, request) for name, request in read_first.items()}
+        times = {name: [] for name in ways}
         # They take turns, so that a busy moment slows them all alike.
         for _ in range(WARM_UP + ROUNDS):
-            for name, address in addresses.items():
-                times[name].append(seconds_to_first_event(address, request))
+            for name, way in ways.items():
+                times[name].append(seconds_to_first_event(*way))
     medians = {name: median(taken[WARM_UP:]) * 1000 for name, taken in times.items()}
-    ours, theirs, rewriting = (
-        medians[name] - medians["direct"] for name in ("proxy", "haproxy", "rewriting")
-    )
+    added = {name: taken - medians["direct"] for name, taken in medians.items()}
+    ours, theirs = added["proxy"], added["haproxy"]
     yield (
         f"the proxy adds at most {MOST_TIMES_HAPROXY} times HAProxy's time to a 400 KB request",
         f"{ours:.2f} ms against {theirs:.2f} ms, {ours / theirs:.1f} times; "
         f"direct takes {medians['direct']:.2f} ms; {load()}",
         ours <= MOST_TIMES_HAPROXY * theirs,
     )
-    yield "with inline_late_system_messages it adds", f"{rewriting:.2f} ms, {rewriting / theirs:.1f} times"
+    for name in read_first:
+        more = added[name] - ours
+        yield (
+            f"{name} adds at most {MOST_REWRITE_MS} ms to that",
+            f"{more:.2f} ms, so {added[name]:.2f} ms in all",
+            more <= MOST_REWRITE_MS,
+        )
+
+
+def huge_body(_options):
+    """Another client asks for the list of models all the while, since a completion would wait its turn."""
+    turn = [{"role": "user", "content": "x" * 112}, {"role": "assistant", "content": "y" * 112}]
+    notice = {"role": "system", "content": "Only make plans."}
+    long_turn = [{**message, "content": CODE * 10} for message in turn]
+    bodies = {"270,000 messages": turn * 135_000, "48,000 messages": long_turn * 24_000}
+    small = request_bytes(path="/v1/models", method="GET", headers=f"x-api-key: {KEY}\r\n")
+    with server() as direct, proxy(direct[1]) as (address, _), ProcessPoolExecutor(1) as pool:
+        for name, messages in bodies.items():
+            huge = request_of({"messages": [*messages, notice]}, "codex/1")
+            sending, waits = pool.submit(seconds_to_first_event, address, huge), []
+            while not sending.done():
+                waits.append(seconds_to_first_event(address, small) * 1000)
+                time.sleep(0.005)
+            yield (
+                f"{len(huge) / MIB:.0f} MiB in {name} hold up no other client for {MOST_HELD_UP_MS} ms",
+                f"{max(waits):.0f} ms at most, median {median(waits):.1f} ms; "
+                f"the body itself took {sending.result():.1f} s",
+                max(waits) <= MOST_HELD_UP_MS,
+            )
 
 
 def memory(options):
@@ -164,11 +234,15 @@ def memory(options):
             seconds_to_first_event(address, small if number % 20 else large)
             if number % (options.requests // 100) == 0:
                 readings.append(process.memory_info().rss)
+        for number in range(MOST_BYTES // len(THOUGHT)):
+            seconds_to_first_event(address, next(agent_requests("drops/1", task=f"Task {number}")))
+        played(address, agent_requests("drops/1"))
+        full = process.memory_info().rss
     early, late = median(readings[5:15]), median(readings[-10:])
     yield (
         f"the proxy takes at most {MOST_MEMORY // MIB} MiB",
-        f"{max(readings) / MIB:.1f} MiB",
-        max(readings) <= MOST_MEMORY,
+        f"{max(readings) / MIB:.1f} MiB, and {full / MIB:.1f} MiB with all the reasoning that it keeps",
+        max(*readings, full) <= MOST_MEMORY,
     )
     yield (
         f"its memory is flat over {options.requests:,} requests",
@@ -180,4 +254,4 @@ def memory(options):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser()
     parser.add_argument("--requests", type=int, default=100_000, help="for the memory part; at least 100")
-    run_parts(__doc__, [added_time, memory], parser)
+    run_parts(__doc__, [added_time, huge_body, memory], parser)

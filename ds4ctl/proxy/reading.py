@@ -106,7 +106,7 @@ def read(path: str, body: bytes) -> Reading | None:
 
 
 def is_too_intricate(body: bytes) -> bool:
-    return len(body) > MOST_PUNCTUATION and sum(map(body.count, b",[{")) > MOST_PUNCTUATION
+    return len(body) > MOST_PUNCTUATION and sum(body.count(mark) for mark in b",[{") > MOST_PUNCTUATION
 
 
 def _skip(text: str, at: int) -> int:

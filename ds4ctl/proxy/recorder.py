@@ -29,6 +29,8 @@ _RELOADED_BYTES = MIB
 # A refusal at the door costs its sender nothing, so a flood of them could push the history out of the ledger.
 _REPEAT_SECONDS = 10
 
+_Digester = Callable[[], RequestDigest | None]
+
 
 class Recorder:
     def __init__(self, path: Path) -> None:
@@ -41,9 +43,11 @@ class Recorder:
         self._seen: dict[str, Seen] = {}
         self._refused_at: dict[ErrorKind | None, float] = {}
 
-    def note_arrival(self, request: ClientRequest, digest: RequestDigest | None) -> None:
+    def note_arrival(self, request: ClientRequest, digest: _Digester | None) -> None:
         """A body that has not been read yet is read in the thread."""
-        identify = partial(self._identify, request.body, digest, request.session)
+        pieces = request.body
+        digest = digest or (lambda: digest_request(read(request.path, b"".join(pieces))))
+        identify = partial(self._identify, digest, request.session)
         self._unidentified.append((identify, request.entry, request.body_bytes))
         loop = asyncio.get_running_loop()
         self._timer = self._timer or loop.call_later(_IDENTIFY_AFTER_SECONDS, self._identify_all)
@@ -104,8 +108,8 @@ class Recorder:
                 lines = file.read() + lines
         return Conversations(journal.parse(lines))
 
-    def _identify(self, body: list[bytes], digest: RequestDigest | None, session: int, entry: Entry) -> None:
-        if digest := digest or digest_request(read(entry.path, b"".join(body))):
+    def _identify(self, digester: _Digester, session: int, entry: Entry) -> None:
+        if digest := digester():
             seen = self._conversations.identify(entry.request_id, entry.client, digest, session)
             self._seen[entry.request_id] = seen
             if not entry.ended:

@@ -1,6 +1,6 @@
 """What is learnt from a completion's body before it joins the queue, and what is changed in it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from ds4ctl.proxy.digests import RequestDigest, digest_request
@@ -9,15 +9,19 @@ from ds4ctl.proxy.messages import Orders
 from ds4ctl.proxy.reading import read
 from ds4ctl.proxy.reasoning import Key, ReasoningMemory, may_fit, put_back
 from ds4ctl.proxy.request import ClientRequest
+from ds4ctl.units import MIB
 
 # How User-Agent starts for the agents that add system messages late. Codex has a name for each front end.
 _AGENTS = ("claude-cli", "claude-code", "codex")
+# The recorder has one thread, so a larger body would keep the other requests out of the journal.
+_LARGE_BYTES = 4 * MIB
 
 
 @dataclass
 class Rewritten:
     preset: str | None = None
-    digest: RequestDigest | None = None
+    digest: Callable[[], RequestDigest | None] | None = None
+    """Set once the body has been read, so that the recorder does not read it again."""
     body: bytes | None = None
     """None if nothing was changed."""
     restored: Sequence[Key] = ()
@@ -29,12 +33,12 @@ class Rewritten:
 def needs_reading(request: ClientRequest, orders: Orders, memory: ReasoningMemory) -> bool:
     """Any other body goes to the server at once, and the recorder reads it meanwhile."""
     may_change = _is_inlined(request, orders) or memory.has_text_for(request.entry.client)
-    return request.is_completion and (may_change or bool(orders.presets))
+    return request.is_completion and (may_change or bool(orders.presets) or request.body_bytes > _LARGE_BYTES)
 
 
 def rewrite(request: ClientRequest, orders: Orders, memory: ReasoningMemory) -> Rewritten:
     """This blocks for as long as the body takes to read, so it runs in a thread."""
-    result = Rewritten()
+    result = Rewritten(digest=lambda: None)
     if not (reading := read(request.path, b"".join(request.body))):
         return result
     if isinstance(name := reading.fields.get("model"), str) and name in orders.presets:
@@ -42,7 +46,11 @@ def rewrite(request: ClientRequest, orders: Orders, memory: ReasoningMemory) -> 
     if _is_inlined(request, orders):
         inline_late_system_messages(reading)
     result.body = reading.encode() if reading.is_edited else None
-    result.digest = digest = digest_request(reading)
+    result.digest = lambda: digest_request(reading)
+    if not memory.has_text_for(request.entry.client) and request.body_bytes <= _LARGE_BYTES:
+        return result
+    digest = digest_request(reading)
+    result.digest = lambda: digest
     if not (digest and digest.tools and (dropped := memory.dropped_from(request.entry.client, digest))):
         return result
     for reply, kept in dropped.values():
