@@ -439,6 +439,15 @@ def kinds_where(test: Callable[[type[Event]], object]) -> tuple[str, ...]:
 REMOVAL_KINDS = kinds_where(lambda kind: kind.removes_file)
 
 
+def is_step_of_a_turn(event: Event) -> bool:
+    """Whether the line of a `request` event tells enough of it."""
+    if isinstance(event, ProxiedEvent):
+        return event.forwarded_at is not None and event.error in (None, "client-left")
+    if isinstance(event, StoreEvent):
+        return event.reason != "shutdown"
+    return event.kind in ("miss", "hit", "consumed")
+
+
 def decode_event(fields: Mapping[str, Any]) -> Event:
     """The reverse of `Event.to_json`. It never fails: what it cannot read becomes an `UnreadableEvent`."""
     kind = str(fields.get("kind"))

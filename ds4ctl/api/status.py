@@ -137,6 +137,7 @@ class RunningRequest(Struct):
     request_id: str | None = None
     """This and the fields below are known only through the proxy."""
     client: str | None = None
+    conversation: str | None = None
     wait_seconds: float | None = None
     client_left: bool = False
 

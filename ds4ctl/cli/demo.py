@@ -64,7 +64,7 @@ def _watch(running: Demo) -> None:
     from ds4ctl.tui.session import Session
     from ds4ctl.tui.terminal import run_dashboard
 
-    feed = DaemonFeed(running.home, "four agents, one small cache")
+    feed = DaemonFeed(running.home, "two agents, one small cache")
     app = Dashboard(Session(feed, simulated=True, caption=lambda: running.caption))
     caught = run_dashboard(app, running.is_over, running.close)
     running.note_signal(caught)

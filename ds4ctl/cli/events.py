@@ -7,7 +7,7 @@ from itertools import islice
 
 import click
 
-from ds4ctl.api.events import KINDS, Event, ProxiedEvent, RequestEvent, StoreEvent
+from ds4ctl.api.events import KINDS, Event, ProxiedEvent, RequestEvent, is_step_of_a_turn
 from ds4ctl.api.usage import split_time
 from ds4ctl.cli.options import current_home, follow_option, home_option, json_option, since_option
 from ds4ctl.cli.output import say
@@ -45,7 +45,7 @@ def events(
     database, shows_steps = current_home().database, bool(kinds or as_json)
 
     def shown(found: Iterable[Event]) -> Iterator[Event]:
-        return (event for event in found if shows_steps or not _is_step_of_a_turn(event))
+        return (event for event in found if shows_steps or not is_step_of_a_turn(event))
 
     if limit is None and since is None:
         limit = 10_000 if as_json and not follow else 50
@@ -65,15 +65,6 @@ def events(
             before, seen = seen, ledger.last_id()
             news = list(shown(ledger.between(before, seen, kinds)))
         _print_lines(news, as_json)
-
-
-def _is_step_of_a_turn(event: Event) -> bool:
-    """Whether the line of a `request` event tells enough of it."""
-    if isinstance(event, ProxiedEvent):
-        return event.forwarded_at is not None and event.error in (None, "client-left")
-    if isinstance(event, StoreEvent):
-        return event.reason != "shutdown"
-    return event.kind in ("miss", "hit", "consumed")
 
 
 def _print_lines(found: Iterable[Event], as_json: bool) -> None:

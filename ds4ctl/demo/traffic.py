@@ -8,7 +8,6 @@ from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
-from itertools import count, cycle
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -17,11 +16,14 @@ DEMO_ERA = "decay"
 DEMO_BUDGET_MIB = 1024
 DEMO_GUARD_SECONDS = 5
 DEMO_CTX = 100_000
-DEMO_ENV = {"DS4_SIM_PREFILL_TPS": "12000", "DS4_SIM_DECODE_TPS": "400"}
+DEMO_ENV = {"DS4_SIM_PREFILL_TPS": "12000", "DS4_SIM_DECODE_TPS": "100"}
 
-_AGENTS = 4
+_AGENTS = ("coder", "reviewer")
+_CONVERSATIONS_EACH = 2
+_REPLY_TOKENS = (30, 120)
 _SYSTEM_TOKENS = 2100
 _TASK_TOKENS = 2500
+_TITLE_TOKENS = 600
 _VISITS = (10, 20)
 _TOOL_CALL_SHARE = 0.4
 _LONG_JOBS = 3
@@ -120,38 +122,60 @@ def filler(tokens: int, seed: int | str = 0) -> str:
     return " ".join(random.Random(seed).choices(_WORDS, k=tokens))[: 4 * tokens]
 
 
-def run_traffic(url: str, stop: threading.Event, seed: int = 0) -> None:
-    """Long one-off jobs fill the cache. Then coding agents take turns at the server, until `stop`."""
-    chance = random.Random(seed)
-    system, tasks = filler(_SYSTEM_TOKENS, f"system {seed}"), cycle(_TASKS)
+class _Agent:
+    """A client that sends one turn at a time, and sends it again until it is answered or `stop` is set."""
 
-    def say(talk: Conversation, tokens: int, role: str = "user") -> None:
-        task = f"{next(tasks)}\n" if len(talk.messages) <= 1 else ""
-        while not stop.is_set():
+    def __init__(self, url: str, name: str, stop: threading.Event, seed: int) -> None:
+        self._url, self._name, self._stop = url, name, stop
+        self._chance = random.Random(f"{name} {seed}")
+        self._system = filler(_SYSTEM_TOKENS, f"system {seed}")
+
+    def say(self, talk: Conversation, tokens: int, reply: int | None = None, role: str = "user") -> None:
+        task = f"{self._chance.choice(_TASKS)}\n" if len(talk.messages) <= 1 else ""
+        text = task + filler(tokens, self._chance.getrandbits(64))[len(task) :]
+        while not self._stop.is_set():
             try:
-                talk.say(task + filler(tokens, chance.getrandbits(64))[len(task) :], stream=True, role=role)
+                talk.say(text, reply, stream=True, role=role)
                 return
             except OSError:
-                stop.wait(0.2)
+                self._stop.wait(0.2)
 
+    def ask_once(self, tokens: int) -> None:
+        self.say(Conversation(self._url, client=self._name), tokens)
+
+    def begin(self) -> Conversation:
+        talk = Conversation(self._url, self._system, self._name)
+        self.say(talk, _TASK_TOKENS)
+        return talk
+
+    def work(self, *begun: Conversation) -> None:
+        """Goes round its conversations, and begins a new one whenever one is over."""
+        chance = self._chance
+        waiting = deque((talk, chance.randint(*_VISITS)) for talk in begun)
+        while not self._stop.is_set():
+            if len(waiting) < _CONVERSATIONS_EACH:
+                waiting.append((self.begin(), chance.randint(*_VISITS)))
+                # Coding agents ask for a title on the side.
+                self.ask_once(_TITLE_TOKENS)
+            talk, visits = waiting.popleft()
+            self.say(talk, chance.randint(20, 80), chance.randint(*_REPLY_TOKENS))
+            if chance.random() < _TOOL_CALL_SHARE:
+                self.say(talk, chance.randint(100, 400), role="tool")
+            if visits > 1:
+                waiting.append((talk, visits - 1))
+            self._stop.wait(chance.uniform(0.1, 0.5))
+
+
+def run_traffic(url: str, stop: threading.Event, seed: int = 0) -> None:
+    """Long one-off jobs fill the cache. Then two coding agents compete for the server, until `stop`."""
+    first, second, jobs = (_Agent(url, name, stop, seed) for name in (*_AGENTS, "long-job"))
     # A hit comes first, while there is room for it, so that a slow machine still shows one in time.
-    names = (f"agent-{number}" for number in count(1))
-    first = Conversation(url, system, next(names))
-    say(first, _TASK_TOKENS)
-    say(Conversation(url, client="long-job"), _LONG_JOB_TOKENS)
-    say(first, 100)
+    talk = first.begin()
+    jobs.ask_once(_LONG_JOB_TOKENS)
+    first.say(talk, 100)
     for _ in range(_LONG_JOBS - 1):
-        say(Conversation(url, client="long-job"), _LONG_JOB_TOKENS)
-    waiting = deque([(first, chance.randint(*_VISITS))])
-    while not stop.is_set():
-        if len(waiting) < _AGENTS:
-            agent = Conversation(url, system, next(names))
-            visits, tokens = chance.randint(*_VISITS), _TASK_TOKENS
-        else:
-            (agent, visits), tokens = waiting.popleft(), chance.randint(20, 80)
-        say(agent, tokens)
-        if chance.random() < _TOOL_CALL_SHARE:
-            say(agent, chance.randint(100, 400), role="tool")
-        if visits > 1:
-            waiting.append((agent, visits - 1))
-        stop.wait(chance.uniform(0.3, 0.7))
+        jobs.ask_once(_LONG_JOB_TOKENS)
+    beside = threading.Thread(target=second.work, daemon=True)
+    beside.start()
+    first.work(talk)
+    beside.join()

@@ -208,6 +208,7 @@ class Join:
                 sends.remove(send)
                 entry = send.entry
                 shown.request_id, shown.client = entry.request_id, entry.client
+                shown.conversation = entry.conversation
                 shown.wait_seconds = round(max(request.started_at, send.time) - entry.arrived, 3)
                 shown.client_left = entry.left is not None
             if not request.client_left or now - request.updated_at <= silence:

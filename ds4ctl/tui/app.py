@@ -139,8 +139,7 @@ class Dashboard(App[None]):
             self._show_session()
         else:
             self._immediate_draws_left = _IMMEDIATE_DRAWS
-        if self.session.caption:
-            self._header.show_session()
+        self._header.show_session()
         if self.view:
             self.view.post_message(SecondPassed())
 
@@ -163,10 +162,10 @@ class Dashboard(App[None]):
         self._switcher.current = self._header.tabs.active = name
         self._header.filter = self.view.filter
         self.view.is_current = True
-        self._focus_view()
+        self.focus_view()
         self._show_session()
 
-    def _focus_view(self) -> None:
+    def focus_view(self) -> None:
         if self.view:
             shown = (w for w in self.view.query("*") if all(node.display for node in w.ancestors_with_self))
             first = next((widget for widget in shown if widget.can_focus), self.view)
@@ -190,7 +189,7 @@ class Dashboard(App[None]):
 
     @on(FilterBox.Submitted, "FilterBox")
     async def _close_filter_box(self) -> None:
-        self._focus_view()
+        self.focus_view()
         await self._body.query(FilterBox).remove()
 
     async def action_clear_filter(self) -> None:
@@ -229,16 +228,28 @@ class Dashboard(App[None]):
                 yield SystemCommand(binding.description, help, partial(self.run_action, binding.action, node))
 
     def action_help(self) -> None:
-        rows = [
-            (keys, ": ".join(filter(None, (binding.description, binding.tooltip))))
-            for _, binding, keys in self._offered_bindings()
-        ]
-        sections = {"Terms": sorted(TERMS.items()), "Keys": rows}
+        """The keys of the view come first, and then those that work everywhere."""
+        own, general, moving = [], [], []
+        for node, binding, keys in self._offered_bindings():
+            row = (keys, ": ".join(filter(None, (binding.description, binding.tooltip))))
+            if isinstance(node, View) or binding.action == "choose":
+                own.append(row)
+            elif node is not self:
+                moving.append(row)
+            elif not binding.action.startswith("view("):
+                general.append(row)
+        sections = {
+            f"Keys in {self._header.tabs.active}": own,
+            "Keys everywhere": [("1 2 3 …", "Show that view"), *general],
+            "Moving": moving,
+            "Terms": sorted(TERMS.items()),
+        }
         body = [
             lines(words(title, f"bold {ACCENT}"), fields(pairs), words(""))
             for title, pairs in sections.items()
+            if pairs
         ]
-        self.push_screen(Details(f"Terms and keys in {self._header.tabs.active}", lines(*body)))
+        self.push_screen(Details("Help", lines(*body)))
 
     def action_switch_theme(self) -> None:
         self.theme = (themes.LIGHT if self.current_theme.dark else themes.DARK).name

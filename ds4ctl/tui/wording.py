@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 
 from textual.content import Content
 
@@ -11,8 +12,7 @@ from ds4ctl.api.cache import CacheListing, CacheSummary
 from ds4ctl.api.findings import Finding
 from ds4ctl.api.status import Status
 from ds4ctl.text import one_line
-from ds4ctl.units import abbreviated as abbreviated
-from ds4ctl.units import format_share, format_size
+from ds4ctl.units import format_duration, format_share, format_size
 
 GOOD, WARN, BAD, ACCENT, MUTED = "$success", "$warning", "$error", "$primary", "$muted"
 COLOURS = {"plain": "", "muted": MUTED, "accent": ACCENT, "good": GOOD, "warn": WARN, "bad": BAD}
@@ -90,6 +90,10 @@ def age(then: float | None, now: float) -> str:
     return next((f"{int((now - then) // size)}{unit}" for size, unit in units if now - then >= size), "<1m")
 
 
+def brief_time(seconds: float) -> str:
+    return f"{seconds * 1000:.0f} ms" if seconds < 0.1 else format_duration(seconds)
+
+
 def number(value: float | None) -> str:
     return "n/a" if value is None else f"{value:,.0f}"
 
@@ -98,6 +102,14 @@ def speed(tokens_a_second: float | None) -> str:
     if tokens_a_second is None:
         return "n/a"
     return f"{tokens_a_second:,.{0 if tokens_a_second >= 100 else 1}f} t/s"
+
+
+def stacked_bar(parts: Sequence[float], looks: Sequence[tuple[str, str]], width: int) -> Content:
+    """Each part gets its share of the width, in the pattern and colour that `looks` has for it."""
+    bar, total = Content(), sum(parts) or 1
+    for passed, (pattern, colour) in zip(accumulate(parts), looks, strict=False):
+        bar += words(pattern * (round(width * passed / total) - len(bar)), colour)
+    return bar
 
 
 def gauge(cache: CacheSummary | CacheListing, width: int) -> Content:
@@ -122,6 +134,15 @@ def gauge(cache: CacheSummary | CacheListing, width: int) -> Content:
 
 def needing_attention(status: Status) -> list[Finding]:
     return [finding for finding in status.findings if not finding.is_minor]
+
+
+def queue_in_brief(status: Status, now: float) -> str:
+    """How many requests wait and for how long, or nothing."""
+    if not status.waiting:
+        return ""
+    longest = format_duration(now - min(request.arrived_at for request in status.waiting))
+    count = len(status.waiting)
+    return f"1 waiting for {longest}" if count == 1 else f"{count:,} waiting, the first for {longest}"
 
 
 def remedy_on_screen(finding: Finding) -> str:

@@ -74,11 +74,11 @@ def test_without_a_terminal_it_runs_headless():
     assert "simulated" in ds4ctl("demo", "--seconds", 0).stdout
 
 
-def test_the_dashboard_shows_the_act_and_its_excursions():
+def test_the_dashboard_shows_the_act_its_queue_and_its_excursions():
     with on_terminal("demo") as terminal:
-        terminal.shows("simulated", "serving", "Act 1 of 2", "▲▲")
+        terminal.shows("simulated", "serving", "Act 1 of 2", "queued behind")
         terminal.type("c")
-        terminal.shows("Memory:")
+        terminal.shows("▲▲")
         terminal.type("q")
         assert terminal.exit_code() == 0
 

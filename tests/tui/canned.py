@@ -9,7 +9,17 @@ from ds4ctl.api import events as ev
 from ds4ctl.api.cache import CacheSummary
 from ds4ctl.api.findings import Finding
 from ds4ctl.api.host import Disk, Gpu, HostReading, Usage
-from ds4ctl.api.status import DaemonInfo, DaemonStatus, ModelInfo, PinInfo, RunningRequest, ServerInfo, Totals
+from ds4ctl.api.status import (
+    DaemonInfo,
+    DaemonStatus,
+    ModelInfo,
+    PinInfo,
+    ProxyInfo,
+    RunningRequest,
+    ServerInfo,
+    Totals,
+    WaitingRequest,
+)
 from ds4ctl.errors import Failed
 from ds4ctl.home import Home
 from ds4ctl.units import GIB, MIB
@@ -31,6 +41,7 @@ _STATUS = DaemonStatus(
         backend="metal",
         restarts=1,
     ),
+    proxy=ProxyInfo(pid=4101, held=0),
     pin=PinInfo(COMMIT, "pinned"),
     cache=CacheSummary(
         dir="/kv",
@@ -60,7 +71,11 @@ PREFILL = RunningRequest(
     source="disk",
     prefilled_tokens=4096,
     prefill_speed=312.4,
+    request_id="3f9a61c07b2e",
+    client="codex/0.177",
+    wait_seconds=0.5,
 )
+QUEUED = WaitingRequest("b41c07e2d95a", "claude-cli/2.1", NOW - 12, "queued behind codex/0.177")
 MODEL = ModelInfo("/m.gguf", "DeepSeek-V4-Flash-IQ2XXS-w2Q2K-AProjQ8-SExpQ8-OutQ8-chat-v2.gguf")
 HOST = HostReading(
     time=NOW,

@@ -258,7 +258,7 @@ def test_loading_empty_failed_and_disconnected_each_say_what_next():
 
 def test_readonly_has_no_keep_or_delete():
     async def scenario(pilot, view):
-        await sees(pilot, "0000000001", "Diff")
+        await sees(pilot, "0000000001", "v View")
         assert not {"K", "D"} & set(pilot.app.screen.active_bindings)
 
     on_cache(Listed([entry(1)]), scenario, readonly=True)

@@ -4,6 +4,7 @@ import json
 import random
 import sqlite3
 from asyncio import Event, to_thread
+from datetime import date
 
 import pytest
 from msgspec.structs import replace
@@ -11,6 +12,7 @@ from sqlite_utils import Database
 
 from ds4ctl.api import events as ev
 from ds4ctl.api.findings import Finding
+from ds4ctl.api.usage import UsageRow, split_time
 from ds4ctl.demo.traffic import Conversation, filler
 from ds4ctl.ledger.reader import LedgerReader
 from ds4ctl.ledger.schema import migrations
@@ -18,7 +20,10 @@ from ds4ctl.tui.app import Dashboard
 from ds4ctl.tui.feeds.daemon import DaemonFeed
 from ds4ctl.tui.feeds.feed import KEPT_EVENTS, Outage, Report
 from ds4ctl.tui.session import Session
+from ds4ctl.tui.views.ledger.request_rows import one_row_each, remark, row_of
 from ds4ctl.tui.views.ledger.window import MOST_ROWS
+from ds4ctl.tui.views.overview.usage_chart import day_lines
+from ds4ctl.tui.views.overview.view import span_with_data
 from tests.tui.canned import NOW, PREFILL, CannedFeed, captured_feed, event, notice, request, status
 from tests.tui.driving import drive, eventually, screen, sees
 
@@ -70,7 +75,7 @@ def cursor_line(app):
 )
 def test_look(view, size, snap_compare):
     feed, now = captured_feed("may-mixed")
-    feed.status = replace(feed.status, requests=[replace(PREFILL, started_at=now - 5)])
+    feed.status = replace(feed.status, requests=[replace(PREFILL, started_at=now - 5, updated_at=now)])
 
     async def arrange(pilot):
         await pilot.press("2" if view == "requests" else "4")
@@ -188,6 +193,7 @@ def test_every_event_of_a_capture_has_a_detail():
     async def scenario(pilot):
         await pilot.press("4")
         await sees(pilot, "enter detail")
+        await pilot.press("slash", "e", "enter")
         table = pilot.app.view.table
         for kind, at in {row.kind: at for at, row in enumerate(table.rows)}.items():
             table.action_move(at - table.cursor)
@@ -250,14 +256,92 @@ def test_an_empty_list_says_what_to_do(feed, texts):
     drive(dashboard(feed()), scenario)
 
 
-def test_a_row_shows_its_client_and_whom_it_waited_for():
-    queued = request(1, client="claude-cli/2.1", wait_seconds=48.7, cause="queued", behind=("codex/1",))
+def test_a_row_shows_its_client_and_whom_it_waited_for_and_its_details_draw_the_time():
+    times = {"wait_seconds": 48.7, "seconds": 10.0, "total_seconds": 58.7}
+    queued = request(1, client="claude-cli/2.1", cause="queued", behind=("codex/1",), **times)
 
     async def scenario(pilot):
         await pilot.press("2")
-        await sees(pilot, "claude-cli", "49s", "◆ queued behind codex")
+        await sees(pilot, "claude-cli", "49s      59s", "◆ queued behind codex")
+        await pilot.press("enter")
+        await sees(pilot, "59s in all", f" {'█' * 48}▓{'▒' * 9} ", "waiting 49s", "decoding 9.0s")
 
     drive(dashboard(LedgerFeed([queued])), scenario)
+
+
+def proxied(number, request_id, **fields):
+    return event(number, ev.ProxiedEvent, request_id=request_id, started_at=NOW - 700, path="/", **fields)
+
+
+def test_each_request_has_one_row_whether_it_was_resent_stopped_or_refused():
+    events = [
+        request(1, request_id="resent", outcome="unfinished"),
+        request(2, request_id="resent", earlier_seconds=20.0, wait_seconds=30.0),
+        proxied(3, "resent", status=200, resent=True),
+        request(4, request_id="stopped", client_left=True),
+        proxied(5, "stopped", error="client-left"),
+        proxied(6, "refused", status=401, error="bad-key"),
+    ]
+    rows = one_row_each(filter(None, map(row_of, reversed(events))))
+    remarks = ["✖ bad key (HTTP 401)", "✖ the client left", "▲ sent again after a crash"]
+    assert [remark(row)[0] for row in rows] == remarks
+    assert split_time(rows[-1]).waiting == 30
+
+
+def test_a_turn_is_one_line_until_it_is_opened():
+    events = [
+        event(1, ev.DeletionEvent, reason="idle", by="governor"),
+        event(2, ev.MissEvent),
+        event(3, ev.StoreEvent, reason="evict"),
+        event(4, ev.EvictionEvent),
+        event(5, ev.HitEvent),
+        request(6, request_id="a", arrived_at=NOW - 598),
+        proxied(7, "a", status=200),
+        event(8, ev.StoreEvent, reason="shutdown"),
+    ]
+
+    async def scenario(pilot):
+        await pilot.press("4")
+        await sees(pilot, "4 listed")
+        table = pilot.app.view.table
+        assert [row.id for row in table.rows] == [8, 6, 4, 1]
+        await pilot.press("j", "space")
+        assert [row.id for row in table.rows] == [8, 6, 2, 3, 5, 7, 4, 1]
+        await sees(pilot, "▾ request", "on leaving memory")
+        await pilot.press("j", "j", "space")
+        assert (len(table.rows), table.current.id) == (4, 6)
+
+    drive(dashboard(LedgerFeed(events)), scenario)
+
+
+def test_paging_ends_although_many_events_fold_into_few_lines():
+    events = [request(n) if n % 200 == 0 else event(n, ev.MissEvent) for n in range(1, 4001)]
+
+    async def scenario(pilot):
+        await pilot.press("4")
+        await eventually(pilot, lambda: pilot.app.view.table.rows and not pilot.app.view._reader, "the pages")
+        assert pilot.app.view.table.current.id == 4000
+
+    drive(dashboard(LedgerFeed(events)), scenario)
+
+
+@pytest.mark.parametrize(
+    ("ages", "span"), [([], 120), ([200, 5], 300), ([9e5, 5], 3600), ([9e5, 7200], 21_600), ([9e6], 604_800)]
+)
+def test_the_charts_start_on_the_range_that_has_data(ages, span):
+    feed = LedgerFeed([request(number, time=NOW - age) for number, age in enumerate(ages, 1)])
+    assert span_with_data(LedgerReader(feed.db), NOW) == span
+
+
+def test_the_chart_of_usage_has_a_bar_for_each_day_to_one_scale():
+    days = [
+        UsageRow("2026-12-20", requests=1, decode_seconds=50),
+        UsageRow("2026-12-31", requests=9, wait_seconds=60, prefill_seconds=40),
+    ]
+    rows = day_lines(days, date(2026, 12, 31), 44, 20).plain.splitlines()
+    assert len(rows) == 12 and rows[1].strip() == "Mon 21"
+    assert rows[0].split() == ["Sun", "20", "▒" * 5, "50s", "1", "request"]
+    assert rows[-1].split() == ["Thu", "31", "█" * 6 + "▓" * 4, "1m", "40s", "9", "requests"]
 
 
 def test_a_cause_that_later_turns_correct_is_corrected_on_the_screen(node):

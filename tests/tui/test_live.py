@@ -40,13 +40,13 @@ def test_it_waits_for_a_daemon_and_outlasts_one_without_repeating_events(node):
         await sees(pilot, "disconnected", "ds4ctl up")
         await to_thread(node.run, "up")
         await to_thread(talk.say, filler(2996))
-        await sees(pilot, "● serving", commit[:10], "3,000 tokens, cold")
+        await sees(pilot, "● serving", commit[:10], "3,000")
         os.kill(daemon_pid(home), signal.SIGKILL)
         await sees(pilot, "disconnected", "last seen serving")
         await to_thread(talk.say, "While nobody watches")
         await to_thread(node.run, "up")
         await to_thread(talk.say, "And after")
-        await sees(pilot, "● serving", "of 3 sent", "last 1h: 2 hits")
+        await sees(pilot, "● serving", "2 of 3")
         await eventually(pilot, lambda: requests() >= 3, "all the requests")
         ids = [event.id for event in listed.events]
         assert requests() == 3
@@ -84,22 +84,32 @@ def test_the_server_is_started_restarted_and_stopped_by_key_after_asking(node, m
 
 
 @pytest.mark.slow
-def test_a_request_in_the_servers_queue_and_a_refused_one_are_shown(node):
-    node.set("proxy.enabled", "true")
+def test_a_waiting_request_is_shown_and_cancelled_and_a_refused_one_has_a_row(node):
     node.set("server.ctx", "4096")
     node.up()
 
+    def ask(client, tokens):
+        return asyncio.create_task(to_thread(Conversation(node.url, client=client).say, filler(tokens)))
+
     async def scenario(pilot):
         node.set_faults("hold")
-        replies = asyncio.gather(*(to_thread(node.ask, 600, seed) for seed in range(2)))
+        running = ask("codex/1", 600)
         try:
-            await sees(pilot, "▸ prefill", "1 waiting")
+            await sees(pilot, "▸ prefilling")
+            waiting = ask("pi/2", 700)
+            await sees(pilot, "‖ queued behind codex ", "1 waiting for")
+            await pilot.press("j", "x")
+            await sees(pilot, "Cancel the request from pi?")
+            await pilot.press("y")
+            with pytest.raises(ChatFailed):
+                await waiting
         finally:
             node.set_faults()
-            await replies
+            await running
         with pytest.raises(ChatFailed):
-            await to_thread(node.ask, 5000)
-        await sees(pilot, "last request: refused", "tokens do not fit the context")
+            await ask("pi/2", 5000)
+        await pilot.press("2")
+        await sees(pilot, "✖ cancelled", "tokens do not fit", "3 listed")
 
     drive(Dashboard(Session(DaemonFeed(node.home, "test"))), scenario)
 
@@ -118,11 +128,11 @@ def test_it_follows_the_files_of_another_server_and_changes_nothing(tmp_path):
     before = {}
 
     async def scenario(pilot):
-        await sees(pilot, "read-only", "● serving", "not run by ds4ctl", "of 0 sent", "checkpoints")
+        await sees(pilot, "read-only", "● serving", "not run by ds4ctl", "0 of 0")
         with log.open("ab") as file:
             file.write(whole[cut:])
         before.update(files_under(tmp_path))
-        await sees(pilot, "○ stopped", f"of {totals['requests']} sent", f" {totals['evictions']} ")
+        await sees(pilot, "○ stopped", f" of {totals['requests']} ", f" {totals['evictions']} ")
 
     drive(Dashboard(Session(StandaloneFeed.checked(directory, log))), scenario)
     assert files_under(tmp_path) == before
@@ -155,6 +165,7 @@ def test_a_directory_alone_has_no_totals(tmp_path):
     entries = sum(file["valid"] for file in ds4ctl_json("cache", "ls", "--dir", directory))
 
     async def scenario(pilot):
+        await pilot.press("c")
         await sees(pilot, f"{entries} checkpoints", "○ unknown", "needs --log", "budget is not known")
         directory.rename(tmp_path / "moved")
         await sees(pilot, "Cannot read")
@@ -168,7 +179,7 @@ def test_a_log_alone_has_no_cache_size(tmp_path):
     log.write_bytes(capture_log("may-mixed"))
     drive(
         Dashboard(Session(StandaloneFeed.checked(None, log))),
-        lambda pilot: sees(pilot, "n/a of", "--dir", "stopped"),
+        lambda pilot: sees(pilot, "n/a of", "stopped"),
     )
 
 

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from ds4ctl.api import events as ev
 from ds4ctl.api.builds import PatchInfo
 from ds4ctl.api.findings import SettingChange
-from ds4ctl.api.status import ContextFill, ProxyInfo, ServerFailure
+from ds4ctl.api.status import ContextFill, ServerFailure
 from ds4ctl.config.load import load_config
 from ds4ctl.demo.repository import write_model
 from ds4ctl.doctor.rules import RULES
@@ -20,42 +20,26 @@ from ds4ctl.tui.feeds.feed import Report
 from ds4ctl.tui.session import Session
 from ds4ctl.tui.terms import FINDINGS
 from ds4ctl.tui.views.cache.catalog import Catalog
-from ds4ctl.tui.views.cache.conversations import read_clients
+from ds4ctl.tui.views.cache.conversations import Owner, read_owners, side_requests
 from ds4ctl.tui.views.cache.texts import describe_diff, first_line
 from ds4ctl.tui.views.log.pane import shortened
 from ds4ctl.tui.views.overview import wording as say
+from ds4ctl.tui.views.overview.notices import minor_findings, notices
 from tests.tui.canned import FINDING, NOW, CannedFeed, event, request, status
-from tests.tui.driving import drive, eventually, screen, sees
+from tests.tui.driving import drive, eventually, sees
 from tests.tui.test_cache_view import Listed, entry, listing, on_cache, select, write_checkpoint
 
 
-def server_text(node, events=()):
-    return say.server_lines(node, NOW, 76, None, events).plain
+def server_text(node):
+    return say.server_lines(node, NOW, 76, None, False).plain
 
 
-def test_the_server_panel_tells_of_a_full_context_sleep_and_waiting():
-    assert "nearly full  99,982 of 100,000" in server_text(status(context=ContextFill(99_982, 100_000)))
-    assert "nearly full" not in server_text(status(context=ContextFill(89_000, 100_000)))
+def test_the_server_panel_tells_of_a_full_context_sleep_and_loading():
+    assert "▲ 99% of 100,000" in server_text(status(context=ContextFill(99_982, 100_000)))
+    assert "▲" not in server_text(status(context=ContextFill(89_000, 100_000)))
     assert "next request wakes it" in server_text(status(server={"state": "sleeping"}))
-    waking = status(server={"state": "starting", "reason": "loading"}, proxy=ProxyInfo(7, 2))
-    assert "2 requests waiting · loading" in server_text(waking)
-
-
-def test_an_idle_server_shows_the_last_speed_but_not_that_of_a_verification():
-    events = [request(1, decode_speed=31.5), request(2, decode_speed=900, is_verification=True)]
-    assert "decode 31.5 t/s" in server_text(status(), events)
-
-
-def test_a_server_that_does_not_serve_is_not_called_idle():
-    text = server_text(status(server={"state": "starting", "reason": "loading the model"}), [request(1)])
+    text = server_text(status(server={"state": "starting", "reason": "loading the model"}))
     assert "loading the model" in text and "idle" not in text
-
-
-def test_a_request_that_failed_or_was_refused_shows_until_the_next():
-    refusal = event(2, ev.ProxiedEvent, started_at=0, path="/", client="pi", status=401, error="bad-key")
-    assert "✖ last request: pi, HTTP 401, bad key" in server_text(status(), [request(1), refusal])
-    assert "✖ error" in server_text(status(), [request(1, outcome="error")])
-    assert "✖" not in server_text(status(), [refusal, request(3)])
 
 
 def test_a_patch_stays_in_sight_beside_long_names():
@@ -68,7 +52,7 @@ def test_a_patch_stays_in_sight_beside_long_names():
 def test_tiles_cover_one_period_and_have_a_colour_only_when_something_is_wrong():
     timeline = Timeline(1, [(NOW - 999, Bucket(evictions=50)), (NOW - 9, Bucket(evictions=3, deletions=26))])
     calm = say.figures(status(), timeline, timeline.total(NOW - 60))
-    assert (calm["evictions"].value, calm["deletions"].value) == ("3", "26")
+    assert (calm["evictions"].value, calm["evictions"].remark) == ("3", "+26 deletions")
     assert {figure.tone for figure in calm.values()} == {"plain"}
     early = status(findings=[replace(FINDING, id="early-eviction")])
     assert say.figures(early, timeline, timeline.total(NOW - 60))["evictions"].tone == "warn"
@@ -79,29 +63,28 @@ def test_a_legend_agrees_with_its_tile_at_the_edge_of_the_range():
     feed = CannedFeed(Report(status(), []))
 
     async def read(_query):
-        return Timeline(1, [(NOW - 3599, Bucket(excursions=77))])
+        return 3600, Timeline(1, [(NOW - 3599, Bucket(excursions=77))])
 
     feed.read = read
     app = Dashboard(Session(feed, clock=lambda: NOW))
-    drive(app, lambda pilot: sees(pilot, "  77  ", "77 excursions in the last 1h"))
+    drive(app, lambda pilot: sees(pilot, "  77  ", "77 excursions in the last 1h"), (80, 34))
 
 
 @pytest.mark.slow
-def test_a_failure_on_a_low_screen_takes_the_room_of_the_chart():
+def test_a_failure_on_a_low_screen_is_shown_whole():
     failure = ServerFailure("crash", "Try again.", ("one", "two", "the last line"))
     node = status(server={"state": "failed", "failure": failure}, findings=[FINDING])
 
     async def scenario(pilot):
-        await sees(pilot, "the last line", FINDING.remedy)
-        assert "Disk cache" not in screen(pilot.app)
+        await sees(pilot, "Try again.", "the last line", FINDING.summary[:30])
 
     drive(Dashboard(Session(CannedFeed(Report(node, [])), clock=lambda: NOW)), scenario)
 
 
 def test_a_small_loss_needs_no_attention():
     node = status(findings=[replace(FINDING, is_minor=True)])
-    assert not say.notices(node)
-    assert FINDING.summary in say.minor_findings(node).plain
+    assert not notices(node)
+    assert FINDING.summary in minor_findings(node).plain
 
 
 def test_conversations_that_share_a_start_are_apart_and_keep_their_dead_branches():
@@ -124,7 +107,30 @@ def test_a_file_belongs_to_the_client_whose_conversation_it_holds():
         request(21, started_at=0, prompt_tokens=200, cached_tokens=0),
     ]
     ledger = SimpleNamespace(events=lambda limit, kinds: events)
-    assert read_clients(ledger) == {"a": "claude-cli", "b": "claude-cli", "c": "codex"}
+    clients = {file: owner.client for file, owner in read_owners(ledger).items()}
+    assert clients == {"a": "claude-cli", "b": "claude-cli", "c": "codex", "direct": None}
+
+
+def test_a_single_request_is_on_the_side_only_while_its_clients_conversation_goes_on():
+    sent = [("pi", "main"), ("pi", "title"), ("codex", "other"), ("pi", "main"), ("pi", "new")]
+    requests = [request(n, client=client, conversation=name) for n, (client, name) in enumerate(sent)]
+    assert side_requests(requests) == {"title": "main"}
+    requests[3].started_at = NOW + 3600
+    assert side_requests(requests) == {}
+
+
+def test_side_requests_and_rewrites_fold_under_their_conversation_and_lose_no_file():
+    owners = [Owner("pi", "title", "main"), Owner("codex", "other"), Owner("pi", "main"), Owner("pi", "main")]
+    files = [entry(n) for n in range(4)]
+    catalog = Catalog(listing(files), {file.name: owner for file, owner in zip(files, owners, strict=True)})
+
+    def rows():
+        ends = catalog.conversation_ends("Used", False, list(catalog.files))
+        return [(row.owner.conversation, len(row.files)) for row in map(catalog.conversations.get, ends)]
+
+    assert rows() == [("main", 3), ("other", 1)]
+    catalog.fold_sides(opened={"main"})
+    assert rows() == [("other", 1), ("main", 2), ("title", 1)]
 
 
 @pytest.mark.slow
@@ -135,7 +141,7 @@ def test_a_missing_cache_is_no_error_during_the_first_start():
 
 def test_conversations_are_found_and_sorted_by_client():
     files = [entry(0), entry(1), entry(2)]
-    catalog = Catalog(listing(files), {files[1].name: "pi", files[2].name: "codex"})
+    catalog = Catalog(listing(files), {files[1].name: Owner("pi"), files[2].name: Owner("codex")})
     everything = catalog.names("Client", False, "")
     assert catalog.conversation_ends("Client", False, everything) == [file.name for file in files[::-1]]
     assert catalog.names("Client", False, "codex") == [files[2].name]
@@ -254,7 +260,7 @@ def test_keys_apply_a_remedy_dismiss_a_finding_and_switch_the_preset(tmp_path):
         assert not load_config(home.config).server.args
         await pilot.press("y")
         await eventually(pilot, lambda: "60000" in load_config(home.config).server.args, "the setting")
-        await pilot.press("x")
+        await pilot.press("D")
         await sees(pilot, "enter chooses")
         await pilot.press("down", "enter")
         await sees(pilot, "doctor --dismiss slot-stealing")

@@ -42,13 +42,14 @@ def test_lanes_fit_and_have_a_name_and_a_scale_without_colour():
         assert [len(row) for row in rows] == [plot.GUTTER + 40] * height
         assert all(lane.name in "".join(rows) for lane in series)
         assert "".join(rows).count("400") == "".join(rows).count("▁" * 10) == 3
+        assert {row[: plot.GUTTER - 1].strip() for row in rows} <= {"400", "0", ""}
 
 
 @pytest.mark.parametrize("height", [1, 2])
 def test_with_fewer_rows_than_lanes_the_first_are_drawn(height):
     series = [plot.Lane(name, [400], "good", 400) for name in ("one", "two", "three")]
     rows = text(plot.lanes(series, 40, height, "{:.0f}".format))
-    assert [row.split()[0] for row in rows] == ["one", "two"][:height]
+    assert [row.split()[2] for row in rows] == ["one", "two"][:height]
     assert all(row.endswith("█") for row in rows)
 
 

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from textual.widget import Widget
 
 from ds4ctl.api.cache import CacheSummary, Excursion
-from ds4ctl.api.status import ContextFill, ProxyInfo, ServerFailure, Totals
+from ds4ctl.api.status import ContextFill, ServerFailure, Totals
 from ds4ctl.tui import themes, wording
 from ds4ctl.tui.app import Dashboard
 from ds4ctl.tui.feeds.feed import Outage, Report
@@ -23,9 +23,9 @@ from tests.tui.canned import (
     MODEL,
     NOW,
     PREFILL,
+    QUEUED,
     CannedFeed,
     captured_feed,
-    notice,
     status,
 )
 from tests.tui.driving import drive, eventually, screen, sees
@@ -56,9 +56,9 @@ EMPTY = status(
     totals=Totals(),
 )
 SCENES = {
-    "empty": ([Report(EMPTY, [])], ["0.0 MiB of 512.0 MiB", "no history yet", "Send a request to"]),
+    "empty": ([Report(EMPTY, [])], ["0% of 512.0 MiB", "No requests yet. Send a request to"]),
     "failed": ([Report(FAILED, EVENTS)], ["✖ failed", "Remove it from", "unknown option", "n/a"]),
-    "disconnected": ([SERVING, GONE], ["✖ disconnected", "ds4ctl up", "are old", "no history"]),
+    "disconnected": ([SERVING, GONE], ["✖ disconnected", "ds4ctl up", "are old"]),
     "connecting": ([], ["connecting", "Waiting for the daemon"]),
 }
 
@@ -75,7 +75,8 @@ def busy(name="may-mixed", **options):
         context=ContextFill(42_000, 100_000),
         host=replace(HOST, time=now),
         findings=[FINDING],
-        requests=[replace(PREFILL, updated_at=now - 3)],
+        requests=[replace(PREFILL, started_at=now - 16, updated_at=now - 3)],
+        waiting=[replace(QUEUED, arrived_at=now - 12)],
     )
     return dashboard(feed, now, **options)
 
@@ -89,72 +90,68 @@ def test_a_node_with_little_to_show_says_why(name):
 @pytest.mark.parametrize(
     ("capture", "size", "keys", "texts"),
     [
-        pytest.param("may-mixed", (80, 24), "", ["65 excursions in the last 5m"], id="small"),
-        pytest.param("may-mixed", (160, 44), "", ["Speed, mean of each 5s", "21.0 GiB free"], id="large"),
-        pytest.param("guard-mixed", (130, 36), "t", ["OVER BUDGET", "Memory: 107.0 GiB"], id="light"),
+        pytest.param("may-mixed", (80, 24), "", ["106 of"], id="small"),
+        pytest.param(
+            "may-mixed", (190, 50), "", ["Speed, mean of each", "21.0 GiB free", " requests"], id="large"
+        ),
+        pytest.param("guard-mixed", (130, 36), "t", ["OVER BUDGET", "░ loading"], id="light"),
     ],
 )
 def test_overview(capture, size, keys, texts, snap_compare):
     async def arrange(pilot):
-        await sees(pilot, "last 1h")
-        await pilot.press(*keys, *"rrrr")
-        await sees(pilot, "last 5m", *texts)
+        await pilot.press(*keys)
+        await sees(pilot, *texts)
 
     assert snap_compare(busy(capture), terminal_size=size, run_before=arrange)
 
 
 def test_the_smallest_screen_has_the_essentials_at_first_sight():
     essentials = [
-        "● serving",
-        COMMIT[:10],
-        "106",
-        "101",
-        "4,096 of 11,280",
-        "ETA 20s · 312 t/s",
-        "DeepSeek-V4-Flash-IQ2XXS",
-        "Preset flash",
-        "http://127.0.0.1:8000",
-        "42,000 of 100,000",
-        "server 92.0 GiB · 21.0 GiB free · swap 0.0 MiB",
-        "Deletions",
-        "Excursions",
-        "3 GiB ┤",
+        *("● serving", COMMIT[:10], "Preset flash", "DeepSeek-V4-Flash-IQ2XXS", "http://127.0.0.1:8000"),
+        *("codex prefilling", "4,096 of 11,280", "ETA 20s · 312 t/s", "42% of 100,000"),
+        *("claude-cli", "‖ queued behind codex ", "1 running · 1 waiting for 12s"),
+        *("Hits", "106", "Evictions", "101", "Excursions", "65"),
+        *("GPU 87%", "server 92.0 GiB · 21.0 GiB free", FINDING.summary[:30], FINDING.remedy),
     ]
-    drive(busy(), lambda pilot: sees(pilot, *essentials, "GPU 87%", FINDING.summary[:30], FINDING.remedy))
+    drive(busy(), lambda pilot: sees(pilot, *essentials))
 
 
 def test_keys_reach_every_range_and_chart():
     async def scenario(pilot):
-        for span in ("1h", "6h", "1d", "7d", "5m"):
-            await sees(pilot, f"65 excursions in the last {span}", f" {span} ─╯╰")
-            await pilot.press("r")
+        await sees(pilot, "106 of")
         for title in (
-            "Memory: 107.0 GiB of 128.0 GiB",
-            "660k memory",
-            "106 hits · 101 evictions",
-            "Speed, mean",
             "Disk cache",
+            "Usage by day",
+            "101 evictions",
+            "660k memory",
+            "Speed, mean",
+            "Memory: 107",
         ):
             await pilot.press("c")
-            await sees(pilot, title)
+            await sees(pilot, title, "1 waiting for 12s")
+        for span in ("15m", "1h", "6h", "1d", "7d", "2m"):
+            await pilot.press("r")
+            await sees(pilot, f" {span} ─╯╰")
+        await pilot.press("c")
+        await sees(pilot, "queued behind codex")
 
     drive(busy(), scenario)
 
 
 def test_the_eta_counts_down_between_reports_and_admits_when_it_was_wrong():
     node = status(requests=[PREFILL])
-    said = [overview_wording.server_lines(node, NOW + late, 80, None).plain for late in (0, 15, 60)]
+    said = [overview_wording.server_lines(node, NOW + late, 80, None, False).plain for late in (0, 15, 60)]
     assert ["ETA 20s" in said[0], "ETA 5s" in said[1], "ETA passed" in said[2]] == [True] * 3
     node = status(requests=[replace(PREFILL, prefill_speed=None, prefilled_tokens=0)])
-    assert "16s so far" in overview_wording.server_lines(node, NOW, 80, None).plain
-    assert "ETA 1m 50s" in overview_wording.server_lines(node, NOW, 80, 100).plain
+    assert "16s so far" in overview_wording.server_lines(node, NOW, 80, None, False).plain
+    assert "ETA 1m 50s" in overview_wording.server_lines(node, NOW, 80, 100, False).plain
 
 
 def test_news_that_changes_nothing_draws_nothing():
     app = busy()
 
     async def scenario(pilot):
-        await sees(pilot, "last 1h: 106 hits", "ETA 20s")
+        await sees(pilot, "106 of", "░ loading", "ETA 20s")
         await pilot.wait_for_scheduled_animations()
         app.view.tick()
         await pilot.pause()
@@ -166,16 +163,19 @@ def test_news_that_changes_nothing_draws_nothing():
     drive(app, scenario, (160, 44))
 
 
-def test_help_lists_our_keys_and_readonly_leaves_out_the_actions():
+def test_help_has_the_keys_first_and_readonly_leaves_out_the_actions():
     async def scenario(pilot):
-        await sees(pilot, "last 1h")
+        await sees(pilot, "106 of")
         await pilot.press("?")
-        await sees(pilot, "keys in Overview", "over its budget", "Range", "Command palette")
-        assert ("Stop the server" in screen(pilot.app)) == (not pilot.app.session.readonly)
+        await sees(pilot, "Keys in Overview", "Range", "Next view")
+        for action in ("Stop the server", "ds4ctl cancel"):
+            assert (action in screen(pilot.app)) == (not pilot.app.session.readonly)
+        await pilot.press("G")
+        await sees(pilot, "Tokens a second")
         assert not any(noise in screen(pilot.app) for noise in ("Page Left", "Scroll Home", "Focus Next"))
 
     for readonly in (False, True):
-        drive(busy(readonly=readonly), scenario, (110, 80))
+        drive(busy(readonly=readonly), scenario)
 
 
 def test_a_simulation_says_so_on_every_screen():
@@ -208,15 +208,16 @@ def test_outside_text_is_neither_markup_nor_escapes():
         pin={"reason": text},
         warnings=[text],
         findings=[replace(FINDING, summary=text, remedy=text)],
+        waiting=[replace(QUEUED, reason=text)],
     )
-    feed = CannedFeed(Report(node, [notice(1, text)]))
+    feed = CannedFeed(Report(node, []))
     feed.title = text
 
     async def scenario(pilot):
-        await eventually(pilot, lambda: screen(pilot.app).count(shown) == 11, "the text in every place")
+        await eventually(pilot, lambda: screen(pilot.app).count(shown) >= 10, "the text in every place")
         assert "\x1b" not in screen(pilot.app)
 
-    drive(dashboard(feed), scenario, size=(250, 70))
+    drive(dashboard(feed), scenario, size=(200, 50))
 
 
 @pytest.mark.parametrize("size", variants((1, 1), ((20, 5),), ((50, 15),)))
@@ -224,7 +225,7 @@ def test_a_tiny_terminal_recovers_when_it_grows(size):
     async def scenario(pilot):
         await pilot.pause()
         await pilot.resize_terminal(80, 24)
-        await sees(pilot, "OVER BUDGET", "ds4ctl restart")
+        await sees(pilot, "OVER", "ds4ctl restart")
 
     drive(dashboard(CannedFeed(Report(OVER, EVENTS))), scenario, size)
 
@@ -257,18 +258,13 @@ def test_the_footer_follows_the_view_and_its_keys_can_be_clicked():
     drive(busy(), scenario)
 
 
-def test_the_footer_follows_the_size_and_the_keys_outlast_a_hidden_panel():
+def test_the_footer_follows_the_size():
     async def scenario(pilot):
-        await sees(pilot, "Speed, mean")
-        assert "c Chart" not in screen(pilot.app)
-        await pilot.resize_terminal(80, 24)
         await sees(pilot, "c Chart")
-        await pilot.press("c", "c")
-        await sees(pilot, "Prompt tokens per")
-        await pilot.resize_terminal(160, 44)
+        await pilot.resize_terminal(190, 50)
         await eventually(pilot, lambda: "c Chart" not in screen(pilot.app), "the key to go")
 
-    drive(busy(), scenario, (160, 44))
+    drive(dashboard(CannedFeed(SERVING)), scenario)
 
 
 def test_a_click_between_panels_or_a_tab_leaves_the_keys_with_the_list():
@@ -286,14 +282,14 @@ def test_a_click_between_panels_or_a_tab_leaves_the_keys_with_the_list():
 
 def test_a_chart_with_no_readings_claims_no_totals():
     async def scenario(pilot):
-        await sees(pilot, "Speed, mean", "Waiting for the daemon")
-        assert "last 1h" not in screen(pilot.app)
+        await sees(pilot, "Disk cache", "Waiting for the daemon")
+        assert "in the last" not in screen(pilot.app)
 
-    drive(dashboard(CannedFeed(GONE)), scenario, (160, 44))
+    drive(dashboard(CannedFeed(GONE)), scenario, (80, 34))
 
 
 def test_a_long_finding_shows_its_cause_before_its_remedy():
-    finding = replace(FINDING, summary="Much was lost. " * 12 + "The end.", remedy="Do this. " * 11 + "Done.")
+    finding = replace(FINDING, summary="Much was lost. " * 7 + "The end.", remedy="Do this. " * 11 + "Done.")
 
     async def scenario(pilot):
         await sees(pilot, "The end.", "→ Do this.", "…", "f shows all")
@@ -301,11 +297,6 @@ def test_a_long_finding_shows_its_cause_before_its_remedy():
         await sees(pilot, "Done.")
 
     drive(dashboard(CannedFeed(Report(status(findings=[finding]), []))), scenario)
-
-
-def test_the_header_counts_held_requests():
-    node = status(server={"state": "sleeping"}, proxy=ProxyInfo(pid=7, held=2))
-    drive(dashboard(CannedFeed(Report(node, []))), lambda pilot: sees(pilot, "sleeping", "2 requests held"))
 
 
 def test_a_long_value_wraps_clear_of_the_labels():

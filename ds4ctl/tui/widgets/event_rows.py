@@ -9,9 +9,9 @@ from ds4ctl.tui.widgets.table import Column
 _DAY = 86400
 
 
-def time_cell(event: Event, now: float) -> tuple[str, str]:
-    form = "%H:%M:%S" if abs(now - event.time) < _DAY else "%b %d"
-    return time.strftime(form, time.localtime(event.time)), "muted"
+def time_cell(moment: float, now: float) -> tuple[str, str]:
+    form = "%H:%M:%S" if abs(now - moment) < _DAY else "%b %d"
+    return time.strftime(form, time.localtime(moment)), "muted"
 
 
 def _kind_cell(event: Event) -> tuple[str, str]:
@@ -26,7 +26,7 @@ def _description_cell(event: Event) -> tuple[str, str]:
 
 def event_columns(clock: Callable[[], float]) -> list[Column[Event]]:
     return [
-        Column("Time", 8, lambda event: time_cell(event, clock())),
+        Column("Time", 8, lambda event: time_cell(event.time, clock())),
         Column("Event", 14, _kind_cell),
         Column("What happened", None, _description_cell),
     ]

@@ -10,7 +10,7 @@ from textual.widgets import Footer, Input, Tab, Tabs
 
 from ds4ctl.tui.session import Session
 from ds4ctl.tui.widgets.panels import Lines
-from ds4ctl.tui.wording import ACCENT, MUTED, WARN, needing_attention, state_word, words
+from ds4ctl.tui.wording import ACCENT, MUTED, WARN, needing_attention, queue_in_brief, state_word, words
 from ds4ctl.units import counted
 
 _TAB_PADDING = 2
@@ -52,8 +52,8 @@ class Header(VerticalGroup):
             parts.append(state_word("disconnected" if session.outage else "connecting"))
         else:
             parts.append(state_word(status.server.state))
-            if status.proxy and status.proxy.held:
-                parts.append(words(f"{counted(status.proxy.held, 'request')} held", WARN))
+            if queue := queue_in_brief(status, session.clock()):
+                parts.append(words(f"‖ {queue}", WARN))
             if findings := needing_attention(status):
                 parts.append(words(f"▲ {counted(len(findings), 'finding')}", WARN))
         if session.readonly:

@@ -1,11 +1,12 @@
 """One listing of the cache, with its orders, its filter and its tree."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from ds4ctl.api.cache import CacheEntry, CacheListing
-from ds4ctl.tui.views.cache.conversations import group_files, used_at
+from ds4ctl.api.words import conversation_name, stored_when
+from ds4ctl.tui.views.cache.conversations import Owner, group_files, used_at
 
 NEXT_VICTIMS = 5
 _WIDEST_BRANCH = 11
@@ -39,10 +40,11 @@ def is_descending(order: str) -> bool:
     return order in ORDERS and ORDERS[order][1]
 
 
-def _searched_text(file: CacheEntry, client: str | None) -> str:
+def _searched_text(file: CacheEntry, owner: Owner) -> str:
     is_next = (file.victim_rank or NEXT_VICTIMS + 1) <= NEXT_VICTIMS
     marks = (file.kept and "kept", file.guarded_until and "guarded", is_next and "next")
-    terms = (file.name, client, role_of(file), file.reason, file.problem, *marks)
+    name = owner.conversation and conversation_name(owner.conversation)
+    terms = (file.name, owner.client, name, role_of(file), stored_when(file.reason), file.problem, *marks)
     return " ".join(str(term) for term in terms if term).lower()
 
 
@@ -51,19 +53,22 @@ def _narrowed(branch: str) -> str:
 
 
 class Catalog:
-    def __init__(self, listing: CacheListing, clients: Mapping[str, str] | None = None) -> None:
-        """`clients` has the client of each file for which that is known."""
-        self.listing, self._clients = listing, clients or {}
+    def __init__(self, listing: CacheListing, owners: Mapping[str, Owner] | None = None) -> None:
+        """`owners` has the files for which the ledger knows one."""
+        self.listing, self._owners = listing, owners or {}
         files = sorted(listing.files, key=lambda file: file.name)
         self.files: dict[str, CacheEntry] = {file.name: file for file in files}
-        self._texts = {file.name: _searched_text(file, self._clients.get(file.name)) for file in files}
+        self._texts = {
+            file.name: _searched_text(file, self._owners.get(file.name, Owner())) for file in files
+        }
         self.children: dict[str | None, list[str]] = defaultdict(list)
         for name in self.files:
             self.children[self.parent(name)].append(name)
         downwards = list(self.children[None])
         for name in downwards:
             downwards.extend(self.children.get(name, ()))
-        self.conversations = group_files([self.files[name] for name in downwards])
+        self._downwards = [self.files[name] for name in downwards]
+        self.fold_sides(opened=())
         self._subtree_sizes = dict.fromkeys(downwards, 1)
         for name in reversed(downwards):
             if parent := self.parent(name):
@@ -80,9 +85,8 @@ class Catalog:
         parent = self.files[name].parent
         return parent if parent in self.files else None
 
-    def client(self, name: str) -> str | None:
-        """The client of this file's conversation."""
-        return self.conversations[name].client(self._clients)
+    def fold_sides(self, opened: Collection[str | None]) -> None:
+        self.conversations = group_files(self._downwards, self._owners, opened)
 
     def names(self, order: str, reverse: bool, filter: str) -> Sequence[str]:
         """The names of the files that match every word of the filter."""
@@ -97,12 +101,21 @@ class Catalog:
         found = {self.conversations[name].end.name: self.conversations[name] for name in names}
         if order in ("Client", "Size", "Used"):
             keys: dict[str, Callable[[str], Any]] = {
-                "Client": lambda name: self.client(name) or "~",
+                "Client": lambda name: found[name].owner.client or "~",
                 "Size": lambda name: found[name].size,
                 "Used": lambda name: found[name].last_used,
             }
-            return sorted(found, key=keys[order], reverse=is_descending(order) != reverse)
-        return [name for name in self.names(order, reverse, "") if name in found]
+            ends = sorted(found, key=keys[order], reverse=is_descending(order) != reverse)
+        else:
+            ends = [name for name in self.names(order, reverse, "") if name in found]
+        # A side request that is shown goes under its conversation.
+        places = {found[name].owner.conversation or name: at for at, name in enumerate(ends)}
+
+        def place(name: str) -> tuple[int, bool]:
+            owner = found[name].owner
+            return places.get(owner.beside or "", places[owner.conversation or name]), bool(owner.beside)
+
+        return sorted(ends, key=place)
 
     def tree(self, names: Sequence[str]) -> tuple[list[str], dict[str, str]]:
         """These files and their ancestors, each below its parent, and the lines to draw before each name.

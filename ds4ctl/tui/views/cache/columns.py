@@ -20,18 +20,23 @@ def conversation_columns(
     # The first lines take the room of the columns that tell conversations apart the least.
     wide = 0 if first_lines is None else 120
     columns: list[Column[CacheEntry]] = [
-        Column("Client", 12, lambda file: catalog.client(file.name) or ("n/a", "muted")),
-        Column("What", 12, lambda file: say.kind_of(whole[file.name]), min_table_width=wide),
+        Column("Client", 10, lambda file: whole[file.name].owner.client or ("n/a", "muted")),
+        Column("Conversation", 15, lambda file: say.name_of(whole[file.name])),
+        Column("Where", 11, lambda file: say.place_of(whole[file.name]), min_table_width=max(wide, 96)),
         Column("Tokens", 7, lambda file: number(file.tokens), right=True),
         Column(
-            "Files", 5, lambda file: number(len(whole[file.name].files)), right=True, min_table_width=wide
+            "Files",
+            5,
+            lambda file: number(len(whole[file.name].files)),
+            right=True,
+            min_table_width=max(wide, 84),
         ),
-        Column("Size", 10, lambda file: format_size(whole[file.name].size), right=True),
+        Column("Size", 10, lambda file: format_size(whole[file.name].size), right=True, min_table_width=wide),
         Column("Used", 5, lambda file: age(whole[file.name].last_used, now()), right=True),
         Column("Fate", 11, lambda file: say.fate(file, now()), min_table_width=wide),
     ]
     if first_lines is None:
-        return [*columns, Column("Name", None, lambda file: file.name[:SHORT_NAME], min_table_width=100)]
+        return columns
     return [*columns, Column("First line", None, lambda file: first_lines.get(file.name, "…"))]
 
 

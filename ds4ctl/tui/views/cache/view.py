@@ -24,7 +24,7 @@ from ds4ctl.tui.views.cache import actions
 from ds4ctl.tui.views.cache import wording as say
 from ds4ctl.tui.views.cache.catalog import CONVERSATION_ORDERS, ORDERS, Catalog, is_descending
 from ds4ctl.tui.views.cache.columns import conversation_columns, file_columns
-from ds4ctl.tui.views.cache.conversations import read_clients
+from ds4ctl.tui.views.cache.conversations import Owner, read_owners
 from ds4ctl.tui.views.cache.texts import first_lines
 from ds4ctl.tui.widgets.dialogs import Details
 from ds4ctl.tui.widgets.panels import Lines
@@ -70,19 +70,34 @@ class CacheView(View):
             tooltip="The first line of each conversation",
             id="cache.first_lines",
         ),
+        Binding(
+            "space", "open", "Open", tooltip="Show or hide the side requests, marked +N", id="cache.open"
+        ),
         Binding("r", "reverse", "Reverse the order", show=False, id="cache.reverse"),
         Binding("K", "keep", "Keep", tooltip="Or release; ds4ctl cache keep", id="cache.keep"),
         Binding("D", "delete", "Delete", tooltip="ds4ctl cache prune NAME", id="cache.delete"),
         Binding("m", "mark", "Mark for a diff", show=False, id="cache.mark"),
-        Binding("d", "diff", "Diff", tooltip="With the marked file; ds4ctl cache diff", id="cache.diff"),
         Binding(
-            "p", "prompt", "Text", tooltip="The prompt; ds4ctl cache show NAME --show-text", id="cache.prompt"
+            "d",
+            "diff",
+            "Diff",
+            show=False,
+            tooltip="With the marked file; ds4ctl cache diff",
+            id="cache.diff",
+        ),
+        Binding(
+            "p",
+            "prompt",
+            "Text",
+            show=False,
+            tooltip="The prompt; ds4ctl cache show NAME --show-text",
+            id="cache.prompt",
         ),
         Binding(
             "ctrl+r", "reload", "Read the cache now", show=False, tooltip="ds4ctl cache ls", id="cache.reload"
         ),
     ]
-    FILTER_HINT = "client, name, role, reason, kept, guarded, next or ignored"
+    FILTER_HINT = "client, conversation, name, role, reason, kept, guarded, next or ignored"
     CHANGING_ACTIONS = frozenset({"keep", "delete"})
 
     sort = var(Sort("Used"), init=False, always_update=True)
@@ -96,7 +111,8 @@ class CacheView(View):
         self._problem: Failed | None = None
         self._refetch, self._reloads = Refetch(self, self._load), 0
         self.shows_first_lines = False
-        self._clients: dict[str, str] = {}
+        self._owners: dict[str, Owner] = {}
+        self._opened: set[str | None] = set()
         self._first_lines: dict[str, str] = {}
         self._times_drawn: object = None
         self.table: Table[CacheEntry] = Table((), key=self._row_key)
@@ -155,12 +171,14 @@ class CacheView(View):
         try:
             listing = await self.session.feed.cache()
             with suppress(Failed):
-                self._clients |= await self.session.feed.read(read_clients)
+                self._owners |= await self.session.feed.read(read_owners)
             self._catalog, self._problem = (
-                await asyncio.to_thread(Catalog, listing, dict(self._clients)),
+                await asyncio.to_thread(Catalog, listing, dict(self._owners)),
                 None,
             )
-            for known in (self._clients, self._first_lines):
+            if self._opened:
+                self._catalog.fold_sides(self._opened)
+            for known in (self._owners, self._first_lines):
                 for name in known.keys() - self._catalog.files.keys():
                     del known[name]
         except Failed as error:
@@ -247,6 +265,13 @@ class CacheView(View):
         if names := [file.name for file in visible if file.name not in self._first_lines]:
             self._first_lines |= await asyncio.to_thread(first_lines, folder, names)
             self.table.refresh()
+
+    def action_open(self) -> None:
+        if (file := self.table.current) and self._catalog:
+            owner = self._catalog.conversations[file.name].owner
+            self._opened ^= {owner.beside or owner.conversation}
+            self._catalog.fold_sides(self._opened)
+            self._draw_table()
 
     def action_first_lines(self) -> None:
         self.shape, self.shows_first_lines = "Conversations", not self.shows_first_lines

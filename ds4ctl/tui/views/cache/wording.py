@@ -6,7 +6,7 @@ from bisect import bisect_right
 from textual.content import Content
 
 from ds4ctl.api.cache import CacheEntry
-from ds4ctl.api.words import stored_when
+from ds4ctl.api.words import conversation_name, stored_when
 from ds4ctl.ds4 import kv
 from ds4ctl.ds4.payload import byte_split
 from ds4ctl.tui.views.cache.catalog import NEXT_VICTIMS, Catalog, role_of
@@ -22,6 +22,7 @@ from ds4ctl.tui.wording import (
     facts,
     fields,
     lines,
+    stacked_bar,
     words,
 )
 from ds4ctl.units import KIB, MIB, counted, format_share, format_size
@@ -72,7 +73,7 @@ def contents(catalog: Catalog, now: float) -> Content:
             catalog.kept and f"{len(catalog.kept):,} kept",
             guarded and f"{guarded:,} guarded",
             ignored and f"{ignored:,} ignored ({_size(listing.ignored_bytes)})",
-            "the governor evicts" if listing.policy == "lineage" else "the server evicts",
+            "the governor deletes" if listing.policy == "lineage" else "the server evicts",
         )
     )
 
@@ -88,24 +89,27 @@ def split(file: CacheEntry) -> dict[str, int]:
     return parts | {"text and rest": file.size - sum(parts.values())}
 
 
-def _split_bar(parts: dict[str, int], width: int) -> Content:
-    bar, passed, total = Content(), 0, sum(parts.values())
-    for size, (pattern, colour) in zip(parts.values(), _PATTERNS, strict=False):
-        passed += size
-        bar += words(pattern * (round(width * passed / total) - len(bar)), colour)
-    return bar
-
-
 def _role(file: CacheEntry) -> Content:
     tone, meaning = ROLES.get(role_of(file), ("plain", ""))
     return words(role_of(file), f"bold {COLOURS[tone]}".strip()) + words(f"  {meaning}", MUTED)
 
 
-def kind_of(conversation: Conversation) -> tuple[str, str]:
-    role = role_of(conversation.end)
+def name_of(conversation: Conversation) -> tuple[str, str]:
     if conversation.is_shared:
         return "shared start", "accent"
-    return {"live": ("in memory", "good"), "tip": ("on disk", "plain")}.get(role, (role, "muted"))
+    if not (known := conversation.owner.conversation):
+        return conversation.end.name[:SHORT_NAME], "muted"
+    if conversation.owner.beside:
+        return "  side request", "muted"
+    name = conversation_name(known) + (f" +{conversation.sides}" if conversation.sides else "")
+    return name, "good" if conversation.end.role == "live" else "plain"
+
+
+def place_of(conversation: Conversation) -> tuple[str, str]:
+    role = role_of(conversation.end)
+    if role == "live":
+        return "in memory", "good"
+    return "on disk" if role in ("tip", "anchor", "ancestor") else role, "muted"
 
 
 def details(file: CacheEntry, catalog: Catalog, now: float) -> Content:
@@ -133,7 +137,11 @@ def details(file: CacheEntry, catalog: Catalog, now: float) -> Content:
 def bytes_by_kind(file: CacheEntry, width: int) -> Content:
     shown = []
     if parts := split(file):
-        shown += [words(""), words("Its bytes, by kind of model state", MUTED), _split_bar(parts, width)]
+        shown += [
+            words(""),
+            words("Its bytes, by kind of model state", MUTED),
+            stacked_bar(list(parts.values()), _PATTERNS, width),
+        ]
         shown += (
             words(f"{pattern} ", colour)
             + words(f"{name:<15}{_size(size):>10}{format_share(size, file.size):>6}")

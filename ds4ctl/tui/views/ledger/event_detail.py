@@ -8,17 +8,33 @@ from textual.content import Content
 
 from ds4ctl.api.events import Event, RequestEvent
 from ds4ctl.api.findings import Finding
+from ds4ctl.api.usage import split_time
 from ds4ctl.ledger.speeds import prefill_speed_of
 from ds4ctl.tui.terms import FINDINGS
+from ds4ctl.tui.time_bar import time_bar, time_legend
 from ds4ctl.tui.views.ledger.request_rows import (
     ORDINARY_CAUSES,
-    OpenRequest,
+    RequestRow,
     failure_of,
     has_failed,
     is_slow,
+    name_of,
     remark,
+    row_of,
+    whole_seconds,
 )
-from ds4ctl.tui.wording import ACCENT, BAD, WARN, fields, lines, number, remedy_on_screen, words
+from ds4ctl.tui.wording import (
+    ACCENT,
+    BAD,
+    MUTED,
+    WARN,
+    brief_time,
+    fields,
+    lines,
+    number,
+    remedy_on_screen,
+    words,
+)
 from ds4ctl.units import counted, format_duration, format_share, format_size
 
 _OUTCOMES = {
@@ -28,14 +44,11 @@ _OUTCOMES = {
     "unfinished": "the log shows no end",
 }
 _GAP = words("")
+_BAR_WIDTH = 58
 
 
 def _moment(seconds: float) -> str:
     return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(seconds))
-
-
-def _brief_time(seconds: float) -> str:
-    return f"{seconds * 1000:.0f} ms" if seconds < 1 else format_duration(seconds)
 
 
 # A field that is not listed here is shown as it is, so a new kind of event needs no entry.
@@ -43,7 +56,7 @@ _FORMS: dict[str, Callable[[Any], str]] = {
     **dict.fromkeys(("time", "start", "end"), _moment),
     **dict.fromkeys(("size", "peak_bytes", "budget_bytes"), format_size),
     **dict.fromkeys(("tokens", "live_tokens", "prompt_tokens", "common_tokens"), number),
-    "seconds": _brief_time,
+    "seconds": brief_time,
 }
 
 
@@ -57,9 +70,14 @@ def _label(field: str) -> str:
 
 
 def explain(event: Event, findings: list[Finding]) -> Content:
-    if isinstance(event, RequestEvent):
+    if isinstance(event, RequestEvent) and (row := event if isinstance(event, RequestRow) else row_of(event)):
+        sections = (
+            _time_lines(row),
+            _cause_lines(row, findings),
+            token_summary(row) if row.has_begun else [],
+        )
         return lines(
-            *token_summary(event), *_cause_lines(event, findings), _GAP, fields(_request_facts(event))
+            *(line for each in sections if each for line in (*each, _GAP)), fields(_request_facts(row))
         )
     facts = [
         (_label(name), _formatted(name, value))
@@ -86,48 +104,61 @@ def token_summary(request: RequestEvent) -> list[Content]:
     return [words(summary)]
 
 
-def _cause_lines(request: RequestEvent, findings: list[Finding]) -> list[Content]:
-    if isinstance(request, OpenRequest):
-        return [_GAP, words(remark(request)[0], f"bold {ACCENT}")]
-    shown = []
-    if has_failed(request):
-        shown += [_GAP, words(f"✖ {failure_of(request)}", f"bold {BAD}")]
-    cause = request.cause
+def _time_lines(row: RequestRow) -> list[Content]:
+    split = split_time(row)
+    if not (parts := time_legend(split)):
+        return []
+    whole = format_duration(whole_seconds(row) or split.whole)
+    head = words(f"{whole} {'so far' if row.is_open else 'in all'}", "bold")
+    if row.wait_seconds is None:
+        head += words(", without any wait, which only the proxy sees", MUTED)
+    legend = [
+        Content().join(part.truncate(24, pad=True) for part in parts[at : at + 2])
+        for at in range(0, len(parts), 2)
+    ]
+    return [head, time_bar(split, _BAR_WIDTH), _GAP, *legend]
+
+
+def _cause_lines(row: RequestRow, findings: list[Finding]) -> list[Content]:
+    if row.is_open:
+        return [words(remark(row)[0], f"bold {ACCENT}")]
+    shown, cause = [], row.cause
+    if has_failed(row):
+        shown.append(words(f"✖ {failure_of(row)}", f"bold {BAD}"))
+    if row.state == "unserved":
+        shown.append(words("The server did no work on it, so only the proxy knows of it."))
+    if row.was_resent:
+        shown.append(
+            words("▲ The server died, so it was sent again. The wait includes its earlier start.", WARN)
+        )
     if cause and cause in ORDINARY_CAUSES:
-        shown += [_GAP, words(f"◆ {request.cause_in_words}", "bold"), words(ORDINARY_CAUSES[cause])]
+        shown += [words(f"◆ {row.cause_in_words}", "bold"), words(ORDINARY_CAUSES[cause])]
     elif cause:
-        lost = request.seconds_lost
-        cost = f": about {format_duration(lost)} lost" if lost else ""
-        shown += [_GAP, words(f"▲ {cause}{cost}", f"bold {WARN}")]
+        cost = f": about {format_duration(row.seconds_lost)} lost" if row.seconds_lost else ""
+        shown.append(words(f"▲ {cause}{cost}", f"bold {WARN}"))
         if finding := next((finding for finding in findings if finding.id == cause), None):
-            shown += [words(finding.summary), _GAP, words("→ ", ACCENT) + words(remedy_on_screen(finding))]
-        else:
-            shown.append(words(f"{FINDINGS.get(cause, '')} No finding is open for this now.".strip()))
-    elif is_slow(request):
-        shown += [_GAP, words("◆ A long prefill, with no cause on record.")]
+            shown += [words(finding.summary), words("→ ", ACCENT) + words(remedy_on_screen(finding))]
+        elif cause in FINDINGS:
+            shown.append(words(FINDINGS[cause]))
+    elif is_slow(row):
+        shown.append(words("◆ A long prefill, with no cause on record."))
     return shown
 
 
-def _request_facts(request: RequestEvent) -> list[tuple[str, str]]:
-    def duration(seconds: float | None) -> str | None:
-        return None if seconds is None else _brief_time(seconds)
+def _request_facts(row: RequestRow) -> list[tuple[str, str]]:
+    def at_speed(tokens: int | None, speed: float | None) -> str | None:
+        return counted(tokens, "token") + (f" at {speed:,.1f} t/s" if speed else "") if tokens else None
 
-    def at_speed(amount: str | None, speed: float | None) -> str | None:
-        return f"{amount} at {speed:,.1f} t/s" if amount and speed else amount
-
-    output = None if request.output_tokens is None else counted(request.output_tokens, "token")
     facts = {
-        "Client": request.client,
-        "Started": _moment(request.started_at),
-        "Wait": duration(request.wait_seconds),
-        "Load": duration(request.load_seconds),
-        "Prefill": at_speed(duration(request.prefill_seconds), prefill_speed_of(request)),
-        "Output": at_speed(output, request.decode_speed),
-        "Total": duration(request.total_seconds or request.seconds),
-        "Outcome": _OUTCOMES.get(request.outcome or "", request.outcome),
-        "Request": request.request_id,
-        "Conversation": request.conversation,
-        "Checkpoint": request.file,
-        "Build": request.build,
+        "Client": row.client,
+        "Conversation": row.conversation and f"{name_of(row)} ({row.conversation})",
+        "Arrived": _moment(row.arrived_at or row.started_at),
+        "Behind": ", ".join(row.behind),
+        "Prefill": at_speed(row.uncached_tokens, prefill_speed_of(row)),
+        "Output": at_speed(row.output_tokens, row.decode_speed),
+        "Outcome": _OUTCOMES.get(row.outcome or "", row.outcome),
+        "Request": row.request_id,
+        "Checkpoint": row.file,
+        "Build": row.build,
     }
     return [(label, value) for label, value in facts.items() if value]

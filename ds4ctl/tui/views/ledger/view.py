@@ -1,7 +1,7 @@
 """A live list of the ledger, newest first, with named lists, search and detail."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from typing import ClassVar, Generic
 
@@ -18,7 +18,7 @@ from ds4ctl.errors import Failed
 from ds4ctl.tui.session import Session
 from ds4ctl.tui.view import SessionChanged, View
 from ds4ctl.tui.views.ledger.event_detail import explain
-from ds4ctl.tui.views.ledger.window import PAST_NEWEST, NamedList, Query, Row, Window, id_of
+from ds4ctl.tui.views.ledger.window import MOST_ROWS, PAGE, PAST_NEWEST, NamedList, Query, Row, Window, id_of
 from ds4ctl.tui.widgets.dialogs import Details
 from ds4ctl.tui.widgets.table import Column, Table
 from ds4ctl.tui.wording import ACCENT, MUTED, facts, no_events_hint, words
@@ -30,8 +30,13 @@ _QUIET = f"not bold {MUTED}"
 
 
 class _LedgerTable(Table[Row]):
-    def __init__(self, columns: Sequence[Column[Row]], go_to_end: Callable[[bool], None]) -> None:
-        super().__init__(columns, id_of, follows_top=True)
+    def __init__(
+        self,
+        columns: Sequence[Column[Row]],
+        key: Callable[[Row], Hashable],
+        go_to_end: Callable[[bool], None],
+    ) -> None:
+        super().__init__(columns, key, follows_top=True)
         self._go_to_end = go_to_end
 
     def action_jump(self, row: int) -> None:
@@ -60,9 +65,10 @@ class LedgerView(View, Generic[Row]):
         columns: Sequence[Column[Row]],
         lists: Sequence[NamedList[Row]],
         searched_text: Callable[[Row], str],
+        key: Callable[[Row], Hashable] = id_of,
     ) -> None:
         super().__init__(session)
-        self.table = _LedgerTable(columns, self._go_to_end)
+        self.table = _LedgerTable(columns, key, self._go_to_end)
         self._lists, self._searched_text = lists, searched_text
         self._detail = Static(id="detail", classes="panel", markup=False)
         self._detail.border_title, self._explained = "Detail", Content()
@@ -82,8 +88,12 @@ class LedgerView(View, Generic[Row]):
         return self._lists[self.list_index]
 
     def in_flight(self) -> list[Row]:
-        """Rows that are not in the ledger yet, newest first."""
+        """Rows that are not in the ledger yet. They go above the others."""
         return []
+
+    def folded(self, rows: list[Row]) -> list[Row]:
+        """The rows to show, out of those that match."""
+        return rows
 
     def diff_of(self, row: Row) -> Callable[[], None] | None:
         """What `d` does in the details of this row, if anything."""
@@ -97,7 +107,7 @@ class LedgerView(View, Generic[Row]):
         self.watch(self.table, "scroll_y", self._scrolled, init=False)
 
     def _scrolled(self) -> None:
-        self.call_later(self._show_and_read_more)
+        self.call_later(self.show_and_read_more)
 
     @on(SessionChanged)
     def show_session(self) -> None:
@@ -110,7 +120,7 @@ class LedgerView(View, Generic[Row]):
         if self.session.events:
             self._newest = self.session.events[-1]
             self._last_id = id_of(self._newest)
-        self._show_and_read_more()
+        self.show_and_read_more()
 
     def _must_start_over(self) -> bool:
         events, known = self.session.events, self._newest
@@ -134,7 +144,7 @@ class LedgerView(View, Generic[Row]):
     def _run_new_query(self) -> None:
         self._query = Query(self._list, self.filter, self._searched_text)
         self._start_over()
-        self._show_and_read_more()
+        self.show_and_read_more()
 
     def action_next_list(self) -> None:
         self.list_index = (self.list_index + 1) % len(self._lists)
@@ -145,7 +155,7 @@ class LedgerView(View, Generic[Row]):
     def _go_to_end(self, oldest: bool) -> None:
         if not (self._window.has_oldest if oldest else self._has_newest):
             self._start_over(oldest)
-            self._show_and_read_more()
+            self.show_and_read_more()
 
     def _start_over(self, at_oldest: bool = False) -> None:
         self._stop_reading()
@@ -169,16 +179,24 @@ class LedgerView(View, Generic[Row]):
     def _has_newest(self) -> bool:
         return self._window.high >= self._last_id
 
+    def _rows_before(self, line: int) -> int:
+        """How many of the window's rows, folded ones too, come before this line of the table."""
+        rows = self.table.rows
+        return self._window.count_newer(rows[line]) if line < len(rows) else len(self._window.rows)
+
     @property
     def _needs_newer(self) -> bool:
-        return not self._has_newest and self.table.scroll_offset.y < _MARGIN
+        return not self._has_newest and self._rows_before(self.table.scroll_offset.y) < _MARGIN
 
     @property
     def _needs_older(self) -> bool:
-        below = len(self._window.rows) - self.table.scroll_offset.y - self.table.size.height
-        return not self._window.has_oldest and below < _MARGIN
+        top, count = self.table.scroll_offset.y, len(self._window.rows)
+        # A page that pushed out the rows in sight would have them read again, and so on for ever.
+        has_room = count + PAGE <= MOST_ROWS or self._rows_before(top) >= _MARGIN + PAGE
+        is_near_end = count - self._rows_before(top + self.table.size.height) < _MARGIN
+        return not self._window.has_oldest and is_near_end and has_room
 
-    def _show_and_read_more(self) -> None:
+    def show_and_read_more(self) -> None:
         if not self.is_current:
             return
         events, window = self.session.events, self._window
@@ -219,8 +237,8 @@ class LedgerView(View, Generic[Row]):
         self._draw_labels()
 
     def _draw_rows(self) -> None:
-        open_rows = self._query.matching(self.in_flight()) if self._has_newest else []
-        rows = [*open_rows, *self._window.rows]
+        open_rows = filter(self._query.matches, self.in_flight() if self._has_newest else ())
+        rows = self.folded([*open_rows, *self._window.rows])
         if rows != self.table.rows:
             self.table.show(rows)
         if rows and self._wants_oldest:
@@ -236,7 +254,7 @@ class LedgerView(View, Generic[Row]):
             self.table.border_title, self.table.border_subtitle = self._title(), words(shown[2])
         if self.has_class("roomy"):
             row = self.table.current
-            explained = self._explain(row) if row else words("Nothing is selected.", MUTED)
+            explained = self._explain(row) if row else Content()
             if not explained.is_same(self._explained):
                 self._explained = explained
                 self._detail.update(explained, layout=False)
@@ -283,11 +301,11 @@ class LedgerView(View, Generic[Row]):
         return explain(row, self.session.status.findings if self.session.status else [])
 
     def on_resize(self) -> None:
-        self.call_after_refresh(self._show_and_read_more)
+        self.call_after_refresh(self.show_and_read_more)
 
     @on(Table.Moved)
     def _cursor_moved(self) -> None:
-        self._show_and_read_more()
+        self.show_and_read_more()
 
     @on(Table.Chosen)
     def _open_details(self) -> None:

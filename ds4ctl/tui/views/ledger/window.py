@@ -1,5 +1,6 @@
 """A stretch of the ledger that slides with the cursor, so that memory does not grow with the ledger."""
 
+from bisect import bisect_left
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
@@ -22,12 +23,12 @@ def id_of(event: Event) -> int:
 
 @dataclass(frozen=True)
 class NamedList(Generic[Row]):
-    """A named list: the events of `row_type` that have one of `kinds`, if any are given, and pass `keeps`."""
+    """The events that have one of `kinds`, if any are given, as the rows that `row_of` makes and `keeps`."""
 
     name: str
-    row_type: type[Row]
+    row_of: Callable[[Event], Row | None]
     kinds: tuple[str, ...] = ()
-    keeps: Callable[[Row], bool] = lambda _event: True
+    keeps: Callable[[Row], bool] = lambda _row: True
 
 
 @dataclass(frozen=True)
@@ -45,11 +46,12 @@ class Query(Generic[Row]):
         self._list, self._words, self._searched_text = named, _folded(text).split(), searched_text
 
     def matching(self, events: Iterable[Event]) -> list[Row]:
-        row_type = self._list.row_type
-        return [event for event in events if isinstance(event, row_type) and self._matches(event)]
+        kinds = self._list.kinds
+        rows = (self._list.row_of(event) for event in events if not kinds or event.kind in kinds)
+        return [row for row in rows if row and self.matches(row)]
 
-    def _matches(self, event: Row) -> bool:
-        if (self._list.kinds and event.kind not in self._list.kinds) or not self._list.keeps(event):
+    def matches(self, event: Row) -> bool:
+        if not self._list.keeps(event):
             return False
         text = _folded(self._searched_text(event)) if self._words else ""
         return all(word in text for word in self._words)
@@ -75,6 +77,10 @@ class Window(Generic[Row]):
     @property
     def has_oldest(self) -> bool:
         return self.low <= 1
+
+    def count_newer(self, row: Row) -> int:
+        """How many of the rows are newer than this one, which need not be among them."""
+        return bisect_left(self.rows, -(row.id or PAST_NEWEST), key=lambda each: -id_of(each))
 
     def add_older(self, rows: list[Row], low: int) -> None:
         self.rows, self.low = self.rows + rows, low

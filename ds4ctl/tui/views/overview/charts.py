@@ -14,8 +14,8 @@ from ds4ctl.text import one_line
 from ds4ctl.tui.views.overview import plot
 from ds4ctl.tui.views.overview.wording import server_memory
 from ds4ctl.tui.widgets.panels import RowPanel
-from ds4ctl.tui.wording import BAD, WARN, abbreviated, facts, speed, words
-from ds4ctl.units import GIB, MIB, counted, format_share, format_size
+from ds4ctl.tui.wording import BAD, WARN, facts, speed, words
+from ds4ctl.units import GIB, MIB, abbreviated, counted, format_share, format_size
 
 _LEAST_COLUMNS = 10
 # A reading is taken every 15 seconds, and stands for the time until the next.
@@ -26,7 +26,7 @@ class Chart(RowPanel):
     COMPONENT_CLASSES: ClassVar[set[str]] = {"tone--frame", "tone--area"}
 
     def __init__(self) -> None:
-        super().__init__(classes="panel")
+        super().__init__(classes="panel chart")
         self.cache: CacheSummary | None = None
         self.readings: Sequence[HostReading] = ()
         self.total = Bucket()

@@ -96,14 +96,12 @@ def lanes(series: Sequence[Lane], columns: int, height: int, label: Callable[[fl
         ]
         for row in reversed(range(lane_height)):
             cells = [(_cell(e, row), lane.tone) if e or row else ("_", "frame") for e in heights]
-            if lane_height == 1:
-                scale = f"0-{label(lane.top)} "[:columns]
-                cells[: len(scale)] = [(letter, "muted") for letter in scale]
-            if row == (lane_height - 1) // 2:
-                rows.append(_row(lane.name, lane.tone, "│", cells))
-            else:
-                tick = label(lane.top) if row == lane_height - 1 else "" if row else "0"
-                rows.append(_row(tick, "muted", "┤" if tick else "│", cells))
+            if is_top := row == lane_height - 1:
+                # The name stands inside the chart, so that the margin holds only the scale.
+                name = f" {lane.name} "[:columns]
+                cells[: len(name)] = [(letter, lane.tone) for letter in name]
+            tick = label(lane.top) if is_top else "0" if has_gaps and not row else ""
+            rows.append(_row(tick, "muted", "┤" if tick else "│", cells))
     return rows
 
 

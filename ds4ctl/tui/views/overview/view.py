@@ -1,5 +1,8 @@
 """The node at a glance."""
 
+from collections.abc import Sequence
+from contextlib import suppress
+from itertools import islice
 from typing import ClassVar
 
 from textual import on, work
@@ -8,52 +11,74 @@ from textual.binding import Binding, BindingType
 from textual.containers import Container, Horizontal
 from textual.content import Content
 from textual.geometry import Size
-from textual.reactive import var
+from textual.widget import Widget
 
+from ds4ctl.api.events import RequestEvent
 from ds4ctl.api.findings import Finding
 from ds4ctl.api.host import HostReading
 from ds4ctl.api.status import Status
+from ds4ctl.api.usage import UsageRow
 from ds4ctl.errors import Failed
+from ds4ctl.ledger.reader import LedgerReader
 from ds4ctl.ledger.timeline import Timeline
 from ds4ctl.tui.session import Session
-from ds4ctl.tui.view import SecondPassed, SessionChanged, View
-from ds4ctl.tui.views.ledger.window import id_of
+from ds4ctl.tui.view import Refetch, SecondPassed, SessionChanged, View
+from ds4ctl.tui.views.ledger.event_detail import explain
+from ds4ctl.tui.views.ledger.request_rows import one_row_each, open_rows, request_columns, row_key, row_of
+from ds4ctl.tui.views.ledger.requests import CANCEL, cancel
 from ds4ctl.tui.views.overview import actions
 from ds4ctl.tui.views.overview import wording as say
 from ds4ctl.tui.views.overview.charts import CacheChart, HitChart, MemoryChart, SpeedChart, TokenChart
+from ds4ctl.tui.views.overview.notices import minor_findings, notices, outage_notice
 from ds4ctl.tui.views.overview.plot import short_duration
+from ds4ctl.tui.views.overview.usage_chart import DAYS, UsageChart
 from ds4ctl.tui.widgets.dialogs import Details
-from ds4ctl.tui.widgets.event_rows import event_columns
 from ds4ctl.tui.widgets.panels import Lines, Prose, Scroller, Tile
 from ds4ctl.tui.widgets.table import Table
 from ds4ctl.tui.wording import (
-    GOOD,
     Figure,
     facts,
     lines,
     needing_attention,
     no_events_hint,
+    queue_in_brief,
     state_word,
     words,
 )
 
-_SPANS = (300, 900, 3600, 6 * 3600, 86400, 7 * 86400)
-_FIRST_SPAN = 3600
-# The demo's whole story takes about a minute.
-_DEMO_SPAN = 120
-_NOTICE_ROWS, _FRAME_AND_SCROLLBAR = 4, 5
+_SPANS = (120, 300, 900, 3600, 6 * 3600, 86400, 7 * 86400)
+_USUAL_SPAN = 3600
+_MOST_REQUESTS = 60
+_NOTICE_ROWS, _FRAME_AND_SCROLLBAR = 3, 5
+
+
+def span_with_data(ledger: LedgerReader, now: float) -> int:
+    """The usual range, or a shorter one for a new node, or a longer one for a node that has been quiet."""
+    first = ledger.page(("request",), 0, 1, older=False)
+    latest = ledger.events(20, ("request",))
+    served = [event for event in latest if isinstance(event, RequestEvent) and not event.is_verification]
+    wanted = min(now - first[0].time, _USUAL_SPAN) if first else 0
+    if served:
+        wanted = max(wanted, now - served[-1].time)
+    return next((span for span in _SPANS if span >= wanted), _SPANS[-1])
 
 
 class OverviewView(View):
     NAME = "Overview"
-    LAYOUTS: ClassVar = {"two-across": (120, 0), "events": (0, 28), "two-down": (0, 44)}
+    LAYOUTS: ClassVar = {
+        "two-across": (120, 0),
+        "three-across": (190, 0),
+        "tall": (0, 34),
+        "two-down": (0, 50),
+    }
     BINDINGS: ClassVar[list[BindingType]] = [
-        Binding("r", "next_range", "Range", tooltip="From 5 minutes to 7 days", id="overview.next_range"),
+        CANCEL,
+        Binding("r", "next_range", "Range", tooltip="From 2 minutes to 7 days", id="overview.next_range"),
         Binding(
             "c",
             "next_chart",
             "Chart",
-            tooltip="Cache, memory, tokens, hits and evictions, speeds",
+            tooltip="Cache, usage by day, hits, tokens, speeds, memory",
             id="overview.next_chart",
         ),
         Binding(
@@ -63,39 +88,48 @@ class OverviewView(View):
             tooltip="All that needs attention; ds4ctl doctor",
             id="overview.findings",
         ),
-        Binding("a", "apply", "Apply", tooltip="A remedy; ds4ctl config set", id="overview.apply"),
         Binding(
-            "x", "dismiss", "Dismiss", tooltip="A finding; ds4ctl doctor --dismiss", id="overview.dismiss"
+            "a", "apply", "Apply", show=False, tooltip="A remedy; ds4ctl config set", id="overview.apply"
+        ),
+        Binding(
+            "D",
+            "dismiss",
+            "Dismiss",
+            show=False,
+            tooltip="A finding; ds4ctl doctor --dismiss",
+            id="overview.dismiss",
         ),
         Binding("p", "preset", "Preset", tooltip="Switch the model; ds4ctl use", id="overview.preset"),
     ]
-    CHANGING_ACTIONS = frozenset({"apply", "dismiss", "preset"})
-
-    span = var(_FIRST_SPAN, init=False)
-    """The seconds that the charts cover."""
-    first_chart = var(0, init=False)
+    CHANGING_ACTIONS = frozenset({"cancel", "apply", "dismiss", "preset"})
 
     def __init__(self, session: Session) -> None:
         super().__init__(session)
-        self._spans = (_DEMO_SPAN, *_SPANS) if session.simulated else _SPANS
-        if session.simulated:
-            self.set_reactive(OverviewView.span, _DEMO_SPAN)
+        self._chosen_span: int | None = None
+        """Until the operator chooses a range, it follows the data."""
+        self.span = _USUAL_SPAN
+        self._page = 0
+        self._days: list[UsageRow] = []
+        self._usage = Refetch(self, self._load_usage)
         self._timeline = Timeline(1)
         self._readings: list[HostReading] = []
         self._readings_are_for: object = None
         self._why_no_history = "Waiting for the daemon."
         self._loaded_for: object = None
         self._loading = False
+        self._requests_drawn: object = None
         self._tiles_drawn_from: object = None
-        self._events_drawn_from: object = None
         self._server = Lines("Server", id="server", classes="panel")
         self._machine = Lines("Machine", id="machine", classes="panel")
         self._tiles = {name: Tile(title, id=name, classes="panel") for name, title in say.TILES.items()}
-        self._charts = (CacheChart(), MemoryChart(), TokenChart(), HitChart(), SpeedChart())
+        self._charts = (CacheChart(), HitChart(), TokenChart(), SpeedChart(), MemoryChart())
+        self._usage_chart = UsageChart()
+        self._all_charts = (self._charts[0], self._usage_chart, *self._charts[1:])
         self._notices = Prose()
-        self._attention = Scroller(self._notices, id="attention", classes="panel")
-        self._events = Table(event_columns(session.clock), id_of, follows_top=True)
-        self._events.border_title = "Events"
+        self._attention = Scroller(self._notices, id="attention", classes="panel urgent")
+        self._attention.border_title = "Needs attention"
+        self.requests = Table(request_columns(session.clock), row_key, follows_top=True)
+        self.requests.border_title = "Requests"
         self._choose_charts()
         # These set classes, which after mounting would restyle every widget of the view.
         self._show_notices()
@@ -103,9 +137,10 @@ class OverviewView(View):
 
     def compose(self) -> ComposeResult:
         yield Horizontal(self._server, self._machine, id="node")
+        yield self.requests
         yield Horizontal(*self._tiles.values(), id="figures")
-        yield Container(*self._charts, id="charts")
-        yield Container(self._events, self._attention, id="lower")
+        yield Container(*self._all_charts, id="charts")
+        yield self._attention
 
     def on_resize(self) -> None:
         self.call_after_refresh(self._fill_layout)
@@ -113,17 +148,26 @@ class OverviewView(View):
     def _fill_layout(self) -> None:
         self._choose_charts()
         self.refresh_bindings()
-        self.call_after_refresh(self.show_session)
+        self.call_after_refresh(self.tick)
 
-    @property
-    def _room_for_charts(self) -> int:
-        if self.has_class("two-across", "two-down"):
-            return len(self._charts)
-        return 2 if self.has_class("two-across") or self.has_class("two-down") else 1
+    def _pages(self) -> list[Sequence[Widget]]:
+        """The charts that are shown together. A low screen has room for charts or for requests."""
+        across = 1 + self.has_class("two-across") + self.has_class("three-across")
+        room, charts = across * (1 + self.has_class("two-down")), self._all_charts
+        pages: list[Sequence[Widget]] = [] if self.has_class("tall") else [()]
+        # The last page overlaps the one before, and so leaves no gap.
+        return pages + [charts[:end][-room:] for end in range(room, len(charts) + room, room)]
 
     def _choose_charts(self) -> None:
-        for at, chart in enumerate(self._charts):
-            chart.display = (at - self.first_chart) % len(self._charts) < self._room_for_charts
+        pages = self._pages()
+        shown = pages[self._page % len(pages)]
+        for chart in self._all_charts:
+            chart.display = chart in shown
+        self.set_class(bool(shown), "charting")
+        if self.requests.display != (has_room := self.has_class("tall") or not shown):
+            self.requests.display = has_room
+            if self.is_current:
+                self.dashboard.focus_view()
 
     @property
     def _findings(self) -> list[Finding]:
@@ -132,7 +176,8 @@ class OverviewView(View):
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool | None:
         is_possible = {
-            "next_chart": self._room_for_charts < len(self._charts),
+            "next_chart": len(self._pages()) > 1,
+            "cancel": self.requests.display,
             "apply": any(finding.change for finding in self._findings),
             "dismiss": bool(self._findings),
         }
@@ -151,32 +196,35 @@ class OverviewView(View):
         if home := self.session.feed.home:
             await actions.switch_preset(self.dashboard, home)
 
-    def action_next_chart(self) -> None:
-        self.first_chart = (self.first_chart + self._room_for_charts) % len(self._charts)
+    def action_cancel(self) -> None:
+        cancel(self, self.requests.current)
 
-    def watch_first_chart(self) -> None:
-        self._choose_charts()
-        self.call_after_refresh(self.tick)
+    @on(Table.Chosen)
+    def _open_request(self) -> None:
+        if row := self.requests.current:
+            self.app.push_screen(Details("Request", explain(row, self._findings)))
+
+    def action_next_chart(self) -> None:
+        self._page = (self._page + 1) % len(self._pages())
+        self._fill_layout()
 
     def action_next_range(self) -> None:
-        self.span = self._spans[(self._spans.index(self.span) + 1) % len(self._spans)]
-
-    def watch_span(self) -> None:
+        self._chosen_span = _SPANS[(_SPANS.index(self._chosen_span or self.span) + 1) % len(_SPANS)]
         self._load_if_stale()
 
     def action_findings(self) -> None:
-        minor = say.minor_findings(self.session.status) if self.session.status else Content()
-        self.app.push_screen(Details("Findings", lines(self._notices_text() or self._all_clear(), minor)))
+        status = self.session.status
+        found = self._notices_text() or words(_why_no_findings(status))
+        self.app.push_screen(
+            Details("Findings", lines(found, minor_findings(status) if status else Content()))
+        )
 
     @on(SessionChanged)
     def show_session(self) -> None:
-        session = self.session
-        self.set_class(bool(session.outage), "stale")
+        self.set_class(bool(self.session.outage), "stale")
         self._show_server()
+        self._show_requests()
         self._show_notices()
-        if session.status and self._events_version != self._events_drawn_from:
-            self._events_drawn_from = self._events_version
-            self._events.show(list(reversed(session.events)), no_events_hint(session.status))
         # After their first drawing, the charts and tiles wait for the tick, so heavy traffic costs no more.
         if self._loaded_for is None or self._tiles_drawn_from is None:
             self.tick()
@@ -184,15 +232,31 @@ class OverviewView(View):
     @on(SecondPassed)
     def tick(self) -> None:
         self._show_server()
+        self._show_requests()
         status = self.session.status
         if status and status.host and status.host.time != self._readings_are_for:
             self._readings_are_for = status.host.time
             self._load_readings(status.host)
+        if status and self._usage_chart.display:
+            self._usage.load_if_changed(self.session.connections, status.totals and self._events_version)
         if not self._load_if_stale():
             self._show_history()
 
     def watch_is_current(self) -> None:
         self._tiles_drawn_from = None
+
+    def _show_requests(self) -> None:
+        session, status, now = self.session, self.session.status, self.session.clock()
+        ended = islice(filter(None, map(row_of, reversed(session.events))), _MOST_REQUESTS)
+        is_live = bool(status and session.connected)
+        rows = one_row_each([*(open_rows(status, now) if status and is_live else ()), *ended])
+        hint = no_events_hint(status, "requests") if status and is_live else "Waiting for the daemon."
+        if (rows, hint) != self._requests_drawn:
+            self._requests_drawn = (rows, hint)
+            self.requests.show(rows, hint)
+        note = _queue_note(status, now) if status and is_live else ""
+        if note != (self.requests.border_subtitle or ""):
+            self.requests.border_subtitle = note or None
 
     @property
     def _events_version(self) -> object:
@@ -201,7 +265,12 @@ class OverviewView(View):
 
     def _load_if_stale(self) -> bool:
         status = self.session.status
-        wanted = (self.span, self._events_version, status and status.cache)
+        wanted = (
+            self._chosen_span,
+            self._events_version,
+            status and status.cache,
+            self.session.clock() // 60,
+        )
         if not status or wanted == self._loaded_for or self._loading:
             return self._loading
         self._loaded_for, self._loading = wanted, True
@@ -210,17 +279,29 @@ class OverviewView(View):
 
     @work
     async def _load(self) -> None:
-        now, span = self.session.clock(), self.span
+        now, chosen = self.session.clock(), self._chosen_span
+
+        def read(ledger: LedgerReader) -> tuple[int, Timeline]:
+            span = chosen or span_with_data(ledger, now)
+            return span, ledger.timeline(now, span)
+
         try:
-            self._timeline = await self.session.feed.read(lambda history: history.timeline(now, span))
+            self.span, self._timeline = await self.session.feed.read(read)
             self._why_no_history = ""
         except Failed as error:
             self._timeline, self._why_no_history = Timeline(1), f"{error.message} {error.hint}"
         self._loading = False
-        if span == self.span:
+        if chosen == self._chosen_span:
             self._show_history()
         else:
             self._load_if_stale()
+
+    async def _load_usage(self) -> None:
+        # One day more, so that the oldest day on the chart is whole.
+        since = self.session.clock() - (DAYS + 1) * 86400
+        with suppress(Failed):
+            self._days = await self.session.feed.read(lambda ledger: ledger.usage("day", since))
+        self._show_history()
 
     @work(group="readings", exclusive=True)
     async def _load_readings(self, latest: HostReading) -> None:
@@ -233,6 +314,9 @@ class OverviewView(View):
     def _show_history(self) -> None:
         status, now = self.session.status, self.session.clock()
         self._show_tiles(now)
+        self._usage_chart.show_days(
+            self._days, now, (status and _why_no_readings(status, False)) or self._why_no_history
+        )
         for chart in self._charts:
             if isinstance(chart, CacheChart):
                 chart.cache = status.cache if status else None
@@ -255,10 +339,9 @@ class OverviewView(View):
                 chart.total = recent
             for name, figure in say.figures(status, self._timeline, recent).items():
                 # Without a history, zeros would pass for measurements.
-                is_known = not self._why_no_history or status.totals is None
-                self._tiles[name].show_figure(
-                    figure if is_known else Figure("n/a", ""), short_duration(self.span)
-                )
+                if status.totals is None or self._why_no_history:
+                    figure = Figure("n/a", "" if status.totals else "needs --log")
+                self._tiles[name].show_figure(figure, short_duration(self.span))
 
     def _show_server(self) -> None:
         status, now = self.session.status, self.session.clock()
@@ -267,8 +350,7 @@ class OverviewView(View):
             self._server.show(say.disconnected_lines(status))
         elif status:
             width, usual = self._server.size.width, self._timeline.prefill_speed
-            is_tall = self.has_class("events") or self.has_class("two-across")
-            self._server.show(say.server_lines(status, now, width, usual, self.session.events, is_tall))
+            self._server.show(say.server_lines(status, now, width, usual, self.has_class("two-across")))
             self._server.set_title(say.server_title(status))
         else:
             self._server.show(state_word("connecting"))
@@ -280,40 +362,39 @@ class OverviewView(View):
 
     def _notices_text(self, room: Size | None = None) -> Content:
         if self.session.outage:
-            return say.outage_notice(self.session.outage)
-        return say.notices(self.session.status, room) if self.session.status else Content()
-
-    def _all_clear(self) -> Content:
-        status = self.session.status
-        if not status:
-            return words("Waiting for the daemon.")
-        if not status.totals:
-            return words("Findings come from the server's log. Add --log FILE to see them.")
-        if not status.totals.requests and status.server.state == "starting":
-            return words("Nothing yet. The server is starting.")
-        if not status.totals.requests:
-            return words(f"Nothing yet. Send a request to {status.server.url or 'the server'}.")
-        return words("✔ Nothing needs attention.", GOOD)
+            return outage_notice(self.session.outage)
+        return notices(self.session.status, room) if self.session.status else Content()
 
     def _show_notices(self) -> None:
-        is_roomy = self.has_class("two-across", "events")
-        room = Size(max(self.app.size.width - _FRAME_AND_SCROLLBAR, 20), _NOTICE_ROWS)
-        notices = self._notices_text(None if is_roomy else room)
+        """The panel is there only while it has something to say."""
         status = self.session.status
-        self._notices.show(notices or self._all_clear(), resize=True)
-        self._attention.set_class(bool(notices), "urgent")
+        text = self._notices_text(Size(max(self.app.size.width - _FRAME_AND_SCROLLBAR, 20), _NOTICE_ROWS))
+        self._notices.show(text, resize=True)
+        self._attention.display = bool(text)
         self.set_class(bool(status and status.server.failure), "failing")
-        if self._attention.border_title != (title := "Needs attention" if notices else "Findings"):
-            self._attention.border_title = title
         count = len(self._findings)
         hint = facts(
             self.check_action("apply", ()) and "a applies",
-            self.check_action("dismiss", ()) and "x dismisses",
-            not is_roomy and self._findings and f"f shows all{f' {count}' if count > 1 else ''}",
+            self.check_action("dismiss", ()) and "D dismisses",
+            self._findings and f"f shows all{f' {count}' if count > 1 else ''}",
         )
         if (self._attention.border_subtitle or "") != hint:
             self._attention.border_subtitle = hint or None
             self.refresh_bindings()
+
+
+def _queue_note(status: Status, now: float) -> str:
+    if status.totals and not status.proxy and status.server.state == "serving":
+        return "without the proxy, waiting requests are not seen"
+    return facts(status.requests and f"{len(status.requests)} running", queue_in_brief(status, now))
+
+
+def _why_no_findings(status: Status | None) -> str:
+    if not status:
+        return "Waiting for the daemon."
+    return (
+        "No finding is open." if status.totals else "Findings come from the log. Add --log FILE to see them."
+    )
 
 
 def _why_no_readings(status: Status, of_cache: bool) -> str:

@@ -1,52 +1,40 @@
-"""The Overview's words: the server, its request, the machine, the figures, and what to act on."""
-
-from collections.abc import Sequence
-from http import HTTPStatus
-from itertools import islice
-from typing import TypeGuard
+"""The Overview's words: the server, its request, the machine and the figures."""
 
 from textual.content import Content
-from textual.geometry import Size
 
-from ds4ctl.api.events import GOOD_OUTCOMES, Event, ProxiedEvent, RequestEvent
-from ds4ctl.api.findings import Finding
+from ds4ctl.api.cache import CacheSummary
 from ds4ctl.api.host import Gpu, HostReading
-from ds4ctl.api.status import RunningRequest, Status, product_name
+from ds4ctl.api.status import Status, product_name
+from ds4ctl.api.words import source_name
 from ds4ctl.ledger.speeds import LEAST_PREFILLED
 from ds4ctl.ledger.timeline import Bucket, Timeline
-from ds4ctl.tui.feeds.feed import Outage
+from ds4ctl.tui.views.ledger.request_rows import eta
 from ds4ctl.tui.wording import (
     ACCENT,
     BAD,
-    COLOURS,
     MUTED,
-    STATES,
     WARN,
     Figure,
-    abbreviated,
     age,
     facts,
     lines,
     needing_attention,
+    number,
     on_top,
-    remedy_on_screen,
     speed,
     state_word,
     words,
-    wrapped,
 )
-from ds4ctl.units import counted, format_duration, format_share, format_size, short_commit
+from ds4ctl.units import abbreviated, counted, format_duration, format_share, format_size, short_commit
 
 TILES = {
-    "hit-rate": "Hit rate",
+    "wait": "Wait",
+    "speed": "Speed",
+    "saved": "Est. saved",
     "hits": "Hits",
     "evictions": "Evictions",
-    "deletions": "Deletions",
     "excursions": "Excursions",
-    "saved": "Est. saved",
-    "speed": "Prefill t/s",
 }
-_SOURCES = {"live": "from memory", "disk": "from disk"}
 _NEARLY_FULL = 0.95
 _CONTEXT_NEARLY_FULL, _CONTEXT_FULL = 0.9, 0.99
 
@@ -60,92 +48,53 @@ def server_title(status: Status) -> Content:
     """The preset comes first, since a long file name is cut at the end of the border."""
     model, preset = status.server.model, status.server.preset
     return words(
-        facts(preset and f"Preset {preset}", model.name.removesuffix(".gguf")) if model else "Server"
+        facts(preset and f"Preset {preset}", f"Model {model.name.removesuffix('.gguf')}")
+        if model
+        else "Server"
     )
 
 
-def server_lines(
-    status: Status,
-    now: float,
-    width: int,
-    usual_speed: float | None,
-    events: Sequence[Event] = (),
-    has_fourth_line: bool = False,
-) -> Content:
+def server_lines(status: Status, now: float, width: int, usual_speed: float | None, is_tall: bool) -> Content:
     server = status.server
     head = state_word(server.state)
     if server.since is not None:
         head += words(f" for {age(server.since, now)}")
-    restarts = server.restarts and counted(server.restarts, "restart")
     head += words(f"  {server.url}" if server.url else "")
-    shown = [
-        head if has_fourth_line else head + words("  ") + _pin(status),
-        _context_line(status) + words(f" · {restarts}" if restarts else "", MUTED),
-        _activity_line(status, now, width, usual_speed) or _idle_line(status, events),
-    ]
-    if has_fourth_line:
-        process = words(facts(server.backend, server.pid and f"pid {server.pid}"), MUTED)
-        shown.append(words(" · ", MUTED).join(filter(None, (_pin(status), process))))
-    return lines(*shown)
+    activity = _activity_line(status, now, width, usual_speed) or _idle_line(status)
+    fill = _context(status) + words("   ") + _cache(status.cache)
+    if not is_tall:
+        return lines(head + words("  ") + _pin(status), activity, fill)
+    restarts = server.restarts and counted(server.restarts, "restart")
+    process = words(facts(server.backend, server.pid and f"pid {server.pid}", restarts), MUTED)
+    return lines(head, activity, fill, words(" · ", MUTED).join(filter(None, (_pin(status), process))))
 
 
-def _context_line(status: Status) -> Content:
+def _context(status: Status) -> Content:
     tokens, limit = status.context.tokens or 0, status.context.limit or status.server.ctx
     label = words("context ", MUTED)
     if not limit:
         return label + words(f"{tokens:,} tokens" if tokens else "n/a")
     share = tokens / limit
     colour = BAD if share >= _CONTEXT_FULL else WARN if share >= _CONTEXT_NEARLY_FULL else ""
-    remark = " ▲ nearly full" if colour else ""
-    return (
-        label
-        + _bar(share, 12, colour or ACCENT)
-        + words(f" {format_share(tokens, limit)}{remark}", f"bold {colour}".strip())
-        + words(f"  {tokens:,} of {limit:,} tokens")
-    )
+    figure = f" {'▲ ' if colour else ''}{format_share(tokens, limit)} of {limit:,}"
+    return label + _bar(share, 8, colour or ACCENT) + words(figure, colour)
 
 
-def _ends_a_request(event: Event) -> TypeGuard[RequestEvent | ProxiedEvent]:
-    """Only the proxy knows of a request that was refused, since the server logs nothing then."""
-    if isinstance(event, ProxiedEvent):
-        return (event.status or 0) >= HTTPStatus.BAD_REQUEST
-    return isinstance(event, RequestEvent) and not event.is_verification
+def _cache(cache: CacheSummary) -> Content:
+    label, used, budget = words("cache ", MUTED), cache.bytes, cache.budget_bytes
+    if used is None or not budget:
+        return label + words(f"n/a of {format_size(budget)}" if budget else format_size(used))
+    colour = BAD if used > budget else ""
+    figure = f" {format_share(used, budget)} of {format_size(budget)}{' OVER' if colour else ''}"
+    return label + _bar(used / budget, 8, colour or ACCENT) + words(figure, colour)
 
 
-def _ended_at(event: RequestEvent | ProxiedEvent) -> float:
-    if isinstance(event, RequestEvent) and event.arrived_at and event.total_seconds is not None:
-        return event.arrived_at + event.total_seconds
-    return event.time
-
-
-def _refusal(event: ProxiedEvent) -> str:
-    if event.prompt_tokens and event.context_tokens:
-        return f"refused, as its {event.prompt_tokens:,} tokens do not fit the context"
-    return event.describe()
-
-
-def _idle_line(status: Status, events: Sequence[Event]) -> Content:
+def _idle_line(status: Status) -> Content:
     if status.server.state == "sleeping":
         return words("the model is unloaded, and the next request wakes it", MUTED)
     if status.server.state != "serving" and status.daemon:
         return words(status.server.reason, MUTED)
-    if not status.totals:
-        return Content()
-    # A refusal can reach the ledger before the log has told of the request that ended ahead of it.
-    if not (last := max(islice(filter(_ends_a_request, reversed(events)), 8), key=_ended_at, default=None)):
-        return words("no request in flight", MUTED)
-    if not isinstance(last, RequestEvent):
-        return words(f"✖ last request: {_refusal(last)}", BAD)
-    if last.outcome not in GOOD_OUTCOMES:
-        return words("idle; last request: ", MUTED) + words(f"✖ {last.error or last.outcome}", WARN)
-    # The speed of a short prefill is mostly overhead.
-    prefill = last.uncached_tokens >= LEAST_PREFILLED and last.prefill_speed
-    speeds = facts(
-        f"{format_share(last.cached_tokens, last.prompt_tokens)} cached",
-        prefill and f"prefill {speed(prefill)}",
-        last.decode_speed and f"decode {speed(last.decode_speed)}",
-    )
-    return words("idle; last request: ", MUTED) + words(speeds)
+    return words("idle" if status.totals and status.server.state == "serving" else "", MUTED)
 
 
 def _pin(status: Status) -> Content:
@@ -161,52 +110,32 @@ def _pin(status: Status) -> Content:
 
 
 def _activity_line(status: Status, now: float, width: int, usual_speed: float | None) -> Content:
-    requests, activity = status.requests, status.daemon and status.daemon.activity
-    held, sent = (status.proxy.held, status.proxy.open) if status.proxy else (0, 0)
-    if held and not requests:
-        why = activity or status.server.reason
-        return words(f"‖ {counted(held, 'request')} waiting", WARN) + words(f" · {why}", MUTED)
-    if not requests:
+    """What the server is doing. The table of requests has those that wait."""
+    activity = status.daemon and status.daemon.activity
+    if not status.requests:
         # The server logs a request only after it has saved one checkpoint and loaded another.
-        doing = facts(sent and f"{counted(sent, 'request')} at the server", activity)
+        is_sent = status.proxy and status.proxy.open and status.server.state == "serving"
+        doing = facts(is_sent and "taking up a request", activity)
         return words(f"▸ {doing}" if doing else "", ACCENT)
-    request = requests[0]
+    request = status.requests[0]
+    head = words("▸ ", ACCENT) + words(f"{product_name(request.client)} " if request.client else "", "bold")
     cached, prompt = request.cached_tokens, request.prompt_tokens
-    source = f"{format_share(cached, prompt)} {_SOURCES[request.source]}" if cached else "cold"
-    waiting = len(status.waiting)
-    client = request.client and product_name(request.client) + (" has left" if request.client_left else "")
-    rest = (
-        client,
-        waiting and f"{waiting} waiting",
-        len(requests) > 1 and f"{len(requests) - 1} more",
-        source,
-    )
+    source = f"{format_share(cached, prompt)} from {source_name(request.source)}" if cached else "cold"
     so_far = f"{format_duration(now - request.started_at)} so far"
     if request.phase != "prefill":
-        made = request.output_tokens and f" {counted(request.output_tokens, 'token')}"
+        made = request.output_tokens and counted(request.output_tokens, "token")
         rate = request.decode_speed and speed(request.decode_speed)
-        head = words(f"▸ generating{made or ''}", ACCENT)
-        return head + words(f" · {facts(rate, *rest, so_far, activity)}", MUTED)
+        return head + words("decoding", ACCENT) + words(f" · {facts(made, rate, so_far, activity)}", MUTED)
     new, done = prompt - cached, request.prefilled_tokens
     rate = new >= LEAST_PREFILLED and request.prefill_speed and speed(request.prefill_speed)
     return (
-        words("▸ prefill ", ACCENT)
-        + _bar(done / new if new else 1, max(min(width - 70, 40), 8), ACCENT)
+        head
+        + words("prefilling ", ACCENT)
+        + _bar(done / new if new else 1, max(min(width - 85, 40), 8), ACCENT)
         + words(f" {done:,} of {new:,} · ")
-        + words(_eta(request, now, usual_speed) or so_far, "bold")
-        + words(f" · {facts(rate, *rest, activity)}", MUTED)
+        + words(eta(request, now, usual_speed) or so_far, "bold")
+        + words(f" · {facts(rate, source, activity)}", MUTED)
     )
-
-
-def _eta(request: RunningRequest, now: float, usual_speed: float | None) -> str | None:
-    """The server reports once a chunk, so the time since its last report is taken off."""
-    if not (rate := request.prefill_speed or usual_speed):
-        return None
-    left = request.prompt_tokens - request.cached_tokens - request.prefilled_tokens
-    seconds = left / rate - max(now - request.updated_at, 0)
-    if seconds < -max(left / rate, 5):
-        return "ETA passed"
-    return f"ETA {format_duration(seconds) if seconds >= 10 else f'{max(round(seconds), 1)}s'}"
 
 
 def disconnected_lines(last: Status | None) -> Content:
@@ -281,88 +210,27 @@ def machine_in_brief(host: HostReading | None) -> str:
 
 def figures(status: Status, timeline: Timeline, recent: Bucket) -> dict[str, Figure]:
     """Every figure covers the same time."""
-    if status.totals is None:
-        return dict.fromkeys(TILES, Figure("n/a", "needs --log"))
-    is_over = bool(status.cache.excursion)
     cached = recent.memory_tokens + recent.disk_tokens
-    prompt = cached + recent.prefilled_tokens
+    share = format_share(cached, cached + recent.prefilled_tokens)
     saved, prefill = timeline.seconds_saved(recent), recent.prefill_speed
     # A full cache evicts all the time, which is wrong only when it takes what is needed.
     evicts_early = any(finding.id == "early-eviction" for finding in needing_attention(status))
+    deleted = f"+{counted(recent.deletions, 'deletion')}" if recent.deletions else "by the server"
+    wait = Figure("n/a", "" if status.proxy else "no proxy")
+    if status.proxy and recent.requests:
+        mean = recent.wait_seconds / recent.requests
+        wait = Figure(f"{format_duration(mean)} each", f"{format_duration(recent.wait_seconds)} in all")
     return {
-        "hit-rate": Figure(format_share(cached, prompt), f"of {abbreviated(prompt)} tokens"),
-        "hits": Figure(f"{recent.hits:,}", f"of {abbreviated(recent.requests)} sent"),
+        "wait": wait,
+        "speed": Figure(speed(recent.decode_speed), f"prefill {number(prefill)}"),
+        "saved": Figure(format_duration(saved), f"{format_duration(recent.seconds_lost)} lost"),
+        "hits": Figure(
+            f"{recent.hits:,} of {abbreviated(recent.requests)}", f"{share} of tokens" if cached else ""
+        ),
         "evictions": Figure(f"{recent.evictions:,}", "▲ too early", "warn")
         if evicts_early and recent.evictions
-        else Figure(f"{recent.evictions:,}", "by the server"),
-        "deletions": Figure(f"{recent.deletions:,}", "by ds4ctl"),
+        else Figure(f"{recent.evictions:,}", deleted),
         "excursions": Figure(f"{recent.excursions + 1:,}", "▲ over now", "bad")
-        if is_over
+        if status.cache.excursion
         else Figure(f"{recent.excursions:,}", "over budget"),
-        "saved": Figure("n/a", "no speed yet")
-        if saved is None
-        else Figure(format_duration(saved), f"{format_duration(recent.seconds_lost)} lost"),
-        "speed": Figure(f"{prefill:,.0f}" if prefill else "n/a", f"decode {speed(recent.decode_speed)}"),
     }
-
-
-def _notice(glyph: str, tone: str, message: str, hint: str | None = None) -> list[Content]:
-    first, *rest = message.splitlines() or [""]
-    return [
-        words(f"{glyph} {first}", f"bold {COLOURS[tone]}"),
-        *map(words, rest),
-        *([words(f"→ {hint}")] if hint else []),
-    ]
-
-
-def outage_notice(outage: Outage) -> Content:
-    hint = f"{outage.hint} This screen connects by itself.".strip()
-    return lines(*_notice("✖", "bad", outage.message, hint))
-
-
-def _finding(finding: Finding, room: Size | None) -> list[Content]:
-    lost = finding.seconds_lost
-    head = words(f"▲ About {format_duration(lost)} lost. " if lost else "▲ ", f"bold {WARN}")
-    text = head + words(finding.summary)
-    remedy = words(f"→ {remedy_on_screen(finding)}", ACCENT)
-    if not room:
-        return [text + words(f" ({finding.id})", MUTED), remedy]
-    cause = _cut(text, room.width, room.height - 1)
-    return [*cause, *_cut(remedy, room.width, room.height - len(cause))]
-
-
-def _cut(text: Content, width: int, height: int) -> list[Content]:
-    rows = wrapped(text, width)
-    if len(rows) > height:
-        rows[height - 1 :] = [rows[height - 1].rstrip().truncate(width - 1) + "…"]
-    return rows
-
-
-def minor_findings(status: Status) -> Content:
-    minor = [words(f"· {f.summary} → {remedy_on_screen(f)}", MUTED) for f in status.findings if f.is_minor]
-    return lines(words(""), words("Too small to act on", "bold"), *minor) if minor else Content()
-
-
-def notices(status: Status, room: Size | None = None) -> Content:
-    """Whatever the operator should act on, each with its next step. Empty if all is well.
-
-    A finding is cut to fit in `room`, where its cause comes before its remedy.
-    """
-    server, found = status.server, []
-    state, failure = server.state, server.failure
-    if state in ("failed", "backoff"):
-        hint = (failure and failure.hint) or "`ds4ctl logs` has the rest; `ds4ctl start` tries again."
-        found += _notice(*STATES[state], server.reason, hint)
-    elif state == "stopped" and status.daemon and not status.daemon.activity:
-        found += _notice("○", "warn", "The server is stopped.", "Start it with `ds4ctl start`.")
-    if server.pending:
-        waiting = f"Pending until the server is idle: {', '.join(server.pending)}."
-        found += _notice("▲", "warn", waiting, "`ds4ctl restart` applies it now.")
-    for warning in filter(None, (status.pin.reason if status.pin else None, *status.warnings)):
-        found += _notice("▲", "warn", warning)
-    # The log comes after the hints and is cut short, so that it cannot push them off the screen.
-    found += [words(f"│ {line}", MUTED) for line in (failure.log[-3:] if failure else ())]
-    for finding in needing_attention(status):
-        found += [words("")] if found and not room else []
-        found += _finding(finding, room)
-    return lines(*found)
