@@ -37,6 +37,9 @@ class Gpu(Struct, frozen=True):
     server_bytes: int | None = None
     temperature_celsius: int | float | None = None
     power_watts: float | None = None
+    uuid: str | None = None
+    processes: tuple[tuple[int, int], ...] = ()
+    """The pid of each process that computes on it, and the bytes that the process holds there."""
 
 
 class HostReading(Machine, frozen=True):

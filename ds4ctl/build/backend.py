@@ -4,10 +4,11 @@ import os
 import re
 import sys
 from collections.abc import Mapping
-from contextlib import suppress
 from pathlib import Path
 
 from ds4ctl.errors import Failed
+from ds4ctl.host.gpu import amd_architecture
+from ds4ctl.host.system import attempt
 from ds4ctl.job import Cancelled, Job
 
 _PROBE_SECONDS = 10
@@ -22,11 +23,27 @@ def detect_backend(
     if sys.platform == "darwin":
         return "metal"
     if names := _ask_nvidia(job or Job(), environ, "name"):
-        product = _read(root, "sys/class/dmi/id/product_name")
+        product = attempt((root / "sys/class/dmi/id/product_name").read_text) or ""
         return "cuda-spark" if _SPARK.search(names + product) else "cuda"
-    # The processor is a node too, with version 0.
-    nodes = _read(root, "sys/class/kfd/kfd/topology/nodes/*/properties")
-    return "rocm" if re.search(r"^gfx_target_version [1-9]", nodes, re.MULTILINE) else None
+    return "rocm" if amd_architecture(root) else None
+
+
+def architecture_variables(
+    backend: str, job: Job, environ: Mapping[str, str], root: Path = Path("/")
+) -> dict[str, str]:
+    """Left to itself, ds4's Makefile builds ROCm for a Strix Halo, and CUDA without Blackwell's kernels."""
+    if backend == "cuda":
+        # Unlike cards are left to the Makefile, whose `native` builds for each of them.
+        capabilities = set(_ask_nvidia(job, environ, "compute_cap").split())
+        if len(capabilities) == 1 and (found := re.fullmatch(r"(\d+)\.(\d)", capabilities.pop())):
+            return {"CUDA_ARCH": f"sm_{found[1]}{found[2]}"}
+    elif backend == "rocm":
+        # With this variable, the runtime takes the GPU for another.
+        if found := re.fullmatch(r"(\d+)\.(\d+)\.(\d+)", environ.get("HSA_OVERRIDE_GFX_VERSION", "")):
+            return {"ROCM_ARCH": f"gfx{int(found[1])}{int(found[2]):x}{int(found[3]):x}"}
+        if architecture := amd_architecture(root):
+            return {"ROCM_ARCH": architecture}
+    return {}
 
 
 def make_target(makefile: str, backend: str, variables: Mapping[str, str]) -> str | None:
@@ -62,11 +79,3 @@ def _ask_nvidia(job: Job, environ: Mapping[str, str], fields: str) -> str:
     except Failed:
         return ""
     return "" if finished.code else finished.output.decode(errors="replace").strip()
-
-
-def _read(root: Path, pattern: str) -> str:
-    texts = []
-    for path in root.glob(pattern):
-        with suppress(OSError):
-            texts.append(path.read_text(errors="replace"))
-    return "\n".join(texts)

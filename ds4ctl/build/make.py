@@ -2,33 +2,30 @@
 
 import os
 import re
-import shlex
-import time
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
-from typing import BinaryIO
 
 from ds4ctl.build import memory_guard
-from ds4ctl.build.backend import make_target
+from ds4ctl.build.backend import architecture_variables, make_target
 from ds4ctl.build.memory_guard import ShortOfMemory
+from ds4ctl.build.progress import Progress
 from ds4ctl.build.store import BINARY
 from ds4ctl.errors import BadInput, Failed
 from ds4ctl.host.system import require_tool
 from ds4ctl.job import Job, TimedOut
 from ds4ctl.text import plain
-from ds4ctl.units import format_duration, format_size
+from ds4ctl.units import format_size
 
 _MAKE_SECONDS = 4 * 3600
 _HELP_SECONDS = 60
 _MOST_JOBS = 8
-_STEP_SECONDS = 2
-_QUIET_SECONDS = 15
-_GIVING_WAY = "The build gives way to the server and all other work, so a busy machine makes it slow."
+_DRY_RUN_SECONDS = 10
 _TAIL_BYTES = 4096
 _TAIL_LINES = 20
 _VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
-_STEP = re.compile(rb" -o +([\w./+-]+)[^\n]*\n")
 # Upstream's Makefile takes these from the environment, where they would change a build but not its identity.
 _TUNING = {
     *("CFLAGS", "OBJCFLAGS", "NVCCFLAGS", "ROCM_CFLAGS", "DEBUG_FLAGS", "NATIVE_CPU_FLAG"),
@@ -60,7 +57,9 @@ class Make:
         self.job.report(f"Building {what} for {backend}{manner}; the log is {log}")
         log.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         with log.open("wb", buffering=0) as file:
-            progress = _Progress(self.job, file, self.beside_server)
+            progress = Progress(
+                self.job, file, tree, partial(self._dry_run, command, tree), self.beside_server
+            )
             try:
                 problem = self._compile(command, tree, progress, what) or self._try_help(tree, progress)
             except TimedOut as error:
@@ -82,7 +81,9 @@ class Make:
         makefiles = (tree / name for name in ("GNUmakefile", "makefile", "Makefile"))
         if not (makefile := next(filter(Path.is_file, makefiles), None)):
             raise BuildFailed("This source has no Makefile.", "Check that it is ds4.")
-        target = make_target(makefile.read_text(errors="replace"), backend, self.variables)
+        found = architecture_variables(backend, self.job, {**self.environ, **self.server_env})
+        variables = {**found, **self.variables}
+        target = make_target(makefile.read_text(errors="replace"), backend, variables)
         jobs = self.jobs
         if self.beside_server:
             jobs = memory_guard.affordable_jobs(self.available_memory(), backend, jobs)
@@ -90,8 +91,19 @@ class Make:
             *("make", f"-j{jobs}"),
             *(["-B"] if force else []),
             *([target] if target else []),
-            *(f"{name}={value}" for name, value in sorted(self.variables.items())),
+            *(f"{name}={value}" for name, value in sorted(variables.items())),
         ]
+
+    @property
+    def _make_environment(self) -> dict[str, str]:
+        return {name: value for name, value in self.environ.items() if name not in _TUNING}
+
+    def _dry_run(self, command: list[str], tree: Path) -> bytes:
+        """The commands that are left to run."""
+        with suppress(TimedOut):
+            dry = [*command, "--dry-run"]
+            return self.job.run(dry, cwd=tree, env=self._make_environment, timeout=_DRY_RUN_SECONDS).output
+        return b""
 
     def _mind_memory(self, what: str) -> None:
         available = self.available_memory() if self.beside_server else None
@@ -99,7 +111,7 @@ class Make:
             left, reserve = format_size(available), format_size(memory_guard.RESERVE)
             raise ShortOfMemory(what, f"only {left} of memory was available, and {reserve} must stay so")
 
-    def _compile(self, command: list[str], tree: Path, progress: "_Progress", what: str) -> str | None:
+    def _compile(self, command: list[str], tree: Path, progress: Progress, what: str) -> str | None:
         def watch(chunk: bytes) -> None:
             progress.add(chunk)
             self._mind_memory(what)
@@ -109,7 +121,7 @@ class Make:
         finished = self.job.run(
             memory_guard.at_low_priority(command) if self.beside_server else command,
             cwd=tree,
-            env={name: value for name, value in self.environ.items() if name not in _TUNING},
+            env=self._make_environment,
             timeout=_MAKE_SECONDS,
             on_output=watch,
         )
@@ -119,7 +131,7 @@ class Make:
             return f"make exited with code 0 but built no {BINARY}"
         return None
 
-    def _try_help(self, tree: Path, progress: "_Progress") -> str | None:
+    def _try_help(self, tree: Path, progress: Progress) -> str | None:
         command = [f"./{BINARY}", "--help"]
         progress.note(command)
         env = {**self.environ, **self.server_env}
@@ -136,34 +148,6 @@ def binary_stamp(tree: Path) -> tuple[int, int, int, int] | None:
         return None
     status = (tree / BINARY).stat()
     return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
-
-
-class _Progress:
-    """Writes everything to the log, and passes a few lines of progress on to the operator."""
-
-    def __init__(self, job: Job, log: BinaryIO, gives_way: bool) -> None:
-        self._gives_way = gives_way
-        self._job = job
-        self._log = log
-        self._started = self._told = time.monotonic()
-        self._step = self._told_step = ""
-
-    @property
-    def elapsed(self) -> str:
-        return format_duration(time.monotonic() - self._started)
-
-    def note(self, command: list[str]) -> None:
-        self._log.write(os.fsencode(f"$ {shlex.join(command)}\n"))
-
-    def add(self, chunk: bytes) -> None:
-        self._log.write(chunk)
-        if steps := _STEP.findall(chunk):
-            self._step = f" {steps[-1].decode()}"
-        is_new = self._step != self._told_step
-        if time.monotonic() - self._told >= (_STEP_SECONDS if is_new else _QUIET_SECONDS):
-            line = f"{'Compiling' + self._step if is_new else 'Still compiling'} ({self.elapsed})"
-            self._job.report(f"{line}. {_GIVING_WAY}" if self._gives_way and not is_new else line)
-            self._told, self._told_step = time.monotonic(), self._step
 
 
 def _tail(log: Path) -> str:

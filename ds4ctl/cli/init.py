@@ -15,6 +15,7 @@ from ds4ctl.cli import completers
 from ds4ctl.cli.model import known_name, pull_model
 from ds4ctl.cli.options import current_home, home_flag, home_option
 from ds4ctl.cli.output import note, print_fields, say
+from ds4ctl.clients.table import clients_without_room
 from ds4ctl.config.edit import typed_setting
 from ds4ctl.config.installs import PI_DS4_PORT, Install, models_folder, nearby_checkouts, pi_ds4_folder
 from ds4ctl.config.load import parse_config
@@ -125,7 +126,7 @@ def init(force: bool, **options: str | None) -> None:
         hint = close + how_to_get_a_model(machine, command)
         raise BadInput(model_problem, "Name the .gguf file itself." if os.path.exists(model) else hint)
     fit = _fit(model, machine, chosen.get("server.ctx"))
-    chosen |= {"server.ctx": fit.ctx, "server.args": list(fit.args)}
+    chosen |= {"server.ctx": fit.ctx, "server.args": list(fit.args), "server.env": dict(fit.env)}
     cache = absolute_path(chosen["cache.dir"], Path()) if "cache.dir" in chosen else None
     free, held = free_space(cache or home.caches), held_bytes(cache) if cache else 0
     chosen.setdefault("cache.budget", exact_size(fitted_budget(free, held)))
@@ -145,6 +146,12 @@ def init(force: bool, **options: str | None) -> None:
         note(f"Warning: {model_problem} If it is still downloading, let that finish first.")
     for warning in fit.warnings:
         note(f"Warning: {warning}")
+    if cramped := clients_without_room(config.server.ctx):
+        needs = ", ".join(f"{client.title} ({client.smallest_context:,})" for client in cramped)
+        note(
+            f"Warning: a context of {config.server.ctx:,} tokens is too small for {needs}. If memory allows, "
+            f"raise it with `ds4ctl{home_flag(home)} config set server.ctx N`."
+        )
     _say_what_next(home, needs_backend=config.build.backend == "auto" and not detected)
 
 
@@ -167,7 +174,7 @@ def _offer_models(
     if not model:
         if not (best := recommend(machine)):
             raise no_model([], machine, command, offer_cache=offer_cache)
-        say(f"The best model that fits this machine is {best.name}. `ds4ctl model ls` lists the others.")
+        say(f"{_verdict_for(best, machine)} `ds4ctl model ls` lists the others.")
         model = fetch_with_consent(home, best, machine, command)
     picked = {"model": model, "cache_dir": cache}
     return {_SETTINGS[name]: _chosen(name, str(path)) for name, path in picked.items() if path}
@@ -262,14 +269,20 @@ def fetch_with_consent(home: Home, model: KnownModel, machine: Machine, command:
 
 def how_to_get_a_model(machine: Machine, command: Sequence[str]) -> str:
     if best := recommend(machine):
-        return f"The best model that fits this machine is {best.name}. {_how_to_fetch(best, command)}"
+        return f"{_verdict_for(best, machine)} {_how_to_fetch(best, command)}"
     verdict = "This machine's memory could not be read"
     if machine.memory:
-        verdict = f"No known model fits this machine's {format_size(machine.memory.total)} of memory"
+        verdict = f"No known model fits in {machine.memory.description}"
     return (
         f"{verdict}. `ds4ctl model ls` lists the models, and `ds4ctl model pull NAME` downloads one. "
         "With a GPU, ds4f-q2 can also be read from an SSD as it runs, which is slower."
     )
+
+
+def _verdict_for(best: KnownModel, machine: Machine) -> str:
+    if fit_known(best, machine).fits:
+        return f"The best model that fits this machine is {best.name}."
+    return f"No known model fits the card, but {best.name} can run by streaming from an SSD, which is slower."
 
 
 def _how_to_fetch(model: KnownModel, command: Sequence[str]) -> str:

@@ -267,6 +267,9 @@ def daemon(quiet: bool) -> None:
 def _show(status: DaemonStatus, as_json: bool) -> None:
     for warning in filter(None, (status.pin.reason, ignored_variables(current_home()), *status.warnings)):
         note(f"Warning: {warning}")
+    for finding in status.findings:
+        if finding.id == "weights-off-gpu":
+            note(f"Warning ({finding.id}): {finding.summary} {finding.remedy}")
     server = status.server
     if server.pending:
         note(f"Pending until the server is idle: {', '.join(server.pending)}.")

@@ -25,7 +25,7 @@ from ds4ctl.files import take_lock
 from ds4ctl.home import Home
 from ds4ctl.host.macos import Awake, staying_awake
 from ds4ctl.models.catalog import COMPANIONS, MODELS, SOURCES
-from ds4ctl.models.fit import Machine, family_named, recommend
+from ds4ctl.models.fit import Machine, Placement, family_named, recommend
 from ds4ctl.models.listing import ModelEntry, list_models
 from ds4ctl.models.ownership import is_download, named_in
 from ds4ctl.text import one_line
@@ -35,6 +35,12 @@ from ds4ctl.units import counted, format_size
 _ADDRESS = re.compile(r"(?:https?://)?(?:[^/]+/)?([^/]+/[^/]+)/(?:blob|resolve)/main/([^?#]+).*")
 _SOURCE = re.compile(r"(?:hf://)?([^/]+/[^/]+)/(.+)")
 _LONGEST_SOURCE = 1024
+_HOW_IT_FITS = {
+    Placement.MEMORY: "yes",
+    Placement.ONE_CARD: "on one card",
+    Placement.SEVERAL_CARDS: "across cards",
+    Placement.STREAMING: "by streaming",
+}
 
 _folder_option = click.option(
     "--dir",
@@ -62,7 +68,7 @@ def model() -> None:
 @json_option
 @home_option
 def ls(folder: Path | None, as_json: bool) -> None:
-    """List the known and the local models, and whether each fits this machine.
+    """List the known and the local models, and how each fits this machine.
 
     \b
     Example:
@@ -76,15 +82,15 @@ def ls(folder: Path | None, as_json: bool) -> None:
     headings = ("NAME", "FAMILY", "SIZE", "MEMORY", "FITS", "PATH")
     print_table(headings, (_row(entry, machine) for entry in entries), right=("SIZE", "MEMORY"))
     best = recommend(machine)
-    memory = format_size(machine.memory.total if machine.memory else None)
-    say(f"\nThis machine's memory: {memory}." + (f" Recommended: {best.name}." if best else ""))
+    say(f"\n{machine.description}" + (f" Recommended: {best.name}." if best else ""))
 
 
 def models_here(
     home: Home, config: Config | None, folder: Path | None = None
 ) -> tuple[list[ModelEntry], Machine]:
     backend = config.build.backend if config else "auto"
-    machine = Machine.read(detect_backend() if backend == "auto" else backend)
+    args, env = (config.server.args, config.server.env) if config else ((), {})
+    machine = Machine.read(detect_backend() if backend == "auto" else backend, args, {**os.environ, **env})
     files = [config.with_preset(name).server.model for name in (None, *config.presets)] if config else []
     if folder:
         files += sorted(folder.expanduser().glob("*.gguf"))
@@ -94,8 +100,8 @@ def models_here(
 
 
 def _row(entry: ModelEntry, machine: Machine) -> tuple[str, ...]:
-    fits = {True: "yes", False: "no", None: "n/a"}[entry.fits]
-    if entry.fits and entry.family and machine.backend in family_named(entry.family).refused_backends:
+    fits = _HOW_IT_FITS[entry.placement] if entry.placement else "n/a" if entry.fits is None else "no"
+    if entry.placement and entry.family and machine.backend in family_named(entry.family).refused_backends:
         fits = f"yes, but not on {machine.backend}"
     sizes = map(format_size, (entry.size_bytes, entry.resident_bytes))
     return (entry.name, entry.family or "n/a", *sizes, fits, entry.path or "")
@@ -235,7 +241,7 @@ def _check_removable(home: Home, files: list[Path]) -> None:
             if is_alike or os.path.realpath(path) == os.path.realpath(file):
                 raise Refused(
                     f"{file.name} is named by {user}, so nothing was deleted.",
-                    "Switch with `ds4ctl use`, and drop the name with `ds4ctl config edit`.",
+                    f"Switch with `ds4ctl use`, and take its name out of {home.config}.",
                 )
         with file.open("rb") as stream:
             if not take_lock(stream.fileno()):

@@ -13,6 +13,7 @@ from ds4ctl.daemon.tasks import start_task
 from ds4ctl.doctor.analyzer import costliest_first
 from ds4ctl.doctor.disk_findings import disk_findings
 from ds4ctl.doctor.dismissals import read_dismissals, without_dismissed
+from ds4ctl.doctor.rules.engine import with_card_reading
 from ds4ctl.ds4.kv import CacheFile
 from ds4ctl.home import Home
 
@@ -34,6 +35,7 @@ class LiveFindings:
         """`alerted` has the subjects of recent alerts, which a new daemon must not repeat."""
         self._home, self._index, self._files, self._alert = home, index, files, alert
         self._on_disk: list[Finding] = []
+        self._card_reading: str | None = None
         self._disk_task: asyncio.Task[None] | None = None
         self._disk_state: object = None
         self._disk_check_asked_at = -math.inf
@@ -41,8 +43,16 @@ class LiveFindings:
         self._last_open_at = dict.fromkeys(known, time.time())
 
     def view(self) -> list[Finding]:
-        findings = costliest_first([*self._index.findings, *self._on_disk])
+        findings = costliest_first(
+            with_card_reading([*self._index.findings, *self._on_disk], self._card_reading)
+        )
         return without_dismissed(findings, read_dismissals(self._home), time.time())[0] if findings else []
+
+    def note_card_reading(self, reading: str | None) -> None:
+        """NVML's evidence that the running server's weights are off the GPU, or None."""
+        if reading != self._card_reading:
+            self._card_reading = reading
+            self._alert_on_new()
 
     def review(self, index: IndexSnapshot) -> None:
         self._index, target = index, index.target

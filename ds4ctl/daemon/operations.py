@@ -85,6 +85,7 @@ class Operations:
             await self._updater.start(restart=False, confirmed=yes)
         else:
             await self._updater.until_started()
+        await self._monitor.until_current()
         return await self.status()
 
     async def restart(self, yes: bool = False, now: bool = False) -> DaemonStatus:

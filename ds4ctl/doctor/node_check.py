@@ -12,10 +12,12 @@ from ds4ctl.doctor.cache_advice import with_simulated_advice
 from ds4ctl.doctor.disk_findings import disk_findings
 from ds4ctl.doctor.dismissals import read_dismissals, without_dismissed
 from ds4ctl.doctor.proxy_checks import proxy_checks
+from ds4ctl.doctor.rules.engine import with_card_reading
 from ds4ctl.ds4.gguf import check_model
 from ds4ctl.errors import Failed
 from ds4ctl.home import Home
 from ds4ctl.ledger.reader import open_ledger
+from ds4ctl.server.card_checks import read_weights_off_card
 from ds4ctl.server.launch import LaunchSpec, plan_launch, target_before_launch, uses_proxy
 from ds4ctl.server.preflight import Check, cache_failure, run_checks
 from ds4ctl.server.process import ServerProcess
@@ -64,6 +66,8 @@ def check_node(home: Home, config: Config) -> Checkup:
     findings = analyzer.findings(setup=setup)
     if any(finding.id in _NEED_SIMULATION for finding in findings):
         findings = analyzer.findings(setup=with_simulated_advice(setup, home, config))
+    if own_pid and saved.launch and saved.run and saved.run.answered:
+        findings = with_card_reading(findings, read_weights_off_card(saved.launch, own_pid))
     findings = costliest_first([*findings, *disk_findings(home, target)])
     findings, dismissed = without_dismissed(findings, read_dismissals(home), time.time())
     return Checkup(totals, findings, checks, launch, [*analyzer.closed(setup), *dismissed])

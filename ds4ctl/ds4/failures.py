@@ -6,6 +6,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import StrEnum
+from itertools import groupby
 
 from ds4ctl.ds4.log.parser import without_quotes
 
@@ -124,7 +125,8 @@ _SHOWN_LINES = 20
 
 def explain_exit(code: int | None, lines: Sequence[str], had_served: bool) -> Failure:
     """`code` is negative for a signal, and None for an adopted server, whose code went to another parent."""
-    lines = list(without_quotes(lines, time.time()))
+    # A server that finds its card full prints one line for each tensor.
+    lines = [line for line, _ in groupby(without_quotes(lines, time.time()))]
     own = [(at, match[1]) for at, line in enumerate(lines) if (match := _OWN_LINE.match(line))]
     if not had_served and (code is None or code > 0):
         for at, message in reversed(own[-5:]):

@@ -60,10 +60,15 @@ class Family:
     context_limit: int | None = None
     context_bytes_per_token: int = 0
     """Memory for each token of context. It errs low, so that a warning can be believed. 0 if unknown."""
+    window_bytes: int = 0
+    """Memory that each slot takes, whatever its context."""
+    buffer_bytes_per_token: int = 0
+    """Memory for each token of context, times each token of the prefill chunk."""
     tensors_on_disk: tuple[str, ...] = ()
     """The file is resident up to the first of these tensors. The rest is read from disk as needed."""
     streams_from_ssd: bool = True
     """Whether every build that runs this family accepts --ssd-streaming."""
+    runs_on_several_cards: bool = True
     refused_backends: tuple[str, ...] = ()
     refused_flags: tuple[str, ...] = ()
     thinking_by_name: Mapping[str, bool] = field(default_factory=dict)
@@ -80,6 +85,11 @@ class Family:
     @property
     def model_ids(self) -> tuple[int, ...]:
         return tuple(variant.model_id for variant in self.variants)
+
+    def context_bytes(self, ctx: int, prefill_chunk: int | None = None) -> int:
+        """An estimate of the memory for one slot."""
+        buffers = self.buffer_bytes_per_token * min(prefill_chunk or self.prefill_chunk, ctx)
+        return self.window_bytes + ctx * (self.context_bytes_per_token + buffers)
 
     def variant_for(self, architecture: str, layers: int | None) -> Variant | None:
         """None if the architecture has several variants, and the number of layers fits none of them."""

@@ -34,6 +34,11 @@ def working_directory(args: Sequence[str], cwd: Path) -> Path:
     return cwd / (flag_value(args, "--chdir") or "")
 
 
+def runs_on_cpu(args: Sequence[str]) -> bool:
+    """Whether a build for a GPU is told not to use it."""
+    return "--cpu" in args or flag_value(args, "--backend") == "cpu" or flag_value(args, "--gpu-vram") == "0"
+
+
 def sets_budget(args: Sequence[str]) -> bool:
     return flag_value(args, BUDGET_FLAG) is not None
 

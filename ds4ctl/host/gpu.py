@@ -12,6 +12,7 @@ from ds4ctl.host.system import attempt, command_output
 _IOREG = ("/usr/sbin/ioreg", "-r", "-d", "1", "-w", "0", "-c", "IOAccelerator")
 _NVIDIA_SIGNS = ("proc/driver/nvidia/version", "dev/nvidiactl", "usr/lib/wsl/lib/libnvidia-ml.so.1")
 _AMD_VENDOR = "0x1002"
+STRIX_HALO = "gfx1151"
 
 
 class GpuReader:
@@ -60,6 +61,8 @@ def _nvidia_device(nvml: Any, index: int, pid: int | None) -> Gpu:
         server_bytes=held.get(pid),
         temperature_celsius=_nvidia_temperature(nvml, device),
         power_watts=attempt(lambda: nvml.nvmlDeviceGetPowerUsage(device) / 1000),
+        uuid=attempt(lambda: str(nvml.nvmlDeviceGetUUID(device))),
+        processes=tuple(held.items()),
     )
 
 
@@ -96,6 +99,18 @@ def parse_ioreg(text: str) -> list[Gpu]:
 def read_amd(drm: Path) -> list[Gpu]:
     cards = sorted(card for card in drm.glob("card*") if card.name[4:].isdigit())
     return [_amd_device(card / "device") for card in cards if _text(card / "device/vendor") == _AMD_VENDOR]
+
+
+def amd_architecture(root: Path = Path("/")) -> str | None:
+    """Of the AMD GPU that ds4 is to run on: the Strix Halo if there is one, or else the largest."""
+    found = {}
+    for path in root.glob("sys/class/kfd/kfd/topology/nodes/*/properties"):
+        facts = dict(re.findall(r"^(\w+) (\d+)$", _text(path) or "", re.MULTILINE))
+        # The processor is a node too, with version 0. The version 90010 stands for gfx90a.
+        if version := int(facts.get("gfx_target_version", 0)):
+            name = f"gfx{version // 10_000}{version // 100 % 100:x}{version % 100:x}"
+            found[name] = int(facts.get("simd_count", 0))
+    return STRIX_HALO if STRIX_HALO in found else max(found, key=found.__getitem__, default=None)
 
 
 def _amd_device(device: Path) -> Gpu:

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from typing import Literal
 
 from ds4ctl.api.host import Gpu
-from ds4ctl.host.gpu import GpuReader
+from ds4ctl.host.cards import Card, Choice, cards_on_offer, room_on, usual_budget
+from ds4ctl.host.gpu import STRIX_HALO, GpuReader, amd_architecture
 from ds4ctl.host.system import attempt, command_output, total_memory
-from ds4ctl.units import GIB, MIB
+from ds4ctl.units import GIB, MIB, format_size
 
 # macOS does not report its default GPU limit. This is the largest share seen: 107.5 of 128 GiB.
 _DEFAULT_WIRED_SHARE = 0.84
@@ -21,10 +22,27 @@ class ModelMemory:
     usable: int
     """What a model and its context may use as the machine is set up now."""
     total: int
-    """Host memory, and that of GPUs which have their own."""
+    """That of the cards, or else the host's."""
     limited_by: Literal["macOS", "Linux"] | None = None
     """The system that keeps `usable` below `total`, through Metal's wired limit or an AMD APU's GTT."""
     is_estimate: bool = False
+    cards: tuple[Card, ...] = ()
+    """The GPUs with memory of their own that the server uses."""
+    spare_cards: tuple[Card, ...] = ()
+    """Those that it could use as well, if it were told to."""
+
+    @classmethod
+    def on_cards(cls, cards: Sequence[Card], spare: Sequence[Card] = ()) -> "ModelMemory":
+        total = sum(card.gpu.memory_total_bytes or 0 for card in cards)
+        return cls(room_on(cards), total, is_estimate=True, cards=tuple(cards), spare_cards=tuple(spare))
+
+    @property
+    def description(self) -> str:
+        """Completes "does not fit in"."""
+        if not self.cards:
+            return f"this machine's {format_size(self.total)}"
+        cards = "the card's" if len(self.cards) == 1 else f"the {len(self.cards)} cards'"
+        return f"the {format_size(self.usable)} that a model may use of {cards} {format_size(self.total)}"
 
     def how_to_allow(self, needed: int) -> str | None:
         """How to raise the limit to hold `needed` bytes. None if that would leave the system too little."""
@@ -40,7 +58,7 @@ class ModelMemory:
         return f"Add `{options}` to the kernel's command line, and reboot."
 
 
-def model_memory(backend: str) -> ModelMemory | None:
+def model_memory(backend: str, choice: Choice) -> ModelMemory | None:
     """`backend` is a value of `build.backend` other than auto. None if it cannot be told. It blocks."""
     if not (host := total_memory()):
         return None
@@ -49,7 +67,8 @@ def model_memory(backend: str) -> ModelMemory | None:
     if backend == "metal":
         return with_metal(host, attempt(read_wired_limit))
     vendor = "amd" if backend == "rocm" else "nvidia"
-    return with_gpus(host, [gpu for gpu in GpuReader().read(None) if gpu.vendor == vendor])
+    gpus = [gpu for gpu in GpuReader().read(None) if gpu.vendor == vendor]
+    return with_amd(host, gpus, amd_architecture()) if backend == "rocm" else with_nvidia(host, gpus, choice)
 
 
 def with_metal(host: int, wired_limit: int | None) -> ModelMemory:
@@ -59,18 +78,26 @@ def with_metal(host: int, wired_limit: int | None) -> ModelMemory:
     return ModelMemory(int(host * _DEFAULT_WIRED_SHARE), host, "macOS", is_estimate=True)
 
 
-def with_gpus(host: int, gpus: Sequence[Gpu]) -> ModelMemory | None:
-    """None if a card's memory is unknown, since the model may well fit there."""
-    cards = [gpu.memory_total_bytes for gpu in gpus if not gpu.unified]
-    if not gpus or None in cards:
+def with_nvidia(host: int, gpus: Sequence[Gpu], choice: Choice) -> ModelMemory | None:
+    """The host's memory is no use to a card. A Spark has none of its own, and may use all the host's."""
+    if gpus and all(gpu.unified for gpu in gpus):
+        return ModelMemory(host, host)
+    if not (cards := cards_on_offer(gpus, choice)):
         return None
-    # An AMD APU reports its VRAM plus its GTT. A Spark reports nothing, and may use all the host's memory.
-    integrated = max((gpu.memory_total_bytes or 0 for gpu in gpus if gpu.unified), default=0)
-    # What the BIOS sets aside for an integrated GPU is missing from the host's total.
-    total = max(host, integrated) + sum(filter(None, cards))
-    if not cards and 0 < integrated < total:
-        return ModelMemory(integrated, total, "Linux")
-    return ModelMemory(total, total)
+    return ModelMemory.on_cards(cards) if choice.has_flags else ModelMemory.on_cards(cards[:1], cards[1:])
+
+
+def with_amd(host: int, gpus: Sequence[Gpu], architecture: str | None) -> ModelMemory | None:
+    """A ROCm build uses one GPU. A desktop's integrated one reports much memory, and is not that GPU."""
+    cards = [gpu for gpu in gpus if not gpu.unified]
+    candidates = cards if cards and architecture not in (None, STRIX_HALO) else gpus
+    gpu = max(candidates, key=lambda gpu: gpu.memory_total_bytes or 0, default=None)
+    if not (gpu and (size := gpu.memory_total_bytes)):
+        return None
+    if not gpu.unified:
+        return ModelMemory.on_cards([Card(gpu, 0, usual_budget(size))])
+    # An APU reports its VRAM plus its GTT. What the BIOS sets aside for it is missing from the host's total.
+    return ModelMemory(size, host, "Linux") if size < host else ModelMemory(size, size)
 
 
 def read_wired_limit() -> int:

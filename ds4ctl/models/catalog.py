@@ -149,6 +149,9 @@ _OTHERS = (
 )
 MODELS = {model.name: model for model in sorted((*RECOMMENDED, *_OTHERS), key=lambda model: model.name)}
 
+STREAMED = MODELS["ds4f-q2"]
+"""What is recommended for a card that holds none of them."""
+
 # These can be pulled by name, but are not offered as models: encoders, draft files, and halves for a pair.
 COMPANIONS = {
     "ds4f-dspark": f"{_FLASH}-DSpark-support-0731.gguf",

@@ -11,7 +11,7 @@ from ds4ctl.ds4.gguf import check_model
 from ds4ctl.ds4.model_file import inspect_model
 from ds4ctl.errors import BadInput
 from ds4ctl.models.catalog import COMPANIONS, MODELS
-from ds4ctl.models.fit import Machine, fit_known, fit_model
+from ds4ctl.models.fit import Machine, Placement, fit_known, fit_model
 
 
 class ModelEntry(Struct, frozen=True):
@@ -20,6 +20,7 @@ class ModelEntry(Struct, frozen=True):
     size_bytes: int | None
     resident_bytes: int | None
     fits: bool | None
+    placement: Placement | None
     path: str | None
 
 
@@ -43,10 +44,12 @@ def _is_model(path: Path) -> bool:
 def list_models(files: Iterable[Path], machine: Machine) -> list[ModelEntry]:
     """A local copy of a known model takes that model's row."""
     names = {model.file_name: name for name, model in MODELS.items()}
-    entries = {
-        name: ModelEntry(name, model.family, model.size, model.resident, fit_known(model, machine).fits, None)
-        for name, model in MODELS.items()
-    }
+    entries = {}
+    for name, model in MODELS.items():
+        fit = fit_known(model, machine)
+        entries[name] = ModelEntry(
+            name, model.family, model.size, model.resident, fit.fits, fit.placement, None
+        )
     for path in dict.fromkeys(Path(os.path.realpath(file)) for file in files):
         known_name = names.get(path.name)
         if entry := _local_entry(known_name or path.name, path, machine):
@@ -62,5 +65,5 @@ def _local_entry(name: str, path: Path, machine: Machine) -> ModelEntry | None:
     if not _is_model(path) or check_model(path):
         return None
     family = file.family.name if file.family else None
-    fits = fit_model(file.family, file.resident, machine).fits
-    return ModelEntry(name, family, file.size, file.resident, fits, str(path))
+    fit = fit_model(file.family, file.resident, machine)
+    return ModelEntry(name, family, file.size, file.resident, fit.fits, fit.placement, str(path))

@@ -20,6 +20,7 @@ from ds4ctl.cache.watcher import DirectoryWatch
 from ds4ctl.errors import Failed
 from ds4ctl.files import write_atomically
 from ds4ctl.host import system
+from ds4ctl.host.cards import Choice
 from ds4ctl.host.gpu import GpuReader
 from ds4ctl.host.macos import Awake, exclude_from_time_machine, staying_awake
 from ds4ctl.host.model_memory import model_memory, read_wired_limit
@@ -135,7 +136,7 @@ def _wired_limit() -> str:
 
 def _model_memory() -> str:
     backend = _backend()
-    memory = require(model_memory(backend), f"it cannot be told for {backend}")
+    memory = require(model_memory(backend, Choice(os.environ)), f"it cannot be told for {backend}")
     about = "about " if memory.is_estimate else ""
     return f"{about}{format_size(memory.usable)} of {format_size(memory.total)}, on {backend}"
 

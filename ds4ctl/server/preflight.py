@@ -21,15 +21,15 @@ from ds4ctl.files import take_lock
 from ds4ctl.host.macos import privacy_hint
 from ds4ctl.host.system import attempt
 from ds4ctl.job import Finished, Job
+from ds4ctl.server.card_checks import full_card
 from ds4ctl.server.launch import LaunchSpec
 from ds4ctl.server.launch_warnings import (
     LaunchWarning,
+    describe_need,
     family_advice,
     memory_advice,
-    memory_needed,
     pi_ds4_advice,
 )
-from ds4ctl.units import format_size
 
 _STARTS_BY_ITSELF = "The server starts as soon as that clears."
 _CORRECT_BINARY = "Correct server.binary, or run `ds4ctl config unset server.binary`."
@@ -129,7 +129,7 @@ def run_checks(launch: LaunchSpec, own_pid: int | None) -> list[Check]:
             _check("cache", cache_failure(flags.cache_dir), usable),
         ]
     for name, advice, fine in (
-        ("memory", memory_advice(launch), f"estimated need: {format_size(memory_needed(launch))}"),
+        ("memory", memory_advice(launch) or full_card(launch, own_pid), describe_need(launch)),
         ("family", family_advice(launch), "nothing here is known to be refused for this model"),
         ("pi-ds4", pi_ds4_advice(launch), "no watchdog of pi-ds4 can stop this server"),
     ):

@@ -3,9 +3,10 @@ import sys
 
 import pytest
 
-from ds4ctl.build.backend import detect_backend, make_target
+from ds4ctl.build.backend import architecture_variables, detect_backend, make_target
 from ds4ctl.errors import Failed
 from ds4ctl.job import Job
+from tests.support.platforms import write_tool
 
 METAL_ONLY = "all: ds4-server\n"
 CUDA_BY_DEFAULT = "NVCC ?= nvcc\nall: ds4-server\ncpu: a.o\ncuda-regression:\n"
@@ -56,3 +57,28 @@ def test_target_follows_the_makefile(makefile, backend, variables, target):
 def test_a_missing_target_is_named(makefile, backend):
     with pytest.raises(Failed, match=f"cannot be built for {backend}"):
         make_target(makefile, backend, {})
+
+
+@pytest.mark.parametrize(
+    ("answer", "variables"),
+    [("8.9\\n8.9", {"CUDA_ARCH": "sm_89"}), ("8.9\\n12.0", {}), ("[N/A]", {})],
+)
+def test_only_like_cards_name_the_cuda_architecture(tmp_path, answer, variables):
+    tools = write_tool(tmp_path, "nvidia-smi", f"printf '{answer}\\n'")
+    assert architecture_variables("cuda", Job(), {"PATH": str(tools)}) == variables
+
+
+@pytest.mark.parametrize(
+    ("nodes", "environ", "name"),
+    [
+        ([(0, 0), (100306, 4), (110000, 192)], {}, "gfx1100"),
+        ([(110000, 192), (110501, 80)], {}, "gfx1151"),
+        ([(90010, 416)], {}, "gfx90a"),
+        ([(110003, 24)], {"HSA_OVERRIDE_GFX_VERSION": "11.0.0"}, "gfx1100"),
+    ],
+)
+def test_rocm_is_built_for_the_gpu_that_is_there(tmp_path, nodes, environ, name):
+    for number, (version, units) in enumerate(nodes):
+        (node := tmp_path / f"sys/class/kfd/kfd/topology/nodes/{number}").mkdir(parents=True)
+        (node / "properties").write_text(f"simd_count {units}\ngfx_target_version {version}\n")
+    assert architecture_variables("rocm", Job(), environ, tmp_path) == {"ROCM_ARCH": name}

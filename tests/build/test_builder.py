@@ -2,12 +2,13 @@ import os
 
 import pytest
 
-from ds4ctl.build import builder, make
+from ds4ctl.build import builder, progress
 from ds4ctl.build.builder import Builder, Source
 from ds4ctl.build.make import BuildFailed, Make
 from ds4ctl.build.store import BuildStore
 from ds4ctl.errors import Failed
 from ds4ctl.job import Job
+from tests.support.platforms import write_tool
 from tests.support.repos import MAKEFILE, SERVER
 
 COMMIT = "ab" * 20
@@ -93,9 +94,34 @@ def test_store_survives_a_move_and_removes_only_builds(store, tmp_path):
 
 @pytest.mark.parametrize("beside_server", [True, False])
 def test_a_quiet_build_says_when_it_is_giving_way(store, monkeypatch, beside_server):
-    monkeypatch.setattr(make, "_QUIET_SECONDS", 0)
+    monkeypatch.setattr(progress, "_QUIET_SECONDS", 0)
     said = []
     maker = Make(Job(said.append), os.environ, {}, beside_server=beside_server, available_memory=lambda: None)
     Builder(store, "cpu", maker).build(source())
     quiet = [line for line in said if line.startswith("Still compiling")]
     assert {"gives way" in line for line in quiet} == {beside_server}
+
+
+def test_progress_names_the_slow_file_and_the_share_that_is_done(store, tmp_path, monkeypatch):
+    """The compiler of slow.o ends only once it has been named alone."""
+    monkeypatch.setattr(progress, "_STEP_SECONDS", 0)
+    makefile = "cpu: slow.o quick.o\n\tsh cc -o ds4-server\n%.o:\n\tsh cc -o $@\n"
+    compiler = f'while [ $2 = slow.o -a ! -e "{tmp_path}/go" ]; do sleep 0.02; done; install server.sh $2'
+
+    def hear(line):
+        if line.startswith("Compiling slow.o (1 of 3 files done, "):
+            (tmp_path / "go").touch()
+
+    Builder(store, "cpu", Make(Job(hear), os.environ, {}, jobs=2)).build(
+        source(Makefile=makefile, cc=compiler)
+    )
+    assert (tmp_path / "go").exists()
+
+
+@pytest.mark.parametrize(("chosen", "built"), [({}, "sm_120"), ({"CUDA_ARCH": "sm_90"}, "sm_90")])
+def test_cuda_is_built_for_the_card_unless_told_otherwise(store, tmp_path, monkeypatch, chosen, built):
+    monkeypatch.setenv("PATH", f"{write_tool(tmp_path, 'nvidia-smi', 'echo 12.0')}:{os.environ['PATH']}")
+    makefile = "cuda-generic:\ncuda:\n\techo $(CUDA_ARCH) >built-with; install server.sh ds4-server\n"
+    build = maker(store, "cuda", **chosen).build(source(Makefile=makefile))
+    assert (build.dir / "built-with").read_text() == f"{built}\n"
+    assert maker(store, "cuda", **chosen).find(COMMIT) == build

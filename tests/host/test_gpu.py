@@ -29,6 +29,7 @@ ANSWERS = {
     "nvmlDeviceGetMemoryInfo": SimpleNamespace(used=90 * GIB, total=96 * GIB),
     "nvmlDeviceGetUtilizationRates": SimpleNamespace(gpu=0),
     "nvmlDeviceGetTemperature": 61,
+    "nvmlDeviceGetUUID": "GPU-1",
     "nvmlDeviceGetPowerUsage": 250_500,
     "nvmlDeviceGetComputeRunningProcesses": [
         SimpleNamespace(pid=42, usedGpuMemory=80 * GIB),
@@ -37,7 +38,8 @@ ANSWERS = {
     ],
 }
 NOT_SUPPORTED = pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
-CARD = Gpu("nvidia", "NVIDIA RTX PRO 6000", 0, 90 * GIB, 96 * GIB, False, 80 * GIB, 61, 250.5)
+HELD = ((42, 80 * GIB), (43, GIB))
+CARD = Gpu("nvidia", "NVIDIA RTX PRO 6000", 0, 90 * GIB, 96 * GIB, False, 80 * GIB, 61, 250.5, "GPU-1", HELD)
 
 
 @pytest.fixture
@@ -72,7 +74,7 @@ def test_the_temperature_is_read_from_a_driver_that_has_dropped_the_old_call(nvi
 def test_each_nvml_call_fails_alone(nvidia, call):
     (gpu,) = nvidia(**{call: NOT_SUPPORTED})
     changed = [value for name, value in asdict(gpu).items() if value != asdict(CARD)[name]]
-    assert changed in ([None], [None, None])
+    assert changed in ([None], [None, None], [None, ()])
 
 
 @pytest.mark.parametrize("memory", [NOT_SUPPORTED, SimpleNamespace(used=113 * GIB, total=120 * GIB)])

@@ -1,7 +1,9 @@
 import pytest
 
+from ds4ctl.api.host import Gpu
 from ds4ctl.ds4.families import all_families
-from ds4ctl.host.model_memory import ModelMemory, with_metal
+from ds4ctl.host.cards import Choice
+from ds4ctl.host.model_memory import ModelMemory, with_metal, with_nvidia
 from ds4ctl.models.catalog import MODELS
 from ds4ctl.models.fit import Machine, family_named, fit_known, fit_model, recommend
 from ds4ctl.units import GIB
@@ -65,3 +67,51 @@ def test_the_catalog_names_real_families_and_their_resident_sizes():
         round(MODELS[name].resident / GIB) for name in ("qwen38-q2", "qwen38-q4k", "ds41f-q2", "ds41f-q4")
     ]
     assert resident == [42, 70, 152, 294]
+
+
+def box(ram, *cards):
+    gpus = [
+        Gpu("nvidia", memory_total_bytes=int(gib * GIB), unified=False, uuid=f"GPU-{gib}") for gib in cards
+    ]
+    return Machine("cuda", with_nvidia(ram * GIB, gpus, Choice({})))
+
+
+@pytest.mark.parametrize(
+    ("ram", "cards", "name", "placement", "args"),
+    [
+        # By public reports, ds4f-q2 has streamed on a 24 GB card, and has just fitted on one of 96 GB.
+        (128, [24], "ds4f-q2", "streaming", "--ssd-streaming"),
+        (128, [79.6], "qwen38-q2", "one-card", ""),
+        (256, [95.6], "ds4f-q2", "one-card", ""),
+        # ds4's README runs the 4-bit model on eight such cards, and says that two hold no Flash model.
+        (1024, [45] * 8, "ds4f-q4", "several-cards", "--gpu-vram auto --gpu-devices 0,1,2,3,4,5,6,7"),
+        (1024, [48] * 2, "ds4f-q2", "streaming", "--ssd-streaming"),
+        (128, [140], "ds4f-q2-q4", "one-card", ""),
+    ],
+)
+def test_a_gpu_box_is_recommended_what_can_run_on_its_cards(ram, cards, name, placement, args):
+    best = recommend(box(ram, *cards))
+    fit = fit_known(best, box(ram, *cards))
+    assert (best.name, fit.placement, " ".join(fit.args), fit.ctx) == (name, placement, args, 100_000)
+    assert not fit.env
+
+
+def test_what_the_server_refuses_on_cards_is_never_advised():
+    assert fit_known(MODELS["qwen38-q2"], box(1024, *[24] * 8)).placement is None
+    assert fit_known(MODELS["ds41f-q2"], box(1024, *[48] * 8)).args == ("--ssd-streaming",)
+    assert fit_known(MODELS["glm53-full-q2"], box(126, 79.6)).fits is False
+    assert recommend(box(1024, 8)) is None
+
+
+def test_among_unlike_cards_the_counted_one_is_named():
+    assert fit_known(MODELS["ds4f-q2"], box(64, 24, 96)).env == {"CUDA_VISIBLE_DEVICES": "GPU-96"}
+
+
+def test_a_smaller_model_is_preferred_to_a_context_that_clients_cannot_use():
+    machine = box(128, 101.9)
+    assert fit_known(MODELS["ds4f-q2-q4"], machine).ctx == 25_000 and recommend(machine).name == "ds4f-q2"
+
+
+@pytest.mark.parametrize(("ctx", "planned"), [(100_000, 3.39 - 0.99), (8192, 1.51 - 0.99)])
+def test_the_context_takes_what_a_real_cuda_server_planned(ctx, planned):
+    assert family_named("deepseek-v4").context_bytes(ctx) / GIB == pytest.approx(planned, abs=0.02)

@@ -34,14 +34,15 @@ def write_gguf(path, architecture, size=128):
 
 @pytest.fixture
 def small_mac(monkeypatch):
-    monkeypatch.setattr(Machine, "read", lambda _backend: Machine("metal", with_metal(64 * GIB, 0)))
+    monkeypatch.setattr(Machine, "read", lambda *_: Machine("metal", with_metal(64 * GIB, 0)))
     return lambda *args: CliRunner().invoke(cli, args)
 
 
 def test_a_script_is_told_the_best_model_and_gets_the_settings_that_it_needs(small_mac):
     assert "ds4ctl model pull qwen38-q2\n  ds4ctl init --model qwen38-q2" in small_mac("init").exception.hint
     write_gguf(models_folder() / QWEN.file_name, "qwen4exp", QWEN.resident)
-    assert small_mac("init", "--model", "qwen38-q2").stderr == ""
+    warning = small_mac("init", "--model", "qwen38-q2").stderr
+    assert "8,192 tokens is too small for" in warning and "Claude Code (48,000)" in warning
     server = load_config(Home.find().config).server
     assert (server.model.name, server.ctx, server.args[:2]) == (
         QWEN.file_name,
@@ -75,6 +76,7 @@ def test_only_models_are_offered_and_a_download_takes_its_known_row(small_mac):
         "size_bytes": 86_720_111_488,
         "resident_bytes": 86_720_111_488,
         "fits": False,
+        "placement": "streaming",
         "path": None,
     }
     assert small_mac("init").exception.hint.count("Found ") == 2

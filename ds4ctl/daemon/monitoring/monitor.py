@@ -21,6 +21,7 @@ from ds4ctl.daemon.supervision.state_machine import State
 from ds4ctl.daemon.tasks import BlockingCalls, start_task
 from ds4ctl.host.gpu import GpuReader
 from ds4ctl.host.system import MachineReader, UsageReader, read_disk
+from ds4ctl.server.card_checks import weights_off_card
 from ds4ctl.server.preflight import cache_failure
 from ds4ctl.units import format_duration
 
@@ -51,6 +52,8 @@ class Monitor:
         self._latest = HostReading()
         self._history: deque[HostReading] = deque(maxlen=KEPT_READINGS)
         self._kept_at: float | None = None
+        self._situation_read: object = None
+        self._weighed_pid: int | None = None
         self._server = ServerWarnings()
         self._task: asyncio.Task[None] | None = None
         self._recovery: asyncio.Task[None] | None = None
@@ -70,6 +73,16 @@ class Monitor:
 
     def view(self) -> HostReading:
         return self._latest
+
+    async def until_current(self) -> None:
+        """Waits briefly until a new server's log and GPU have been read, so that `up` can tell of them."""
+        node, launch = self._node, self._node.supervisor.launch
+
+        def is_current() -> bool:
+            return bool(self._banner().url) and self._situation_read == self._situation()
+
+        if node.server.state == State.SERVING and launch and not launch.flags.is_worker:
+            await node.changes.until(is_current, _READING_SECONDS)
 
     def history(self) -> list[HostReading]:
         """Oldest first, a period apart."""
@@ -123,6 +136,9 @@ class Monitor:
     async def _read_and_wait(self) -> None:
         situation = self._situation()
         await self._read()
+        if situation != self._situation_read:
+            self._situation_read = situation
+            self._node.changes.announce()
         due = (self._kept_at or time.monotonic()) + self._period - time.monotonic()
         timeout = due if due > 0 else self._period
         await self._node.changes.until(lambda: self._situation() != situation, timeout)
@@ -164,6 +180,13 @@ class Monitor:
         if serving and usage and usage.private_bytes:
             on_gpus = sum(gpu.server_bytes or 0 for gpu in gpus or ())
             server.measure(began, usage.private_bytes + on_gpus, node.index.requests)
+        if not serving:
+            self._weighed_pid = None
+            node.findings.note_card_reading(None)
+        elif launch and gpus and any(gpu.server_bytes for gpu in gpus) and self._weighed_pid != server.pid:
+            # The weights do not move after the load, so the model's disk is asked once for each server.
+            self._weighed_pid = server.pid
+            node.findings.note_card_reading(await self._take(weights_off_card, launch, gpus))
         node.warn("memory-growth", server.memory_growth(self._banner()))
         if disk.free_bytes is not None:
             shortage = disk_shortage(disk.free_bytes, node.index.cache, "disk-short" in node.warnings)

@@ -21,6 +21,7 @@ from ds4ctl.daemon.timings import Timings
 from ds4ctl.ds4.failures import Cause, Failure, explain_exit, out_of_memory
 from ds4ctl.ds4.log.phrases import says_listening, says_worker_connected
 from ds4ctl.ds4.log.reader import last_lines
+from ds4ctl.server.card_checks import card_holders
 from ds4ctl.server.launch import LaunchSpec
 from ds4ctl.server.logs import create_log
 from ds4ctl.server.process import Identity, OomWatch, ServerProcess
@@ -30,6 +31,7 @@ from ds4ctl.server.state_file import RunningServer, SavedState
 _EXIT_LINES = 400
 _LONGEST_PROBE_PAUSE = 0.5
 _STOP_POLL_SECONDS = 1
+_GPU_READ_SECONDS = 5
 
 log = logging.getLogger(__name__)
 
@@ -179,6 +181,10 @@ class Supervisor:
         failure = explain_exit(code, lines, bool(self.run and self.run.answered))
         if code in (None, -signal.SIGKILL) and self.oom.struck_lately(time.monotonic()):
             failure = out_of_memory("out of memory: the kernel killed the server", failure.log)
+        elif failure.cause == Cause.OUT_OF_MEMORY and self.launch:
+            with suppress(TimeoutError):
+                holders = await self._calls.run(_GPU_READ_SECONDS, card_holders, self.launch)
+                failure = replace(failure, hint=holders or failure.hint)
         self.process = None
         self._saved.change(run=None)
         self.dispatch(m.Exited(failure))

@@ -1,5 +1,7 @@
 """Findings about a server that does not start, that dies, or whose engine fails."""
 
+from msgspec.structs import replace
+
 from ds4ctl.api.findings import Finding
 from ds4ctl.doctor.rule import Case, Rule, breakage, fails_repeatedly, happens
 from ds4ctl.doctor.server_setup import ServerSetup
@@ -150,3 +152,12 @@ def weights_off_gpu(evidence: tuple[str, ...]) -> Finding:
     """The same finding for a running node, whose evidence is a reading of the card and not the log."""
     remedy = _how_to_move_weights(ServerSetup(managed=True))
     return Finding(WEIGHTS_OFF_GPU.id, f"{WEIGHTS_OFF_GPU.summary}.", evidence, None, remedy)
+
+
+def with_card_reading(findings: list[Finding], reading: str | None) -> list[Finding]:
+    """Adds NVML's evidence of weights off the GPU, as a finding of its own only if the log gave none."""
+    if not reading:
+        return findings
+    logged = next((finding for finding in findings if finding.id == WEIGHTS_OFF_GPU.id), weights_off_gpu(()))
+    others = [finding for finding in findings if finding is not logged]
+    return [replace(logged, evidence=(reading, *logged.evidence)), *others]

@@ -37,7 +37,10 @@ FAMILY = Family(
         effort=rb"Reasoning Effort:.*?(?:\n\n|\Z)",
     ),
     prefill_chunk=4096,
-    context_bytes_per_token=13 * KIB,
+    # These give the plan that a CUDA server prints for Flash. The window is 4,352 rows in each of 43 layers.
+    context_bytes_per_token=13_760,
+    window_bytes=4352 * 43 * 2 * KIB,
+    buffer_bytes_per_token=2,
     thinking_by_name={"deepseek-chat": False, "deepseek-reasoner": True},
     is_rendered=True,
     has_checked_counts=True,

@@ -22,6 +22,7 @@ FAMILY = Family(
     context_limit=1_048_576,
     context_bytes_per_token=3 * KIB,
     tensors_on_disk=("blk.1.engram_embd.weight", "blk.14.engram_embd.weight"),
+    runs_on_several_cards=False,
     refused_backends=("cpu",),
     refused_flags=("--mtp", "--power", "--dir-steering-file"),
     special_tokens=(*V4.special_tokens, "<｜System｜>"),

@@ -33,6 +33,7 @@ FAMILY = Family(
     context_bytes_per_token=30 * KIB,
     tensors_on_disk=("per_layer_token_embd.weight",),
     streams_from_ssd=False,
+    runs_on_several_cards=False,
     refused_backends=("cpu", "rocm"),
     refused_flags=("--dspark", "--mtp-model", "--power", "--ple", "--role"),
     splitter=(
