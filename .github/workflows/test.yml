@@ -53,3 +53,21 @@ jobs:
           vm_stat
           ioreg -r -d 1 -w 0 -c IOAccelerator
           sysctl iogpu
+
+  lowest-versions:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 45
+    steps:
+      - uses: actions/checkout@v5
+        with:
+          persist-credentials: false
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.11"
+      - name: Install the lowest version that pyproject.toml allows of each dependency
+        run: |
+          python -m pip install uv
+          python -m venv .venv
+          uv pip install --resolution lowest-direct --editable '.[dev]'
+      - run: .venv/bin/ds4ctl doctor --self-test
+      - run: .venv/bin/pytest -n auto --dist worksteal
