@@ -270,6 +270,8 @@ def _after_edit(home: Home, key: str) -> None:
         is_overridden = name != "env" and getattr(settings.presets[in_use], name, None) is not None
         if is_overridden:
             note(f"Warning: the preset in use has its own {name}. Change presets.{in_use}.{name} instead.")
+    if (section, name) == ("proxy", "api_key_file") and settings.proxy.api_key_file:
+        note("Clients that are open get a 401 unless they have this key. Launch them again.")
     try:
         _say_reloaded(call(home, Reload()).pending)
     except NotRunning:

@@ -265,8 +265,12 @@ def daemon(quiet: bool) -> None:
 
 
 def _show(status: DaemonStatus, as_json: bool) -> None:
+    said: list[str] = []
     for warning in filter(None, (status.pin.reason, ignored_variables(current_home()), *status.warnings)):
-        note(f"Warning: {warning}")
+        # A failed build is the pin's reason, and for a moment also why the config is not in force.
+        if not any(earlier in str(warning) for earlier in said):
+            said.append(str(warning))
+            note(f"Warning: {warning}")
     for finding in status.findings:
         if finding.id == "weights-off-gpu":
             note(f"Warning ({finding.id}): {finding.summary} {finding.remedy}")
@@ -282,6 +286,8 @@ def _show(status: DaemonStatus, as_json: bool) -> None:
             build = describe_source(server.commit, pin.patches, pin.edits)
         where = f"at {server.url}" if server.url else "as a worker"
         say(f"Serving {build} {where} (pid {server.pid}).")
+    elif server.reason.startswith(server.state):
+        say(f"The server is {server.state}.")
     else:
         say(f"The server is {server.state}: {server.reason}.")
 

@@ -16,7 +16,7 @@ from ds4ctl.config.edit import set_settings
 from ds4ctl.config.load import list_presets, load_config
 from ds4ctl.config.settings import Config
 from ds4ctl.control.client import call, is_running
-from ds4ctl.control.messages import UsePreset
+from ds4ctl.control.messages import GetStatus, UsePreset
 from ds4ctl.ds4.gguf import check_model
 from ds4ctl.errors import BadInput, Failed
 from ds4ctl.home import Home
@@ -56,7 +56,9 @@ def use(choice: str | None, now: bool, yes: bool, as_json: bool) -> None:
     home = current_home()
     before = load_config(home.config)
     if choice is None:
-        _list(before, as_json)
+        # A request may have loaded another preset than the config names, or the config's may have failed.
+        loaded = call(home, GetStatus()).server.preset if is_running(home) else before.server.preset
+        _list(before, loaded, as_json)
         return
     preset, new_model = _resolve(home, before, choice)
     config, values = with_choice(before, preset, new_model)
@@ -81,7 +83,7 @@ def use(choice: str | None, now: bool, yes: bool, as_json: bool) -> None:
     warn_of_old_context(home, before, config)
     name = f"the preset {preset} ({model.name})" if preset else model.name
     if as_json:
-        print_json(_describe(config, preset))
+        print_json(_describe(config, preset, preset))
     else:
         say(f"Serving {name}." if is_serving else f"The next start uses {name}.")
 
@@ -118,19 +120,19 @@ def _find_model(home: Home, config: Config, choice: str) -> tuple[str, Path]:
     raise BadInput(f"There is no preset, model or file {choice!r:.200}.", hint)
 
 
-def _describe(config: Config, name: str | None) -> _Preset:
+def _describe(config: Config, name: str | None, loaded: str | None) -> _Preset:
     chosen = config.with_preset(name)
     # A --ctx among the arguments overrides the setting.
     server, ctx = chosen.server, configured_flags(chosen, Path()).ctx
-    return _Preset(name or DEFAULT, str(server.model), ctx, server.args, in_use=name == config.server.preset)
+    return _Preset(name or DEFAULT, str(server.model), ctx, server.args, in_use=name == loaded)
 
 
-def _list(config: Config, as_json: bool) -> None:
-    presets = [_describe(config, name) for name in config.presets]
+def _list(config: Config, loaded: str | None, as_json: bool) -> None:
+    presets = [_describe(config, name, loaded) for name in config.presets]
     if as_json:
         print_json(presets)
     elif presets:
-        listed = presets if DEFAULT in config.presets else [_describe(config, None), *presets]
+        listed = presets if DEFAULT in config.presets else [_describe(config, None, loaded), *presets]
         rows = [("*" if p.in_use else "", p.name, f"{p.ctx:,}", p.model, " ".join(p.args)) for p in listed]
         print_table(("", "PRESET", "CONTEXT", "MODEL", "FLAGS"), rows, right=["CONTEXT"])
     else:

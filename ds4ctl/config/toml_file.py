@@ -56,11 +56,9 @@ def read_file(path: Path) -> bytes:
         if os.path.islink(path):
             raise BadInput(
                 f"{path} is a link to {os.readlink(path)}, which does not exist.",
-                "Restore that file, or remove the link and run `ds4ctl init --model FILE`.",
+                "Restore that file, or remove the link and run `ds4ctl init`.",
             ) from None
-        raise BadInput(
-            f"There is no config at {path}.", "Write one with `ds4ctl init --model FILE`."
-        ) from None
+        raise BadInput(f"There is no config at {path}.", "Write one with `ds4ctl init`.") from None
     except OSError as error:
         raise BadInput(f"Cannot read {path}: {error.strerror}.", "Check the path and its owner.") from None
 

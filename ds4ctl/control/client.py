@@ -96,5 +96,5 @@ def _next_line(home: Home, read_line: Callable[[], bytes]) -> bytes:
 
 
 def _not_running(home: Home) -> NotRunning:
-    hint = "Start it with `ds4ctl up`." if home.config.exists() else "Begin with `ds4ctl init --model FILE`."
+    hint = "Start it with `ds4ctl up`." if home.config.exists() else "Begin with `ds4ctl init`."
     return NotRunning(f"The daemon is not running in {home.state}.", hint)

@@ -32,6 +32,7 @@ from ds4ctl.daemon.sd_notify import SystemdNotifier
 from ds4ctl.daemon.sleeper import Sleeper
 from ds4ctl.daemon.status import StatusReader
 from ds4ctl.daemon.tasks import DaemonThreads, start_task
+from ds4ctl.daemon.updates.own_cache import delete_saved_greetings
 from ds4ctl.daemon.updates.updater import Updater
 from ds4ctl.errors import BadInput, Failed
 from ds4ctl.files import try_lock
@@ -133,6 +134,7 @@ def _assemble(node: Node) -> Operations:
     BackupExclusion(node).start()
     KeepAwake(node).start()
     KeyGuard(node).start()
+    delete_saved_greetings(node)
     PresetSwitcher(node, updater).start()
     node.hangs.start(node.tasks)
     Sleeper(node, lambda: updater.is_busy).start()

@@ -298,7 +298,9 @@ class Node:
         if after.failure and after.failure != before.failure:
             self._alert_failure(after.failure, after)
         if (before.state, before.reason) != (after.state, after.reason):
-            self.report(f"{after.state}: {after.reason}")
+            log.info("%s: %s", after.state, one_line(after.reason))
+            if line := _progress_line(given, before, after, self.saved.trials.is_open):
+                _notify(self.on_progress, line)
             state, previous = after.state.value, before.state.value
             model = launch.flags.model.name if launch else None
             preset = self.preset if launch else None
@@ -395,6 +397,18 @@ class Node:
                 reported, reported_at = what, time.monotonic()
                 self.report(f"Waiting for {what}")
             await asyncio.sleep(self.timings.idle / 10)
+
+
+def _progress_line(
+    given: m.Input, before: SupervisorState, after: SupervisorState, is_trial: bool
+) -> str | None:
+    """What a waiting command says of a change of state. It reports the end and a failed trial by itself."""
+    if isinstance(given, m.Launched):
+        purpose = f", {before.reason.partition(';')[0]}" if before.reason.startswith("to ") else ""
+        return f"Loading the model (pid {given.pid}){purpose}"
+    if after.failure and after.failure != before.failure:
+        return f"Trying again: {after.failure.reason}" if after.failure.is_crash and not is_trial else None
+    return "Stopping the server" if after.state == State.STOPPING != before.state else None
 
 
 def _notify(listeners: Iterable[Callable[..., None]], *args: object) -> None:

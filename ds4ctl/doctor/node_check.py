@@ -21,6 +21,7 @@ from ds4ctl.server.card_checks import read_weights_off_card
 from ds4ctl.server.launch import LaunchSpec, plan_launch, target_before_launch, uses_proxy
 from ds4ctl.server.preflight import Check, cache_failure, run_checks
 from ds4ctl.server.process import ServerProcess
+from ds4ctl.server.setup import Setup
 from ds4ctl.server.state_file import SavedState
 from ds4ctl.update.current_build import build_that_would_run
 
@@ -53,6 +54,9 @@ def check_node(home: Home, config: Config) -> Checkup:
         # That check is of the private port, which is chosen anew at each start.
         checks = [check for check in checks if check.name != "port"]
     checks += proxy_checks(config, saved)
+    if (failed := saved.trials.failed) and Setup.of(config, failed.build).is_like(failed):
+        problem, hint = saved.trials.reason.partition("\n")[0], saved.trials.reason.rpartition("\n")[2]
+        checks.append(Check("config", False, f"a change was taken back. {problem}", hint))
     target = launch.cache_target(cache) if launch else target_before_launch(cache)
     analyzer, totals = Analyzer(closes=True), Totals()
     if home.database.exists():

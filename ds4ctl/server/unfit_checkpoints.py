@@ -20,6 +20,8 @@ from ds4ctl.server.state_file import SavedState
 
 CHECK_MARK = "[ds4ctl answer check]"
 """Every long prompt of the check begins with this, which proves that a checkpoint is the check's own."""
+LONGEST_GREETING = 32
+"""In tokens. A greeting has no mark, and is saved only if `--kv-cache-min-tokens` is very low."""
 _LONGEST_OPENING = 200
 _LONGEST_OWN_TEXT = 8192
 _VERSION = "payload version"
@@ -48,8 +50,10 @@ def end_check(home: Home, launch: LaunchSpec) -> None:
         ):
             return
         _note_version(home, launch, directory)
+        had_no_client = launch.is_proxied and is_in_check(launch)
         for name, file in checkpoints(directory).items():
-            if _is_of_a_check(directory / name, file):
+            is_greeting = had_no_client and file.header and file.header.tokens <= LONGEST_GREETING
+            if is_greeting or _is_of_a_check(directory / name, file):
                 (directory / name).unlink(missing_ok=True)
         bring_back(directory, record)
 

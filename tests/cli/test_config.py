@@ -69,7 +69,7 @@ def test_check(path):
 
 def test_path_needs_no_config(tmp_path):
     assert ds4ctl("config", "path", "--home", tmp_path).stdout == f"{tmp_path}/config.toml\n"
-    assert "ds4ctl init --model" in ds4ctl("config", expect=2).stderr
+    assert "`ds4ctl init`" in ds4ctl("config", expect=2).stderr
 
 
 def test_reload_needs_a_daemon(path):

@@ -221,7 +221,7 @@ def test_what_is_not_a_config(tmp_path):
     assert str(PATH) in rejection(f"{MODEL}server.args = [{dotted * 100}{']}' * 100}]")
     os.mkfifo(tmp_path / "fifo")
     (tmp_path / "link").symlink_to("gone")
-    cases = {"none": "ds4ctl init --model", "fifo": "not a file", ".": "not a file", "link": "link to gone"}
+    cases = {"none": "`ds4ctl init`", "fifo": "not a file", ".": "not a file", "link": "link to gone"}
     for name, words in cases.items():
         with pytest.raises(BadInput, match=words):
             load_config(tmp_path / name)

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from ds4ctl.demo.repository import add_commit
+from tests.support.proxied import fetch
 from tests.support.waiting import until
 
 
@@ -109,3 +110,30 @@ def test_alone_against_a_preset_and_with_nothing_to_compare(node):
     result = node.json("bench", "--against", "small")
     assert ([row["name"] for row in result["rows"]], result["loads"]) == (["default", "small"], 16)
     assert max(result["depths"]) < 4096 and node.server()["preset"] is None
+
+
+def test_greetings_leave_no_checkpoint_however_low_the_minimum(node):
+    node.set("server.args", ["--kv-cache-min-tokens", "2"])
+    node.up()
+    node.set("server.ctx", 9000)
+    node.call("restart")
+    node.run("bench")
+    node.ask(tokens=100)
+    (ours,) = [store["file"] for store in node.events("store") if store["tokens"] > 32 and store["file"]]
+    until(lambda: {path.name for path in node.home.caches.rglob("*.kv")} == {ours})
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize("name", ["small", "third"])
+def test_a_request_for_a_preset_gets_that_preset_during_a_comparison(node, name):
+    contexts = {"small": 4096, "third": 3000}
+    for preset, ctx in contexts.items():
+        node.set(f"presets.{preset}.ctx", ctx)
+    node.up()
+    bench = node.spawn("bench", "--against", "small", "--json")
+    until(lambda: node.server()["preset"] == "small", "the other launch to run", 120)
+    body = json.dumps({"model": name, "messages": [{"role": "user", "content": "word " * 9000}]})
+    assert json.loads(fetch(node.port, "/v1/chat/completions", body)[1])["error"]["n_ctx"] == contexts[name]
+    output, progress = bench.communicate(timeout=120)
+    assert bench.returncode == 0, progress
+    assert [row["name"] for row in json.loads(output)["rows"]] == ["default", "small"]

@@ -36,6 +36,7 @@ def test_requests_get_the_preset_that_they_name_and_the_config_stays(node):
     loaded = node.server()
     assert ask_for(node, "any other name") == loaded["ctx"] == {"a": 500, "b": 600}[loaded["preset"]]
 
+    assert [preset["name"] for preset in node.json("use") if preset["in_use"]] == [loaded["preset"]]
     assert "gone.gguf does not exist" in ask_for(node, "gone")
     assert node.server()["pid"] == loaded["pid"]
     assert node.home.config.read_bytes() == config

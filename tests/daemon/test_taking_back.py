@@ -39,6 +39,8 @@ def test_a_setting_that_fails_is_taken_back_with_a_request_held_and_stays_so_aft
     assert running.result().text and held.result().text
     assert "server.env" in until(lambda: warnings(node)) and "HTTP 500" in warnings(node)
     assert (node.server()["healthy"], len(node.logs())) == (True, 3)
+    (failed,) = [check for check in node.json("doctor")["checks"] if not check["ok"]]
+    assert "taken back" in failed["detail"] and "server.env" in failed["detail"]
 
     (node.folder / "key").write_text("k" * 32)
     node.set("proxy.api_key_file", node.folder / "key")
