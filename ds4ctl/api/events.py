@@ -13,6 +13,8 @@ from ds4ctl.api.words import conversation_name, source_name, stored_when
 from ds4ctl.units import format_duration, format_share, format_size
 
 GOOD_OUTCOMES = ("stop", "length", "tool_calls")
+LOG_ENDED = "the log ends here"
+"""The `error` of a request that may still have been running, and so did not fail."""
 GUESS = "guess-"
 """How the id of a conversation begins if the proxy did not name it."""
 _NOTICED_WAIT_SECONDS = 1

@@ -1,12 +1,12 @@
 """Where the time and the disk went: the parts of a request's time, their sums, and what `usage` prints."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from msgspec import Struct
 from msgspec.structs import astuple
 
-from ds4ctl.api.events import Event, ProxiedEvent, RequestEvent
+from ds4ctl.api.events import LOG_ENDED, Event, ProxiedEvent, RequestEvent
 
 
 class TimeSplit(NamedTuple):
@@ -29,23 +29,27 @@ class TimeSplit(NamedTuple):
         return sum(self.parts.values())
 
 
-def split_time(request: RequestEvent) -> TimeSplit:
-    """For a request that was sent again, this leaves out the time that its earlier starts account for."""
+def split_time(request: RequestEvent, counted_before: float = 0) -> TimeSplit:
+    """For a request that was sent again, this leaves out the time that its earlier starts account for.
+
+    `counted_before` is the prefill that this request repeats, and that is lost in an earlier one already.
+    """
     load, wait, earlier = request.load_seconds or 0, request.wait_seconds, request.earlier_seconds
     # The server loads a checkpoint before it logs the start, so the load lies within the wait.
     waiting = None if wait is None else max(wait - load - (earlier or 0), 0)
     prefill, decode = _work_of(request)
-    lost, queued = request.seconds_lost or 0, request.queued_seconds or 0
-    if earlier is not None:
-        # The prefill that the crash undid is lost in the earlier event already.
-        lost = max(lost - max(earlier - queued, 0), 0)
-    if request.client_left or request.error:
+    lost = max((request.seconds_lost or 0) - counted_before, 0)
+    if _was_thrown_away(request):
         lost = max(lost, decode or prefill)
     if earlier is not None and waiting:
         # What the proxy does not call a wait was spent in the server that died, after its last line.
-        unlogged = max(waiting - queued - (request.held_seconds or 0), 0)
+        unlogged = max(waiting - (request.queued_seconds or 0) - (request.held_seconds or 0), 0)
         waiting, prefill, lost = waiting - unlogged, prefill + unlogged, lost + unlogged
     return TimeSplit(waiting, load, prefill, decode, min(lost, prefill + decode))
+
+
+def _was_thrown_away(request: RequestEvent) -> bool:
+    return request.client_left or request.error not in (None, LOG_ENDED)
 
 
 def _work_of(request: RequestEvent) -> tuple[float, float]:
@@ -88,26 +92,6 @@ class UsageRow(Struct):
             self.wait_seconds, self.load_seconds, self.prefill_seconds, self.decode_seconds, self.lost_seconds
         )
 
-    @classmethod
-    def of(cls, event: Event) -> "UsageRow | None":
-        """None if the event is no work, or if another event accounts for it."""
-        if isinstance(event, ProxiedEvent) and event.forwarded_at is None:
-            return cls(unserved=1, wait_seconds=max(event.time - event.started_at, 0))
-        if not isinstance(event, RequestEvent):
-            return None
-        time = split_time(event)
-        return cls(
-            requests=int(event.earlier_seconds is None),
-            prompt_tokens=event.prompt_tokens,
-            cached_tokens=event.cached_tokens,
-            output_tokens=event.output_tokens or 0,
-            wait_seconds=time.waiting,
-            load_seconds=time.loading,
-            prefill_seconds=time.prefilling,
-            decode_seconds=time.decoding,
-            lost_seconds=time.lost,
-        )
-
     @staticmethod
     def total(rows: Sequence["UsageRow"], name: str | None = None) -> "UsageRow":
         total = UsageRow(name)
@@ -116,6 +100,31 @@ class UsageRow(Struct):
             if field != "name" and any(value is not None for value in values):
                 setattr(total, field, round(sum(filter(None, values)), 3))
         return total
+
+
+def work_in(events: Iterable[Event]) -> Iterator[tuple[RequestEvent | ProxiedEvent, UsageRow]]:
+    """Each event that is work, with its row. A prefill that is cut and then repeated is lost only once."""
+    cut_prefills: dict[str | None, float] = {}
+    for event in events:
+        if isinstance(event, ProxiedEvent) and event.forwarded_at is None:
+            yield event, UsageRow(unserved=1, wait_seconds=max(event.time - event.started_at, 0))
+        elif isinstance(event, RequestEvent):
+            before = cut_prefills.pop(event.conversation, 0)
+            time = split_time(event, before)
+            if _was_thrown_away(event) and not time.decoding:
+                cut_prefills[event.conversation] = max(before, time.prefilling)
+            row = UsageRow(
+                requests=int(event.earlier_seconds is None),
+                prompt_tokens=event.prompt_tokens,
+                cached_tokens=event.cached_tokens,
+                output_tokens=event.output_tokens or 0,
+                wait_seconds=time.waiting,
+                load_seconds=time.loading,
+                prefill_seconds=time.prefilling,
+                decode_seconds=time.decoding,
+                lost_seconds=time.lost,
+            )
+            yield event, row
 
 
 class DiskUse(Struct, frozen=True):

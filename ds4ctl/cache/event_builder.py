@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass, field
 import msgspec
 
 from ds4ctl.api import events as ev
-from ds4ctl.api.events import Event
+from ds4ctl.api.events import LOG_ENDED, Event
 from ds4ctl.api.status import RunningRequest, Totals
 from ds4ctl.cache.index import DirectoryIndex
 from ds4ctl.ds4.failures import Cause
@@ -20,7 +20,7 @@ from ds4ctl.requests.join import Join
 from ds4ctl.requests.matching import READ_LAG
 from ds4ctl.requests.reply_watch import ReplyWatch
 from ds4ctl.requests.run_watch import RunWatch
-from ds4ctl.requests.tracker import LOG_ENDED, WENT_AWAY, RequestTracker
+from ds4ctl.requests.tracker import WENT_AWAY, RequestTracker
 
 _LONGEST_MESSAGE = 300
 _REMEMBERED_SIZES = 512

@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from ds4ctl.api.events import AlertEvent, Event, RequestEvent
 from ds4ctl.api.findings import Finding
 from ds4ctl.api.status import Totals
-from ds4ctl.api.usage import UsageRow
+from ds4ctl.api.usage import UsageRow, work_in
 from ds4ctl.cache.event_builder import EventBuilder
 from ds4ctl.cache.target import CacheTarget
 from ds4ctl.doctor.analyzer import Analyzer
@@ -106,8 +106,8 @@ def analyze_log(lines: Iterable[str], written_at: float) -> LogReport:
         requests.extend(each for each in map(analyzer.analyze, events) if isinstance(each, RequestEvent))
 
     def sum_all_but(kept: int) -> UsageRow:
-        oldest = (UsageRow.of(requests.popleft()) for _ in range(len(requests) - kept))
-        return UsageRow.total([usage, *filter(None, oldest)])
+        oldest = (requests.popleft() for _ in range(len(requests) - kept))
+        return UsageRow.total([usage, *(work for _, work in work_in(oldest))])
 
     for record in parser.parse(lines):
         analyze(event_builder.fold([record]))

@@ -14,9 +14,9 @@ import msgspec
 from msgspec.structs import astuple
 from sqlite_utils import Database
 
-from ds4ctl.api.events import ProxiedEvent, RequestEvent, ServerEvent
+from ds4ctl.api.events import RequestEvent, ServerEvent
 from ds4ctl.api.status import product_name
-from ds4ctl.api.usage import UsageRow
+from ds4ctl.api.usage import UsageRow, work_in
 from ds4ctl.ledger.rows import event_from_row, storable_name
 from ds4ctl.proxy.journal import OWN_CLIENT
 
@@ -50,17 +50,18 @@ def _blocks(db: Database) -> range:
 
 def _sum_events(db: Database, block: int, since: float = 0) -> list[_Sum]:
     groups: dict[tuple[int, str | None, str | None], list[UsageRow]] = defaultdict(list)
-    ids, loaded = {"first": block * BLOCK_EVENTS, "last": (block + 1) * BLOCK_EVENTS - 1}, None
-    for event in map(event_from_row, db.query(_EVENTS_OF_BLOCK, ids)):
-        if isinstance(event, ServerEvent):
-            loaded = event.model
-        elif isinstance(event, RequestEvent | ProxiedEvent) and event.time >= since:
-            client, model = event.client and product_name(event.client), loaded
-            if isinstance(event, RequestEvent):
-                client, model = OWN_CLIENT if event.is_verification else client, event.model or loaded
-            if work := UsageRow.of(event):
-                quarter = int(event.time // _QUARTER_SECONDS) * _QUARTER_SECONDS
-                groups[quarter, client and storable_name(client), model and storable_name(model)].append(work)
+    ids = {"first": block * BLOCK_EVENTS, "last": (block + 1) * BLOCK_EVENTS - 1}
+    events = [*map(event_from_row, db.query(_EVENTS_OF_BLOCK, ids))]
+    loaded, models = None, {}
+    for each in events:
+        models[each.id] = loaded = each.model if isinstance(each, ServerEvent) else loaded
+    for event, work in work_in(events):
+        client, model = event.client and product_name(event.client), models[event.id]
+        if isinstance(event, RequestEvent):
+            client, model = OWN_CLIENT if event.is_verification else client, event.model or model
+        if event.time >= since:
+            quarter = int(event.time // _QUARTER_SECONDS) * _QUARTER_SECONDS
+            groups[quarter, client and storable_name(client), model and storable_name(model)].append(work)
     return [_Sum(*(astuple(UsageRow.total(rows)) + key)) for key, rows in groups.items()]
 
 

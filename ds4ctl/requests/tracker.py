@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from ds4ctl.api.status import RunningRequest
 from ds4ctl.ds4.log import records as r
 
-WENT_AWAY, LOG_ENDED = "the server went away", "the log ends here"
+WENT_AWAY = "the server went away"
 """The errors of a request that was still open at the end of its run, or of a finished log."""
 SHUT_DOWN = "shutdown requested"
 """The server's own error for a reply that it cuts at shutdown."""

@@ -10,8 +10,8 @@ from contextlib import closing
 import pytest
 from msgspec.structs import asdict
 
-from ds4ctl.api.events import MissEvent, ProxiedEvent, RequestEvent, ServerEvent
-from ds4ctl.api.usage import UsageRow, split_time
+from ds4ctl.api.events import LOG_ENDED, MissEvent, ProxiedEvent, RequestEvent, ServerEvent
+from ds4ctl.api.usage import UsageRow, split_time, work_in
 from ds4ctl.ledger import usage
 from ds4ctl.ledger.reader import open_ledger
 from ds4ctl.ledger.writer import LedgerWriter
@@ -34,11 +34,11 @@ def request(time=0, **fields):
     [
         (DONE, (None, 0, 4, 6, 0)),
         (DONE | {"wait_seconds": 3, "load_seconds": 0.5, "seconds_lost": 2}, (2.5, 0.5, 4, 6, 2)),
-        (RESENT | {"held_seconds": 17, "seconds_lost": 3}, (17, 0, 4, 6, 0)),
-        (RESENT | {"held_seconds": 15, "seconds_lost": 4}, (15, 0, 6, 6, 3)),
+        (RESENT | {"held_seconds": 17}, (17, 0, 4, 6, 0)),
+        (RESENT | {"held_seconds": 15}, (15, 0, 6, 6, 2)),
         (DONE | {"seconds_lost": 99}, (None, 0, 4, 6, 10)),
         (DONE | {"client_left": True, "wait_seconds": 0, "total_seconds": 5}, (0, 0, 4, 6, 6)),
-        (CUT, (None, 0, 4, 5, 0)),
+        (CUT | {"error": LOG_ENDED}, (None, 0, 4, 5, 0)),
         (CUT | {"error": "the server went away"}, (None, 0, 4, 5, 5)),
         (CUT | {"client_left": True, "wait_seconds": 1, "total_seconds": 12}, (1, 0, 4, 7, 7)),
         (IN_PREFILL | {"error": "the server went away"}, (None, 0, 3, 0, 3)),
@@ -47,6 +47,12 @@ def request(time=0, **fields):
 )
 def test_the_parts_of_a_request(fields, expected):
     assert split_time(request(**fields)) == expected
+
+
+def test_a_prefill_that_is_cut_and_repeated_is_lost_once():
+    cut = request(conversation="a", client_left=True, **IN_PREFILL)
+    other, again = (request(conversation=name, seconds_lost=3.5, **DONE) for name in "ba")
+    assert [row.lost_seconds for _, row in work_in([cut, other, again, again])] == [3, 3.5, 0.5, 3.5]
 
 
 @pytest.fixture
@@ -108,7 +114,7 @@ def test_the_sums_match_the_events_through_corrections_and_pruning(writer, seed,
         groups = defaultdict(list)
         for each in events.values():
             if isinstance(each, RequestEvent) and each.time >= since:
-                groups[names[by](each)].append(UsageRow.of(each))
+                groups[names[by](each)].append(next(work_in([each]))[1])
         expected = {name: UsageRow.total(rows, name) for name, rows in groups.items()}
         assert {row.name: row for row in writer.reader.usage(by, since)} == expected
     assert writer.db.table("usage").count > 3

@@ -11,7 +11,7 @@ from msgspec.structs import asdict
 
 from ds4ctl.api.events import Event
 from ds4ctl.api.host import Disk, Gpu, HostReading, Machine, Usage
-from ds4ctl.api.usage import UsageRow
+from ds4ctl.api.usage import UsageRow, work_in
 from ds4ctl.cache.event_builder import ServerBanner
 from ds4ctl.daemon.monitoring.alerts import AlertSender
 from ds4ctl.daemon.monitoring.health import HealthCheck
@@ -106,7 +106,7 @@ class Monitor:
         node.alert("recovered", f"The server is serving again, {away} after the `{subject}` alert.")
 
     def _on_events(self, events: list[Event]) -> None:
-        self.work = UsageRow.total([self.work, *filter(None, map(UsageRow.of, events))])
+        self.work = UsageRow.total([self.work, *(work for _, work in work_in(events))])
         server, run = self._current_server(), self._node.saved.run
         for event in events:
             # A new daemon may first read what earlier servers logged. Their stamps are whole seconds.

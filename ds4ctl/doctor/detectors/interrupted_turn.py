@@ -4,12 +4,13 @@ import math
 import re
 
 from ds4ctl.api import events as ev
+from ds4ctl.api.events import LOG_ENDED
 from ds4ctl.doctor.context import Context, Loss
 from ds4ctl.doctor.counts import Line
 from ds4ctl.doctor.detectors.engine import FAILURES
 from ds4ctl.doctor.rules.replies import DECODE_STALL, INTERRUPTED_TURN
 from ds4ctl.doctor.turns import LEAST_LOSS, SLACK, TINY_PROMPT, Classification, Turn, may_continue, span_of
-from ds4ctl.requests.tracker import LOG_ENDED, SHUT_DOWN, WENT_AWAY
+from ds4ctl.requests.tracker import SHUT_DOWN, WENT_AWAY
 
 _CLIENT_LEFT = re.compile(
     r"client|cancel|interrupt|stream closed during|sse headers|(?:start|chunk|event) failed"
