@@ -75,9 +75,6 @@ def test_a_running_node_is_taken_over_from_a_release(node, release, request):
     assert as_far_as(before["pin"], after["pin"]) == before["pin"]
     assert as_far_as(before["events"], after["events"][: len(before["events"])]) == before["events"]
     assert status["warnings"] == old_status["warnings"]
-    # Whether a remedy has a setting to offer is each release's own choice.
-    for finding in before["doctor"]["findings"]:
-        finding["change"] = None
     for name, document in before.items():
         assert field_paths(document) <= field_paths(after[name]), name
 

@@ -95,6 +95,8 @@ class RequestEvent(Event, kw_only=True, tag="request"):
     """The id of the request before this one in its conversation."""
     change: str | None = None
     """How it differs from that request."""
+    opening: str | None = None
+    """The same for requests with the same system text and tools."""
     arrived_at: float | None = None
     wait_seconds: float | None = None
     """From its arrival to its start in the server."""

@@ -91,7 +91,9 @@ def doctor(
             document["misses"] = [miss.to_json() for miss in misses]
         print_json(document)
         return
-    print_fields([(check.name, for_this_home(_outcome(check))) for check in checkup.checks])
+    print_fields(
+        [(check.name, for_this_home(_outcome(check))) for check in checkup.checks if _says_something(check)]
+    )
     say()
     print_fields(totals_fields(checkup.totals))
     print_findings(checkup.findings, "No finding is open." if checkup.closed else _HEALTHY)
@@ -131,6 +133,11 @@ def _dismiss(home: Home, checkup: Checkup, finding_id: str, as_json: bool) -> No
         print_json({"dismissed": finding_id, "comes_back": when})
     else:
         say(f"Dismissed {finding_id}. {when}")
+
+
+def _says_something(check: Check) -> bool:
+    """Most nodes never meet these troubles, so their absence is no news."""
+    return check.warning or not check.ok or check.name not in ("family", "pi-ds4", "lock")
 
 
 def _outcome(check: Check) -> str:

@@ -243,6 +243,7 @@ class Analyzer:
         turn = Turn.from_request(request, miss.event if miss else None, failure is not None, self._turns)
         turn.speed = prefill_speed(self._context, request)
         self._on_turn(turn, miss)
+        self._checkpoints.on_request(request)
         for compacted in self._compactions.follow(turn):
             self._withdraw_rewrite(compacted, prompts.CONTEXT_FULL)
             if compacted is not turn:

@@ -98,7 +98,8 @@ class Blame:
             if not (loss := detector.loss_of(diagnosis.classification)):
                 continue
             charged = sum(charge.tokens for charge in diagnosis.charges.values())
-            if (tokens := min(loss.known_tokens, turn.prompt) - turn.cached - charged) >= LEAST_LOSS:
+            tokens = min(loss.known_tokens, turn.prompt) - turn.cached - charged
+            if tokens > 0 and max(tokens, diagnosis.unexplained_tokens) >= LEAST_LOSS:
                 turn.is_explained = True
                 self._context.charge(loss.rule, diagnosis, tokens, loss.form, loss)
                 if diagnosis.classification.kind != "repeat":

@@ -16,6 +16,7 @@ _MOST_STORES = 2048
 _MOST_OF_ONE_LENGTH = 256
 _MOST_LOSSES = 64
 _MANY_OPENINGS = 3
+_ROUND_TOKENS = 512
 _LOGGED_SIZE_ERROR = 0.006 * MIB
 
 Removal = ev.EvictionEvent | ev.ConsumedEvent | ev.DeletionEvent
@@ -27,6 +28,8 @@ class StoredCheckpoint:
     number: int
     """The store's place among all stores."""
     conversation: int
+    opening: str | None = None
+    """That of the request that stored it on its way, if the proxy tells."""
 
 
 @dataclass(slots=True)
@@ -74,10 +77,12 @@ class Checkpoints:
         self._remembered = 0
         self._losses: deque[LostCheckpoint] = deque(maxlen=_MOST_LOSSES)
         self._rebuilt: deque[tuple[ev.StoreEvent, LostCheckpoint]] = deque(maxlen=8)
-        """Cold stores that wrote a lost checkpoint again, which shows that it was needed."""
+        """Stores that wrote a lost checkpoint again, which shows that it was needed."""
         self._dead_ends: deque[int] = deque(maxlen=_MOST_LOSSES)
         """The lengths of conversations that were rewritten. Their checkpoints can never match again."""
         self._stores = 0
+        self._on_the_way: deque[StoredCheckpoint] = deque(maxlen=_MOST_LOSSES)
+        """The cold and continued stores since the last request ended."""
 
     def is_on_disk(self, tokens: int) -> bool | None:
         """Whether a checkpoint of this length exists. None if the log does not say."""
@@ -102,20 +107,34 @@ class Checkpoints:
         if (tokens := event.tokens or 0) < LEAST_LOSS:
             return
         same_length = self._on_disk.pop(tokens, None) or []
-        if event.reason == "cold" and (event.file or not (same_length or self._keeps_changing(tokens))):
+        if event.reason == "continued" and event.file:
+            self._rebuilt += [(event, loss) for loss in self._losses if loss.event.file == event.file]
+        elif event.reason == "cold" and (event.file or not (same_length or self._keeps_changing(tokens))):
             for loss in [loss for loss in self._losses if loss.tokens == tokens]:
                 # The server rounds lengths to its alignment, so unrelated prompts share round lengths.
-                is_distinctive = loss.is_young or tokens % 512 or (event.file and loss.event.file)
+                is_distinctive = loss.is_young or tokens % _ROUND_TOKENS or (event.file and loss.event.file)
                 if is_distinctive and _may_be_same(event, loss.event):
                     self._rebuilt.append((event, loss))
         same_length.append(StoredCheckpoint(event, self._stores, self._conversation))
         self._on_disk[tokens] = same_length
+        if event.reason in ("cold", "continued"):
+            self._on_the_way.append(same_length[-1])
         if len(same_length) > _MOST_OF_ONE_LENGTH:
             del same_length[0]
         else:
             self._remembered += 1
         if self._remembered > _MOST_STORES:
             self._remembered -= len(self._on_disk.popitem(last=False)[1])
+
+    def on_request(self, request: ev.RequestEvent) -> None:
+        """Call it after the request's diagnosis, since its own stores could not have served it."""
+        while self._on_the_way:
+            stored = self._on_the_way.pop()
+            tokens = stored.event.tokens or 0
+            # A cold checkpoint of a round length was not cut at the question, and may hold a part of it.
+            may_hold_question = stored.event.reason == "cold" and tokens % _ROUND_TOKENS == 0
+            if request.cached_tokens < tokens <= request.reached_tokens and not may_hold_question:
+                stored.opening = request.opening
 
     def on_removal(self, event: Removal, evicts_first: bool) -> LostCheckpoint | None:
         if (tokens := event.tokens or 0) < LEAST_LOSS:
@@ -156,7 +175,11 @@ class Checkpoints:
         elif classified.kind == "repeat" and turn.live:
             self._dead_ends.append(turn.live)
         rebuilt = [
-            loss for event, loss in self._rebuilt if event.time >= turn.time and classified.kind != "rewrite"
+            loss
+            for event, loss in self._rebuilt
+            if event.time >= turn.time and classified.kind != "rewrite"
+            # Where the proxy tells whose opening it is, an equal length is too weak a sign.
+            if not turn.opening or (event.file and loss.event.file)
         ]
         self._rebuilt.clear()
         own_length = classified.known_tokens if classified.kind == "return" else None
@@ -164,8 +187,11 @@ class Checkpoints:
             own_length = classified.resembles
         least, common = turn.cached + LEAST_LOSS, turn.common or 0
         candidates = [(loss, True) for loss in rebuilt]
-        if max(own_length or 0, common) >= least:
-            candidates += [(loss, loss.tokens == own_length) for loss in self._losses if loss.tokens >= least]
+        opening = classified.known_tokens if classified.form == "opening" else 0
+        if max(own_length or 0, common, opening) >= least:
+            for loss in self._losses:
+                holds_opening = loss.tokens <= opening and loss.stored and loss.stored.opening == turn.opening
+                candidates.append((loss, bool(holds_opening) or loss.tokens == own_length))
         best = None
         for loss, is_needed in candidates:
             event, stored = loss.event, loss.stored

@@ -21,6 +21,8 @@ class Conversations(Guesser):
         super().__init__(is_on_disk)
         self._known: dict[str, _Conversation] = {}
         """The one that was last used is last."""
+        self._openings: dict[str, int] = {}
+        """For each opening, a length that it does not exceed."""
 
     def on_restart(self, slots: int) -> None:
         super().on_restart(slots)
@@ -40,6 +42,12 @@ class Conversations(Guesser):
         turn.first_prompt = turn.prompt
         classified = _judge(turn, own)
         last = self._turns[-1] if self._turns else None
+        if turn.opening:
+            if not own and turn.event and not turn.event.follows:
+                classified = self._first_turn(turn, turn.opening, last)
+            remember(
+                self._openings, turn.opening, min(self._openings.get(turn.opening, turn.prompt), turn.prompt)
+            )
         if (
             not own
             and last
@@ -52,6 +60,14 @@ class Conversations(Guesser):
         self._stored.clear()
         self._turns.append(turn)
         return [classified] if classified and turn.prompt >= TINY_PROMPT else []
+
+    def _first_turn(self, turn: Turn, opening: str, last: Turn | None) -> Classification:
+        """The server saves a whole opening, so sharing a part of another one is worth nothing."""
+        if opening not in self._openings:
+            return Classification(turn, "new", 0)
+        if last and last.opening == opening and turn.common and turn.live == last.reached:
+            self._openings[opening] = min(self._openings[opening], turn.common)
+        return Classification(turn, "new", self._openings[opening], "opening")
 
 
 def _judge(turn: Turn, own: _Conversation | None) -> Classification | None:

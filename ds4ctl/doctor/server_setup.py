@@ -41,6 +41,7 @@ class ServerSetup:
     args_key: str = "server.args"
     inlines_late_system: bool | None = False
     """As `proxy.inline_late_system_messages`, if there is a proxy."""
+    restores_reasoning: bool = False
     patches: tuple[str, ...] = ()
     """The names of the patches in the build."""
 
@@ -67,7 +68,11 @@ class ServerSetup:
         setup = replace(self, managed=True, governed=target.governed, budget=target.budget)
         setup = replace(setup, args=tuple(config.server.args), args_key=args_key(config))
         if uses_proxy(config):
-            setup = replace(setup, inlines_late_system=config.proxy.inline_late_system_messages)
+            setup = replace(
+                setup,
+                inlines_late_system=config.proxy.inline_late_system_messages,
+                restores_reasoning=config.proxy.restore_reasoning,
+            )
         if not launch:
             return setup
         return replace(

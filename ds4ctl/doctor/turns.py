@@ -46,6 +46,7 @@ class Turn:
     """If the proxy knows that this turn repeats a request, or follows one that ended early: that request."""
     first_prompt: int = 0
     """The length of the first prompt that the log shows of this turn's conversation."""
+    first_opening: str | None = None
     is_follow_up: bool = False
     """Whether the turn is known to go on from an earlier one."""
     is_rewrite: bool = False
@@ -100,6 +101,7 @@ class Turn:
         self.is_follow_up = True
         if earlier:
             self.first_prompt, self.conversation = earlier.first_prompt, earlier.conversation
+            self.first_opening = earlier.first_opening or earlier.opening
             self.returns = (*earlier.returns[-5:], is_return)
 
     @property
@@ -110,6 +112,10 @@ class Turn:
     @property
     def client(self) -> str | None:
         return self.event.client if self.event else None
+
+    @property
+    def opening(self) -> str | None:
+        return self.event.opening if self.event else None
 
     def may_follow(self, request: RequestEvent | None) -> bool:
         """False if the proxy knows that this is not that request's conversation, as it was."""
@@ -149,7 +155,10 @@ class Classification:
     known_tokens: int
     """How much of the prompt the server had computed before."""
     form: str = ""
-    """For a rewrite, where the text changed. For a return, `side` or `rival`: what had displaced it."""
+    """For a rewrite, where the text changed. For a return, `side` or `rival`: what had displaced it.
+
+    For a new conversation, `opening` if the proxy knows that an earlier one had the same opening.
+    """
     earlier: Turn | None = None
     """The turn that was repeated or rewritten. For a return, the turn that had displaced the conversation."""
     resembles: int | None = None

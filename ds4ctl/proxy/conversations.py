@@ -36,6 +36,10 @@ class Seen(msgspec.Struct, array_like=True):
     reply: ReplyDigest = msgspec.field(default_factory=ReplyDigest)
     session: int = 0
 
+    @property
+    def opening(self) -> str:
+        return f"{self.system:08x}{self.tools:08x}"
+
 
 class _Likeness(NamedTuple):
     """Compared field by field, so the strongest evidence comes first."""

@@ -76,6 +76,8 @@ class Entry(msgspec.Struct, kw_only=True, omit_defaults=True):
     """The request before this one in its conversation."""
     change: Change | None = None
     """Set when `follows` is."""
+    opening: str | None = None
+    """A digest that is the same for requests with the same system text and tools."""
     sent: tuple[float, ...] = ()
     """Each time that it went to the server. All but the last ended with the server's death."""
     queued_seconds: float = 0

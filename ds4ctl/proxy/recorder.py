@@ -127,5 +127,6 @@ class Recorder:
             if entry.change and seen.change is Change.APPENDED:
                 seen.change = entry.change
             entry.conversation, entry.follows, entry.change = seen.conversation, seen.follows, seen.change
+            entry.opening = seen.opening
             entry.digests = msgspec.json.encode(seen).decode()
         journal.append(self._path, entry)

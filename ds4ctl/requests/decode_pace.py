@@ -12,6 +12,8 @@ _BANDS = 32
 # A longer context and the luck of speculative decoding explain a smaller drop.
 _SLOW_SHARE = 0.62
 _LEAST_LOST_SECONDS = 45
+# This many more tokens of context barely change the speed.
+_FLAT_TOKENS = 16_384
 # The usual speed is one that this share of the tokens reached, within these bounds, so a burst is not usual.
 _USUAL_SHARE, _LEAST_USUAL_TOKENS, _MOST_USUAL_TOKENS = 0.15, 300, 1500
 
@@ -75,7 +77,7 @@ class DecodePace:
         """Decoding slows down as the context grows, so much shorter conversations are no measure."""
         pooled: Counter[int] = Counter()
         for each in self.replies:
-            if each.depth * 2 >= depth:
+            if each.depth * 2 + _FLAT_TOKENS >= depth:
                 pooled.update(each.tokens)
         needed = min(max(pooled.total() * _USUAL_SHARE, _LEAST_USUAL_TOKENS), _MOST_USUAL_TOKENS)
         for band in sorted(pooled, reverse=True):

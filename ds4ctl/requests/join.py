@@ -228,7 +228,7 @@ def _true_start(event: RequestEvent, send: Send, slots: int) -> float:
 def _describe(event: RequestEvent, send: Send, began: float) -> None:
     entry = send.entry
     event.request_id, event.client, event.is_verification = entry.request_id, entry.client, entry.is_own
-    event.conversation, event.follows = entry.conversation, entry.follows
+    event.conversation, event.follows, event.opening = entry.conversation, entry.follows, entry.opening
     event.change = entry.change.value if entry.change else None
     event.arrived_at = round(entry.arrived, 3)
     event.wait_seconds = round(began - entry.arrived, 3)

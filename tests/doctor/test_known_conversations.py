@@ -3,12 +3,13 @@
 import pytest
 
 from ds4ctl.doctor.analyzer import Analyzer
-from tests.doctor.test_findings import Log, events_of, eviction, store
+from ds4ctl.doctor.server_setup import ServerSetup
+from tests.doctor.test_findings import START, Log, events_of, eviction, store
 
 CLAUDE, CODEX, PI = "claude-cli/2.1", "codex_cli_rs/0.1", "pi/1"
 
 
-def analyze(log, *records):
+def analyze(log, *records, setup=None, closes=False):
     """Each record is a request's client, conversation and change, and perhaps more of its fields."""
     events, last = events_of(log.text), {}
     requests = [event for event in events if event.kind == "request"]
@@ -18,9 +19,9 @@ def analyze(log, *records):
         for name, value in (more[0] if more else {}).items():
             setattr(request, name, value)
         last[request.conversation] = request.request_id
-    analyzer = Analyzer()
+    analyzer = Analyzer(closes=closes)
     requests = [event for event in map(analyzer.analyze, events) if event.kind == "request"]
-    return requests, {finding.id: finding for finding in analyzer.findings()}
+    return requests, {finding.id: finding for finding in analyzer.findings(setup=setup)}
 
 
 def test_a_rewrite_behind_another_agent_is_found_and_only_its_client_is_advised():
@@ -93,3 +94,71 @@ def test_a_bare_log_gets_guessed_conversations_that_a_later_reading_keeps():
     names = [each.conversation for each in first]
     assert names[0] == names[1] != names[2] and all(name.startswith("guess-") for name in names)
     assert [each.conversation for each in map(Analyzer().analyze, first[1:])] == names[1:]
+
+
+def test_conversations_that_begin_in_the_same_second_get_names_of_their_own():
+    log = Log().turn(1500, speed=1e9)
+    for _ in range(3):
+        log.now = START
+        log.turn(1500, common=1, speed=1e9)
+    requests = [event for event in map(Analyzer().analyze, events_of(log.text)) if event.kind == "request"]
+    assert len({each.conversation for each in requests}) == 4
+
+
+@pytest.mark.parametrize(
+    ("common", "cause"), [(0, "server-lost-state"), (20050, "server-lost-state"), (3, "long-prompt")]
+)
+def test_a_miss_after_a_client_only_appended_is_the_servers(common, cause):
+    log = Log().turn(20000).turn(20500).turn(21000, common=common)
+    assert analyze(log, (PI, "a", None), *[(PI, "a", "appended")] * 2)[0][2].cause == cause
+
+
+@pytest.mark.parametrize(("opening", "cause"), [("same", "no-disk-cache"), ("other", "long-prompt")])
+def test_a_new_conversation_loses_only_an_opening_that_was_seen_before(opening, cause):
+    log = Log(cache=False).turn(14000).turn(14200, common=11000)
+    records = (PI, "a", None, {"opening": "same"}), (PI, "b", None, {"opening": opening})
+    assert analyze(log, *records)[0][1].cause == cause
+
+
+def test_at_a_small_context_the_compactions_are_named_and_not_the_replies():
+    log, records = Log(), []
+    log.parts[0] = log.parts[0].replace("ctx=100000", "ctx=32768")
+    for number in range(4):
+        log.turn(13200, 12800 * bool(number), common=12850 if number else None).turn(14700, common=13210)
+        log.now -= 19
+        records += [(CLAUDE, str(number), None), (CLAUDE, str(number), "reply")]
+    log.turn(13200, 12800, common=12850)
+    requests, found = analyze(log, *records, (CLAUDE, "last", None))
+    assert [*found] == ["context-full"]
+    assert "32,768 tokens left so little room that claude-cli compacted" in found["context-full"].summary
+    assert found["context-full"].seconds_lost == pytest.approx(
+        sum(each.seconds_lost or 0 for each in requests)
+    )
+
+
+@pytest.mark.parametrize(
+    ("client", "change", "setup", "said", "unsaid"),
+    [
+        (CODEX, "system", {"inlines_late_system": False}, "inline_late_system_messages true", "In pi"),
+        (CODEX, "system", {"inlines_late_system": None}, "append-only", "late system"),
+        ("curl/8", "system", {"inlines_late_system": None}, "inline_late_system_messages true", "In Codex"),
+        ("curl/8", "system", {"inlines_late_system": True}, "append-only", "late system"),
+        (PI, "reply", {"restores_reasoning": True}, "The proxy puts back", "with its reasoning"),
+        (PI, "reply", {}, "unset proxy.restore_reasoning", "In pi"),
+    ],
+)
+def test_a_remedy_does_not_advise_what_is_on(client, change, setup, said, unsaid):
+    log, setup = Log().turn(20000).turn(21000, common=20000 - 5), ServerSetup(managed=True, **setup)
+    remedy = analyze(log, (client, "a", None), (client, "a", change), setup=setup)[1][
+        "history-rewritten"
+    ].remedy
+    assert said in remedy and unsaid not in remedy
+
+
+@pytest.mark.parametrize(("quiet_client", "is_open"), [(PI, True), (CODEX, False)])
+def test_only_the_quiet_of_the_client_at_fault_closes_a_finding(quiet_client, is_open):
+    log = Log().turn(20000)
+    for common in (900, 900, 900, *[None] * 25):
+        log.turn(log.live + 300, common=common)
+    records = (CODEX, "a", None), *[(CODEX, "a", "system")] * 3, *[(quiet_client, "b", "appended")] * 25
+    assert ("history-rewritten" in analyze(log, *records, closes=True)[1]) == is_open

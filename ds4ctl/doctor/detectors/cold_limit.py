@@ -28,10 +28,17 @@ class FirstPrompts:
             is_second_turn = (
                 first and classified.earlier is first and (turn.common or 0) >= 0.9 * first.prompt
             )
-            return classified.repeated_tokens if is_second_turn else 0
+            # A cold checkpoint holds the system text and the tools, so it cannot outlast a change to them.
+            return (
+                classified.repeated_tokens
+                if is_second_turn and classified.form not in ("system", "tools")
+                else 0
+            )
         if self.context.cold_stored_at >= turn.time or (classified.kind == "return" and turn.cached):
             return 0
         is_like_first = first is not None and abs(turn.prompt - first.prompt) <= first.prompt / 10
+        if classified.form == "opening":
+            return classified.repeated_tokens if classified.known_tokens > limit else 0
         if classified.kind == "new" and (turn.common or 0) > max(limit, turn.prompt - TINY_PROMPT):
             # Two conversations share more than the limit, so their opening is certainly too long.
             return classified.repeated_tokens
@@ -46,7 +53,7 @@ class FirstPrompts:
             self.context.counts_of(COLD_LIMIT, turn.time).forms["again"] += 1
         if not (first and is_like_first) or classified.kind == "return":
             return 0
-        if turn.common is not None:
+        if turn.common is not None or turn.opening:
             return max(classified.known_tokens - turn.cached, 0)
         # The first request after a start logs no miss, so only their like lengths connect the two prompts.
         return 0 if turn.cached else min(first.prompt, turn.prompt)

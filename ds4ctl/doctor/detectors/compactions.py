@@ -11,7 +11,7 @@ from ds4ctl.proxy.journal import Change
 _AT_ONCE_SECONDS = 5
 # Claude Code keeps back the most, and opencode compacts the earliest in a large context.
 _LARGEST_RESERVE, _EARLIEST_SHARE = 33_000, 0.6
-# A summary is asked for once, and perhaps once more.
+# A summary is asked for once, and in a context that is too small perhaps once more.
 _MOST_REQUESTS = 2
 
 
@@ -30,17 +30,16 @@ class Compactions:
         is_same = bool(earlier) and earlier[-1].conversation == turn.conversation
         self._turns[name] = [*earlier[-_MOST_REQUESTS:], turn] if is_same else [turn]
         is_cramped = ctx < CLIENTS[name].smallest_context
-        if not (
-            earlier and _is_summary(earlier[-1], turn, ctx) and _starts_again(earlier[-1], turn, is_cramped)
-        ):
+        if not (earlier and _is_summary(earlier[-1], turn, ctx) and _starts_again(earlier, turn, is_cramped)):
             return []
         self._turns[name] = [turn]
         counts = self.context.count_turn(CONTEXT_FULL, turn, "cramped" if is_cramped else "compacted", 0)
         counts.detail = f"{ctx:,}"
         # A client that was changing its history before is not excused by its compaction.
-        if all(each.is_rewrite for each in earlier):
+        if len(earlier) > _MOST_REQUESTS and all(each.is_rewrite for each in earlier):
             return []
-        return [each for each in (*earlier[-_MOST_REQUESTS:], turn) if each.is_rewrite]
+        summaries = earlier[-_MOST_REQUESTS:] if is_cramped else earlier[-1:]
+        return [each for each in (*summaries, turn) if each.is_rewrite]
 
 
 def _is_summary(last: Turn, turn: Turn, ctx: int) -> bool:
@@ -53,11 +52,17 @@ def _is_summary(last: Turn, turn: Turn, ctx: int) -> bool:
     return is_near_the_end and (turn.event.arrived_at or turn.time) - last.event.time <= _AT_ONCE_SECONDS
 
 
-def _starts_again(last: Turn, turn: Turn, is_cramped: bool) -> bool:
+def _starts_again(earlier: list[Turn], turn: Turn, is_cramped: bool) -> bool:
     assert turn.event
-    opening = last.first_prompt
-    has_shrunk = is_cramped or (turn.prompt - opening) * 2 < last.reached - opening
+    last, opening = earlier[-1], earlier[-1].first_prompt
+    has_shrunk = (
+        is_cramped or (turn.prompt - opening) * 2 < max(last.reached, last.rewritten_length) - opening
+    )
     if turn.conversation == last.conversation:
         return has_shrunk and turn.event.change in (Change.HISTORY, Change.SYSTEM, Change.TOOLS)
     # A title is a new conversation too, but it lacks the client's opening.
-    return has_shrunk and not turn.event.follows and turn.prompt >= 0.8 * opening
+    return (
+        has_shrunk
+        and not turn.event.follows
+        and turn.opening in (last.first_opening, *(each.opening for each in earlier))
+    )

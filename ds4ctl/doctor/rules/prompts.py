@@ -19,7 +19,7 @@ _WHAT_THE_CLIENT_DID = {
 }
 _FOR_REPLIES = {"pi": "the model needs `reasoning: true`"}
 _FOR_LATE_SYSTEM = {
-    "claude": f"{settings_advice(Purpose.NO_LATE_SYSTEM)['claude']}, or use `ds4ctl launch claude`",
+    **settings_advice(Purpose.NO_LATE_SYSTEM),
     "codex": "a change of plan mode or of the sandbox mode adds a late system message",
 }
 _FOR_HISTORY = {
@@ -36,10 +36,18 @@ def _how_to_keep_replies(case: Case, form: str) -> str:
             "differently the second time. Have the client send calls back unchanged, or try "
             f"{case.setup.newer_build}."
         )
+    clients, setup = case.counts.clients, case.setup
     if form == "reply-end":
         return "Have the client send back each reply unchanged, and not trimmed."
+    if setup.restores_reasoning and clients:
+        return (
+            "Have the client send back each reply's text and calls unchanged. The proxy puts back reasoning "
+            "that is left out, unless it has been restarted since or the context is nearly full."
+        )
     advice = "Have the client send back each reply unchanged, with its reasoning."
-    return advice + advice_for(case.counts.clients, _FOR_REPLIES)
+    if setup.managed and clients:
+        return f"{advice} The proxy does that for it after `ds4ctl config unset proxy.restore_reasoning`."
+    return advice + advice_for(clients, _FOR_REPLIES)
 
 
 def _how_to_keep_prompts(case: Case, form: str | None) -> str:

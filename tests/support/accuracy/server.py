@@ -1,8 +1,10 @@
 """The simulated server's slot and disk cache in this process, on a clock that takes no real time."""
 
+import hashlib
 import threading
 import time
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from tempfile import TemporaryDirectory
 from unittest.mock import patch
 
@@ -64,6 +66,8 @@ class Server:
     def __init__(self, folder, era):
         self.folder, self.era = folder, ERAS[era]
         self.clock, self.lines, self._slot = Clock(), [], None
+        self.stored = {}
+        """The tokens and the bytes of each text that was ever saved, by its digest."""
 
     def start(self, args, has_cache=True):
         """Stops the last run, if there is one."""
@@ -75,8 +79,13 @@ class Server:
         main._report_memory(options, self.era, "metal")
         cache = disk.DiskCache(options, self.era)
         cache.open()
+        cache.store = partial(self._note_store, cache.store)
         self._slot = slot.Slot(options, self.era, cache, Faults(""), threading.Event())
         log.server("listening on http://127.0.0.1:8000")
+
+    def _note_store(self, store, text, tokens, *args, **options):
+        self.stored[hashlib.sha1(text).digest()] = tokens, len(text)
+        store(text, tokens, *args, **options)
 
     def ask(self, messages, reply_tokens, stop_after=None):
         """The request, with its `reply` and `usage`."""

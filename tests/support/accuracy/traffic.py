@@ -7,7 +7,6 @@ Each request also passes through the proxy's code for conversations, for an anal
 
 import hashlib
 import json
-import os
 import random
 from dataclasses import dataclass
 
@@ -65,7 +64,7 @@ class Operator:
     def __init__(self, dice, server, habits, args, has_cache):
         self.dice, self.server, self.habits = dice, server, habits
         self.args, self.has_cache = args, has_cache
-        self.truths, self._openings, self._stored, self._in_memory = [], {}, {}, None
+        self.truths, self._openings, self._in_memory = [], {}, None
         self._proxy = Conversations()
 
     def words(self, tokens):
@@ -80,12 +79,13 @@ class Operator:
         seen = self._proxy.identify(str(len(self.truths)), client, digest)
         seen.reply.add(reply)
         seen.is_open, seen.has_failed = False, was_stopped
-        fields = ("request_id", "client", "conversation", "follows", "change")
+        fields = ("request_id", "client", "conversation", "follows", "change", "opening")
         return {name: getattr(seen, name) for name in fields} | {"client_left": was_stopped}
 
     def send(self, talk, reply_tokens, cause=None, stop_after=None):
         """`cause` is why the client sends this, if that is not to go on with its work."""
         messages = [{"role": "system", "content": talk.system}, *talk.messages]
+        stored = dict(self.server.stored) if "small-budget" in self.habits and self.has_cache else {}
         request = self.server.ask(messages, reply_tokens, stop_after)
         prompt, usage = request.prompt, request.usage
         reusable = min(talk.length or self._openings.get(talk.system, 0), usage.prompt)
@@ -100,6 +100,9 @@ class Operator:
             causes.add("history-rewritten")
         elif talk.length and self._in_memory is not talk:
             causes.add("slot-stealing")
+        if evicted := self._evicted_tokens(stored, prompt, usage.cached):
+            lost = max(lost, evicted - usage.cached)
+            causes.add("early-eviction")
         if lost:
             causes |= self._causes_on_disk(talk, prompt, usage.cached)
             if len(causes) > 1:
@@ -114,25 +117,24 @@ class Operator:
             prompt.text + request.reply.encode(),
         )
         self._in_memory = talk
-        self._note_files()
         self.server.clock.sleep(0.2 if cause == "context-full" else self.size(3, 1.2, 300))
         return request
 
-    def _note_files(self):
-        self._on_disk = set(os.listdir(self.server.folder))
-        for name in self._on_disk - self._stored.keys():
-            with open(os.path.join(self.server.folder, name), "rb") as file:
-                header = file.read(52)
-            self._stored[name] = int.from_bytes(header[8:12], "little"), int.from_bytes(header[48:], "little")
+    def _evicted_tokens(self, stored, prompt, cached):
+        """The longest checkpoint that would have served the prompt better, had it been kept."""
+        longer = sorted(((*sizes, name) for name, sizes in stored.items() if sizes[0] > cached), reverse=True)
+        matches = (
+            tokens
+            for tokens, size, name in longer
+            if size <= len(prompt.text) and hashlib.sha1(prompt.text[:size]).digest() == name
+        )
+        return next(matches, 0)
 
     def _causes_on_disk(self, talk, prompt, cached):
         if not self.has_cache:
             return {"no-disk-cache"}
-        for name, (tokens, size) in self._stored.items():
-            if tokens > cached and name[:40] == hashlib.sha1(prompt.text[:size]).hexdigest():
-                return {"early-eviction"}
         if talk.length and prompt.text.startswith(talk.text):
-            return {"early-eviction"}  # Its checkpoint went before any request could see it.
+            return {"early-eviction"}  # Its checkpoint went at the very change of conversation.
         opening = prompt.anchor()
         is_same_opening = prompt.head(opening) == talk.text[: len(prompt.head(opening))]
         if cached < opening and opening > COLD_LIMIT and (is_same_opening or not talk.length):
@@ -226,7 +228,6 @@ class Operator:
                 if dice.random() < 0.1:
                     self.server.start(self.args, self.has_cache)
                     self._in_memory = talk
-                    self._note_files()
 
     def work(self, steps, folders):
         dice, self.folders = self.dice, folders
