@@ -169,7 +169,7 @@ def test_hits_in_memory_keep_the_oldest_file(rig, is_live):
     for number in range(12):
         write_checkpoint(rig.cache, f"{number}<｜Assistant｜>", created=now - 900)
     rig.indexer.add([record("a", now - 3600, "disk", file=oldest.name)])
-    rig.indexer.add([record("a" if is_live else "b", now, "live")])
+    rig.indexer.add(record("a" if is_live else "b", now, "live") for _ in range(100))
     rig.govern()
     assert oldest.exists() == is_live
 
@@ -240,7 +240,8 @@ def test_a_file_longer_than_the_prompt_may_go_meanwhile_unless_it_hides_reasonin
 
 def test_the_file_of_a_waiting_request_is_spared_until_a_later_request_has_been_served(rig):
     needed = write_checkpoint(rig.cache, "question<｜Assistant｜>answer", created=1000)
-    rig.indexer.add([record("a", 1000, "disk", file=needed.name), record("b", 2000, "live")])
+    rig.indexer.add([record("a", 1000, "disk", file=needed.name)])
+    rig.indexer.add(record("b", 2000, "live") for _ in range(1000))
     overfill(rig)
     now = time.time()
     journal.append(rig.journal, journal.Entry(request_id="1", path="/", arrived=now, conversation="a"))

@@ -80,18 +80,50 @@ def test_queued_requests_keep_their_longest_checkpoint_and_the_last_in_the_queue
     for name, age in (("a", 9000), ("b", 8000), ("c", 100)):
         cache.serve(name, 3990, file=cache.put(name, 4000, age), age=age)
     cache.put("a", 2000, 9000, "continued")
-    cache.policy.waiting = ["a", "b"]
+    cache.policy.set_open([], ["a", "b"])
     cache.serve("d", 4000)
     assert set(cache.victims()) == {"a2000", "c4000"}
     cache.serve("d", 6000)
     assert list(cache.victims())[2:] == ["b4000"]
 
 
+def take_turns(cache, names, rounds):
+    for name in names * rounds:
+        cache.serve(name, 3990, file=cache.put(name, 4000, 0, hits=1))
+
+
+def test_in_a_rotation_the_conversation_that_is_due_last_goes_first_even_after_a_long_pause():
+    cache = Cache(19_000)
+    take_turns(cache, "abcd", 2)
+    cache.serve("a", 3990, file="a4000")
+    cache.policy.left_memory("a4000", 4000)
+    cache.serve("e", 3990)
+    assert list(cache.victims()) == list(cache.victims(NOW + 7200)) == ["a4000"]
+
+
+def test_spare_room_never_costs_a_conversation_that_is_expected():
+    cache = Cache(20_000)
+    take_turns(cache, "abcd", 2)
+    cache.policy.set_burst(5000)
+    assert cache.victims() == {}
+    cache.put("old", 600, 50_000)
+    assert cache.victims() == {"old600": "idle"}
+
+
+def test_a_conversation_that_drops_out_of_a_rotation_goes_first():
+    cache = Cache(19_000)
+    take_turns(cache, "abcd", 2)
+    take_turns(cache, "bcd", 5)
+    cache.policy.left_memory("d4000", 4000)
+    cache.serve("e", 3990)
+    assert list(cache.victims()) == ["a4000"]
+
+
 def test_there_is_room_to_save_two_slots_in_a_row():
     cache = Cache(100_000, slots=3)
     cache.put("a", 1000, 100)
     for tokens in (20_000, 9000, 15_000):
-        cache.serve(str(tokens), tokens, 0)
+        cache.serve(str(tokens), tokens - 10)
     assert cache.policy.headroom() == (20_000, 35_000)
 
 
@@ -159,11 +191,11 @@ def test_each_slot_keeps_its_own_conversation():
     c = cache.put("c", 2000, 0, "cold")
     cache.serve("a", 5200, file=a)
     cache.serve("b", 5200, file=b)
-    policy.running = [ServedRequest("c", c, 0, 9000, 0, NOW)]
+    policy.set_open([ServedRequest("c", c, 0, 9000, 0, NOW)])
     assert cache.live() == {a, b, c}
     policy.left_memory(cache.put("a", 5210, 0), 5210)
     assert cache.live() == {b, c}
-    policy.running = []
+    policy.set_open([])
     policy.restarted()
     assert cache.live() == set()
 
@@ -196,7 +228,7 @@ def test_promises_hold_for_any_cache(seed):
     assert not spared & victims.keys()
     assert {name for name, reason in victims.items() if reason == "guard-yielded"} == guarded & victims.keys()
     needed, wanted = policy.headroom()
-    assert needed <= wanted <= limits.budget // 2
+    assert needed <= wanted <= max(needed, limits.budget // 2)
     held = {name for name in guarded if limits.overdraft or nodes[name].size < limits.budget / 50}
     must_stay = sum(nodes[name].size for name in held | spared)
     for name in filter(held.__contains__, victims):

@@ -8,7 +8,7 @@ from ds4ctl.cache.simulation.transcript import Transcripts
 from ds4ctl.cache.simulation.workload import WorkloadRequest
 from ds4ctl.ds4.save_schedule import SaveSchedule
 from ds4ctl.units import GIB, MIB
-from tests.support.workloads import invent_workload
+from tests.support.workloads import Rotation, invent_workload
 
 
 def test_file_sizes_match_published_logs():
@@ -92,6 +92,23 @@ def test_new_conversations_in_a_full_cache_go_from_no_hits_to_all():
     hits = {policy: simulate(turns, policy, Limits(4 * GIB)).disk_hits for policy in POLICIES}
     assert hits["original"] == 0
     assert hits["lineage"] == hits["guard"] == hits["unlimited"] == 18
+
+
+@pytest.mark.parametrize(
+    ("rotation", "budget"),
+    [
+        (Rotation(3, 80_000), 4),
+        (Rotation(4, 72_000, order="shuffled", jitter=1), 4),
+        (Rotation(5, 13_000, pause=0.1), 1),
+        (Rotation(16, 80_000, rounds=5), 16),
+        (Rotation(6, 40_000, burst=4, rewrites=1, system=5000), 3),
+    ],
+)
+def test_conversations_that_take_turns_and_do_not_quite_fit(rotation, budget):
+    ours, alone = (
+        simulate(rotation.requests(), way, Limits(budget * GIB)) for way in ("lineage", "upstream")
+    )
+    assert ours.prefilled_tokens <= 1.1 * alone.prefilled_tokens
 
 
 def test_the_overdraft_raises_the_ceiling():

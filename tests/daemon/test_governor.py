@@ -37,12 +37,6 @@ def events(node, kind):
         return history.events(kinds=[kind])
 
 
-def crowd(node, count, tokens=1500):
-    for number in range(count):
-        node.ask(tokens, seed=f"crowd {time.time()} {number}")
-        files(node)
-
-
 def keep_a_first_question(node, tokens=600):
     node.ask(tokens, seed="kept")
     (name,) = files(node)
@@ -119,10 +113,10 @@ def test_the_file_of_a_request_that_queues_behind_the_proxy_outlasts_newer_ones(
     def is_spared():
         return files(node)[needed]["victim_rank"] == len(files(node))
 
-    write_checkpoint(cache, "newer<｜Assistant｜>", 30_000, 40 * MIB, hits=1)
+    write_checkpoint(cache, "newer<｜Assistant｜>", 1500, 40 * MIB, hits=1)
     until(is_spared, "the governor to learn of the queue")
     for number in range(10):
-        write_checkpoint(cache, f"{number}<｜Assistant｜>", 30_000, 40 * MIB, hits=1)
+        write_checkpoint(cache, f"{number}<｜Assistant｜>", 1500, 40 * MIB, hits=1)
     until(lambda: events(node, "deletion"), "the other files to go")
     node.set_faults()
     assert ahead.result() and queued.result().cached_tokens == 1009
@@ -138,8 +132,10 @@ def test_a_small_cache_is_not_emptied(node):
 def test_a_kept_file_is_spared_and_returns_after_an_eviction_that_no_daemon_saw(node):
     cache = start(node)
     name = keep_a_first_question(node)
-    crowd(node, 5)
-    assert events(node, "deletion") and files(node)[name]["kept"] and not events(node, "restored")
+    for number in range(6):
+        write_checkpoint(cache, f"{number}<｜Assistant｜>", 30_000, 40 * MIB, hits=1)
+    until(lambda: events(node, "deletion"), "other files to go")
+    assert files(node)[name]["kept"] and not events(node, "restored")
     node.kill_daemon()
     for seed in range(5):
         node.ask(1500, seed)

@@ -76,9 +76,9 @@ class Governor:
         )
         # The usual headroom covers two stores.
         sizes = sorted(store.size or 0 for store in self._stores if abs(now - store.time) < _BURST_SECONDS)
-        policy_input.policy.burst_bytes = sum(sizes[:-2])
+        policy_input.policy.set_burst(sum(sizes[:-2]))
         facts = (
-            policy_input.policy.waiting,
+            policy_input.waiting,
             self._lookups(),
             indexer.index.version,
             policy_input.target,

@@ -36,6 +36,8 @@ class LineageNode:
     created_at: float
     active_at: float
     """When the server last loaded or saved it, or a longer checkpoint that has gone."""
+    is_claimed: bool = False
+    """Whether a conversation that the proxy named has ended here or further on."""
     parent: "LineageNode | None" = None
     children: dict[str, "LineageNode"] = field(default_factory=dict)
 
@@ -85,6 +87,7 @@ class Lineage:
             child.parent = new_parent
         if node.parent:
             node.parent.active_at = max(node.parent.active_at, node.active_at)
+            node.parent.is_claimed |= node.is_claimed
             self._parents_of_removed[name] = node.parent.name
             if len(self._parents_of_removed) > _REMEMBERED_REMOVALS:
                 del self._parents_of_removed[next(iter(self._parents_of_removed))]
@@ -94,6 +97,10 @@ class Lineage:
         while name and name not in self.nodes:
             name = self._parents_of_removed.get(name)
         return self.nodes[name] if name else None
+
+    def claim(self, name: str | None) -> None:
+        if node := self.nearest(name):
+            node.is_claimed = True
 
     def _longest_prefix(self, text: TextDigests) -> LineageNode | None:
         for block in reversed(text.blocks):

@@ -5,7 +5,8 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ds4ctl.cache.eviction.conversation import Conversation, ServedRequest
+from ds4ctl.api.events import GUESS
+from ds4ctl.cache.eviction.conversation import Conversations, ServedRequest
 from ds4ctl.cache.eviction.lineage import Lineage, LineageNode
 from ds4ctl.cache.eviction.ranking import Ranking
 from ds4ctl.config.settings import CacheSettings
@@ -14,9 +15,8 @@ _SLACK_SHARE = 1 / 32
 _RECENT_STORES = 8
 # With no overdraft, only a fresh file that takes less of the budget than this is held back.
 _SMALL_SHARE = 1 / 50
-# The log's count of a conversation's tokens can leave out those that end its turn.
-_END_OF_TURN_TOKENS = 16
-_MOST_CONVERSATIONS = 1000
+# Spare room is a precaution, so it may cost only this share of what an expected conversation is worth.
+_SPARE_ROOM_WORTH = 0.03
 _REASONS = {"tip": "idle", "ancestor": "superseded", "anchor": "idle", "live": "no-room"}
 
 
@@ -39,18 +39,16 @@ class Policy:
     def __init__(self, limits: Limits) -> None:
         self.limits = limits
         self.lineage = Lineage()
-        self.running: Sequence[ServedRequest] = ()
-        self.waiting: Sequence[str] = ()
-        """The conversations whose requests wait for the server, in the order in which it will take them."""
-        self.burst_bytes = 0
-        """More headroom, while stores come faster than the governor can act."""
-        self._slots = 1
-        self._conversations: dict[str, Conversation] = {}
-        """The one that was last served is last."""
-        self._in_memory: list[str] = []
+        self._conversations = Conversations()
+        self._running: Sequence[ServedRequest] = ()
+        self._waiting: Sequence[str] = ()
+        self._burst_bytes = 0
         self._smallest: tuple[int, int] | None = None
         self._largest = (0, 0)
         self._cold_sizes: deque[int] = deque([0], maxlen=_RECENT_STORES)
+
+    def set_limits(self, limits: Limits) -> None:
+        self.limits = limits
 
     def add(self, node: LineageNode) -> None:
         self.lineage.add(node)
@@ -59,33 +57,30 @@ class Policy:
         if node.reason == "cold":
             self._cold_sizes.append(node.size)
 
+    def set_open(self, running: Sequence[ServedRequest], waiting: Sequence[str] = ()) -> None:
+        """The requests at work, and the conversations of those that wait, in the order of the queue."""
+        self._running, self._waiting = running, waiting
+
+    def set_burst(self, size: int) -> None:
+        """Keep this many more bytes spare, while stores come faster than the governor can act."""
+        self._burst_bytes = size
+
     def served(self, request: ServedRequest) -> None:
         """The request has ended, and its conversation stays in the server's memory."""
-        name = request.conversation
-        self._conversations[name] = self._conversations.pop(name, Conversation()).after(request)
-        self._in_memory = [*(other for other in self._in_memory if other != name), name][-self._slots :]
-        if len(self._conversations) > _MOST_CONVERSATIONS + self._slots:
-            del self._conversations[next(iter(self._conversations))]
+        self._conversations.served(request)
+        self._claim(request.conversation, request.file)
 
     def left_memory(self, file: str, tokens: int) -> None:
-        """The server has saved a whole conversation. Its log gives only the length."""
-        for name in self._in_memory:
-            if abs(self._conversations[name].tokens - tokens) <= _END_OF_TURN_TOKENS:
-                self._conversations[name].file = file
-                self._in_memory.remove(name)
-                return
+        """The server has saved a whole conversation."""
+        self._claim(self._conversations.left_memory(file, tokens), file)
+
+    def _claim(self, conversation: str | None, file: str | None) -> None:
+        # After a wrong guess, a checkpoint that is in use would look abandoned.
+        if conversation and not conversation.startswith(GUESS):
+            self.lineage.claim(file)
 
     def restarted(self, slots: int = 1) -> None:
-        self._slots, self._in_memory = slots, []
-
-    def _live(self) -> dict[str, Conversation]:
-        """The conversations in the server's memory, with the running requests taken into account."""
-        live = {name: self._conversations[name] for name in self._in_memory}
-        for request in self.running:
-            name = request.conversation
-            live.pop(name, None)
-            live[name] = self._conversations.get(name, Conversation()).after(request)
-        return dict(list(live.items())[-self._slots :])
+        self._conversations.restarted(slots)
 
     def size_for(self, tokens: int) -> int:
         """The size of a checkpoint of this length, going by the shortest and the longest seen."""
@@ -100,9 +95,8 @@ class Policy:
     def headroom(self) -> tuple[int, int]:
         """The bytes that the next store needs, and those with room for one more store added."""
         limits = self.limits
-        sizes = (
-            self.size_for(each.tokens) for each in self._live().values() if each.tokens >= limits.min_tokens
-        )
+        in_memory = self._conversations.after(self._running).in_memory
+        sizes = (self.size_for(each.tokens) for each in in_memory if each.tokens >= limits.min_tokens)
         # The server does not even try to write a file that cannot fit.
         saves = sorted((size for size in sizes if size <= limits.budget + limits.overdraft), reverse=True)
         needed = saves[0] if saves else 0
@@ -110,7 +104,7 @@ class Policy:
         slack = max(
             *saves[1:2], *self._cold_sizes, min(self._largest[1], round(limits.budget * _SLACK_SHARE))
         )
-        return min(needed, limits.budget // 2), min(needed + slack + self.burst_bytes, limits.budget // 2)
+        return needed, max(needed, min(needed + slack + self._burst_bytes, limits.budget // 2))
 
     def guarded_until(self, node: LineageNode) -> float:
         if node.hits or (node.reason == "continued" and node.children):
@@ -118,44 +112,54 @@ class Policy:
         return node.created_at + self.limits.guard_seconds
 
     def ranking(self, now: float) -> Ranking:
-        live = self._live()
-        return Ranking(self.lineage, self._conversations | live, live.keys(), self.waiting, now)
+        self._conversations.fall_back(self.lineage)
+        forecasts = self._conversations.after(self._running).forecasts(self._waiting, now)
+        return Ranking(self.lineage, forecasts, now)
 
     def victims(self, total: int, now: float, spared: Collection[str] = ()) -> list[Victim]:
         """What to delete now. `total` is all that the server counts, whether or not it is in the lineage."""
-        needed, wanted = self.headroom()
-        target = self.limits.budget - wanted
-        if total <= target:
+        limits, (needed, wanted) = self.limits, self.headroom()
+        if total + wanted <= limits.budget:
             return []
-        ranking, victims = self.ranking(now), []
+        ranking, victims = self.ranking(now), list[Victim]()
         nodes = {node for node in self.lineage.nodes.values() if node.name not in spared}
-        ceiling = self.limits.budget + self.limits.overdraft - needed
-        left = len(nodes)
+        guarded = sum(node.size for node in self._fresh(nodes, now))
         for victim in self.order(ranking, nodes, now):
-            if victim.is_protected and total <= ceiling:
+            if victim.is_protected and total + needed <= limits.budget + min(limits.overdraft, guarded):
                 break
+            is_guarded = victim.reason == "guard-yielded"
+            if is_guarded and victim.is_protected and total + needed <= limits.budget + limits.overdraft:
+                continue
             # The last file is deleted only to meet the budget, never to make headroom.
-            if left == 1 and total <= self.limits.budget:
+            if len(victims) == len(nodes) - 1 and total <= limits.budget:
                 break
             ranking.give_up(victim.checkpoint)
             victims.append(victim)
-            total, left = total - victim.checkpoint.size, left - 1
-            if total <= target:
+            total -= victim.checkpoint.size
+            guarded -= victim.checkpoint.size if is_guarded else 0
+            if total + wanted <= limits.budget:
                 break
         return victims
 
     def order(self, ranking: Ranking, nodes: set[LineageNode], now: float) -> Iterator[Victim]:
         """The files in the order of deletion. Call `ranking.give_up` for each before taking the next."""
-        limits = self.limits
-        fresh = {node for node in nodes if now < self.guarded_until(node) <= now + limits.guard_seconds + 1}
+        limits, fresh, left = self.limits, self._fresh(nodes, now), set(nodes)
         held = {node for node in fresh if limits.overdraft or node.size < limits.budget * _SMALL_SHARE}
-        awaited = [node for node in ranking.awaited if node in nodes]
-        for group in (nodes - held, held):
-            for node in ranking.candidates(group.difference(awaited)):
-                if node in fresh:
-                    yield Victim(node, "guard-yielded", is_protected=node in held)
-                else:
-                    role = ranking.role(node)
-                    yield Victim(node, _REASONS.get(role, role))
-        for node in reversed(awaited):
-            yield Victim(node, "no-room", is_protected=True)
+
+        def victim(node: LineageNode, is_protected: bool) -> Victim:
+            role = ranking.role(node)
+            return Victim(node, "guard-yielded" if node in fresh else _REASONS.get(role, role), is_protected)
+
+        for node in ranking.candidates(nodes - held):
+            if ranking.worth(node) >= ranking.least_expected * _SPARE_ROOM_WORTH:
+                break
+            left.remove(node)
+            yield victim(node, is_protected=False)
+        for node in ranking.candidates(left):
+            yield victim(node, is_protected=True)
+
+    def _fresh(self, nodes: set[LineageNode], now: float) -> set[LineageNode]:
+        """A time far ahead comes from a wrong clock, and must not keep a file fresh until then."""
+        return {
+            node for node in nodes if now < self.guarded_until(node) <= now + self.limits.guard_seconds + 1
+        }

@@ -16,7 +16,7 @@ from ds4ctl.cache.eviction.text_digests import FileText
 from ds4ctl.cache.index import DirectoryIndex
 from ds4ctl.cache.target import CacheTarget
 from ds4ctl.ds4.kv import LONGEST_TEXT, CacheFile
-from ds4ctl.proxy.journal import Entry
+from ds4ctl.proxy.journal import Change, Entry
 
 REMEMBERED_EVENTS = 2000
 _RECENT_STORES = 64
@@ -30,6 +30,8 @@ class PolicyInput:
         self.policy = Policy(target.limits)
         self.unusable: dict[str, CacheFile] = {}
         """Counted by the server, which can never load them."""
+        self.waiting: list[str] = []
+        """The conversations whose requests wait for the server."""
         self._events = deque(past, maxlen=REMEMBERED_EVENTS)
         self._compared: dict[str, CacheFile] = {}
         self._unread: dict[str, CacheFile] = {}
@@ -41,7 +43,8 @@ class PolicyInput:
         """False if the new target changes which files count, so that a new `PolicyInput` is needed."""
         if (target.traits, target.ctx) != (self.target.traits, self.target.ctx):
             return False
-        self.target, self.policy.limits = target, target.limits
+        self.target = target
+        self.policy.set_limits(target.limits)
         return True
 
     def on_event(self, event: Event) -> None:
@@ -66,31 +69,30 @@ class PolicyInput:
     def set_open(self, running: Sequence[RunningRequest], journal: Iterable[Entry]) -> None:
         """The requests that have no record yet: those at work, and the latest entries of the journal."""
         entries = {entry.request_id: entry for entry in journal}
-        started = [entries.pop(request.request_id or "", None) for request in running]
-        self.policy.running = [
-            self._served(request, entry.conversation if entry else None, request.updated_at)
-            for request, entry in zip(running, started, strict=True)
+        served = [
+            self._served(each, entries.pop(each.request_id or "", None), each.updated_at) for each in running
         ]
         # A killed proxy leaves entries with no end. They stop counting once a later request has been served.
-        self.policy.waiting = [
+        self.waiting = [
             entry.conversation
             for entry in entries.values()
             if entry.conversation and not entry.ended and entry.arrived > self._last_arrival
         ]
+        self.policy.set_open(served, self.waiting)
 
     def _served(
-        self, request: RunningRequest | ev.RequestEvent, name: str | None, now: float
+        self, request: RunningRequest | ev.RequestEvent, record: Entry | ev.RequestEvent | None, now: float
     ) -> ServedRequest:
         cached, prompt, output = request.cached_tokens, request.prompt_tokens, request.output_tokens or 0
+        since = request.started_at - _ROUNDING_SECONDS
         saves = (
             store.file
             for store in reversed(self._stores)
-            if store.time >= request.started_at - _ROUNDING_SECONDS
-            and cached < (store.tokens or 0) <= prompt + output
+            if store.time >= since and cached < (store.tokens or 0) <= prompt + output
         )
-        return ServedRequest(
-            name or str(request.started_at), next(saves, request.file), cached, prompt, output, now
-        )
+        name = record.conversation if record and record.conversation else f"{ev.GUESS}{request.started_at}"
+        is_rewrite = record.change != Change.APPENDED if record and record.change else None
+        return ServedRequest(name, next(saves, request.file), cached, prompt, output, now, is_rewrite)
 
     def _compare(self) -> None:
         """Take in the files that changed. New texts are read later, so removals come first."""
@@ -130,7 +132,7 @@ class PolicyInput:
             case ev.StoreEvent() if event.file:
                 self._stores.append(event)
             case ev.RequestEvent():
-                self.policy.served(self._served(event, event.conversation, event.time))
+                self.policy.served(self._served(event, event, event.time))
                 self._last_arrival = max(self._last_arrival, event.arrived_at or 0)
             case ev.ListeningEvent():
                 self.policy.restarted(event.slots)

@@ -4,85 +4,85 @@ The constants describe coding agents. They were read off the traces that benchma
 """
 
 import heapq
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+import math
+from collections.abc import Iterable, Iterator, Sequence
 
-from ds4ctl.cache.eviction.conversation import Conversation
+from ds4ctl.cache.eviction.conversation import (
+    USUAL_PAUSE_SECONDS,
+    USUAL_REPLY_TOKENS,
+    Conversation,
+    Forecast,
+    rewrite_chance,
+)
 from ds4ctl.cache.eviction.lineage import Lineage, LineageNode
 
-# A conversation's next turn is less likely the longer it has been quiet.
-_USUAL_PAUSE_SECONDS = 30
+# Pauses have a long tail, so the chance of a request falls a little faster than the wait for it grows.
 _COOLING = 1.2
-# The longer a reply, the likelier the client is to send it back changed. At this length, half of them are.
-_OFTEN_REWRITTEN_REPLY_TOKENS = 700
-_USUAL_REPLY_TOKENS = 150
-# A few rewrites reach a little way into the prompt before that reply.
+# A few rewrites reach a little way into the prompt before the last reply.
 _PROMPT_REWRITES = 0.02
 _USUAL_REWRITE_TOKENS = 250
 # A few cut it much further back, as far as the system prompt.
 _DEEP_REWRITES = 0.01
-# A conversation in memory can lose its place, and its save can fail.
-_SERVED_FROM_MEMORY = 0.9
+# The server can crash, and a save can fail.
+_LOST_FROM_MEMORY = 0.1
 _DEAD_BRANCH_WEIGHT = 0.01
 _ANCHOR_PAUSE_SECONDS = 1800
 _MOST_SHARERS = 4
+_UNPROVEN_SHARERS = 0.25
 
 
 class Ranking:
     """Gives up checkpoints cheapest first. Each one that goes makes its neighbours worth more."""
 
-    def __init__(
-        self,
-        lineage: Lineage,
-        conversations: Mapping[str, Conversation],
-        in_memory: Collection[str],
-        waiting: Sequence[str],
-        now: float,
-    ) -> None:
-        ends = {name: node for name, each in conversations.items() if (node := lineage.nearest(each.file))}
-        self.awaited = list(dict.fromkeys(ends[name] for name in waiting if name in ends))
-        """The checkpoints that waiting requests will load, the first to be needed first."""
-        self._live = [ends[name] for name in in_memory if name in ends]
-        known = set(ends.values())
+    def __init__(self, lineage: Lineage, forecasts: Sequence[Forecast], now: float) -> None:
+        ends = [(node, each) for each in forecasts if (node := lineage.nearest(each.conversation.file))]
+        self.least_expected = min(
+            (_rate(each.seconds) * node.tokens / node.size for node, each in ends if each.is_expected),
+            default=math.inf,
+        )
+        """The worth of keeping the conversation that is expected last."""
+        self._live = [node for node, each in ends if each.is_in_memory]
+        known = {node for node, _ in ends}
         self._dead = lineage.dead_branches(self._live) - known
         self._parent = {node: node.parent for node in lineage.nodes.values()}
         self._children: dict[LineageNode, set[LineageNode]] = {}
         # How often each checkpoint is the longest that matches a request.
         self._use = dict.fromkeys(self._parent, 0.0)
-        for name, node in ends.items():
-            conversation = conversations[name]
-            conversation.file = node.name  # The lineage does not remember a removed file for ever.
-            rate = _rate(0 if name in waiting else now - conversation.active_at, _USUAL_PAUSE_SECONDS)
-            reply = conversation.reply_tokens
-            end = conversation.tokens if reply else conversation.tokens + _USUAL_REPLY_TOKENS
-            self._spread(node, end, reply, rate, name in in_memory)
+        for node, each in ends:
+            rate, chance = _rate(each.holding_seconds), each.rewrite_chance
+            self._spread(node, each.conversation, rate, chance, each.is_in_memory)
+            if each.is_in_memory:
+                self._use[node] += _rate(each.seconds) * _LOST_FROM_MEMORY
         for node in self._parent:
+            idle = max(now - node.active_at, 0)
             if node.text.opening is None:
                 # Conversations that have yet to begin may start from this system prompt.
-                sharers = min(node.hits + 1, _MOST_SHARERS)
-                self._use[node] += _rate(now - node.active_at, _ANCHOR_PAUSE_SECONDS) * sharers
+                sharers = min(node.hits, _MOST_SHARERS) + _UNPROVEN_SHARERS
+                self._use[node] += _rate(idle + _ANCHOR_PAUSE_SECONDS) * sharers
             if not node.children and node not in known:
-                rate = _rate(now - node.active_at, _USUAL_PAUSE_SECONDS)
-                self._spread(node, node.tokens, 0, rate * _DEAD_BRANCH_WEIGHT if node in self._dead else rate)
+                # Either no record tells of its conversation, or that has gone on without it.
+                weight = _DEAD_BRANCH_WEIGHT if node.is_claimed or node in self._dead else 1
+                rate = _rate(idle + USUAL_PAUSE_SECONDS) * weight
+                self._spread(node, Conversation(), rate, rewrite_chance(USUAL_REPLY_TOKENS))
 
-    def _spread(self, last: LineageNode, end: int, reply: int, rate: float, in_memory: bool = False) -> None:
+    def _spread(
+        self,
+        last: LineageNode,
+        conversation: Conversation,
+        rate: float,
+        rewrites: float,
+        in_memory: bool = False,
+    ) -> None:
         """Share a conversation's next request among the checkpoints that it may fall back on."""
-        use, node = self._use, last
-        reply = reply or _USUAL_REPLY_TOKENS
-        rewrites = max(reply / (reply + _OFTEN_REWRITTEN_REPLY_TOKENS), _PROMPT_REWRITES)
-        served = (1 - rewrites - _DEEP_REWRITES) * _SERVED_FROM_MEMORY if in_memory else 0.0
-        end = max(end, last.tokens + 1 if in_memory else last.tokens, 1)
-        while True:
-            before_reply = end - reply - node.tokens
-            lost = (
-                rewrites
-                if before_reply < 0
-                else _PROMPT_REWRITES / (1 + before_reply / _USUAL_REWRITE_TOKENS)
-            )
-            lost += _DEEP_REWRITES * min(node.tokens / end, 1)
-            matches = 1 - lost
-            use[node] += rate * max(matches - served, 0)
-            if not node.parent:
-                return
+        served = 1 - rewrites - _DEEP_REWRITES if in_memory else 0.0
+        end = max(conversation.tokens, last.tokens, 1)
+        node: LineageNode | None = last
+        while node:
+            before_reply, lost = end - conversation.reply_tokens - node.tokens, rewrites
+            if before_reply >= 0:
+                lost = min(_PROMPT_REWRITES, rewrites) / (1 + before_reply / _USUAL_REWRITE_TOKENS)
+            matches = 1 - lost - _DEEP_REWRITES * min(node.tokens / end, 1)
+            self._use[node] += rate * max(matches - served, 0)
             node, served = node.parent, matches
 
     def worth(self, node: LineageNode) -> float:
@@ -129,5 +129,5 @@ class Ranking:
         return self._children[node]
 
 
-def _rate(idle: float, pause: float) -> float:
-    return float((max(idle, 0) + pause) ** -_COOLING)
+def _rate(seconds: float) -> float:
+    return float(seconds**-_COOLING)

@@ -113,6 +113,7 @@ class ModelledServer:
         self.now = 0.0
         self._queue_at: QueueAt | None = None
         self._shared_seen = 0
+        self._tokens_of: dict[str, int] = {}
 
     def serve(self, turn: WorkloadRequest, text: Transcript, queue_at: QueueAt | None = None) -> None:
         """`queue_at` stands for the proxy, which tells the governor of the requests that wait."""
@@ -127,9 +128,11 @@ class ModelledServer:
         shared = min(turn.shared, turn.prompt)
         self.outcome.new_tokens += turn.prompt - max(text.kept, min(shared, self._shared_seen))
         self._shared_seen = max(self._shared_seen, shared)
+        before, self._tokens_of[turn.conversation] = self._tokens_of.get(turn.conversation), text.tokens
+        is_rewrite = None if before is None else text.kept < before
         # The governor waits from the miss to the end of the lookup, so this is its first chance to act.
         request = ServedRequest(
-            turn.conversation, str(hit.key) if hit else None, cached, turn.prompt, 0, turn.t
+            turn.conversation, str(hit.key) if hit else None, cached, turn.prompt, 0, turn.t, is_rewrite
         )
         self._govern(request)
         for tokens, reason in self._model.schedule.saves(cached, turn.prompt, turn.output, turn.system):
@@ -233,7 +236,7 @@ class ModelledServer:
     def _govern(self, *running: ServedRequest) -> None:
         if not (governor := self._governor):
             return
-        governor.running, governor.waiting = running, self._queue_at(self.now) if self._queue_at else ()
+        governor.set_open(running, self._queue_at(self.now) if self._queue_at else ())
         for victim in governor.victims(self._total, self.now):
             self.outcome.deletions += 1
             self._delete(self._files[int(victim.checkpoint.name)])
