@@ -26,6 +26,7 @@ from tests.tui.canned import (
     QUEUED,
     CannedFeed,
     captured_feed,
+    request,
     status,
 )
 from tests.tui.driving import drive, eventually, screen, sees
@@ -114,6 +115,19 @@ def test_the_smallest_screen_has_the_essentials_at_first_sight():
         *("GPU 87%", "server 92.0 GiB · 21.0 GiB free", FINDING.summary[:30], FINDING.remedy),
     ]
     drive(busy(), lambda pilot: sees(pilot, *essentials))
+
+
+def test_the_running_request_stays_in_sight_after_the_cursor_has_moved():
+    feed = CannedFeed(SERVING)
+
+    async def scenario(pilot):
+        await sees(pilot, "▸ prefilling")
+        await pilot.press("j")
+        feed.push(Report(SERVING.status, [request(number, client="pi") for number in range(10, 30)]))
+        await sees(pilot, " pi ", "▸ prefilling")
+        assert pilot.app.view.requests.cursor == 0
+
+    drive(dashboard(feed), scenario)
 
 
 def test_keys_reach_every_range_and_chart():

@@ -116,6 +116,14 @@ class Table(RowPanel, ScrollView, Generic[Row], can_focus=True):
             self._scroll(top + shift)
         self.refresh()
 
+    def show_from_top(self, rows: Sequence[Row], when_empty: str = "") -> None:
+        """Unless the operator has scrolled, the first rows stay in sight, even at the cursor's cost."""
+        was_at_top = self.scroll_offset.y == 0
+        self.show(rows, when_empty)
+        if was_at_top:
+            self.cursor = self.cursor if self.cursor < self._page else 0
+            self._scroll(0)
+
     def _find(self, at: int, rows: Sequence[Row]) -> int | None:
         wanted = self._key(self.rows[min(at, len(self.rows) - 1)])
         return next((index for index, row in enumerate(rows) if self._key(row) == wanted), None)

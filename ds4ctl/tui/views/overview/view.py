@@ -253,7 +253,7 @@ class OverviewView(View):
         hint = no_events_hint(status, "requests") if status and is_live else "Waiting for the daemon."
         if (rows, hint) != self._requests_drawn:
             self._requests_drawn = (rows, hint)
-            self.requests.show(rows, hint)
+            self.requests.show_from_top(rows, hint)
         note = _queue_note(status, now) if status and is_live else ""
         if note != (self.requests.border_subtitle or ""):
             self.requests.border_subtitle = note or None
