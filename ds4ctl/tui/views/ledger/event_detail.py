@@ -126,7 +126,7 @@ def _cause_lines(row: RequestRow, findings: list[Finding]) -> list[Content]:
     if has_failed(row):
         shown.append(words(f"✖ {failure_of(row)}", f"bold {BAD}"))
     if row.state == "unserved":
-        shown.append(words("The server did no work on it, so only the proxy knows of it."))
+        shown.append(words("The server's log shows no start, so only the proxy knows of it."))
     if row.was_resent:
         shown.append(
             words("▲ The server died, so it was sent again. The wait includes its earlier start.", WARN)

@@ -80,8 +80,8 @@ def _not_begun(request_id: str | None, client: str | None, arrived_at: float, un
 def _refusal(event: ProxiedEvent) -> str:
     if event.prompt_tokens and event.context_tokens:
         return f"{event.prompt_tokens:,} tokens do not fit"
-    why = (event.error or "").replace("-", " ")
-    return f"{why} (HTTP {event.status})" if event.status else why
+    why = "the client left" if event.error == "client-left" else (event.error or "").replace("-", " ")
+    return f"{why} (HTTP {event.status})" if event.status and why != "cancelled" else why
 
 
 def _waiting_row(request: WaitingRequest, now: float) -> RequestRow:
