@@ -292,7 +292,7 @@ def _how_to_fetch(model: KnownModel, command: Sequence[str]) -> str:
 
 def _describe_known(model: KnownModel) -> str:
     size = f"a download of {format_size(model.size)}" if model.size else "a very large download"
-    memory = f", and needs {format_size(model.resident)} of memory" if model.resident else ""
+    memory = f", and needs {format_size(model.resident)} of memory for full speed" if model.resident else ""
     return f"{model.name} ({family_named(model.family).title}) is {size}{memory}."
 
 
