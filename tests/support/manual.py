@@ -17,14 +17,15 @@ PAGE = ROOT / "docs/commands.md"
 ARCHITECTURE = ROOT / "docs/architecture.md"
 CLIENTS = ROOT / "docs/clients.md"
 # Options whose flags and help are the same in this many commands are explained once.
-_SHARED_FROM = 3
+_SHARED_FROM = 2
+_RANGE = re.compile(r"(; )?(\d+<=)?x[<>]=\d+")
 _EVERYWHERE = ("as_json", "node", "home")
 _OPENING = """\
 # Commands
 
 <!-- Written by `make docs` from the commands' help. Edit that, not this page. -->
 
-`ds4ctl COMMAND --help` adds examples, and `ds4ctl --version` prints the version.
+`ds4ctl COMMAND --help` adds details and examples, and `ds4ctl --version` prints the version.
 
 ## Shared options
 
@@ -105,15 +106,23 @@ def _name(context):
     return context.command_path.removeprefix("ds4ctl ")
 
 
+def _long_flag(flags):
+    return flags.split(", ")[-1].split()[0]
+
+
 def _item(flags, text):
-    return f"- `{flags.replace('INTEGER RANGE', 'N')}`: {' '.join(text.split())}"
+    """The ranges of numbers are left to --help."""
+    text = _RANGE.sub("", " ".join(text.split())).removesuffix(" []")
+    text = re.sub(r"\. \[(.*)\]$", r" (\1).", text.replace("[; ", "["))
+    return f"- `{flags.replace('INTEGER RANGE', 'N')}`: {text}"
 
 
 def _entry(context, shared):
     command, options = context.command, _options(context)
     arguments = [p.make_metavar(context) for p in command.params if isinstance(p, click.Argument)]
-    named = [f"[{flags.split(', ')[-1]}]" for flags, text in options if (flags, text) in shared]
-    yield _item(" ".join([_name(context), *arguments, *named]), description_and_example(command)[0])
+    summary = description_and_example(command)[0].partition("\n\n")[0]
+    named = [f"[{_long_flag(flags)}]" for flags, text in options if (flags, text) in shared]
+    yield _item(" ".join([_name(context), *arguments, *named]), summary)
     yield from (f"  {_item(*option)}" for option in options if option not in shared)
 
 
@@ -134,7 +143,9 @@ def _commands_without(option):
 
 def render():
     uses = Counter(option for context in walk(root()) for option in _options(context))
-    shared = [option for option, count in uses.items() if count >= _SHARED_FROM]
+    # Of the options with one name, only the commonest is shared.
+    commonest = {_long_flag(option[0]): option for option, _ in reversed(uses.most_common())}
+    shared = sorted(option for option in commonest.values() if uses[option] >= _SHARED_FROM)
     opening = _OPENING.format(
         shared="\n".join(_item(*option) for option in shared),
         no_node=_commands_without("node"),
