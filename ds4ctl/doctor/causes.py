@@ -11,7 +11,7 @@ from ds4ctl.doctor.rules.replies import DECODE_STALL
 _SLOW_PREFILL_SECONDS = 10
 _SLOW_WAIT_SECONDS = 3
 _SLOW_REPLY_SECONDS = 60
-_LONG_PROMPT_TOKENS = 8192
+_SHORT_PROMPT_TOKENS, _LONG_PROMPT_TOKENS = 256, 8192
 
 
 def prefill_speed(context: Context, request: RequestEvent) -> float | None:
@@ -43,7 +43,8 @@ def _ordinary_cause(context: Context, request: RequestEvent) -> str | None:
         return "queued" if queued > held else "held"
     if reply >= _SLOW_REPLY_SECONDS and reply >= prefill:
         return "long-reply"
-    if prefill >= _SLOW_PREFILL_SECONDS and speed and context.speed.is_outlier(speed):
+    is_unusual = request.uncached_tokens < _SHORT_PROMPT_TOKENS or (speed and context.speed.is_outlier(speed))
+    if prefill >= _SLOW_PREFILL_SECONDS and is_unusual:
         return "slow-prefill"
     if prefill >= _SLOW_PREFILL_SECONDS or request.uncached_tokens >= _LONG_PROMPT_TOKENS:
         return "long-prompt"

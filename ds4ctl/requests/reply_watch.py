@@ -82,7 +82,11 @@ class PrefillPace:
         if not last or last[0] != line.prompt:
             return []
         tokens, seconds, steps = last[1] - remaining, line.seconds - last[2] - saving_seconds, self.steps
-        late = self._lateness(tokens, seconds) if len(steps) >= 2 else []
+        late = []
+        if tokens < _LEAST_TIMED_TOKENS:
+            late = self._lateness(tokens, seconds, _LONGEST_CHUNK_TOKENS)
+        elif len(steps) >= 2:
+            late = self._lateness(tokens, seconds)
         if tokens >= _LEAST_TIMED_TOKENS and seconds > 0:
             steps.append((tokens, seconds))
             del steps[:-_SPEED_SAMPLES]

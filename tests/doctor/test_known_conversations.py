@@ -162,3 +162,15 @@ def test_only_the_quiet_of_the_client_at_fault_closes_a_finding(quiet_client, is
         log.turn(log.live + 300, common=common)
     records = (CODEX, "a", None), *[(CODEX, "a", "system")] * 3, *[(quiet_client, "b", "appended")] * 25
     assert ("history-rewritten" in analyze(log, *records, closes=True)[1]) == is_open
+
+
+@pytest.mark.parametrize(("asks_for_summary", "expected"), [(True, []), (False, ["history-rewritten"])])
+def test_a_compaction_that_keeps_the_last_messages_is_no_rewrite(asks_for_summary, expected):
+    log, records = Log(cold_max=100000).turn(5000).turn(85000), [(PI, "a", None), (PI, "a", "appended")]
+    if asks_for_summary:
+        log.turn(60000, common=1)
+        records.append((PI, "summary", None))
+    log.now -= 19
+    requests, found = analyze(log.turn(25000, common=1), *records, (PI, "a", "history"))
+    assert [*found] == expected
+    assert requests[-1].cause == ("context-full" if asks_for_summary else "history-rewritten")

@@ -186,6 +186,13 @@ def test_the_same_prompt_after_a_stop(written, expected, ending):
     assert ("longest prefill" in findings[expected].remedy) == (not written)
 
 
+def test_every_one_of_several_stopped_replies_is_lost():
+    server = Server(continued=0).prefill(4000)
+    for _ in range(3):
+        server.decode(3000).miss(4000, 4000)
+    assert server.decode(50).finish().findings["interrupted-turn"].seconds_lost == 3 * (150 + 10)
+
+
 def test_a_stopped_reply_is_lost_time_but_only_a_long_one_is_a_finding():
     for written, expected in ((300, []), (6000, ["interrupted-turn"])):
         server = Server().turn(500).prefill(1200).decode(written).miss(700, 2).decode(50).finish()

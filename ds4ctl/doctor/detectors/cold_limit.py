@@ -19,7 +19,7 @@ class FirstPrompts:
         turn, setup, first = classified.turn, self.context.setup, self._first_prompt
         limit = DEFAULT_COLD_MAX if setup.cold_max is None else setup.cold_max
         if turn.miss and turn.miss.images_differ and not turn.cached:
-            if first and classified.earlier is first:
+            if first and first.conversation == turn.conversation:
                 self._withdraw(first)
             return 0
         if turn.prompt <= max(limit, TINY_PROMPT) or setup.has_cache is False:

@@ -44,25 +44,26 @@ class Compactions:
 
 def _is_summary(last: Turn, turn: Turn, ctx: int) -> bool:
     """A sub-agent starts at once too, but after a tool call."""
-    if not (last.event and turn.event and last.is_follow_up) or last.event.outcome not in ("stop", "length"):
+    if not (last.event and turn.event) or last.event.outcome not in ("stop", "length"):
         return False
-    is_near_the_end = max(last.reached, last.rewritten_length) >= min(
-        _EARLIEST_SHARE * ctx, ctx - _LARGEST_RESERVE
-    )
+    is_near_the_end = _length_before(last, turn) >= min(_EARLIEST_SHARE * ctx, ctx - _LARGEST_RESERVE)
     return is_near_the_end and (turn.event.arrived_at or turn.time) - last.event.time <= _AT_ONCE_SECONDS
+
+
+def _length_before(last: Turn, turn: Turn) -> int:
+    return max(last.reached, last.rewritten_length, turn.rewritten_length)
 
 
 def _starts_again(earlier: list[Turn], turn: Turn, is_cramped: bool) -> bool:
     assert turn.event
-    last, opening = earlier[-1], earlier[-1].first_prompt
-    has_shrunk = (
-        is_cramped or (turn.prompt - opening) * 2 < max(last.reached, last.rewritten_length) - opening
-    )
-    if turn.conversation == last.conversation:
-        return has_shrunk and turn.event.change in (Change.HISTORY, Change.SYSTEM, Change.TOOLS)
+    last = earlier[-1]
+    opening = turn.first_prompt if turn.is_rewrite else last.first_prompt
+    if not is_cramped and (turn.prompt - opening) * 2 >= _length_before(last, turn) - opening:
+        return False
+    if turn.is_rewrite:
+        # The client keeps its latest messages. With no request for a summary, it has only pruned old ones.
+        has_asked = is_cramped or last.is_rewrite or last.conversation != turn.conversation
+        return has_asked and turn.event.change != Change.REPLY
     # A title is a new conversation too, but it lacks the client's opening.
-    return (
-        has_shrunk
-        and not turn.event.follows
-        and turn.opening in (last.first_opening, *(each.opening for each in earlier))
-    )
+    openings = (last.first_opening, *(each.opening for each in earlier))
+    return last.is_follow_up and not turn.event.follows and turn.opening in openings

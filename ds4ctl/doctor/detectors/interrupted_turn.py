@@ -25,10 +25,14 @@ class StoppedRequests:
         self.context = context
         self._requests = context.requests
         self._discard: ev.DiscardedEvent | None = None
+        self._missed_live = 0
+        """What memory held at the latest miss."""
 
     def on_event(self, event: ev.Event) -> None:
         if isinstance(event, ev.DiscardedEvent) and _CANCELLED.search(event.reason):
             self._discard = event
+        elif isinstance(event, ev.MissEvent):
+            self._missed_live = event.live_tokens or 0
 
     def count_lost_reply(self, request: ev.RequestEvent) -> None:
         """If the request was stopped, what it had written is lost."""
@@ -65,7 +69,7 @@ class StoppedRequests:
         for at in range(len(requests) - 1, max(len(requests) - 1 - self.context.setup.slots, -1), -1):
             stopped = requests[at]
             is_its_sequel = _has_length_of_next_turn(turn, stopped) or _shares_history(turn, stopped)
-            if stopped.started_at <= turn.time and is_its_sequel and self._was_stopped_at(at, turn):
+            if stopped.started_at <= turn.time and is_its_sequel and self._was_stopped_at(at):
                 return self._loss_after(at, classified)
         return self._loss_behind_side_request(turn)
 
@@ -95,7 +99,7 @@ class StoppedRequests:
             and stopped.source == "live"
             and stopped.prompt_tokens < turn.prompt
             and _has_length_of_next_turn(turn, stopped)
-            and self._was_stopped_at(len(self._requests) - 2, turn)
+            and self._was_stopped_at(len(self._requests) - 2)
         ):
             return _loss(stopped, stopped.prompt_tokens)
         return None
@@ -106,22 +110,18 @@ class StoppedRequests:
         if request.outcome != "unfinished":
             return bool(_CLIENT_LEFT.search(f"{request.outcome} {request.error}"))
         # A cancelled request logs no end, but a paste may have left the end out.
-        return bool(self._discard_of(request) or (before and before.outcome != "unfinished"))
+        if self._discard_of(request) or (before and before.outcome != "unfinished"):
+            return True
+        # A reply that ends logs its exact length, and one that is stopped runs a little past its last line.
+        overrun = self._missed_live - request.reached_tokens
+        return (request.output_tokens or 1) % _TOKENS_PER_LINE == 0 and 0 <= overrun < _TOKENS_PER_LINE
 
-    def _was_stopped_at(self, at: int, turn: Turn) -> bool:
-        """The turn that follows can prove what the request's own lines did not."""
+    def _was_stopped_at(self, at: int) -> bool:
         request = self._requests[at]
         if any(request.cause == failure.id for failure in FAILURES):
             return False
-        if self._was_stopped(request, self._requests[at - 1] if at else None):
-            return True
-        # A reply that ends logs its exact length, and one that is stopped runs a little past its last line.
-        if request.outcome == "unfinished" and request.output_tokens and turn.live:
-            return (
-                request.output_tokens % _TOKENS_PER_LINE == 0
-                and turn.live - request.reached_tokens < _TOKENS_PER_LINE
-            )
-        return False
+        before = self._requests[at - 1] if at else None
+        return self._was_stopped(request, before)
 
     def _discard_of(self, request: ev.RequestEvent) -> ev.DiscardedEvent | None:
         discard = self._discard

@@ -11,6 +11,7 @@ from ds4ctl.proxy.journal import Change
 _EDGE_TOKENS = 2
 # Memory also holds reasoning that the client does not send, so its prompt may be shorter.
 _LEAST_VISIBLE_SHARE = 0.8
+_LONG_RESULT_TOKENS = 12_000
 
 
 class LostState:
@@ -34,8 +35,9 @@ class LostState:
         if turn.live is None or turn.common is None:
             return None
         shortest = round(_LEAST_VISIBLE_SHARE * (held.prompt_tokens if held else turn.live))
+        result = _LONG_RESULT_TOKENS if held and held.outcome == "tool_calls" else 0
         # Any two prompts share the template's first token, so the server itself has voided its memory.
-        if turn.common == 0 and may_continue(turn.prompt, shortest, turn.live):
+        if turn.common == 0 and may_continue(turn.prompt, shortest, turn.live + result):
             return Loss(SERVER_LOST_STATE, turn.live, "dropped", [])
         has_grown = turn.prompt >= turn.live - SLACK and turn.cached <= turn.common + SLACK
         if held and has_grown and (reply := self._older_reply_around(held, turn.common)):
