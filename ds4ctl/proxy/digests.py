@@ -150,6 +150,8 @@ def _system_text(fields: dict[str, object]) -> list[object]:
 
 def _exact(value: object, digest: int = 0) -> int:
     """Only values count, so text has one digest whether it stands alone or in a block."""
+    if isinstance(value, str):
+        return crc32(value.encode(errors="replace"), digest)
     if isinstance(value, dict):
         for name in sorted(value.keys() - _IGNORED_FIELDS):
             digest = _exact(value[name], digest)
@@ -157,7 +159,7 @@ def _exact(value: object, digest: int = 0) -> int:
         for item in value:
             digest = _exact(item, digest)
     elif value is not None:
-        digest = crc32(str(value).encode(errors="replace"), digest)
+        digest = _exact(str(value), digest)
     return digest
 
 

@@ -90,7 +90,7 @@ class Exchange:
         traffic.check_room(request, request.stated_length or 0)
         await self.client.read_body(request.stated_length, partial(traffic.add_to_body, request))
         if needs_reading(request, traffic.orders, traffic.reasoning):
-            self._rewritten = await asyncio.to_thread(rewrite, request, traffic.orders, traffic.reasoning)
+            self._rewritten = await rewrite(request, traffic.orders, traffic.reasoning)
             request.turn.preset = self._rewritten.preset
             if self._rewritten.body:
                 traffic.replace_body(request, self._rewritten.body)

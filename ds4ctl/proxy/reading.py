@@ -89,12 +89,14 @@ class Reading:
 
     def encode(self) -> bytes:
         """Every byte that was not edited stays as it came."""
-        text, parts, kept_from = self._text, [], 0
+        encoded, kept_from = list[bytes](), 0
         places = sorted((message.place for message in self.messages), key=lambda place: place.start)
         for place, message in zip(places, self.messages, strict=True):
-            parts += [text[kept_from : place.start], self._text_of(message)]
-            kept_from = place.stop
-        return "".join([*parts, text[kept_from:]]).encode(errors="surrogateescape")
+            if message.edited or message.place is not place:
+                part = self._text[kept_from : place.start] + self._text_of(message)
+                encoded.append(part.encode(errors="surrogateescape"))
+                kept_from = place.stop
+        return b"".join([*encoded, self._text[kept_from:].encode(errors="surrogateescape")])
 
 
 def read(path: str, body: bytes) -> Reading | None:

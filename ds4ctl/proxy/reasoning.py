@@ -4,12 +4,13 @@ With tools, ds4 renders each earlier reply with the reasoning that the client se
 tool calls from its own memory. A reply that comes back without its reasoning therefore misses the cache.
 """
 
-import json
 import threading
 from collections import Counter, OrderedDict
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 from zlib import crc32
+
+import msgspec
 
 from ds4ctl.proxy.answer import Answer
 from ds4ctl.proxy.conversations import Seen
@@ -103,7 +104,7 @@ class ReasoningMemory:
 
 def put_back(reading: Reading, message: Message, reasoning: str) -> None:
     """`message` is the first of the reply's messages."""
-    text = json.dumps(reasoning, ensure_ascii=False)
+    text = msgspec.json.encode(reasoning).decode()
     if reading.path == CHAT_PATH:
         reading.set_field(message, "reasoning_content", lambda _: text)
     elif reading.path == RESPONSES_PATH:

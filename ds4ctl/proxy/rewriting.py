@@ -1,6 +1,8 @@
 """What is learnt from a completion's body before it joins the queue, and what is changed in it."""
 
+import asyncio
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 from ds4ctl.proxy.digests import RequestDigest, digest_request
@@ -15,6 +17,8 @@ from ds4ctl.units import MIB
 _AGENTS = ("claude-cli", "claude-code", "codex")
 # The recorder has one thread, so a larger body would keep the other requests out of the journal.
 _LARGE_BYTES = 4 * MIB
+# Large bodies are read one at a time, which bounds the memory, and the others do not wait for them.
+_THREAD, _THREAD_FOR_LARGE = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
 
 
 @dataclass
@@ -36,8 +40,12 @@ def needs_reading(request: ClientRequest, orders: Orders, memory: ReasoningMemor
     return request.is_completion and (may_change or bool(orders.presets) or request.body_bytes > _LARGE_BYTES)
 
 
-def rewrite(request: ClientRequest, orders: Orders, memory: ReasoningMemory) -> Rewritten:
-    """This blocks for as long as the body takes to read, so it runs in a thread."""
+async def rewrite(request: ClientRequest, orders: Orders, memory: ReasoningMemory) -> Rewritten:
+    thread = _THREAD_FOR_LARGE if request.body_bytes > _LARGE_BYTES else _THREAD
+    return await asyncio.get_running_loop().run_in_executor(thread, _rewrite, request, orders, memory)
+
+
+def _rewrite(request: ClientRequest, orders: Orders, memory: ReasoningMemory) -> Rewritten:
     result = Rewritten(digest=lambda: None)
     if not (reading := read(request.path, b"".join(request.body))):
         return result
