@@ -104,12 +104,12 @@ def test_a_quiet_build_says_when_it_is_giving_way(store, monkeypatch, beside_ser
 
 def test_progress_names_the_slow_file_and_the_share_that_is_done(store, tmp_path, monkeypatch):
     """The compiler of slow.o ends only once it has been named alone."""
-    monkeypatch.setattr(progress, "_STEP_SECONDS", 0)
+    monkeypatch.setattr(progress, "_QUIET_SECONDS", 0)
     makefile = "cpu: slow.o quick.o\n\tsh cc -o ds4-server\n%.o:\n\tsh cc -o $@\n"
     compiler = f'while [ $2 = slow.o -a ! -e "{tmp_path}/go" ]; do sleep 0.02; done; install server.sh $2'
 
     def hear(line):
-        if line.startswith("Compiling slow.o (1 of 3 files done, "):
+        if "compiling slow.o (1 of 3 files done, " in line.lower():
             (tmp_path / "go").touch()
 
     Builder(store, "cpu", Make(Job(hear), os.environ, {}, jobs=2)).build(

@@ -87,7 +87,9 @@ def test_a_listener_that_raises_does_not_drop_the_launch(tmp_path):
             return Failure(Cause.BAD_FLAG, "unknown option")
 
         tasks, saved = TaskKeeper(print, Timings()), SavedState(tmp_path / "node.json")
-        supervisor = Supervisor(saved, tmp_path, Timings(), tasks, prepare, lambda *_: 1 / 0)
+        supervisor = Supervisor(
+            saved, tmp_path, Timings(), tasks, prepare, lambda *_: 1 / 0, lambda: asyncio.sleep(0)
+        )
         supervisor.dispatch(m.Start("asked"))
         await asyncio.wait_for(prepared.wait(), 30)
         assert (supervisor.current.state, supervisor.current.reason) == ("failed", "unknown option")
