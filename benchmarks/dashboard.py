@@ -212,7 +212,8 @@ def cpu(_options):
         with busy(node):
             time.sleep(SETTLING_SECONDS)
             steady = shares(terminals)
-        time.sleep(SETTLING_SECONDS)
+        # The Cache view counts down each guard, so it is not idle before they lapse.
+        time.sleep(traffic.DEMO_GUARD_SECONDS + SETTLING_SECONDS)
         idle = shares(terminals)
     yield "Share of a core when idle", by_view(idle, "%")
     yield "Share of a core under steady traffic", by_view(steady, "%")
