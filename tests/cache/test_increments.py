@@ -13,6 +13,7 @@ from ds4ctl.cache.listing import count_files
 from ds4ctl.cache.target import CacheTarget
 from ds4ctl.ledger.writer import KEPT_ASIDE, set_aside
 from tests.support.checkpoints import write_checkpoint
+from tests.support.soak import variants
 
 
 def lineage_of(policy_input):
@@ -21,7 +22,7 @@ def lineage_of(policy_input):
     return {(n.name, n.parent and n.parent.name, n.size) for n in nodes}, sorted(policy_input.unusable)
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", variants(0, 1, 2))
 def test_totals_and_lineage_follow_any_changes(tmp_path, seed):
     chance, cache = random.Random(seed), tmp_path / "kv"
     cache.mkdir()

@@ -54,6 +54,7 @@ def test_wrong_builds_are_taken_back_and_a_full_cache_loses_and_gains_nothing(no
     node.run("pin", nonsense, "--skip-answer-check")
 
 
+@pytest.mark.soak
 def test_a_model_that_fails_with_the_old_build_too_blocks_nothing(node):
     node.set_faults("nonsense")
     node.up()
@@ -63,6 +64,7 @@ def test_a_model_that_fails_with_the_old_build_too_blocks_nothing(node):
         assert (node.server()["commit"], len(node.logs())) == (newer, loads)
 
 
+@pytest.mark.soak
 def test_a_daemon_that_dies_in_the_check_costs_no_checkpoint(node):
     node.env["DS4_SIM_DECODE_TPS"] = "10"
     node.up()

@@ -122,6 +122,7 @@ def test_a_refusal_goes_away_when_its_remedy_is_run(node, obstacle):
     assert node.pin == head(origin)
 
 
+@pytest.mark.soak
 def test_a_packaged_server_needs_no_source_and_a_worker_is_another_program(node):
     subprocess.run(["make", "-s", "cpu"], cwd=node.repo, check=True, capture_output=True)
     package = shutil.move(node.repo / "ds4-server", node.folder / "packaged-server")

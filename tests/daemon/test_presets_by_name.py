@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 from ds4ctl.demo.repository import add_commit, write_model
 from tests.support.proxied import fetch, in_background, reload_with
 from tests.support.waiting import until
@@ -47,6 +49,7 @@ def test_requests_get_the_preset_that_they_name_and_the_config_stays(node):
     assert (ask_for(node, "b"), len(node.logs())) == (600, 4)
 
 
+@pytest.mark.soak
 def test_a_preset_that_a_request_loaded_outlasts_the_daemon_and_hides_no_bad_change(node):
     def load_other():
         body = json.dumps({"model": "other", "messages": [{"role": "user", "content": "Hi"}]})

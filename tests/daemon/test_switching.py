@@ -10,6 +10,7 @@ import pytest
 from ds4ctl.build.history import KEPT_BUILDS
 from ds4ctl.demo.repository import add_commit
 from tests.support.repos import git, head
+from tests.support.soak import variants
 from tests.support.waiting import until
 
 
@@ -64,10 +65,8 @@ def test_a_build_that_cannot_generate_is_taken_back_and_marked_bad(node, fault, 
     assert node.server_pids() == [pid]
 
 
-@pytest.mark.parametrize(
-    "fault",
-    ["gpu-fault", *(pytest.param(f, marks=pytest.mark.soak) for f in ("error-on-request", "hang-on-start"))],
-)
+@pytest.mark.parametrize("fault", ["gpu-fault", "error-on-request", "hang-on-start"])
+@pytest.mark.soak
 def test_a_fault_that_hits_the_old_build_too_marks_nothing_bad(node, fault):
     node.set_timings(load_timeout=2)
     node.up()
@@ -171,7 +170,7 @@ def test_a_pin_made_offline_is_verified_once_it_can_start(node, fault):
     until(lambda: is_on(node, node.first_commit if fault else newer))
 
 
-@pytest.mark.parametrize("fault", [None, "crash-on-start"])
+@pytest.mark.parametrize("fault", variants(None, "crash-on-start"))
 def test_editing_the_pin_does_what_pin_does(node, fault):
     node.up()
     newer = add_commit(node.repo, "Second", fault=fault)
@@ -244,7 +243,7 @@ def test_a_crash_at_any_step_ends_with_one_of_the_builds_serving(node, step, pow
     assert len(node.server_pids()) == 1
 
 
-@pytest.mark.parametrize("online", [True, False])
+@pytest.mark.parametrize("online", variants(False, True))
 def test_rollback_needs_no_compiler_or_network_and_leaves_a_dirty_tree(node, online):
     node.up()
     assert "no earlier build" in node.run("rollback", expect=1).stderr
@@ -276,6 +275,7 @@ def test_old_builds_go_but_never_the_current_or_previous(node):
     assert {node.first_commit, good, untried[-1]} < set(kept)
 
 
+@pytest.mark.soak
 def test_builds_flags_one_that_is_clearly_slower(node):
     node.set("server.env", {"DS4_SIM_DECODE_TPS": "200"})
     node.up()

@@ -54,6 +54,7 @@ def test_a_setting_that_fails_is_taken_back_with_a_request_held_and_stays_so_aft
     assert len(node.logs()) == 4
 
 
+@pytest.mark.soak
 def test_a_wake_survives_settings_that_fail_a_misspelt_key_and_a_dead_daemon(node):
     node.set_timings(disk_timeout=1)
     node.up()

@@ -17,6 +17,7 @@ from ds4ctl.units import GIB
 from tests.support.captures import CAPTURES, REPORTS, capture_log, capture_truth
 from tests.support.checkpoints import stamped
 from tests.support.command import ds4ctl, ds4ctl_json
+from tests.support.soak import variants
 
 SPEED = 200
 START = time.mktime((2026, 3, 1, 9, 0, 0, 0, 0, -1))
@@ -145,7 +146,7 @@ def test_new_conversations_on_one_system_prompt_are_healthy():
     assert found(log.text) == {}
 
 
-@pytest.mark.parametrize("opening", [2, 40, 12000])
+@pytest.mark.parametrize("opening", variants(40, 2, 12000))
 @pytest.mark.parametrize("spread", [300, 15000])
 def test_unrelated_prompts_are_healthy_however_their_lengths_fall(opening, spread):
     log, dice = Log(cold_max=100000).turn(15000), random.Random(opening)

@@ -16,6 +16,7 @@ from ds4ctl.proxy import journal
 from ds4ctl.proxy.journal import Entry, ErrorKind
 from ds4ctl.requests import join
 from ds4ctl.requests.journal_reader import read_entries
+from tests.support.soak import variants
 
 START = time.time() // 1 - 3600 + 0.37
 
@@ -173,7 +174,7 @@ def play(rig, dice, daemon):
 
 @pytest.mark.parametrize("daemon", ["following", "killed", "away"])
 @pytest.mark.parametrize("server", ["cancels", "never cancels", "batched"])
-@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("seed", variants(0, 1))
 def test_every_start_in_the_log_gets_its_own_request(rig, monkeypatch, seed, server, daemon):
     if daemon != "away":
         monkeypatch.setattr(journal, "FILE_BYTES", 8000)

@@ -187,6 +187,7 @@ def test_readonly_can_only_check_and_an_empty_home_says_what_to_do():
     on_builds(CannedFeed(), scenario, readonly=True)
 
 
+@pytest.mark.soak
 def test_check_pin_update_and_roll_back_on_a_real_daemon(node):
     # An instant prefill can be logged as 0.000s, which gives no speed.
     node.env["DS4_SIM_PREFILL_TPS"] = "100000"
