@@ -1,6 +1,7 @@
 """A node's history and cache settings, as the simulator needs them, and the commands that change them."""
 
 import shlex
+from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -59,6 +60,7 @@ class NodeHistory:
 def read_history(home: Home, config: Config) -> NodeHistory:
     with open_ledger(home.database) as ledger:
         events = _of_the_last_cache(ledger.events(_MOST_EVENTS, (*replay.KINDS, "listening")))
+    name_short_lived_stores(events)
     if any(isinstance(event, RequestEvent) and not event.conversation for event in events):
         events = [*map(Analyzer().analyze, events)]  # Earlier releases recorded no conversation.
     rebuilt = replay.rebuild(events)
@@ -91,6 +93,25 @@ def _of_the_last_cache(events: Sequence[Event]) -> list[Event]:
             cache = PurePath(event.cache_dir).name  # The rest of the path changes when a home is moved.
         by_cache.append((cache, event))
     return [event for its_cache, event in by_cache if its_cache in (cache, None)]
+
+
+def name_short_lived_stores(events: Sequence[Event]) -> None:
+    """A file that was evicted before any scan saw it is named only by its eviction.
+
+    Without the name, the replay cannot tell that a later prompt wrote the same checkpoint again.
+    """
+    unnamed: defaultdict[int | None, deque[Event]] = defaultdict(deque)
+    known = set()
+    for event in events:
+        if isinstance(event, StoreEvent) and event.file:
+            known.add(event.file)
+        elif isinstance(event, StoreEvent):
+            unnamed[event.tokens].append(event)
+        elif event.removes_file and event.file in known:
+            known.remove(event.file)
+        elif event.removes_file and event.file and unnamed[event.tokens]:
+            # Among files of one length, the server evicts the oldest first.
+            unnamed[event.tokens].popleft().file = event.file
 
 
 def with_simulated_advice(setup: ServerSetup, home: Home, config: Config) -> ServerSetup:

@@ -4,9 +4,10 @@ import time
 
 import pytest
 
-from ds4ctl.api.events import ListeningEvent
+from ds4ctl.api.events import EvictionEvent, ListeningEvent, StoreEvent
 from ds4ctl.api.findings import Finding, SettingChange
 from ds4ctl.doctor.analyzer import Analyzer
+from ds4ctl.doctor.cache_advice import name_short_lived_stores
 from ds4ctl.doctor.dismissals import without_dismissed
 from ds4ctl.doctor.server_setup import ServerSetup
 from ds4ctl.ledger.speeds import Speeds
@@ -228,3 +229,10 @@ def test_a_change_behind_a_side_request_is_seen_by_the_checkpoint_that_it_missed
     own = log.live
     log.turn(400, common=2, before=[store(own)]).turn(own + 500, common=2)
     assert [*found(log.text)] == ["history-rewritten"]
+
+
+def test_a_store_that_no_scan_saw_gets_its_name_from_its_eviction():
+    stores = [StoreEvent(time=1, tokens=1504, file=name) for name in (None, "seen", None, None)]
+    evictions = [EvictionEvent(time=2, tokens=1504, file=name) for name in ("seen", "first", "second")]
+    name_short_lived_stores([*stores, *evictions])
+    assert [each.file for each in stores] == ["first", "seen", "second", None]
