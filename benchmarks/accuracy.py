@@ -63,6 +63,6 @@ def day_count(text):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser()
-    parser.add_argument("--first-seed", type=int, default=840_000)
+    parser.add_argument("--first-seed", type=int, default=950_000)
     parser.add_argument("--days", type=day_count, default=300)
     run_parts(__doc__, [causes], parser)

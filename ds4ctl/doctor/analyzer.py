@@ -274,7 +274,9 @@ class Analyzer:
             return
         classification = classifications[-1] if classifications else Classification(turn, "new", 0)
         self._diagnose(classification, miss)
-        if miss and classification.kind in ("new", "return"):
+        requests = self._context.requests
+        is_another = turn.is_known and requests and requests[-1].conversation != turn.conversation
+        if miss and (is_another or classification.kind in ("new", "return")):
             self._checkpoints.on_conversation_change()
 
     def _diagnose(self, classification: Classification, miss: PendingMiss | None) -> None:

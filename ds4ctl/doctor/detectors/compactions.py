@@ -51,7 +51,10 @@ def _is_summary(last: Turn, turn: Turn, ctx: int) -> bool:
 
 
 def _length_before(last: Turn, turn: Turn) -> int:
-    return max(last.reached, last.rewritten_length, turn.rewritten_length)
+    """The length of the conversation that the turn may have replaced."""
+    if turn.is_rewrite and last.conversation != turn.conversation:
+        return turn.rewritten_length
+    return max(last.reached, last.rewritten_length)
 
 
 def _starts_again(earlier: list[Turn], turn: Turn, is_cramped: bool) -> bool:
@@ -62,7 +65,10 @@ def _starts_again(earlier: list[Turn], turn: Turn, is_cramped: bool) -> bool:
         return False
     if turn.is_rewrite:
         # The client keeps its latest messages. With no request for a summary, it has only pruned old ones.
-        has_asked = is_cramped or last.is_rewrite or last.conversation != turn.conversation
+        if last.conversation == turn.conversation:
+            has_asked = is_cramped or (last.is_rewrite and not all(each.is_rewrite for each in earlier))
+        else:
+            has_asked = not last.is_follow_up and last.prompt * 4 >= turn.rewritten_length
         return has_asked and turn.event.change != Change.REPLY
     # A title is a new conversation too, but it lacks the client's opening.
     openings = (last.first_opening, *(each.opening for each in earlier))
