@@ -75,7 +75,7 @@ def test_the_state_diagrams_are_current():
 
 def test_the_settings_of_clients_are_current():
     page = read(manual.CLIENTS)
-    assert "ANTHROPIC_BASE_URL" in page
+    assert "CLAUDE_CODE_MAX_CONTEXT_TOKENS" in page
     assert page == manual.with_client_tables(page), "Run `make docs`."
 
 

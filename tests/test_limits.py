@@ -6,6 +6,7 @@ from pathlib import Path
 from ds4ctl import files
 from ds4ctl.cache.simulation import workload
 from ds4ctl.cli import model
+from ds4ctl.clients import remote_node
 from ds4ctl.config import toml_file, value_types
 from ds4ctl.daemon import control_server, listener, operations
 from ds4ctl.daemon.supervision import probe
@@ -55,6 +56,7 @@ def test_the_table_matches_the_constants():
         "vLLM index": [index.MAX_BLOCKS],
         "vLLM `/tokenize` reply": [tokens.MAX_REPLY],
         "The server's reply to a probe or a test completion": [probe.LONGEST_REPLY],
+        "A node's answer to `launch --url`": [remote_node.LONGEST_ANSWER, remote_node.ANSWER_SECONDS],
         "Control request": [control_server.LONGEST_REQUEST, control_server._REQUEST_SECONDS],
         "Control clients that have sent no request": [control_server.MOST_SILENT_CLIENTS],
         "Control client that stops reading": [control_server._MOST_BUFFERED, operations._FEED_EVENTS],

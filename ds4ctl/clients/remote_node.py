@@ -121,7 +121,8 @@ def _unreachable(url: str, error: OSError) -> Failed:
         why, hint = "its name is not known", "Check the spelling, or use the node's IP address."
     elif isinstance(error, ssl.SSLCertVerificationError):
         why, hint = f"its certificate is not trusted ({error.verify_message})", "Check the host's name."
-    elif isinstance(error, ssl.SSLError):
+    elif isinstance(error, ssl.SSLError) or "handshake" in str(error):
+        # ds4 waits for the end of a request, so a handshake with it times out.
         why, hint = "it does not speak TLS", "A node has no TLS of its own, so use http://."
     elif isinstance(error, ConnectionRefusedError):
         why = "the connection was refused"

@@ -1,15 +1,13 @@
 """`make clients`: the four real clients, through `launch` and the proxy, on the simulated server.
 
 Run as a module, this installs them from npm, and runs its own tests in a network namespace that has only
-loopback. Each client gets an empty environment, a temporary home and a dummy key.
+loopback, with those in real_sessions.py. Each client gets an empty environment, a temporary home and a dummy
+key.
 """
 
-import fcntl
 import json
 import os
 import shutil
-import socket
-import struct
 import subprocess
 import sys
 from pathlib import Path
@@ -17,12 +15,12 @@ from pathlib import Path
 import pytest
 
 from ds4ctl.clients.table import CLIENTS
+from tests.clients.namespaces import BOX, only_loopback, second_machine  # noqa: F401
 from tests.support.command import DS4CTL
 
 ROOT = Path(__file__).parents[2]
 KEY = "dummy-key-for-tests"
 TOUCH = "echo ran >> calls.txt"
-# For each client: its shell tool, that tool's arguments, and the words for a first and for a later turn.
 CODEX_EXEC = [
     "exec",
     "--skip-git-repo-check",
@@ -33,11 +31,12 @@ CODEX_EXEC = [
     "--profile",
     "other",
 ]
+# For each client: its shell tool, that tool's argument, and the words for a first and for a later turn.
 TURNS = {
-    "claude": ("Bash", {"command": TOUCH}, ["--allowedTools=Bash", "-p"], ["--continue"]),
-    "codex": ("exec_command", {"cmd": TOUCH}, CODEX_EXEC, ["resume", "--last"]),
-    "opencode": ("bash", {"command": TOUCH, "description": "Note the call"}, ["run"], ["--continue"]),
-    "pi": ("bash", {"command": TOUCH}, ["-p"], ["--continue"]),
+    "claude": ("Bash", "command", ["--allowedTools=Bash", "-p"], ["--continue"]),
+    "codex": ("exec_command", "cmd", CODEX_EXEC, ["resume", "--last"]),
+    "opencode": ("bash", "command", ["run"], ["--continue"]),
+    "pi": ("bash", "command", ["-p"], ["--continue"]),
 }
 USERS_FILES = {
     "claude": (
@@ -57,39 +56,38 @@ USERS_FILES = {
     ),
     "pi": (".pi/agent/settings.json", '{"defaultProvider": "other", "defaultModel": "other"}'),
 }
-_SET_FLAGS, _UP = 0x8914, 1
 
 
-@pytest.fixture(scope="session", autouse=True)
-def only_loopback():
-    assert [name for _, name in socket.if_nameindex()] == ["lo"], "Run these with `make clients`."
-    with socket.socket() as control:
-        fcntl.ioctl(control, _SET_FLAGS, struct.pack("16sH22x", b"lo", _UP))
+def shell_call(name, command):
+    """A message to which the simulated server answers with this command."""
+    tool, argument, *_ = TURNS[name]
+    arguments = {argument: command, **({"description": "Run it"} if name == "opencode" else {})}
+    return f"CALL {tool} {json.dumps(arguments)}"
 
 
 class Session:
     """One conversation of one client."""
 
-    def __init__(self, name, node):
-        self.name, self.node = name, node
+    def __init__(self, name, node, launch, **variables):
+        self.name, self.node, self.launch, self.variables = name, node, launch, variables
         self.home, self.project = node.folder / "user", node.folder / "project"
         self.project.mkdir()
         self.turns = 0
 
     def start_turn(self):
-        tool, arguments, first, later = TURNS[self.name]
+        *_, first, later = TURNS[self.name]
         words = [*first, *(later if self.turns else []), *(["-"] if self.name == "codex" else [])]
         self.turns += 1
         process = subprocess.Popen(
-            [*DS4CTL, "launch", self.name, "--home", self.node.home.state, "--", *words],
-            env={"HOME": str(self.home), "PATH": os.environ["PATH"], "CLAUDE_CODE_USE_ANTHROPIC_AWS": "1"},
+            [*self.launch, "--", *words],
+            env={"HOME": str(self.home), "PATH": os.environ["PATH"], **self.variables},
             cwd=self.project,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             text=True,
         )
-        process.stdin.write(f"CALL {tool} {json.dumps(arguments)}")
+        process.stdin.write(shell_call(self.name, TOUCH))
         process.stdin.close()
         return process
 
@@ -118,7 +116,9 @@ def test_a_client_calls_a_tool_hits_the_cache_and_survives_a_restart(name, node)
     node.set("proxy.enabled", True)
     node.set("proxy.api_key_file", node.folder / "key")
     node.up()
-    session = Session(name, node)
+    session = Session(
+        name, node, [*DS4CTL, "launch", name, "--home", node.home.state], CLAUDE_CODE_USE_ANTHROPIC_AWS="1"
+    )
     path, text = USERS_FILES[name]
     (session.home / path).parent.mkdir(parents=True)
     (session.home / path).write_text(text)
@@ -135,18 +135,52 @@ def test_a_client_calls_a_tool_hits_the_cache_and_survives_a_restart(name, node)
     assert (session.home / path).read_text() == text
 
 
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize("name", CLIENTS)
+def test_a_client_works_from_another_machine_with_the_command_that_up_prints(name, node):
+    (node.folder / "key").write_text(KEY + "\n")
+    node.set("proxy.api_key_file", node.folder / "key")
+    node.set("server.host", "0.0.0.0")
+    with second_machine() as there:
+        node.up()
+        url = f"http://{BOX}:{node.port}"
+        for command in ("up", "status"):
+            assert f"ds4ctl launch claude --url {url} --key-file FILE" in node.run(command).stdout
+        session = Session(name, node, [*there, *DS4CTL, "launch", name, "--url", url], DS4CTL_API_KEY=KEY)
+        # The user's own files name another server and another key.
+        path, text = USERS_FILES[name]
+        (session.home / path).parent.mkdir(parents=True)
+        (session.home / path).write_text(text)
+        first = session.turn()
+        session.variables.clear()
+        session.launch += ["--key-file", node.folder / "key"]
+        assert session.turn()[0]["cached_tokens"] >= first[1]["prompt_tokens"]
+    assert not [*session.home.glob(".config/ds4ctl"), *session.home.glob(".local/state/ds4ctl")]
+
+
 def main(pytest_args):
     """CLIENTS=latest tries the newest releases in place of those that the manual names."""
-    for program in ("npm", "node", "unshare"):
+    for program in ("npm", "node", "unshare", "nsenter", "ip", "tmux"):
         if not shutil.which(program):
-            sys.exit(f"`make clients` needs Linux, Node 22.19 or newer, and npm. There is no `{program}`.")
+            sys.exit(
+                f"`make clients` needs Linux, Node 22.19 or newer, iproute2 and tmux. There is no `{program}`."
+            )
     folder = Path(sys.prefix, "clients")
     packages = [f"{c.package}@{os.environ.get('CLIENTS') or c.version_tried}" for c in CLIENTS.values()]
     install = ["npm", "install", "--prefix", folder, "--no-package-lock", "--no-audit", "--no-fund"]
     subprocess.run([*install, *packages], check=True)
-    path = [folder / "node_modules/.bin", Path(shutil.which("node")).parent, "/usr/bin", "/bin"]
+    folders = (Path(shutil.which(program)).parent for program in ("node", "ip", "tmux"))
+    path = [folder / "node_modules/.bin", *folders, "/usr/bin", "/bin"]
     isolate = [shutil.which("unshare"), "--net", *(["--map-root-user"] if os.getuid() else [])]
-    command = [*isolate, sys.executable, "-m", "pytest", __file__, *pytest_args]
+    command = [
+        *isolate,
+        sys.executable,
+        "-m",
+        "pytest",
+        __file__,
+        Path(__file__).with_name("real_sessions.py"),
+        *pytest_args,
+    ]
     return subprocess.run(command, cwd=ROOT, env={"PATH": os.pathsep.join(map(str, path))}).returncode
 
 

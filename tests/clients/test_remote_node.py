@@ -106,6 +106,8 @@ def test_a_closed_port_and_a_silent_one_are_told_apart(monkeypatch):
     monkeypatch.setattr(remote_node, "ANSWER_SECONDS", 0.05)
     with socket.create_server(("127.0.0.1", 0)) as silent, pytest.raises(Failed, match="took the connection"):
         ask_for_model(f"http://127.0.0.1:{silent.getsockname()[1]}", None, None)
+    with socket.create_server(("127.0.0.1", 0)) as silent, pytest.raises(Failed, match="not speak TLS"):
+        ask_for_model(f"https://127.0.0.1:{silent.getsockname()[1]}", None, None)
 
 
 def test_only_addresses_that_others_can_use_are_offered(node, monkeypatch):

@@ -10,12 +10,14 @@ _PLACE = re.compile(r"(<!-- Written by `make docs`: clients -->\n).*?(<!-- End -
 def _section(client):
     channel = client.channel.replace("a variable", f"`{client.json_variable}`")
     yield f"### {client.title}\n"
-    yield f"`{client.package}` {client.version_tried}, with {channel}. The key is in `{client.key_variable}`."
-    if client.unset:
-        yield f"These are removed: {', '.join(f'`{name}`' for name in client.unset)}."
-    yield f"These arguments are refused: {', '.join(f'`{word}`' for word in client.refused)}."
+    yield (
+        f"`{client.package}` {client.version_tried} needs a context of {client.smallest_context:,}. "
+        f"It is set up with {channel}."
+    )
     yield "\n| So that it | Settings |\n|---|---|"
     for purpose in Purpose:
+        if purpose == Purpose.CONNECT:
+            continue
         if settings := [f"`{s.name}={s.value}`" for s in client.settings if s.purpose == purpose]:
             yield f"| {purpose} | {', '.join(settings)} |"
 

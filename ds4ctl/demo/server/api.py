@@ -1,6 +1,7 @@
 """The request and response bodies of the OpenAI and Anthropic routes."""
 
 import json
+import os
 import time
 from typing import Any, NamedTuple
 
@@ -46,7 +47,8 @@ class Chat:
         self.streams = bool(body.get("stream"))
         limit = next((body[name] for name in self.limit_fields if name in body), None)
         self.max_tokens = None if limit is None else max(int(limit), 0)
-        if body.get("tools") and (self.max_tokens or 0) > _LONGEST_EXACT_REPLY_WITH_TOOLS:
+        is_agent = body.get("tools") or os.environ.get("DS4_SIM_AGENTS")
+        if is_agent and (self.max_tokens or 0) > _LONGEST_EXACT_REPLY_WITH_TOOLS:
             self.max_tokens = None
 
     @property
