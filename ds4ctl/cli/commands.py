@@ -65,7 +65,7 @@ SUMMARIES = {name: summary for group in GROUPS.values() for name, (_, summary) i
 _MODULES = {name: module for group in GROUPS.values() for name, (module, _) in group.items()}
 _MODULES["warmth"] = "route"
 _FOR_ANY_NODE = (
-    *("up", "down", "start", "stop", "restart", "use"),
+    *("up", "down", "start", "stop", "restart", "use", "cancel"),
     *("status", "usage", "tui", "logs", "events", "doctor", "profile", "cache", "config"),
     *("pin", "patch", "update", "rollback", "build", "builds", "bench"),
 )

@@ -162,9 +162,7 @@ def main(pytest_args):
     """CLIENTS=latest tries the newest releases in place of those that the manual names."""
     for program in ("npm", "node", "unshare", "nsenter", "ip", "tmux"):
         if not shutil.which(program):
-            sys.exit(
-                f"`make clients` needs Linux, Node 22.19 or newer, iproute2 and tmux. There is no `{program}`."
-            )
+            sys.exit(f"`make clients` needs Linux, Node 22.19, iproute2 and tmux. There is no `{program}`.")
     folder = Path(sys.prefix, "clients")
     packages = [f"{c.package}@{os.environ.get('CLIENTS') or c.version_tried}" for c in CLIENTS.values()]
     install = ["npm", "install", "--prefix", folder, "--no-package-lock", "--no-audit", "--no-fund"]

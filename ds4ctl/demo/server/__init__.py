@@ -10,5 +10,6 @@ Everything is instant, unless these variables are set:
 
 - DS4_SIM_PREFILL_TPS, DS4_SIM_DECODE_TPS, DS4_SIM_SAVE_MIB_PER_SECOND and DS4_SIM_LOAD_SECONDS set speeds.
 - DS4_SIM_NOISE is the spread of each request's speeds, such as 0.05. It is seeded with the prompt.
+- DS4_SIM_AGENTS makes a limit above 1,024 tokens count as none even without tools, as a summary needs.
 - DS4_SIM_KEEP_ALIVE_SECONDS is the time between keep-alives in the era `late`.
 """

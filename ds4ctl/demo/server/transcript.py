@@ -167,7 +167,7 @@ def ordered_call(prompt: Transcript) -> ToolCall | None:
     latest = _since_last_reply(prompt)
     if asked := _TOOL_REQUEST.search(latest):
         return ToolCall.of(asked[1], {asked[2]: asked[3]})
-    order = _CALL_ORDER.search(latest)
+    order = _CALL_ORDER.search(latest.replace(families.loaded.user, "\n"))
     return ToolCall.of(order[1], order[2]) if order else None
 
 
