@@ -1,166 +1,236 @@
-"""The live daemon against its own simulation, and the guard scenario.
+"""What each habit of a client costs, live through the proxy and beside the server alone.
 
-python benchmarks/live_governor.py [WORKLOADS_FOLDER] [--traces CLONE] [--requests N]
+python benchmarks/live_governor.py [PART ...] [--folder WORKLOADS] [--workload NAME] [--requests N]
 
-In the guard scenario a 4 GiB cache is full of hour-old files, and five new conversations of 2,500 tokens take
-turns, each with four follow-ups. Requests come 0.1 s apart or back to back, with and without an overdraft.
+habits     The start of a workload at 128 GiB, without its pauses. Half of each reply is reasoning.
+rotations  Conversations that take turns and do not quite fit.
+guard      Five short new conversations take turns in a 4 GiB cache that is full of hour-old files.
 
-The replay sends the first 600 requests of `team` over HTTP at 8 GiB, without the trace's pauses. Under
-`lineage` the server has the flags that `init` writes, and saves take time. `cache simulate` then gets the
-timeline as it really went.
+The server is the simulated one. Alone, it has its own flags and eviction, and no proxy.
 """
 
 import argparse
+import http.client
 import json
 import random
 import sys
 import tempfile
-import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
-from make_workloads import add_workload_options, load_workloads
-from targets import verdict
+from make_workloads import MEAN_GAP_SECONDS, add_workload_options, load_workloads
+from targets import run_parts
 
-ROOT = Path(__file__).resolve().parent.parent
-sys.path.insert(0, str(ROOT))
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
-from ds4ctl.cache.simulation.workload import WorkloadRequest  # noqa: E402
-from ds4ctl.demo.server.transcript import TOKEN_BYTES, render  # noqa: E402
-from ds4ctl.demo.traffic import chat  # noqa: E402
-from ds4ctl.ds4.flags import ServerFlags  # noqa: E402
-from tests.support import guard_scenario  # noqa: E402
-from tests.support.command import ds4ctl_json  # noqa: E402
-from tests.support.node import Node  # noqa: E402
-from tests.support.waiting import until  # noqa: E402
+from ds4ctl.cache.simulation.workload import WorkloadRequest
+from ds4ctl.demo.server.transcript import TOKEN_BYTES
+from ds4ctl.ds4.flags import COLD_MAX_FLAG, CONTINUED_FLAG, DEFAULT_COLD_MAX, DEFAULT_CONTINUED
+from ds4ctl.ledger.reader import open_ledger
+from ds4ctl.server.logs import run_logs
+from ds4ctl.units import GIB
+from tests.support import guard_scenario
+from tests.support.node import Node
+from tests.support.waiting import until
+from tests.support.workloads import Rotation
 
-WORKLOAD, BUDGET = "team", "8GiB"
-CTX = 250_000
-TOLERANCE = 0.10
-# Each is about a thousand times a real server's speed, but saves are only ten times as fast.
+RECORDED, DROPPED, STOPPED, PLAN = "as recorded", "dropped reasoning", "one turn in ten stopped", "plan mode"
+# The most prefill that each habit may take, as a multiple of the traffic as recorded.
+TARGETS = {DROPPED: 1.05, STOPPED: 1.15, PLAN: 1.05}
+NEVER_WORSE, HISTORY_TOLERANCE = 1.1, 0.1
+ROTATIONS = ((Rotation(3, 80_000), 4), (Rotation(16, 40_000, rounds=5, order="shuffled", spread=0.2), 8))
+DEFAULTS, SERVER_POLICY = {}, {"cache.policy": "server"}
+ALONE = SERVER_POLICY | {
+    "proxy.enabled": False,
+    "server.args": [CONTINUED_FLAG, str(DEFAULT_CONTINUED), COLD_MAX_FLAG, str(DEFAULT_COLD_MAX)],
+}
+# These are about a thousand times a real server's speeds, but saves are only ten times as fast.
 SPEEDS = {
     "DS4_SIM_PREFILL_TPS": "400000",
-    "DS4_SIM_DECODE_TPS": "10000",
+    "DS4_SIM_DECODE_TPS": "30000",
     "DS4_SIM_SAVE_MIB_PER_SECOND": "20000",
 }
-COUNTS = ("stores", "evictions", "deletions")
-GUARD_RUNS = (
-    ("server", "0", 0.1),
-    ("lineage", "0", 0.1),
-    ("server", "0", 0),
-    ("lineage", "0", 0),
-    ("lineage", "1GiB", 0),
-)
-
-
-@contextmanager
-def temporary_node() -> Iterator[Node]:
-    with tempfile.TemporaryDirectory() as folder:
-        node = Node(Path(folder))
-        try:
-            yield node
-        finally:
-            node.close()
+TOOLS = [{"type": "function", "function": {"name": "read"}}]
+HEADERS = {"Content-Type": "application/json", "User-Agent": "claude-cli/2"}
+MARKER_TOKENS = 2
+"""What the template adds to each message."""
+LONGEST_VISIBLE_REPLY = 1024
+PLAN_TURNS, PLAN_TOKENS = 10, 100
 
 
 class Script:
     """One conversation's messages, cut and padded to the workload's token counts."""
 
     def __init__(self, seed: str) -> None:
-        self._random = random.Random(seed)
+        self._random, self._tokens = random.Random(seed), 0
         self.messages: list[dict[str, str]] = []
 
-    def _text(self, tokens: int) -> str:
+    def text(self, tokens: int) -> str:
         return self._random.randbytes(max(tokens, 1) * TOKEN_BYTES // 2).hex()
 
-    def advance(self, turn: WorkloadRequest) -> None:
-        messages = self.messages
-        while messages and (excess := render(messages).tokens - 3 - turn.kept) > 0:
+    def advance(self, turn: WorkloadRequest, order: str = "") -> None:
+        """`order` opens the new message, and tells the simulated server how to reply."""
+        messages, tokens = self.messages, self._tokens
+        while messages and tokens > turn.kept:
             last = messages.pop()
-            if (length := len(last["content"]) - excess * TOKEN_BYTES) > 0:
-                messages.append({**last, "content": last["content"][:length] + self._text(1)})
-                break
+            tokens -= (len(last["content"]) + len(last.get("reasoning_content", ""))) // TOKEN_BYTES
+            tokens -= MARKER_TOKENS
+            if (left := turn.kept - tokens - MARKER_TOKENS) > 0:
+                start = (last.get("reasoning_content", "") + last["content"])[: left * TOKEN_BYTES]
+                messages.append({"role": last["role"], "content": start + self.text(1)})
+                tokens = turn.kept
         if not messages:
-            messages.append({"role": "system", "content": self._text(turn.system - 1)})
-        messages.append({"role": "user", "content": self._text(turn.prompt - render(messages).tokens - 1)})
+            messages.append({"role": "system", "content": self.text(turn.system)})
+            tokens = turn.system
+        text = self.text(turn.prompt - tokens - 2 * MARKER_TOKENS)
+        messages.append({"role": "user", "content": order + text[len(order) :]})
+        self._tokens = turn.prompt + turn.output
+
+    def lose_reply(self, turn: WorkloadRequest) -> None:
+        self._tokens = turn.prompt
 
 
-def replay(turns: list[WorkloadRequest], policy: str) -> tuple[dict[str, int], dict[str, int]]:
-    """The daemon's totals, and a simulation of the timeline as it really went."""
+class Result(NamedTuple):
+    prefilled_tokens: int
+    gib_a_request: float
+    estimate: float
+    """What `cache simulate` makes of the node's history, as a multiple of the truth."""
+
+    def beside(self, floor: int) -> str:
+        return f"{self.prefilled_tokens / floor:.2f} times the floor, {self.gib_a_request:.2f} GiB a request"
+
+
+@contextmanager
+def temporary_node() -> Iterator[Node]:
+    with tempfile.TemporaryDirectory() as folder, closing(Node(Path(folder))) as node:
+        yield node
+
+
+def send(node: Node, body: dict, stop: str | None) -> dict[str, str] | None:
+    """Returns the reply. `stop` is the phase in which the client leaves."""
+    log = run_logs(node.home.logs)[-1]
+    offset = log.stat().st_size
+    with closing(http.client.HTTPConnection("127.0.0.1", node.port, timeout=120)) as connection:
+        connection.request("POST", "/v1/chat/completions", json.dumps(body | {"stream": bool(stop)}), HEADERS)
+        if stop == "prefill":
+            with open(log, "rb") as lines:
+                lines.seek(offset)
+                until(lambda: any(b"prompt start" in line for line in lines), "the prefill")
+            return None
+        with connection.getresponse() as response:
+            assert response.status == 200, response.read()
+            if stop:
+                next(line for line in response if line.startswith(b"data:"))
+                return None
+            return json.load(response)["choices"][0]["message"]
+
+
+def play(node: Node, turns: list[WorkloadRequest], habit: str) -> None:
+    scripts: dict[str, Script] = {}
+    for number, turn in enumerate(turns, 1):
+        script = scripts.setdefault(turn.conversation, Script(turn.conversation))
+        visible = min(max(turn.output // 2, 1), LONGEST_VISIBLE_REPLY)
+        script.advance(turn, f"THINK {max(turn.output - visible, 1)} ")
+        messages, question = script.messages, script.messages[-1]
+        is_under_way = any(message["role"] == "assistant" for message in messages)
+        if habit == PLAN and number % PLAN_TURNS == 0 and is_under_way:
+            # The change of mode takes the place of as much of the question, so the floor stays the same.
+            cut = max(len(question["content"]) - (PLAN_TOKENS + MARKER_TOKENS) * TOKEN_BYTES, 16)
+            question["content"], mode = question["content"][:cut], question["content"][cut:]
+            messages.append({"role": "system", "content": mode or script.text(1)})
+        if habit == DROPPED:
+            messages = [{"role": each["role"], "content": each["content"]} for each in messages]
+        stop = ("prefill", "reply")[number // 10 % 2] if habit == STOPPED and number % 10 == 5 else None
+        if reply := send(node, {"messages": messages, "tools": TOOLS, "max_tokens": visible}, stop):
+            script.messages.append(reply)
+        else:
+            script.lose_reply(turn)
+
+
+def run(turns: list[WorkloadRequest], budget: int, settings: dict, habit: str = RECORDED) -> Result:
     with temporary_node() as node:
-        for key, value in {"cache.budget": BUDGET, "cache.policy": policy, "server.ctx": CTX}.items():
+        for key, value in ({"cache.budget": f"{budget}GiB", "server.ctx": 250_000} | settings).items():
             node.set(key, value)
-        untuned = ("--kv-cache-continued-interval-tokens", "10000", "--kv-cache-cold-max-tokens", "30000")
-        args = () if policy == "lineage" else untuned
-        node.set("server.args", list(args))
-        node.env |= SPEEDS if policy == "lineage" else {}
+        # Speeds matter only to a governor, which has to keep up, and to a client that stops a turn.
+        node.env |= SPEEDS if settings is DEFAULTS or habit == STOPPED else {}
         node.up()
-        scripts: dict[str, Script] = {}
-        timeline, start = [], time.monotonic()
-        for turn in turns:
-            script = scripts.setdefault(turn.conversation, Script(turn.conversation))
-            script.advance(turn)
-            timeline.append(turn._replace(t=time.monotonic() - start))
-            reply = chat(node.url, script.messages, max_tokens=turn.output)
-            script.messages.append({"role": "assistant", "content": reply.text})
-        until(lambda: node.status()["totals"]["requests"] == len(turns), "the log to be read")
-        return node.status()["totals"], simulated(timeline, policy, ServerFlags.read(args, node.folder))
+        play(node, turns, habit)
+
+        def requests() -> list:
+            with open_ledger(node.home.database) as ledger:
+                return [each for each in ledger.events(kinds=["request"]) if not each.is_verification]
+
+        until(lambda: len(requests()) >= len(turns), "the log to be read")
+        prefilled = sum(each.prefilled_tokens for each in requests())
+        policy = "lineage" if settings is DEFAULTS else "upstream"
+        estimate = node.json("cache", "simulate", "--budget", f"{budget}GiB", "--policy", policy)
+        written = node.status()["totals"]["stored_bytes"] / GIB / len(turns)
+        return Result(prefilled, written, estimate["prefilled_tokens"] / prefilled)
 
 
-def simulated(timeline: list[WorkloadRequest], policy: str, flags: ServerFlags) -> dict[str, int]:
-    lines = "\n".join(json.dumps(turn._asdict()) for turn in timeline)
-    options = ("--budget", BUDGET, "--policy", "upstream" if policy == "server" else policy)
-    options += ("--continued-interval", flags.continued, "--cold-max", flags.cold_max)
-    return dict(ds4ctl_json("cache", "simulate", "-", *options, input=lines))
+def side_by_side(
+    turns: list[WorkloadRequest], budget: int, *setups: dict, habit: str = RECORDED
+) -> list[Result]:
+    with ThreadPoolExecutor(2) as pool:
+        return list(pool.map(lambda settings: run(turns, budget, settings, habit), setups))
 
 
-def compare(turns: list[WorkloadRequest]) -> bool:
-    print(f"The first {len(turns)} requests of {WORKLOAD}, {BUDGET}")
-    print(
-        f"{'policy':9}{'prefilled':>12}{'simulated':>12}{'ratio':>7}"
-        + "".join(f"{key:>11}" for key in COUNTS)
-    )
-    agrees = True
-    for policy in ("server", "lineage"):
-        totals, expected = replay(turns, policy)
-        prefilled = totals["prompt_tokens"] - totals["cached_tokens"]
-        ratio = prefilled / expected["prefilled_tokens"]
-        counts = "".join(f"{f'{totals[key]}/{expected[key]}':>11}" for key in COUNTS)
-        print(f"{policy:9}{prefilled:12,}{expected['prefilled_tokens']:12,}{ratio:7.2f}{counts}")
-        agrees &= verdict(
-            f"{policy} within {TOLERANCE:.0%} of its simulation", f"{ratio:.2f}", abs(ratio - 1) <= TOLERANCE
-        )
-    return agrees
+def floor_of(turns: list[WorkloadRequest]) -> int:
+    return sum(turn.prompt - turn.kept for turn in turns)
 
 
-def guard() -> bool:
-    print(f"Guard scenario\n{'policy':9}{'overdraft':>10}{'pause':>8}{'follow-up hits':>16}{'evictions':>11}")
-    holds = 0
-    for policy, overdraft, pause in GUARD_RUNS:
+def estimated(name: str, result: Result) -> tuple:
+    target = f"{name}: `cache simulate` within {HISTORY_TOLERANCE:.0%} of the node's prefill"
+    return target, f"{result.estimate:.3f}", abs(result.estimate - 1) <= HISTORY_TOLERANCE
+
+
+def habits(options: argparse.Namespace) -> Iterator[tuple]:
+    if not (workloads := load_workloads(options)):
+        return
+    turns = workloads[options.workload][: options.requests]
+    floor, prefilled = floor_of(turns), {}
+    for habit in (RECORDED, *TARGETS):
+        ours, alone = side_by_side(turns, 128, DEFAULTS, ALONE, habit=habit)
+        prefilled[habit] = ours.prefilled_tokens
+        yield habit, f"{ours.beside(floor)}; the server alone {alone.beside(floor)}"
+        if most := TARGETS.get(habit):
+            ratio = prefilled[habit] / prefilled[RECORDED]
+            yield f"{habit}: at most {most} times the prefill as recorded", f"{ratio:.3f}", ratio <= most
+        yield estimated(habit, ours)
+        yield f"{habit}: `cache simulate` on the bare log of the server alone", f"{alone.estimate:.3f}"
+
+
+def rotations(_options: argparse.Namespace) -> Iterator[tuple]:
+    for rotation, budget in ROTATIONS:
+        name = f"rotation of {rotation.conversations} with {rotation.tokens:,} tokens in {budget} GiB"
+        turns = rotation.requests()
+        ours, alone, ungoverned = side_by_side(turns, budget, DEFAULTS, ALONE, SERVER_POLICY)
+        yield name, f"{ours.beside(floor_of(turns))}; the server alone {alone.beside(floor_of(turns))}"
+        ratio = ours.prefilled_tokens / min(alone.prefilled_tokens, ungoverned.prefilled_tokens)
+        target = f"{name}: at most {NEVER_WORSE} times the server, with its own flags or ours"
+        yield target, f"{ratio:.3f}", ratio <= NEVER_WORSE
+        yield estimated(name, ours)
+        yield estimated(f"{name}, with no governor", ungoverned)
+
+
+def guard(_options: argparse.Namespace) -> Iterator[tuple]:
+    for policy, wanted in (("server", 0), ("lineage", guard_scenario.FOLLOW_UPS)):
         with temporary_node() as node:
-            guard_scenario.prepare(node, policy, overdraft)
+            guard_scenario.prepare(node, policy)
+            node.env |= SPEEDS
             node.up()
-            time.sleep(1)
-            hits = guard_scenario.follow_up_hits(node.url, lambda pause=pause: time.sleep(pause))
             node.call("cache")
-            evictions = node.status()["totals"]["evictions"]
-        print(f"{policy:9}{overdraft:>10}{pause:7}s{f'{hits}/{guard_scenario.FOLLOW_UPS}':>16}{evictions:11}")
-        holds += hits == (guard_scenario.FOLLOW_UPS if policy == "lineage" else 0)
-    target = "Every follow-up hits with the governor, and none without"
-    return verdict(target, f"in {holds} of {len(GUARD_RUNS)} runs", holds == len(GUARD_RUNS))
-
-
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    add_workload_options(parser)
-    parser.add_argument("--requests", type=int, default=600, help="0 runs only the guard scenario")
-    arguments = parser.parse_args()
-    passed = guard()
-    if arguments.requests and (workloads := load_workloads(arguments)):
-        passed &= compare(workloads[WORKLOAD][: arguments.requests])
-    return not passed
+            hits = guard_scenario.follow_up_hits(node.url)
+        target = f"guard scenario: {wanted} follow-ups hit under the policy {policy}"
+        yield target, f"{hits} of {guard_scenario.FOLLOW_UPS}", hits == wanted
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    parser = argparse.ArgumentParser()
+    add_workload_options(parser)
+    parser.add_argument("--workload", choices=MEAN_GAP_SECONDS, default="solo")
+    parser.add_argument("--requests", type=int, default=300)
+    run_parts(__doc__, (habits, rotations, guard), parser)

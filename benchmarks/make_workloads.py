@@ -115,7 +115,7 @@ def make_workloads(clone: Path, folder: Path) -> None:
 
 
 def add_workload_options(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("folder", nargs="?", type=Path, default=FOLDER, help="that holds the workloads")
+    parser.add_argument("--folder", type=Path, default=FOLDER, help="that holds the workloads")
     parser.add_argument(
         "--traces", type=Path, metavar="CLONE", help="first make the workloads from this clone"
     )
