@@ -292,10 +292,12 @@ class Advice:
 
 
 def advise(history: NodeHistory, config: Config, budget: int, proposed: SaveSchedule) -> Advice:
-    """The proposed schedule is advised only if it gains something, since a change costs a restart."""
+    """The proposed schedule and the governor are advised only if they gain something."""
     trials, current = history.trials, history.setup
     resized = current.with_budget(budget)
-    outcomes = {setup: trials.outcome(setup) for setup in (resized, resized.with_schedule(proposed))}
+    choices = [resized, resized.with_schedule(proposed)]
+    choices += [replace(setup, policy="lineage") for setup in choices]
+    outcomes = {setup: trials.outcome(setup) for setup in choices}
     best = min(outcomes, key=lambda setup: (outcomes[setup].prefilled_tokens, outcomes[setup].written_bytes))
     before, after = trials.outcome(current), trials.outcome(best)
     days = max((trials.turns[-1].t - trials.turns[0].t) / _DAY, 1)

@@ -157,7 +157,7 @@ def _prefill_speed(events: Sequence[Event]) -> float | None:
 
 
 def commands_to_reach(wanted: Setup, current: Setup, config: Config) -> list[str]:
-    """The commands that give the node this budget and these flags."""
+    """The commands that give the node this budget, this policy and these flags."""
     settings, flags, budget = {}, {}, wanted.limits.budget
     if wanted.model.schedule != current.model.schedule:
         flags = schedule_flags(wanted.model.schedule)
@@ -166,6 +166,8 @@ def commands_to_reach(wanted: Setup, current: Setup, config: Config) -> list[str
             flags[BUDGET_FLAG] = budget // MIB
         else:
             settings["cache.budget"] = exact_size(budget)
+    if wanted.policy != current.policy:
+        settings["cache.policy"] = wanted.policy
     if flags:
         settings[args_key(config)] = format_value(list(with_flags(config.server.args, flags)))
     return [shlex.join(["ds4ctl", "config", "set", key, value]) for key, value in settings.items()]

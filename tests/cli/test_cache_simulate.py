@@ -8,9 +8,10 @@ import time
 import pytest
 
 from ds4ctl.api.events import ListeningEvent
+from ds4ctl.cache.defaults import better_schedule
 from ds4ctl.cache.eviction.policy import Limits
 from ds4ctl.cache.simulation.simulator import ServerModel, simulate
-from ds4ctl.cache.simulation.workload import WorkloadRequest
+from ds4ctl.cache.simulation.workload import WorkloadRequest, read_workload
 from ds4ctl.config.load import load_config
 from ds4ctl.demo.repository import write_model
 from ds4ctl.ds4.save_schedule import SaveSchedule
@@ -18,7 +19,7 @@ from ds4ctl.home import Home
 from ds4ctl.ledger.writer import LedgerWriter
 from ds4ctl.units import GIB
 from tests.support.command import ds4ctl, ds4ctl_json
-from tests.support.workloads import invent_workload
+from tests.support.workloads import Rotation, invent_workload
 
 TURNS = invent_workload(1, 6, turns=10, apart=60)
 TEXT = "".join(json.dumps(turn._asdict()) + "\n" for turn in TURNS)
@@ -87,6 +88,30 @@ def test_several_give_a_list_or_a_chart(workload):
 )
 def test_bad_input_is_named(args, text, complaint):
     assert complaint in ds4ctl("cache", "simulate", *args, input=text, expect=2).stderr
+
+
+def test_whole_numbers_may_be_written_with_a_point():
+    line = '{"t":1,"conversation":7,"system":0,"prompt":9000,"kept":0,"output":50}'
+    assert read_workload([re.sub(r"(\d+)", r"\1.0", line)], "w") == read_workload([line], "w")
+
+
+@pytest.mark.parametrize(("policy", "rule"), [("lineage", "lineage"), ("server", "upstream")])
+def test_a_rotation_that_does_not_fit_is_estimated_rightly_and_gets_advice(tmp_path, policy, rule):
+    home, ledger, model = Home.find(), [], tmp_path / "model.gguf"
+    tuned = ServerModel(better_schedule(SaveSchedule(), 100_000))
+    real = simulate(Rotation(4, 80_000).requests(), rule, Limits(4 * GIB), ledger, tuned)
+    home.create()
+    write_model(model)
+    home.config.write_text(
+        f'[server]\nmodel = "{model}"\nctx = 100000\n[cache]\nbudget = "4 GiB"\npolicy = "{policy}"\n'
+    )
+    database = LedgerWriter(home.database)
+    database.save({}, ledger, {}, None)
+    database.close()
+    rows = ds4ctl_json("cache", "simulate", "--budget", "4GiB,8GiB", "--policy", rule)
+    assert rows[0]["prefilled_tokens"] == pytest.approx(real.prefilled_tokens, rel=0.1)
+    commands = " ".join(rows[0]["advice"]["commands"])
+    assert "cache.budget" in commands and ("cache.policy lineage" in commands) == (policy == "server")
 
 
 def test_the_nodes_own_history_gives_an_estimate_and_a_budget():

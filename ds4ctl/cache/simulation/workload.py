@@ -21,7 +21,7 @@ _COUNT = (
 _COUNT_FIELDS = ("system", "prompt", "output", "kept", "shared")
 _FIELDS: dict[str, tuple[Any, str]] = {
     "t": (Annotated[float, msgspec.Meta(gt=-1e12, lt=1e12)], "a number of seconds"),
-    "conversation": (str | int, "a string or a whole number"),
+    "conversation": (str | int | Annotated[float, msgspec.Meta(multiple_of=1)], "a string or a whole number"),
     **dict.fromkeys(_COUNT_FIELDS, _COUNT),
 }
 """The type of each field, and the words for it in an error."""
@@ -73,4 +73,5 @@ def _turn(fields: object) -> WorkloadRequest:
         except msgspec.ValidationError:
             raise ValueError(f"{name} is {given[name]!r:.40}, not {expected}") from None
     counts = {name: int(given[name]) for name in _COUNT_FIELDS}
-    return WorkloadRequest(given["t"], str(given["conversation"]), **counts)
+    label = given["conversation"]
+    return WorkloadRequest(given["t"], label if isinstance(label, str) else str(int(label)), **counts)
