@@ -206,7 +206,7 @@ class Clients:
         self.queue = deque()
 
     def admit(self, now: float) -> list[str]:
-        """The requests that have arrived and have had no reply."""
+        """The conversations whose requests wait."""
         while self._arrivals and self._arrivals[0][0] <= now:
             arrived, name = heapq.heappop(self._arrivals)
             turn = self._to_come[name][0]
@@ -217,9 +217,8 @@ class Clients:
         while self.queue or self._arrivals:
             now = server.now if self.queue else max(server.now, self._arrivals[0][0])
             self.admit(now)
-            arrived, turn, text = self.queue[0]
+            arrived, turn, text = self.queue.popleft()
             server.serve(turn._replace(t=now), text, self.admit if has_proxy else None)
-            self.queue.popleft()
             rest = self._to_come[turn.conversation]
             rest.popleft()
             if rest:

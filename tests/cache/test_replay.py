@@ -9,7 +9,7 @@ from ds4ctl.ds4.log.parser import LogParser
 from ds4ctl.ds4.save_schedule import SaveSchedule
 from ds4ctl.units import GIB
 from tests.support.captures import capture_log, capture_truth
-from tests.support.workloads import invent_workload
+from tests.support.workloads import Rotation, invent_workload
 
 
 def ledger_of(capture, names_stores):
@@ -69,3 +69,13 @@ def test_a_round_trip_predicts_other_budgets(recorded_under, shared):
     for budget in (4 * GIB, 16 * GIB):
         ours, true = (simulate(t, "lineage", Limits(budget)).prefilled_tokens for t in (replay.turns, turns))
         assert ours == pytest.approx(true, rel=0.2)
+
+
+def test_a_governor_that_was_late_is_replayed_as_late():
+    turns, ledger, limits = Rotation(4, 72_000).requests(), [], Limits(4 * GIB)
+    late = [turn._replace(late_until=10**6) if number % 3 == 2 else turn for number, turn in enumerate(turns)]
+    recorded = simulate(late, "lineage", limits, ledger).prefilled_tokens
+    assert recorded > 1.5 * simulate(turns, "lineage", limits).prefilled_tokens
+    assert simulate(rebuild(ledger).turns, "lineage", limits).prefilled_tokens == pytest.approx(
+        recorded, rel=0.1
+    )

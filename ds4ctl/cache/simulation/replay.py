@@ -5,11 +5,20 @@ it, the limits come from hits in memory, the agreement logged on a miss, and che
 digests of their texts.
 """
 
+import math
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ds4ctl.api.events import GUESS, REMOVAL_KINDS, Event, RequestEvent, StoreEvent
+from ds4ctl.api.events import (
+    GUESS,
+    REMOVAL_KINDS,
+    DeletionEvent,
+    Event,
+    EvictionEvent,
+    RequestEvent,
+    StoreEvent,
+)
 from ds4ctl.cache.simulation.transcript import Transcript, Transcripts
 from ds4ctl.cache.simulation.workload import WorkloadRequest
 from ds4ctl.proxy.journal import Change
@@ -17,6 +26,9 @@ from ds4ctl.proxy.journal import Change
 KINDS = ("request", "store", *REMOVAL_KINDS)
 _END_OF_TURN_TOKENS = 4
 _RECENT_REQUESTS = 64
+# The ledger does not name the policy. A governor was at work from this long before its first deletion to
+# this long after its last.
+_GOVERNED_SECONDS = 60
 
 
 @dataclass(frozen=True)
@@ -37,9 +49,12 @@ class _RebuiltRequest:
     """The checkpoints that it is known to start with, by their tokens."""
 
 
-def rebuild(events: Iterable[Event]) -> Replay:
+def rebuild(events: Sequence[Event]) -> Replay:
     """A request that has no conversation is taken to begin one."""
     rebuilder = _Rebuilder()
+    deletions = [each.time for each in events if isinstance(each, DeletionEvent) and each.by == "governor"]
+    governed_from = min(deletions, default=math.inf) - _GOVERNED_SECONDS
+    governed_until = max(deletions, default=-math.inf) + _GOVERNED_SECONDS
     for event in events:
         if isinstance(event, RequestEvent):
             rebuilder.request(event)
@@ -47,6 +62,8 @@ def rebuild(events: Iterable[Event]) -> Replay:
             rebuilder.store(event)
         elif event.removes_file:
             rebuilder.on_disk.discard(event.file or "")
+            if isinstance(event, EvictionEvent) and governed_from < event.time < governed_until:
+                rebuilder.is_late = True
     return Replay(rebuilder.turns, rebuilder.guessed, rebuilder.prefilled)
 
 
@@ -55,6 +72,9 @@ class _Rebuilder:
         self.turns: list[WorkloadRequest] = []
         self.guessed = self.prefilled = 0
         self.on_disk: set[str] = set()
+        self.is_late = False
+        """Whether the server has evicted for the coming store, although a governor was at work."""
+        self._late_until = 0
         self._transcripts = Transcripts()
         self._recent: deque[_RebuiltRequest] = deque(maxlen=_RECENT_REQUESTS)
         """Newest first."""
@@ -64,6 +84,12 @@ class _Rebuilder:
 
     def store(self, event: StoreEvent) -> None:
         self.on_disk.add(event.file or "")
+        if self.is_late and event.reason == "evict" and self.turns:
+            last = self.turns[-1]
+            self.turns[-1] = last._replace(late_until=last.prompt + last.output + 1)
+        elif self.is_late:
+            self._late_until = event.tokens or 0
+        self.is_late = False
         if event.reason in ("cold", "continued"):
             self._stores.append(event)  # The request that caused this store enters the ledger later.
         elif event.file and event.tokens and (owner := self._ending_at(event.tokens)):
@@ -86,7 +112,8 @@ class _Rebuilder:
         system = next(cuts, parent.turn.system if parent and parent.turn.system <= kept else 0)
         number = len(self.turns)
         name, follows = event.conversation or str(number), parent.number if parent else None
-        turn = WorkloadRequest(time, name, system, prompt, output, kept, follows=follows)
+        turn = WorkloadRequest(time, name, system, prompt, output, kept, 0, follows, self._late_until)
+        self._late_until = 0
         inherited = {n: name for n, name in parent.files.items() if n <= kept} if parent else {}
         request = _RebuiltRequest(number, turn, self._transcripts.after(turn), inherited | files)
         self._recent.appendleft(request)

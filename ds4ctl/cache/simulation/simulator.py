@@ -11,7 +11,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
-from ds4ctl.api.events import Event, EvictionEvent, RequestEvent, StoreEvent
+from ds4ctl.api.events import DeletionEvent, Event, EvictionEvent, RequestEvent, StoreEvent
 from ds4ctl.cache.eviction.conversation import ServedRequest
 from ds4ctl.cache.eviction.lineage import LineageNode
 from ds4ctl.cache.eviction.policy import Limits, Policy
@@ -112,7 +112,7 @@ class ModelledServer:
         self._live: Transcript | None = None
         self.now = 0.0
         self._queue_at: QueueAt | None = None
-        self._shared_seen = 0
+        self._shared_seen, self._is_late = 0, False
         self._tokens_of: dict[str, int] = {}
 
     def serve(self, turn: WorkloadRequest, text: Transcript, queue_at: QueueAt | None = None) -> None:
@@ -134,15 +134,18 @@ class ModelledServer:
         request = ServedRequest(
             turn.conversation, str(hit.key) if hit else None, cached, turn.prompt, 0, turn.t, is_rewrite
         )
+        self._is_late = turn.late_until > 0
         self._govern(request)
         for tokens, reason in self._model.schedule.saves(cached, turn.prompt, turn.output, turn.system):
             self.now = turn.t + self._model.seconds_to_reach(tokens, cached, turn.prompt)
             if self._store(text, tokens, reason):
                 request = request._replace(file=str(text.key(tokens)), time=self.now)
+                self._is_late = turn.late_until > tokens
                 self._govern(request)
         self.now = turn.t + self._model.seconds_to_reach(text.tokens, cached, turn.prompt)
         if self._governor:
             self._governor.served(request._replace(output_tokens=turn.output, time=self.now))
+            self._is_late = turn.late_until > text.tokens
             self._govern()
         if self._ledger is not None:
             source = "disk" if hit else "live" if cached else "cold"
@@ -234,15 +237,16 @@ class ModelledServer:
             self._delete(file)
 
     def _govern(self, *running: ServedRequest) -> None:
-        if not (governor := self._governor):
+        if self._is_late or not (governor := self._governor):
             return
         governor.set_open(running, self._queue_at(self.now) if self._queue_at else ())
         for victim in governor.victims(self._total, self.now):
             self.outcome.deletions += 1
-            self._delete(self._files[int(victim.checkpoint.name)])
+            deletion = DeletionEvent(time=self.now, reason=victim.reason, by="governor")
+            self._delete(self._files[int(victim.checkpoint.name)], deletion)
 
-    def _delete(self, file: _File) -> None:
-        self._record(file, EvictionEvent(time=self.now))
+    def _delete(self, file: _File, event: Event | None = None) -> None:
+        self._record(file, event or EvictionEvent(time=self.now))
         del self._files[file.key]
         self._total -= file.size
         self._files_of_length[file.tokens] -= 1
