@@ -158,7 +158,8 @@ def _lack_of_room(client: Client, ctx: int) -> str:
     fitting = " or ".join(other.name for other in CLIENTS.values() if ctx >= other.smallest_context)
     return (
         f"{client.title} needs a context of {client.smallest_context:,}, and the node's is {ctx:,}. {harm}. "
-        f"Raise server.ctx, or the ctx of the preset in use{f', or launch {fitting}' if fitting else ''}."
+        "Raise server.ctx, the ctx of the preset in use or a bare server's --ctx"
+        f"{f', or launch {fitting}' if fitting else ''}."
     )
 
 

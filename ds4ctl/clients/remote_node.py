@@ -25,7 +25,8 @@ _USUAL_PORT = 8000
 # something there.
 _URL = re.compile(
     r"(?P<scheme>https?://)?(?P<host>[a-z0-9_-]{1,63}(?:\.[a-z0-9_-]{1,63})*\.?|\[[0-9a-f:.]+\])"
-    r"(?::(?P<port>[0-9]{1,5}))?(?P<path>(?:/[\w.~-]+)*?)(?:/v1)?/*",
+    r"(?::(?P<port>[0-9]{1,5}))?(?P<path>(?:/[\w.~-]+)*?)"
+    r"(?:/v1(?:/(?:chat/completions|completions|messages|responses|models))?)?/*",
     re.ASCII | re.IGNORECASE,
 )
 _MODEL_ID = re.compile(r"\w[\w.:/@+-]{0,127}", re.ASCII)
@@ -43,7 +44,7 @@ class _ModelList(msgspec.Struct):
 
 
 def base_url(typed: str) -> str:
-    """The address without /v1. A bare host gets ds4's usual port."""
+    """The address without /v1 and what follows it. A bare host gets ds4's usual port."""
     found = _URL.fullmatch(typed.strip())
     if found:
         port = found["port"] or (None if found["scheme"] else _USUAL_PORT)
@@ -71,7 +72,7 @@ def ask_for_model(url: str, key: str | None, preset: str | None) -> Model:
     model = _loaded(models) if preset is None else next((m for m in models if m.id == preset), None)
     if not model:
         names = one_line(", ".join(each.id for each in models)[:300])
-        raise BadInput(f"{url} has no preset called {preset}.", f"It offers: {names}.")
+        raise BadInput(f"{url} has no preset called {preset}.", f"Its models and presets are: {names}.")
     if preset is None and not _MODEL_ID.fullmatch(model.id):
         raise _not_a_node(url, f"its model's id, {model.id[:60]!r}, is not a plain name")
     return model

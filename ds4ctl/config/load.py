@@ -95,6 +95,8 @@ def check_settings(raw: dict[str, Any], path: Path) -> tuple[dict[Key, dict[str,
             server["model"] = presets[in_use]["model"]
         else:
             fix = "Name the model's GGUF file: `ds4ctl config set server.model FILE`."
+            if raw.keys() == {"nodes"}:
+                fix += " For the other nodes, use `ds4ctl fleet` or `--node NAME`."
             problems.append(Problem(("server", "model"), " is missing", fix))
     return values, problems
 

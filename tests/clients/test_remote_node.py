@@ -48,6 +48,7 @@ def listing(*ids, **fields):
     ("typed", "url"),
     [
         ("box", "http://box:8000"),
+        ("http://box:9/v1/chat/completions", "http://box:9"),
         ("box.local:81", "http://box.local:81"),
         (" HTTP://10.0.0.2:8000/v1/\n", "http://10.0.0.2:8000"),
         ("https://[fd00::1]/ds4/v1", "https://[fd00::1]/ds4"),
@@ -153,7 +154,7 @@ def test_a_laptop_needs_only_the_address_and_the_key_and_wakes_nothing(node):
 
     assert "needs a key" in launch(expect=1).stderr
     assert "refuses the key" in launch(key="wrong", expect=1).stderr
-    assert "It offers: " in launch("--preset", "x", key=KEY, expect=2).stderr
+    assert "Its models and presets are: " in launch("--preset", "x", key=KEY, expect=2).stderr
     script = launch("--print", key=KEY, expect=0).stdout
     assert KEY not in script
     by_hand = subprocess.run(["sh", "-c", script], env=laptop | {"DS4CTL_API_KEY": KEY}, capture_output=True)
