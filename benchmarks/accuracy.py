@@ -37,11 +37,12 @@ def causes(options):
         yield f"With the proxy, losses to {cause} that get a right cause", found
     for cause, count in bare.named.most_common():
         yield f"From the log, {cause} is right", f"{bare.named_rightly[cause]:,} of {count:,}"
-    yield from _totals("With the proxy", proxied, 0.98, 0.98)
-    yield from _totals("From the log", bare, 0.95, 0.9)
+    yield from _totals("With the proxy", proxied, 0.98, 0.98, 0)
+    # A new conversation that is by chance just longer than the last looks exactly like a rewrite in a log.
+    yield from _totals("From the log", bare, 0.95, 0.9, 0.01)
 
 
-def _totals(how, score, least_right, least_explained):
+def _totals(how, score, least_right, least_explained, most_alarms):
     right = f"{score.right_causes:.1%} of {score.named.total():,}"
     yield f"{how}, {least_right:.0%} of named causes are right", right, score.right_causes >= least_right
     explained = score.explained
@@ -52,7 +53,8 @@ def _totals(how, score, least_right, least_explained):
     )
     yield f"{how}, findings that are right", f"{score.right_findings} of {score.findings}"
     alarms = score.healthy_days_with_findings
-    yield f"{how}, no healthy day has a finding", f"{alarms} of {score.healthy_days} had one", not alarms
+    target = f"{how}, at most {most_alarms:.0%} of healthy days have a finding"
+    yield target, f"{alarms} of {score.healthy_days}", alarms <= most_alarms * score.healthy_days
 
 
 def day_count(text):
