@@ -38,6 +38,7 @@ from tests.support.waiting import until
 from tests.support.workloads import Rotation
 
 RECORDED, DROPPED, STOPPED, PLAN = "as recorded", "dropped reasoning", "one turn in ten stopped", "plan mode"
+ROTATION = "rotation"
 # The most prefill that each habit may take, as a multiple of the traffic as recorded.
 TARGETS = {DROPPED: 1.05, STOPPED: 1.15, PLAN: 1.05}
 NEVER_WORSE, HISTORY_TOLERANCE = 1.1, 0.1
@@ -53,6 +54,8 @@ SPEEDS = {
     "DS4_SIM_DECODE_TPS": "30000",
     "DS4_SIM_SAVE_MIB_PER_SECOND": "20000",
 }
+# In a tight cache the governor has to act between any two stores, which a real server leaves seconds for.
+ROTATION_SPEEDS = {"DS4_SIM_PREFILL_TPS": "50000", "DS4_SIM_DECODE_TPS": "400"}
 TOOLS = [{"type": "function", "function": {"name": "read"}}]
 HEADERS = {"Content-Type": "application/json", "User-Agent": "claude-cli/2"}
 MARKER_TOKENS = 2
@@ -156,6 +159,7 @@ def run(turns: list[WorkloadRequest], budget: int, settings: dict, habit: str = 
             node.set(key, value)
         # Speeds matter only to a governor, which has to keep up, and to a client that stops a turn.
         node.env |= SPEEDS if settings is DEFAULTS or habit == STOPPED else {}
+        node.env |= ROTATION_SPEEDS if settings is DEFAULTS and habit == ROTATION else {}
         node.up()
         play(node, turns, habit)
 
@@ -207,7 +211,7 @@ def rotations(_options: argparse.Namespace) -> Iterator[tuple]:
     for rotation, budget in ROTATIONS:
         name = f"rotation of {rotation.conversations} with {rotation.tokens:,} tokens in {budget} GiB"
         turns = rotation.requests()
-        ours, alone, ungoverned = side_by_side(turns, budget, DEFAULTS, ALONE, SERVER_POLICY)
+        ours, alone, ungoverned = side_by_side(turns, budget, DEFAULTS, ALONE, SERVER_POLICY, habit=ROTATION)
         yield name, f"{ours.beside(floor_of(turns))}; the server alone {alone.beside(floor_of(turns))}"
         ratio = ours.prefilled_tokens / min(alone.prefilled_tokens, ungoverned.prefilled_tokens)
         target = f"{name}: at most {NEVER_WORSE} times the server, with its own flags or ours"

@@ -73,7 +73,10 @@ def test_a_round_trip_predicts_other_budgets(recorded_under, shared):
 
 def test_a_governor_that_was_late_is_replayed_as_late():
     turns, ledger, limits = Rotation(4, 72_000).requests(), [], Limits(4 * GIB)
-    late = [turn._replace(late_until=10**6) if number % 3 == 2 else turn for number, turn in enumerate(turns)]
+    late = [
+        turn._replace(late_saves=(turn.prompt + turn.output,)) if number % 3 == 2 else turn
+        for number, turn in enumerate(turns)
+    ]
     recorded = simulate(late, "lineage", limits, ledger).prefilled_tokens
     assert recorded > 1.5 * simulate(turns, "lineage", limits).prefilled_tokens
     assert simulate(rebuild(ledger).turns, "lineage", limits).prefilled_tokens == pytest.approx(

@@ -168,13 +168,14 @@ class Conversations:
         conversation = self._by_name[name]
         turns = self._turns_until(conversation)
         if name in waiting:
-            # A request that waits is certain, and comes before any that has yet to arrive.
-            turns = (waiting.index(name) + 1) / (len(waiting) + 1)
+            turns = waiting.index(name) + 1
+        elif turns:
+            turns = max(turns, len(waiting) + 1)  # It has yet to join the queue.
         if turns:
             seconds = turns * _TURN_SECONDS
         else:
             # The longer it has been quiet, the longer it is likely to stay so.
-            away = (self._turn - conversation.turn) * _TURN_SECONDS
+            away = max(self._turn - conversation.turn, len(waiting)) * _TURN_SECONDS
             seconds = max(now - conversation.active_at, away) + USUAL_PAUSE_SECONDS
         tendency = conversation.habits.rewrites.leaning_on(
             self._habits.rewrites.leaning_on(1, _RULE_WEIGHT), _COMMON_WEIGHT

@@ -134,18 +134,17 @@ class ModelledServer:
         request = ServedRequest(
             turn.conversation, str(hit.key) if hit else None, cached, turn.prompt, 0, turn.t, is_rewrite
         )
-        self._is_late = turn.late_until > 0
-        self._govern(request)
         for tokens, reason in self._model.schedule.saves(cached, turn.prompt, turn.output, turn.system):
+            self._is_late = tokens in turn.late_saves
+            self._govern(request)
             self.now = turn.t + self._model.seconds_to_reach(tokens, cached, turn.prompt)
             if self._store(text, tokens, reason):
                 request = request._replace(file=str(text.key(tokens)), time=self.now)
-                self._is_late = turn.late_until > tokens
-                self._govern(request)
+        self._is_late = text.tokens in turn.late_saves
+        self._govern(request)
         self.now = turn.t + self._model.seconds_to_reach(text.tokens, cached, turn.prompt)
         if self._governor:
             self._governor.served(request._replace(output_tokens=turn.output, time=self.now))
-            self._is_late = turn.late_until > text.tokens
             self._govern()
         if self._ledger is not None:
             source = "disk" if hit else "live" if cached else "cold"

@@ -40,8 +40,8 @@ class WorkloadRequest(NamedTuple):
     """This many leading tokens are the same in every conversation."""
     follows: int | None = None
     """In rebuilt history: the index of the turn that `kept` refers to, whatever its conversation."""
-    late_until: int = 0
-    """In rebuilt history: the governor was too late for the save at this length, so the server evicted."""
+    late_saves: tuple[int, ...] = ()
+    """In rebuilt history: the lengths of the saves for which the governor had not made room in time."""
 
 
 def read_workload(lines: Iterable[str], name: str) -> list[WorkloadRequest]:
