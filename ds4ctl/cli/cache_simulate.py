@@ -159,7 +159,12 @@ def simulate(
             f"An interval of {proposed.continued:,} and a cold limit of {proposed.cold_max:,} were tried too."
         )
         notes.append(_basis(history))
-        if judged.policy != "unlimited":
+        own = base.limits.budget
+        if enough and enough > own and trials.enough_budget(judged, [own]):
+            notes.append(
+                f"This node's budget of {format_size(own)} is already within 10% of an unlimited cache."
+            )
+        elif judged.policy != "unlimited":
             notes.append(_recommendation(trials, judged, enough))
             if enough is None or enough > max(history.largest_budget, base.limits.budget):
                 largest = format_size(history.largest_budget)

@@ -126,6 +126,8 @@ def test_the_nodes_own_history_gives_an_estimate_and_a_budget():
     assert text.startswith(f"Estimate from {len(TURNS)} requests")
     assert f"really prefilled {real.prefilled_tokens:,}" in text
     assert "Recommended budget: 4.0 GiB" in text
+    text = ds4ctl("cache", "simulate", "--budget", "512GiB").stdout
+    assert "is already within 10%" in text and "Recommended" not in text and "held to" not in text
     rows = ds4ctl_json("cache", "simulate")
     assert all(row["estimate"] for row in rows)
     assert [(r["policy"], r["budget_bytes"]) for r in rows if r["recommended"]] == [("lineage", 4 * GIB)]

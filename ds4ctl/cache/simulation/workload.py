@@ -74,6 +74,6 @@ def _turn(fields: object) -> WorkloadRequest:
             msgspec.convert(given[name], kind)
         except msgspec.ValidationError:
             raise ValueError(f"{name} is {given[name]!r:.40}, not {expected}") from None
-    counts = {name: int(given[name]) for name in _COUNT_FIELDS}
+    counts: dict[str, Any] = {name: int(given[name]) for name in _COUNT_FIELDS}
     label = given["conversation"]
     return WorkloadRequest(given["t"], label if isinstance(label, str) else str(int(label)), **counts)
