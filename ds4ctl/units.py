@@ -28,6 +28,8 @@ def parse_duration(text: str) -> float:
     match = _DURATION.fullmatch(text.strip())
     if not match:
         raise BadValue(f"{text!r} is not a duration", 'write it like "90s", "30m", "12h" or "7d"')
+    if match[2] == "M":
+        raise BadValue(f"{text!r} could be minutes or months", "use s, m (minutes), h, d or w, as in 30d")
     return float(match[1]) * _DURATION_UNITS[match[2].lower()]
 
 

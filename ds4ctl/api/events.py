@@ -124,6 +124,20 @@ class RequestEvent(Event, kw_only=True, tag="request"):
         return (self.output_tokens or 0) / self.decode_speed if self.decode_speed else 0
 
     @property
+    def unlogged_seconds(self) -> float:
+        """If it was sent again, the time that it spent in the server that died, after its last line there."""
+        if self.earlier_seconds is None:
+            return 0
+        known = self.earlier_seconds, self.load_seconds, self.queued_seconds, self.held_seconds
+        return max((self.wait_seconds or 0) - sum(filter(None, known)), 0)
+
+    @property
+    def waited_seconds(self) -> float | None:
+        """`wait_seconds` without the server's work for it: loading, and its starts before a crash."""
+        work = (self.load_seconds or 0) + (self.earlier_seconds or 0) + self.unlogged_seconds
+        return None if self.wait_seconds is None else max(self.wait_seconds - work, 0)
+
+    @property
     def reached_tokens(self) -> int:
         """The length of the conversation in memory, as of the request's last line."""
         if self.prefill_seconds is None and self.output_tokens is None and self.prefilled_tokens:
@@ -137,8 +151,13 @@ class RequestEvent(Event, kw_only=True, tag="request"):
         elif self.client:
             name = f" ({conversation_name(self.conversation)})" if self.conversation else ""
             parts.insert(0, product_name(self.client) + name)
-        if (self.wait_seconds or 0) >= _NOTICED_WAIT_SECONDS:
-            parts.append(f"waited {format_duration(self.wait_seconds or 0)}")
+        if self.earlier_seconds is not None:
+            parts.append("sent again")
+        if (self.waited_seconds or 0) >= _NOTICED_WAIT_SECONDS:
+            is_named_below = self.cause == "queued" and not self.seconds_lost
+            parts.append(
+                f"waited {format_duration(self.waited_seconds)}{'' if is_named_below else self._behind}"
+            )
         if self.cached_tokens:
             parts.append(
                 f"{format_share(self.cached_tokens, self.prompt_tokens)} from {source_name(self.source)}"
@@ -150,7 +169,7 @@ class RequestEvent(Event, kw_only=True, tag="request"):
         if self.outcome not in GOOD_OUTCOMES:
             parts.append(self.error or self.outcome or "unfinished")
         elif self.client_left:
-            parts.append("the client left")
+            parts.append("cancelled" if self.error == "cancelled" else "the client left")
         if self.cause and self.seconds_lost:
             parts.append(f"{format_duration(self.seconds_lost)} lost to {self.cause}")
         elif self.cause:
@@ -159,9 +178,12 @@ class RequestEvent(Event, kw_only=True, tag="request"):
 
     @property
     def cause_in_words(self) -> str:
-        if self.cause == "queued" and self.behind:
-            return f"queued behind {' and '.join(dict.fromkeys(map(product_name, self.behind[:2])))}"
-        return self.cause or ""
+        return f"queued{self._behind}" if self.cause == "queued" else self.cause or ""
+
+    @property
+    def _behind(self) -> str:
+        clients = " and ".join(dict.fromkeys(map(product_name, self.behind[:2])))
+        return clients and f" behind {clients}"
 
 
 class ProxiedEvent(Event, kw_only=True, tag="proxied"):
@@ -180,6 +202,12 @@ class ProxiedEvent(Event, kw_only=True, tag="proxied"):
 
     meaning = "A completion ended, as the proxy saw it. The server does not log those that it rejects."
     glyph, tone = "‹", "muted"
+
+    @property
+    def is_unserved(self) -> bool:
+        """Whether it is known to have no `request` event. A failure in the server has status 200 or 500."""
+        is_rejected = self.error == "context-full" or (self.error == "rejected" and not self.resent)
+        return self.forwarded_at is None or (is_rejected and self.status not in (200, 500))
 
     def describe(self) -> str:
         parts = [self.client or "unknown client", f"HTTP {self.status}" if self.status else "no answer"]

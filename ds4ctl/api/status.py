@@ -140,6 +140,8 @@ class RunningRequest(Struct):
     conversation: str | None = None
     wait_seconds: float | None = None
     client_left: bool = False
+    is_cancelled: bool = False
+    """Whether the operator ended it. `client_left` is then true as well."""
 
 
 class Status(Struct, frozen=True, kw_only=True):

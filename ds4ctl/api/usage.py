@@ -34,18 +34,13 @@ def split_time(request: RequestEvent, counted_before: float = 0) -> TimeSplit:
 
     `counted_before` is the prefill that this request repeats, and that is lost in an earlier one already.
     """
-    load, wait, earlier = request.load_seconds or 0, request.wait_seconds, request.earlier_seconds
-    # The server loads a checkpoint before it logs the start, so the load lies within the wait.
-    waiting = None if wait is None else max(wait - load - (earlier or 0), 0)
     prefill, decode = _work_of(request)
     lost = max((request.seconds_lost or 0) - counted_before, 0)
     if _was_thrown_away(request):
         lost = max(lost, decode or prefill)
-    if earlier is not None and waiting:
-        # What the proxy does not call a wait was spent in the server that died, after its last line.
-        unlogged = max(waiting - (request.queued_seconds or 0) - (request.held_seconds or 0), 0)
-        waiting, prefill, lost = waiting - unlogged, prefill + unlogged, lost + unlogged
-    return TimeSplit(waiting, load, prefill, decode, min(lost, prefill + decode))
+    prefill, lost = prefill + request.unlogged_seconds, max(lost, request.unlogged_seconds)
+    load = request.load_seconds or 0
+    return TimeSplit(request.waited_seconds, load, prefill, decode, min(lost, prefill + decode))
 
 
 def _was_thrown_away(request: RequestEvent) -> bool:
@@ -57,10 +52,13 @@ def _work_of(request: RequestEvent) -> tuple[float, float]:
     prefill = request.prefill_seconds or _at_speed(request.prefilled_tokens, request.prefill_speed)
     busy = request.seconds
     if busy is None:
-        # The log shows no end. The server worked as far as its progress lines go, or until the client left.
+        # The log shows no end. The server worked as far as its progress lines go. If the client left, the
+        # server worked until then, or until it was last seen to be busy.
         busy = prefill + _at_speed(request.output_tokens, request.decode_speed)
         if request.client_left and request.total_seconds is not None:
-            busy = max(busy, request.total_seconds - (request.wait_seconds or 0))
+            busy = max(
+                busy, request.total_seconds - (request.wait_seconds or 0), request.time - request.started_at
+            )
     has_replied = request.prefill_seconds is not None or request.output_tokens
     prefill = min(prefill, busy) if has_replied else busy
     return prefill, busy - prefill
@@ -76,7 +74,7 @@ class UsageRow(Struct):
     name: str | None = None
     requests: int = 0
     unserved: int = 0
-    """The requests that ended in the proxy. They count only here and in `wait_seconds`."""
+    """Those that were refused, or given up in the proxy. They count only here and in `wait_seconds`."""
     prompt_tokens: int = 0
     cached_tokens: int = 0
     output_tokens: int = 0
@@ -106,7 +104,7 @@ def work_in(events: Iterable[Event]) -> Iterator[tuple[RequestEvent | ProxiedEve
     """Each event that is work, with its row. A prefill that is cut and then repeated is lost only once."""
     cut_prefills: dict[str | None, float] = {}
     for event in events:
-        if isinstance(event, ProxiedEvent) and event.forwarded_at is None:
+        if isinstance(event, ProxiedEvent) and event.is_unserved:
             yield event, UsageRow(unserved=1, wait_seconds=max(event.time - event.started_at, 0))
         elif isinstance(event, RequestEvent):
             before = cut_prefills.pop(event.conversation, 0)

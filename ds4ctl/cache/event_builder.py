@@ -102,6 +102,7 @@ class EventBuilder:
                 if ending.cause == Cause.CRASH:
                     events += self.end_run()
                 events.append(ending)
+            self.join.note_line(record, self.requests)
             events += self._events_of(record)
         return events
 

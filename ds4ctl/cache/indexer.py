@@ -29,7 +29,7 @@ from ds4ctl.ds4.log.reader import Tail
 from ds4ctl.ds4.spare_links import discarded_by_prefill, drop_spare, files_with_spares, put_back
 from ds4ctl.ledger.reader import LedgerReader
 from ds4ctl.ledger.store import LedgerStore, SavedIndex
-from ds4ctl.requests.join import Join, JoinState
+from ds4ctl.requests.join import Join, JoinState, add_late_work
 from ds4ctl.requests.tracker import RequestTracker
 
 T = TypeVar("T")
@@ -210,10 +210,15 @@ class Indexer:
     def _read_journal(self, until: float = math.inf) -> None:
         join = self.event_builder.join
         self._needs_save |= join.read(until)
-        totals = join.take_late_totals()
-        for event in self.store.recent(_REVISABLE_REQUESTS, ["request"]) if totals else ():
-            if isinstance(event, RequestEvent) and event.request_id in totals:
+        totals, work = join.take_late_totals(), join.take_late_work()
+        for event in self.store.recent(_REVISABLE_REQUESTS, ["request"]) if totals or work else ():
+            if not isinstance(event, RequestEvent):
+                continue
+            if event.request_id in totals:
                 event.total_seconds = totals[event.request_id]
+                self._revise(event)
+            if event.client_left and event.request_id in work:
+                add_late_work(event, work[event.request_id])
                 self._revise(event)
 
     def peek_log(self) -> list[r.Record] | None:

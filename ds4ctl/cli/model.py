@@ -208,10 +208,14 @@ def rm(name: str, folder: Path | None, yes: bool, dry_run: bool, as_json: bool) 
 
 def _files_called(name: str, folder: Path) -> list[Path]:
     """The model's file or shards, and what has been downloaded of them."""
+    if not name.strip():
+        raise BadInput("The model's name is empty.", "`ds4ctl model ls` lists the models.")
     known, typed = known_name(name), Path(os.path.abspath(os.path.expanduser(name)))
     if known or not (os.path.lexists(typed) or name.startswith(("/", "./", "../", "~"))):
         is_source = known or "/" in name
         typed = folder / (PurePosixPath(_source(known or name.strip())[1]).name if is_source else name)
+    if os.path.isdir(typed):
+        raise BadInput(f"{typed} is a folder, not a model.", "`ds4ctl model ls` lists the models.")
     paths = shards_of(typed) if os.path.isdir(typed.parent) else []
     if files := [*filter(os.path.lexists, paths), *_partials(typed)]:
         return files

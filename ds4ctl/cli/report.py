@@ -69,8 +69,21 @@ def report(log: str, markdown: bool, as_json: bool) -> None:
         say(as_markdown(_facts(result), result.findings, verdict))
     else:
         counts = f"{result.server_lines:,} from the server, {result.other_lines:,} others"
-        print_fields([*time_fields(result.usage.time), *totals_fields(result.totals), ("Lines", counts)])
+        print_fields([*_time_fields(result), *totals_fields(result.totals), ("Lines", counts)])
         print_findings(result.findings, verdict)
+
+
+def _time_fields(result: LogReport) -> list[tuple[str, str]]:
+    """The split of the time, and why its lost part is not the sum of the findings' costs."""
+    fields, lost = time_fields(result.usage.time), result.usage.lost_seconds
+    found = sum(finding.seconds_lost or 0 for finding in result.findings)
+    if not fields or abs(lost - found) < max(1, lost / 20):
+        return fields
+    if lost > found:
+        what = "replies that were cut or whose client left, and losses too small for a finding"
+        return [*fields, ("  in no finding", f"{format_duration(lost - found)}: {what}")]
+    why = "with time that is extrapolated or lies outside requests"
+    return [*fields, ("Findings", f"{format_duration(found)} lost, {why}")]
 
 
 def _facts(result: LogReport) -> list[tuple[str, str | None]]:
@@ -87,7 +100,7 @@ def _facts(result: LogReport) -> list[tuple[str, str | None]]:
         ("Backend", setup.backend and scrub(setup.backend)),
         ("Flags", " ".join(f"{flag} {value}" for flag, value in flags.items() if value is not None)),
         ("Hardware", result.device and scrub(result.device)),
-        *((label.strip().capitalize(), text) for label, text in time_fields(result.usage.time)),
+        *((label.strip().capitalize(), text) for label, text in _time_fields(result)),
         *totals_fields(result.totals),
     ]
 

@@ -122,7 +122,8 @@ def _request(request: RunningRequest) -> str:
     else:
         doing = f"generated {request.output_tokens or 0:,} tokens"
     who = f"{request.request_id} from {request.client or 'an unknown client'}: " if request.request_id else ""
-    left = "; its client has left" if request.client_left else ""
+    ending = "; cancelled, but not yet stopped" if request.is_cancelled else "; its client has left"
+    left = ending if request.client_left else ""
     waited = f", after waiting {format_duration(request.wait_seconds)}" * ((request.wait_seconds or 0) >= 1)
     return f"{who}{doing} in {_since(request.started_at)}{waited}{left}"
 

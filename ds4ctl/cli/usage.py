@@ -12,7 +12,7 @@ from ds4ctl.ledger.reader import open_ledger
 from ds4ctl.ledger.usage import GroupBy
 from ds4ctl.units import MIB, abbreviated, counted, format_duration, format_share, format_size
 
-_HEADINGS = ("REQUESTS", "IN", "CACHED", "OUT", "WAIT", "LOAD", "PREFILL", "DECODE", "LOST")
+_HEADINGS = ("REQUESTS", "UNSERVED", "IN", "CACHED", "OUT", "WAIT", "LOAD", "PREFILL", "DECODE", "LOST")
 
 
 @click.command()
@@ -43,7 +43,7 @@ def usage(since: float | None, by: GroupBy, as_json: bool) -> None:
     else:
         say("No requests in that time." if since else "No requests yet.")
     say()
-    unserved = f"{counted(total.unserved, 'request')} refused or given up before reaching the server"
+    unserved = f"{counted(total.unserved, 'request')} refused or given up before the server began"
     print_fields(
         [*time_fields(total.time), *([("Unserved", unserved)] if total.unserved else []), *_disk_fields(disk)]
     )
@@ -52,7 +52,7 @@ def usage(since: float | None, by: GroupBy, as_json: bool) -> None:
 def _cells(name: str, row: UsageRow) -> list[str]:
     cached = format_share(row.cached_tokens, row.prompt_tokens)
     tokens = abbreviated(row.prompt_tokens), cached, abbreviated(row.output_tokens)
-    return [name, f"{row.requests:,}", *tokens, *map(format_duration, row.time)]
+    return [name, f"{row.requests:,}", f"{row.unserved:,}", *tokens, *map(format_duration, row.time)]
 
 
 def time_fields(time: TimeSplit) -> list[tuple[str, str]]:
@@ -60,7 +60,8 @@ def time_fields(time: TimeSplit) -> list[tuple[str, str]]:
         return []
     parts = {name: seconds for name, seconds in time.parts.items() if seconds}
     fields = [(f"  {name}", _seconds_and_share(seconds, time.whole)) for name, seconds in parts.items()]
-    fields.insert(0, ("Time", format_duration(time.whole) + ", not counting waits" * (time.waiting is None)))
+    whole = format_duration(time.whole) + ", not counting waits" * (time.waiting is None)
+    fields.insert(0, ("Time", f"{whole}; requests that overlap each count"))
     if time.lost:
         fields.append(
             ("Lost", f"{_seconds_and_share(time.lost, time.whole)}, within prefilling and decoding")

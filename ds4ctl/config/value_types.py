@@ -124,7 +124,8 @@ def seconds(*, may_be_zero: bool) -> ValueType:
     def check(value: Any, _folder: Path) -> float:
         number = _number_from_word(value) if isinstance(value, str) else value
         if isinstance(number, str):
-            number = parse_duration(number)
+            # No setting lasts for months, so "5M" is minutes here.
+            number = parse_duration(number[:-1] + "m" if number.endswith("M") else number)
         if type(number) not in (int, float) or not 0 <= number <= LARGEST_INT or not (number or may_be_zero):
             least = "0 or more" if may_be_zero else "more than 0"
             raise BadValue(f"{_quote(value)} will not do", f"write a number of seconds, {least}")

@@ -127,12 +127,11 @@ def _waiting(node: Node) -> list[WaitingRequest]:
     is_blocked = 0 < len(at_work) < len(sent) + sum(request.client_left for request in at_work)
     begun = {request.request_id for request in at_work}
     clients = [r.client for r in at_work] if is_blocked else [r.client for r in sent]
-    running = dict.fromkeys(client or "another client" for client in clients)
-    queued = f"queued behind {', '.join(running)}" if running else "queued"
 
     def reason(request: Pending) -> str:
         if not request.is_held:
-            return queued
+            ahead = dict.fromkeys(client or "another client" for client in (*clients, *request.behind))
+            return f"queued behind {', '.join(ahead)}" if ahead else "queued"
         if request.preset and request.preset != node.preset:
             return f"held: it asks for the preset {request.preset}"
         return f"held: {node.proxy.why_held}"

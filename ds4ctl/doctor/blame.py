@@ -29,7 +29,8 @@ class Blame:
         self._context = context
         self._first_prompts = FirstPrompts(context)
         self.unsaved_prefills, self._stops = UnsavedPrefills(context), StoppedRequests(context)
-        self._watchers = Deaths(context), ShutdownSaves(context), Repairs(context), self._stops
+        self._deaths = Deaths(context)
+        self._watchers = self._deaths, ShutdownSaves(context), Repairs(context), self._stops
         """Each watches for something that happens to one request and costs the next its conversation."""
         self._lost_state = LostState(context)
 
@@ -39,6 +40,7 @@ class Blame:
 
     def count_lost_reply(self, request: ev.RequestEvent, failure: Rule | None) -> None:
         context = self._context
+        self._deaths.count_unlogged_time(request)
         if failure:
             # The failure's own count has this time already.
             context.wastes.append(

@@ -5,8 +5,9 @@ from dataclasses import dataclass, field
 from statistics import median
 from typing import NamedTuple
 
-from ds4ctl.api.events import ListeningEvent, MissEvent, RequestEvent
+from ds4ctl.api.events import LOG_ENDED, ListeningEvent, MissEvent, RequestEvent
 from ds4ctl.api.findings import ClosedFinding
+from ds4ctl.api.usage import split_time
 from ds4ctl.doctor.checkpoints import LostCheckpoint
 from ds4ctl.doctor.conversations import Conversations
 from ds4ctl.doctor.counts import Charge, FindingCounts, Line, WindowedCounts
@@ -162,10 +163,17 @@ class Context:
         turn = diagnosis.classification.turn
         speed = turn.speed if turn.speed and not self.speed.is_outlier(turn.speed) else self.speed.usual
         seconds = tokens / speed if speed and turn.cached_is_known else None
+        request = turn.event
+        has_no_end = not request or (request.prefill_seconds is None and request.seconds is None)
+        if seconds and request and has_no_end and request.error not in (None, LOG_ENDED):
+            # The prefill was cut, so it lost no more time than it took.
+            charged = sum(each.seconds or 0 for each in diagnosis.charges.values())
+            seconds, has_no_end = min(seconds, max(split_time(request).prefilling - charged, 0)), False
         charge = diagnosis.charges[rule.id] = Charge(tokens, seconds, not turn.cached_is_known, shared_tokens)
         diagnosis.unexplained_tokens -= tokens
         counts = self.count_turn(rule, turn, form, tokens, cause)
         counts.add_charge(charge)
+        counts.forms["extrapolated"] += has_no_end and tokens > 0 and turn.cached_is_known
         counts.largest = max(counts.largest, turn.prompt)
 
     def close(self, rule: Rule, time: float, reason: str) -> None:

@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from ds4ctl.api.events import StoreEvent
 from ds4ctl.doctor.turns import SLACK, TINY_PROMPT, Classification, Turn, new_name
-from ds4ctl.requests.tracker import SHUT_DOWN
+from ds4ctl.requests.tracker import SHUT_DOWN, WENT_AWAY
 
 T = TypeVar("T")
 
@@ -288,9 +288,9 @@ class Guesser:
             return None
         if not earlier.ended_early and earlier is not self._turns[-1]:
             return None
-        was_shut_down = earlier.event and earlier.event.error == SHUT_DOWN
+        lost_its_server = earlier.event and earlier.event.error in (SHUT_DOWN, WENT_AWAY)
         got_nowhere = (
-            was_shut_down
+            lost_its_server
             or earlier.has_failed
             or (
                 earlier.ended_early

@@ -13,6 +13,7 @@ from ds4ctl.units import counted
 
 _LEAST_REPORTED_TOKENS = 4096
 _ALWAYS_REPORTED_TOKENS = 200_000
+_EXTRAPOLATED = " The log lacks the end of a prefill, so its time is extrapolated."
 _MINOR_SECONDS = 10
 # No machine prefills more in that time, so a wrong speed cannot hide a larger loss.
 _MINOR_TOKENS = 20_000
@@ -98,9 +99,10 @@ class Rule:
             and counts.tokens + counts.shared_tokens < _MINOR_TOKENS
         )
         lines = [line for example in counts.examples for line in example.lines]
+        caveat = _EXTRAPOLATED if seconds and counts.forms["extrapolated"] else ""
         return Finding(
             id=self.id,
-            summary=f"{case.say(self.summary)}{_cost_in_tokens(counts, case.period)}.",
+            summary=f"{case.say(self.summary)}{_cost_in_tokens(counts, case.period)}.{caveat}",
             evidence=tuple(self.evidence(case) if self.evidence else stamps.render(lines)),
             seconds_lost=seconds,
             remedy=f"None is needed. {in_place}" if in_place else case.say(self.remedy),

@@ -29,7 +29,8 @@ _LONGEST_SUMMING_SECONDS = 0.2
 # A request of 0.2.0 does not name its model, so the last change of the server's state before it is read too.
 _EVENTS_OF_BLOCK = """
     SELECT * FROM events NOT INDEXED WHERE id BETWEEN :first AND :last AND (
-        kind IN ('request', 'server') OR kind = 'proxied' AND detail LIKE '%"forwarded_at":null%')
+        kind IN ('request', 'server') OR kind = 'proxied' AND (
+            detail LIKE '%"forwarded_at":null%' OR detail NOT LIKE '%"error":null%'))
     UNION ALL
     SELECT * FROM events WHERE id = (SELECT max(id) FROM events WHERE kind = 'server' AND id < :first)
     ORDER BY id"""

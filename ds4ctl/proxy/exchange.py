@@ -129,7 +129,7 @@ class Exchange:
             except BaseException:
                 reset_on_close(server)
                 if self._prefill and not self._answer.has_begun:
-                    self._traffic.hold_during(self._prefill.stop(server.dup()))
+                    self._traffic.hold_during(self._prefill.stop(server.dup()), request.entry.client)
                 raise
             finally:
                 self._prefill = None

@@ -106,6 +106,8 @@ class Pending(Struct, frozen=True):
     is_answered: bool
     is_sent: bool = True
     preset: str | None = None
+    behind: tuple[str | None, ...] = ()
+    """The clients that have left, and whose prefills the server has to stop first."""
 
 
 class Report(Struct, frozen=True, kw_only=True, tag=True):

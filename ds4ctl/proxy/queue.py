@@ -43,8 +43,11 @@ class Queue:
         self.turns: list[Turn] = []
         """In order of arrival."""
         self.is_unreachable = False
-        self.holds: set[object] = set()
-        """What the server has to finish before it gets a request. A new server owes none of it."""
+        self.holds: dict[object, str | None] = {}
+        """What the server has to finish before it gets a request, and for which client.
+
+        A new server owes none of it.
+        """
         self.wanted_preset: str | None = None
         """The preset that the daemon should load now. Nothing goes to the server meanwhile."""
         self._orders, self._now, self._not_before = orders, now, now
@@ -63,17 +66,18 @@ class Queue:
 
     def advance(self, now: float) -> None:
         seconds, self._now = now - self._now, now
-        running = [turn for turn in self.turns if turn.is_sent]
+        running = [turn.client for turn in self.turns if turn.is_sent]
+        ahead = [*running, *self.holds.values()]
         for turn in self.turns:
             if turn.is_sent or (turn.has_slot and not self.is_unreachable):
                 continue
-            if not running:
+            if not ahead:
                 turn.held_seconds += seconds
                 continue
             turn.queued_seconds += seconds
-            turn.behind.update({other.client: round(seconds * 1000) for other in running if other.client})
+            turn.behind.update({client: round(seconds * 1000) for client in ahead if client})
             # A change gives way only while a request runs. Once none does, the daemon may stop the server.
-            if self._orders.is_draining and turn.queued_seconds >= self._orders.hold_seconds:
+            if running and self._orders.is_draining and turn.queued_seconds >= self._orders.hold_seconds:
                 turn.passes_drain = True
 
     def obey(self, orders: Orders) -> None:

@@ -100,7 +100,7 @@ class ClientRequest:
         entry.behind = tuple(client for client, _ in (+turn.behind).most_common(3))
         return entry
 
-    def as_pending(self, is_held: bool) -> Pending:
+    def as_pending(self, is_held: bool, behind: tuple[str | None, ...]) -> Pending:
         entry = self.entry
         return Pending(
             entry.request_id,
@@ -111,4 +111,5 @@ class ClientRequest:
             is_answered=entry.answered is not None,
             is_sent=self.turn.is_sent,
             preset=self.turn.preset,
+            behind=behind,
         )

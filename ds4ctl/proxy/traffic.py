@@ -73,14 +73,15 @@ class Traffic:
             self._tick = asyncio.get_running_loop().call_later(_TICK_SECONDS, self._on_tick)
         self._on_change()
 
-    def hold_during(self, work: Coroutine[Any, Any, None]) -> None:
-        """Gives no slot until the work has ended."""
+    def hold_during(self, work: Coroutine[Any, Any, None], client: str | None) -> None:
+        """Gives no slot until the work has ended. Meanwhile, requests wait behind that client."""
 
         def release(task: asyncio.Task[None]) -> None:
             with self.changing() as queue:
-                queue.holds.discard(task)
+                queue.holds.pop(task, None)
 
-        self._queue.holds.add(task := asyncio.create_task(work))
+        task = asyncio.create_task(work)
+        self._queue.holds[task] = client
         task.add_done_callback(release)
 
     def _on_tick(self) -> None:
@@ -94,7 +95,8 @@ class Traffic:
 
     @property
     def pending(self) -> tuple[Pending, ...]:
-        return tuple(request.as_pending(self._queue.is_held(request.turn)) for request in self.completions)
+        queue, behind = self._queue, tuple(self._queue.holds.values())
+        return tuple(request.as_pending(queue.is_held(request.turn), behind) for request in self.completions)
 
     @property
     def wanted_preset(self) -> str | None:

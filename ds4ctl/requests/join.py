@@ -13,6 +13,8 @@ import msgspec
 from ds4ctl.api.events import ProxiedEvent, RequestEvent
 from ds4ctl.api.status import RunningRequest
 from ds4ctl.api.usage import split_time
+from ds4ctl.ds4.log import records as r
+from ds4ctl.ds4.spare_links import discarded_by_prefill
 from ds4ctl.proxy.journal import Entry, ErrorKind
 from ds4ctl.requests.journal_reader import read_entries
 from ds4ctl.requests.matching import READ_LAG, USUAL_LAG, Send, best_match, candidates, delivery_of, latest
@@ -23,6 +25,7 @@ _LONGEST_LOOKUP_SECONDS = 60
 _LONGEST_CHUNK_SECONDS = 600
 _LONGEST_SAVE_SECONDS = 3
 _LOOK_SECONDS = 0.005
+_WORK = ("prefilled_tokens", "prefill_seconds", "prefill_speed", "output_tokens", "decode_speed", "seconds")
 
 
 @dataclass
@@ -52,6 +55,8 @@ class Join:
         self._journal, self.state = journal, state or JoinState()
         self.late_totals: dict[str, float] = {}
         """By request id, the whole times that became known only after their requests' events."""
+        self._given_up: dict[str | None, tuple[RunningRequest, float]] = {}
+        """By id, the open requests that have events already, each with its `updated_at` before new lines."""
         self.starts: deque[float] = deque()
         """The times of the starts that have been read from the log, and whose turn has not come."""
 
@@ -61,6 +66,29 @@ class Join:
     def take_late_totals(self) -> dict[str, float]:
         totals, self.late_totals = self.late_totals, {}
         return totals
+
+    def take_late_work(self) -> dict[str | None, RunningRequest]:
+        """By id, the requests that the server has worked on since `give_up` made their events."""
+        given_up, self._given_up = self._given_up, {}
+        return {key: request for key, (request, before) in given_up.items() if request.updated_at > before}
+
+    def note_line(self, line: r.Record, tracker: RequestTracker) -> None:
+        """Call this before the tracker has the line. A stopped request logs no end, but others show it."""
+        for request in tracker.open if self._journal else ():
+            if request.client_left:
+                self._given_up.setdefault(request.request_id, (request, request.updated_at))
+            if tracker.slots > 1 or tracker.hits or tracker.misses:
+                continue
+            if discarded_by_prefill(line):
+                request.updated_at = max(request.updated_at, line.time)
+            elif isinstance(line, (r.LiveMiss, r.Hit, r.PromptStart)):
+                # The next request's first line. If that request was kept waiting, the slot was busy till now.
+                freed = line.time - ((line.seconds or 0) if isinstance(line, r.Hit) else 0)
+                if any(
+                    latest(request.started_at) < send.time < freed - _LONGEST_SAVE_SECONDS < send.until
+                    for send in self._sends()
+                ):
+                    request.updated_at = max(request.updated_at, freed)
 
     def read(self, until: float = math.inf) -> bool:
         """Read what was written up to that time. Call it after reading the log. False if nothing was new."""
@@ -195,7 +223,7 @@ class Join:
             if send and send.is_last and now - (send.entry.left or math.inf) > silence:
                 events.append(self._record(ended, send, tracker))
                 request.request_id, request.client = send.entry.request_id, send.entry.client
-                request.client_left = True
+                request.client_left, request.is_cancelled = True, send.entry.error == ErrorKind.CANCELLED
         return events
 
     def running(self, tracker: RequestTracker, now: float, silence: float) -> list[RunningRequest]:
@@ -211,9 +239,19 @@ class Join:
                 shown.conversation = entry.conversation
                 shown.wait_seconds = round(max(request.started_at, send.time) - entry.arrived, 3)
                 shown.client_left = entry.left is not None
+                shown.is_cancelled = entry.error == ErrorKind.CANCELLED
             if not request.client_left or now - request.updated_at <= silence:
                 running.append(shown)
         return running
+
+
+def add_late_work(event: RequestEvent, request: RunningRequest) -> None:
+    event.time, event.outcome = (
+        round(max(event.time, request.updated_at), 3),
+        request.outcome or event.outcome,
+    )
+    for name in _WORK:
+        setattr(event, name, getattr(request, name))
 
 
 def _true_start(event: RequestEvent, send: Send, slots: int) -> float:

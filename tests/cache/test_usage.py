@@ -10,11 +10,13 @@ from contextlib import closing
 import pytest
 from msgspec.structs import asdict
 
-from ds4ctl.api.events import LOG_ENDED, MissEvent, ProxiedEvent, RequestEvent, ServerEvent
+from ds4ctl.api.events import LOG_ENDED, ListeningEvent, MissEvent, ProxiedEvent, RequestEvent, ServerEvent
 from ds4ctl.api.usage import UsageRow, split_time, work_in
+from ds4ctl.doctor.analyzer import Analyzer
 from ds4ctl.ledger import usage
 from ds4ctl.ledger.reader import open_ledger
 from ds4ctl.ledger.writer import LedgerWriter
+from ds4ctl.requests.tracker import WENT_AWAY
 from tests.support.stored_home import HOMES
 
 DONE = {"prefill_seconds": 4, "seconds": 10, "output_tokens": 60, "decode_speed": 10, "outcome": "stop"}
@@ -160,3 +162,37 @@ def test_a_stored_database_gives_its_totals_before_and_after_its_migration(home,
     total = asdict(UsageRow.total(before))
     for name in ("requests", "prompt_tokens", "cached_tokens"):
         assert total[name] == stored["shown"]["totals"][name]
+
+
+@pytest.mark.parametrize(
+    ("error", "status", "unserved"), [("context-full", 400, 1), ("rejected", 400, 1), ("rejected", 500, 0)]
+)
+def test_a_request_that_the_server_refuses_is_unserved(writer, error, status, unserved):
+    fields = {"client": "pi/1", "forwarded_at": 1, "error": error, "status": status}
+    save(writer, [ProxiedEvent(id=1, time=2, started_at=1, path="", **fields)])
+    assert [(row.name, row.unserved) for row in writer.reader.usage("client")] == [("pi", 1)] * unserved
+
+
+def test_a_wait_names_the_client_ahead_even_if_the_reply_took_longer():
+    fay = request(wait_seconds=18, queued_seconds=18, behind=("erin/1",), cause="long-prompt", **DONE)
+    assert "waited 18s behind erin" in fay.describe()
+
+
+def test_a_crash_loses_the_dead_servers_time_and_not_the_prefill_that_was_needed():
+    both = {
+        "prompt_tokens": 1504,
+        "cached_tokens": 0,
+        "source": "cold",
+        "request_id": "a",
+        "conversation": "a",
+    }
+    cut = RequestEvent(time=1, started_at=1, outcome="unfinished", error=WENT_AWAY, wait_seconds=0, **both)
+    death = ServerEvent(time=2.7, state="backoff", previous="serving", failure="crash", reason="killed")
+    times = {"wait_seconds": 3.5, "earlier_seconds": 0, "held_seconds": 1.8, "prefill_speed": 376}
+    again = RequestEvent(time=14.5, started_at=4.5, **times, **both, **DONE)
+    analyzer = Analyzer()
+    events = [*map(analyzer.analyze, [cut, death, ListeningEvent(time=4.4, url="", slots=1), again])]
+    total = UsageRow.total([row for _, row in work_in(events)])
+    assert (total.wait_seconds, total.lost_seconds, total.time.whole) == (1.8, 1.7, 13.5)
+    assert [(each.id, each.seconds_lost) for each in analyzer.findings()] == [("crashing", 1.7)]
+    assert "waited 1.8s" in events[-1].describe() and "1.7s lost to crashing" in events[-1].describe()

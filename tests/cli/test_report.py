@@ -55,3 +55,37 @@ def test_the_time_is_what_the_clients_of_a_real_server_measured(name):
     usage = analyze_log(capture_log(name).decode().splitlines(), time.time()).usage
     measured = sum(request["seconds"] for request in capture_truth(name)["requests"])
     assert usage.time.whole == pytest.approx(measured, rel=0.02) and usage.wait_seconds is None
+
+
+def test_a_cost_beyond_the_log_is_called_extrapolated():
+    log = next(log for log in REPORTS if log.stem == "history-rewritten-midway")
+    text = " ".join(ds4ctl("report", log).stdout.split())
+    assert (
+        "Findings 4m 26s lost, with time that is extrapolated" in text and "its time is extrapolated" in text
+    )
+
+
+def test_a_prompt_whose_server_died_at_once_was_not_repeated_by_its_client():
+    run = """\
+1231 13:10:00 ds4-server: context buffers 14.29 MiB (ctx=65536, backend=cuda, prefill_chunk=0)
+1231 13:10:00 ds4-server: listening on http://127.0.0.1:8000
+1231 13:10:01 ds4-server: chat ctx=0..900:900 prompt start
+1231 13:10:03 ds4-server: chat ctx=0..900:900 prompt done 2.000s
+1231 13:10:04 ds4-server: chat ctx=0..900:900 gen=9 finish=stop 3.000s
+1231 13:10:09 ds4-server: live kv cache miss live=909 prompt=53004 common=1 reason=token-mismatch
+1231 13:10:10 ds4-server: chat ctx=0..53004:53004 prompt start
+"""
+    findings = ds4ctl_json("report", "-", input=run * 2)["findings"]
+    assert {each["id"]: each["seconds_lost"] for each in findings} == {
+        "no-disk-cache": None,
+        "crashing": None,
+    }
+
+
+def test_lost_time_that_no_finding_explains_is_named():
+    log = """\
+1231 13:10:01 ds4-server: chat ctx=0..900:900 prompt start
+1231 13:10:03 ds4-server: chat ctx=0..900:900 prompt done 2.000s
+1231 13:10:08 ds4-server: chat ctx=0..900:900 gen=9 finish=error error="client stream write failed" 7.000s
+"""
+    assert "in no finding 5.0s: replies" in " ".join(ds4ctl("report", "-", input=log).stdout.split())

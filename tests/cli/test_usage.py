@@ -38,3 +38,4 @@ def test_each_file_counts_once_and_holes_do_not(tmp_path, monkeypatch):
 def test_an_empty_home_and_a_bad_age():
     assert "No requests yet" in ds4ctl("usage").stdout
     assert '"7d"' in ds4ctl("usage", "--since", "week", expect=2).stderr
+    assert "minutes or months" in ds4ctl("usage", "--since", "1M", expect=2).stderr

@@ -314,3 +314,8 @@ def test_rm_leaves_what_the_config_names_or_may_name(tmp_path, text, cause):
     (tmp_path / "link.gguf").symlink_to(path := pull())
     configure("[server]\n" + text.format(path=path, link=tmp_path / "link.gguf"))
     assert cause in rm(NAME, "--yes").exception.message and path.exists()
+
+
+@pytest.mark.parametrize(("name", "cause"), [("", "is empty"), (" ", "is empty"), (".", "is a folder")])
+def test_rm_takes_no_folder_for_a_model(name, cause):
+    assert cause in str(rm(name).exception)

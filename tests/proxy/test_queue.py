@@ -144,3 +144,11 @@ def test_nobody_starves_beside_two_busy_clients(busy):
     assert "c" in loads and all(turn.preset != "c" for turn in queue.turns)
     # Each other preset is loaded once, and then kept for three loads.
     assert max(waits) <= 2 * (10 + 30 + 2) + 10
+
+
+def test_waiting_for_a_stopped_prefill_is_queueing_behind_its_client():
+    queue, fay = queue_of("fay")
+    queue.holds[object()] = "erin"
+    assert run(queue) == []
+    queue.advance(18)
+    assert (fay.queued_seconds, fay.held_seconds, list(fay.behind)) == (18, 0, ["erin"])

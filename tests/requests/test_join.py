@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import pytest
 from msgspec.structs import replace
 
+from ds4ctl.api.usage import split_time
 from ds4ctl.cache import indexer as indexer_module
 from ds4ctl.cache import log_follower
 from ds4ctl.cache.indexer import Indexer
@@ -237,8 +238,32 @@ def test_a_cancelled_request_is_recorded_once_and_without_a_next_one(rig):
     assert rig.events("request")[0].time == pytest.approx(START + 2, abs=0.001)
     rig.follow(11)
     assert running(rig) == [("a", True)]  # The server was only slow.
+    assert rig.indexer.snapshot().requests[0].is_cancelled
     rig.follow(31)
     assert len(rig.events("request")) == 1
+
+
+@pytest.mark.parametrize(
+    ("line", "next_sent", "worked"),
+    [
+        ("kv cache discarded reason=prefill-failed file=/kv/a.kv", None, 23),
+        ("chat ctx=0..6:6 gen=1 finish=length 23.000s", None, 23),
+        ("live kv cache miss live=5 prompt=7 common=2 reason=token-mismatch", 6.5, 23),
+        ("live kv cache miss live=5 prompt=7 common=2 reason=token-mismatch", 14, 23),
+        ("live kv cache miss live=5 prompt=7 common=2 reason=token-mismatch", 24, 5),
+    ],
+)
+def test_work_for_a_client_that_left_counts_until_the_server_is_free(rig, line, next_sent, worked):
+    rig.entry("erin", 1, 1, left=6.1, ended=6.1, error=ErrorKind.CLIENT_LEFT)
+    rig.at(1.1, "chat ctx=0..6:6 prompt start")
+    rig.at(24.1, line)
+    if next_sent:
+        rig.entry("fay", next_sent, next_sent)
+        rig.at(24.3, "chat ctx=0..7:7 prompt start")
+    rig.follow(28)
+    (erin,) = rig.events("request")
+    split = split_time(erin)
+    assert (split.prefilling + split.decoding, split.lost > 0) == (pytest.approx(worked, abs=0.2), True)
 
 
 def test_a_request_that_a_dead_server_never_started_is_not_the_next_servers_first(rig):

@@ -276,7 +276,7 @@ def proxied(number, request_id, **fields):
 def test_each_request_has_one_row_whether_it_was_resent_stopped_or_refused():
     events = [
         request(1, request_id="resent", outcome="unfinished"),
-        request(2, request_id="resent", earlier_seconds=20.0, wait_seconds=30.0),
+        request(2, request_id="resent", earlier_seconds=20.0, wait_seconds=30.0, held_seconds=8.0),
         proxied(3, "resent", status=200, resent=True),
         request(4, request_id="stopped", client_left=True),
         proxied(5, "stopped", error="client-left"),
@@ -285,7 +285,7 @@ def test_each_request_has_one_row_whether_it_was_resent_stopped_or_refused():
     rows = one_row_each(filter(None, map(row_of, reversed(events))))
     remarks = ["✖ bad key (HTTP 401)", "✖ the client left", "▲ sent again after a crash"]
     assert [remark(row)[0] for row in rows] == remarks
-    assert split_time(rows[-1]).waiting == 30
+    assert (split_time(rows[-1]).waiting, split_time(rows[-1]).lost) == (8, 22)
 
 
 def test_a_turn_is_one_line_until_it_is_opened():

@@ -51,6 +51,8 @@ class Deaths:
         self._lost: ev.RequestEvent | None = None
         """The last request of a server that died, until the next server has had one."""
         self._death = Line(0, "")
+        self._cut_ids: set[str | None] = set()
+        """The requests that the last death cut."""
 
     def on_event(self, event: ev.Event) -> None:
         match event:
@@ -64,9 +66,11 @@ class Deaths:
     def _on_death(self, line: Line, is_stated: bool, is_certain: bool = False) -> None:
         context = self.context
         if context.has_fatal_error:
+            self._cut_ids = set()
             return
         self._lost, self._death = context.requests[-1] if context.requests else None, line
         cut = [each for each in context.requests if each.error == WENT_AWAY and not each.client_left]
+        self._cut_ids = {each.request_id for each in cut}
         is_short_run = context.banner is not None and line.time - context.banner.time < _SHORT_RUN_SECONDS
         if not (cut or is_stated or is_certain or is_short_run):
             return
@@ -83,6 +87,11 @@ class Deaths:
             request.seconds_lost = round((request.seconds_lost or 0) + seconds, 2) or None
             context.revised.append((request, seconds))
 
+    def count_unlogged_time(self, request: ev.RequestEvent) -> None:
+        """Only when the proxy sends a request again does it show how long the dead server had it."""
+        if request.unlogged_seconds and request.request_id in self._cut_ids:
+            self.context.waste(CRASHING, request.started_at, request.prompt_tokens, request.unlogged_seconds)
+
     def loss_of(self, classified: Classification) -> Loss | None:
         turn, lost = classified.turn, self._lost
         if (
@@ -91,5 +100,8 @@ class Deaths:
             and turn.may_follow(lost)
             and may_continue(turn.prompt, lost.prompt_tokens, lost.prompt_tokens)
         ):
-            return Loss(CRASHING, lost.reached_tokens, "prefill", [self._death])
+            # What the dead server had yet to prefill was needed anyway.
+            has_not_begun = lost.error == WENT_AWAY and not (lost.prefilled_tokens or lost.output_tokens)
+            known = lost.cached_tokens if has_not_begun else lost.reached_tokens
+            return Loss(CRASHING, known, "prefill", [self._death])
         return None

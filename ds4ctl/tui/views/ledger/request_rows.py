@@ -53,9 +53,9 @@ class RequestRow(RequestEvent, kw_only=True):
 
 def row_of(event: Event) -> RequestRow | None:
     if isinstance(event, RequestEvent):
-        # The row stands for all of the request's starts, so its wait includes the earlier ones.
+        # The row stands for all of the request's starts, so its lost time includes the earlier ones.
         row = RequestRow(**asdict(event), was_resent=event.earlier_seconds is not None)
-        return replace(row, earlier_seconds=None)
+        return replace(row, earlier_seconds=0) if row.was_resent else row
     if isinstance(event, ProxiedEvent) and event.error:
         row = _not_begun(event.request_id, event.client, event.started_at, event.time)
         return replace(row, id=event.id, state="unserved", error=_refusal(event))
@@ -109,6 +109,7 @@ def _running_row(request: RunningRequest, now: float) -> RequestRow:
         progress = (
             f"decoding, {counted(request.output_tokens, 'token')}" if request.output_tokens else "decoding"
         )
+    ending = "cancelled" if request.is_cancelled else "its client left"
     seconds, arrived_at = max(now - request.started_at, 0), request.started_at - (request.wait_seconds or 0)
     return msgspec.convert(
         asdict(request)
@@ -118,7 +119,7 @@ def _running_row(request: RunningRequest, now: float) -> RequestRow:
             "seconds": seconds,
             "total_seconds": max(now - arrived_at, 0),
             "state": "running",
-            "progress": f"its client left; {progress}" if request.client_left else progress,
+            "progress": f"{ending}; {progress}" if request.client_left else progress,
         },
         RequestRow,
     )
