@@ -64,6 +64,9 @@ class Queue:
         if turn.is_sent:
             self._used_at = self._now
 
+    def hold(self, work: object, client: str | None) -> None:
+        self.holds[work] = client
+
     def advance(self, now: float) -> None:
         seconds, self._now = now - self._now, now
         running = [turn.client for turn in self.turns if turn.is_sent]

@@ -81,7 +81,7 @@ class Traffic:
                 queue.holds.pop(task, None)
 
         task = asyncio.create_task(work)
-        self._queue.holds[task] = client
+        self._queue.hold(task, client)
         task.add_done_callback(release)
 
     def _on_tick(self) -> None:

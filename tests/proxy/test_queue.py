@@ -148,7 +148,7 @@ def test_nobody_starves_beside_two_busy_clients(busy):
 
 def test_waiting_for_a_stopped_prefill_is_queueing_behind_its_client():
     queue, fay = queue_of("fay")
-    queue.holds[object()] = "erin"
+    queue.hold(object(), "erin")
     assert run(queue) == []
     queue.advance(18)
     assert (fay.queued_seconds, fay.held_seconds, list(fay.behind)) == (18, 0, ["erin"])
