@@ -63,6 +63,8 @@ class Demo:
             self.home = furnish(folder)
             self._daemon = start_daemon(self.home, isolated_environment(folder))
             undo.callback(self._stop_node)
+            # A signal handler may clean up, and would wait for ever for the lock of an interrupted `poll`.
+            threading.Thread(target=self._daemon.wait, name="daemon's end", daemon=True).start()
             self._player.start()
             self._undo = undo.pop_all()
         return self
@@ -74,7 +76,7 @@ class Demo:
         self._undo.close()
 
     def is_over(self) -> bool:
-        if self._daemon.poll() is not None and not self._failure:
+        if self._daemon.returncode is not None and not self._failure:
             self._failure = Failed("The demo's daemon exited unexpectedly.", "Run the demo again.")
         out_of_time = self._deadline is not None and time.monotonic() >= self._deadline
         return bool(self.signal or self._failure or out_of_time)

@@ -375,4 +375,5 @@ def test_a_build_that_hangs_is_killed_as_soon_as_any_hung_server(node):
     node.set("server.stall_seconds", 1)
     node.up()
     add_commit(node.repo, "Break it", fault="hang")
-    assert "killed after 0.5s" in node.run("update", expect=1).stderr
+    node.run("update", expect=1)
+    assert "killed after 0.5s" in node.home.daemon_log.read_text()
