@@ -10,6 +10,7 @@ from copy import copy
 from typing import NamedTuple
 
 from ds4ctl.cache.eviction.lineage import Lineage
+from ds4ctl.proxy.conversations import MOST_CONVERSATIONS
 
 USUAL_PAUSE_SECONDS = 30
 USUAL_REPLY_TOKENS = 150
@@ -32,7 +33,6 @@ _LEAST_REWRITES, _MOST_REWRITES = 0.02, 0.97
 _RULE_WEIGHT = 0.3
 # The log's count of a conversation's tokens can leave out those that end its turn.
 _END_OF_TURN_TOKENS = 16
-_MOST_CONVERSATIONS = 1000
 
 
 class ServedRequest(NamedTuple):
@@ -130,7 +130,8 @@ class Conversations:
         tokens = request.prompt_tokens + reply
         self._by_name[name] = Conversation(file, tokens, reply, request.time, self._turn, habits)
         self._in_memory = (*(other for other in self._in_memory if other != name), name)[-self._slots :]
-        if len(self._by_name) > _MOST_CONVERSATIONS + self._slots:
+        # An older one would come back under a new name, since the proxy has forgotten it.
+        if len(self._by_name) > MOST_CONVERSATIONS + self._slots:
             del self._by_name[next(iter(self._by_name))]
 
     def after(self, running: Sequence[ServedRequest]) -> "Conversations":
