@@ -17,7 +17,7 @@ SERVER_WORDS = "prompt start"
 # Flags of ds4-server, journalctl and the benchmarks.
 OTHER_PROGRAMS = re.compile(
     r"--(cors|kv-.*|dir-steering-.*|quality|ssd-.*|batched-session|settings|trace|mtp-model|vision|mtp"
-    r"|prefill-chunk|gpu-.*|role|layers|unit|leak|requests)"
+    r"|prefill-chunk|gpu-.*|role|layers|unit|leak|whole)"
 )
 
 
