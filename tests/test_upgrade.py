@@ -53,8 +53,9 @@ def test_a_running_node_is_taken_over_from_a_release(node, release, request):
     run_old("up")
     add_commit(node.repo, "A second build")
     run_old("update", "--now")
+    # The old daemons pair a store with its file by length, and mix up instant stores of one length.
     for seed in (1, 2, 1, 3, 4):
-        node.ask(1500, seed)
+        node.ask(1500 + 20 * seed, seed)
     before = {" ".join(args): json.loads(run_old(*args, "--json")) for args in DOCUMENTS}
     old_status = before["status"]
     assert psutil.Process(old_status["daemon"]["pid"]).environ()["PYTHONPATH"] == str(release)

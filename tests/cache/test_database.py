@@ -43,7 +43,7 @@ def test_a_released_state_is_read_whole_and_saved_under_the_same_keys():
     saved = json.loads(json.dumps(msgspec.to_builtins(builder.state())))
     del saved["replies"]  # This part was added after that release.
     for request in saved["requests"]["open"]:
-        added = ("request_id", "client", "conversation", "wait_seconds", "client_left")
+        added = ("request_id", "client", "conversation", "wait_seconds", "client_left", "is_cancelled")
         assert not any(request.pop(name) for name in added)
     assert saved == released["chronicle"]
     assert json.loads(msgspec.json.encode(msgspec.convert(released["log"], LogPlace))) == released["log"]

@@ -5,7 +5,9 @@ import random
 import signal
 import subprocess
 import sys
+from contextlib import suppress
 
+import psutil
 import pytest
 
 from ds4ctl.cli.remote import split_node_options
@@ -98,7 +100,11 @@ def test_a_confirmation_is_answered_from_here(node, spark):
 @pytest.mark.parametrize("number", variants(signal.SIGINT, signal.SIGTERM))
 def test_an_interruption_ends_the_far_command(node, spark, number):
     def followers():
-        return [process for process in spark.processes() if process.cmdline()[-2:] == ["logs", "-f"]]
+        found = []
+        for process in spark.processes():
+            with suppress(psutil.NoSuchProcess):
+                found += [process] * (process.cmdline()[-2:] == ["logs", "-f"])
+        return found
 
     spark.up()
     command = node.spawn("--node", "spark", "logs", "-f")
