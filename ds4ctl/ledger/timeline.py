@@ -9,7 +9,6 @@ from sqlite_utils import Database
 
 from ds4ctl.api import events as ev
 from ds4ctl.api.events import Event
-from ds4ctl.api.usage import split_time
 from ds4ctl.ledger.excursions import BudgetWatch
 from ds4ctl.ledger.speeds import LEAST_DECODED, LEAST_PREFILLED
 
@@ -161,7 +160,7 @@ def _count_request(bucket: Bucket, request: ev.RequestEvent) -> None:
         bucket.memory_tokens += request.cached_tokens
     bucket.prefilled_tokens += uncached
     bucket.load_seconds += request.load_seconds or 0
-    bucket.wait_seconds += split_time(request).waiting or 0
+    bucket.wait_seconds += request.waited_seconds or 0
     bucket.seconds_lost += request.seconds_lost or 0
     if request.prefill_seconds and uncached >= LEAST_PREFILLED:
         bucket.timed_tokens += uncached
