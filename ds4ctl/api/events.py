@@ -199,6 +199,8 @@ class ProxiedEvent(Event, kw_only=True, tag="proxied"):
     context_tokens: int | None = None
     """This and `prompt_tokens` are known only for the error `context-full`."""
     resent: bool = False
+    dropped: bool = False
+    """Whether it went to the server, and later lines of the log show that the server never began it."""
 
     meaning = "A completion ended, as the proxy saw it. The server does not log those that it rejects."
     glyph, tone = "‹", "muted"
@@ -207,7 +209,7 @@ class ProxiedEvent(Event, kw_only=True, tag="proxied"):
     def is_unserved(self) -> bool:
         """Whether it is known to have no `request` event. A failure in the server has status 200 or 500."""
         is_rejected = self.error == "context-full" or (self.error == "rejected" and not self.resent)
-        return self.forwarded_at is None or (is_rejected and self.status not in (200, 500))
+        return self.forwarded_at is None or self.dropped or (is_rejected and self.status not in (200, 500))
 
     def describe(self) -> str:
         parts = [self.client or "unknown client", f"HTTP {self.status}" if self.status else "no answer"]
@@ -474,7 +476,7 @@ REMOVAL_KINDS = kinds_where(lambda kind: kind.removes_file)
 def is_step_of_a_turn(event: Event) -> bool:
     """Whether the line of a `request` event tells enough of it."""
     if isinstance(event, ProxiedEvent):
-        return event.forwarded_at is not None and event.error in (None, "client-left")
+        return not event.is_unserved and event.error in (None, "client-left")
     if isinstance(event, StoreEvent):
         return event.reason != "shutdown"
     return event.kind in ("miss", "hit", "consumed")

@@ -1,12 +1,16 @@
 """Where the time and the disk went: the parts of a request's time, their sums, and what `usage` prints."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
 from typing import NamedTuple
 
 from msgspec import Struct
 from msgspec.structs import astuple
 
 from ds4ctl.api.events import LOG_ENDED, Event, ProxiedEvent, RequestEvent
+
+REVISABLE_EVENTS = 512
+"""A correction reaches back over at most this many `request` and `proxied` events."""
 
 
 class TimeSplit(NamedTuple):
@@ -74,7 +78,7 @@ class UsageRow(Struct):
     name: str | None = None
     requests: int = 0
     unserved: int = 0
-    """Those that were refused, or given up in the proxy. They count only here and in `wait_seconds`."""
+    """Those that were refused, or given up before they began. They count only here and in `wait_seconds`."""
     prompt_tokens: int = 0
     cached_tokens: int = 0
     output_tokens: int = 0
@@ -89,6 +93,10 @@ class UsageRow(Struct):
         return TimeSplit(
             self.wait_seconds, self.load_seconds, self.prefill_seconds, self.decode_seconds, self.lost_seconds
         )
+
+    def less(self, other: "UsageRow") -> "UsageRow":
+        pairs = zip(astuple(self)[1:], astuple(other)[1:], strict=True)
+        return UsageRow(self.name, *(ours - theirs if theirs else ours for ours, theirs in pairs))
 
     @staticmethod
     def total(rows: Sequence["UsageRow"], name: str | None = None) -> "UsageRow":
@@ -123,6 +131,33 @@ def work_in(events: Iterable[Event]) -> Iterator[tuple[RequestEvent | ProxiedEve
                 lost_seconds=time.lost,
             )
             yield event, row
+
+
+class RecentWork:
+    """Follows `work_in` as events are added and corrected, so that running sums agree with `usage`."""
+
+    def __init__(self) -> None:
+        self._events: dict[int, Event] = {}
+        self._counted: dict[int, UsageRow] = {}
+
+    def changes(self, events: Iterable[Event]) -> list[tuple[Event, UsageRow]]:
+        """What these new or corrected events add to the sums. A correction can change a later loss."""
+        work = {e.id or 0: e for e in events if isinstance(e, (RequestEvent, ProxiedEvent))}
+        oldest = next(iter(self._events), 0)
+        if not (work := {number: event for number, event in work.items() if number >= oldest}):
+            return []
+        self._events |= work
+        changes: list[tuple[Event, UsageRow]] = []
+        first = min(work)
+        for event, row in work_in(self._events.values()):
+            number = event.id or 0
+            if number >= first and row != (before := self._counted.get(number, UsageRow())):
+                self._counted[number] = row
+                changes.append((event, row.less(before)))
+        for number in list(islice(self._events, max(len(self._events) - REVISABLE_EVENTS, 0))):
+            del self._events[number]
+            self._counted.pop(number, None)
+        return changes
 
 
 class DiskUse(Struct, frozen=True):

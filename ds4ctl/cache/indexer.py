@@ -15,7 +15,7 @@ from typing import Protocol, TypeVar
 import msgspec
 
 from ds4ctl.api.cache import CacheSummary
-from ds4ctl.api.events import DeletionEvent, Event, NoticeEvent, RequestEvent, RestoredEvent
+from ds4ctl.api.events import DeletionEvent, Event, NoticeEvent, ProxiedEvent, RequestEvent, RestoredEvent
 from ds4ctl.api.findings import Finding
 from ds4ctl.cache.event_builder import BuilderState, EventBuilder
 from ds4ctl.cache.index import DirectoryIndex
@@ -49,8 +49,8 @@ class Analysis(Protocol):
     def analyze(self, event: Event) -> Event:
         """The event as it is to be saved: the same one, or a copy with what the analysis adds."""
 
-    def take_revised(self) -> Sequence[tuple[Event, float]]:
-        """Earlier requests whose cause has since been found, each with the change in its lost seconds."""
+    def take_revised(self) -> Sequence[Event]:
+        """Earlier requests whose cause has since been found."""
 
     def findings(self, target: CacheTarget, requests: RequestTracker) -> list[Finding]: ...
 
@@ -152,13 +152,14 @@ class Indexer:
     def add(self, events: Iterable[Event]) -> None:
         added = [self._add_one(event) for event in events]
         self.store.buckets.add(added, self.event_builder.usage if self.index.directory else None)
+        self.store.count_work(added)
         first_id = added[0].id or 0 if added else 0
-        for event, seconds in self._analysis.take_revised() if self._analysis else ():
+        for event in self._analysis.take_revised() if self._analysis else ():
             if (event.id or 0) < first_id:
-                self._revise(event, seconds)
+                self._revise(event)
 
-    def _revise(self, event: Event, added_loss: float = 0) -> None:
-        self.store.revise(event, added_loss)
+    def _revise(self, event: Event) -> None:
+        self.store.revise(event)
         self._revised.append(event)
 
     def _add_one(self, event: Event) -> Event:
@@ -205,6 +206,11 @@ class Indexer:
         self._read_journal()
         if events := builder.catch_up(time.time()):
             self.add(events)
+        dropped = builder.join.take_dropped()
+        for event in self.store.recent(_REVISABLE_REQUESTS, ["proxied"]) if dropped else ():
+            if isinstance(event, ProxiedEvent) and event.request_id in dropped and not event.is_unserved:
+                event.dropped = True
+                self._revise(event)
         return True
 
     def _read_journal(self, until: float = math.inf) -> None:
@@ -342,6 +348,7 @@ class Indexer:
             banner=copy(builder.banner),
             context_tokens=builder.requests.context_tokens,
             target=self.target,
+            work=self.store.work,
             findings=self._analysis.findings(self.target, builder.requests) if self._analysis else [],
         )
 

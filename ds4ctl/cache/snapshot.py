@@ -7,6 +7,7 @@ from ds4ctl.api.cache import CacheSummary
 from ds4ctl.api.events import Event
 from ds4ctl.api.findings import Finding
 from ds4ctl.api.status import RunningRequest, Totals
+from ds4ctl.api.usage import UsageRow
 from ds4ctl.cache.event_builder import ServerBanner
 from ds4ctl.cache.target import CacheTarget
 
@@ -31,6 +32,8 @@ class IndexSnapshot:
     banner: ServerBanner
     context_tokens: int | None = None
     target: CacheTarget = field(default_factory=CacheTarget)
+    work: UsageRow = field(default_factory=UsageRow)
+    """Since the indexer started."""
     findings: list[Finding] = field(default_factory=list)
     revised: list[Event] = field(default_factory=list)
     """The events of earlier snapshots that have changed since."""

@@ -3,7 +3,7 @@
 import os
 import socket
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TypeVar
 
@@ -11,6 +11,8 @@ from ds4ctl.control.messages import CheckAccess, Operation, Ping, Refusal
 from ds4ctl.control.protocol import decode_reply, decode_result, encode_request
 from ds4ctl.errors import Failed, NotRunning
 from ds4ctl.home import Home
+from ds4ctl.text import encoding_of
+from ds4ctl.units import MIB
 
 T = TypeVar("T")
 
@@ -96,5 +98,12 @@ def _next_line(home: Home, read_line: Callable[[], bytes]) -> bytes:
 
 
 def _not_running(home: Home) -> NotRunning:
+    import tomllib
+
     hint = "Start it with `ds4ctl up`." if home.config.exists() else "Begin with `ds4ctl init`."
+    with suppress(OSError, ValueError, RecursionError):
+        is_readable = home.config.is_file() and home.config.stat().st_size <= MIB
+        data = home.config.read_bytes() if is_readable else b""
+        if tomllib.loads(data.decode(encoding_of(data))).keys() == {"nodes"}:
+            hint = "The config has only other nodes. Use `ds4ctl fleet` or `--node NAME`."
     return NotRunning(f"The daemon is not running in {home.state}.", hint)

@@ -161,9 +161,9 @@ class Listener:
     async def _metrics(self, _body: bytes) -> _Answer:
         from ds4ctl.daemon.monitoring.metrics import CONTENT_TYPE, render_metrics
 
-        status, monitor = await self._status(), self._monitor
+        status, node, monitor = await self._status(), self._node, self._monitor
         healthy = monitor.health.unhealthy_reason() is None
-        text = render_metrics(status, healthy, list(self._node.warnings), monitor.alert_counts, monitor.work)
+        text = render_metrics(status, healthy, list(node.warnings), monitor.alert_counts, node.index.work)
         return _Answer(200, text.decode(), CONTENT_TYPE)
 
     async def _route(self, body: bytes) -> _Answer:

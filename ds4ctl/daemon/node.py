@@ -29,12 +29,13 @@ from ds4ctl.daemon.tasks import ChangeSignal, TaskKeeper, start_task
 from ds4ctl.daemon.timings import Timings
 from ds4ctl.doctor.pipeline import LogAnalysis
 from ds4ctl.ds4.failures import Cause, Failure
+from ds4ctl.ds4.flags import ServerFlags
 from ds4ctl.ds4.model_file import inspect_model
 from ds4ctl.ds4.spare_links import add_spare
 from ds4ctl.errors import Failed, Refused
 from ds4ctl.home import Home
 from ds4ctl.server.cache_dirs import restore_cache_dir
-from ds4ctl.server.launch import LaunchSpec, plan_launch, target_before_launch
+from ds4ctl.server.launch import LaunchSpec, configured_flags, plan_launch, target_before_launch
 from ds4ctl.server.logs import prune_logs, run_logs, trim_log
 from ds4ctl.server.preflight import advisories
 from ds4ctl.server.presets import preset_of
@@ -100,6 +101,7 @@ class Node:
             self.changes,
             lambda: self.config,
             lambda: self.preset,
+            lambda: self.flags,
             self.holds,
             self.warn,
             self._add_event,
@@ -161,6 +163,12 @@ class Node:
         launch, config = self.supervisor.launch, self.config
         preset = self.next_config.server.preset
         return preset_of(launch, config.with_preset(preset)) if launch else preset
+
+    @property
+    def flags(self) -> ServerFlags:
+        """Those of the running server, or else of the next launch."""
+        launch = self.supervisor.launch
+        return launch.flags if launch else configured_flags(self.next_config, self.home.state)
 
     def _next_launch(self) -> tuple[Config, Build]:
         assert self.setup

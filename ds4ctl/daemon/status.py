@@ -28,7 +28,6 @@ from ds4ctl.pin.mode import SourceSpec, source_of
 from ds4ctl.proxy.messages import Pending
 from ds4ctl.server.addresses import client_url, network_urls
 from ds4ctl.server.home_identity import moved_away
-from ds4ctl.server.launch import configured_flags
 
 _HOME_SECONDS = 1
 
@@ -86,9 +85,8 @@ def _build_status(node: Node, updater: Updater, host: HostReading, home: _HomeFa
 
 def _server(node: Node, updater: Updater) -> ServerInfo:
     server, process, launch = node.server, node.supervisor.process, node.supervisor.launch
-    build = _build(node)
+    build, flags = _build(node), node.flags
     failure = server.failure if server.state in (State.FAILED, State.BACKOFF) else None
-    flags = launch.flags if launch else configured_flags(node.next_config, node.home.state)
     return ServerInfo(
         state=server.state,
         reason=server.reason,

@@ -256,9 +256,9 @@ class Analyzer:
 
     def _revise(self, turn: Turn) -> None:
         if (request := turn.event) and not turn.has_failed:
-            before, request.conversation = request.seconds_lost or 0, turn.conversation
+            request.conversation = turn.conversation
             name_cause(self._context, request, turn.charges, None)
-            self.revised.append((request, (request.seconds_lost or 0) - before))
+            self.revised.append(request)
 
     def _on_turn(self, turn: Turn, miss: PendingMiss | None) -> None:
         period = self._context.counts.at(turn.time)

@@ -99,8 +99,8 @@ class Context:
     """The start of the current run."""
     requests: deque[RequestEvent] = field(default_factory=lambda: deque(maxlen=256))
     """Those of the current run that have been analyzed."""
-    revised: deque[tuple[RequestEvent, float]] = field(default_factory=lambda: deque(maxlen=64))
-    """Requests whose `cause` has been changed in place, each with the change in its `seconds_lost`."""
+    revised: deque[RequestEvent] = field(default_factory=lambda: deque(maxlen=64))
+    """Requests whose `cause` has been changed in place."""
     fastest_decode: float = 0
     """In the current run."""
     last_store_failed: bool = False

@@ -8,11 +8,11 @@ from typing import TypeVar
 
 from ds4ctl.api.events import StoreEvent
 from ds4ctl.doctor.turns import SLACK, TINY_PROMPT, Classification, Turn, new_name
+from ds4ctl.proxy.conversations import MOST_CONVERSATIONS
 from ds4ctl.requests.tracker import SHUT_DOWN, WENT_AWAY
 
 T = TypeVar("T")
 
-MOST_CONVERSATIONS = 300
 _REMEMBERED = 32
 # Any two prompts share the chat template's opening.
 _TEMPLATE_TOKENS = 4

@@ -66,7 +66,7 @@ class LogAnalysis:
                     self.alerted.add(event.alert)
         self.take_revised()
 
-    def take_revised(self) -> Sequence[tuple[Event, float]]:
+    def take_revised(self) -> Sequence[Event]:
         revised = [*self._analyzer.revised]
         self._analyzer.revised.clear()
         return revised

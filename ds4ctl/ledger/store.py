@@ -3,12 +3,13 @@
 import sqlite3
 import time
 from collections import deque
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from ds4ctl.api.events import Event
+from ds4ctl.api.usage import REVISABLE_EVENTS, RecentWork, UsageRow
 from ds4ctl.ds4.kv import CacheFile
 from ds4ctl.ledger.reader import LedgerReader
 from ds4ctl.ledger.timeline import UnsavedBuckets
@@ -43,6 +44,9 @@ class LedgerStore:
         """Messages about the database, which the indexer takes from here and adds as events."""
         self.unsaved: deque[Event] = deque(maxlen=MOST_UNSAVED)
         self.buckets = UnsavedBuckets()
+        self.work = UsageRow(wait_seconds=0)
+        """The work since this was made, with its corrections."""
+        self._recent_work = RecentWork()
         self._last_id = 0
         self._has_all_files = False
         self._retry_at = self._prune_at = 0.0
@@ -83,6 +87,7 @@ class LedgerStore:
             saved = SavedIndex(
                 writer.state(), writer.files(), writer.reader.events(_RECENT_STORES, ["store"])
             )
+            self._recent_work.changes(writer.reader.events(REVISABLE_EVENTS, ["request", "proxied"]))
         except sqlite3.Error:
             writer.close()
             raise
@@ -93,9 +98,16 @@ class LedgerStore:
         self._last_id += 1
         return self._last_id
 
-    def revise(self, event: Event, added_loss: float) -> None:
+    def count_work(self, events: Iterable[Event]) -> None:
+        changes = self._recent_work.changes(events)
+        for event, work in changes:
+            self.buckets.add_loss(event.time, work.lost_seconds)
+        if changes:
+            self.work = UsageRow.total([self.work, *(work for _, work in changes)])
+
+    def revise(self, event: Event) -> None:
         """Save an event again, because it has changed."""
-        self.buckets.add_loss(event.time, added_loss)
+        self.count_work([event])
         if not any(each is event for each in self.unsaved):
             self.unsaved.append(event)
 

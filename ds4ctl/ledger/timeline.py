@@ -98,7 +98,6 @@ class UnsavedBuckets:
             self._add_levels(events, usage)
 
     def add_loss(self, time: float, seconds: float) -> None:
-        """For a request whose loss became known after it was counted."""
         self._at(time).seconds_lost += seconds
 
     def _add_levels(self, events: Sequence[Event], usage: BudgetWatch) -> None:
@@ -161,7 +160,6 @@ def _count_request(bucket: Bucket, request: ev.RequestEvent) -> None:
     bucket.prefilled_tokens += uncached
     bucket.load_seconds += request.load_seconds or 0
     bucket.wait_seconds += request.waited_seconds or 0
-    bucket.seconds_lost += request.seconds_lost or 0
     if request.prefill_seconds and uncached >= LEAST_PREFILLED:
         bucket.timed_tokens += uncached
         bucket.prefill_seconds += request.prefill_seconds

@@ -78,6 +78,7 @@ class Entry(msgspec.Struct, kw_only=True, omit_defaults=True):
     """Set when `follows` is."""
     opening: str | None = None
     """A digest that is the same for requests with the same system text and tools."""
+    body_bytes: int = 0
     sent: tuple[float, ...] = ()
     """Each time that it went to the server. All but the last ended with the server's death."""
     queued_seconds: float = 0

@@ -52,7 +52,7 @@ class Orders(Struct, frozen=True, kw_only=True, tag=True):
     """Whether Codex and Claude Code get that in any case."""
     restore_reasoning: bool = True
     ctx: int = 0
-    """That of the loaded model, or 0 if it is not known."""
+    """That of the loaded model or else of the next launch, or 0 if it is not known."""
     model_list: bytes | None = None
     """An earlier `Report.model_list`, for a proxy that has not seen the server yet."""
     daemon_command: tuple[str, ...] = ()

@@ -82,18 +82,25 @@ def reply_without_server(request: ClientRequest, mode: Mode, model_list: bytes |
     return None
 
 
-def with_presets(model_list: bytes, presets: Mapping[str, int]) -> bytes:
-    """Each preset is listed after the server's own models, in their shape and with its own context."""
-    if not presets:
-        return model_list
+def with_presets(model_list: bytes, presets: Mapping[str, int], ctx: int) -> bytes:
+    """Each preset is listed after the server's own models, in their shape and with its own context.
+
+    The list may be that of an earlier server, so its models get `ctx`, unless that is 0.
+    """
+
+    def with_context(model: dict[str, Any], ctx: int) -> dict[str, Any]:
+        limits = {**model.get("top_provider", {}), "context_length": ctx, "max_completion_tokens": ctx}
+        return {**model, "context_length": ctx, "top_provider": limits}
+
     with suppress(ValueError, TypeError, LookupError, AttributeError, RecursionError):
         document = json.loads(model_list)
         like = document["data"][0]
         models = [model for model in document["data"] if model["id"] not in presets]
-        for name, ctx in presets.items():
-            limits = {**like.get("top_provider", {}), "context_length": ctx, "max_completion_tokens": ctx}
-            models.append({**like, "id": name, "name": name, "context_length": ctx, "top_provider": limits})
-        return json.dumps({**document, "data": models}).encode()
+        if ctx not in (0, like.get("context_length")):
+            models = [with_context(model, ctx) for model in models]
+        models += (with_context({**like, "id": name, "name": name}, own) for name, own in presets.items())
+        if models != document["data"]:
+            return json.dumps({**document, "data": models}).encode()
     return model_list
 
 

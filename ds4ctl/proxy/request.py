@@ -96,6 +96,7 @@ class ClientRequest:
 
     def entry_so_far(self) -> Entry:
         entry, turn = self.entry, self.turn
+        entry.body_bytes = self.body_bytes
         entry.queued_seconds, entry.held_seconds = round(turn.queued_seconds, 3), round(turn.held_seconds, 3)
         entry.behind = tuple(client for client, _ in (+turn.behind).most_common(3))
         return entry

@@ -178,7 +178,7 @@ class Traffic:
                 elif server := await connect(orders.address):
                     return server
             self._check_may_wait(False)
-            model_list = self.model_list and with_presets(self.model_list, orders.presets)
+            model_list = self.model_list and with_presets(self.model_list, orders.presets, orders.ctx)
             if reply := reply_without_server(request, orders.mode, model_list):
                 return reply
             self._check_may_wait(time.monotonic() - began >= self.orders.hold_seconds)

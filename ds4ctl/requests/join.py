@@ -17,7 +17,16 @@ from ds4ctl.ds4.log import records as r
 from ds4ctl.ds4.spare_links import discarded_by_prefill
 from ds4ctl.proxy.journal import Entry, ErrorKind
 from ds4ctl.requests.journal_reader import read_entries
-from ds4ctl.requests.matching import READ_LAG, USUAL_LAG, Send, best_match, candidates, delivery_of, latest
+from ds4ctl.requests.matching import (
+    READ_LAG,
+    USUAL_LAG,
+    Send,
+    best_match,
+    candidates,
+    delivery_of,
+    latest,
+    sorted_by_size,
+)
 from ds4ctl.requests.tracker import RequestTracker
 
 MOST_PENDING = 4096
@@ -55,6 +64,7 @@ class Join:
         self._journal, self.state = journal, state or JoinState()
         self.late_totals: dict[str, float] = {}
         """By request id, the whole times that became known only after their requests' events."""
+        self._dropped: set[str] = set()
         self._given_up: dict[str | None, tuple[RunningRequest, float]] = {}
         """By id, the open requests that have events already, each with its `updated_at` before new lines."""
         self.starts: deque[float] = deque()
@@ -66,6 +76,11 @@ class Join:
     def take_late_totals(self) -> dict[str, float]:
         totals, self.late_totals = self.late_totals, {}
         return totals
+
+    def take_dropped(self) -> set[str]:
+        """The ids of requests that were sent and never began. Call it after `take_proxied`."""
+        dropped, self._dropped = self._dropped, set()
+        return dropped
 
     def take_late_work(self) -> dict[str | None, RunningRequest]:
         """By id, the requests that the server has worked on since `give_up` made their events."""
@@ -123,9 +138,11 @@ class Join:
             del state.pending[next(iter(state.pending))]
 
     def _pass(self, pending: Pending, done: int) -> None:
-        pending.done = done
-        if pending.entry.ended is not None and done >= len(pending.entry.sent):
-            del self.state.pending[pending.entry.request_id]
+        pending.done, entry = done, pending.entry
+        if entry.ended is not None and done >= len(entry.sent):
+            del self.state.pending[entry.request_id]
+            if entry.sent and entry.error and entry.answered is None and pending.recorded_seconds is None:
+                self._dropped.add(entry.request_id)
 
     def on_listening(self, time: float) -> None:
         """What the last server died before starting, this one will not start."""
@@ -228,12 +245,16 @@ class Join:
 
     def running(self, tracker: RequestTracker, now: float, silence: float) -> list[RunningRequest]:
         """Copies of the requests that the server works on, each with what the journal knows of it."""
-        running, sends = [], self._sends()
+        running, sends, matches = [], self._sends(), list[Send | None]()
         for request in tracker.open:
-            shown = copy(request)
             # With batching, this is only the likeliest send. The proof comes with the request's end.
-            if not request.client_left and (send := self._likeliest(request, sends, tracker.slots)):
+            send = None if request.client_left else self._likeliest(request, sends, tracker.slots)
+            matches.append(send)
+            if send:
                 sends.remove(send)
+        for request, send in zip(tracker.open, sorted_by_size(tracker.open, matches), strict=True):
+            shown = copy(request)
+            if send:
                 entry = send.entry
                 shown.request_id, shown.client = entry.request_id, entry.client
                 shown.conversation = entry.conversation

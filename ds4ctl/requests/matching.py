@@ -1,8 +1,8 @@
 """Decides which of the proxy's sends a request in the log is. The log has no ids, so this uses times."""
 
 import math
-from collections.abc import Iterable
-from itertools import takewhile
+from collections.abc import Iterable, Sequence
+from itertools import combinations, takewhile
 from typing import NamedTuple
 
 from ds4ctl.api.status import RunningRequest
@@ -112,3 +112,15 @@ def best_match(
     abandoned = (each for each in sends[: sends.index(delivery)] if each.is_last and each.entry.left)
     ahead = (each for each in abandoned if slots == 1 and _is_ahead(each, delivery, request, next_start))
     return next(ahead, delivery)
+
+
+def sorted_by_size(requests: Sequence[RunningRequest], matches: Sequence[Send | None]) -> list[Send | None]:
+    """Batched requests that start together log in any order, so the longer body gets the longer prompt."""
+    sends, by_length = list(matches), sorted(range(len(requests)), key=lambda at: requests[at].prompt_tokens)
+    for shorter, longer in combinations(by_length, 2):
+        one, other = sends[shorter], sends[longer]
+        if one and other and one.entry.body_bytes > other.entry.body_bytes:
+            first_start = min(requests[shorter].started_at, requests[longer].started_at)
+            if max(one.time, other.time) <= latest(first_start):
+                sends[shorter], sends[longer] = other, one
+    return sends

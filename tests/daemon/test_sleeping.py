@@ -6,6 +6,7 @@ import time
 
 import pytest
 
+from ds4ctl.clients.remote_node import ask_for_model
 from ds4ctl.demo.repository import add_commit
 from ds4ctl.demo.traffic import Conversation, filler
 from ds4ctl.errors import BadInput
@@ -59,6 +60,7 @@ def test_it_sleeps_through_health_checks_and_wakes_from_disk_with_its_settings(n
         reload_with(node, server__model=str(node.folder / "missing.gguf"))
     assert reload_with(node, server__model=str(node.model), server__ctx=120_000) == []
     assert node.call("start", retry=False)["server"]["state"] == "sleeping"
+    until(lambda: ask_for_model(f"http://127.0.0.1:{node.port}", None, None).context_length == 120_000)
 
     first, second = in_background(talk.say, "Go on.", max_tokens=5), in_background(node.ask, 20, 1)
     assert first.result().cached_tokens >= 600 and second.result().text

@@ -4,11 +4,12 @@ import random
 import time
 from collections import Counter, deque
 from dataclasses import dataclass
+from itertools import permutations
 
 import pytest
 from msgspec.structs import replace
 
-from ds4ctl.api.usage import split_time
+from ds4ctl.api.usage import UsageRow, split_time
 from ds4ctl.cache import indexer as indexer_module
 from ds4ctl.cache import log_follower
 from ds4ctl.cache.indexer import Indexer
@@ -57,6 +58,7 @@ class Rig:
             for key, value in times_and_more.items()
         }
         entry = Entry(request_id=name, path="/v1/messages", arrived=START + arrived, client=f"{name}/1")
+        entry.body_bytes = more.get("body_bytes", 0)
         for when in sent:
             entry = replace(entry, sent=(*entry.sent, START + when), is_own=more.get("is_own", False))
             self.at(when, entry)
@@ -294,6 +296,52 @@ def test_the_whole_time_of_a_slow_reader_is_sent_as_a_correction(rig):
     rig.follow(10)
     assert [each.total_seconds for each in rig.indexer.take_revised()] == [8]
     assert [each.total_seconds for each in rig.events("request")] == [8]
+
+
+def test_a_request_that_the_server_drops_before_its_start_is_unserved(rig):
+    rig.entry("first", 1, 1, answered=1.5, ended=2, status=200)
+    rig.served(900, 1.1, 1.99)
+    rig.entry("dropped", 1.2, 3, left=3.5, ended=3.5, error=ErrorKind.CLIENT_LEFT)
+    rig.entry("last", 9, 9, answered=9.5, ended=10, status=200, prompt_tokens=700)
+    rig.served(700, 9.1, 9.99)
+    rig.follow(12)
+    assert [each.request_id for each in rig.events("proxied") if each.dropped] == ["dropped"]
+    total = UsageRow.total(rig.indexer.history.usage("client"))
+    assert (total.requests, total.unserved) == (2, 1)
+    assert total.wait_seconds == pytest.approx(2.3 + 0.1 + 0.1, abs=0.1)
+    assert rig.indexer.snapshot().work == total
+
+
+@pytest.mark.parametrize("restarts", [False, True])
+def test_the_timeline_and_the_metrics_count_a_stopped_prefill_and_its_correction_as_usage_does(rig, restarts):
+    span = "chat ctx=0..900:900"
+    rig.entry("stopped", 1, 1, left=3, ended=3, error=ErrorKind.CLIENT_LEFT)
+    rig.at(1.1, f"{span} prompt start")
+    rig.at(201.1, f"{span} prompt done 200.000s")
+    rig.follow(150)
+    (early,) = rig.events("request")
+    before = rig.indexer.snapshot().work.prefill_seconds
+    assert (early.seconds_lost, before) == (None, pytest.approx(2, abs=0.2))
+    if restarts:
+        rig.restart()
+    rig.follow(203)
+    rig.indexer.save()
+    history, counted = rig.indexer.history, rig.indexer.snapshot().work.prefill_seconds
+    assert history.usage("client")[0].lost_seconds == pytest.approx(200, abs=0.2)
+    assert history.timeline(rig.now, 600).total(0).seconds_lost == pytest.approx(200, abs=0.2)
+    assert counted + before * restarts == pytest.approx(200, abs=0.2)
+
+
+@pytest.mark.parametrize("prompts", list(permutations((300, 2000, 9000))))
+def test_batched_requests_that_start_together_keep_their_ids(rig, prompts):
+    rig.at(0.5, "batched mode enabled resident_sessions=3")
+    for tokens in (2000, 9000, 300):
+        rig.entry(f"r{tokens}", 1, 1 + tokens / 10**6, body_bytes=4 * tokens)
+    for tokens in prompts:
+        rig.at(1.2, f"chat ctx=0..{tokens}:{tokens} prompt start")
+    rig.follow(2)
+    running = {each.prompt_tokens: each.request_id for each in rig.indexer.snapshot().requests}
+    assert running == {300: "r300", 2000: "r2000", 9000: "r9000"}
 
 
 def test_requests_that_never_end_are_bounded(rig, monkeypatch):

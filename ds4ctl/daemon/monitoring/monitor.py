@@ -11,7 +11,6 @@ from msgspec.structs import asdict
 
 from ds4ctl.api.events import Event
 from ds4ctl.api.host import Disk, Gpu, HostReading, Machine, Usage
-from ds4ctl.api.usage import UsageRow, work_in
 from ds4ctl.cache.event_builder import ServerBanner
 from ds4ctl.daemon.monitoring.alerts import AlertSender
 from ds4ctl.daemon.monitoring.health import HealthCheck
@@ -45,8 +44,6 @@ class Monitor:
         self.health = health
         self._sender = AlertSender(lambda: node.config.alerts.command, node.home.config.parent, node.tasks)
         self.alert_counts = Counter[str]()
-        self.work = UsageRow(wait_seconds=0)
-        """Since the daemon started."""
         self._machine, self._usage, self._gpus = MachineReader(), UsageReader(), GpuReader()
         self._calls = BlockingCalls()
         self._latest = HostReading()
@@ -106,7 +103,6 @@ class Monitor:
         node.alert("recovered", f"The server is serving again, {away} after the `{subject}` alert.")
 
     def _on_events(self, events: list[Event]) -> None:
-        self.work = UsageRow.total([self.work, *(work for _, work in work_in(events))])
         server, run = self._current_server(), self._node.saved.run
         for event in events:
             # A new daemon may first read what earlier servers logged. Their stamps are whole seconds.

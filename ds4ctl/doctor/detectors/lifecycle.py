@@ -85,7 +85,7 @@ class Deaths:
             counts.seconds += seconds
             request.cause = CRASHING.id
             request.seconds_lost = round((request.seconds_lost or 0) + seconds, 2) or None
-            context.revised.append((request, seconds))
+            context.revised.append(request)
 
     def count_unlogged_time(self, request: ev.RequestEvent) -> None:
         """Only when the proxy sends a request again does it show how long the dead server had it."""

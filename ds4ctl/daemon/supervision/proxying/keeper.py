@@ -18,6 +18,7 @@ from ds4ctl.daemon.supervision.supervisor import Supervisor
 from ds4ctl.daemon.tasks import ChangeSignal, TaskKeeper, start_task
 from ds4ctl.daemon.timings import Timings
 from ds4ctl.ds4.failures import Cause, Failure
+from ds4ctl.ds4.flags import ServerFlags
 from ds4ctl.errors import BadInput, Failed
 from ds4ctl.home import Home
 from ds4ctl.proxy.messages import KeyState, Mode, Orders, Pending, Report
@@ -41,6 +42,7 @@ class ProxyKeeper:
         changes: ChangeSignal,
         config: Callable[[], Config],
         preset: Callable[[], str | None],
+        flags: Callable[[], ServerFlags],
         holds: Mapping[object, str],
         warn: Callable[[str, str | None], None],
         add_event: Callable[[Event], None],
@@ -49,7 +51,7 @@ class ProxyKeeper:
         """`on_bytes` is called when a client has been sent more of a reply."""
         self._home, self._saved, self._timings, self._supervisor = home, saved, timings, supervisor
         self._changes, self._config, self._preset, self._holds = changes, config, preset, holds
-        self._warn, self._add_event, self._on_bytes = warn, add_event, on_bytes
+        self._flags, self._warn, self._add_event, self._on_bytes = flags, warn, add_event, on_bytes
         self._processes = ProxyProcesses(
             home, saved, timings.proxy_timeout, changes, self._on_message, self._notice
         )
@@ -291,7 +293,7 @@ class ProxyKeeper:
             inline_late_system_messages=bool(settings.inline_late_system_messages),
             inline_for_agents=settings.inline_late_system_messages is None,
             restore_reasoning=settings.restore_reasoning,
-            ctx=launch.flags.ctx if launch else config.server.ctx,
+            ctx=self._flags().ctx,
             model_list=self._processes.record.model_list,
             daemon_command=(*own_command(self._home), "up"),
             daemon_environment=dict(os.environb),
