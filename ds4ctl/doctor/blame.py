@@ -4,7 +4,7 @@ A reply that was thrown away is charged here too.
 """
 
 from ds4ctl.api import events as ev
-from ds4ctl.doctor.context import Context, Diagnosis, Waste
+from ds4ctl.doctor.context import Context, Diagnosis
 from ds4ctl.doctor.detectors.cold_limit import FirstPrompts
 from ds4ctl.doctor.detectors.interrupted_turn import StoppedRequests
 from ds4ctl.doctor.detectors.lifecycle import Deaths
@@ -43,9 +43,7 @@ class Blame:
         self._deaths.count_unlogged_time(request)
         if failure:
             # The failure's own count has this time already.
-            context.wastes.append(
-                Waste(failure.id, request.time, request.prompt_tokens, context.reply_seconds(request))
-            )
+            context.note_lost_reply(failure, request)
         elif any(each.finding_id == replies.REPLIES_FAILING.id for each in context.wastes_of(request)):
             context.throw_away(replies.REPLIES_FAILING, request)
         else:

@@ -69,6 +69,8 @@ class Waste(NamedTuple):
     time: float
     prompt_tokens: int | None
     seconds: float
+    started_at: float | None = None
+    """Its request's start, if that is known. The next request may be as long, and begin as this one ends."""
 
 
 @dataclass(slots=True)
@@ -121,6 +123,7 @@ class Context:
 
     def wastes_of(self, request: RequestEvent) -> list[Waste]:
         own = (each for each in self.wastes if each.prompt_tokens == request.prompt_tokens)
+        own = (each for each in own if each.started_at in (None, request.started_at))
         return [each for each in own if request.started_at <= each.time <= request.time]
 
     def reply_seconds(self, request: RequestEvent) -> float:
@@ -132,7 +135,12 @@ class Context:
     def throw_away(self, rule: Rule, request: RequestEvent) -> None:
         """The request's reply was of no use to its client."""
         if seconds := self.reply_seconds(request):
-            self.waste(rule, request.time, request.prompt_tokens, seconds)
+            self.counts_of(rule, request.time).seconds += seconds
+            self.note_lost_reply(rule, request)
+
+    def note_lost_reply(self, rule: Rule, request: RequestEvent) -> None:
+        seconds = self.reply_seconds(request)
+        self.wastes.append(Waste(rule.id, request.time, request.prompt_tokens, seconds, request.started_at))
 
     def count_turn(
         self,

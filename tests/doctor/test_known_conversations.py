@@ -59,6 +59,15 @@ def test_the_turn_after_a_reply_that_ended_early_is_not_the_historys_fault(chang
     assert "history-rewritten" not in found
 
 
+def test_a_stopped_reply_is_not_charged_to_the_next_request_of_its_length():
+    log = Log().turn(300).turn(300, common=1)
+    stopped = {"client_left": True, "started_at": START, "time": START + 30, "seconds": 30}
+    waited = {"started_at": START + 30, "time": START + 32, "seconds": 2, "queued_seconds": 25}
+    (first, second), _ = analyze(log, (CLAUDE, "a", None, stopped), (PI, "b", None, waited))
+    assert first.cause == "interrupted-turn" and first.seconds_lost > 25
+    assert (second.cause, second.seconds_lost) == ("queued", None)
+
+
 @pytest.mark.parametrize(("is_resent", "cause"), [(True, "long-prompt"), (False, "repeated-prompt")])
 def test_only_a_clients_own_retry_is_a_repeated_prompt(is_resent, cause):
     log = Log().turn(20000).turn(20000, common=20000)
