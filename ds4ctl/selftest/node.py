@@ -3,6 +3,7 @@
 import os
 import select
 import subprocess
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -14,7 +15,7 @@ from ds4ctl.control.spawn import start_daemon
 from ds4ctl.demo.run import end_node, furnish, isolated_environment
 from ds4ctl.demo.traffic import Conversation, filler
 from ds4ctl.host.system import private_bytes
-from ds4ctl.selftest.machine import Outcome, require, try_call, wait_for
+from ds4ctl.selftest.machine import NotApplicable, Outcome, require, try_call, wait_for
 from ds4ctl.server.process import ServerProcess, exit_descriptor
 from ds4ctl.server.state_file import SavedState
 from ds4ctl.units import format_size
@@ -78,6 +79,9 @@ class TrialNode:
         return detail
 
     def _exit_notice(self) -> str:
+        if sys.platform == "linux" and not hasattr(os, "pidfd_open"):
+            # conda builds its Python for kernels that are older than this call.
+            raise NotApplicable("this Python has no pidfd_open, so the daemon polls")
         server = self._server()
         descriptor, close = exit_descriptor(server.pid)
         try:

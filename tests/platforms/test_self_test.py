@@ -1,9 +1,12 @@
 import json
 import os
+import sys
 
 import psutil
 import pytest
 
+from ds4ctl.selftest.machine import try_call
+from ds4ctl.selftest.node import TrialNode
 from tests.support.command import ds4ctl
 from tests.support.platforms import write_tool
 
@@ -24,6 +27,12 @@ def test_every_call_works_here_and_nothing_is_left(scratch):
     rows = json.loads(ds4ctl("doctor", "--self-test", "--json").stdout)["self_test"]
     worked = {row["name"] for row in rows if row["result"] == "ok"}
     assert {"memory", "file events", "port check", "exit notice", "adoption", "save at a stop"} <= worked
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux has pidfd_open")
+def test_a_python_without_pidfd_open_is_no_failure(tmp_path, monkeypatch):
+    monkeypatch.delattr(os, "pidfd_open", raising=False)
+    assert try_call("exit notice", TrialNode(tmp_path)._exit_notice).result == "n/a"
 
 
 @pytest.mark.soak
