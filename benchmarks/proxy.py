@@ -1,9 +1,10 @@
 """The time that the proxy adds beside HAProxy's, and its memory.
 
 A 400 KB request is timed to the first event of its reply. It goes in turns to a stand-in server directly,
-through HAProxy and through the proxy with a key and default settings, 1,000 times each. So do three requests
-of coding agents that the proxy has to read first. For memory, 100,000 requests follow with late system
-messages, every twentieth of 400 KB, and then more reasoning than the proxy keeps.
+through HAProxy and through the proxy with a key and default settings, 1,000 times each. So do four requests
+of coding agents that the proxy has to read first. Each of those has a new last message, and one is new from
+its first message on. For memory, 100,000 requests follow with late system messages, every twentieth of
+400 KB, and then more reasoning and more messages than the proxy remembers.
 """
 
 import argparse
@@ -16,6 +17,7 @@ import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from statistics import median
 
@@ -24,6 +26,7 @@ from targets import load, run_parts
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
+from ds4ctl.proxy.history import MOST_HISTORIES
 from ds4ctl.proxy.messages import Mode
 from ds4ctl.proxy.reasoning import MOST_BYTES
 from ds4ctl.units import MIB
@@ -96,6 +99,14 @@ def agent_requests(client, thought="", task="Mend the test.", notices=()):
         body = {"tools": [{"name": "read"}], "messages": [*messages, *notices]}
         yield (request := request_of(body, client))
         messages += [reply(thought), {"role": "tool", "tool_call_id": "call", "content": CODE * 45}]
+
+
+def with_new_end(request, number):
+    return (b"%04d" % number).join(request.rsplit(b"size", 1))
+
+
+def with_new_start(request, number):
+    return request.replace(b"Mend", b"%04d" % number, 1)
 
 
 def played(address, requests):
@@ -175,18 +186,24 @@ def added_time(_options):
         ours = stack.enter_context(proxy(direct[1]))[0]
         agents = stack.enter_context(proxy(direct[1]))[0]
         plain, notice = conversation(BODY_BYTES), {"role": "system", "content": "Only make plans."}
+        late = played(direct, agent_requests("codex/1", THOUGHT, notices=[notice]))
+        # It gets no reasoning. The end of such a reply waits for the digest, which a real prefill hides.
+        unseen = late.replace(b'{"tools"', b'{"other"', 1)
+        drops = played(agents, agent_requests("drops/1"))
+        keeps = played(agents, agent_requests("keeps/1", THOUGHT))
         read_first = {
-            "inlining a late message": played(direct, agent_requests("codex/1", THOUGHT, notices=[notice])),
-            "restoring the reasoning of every turn": played(agents, agent_requests("drops/1")),
-            "finding that no reasoning is missing": played(agents, agent_requests("keeps/1", THOUGHT)),
+            "inlining a late message": (agents, partial(with_new_end, late)),
+            "inlining in a conversation never seen": (ours, partial(with_new_start, unseen)),
+            "restoring the reasoning of every turn": (agents, partial(with_new_end, drops)),
+            "finding that no reasoning is missing": (agents, partial(with_new_end, keeps)),
         }
-        ways = {"direct": (direct, plain), "haproxy": (("127.0.0.1", port), plain), "proxy": (ours, plain)}
-        ways |= {name: (agents, request) for name, request in read_first.items()}
+        plain_ways = {"direct": direct, "haproxy": ("127.0.0.1", port), "proxy": ours}
+        ways = {name: (address, lambda _: plain) for name, address in plain_ways.items()} | read_first
         times = {name: [] for name in ways}
         # They take turns, so that a busy moment slows them all alike.
-        for _ in range(WARM_UP + ROUNDS):
-            for name, way in ways.items():
-                times[name].append(seconds_to_first_event(*way))
+        for number in range(WARM_UP + ROUNDS):
+            for name, (address, make_request) in ways.items():
+                times[name].append(seconds_to_first_event(address, make_request(number)))
     medians = {name: median(taken[WARM_UP:]) * 1000 for name, taken in times.items()}
     added = {name: taken - medians["direct"] for name, taken in medians.items()}
     ours, theirs = added["proxy"], added["haproxy"]
@@ -236,12 +253,14 @@ def memory(options):
                 readings.append(process.memory_info().rss)
         for number in range(MOST_BYTES // len(THOUGHT)):
             seconds_to_first_event(address, next(agent_requests("drops/1", task=f"Task {number}")))
-        played(address, agent_requests("drops/1"))
+        turn = played(address, agent_requests("drops/1"))
+        for number in range(MOST_HISTORIES):
+            seconds_to_first_event(address, with_new_start(turn, number))
         full = process.memory_info().rss
     early, late = median(readings[5:15]), median(readings[-10:])
     yield (
         f"the proxy takes at most {MOST_MEMORY // MIB} MiB",
-        f"{max(readings) / MIB:.1f} MiB, and {full / MIB:.1f} MiB with all the reasoning that it keeps",
+        f"{max(readings) / MIB:.1f} MiB, and {full / MIB:.1f} MiB with all that it remembers",
         max(*readings, full) <= MOST_MEMORY,
     )
     yield (

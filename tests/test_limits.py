@@ -18,7 +18,7 @@ from ds4ctl.models import hub
 from ds4ctl.pin import git, upstream
 from ds4ctl.pin.patches import from_file, patch, saved_text
 from ds4ctl.prompt import rawjson
-from ds4ctl.proxy import conversations, journal, keys, reading, reasoning, recorder
+from ds4ctl.proxy import conversations, history, journal, keys, reading, reasoning, recorder
 from ds4ctl.proxy.limits import Limits
 from ds4ctl.routing import envelope
 from ds4ctl.routing.vllm import index, tokens, wire
@@ -83,6 +83,10 @@ def test_the_table_matches_the_constants():
         "Proxy: a body to read": [reading.MOST_MESSAGES, reading.MOST_PUNCTUATION],
         "Proxy: events for bad keys and requests past a limit": [recorder._REPEAT_SECONDS],
         "Proxy: telling conversations apart": [conversations.MOST_CONVERSATIONS],
+        "Proxy: messages that it need not read again": [
+            history.MOST_REMEMBERED_MESSAGES,
+            history.MOST_HISTORIES,
+        ],
         "Proxy: reasoning to put back": [reasoning.MOST_BYTES],
         "Proxy: the journal": [journal.FILE_BYTES],
         "Key file": [keys.LARGEST_KEY_FILE],

@@ -157,6 +157,6 @@ def _change(last: Seen, request: RequestDigest) -> Change:
     if len(request.steps) == last.steps:
         return Change.REPEATED
     # With tools, the server keeps earlier reasoning in the prompt, so the client has to send it back.
-    lacks_reasoning = last.reply.has_reasoning and not _reply_after(request, last).has_reasoning
-    is_whole = _has_reply(request, last) and not (request.tools and lacks_reasoning)
+    is_back = _reply_after(request, last).has_reasoning or last.chain in request.restored
+    is_whole = _has_reply(request, last) and not (request.tools and last.reply.has_reasoning and not is_back)
     return Change.APPENDED if is_whole else Change.REPLY

@@ -1,9 +1,12 @@
 """Digests of a request's messages and of a reply, which mean the same in all three APIs."""
 
+from bisect import bisect_right
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import NamedTuple
 from zlib import crc32
 
+from ds4ctl.proxy.history import History
 from ds4ctl.proxy.reading import Kind, Message, Reading
 
 _REASONING_TYPES = ("thinking", "redacted_thinking", "reasoning")
@@ -66,15 +69,23 @@ class Reply(NamedTuple):
     before: int
     """The chain of the steps before it."""
     digest: ReplyDigest
-    messages: list[Message]
+    has_blank_reasoning: bool
+    first: Message
+    messages_before: int
+    steps_before: int
 
 
 @dataclass
 class RequestDigest:
     system: int
     tools: int
+    messages: list[Message]
     steps: list[Step] = field(default_factory=list)
     replies: list[Reply] = field(default_factory=list)
+    from_fields: tuple[int, int] = (0, 0)
+    """The system digest and the chain, as they stood before the first message."""
+    restored: Collection[int] = ()
+    """The chains that are followed by a reply whose reasoning the proxy has put back."""
 
     @property
     def chain(self) -> int:
@@ -84,42 +95,62 @@ class RequestDigest:
         own = _exact(part)
         self.steps.append(Step(own, _join(self.chain, own), reply))
 
-    def end_reply(self) -> None:
-        reply = self.replies[-1]
-        reply.digest.add(parts := [message.value for message in reply.messages])
-        reply.digest.has_reasoning = bool(reasoning_in(parts).strip())
-        self.add_step(parts, reply.digest)
+    def add_reply(self, parts: list[object], system: int, number: int) -> None:
+        """`system` and `number` are those at the reply's first message."""
+        reasoning = reasoning_in(parts)
+        digest = ReplyDigest(has_reasoning=bool(reasoning.strip()))
+        digest.add(parts)
+        first = self.messages[number]
+        self.replies.append(
+            Reply(system, self.chain, digest, reasoning.isspace(), first, number, len(self.steps))
+        )
+        self.add_step(parts, digest)
+
+    def take_over(self, history: History) -> int:
+        """Copies what precedes the last reply that an earlier turn shares, and returns how many messages."""
+        if not (earlier := history.digest) or earlier.from_fields != self.from_fields:
+            return 0
+        if not (shared := bisect_right(earlier.replies, history.stop, key=lambda reply: reply.first.stop)):
+            return 0
+        last = earlier.replies[shared - 1]
+        # The same messages have another kind and order if only one of the two turns was inlined.
+        if earlier.messages[: last.messages_before + 1] != self.messages[: last.messages_before + 1]:
+            return 0
+        self.system, self.steps = last.system, earlier.steps[: last.steps_before]
+        self.replies = earlier.replies[: shared - 1]
+        return last.messages_before
 
 
 def digest_request(reading: Reading | None) -> RequestDigest | None:
     """None if the body has no messages that can be read."""
     if not reading:
         return None
-    fields, parts = reading.fields, list[Message]()
+    fields, parts, reply_start = reading.fields, list[object](), (0, 0)
     try:
-        digest = RequestDigest(_exact(_system_text(fields)), _exact(fields.get("tools")))
+        digest = RequestDigest(_exact(_system_text(fields)), _exact(fields.get("tools")), reading.messages)
         if isinstance(fields.get("input"), str):
             digest.add_step(fields["input"])
-        for message in reading.messages:
-            value = message.value
+        digest.from_fields = digest.system, digest.chain
+        for number in range(digest.take_over(reading.earlier), len(reading.messages)):
+            value = reading.value_of(message := reading.messages[number])
             if message.kind is Kind.SYSTEM:
                 digest.system = _exact(value, digest.system)
             elif message.kind in (Kind.REPLY, Kind.CALL):
-                if not parts:
-                    digest.replies.append(Reply(digest.system, digest.chain, ReplyDigest(), parts))
-                parts.append(message)
+                reply_start = reply_start if parts else (digest.system, number)
+                parts.append(value)
             else:
                 if parts:
-                    digest.end_reply()
+                    digest.add_reply(parts, *reply_start)
                     parts = []
                 # A client may add a block to its last message, which leaves the earlier blocks as they were.
                 content = value.get("content") if isinstance(value, dict) else None
                 for block in content if isinstance(content, list) else [value]:
                     digest.add_step(block)
         if parts:
-            digest.end_reply()
+            digest.add_reply(parts, *reply_start)
     except RecursionError:
         return None
+    reading.history.note_digest(digest)
     return digest if digest.steps else None
 
 

@@ -13,9 +13,8 @@ def inline_late_system_messages(reading: Reading) -> None:
     for message in reading.messages:
         kind = message.kind
         if kind is Kind.SYSTEM and has_reply:
-            reading.set_field(message, "role", lambda _: '"user"')
-            message.kind = Kind.OTHER
-            put_off.append(message)
+            reading.set_field(message, "role", lambda _: b'"user"')
+            put_off.append(Message(Kind.OTHER, message.start, message.stop))
             continue
         if put_off and kind is not Kind.RESULT and not (kind is Kind.CALL and previous is Kind.CALL):
             ordered += put_off

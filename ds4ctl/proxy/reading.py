@@ -1,14 +1,17 @@
 """The one reading of a completion's body: its fields and its messages, in any of the three APIs.
 
-A body is edited as text, because ds4 copies tool schemas and arguments into the prompt as they are spelt.
+A body is edited as bytes, because ds4 copies tool schemas and arguments into the prompt as they are spelt.
 """
 
 import json
 import re
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum, auto
+from operator import attrgetter
 from typing import Any
+
+from ds4ctl.proxy.history import History, recall, remember
 
 CHAT_PATH, MESSAGES_PATH, RESPONSES_PATH = "/v1/chat/completions", "/v1/messages", "/v1/responses"
 LIST_NAMES = {CHAT_PATH: "messages", MESSAGES_PATH: "messages", RESPONSES_PATH: "input"}
@@ -33,11 +36,13 @@ class Kind(Enum):
 
 @dataclass(slots=True)
 class Message:
-    value: Any
+    """It is shared with the readings of later turns. Places count bytes from the start of the list."""
+
     kind: Kind
-    place: slice
-    """Where it stood in the body's text."""
-    edited: str | None = None
+    start: int
+    stop: int
+    edited_field: tuple[str, slice | None] | None = field(default=None, compare=False)
+    """The name and the place of a field that was edited before, and so will be on the next turn."""
 
 
 class Reading:
@@ -46,57 +51,71 @@ class Reading:
     def __init__(self, path: str, body: bytes) -> None:
         if is_too_intricate(body):
             raise ValueError("the body is too intricate")
-        self.path, self._text = path, body.decode(errors="surrogateescape")
+        self.path, self._body, self._list_start = path, body, 0
         self.fields: dict[str, Any] = {}
         """All but the list of messages that the path's API has."""
         self.messages: list[Message] = []
-        self.is_edited = False
-        text, at = self._text, _skip(self._text, 0) + 1
-        if not text.startswith("{", at - 1):
+        self.earlier = self.history = History()
+        """What was known of these messages, and what the next turn will know."""
+        self._edits: dict[int, bytes] = {}
+        """The new JSON of messages, by their start."""
+        # In Latin-1 a character is a byte, so a position in the text is one in the body.
+        text = body.decode("latin-1")
+        if not text.startswith("{", at := _skip(text, 0)):
             raise ValueError("the body is no object")
+        at += 1
         while not text.startswith("}", at := _skip(text, at)):
             name, at = _decode_value(text, at)
-            if text.startswith("[", at := _skip(text, at)) and name == LIST_NAMES.get(path):
-                at = self._read_messages(at + 1)
+            if text.startswith("[", start := _skip(text, at)) and name == LIST_NAMES.get(path):
+                at = self._read_messages(text, start + 1)
             else:
-                self.fields[str(name)], at = _decode_value(text, at)
+                _, at = _decode_value(text, start)
+                self.fields[str(name)] = _parse(body[start:at])
 
-    def _read_messages(self, at: int) -> int:
+    def _read_messages(self, text: str, first: int) -> int:
         """Each message is a call of its own, so a thread that reads many lets the event loop run."""
-        text, self.messages = self._text, []
+        self._list_start, self.earlier = first, recall(listed := memoryview(self._body)[first:])
+        self.messages, at = list(self.earlier.messages), first + self.earlier.stop
         while not text.startswith("]", start := _skip(text, at)):
             if len(self.messages) == MOST_MESSAGES:
                 raise ValueError("the body has too many messages")
             value, at = _decode_value(text, start)
-            self.messages.append(Message(value, _kind_of(value), slice(start, at)))
+            self.messages.append(Message(_kind_of(value), start - first, at - first))
+        self.history = remember(listed, self.messages, self.earlier)
         return start + 1
 
-    def set_field(self, message: Message, name: str, edit: Callable[[str], str]) -> None:
+    @property
+    def is_edited(self) -> bool:
+        return bool(self._edits)
+
+    def value_of(self, message: Message) -> Any:
+        """The message as it came."""
+        return _parse(self._json_of(message))
+
+    def set_field(self, message: Message, name: str, edit: Callable[[bytes], bytes]) -> None:
         """`edit` turns the value's JSON into the new one. Of fields with one name, ds4 takes the last."""
-        text = self._text_of(message)
-        if name in message.value:
-            place = dict(_fields(text))[name]
-            message.edited = text[: place.start] + edit(text[place]) + text[place.stop :]
+        old, known = self._json_of(message), message.edited_field
+        if not known or known[0] != name:
+            known = message.edited_field = name, dict(_fields(old.decode("latin-1"))).get(name)
+        if place := known[1]:
+            self._edits[message.start] = old[: place.start] + edit(old[place]) + old[place.stop :]
         else:
-            message.edited = f'{{"{name}":{edit("null")},{text[1:]}'
-        self.is_edited = True
+            self._edits[message.start] = b'{"%s":%s,%s' % (name.encode(), edit(b"null"), old[1:])
 
-    def put_before(self, message: Message, json_text: str) -> None:
-        message.edited, self.is_edited = f"{json_text},{self._text_of(message)}", True
+    def put_before(self, message: Message, item: bytes) -> None:
+        self._edits[message.start] = b"%s,%s" % (item, self._json_of(message))
 
-    def _text_of(self, message: Message) -> str:
-        return message.edited or self._text[message.place]
+    def _json_of(self, message: Message) -> bytes:
+        return self._body[self._list_start + message.start : self._list_start + message.stop]
 
     def encode(self) -> bytes:
-        """Every byte that was not edited stays as it came."""
-        encoded, kept_from = list[bytes](), 0
-        places = sorted((message.place for message in self.messages), key=lambda place: place.start)
-        for place, message in zip(places, self.messages, strict=True):
-            if message.edited or message.place is not place:
-                part = self._text[kept_from : place.start] + self._text_of(message)
-                encoded.append(part.encode(errors="surrogateescape"))
-                kept_from = place.stop
-        return b"".join([*encoded, self._text[kept_from:].encode(errors="surrogateescape")])
+        """Every byte that was not edited stays as it came. A message takes one edit."""
+        body, pieces, kept_from = memoryview(self._body), list[bytes | memoryview](), 0
+        for place, message in zip(sorted(self.messages, key=attrgetter("start")), self.messages, strict=True):
+            if (edited := self._edits.get(message.start)) or message is not place:
+                pieces += body[kept_from : self._list_start + place.start], edited or self._json_of(message)
+                kept_from = self._list_start + place.stop
+        return b"".join([*pieces, body[kept_from:]])
 
 
 def read(path: str, body: bytes) -> Reading | None:
@@ -109,6 +128,10 @@ def read(path: str, body: bytes) -> Reading | None:
 
 def is_too_intricate(body: bytes) -> bool:
     return len(body) > MOST_PUNCTUATION and sum(body.count(mark) for mark in b",[{") > MOST_PUNCTUATION
+
+
+def _parse(value: bytes) -> Any:
+    return _decode_value(value.decode(errors="surrogateescape"))[0]
 
 
 def _skip(text: str, at: int) -> int:

@@ -14,7 +14,7 @@ import msgspec
 
 from ds4ctl.proxy.answer import Answer
 from ds4ctl.proxy.conversations import Seen
-from ds4ctl.proxy.digests import Reply, RequestDigest, reasoning_in
+from ds4ctl.proxy.digests import Reply, RequestDigest
 from ds4ctl.proxy.reading import CHAT_PATH, RESPONSES_PATH, Message, Reading
 from ds4ctl.units import MIB
 
@@ -78,7 +78,7 @@ class ReasoningMemory:
                 if not (kept := self._kept.get(key)) or not kept.text:
                     continue
                 self._kept.move_to_end(key)
-            if reply.digest.has_reasoning or (kept.text.isspace() and _has_blank_reasoning(reply)):
+            if reply.digest.has_reasoning or (kept.text.isspace() and reply.has_blank_reasoning):
                 returned.append(key)
             else:
                 dropped[key] = reply, kept
@@ -102,17 +102,17 @@ class ReasoningMemory:
             self._kept[key] = kept
 
 
-def put_back(reading: Reading, message: Message, reasoning: str) -> None:
+def put_back(reading: Reading, message: Message, text: bytes) -> None:
     """`message` is the first of the reply's messages."""
-    text = msgspec.json.encode(reasoning).decode()
+    reasoning = msgspec.json.encode(text.decode())
     if reading.path == CHAT_PATH:
-        reading.set_field(message, "reasoning_content", lambda _: text)
+        reading.set_field(message, "reasoning_content", lambda _: reasoning)
     elif reading.path == RESPONSES_PATH:
-        summary = f'[{{"type":"summary_text","text":{text}}}]'
-        reading.put_before(message, f'{{"type":"reasoning","summary":{summary}}}')
+        summary = b'[{"type":"summary_text","text":%s}]' % reasoning
+        reading.put_before(message, b'{"type":"reasoning","summary":%s}' % summary)
     else:
-        block = f'{{"type":"thinking","thinking":{text}}}'
-        reading.set_field(message, "content", lambda content: f"[{block},{_as_blocks(content)}]")
+        block = b'{"type":"thinking","thinking":%s}' % reasoning
+        reading.set_field(message, "content", lambda content: b"[%s,%s]" % (block, _as_blocks(content)))
 
 
 def may_fit(body_bytes: int, latest: Kept, fields: Mapping[str, object], ctx: int) -> bool:
@@ -123,12 +123,8 @@ def may_fit(body_bytes: int, latest: Kept, fields: Mapping[str, object], ctx: in
     return tokens + max(body_bytes - counted_bytes, 0) / _BYTES_PER_TOKEN + room <= ctx
 
 
-def _has_blank_reasoning(reply: Reply) -> bool:
-    return bool(reasoning_in([message.value for message in reply.messages]))
-
-
-def _as_blocks(content: str) -> str:
+def _as_blocks(content: bytes) -> bytes:
     """The JSON of a message's content, as the items of a list."""
-    blocks = content[1:-1].strip() if content.startswith("[") else None
-    text = content if content.startswith('"') else '""'
-    return blocks or f'{{"type":"text","text":{text}}}'
+    blocks = content[1:-1].strip() if content.startswith(b"[") else None
+    text = content if content.startswith(b'"') else b'""'
+    return blocks or b'{"type":"text","text":%s}' % text

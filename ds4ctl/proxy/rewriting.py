@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ds4ctl.proxy.digests import RequestDigest, digest_request
 from ds4ctl.proxy.late_system_messages import inline_late_system_messages
@@ -62,14 +62,14 @@ def _rewrite(request: ClientRequest, orders: Orders, memory: ReasoningMemory) ->
     if not (digest and digest.tools and (dropped := memory.dropped_from(request.entry.client, digest))):
         return result
     for reply, kept in dropped.values():
-        put_back(reading, reply.messages[0], kept.text.decode())
+        put_back(reading, reply.first, kept.text)
     body, ctx = reading.encode(), orders.presets.get(result.preset or "", orders.ctx)
     if ctx and not may_fit(len(body), kept, reading.fields, ctx):
         # They are forgotten so that the later turns agree with this one.
         memory.forget(dropped)
         return result
-    for reply, _ in dropped.values():
-        reply.digest.has_reasoning = True
+    restored = replace(digest, restored={key.before for key in dropped})
+    result.digest = lambda: restored
     result.without_reasoning = [result.body] if result.body else request.body
     result.body, result.restored = body, list(dropped)
     return result
