@@ -8,7 +8,7 @@ from ds4ctl.config.key_file import named_key_file
 from ds4ctl.daemon.node import Node
 from ds4ctl.daemon.supervision import state_machine as m
 from ds4ctl.daemon.supervision.state_machine import State
-from ds4ctl.daemon.tasks import BlockingCalls
+from ds4ctl.daemon.tasks import blocking_call
 from ds4ctl.errors import BadInput
 from ds4ctl.server.launch import uses_proxy
 
@@ -19,7 +19,7 @@ class KeyGuard:
     """A proxy reads the config's key itself, so there is nothing to do where one runs."""
 
     def __init__(self, node: Node) -> None:
-        self._node, self._calls = node, BlockingCalls()
+        self._node = node
 
     def start(self) -> None:
         self._node.tasks.repeat("watch for a key", self._guard, essential=True)
@@ -34,7 +34,7 @@ class KeyGuard:
         if not node.config.proxy.api_key_file:
             # The key counts even if the file has not been reloaded, or has been rejected.
             with suppress(BadInput, TimeoutError):
-                if file := await self._calls.run(node.timings.disk_timeout, named_key_file, node.home.config):
+                if file := await blocking_call(node.timings.disk_timeout, named_key_file, node.home.config):
                     node.configure(replace(node.config, proxy=replace(node.config.proxy, api_key_file=file)))
         if self._is_open() and node.config.proxy.api_key_file and uses_proxy(node.config):
             node.supervisor.dispatch(m.Restart("the config names a key, which only the proxy can check"))

@@ -12,6 +12,7 @@ from typing import NamedTuple
 import h11
 
 from ds4ctl.api.status import DaemonStatus
+from ds4ctl.daemon.monitoring.health import unhealthy_reason
 from ds4ctl.daemon.monitoring.monitor import Monitor
 from ds4ctl.daemon.node import Node
 from ds4ctl.daemon.routing.scorer import Scorer
@@ -154,7 +155,7 @@ class Listener:
         return why_refused(host, origin, self._host, proxy.allowed_hosts, proxy.allowed_origins)
 
     async def _health(self, _body: bytes) -> _Answer:
-        reason = self._monitor.health.unhealthy_reason()
+        reason = unhealthy_reason(self._node)
         text = json.dumps({"healthy": reason is None, "state": self._node.server.state, "reason": reason})
         return _Answer(200 if reason is None else 503, f"{text}\n", "application/json")
 
@@ -162,7 +163,7 @@ class Listener:
         from ds4ctl.daemon.monitoring.metrics import CONTENT_TYPE, render_metrics
 
         status, node, monitor = await self._status(), self._node, self._monitor
-        healthy = monitor.health.unhealthy_reason() is None
+        healthy = unhealthy_reason(node) is None
         text = render_metrics(status, healthy, list(node.warnings), monitor.alert_counts, node.index.work)
         return _Answer(200, text.decode(), CONTENT_TYPE)
 

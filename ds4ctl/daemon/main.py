@@ -21,7 +21,6 @@ from ds4ctl.daemon.control_server import ControlServer
 from ds4ctl.daemon.keep_awake import KeepAwake
 from ds4ctl.daemon.key_guard import KeyGuard
 from ds4ctl.daemon.listener import Listener
-from ds4ctl.daemon.monitoring.health import HealthCheck
 from ds4ctl.daemon.monitoring.monitor import Monitor
 from ds4ctl.daemon.monitoring.storage import StorageWatch
 from ds4ctl.daemon.node import Node
@@ -125,8 +124,7 @@ class _LogFormat(logging.Formatter):
 def _assemble(node: Node) -> Operations:
     """Joins the parts that work on a node."""
     updater = Updater(node)
-    health = HealthCheck(node, updater.why_unavailable)
-    monitor, scorer = Monitor(node, health), Scorer(node, health)
+    monitor, scorer = Monitor(node), Scorer(node)
     status = StatusReader(node, updater, monitor.view)
     monitor.start()
     node.tasks.repeat("HTTP listener", Listener(node, monitor, scorer, status.read).listen_until_changed)

@@ -28,7 +28,7 @@ from ds4ctl.daemon.routing.scorer import Scorer
 from ds4ctl.daemon.status import StatusReader
 from ds4ctl.daemon.supervision import state_machine as m
 from ds4ctl.daemon.supervision.state_machine import State
-from ds4ctl.daemon.tasks import BlockingCalls
+from ds4ctl.daemon.tasks import blocking_call
 from ds4ctl.daemon.updates.updater import Updater
 from ds4ctl.errors import Failed
 from ds4ctl.host.macos import disk_access_hint
@@ -47,7 +47,7 @@ class Operations:
         self, node: Node, updater: Updater, monitor: Monitor, scorer: Scorer, status: StatusReader
     ) -> None:
         self._node, self._updater, self._monitor, self._scorer = node, updater, monitor, scorer
-        self._describe, self._calls = status.read, BlockingCalls()
+        self._describe = status.read
         self.finished = asyncio.Event()
 
     def begin(self, start: bool) -> None:
@@ -123,7 +123,7 @@ class Operations:
         node, timeout = self._node, self._node.timings.disk_timeout
         flags = configured_flags(node.config, node.home.state)
         try:
-            failure = await self._calls.run(
+            failure = await blocking_call(
                 timeout, access_refusal, flags.model, flags.cache_dir or node.home.caches
             )
         except TimeoutError:
@@ -200,7 +200,7 @@ class Operations:
 
     async def warmth(self, send: Callable[[object], Awaitable[None]], once: bool = False) -> object:
         """Push what a router needs to know of this node, as it changes."""
-        async for report in reports(self._node, self._monitor.health):
+        async for report in reports(self._node):
             if once:
                 return encode_report(report)
             await send(encode_report(report))

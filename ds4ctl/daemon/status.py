@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable
-from typing import NamedTuple
 
 from ds4ctl import __version__
 from ds4ctl.api.host import HostReading
@@ -21,7 +20,7 @@ from ds4ctl.build.store import Build
 from ds4ctl.config.settings import Config
 from ds4ctl.daemon.node import Node
 from ds4ctl.daemon.supervision.state_machine import State
-from ds4ctl.daemon.tasks import BlockingCalls
+from ds4ctl.daemon.tasks import blocking_call
 from ds4ctl.daemon.updates.updater import Updater
 from ds4ctl.home import Home
 from ds4ctl.pin.mode import SourceSpec, source_of
@@ -32,14 +31,9 @@ from ds4ctl.server.home_identity import moved_away
 _HOME_SECONDS = 1
 
 
-class _HomeFacts(NamedTuple):
-    problem: str | None
-    source: SourceSpec
-
-
-def _read_home(home: Home, config: Config) -> _HomeFacts:
+def _read_home(home: Home, config: Config) -> tuple[str | None, SourceSpec]:
     moved = moved_away(home)
-    return _HomeFacts(str(moved) if moved else None, source_of(config, home, os.environ))
+    return str(moved) if moved else None, source_of(config, home, os.environ)
 
 
 class StatusReader:
@@ -47,40 +41,30 @@ class StatusReader:
 
     def __init__(self, node: Node, updater: Updater, host: Callable[[], HostReading]) -> None:
         self._node, self._updater, self._host = node, updater, host
-        self._calls, self._facts = BlockingCalls(), _read_home(node.home, node.config)
+        self._source = source_of(node.config, node.home, os.environ)
 
     async def read(self) -> DaemonStatus:
-        node = self._node
+        node, updater = self._node, self._updater
         try:
-            self._facts = await self._calls.run(_HOME_SECONDS, _read_home, node.home, node.config)
+            problem, self._source = await blocking_call(_HOME_SECONDS, _read_home, node.home, node.config)
         except TimeoutError:
             problem = f"The disk of the home {node.home.state} does not answer. Check that it is reachable."
-            self._facts = self._facts._replace(problem=problem)
-        return _build_status(node, self._updater, self._host(), self._facts)
-
-
-def _build_status(node: Node, updater: Updater, host: HostReading, home: _HomeFacts) -> DaemonStatus:
-    problems = (
-        home.problem,
-        *node.warnings.values(),
-        node.saved.problem,
-        node.index.problem,
-    )
-    server = _server(node, updater)
-    return DaemonStatus(
-        daemon=DaemonInfo(os.getpid(), __version__, node.started_at, updater.builds.activity),
-        server=server,
-        context=ContextFill(node.index.context_tokens if server.pid else 0, server.ctx),
-        proxy=_proxy(node),
-        pin=_pin(node, updater, home.source),
-        cache=node.index.cache,
-        totals=node.index.totals,
-        requests=node.index.requests,
-        waiting=_waiting(node),
-        host=host,
-        findings=node.findings.view(),
-        warnings=list(dict.fromkeys(filter(None, problems))),
-    )
+        problems = problem, *node.warnings.values(), node.saved.problem, node.index.problem
+        server = _server(node, updater)
+        return DaemonStatus(
+            daemon=DaemonInfo(os.getpid(), __version__, node.started_at, updater.builds.activity),
+            server=server,
+            context=ContextFill(node.index.context_tokens if server.pid else 0, server.ctx),
+            proxy=_proxy(node),
+            pin=_pin(node, updater, self._source),
+            cache=node.index.cache,
+            totals=node.index.totals,
+            requests=node.index.requests,
+            waiting=_waiting(node),
+            host=self._host(),
+            findings=node.findings.view(),
+            warnings=list(dict.fromkeys(filter(None, problems))),
+        )
 
 
 def _server(node: Node, updater: Updater) -> ServerInfo:

@@ -7,7 +7,6 @@ import time
 from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from functools import partial
 from typing import Any, ParamSpec, TypeVar
 
 from ds4ctl.daemon.timings import Timings
@@ -25,6 +24,7 @@ _RECHECK_SECONDS = 5
 log = logging.getLogger(__name__)
 # The loop holds tasks only weakly.
 _running: set[asyncio.Task[Any]] = set()
+_unfinished: list[tuple[object, asyncio.Future[Any]]] = []
 
 
 def start_task(work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
@@ -118,27 +118,23 @@ class DaemonThreads(ThreadPoolExecutor):
         return future
 
 
-class BlockingCalls:
-    """Makes calls that may never return, such as those to a lost network disk or a wedged driver."""
+async def blocking_call(timeout: float, function: Callable[..., T], *args: object) -> T:
+    """For a call that may never return, such as one to a lost network disk or a wedged driver.
 
-    def __init__(self) -> None:
-        self._threads = DaemonThreads()
-        self._unfinished: list[tuple[object, asyncio.Future[Any]]] = []
-
-    async def run(self, timeout: float, function: Callable[..., T], *args: object) -> T:
-        """Raises TimeoutError. An equal call that has not returned is joined, so threads do not pile up."""
-        call = (function, args)
-        self._unfinished = [(known, future) for known, future in self._unfinished if not future.done()]
-        result: asyncio.Future[T] | None = next((f for known, f in self._unfinished if known == call), None)
-        if result is None:
-            result = asyncio.wrap_future(self._threads.submit(partial(function, *args)))
-            # Without this, asyncio would log the error of a call whose caller has stopped waiting.
-            result.add_done_callback(lambda done: done.exception())
-            self._unfinished.append((call, result))
-        await asyncio.wait([result], timeout=timeout)
-        if not result.done():
-            raise TimeoutError
-        return result.result()
+    Raises TimeoutError. An equal call that has not returned is joined, so threads do not pile up.
+    """
+    call = (asyncio.get_running_loop(), function, args)
+    _unfinished[:] = [(known, future) for known, future in _unfinished if not future.done()]
+    result: asyncio.Future[T] | None = next((f for known, f in _unfinished if known == call), None)
+    if result is None:
+        result = asyncio.wrap_future(DaemonThreads().submit(function, *args))
+        # Without this, asyncio would log the error of a call whose caller has stopped waiting.
+        result.add_done_callback(lambda done: done.exception())
+        _unfinished.append((call, result))
+    await asyncio.wait([result], timeout=timeout)
+    if not result.done():
+        raise TimeoutError
+    return result.result()
 
 
 async def uninterrupted(work: Awaitable[T], job: Job | None = None) -> T:

@@ -16,7 +16,6 @@ from ds4ctl.cache.event_builder import ServerBanner
 from ds4ctl.config.load import load_config
 from ds4ctl.daemon.listener import Listener
 from ds4ctl.daemon.monitoring import monitor
-from ds4ctl.daemon.monitoring.health import HealthCheck
 from ds4ctl.daemon.monitoring.warnings import ServerWarnings, disk_shortage
 from ds4ctl.daemon.node import Node
 from ds4ctl.daemon.supervision.state_machine import State, SupervisorState
@@ -154,8 +153,7 @@ def test_history_is_bounded_and_a_hang_fails_the_health_check(node, monkeypatch)
 
     async def trial():
         live = Node(node.home, load_config(node.home.config), SavedState.load(node.home.record))
-        reasons = [None]
-        watcher = monitor.Monitor(live, HealthCheck(live, lambda: reasons[-1]), period=0.01)
+        watcher = monitor.Monitor(live, period=0.01)
         assert watcher.view().memory_total_bytes is None
         watcher.start()
         listening = asyncio.create_task(Listener(live, watcher, None, None).listen_until_changed())
@@ -164,7 +162,7 @@ def test_history_is_bounded_and_a_hang_fails_the_health_check(node, monkeypatch)
             await asyncio.to_thread(until, lambda: watcher.history()[0] != first)
             assert len(watcher.history()) == 3
             assert (await asyncio.to_thread(until, lambda: get(port, "/health")))[0] == 200
-            reasons.append("it is hung")
+            live.hold("test", "it is hung")
             status, body = await asyncio.to_thread(get, port, "/health")
             assert (status, json.loads(body)["reason"]) == (503, "it is hung")
         finally:

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from ds4ctl.daemon import tasks
-from ds4ctl.daemon.tasks import BlockingCalls, TaskKeeper
+from ds4ctl.daemon.tasks import TaskKeeper, blocking_call
 from ds4ctl.daemon.timings import Timings
 
 QUICK = Timings(retry=0.001)
@@ -72,17 +72,16 @@ def test_a_call_that_hangs_holds_one_thread_and_holds_up_no_other_call():
         return released.wait()
 
     async def trial():
-        calls = BlockingCalls()
         for _ in range(5):
             with pytest.raises(TimeoutError):
-                await calls.run(0.01, hang)
-        assert await calls.run(30, abs, -1) == 1
+                await blocking_call(0.01, hang)
+        assert await blocking_call(30, abs, -1) == 1
         with pytest.raises(ZeroDivisionError):
-            await calls.run(30, divmod, 1, 0)
+            await blocking_call(30, divmod, 1, 0)
         released.set()
-        assert await calls.run(30, hang)
+        assert await blocking_call(30, hang)
         assert [thread.daemon for thread in threads] == [True]
-        assert await calls.run(30, hang)
+        assert await blocking_call(30, hang)
         assert len(threads) == 2
 
     asyncio.run(trial())

@@ -13,11 +13,10 @@ from ds4ctl.api.events import Event
 from ds4ctl.api.host import Disk, Gpu, HostReading, Machine, Usage
 from ds4ctl.cache.event_builder import ServerBanner
 from ds4ctl.daemon.monitoring.alerts import AlertSender
-from ds4ctl.daemon.monitoring.health import HealthCheck
 from ds4ctl.daemon.monitoring.warnings import ServerWarnings, disk_shortage
 from ds4ctl.daemon.node import Node
 from ds4ctl.daemon.supervision.state_machine import State
-from ds4ctl.daemon.tasks import BlockingCalls, start_task
+from ds4ctl.daemon.tasks import blocking_call, start_task
 from ds4ctl.host.gpu import GpuReader
 from ds4ctl.host.system import MachineReader, UsageReader, read_disk
 from ds4ctl.server.card_checks import weights_off_card
@@ -39,13 +38,11 @@ def _read_storage(directory: Path) -> tuple[Disk, str | None]:
 
 
 class Monitor:
-    def __init__(self, node: Node, health: HealthCheck, period: float = PERIOD_SECONDS) -> None:
+    def __init__(self, node: Node, period: float = PERIOD_SECONDS) -> None:
         self._node, self._period = node, period
-        self.health = health
         self._sender = AlertSender(lambda: node.config.alerts.command, node.home.config.parent, node.tasks)
         self.alert_counts = Counter[str]()
         self._machine, self._usage, self._gpus = MachineReader(), UsageReader(), GpuReader()
-        self._calls = BlockingCalls()
         self._latest = HostReading()
         self._history: deque[HostReading] = deque(maxlen=KEPT_READINGS)
         self._kept_at: float | None = None
@@ -142,7 +139,7 @@ class Monitor:
     async def _take(self, reading: Callable[..., T], *args: object) -> T | None:
         """None if the reading fails or takes too long, as it does on a wedged driver or a lost disk."""
         try:
-            return await self._calls.run(_READING_SECONDS, reading, *args)
+            return await blocking_call(_READING_SECONDS, reading, *args)
         except Exception:
             return None
 

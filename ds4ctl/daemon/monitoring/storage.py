@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from ds4ctl.daemon.node import Node
-from ds4ctl.daemon.tasks import BlockingCalls
+from ds4ctl.daemon.tasks import blocking_call
 from ds4ctl.server.cache_mounts import unmounted_failure
 from ds4ctl.units import format_duration
 
@@ -14,7 +14,6 @@ from ds4ctl.units import format_duration
 class StorageWatch:
     def __init__(self, node: Node) -> None:
         self._node, self._timeout = node, node.timings.disk_timeout
-        self._calls = BlockingCalls()
 
     def start(self) -> None:
         self._node.tasks.repeat("check of the cache's disk", self._check_cache_disk)
@@ -26,8 +25,8 @@ class StorageWatch:
         launch = node.supervisor.launch
         if directory := launch and launch.flags.cache_dir:
             try:
-                await self._calls.run(self._timeout, _touch_disk, directory)
-                unmounted = await self._calls.run(self._timeout, unmounted_failure, node.home, directory)
+                await blocking_call(self._timeout, _touch_disk, directory)
+                unmounted = await blocking_call(self._timeout, unmounted_failure, node.home, directory)
             except TimeoutError:
                 problem = (
                     f"The disk of the cache directory {directory} has not answered for over "

@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import partial
 
 from ds4ctl.cache.indexer import Indexer
-from ds4ctl.daemon.monitoring.health import HealthCheck
+from ds4ctl.daemon.monitoring.health import open_requests, unhealthy_reason
 from ds4ctl.daemon.node import Node
 from ds4ctl.ds4.log.reader import last_lines
 from ds4ctl.routing.local_report import loadable_checkpoints, read_launch_facts, with_settings
@@ -17,7 +17,7 @@ _POLL_SECONDS = 0.25
 _LOG_LINES_PER_SLOT = 40
 
 
-async def reports(node: Node, health: HealthCheck) -> AsyncIterator[NodeReport]:
+async def reports(node: Node) -> AsyncIterator[NodeReport]:
     """Yields a report on each change, and at each heartbeat."""
     facts = from_files = NodeReport()
     last_index = last_launch = last_sent = None
@@ -34,9 +34,9 @@ async def reports(node: Node, health: HealthCheck) -> AsyncIterator[NodeReport]:
         report = with_settings(from_files, node.home, node.config, node.supervisor.launch)
         report = replace(
             report,
-            unfit=health.unhealthy_reason() or report.unfit,
+            unfit=unhealthy_reason(node) or report.unfit,
             pid=process.pid if process else None,
-            open=health.open_requests(),
+            open=open_requests(node),
             calls=report.calls if process else (),
         )
         if is_due or report != last_sent:

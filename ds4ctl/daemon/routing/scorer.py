@@ -8,7 +8,6 @@ from pathlib import Path
 
 from ds4ctl.api.routing import RankedNode, VllmStatus
 from ds4ctl.config.settings import Config, NodeSettings
-from ds4ctl.daemon.monitoring.health import HealthCheck
 from ds4ctl.daemon.node import Node
 from ds4ctl.daemon.routing.reporter import reports
 from ds4ctl.daemon.tasks import ChangeSignal
@@ -27,13 +26,13 @@ _FIRST_REPORT_SECONDS = 3
 
 
 class Scorer:
-    def __init__(self, node: Node, health: HealthCheck) -> None:
+    def __init__(self, node: Node) -> None:
         self._node = node
         self._router, self._reported = Router(), ChangeSignal()
         self._settings: dict[str, NodeSettings] = {}
         self._followers: dict[str, asyncio.Task[None]] = {}
         self._vllm: dict[str, VllmNode] = {}
-        self._health, self._lock = health, asyncio.Lock()
+        self._lock = asyncio.Lock()
         self._applied: Config | None = None
         self._task = node.tasks.repeat("routing", self._follow_config)
 
@@ -94,7 +93,7 @@ class Scorer:
 
     async def _follow_local(self) -> None:
         try:
-            async for report in reports(self._node, self._health):
+            async for report in reports(self._node):
                 self._on_report(LOCAL, report)
         finally:
             self._on_report(

@@ -11,7 +11,7 @@ from ds4ctl.daemon.supervision import state_machine as m
 from ds4ctl.daemon.supervision.probe import request
 from ds4ctl.daemon.supervision.state_machine import State
 from ds4ctl.daemon.supervision.supervisor import Supervisor
-from ds4ctl.daemon.tasks import BlockingCalls, ChangeSignal, TaskKeeper
+from ds4ctl.daemon.tasks import ChangeSignal, TaskKeeper, blocking_call
 from ds4ctl.daemon.timings import Timings
 from ds4ctl.ds4.failures import Cause, Failure
 from ds4ctl.ds4.flags import ServerFlags
@@ -44,7 +44,6 @@ class HangDetector:
         self._index, self._stall_seconds, self._warn = index, stall_seconds, warn
         self._load_stall, self._stall = LoadStall(), Stall()
         self._frozen_seconds = 0.0
-        self._calls = BlockingCalls()
         self.prefill_chunk = 0
         """That of the running model's family, or 0 if it is not known."""
         self._sent: dict[int, int] = {}
@@ -85,7 +84,7 @@ class HangDetector:
         is_silent = is_open and time.monotonic() - index.request_seen_at > self.limit / 20
         if launch and not launch.is_proxied and is_silent:
             with suppress(TimeoutError):
-                self._sent = await self._calls.run(_LONGEST_READ_SECONDS, sent_bytes, launch.flags.port)
+                self._sent = await blocking_call(_LONGEST_READ_SECONDS, sent_bytes, launch.flags.port)
         if has_sent_more(before, self._sent):
             self.note_sent()
 
@@ -112,7 +111,7 @@ class HangDetector:
             return
         activity = None
         with suppress(TimeoutError):
-            activity = await self._calls.run(_LONGEST_READ_SECONDS, process.activity, supervisor.log)
+            activity = await blocking_call(_LONGEST_READ_SECONDS, process.activity, supervisor.log)
         self._load_stall = self._load_stall.after(activity, elapsed, limit)
         if self._load_stall.seconds >= limit and process.listens(launch.flags.port) is False:
             silence = format_duration(self._load_stall.seconds)
@@ -135,7 +134,7 @@ class HangDetector:
         in_doubt = self._stall.seconds > 0 or self.log_problem is not None
         size, log = None, (supervisor.log, supervisor.run.log_inode)
         with suppress(TimeoutError):
-            size, self.log_problem = await self._calls.run(_LONGEST_READ_SECONDS, check_log, *log, in_doubt)
+            size, self.log_problem = await blocking_call(_LONGEST_READ_SECONDS, check_log, *log, in_doubt)
         unseen = self.log_problem and f"{self.log_problem}, so hangs and cache events go unseen."
         self._warn("log-silenced", unseen)
         is_open = bool(self._index().requests) or supervisor.has_own_request

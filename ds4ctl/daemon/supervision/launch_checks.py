@@ -5,7 +5,7 @@ from typing import TypeVar
 
 from ds4ctl.build.store import Build
 from ds4ctl.config.settings import Config
-from ds4ctl.daemon.tasks import BlockingCalls
+from ds4ctl.daemon.tasks import blocking_call
 from ds4ctl.ds4.failures import Cause, Failure
 from ds4ctl.errors import Failed
 from ds4ctl.home import Home
@@ -28,12 +28,11 @@ class DiskTimeout(Failed):
 class LaunchChecks:
     def __init__(self, home: Home, timeout: float) -> None:
         self._home, self._timeout = home, timeout
-        self._calls = BlockingCalls()
 
     async def on_disk(self, function: Callable[..., T], *args: object) -> T:
         """Calls a function that reads the model or the cache. Raises `Failed` if their disk hangs."""
         try:
-            return await self._calls.run(self._timeout, function, *args)
+            return await blocking_call(self._timeout, function, *args)
         except TimeoutError:
             raise DiskTimeout(f"The disk of the model or the cache {self._silence()}.", _HINT) from None
 

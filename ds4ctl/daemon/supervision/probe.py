@@ -1,43 +1,28 @@
 """The daemon's own requests to its server. No proxy setting applies."""
 
 import asyncio
-import socket
-from contextlib import closing, suppress
-from http.client import HTTPConnection, HTTPException
+from contextlib import suppress
 
 from ds4ctl.ds4.flags import ServerFlags
+from ds4ctl.proxy.server_reply import ServerGone, ServerReply, connect
 from ds4ctl.units import MIB
 
 _PROBE_SECONDS = 5
 LONGEST_REPLY = MIB
 
 
-async def request(flags: ServerFlags, path: str, body: bytes | None = None) -> tuple[int, bytes]:
+async def request(flags: ServerFlags, path: str, body: bytes = b"") -> tuple[int, bytes]:
     """Returns the status and the body. Raises OSError if there is no HTTP reply."""
-    connection = HTTPConnection(flags.local_host, flags.port)
-    with socket.socket() as stream:
-        stream.setblocking(False)
-        await asyncio.get_running_loop().sock_connect(stream, (flags.local_host, flags.port))
-        stream.setblocking(True)
-        connection.sock = stream.dup()
+    if not (server := await connect((flags.local_host, flags.port))):
+        raise ConnectionError("nothing listens on its port")
+    lines = [f"{'POST' if body else 'GET'} {path} HTTP/1.1", f"Host: {flags.local_host}:{flags.port}"]
+    lines += ["Content-Type: application/json", f"Content-Length: {len(body)}"] if body else []
+    with server:
+        reply = ServerReply(server)
+        await reply.send("\r\n".join([*lines, "Connection: close\r\n\r\n"]).encode() + body)
         try:
-            return await asyncio.to_thread(_exchange, connection, path, body)
-        finally:
-            # After a cancellation, this wakes the thread and tells the server to drop the request.
-            with suppress(OSError):
-                stream.shutdown(socket.SHUT_RDWR)
-
-
-def _exchange(connection: HTTPConnection, path: str, body: bytes | None) -> tuple[int, bytes]:
-    headers = {"Connection": "close"}
-    if body:
-        headers["Content-Type"] = "application/json"
-    with closing(connection):
-        try:
-            connection.request("POST" if body else "GET", path, body, headers)
-            with connection.getresponse() as response:
-                return response.status, response.read(LONGEST_REPLY)
-        except HTTPException as error:
+            return (await reply.read_head()).status_code, (await reply.read(LONGEST_REPLY))[:LONGEST_REPLY]
+        except ServerGone as error:
             raise ConnectionError("the connection closed without a whole reply") from error
 
 

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, replace
 from enum import StrEnum
 
+from msgspec import Struct
+
 from ds4ctl.ds4.failures import Cause, Failure
 from ds4ctl.units import format_duration
 
@@ -44,112 +46,80 @@ class SupervisorState:
         return self.state == State.SERVING or self.is_asleep
 
 
-@dataclass(frozen=True)
-class Prepare:
+class Input(Struct, frozen=True):
+    """Something that the supervisor is told."""
+
+
+class _Order(Input, frozen=True):
+    reason: str
+
+
+class Prepare(_Order, frozen=True):
     """A build is being fetched or compiled, for a start that will follow."""
 
-    reason: str
+
+class Start(_Order, frozen=True):
+    pass
 
 
-@dataclass(frozen=True)
-class Start:
-    reason: str
+class Stop(_Order, frozen=True):
+    pass
 
 
-@dataclass(frozen=True)
-class Stop:
-    reason: str
+class Restart(_Order, frozen=True):
+    pass
 
 
-@dataclass(frozen=True)
-class Restart:
-    reason: str
-
-
-@dataclass(frozen=True)
-class Sleep:
+class Sleep(_Order, frozen=True):
     """Free the server's memory until it is needed again."""
 
-    reason: str
 
-
-@dataclass(frozen=True)
-class Wake:
+class Wake(_Order, frozen=True):
     """Unlike `Start`, this does nothing to a server that is not asleep."""
 
-    reason: str
 
-
-@dataclass(frozen=True)
-class Launched:
+class Launched(Input, frozen=True):
     pid: int
 
 
-@dataclass(frozen=True)
-class Adopted:
+class Adopted(Input, frozen=True):
     pid: int
     was_stopping: bool
     is_asleep: bool = False
 
 
-@dataclass(frozen=True)
-class Ready:
+class Ready(Input, frozen=True):
     pass
 
 
-@dataclass(frozen=True)
-class Answered:
+class Answered(Input, frozen=True):
     """The server has finished a client's reply, so its next crash is no part of a loop."""
 
 
-@dataclass(frozen=True)
-class Exited:
+class Exited(Input, frozen=True):
     failure: Failure
 
 
-@dataclass(frozen=True)
-class Hung:
+class Hung(Input, frozen=True):
     """The server is alive, but has stopped loading or can no longer generate."""
 
     failure: Failure
 
 
-@dataclass(frozen=True)
-class Blocked:
+class Blocked(Input, frozen=True):
     """The server could not be launched."""
 
     failure: Failure
 
 
-@dataclass(frozen=True)
-class TimerFired:
+class TimerFired(Input, frozen=True):
     pass
 
 
-@dataclass(frozen=True)
-class Overdue:
+class Overdue(Input, frozen=True):
     """A stopping server has made no progress for this long, and is being killed."""
 
     seconds: float
-
-
-Input = (
-    Prepare
-    | Start
-    | Stop
-    | Restart
-    | Sleep
-    | Wake
-    | Launched
-    | Adopted
-    | Ready
-    | Answered
-    | Exited
-    | Hung
-    | Blocked
-    | TimerFired
-    | Overdue
-)
 
 
 class Action(StrEnum):

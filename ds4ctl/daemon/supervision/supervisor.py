@@ -16,7 +16,7 @@ from typing import Any
 from ds4ctl.daemon.supervision import state_machine as m
 from ds4ctl.daemon.supervision.probe import lists_models
 from ds4ctl.daemon.supervision.state_machine import Action, State, SupervisorState
-from ds4ctl.daemon.tasks import BlockingCalls, TaskKeeper, start_task
+from ds4ctl.daemon.tasks import TaskKeeper, blocking_call, start_task
 from ds4ctl.daemon.timings import Timings
 from ds4ctl.ds4.failures import Cause, Failure, explain_exit, out_of_memory
 from ds4ctl.ds4.log.phrases import says_listening, says_worker_connected
@@ -59,7 +59,6 @@ class Supervisor:
         self._prepare, self._on_change, self._before_stop = prepare, on_change, before_stop
         self._log_name = saved.run.log if saved.run else ""
         self._action: asyncio.Task[None] | None = None
-        self._calls = BlockingCalls()
         self._expects_signal = self._has_spawned = False
 
     @property
@@ -138,7 +137,7 @@ class Supervisor:
     async def last_lines(self, count: int) -> list[str]:
         """The end of the server's log, or nothing if its disk hangs."""
         with suppress(TimeoutError):
-            return await self._calls.run(self._timings.disk_timeout, last_lines, self.log, count)
+            return await blocking_call(self._timings.disk_timeout, last_lines, self.log, count)
         return []
 
     def _act(self, work: Coroutine[Any, Any, None]) -> None:
@@ -183,7 +182,7 @@ class Supervisor:
             failure = out_of_memory("out of memory: the kernel killed the server", failure.log)
         elif failure.cause == Cause.OUT_OF_MEMORY and self.launch:
             with suppress(TimeoutError):
-                holders = await self._calls.run(_GPU_READ_SECONDS, card_holders, self.launch)
+                holders = await blocking_call(_GPU_READ_SECONDS, card_holders, self.launch)
                 failure = replace(failure, hint=holders or failure.hint)
         self.process = None
         self._saved.change(run=None)
@@ -265,9 +264,9 @@ class Supervisor:
         timeout = min(self._timings.disk_timeout, self._timings.stop_timeout)
         # OSError covers the TimeoutError from a disk that does not answer.
         with suppress(OSError):
-            log_size = await self._calls.run(timeout, os.path.getsize, self.log)
+            log_size = await blocking_call(timeout, os.path.getsize, self.log)
         with suppress(OSError):
-            checkpoint_sizes = await self._calls.run(timeout, _unsaved_sizes, process, cache)
+            checkpoint_sizes = await blocking_call(timeout, _unsaved_sizes, process, cache)
         return log_size, checkpoint_sizes
 
 

@@ -8,7 +8,7 @@ from dataclasses import replace
 from ds4ctl.config.load import load_config
 from ds4ctl.config.settings import Config
 from ds4ctl.daemon.node import Node
-from ds4ctl.daemon.tasks import BlockingCalls
+from ds4ctl.daemon.tasks import blocking_call
 from ds4ctl.errors import BadInput, Failed
 from ds4ctl.proxy.keys import read_key
 from ds4ctl.server.addresses import public_address
@@ -19,7 +19,7 @@ from ds4ctl.server.preflight import port_failure
 
 class ConfigLoader:
     def __init__(self, node: Node) -> None:
-        self._node, self._calls = node, BlockingCalls()
+        self._node = node
         # Without this lock, a slow check could install an older reading of the file over a newer one.
         self._lock = asyncio.Lock()
 
@@ -40,7 +40,7 @@ class ConfigLoader:
     async def _check_key(self, config: Config) -> None:
         if uses_proxy(config) and (file := config.proxy.api_key_file):
             try:
-                await self._calls.run(self._node.timings.disk_timeout, read_key, file)
+                await blocking_call(self._node.timings.disk_timeout, read_key, file)
             except TimeoutError:
                 problem = f"The disk of the key file {file} does not answer."
                 raise BadInput(problem, "Check that it is mounted.") from None

@@ -13,12 +13,12 @@ from ds4ctl.daemon.node import Node, evidence
 from ds4ctl.daemon.supervision import state_machine as supervision
 from ds4ctl.daemon.supervision.state_machine import State, SupervisorState
 from ds4ctl.daemon.updates.answer_check import AnswerCheck
-from ds4ctl.daemon.updates.cache_notices import CacheNotices
 from ds4ctl.daemon.updates.loop import Checked, Control, Loop, Move, NotPassed, Temporary
 from ds4ctl.daemon.updates.verification import Verification
 from ds4ctl.ds4.failures import Cause
 from ds4ctl.errors import Failed, Refused
 from ds4ctl.server.cache_dirs import check_takeover
+from ds4ctl.server.cache_losses import find_loss
 from ds4ctl.server.launch import LaunchSpec
 from ds4ctl.server.preflight import model_failure
 from ds4ctl.server.setup import Setup
@@ -31,7 +31,7 @@ class NodeSteps:
     def __init__(self, node: Node, build: Callable[[], Build | None]) -> None:
         """`build` gives the build that the config asks for."""
         self._node, self._build = node, build
-        self.cache = CacheNotices(node)
+        self._last_said: tuple[Move, str] | None = None
         self.is_closed = False
         """Whether the daemon is about to exit, so that nothing may start a server any more."""
 
@@ -84,13 +84,22 @@ class NodeSteps:
             elif not running:
                 await self._check_start(planned, wanted, move)
             if stops or (not running and (move.retries or move.commit)):
-                await self.cache.announce_loss(move, planned)
+                await self._announce_loss(move, planned)
             if stops and not move.now:
                 await node.catch_up()
             # A restart after a crash may have come in between.
             if self._running() is running:
                 self.require_open()
                 return Checked(running is not None, pending, bool(node.busy_with()))
+
+    async def _announce_loss(self, move: Move, wanted: LaunchSpec) -> None:
+        node, last = self._node, self._node.saved.launch
+        loss = await node.on_disk(find_loss, last, wanted) if last else None
+        # A move that waits for an idle server is checked twice.
+        if loss and (move, loss.message) != self._last_said:
+            self._last_said = move, loss.message
+            node.report(loss.message)
+            node.notice(loss.message)
 
     def _running(self) -> LaunchSpec | None:
         return None if self.server.state == State.STOPPING else self._node.supervisor.launch

@@ -16,17 +16,19 @@ from ds4ctl.daemon.tasks import start_task
 from ds4ctl.daemon.updates.builds import Builds
 from ds4ctl.daemon.updates.config_loader import ConfigLoader
 from ds4ctl.daemon.updates.loop import Loop, Move, Temporary
-from ds4ctl.daemon.updates.steps import NodeSteps, why_unavailable
+from ds4ctl.daemon.updates.own_cache import clear_slots
+from ds4ctl.daemon.updates.steps import NodeSteps
 from ds4ctl.ds4.failures import Cause, Failure
 from ds4ctl.errors import BadInput, Failed, Refused
 from ds4ctl.server.home_identity import moved_away
 from ds4ctl.server.last_good_config import keep_copy
 from ds4ctl.server.launch import uses_proxy
-from ds4ctl.server.migrations import known_trials
+from ds4ctl.server.migrations import known_trials, record_known_caches
 from ds4ctl.server.preflight import model_failure
 from ds4ctl.server.presets import preset_of, require_preset, with_choice
 from ds4ctl.server.setup import Setup
 from ds4ctl.server.stop_check import WouldNotStart
+from ds4ctl.server.unfit_checkpoints import end_check, is_in_check
 from ds4ctl.update.prepared import PreparedBuild
 
 T = TypeVar("T")
@@ -49,7 +51,7 @@ class Updater:
         """The daemon's own moves to what the config asks for. They go on when their client hangs up."""
         self._commands: set[asyncio.Task[Any]] = set()
         self._one_command = asyncio.Lock()
-        self._has_update_failed = False
+        self._has_update_failed = self._has_recorded = False
         self._recording: asyncio.Task[None] | None = None
         node.select(self.loop.selected)
         node.on_input.add(self._on_transition)
@@ -63,9 +65,6 @@ class Updater:
         """The settings that wait for a new server process."""
         coming = (name for move in self._followers.values() for name in move.pending)
         return list(dict.fromkeys((*self.loop.pending, *coming)))
-
-    def why_unavailable(self) -> str | None:
-        return why_unavailable(self.loop)
 
     def _configured_build(self) -> Build | None:
         holder = self.builds.prepared or self.loop.trials.worked or self.loop.selected
@@ -198,7 +197,7 @@ class Updater:
                 self._node.report("Waiting for the update or bench that is under way")
             async with self._one_command:
                 try:
-                    await self._steps.cache.record_once()
+                    await self._record_caches_once()
                     return await work
                 finally:
                     # Settings that were loaded with the command apply even if it has failed.
@@ -288,7 +287,7 @@ class Updater:
 
     async def _until_followed(self, move: Move, prepares: bool) -> Failed | None:
         node, builds, error = self._node, self.builds, None
-        await self._steps.cache.record_once()
+        await self._record_caches_once()
         if prepares or not self.loop.selected:
             await builds.until_prepared()
         if builds.error and not self._configured_build() and node.saved.wanted:
@@ -306,6 +305,27 @@ class Updater:
             self._follow(Move("the pin was put back"), prepares=False)
             return None
         return error
+
+    async def _record_caches_once(self) -> None:
+        """This comes before the first launch is planned, since a plan reads the records."""
+        if self._has_recorded:
+            return
+        node, self._has_recorded = self._node, True
+        if node.saved.copied_from:
+            node.notice(f"This home is a copy of {node.saved.copied_from}, and starts as a new node.")
+        if not node.saved.problem:
+            node.saved.save()
+            await node.supervisor.until_stored()
+        if last := node.saved.launch:
+            presets = [node.config.with_preset(name).server.model for name in (None, *node.config.presets)]
+            with suppress(Failed):
+                await node.on_disk(record_known_caches, node.home, last, presets)
+            with suppress(Failed, OSError):
+                if node.server.has_process and await node.on_disk(is_in_check, last):
+                    async with asyncio.timeout(node.timings.load_timeout):
+                        await clear_slots(node, last)
+            with suppress(Failed, OSError):
+                await node.on_disk(end_check, node.home, last)
 
     async def _take_owed_turn(self) -> None:
         await self._node.changes.until(lambda: self.loop.is_owed_a_turn and not self._followers)

@@ -1,37 +1,31 @@
 """One type for each thing that the server's log can say. A field that a line lacks is None."""
 
-from dataclasses import dataclass
+from msgspec import Struct
 
 
-@dataclass(slots=True)
-class Record:
+class Record(Struct):
     time: float
     text: str
 
 
-@dataclass(slots=True)
 class NonServerLine(Record):
     """Another program's line, or model output that the server quoted."""
 
 
-@dataclass(slots=True)
 class OtherLine(Record):
     """A `ds4-server:` line that carries nothing we count, or that we do not know."""
 
 
-@dataclass(slots=True)
 class Engine(Record):
     """A `ds4:` line."""
 
 
-@dataclass(slots=True)
 class Loaded(Record):
     ctx: int | None
     backend: str | None
     prefill_chunk: int | None = None
 
 
-@dataclass(slots=True)
 class CacheBanner(Record):
     dir: str
     budget: int | None
@@ -41,22 +35,18 @@ class CacheBanner(Record):
     decays_hits: bool
 
 
-@dataclass(slots=True)
 class Batching(Record):
     slots: int
 
 
-@dataclass(slots=True)
 class Listening(Record):
     url: str
 
 
-@dataclass(slots=True)
 class ShuttingDown(Record):
     pass
 
 
-@dataclass(slots=True)
 class Stored(Record):
     tokens: int | None
     reason: str | None
@@ -64,13 +54,11 @@ class Stored(Record):
     seconds: float | None
 
 
-@dataclass(slots=True)
 class StoreFailed(Record):
     skipped: bool
     """The server chose not to write, as opposed to trying and failing."""
 
 
-@dataclass(slots=True)
 class Hit(Record):
     tokens: int | None
     seconds: float | None
@@ -78,7 +66,6 @@ class Hit(Record):
     file: str | None
 
 
-@dataclass(slots=True)
 class Evicted(Record):
     """The server deleted a checkpoint to stay within its budget."""
 
@@ -88,7 +75,6 @@ class Evicted(Record):
     file: str | None
 
 
-@dataclass(slots=True)
 class Dropped(Record):
     """The server deleted a checkpoint that it could not use."""
 
@@ -98,25 +84,21 @@ class Dropped(Record):
     file: str | None
 
 
-@dataclass(slots=True)
 class LoadFailed(Record):
     file: str | None
     error: str
 
 
-@dataclass(slots=True)
 class LiveMiss(Record):
     live: int | None
     prompt: int | None
     common: int | None
 
 
-@dataclass(slots=True)
 class ImageMiss(LiveMiss):
     """The prompt's images differ from those in memory, however much text the two share."""
 
 
-@dataclass(slots=True)
 class RequestLine(Record):
     """A line about a request. The log has no request ids, so the span `cached..prompt` identifies it."""
 
@@ -124,12 +106,10 @@ class RequestLine(Record):
     prompt: int
 
 
-@dataclass(slots=True)
 class PromptStart(RequestLine):
     pass
 
 
-@dataclass(slots=True)
 class PrefillProgress(RequestLine):
     remaining: int
     speed: float | None
@@ -137,12 +117,10 @@ class PrefillProgress(RequestLine):
     """Since the request began, by the server's own clock."""
 
 
-@dataclass(slots=True)
 class PromptDone(RequestLine):
     seconds: float | None
 
 
-@dataclass(slots=True)
 class Decoding(RequestLine):
     """Newer servers print the span of the latest tokens here, so `prompt` is the prompt plus `generated`."""
 
@@ -152,7 +130,6 @@ class Decoding(RequestLine):
     """Since the reply began, by the server's own clock."""
 
 
-@dataclass(slots=True)
 class Undelivered(Record):
     """The client had left when the reply ended. The `finish=` line that follows may not say so."""
 
@@ -160,7 +137,6 @@ class Undelivered(Record):
     prompt: int
 
 
-@dataclass(slots=True)
 class Finished(RequestLine):
     generated: int | None
     outcome: str
@@ -168,7 +144,6 @@ class Finished(RequestLine):
     seconds: float | None
 
 
-@dataclass(slots=True)
 class Aborted(RequestLine):
     """The request ended early, and no `finish=` line follows."""
 
