@@ -51,6 +51,22 @@ class BuildEntry(Struct, frozen=True):
     """A digest of the local edits that it was built with."""
     bench: BuildBench | None = None
 
+    @property
+    def speeds(self) -> dict[str, tuple[float | None, float | None]]:
+        """By phase, the speed and its ratio."""
+        return {
+            "prefill": (self.prefill_speed, self.prefill_ratio),
+            "decode": (self.decode_speed, self.decode_ratio),
+        }
+
+    @property
+    def slowdown(self) -> str | None:
+        """In words, if the traffic shows one and `bench` does not."""
+        if not self.slower or (self.bench and self.bench.is_slower):
+            return None
+        ratio, phase = min((ratio or 1, phase) for phase, (_, ratio) in self.speeds.items())
+        return f"{phase} is {1 - ratio:.0%} slower than the build before"
+
 
 class UpdateResult(Struct, frozen=True):
     commit: str | None

@@ -6,13 +6,11 @@ import sys
 import click
 from msgspec.structs import asdict
 
-from ds4ctl.api.status import DaemonStatus
 from ds4ctl.cli.dashboard import has_terminal
 from ds4ctl.cli.options import home_option, json_option
 from ds4ctl.cli.output import note, print_fields, print_json
-from ds4ctl.cli.status import totals_fields
+from ds4ctl.cli.status import status_fields
 from ds4ctl.demo.run import Demo
-from ds4ctl.units import format_size, short_commit
 
 _HEADLESS_SECONDS = 10
 
@@ -55,7 +53,7 @@ def demo(headless: bool, seconds: float | None, as_json: bool) -> None:
     if status and as_json:
         print_json({"simulated": True, **asdict(status)})
     elif status:
-        _print_summary(status)
+        print_fields([("Simulated", "no model ran"), *status_fields(status)])
 
 
 def _watch(running: Demo) -> None:
@@ -69,16 +67,3 @@ def _watch(running: Demo) -> None:
     caught = run_dashboard(app, running.is_over, running.close)
     running.note_signal(caught)
     running.raise_failure()
-
-
-def _print_summary(status: DaemonStatus) -> None:
-    cache = status.cache
-    print_fields(
-        [
-            ("Server", f"{status.server.state} (simulated: no model ran)"),
-            ("Pin", f"{short_commit(status.pin.commit)} ({status.pin.mode})"),
-            ("Cache", f"{format_size(cache.bytes)} of {format_size(cache.budget_bytes)}"),
-            *totals_fields(status.totals),
-            ("Excursions", f"{cache.excursions or 0:,}"),
-        ]
-    )

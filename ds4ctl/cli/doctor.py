@@ -6,9 +6,9 @@ import click
 
 from ds4ctl.build.history import BuildHistory
 from ds4ctl.cli.cache_diff import print_miss
-from ds4ctl.cli.options import current_home, home_option, json_option
+from ds4ctl.cli.options import current_home, home_option, json_option, refuse_together
 from ds4ctl.cli.output import for_this_home, print_fields, print_json, say
-from ds4ctl.cli.report import markdown_option, print_closed, print_findings, refuse_together
+from ds4ctl.cli.report import markdown_option, print_closed, print_findings
 from ds4ctl.cli.status import totals_fields
 from ds4ctl.config.load import load_config
 from ds4ctl.config.settings import Config
@@ -59,11 +59,9 @@ def doctor(
     """
     refuse_together(markdown=markdown, json=as_json)
     refuse_together(markdown=markdown, show_text=show_text)
-    refuse_together(self_test=self_test, show_text=show_text)
-    for name, is_chosen in {"markdown": markdown, "show_text": show_text, "self_test": self_test}.items():
-        refuse_together(dismiss=dismissed_id is not None, **{name: is_chosen})
-        refuse_together(test_alert=test_alert, **{name: is_chosen})
-    refuse_together(test_alert=test_alert, dismiss=dismissed_id is not None)
+    others = {"dismiss": dismissed_id is not None, "test_alert": test_alert}
+    refuse_together(markdown=markdown, **others)
+    refuse_together(self_test=self_test, show_text=show_text, **others)
     if self_test:
         from ds4ctl.cli.self_test import print_self_test
 

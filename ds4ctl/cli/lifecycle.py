@@ -8,10 +8,10 @@ import click
 from ds4ctl.api.status import DaemonStatus
 from ds4ctl.build.store import describe_source
 from ds4ctl.cli.checkpoint_warning import warn_of_lost_checkpoints
-from ds4ctl.cli.options import current_home, home_flag, home_option, json_option, yes_option
+from ds4ctl.cli.options import current_home, home_flag, home_option, json_option, refuse_together, yes_option
 from ds4ctl.cli.output import note, print_json, say
 from ds4ctl.cli.pin_variables import ignored_variables
-from ds4ctl.cli.remote_access import remote_access
+from ds4ctl.cli.status import remote_access
 from ds4ctl.config.load import load_config
 from ds4ctl.control.client import call
 from ds4ctl.control.messages import (
@@ -27,7 +27,7 @@ from ds4ctl.control.messages import (
 )
 from ds4ctl.control.protocol import UPGRADE_HINT
 from ds4ctl.control.spawn import await_exit, find_daemon, start_daemon
-from ds4ctl.errors import BadInput, Failed
+from ds4ctl.errors import Failed
 from ds4ctl.home import Home
 from ds4ctl.server.last_good_config import config_for_start
 from ds4ctl.server.state_file import SavedState
@@ -217,11 +217,7 @@ def restart(daemon_alone: bool, now: bool, when_idle: bool, yes: bool, as_json: 
       ds4ctl restart --daemon    # after upgrading ds4ctl
     """
     home = current_home()
-    if daemon_alone and (now or when_idle):
-        option = "--now" if now else "--when-idle"
-        raise BadInput(f"{option} does not go with --daemon, which cuts no request.", "Leave it out.")
-    if now and when_idle:
-        raise BadInput("--now does not go with --when-idle.", "Leave one out.")
+    refuse_together(daemon=daemon_alone, now=now, when_idle=when_idle)
     if not daemon_alone and (refusal := ignored_variables(home)):
         raise refusal
     try:

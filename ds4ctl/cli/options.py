@@ -7,6 +7,7 @@ from pathlib import Path
 import click
 
 from ds4ctl.cli import completers
+from ds4ctl.errors import BadInput
 from ds4ctl.home import Home
 from ds4ctl.units import parse_duration
 
@@ -72,3 +73,9 @@ def home_flag(home: Home) -> str:
 
 def current_home() -> Home:
     return Home.find(click.get_current_context().meta.get("ds4ctl.home"))
+
+
+def refuse_together(**options: bool) -> None:
+    """At most one of these may be chosen."""
+    if len(chosen := [f"--{name.replace('_', '-')}" for name in options if options[name]]) > 1:
+        raise BadInput(f"{' and '.join(chosen)} do not go together.", "Choose one.")

@@ -13,7 +13,7 @@ import click
 
 from ds4ctl.api.findings import ClosedFinding, Finding
 from ds4ctl.cli import completers
-from ds4ctl.cli.options import home_option, json_option
+from ds4ctl.cli.options import home_option, json_option, refuse_together
 from ds4ctl.cli.output import for_this_home, note, print_fields, print_json, say
 from ds4ctl.cli.status import totals_fields
 from ds4ctl.cli.usage import time_fields
@@ -103,12 +103,6 @@ def _facts(result: LogReport) -> list[tuple[str, str | None]]:
         *((label.strip().capitalize(), text) for label, text in _time_fields(result)),
         *totals_fields(result.totals),
     ]
-
-
-def refuse_together(**chosen: bool) -> None:
-    if all(chosen.values()):
-        flags = " and ".join(f"--{name.replace('_', '-')}" for name in chosen)
-        raise BadInput(f"{flags} do not go together.", "Choose one.")
 
 
 def print_findings(findings: Sequence[Finding], verdict: str) -> None:

@@ -10,17 +10,18 @@ from ds4ctl.api.findings import Finding
 from ds4ctl.api.host import Gpu, HostReading
 from ds4ctl.api.status import (
     ContextFill,
+    DaemonStatus,
     PinInfo,
     ProxyInfo,
     RunningRequest,
     ServerInfo,
+    Status,
     Totals,
     WaitingRequest,
     model_label,
 )
 from ds4ctl.cli.options import current_home, home_option, json_option
 from ds4ctl.cli.output import for_this_home, print_fields, print_json, print_table, say
-from ds4ctl.cli.remote_access import remote_access
 from ds4ctl.control.client import call
 from ds4ctl.control.messages import GetReadings, GetStatus
 from ds4ctl.units import counted, format_duration, format_share, format_size, short_commit
@@ -42,8 +43,16 @@ def status(history: bool, as_json: bool) -> None:
     if as_json:
         print_json({**asdict(node), "host_history": readings} if history else node)
         return
+    print_fields([(label, for_this_home(text)) for label, text in status_fields(node)])
+    if history:
+        say("")
+        headings = ("TIME", "CPU", "AVAILABLE", "SWAP", "SERVER", "DISK FREE", "GPU")
+        print_table(headings, map(_reading, readings), right=headings[1:-1])
+
+
+def status_fields(node: DaemonStatus) -> list[tuple[str, str]]:
     daemon = node.daemon
-    fields = [
+    return [
         ("Server", _server(node.server)),
         *(("Running", _request(request)) for request in node.requests),
         *(("Waiting", _waiting(request)) for request in node.waiting),
@@ -59,11 +68,6 @@ def status(history: bool, as_json: bool) -> None:
         *(("Warning", warning) for warning in node.warnings),
         *(("Finding", _finding(finding)) for finding in node.findings),
     ]
-    print_fields([(label, for_this_home(text)) for label, text in fields])
-    if history:
-        say("")
-        headings = ("TIME", "CPU", "AVAILABLE", "SWAP", "SERVER", "DISK FREE", "GPU")
-        print_table(headings, map(_reading, readings), right=headings[1:-1])
 
 
 def _lines(*lines: str | None) -> str:
@@ -231,3 +235,17 @@ def totals_fields(totals: Totals) -> list[tuple[str, str]]:
         ("Evictions", (totals.evictions or deleted) and f"{totals.evictions:,} by the server{deleted}"),
     ]
     return [(label, text) for label, text in fields if isinstance(text, str) and text]
+
+
+def remote_access(status: Status) -> str | None:
+    if not status.server.network_urls:
+        return None
+    first, *others = status.server.network_urls
+    key = " --key-file FILE" if status.proxy and status.proxy.key_file else ""
+    # With no backticks, the command does not get this node's --home added to it.
+    lines = [f"ds4ctl launch claude --url {first}{key}"]
+    if key:
+        lines.append("FILE is a copy of the key on that machine.")
+    if others:
+        lines.append(f"It is also at {', '.join(others)}.")
+    return "\n".join(lines)

@@ -193,32 +193,17 @@ def builds(as_json: bool) -> None:
 
 
 def _build_row(build: BuildEntry) -> list[str]:
-    notes = []
-    if build.current:
-        notes.append("current")
-    if build.previous:
-        notes.append("previous")
-    if build.pinned_by:
-        notes.append(f"from {build.pinned_by}")
-    notes += (f"+ {p.name}" if p.state == "applied" else f"+ {p.name} ({p.state})" for p in build.patches)
-    if build.edits:
-        notes.append(f"+ local edits {build.edits[:7]}")
-    if build.slower and not (build.bench and build.bench.is_slower):
-        ratio, phase = min((build.prefill_ratio or 1, "prefill"), (build.decode_ratio or 1, "decode"))
-        notes.append(f"{phase} {1 - ratio:.0%} slower than the build before")
-    if build.bench:
-        notes.append(f"bench: {build.bench.outcome or build.bench.model}")
-    speeds = (
-        "n/a" if speed is None else f"{speed:,.1f}" for speed in (build.prefill_speed, build.decode_speed)
+    notes = (
+        "current" if build.current else "previous" if build.previous else None,
+        build.pinned_by and f"from {build.pinned_by}",
+        *(f"+ {p.name}" if p.state == "applied" else f"+ {p.name} ({p.state})" for p in build.patches),
+        build.edits and f"+ local edits {build.edits[:7]}",
+        build.slowdown,
+        f"bench: {build.bench.outcome or build.bench.model}" if build.bench else None,
     )
-    return [
-        short_commit(build.commit),
-        build.backend,
-        build.verdict,
-        *speeds,
-        ", ".join(notes),
-        build.subject,
-    ]
+    speeds = ("n/a" if speed is None else f"{speed:,.1f}" for speed, _ in build.speeds.values())
+    remarks = ", ".join(filter(None, notes))
+    return [short_commit(build.commit), build.backend, build.verdict, *speeds, remarks, build.subject]
 
 
 def make_change(change: Change, as_json: bool) -> None:

@@ -41,11 +41,8 @@ def slow_build(builds: Sequence[BuildEntry]) -> Finding | None:
     build = next((build for build in builds if build.current and build.slower), None)
     if not build:
         return None
-    phases = (
-        ("prefill", build.prefill_ratio, build.prefill_speed),
-        ("decode", build.decode_ratio, build.decode_speed),
-    )
-    slower = [(phase, ratio, speed) for phase, ratio, speed in phases if ratio and ratio < CLEARLY_SLOWER]
+    phases = build.speeds.items()
+    slower = [(phase, ratio, speed) for phase, (speed, ratio) in phases if ratio and ratio < CLEARLY_SLOWER]
     if not slower:
         return None
     shares = " and ".join(f"{phase} at {ratio:.0%}" for phase, ratio, _ in slower)

@@ -26,7 +26,10 @@ def checkpoint_text(path: Path) -> bytes:
                 )
             return b"".join(kv.text_blocks(descriptor, header))
     except OSError as error:
-        raise BadInput(f"Cannot read {path}: {error.strerror}.", "Name a checkpoint file.") from error
+        hint = (
+            "It may have been evicted." if isinstance(error, FileNotFoundError) else "Name a checkpoint file."
+        )
+        raise BadInput(f"Cannot read {path}: {error.strerror}.", hint) from error
     except ValueError as error:
         raise BadInput(f"Cannot read the text of {path}: {error}.") from error
 

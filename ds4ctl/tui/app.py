@@ -54,30 +54,21 @@ class Dashboard(App[None]):
     AUTO_FOCUS = None
     BINDINGS: ClassVar[list[BindingType]] = [
         *(
-            Binding(
-                str(number),
-                f"view('{view.NAME}')",
-                view.NAME,
-                show=False,
-                tooltip="Show this view",
-                id=f"view.{view.NAME.lower()}",
-            )
+            Binding(str(number), f"view('{view.NAME}')", view.NAME, show=False, tooltip="Show this view")
             for number, view in enumerate(_ALL_VIEWS, 1)
         ),
-        Binding("l,right_square_bracket", "next_view(1)", "Next view", show=False, id="view.next"),
-        Binding("h,left_square_bracket", "next_view(-1)", "Previous view", show=False, id="view.previous"),
-        Binding(
-            "slash", "filter", "Filter", tooltip="Enter keeps the filter, and Escape clears it", id="filter"
-        ),
-        Binding("escape", "clear_filter", show=False, id="filter.clear"),
-        Binding("U", "server('up')", "Start the server", show=False, id="server.start"),
-        Binding("S", "server('stop')", "Stop the server", show=False, id="server.stop"),
-        Binding("R", "server('restart')", "Restart the server", show=False, id="server.restart"),
-        Binding("t", "switch_theme", "Light or dark theme", show=False, id="theme"),
-        Binding("colon,ctrl+p", "command_palette", "Command palette", show=False, id="palette"),
-        Binding("question_mark", "help", "Help", id="help"),
-        Binding("q", "quit", "Quit", tooltip="The server keeps running", id="quit"),
-        Binding("ctrl+c,ctrl+q", "quit", show=False, priority=True, id="quit.anywhere"),
+        Binding("l,right_square_bracket", "next_view(1)", "Next view", show=False),
+        Binding("h,left_square_bracket", "next_view(-1)", "Previous view", show=False),
+        Binding("slash", "filter", "Filter", tooltip="Enter keeps the filter, and Escape clears it"),
+        Binding("escape", "clear_filter", show=False),
+        Binding("U", "server('up')", "Start the server", show=False),
+        Binding("S", "server('stop')", "Stop the server", show=False),
+        Binding("R", "server('restart')", "Restart the server", show=False),
+        Binding("t", "switch_theme", "Light or dark theme", show=False),
+        Binding("colon,ctrl+p", "command_palette", "Command palette", show=False),
+        Binding("question_mark", "help", "Help"),
+        Binding("q", "quit", "Quit", tooltip="The server keeps running"),
+        Binding("ctrl+c,ctrl+q", "quit", show=False, priority=True),
     ]
 
     def __init__(self, session: Session) -> None:
@@ -209,13 +200,10 @@ class Dashboard(App[None]):
         return self.session.may_change or action != "server"
 
     def _offered_bindings(self) -> list[tuple[DOMNode, Binding, str]]:
-        """The actions that can run now, each with all of its keys.
-
-        Textual's own scrolling and focus keys have no id, which keeps them out of the list.
-        """
+        """The actions that can run now, each with all of its keys."""
         offered: dict[str, tuple[DOMNode, Binding, list[str]]] = {}
         for node, binding, enabled, _ in self.screen_stack[0].active_bindings.values():
-            if enabled and binding.id and binding.description:
+            if enabled and binding.description and _is_ours(binding, node):
                 _, _, keys = offered.setdefault(binding.description, (node, binding, []))
                 # The footer's own display can name several keys at once.
                 keys.append(self.get_key_display(replace(binding, key_display=None)))
@@ -286,3 +274,9 @@ class Dashboard(App[None]):
         else:
             self.notify(summary or "Done.", markup=False, timeout=4)
         on_end(outcome.code)
+
+
+def _is_ours(binding: Binding, node: DOMNode) -> bool:
+    """Textual's own keys for scrolling and focus are not listed."""
+    classes = (each for each in type(node).__mro__ if each.__module__.startswith("ds4ctl."))
+    return any(own.action == binding.action for each in classes for own in vars(each).get("BINDINGS", ()))

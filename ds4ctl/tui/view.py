@@ -36,7 +36,7 @@ class SecondPassed(Message, bubble=False):
 class View(Vertical):
     """A view is mounted when it is first shown, and gets messages only while it is the current one.
 
-    Each binding with an id and a description is listed by `?` and by the command palette.
+    Each binding with a description is listed by `?` and by the command palette.
     """
 
     NAME: ClassVar[str]

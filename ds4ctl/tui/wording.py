@@ -1,6 +1,7 @@
 """The words on screen. Text enters only through `words`, which never reads it as markup."""
 
 import re
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
@@ -161,3 +162,8 @@ def on_top(patches: Sequence[PatchInfo], edits: str | None) -> str:
     if edits:
         return "+ local edits"
     return f"+ {len(patches)} patch{'es' * (len(patches) > 1)}" if patches else ""
+
+
+def time_cell(moment: float, now: float) -> tuple[str, str]:
+    form = "%H:%M:%S" if abs(now - moment) < 86400 else "%b %d"
+    return time.strftime(form, time.localtime(moment)), "muted"

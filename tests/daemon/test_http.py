@@ -5,6 +5,7 @@ import pytest
 
 from ds4ctl.config.settings import ProxySettings
 from ds4ctl.daemon.listener import MOST_CLIENTS, Listener
+from ds4ctl.daemon.supervision.state_machine import State, SupervisorState
 from ds4ctl.daemon.tasks import ChangeSignal
 from ds4ctl.routing.envelope import LONGEST_ENVELOPE
 from tests.support.ports import free_port
@@ -23,13 +24,15 @@ class EchoingScorer:
 def with_listener(trial, **allowed):
     address = ("127.0.0.1", free_port())
     config = SimpleNamespace(metrics=SimpleNamespace(listen=address), proxy=ProxySettings(**allowed))
-    monitor = SimpleNamespace(health=SimpleNamespace(unhealthy_reason=lambda: None))
 
     async def run():
         opened = asyncio.Event()
-        node = SimpleNamespace(server=SimpleNamespace(state="serving"), config=config, changes=ChangeSignal())
+        node = SimpleNamespace(
+            server=SupervisorState(State.SERVING, "", 0), config=config, changes=ChangeSignal()
+        )
+        node.fault, node.holds, node.hangs = None, {}, SimpleNamespace(is_in_doubt=False)
         node.warn = lambda *_: opened.set()
-        serving = asyncio.create_task(Listener(node, monitor, EchoingScorer(), None).listen_until_changed())
+        serving = asyncio.create_task(Listener(node, None, EchoingScorer(), None).listen_until_changed())
         await opened.wait()
         try:
             return await trial(address)

@@ -43,8 +43,6 @@ class StandaloneIndexer(Indexer):
         logs = [log] if log else []
         super().__init__(None, logs.copy, CacheTarget(directory), LogAnalysis(), scan=False)
         self._server_log = log
-        self._log_version: tuple[int, int, int] | None = None
-        self._logged_state: str | None = None
 
     def snapshot(self) -> StatusSnapshot:
         snapshot = super().snapshot()
@@ -59,12 +57,13 @@ class StandaloneIndexer(Indexer):
         if log is None:
             server = ServerInfo("unknown", "add --log FILE to see it")
             return Status(server=server, cache=replace(cache, excursions=None), warnings=warnings)
+        state = None
         try:
-            self._read_state(log)
+            state = _logged_state(log)
         except OSError as log_error:
             warnings.append(_cannot_read(log, log_error))
         banner = snapshot.banner
-        state = self._logged_state or ("serving" if banner.url else "unknown")
+        state = state or ("serving" if banner.url else "unknown")
         reason = "its log does not say" if state == "unknown" else "as its log last said"
         return Status(
             server=ServerInfo(state, reason, url=banner.url, backend=banner.backend),
@@ -76,18 +75,15 @@ class StandaloneIndexer(Indexer):
             warnings=warnings,
         )
 
-    def _read_state(self, log: Path) -> None:
-        stat = log.stat()
-        version = (stat.st_ino, stat.st_size, stat.st_mtime_ns)
-        if version == self._log_version:
-            return
-        self._log_version, state = version, None
-        for record in LogParser(stat.st_mtime).parse(last_lines(log, _STATE_LINES)):
-            # A server that is shutting down still finishes its requests, so their lines leave it stopped.
-            if isinstance(record, records.RequestLine) and state != "stopped":
-                state = "serving"
-            state = next((name for kind, name in _STATES if isinstance(record, kind)), state)
-        self._logged_state = state
+
+def _logged_state(log: Path) -> str | None:
+    state = None
+    for record in LogParser(log.stat().st_mtime).parse(last_lines(log, _STATE_LINES)):
+        # A server that is shutting down still finishes its requests, so their lines leave it stopped.
+        if isinstance(record, records.RequestLine) and state != "stopped":
+            state = "serving"
+        state = next((name for kind, name in _STATES if isinstance(record, kind)), state)
+    return state
 
 
 def _cannot_read(path: Path | None, error: OSError) -> str:

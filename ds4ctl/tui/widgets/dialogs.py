@@ -17,8 +17,8 @@ from ds4ctl.tui.wording import ACCENT, MUTED, facts, lines, words
 
 class Confirm(ModalScreen[bool]):
     BINDINGS: ClassVar[list[BindingType]] = [
-        Binding("y", "dismiss(True)", "Yes", id="dialog.yes"),
-        Binding("n,escape,q", "dismiss(False)", "No", id="dialog.no"),
+        Binding("y", "dismiss(True)", "Yes"),
+        Binding("n,escape,q", "dismiss(False)", "No"),
     ]
     AUTO_FOCUS = "#no"
 
@@ -43,9 +43,7 @@ class Confirm(ModalScreen[bool]):
 class Choice(ModalScreen[int | None]):
     """Gives the index of the chosen option, or None."""
 
-    BINDINGS: ClassVar[list[BindingType]] = [
-        Binding("escape,q", "dismiss(None)", "Close", id="dialog.cancel")
-    ]
+    BINDINGS: ClassVar[list[BindingType]] = [Binding("escape,q", "dismiss(None)", "Close")]
     AUTO_FOCUS = "OptionList"
 
     def __init__(self, title: str, options: Sequence[str]) -> None:
@@ -63,8 +61,8 @@ class Choice(ModalScreen[int | None]):
 
 class Details(ModalScreen[None]):
     BINDINGS: ClassVar[list[BindingType]] = [
-        Binding("escape,q,enter,question_mark", "dismiss", "Close", id="dialog.dismiss"),
-        Binding("d", "diff", show=False, id="dialog.diff"),
+        Binding("escape,q,enter,question_mark", "dismiss", "Close"),
+        Binding("d", "diff", show=False),
     ]
     AUTO_FOCUS = "Scroller"
 

@@ -53,10 +53,10 @@ class Prose(Lines):
 
 class Scroller(VerticalScroll):
     BINDINGS: ClassVar[list[BindingType]] = [
-        Binding("j", "scroll_down", show=False, id="scroller.scroll_down"),
-        Binding("k", "scroll_up", show=False, id="scroller.scroll_up"),
-        Binding("g", "scroll_home", show=False, id="scroller.scroll_home"),
-        Binding("G", "scroll_end", show=False, id="scroller.scroll_end"),
+        Binding("j", "scroll_down", show=False),
+        Binding("k", "scroll_up", show=False),
+        Binding("g", "scroll_home", show=False),
+        Binding("G", "scroll_end", show=False),
     ]
 
 

@@ -57,13 +57,13 @@ class TableMessage(Message):
 class Table(RowPanel, ScrollView, Generic[Row], can_focus=True):
     COMPONENT_CLASSES: ClassVar[set[str]] = {"tone--heading", "table--cursor"}
     BINDINGS: ClassVar[list[BindingType]] = [
-        Binding("enter", "choose", "Details of the row", show=False, id="table.choose"),
-        Binding("down,j", "move(1)", "Down", show=False, id="table.down"),
-        Binding("up,k", "move(-1)", "Up", show=False, id="table.up"),
-        Binding("pagedown,ctrl+d,ctrl+f", "page(1)", "Page down", show=False, id="table.page_down"),
-        Binding("pageup,ctrl+u,ctrl+b", "page(-1)", "Page up", show=False, id="table.page_up"),
-        Binding("home,g", "jump(0)", "First row", show=False, id="table.first_row"),
-        Binding("end,G", "jump(-1)", "Last row", show=False, id="table.last_row"),
+        Binding("enter", "choose", "Details of the row", show=False),
+        Binding("down,j", "move(1)", "Down", show=False),
+        Binding("up,k", "move(-1)", "Up", show=False),
+        Binding("pagedown,ctrl+d,ctrl+f", "page(1)", "Page down", show=False),
+        Binding("pageup,ctrl+u,ctrl+b", "page(-1)", "Page up", show=False),
+        Binding("home,g", "jump(0)", "First row", show=False),
+        Binding("end,G", "jump(-1)", "Last row", show=False),
     ]
 
     class Moved(TableMessage):

@@ -1,10 +1,8 @@
 """The pin, the kept builds, the commits that wait upstream, and the commands that move among them."""
 
 import asyncio
-import json
 from typing import ClassVar
 
-import msgspec
 from textual import on, work
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
@@ -12,7 +10,10 @@ from textual.containers import Container
 
 from ds4ctl.api.builds import BuildEntry, Commit, UpdateCheck
 from ds4ctl.api.events import RequestEvent
-from ds4ctl.tui.run_cli import as_typed, run_command
+from ds4ctl.errors import error_line
+from ds4ctl.fleet.peers import local_peer
+from ds4ctl.fleet.remote import NodeFailed, run_json
+from ds4ctl.tui.run_cli import as_typed
 from ds4ctl.tui.session import Session
 from ds4ctl.tui.view import Refetch, SecondPassed, SessionChanged
 from ds4ctl.tui.views.builds import wording as say
@@ -56,17 +57,11 @@ class BuildsView(CommandView):
     NAME = "Builds"
     LAYOUTS: ClassVar = {"roomy": (140, 0)}
     BINDINGS: ClassVar[list[BindingType]] = [
-        Binding(
-            "c",
-            "check",
-            "Check",
-            tooltip="Fetch, and list new commits; ds4ctl update --check",
-            id="builds.check",
-        ),
-        Binding("u", "update", "Update", tooltip="ds4ctl update", id="builds.update"),
-        Binding("b", "rollback", "Roll back", tooltip="ds4ctl rollback", id="builds.rollback"),
-        Binding("p", "pin", "Pin", tooltip="The selected commit; ds4ctl pin COMMIT", id="builds.pin"),
-        Binding("x", "cancel", "Cancel", tooltip="Ctrl-C to the running command", id="builds.cancel"),
+        Binding("c", "check", "Check", tooltip="Fetch, and list new commits; ds4ctl update --check"),
+        Binding("u", "update", "Update", tooltip="ds4ctl update"),
+        Binding("b", "rollback", "Roll back", tooltip="ds4ctl rollback"),
+        Binding("p", "pin", "Pin", tooltip="The selected commit; ds4ctl pin COMMIT"),
+        Binding("x", "cancel", "Cancel", tooltip="Ctrl-C to the running command"),
     ]
     CHANGING_ACTIONS = frozenset({"update", "rollback", "pin"})
 
@@ -195,23 +190,13 @@ class BuildsView(CommandView):
     @work(group="check")
     async def _fetch(self) -> None:
         assert self.session.feed.home
-        document: list[str] = []
-
-        def on_line(line: str) -> None:
-            # The command prints its progress first, and its JSON last.
-            if document or line.startswith("{"):
-                document.append(line)
-            else:
-                self.output.add(line)
-
         self.output.add(f"$ {as_typed(_CHECK[:-1])}")
-        outcome = await run_command(self.session.feed.home, _CHECK, on_line)
         try:
-            found = msgspec.convert(json.loads("\n".join(document)), UpdateCheck)
-        except ValueError:
-            for line in document:
+            found = await run_json(local_peer(self.session.feed.home), _CHECK, UpdateCheck, self.output.add)
+        except NodeFailed as error:
+            for line in error_line(error).splitlines():
                 self.output.add(line)
-            self.show_exit(outcome.code or 1)
+            self.show_exit(error.exit_code)
             return
         self.show_exit(0)
         self.check, self._checked_at = found, self.session.clock()

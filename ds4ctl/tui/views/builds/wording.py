@@ -74,24 +74,16 @@ def verdict(build: BuildEntry) -> tuple[str, str]:
     return f"{glyph} {build.verdict}", tone
 
 
-def _speed_of(build: BuildEntry, phase: str) -> float | None:
-    return build.prefill_speed if phase == "prefill" else build.decode_speed
-
-
-def _ratio_of(build: BuildEntry, phase: str) -> float | None:
-    return build.prefill_ratio if phase == "prefill" else build.decode_ratio
-
-
 def speed(build: BuildEntry, phase: str) -> tuple[str, str]:
-    if (value := _speed_of(build, phase)) is None:
+    value, ratio = build.speeds[phase]
+    if value is None:
         return "n/a", "muted"
-    is_slower = (_ratio_of(build, phase) or 1) < CLEARLY_SLOWER
     figure = f"{value:,.1f}" if value < 1000 else f"{value:,.0f}"
-    return (f"▼ {figure}", "warn") if is_slower else (figure, "plain")
+    return (f"▼ {figure}", "warn") if (ratio or 1) < CLEARLY_SLOWER else (figure, "plain")
 
 
 def change(build: BuildEntry, phase: str) -> tuple[str, str]:
-    if (ratio := _ratio_of(build, phase)) is None:
+    if (ratio := build.speeds[phase][1]) is None:
         return "n/a", "muted"
     return f"{ratio - 1:+z.0%}", "warn" if ratio < CLEARLY_SLOWER else "muted"
 
@@ -101,10 +93,7 @@ def problem(build: BuildEntry) -> str | None:
         return f"bad: {build.reason}"
     if build.bench and build.bench.is_slower:
         return f"bench: {build.bench.outcome}"
-    if build.slower:
-        ratio, phase = min((_ratio_of(build, phase) or 1, phase) for phase in PHASES)
-        return f"{phase} is {1 - ratio:.0%} slower than the build before"
-    return None
+    return build.slowdown
 
 
 def build_fields(build: BuildEntry) -> list[tuple[str, str]]:

@@ -1,16 +1,13 @@
 """Prompt text, read from the files only when the operator asks for it. These functions block."""
 
-import os
 import re
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
 from pathlib import Path
 
 from textual.content import Content
 
-from ds4ctl.ds4 import kv
 from ds4ctl.ds4.families import all_families
-from ds4ctl.errors import Failed
+from ds4ctl.prompt.checkpoint_texts import checkpoint_text, read_text
 from ds4ctl.queries.recent_misses import CheckpointDiff, diff_checkpoints
 from ds4ctl.text import plain
 from ds4ctl.tui.wording import ACCENT, BAD, GOOD, SHORT_NAME, fields, lines, words
@@ -22,29 +19,16 @@ _CLIENT_NOTE = re.compile(rb"\s*(?:# AGENTS\.md [^\n]*\s*)?<([\w -]+)>.*?</\1>",
 _MARKER = re.compile(r"<[|｜].*?[|｜]>")
 
 
-@contextmanager
-def _opened(path: Path) -> Iterator[tuple[int, kv.Header]]:
-    try:
-        if not (header := kv.inspect(str(path.parent), path.name, os.lstat(path)).header):
-            raise Failed(f"{path.name} is not a checkpoint, so it has no text.")
-        with kv.opened(path) as descriptor:
-            yield descriptor, header
-    except OSError as error:
-        raise Failed(f"Cannot read {path.name}: {error.strerror}.", "It may have been evicted.") from error
-
-
 def _as_text(data: bytes) -> Content:
     return Content(plain(data.decode(errors="replace").replace("\x1b", "␛")).expandtabs(4))
 
 
 def excerpt(path: Path) -> Content:
     """The start says whose conversation it is, and the end how far it got."""
-    with _opened(path) as (descriptor, header):
-        left_out = header.text_bytes - _SHOWN_START_BYTES - _SHOWN_END_BYTES
-        if left_out <= 0:
-            return _as_text(os.pread(descriptor, header.text_bytes, header.text_offset))
-        start = os.pread(descriptor, _SHOWN_START_BYTES, header.text_offset)
-        end = os.pread(descriptor, _SHOWN_END_BYTES, header.payload_offset - _SHOWN_END_BYTES)
+    text = checkpoint_text(path)
+    if (left_out := len(text) - _SHOWN_START_BYTES - _SHOWN_END_BYTES) <= 0:
+        return _as_text(text)
+    start, end = text[:_SHOWN_START_BYTES], text[-_SHOWN_END_BYTES:]
     command = f"ds4ctl cache show {path.name[:SHORT_NAME]} --show-text"
     gap = f"··· {left_out:,} bytes left out; `{command}` has them ···"
     return lines(_as_text(start), words(""), words(gap, f"bold {ACCENT}"), words(""), _as_text(end))
@@ -65,11 +49,7 @@ def first_line(text: bytes) -> str:
 
 
 def first_lines(folder: Path, names: Sequence[str]) -> dict[str, str]:
-    found = dict.fromkeys(names, "n/a")
-    for name in names:
-        with suppress(Failed, ValueError), _opened(folder / name) as (descriptor, header):
-            found[name] = first_line(next(iter(kv.text_blocks(descriptor, header, _SEARCHED_BYTES)), b""))
-    return found
+    return {name: first_line(read_text(folder, name)[:_SEARCHED_BYTES]) or "n/a" for name in names}
 
 
 def difference(a: Path, b: Path) -> Content:

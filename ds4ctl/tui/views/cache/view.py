@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import ClassVar, NamedTuple
 
@@ -16,20 +17,21 @@ from textual.reactive import var
 
 from ds4ctl.api.cache import CacheEntry, CacheSummary
 from ds4ctl.api.status import Status
+from ds4ctl.cache.eviction.pruning import can_prune_by_name
 from ds4ctl.cache.kept import Kept
 from ds4ctl.errors import Failed
 from ds4ctl.tui.session import Session
 from ds4ctl.tui.view import Refetch, SecondPassed, SessionChanged, View
-from ds4ctl.tui.views.cache import actions
 from ds4ctl.tui.views.cache import wording as say
-from ds4ctl.tui.views.cache.catalog import CONVERSATION_ORDERS, ORDERS, Catalog, is_descending
+from ds4ctl.tui.views.cache.catalog import CONVERSATION_ORDERS, ORDERS, Catalog, is_descending, role_of
 from ds4ctl.tui.views.cache.columns import conversation_columns, file_columns
 from ds4ctl.tui.views.cache.conversations import Owner, read_owners
-from ds4ctl.tui.views.cache.texts import first_lines
+from ds4ctl.tui.views.cache.texts import difference, excerpt, first_lines
 from ds4ctl.tui.widgets.dialogs import Details
 from ds4ctl.tui.widgets.panels import Lines
 from ds4ctl.tui.widgets.table import Table
-from ds4ctl.tui.wording import BAD, MUTED, SHORT_NAME, WARN, facts, gauge, lines, words
+from ds4ctl.tui.wording import BAD, MUTED, SHORT_NAME, WARN, facts, gauge, lines, number, words
+from ds4ctl.units import format_size
 
 _SHAPES = ("Conversations", "Checkpoints", "Tree")
 _POPUP_BAR = 60
@@ -48,54 +50,17 @@ class CacheView(View):
     NAME = "Cache"
     LAYOUTS: ClassVar = {"roomy": (136, 35)}
     BINDINGS: ClassVar[list[BindingType]] = [
-        Binding(
-            "v",
-            "switch_shape",
-            "View",
-            tooltip="Conversations, checkpoints or their tree",
-            id="cache.switch_shape",
-        ),
-        Binding(
-            "s",
-            "next_order",
-            "Sort",
-            show=False,
-            tooltip="By the next column; or click a heading",
-            id="cache.next_order",
-        ),
-        Binding(
-            "w",
-            "first_lines",
-            "1st line",
-            tooltip="The first line of each conversation",
-            id="cache.first_lines",
-        ),
-        Binding(
-            "space", "open", "Open", tooltip="Show or hide the side requests, marked +N", id="cache.open"
-        ),
-        Binding("r", "reverse", "Reverse the order", show=False, id="cache.reverse"),
-        Binding("K", "keep", "Keep", tooltip="Or release; ds4ctl cache keep", id="cache.keep"),
-        Binding("D", "delete", "Delete", tooltip="ds4ctl cache prune NAME", id="cache.delete"),
-        Binding("m", "mark", "Mark for a diff", show=False, id="cache.mark"),
-        Binding(
-            "d",
-            "diff",
-            "Diff",
-            show=False,
-            tooltip="With the marked file; ds4ctl cache diff",
-            id="cache.diff",
-        ),
-        Binding(
-            "p",
-            "prompt",
-            "Text",
-            show=False,
-            tooltip="The prompt; ds4ctl cache show NAME --show-text",
-            id="cache.prompt",
-        ),
-        Binding(
-            "ctrl+r", "reload", "Read the cache now", show=False, tooltip="ds4ctl cache ls", id="cache.reload"
-        ),
+        Binding("v", "switch_shape", "View", tooltip="Conversations, checkpoints or their tree"),
+        Binding("s", "next_order", "Sort", show=False, tooltip="By the next column; or click a heading"),
+        Binding("w", "first_lines", "1st line", tooltip="The first line of each conversation"),
+        Binding("space", "open", "Open", tooltip="Show or hide the side requests, marked +N"),
+        Binding("r", "reverse", "Reverse the order", show=False),
+        Binding("K", "keep", "Keep", tooltip="Or release; ds4ctl cache keep"),
+        Binding("D", "delete", "Delete", tooltip="ds4ctl cache prune NAME"),
+        Binding("m", "mark", "Mark for a diff", show=False),
+        Binding("d", "diff", "Diff", show=False, tooltip="With the marked file; ds4ctl cache diff"),
+        Binding("p", "prompt", "Text", show=False, tooltip="The prompt; ds4ctl cache show NAME --show-text"),
+        Binding("ctrl+r", "reload", "Read the cache now", show=False, tooltip="ds4ctl cache ls"),
     ]
     FILTER_HINT = "client, conversation, name, role, reason, kept, guarded, next or ignored"
     CHANGING_ACTIONS = frozenset({"keep", "delete"})
@@ -321,11 +286,24 @@ class CacheView(View):
 
     def action_keep(self) -> None:
         if file := self.table.current:
-            actions.keep(self, file, self.action_reload)
+            arguments = ["cache", "keep", *(["--release"] if file.kept else []), file.name]
+            self.dashboard.run_cli(arguments, on_end=lambda _: self.action_reload())
 
     def action_delete(self) -> None:
-        if file := self.table.current:
-            actions.delete(self, file, self.action_reload)
+        if not (file := self.table.current):
+            return
+        if file.kept:
+            self.warn("This checkpoint is kept. Release it first, with K.")
+        elif not can_prune_by_name(file):
+            self.warn("This is no checkpoint, or is still being written, so ds4ctl leaves it alone.")
+        else:
+            question = f"Delete {file.name[:SHORT_NAME]} ({role_of(file)}, {format_size(file.size)})?"
+            if file.role == "agent":
+                question += " It is a session that ds4-agent saved, and nothing brings it back."
+            elif file.valid:
+                question += f" Up to {number(file.tokens)} tokens may have to be prefilled again."
+            arguments = ["cache", "prune", "--yes", file.name]
+            self.dashboard.run_cli(arguments, question, on_end=lambda _: self.action_reload())
 
     def action_mark(self) -> None:
         if file := self.table.current:
@@ -334,8 +312,12 @@ class CacheView(View):
 
     def action_prompt(self) -> None:
         if (file := self.table.current) and self._catalog:
-            actions.show_prompt(self, Path(self._catalog.listing.dir, file.name))
+            path = Path(self._catalog.listing.dir, file.name)
+            self.show_text(f"Prompt of {file.name}", partial(asyncio.to_thread, excerpt, path))
 
     def action_diff(self) -> None:
-        if (file := self.table.current) and self._catalog:
-            actions.show_diff(self, Path(self._catalog.listing.dir, file.name), self.marked)
+        if (file := self.table.current) and self._catalog and self.marked and self.marked != file.name:
+            paths = (Path(self._catalog.listing.dir, name) for name in (self.marked, file.name))
+            self.show_text("Where they part", partial(asyncio.to_thread, difference, *paths))
+        else:
+            self.warn("Mark another checkpoint with m first. In Requests, d needs no mark.")

@@ -30,8 +30,8 @@ class FleetView(CommandView):
     NAME = "Fleet"
     LAYOUTS: ClassVar = {"roomy": (160, 0)}
     BINDINGS: ClassVar[list[BindingType]] = [
-        Binding("u", "update", "Update all", tooltip="ds4ctl fleet update", id="fleet.update"),
-        Binding("x", "cancel", "Cancel", tooltip="Ctrl-C to the running update", id="fleet.cancel"),
+        Binding("u", "update", "Update all", tooltip="ds4ctl fleet update"),
+        Binding("x", "cancel", "Cancel", tooltip="Ctrl-C to the running update"),
     ]
     FILTER_HINT = "name, state, pin or finding"
     CHANGING_ACTIONS = frozenset({"update"})

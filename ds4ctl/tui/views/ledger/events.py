@@ -1,18 +1,26 @@
 """The whole ledger, with each turn as one line until it is opened."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import ClassVar, get_args
 
 from textual.binding import Binding, BindingType
 
 from ds4ctl.api.event_base import Group
-from ds4ctl.api.events import DeletionEvent, Event, ProxiedEvent, RequestEvent, is_step_of_a_turn, kinds_where
+from ds4ctl.api.events import (
+    AlertEvent,
+    DeletionEvent,
+    Event,
+    ProxiedEvent,
+    RequestEvent,
+    is_step_of_a_turn,
+    kinds_where,
+)
 from ds4ctl.tui.session import Session
 from ds4ctl.tui.views.ledger.request_rows import open_rows
 from ds4ctl.tui.views.ledger.view import LedgerView
 from ds4ctl.tui.views.ledger.window import NamedList
-from ds4ctl.tui.widgets.event_rows import event_columns
+from ds4ctl.tui.widgets.table import Column
+from ds4ctl.tui.wording import time_cell
 
 
 def _comes_before_its_request(event: Event) -> bool:
@@ -51,16 +59,17 @@ class EventsView(LedgerView[Event]):
     NAME = "Events"
     FILTER_HINT = "words in any event, or a checkpoint's name"
     BINDINGS: ClassVar[list[BindingType]] = [
-        Binding("space", "open", "Open", tooltip="Show or hide the steps of a turn", id="events.open")
+        Binding("space", "open", "Open", tooltip="Show or hide the steps of a turn")
     ]
 
     def __init__(self, session: Session) -> None:
         lists: list[NamedList[Event]] = [NamedList("All", _itself), *map(_group_list, get_args(Group))]
-        when, kind, description = event_columns(session.clock)
-        columns = [
-            when,
-            replace(kind, cell=lambda event: self._marked(event, *kind.toned(event))),
-            description,
+        columns: list[Column[Event]] = [
+            Column("Time", 8, lambda event: time_cell(event.time, session.clock())),
+            Column("Event", 14, self._kind_cell),
+            Column(
+                "What happened", None, lambda e: (e.describe(), "muted" if e.tone == "muted" else "plain")
+            ),
         ]
         super().__init__(session, columns, lists, _searched_text)
         self._turn_of: dict[int | None, int | None] = {}
@@ -69,9 +78,7 @@ class EventsView(LedgerView[Event]):
 
     def in_flight(self) -> list[Event]:
         """A turn has its line from its start, so that its steps do not show until it ends."""
-        status = self.session.status
-        rows = open_rows(status, self.session.clock()) if status and self.session.connected else []
-        return [row for row in rows if row.state == "running" and self.list_index == 0]
+        return [row for row in open_rows(self.session) if row.state == "running" and self.list_index == 0]
 
     def folded(self, rows: list[Event]) -> list[Event]:
         """A search shows every match, so it folds nothing."""
@@ -83,7 +90,10 @@ class EventsView(LedgerView[Event]):
                 shown += [row, *(steps.get(row.id, ()) if row.id in self._opened else ())]
         return shown
 
-    def _marked(self, event: Event, kind: str, tone: str) -> tuple[str, str]:
+    def _kind_cell(self, event: Event) -> tuple[str, str]:
+        if isinstance(event, AlertEvent) and event.alert == "recovered":
+            return "● recovered", "good"
+        kind, tone = f"{event.glyph} {event.kind}", event.tone
         if event.id in self._turn_of:
             return f"  {kind}", tone
         return kind.replace("›", "▾") if event.id in self._opened else kind, tone

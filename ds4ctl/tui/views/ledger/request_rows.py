@@ -8,13 +8,13 @@ import msgspec
 from msgspec.structs import asdict, replace
 
 from ds4ctl.api.events import GOOD_OUTCOMES, Event, ProxiedEvent, RequestEvent
-from ds4ctl.api.status import RunningRequest, Status, WaitingRequest, product_name
+from ds4ctl.api.status import RunningRequest, WaitingRequest, product_name
 from ds4ctl.api.usage import split_time
 from ds4ctl.api.words import conversation_name, source_name
 from ds4ctl.ledger.speeds import prefill_speed_of
-from ds4ctl.tui.widgets.event_rows import time_cell
+from ds4ctl.tui.session import Session
 from ds4ctl.tui.widgets.table import Column
-from ds4ctl.tui.wording import number
+from ds4ctl.tui.wording import number, time_cell
 from ds4ctl.units import counted, format_duration, format_share
 
 _SLOW_PREFILL_SECONDS = 10
@@ -125,8 +125,11 @@ def _running_row(request: RunningRequest, now: float) -> RequestRow:
     )
 
 
-def open_rows(status: Status, now: float) -> list[RequestRow]:
+def open_rows(session: Session) -> list[RequestRow]:
     """Those that run, and then those that wait, in the order in which they will run."""
+    status, now = session.status, session.clock()
+    if not (status and session.connected):
+        return []
     running = [_running_row(request, now) for request in status.requests]
     return running + [_waiting_row(request, now) for request in status.waiting]
 

@@ -41,7 +41,7 @@ _LISTS = (
 )
 
 
-CANCEL = Binding("x", "cancel", "Cancel", tooltip="The selected request; ds4ctl cancel", id="requests.cancel")
+CANCEL = Binding("x", "cancel", "Cancel", tooltip="The selected request; ds4ctl cancel")
 
 
 def cancel(view: View, row: RequestRow | None) -> None:
@@ -62,7 +62,7 @@ class RequestsView(LedgerView[RequestRow]):
     FILTER_HINT = "client, conversation, source, cause, tokens, outcome, checkpoint or build"
     BINDINGS: ClassVar[list[BindingType]] = [
         CANCEL,
-        Binding("d", "diff", "Where it parted", tooltip="This shows prompt text", id="requests.diff"),
+        Binding("d", "diff", "Where it parted", tooltip="This shows prompt text"),
     ]
     CHANGING_ACTIONS = frozenset({"cancel"})
 
@@ -70,8 +70,7 @@ class RequestsView(LedgerView[RequestRow]):
         super().__init__(session, request_columns(session.clock), _LISTS, _searched_text, row_key)
 
     def in_flight(self) -> list[RequestRow]:
-        session = self.session
-        return open_rows(session.status, session.clock()) if session.status and session.connected else []
+        return open_rows(self.session)
 
     def folded(self, rows: list[RequestRow]) -> list[RequestRow]:
         return one_row_each(rows)

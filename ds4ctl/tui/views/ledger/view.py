@@ -48,13 +48,7 @@ class _LedgerTable(Table[Row]):
 class LedgerView(View, Generic[Row]):
     LAYOUTS: ClassVar = {"roomy": (160, 0)}
     BINDINGS: ClassVar[list[BindingType]] = [
-        Binding(
-            "f",
-            "next_list",
-            "Next list",
-            tooltip="Step through the lists named on the top border",
-            id="ledger.next_list",
-        ),
+        Binding("f", "next_list", "Next list", tooltip="Step through the lists named on the top border"),
     ]
 
     list_index = var(0, init=False)

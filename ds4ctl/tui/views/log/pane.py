@@ -35,14 +35,14 @@ def shortened(text: str) -> str:
 class LogPane(RowPanel, ScrollView, can_focus=True):
     COMPONENT_CLASSES: ClassVar[set[str]] = {"tone--divider", "tone--match", "tone--current"}
     BINDINGS: ClassVar[list[BindingType]] = [
-        Binding("down,j", "move(0, 1)", "Down", show=False, id="log.down"),
-        Binding("up,k", "move(0, -1)", "Up", show=False, id="log.up"),
-        Binding("right", f"move({_SIDEWAYS}, 0)", "Scroll right", show=False, id="log.scroll_right"),
-        Binding("left", f"move(-{_SIDEWAYS}, 0)", "Scroll left", show=False, id="log.scroll_left"),
-        Binding("pagedown,ctrl+d,ctrl+f", "page(1)", "Page down", show=False, id="log.page_down"),
-        Binding("pageup,ctrl+u,ctrl+b", "page(-1)", "Page up", show=False, id="log.page_up"),
-        Binding("home,g", "first", "First line", show=False, id="log.first"),
-        Binding("end,G", "last", "Last line", show=False, id="log.last"),
+        Binding("down,j", "move(0, 1)", "Down", show=False),
+        Binding("up,k", "move(0, -1)", "Up", show=False),
+        Binding("right", f"move({_SIDEWAYS}, 0)", "Scroll right", show=False),
+        Binding("left", f"move(-{_SIDEWAYS}, 0)", "Scroll left", show=False),
+        Binding("pagedown,ctrl+d,ctrl+f", "page(1)", "Page down", show=False),
+        Binding("pageup,ctrl+u,ctrl+b", "page(-1)", "Page up", show=False),
+        Binding("home,g", "first", "First line", show=False),
+        Binding("end,G", "last", "Last line", show=False),
     ]
 
     def __init__(self) -> None:

@@ -29,27 +29,11 @@ class LogView(View):
     NAME = "Log"
     FILTER_HINT = "text to find; then n and N step, and f hides the other lines"
     BINDINGS: ClassVar[list[BindingType]] = [
-        Binding(
-            "space", "pause", "Pause", tooltip="Pause or follow. Scrolling back pauses too.", id="log.pause"
-        ),
-        Binding(
-            "p",
-            "hide_progress",
-            "Progress",
-            tooltip="Hide or show prefill and decoding lines",
-            id="log.hide_progress",
-        ),
-        Binding("n", "match(1)", "Next", tooltip="The next match of the search", id="log.next_match"),
-        Binding(
-            "N", "match(-1)", "Previous", show=False, tooltip="The match before", id="log.previous_match"
-        ),
-        Binding(
-            "f",
-            "only_matches",
-            "Only",
-            tooltip="Show only the lines that match the search",
-            id="log.only_matches",
-        ),
+        Binding("space", "pause", "Pause", tooltip="Pause or follow. Scrolling back pauses too."),
+        Binding("p", "hide_progress", "Progress", tooltip="Hide or show prefill and decoding lines"),
+        Binding("n", "match(1)", "Next", tooltip="The next match of the search"),
+        Binding("N", "match(-1)", "Previous", show=False, tooltip="The match before"),
+        Binding("f", "only_matches", "Only", tooltip="Show only the lines that match the search"),
     ]
 
     def __init__(self, session: Session) -> None:

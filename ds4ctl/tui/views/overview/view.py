@@ -73,33 +73,12 @@ class OverviewView(View):
     }
     BINDINGS: ClassVar[list[BindingType]] = [
         CANCEL,
-        Binding("r", "next_range", "Range", tooltip="From 2 minutes to 7 days", id="overview.next_range"),
-        Binding(
-            "c",
-            "next_chart",
-            "Chart",
-            tooltip="Cache, usage by day, hits, tokens, speeds, memory",
-            id="overview.next_chart",
-        ),
-        Binding(
-            "f",
-            "findings",
-            "Findings",
-            tooltip="All that needs attention; ds4ctl doctor",
-            id="overview.findings",
-        ),
-        Binding(
-            "a", "apply", "Apply", show=False, tooltip="A remedy; ds4ctl config set", id="overview.apply"
-        ),
-        Binding(
-            "D",
-            "dismiss",
-            "Dismiss",
-            show=False,
-            tooltip="A finding; ds4ctl doctor --dismiss",
-            id="overview.dismiss",
-        ),
-        Binding("p", "preset", "Preset", tooltip="Switch the model; ds4ctl use", id="overview.preset"),
+        Binding("r", "next_range", "Range", tooltip="From 2 minutes to 7 days"),
+        Binding("c", "next_chart", "Chart", tooltip="Cache, usage by day, hits, tokens, speeds, memory"),
+        Binding("f", "findings", "Findings", tooltip="All that needs attention; ds4ctl doctor"),
+        Binding("a", "apply", "Apply", show=False, tooltip="A remedy; ds4ctl config set"),
+        Binding("D", "dismiss", "Dismiss", show=False, tooltip="A finding; ds4ctl doctor --dismiss"),
+        Binding("p", "preset", "Preset", tooltip="Switch the model; ds4ctl use"),
     ]
     CHANGING_ACTIONS = frozenset({"cancel", "apply", "dismiss", "preset"})
 
@@ -115,8 +94,7 @@ class OverviewView(View):
         self._readings: list[HostReading] = []
         self._readings_are_for: object = None
         self._why_no_history = "Waiting for the daemon."
-        self._loaded_for: object = None
-        self._loading = False
+        self._history = Refetch(self, self._load)
         self._requests_drawn: object = None
         self._tiles_drawn_from: object = None
         self._server = Lines("Server", id="server", classes="panel")
@@ -226,7 +204,7 @@ class OverviewView(View):
         self._show_requests()
         self._show_notices()
         # After their first drawing, the charts and tiles wait for the tick, so heavy traffic costs no more.
-        if self._loaded_for is None or self._tiles_drawn_from is None:
+        if self._tiles_drawn_from is None:
             self.tick()
 
     @on(SecondPassed)
@@ -239,8 +217,8 @@ class OverviewView(View):
             self._load_readings(status.host)
         if status and self._usage_chart.display:
             self._usage.load_if_changed(self.session.connections, status.totals and self._events_version)
-        if not self._load_if_stale():
-            self._show_history()
+        self._load_if_stale()
+        self._show_history()
 
     def watch_is_current(self) -> None:
         self._tiles_drawn_from = None
@@ -249,7 +227,7 @@ class OverviewView(View):
         session, status, now = self.session, self.session.status, self.session.clock()
         ended = islice(filter(None, map(row_of, reversed(session.events))), _MOST_REQUESTS)
         is_live = bool(status and session.connected)
-        rows = one_row_each([*(open_rows(status, now) if status and is_live else ()), *ended])
+        rows = one_row_each([*open_rows(session), *ended])
         hint = no_events_hint(status, "requests") if status and is_live else "Waiting for the daemon."
         if (rows, hint) != self._requests_drawn:
             self._requests_drawn = (rows, hint)
@@ -263,21 +241,11 @@ class OverviewView(View):
         events = self.session.events
         return self.session.connections, len(events), events[-1].id if events else None
 
-    def _load_if_stale(self) -> bool:
-        status = self.session.status
-        wanted = (
-            self._chosen_span,
-            self._events_version,
-            status and status.cache,
-            self.session.clock() // 60,
-        )
-        if not status or wanted == self._loaded_for or self._loading:
-            return self._loading
-        self._loaded_for, self._loading = wanted, True
-        self._load()
-        return True
+    def _load_if_stale(self) -> None:
+        if status := self.session.status:
+            routine = self._events_version, status.cache, self.session.clock() // 60
+            self._history.load_if_changed((self._chosen_span, self.session.connections), routine)
 
-    @work
     async def _load(self) -> None:
         now, chosen = self.session.clock(), self._chosen_span
 
@@ -290,11 +258,7 @@ class OverviewView(View):
             self._why_no_history = ""
         except Failed as error:
             self._timeline, self._why_no_history = Timeline(1), f"{error.message} {error.hint}"
-        self._loading = False
-        if chosen == self._chosen_span:
-            self._show_history()
-        else:
-            self._load_if_stale()
+        self._show_history()
 
     async def _load_usage(self) -> None:
         # One day more, so that the oldest day on the chart is whole.
