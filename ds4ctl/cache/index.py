@@ -123,7 +123,7 @@ class DirectoryIndex:
         return self.files.get(name or "") or self._departed.get(name or "")
 
     def claim_stored(self, line: r.Stored) -> CacheFile | None:
-        """The file that a `stored` line is about. No version of the server names the file."""
+        """The file that a `stored` line is about: the oldest that fits. No server names the file."""
         if self.directory is None:
             return None
         started = line.time - (line.seconds or 0)
@@ -137,7 +137,7 @@ class DirectoryIndex:
                 and started - _STAMP_SLACK_SECONDS - file.size / _SLOWEST_WRITE <= created <= line.time
                 and _same_size(file, line.size)
             ):
-                fitting.append((max(started - 1 - created, 0), file.modified_ns, file.name, file))
+                fitting.append((created, file.modified_ns, file.name, file))
         if not fitting:
             return None
         file = min(fitting)[-1]

@@ -113,6 +113,16 @@ def test_twin_stores_are_told_apart_across_a_restart(node):
     assert [event.file for event in node.events("store")] == [path.name for path in paths]
 
 
+def test_twin_stores_on_both_sides_of_a_second_keep_their_names(node, monkeypatch):
+    second = int(time.time())
+    monkeypatch.setattr(time, "time", lambda: second + 0.02)
+    node.open()
+    node.read()
+    paths = [write_checkpoint(node.cache, str(created), created=created) for created in (second - 1, second)]
+    node.read(stored(), stored())
+    assert [event.file for event in node.events("store")] == [path.name for path in paths]
+
+
 def test_a_file_that_no_scan_saw_is_named_by_its_eviction(node):
     node.open()
     node.read(stored(), evicted("/kv/a.kv"), stored(), evicted("/kv/a.kv"))
