@@ -48,6 +48,7 @@ TIGHT_ROTATIONS = (
 # The time of a simulation grows with the square of its files. Most losses are in small rotations.
 MOST_WORK = 25_000
 LARGE_DRAWS = 20
+REDRAWS, MORE_ROOM = 20, 1.05
 # These lie midway between an M5 Max's speeds in a short and in a long context.
 PREFILL_SPEED, DECODE_SPEED = 390, 29
 
@@ -135,13 +136,28 @@ def variations(options: argparse.Namespace) -> Iterator[tuple]:
         yield f"never worse on {name}", f"at most {ratio:.3f} of {rival} ({budget} GiB)", ratio <= 1
 
 
+def prefilled(rotation: Rotation, budget: int, policy: str) -> int:
+    """The flags are the server's own for an even seed, and ds4ctl's for an odd one."""
+    model = TUNED_MODEL if rotation.seed % 2 else DEFAULT_MODEL
+    return simulate(rotation.requests(), policy, Limits(budget), model=model).prefilled_tokens
+
+
 def against_the_server(rotation: Rotation, budget: int) -> float:
-    """Both have the same flags: the server's own for an even seed, and ds4ctl's for an odd one."""
-    turns, model = rotation.requests(), TUNED_MODEL if rotation.seed % 2 else DEFAULT_MODEL
-    ours, theirs = (
-        simulate(turns, policy, Limits(budget), model=model) for policy in ("lineage", "upstream")
+    return prefilled(rotation, budget, "lineage") / prefilled(rotation, budget, "upstream")
+
+
+def against_itself(rotation: Rotation, budget: int) -> float:
+    """More room can cost the server prefill only by chance, so this shows how large chance is."""
+    return prefilled(rotation, round(budget * MORE_ROOM), "upstream") / prefilled(
+        rotation, budget, "upstream"
     )
-    return ours.prefilled_tokens / theirs.prefilled_tokens
+
+
+def redrawn(rotation: Rotation, budget: int) -> float:
+    """The same habits and flags with other dice. A loss that is only chance does not survive this."""
+    others = [rotation._replace(seed=rotation.seed + 2 * n) for n in range(1, REDRAWS + 1)]
+    ours, theirs = (sum(prefilled(each, budget, way) for each in others) for way in ("lineage", "upstream"))
+    return ours / theirs
 
 
 def work(rotation: Rotation) -> float:
@@ -174,10 +190,20 @@ def search(options: argparse.Namespace) -> Iterator[tuple]:
         worst, (rotation, budget) = results[0]
         over = sum(ratio > NEVER_WORSE for ratio, _ in results)
         yield (
-            f"{len(results):,} {name}, against the server",
+            f"{len(results):,} {name}: at most {NEVER_WORSE} times the server",
             f"{geometric_mean(ratio for ratio, _ in results):.2f} in the geometric mean, {over} over "
             f"{NEVER_WORSE}, at worst {worst:.2f} in {budget / GIB} GiB on {rotation}",
+            not over,
         )
+    for ratio, (rotation, budget) in found:
+        if ratio > NEVER_WORSE:
+            name = f"The loss of {ratio:.2f} on seed {rotation.seed}, over {REDRAWS} other draws"
+            yield name, f"{redrawn(rotation, budget):.2f}"
+    luck = in_parallel(against_itself, *zip(*cases, strict=True))
+    yield (
+        f"The server with {MORE_ROOM - 1:.0%} more room, against itself",
+        f"{sum(ratio > NEVER_WORSE for ratio in luck)} over {NEVER_WORSE}, at worst {max(luck):.2f}",
+    )
 
 
 def history(options: argparse.Namespace) -> Iterator[tuple]:

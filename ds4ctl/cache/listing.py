@@ -30,5 +30,5 @@ class FileCounts:
 
 def count_files(files: Collection[CacheFile], traits: Traits) -> FileCounts:
     sizes = [file.size for file in files if traits.counts(file)]
-    ignored = [file.size for file in files if not traits.counts(file)]
-    return FileCounts(len(sizes), sum(sizes), len(ignored), sum(ignored))
+    counted, total = sum(sizes), sum(file.size for file in files)
+    return FileCounts(len(sizes), counted, len(files) - len(sizes), total - counted)

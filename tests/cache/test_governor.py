@@ -169,7 +169,7 @@ def test_hits_in_memory_keep_the_oldest_file(rig, is_live):
     for number in range(12):
         write_checkpoint(rig.cache, f"{number}<｜Assistant｜>", created=now - 900)
     rig.indexer.add([record("a", now - 3600, "disk", file=oldest.name)])
-    rig.indexer.add(record("a" if is_live else "b", now, "live") for _ in range(100))
+    rig.indexer.add(record("a" if is_live else "b", now, "live") for _ in range(200))
     rig.govern()
     assert oldest.exists() == is_live
 

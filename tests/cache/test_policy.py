@@ -2,6 +2,7 @@ import random
 
 import pytest
 
+from ds4ctl.api.events import GUESS
 from ds4ctl.cache.eviction.conversation import ServedRequest
 from ds4ctl.cache.eviction.lineage import LineageNode
 from ds4ctl.cache.eviction.policy import Limits, Policy
@@ -34,8 +35,8 @@ class Cache:
     def victims(self, now=NOW, spared=(), total=None):
         return {v.checkpoint.name: v.reason for v in self.policy.victims(total or self.total, now, spared)}
 
-    def serve(self, conversation, tokens, reply=10, file=None, age=0):
-        self.policy.served(ServedRequest(conversation, file, 1, tokens, reply, NOW - age))
+    def serve(self, conversation, tokens, reply=10, file=None):
+        self.policy.served(ServedRequest(conversation, file, 1, tokens, reply))
 
     def live(self):
         ranking = self.policy.ranking(NOW)
@@ -54,7 +55,7 @@ def test_the_longest_idle_goes_first_however_large():
 @pytest.mark.parametrize(("reply", "victims"), [(50, {"a5000": "superseded"}), (900, {"a6000": "idle"})])
 def test_an_ancestor_goes_before_its_tip_unless_the_last_reply_is_likely_to_be_rewritten(reply, victims):
     cache = Cache(10_000)
-    cache.serve("a", 6000 - reply, reply, cache.put("a", 5000, 100, "continued"), age=100)
+    cache.serve("a", 6000 - reply, reply, cache.put("a", 5000, 100, "continued"))
     cache.policy.left_memory(cache.put("a", 6000, 100), 6000)
     assert cache.victims() == victims
 
@@ -78,13 +79,13 @@ def test_a_small_fresh_file_yields_to_nothing():
 def test_queued_requests_keep_their_longest_checkpoint_and_the_last_in_the_queue_loses_first():
     cache = Cache(13_000)
     for name, age in (("a", 9000), ("b", 8000), ("c", 100)):
-        cache.serve(name, 3990, file=cache.put(name, 4000, age), age=age)
+        cache.serve(name, 3990, file=cache.put(name, 4000, age))
     cache.put("a", 2000, 9000, "continued")
     cache.policy.set_open([], ["a", "b"])
     cache.serve("d", 4000)
     assert set(cache.victims()) == {"a2000", "c4000"}
     cache.serve("d", 6000)
-    assert list(cache.victims())[2:] == ["b4000"]
+    assert set(cache.victims()) == {"c4000", "b4000"}
 
 
 def take_turns(cache, names, rounds):
@@ -116,6 +117,40 @@ def test_a_conversation_that_drops_out_of_a_rotation_goes_first():
     take_turns(cache, "bcd", 5)
     cache.policy.left_memory("d4000", 4000)
     cache.serve("e", 3990)
+    assert list(cache.victims()) == ["a4000"]
+
+
+def test_a_small_file_stays_if_a_large_one_has_to_go_anyway():
+    cache = Cache(15_000)
+    for name, tokens in (("a", 1000), ("b", 8000), ("c", 3000)) * 2:
+        cache.serve(name, tokens - 10, file=cache.put(name, tokens, 100, hits=1))
+    cache.serve("d", 9000)
+    cache.policy.set_open([], ["c", "b", "a"])
+    assert list(cache.victims()) == ["b8000"]
+
+
+def test_small_idle_files_go_in_batches():
+    cache = Cache(1_024_000)
+    for number in range(1024):
+        cache.put(f"c{number}-", 1000, 1000 + number)
+    assert len(cache.victims()) == 1 + 4
+
+
+def test_a_system_prompt_that_is_stored_again_serves_the_conversations_that_lost_it():
+    cache = Cache(100_000, shared=3000)
+    lineage, prompt = cache.policy.lineage, cache.put("a", 3000, 0, "cold")
+    cache.serve("a", 4990, file=cache.put("a", 5000, 0))
+    for name in (prompt, "a5000"):
+        lineage.remove(name)
+        cache.policy.ranking(NOW)
+    cache.put("a", 3000, 0, "cold")
+    assert cache.live() == {prompt}
+
+
+def test_a_request_with_no_name_yet_continues_the_conversation_whose_file_it_loaded():
+    cache = Cache(15_000)
+    take_turns(cache, "abc", 3)
+    cache.policy.set_open([ServedRequest(f"{GUESS}1", "a4000", 4000, 4000, 0)])
     assert list(cache.victims()) == ["a4000"]
 
 
@@ -171,7 +206,7 @@ def test_a_conversation_served_from_memory_keeps_its_old_file():
     name = cache.put("live", 4000, 9000, hits=1)
     cache.put("b", 4000, 3000)
     cache.put("c", 4000, 2000)
-    cache.serve("live", 4000, file=name, age=9000)
+    cache.serve("live", 4000, file=name)
     cache.serve("live", 4100, 100)
     assert cache.victims().keys() == {"b4000"}
 
@@ -191,7 +226,7 @@ def test_each_slot_keeps_its_own_conversation():
     c = cache.put("c", 2000, 0, "cold")
     cache.serve("a", 5200, file=a)
     cache.serve("b", 5200, file=b)
-    policy.set_open([ServedRequest("c", c, 0, 9000, 0, NOW)])
+    policy.set_open([ServedRequest("c", c, 0, 9000, 0)])
     assert cache.live() == {a, b, c}
     policy.left_memory(cache.put("a", 5210, 0), 5210)
     assert cache.live() == {b, c}
@@ -246,7 +281,7 @@ def test_the_save_at_shutdown_is_the_tip_while_the_next_server_loads(slots):
     cache = Cache(10**6, slots=slots, guard_seconds=0)
     cache.put("idle", 9000, 5000)
     for name, tokens in (("a", 16_000), ("b", 12_000))[:slots]:
-        cache.serve(name, tokens + 200, 300, cache.put(name, tokens, 100, "cold"), age=90)
+        cache.serve(name, tokens + 200, 300, cache.put(name, tokens, 100, "cold"))
     saves = set()
     for name, tokens in (("a", 16_500), ("b", 12_500))[:slots]:
         saves.add(save := cache.put(name, tokens, 80, "shutdown"))

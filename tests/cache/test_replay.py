@@ -73,10 +73,7 @@ def test_a_round_trip_predicts_other_budgets(recorded_under, shared):
 
 def test_a_governor_that_was_late_is_replayed_as_late():
     turns, ledger, limits = Rotation(4, 72_000).requests(), [], Limits(4 * GIB)
-    late = [
-        turn._replace(late_saves=(turn.prompt + turn.output,)) if number % 3 == 2 else turn
-        for number, turn in enumerate(turns)
-    ]
+    late = [turn._replace(outran_governor=number % 3 == 2) for number, turn in enumerate(turns)]
     recorded = simulate(late, "lineage", limits, ledger).prefilled_tokens
     assert recorded > 1.5 * simulate(turns, "lineage", limits).prefilled_tokens
     assert simulate(rebuild(ledger).turns, "lineage", limits).prefilled_tokens == pytest.approx(

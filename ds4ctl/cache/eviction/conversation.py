@@ -9,12 +9,13 @@ from collections.abc import Sequence
 from copy import copy
 from typing import NamedTuple
 
+from ds4ctl.api.events import GUESS
 from ds4ctl.cache.eviction.lineage import Lineage
 from ds4ctl.proxy.conversations import MOST_CONVERSATIONS
 
 USUAL_PAUSE_SECONDS = 30
 USUAL_REPLY_TOKENS = 150
-# A turn counts as this long when a conversation with a rhythm is compared with one that has none.
+# A turn counts as this long when a conversation is compared with a file that no record tells of.
 _TURN_SECONDS = 10
 # A conversation has lost its rhythm once it has been away this many times as long as usual.
 _PATIENCE = 2.5
@@ -28,7 +29,7 @@ _MEMORY = 0.97
 _COMMON_WEIGHT = 4
 # The longer a reply, the likelier a coding agent is to send it back changed. Half of this length are.
 _OFTEN_REWRITTEN_REPLY_TOKENS = 700
-_LEAST_REWRITES, _MOST_REWRITES = 0.02, 0.97
+_LEAST_REWRITES, _MOST_REWRITES = 0.1, 0.97
 # That rule counts as much as this many rewrites that were seen on the node.
 _RULE_WEIGHT = 0.3
 # The log's count of a conversation's tokens can leave out those that end its turn.
@@ -44,7 +45,6 @@ class ServedRequest(NamedTuple):
     cached_tokens: int
     prompt_tokens: int
     output_tokens: int
-    time: float
     is_rewrite: bool | None = None
     """Whether it changed what went before it. Only the proxy can tell."""
 
@@ -82,9 +82,11 @@ class Conversation(NamedTuple):
     """The last checkpoint that it loaded or saved."""
     tokens: int = 0
     reply_tokens: int = USUAL_REPLY_TOKENS
-    active_at: float = 0
     turn: int = 0
     habits: _Habits = _Habits()
+
+    def ends_at(self, tokens: int) -> bool:
+        return abs(self.tokens - tokens) <= _END_OF_TURN_TOKENS
 
 
 class Forecast(NamedTuple):
@@ -95,11 +97,6 @@ class Forecast(NamedTuple):
     is_expected: bool
     """Whether its request waits already, or it has kept to its rhythm."""
     is_in_memory: bool
-
-    @property
-    def holding_seconds(self) -> float:
-        """How long its checkpoints need room. For one in memory, the choice is made afresh at its save."""
-        return _NEXT_TURNS * _TURN_SECONDS if self.is_in_memory and self.is_expected else self.seconds
 
 
 def rewrite_chance(reply_tokens: int) -> float:
@@ -128,7 +125,7 @@ class Conversations:
         file = request.file or (last.file if request.cached_tokens else None)
         reply = request.output_tokens or last.reply_tokens
         tokens = request.prompt_tokens + reply
-        self._by_name[name] = Conversation(file, tokens, reply, request.time, self._turn, habits)
+        self._by_name[name] = Conversation(file, tokens, reply, self._turn, habits)
         self._in_memory = (*(other for other in self._in_memory if other != name), name)[-self._slots :]
         # An older one would come back under a new name, since the proxy has forgotten it.
         if len(self._by_name) > MOST_CONVERSATIONS + self._slots:
@@ -139,13 +136,21 @@ class Conversations:
         later = copy(self)
         later._by_name = dict(self._by_name)
         for request in running:
-            later.served(request)
+            later.served(request._replace(conversation=later._name_of(request)))
         return later
+
+    def _name_of(self, request: ServedRequest) -> str:
+        """Until a request is named, it is taken to continue the conversation that it resumed from."""
+        if request.conversation.startswith(GUESS) and request.cached_tokens:
+            for name, each in reversed(self._by_name.items()):
+                if each.file == request.file if request.file else each.ends_at(request.cached_tokens):
+                    return name
+        return request.conversation
 
     def left_memory(self, file: str, tokens: int) -> str | None:
         """Returns the name of the conversation that was saved whole. The log gives only its length."""
         for name in self._in_memory:
-            if abs(self._by_name[name].tokens - tokens) <= _END_OF_TURN_TOKENS:
+            if self._by_name[name].ends_at(tokens):
                 self._by_name[name] = self._by_name[name]._replace(file=file)
                 self._in_memory = tuple(other for other in self._in_memory if other != name)
                 return name
@@ -157,15 +162,14 @@ class Conversations:
     def fall_back(self, lineage: Lineage) -> None:
         """Move each conversation whose file has gone to its nearest ancestor, while the lineage knows it."""
         for name, conversation in self._by_name.items():
-            if conversation.file and conversation.file not in lineage.nodes:
-                nearest = lineage.nearest(conversation.file)
-                self._by_name[name] = conversation._replace(file=nearest.name if nearest else None)
+            if conversation.file not in lineage.nodes and (nearest := lineage.nearest(conversation.file)):
+                self._by_name[name] = conversation._replace(file=nearest.name)
 
-    def forecasts(self, waiting: Sequence[str], now: float) -> list[Forecast]:
-        """There is one for each conversation that has a checkpoint. `waiting` is the queue, in order."""
-        return [self._forecast(name, waiting, now) for name, each in self._by_name.items() if each.file]
+    def forecasts(self, waiting: Sequence[str]) -> list[Forecast]:
+        """There is one for each conversation that has had a checkpoint. `waiting` is the queue, in order."""
+        return [self._forecast(name, waiting) for name, each in self._by_name.items() if each.file]
 
-    def _forecast(self, name: str, waiting: Sequence[str], now: float) -> Forecast:
+    def _forecast(self, name: str, waiting: Sequence[str]) -> Forecast:
         conversation = self._by_name[name]
         turns = self._turns_until(conversation)
         if name in waiting:
@@ -176,8 +180,7 @@ class Conversations:
             seconds = turns * _TURN_SECONDS
         else:
             # The longer it has been quiet, the longer it is likely to stay so.
-            away = max(self._turn - conversation.turn, len(waiting)) * _TURN_SECONDS
-            seconds = max(now - conversation.active_at, away) + USUAL_PAUSE_SECONDS
+            seconds = max(self._turn - conversation.turn, len(waiting)) * _TURN_SECONDS + USUAL_PAUSE_SECONDS
         tendency = conversation.habits.rewrites.leaning_on(
             self._habits.rewrites.leaning_on(1, _RULE_WEIGHT), _COMMON_WEIGHT
         )

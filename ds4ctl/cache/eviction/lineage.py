@@ -51,13 +51,14 @@ class Lineage:
         # Two files can hold one text, under names that differ in case. The first is then the parent.
         self._by_digest: dict[int | None, list[LineageNode]] = {}
         self._longest = 0
-        self._parents_of_removed: dict[str, str] = {}
+        # The parent that a checkpoint had when one of the two was removed.
+        self._fallbacks: dict[str, str] = {}
 
     def add(self, node: LineageNode) -> None:
         """Adding the shortest texts first is quickest, because the longest so far can have no children."""
         if node.name in self.nodes:
             self.remove(node.name)
-        self._parents_of_removed.pop(node.name, None)
+        self._fallbacks.pop(node.name, None)
         text = node.text
         node.parent, node.children = self._longest_prefix(text), {}
         siblings = node.parent.children if node.parent else self.roots
@@ -88,14 +89,17 @@ class Lineage:
         if node.parent:
             node.parent.active_at = max(node.parent.active_at, node.active_at)
             node.parent.is_claimed |= node.is_claimed
-            self._parents_of_removed[name] = node.parent.name
-            if len(self._parents_of_removed) > _REMEMBERED_REMOVALS:
-                del self._parents_of_removed[next(iter(self._parents_of_removed))]
+            self._fallbacks[name] = node.parent.name
+        else:
+            # A shared system prompt is soon stored again, and then serves those that have lost their files.
+            self._fallbacks.update(dict.fromkeys(node.children, name))
+        while len(self._fallbacks) > _REMEMBERED_REMOVALS:
+            del self._fallbacks[next(iter(self._fallbacks))]
 
     def nearest(self, name: str | None) -> LineageNode | None:
         """The checkpoint of this name or, if it has gone, its nearest ancestor."""
         while name and name not in self.nodes:
-            name = self._parents_of_removed.get(name)
+            name = self._fallbacks.get(name)
         return self.nodes[name] if name else None
 
     def claim(self, name: str | None) -> None:

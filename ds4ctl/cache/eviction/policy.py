@@ -12,6 +12,8 @@ from ds4ctl.cache.eviction.ranking import Ranking
 from ds4ctl.config.settings import CacheSettings
 
 _SLACK_SHARE = 1 / 32
+# Ranking thousands of files is slow, so small files of little worth go in batches of up to this share.
+_BATCH_SHARE = 1 / 256
 _RECENT_STORES = 8
 # With no overdraft, only a fresh file that takes less of the budget than this is held back.
 _SMALL_SHARE = 1 / 50
@@ -113,7 +115,7 @@ class Policy:
 
     def ranking(self, now: float) -> Ranking:
         self._conversations.fall_back(self.lineage)
-        forecasts = self._conversations.after(self._running).forecasts(self._waiting, now)
+        forecasts = self._conversations.after(self._running).forecasts(self._waiting)
         return Ranking(self.lineage, forecasts, now)
 
     def victims(self, total: int, now: float, spared: Collection[str] = ()) -> list[Victim]:
@@ -125,6 +127,9 @@ class Policy:
         nodes = {node for node in self.lineage.nodes.values() if node.name not in spared}
         guarded = sum(node.size for node in self._fresh(nodes, now))
         for victim in self.order(ranking, nodes, now):
+            extra = limits.budget - total - wanted
+            if extra >= 0 and extra + victim.checkpoint.size > limits.budget * _BATCH_SHARE:
+                break
             if victim.is_protected and total + needed <= limits.budget + min(limits.overdraft, guarded):
                 break
             is_guarded = victim.reason == "guard-yielded"
@@ -137,8 +142,12 @@ class Policy:
             victims.append(victim)
             total -= victim.checkpoint.size
             guarded -= victim.checkpoint.size if is_guarded else 0
-            if total + wanted <= limits.budget:
-                break
+        if victims and victims[-1].is_protected:
+            # A large file can free so much that the cheaper ones before it need not go after all.
+            for victim in victims[::-1]:
+                if total + victim.checkpoint.size + needed <= limits.budget:
+                    total += victim.checkpoint.size
+                    victims.remove(victim)
         return victims
 
     def order(self, ranking: Ranking, nodes: set[LineageNode], now: float) -> Iterator[Victim]:

@@ -69,9 +69,7 @@ class PolicyInput:
     def set_open(self, running: Sequence[RunningRequest], journal: Iterable[Entry]) -> None:
         """The requests that have no record yet: those at work, and the latest entries of the journal."""
         entries = {entry.request_id: entry for entry in journal}
-        served = [
-            self._served(each, entries.pop(each.request_id or "", None), each.updated_at) for each in running
-        ]
+        served = [self._served(each, entries.pop(each.request_id or "", None)) for each in running]
         # A killed proxy leaves entries with no end. They stop counting once a later request has been served.
         self.waiting = [
             entry.conversation
@@ -81,7 +79,7 @@ class PolicyInput:
         self.policy.set_open(served, self.waiting)
 
     def _served(
-        self, request: RunningRequest | ev.RequestEvent, record: Entry | ev.RequestEvent | None, now: float
+        self, request: RunningRequest | ev.RequestEvent, record: Entry | ev.RequestEvent | None
     ) -> ServedRequest:
         cached, prompt, output = request.cached_tokens, request.prompt_tokens, request.output_tokens or 0
         since = request.started_at - _ROUNDING_SECONDS
@@ -92,7 +90,7 @@ class PolicyInput:
         )
         name = record.conversation if record and record.conversation else f"{ev.GUESS}{request.started_at}"
         is_rewrite = record.change != Change.APPENDED if record and record.change else None
-        return ServedRequest(name, next(saves, request.file), cached, prompt, output, now, is_rewrite)
+        return ServedRequest(name, next(saves, request.file), cached, prompt, output, is_rewrite)
 
     def _compare(self) -> None:
         """Take in the files that changed. New texts are read later, so removals come first."""
@@ -132,7 +130,7 @@ class PolicyInput:
             case ev.StoreEvent() if event.file:
                 self._stores.append(event)
             case ev.RequestEvent():
-                self.policy.served(self._served(event, event, event.time))
+                self.policy.served(self._served(event, event))
                 self._last_arrival = max(self._last_arrival, event.arrived_at or 0)
             case ev.ListeningEvent():
                 self.policy.restarted(event.slots)

@@ -49,10 +49,10 @@ class Ranking:
         # How often each checkpoint is the longest that matches a request.
         self._use = dict.fromkeys(self._parent, 0.0)
         for node, each in ends:
-            rate, chance = _rate(each.holding_seconds), each.rewrite_chance
-            self._spread(node, each.conversation, rate, chance, each.is_in_memory)
+            rate = _rate(each.seconds)
+            self._spread(node, each.conversation, rate, each.rewrite_chance, each.is_in_memory)
             if each.is_in_memory:
-                self._use[node] += _rate(each.seconds) * _LOST_FROM_MEMORY
+                self._use[node] += rate * _LOST_FROM_MEMORY
         for node in self._parent:
             idle = max(now - node.active_at, 0)
             if node.text.opening is None:

@@ -73,8 +73,7 @@ class _Rebuilder:
         self.guessed = self.prefilled = 0
         self.on_disk: set[str] = set()
         self.is_late = False
-        """Whether the server has evicted for the coming store, although a governor was at work."""
-        self._late_saves: tuple[int, ...] = ()
+        """Whether the server has evicted for the coming request, although a governor was at work."""
         self._transcripts = Transcripts()
         self._recent: deque[_RebuiltRequest] = deque(maxlen=_RECENT_REQUESTS)
         """Newest first."""
@@ -85,11 +84,8 @@ class _Rebuilder:
     def store(self, event: StoreEvent) -> None:
         self.on_disk.add(event.file or "")
         if self.is_late and event.reason == "evict" and self.turns:
-            last = self.turns[-1]
-            self.turns[-1] = last._replace(late_saves=(*last.late_saves, last.prompt + last.output))
-        elif self.is_late:
-            self._late_saves += (event.tokens or 0,)
-        self.is_late = False
+            # Room for the conversation in memory had to be made during its own request.
+            self.turns[-1], self.is_late = self.turns[-1]._replace(outran_governor=True), False
         if event.reason in ("cold", "continued"):
             self._stores.append(event)  # The request that caused this store enters the ledger later.
         elif event.file and event.tokens and (owner := self._ending_at(event.tokens)):
@@ -112,8 +108,9 @@ class _Rebuilder:
         system = next(cuts, parent.turn.system if parent and parent.turn.system <= kept else 0)
         number = len(self.turns)
         name, follows = event.conversation or str(number), parent.number if parent else None
-        turn = WorkloadRequest(time, name, system, prompt, output, kept, 0, follows, self._late_saves)
-        self._late_saves = ()
+        loaded = cached if event.file else 0
+        turn = WorkloadRequest(time, name, system, prompt, output, kept, 0, follows, loaded, self.is_late)
+        self.is_late = False
         inherited = {n: name for n, name in parent.files.items() if n <= kept} if parent else {}
         request = _RebuiltRequest(number, turn, self._transcripts.after(turn), inherited | files)
         self._recent.appendleft(request)

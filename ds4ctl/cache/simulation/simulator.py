@@ -89,8 +89,10 @@ def simulate(
 ) -> Outcome:
     """`ledger` is given the events that a daemon would have recorded."""
     server, transcripts = ModelledServer(policy, limits, model, ledger), Transcripts()
-    for turn in turns:
-        server.serve(turn, transcripts.after(turn))
+    requests = [(turn, transcripts.after(turn)) for turn in turns]
+    server.last_loads = {text.key(turn.loaded): turn.t for turn, text in requests if turn.loaded}
+    for turn, text in requests:
+        server.serve(turn, text)
     return server.outcome
 
 
@@ -99,6 +101,8 @@ class ModelledServer:
         self, policy: str, limits: Limits, model: ServerModel, ledger: list[Event] | None = None
     ) -> None:
         self.outcome = Outcome()
+        self.last_loads: dict[int, float] = {}
+        """In rebuilt history: when the server last really loaded each file."""
         self._model, self._ledger = model, ledger
         self._governor = Policy(limits) if policy == "lineage" else None
         # Under the governor, today's server is the backstop.
@@ -119,7 +123,7 @@ class ModelledServer:
         """`queue_at` stands for the proxy, which tells the governor of the requests that wait."""
         self.now, self._queue_at = turn.t, queue_at
         self._govern()  # Guards have lapsed since the last request.
-        live = self._live
+        live, self._is_late = self._live, turn.outran_governor
         cached, hit = self._look_up(turn, text)
         self._live = text
         self.outcome.requests += 1
@@ -132,19 +136,17 @@ class ModelledServer:
         is_rewrite = None if before is None else text.kept < before
         # The governor waits from the miss to the end of the lookup, so this is its first chance to act.
         request = ServedRequest(
-            turn.conversation, str(hit.key) if hit else None, cached, turn.prompt, 0, turn.t, is_rewrite
+            turn.conversation, str(hit.key) if hit else None, cached, turn.prompt, 0, is_rewrite
         )
         for tokens, reason in self._model.schedule.saves(cached, turn.prompt, turn.output, turn.system):
-            self._is_late = tokens in turn.late_saves
             self._govern(request)
             self.now = turn.t + self._model.seconds_to_reach(tokens, cached, turn.prompt)
             if self._store(text, tokens, reason):
-                request = request._replace(file=str(text.key(tokens)), time=self.now)
-        self._is_late = text.tokens in turn.late_saves
+                request = request._replace(file=str(text.key(tokens)))
         self._govern(request)
         self.now = turn.t + self._model.seconds_to_reach(text.tokens, cached, turn.prompt)
         if self._governor:
-            self._governor.served(request._replace(output_tokens=turn.output, time=self.now))
+            self._governor.served(request._replace(output_tokens=turn.output))
             self._govern()
         if self._ledger is not None:
             source = "disk" if hit else "live" if cached else "cold"
@@ -183,8 +185,13 @@ class ModelledServer:
                 return file.tokens, file
         return 0, None
 
+    def _stamp(self, key: int) -> float:
+        """Equal files of one second are evicted in the directory's order. A later load shows which stayed."""
+        has_stayed = self._rule == "upstream" and self.last_loads.get(key, -math.inf) > self.now
+        return self.now + 1 if has_stayed else self.now
+
     def _hit(self, file: _File) -> None:
-        file.hits, file.last_used = file.hits + 1, self.now
+        file.hits, file.last_used = file.hits + 1, self._stamp(file.key)
         self.outcome.disk_hits += 1
         if self._governor:
             node = self._governor.lineage.nodes[str(file.key)]
@@ -202,7 +209,7 @@ class ModelledServer:
         before = self._rule == "lru" or evicts_first(self._rule)
         if before:
             self._evict(self._ceiling - size, text, tokens)
-        self._files[key] = _File(key, tokens, size, reason, self.now)
+        self._files[key] = _File(key, tokens, size, reason, self._stamp(key))
         self._record(self._files[key], StoreEvent(time=self.now, reason=reason))
         self._total += size
         self._files_of_length[tokens] += 1

@@ -40,8 +40,10 @@ class WorkloadRequest(NamedTuple):
     """This many leading tokens are the same in every conversation."""
     follows: int | None = None
     """In rebuilt history: the index of the turn that `kept` refers to, whatever its conversation."""
-    late_saves: tuple[int, ...] = ()
-    """In rebuilt history: the lengths of the saves for which the governor had not made room in time."""
+    loaded: int = 0
+    """In rebuilt history: the length of the checkpoint that the server really loaded."""
+    outran_governor: bool = False
+    """In rebuilt history: whether the server had to evict for one of its saves, although a governor ran."""
 
 
 def read_workload(lines: Iterable[str], name: str) -> list[WorkloadRequest]:
