@@ -1,10 +1,13 @@
 import gc
 import os
+import re
 import resource
+import shutil
 import signal
 import sys
 from contextlib import closing
 from functools import cache
+from itertools import count
 
 import pytest
 
@@ -34,6 +37,8 @@ SLOW_FIXTURES = {"node", "snap_compare"}
 # Nearly every test in these folders runs a command, a server or the dashboard.
 SLOW_FOLDERS = {"cli", "demo", "faults", "fleet", "platforms", "service", "tui", "update"}
 
+_numbers, _failures = count(), []
+
 
 def pytest_collection_modifyitems(config, items):
     if not os.environ.get("SOAK"):
@@ -46,10 +51,29 @@ def pytest_collection_modifyitems(config, items):
     gc.freeze()
 
 
+def pytest_runtest_logreport(report):
+    if report.failed:
+        _failures.append(report.nodeid)
+
+
 @pytest.hookimpl(optionalhook=True)
 def pytest_xdist_auto_num_workers():
     """There are more workers than cores, because many tests spend their time waiting for a process."""
     return (os.cpu_count() or 1) + 2
+
+
+@pytest.fixture
+def tmp_path(request, tmp_path_factory):
+    """A folder that stays only if its test fails.
+
+    pytest's own fixture lists all earlier folders for each test, and leaves 100,000 files to a later run.
+    """
+    name = re.sub(r"\W", "_", request.node.name)[:30]
+    folder, failures = tmp_path_factory.getbasetemp() / f"{name}{next(_numbers)}", len(_failures)
+    folder.mkdir(mode=0o700)
+    yield folder
+    if len(_failures) == failures:
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 @pytest.fixture(autouse=True)

@@ -195,7 +195,7 @@ class ServerProcess:
 
     def _sockets(self, port: int) -> list[tuple[str, object]] | None:
         try:
-            sockets = [found for process in self._family() for found in process.net_connections("tcp")]
+            sockets = [found for process in self._family() for found in process.net_connections("tcp4")]
         except Exception:
             return None
         return [(found.status, found.raddr) for found in sockets if found.laddr and found.laddr.port == port]

@@ -8,7 +8,7 @@ import pytest
 
 from ds4ctl.proxy import daemon_watch
 from ds4ctl.proxy.journal import ErrorKind
-from ds4ctl.proxy.messages import Mode, Retire
+from ds4ctl.proxy.messages import Mode, Report, Retire
 from tests.support.proxy import CHAT, MODELS, STREAM_HEAD, plain_reply, until, with_rig
 
 
@@ -181,7 +181,8 @@ async def test_the_port_outlasts_a_killed_proxy_and_a_replaced_one_finishes_its_
     rig.server.is_scripted = False
     new = await rig.spawn()
     old_link.send(Retire())
-    await until(lambda: rig.report.is_retiring)
+    # Both proxies report, so the latest report may be the new one's.
+    await until(lambda: any(report.is_retiring for report in rig.received(Report)))
     old.send_signal(signal.SIGHUP)
     assert await rig.ask(b"to the new one") == (200, b"to the new one")
     assert old.poll() is None

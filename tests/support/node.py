@@ -10,6 +10,7 @@ import tomllib
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
+from unittest.mock import patch
 
 import psutil
 
@@ -92,25 +93,16 @@ class Node:
     def spawn(self, *args):
         """Start a command without waiting for it."""
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-        return self._own(subprocess.Popen([*DS4CTL, *args], env=self.env, text=True, **pipes))
+        return self._own(warm.Popen([*DS4CTL, *args], env=self.env, text=True, **pipes))
 
     def spawn_daemon(self):
         """Start the daemon without waiting for it."""
-        return self._own(subprocess.Popen([*daemon_command(self.home), "--quiet"], env=self.env))
+        return self._own(warm.Popen([*daemon_command(self.home), "--quiet"], env=self.env))
 
     def start_daemon(self):
         """Returns once it answers."""
-        if warm.can_fork(self.env):
-            arguments = [*daemon_command(self.home)[len(DS4CTL) :], "--quiet"]
-            with open(os.devnull, "r+b") as null:
-                fork = self._own(warm.Fork(arguments, self.env, [null.fileno()] * 3, "/", new_session=True))
-            until(lambda: fork.poll() is not None or client.daemon_pid(self.home), "the daemon to answer", 60)
-            if client.daemon_pid(self.home) == fork.pid:
-                return fork
-            # It failed or lost a race, and the product's own start knows what to say to that.
-            fork.kill()
-            fork.wait()
-        return self._own(start_daemon(self.home, self.env))
+        with patch("subprocess.Popen", warm.Popen):
+            return self._own(start_daemon(self.home, self.env))
 
     def up(self):
         """Start a daemon, and return `status.server` once it is serving."""
@@ -185,14 +177,10 @@ class Node:
 
     def processes(self):
         found = []
-        # The system shows the environment that a fork inherited, which lacks the mark.
-        forks = {
-            child.pid for child in self._children if isinstance(child, warm.Fork) and child.poll() is None
-        }
         for process in psutil.process_iter():
             # On macOS psutil also raises SystemError and RuntimeError for a process that is ending.
             with suppress(Exception):
-                if is_alive(process.pid) if process.pid in forks else self._started(process):
+                if self._started(process):
                     found.append(process)
         return found
 

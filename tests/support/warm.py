@@ -1,10 +1,12 @@
-"""Runs `python -m ds4ctl` as a fork of a process that has imported it, since the imports cost most.
+"""Runs ds4ctl's commands, daemon and proxy as forks of a process that has already imported them.
 
-A fork has its own pid, environment, folder, streams and exit code, and starts at the real entry point.
-Only its parent differs, and what the system shows as its command line and first environment.
+A fork has its own pid, environment, folder, descriptors and exit code, and starts at the real entry point.
+Only its parent differs, and what the system shows as its command line.
 """
 
 import atexit
+import ctypes
+import fcntl
 import gc
 import json
 import os
@@ -20,13 +22,23 @@ import traceback
 from contextlib import suppress
 from functools import cache
 from importlib import import_module
+from pathlib import Path
 
 # Python acts on these variables as it starts, which is too early for a fork.
 _READ_AT_START = ("PYTHON", "LANG", "LC_", "LD_")
 # These libraries read the environment as they are imported.
 _NOT_PRELOADED = ("textual", "huggingface_hub")
+_COMMAND = [sys.executable, "-m", "ds4ctl"]
+_PROXY = [sys.executable, "-P", "-m", "ds4ctl.proxy"]
+# The daemon starts the proxy behind a shell that waits for a line. These are the shell's words.
+_GATE_WORDS = 4
+# A fork writes its own environment over its parent's, so the parent's is padded by this many bytes.
+_ENVIRONMENT_ROOM = 32_000
+# A fork keeps descriptors at or above this number while it arranges the lower ones.
+_SPARE_DESCRIPTOR = 500
 
 _environment = None
+_inherited_socket = None
 _lock = threading.Lock()
 
 
@@ -37,82 +49,101 @@ def enable():
         _environment = dict(os.environ)
 
 
-def can_fork(env):
+def _can_fork(command, env):
     def early(variables):
         return {name: value for name, value in variables.items() if name.startswith(_READ_AT_START)}
 
-    return _environment is not None and early(env) == early(_environment)
+    if _environment is None or early(env) != early(_environment):
+        return False
+    # A fork starts other commands through asyncio, which can only wait for a real child.
+    is_command = command[: len(_COMMAND)] == _COMMAND and (not _inherited_socket or "daemon" in command)
+    return is_command or command[_GATE_WORDS:][: len(_PROXY)] == _PROXY
 
 
-class Fork:
-    """It has the part of `subprocess.Popen` that tests use. `streams` are three descriptors."""
+class Popen(subprocess.Popen):
+    """Starts a fork where it can, and otherwise an ordinary process."""
 
-    def __init__(self, arguments, env, streams, cwd=None, new_session=False):
-        self.args, self.returncode = arguments, None
+    _link = None
+
+    def __init__(self, args, **options):
+        self._options = options
+        super().__init__(args, **options)
+
+    def _execute_child(self, *arguments):
+        command, env = [*map(os.fspath, self.args)], self._options.get("env") or os.environ
+        if not _can_fork(command, env):
+            return super()._execute_child(*arguments)
+        # These are the two ends of each of the three streams, and -1 means that a stream is inherited.
+        ends = arguments[10:16]
+        streams = {0: ends[0], 1: ends[3], 2: ends[5]}
+        descriptors = {number: number if end == -1 else end for number, end in streams.items()}
+        descriptors |= {number: number for number in self._options.get("pass_fds", ())}
+        order = {
+            "numbers": list(descriptors),
+            "command": command,
+            "env": dict(env),
+            "cwd": os.path.abspath(self._options.get("cwd") or "."),
+            "umask": int(Path("/proc/self/status").read_text().partition("Umask:")[2].split()[0], 8),
+            "new_session": self._options.get("start_new_session", False),
+        }
         self._link, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
-        self._waiting = threading.Lock()
-        order = [arguments, dict(env), os.path.abspath(cwd or "."), new_session]
         self._link.send(json.dumps(order, default=os.fspath).encode())
         with _lock, theirs:
-            socket.send_fds(_parent(), [b"."], [theirs.fileno(), *streams])
+            parent = _inherited_socket or _parent()
+            socket.send_fds(parent, [b"."], [theirs.fileno(), parent.fileno(), *descriptors.values()])
         self.pid = int(self._link.recv(32))
+        self._close_pipe_fds(*ends)
+        return None
 
     def poll(self):
-        with self._waiting:
+        if not self._link:
+            return super().poll()
+        with _lock:
             if self.returncode is None and select.select([self._link], [], [], 0)[0]:
                 self.returncode = int(self._link.recv(32))
         return self.returncode
 
     def wait(self, timeout=None):
+        if not self._link:
+            return super().wait(timeout)
         if self.returncode is None and not select.select([self._link], [], [], timeout)[0]:
             raise subprocess.TimeoutExpired(self.args, timeout)
         return self.poll()
 
-    def send_signal(self, number):
-        if self.poll() is None:
-            with suppress(ProcessLookupError):
-                os.kill(self.pid, number)
-
-    def terminate(self):
-        self.send_signal(signal.SIGTERM)
-
-    def kill(self):
-        self.send_signal(signal.SIGKILL)
-
-    def __enter__(self):
-        return self
-
-    def __exit__(self, *_):
-        self.wait()
-        self._link.close()
+    def __del__(self):
+        if self._link:
+            self._link.close()
+        super().__del__()
 
 
 @cache
 def _parent():
-    """The socket to this test process's warm parent, which ends when the socket closes."""
+    """The socket to this test process's warm parent, which ends when the socket is shut."""
     ours, theirs = socket.socketpair()
+    env = _environment | {"ROOM": " " * _ENVIRONMENT_ROOM}
     with theirs:
-        parent = subprocess.Popen(
-            [sys.executable, "-P", __file__], stdin=theirs, stdout=subprocess.DEVNULL, env=_environment
-        )
+        command = [sys.executable, "-P", __file__]
+        parent = subprocess.Popen(command, stdin=theirs, stdout=subprocess.DEVNULL, env=env)
     atexit.register(parent.wait)
-    atexit.register(ours.close)
+    atexit.register(ours.shutdown, socket.SHUT_WR)
     return ours
 
 
 def _preload():
+    gc.disable()
     sys.modules.update(dict.fromkeys(_NOT_PRELOADED))
     for module in pkgutil.walk_packages(import_module("ds4ctl").__path__, "ds4ctl."):
-        if not module.name.endswith("__main__"):
+        if module.name not in ("ds4ctl.__main__", "ds4ctl.demo.server.__main__"):
             with suppress(ImportError):
                 import_module(module.name)
     for name in _NOT_PRELOADED:
         del sys.modules[name]
     gc.freeze()
+    gc.enable()
 
 
 def _serve():
-    """Forks for each order, and reports the pid and later the exit code."""
+    """Forks for each order, and reports its exit code."""
     orders, links = socket.socket(fileno=os.dup(0)), {}
 
     def report_endings():
@@ -131,28 +162,31 @@ def _serve():
             wake.recv(4096)
             report_endings()
         if orders in ready:
-            descriptors = socket.recv_fds(orders, 1, 4)[1]
+            descriptors = socket.recv_fds(orders, 1, 16)[1]
             if not descriptors:
                 return
-            link, streams = socket.socket(fileno=descriptors[0]), descriptors[1:]
+            link = socket.socket(fileno=descriptors.pop(0))
             order = json.loads(link.recv(1 << 18))
             if not (pid := os.fork()):
                 signal.set_wakeup_fd(-1)
                 signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-                for each in (orders, wake, waker, link, *links.values()):
+                for each in (orders, wake, waker, *links.values()):
                     each.close()
-                _become(streams, *order)
-                os._exit(_run())
+                _become(link.detach(), descriptors, **order)
+                os._exit(_run(order["command"]))
             links[pid] = link
-            link.send(b"%d" % pid)
-            for stream in streams:
-                os.close(stream)
+            for descriptor in descriptors:
+                os.close(descriptor)
 
 
-def _become(streams, arguments, env, cwd, new_session):
-    for number, stream in enumerate(streams):
-        os.dup2(stream, number)
-        os.close(stream)
+def _become(link, descriptors, numbers, command, env, cwd, umask, new_session):
+    """Takes on what a new process would have inherited, and then reports its pid."""
+    global _inherited_socket
+    link, parent, *descriptors = map(_move_aside, (link, *descriptors))
+    _inherited_socket = socket.socket(fileno=parent)
+    for number, descriptor in zip(numbers, descriptors, strict=True):
+        os.dup2(descriptor, number)
+        os.close(descriptor)
     # Python chose each stream's buffering by what it was at the start.
     for number, name in enumerate(("stdin", "stdout", "stderr")):
         old, buffering = getattr(sys, name), 1 if name == "stderr" else -1
@@ -162,16 +196,48 @@ def _become(streams, arguments, env, cwd, new_session):
     if new_session:
         os.setsid()
     os.chdir(cwd)
+    os.umask(umask)
+    _replace_environment(env)
+    time.tzset()
+    sys.orig_argv = command
+    os.write(link, b"%d" % os.getpid())
+    os.close(link)
+
+
+def _move_aside(descriptor):
+    moved = fcntl.fcntl(descriptor, fcntl.F_DUPFD_CLOEXEC, _SPARE_DESCRIPTOR)
+    os.close(descriptor)
+    return moved
+
+
+def _replace_environment(env):
+    """It also rewrites the block that the system shows, by which a node's processes are found."""
     os.environ.clear()
     os.environ.update(env)
-    time.tzset()
-    sys.argv, sys.orig_argv = ["ds4ctl", *arguments], [sys.executable, "-m", "ds4ctl", *arguments]
+    start, end = map(int, Path("/proc/self/stat").read_text().rpartition(")")[2].split()[47:49])
+    block = b"".join(b"%s=%s\0" % variable for variable in os.environb.items())
+    ctypes.memmove(start, block.ljust(end - start, b"\0"), end - start)
 
 
-def _run():
+def _run_proxy(arguments):
+    """Does what the shell before the proxy does, and then runs the proxy."""
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    if not os.read(0, 1):
+        sys.exit(1)
+    with open(os.devnull) as null:
+        os.dup2(null.fileno(), 0)
+    sys.argv = ["proxy", *arguments]
+    import_module("ds4ctl.proxy.__main__").main()
+
+
+def _run(command):
     """Ends as Python does, but without taking each module apart."""
     try:
-        import_module("ds4ctl.__main__")
+        if command[: len(_COMMAND)] == _COMMAND:
+            sys.argv = ["ds4ctl", *command[len(_COMMAND) :]]
+            import_module("ds4ctl.__main__")
+        else:
+            _run_proxy(command[_GATE_WORDS + len(_PROXY) :])
         code = 0
     except SystemExit as ending:
         code = ending.code or 0
@@ -186,6 +252,8 @@ def _run():
 
 
 if __name__ == "__main__":
+    enable()
     _preload()
+    subprocess.Popen = Popen
     with suppress(KeyboardInterrupt):
         _serve()
