@@ -1,6 +1,10 @@
+from tests.support import warm
+
+
 def test_profile_shows_what_a_running_daemon_holds(node):
     node.run("profile", expect=3)
     # A fork would hold all that the warm process has imported.
+    node.env |= warm.NEW_INTERPRETER
     node.run("up")
     found = node.json("profile", "--seconds", 1)
     assert "MainThread" in found["threads"] and len(found["threads"]) > 1

@@ -15,7 +15,7 @@ from tests.support.soak import SEED, times
 from tests.support.waiting import until
 
 CLIENTS = 3
-REQUESTS_PER_DISRUPTION = times(3, 30)
+REQUESTS_PER_DISRUPTION = times(8, 30)
 
 
 class Clients:
@@ -155,8 +155,10 @@ def test_no_request_is_lost(node):
     clients = Clients(node.url)
     # The first update gives a rollback something to go back to.
     plan = [update]
+    # The daemon's own tests meet each of the other disruptions with a request.
     for _ in range(times(1, 4)):
-        plan += chance.sample(DISRUPTIONS, len(DISRUPTIONS))
+        disruptions = times([rollback, new_setting, kill_daemon], DISRUPTIONS)
+        plan += chance.sample(disruptions, len(disruptions))
     try:
         for disrupt in plan:
             disrupt(node, clients, chance)

@@ -71,7 +71,7 @@ class Node:
             f'[source]\nrepo = "{self.repo}"\n[build]\nbackend = "cpu"\n'
             f'[server]\nmodel = "{self.model}"\nport = {self.port}\n'
         )
-        self._children = []
+        self._children, self._older_pids = [], set(psutil.pids())
 
     def set(self, key, value):
         """Edit the config, without telling the daemon."""
@@ -176,11 +176,12 @@ class Node:
         return [path.read_text() for path in run_logs(self.home.logs)]
 
     def processes(self):
-        found = []
-        for process in psutil.process_iter():
+        found, pids = [], set(psutil.pids())
+        self._older_pids &= pids
+        for pid in sorted(pids - self._older_pids):
             # On macOS psutil also raises SystemError and RuntimeError for a process that is ending.
             with suppress(Exception):
-                if self._started(process):
+                if self._started(process := psutil.Process(pid)):
                     found.append(process)
         return found
 

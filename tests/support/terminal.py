@@ -3,7 +3,6 @@
 import os
 import pty
 import select
-import subprocess
 from contextlib import suppress
 
 from tests.support import warm

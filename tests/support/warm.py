@@ -23,15 +23,17 @@ from contextlib import suppress
 from functools import cache
 from importlib import import_module
 from pathlib import Path
+from weakref import WeakValueDictionary
 
 # Python acts on these variables as it starts, which is too early for a fork.
 _READ_AT_START = ("PYTHON", "LANG", "LC_", "LD_")
+NEW_INTERPRETER = {"PYTHONFAULTHANDLER": "1"}
+"""A process with this in its environment is no fork, and nor are those that it starts."""
 # These libraries read the environment as they are imported.
 _NOT_PRELOADED = ("textual", "huggingface_hub")
-_COMMAND = [sys.executable, "-m", "ds4ctl"]
-_PROXY = [sys.executable, "-P", "-m", "ds4ctl.proxy"]
-# The daemon starts the proxy behind a shell that waits for a line. These are the shell's words.
-_GATE_WORDS = 4
+# After these words come the arguments. The daemon starts the proxy behind a shell that waits for a line.
+_COMMANDS = ([sys.executable, "-m", "ds4ctl"], [sys.executable, "-P", "-m", "ds4ctl"])
+_PROXY, _GATE_WORDS = [sys.executable, "-P", "-m", "ds4ctl.proxy"], 4
 # A fork writes its own environment over its parent's, so the parent's is padded by this many bytes.
 _ENVIRONMENT_ROOM = 32_000
 # A fork keeps descriptors at or above this number while it arranges the lower ones.
@@ -39,6 +41,7 @@ _SPARE_DESCRIPTOR = 500
 
 _environment = None
 _inherited_socket = None
+_forks = WeakValueDictionary()
 _lock = threading.Lock()
 
 
@@ -53,11 +56,12 @@ def _can_fork(command, env):
     def early(variables):
         return {name: value for name, value in variables.items() if name.startswith(_READ_AT_START)}
 
-    if _environment is None or early(env) != early(_environment):
-        return False
-    # A fork starts other commands through asyncio, which can only wait for a real child.
-    is_command = command[: len(_COMMAND)] == _COMMAND and (not _inherited_socket or "daemon" in command)
-    return is_command or command[_GATE_WORDS:][: len(_PROXY)] == _PROXY
+    is_ours = command[_GATE_WORDS:][: len(_PROXY)] == _PROXY or _is_command(command)
+    return is_ours and _environment is not None and early(env) == early(_environment)
+
+
+def _is_command(command):
+    return any(command[: len(words)] == words for words in _COMMANDS)
 
 
 class Popen(subprocess.Popen):
@@ -92,6 +96,7 @@ class Popen(subprocess.Popen):
             parent = _inherited_socket or _parent()
             socket.send_fds(parent, [b"."], [theirs.fileno(), parent.fileno(), *descriptors.values()])
         self.pid = int(self._link.recv(32))
+        _forks[self.pid] = self
         self._close_pipe_fds(*ends)
         return None
 
@@ -133,13 +138,27 @@ def _preload():
     gc.disable()
     sys.modules.update(dict.fromkeys(_NOT_PRELOADED))
     for module in pkgutil.walk_packages(import_module("ds4ctl").__path__, "ds4ctl."):
-        if module.name not in ("ds4ctl.__main__", "ds4ctl.demo.server.__main__"):
+        if module.name != "ds4ctl.__main__":
             with suppress(ImportError):
                 import_module(module.name)
     for name in _NOT_PRELOADED:
         del sys.modules[name]
     gc.freeze()
     gc.enable()
+
+
+def _fork_own_commands_too():
+    """asyncio waits for a pid by itself, and a fork is not its child."""
+    real_waitpid = os.waitpid
+
+    def waitpid(pid, options):
+        if not (fork := _forks.get(pid)):
+            return real_waitpid(pid, options)
+        code = fork.wait()
+        return pid, code << 8 if code >= 0 else -code
+
+    subprocess.Popen, os.waitpid = Popen, waitpid
+    import_module("asyncio.unix_events").can_use_pidfd = lambda: False
 
 
 def _serve():
@@ -233,8 +252,8 @@ def _run_proxy(arguments):
 def _run(command):
     """Ends as Python does, but without taking each module apart."""
     try:
-        if command[: len(_COMMAND)] == _COMMAND:
-            sys.argv = ["ds4ctl", *command[len(_COMMAND) :]]
+        if _is_command(command):
+            sys.argv = command[command.index("ds4ctl") :]
             import_module("ds4ctl.__main__")
         else:
             _run_proxy(command[_GATE_WORDS + len(_PROXY) :])
@@ -254,6 +273,6 @@ def _run(command):
 if __name__ == "__main__":
     enable()
     _preload()
-    subprocess.Popen = Popen
+    _fork_own_commands_too()
     with suppress(KeyboardInterrupt):
         _serve()

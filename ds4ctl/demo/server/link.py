@@ -17,7 +17,7 @@ def link(package: Path, profile: dict[str, str], output: Path) -> None:
     unfinished = output.with_suffix(".o")
     unfinished.write_text(f'#!/bin/sh\nexec {shlex.quote(sys.executable)} -I -S "$0" "$@"\n')
     with zipfile.ZipFile(unfinished, "a") as archive:
-        archive.writestr("__main__.py", f"from {package.name}.main import main\nmain(**{profile!r})\n")
+        archive.writestr("__main__.py", f"from {package.name}.__main__ import main\nmain(**{profile!r})\n")
         for source in sorted(package.glob("*.py")):
             name = f"{package.name}/{source.name}"
             print(f"compile {name}")

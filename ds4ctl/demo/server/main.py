@@ -4,7 +4,6 @@ import fcntl
 import os
 import signal
 import socket
-import sys
 import threading
 import time
 from typing import NoReturn
@@ -12,17 +11,16 @@ from typing import NoReturn
 from . import families, log
 from .checkpoint import payload_bytes
 from .disk import DiskCache
-from .eras import ERAS, Era
+from .eras import Era
 from .faults import Faults, crash
 from .frontend import Frontend
 from .model import check_model
-from .options import Options, parse
+from .options import Options
 from .slot import Slot
 
 
-def main(era: str = "upstream", backend: str = "cpu", fault: str = "") -> None:
-    """The arguments are what a build fixes."""
-    options, faults = parse(sys.argv[1:], ERAS[era].is_late), Faults(fault)
+def serve(options: Options, era: Era, backend: str, fault: str) -> None:
+    faults = Faults(fault)
     threading.excepthook = _die_with_thread
     stopping, stop_pipe = _watch_signals(faults)
     try:
@@ -30,20 +28,20 @@ def main(era: str = "upstream", backend: str = "cpu", fault: str = "") -> None:
     except OSError as error:
         _give_up(f"failed to chdir to {options.chdir}: {error.strerror}")
     _take_instance_lock()
-    _load_model(options, ERAS[era], backend, faults)
+    _load_model(options, era, backend, faults)
     if options.role == "worker":
         log.engine(f"distributed worker: connected to coordinator {options.coordinator}")
         # A worker never looks at the first signal.
         threading.Event().wait()
-    _report_memory(options, ERAS[era], options.backend or backend)
-    disk = DiskCache(options, ERAS[era]._replace(payload_version=3) if "new-payload" in faults else ERAS[era])
+    _report_memory(options, era, options.backend or backend)
+    disk = DiskCache(options, era._replace(payload_version=3) if "new-payload" in faults else era)
     disk.open()
     try:
         if options.trace:
             open(options.trace, "w").close()
     except OSError as error:
         _give_up(f"failed to open trace file {options.trace}: {error.strerror}")
-    slot = Slot(options, ERAS[era], disk, faults, stopping)
+    slot = Slot(options, era, disk, faults, stopping)
     frontend = Frontend(slot, options.ctx, stopping)
     frontend.accept(_listen(options), until_readable=stop_pipe)
     log.server("shutdown requested, draining requests")
