@@ -18,14 +18,16 @@ def make(tree, *targets):
 
 
 class Server:
-    def __init__(self, folder):
+    def __init__(self, folder, trees):
+        """`trees` is a folder for the builds, which tests share."""
+        self.trees = trees
         self.folder, self.cache, self.port = folder, folder / "kv", free_port()
         self.url = f"http://127.0.0.1:{self.port}"
         self.process = None
         write_model(folder / "blank.gguf")
 
     def binary(self, era="upstream"):
-        tree = self.folder / era
+        tree = self.trees / era
         if not tree.exists():
             create_repository(tree, era)
             assert make(tree, "cpu").returncode == 0
@@ -73,8 +75,8 @@ class Server:
 
 
 @pytest.fixture
-def server(tmp_path):
-    server = Server(tmp_path)
+def server(tmp_path, tmp_path_factory):
+    server = Server(tmp_path, tmp_path_factory.getbasetemp() / "simulated")
     yield server
     if server.process:
         server.process.kill()

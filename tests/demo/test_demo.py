@@ -29,7 +29,9 @@ def scratch(isolated, tmp_path, monkeypatch):
     left = []
     for process in psutil.process_iter():
         with suppress(psutil.Error):
-            if any(f"{folder}/ds4ctl-demo-" in word for word in process.cmdline()):
+            # A fork's command line is its parent's, but its environment is its own.
+            words = [*process.cmdline(), *process.environ().values()]
+            if any(f"{folder}/ds4ctl-demo-" in word for word in words):
                 left.append(process.cmdline())
                 process.kill()
     assert left == []

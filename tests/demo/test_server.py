@@ -62,6 +62,7 @@ def test_builds_one_process_that_survives_a_move(server, monkeypatch):
 
 
 def test_a_commit_can_be_bad_and_the_next_is_good(server):
+    server.trees = server.folder
     tree = server.binary().parent
     add_commit(tree, "Break the build", broken_build=True)
     assert make(tree, "cpu").returncode == 2

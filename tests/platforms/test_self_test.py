@@ -19,8 +19,9 @@ def scratch(tmp_path, monkeypatch):
     monkeypatch.setenv("TMPDIR", str(folder))
     yield folder
     assert not list(folder.iterdir()) and not (tmp_path / "home").exists()
-    commands = [" ".join(process.info["cmdline"] or []) for process in psutil.process_iter(["cmdline"])]
-    assert not [command for command in commands if str(folder) in command]
+    # A fork's command line is its parent's, but its environment is its own.
+    shown = [str(process.info) for process in psutil.process_iter(["cmdline", "environ"])]
+    assert not [process for process in shown if str(folder) in process]
 
 
 def test_every_call_works_here_and_nothing_is_left(scratch):

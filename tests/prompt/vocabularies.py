@@ -24,8 +24,8 @@ def _string(text):
 def write_gguf(path, tokens=None, merges=None, family=None):
     """With the V4 vocabulary unless told otherwise."""
     values = {"general.architecture": struct.pack("<I", 8) + _string(family)} if family else {}
-    for key, given, stock in zip(("tokens", "merges"), (tokens, merges), v4_arrays(), strict=True):
-        items = stock if given is None else given
+    for index, (key, given) in enumerate({"tokens": tokens, "merges": merges}.items()):
+        items = v4_arrays()[index] if given is None else given
         values[f"tokenizer.ggml.{key}"] = struct.pack("<IIQ", 9, 8, len(items)) + b"".join(
             map(_string, items)
         )

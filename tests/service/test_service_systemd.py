@@ -155,7 +155,6 @@ def test_the_server_outlives_each_end_of_the_daemon(node, unit):
 
 
 @beside_systemd
-@pytest.mark.soak
 def test_stopping_the_unit_waits_for_the_save(node, unit):
     unit.override("TimeoutStopSec=4")
     server = unit.serve()

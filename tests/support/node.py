@@ -14,7 +14,7 @@ from unittest.mock import patch
 
 import psutil
 
-from ds4ctl.config.edit import set_setting
+from ds4ctl.config.edit import set_setting, set_settings
 from ds4ctl.config.load import load_config
 from ds4ctl.control import client
 from ds4ctl.control.spawn import daemon_command, start_daemon
@@ -107,12 +107,24 @@ class Node:
     def up(self):
         """Start a daemon, and return `status.server` once it is serving."""
         if self.like and self._would_build_first_commit():
-            shutil.copytree(self.like.home.builds, self.home.builds)
+            self._copy_first_build()
         self.start_daemon()
         return self.call("start", retry=False)["server"]
 
+    def _copy_first_build(self):
+        """Leaves the home as `ds4ctl build` would."""
+        theirs, ours = self.like.home, self.home
+        shutil.copytree(theirs.builds, ours.builds)
+        shutil.copytree(theirs.checkout, ours.checkout, ignore=shutil.ignore_patterns("*.sample"))
+        shutil.copy(theirs.build_history, ours.build_history)
+        repo = tomllib.loads(ours.config.read_text())["source"]["repo"]
+        git_config = ours.checkout / ".git/config"
+        git_config.write_text(git_config.read_text().replace(str(self.like.repo), repo))
+        pin = tomllib.loads(theirs.config.read_text())["source"]
+        set_settings(ours.config, {f"source.{key}": pin[key] for key in ("pin", "pinned_by")})
+
     def _would_build_first_commit(self):
-        if self.home.builds.exists() or os.path.lexists(self.home.checkout):
+        if any(map(os.path.lexists, (self.home.builds, self.home.checkout, self.home.build_history))):
             return False
         if any(name.startswith("DS4_SUPPORT") for name in self.env):
             return False

@@ -17,7 +17,8 @@ GITIGNORE = "/ds4-server\n/built-with\n/gguf/\n*.gguf\n"
 
 def git(folder, *arguments, check=True):
     identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
-    done = subprocess.run(["git", *identity, *arguments], cwd=folder, capture_output=True, text=True)
+    options = [*identity, "-c", "maintenance.auto=false"]
+    done = subprocess.run(["git", *options, *arguments], cwd=folder, capture_output=True, text=True)
     assert not (check and done.returncode), done.stderr
     return done.stdout.strip()
 
@@ -35,7 +36,8 @@ def commit(folder, subject, files=None):
         else:
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             (folder / name).write_text(text)
-            git(folder, "add", "--force", "--", name)
+    if written := [name for name, text in files.items() if text is not None]:
+        git(folder, "add", "--force", "--", *written)
     git(folder, "commit", "-q", "--allow-empty", "-m", subject)
     return head(folder)
 
