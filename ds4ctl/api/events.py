@@ -447,14 +447,10 @@ class NoticeEvent(_WithMessage, tag="notice"):
     group = "Restarts and alerts"
 
 
-class AlertEvent(Event, kw_only=True, tag="alert"):
+class AlertEvent(_WithMessage, kw_only=True, tag="alert"):
     alert: str
-    message: str
 
     glyph, tone, group = "▲", "bad", "Restarts and alerts"
-
-    def describe(self) -> str:
-        return self.message
 
 
 KINDS: Mapping[str, type[Event]] = {

@@ -24,7 +24,7 @@ from ds4ctl.home import Home
 from ds4ctl.proxy.keys import read_key
 from ds4ctl.server.addresses import exposure_warning, open_address
 from ds4ctl.server.launch import missing_input, resolved_server_args
-from ds4ctl.update.current_build import last_good_build
+from ds4ctl.server.state_file import last_good_build
 
 _yes_option = click.option(
     "--yes", is_flag=True, help="Do not ask before making checkpoints unusable or opening the node."

@@ -104,7 +104,7 @@ class Node:
             lambda: self.flags,
             self.holds,
             self.warn,
-            self._add_event,
+            self.notice,
             self.hangs.note_sent,
         )
         analysis = LogAnalysis(lambda setup, target: setup.on_node(saved.launch, target, self.config))

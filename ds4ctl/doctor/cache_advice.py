@@ -28,9 +28,8 @@ from ds4ctl.home import Home
 from ds4ctl.ledger.reader import open_ledger
 from ds4ctl.ledger.speeds import LEAST_PREFILLED
 from ds4ctl.server.launch import configured_flags, plan_launch
-from ds4ctl.server.state_file import SavedState
+from ds4ctl.server.state_file import SavedState, build_that_would_run
 from ds4ctl.units import MIB
-from ds4ctl.update.current_build import build_that_would_run
 
 _MOST_EVENTS = 40_000
 

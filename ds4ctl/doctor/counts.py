@@ -11,6 +11,7 @@ from ds4ctl.api.status import product_name
 _MOST_EXAMPLES = 3
 _MOST_CLIENTS = 16
 _PERIODS_IN_A_WINDOW = 24
+_SUMS = ("count", "charged_turns", "upper_bounds", "tokens", "shared_tokens", "untimed_tokens", "seconds")
 _sightings = count(1)
 
 
@@ -92,15 +93,10 @@ class FindingCounts:
         self.examples = [example for example in self.examples if example.lines != evidence]
 
     def merge(self, other: "FindingCounts") -> None:
-        self.count += other.count
+        for name in _SUMS:
+            setattr(self, name, getattr(self, name) + getattr(other, name))
         self.forms.update(other.forms)
         self.clients.update(other.clients)
-        self.charged_turns += other.charged_turns
-        self.upper_bounds += other.upper_bounds
-        self.tokens += other.tokens
-        self.shared_tokens += other.shared_tokens
-        self.untimed_tokens += other.untimed_tokens
-        self.seconds += other.seconds
         self.largest = max(self.largest, other.largest)
         self.last_seen = max(filter(None, (self.last_seen, other.last_seen)), default=None)
         self.last_form, self.detail = other.last_form or self.last_form, other.detail or self.detail

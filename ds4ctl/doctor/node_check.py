@@ -22,8 +22,7 @@ from ds4ctl.server.launch import LaunchSpec, plan_launch, target_before_launch, 
 from ds4ctl.server.preflight import Check, cache_failure, run_checks
 from ds4ctl.server.process import ServerProcess
 from ds4ctl.server.setup import Setup
-from ds4ctl.server.state_file import SavedState
-from ds4ctl.update.current_build import build_that_would_run
+from ds4ctl.server.state_file import SavedState, build_that_would_run
 
 WINDOW_DAYS = 7
 _NEED_SIMULATION = ("early-eviction", "write-volume")

@@ -125,6 +125,17 @@ class ServerSetup:
     def earlier_build(self) -> str:
         return "run `ds4ctl rollback`" if self.managed else "go back to the last good commit"
 
+    def upstream_fix(self, number: int, opened: str, effect: str) -> str:
+        """Advice to carry a pull request of ds4. None of those named has been tried here."""
+        source = f"https://github.com/antirez/ds4/pull/{number}"
+        if f"pr/{number}" in self.patches:
+            return f"This build carries {source}, which {effect}."
+        under = "" if self.managed else "under ds4ctl, "
+        return (
+            f"A pull request of {opened} {effect} ({source}). It is untried, and may not "
+            f"apply to this commit: {under}`ds4ctl patch add pr/{number}`."
+        )
+
     def how_to_add_flag(self, flag: str) -> str:
         """The start of a sentence, with no full stop."""
         if flag.split()[0] in (self.args or ()):

@@ -106,6 +106,8 @@ async def run_on(
             stdout=asyncio.subprocess.PIPE,
             stderr=asyncio.subprocess.PIPE,
             start_new_session=True,
+            # In its own session the command gets no signal if we are killed, so it watches its pipes.
+            env={**os.environ, "DS4CTL_RELAYED": "1"},
             limit=_LONGEST_REPLY,
         )
     except OSError as error:

@@ -28,12 +28,11 @@ class LedgerReader:
         self,
         limit: int | None = None,
         kinds: Collection[str] = (),
-        after: int = 0,
         since: float | None = None,
         file: str | None = None,
     ) -> list[Event]:
         """The newest `limit` events that match, oldest first."""
-        given = {"id > ?": after, "time >= ?": since, "file = ?": file}
+        given = {"time >= ?": since, "file = ?": file}
         conditions = {condition: value for condition, value in given.items() if value is not None}
         newest = self._select(list(conditions), list(conditions.values()), kinds, "id DESC", limit)
         return list(newest)[::-1]
@@ -75,7 +74,7 @@ class LedgerReader:
         order: str,
         limit: int | None,
     ) -> Iterator[Event]:
-        where = " AND ".join(conditions)
+        where = " AND ".join(conditions) or "true"
         if kinds:
             where += f" AND kind IN ({', '.join('?' for _ in kinds)})"
         rows = self._db.table("events").rows_where(

@@ -7,7 +7,6 @@ from pathlib import Path
 
 from ds4ctl.ds4 import kv
 from ds4ctl.errors import BadInput
-from ds4ctl.prompt.divergence.compare import common_length
 from ds4ctl.prompt.matching import Checkpoint
 from ds4ctl.prompt.template import Template, from_prompts
 
@@ -43,7 +42,3 @@ def read_text(directory: Path, name: str) -> bytes:
 
 def read_template(directory: Path, newest_first: Iterable[Checkpoint]) -> Template:
     return from_prompts((read_text(directory, c.name), c.ctx_size) for c in newest_first if c.in_format)
-
-
-def shared_bytes(directory: Path, name: str, text: bytes) -> int:
-    return common_length(read_text(directory, name), text)

@@ -5,9 +5,9 @@ from itertools import accumulate
 from pathlib import Path
 from typing import NamedTuple
 
-from ds4ctl.prompt.checkpoint_texts import read_text, shared_bytes
+from ds4ctl.prompt.checkpoint_texts import read_text
 from ds4ctl.prompt.divergence.causes import EDITED_SYSTEM, LATE_SYSTEM
-from ds4ctl.prompt.divergence.compare import Divergence, compare, with_cause
+from ds4ctl.prompt.divergence.compare import Divergence, common_length, compare, with_cause
 from ds4ctl.prompt.matching import Checkpoint, Rules, best_hit
 from ds4ctl.prompt.render import Part, known_text
 from ds4ctl.prompt.request import SYSTEM_ROLES, ChatRequest
@@ -36,7 +36,8 @@ def forecast(
     hit = best_hit(text, newest_first, rules)
     closest, most = None, hit.text_bytes if hit else 0
     for checkpoint in newest_first:
-        if checkpoint.text_bytes > most and (shared := shared_bytes(directory, checkpoint.name, text)) > most:
+        stored = read_text(directory, checkpoint.name) if checkpoint.text_bytes > most else b""
+        if (shared := common_length(stored, text)) > most:
             closest, most = checkpoint, shared
     # Past an unknown piece of the template there is nothing to compare.
     is_blind = most == len(text) and any(part.text is None for part in parts)

@@ -19,8 +19,7 @@ from ds4ctl.prompt.tokenizer import Tokenizer
 from ds4ctl.prompt.vocabulary import read_vocabulary
 from ds4ctl.queries.cache import list_cache
 from ds4ctl.server.launch import configured_flags
-from ds4ctl.server.state_file import SavedState
-from ds4ctl.update.current_build import build_that_would_run
+from ds4ctl.server.state_file import SavedState, build_that_would_run
 
 _SAMPLED_REQUESTS = 500
 

@@ -1,7 +1,7 @@
 """Recent costly misses, each explained by the checkpoints on its two sides."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from itertools import product, takewhile
 from pathlib import Path
 
@@ -30,7 +30,7 @@ class CheckpointDiff:
     divergence: Divergence
 
     def to_json(self) -> dict[str, object]:
-        return {"a": self.a, "b": self.b, **self.divergence.to_json()}
+        return {"a": self.a, "b": self.b, **asdict(self.divergence)}
 
     def fields(self) -> list[tuple[str, str]]:
         names, found = [("A", self.a), ("B", self.b)], self.divergence

@@ -9,7 +9,6 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from ds4ctl.build.history import BuildHistory
 from ds4ctl.build.store import BuildStore
 from ds4ctl.config.settings import Config
 from ds4ctl.home import Home
@@ -19,7 +18,7 @@ from ds4ctl.server.cache_record import Contents, write_record
 from ds4ctl.server.last_good_config import read_copy
 from ds4ctl.server.launch import NOT_WHOLE, LaunchSpec, tensors_of, weights_of
 from ds4ctl.server.setup import Setup, Trials
-from ds4ctl.server.state_file import SavedState
+from ds4ctl.server.state_file import SavedState, last_good_build
 
 
 def known_trials(home: Home, config: Config, saved: SavedState) -> Trials:
@@ -28,7 +27,7 @@ def known_trials(home: Home, config: Config, saved: SavedState) -> Trials:
     if worked := trials.worked:
         build = store.get(worked.build.id) if worked.build.is_kept else worked.build
         return replace(trials, worked=replace(worked, build=build) if build else None)
-    if build := store.get(BuildHistory.read(home.build_history).current or ""):
+    if build := last_good_build(home):
         is_open = bool(launch and launch.build.is_kept and launch.build.id != build.id)
         return Trials(Setup.of(read_copy(home) or config, build), is_open=is_open)
     return trials

@@ -9,6 +9,8 @@ from pathlib import Path
 
 import msgspec
 
+from ds4ctl.build.history import BuildHistory
+from ds4ctl.build.store import Build, BuildStore
 from ds4ctl.errors import Failed
 from ds4ctl.files import read_json, write_atomically
 from ds4ctl.home import Home
@@ -193,3 +195,16 @@ def _write(path: Path, data: bytes) -> None:
         with open(path, "r+b", buffering=0) as file:
             if (file.write(data.ljust(path.stat().st_size)) or 0) < len(data):
                 raise
+
+
+def last_good_build(home: Home) -> Build | None:
+    """The build that last proved itself, and that a failed update goes back to."""
+    return BuildStore(home.builds).get(BuildHistory.read(home.build_history).current or "")
+
+
+def build_that_would_run(home: Home, saved: SavedState) -> Build | None:
+    """The running build, or else the last good one, the last one launched or the newest, in that order."""
+    last_launched = saved.launch.build if saved.launch else None
+    if last_launched and saved.run and ServerProcess.find(saved.run.identity):
+        return last_launched
+    return last_good_build(home) or last_launched or next(iter(BuildStore(home.builds).all()), None)

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import shlex
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import aclosing
 from dataclasses import replace
@@ -16,9 +17,11 @@ from textual.dom import DOMNode
 from textual.screen import Screen
 from textual.widgets import ContentSwitcher, Tabs
 
+from ds4ctl.errors import error_line
+from ds4ctl.fleet.peers import local_peer
+from ds4ctl.fleet.remote import NodeFailed, run_on
 from ds4ctl.text import plain
 from ds4ctl.tui import themes
-from ds4ctl.tui.run_cli import as_typed, run_command
 from ds4ctl.tui.session import Session
 from ds4ctl.tui.terms import TERMS
 from ds4ctl.tui.view import SecondPassed, SessionChanged, View
@@ -259,21 +262,30 @@ class Dashboard(App[None]):
 
         Cancelling the worker sends Ctrl-C to the command, and `on_end` is then not called.
         """
-        home = self.session.feed.home
+        home, typed, printed = self.session.feed.home, shlex.join(["ds4ctl", *arguments]), "Done."
         if not (home and self.session.may_change):
             return
-        if question and not await self.push_screen_wait(Confirm(question, as_typed(arguments))):
+        if question and not await self.push_screen_wait(Confirm(question, typed)):
             return
         show_line = on_line or (lambda _line: None)
-        show_line(f"$ {as_typed(arguments)}")
-        outcome = await run_command(home, arguments, show_line)
-        # A caller with `on_line` already shows the output, and a long notification would cover it.
-        summary = "\n".join(plain(outcome.summary).splitlines()[: 1 if on_line else _SHOWN_ERROR_LINES])
-        if outcome.code:
-            self.notify(summary or "Failed.", severity="error", markup=False, timeout=15)
+
+        def on_output(line: bytes) -> None:
+            nonlocal printed
+            printed = line.decode(errors="replace").rstrip("\n")
+            show_line(printed)
+
+        show_line(f"$ {typed}")
+        try:
+            await run_on(local_peer(home), arguments, on_output, show_line)
+        except NodeFailed as error:
+            show_line(error_line(error))
+            # A caller with `on_line` already shows the output, and a long notification would cover it.
+            summary = plain(str(error)).splitlines()[: 1 if on_line else _SHOWN_ERROR_LINES]
+            self.notify("\n".join(summary), severity="error", markup=False, timeout=15)
+            on_end(error.exit_code)
         else:
-            self.notify(summary or "Done.", markup=False, timeout=4)
-        on_end(outcome.code)
+            self.notify(plain(printed), markup=False, timeout=4)
+            on_end(0)
 
 
 def _is_ours(binding: Binding, node: DOMNode) -> bool:

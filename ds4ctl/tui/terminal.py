@@ -7,10 +7,10 @@ from collections.abc import Callable
 
 from ds4ctl.errors import Failed
 from ds4ctl.tui.app import Dashboard
-from ds4ctl.tui.run_cli import interrupt_commands, wait_for_commands
 
 _ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _POLL_SECONDS = 0.1
+_ENDING_SECONDS = 7
 
 
 def run_dashboard(
@@ -29,7 +29,6 @@ def run_dashboard(
             for other in _ENDING_SIGNALS:
                 signal.signal(other, signal.SIG_IGN)
             try:
-                interrupt_commands()
                 clean_up()
             finally:
                 os._exit(128 + number)
@@ -45,7 +44,9 @@ def run_dashboard(
         await app.run_async()
         if watch:
             watch.cancel()
-        await wait_for_commands()
+        # An interrupted command needs a moment to end. If it outlived the loop, asyncio would complain.
+        if ending := asyncio.all_tasks() - {asyncio.current_task()}:
+            await asyncio.wait(ending, timeout=_ENDING_SECONDS)
 
     with asyncio.Runner() as runner:
         loop = runner.get_loop()

@@ -16,8 +16,7 @@ from ds4ctl.job import Job
 from ds4ctl.ledger.reader import open_ledger
 from ds4ctl.ledger.speeds import CLEARLY_SLOWER, PHASES, Speeds
 from ds4ctl.pin.mode import source_of
-from ds4ctl.server.state_file import SavedState
-from ds4ctl.update.current_build import build_that_would_run
+from ds4ctl.server.state_file import SavedState, build_that_would_run
 from ds4ctl.update.provision import Provisioner
 
 _SAMPLED_REQUESTS = 500

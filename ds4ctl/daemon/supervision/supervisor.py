@@ -5,13 +5,12 @@ import logging
 import os
 import signal
 import time
-from collections.abc import Awaitable, Callable, Coroutine, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from ds4ctl.daemon.supervision import state_machine as m
 from ds4ctl.daemon.supervision.probe import lists_models
@@ -96,16 +95,16 @@ class Supervisor:
             self._action.cancel()
         match action:
             case Action.LAUNCH:
-                self._act(self._launch())
+                self._action = start_task(self._launch())
             case Action.PROBE:
-                self._act(self._tasks.retry("start-up probe", self._probe, essential=True))
+                self._action = start_task(self._tasks.retry("start-up probe", self._probe, essential=True))
             case Action.TERMINATE:
                 assert self.run
                 signalled_before = self.run.stopping
                 self._saved.change(run=replace(self.run, stopping=True))
-                self._act(self._terminate(signalled_before))
+                self._action = start_task(self._terminate(signalled_before))
             case Action.WAIT:
-                self._act(self._wait(m.delay(self.current)))
+                self._action = start_task(self._wait(m.delay(self.current)))
         if self.current != before:
             try:
                 self._on_change(given, before, self.current)
@@ -139,9 +138,6 @@ class Supervisor:
         with suppress(TimeoutError):
             return await blocking_call(self._timings.disk_timeout, last_lines, self.log, count)
         return []
-
-    def _act(self, work: Coroutine[Any, Any, None]) -> None:
-        self._action = start_task(work)
 
     async def _launch(self) -> None:
         try:

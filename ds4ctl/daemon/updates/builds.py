@@ -20,7 +20,7 @@ from ds4ctl.errors import Failed
 from ds4ctl.host.system import attempt
 from ds4ctl.job import Job
 from ds4ctl.pin.mode import PIN_VARIABLE
-from ds4ctl.update.current_build import last_good_build
+from ds4ctl.server.state_file import last_good_build
 from ds4ctl.update.prepared import PreparedBuild
 from ds4ctl.update.provision import Provisioner
 from ds4ctl.update.request import prepare_change

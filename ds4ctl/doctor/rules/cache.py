@@ -5,7 +5,6 @@ import math
 from ds4ctl.api.events import Event, RequestEvent, StoreEvent
 from ds4ctl.api.findings import SettingChange
 from ds4ctl.doctor.rule import Case, Rule, fails_repeatedly, happens
-from ds4ctl.doctor.upstream_fixes import UPSTREAM_FIXES
 from ds4ctl.ds4.flags import COLD_MAX_FLAG, CONTINUED_FLAG
 from ds4ctl.units import GIB, MIB, counted, format_size
 
@@ -107,7 +106,7 @@ def _how_to_save_on_the_way(case: Case) -> str:
     return (
         "The server saves only where a chunk ends exactly on the interval, which a prefill that resumes "
         "between two chunks may never do. No setting changes that. "
-        + UPSTREAM_FIXES["missing-checkpoints"].advice(case.setup)
+        + case.setup.upstream_fix(903, "2026-08-30", "saves as soon as a prefill has crossed an interval")
     )
 
 

@@ -5,7 +5,6 @@ from msgspec.structs import replace
 from ds4ctl.api.findings import Finding
 from ds4ctl.doctor.rule import Case, Rule, breakage, fails_repeatedly, happens
 from ds4ctl.doctor.server_setup import ServerSetup
-from ds4ctl.doctor.upstream_fixes import UPSTREAM_FIXES
 from ds4ctl.ds4.failures import DIED_LOADING, Cause
 
 BACKENDS = ("metal", "cuda", "rocm")
@@ -98,8 +97,9 @@ def _after_failed_prefills(case: Case) -> str:
 
 
 def _how_to_move_weights(setup: ServerSetup) -> str:
+    fix = setup.upstream_fix(622, "2026-07-28", "adds `--gpu-resident` to copy the weights to the card")
     return (
-        f"{UPSTREAM_FIXES['weights-off-gpu'].advice(setup)} With it, and if the model fits the card, "
+        f"{fix} With it, and if the model fits the card, "
         f"pass `--gpu-resident`. A model that does not fit needs `--ssd-streaming` or more cards."
     )
 

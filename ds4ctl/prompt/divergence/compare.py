@@ -1,7 +1,6 @@
 """Where two rendered prompts part, and the likely reason. See docs/divergence.md."""
 
-from dataclasses import asdict, dataclass, replace
-from typing import Any
+from dataclasses import dataclass, replace
 
 from ds4ctl.clients.table import Purpose, settings_for
 from ds4ctl.prompt.divergence.causes import Verdict, judge
@@ -54,9 +53,6 @@ class Divergence:
     before: str
     a_after: str
     b_after: str
-
-    def to_json(self) -> dict[str, Any]:
-        return asdict(self)
 
 
 def compare(a: bytes, b: bytes) -> Divergence:

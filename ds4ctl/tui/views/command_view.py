@@ -43,8 +43,9 @@ class CommandOutput(Table[Row]):
     def add(self, line: str, tone: str = "") -> None:
         if not tone:
             tone = "bad" if is_error_line(line) else "accent" if line.startswith("$ ") else "plain"
-        for part in textwrap.wrap(one_line(line[:_LONGEST_LINE]), self._width, break_on_hyphens=False):
-            self._kept.append((next(self._numbers), part, tone))
+        for each in line.splitlines():
+            parts = textwrap.wrap(one_line(each[:_LONGEST_LINE]), self._width, break_on_hyphens=False)
+            self._kept += ((next(self._numbers), part, tone) for part in parts)
         if not self._is_draw_scheduled:
             self._is_draw_scheduled = True
             self.set_timer(_DRAW_SECONDS, self._draw)

@@ -8,7 +8,6 @@ from contextlib import contextmanager
 
 from msgspec.structs import replace
 
-from ds4ctl.api.events import Event, NoticeEvent
 from ds4ctl.config.settings import Config
 from ds4ctl.control.spawn import own_command
 from ds4ctl.daemon.supervision.proxying.admission import Admission, decide_admission
@@ -45,13 +44,13 @@ class ProxyKeeper:
         flags: Callable[[], ServerFlags],
         holds: Mapping[object, str],
         warn: Callable[[str, str | None], None],
-        add_event: Callable[[Event], None],
+        notice: Callable[[str], None],
         on_bytes: Callable[[], None],
     ) -> None:
         """`on_bytes` is called when a client has been sent more of a reply."""
         self._home, self._saved, self._timings, self._supervisor = home, saved, timings, supervisor
         self._changes, self._config, self._preset, self._holds = changes, config, preset, holds
-        self._flags, self._warn, self._add_event, self._on_bytes = flags, warn, add_event, on_bytes
+        self._flags, self._warn, self._notice, self._on_bytes = flags, warn, notice, on_bytes
         self._processes = ProxyProcesses(
             home, saved, timings.proxy_timeout, changes, self._on_message, self._notice
         )
@@ -316,9 +315,6 @@ class ProxyKeeper:
                 self.used_at = time.monotonic()
             if message.last_byte != before.last_byte:
                 self._on_bytes()
-
-    def _notice(self, message: str) -> None:
-        self._add_event(NoticeEvent(time=time.time(), message=message))
 
 
 def _key_failure(key: KeyState | None) -> Failure | None:

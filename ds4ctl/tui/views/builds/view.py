@@ -13,7 +13,6 @@ from ds4ctl.api.events import RequestEvent
 from ds4ctl.errors import error_line
 from ds4ctl.fleet.peers import local_peer
 from ds4ctl.fleet.remote import NodeFailed, run_json
-from ds4ctl.tui.run_cli import as_typed
 from ds4ctl.tui.session import Session
 from ds4ctl.tui.view import Refetch, SecondPassed, SessionChanged
 from ds4ctl.tui.views.builds import wording as say
@@ -190,12 +189,11 @@ class BuildsView(CommandView):
     @work(group="check")
     async def _fetch(self) -> None:
         assert self.session.feed.home
-        self.output.add(f"$ {as_typed(_CHECK[:-1])}")
+        self.output.add("$ ds4ctl update --check")
         try:
             found = await run_json(local_peer(self.session.feed.home), _CHECK, UpdateCheck, self.output.add)
         except NodeFailed as error:
-            for line in error_line(error).splitlines():
-                self.output.add(line)
+            self.output.add(error_line(error))
             self.show_exit(error.exit_code)
             return
         self.show_exit(0)

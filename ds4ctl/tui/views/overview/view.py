@@ -1,5 +1,6 @@
 """The node at a glance."""
 
+import asyncio
 from collections.abc import Sequence
 from contextlib import suppress
 from itertools import islice
@@ -18,21 +19,22 @@ from ds4ctl.api.findings import Finding
 from ds4ctl.api.host import HostReading
 from ds4ctl.api.status import Status
 from ds4ctl.api.usage import UsageRow
+from ds4ctl.config.load import list_presets, load_config
 from ds4ctl.errors import Failed
 from ds4ctl.ledger.reader import LedgerReader
 from ds4ctl.ledger.timeline import Timeline
+from ds4ctl.text import plain
 from ds4ctl.tui.session import Session
 from ds4ctl.tui.view import Refetch, SecondPassed, SessionChanged, View
 from ds4ctl.tui.views.ledger.event_detail import explain
 from ds4ctl.tui.views.ledger.request_rows import one_row_each, open_rows, request_columns, row_key, row_of
 from ds4ctl.tui.views.ledger.requests import CANCEL, cancel
-from ds4ctl.tui.views.overview import actions
 from ds4ctl.tui.views.overview import wording as say
 from ds4ctl.tui.views.overview.charts import CacheChart, HitChart, MemoryChart, SpeedChart, TokenChart
 from ds4ctl.tui.views.overview.notices import minor_findings, notices, outage_notice
 from ds4ctl.tui.views.overview.plot import short_duration
 from ds4ctl.tui.views.overview.usage_chart import DAYS, UsageChart
-from ds4ctl.tui.widgets.dialogs import Details
+from ds4ctl.tui.widgets.dialogs import Choice, Details
 from ds4ctl.tui.widgets.panels import Lines, Prose, Scroller, Tile
 from ds4ctl.tui.widgets.table import Table
 from ds4ctl.tui.wording import (
@@ -49,6 +51,7 @@ from ds4ctl.tui.wording import (
 _SPANS = (120, 300, 900, 3600, 6 * 3600, 86400, 7 * 86400)
 _USUAL_SPAN = 3600
 _MOST_REQUESTS = 60
+_OPTION_WIDTH = 70
 _NOTICE_ROWS, _FRAME_AND_SCROLLBAR = 3, 5
 
 
@@ -161,18 +164,51 @@ class OverviewView(View):
         }
         return is_possible.get(action, True) and super().check_action(action, parameters)
 
+    async def _choose(self, title: str, findings: Sequence[Finding]) -> Finding | None:
+        options = [f"{each.id}: {each.summary}" for each in findings]
+        at = 0 if len(findings) == 1 else await self.app.push_screen_wait(Choice(title, options))
+        return None if at is None else findings[at]
+
     @work
     async def action_apply(self) -> None:
-        await actions.apply_remedy(self.dashboard, self._findings)
+        finding = await self._choose("Apply the remedy of", [each for each in self._findings if each.change])
+        if finding and (change := finding.change):
+            question = f"Apply the remedy for {finding.id}? {finding.summary} {finding.remedy}"
+            if change.key.startswith(("server.", "presets.", "cache.budget")):
+                question += " The server may restart once it is idle, and loading takes minutes."
+            self.dashboard.run_cli(["config", "set", "--", change.key, change.value], question)
 
     @work
     async def action_dismiss(self) -> None:
-        await actions.dismiss_finding(self.dashboard, self._findings)
+        if finding := await self._choose("Dismiss", self._findings):
+            self.dashboard.run_cli(
+                ["doctor", "--dismiss", finding.id], f"Dismiss {finding.id}? {finding.summary}"
+            )
 
     @work
     async def action_preset(self) -> None:
-        if home := self.session.feed.home:
-            await actions.switch_preset(self.dashboard, home)
+        assert self.session.feed.home
+        try:
+            config = await asyncio.to_thread(load_config, self.session.feed.home.config)
+        except Failed as error:
+            self.notify(plain(str(error)), severity="error", markup=False)
+            return
+        if not config.presets:
+            self.notify(list_presets(config.presets), markup=False, timeout=10)
+            return
+        names, options = [*config.presets, None], []
+        for name in names:
+            server, mark = config.with_preset(name).server, "●" if name == config.server.preset else "○"
+            option = f"{mark} {name or 'no preset'}: context {server.ctx:,}, {server.model.name}"
+            options.append(words(option).truncate(_OPTION_WIDTH, ellipsis=True).plain)
+        if (at := await self.app.push_screen_wait(Choice("Presets", options))) is not None:
+            name, cost = names[at], "The server restarts once it is idle, and loading takes minutes."
+            if name == config.server.preset:
+                self.notify("The config has that choice already.")
+            elif name is None:
+                self.dashboard.run_cli(["use", "default"], f"Go back to the model with no preset? {cost}")
+            else:
+                self.dashboard.run_cli(["use", name], f"Switch to {name}? {cost}")
 
     def action_cancel(self) -> None:
         cancel(self, self.requests.current)
