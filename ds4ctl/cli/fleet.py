@@ -11,10 +11,9 @@ from ds4ctl.config.load import load_nodes
 from ds4ctl.config.settings import NodeSettings
 from ds4ctl.errors import BadInput, from_exit_code
 from ds4ctl.fleet.node_status import differing_pins
-from ds4ctl.fleet.pairs import refuse_half_a_pair
 from ds4ctl.fleet.peers import LOCAL, ds4_peers, find_peer, local_peer
 from ds4ctl.fleet.poll import ANSWER_SECONDS, ask_fleet
-from ds4ctl.fleet.rollout import Rollout
+from ds4ctl.fleet.rollout import Rollout, refuse_half_a_pair
 from ds4ctl.text import one_line
 from ds4ctl.units import short_commit
 

@@ -19,8 +19,7 @@ from ds4ctl.control.messages import Change, CheckUpdate, GetStatus
 from ds4ctl.errors import Refused
 from ds4ctl.job import Job
 from ds4ctl.units import short_commit
-from ds4ctl.update.check import describe_moved
-from ds4ctl.update.dropped import describe_dropped
+from ds4ctl.update.check import describe_dropped, describe_moved
 from ds4ctl.update.listing import list_builds, pin_without_daemon
 from ds4ctl.update.provision import Provisioner
 from ds4ctl.update.request import change_offline

@@ -1,7 +1,9 @@
 """What `doctor` reports. It reads files only, so it is the same with a daemon or without."""
 
+import shlex
 import time
 from dataclasses import dataclass
+from pathlib import Path
 
 from ds4ctl.api.findings import ClosedFinding, Finding
 from ds4ctl.api.status import Totals
@@ -11,15 +13,16 @@ from ds4ctl.doctor.analyzer import Analyzer, costliest_first
 from ds4ctl.doctor.cache_advice import with_simulated_advice
 from ds4ctl.doctor.disk_findings import disk_findings
 from ds4ctl.doctor.dismissals import read_dismissals, without_dismissed
-from ds4ctl.doctor.proxy_checks import proxy_checks
 from ds4ctl.doctor.rules.engine import with_card_reading
 from ds4ctl.ds4.gguf import check_model
-from ds4ctl.errors import Failed
+from ds4ctl.errors import BadInput, Failed
 from ds4ctl.home import Home
 from ds4ctl.ledger.reader import open_ledger
+from ds4ctl.proxy.keys import read_key
+from ds4ctl.server.addresses import exposure_warning, public_address
 from ds4ctl.server.card_checks import read_weights_off_card
-from ds4ctl.server.launch import LaunchSpec, plan_launch, target_before_launch, uses_proxy
-from ds4ctl.server.preflight import Check, cache_failure, run_checks
+from ds4ctl.server.launch import LaunchSpec, configured_flags, plan_launch, target_before_launch, uses_proxy
+from ds4ctl.server.preflight import Check, cache_failure, port_failure, run_checks
 from ds4ctl.server.process import ServerProcess
 from ds4ctl.server.setup import Setup
 from ds4ctl.server.state_file import SavedState, build_that_would_run
@@ -27,6 +30,12 @@ from ds4ctl.server.state_file import SavedState, build_that_would_run
 WINDOW_DAYS = 7
 _NEED_SIMULATION = ("early-eviction", "write-volume")
 _MOST_EVENTS = 250_000
+_OFF = (
+    "off, so web pages can use the node, and clients lose their turn during a restart or an update. "
+    "`ds4ctl config unset proxy.enabled` turns it on."
+)
+_NOT_YET = "not in front of the running server, so web pages can use it. `ds4ctl restart` puts it there."
+_KEY_UNCHECKED = "the running server has no proxy in front of it, so it answers without the key"
 
 
 @dataclass(frozen=True)
@@ -86,3 +95,51 @@ def _checks_before_a_build(config: Config) -> list[Check]:
     if failure := cache_failure(config.cache.dir):
         checks.append(Check("cache", False, failure.reason, failure.hint))
     return checks
+
+
+def proxy_checks(config: Config, saved: SavedState) -> list[Check]:
+    """They tell of what runs, and of the config only where nothing does."""
+    if configured_flags(config, Path()).is_worker:
+        return []
+    running = saved.launch if saved.run and ServerProcess.find(saved.run.identity) else None
+    bare = running.flags if running and not running.is_proxied else None
+    checks = [Check("proxy", True, _OFF)]
+    if uses_proxy(config):
+        state = _NOT_YET if bare else "on, so requests wait for the server"
+        checks = [_port_check(config, saved), Check("proxy", True, state, warning=bool(bare))]
+    if path := config.proxy.api_key_file:
+        if bare:
+            return [*checks, Check("key", False, _KEY_UNCHECKED, "Run `ds4ctl up`, which restarts it.")]
+        try:
+            read_key(path)
+            checks.append(_shared_key_check(path) or Check("key", True, f"requests need the key in {path}"))
+        except BadInput as error:
+            checks.append(Check("key", False, error.message, error.hint))
+    elif warning := exposure_warning((bare.host, bare.port) if bare else public_address(config)):
+        checks.append(Check("key", True, warning, warning=True))
+    return checks
+
+
+def _shared_key_check(path: Path) -> Check | None:
+    """The key file is the operator's own, so ds4ctl does not change its mode."""
+    if not path.stat().st_mode & 0o066:
+        return None
+    remedy = f"Run `chmod 600 {shlex.quote(str(path))}`."
+    return Check("key", True, f"other users can read or change the key in {path}. {remedy}", warning=True)
+
+
+def _own_ports(saved: SavedState) -> set[int]:
+    """The ports that this node's running proxy and server hold."""
+    proxy, ports = saved.proxy, set()
+    if proxy.current and proxy.address and ServerProcess.find(proxy.current):
+        ports.add(proxy.address[1])
+    if saved.run and saved.launch and ServerProcess.find(saved.run.identity):
+        ports.add(saved.launch.flags.port)
+    return ports
+
+
+def _port_check(config: Config, saved: SavedState) -> Check:
+    host, port = public_address(config)
+    if failure := port_failure(host, port, only_address=port in _own_ports(saved)):
+        return Check("port", False, failure.reason, failure.hint)
+    return Check("port", True, f"no other program listens on port {port}")

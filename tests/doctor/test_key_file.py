@@ -1,6 +1,6 @@
 import pytest
 
-from ds4ctl.doctor.proxy_checks import _shared_key_check
+from ds4ctl.doctor.node_check import _shared_key_check
 
 
 @pytest.mark.parametrize(("mode", "warns"), [(0o600, False), (0o400, False), (0o640, True), (0o604, True)])

@@ -1,20 +1,23 @@
 """The one way to change what runs: check, drain, start, verify, and then commit or go back.
 
-This module only decides. Everything that touches a process or a file is behind `Steps`.
+This module only decides. Everything that touches a process or a file is behind `NodeSteps`.
 """
 
 import asyncio
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from typing import Protocol
+from typing import TYPE_CHECKING
 
 from ds4ctl.build.store import Build
-from ds4ctl.daemon.supervision.state_machine import State, SupervisorState
+from ds4ctl.daemon.supervision.state_machine import State
 from ds4ctl.daemon.tasks import uninterrupted
 from ds4ctl.ds4.failures import Failure
 from ds4ctl.errors import Failed
 from ds4ctl.server.setup import Setup, Trials
+
+if TYPE_CHECKING:
+    from ds4ctl.daemon.updates.steps import NodeSteps
 
 
 @dataclass(frozen=True)
@@ -81,48 +84,8 @@ class Control:
     """Whether it gets the same questions wrong, so that they say nothing about the new build."""
 
 
-class Steps(Protocol):
-    @property
-    def server(self) -> SupervisorState: ...
-
-    @property
-    def pid(self) -> int | None: ...
-
-    @property
-    def is_wanted(self) -> bool:
-        """False after the operator's `stop`."""
-
-    def configured(self, temporary: Temporary | None) -> Setup | None:
-        """What the config asks for. None until there is a build."""
-
-    def publish(self, loop: "Loop") -> None:
-        """Saves the loop's trials, and has the next launch, the proxy and `status` follow its state."""
-
-    async def check(self, wanted: Setup, move: Move) -> Checked:
-        """Raises if anything that can be known now speaks against the move."""
-
-    async def drain(self) -> None:
-        """Returns once the server is idle, or the config has changed."""
-
-    def launch(self, reason: str) -> None:
-        """Stops the server if there is one, and starts the selected setup."""
-
-    async def verify(self, wanted: Setup, old: Setup, move: Move, restarts: bool) -> NotPassed | None: ...
-
-    async def until_settled(self) -> None:
-        """Returns once the server is neither starting nor stopping."""
-
-    async def explain(
-        self, wanted: Setup, old: Setup, move: Move, outcome: NotPassed, control: Control
-    ) -> Failed:
-        """After the way back. It marks the build bad if nothing else can be to blame."""
-
-    async def record(self, setup: Setup, is_verified: bool) -> None:
-        """Notes in the history of builds that the setup works."""
-
-
 class Loop:
-    def __init__(self, steps: Steps, trials: Trials, selected: Setup | None) -> None:
+    def __init__(self, steps: "NodeSteps", trials: Trials, selected: Setup | None) -> None:
         self._steps, self.trials = steps, trials
         self.selected = selected
         """What the next launch runs, even one after a crash or a sleep."""

@@ -53,15 +53,18 @@ class NodeSteps:
 
     @property
     def is_wanted(self) -> bool:
+        """False after the operator's `stop`."""
         return self._node.saved.wanted and not self.is_closed
 
     def configured(self, temporary: Temporary | None) -> Setup | None:
+        """What the config asks for. None until there is a build."""
         config, build = self._node.config, (temporary and temporary.build) or self._build()
         if temporary and temporary.preset in config.presets:
             config = config.with_preset(temporary.preset)
         return Setup.of(config, build) if build else None
 
     def publish(self, loop: Loop) -> None:
+        """Saves the loop's trials, and has the next launch, the proxy and `status` follow its state."""
         node = self._node
         node.select(loop.selected)
         # A new daemon, like a proxy without one, sends no request to a launch that `bench` has left.
@@ -72,6 +75,7 @@ class NodeSteps:
         node.changes.announce()
 
     async def check(self, wanted: Setup, move: Move) -> Checked:
+        """Raises if anything that can be known now speaks against the move."""
         node = self._node
         while True:
             running, planned = self._running(), await node.plan_launch(wanted)
@@ -129,10 +133,12 @@ class NodeSteps:
             await node.on_disk(check_takeover, node.home, planned, move.confirmed)
 
     async def drain(self) -> None:
+        """Returns once the server is idle, or the config has changed."""
         node, config, pid = self._node, self._node.config, self.pid
         await node.until_idle(unless=lambda: node.config is not config or self.pid != pid)
 
     def launch(self, reason: str) -> None:
+        """Stops the server if there is one, and starts the selected setup."""
         self._node.supervisor.dispatch(supervision.Restart(reason))
 
     async def verify(self, wanted: Setup, old: Setup, move: Move, restarts: bool) -> NotPassed | None:
@@ -172,6 +178,7 @@ class NodeSteps:
         return "build" in wanted.differences(old) and verdict in (None, "bad")
 
     async def until_settled(self) -> None:
+        """Returns once the server is neither starting nor stopping."""
         await self._node.changes.until(
             lambda: self.server.state not in (State.STARTING, State.STOPPING),
             self._node.timings.verify_timeout,
@@ -180,6 +187,7 @@ class NodeSteps:
     async def explain(
         self, wanted: Setup, old: Setup, move: Move, outcome: NotPassed, control: Control
     ) -> Failed:
+        """After the way back. It marks the build bad if nothing else can be to blame."""
         node, failure, new = self._node, outcome.failure, describe(wanted, old)
         if not failure:
             return Failed(f"The server was stopped before {new} was verified. The config has not changed.")
@@ -208,6 +216,7 @@ class NodeSteps:
         return kind(f"The server did not work with {new}: {failure.reason}{evidence(failure)}", back)
 
     async def record(self, setup: Setup, is_verified: bool) -> None:
+        """Notes in the history of builds that the setup works."""
         launch = self._node.saved.launch
         if is_verified:
             self._node.notice(f"{setup.build.name} with {setup.model.name} passed verification.")

@@ -16,14 +16,14 @@ from ds4ctl.fleet.remote import NodeFailed, run_json
 from ds4ctl.tui.session import Session
 from ds4ctl.tui.view import Refetch, SecondPassed, SessionChanged
 from ds4ctl.tui.views.builds import wording as say
-from ds4ctl.tui.views.builds.patches import PATCH_COLUMNS, PatchRow, patch_fields, patch_rows, patch_summary
+from ds4ctl.tui.views.builds.wording import PATCH_COLUMNS, PatchRow, patch_fields, patch_rows, patch_summary
 from ds4ctl.tui.views.command_view import CommandView
 from ds4ctl.tui.widgets.dialogs import Details
 from ds4ctl.tui.widgets.panels import Prose
 from ds4ctl.tui.widgets.table import Column, Table
 from ds4ctl.tui.wording import WARN, fields, words
 from ds4ctl.units import short_commit
-from ds4ctl.update.dropped import describe_dropped
+from ds4ctl.update.check import describe_dropped
 from ds4ctl.update.listing import list_builds
 
 _TABLE_FRAME = 3

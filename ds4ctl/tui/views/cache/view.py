@@ -24,9 +24,9 @@ from ds4ctl.tui.session import Session
 from ds4ctl.tui.view import Refetch, SecondPassed, SessionChanged, View
 from ds4ctl.tui.views.cache import wording as say
 from ds4ctl.tui.views.cache.catalog import CONVERSATION_ORDERS, ORDERS, Catalog, is_descending, role_of
-from ds4ctl.tui.views.cache.columns import conversation_columns, file_columns
 from ds4ctl.tui.views.cache.conversations import Owner, read_owners
 from ds4ctl.tui.views.cache.texts import difference, excerpt, first_lines
+from ds4ctl.tui.views.cache.wording import conversation_columns, file_columns
 from ds4ctl.tui.widgets.dialogs import Details
 from ds4ctl.tui.widgets.panels import Lines
 from ds4ctl.tui.widgets.table import Table

@@ -3,6 +3,7 @@
 import asyncio
 import re
 from bisect import bisect_left, bisect_right
+from collections.abc import Iterable
 from itertools import count
 from typing import ClassVar
 
@@ -81,23 +82,36 @@ class LogView(View):
                     texts, self._problem = [], f"Cannot read {error.filename or 'the log'}: {error.strerror}."
                 self._has_read = True
                 if texts:
-                    self.pane.widen_for(self._scrollback.add(texts))
-                    self._select_lines()
+                    self._add(texts)
                 self._draw_labels()
                 await asyncio.sleep(_AFTER_DRAWING_SECONDS if texts else 0)
             await asyncio.sleep(_POLL_SECONDS)
 
-    def _select_lines(self) -> None:
-        shown = [line for line in self._scrollback.lines if not (self.hides_progress and line.is_progress)]
-        search = self.pane.search
-        self._matches = [line for line in shown if search.search(line.text)] if search else []
-        self.pane.show(self._matches if self.only_matches else shown)
+    def _add(self, texts: list[str]) -> None:
+        added = self._scrollback.add(texts)
+        self.pane.widen_for(added)
+        shown, matches = self._select_lines(added)
+        oldest = self._scrollback.lines[0].number
+        self._matches = _lines_from(oldest, self._matches + matches)
+        self.pane.show(_lines_from(oldest, self.pane.lines + shown))
+
+    def _select_lines(self, lines: Iterable[Line]) -> tuple[list[Line], list[Line]]:
+        """Returns the lines to show, and the shown lines that match the search."""
+        shown = [line for line in lines if not (self.hides_progress and line.is_progress)]
+        if not (search := self.pane.search):
+            return shown, []
+        matches = [line for line in shown if search.search(line.text)]
+        return matches if self.only_matches else shown, matches
+
+    def _select_all_lines(self) -> None:
+        shown, self._matches = self._select_lines(self._scrollback.lines)
+        self.pane.show(shown)
         self._draw_labels()
 
     def watch_filter(self) -> None:
         self.pane.search = re.compile(re.escape(self.filter), re.IGNORECASE) if self.filter else None
         self.pane.current, self.only_matches = None, self.only_matches and bool(self.filter)
-        self._select_lines()
+        self._select_all_lines()
         self.action_match(0)
         self.refresh_bindings()
 
@@ -128,11 +142,11 @@ class LogView(View):
 
     def action_hide_progress(self) -> None:
         self.hides_progress = not self.hides_progress
-        self._select_lines()
+        self._select_all_lines()
 
     def action_only_matches(self) -> None:
         self.only_matches = not self.only_matches
-        self._select_lines()
+        self._select_all_lines()
 
     def _draw_labels(self) -> None:
         path, at, found = self._reader.path, self._current_match(), len(self._matches)
@@ -167,3 +181,7 @@ class LogView(View):
 
 def _number(line: Line) -> int:
     return line.number
+
+
+def _lines_from(number: int, lines: list[Line]) -> list[Line]:
+    return lines[bisect_left(lines, number, key=_number) :]
