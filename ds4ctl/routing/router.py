@@ -69,6 +69,9 @@ class Router:
     def add_node(self, name: str) -> None:
         self.nodes[name] = NodeState()
 
+    def remove_node(self, name: str) -> None:
+        del self.nodes[name]
+
     def rank(
         self,
         request: RoutedRequest,

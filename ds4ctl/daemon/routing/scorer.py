@@ -81,7 +81,7 @@ class Scorer:
 
     async def _drop(self, name: str) -> None:
         self._settings.pop(name, None)
-        del self._router.nodes[name]
+        self._router.remove_node(name)
         if follower := self._followers.pop(name, None):
             follower.cancel()
             await asyncio.gather(follower, return_exceptions=True)
