@@ -36,11 +36,10 @@ class Ranking:
 
     def __init__(self, lineage: Lineage, forecasts: Sequence[Forecast], now: float) -> None:
         ends = [(node, each) for each in forecasts if (node := lineage.nearest(each.conversation.file))]
-        self.least_expected = min(
-            (_rate(each.seconds) * node.tokens / node.size for node, each in ends if each.is_expected),
-            default=math.inf,
-        )
-        """The worth of keeping the conversation that is expected last."""
+        density = max((node.tokens / node.size for node in lineage.nodes.values()), default=1)
+        rates = (_rate(each.seconds) for each in forecasts if each.is_expected)
+        self.least_expected = min(rates, default=math.inf) * density
+        """The worth of keeping the conversation that is expected last, even if it has no file just now."""
         self._live = [node for node, each in ends if each.is_in_memory]
         known = {node for node, _ in ends}
         self._dead = lineage.dead_branches(self._live) - known

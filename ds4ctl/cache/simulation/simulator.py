@@ -11,7 +11,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
-from ds4ctl.api.events import DeletionEvent, Event, EvictionEvent, RequestEvent, StoreEvent
+from ds4ctl.api.events import GUESS, DeletionEvent, Event, EvictionEvent, RequestEvent, StoreEvent
 from ds4ctl.cache.eviction.conversation import ServedRequest
 from ds4ctl.cache.eviction.lineage import LineageNode
 from ds4ctl.cache.eviction.policy import Limits, Policy
@@ -133,11 +133,12 @@ class ModelledServer:
         self.outcome.new_tokens += turn.prompt - max(text.kept, min(shared, self._shared_seen))
         self._shared_seen = max(self._shared_seen, shared)
         before, self._tokens_of[turn.conversation] = self._tokens_of.get(turn.conversation), text.tokens
-        is_rewrite = None if before is None else text.kept < before
+        # Without the proxy, the governor hears of no rewrite, and of a conversation only after its request.
+        is_guess = turn.conversation.startswith(GUESS)
+        name = GUESS if is_guess else turn.conversation
+        is_rewrite = None if before is None or is_guess else text.kept < before
         # The governor waits from the miss to the end of the lookup, so this is its first chance to act.
-        request = ServedRequest(
-            turn.conversation, str(hit.key) if hit else None, cached, turn.prompt, 0, is_rewrite
-        )
+        request = ServedRequest(name, str(hit.key) if hit else None, cached, turn.prompt, 0, is_rewrite)
         for tokens, reason in self._model.schedule.saves(cached, turn.prompt, turn.output, turn.system):
             self._govern(request)
             self.now = turn.t + self._model.seconds_to_reach(tokens, cached, turn.prompt)
@@ -146,7 +147,7 @@ class ModelledServer:
         self._govern(request)
         self.now = turn.t + self._model.seconds_to_reach(text.tokens, cached, turn.prompt)
         if self._governor:
-            self._governor.served(request._replace(output_tokens=turn.output))
+            self._governor.served(request._replace(conversation=turn.conversation, output_tokens=turn.output))
             self._govern()
         if self._ledger is not None:
             source = "disk" if hit else "live" if cached else "cold"
