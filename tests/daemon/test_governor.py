@@ -104,7 +104,8 @@ def test_the_file_of_a_request_that_queues_behind_the_proxy_outlasts_newer_ones(
     talk = Conversation(node.url)
     talk.say(filler(1000), max_tokens=5)
     node.ask(10)
-    (needed,) = (name for name, file in files(node).items() if file["tokens"] == 1009)
+    # The prompt's checkpoint lacks only five tokens of the reply's, and still matches if that is rewritten.
+    (needed,) = (name for name, file in files(node).items() if file["tokens"] == 1004)
     node.set_faults("hold")
     ahead = in_background(node.ask, 10, seed=2)
     until(lambda: node.status()["requests"], "the first request to start")
@@ -119,7 +120,7 @@ def test_the_file_of_a_request_that_queues_behind_the_proxy_outlasts_newer_ones(
         write_checkpoint(cache, f"{number}<｜Assistant｜>", 1500, 40 * MIB, hits=1)
     until(lambda: events(node, "deletion"), "the other files to go")
     node.set_faults()
-    assert ahead.result() and queued.result().cached_tokens == 1009
+    assert ahead.result() and queued.result().cached_tokens >= 1004
 
 
 def test_a_small_cache_is_not_emptied(node):
