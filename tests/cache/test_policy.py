@@ -111,6 +111,14 @@ def test_spare_room_never_costs_a_conversation_that_is_expected():
     assert cache.victims() == {"old600": "idle"}
 
 
+def test_spare_room_is_no_cheaper_while_the_expected_conversation_has_no_file():
+    cache = Cache(12_000)
+    cache.put("a", 4000, 5, "cold")
+    cache.put("b", 4000, 5, "cold")
+    cache.serve("c", 3990, file="gone")
+    assert cache.victims() == {}
+
+
 def test_a_conversation_that_drops_out_of_a_rotation_goes_first():
     cache = Cache(19_000)
     take_turns(cache, "abcd", 2)

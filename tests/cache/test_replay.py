@@ -4,6 +4,7 @@ from ds4ctl.cache.event_builder import EventBuilder
 from ds4ctl.cache.eviction.policy import Limits
 from ds4ctl.cache.simulation.replay import rebuild
 from ds4ctl.cache.simulation.simulator import ServerModel, simulate
+from ds4ctl.cache.simulation.workload import WorkloadRequest
 from ds4ctl.doctor.analyzer import Analyzer
 from ds4ctl.ds4.log.parser import LogParser
 from ds4ctl.ds4.save_schedule import SaveSchedule
@@ -79,3 +80,12 @@ def test_a_governor_that_was_late_is_replayed_as_late():
     assert simulate(rebuild(ledger).turns, "lineage", limits).prefilled_tokens == pytest.approx(
         recorded, rel=0.1
     )
+
+
+@pytest.mark.parametrize("survivor", "ab")
+def test_a_later_load_shows_which_of_two_equal_files_the_server_kept(survivor):
+    turns = [WorkloadRequest(n / 10, name, 0, 40_000, 10, 0) for n, name in enumerate("abc")]
+    turns.append(WorkloadRequest(5, survivor, 0, 40_100, 10, 40_010, loaded=40_010))
+    model = ServerModel(SaveSchedule(continued=0))
+    limits = Limits(round(2.5 * model.file_size(40_010)))
+    assert simulate(turns, "upstream", limits, model=model).disk_hits == 1
