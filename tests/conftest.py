@@ -59,7 +59,7 @@ def pytest_runtest_logreport(report):
 @pytest.hookimpl(optionalhook=True)
 def pytest_xdist_auto_num_workers():
     """There are more workers than cores, because many tests spend their time waiting for a process."""
-    return (os.cpu_count() or 1) + 2
+    return (os.cpu_count() or 1) + 4
 
 
 @pytest.fixture

@@ -8,7 +8,6 @@ from ds4ctl.cache.indexer import Indexer
 from ds4ctl.cache.target import CacheTarget
 from ds4ctl.home import Home
 from ds4ctl.server.logs import run_logs
-from tests.support import warm
 from tests.support.captures import capture_log, capture_truth
 from tests.support.checkpoints import stamped
 from tests.support.command import DS4CTL, ds4ctl, ds4ctl_json
@@ -58,7 +57,7 @@ def test_since_gives_all_events_of_that_time_and_no_others(home):
 @pytest.mark.parametrize("command", ["logs", "events"])
 def test_following_crosses_a_restart(home, command):
     record(home, 1, stamped("listening on http://first").encode())
-    with warm.Popen([*DS4CTL, command, "-f", "--json"], stdout=subprocess.PIPE) as follower:
+    with subprocess.Popen([*DS4CTL, command, "-f", "--json"], stdout=subprocess.PIPE) as follower:
         try:
             assert "first" in str(json.loads(follower.stdout.readline()))
             record(home, 2, stamped("listening on http://second").encode())

@@ -8,6 +8,7 @@ import sys
 
 import pytest
 
+from tests.support import warm
 from tests.support.captures import REPORTS
 from tests.support.command import DS4CTL, ds4ctl
 
@@ -40,7 +41,14 @@ main()
 
 
 @pytest.fixture
-def abandoned_pipe():
+def new_interpreter(monkeypatch):
+    """Python's own last flush is under test, and a fork ends without it."""
+    for name, value in warm.NEW_INTERPRETER.items():
+        monkeypatch.setenv(name, value)
+
+
+@pytest.fixture
+def abandoned_pipe(new_interpreter):
     reading, writing = os.pipe()
     os.close(reading)
     yield writing
@@ -66,7 +74,7 @@ def test_closed_streams_are_no_error(closing):
 
 
 @pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")
-def test_output_that_cannot_be_written_is_a_failure():
+def test_output_that_cannot_be_written_is_a_failure(new_interpreter):
     with open("/dev/full", "w") as full:
         result = subprocess.run([*DS4CTL, "report", LOG], stdout=full, stderr=subprocess.PIPE)
     assert (result.returncode, result.stderr) == (1, b"Error: No space left on device.\n")

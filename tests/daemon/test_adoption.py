@@ -16,6 +16,7 @@ from tests.support.waiting import until
 
 
 @pytest.mark.parametrize("moment", variants("logs/server-*", "checkout*", "builds/*"))
+@pytest.mark.soak
 def test_killed_during_the_first_start(node, moment):
     chance = random.Random(moment)
     daemon = node.spawn_daemon()

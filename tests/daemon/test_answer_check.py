@@ -95,6 +95,7 @@ def test_what_a_bad_build_saved_for_a_client_is_set_aside(node):
     assert node.json("cache", "stats")["other_dirs"]
 
 
+@pytest.mark.soak
 def test_a_rollback_leaves_no_checkpoint_that_its_build_cannot_load(node):
     node.up()
     node.ask(1500, seed=1)

@@ -75,6 +75,7 @@ def test_a_daemon_that_dies_in_a_switch_leaves_the_old_preset_in_force(node):
     node.ask()
 
 
+@pytest.mark.soak
 def test_use_takes_a_file_a_model_and_default_and_says_what_that_costs(node, monkeypatch):
     models = node.folder / "models"
     write_model(models / "Other Model.gguf", seed=1)

@@ -171,6 +171,7 @@ def test_a_pin_made_offline_is_verified_once_it_can_start(node, fault):
 
 
 @pytest.mark.parametrize("fault", variants(None, "crash-on-start"))
+@pytest.mark.soak
 def test_editing_the_pin_does_what_pin_does(node, fault):
     node.up()
     newer = add_commit(node.repo, "Second", fault=fault)

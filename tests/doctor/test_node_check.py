@@ -1,3 +1,5 @@
+import pytest
+
 from ds4ctl.demo.repository import add_commit
 from ds4ctl.demo.traffic import Conversation, filler
 from tests.support import guard_scenario
@@ -64,6 +66,7 @@ def test_a_gpu_fault_is_the_cause_of_its_request(node):
     assert [*open_findings(node)] == ["gpu-fault"]
 
 
+@pytest.mark.soak
 def test_a_slower_build_is_a_finding_until_it_is_rolled_back(node):
     def ask_a_few(build):
         for seed in range(3):
@@ -124,6 +127,7 @@ def test_a_remedy_applied_or_dismissed_closes_its_finding_and_verification_is_la
     assert marks == [False] * 5 + [True] * (len(marks) - 6) + [False] and len(marks) > 6
 
 
+@pytest.mark.soak
 def test_the_remedy_of_early_eviction_ends_it_and_is_not_followed_by_another(node):
     guard_scenario.prepare(node, "server", overdraft="2GiB")
     node.up()

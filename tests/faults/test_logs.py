@@ -13,6 +13,7 @@ from tests.support.soak import SEED, times, variants
 from tests.support.waiting import until
 
 
+@pytest.mark.soak
 def test_a_log_that_is_cut_short_and_then_emptied(node, drill):
     pid = drill.up()
     (log,) = run_logs(node.home.logs)

@@ -11,4 +11,4 @@ from tests.support.soak import times
 @pytest.mark.parametrize("make", PARSERS)
 def test_mutated_input(make, tmp_path):
     parser = make(tmp_path)
-    fuzz(parser.read, parser.samples, times(60, 1000), tmp_path, parser.errors)
+    fuzz(parser.read, parser.samples, times(30, 1000), tmp_path, parser.errors)

@@ -4,15 +4,13 @@ import shlex
 import subprocess
 import sys
 
-from tests.support import warm
-
 DS4CTL = [sys.executable, "-m", "ds4ctl"]
 
 
 def ds4ctl(*args, expect=0, **options):
     """Run the real command and check its exit code. The options are those of `subprocess.run`."""
     text, pipes = options.pop("input", None), dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-    with warm.Popen([*DS4CTL, *map(str, args)], text=True, **pipes | options) as process:
+    with subprocess.Popen([*DS4CTL, *map(str, args)], text=True, **pipes | options) as process:
         try:
             outputs = process.communicate(text, timeout=120)
         finally:

@@ -10,7 +10,6 @@ import tomllib
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
-from unittest.mock import patch
 
 import psutil
 
@@ -25,7 +24,6 @@ from ds4ctl.home import Home
 from ds4ctl.ledger.reader import open_ledger
 from ds4ctl.server.launch import private_address
 from ds4ctl.server.logs import run_logs
-from tests.support import warm
 from tests.support.command import DS4CTL, ds4ctl
 from tests.support.ports import free_port, reserve
 from tests.support.waiting import until
@@ -93,16 +91,15 @@ class Node:
     def spawn(self, *args):
         """Start a command without waiting for it."""
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-        return self._own(warm.Popen([*DS4CTL, *args], env=self.env, text=True, **pipes))
+        return self._own(subprocess.Popen([*DS4CTL, *args], env=self.env, text=True, **pipes))
 
     def spawn_daemon(self):
         """Start the daemon without waiting for it."""
-        return self._own(warm.Popen([*daemon_command(self.home), "--quiet"], env=self.env))
+        return self._own(subprocess.Popen([*daemon_command(self.home), "--quiet"], env=self.env))
 
     def start_daemon(self):
         """Returns once it answers."""
-        with patch("subprocess.Popen", warm.Popen):
-            return self._own(start_daemon(self.home, self.env))
+        return self._own(start_daemon(self.home, self.env))
 
     def up(self):
         """Start a daemon, and return `status.server` once it is serving."""

@@ -3,16 +3,16 @@
 import os
 import pty
 import select
+import subprocess
 from contextlib import suppress
 
-from tests.support import warm
 from tests.support.command import DS4CTL
 
 
 def on_a_terminal(typed, *args, expect=0):
     ours, theirs = pty.openpty()
     os.write(ours, typed.encode())
-    with warm.Popen([*DS4CTL, *args], stdin=theirs, stdout=theirs, stderr=theirs) as process:
+    with subprocess.Popen([*DS4CTL, *args], stdin=theirs, stdout=theirs, stderr=theirs) as process:
         os.close(theirs)
         shown = b""
         with suppress(OSError):  # How Linux says that the other side has closed.

@@ -4,6 +4,7 @@ A fork has its own pid, environment, folder, descriptors and exit code, and star
 Only its parent differs, and what the system shows as its command line.
 """
 
+import asyncio
 import atexit
 import ctypes
 import fcntl
@@ -50,6 +51,16 @@ def enable():
     global _environment
     if sys.platform == "linux":
         _environment = dict(os.environ)
+        subprocess.Popen, os.waitpid = _Popen, _waitpid
+        asyncio.unix_events.can_use_pidfd = lambda: False
+
+
+def _waitpid(pid, options, real=os.waitpid):
+    """asyncio waits for a pid by itself, and a fork is not its child."""
+    if not (fork := _forks.get(pid)):
+        return real(pid, options)
+    code = fork.wait()
+    return pid, code << 8 if code >= 0 else -code
 
 
 def _can_fork(command, env):
@@ -57,26 +68,30 @@ def _can_fork(command, env):
         return {name: value for name, value in variables.items() if name.startswith(_READ_AT_START)}
 
     is_ours = command[_GATE_WORDS:][: len(_PROXY)] == _PROXY or _is_command(command)
-    return is_ours and _environment is not None and early(env) == early(_environment)
+    return is_ours and early(env) == early(_environment)
 
 
 def _is_command(command):
     return any(command[: len(words)] == words for words in _COMMANDS)
 
 
-class Popen(subprocess.Popen):
+class _Popen(subprocess.Popen):
     """Starts a fork where it can, and otherwise an ordinary process."""
 
     _link = None
 
-    def __init__(self, args, **options):
+    def __init__(self, args, *others, **options):
         self._options = options
-        super().__init__(args, **options)
+        super().__init__(args, *others, **options)
 
     def _execute_child(self, *arguments):
-        command, env = [*map(os.fspath, self.args)], self._options.get("env") or os.environ
-        if not _can_fork(command, env):
-            return super()._execute_child(*arguments)
+        command = [*map(os.fspath, self.args)] if isinstance(self.args, list | tuple) else []
+        env = self._options.get("env") or os.environ
+        if self._options.get("preexec_fn") or not _can_fork(command, env):
+            super()._execute_child(*arguments)
+            # An earlier fork may have had this pid.
+            _forks.pop(self.pid, None)
+            return
         # These are the two ends of each of the three streams, and -1 means that a stream is inherited.
         ends = arguments[10:16]
         streams = {0: ends[0], 1: ends[3], 2: ends[5]}
@@ -98,7 +113,6 @@ class Popen(subprocess.Popen):
         self.pid = int(self._link.recv(32))
         _forks[self.pid] = self
         self._close_pipe_fds(*ends)
-        return None
 
     def poll(self):
         if not self._link:
@@ -145,20 +159,6 @@ def _preload():
         del sys.modules[name]
     gc.freeze()
     gc.enable()
-
-
-def _fork_own_commands_too():
-    """asyncio waits for a pid by itself, and a fork is not its child."""
-    real_waitpid = os.waitpid
-
-    def waitpid(pid, options):
-        if not (fork := _forks.get(pid)):
-            return real_waitpid(pid, options)
-        code = fork.wait()
-        return pid, code << 8 if code >= 0 else -code
-
-    subprocess.Popen, os.waitpid = Popen, waitpid
-    import_module("asyncio.unix_events").can_use_pidfd = lambda: False
 
 
 def _serve():
@@ -273,6 +273,5 @@ def _run(command):
 if __name__ == "__main__":
     enable()
     _preload()
-    _fork_own_commands_too()
     with suppress(KeyboardInterrupt):
         _serve()
