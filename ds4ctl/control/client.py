@@ -11,8 +11,6 @@ from ds4ctl.control.messages import CheckAccess, Operation, Ping, Refusal
 from ds4ctl.control.protocol import decode_reply, decode_result, encode_request
 from ds4ctl.errors import Failed, NotRunning
 from ds4ctl.home import Home
-from ds4ctl.text import encoding_of
-from ds4ctl.units import MIB
 
 T = TypeVar("T")
 
@@ -98,12 +96,10 @@ def _next_line(home: Home, read_line: Callable[[], bytes]) -> bytes:
 
 
 def _not_running(home: Home) -> NotRunning:
-    import tomllib
+    from ds4ctl.config.load import load_nodes
 
     hint = "Start it with `ds4ctl up`." if home.config.exists() else "Begin with `ds4ctl init`."
-    with suppress(OSError, ValueError, RecursionError):
-        is_readable = home.config.is_file() and home.config.stat().st_size <= MIB
-        data = home.config.read_bytes() if is_readable else b""
-        if tomllib.loads(data.decode(encoding_of(data))).keys() == {"nodes"}:
+    with suppress(Failed):
+        if not load_nodes(home.config)[1]:
             hint = "The config has only other nodes. Use `ds4ctl fleet` or `--node NAME`."
     return NotRunning(f"The daemon is not running in {home.state}.", hint)
