@@ -85,8 +85,9 @@ class _Popen(subprocess.Popen):
         super().__init__(args, *others, **options)
 
     def _execute_child(self, *arguments):
-        command = [*map(os.fspath, self.args)] if isinstance(self.args, list | tuple) else []
-        env = self._options.get("env") or os.environ
+        command = [*map(os.fsdecode, self.args)] if isinstance(self.args, list | tuple) else []
+        given = os.environ if self._options.get("env") is None else self._options["env"]
+        env = {os.fsdecode(name): os.fsdecode(value) for name, value in given.items()}
         if self._options.get("preexec_fn") or not _can_fork(command, env):
             super()._execute_child(*arguments)
             # An earlier fork may have had this pid.
@@ -100,13 +101,13 @@ class _Popen(subprocess.Popen):
         order = {
             "numbers": list(descriptors),
             "command": command,
-            "env": dict(env),
+            "env": env,
             "cwd": os.path.abspath(self._options.get("cwd") or "."),
             "umask": int(Path("/proc/self/status").read_text().partition("Umask:")[2].split()[0], 8),
             "new_session": self._options.get("start_new_session", False),
         }
         self._link, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
-        self._link.send(json.dumps(order, default=os.fspath).encode())
+        self._link.send(json.dumps(order).encode())
         with _lock, theirs:
             parent = _inherited_socket or _parent()
             socket.send_fds(parent, [b"."], [theirs.fileno(), parent.fileno(), *descriptors.values()])
