@@ -179,13 +179,13 @@ def test_an_update_ends_whole_after_the_package_has_moved(node):
 @pytest.mark.soak
 def test_overlapping_reloads_end_with_the_last_edit(node):
     asked, gate = node.folder / "asked", node.folder / "gate"
-    line = "import os\n"
+    line = "import sys\n"
     hold = (
-        "import sys\nif '--help' in sys.argv and '50000' in sys.argv:\n"
+        "import os\nif '--help' in sys.argv and '50000' in sys.argv:\n"
         f"    open({str(asked)!r}, 'w').close()\n"
         f"    while not os.path.exists({str(gate)!r}): __import__('time').sleep(0.02)\n"
     )
-    edit_the_server(node, "faults.py", line, line + hold)
+    edit_the_server(node, "options.py", line, line + hold)
     node.set_timings(idle=600)
     pid = node.up()["pid"]
     node.ask()

@@ -83,10 +83,16 @@ def offered(pilot):
 
 
 async def agree(pilot, key, question):
+    def endings():
+        return sum(text.startswith(("✓", "✖")) for _, text, _ in view.output._kept)
+
+    view = pilot.app.view
+    before = endings()
     await pilot.press(key)
     await sees(pilot, question, "Runs: ds4ctl")
     await pilot.press("y")
-    await eventually(pilot, lambda: offered(pilot) == {"x"}, "the command to start")
+    # A quick command can end between two looks.
+    await eventually(pilot, lambda: offered(pilot) == {"x"} or endings() > before, "the command to start")
 
 
 async def ended(pilot):
@@ -235,6 +241,7 @@ def test_an_update_can_be_cancelled_and_a_refusal_or_a_failed_fetch_is_shown(nod
         await sees(pilot, "● current")
         await agree(pilot, "u", "newest upstream commit")
         await sees(pilot, "Pending until the server is idle", "Waiting for open requests")
+        assert offered(pilot) == {"x"}
         await pilot.press("x")
         await sees(pilot, "Cancelled")
         await eventually(pilot, lambda: not node.server()["pending"], "the daemon to let go")
