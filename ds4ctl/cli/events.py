@@ -1,6 +1,7 @@
 """`events`. It reads the ledger's database, so it works with no daemon."""
 
 import json
+import math
 import time
 from collections.abc import Iterable, Iterator
 from itertools import islice
@@ -85,7 +86,11 @@ def event_line(event: Event) -> str:
     when = time.strftime("%m-%d %H:%M:%S", time.localtime(event.time))
     text = event.describe()
     if isinstance(event, RequestEvent):
-        text += f"; {event.output_tokens or 0:,} out, {format_duration(split_time(event).whole)} in all"
+        text += f"; {event.output_tokens or 0:,} out"
+        # The server may work on after its client has left, and a server that died has logged no time.
+        whole = min(split_time(event).whole, event.total_seconds or math.inf)
+        if event.seconds is not None or event.client_left:
+            text += f", {format_duration(whole)} in all"
     elif isinstance(event, ProxiedEvent):
         text += f"; {format_duration(event.time - event.started_at)} in all"
     return f"{when}  {event.kind:<15} {one_line(text)}"

@@ -83,7 +83,7 @@ class Conversations:
             earlier = self._most_alike(seen, request, replies[-1], {opening, *marks}, marks[-1:])
         else:
             earlier = self._failed_opening(client, request)
-        if earlier and not self._is_fork(earlier, request):
+        if earlier and not self._is_fork(earlier, request, [opening, *marks]):
             last = self._conversations[earlier.conversation][-1]
             seen.conversation, seen.follows = last.conversation, last.request_id
             seen.change = _change(last, request)
@@ -118,14 +118,15 @@ class Conversations:
                     best = likeness, seen
         return best[1] if best else None
 
-    def _is_fork(self, earlier: Seen, request: RequestDigest) -> bool:
-        """Going back is a rewrite, unless the other branch lives on too."""
+    def _is_fork(self, earlier: Seen, request: RequestDigest, marks: list[int]) -> bool:
+        """Going back is a rewrite, unless the other branch lives on too, as a reply of its own shows."""
         kept = self._conversations[earlier.conversation]
         last = kept[-1]
         if earlier is last or not _extends(request, earlier) or _extends(request, last):
             return False
         after = kept[kept.index(earlier) + 1]
-        return last.is_open or (after.change is Change.HISTORY and after.steps <= earlier.steps)
+        is_own_branch = after.steps <= earlier.steps or after.marks[-1] not in marks
+        return last.is_open or (after.change is Change.HISTORY and is_own_branch)
 
     def _keep(self, seen: Seen) -> None:
         kept = self._conversations.pop(seen.conversation, None) or deque(maxlen=_KEPT_REQUESTS)

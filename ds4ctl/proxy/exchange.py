@@ -15,6 +15,7 @@ from ds4ctl.proxy.gate import Gate, cors_headers
 from ds4ctl.proxy.journal import Change, ErrorKind
 from ds4ctl.proxy.own_replies import OwnReply, Refusal, health_reply, with_known_wording
 from ds4ctl.proxy.queue import AFTER_DEATH_SECONDS, AFTER_FAILURE_SECONDS
+from ds4ctl.proxy.reasoning import is_kept_by_server
 from ds4ctl.proxy.recorder import Recorder
 from ds4ctl.proxy.request import CONNECTION_HEADERS, ClientRequest, encode_head
 from ds4ctl.proxy.rewriting import Rewritten, needs_reading, rewrite
@@ -284,6 +285,7 @@ class Exchange:
         if error in (ErrorKind.CLIENT_LEFT, ErrorKind.CLIENT_STALLED, ErrorKind.CANCELLED):
             entry.left = entry.ended
         if request.is_completion and self._was_admitted:
+            answer.digest.has_reasoning &= not is_kept_by_server(request.path, answer)
             self._recorder.note_end(entry, answer.digest)
         elif request.is_completion:
             self._recorder.note_refusal(entry)

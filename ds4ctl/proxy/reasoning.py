@@ -58,8 +58,8 @@ class ReasoningMemory:
 
     def keep(self, path: str, seen: Seen, answer: Answer, body_bytes: int) -> None:
         """A reply with no reasoning is noted too, so that it never gets the reasoning of its twin."""
-        if path == RESPONSES_PATH and not answer.digest.calls:
-            return  # ds4 keeps this reasoning itself, and names the checkpoint as if it had been left out.
+        if is_kept_by_server(path, answer):
+            return
         key, text = Key(seen.client, seen.system, seen.chain, answer.digest.value), bytes(answer.reasoning)
         kept = Kept(text, crc32(text), answer.prompt_tokens, body_bytes)
         with self._lock:
@@ -100,6 +100,11 @@ class ReasoningMemory:
             del self._texts[key.client]
         if kept:
             self._kept[key] = kept
+
+
+def is_kept_by_server(path: str, answer: Answer) -> bool:
+    """ds4 keeps this reasoning itself, and names the checkpoint as if it had been left out."""
+    return path == RESPONSES_PATH and not answer.digest.calls
 
 
 def put_back(reading: Reading, message: Message, text: bytes) -> None:

@@ -34,6 +34,7 @@ _LONGEST_LOOKUP_SECONDS = 60
 _LONGEST_CHUNK_SECONDS = 600
 _LONGEST_SAVE_SECONDS = 3
 _LOOK_SECONDS = 0.005
+_REMEMBERED_SENDS = 64
 _WORK = ("prefilled_tokens", "prefill_seconds", "prefill_speed", "output_tokens", "decode_speed", "seconds")
 
 
@@ -65,6 +66,8 @@ class Join:
         self.late_totals: dict[str, float] = {}
         """By request id, the whole times that became known only after their requests' events."""
         self._dropped: set[str] = set()
+        self._recorded: deque[Send] = deque(maxlen=_REMEMBERED_SENDS)
+        """A batched request may end after those that it waited for."""
         self._given_up: dict[str | None, tuple[RunningRequest, float]] = {}
         """By id, the open requests that have events already, each with its `updated_at` before new lines."""
         self.starts: deque[float] = deque()
@@ -199,8 +202,10 @@ class Join:
         if in_server > _LONGEST_SAVE_SECONDS and (is_blocked or tracker.slots > 1):
             # The proxy had a slot for it, but the server was busy with an abandoned request or another slot.
             event.queued_seconds = round(entry.queued_seconds + in_server, 3)
-            if ahead and is_blocked and ahead not in entry.behind:
-                event.behind += (ahead,)
+            at_work = self._at_work_before(send, began) if tracker.slots > 1 else []
+            clients = filter(None, at_work or [ahead if is_blocked else None])
+            event.behind = tuple(dict.fromkeys([*entry.behind, *clients]))
+        self._recorded.append(send)
         state.abandoned = (entry.client, entry.left) if entry.left else None
         overtaken = send.time
         if tracker.slots > 1:
@@ -213,6 +218,16 @@ class Join:
             if each.time < overtaken or each == send:
                 self._pass(state.pending[each.entry.request_id], each.number + 1)
         return event
+
+    def _at_work_before(self, send: Send, began: float) -> list[str | None]:
+        """The clients that had the other slots while this send waited in the server."""
+        return [
+            each.entry.client
+            for each in (*self._recorded, *self._sends())
+            if each.entry.request_id != send.entry.request_id
+            and each.time < began - _LONGEST_SAVE_SECONDS
+            and each.until > send.time + _LONGEST_SAVE_SECONDS
+        ]
 
     def _blocks_another(self, tracker: RequestTracker, now: float) -> bool:
         """Whether the one slot keeps a later request waiting, which shows that it is still at work."""

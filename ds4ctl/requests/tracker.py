@@ -107,13 +107,15 @@ class RequestTracker:
         return [self._close(request, "unfinished") for request in self.open[:]]
 
     def _request_of(self, line: r.RequestLine) -> RunningRequest | None:
-        # Newest first: of two requests with one span, the older is likelier to have been cancelled.
-        for request in reversed(self.open):
-            if request.prompt_tokens == line.prompt and request.cached_tokens == line.cached:
-                return request
+        def has_span(request: RunningRequest) -> bool:
             if type(line) is r.Decoding and request.prompt_tokens == line.prompt - line.generated:
-                return request
-        return None
+                return True
+            return request.prompt_tokens == line.prompt and request.cached_tokens == line.cached
+
+        # Of two requests with one span, the line is that of the one in its phase. Failing that it is the
+        # newer one's, since the older is likelier to have been cancelled.
+        phase = "prefill" if isinstance(line, (r.PrefillProgress, r.PromptDone, r.Aborted)) else "decode"
+        return max(filter(has_span, reversed(self.open)), key=lambda each: each.phase == phase, default=None)
 
     @staticmethod
     def from_last_line(line: r.Finished) -> RunningRequest:

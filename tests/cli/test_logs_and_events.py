@@ -4,8 +4,10 @@ import time
 
 import pytest
 
+from ds4ctl.api.events import RequestEvent
 from ds4ctl.cache.indexer import Indexer
 from ds4ctl.cache.target import CacheTarget
+from ds4ctl.cli.events import event_line
 from ds4ctl.home import Home
 from ds4ctl.server.logs import run_logs
 from tests.support.captures import capture_log, capture_truth
@@ -71,3 +73,16 @@ def test_missing_or_damaged_history(home):
         assert "ds4ctl up" in ds4ctl(command, expect=1).stderr
     home.database.write_bytes(b"noise" * 1000)
     assert "Cannot read" in ds4ctl("events", expect=1).stderr
+
+
+@pytest.mark.parametrize(
+    ("fields", "ending"),
+    [
+        ({"seconds": 30, "wait_seconds": 10, "total_seconds": 40}, "0 out, 40s in all"),
+        ({"client_left": True, "wait_seconds": 10, "total_seconds": 15}, "0 out, 15s in all"),
+        ({"error": "the server went away"}, "0 out"),
+    ],
+)
+def test_a_requests_line_ends_with_the_time_that_its_client_spent_if_that_is_known(fields, ending):
+    event = RequestEvent(time=70, started_at=10, prompt_tokens=5, cached_tokens=0, source="cold", **fields)
+    assert event_line(event).endswith(ending)

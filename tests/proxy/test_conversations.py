@@ -125,6 +125,18 @@ def test_a_fork_that_runs_beside_its_parent_is_a_conversation_of_its_own(agent):
     assert (agent.turn("three").conversation, fork.turn("more").conversation) == (own, forked)
 
 
+def test_a_fork_that_adds_to_its_parents_question_parts_from_it(agent):
+    own = agent.turn("one", "First reply.").conversation
+    agent.ask("two")
+    fork = agent.twin()
+    agent.hear("The parent's reply.")
+    fork.turn("and a task", "The fork's reply.")
+    rounds = [(agent.turn(f"more {n}"), fork.turn(f"other {n}")) for n in range(4)]
+    ((first, second),) = {(parent.conversation, child.conversation) for parent, child in rounds}
+    assert first == own != second
+    assert {seen.change for pair in rounds[2:] for seen in pair} == {Change.APPENDED}
+
+
 def test_a_new_proxy_goes_on_from_the_journal(agent):
     seen = agent.turn("one")
     digests = msgspec.json.encode(seen).decode()

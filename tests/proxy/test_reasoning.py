@@ -166,6 +166,7 @@ async def test_a_final_answer_on_responses_is_left_to_the_server_and_the_setting
     await rig.start()
     await (agent := Agent(rig, RESPONSES)).turn()
     assert await agent.turn(call="call-0") == AS_IT_CAME
+    assert (await rig.record(1)).change is Change.APPENDED
     await rig.order(Mode.FORWARD, restore_reasoning=False)
     assert [await agent.turn(call="call-1"), await agent.turn()] == [AS_IT_CAME] * 2
 

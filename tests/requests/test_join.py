@@ -344,6 +344,34 @@ def test_batched_requests_that_start_together_keep_their_ids(rig, prompts):
     assert running == {300: "r300", 2000: "r2000", 9000: "r9000"}
 
 
+def test_batched_requests_of_equal_length_keep_their_phases_and_name_whom_they_waited_for(rig):
+    """The times are those of the real server on a CPU, after a cancelled request."""
+    span = "chat ctx=0..5:5"
+    rig.at(0.1, "batched mode enabled resident_sessions=2")
+    rig.entry("k", 0.2, 0.2, left=0.5, ended=0.5, error=ErrorKind.CANCELLED)
+    rig.at(0.25, "chat ctx=0..7:7 prompt start")
+    rig.entry("h", 50, 50, answered=171.4, ended=171.4, status=200, prompt_tokens=9)
+    rig.served(9, 50.01, 171.39)
+    rig.entry("g", 50.1, 50.1, answered=193, ended=193, status=200, prompt_tokens=5)
+    rig.entry("i", 50.2, 171.5, answered=199, ended=199, status=200, prompt_tokens=5)
+    lines = {
+        152.5: "prompt start",
+        175.4: "prompt done 22.935s",
+        175.5: "prompt start",
+        192.99: "gen=1 finish=length 40.440s",
+        196.4: "prompt done 20.869s",
+        198.99: "gen=1 finish=length 23.467s",
+    }
+    for when, line in lines.items():
+        rig.at(when, f"{span} {line}")
+    rig.follow(195)
+    assert [(each.request_id, each.phase) for each in rig.indexer.snapshot().requests] == [("i", "prefill")]
+    rig.follow(200)
+    events = {each.request_id: each for each in rig.events("request")}
+    assert (events["g"].prefill_seconds, events["i"].prefill_seconds) == (22.935, 20.869)
+    assert (events["g"].behind, events["i"].behind) == (("h/1",), ("g/1",))
+
+
 def test_requests_that_never_end_are_bounded(rig, monkeypatch):
     monkeypatch.setattr(join, "MOST_PENDING", 5)
     for number in range(9):
