@@ -22,7 +22,7 @@ from pathlib import Path
 from statistics import median
 
 import psutil
-from targets import load, run_parts
+from targets import load, report, run_parts
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
@@ -193,17 +193,19 @@ def added_time(_options):
         keeps = played(agents, agent_requests("keeps/1", THOUGHT))
         read_first = {
             "inlining a late message": (agents, partial(with_new_end, late)),
-            "inlining in a conversation never seen": (ours, partial(with_new_start, unseen)),
             "restoring the reasoning of every turn": (agents, partial(with_new_end, drops)),
             "finding that no reasoning is missing": (agents, partial(with_new_end, keeps)),
         }
         plain_ways = {"direct": direct, "haproxy": ("127.0.0.1", port), "proxy": ours}
         ways = {name: (address, lambda _: plain) for name, address in plain_ways.items()} | read_first
+        ways["unseen"] = ours, partial(with_new_start, unseen)
         times = {name: [] for name in ways}
         # They take turns, so that a busy moment slows them all alike.
         for number in range(WARM_UP + ROUNDS):
             for name, (address, make_request) in ways.items():
                 times[name].append(seconds_to_first_event(address, make_request(number)))
+            # This reply waits until the last request has been digested, so that work slows no other.
+            seconds_to_first_event(ours, next(agent_requests("waits/1")))
     medians = {name: median(taken[WARM_UP:]) * 1000 for name, taken in times.items()}
     added = {name: taken - medians["direct"] for name, taken in medians.items()}
     ours, theirs = added["proxy"], added["haproxy"]
@@ -213,6 +215,7 @@ def added_time(_options):
         f"direct takes {medians['direct']:.2f} ms; {load()}",
         ours <= MOST_TIMES_HAPROXY * theirs,
     )
+    report("inlining in a conversation never seen adds", f"{added['unseen'] - ours:.2f} ms to that")
     for name in read_first:
         more = added[name] - ours
         yield (

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 from zlib import crc32
 
-from ds4ctl.proxy.history import History
+from ds4ctl.proxy.history import History, remember
 from ds4ctl.proxy.reading import Kind, Message, Reading
 
 _REASONING_TYPES = ("thinking", "redacted_thinking", "reasoning")
@@ -150,7 +150,7 @@ def digest_request(reading: Reading | None) -> RequestDigest | None:
             digest.add_reply(parts, *reply_start)
     except RecursionError:
         return None
-    reading.history.note_digest(digest)
+    remember(reading.listed, reading.as_sent, digest, reading.earlier)
     return digest if digest.steps else None
 
 

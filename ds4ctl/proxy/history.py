@@ -27,16 +27,11 @@ class History:
     fingerprint: "_Hash" = field(default_factory=sha256)
     """It covers the list's bytes up to `stop`."""
     digest: "RequestDigest | None" = None
-    """That of the whole request, once it has been worked out."""
+    """That of the whole request."""
 
     @property
     def stop(self) -> int:
         return self.messages[-1].stop if self.messages else 0
-
-    def note_digest(self, digest: "RequestDigest") -> None:
-        """One message may have any number of blocks, and each is a step."""
-        if len(digest.steps) <= 2 * (len(self.messages) + _UNSETTLED_MESSAGES) + _SPARE_STEPS:
-            self.digest = digest
 
 
 # The newest is first. Threads replace the list whole, and an update that one of them loses does no harm.
@@ -54,13 +49,15 @@ def recall(listed: memoryview) -> History:
     return found
 
 
-def remember(listed: memoryview, messages: list["Message"], earlier: History) -> History:
+def remember(
+    listed: memoryview, messages: list["Message"], digest: "RequestDigest", earlier: History
+) -> None:
     """The new history takes the place of the one that it continues."""
     settled = max(len(messages) - _UNSETTLED_MESSAGES, len(earlier.messages))
-    history = History(messages[:settled], earlier.fingerprint.copy())
-    if 0 < settled <= MOST_REMEMBERED_MESSAGES:
+    # One message may have any number of blocks, and each is a step.
+    if 0 < settled <= MOST_REMEMBERED_MESSAGES and len(digest.steps) <= 2 * len(messages) + _SPARE_STEPS:
+        history = History(messages[:settled], earlier.fingerprint.copy(), digest)
         history.fingerprint.update(listed[earlier.stop : history.stop])
         kept = [history, *(other for other in _recent if other is not earlier)][:MOST_HISTORIES]
         totals = accumulate(len(each.messages) for each in kept)
         _recent[:] = kept[: sum(total <= MOST_REMEMBERED_MESSAGES for total in totals)]
-    return history

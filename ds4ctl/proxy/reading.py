@@ -8,10 +8,9 @@ import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from operator import attrgetter
 from typing import Any
 
-from ds4ctl.proxy.history import History, recall, remember
+from ds4ctl.proxy.history import History, recall
 
 CHAT_PATH, MESSAGES_PATH, RESPONSES_PATH = "/v1/chat/completions", "/v1/messages", "/v1/responses"
 LIST_NAMES = {CHAT_PATH: "messages", MESSAGES_PATH: "messages", RESPONSES_PATH: "input"}
@@ -46,7 +45,7 @@ class Message:
 
 
 class Reading:
-    """Raises ValueError or RecursionError. `messages` may be edited and put in another order."""
+    """Raises ValueError or RecursionError. `messages` may be edited, or replaced by another order."""
 
     def __init__(self, path: str, body: bytes) -> None:
         if is_too_intricate(body):
@@ -55,8 +54,10 @@ class Reading:
         self.fields: dict[str, Any] = {}
         """All but the list of messages that the path's API has."""
         self.messages: list[Message] = []
-        self.earlier = self.history = History()
-        """What was known of these messages, and what the next turn will know."""
+        self.as_sent = self.messages
+        self.listed = memoryview(b"")
+        """The body from the start of that list."""
+        self.earlier = History()
         self._edits: dict[int, bytes] = {}
         """The new JSON of messages, by their start."""
         # In Latin-1 a character is a byte, so a position in the text is one in the body.
@@ -74,14 +75,15 @@ class Reading:
 
     def _read_messages(self, text: str, first: int) -> int:
         """Each message is a call of its own, so a thread that reads many lets the event loop run."""
-        self._list_start, self.earlier = first, recall(listed := memoryview(self._body)[first:])
-        self.messages, at = list(self.earlier.messages), first + self.earlier.stop
+        self._list_start, self.listed = first, memoryview(self._body)[first:]
+        self.earlier = recall(self.listed)
+        self.messages = self.as_sent = list(self.earlier.messages)
+        at = first + self.earlier.stop
         while not text.startswith("]", start := _skip(text, at)):
             if len(self.messages) == MOST_MESSAGES:
                 raise ValueError("the body has too many messages")
             value, at = _decode_value(text, start)
             self.messages.append(Message(_kind_of(value), start - first, at - first))
-        self.history = remember(listed, self.messages, self.earlier)
         return start + 1
 
     @property
@@ -111,7 +113,7 @@ class Reading:
     def encode(self) -> bytes:
         """Every byte that was not edited stays as it came. A message takes one edit."""
         body, pieces, kept_from = memoryview(self._body), list[bytes | memoryview](), 0
-        for place, message in zip(sorted(self.messages, key=attrgetter("start")), self.messages, strict=True):
+        for place, message in zip(self.as_sent, self.messages, strict=True):
             if (edited := self._edits.get(message.start)) or message is not place:
                 pieces += body[kept_from : self._list_start + place.start], edited or self._json_of(message)
                 kept_from = self._list_start + place.stop

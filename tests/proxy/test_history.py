@@ -75,8 +75,9 @@ def test_only_the_end_of_a_turn_is_parsed_although_the_cache_marker_has_moved(mo
 def test_what_is_remembered_is_bounded():
     sizes = [6] * 100 + [400] * 10 + [history.MOST_REMEMBERED_MESSAGES + 10]
     for number, size in enumerate(sizes):
-        read(PATHS[0], body_of([str(number)] * size))
+        digest_request(read(PATHS[0], body_of([str(number)] * size)))
         assert 0 < len(history._recent) <= history.MOST_HISTORIES
         assert sum(len(each.messages) for each in history._recent) <= history.MOST_REMEMBERED_MESSAGES
-    digest_request(reading := read(PATHS[0], body_of([{"content": ["block"] * 100}] * 6)))
-    assert history._recent[0] is reading.history and not reading.history.digest
+    before = list(history._recent)
+    digest_request(read(PATHS[0], body_of([{"content": ["block"] * 100}] * 6)))
+    assert history._recent == before
