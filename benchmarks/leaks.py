@@ -19,7 +19,7 @@ from tests.support import leaks
 from tests.support.node import Node
 
 # The first third of each long probe fills the daemon's bounded buffers. Restarts and updates are too slow for
-# that, so those two probes find only a leak of some tens of blocks a round.
+# that, so those two probes find only a leak of a hundred blocks or more a round.
 COUNTS = {
     leaks.month: 60_000,
     leaks.requests: 4200,

@@ -36,6 +36,7 @@ _CORRECT_BINARY = "Correct server.binary, or run `ds4ctl config unset server.bin
 _HELP_SECONDS = 20
 # A last flag that lacks its value swallows `--help`. The server then stops at this, in place of starting.
 _END_OF_FLAGS = "--end-of-flags"
+_REMEMBERED_BUILDS = 16
 _lacks_flags: dict[object, bool] = {}
 
 
@@ -86,6 +87,8 @@ def with_known_flags(launch: LaunchSpec) -> LaunchSpec:
     if flags and key not in _lacks_flags:
         answer = _ask_for_help(replace(launch, settings={"server.args": ()}, resolved_args=None))
         refusal = answer and _flag_refusal(launch, answer)
+        if len(_lacks_flags) >= _REMEMBERED_BUILDS:
+            _lacks_flags.clear()
         _lacks_flags[key] = bool(refusal and any(flag in refusal.reason for flag in flags))
     return replace(launch, tuned_args=()) if _lacks_flags.get(key) else launch
 

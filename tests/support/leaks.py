@@ -60,10 +60,11 @@ def _holdings(node):
     return dict(zip(["KiB", *SLACK], (*figures, len(found["threads"]), found["tasks"]), strict=True))
 
 
-def repeat(node, what, count, step, rounds_a_step=1):
+def repeat(node, what, count, step, rounds_a_step=1, filling_blocks=0):
     """The first third fills the caches. Then the least that is held in each of the others is compared.
 
     Those two are a third of the rounds apart, and may differ by half a block for each of these rounds.
+    `filling_blocks` is what a round adds to bounded buffers that the first third is too short to fill.
     """
     readings = []
     for number in range(count):
@@ -76,6 +77,7 @@ def repeat(node, what, count, step, rounds_a_step=1):
         for part in (readings[third:-third], readings[-third:])
     )
     limits = SLACK | {"Python blocks": max(SLACK["Python blocks"], count * rounds_a_step // 6)}
+    limits["Python blocks"] += filling_blocks * count // 3
     grown = [kind for kind, limit in limits.items() if last[kind] - middle[kind] > limit]
     figures = (f"{last[k]:,} {k} ({last[k] - middle[k]:+,}{', GROWING' * (k in grown)})" for k in last)
     yield f"Flat over {what}", ", ".join(figures), not grown
@@ -167,7 +169,8 @@ def updates(node, count):
         commit = add_commit(node.repo, f"Change {number}")
         assert node.call("change", command="update", now=True)["commit"] == commit
 
-    yield from repeat(node, f"{count:,} updates", count, step)
+    # An update makes three requests and three stores, of which the daemon remembers the last 512 and 2,048.
+    yield from repeat(node, f"{count:,} updates", count, step, filling_blocks=150)
 
 
 def connections(node, count):
